@@ -1,0 +1,144 @@
+//! The declared variables as one environment sets them, with what was wrong with it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
+use std::io::Write;
+use std::path::PathBuf;
+use std::sync::{Mutex, PoisonError};
+
+use crate::declarations::{HOME, VARIABLES};
+use crate::parser::{Parser, Rejected};
+use crate::value::{HIDDEN, Secret, Value};
+use crate::variable::Variable;
+
+/// The prefix of celer's own variables. An undeclared name that has it is taken for a misspelling.
+const OWN_PREFIX: &str = "CELER_";
+
+/// A parsed snapshot of an environment. A bad value counts as unset and leaves a warning.
+#[derive(Clone, Debug, Default)]
+pub struct Environment {
+    values: BTreeMap<&'static str, Value>,
+    warnings: Vec<String>,
+}
+
+impl Environment {
+    /// Reads the process's environment, and prints to stderr each warning that it has not yet printed.
+    pub fn current() -> Self {
+        // With `HOME` unset, as under some service managers, the system still knows the home folder.
+        let home = std::env::home_dir().map(|home| (HOME.name.into(), home.into_os_string()));
+        let environment = Self::from_pairs(home.into_iter().chain(std::env::vars_os()));
+
+        // Not through `tracing`: the log level is itself a setting, so no subscriber exists yet.
+        static REPORTED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+        let mut reported = REPORTED.lock().unwrap_or_else(PoisonError::into_inner);
+        environment.report(&mut reported, &mut std::io::stderr());
+        environment
+    }
+
+    /// Parses names and values, printing nothing. Of two values for one name, the later holds.
+    pub fn from_pairs(pairs: impl IntoIterator<Item = (impl AsRef<OsStr>, impl AsRef<OsStr>)>) -> Self {
+        let mut environment = Self::default();
+        for (name, raw) in pairs {
+            let name = name.as_ref().to_string_lossy();
+            if let Some(variable) = VARIABLES.iter().find(|variable| variable.name == name) {
+                environment.set(variable, raw.as_ref());
+            } else if name.starts_with(OWN_PREFIX) {
+                let name = name.escape_debug();
+                environment
+                    .warnings
+                    .push(format!("{name} is not a variable of celer; `celer env` lists them"));
+            }
+        }
+        environment
+    }
+
+    /// One line for each value that was ignored.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    fn set(&mut self, variable: &Variable, raw: &OsStr) {
+        let name = variable.name;
+        match variable.parser.parse(raw) {
+            Ok(None) => {}
+            Ok(Some(value)) => {
+                self.values.insert(name, value);
+                if let Err(reason) = variable.field() {
+                    self.warnings.push(format!("{name} has no effect: {reason}"));
+                }
+            }
+            Err(Rejected) => {
+                let shown = if matches!(variable.parser, Parser::Secret) {
+                    HIDDEN.into()
+                } else {
+                    format!("{raw:?}")
+                };
+                let (values, default) = (variable.values(), variable.default);
+                self.warnings
+                    .push(format!("{name}={shown} is ignored: it takes {values} (default: {default})"));
+            }
+        }
+    }
+
+    fn report(&self, reported: &mut BTreeSet<String>, out: &mut impl Write) {
+        for warning in self.warnings.iter().filter(|&warning| reported.insert(warning.clone())) {
+            // A closed stderr is no reason to stop.
+            let _ = writeln!(out, "warning: {warning}");
+        }
+    }
+
+    pub(crate) fn value(&self, variable: &Variable) -> Option<&Value> {
+        self.values.get(variable.name)
+    }
+
+    pub(crate) fn switch(&self, variable: &Variable) -> Option<bool> {
+        let Value::Switch(on) = self.value(variable)? else { return None };
+        Some(*on)
+    }
+
+    pub(crate) fn text(&self, variable: &Variable) -> Option<&str> {
+        let Value::Text(text) = self.value(variable)? else { return None };
+        Some(text)
+    }
+
+    pub(crate) fn secret(&self, variable: &Variable) -> Option<Secret> {
+        let Value::Secret(secret) = self.value(variable)? else { return None };
+        Some(secret.clone())
+    }
+
+    /// Expands a leading `~`, which env files and service units leave as it is.
+    pub(crate) fn path(&self, variable: &Variable) -> Option<PathBuf> {
+        let Value::Path(path) = self.value(variable)? else { return None };
+        match (path.strip_prefix("~"), self.value(&HOME)) {
+            (Ok(rest), Some(Value::Path(home))) => Some(home.join(rest)),
+            _ => Some(path.clone()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::declarations::HF_HUB_OFFLINE;
+    use crate::variable::Effect;
+
+    #[test]
+    fn a_warning_is_printed_once_however_often_the_environment_is_read() {
+        let (mut reported, mut out) = (BTreeSet::new(), Vec::new());
+        for level in ["loud", "loud", "louder"] {
+            Environment::from_pairs([("CELER_LOG", level)]).report(&mut reported, &mut out);
+        }
+        let out = String::from_utf8(out).unwrap();
+        let starts: Vec<_> = out.lines().map(|line| line.split(" is ").next().unwrap()).collect();
+        assert_eq!(starts, [r#"warning: CELER_LOG="loud""#, r#"warning: CELER_LOG="louder""#]);
+    }
+
+    #[test]
+    fn a_variable_without_effect_says_so_when_set() {
+        let idle =
+            Variable { name: "IDLE", effect: Effect::None { reason: "there is no FFT" }, ..HF_HUB_OFFLINE };
+        let mut environment = Environment::default();
+        environment.set(&idle, "1".as_ref());
+        assert_eq!(environment.warnings(), ["IDLE has no effect: there is no FFT"]);
+    }
+}

@@ -1,0 +1,28 @@
+//! Declares, parses and describes every environment variable; the only reader of the environment.
+//!
+//! The rest of the workspace takes [`Settings`] as an argument, so no test has to change the
+//! process's environment:
+//!
+//! ```
+//! use celer_env_config::Settings;
+//!
+//! let settings = Settings::from_pairs([("MLXCEL_FUSED_ROPE_APPEND", "off")]);
+//! assert_eq!(settings.fused_rope_append, Some(false));
+//! assert_eq!(settings.fused_add_rms_norm, None);
+//! ```
+
+mod declarations;
+mod describe;
+mod environment;
+mod nvrtc;
+mod parser;
+mod settings;
+mod value;
+mod variable;
+
+pub use declarations::VARIABLES;
+pub use describe::{Description, Entry};
+pub use environment::Environment;
+pub use settings::{CpuLevel, Cuda, Hub, LogLevel, Settings};
+pub use value::{Secret, Value};
+pub use variable::{Group, Stability, Variable};

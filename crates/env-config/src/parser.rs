@@ -1,0 +1,70 @@
+//! The ways a variable's text is read. Each one also says what it accepts, so the two can't drift.
+
+use std::ffi::OsStr;
+
+use crate::value::{Secret, Value};
+
+const ON: [&str; 4] = ["1", "true", "on", "yes"];
+const OFF: [&str; 4] = ["0", "false", "off", "no"];
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Parser {
+    Switch,
+    OneOf(&'static [&'static str]),
+    Path,
+    Url,
+    Secret,
+}
+
+/// The text is not among the parser's values.
+pub(crate) struct Rejected;
+
+impl Parser {
+    /// What the parser accepts, as Markdown.
+    pub(crate) fn values(self) -> String {
+        match self {
+            Self::Switch => format!("{}; {}", code_list(&ON), code_list(&OFF)),
+            Self::OneOf(words) => code_list(words),
+            Self::Path => "a path".into(),
+            Self::Url => "an `http://` or `https://` address".into(),
+            Self::Secret => "a token".into(),
+        }
+    }
+
+    /// `Ok(None)` means that the text states nothing, as if the variable were unset.
+    pub(crate) fn parse(self, raw: &OsStr) -> Result<Option<Value>, Rejected> {
+        // Trimming also forgives the carriage return that a CRLF env file leaves behind.
+        let text = raw.to_str().map(str::trim).ok_or(Rejected);
+        if matches!(text, Ok("")) {
+            return Ok(None);
+        }
+        Ok(Some(match self {
+            Self::Switch => {
+                let text = text?;
+                let on = find(&ON, text).map(|_| true).or_else(|_| find(&OFF, text).map(|_| false))?;
+                Value::Switch(on)
+            }
+            Self::OneOf(words) => Value::Text(find(words, text?)?.into()),
+            // A path needn't be Unicode, and its spaces are its own.
+            Self::Path => {
+                Value::Path(raw.to_str().map_or(raw, |path| path.trim_end_matches('\r').as_ref()).into())
+            }
+            Self::Url => Value::Text(url(text?)?.into()),
+            Self::Secret => Value::Secret(Secret::new(text?)),
+        }))
+    }
+}
+
+fn find(words: &[&'static str], text: &str) -> Result<&'static str, Rejected> {
+    words.iter().copied().find(|word| word.eq_ignore_ascii_case(text)).ok_or(Rejected)
+}
+
+fn url(text: &str) -> Result<&str, Rejected> {
+    let url = text.trim_end_matches('/');
+    let (scheme, _) = url.split_once("://").ok_or(Rejected)?;
+    find(&["http", "https"], scheme).map(|_| url)
+}
+
+fn code_list(words: &[&str]) -> String {
+    format!("`{}`", words.join("`, `"))
+}

@@ -1,0 +1,5 @@
+//! Tests of the public interface.
+
+mod describe;
+mod folders;
+mod values;
