@@ -1,0 +1,114 @@
+//! What a backend registers, and what it gives the engine.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use celer_env_config::Settings;
+
+use crate::{Batch, DType, Plan, Sampling, StepResult};
+
+/// A way to run models. Register one with `inventory::submit!`.
+pub struct Backend {
+    /// What `--backend` calls it.
+    pub name: &'static str,
+    /// Automatic choice tries the highest first.
+    pub priority: i32,
+    /// Starts the best device, or says why there is none.
+    pub open: fn(&DeviceOptions) -> Result<Box<dyn Device>>,
+}
+
+inventory::collect!(Backend);
+
+impl Backend {
+    /// Every linked backend, in the order that automatic choice tries them.
+    pub fn all() -> Vec<&'static Self> {
+        let mut all: Vec<_> = inventory::iter::<Self>().collect();
+        all.sort_by_key(|backend| (-backend.priority, backend.name));
+        all
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct DeviceOptions {
+    pub settings: Settings,
+    pub precision: Precision,
+    /// Host threads; all that the process may use, if unset.
+    pub threads: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Precision {
+    /// The tuned path, with activations and the cache in whatever type suits the device.
+    #[default]
+    Fast,
+    /// Activations and the cache in f32, for proof.
+    F32,
+}
+
+/// What a device can do and prefers, as data: nothing else may tell one backend from another.
+#[derive(Clone, Debug)]
+pub struct Abilities {
+    /// The [sets](crate::Provider::set) of providers that it can run.
+    pub kernel_sets: &'static [&'static str],
+    /// Whatever its providers ask about, such as `avx2` or `sm_90`.
+    pub features: Vec<&'static str>,
+    pub precision: Precision,
+    /// The type of [activations](crate::Kind::Activation).
+    pub activation: DType,
+    /// The type of paged state.
+    pub cache: DType,
+    /// Whether fusion rules with a [switch](crate::Switch) are on when the user has not said.
+    pub switched_fusions: bool,
+    /// The most rows in a step that are worth the scratch memory.
+    pub step_rows: usize,
+    /// Whether state takes up memory only once it is written.
+    pub lazy_state: bool,
+}
+
+impl Abilities {
+    pub fn has(&self, feature: &str) -> bool {
+        self.features.contains(&feature)
+    }
+}
+
+/// One started device.
+pub trait Device: Send + Sync {
+    /// The hardware, in words.
+    fn describe(&self) -> String;
+
+    fn abilities(&self) -> &Abilities;
+
+    /// Bytes that weights, state and scratch could still take.
+    fn free_memory(&self) -> Result<u64>;
+
+    /// Packs the plan's weights and prepares its kernels.
+    fn load(&self, plan: Plan) -> Result<Box<dyn Program>>;
+}
+
+/// A loaded model. Steps run in the order of submission, and at most two may be waiting for collection.
+pub trait Program: Send {
+    /// Starts a step. It may return before the step is done.
+    fn submit(&mut self, batch: &Batch) -> Result<()>;
+
+    /// Waits for the oldest step, and answers each of its outputs.
+    fn collect(&mut self) -> Result<Vec<StepResult>>;
+
+    /// Whether it can make this draw itself. If not, the caller asks for logits.
+    fn can_sample(&self, sampling: &Sampling) -> bool;
+
+    /// Times the kernels of later steps, which may slow them.
+    fn start_profile(&mut self);
+
+    /// Stops timing, and gives the totals by kernel name.
+    fn finish_profile(&mut self) -> Result<Vec<KernelTime>>;
+
+    /// Memory that it holds outside the host's.
+    fn device_bytes(&self) -> u64;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct KernelTime {
+    pub name: String,
+    pub launches: u64,
+    pub time: Duration,
+}

@@ -1,0 +1,85 @@
+//! Fusion rules, and the pass that applies them.
+//!
+//! A rule proposes a rewrite, and the planner takes it only if the backend has a provider for every new
+//! node. So rules know nothing of backends, and a fused kernel is always optional.
+
+mod exact;
+mod linear;
+mod site;
+
+use anyhow::Result;
+use celer_env_config::Settings;
+
+pub use self::site::{Rewrite, Site};
+use crate::{Abilities, Graph, Node, PlanOptions, Value};
+
+/// A pattern and its replacement. Register one with `inventory::submit!`.
+pub struct FusionRule {
+    pub name: &'static str,
+    /// Rules run one after another over the whole graph: those with a switch first, then the highest.
+    pub priority: i32,
+    /// Without one, the rule is on unless all such rules are turned off.
+    pub switch: Option<Switch>,
+    /// Looks at one node, and proposes a rewrite if the pattern ends there.
+    pub propose: fn(&mut Site) -> Result<Option<Rewrite>>,
+}
+
+inventory::collect!(FusionRule);
+
+/// A rule's own setting.
+pub struct Switch {
+    /// The variable's name, for messages.
+    pub variable: &'static str,
+    /// What the user asked for, if anything.
+    pub setting: fn(&Settings) -> Option<bool>,
+    /// What a model must have for the rule to apply, to tell a user who asked for it in vain.
+    pub needs: &'static str,
+}
+
+impl FusionRule {
+    /// Every linked rule, in the order that they run.
+    pub fn all() -> Vec<&'static Self> {
+        let mut all: Vec<_> = inventory::iter::<Self>().collect();
+        all.sort_by_key(|rule| (rule.switch.is_none(), -rule.priority, rule.name));
+        all
+    }
+}
+
+/// Runs every rule that is on. `provided` says whether the backend can run a node.
+pub(crate) fn apply(
+    graph: &mut Graph,
+    logits: Value,
+    abilities: &Abilities,
+    options: &PlanOptions,
+    provided: impl Fn(&Graph, &Node) -> Result<bool>,
+) -> Result<()> {
+    let mut site = Site::new(graph, logits);
+    for rule in FusionRule::all() {
+        let asked = rule.switch.as_ref().and_then(|switch| (switch.setting)(&options.settings));
+        let default = if rule.switch.is_some() { abilities.switched_fusions } else { !options.no_fuse };
+        if !asked.unwrap_or(default) {
+            continue;
+        }
+        let (mut proposed, mut applied) = (false, false);
+        site.rewind();
+        while site.advance() {
+            let Some(rewrite) = (rule.propose)(&mut site)? else { continue };
+            proposed = true;
+            let answers = rewrite.add.iter().map(|node| provided(site.graph, node));
+            if answers.collect::<Result<Vec<_>>>()?.into_iter().all(|provided| provided) {
+                site.apply(rewrite);
+                applied = true;
+            }
+        }
+        if let (Some(switch), Some(true), false) = (&rule.switch, asked, applied) {
+            let reason = if proposed { "a kernel that this backend does not have" } else { switch.needs };
+            tracing::info!(
+                "{} is on, but `{}` needs {reason}; using the unfused ops",
+                switch.variable,
+                rule.name
+            );
+        }
+    }
+    site.finish();
+    Ok(())
+}

@@ -1,0 +1,43 @@
+//! The registry of model families.
+
+use anyhow::{Result, bail};
+
+use crate::{Config, Graph, Value, Weights};
+
+/// Describes a model in `Graph` and gives its logits.
+type Build = fn(&mut Graph, &Config, Weights) -> Result<Value>;
+
+/// A model family. Register one with `inventory::submit!`.
+pub struct Architecture {
+    /// The values of `model_type` that it serves.
+    pub model_types: &'static [&'static str],
+    pub build: Build,
+}
+
+inventory::collect!(Architecture);
+
+impl Architecture {
+    pub const fn new(model_types: &'static [&'static str], build: Build) -> Self {
+        Self { model_types, build }
+    }
+
+    /// Every `model_type` that is linked, sorted.
+    pub fn model_types() -> Vec<&'static str> {
+        let mut all: Vec<_> =
+            inventory::iter::<Self>().flat_map(|family| family.model_types).copied().collect();
+        all.sort_unstable();
+        all
+    }
+
+    pub fn find(model_type: &str) -> Result<&'static Self> {
+        let mut found = inventory::iter::<Self>().filter(|family| family.model_types.contains(&model_type));
+        match (found.next(), found.next()) {
+            (Some(family), None) => Ok(family),
+            (Some(_), Some(_)) => bail!("two linked crates both register the model type `{model_type}`"),
+            (None, _) => bail!(
+                "the model type `{model_type}` is not supported; use one of: {}",
+                Self::model_types().join(", ")
+            ),
+        }
+    }
+}

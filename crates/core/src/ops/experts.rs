@@ -1,0 +1,82 @@
+//! Mixtures of experts: choosing them, running them and adding up their results.
+
+use anyhow::ensure;
+
+use super::{Linear, count_of, expect_width, inputs};
+use crate::{Kind, Op, Param};
+
+/// `[logits]`: gives `[ids, shares]`, each row's `top_k` experts, best first, and the weight of each. A tie
+/// goes to the lower id.
+pub const ROUTE: Op<Route> = Op {
+    name: "route",
+    shapes: |route, shapes| {
+        let [logits] = inputs(shapes)?;
+        let experts = logits.width;
+        route.bias.map_or(Ok(()), |bias| expect_width("the selection bias", bias.rows, experts))?;
+        let mut eligible = experts;
+        if let Some(ExpertGroups { count, keep }) = route.groups {
+            let size = count_of("the number of groups", count, experts)?;
+            ensure!(size >= 2 && keep <= count, "can't keep {keep} of {count} groups of {size} experts");
+            eligible = keep * size;
+        }
+        ensure!(route.top_k <= eligible, "can't choose {} of {eligible} experts", route.top_k);
+        Ok(vec![logits.with(route.top_k, Kind::Index), logits.with(route.top_k, Kind::Exact)])
+    },
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Route {
+    pub top_k: usize,
+    pub scoring: Scoring,
+    /// Added to the scores for choosing, and left out of the shares.
+    pub bias: Option<Param>,
+    pub groups: Option<ExpertGroups>,
+    /// Divides the chosen scores by their sum, plus 1e-20.
+    pub normalize: bool,
+    /// Multiplies the shares, last of all.
+    pub scale: f32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scoring {
+    Softmax,
+    Sigmoid,
+}
+
+/// Experts stand in `count` equal groups, each ranked by the sum of its two best biased scores. Outside the
+/// best `keep` groups, a biased score counts as zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ExpertGroups {
+    pub count: usize,
+    pub keep: usize,
+}
+
+/// `[x, ids]`: for each of a row's experts, that expert's projection, side by side. `x` holds either one
+/// input for all of them or one for each.
+pub const EXPERT_LINEAR: Op<ExpertLinear> = Op {
+    name: "expert_linear",
+    shapes: |op, shapes| {
+        let [x, ids] = inputs(shapes)?;
+        ensure!(ids.kind == Kind::Index, "the second input must come from a router");
+        if x.width != op.linear.weight.cols {
+            expect_width("the input", x.width, ids.width * op.linear.weight.cols)?;
+        }
+        Ok(vec![x.with(ids.width * op.linear.rows_of_each(op.experts)?, op.linear.kind)])
+    },
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ExpertLinear {
+    /// The experts' matrices, stacked.
+    pub linear: Linear,
+    pub experts: usize,
+}
+
+/// `[results, shares]`: the sum of each expert's result times its share, taken in order.
+pub const EXPERT_SUM: Op<()> = Op {
+    name: "expert_sum",
+    shapes: |(), shapes| {
+        let [results, shares] = inputs(shapes)?;
+        Ok(vec![results.with(count_of("the number of experts", shares.width, results.width)?, Kind::Exact)])
+    },
+};

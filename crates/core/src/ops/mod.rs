@@ -1,0 +1,40 @@
+//! The built-in ops: their names, attributes and shape rules.
+//!
+//! Each op's doc comment lists its inputs in brackets and defines its result. The CPU backend's plain
+//! kernels are the reference for all of them.
+
+mod attention;
+mod elementwise;
+mod experts;
+mod fused;
+mod layout;
+mod linear;
+mod recurrent;
+
+use anyhow::{Result, anyhow, ensure};
+
+pub use self::attention::*;
+pub use self::elementwise::*;
+pub use self::experts::*;
+pub use self::fused::*;
+pub use self::layout::*;
+pub use self::linear::*;
+pub use self::recurrent::*;
+use crate::Shape;
+
+/// Exactly `N` input shapes, all with the same rows.
+fn inputs<const N: usize>(shapes: &[Shape]) -> Result<[Shape; N]> {
+    ensure!(shapes.windows(2).all(|pair| pair[0].rows == pair[1].rows), "the inputs have different rows");
+    shapes.try_into().map_err(|_| anyhow!("it takes {N} inputs, not {}", shapes.len()))
+}
+
+fn expect_width(what: &str, found: usize, expected: usize) -> Result<()> {
+    ensure!(found == expected, "{what} is {found} wide, not {expected}");
+    Ok(())
+}
+
+/// How many parts of `part` elements make up `whole`.
+fn count_of(what: &str, part: usize, whole: usize) -> Result<usize> {
+    ensure!(part > 0 && whole.is_multiple_of(part), "{what} ({part}) does not divide {whole}");
+    Ok(whole / part)
+}

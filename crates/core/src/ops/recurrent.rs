@@ -1,0 +1,59 @@
+//! Ops that carry a fixed-size state from token to token.
+
+use anyhow::ensure;
+
+use super::{count_of, expect_width, inputs};
+use crate::{Kind, Op, Param, RecurrentId};
+
+/// `[x]`: SiLU of a causal convolution of each channel over time.
+pub const CAUSAL_CONV: Op<CausalConv> = Op {
+    name: "causal_conv",
+    shapes: |conv, shapes| {
+        let [x] = inputs(shapes)?;
+        expect_width("the input", x.width, conv.taps.rows)?;
+        ensure!(conv.taps.cols >= 2, "a convolution needs at least two taps");
+        expect_width("the state", conv.state.len, x.width * (conv.taps.cols - 1))?;
+        Ok(vec![x.with(x.width, Kind::Activation)])
+    },
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct CausalConv {
+    /// A row for each channel. Its last tap meets the current token.
+    pub taps: Param,
+    /// The inputs of the latest tokens.
+    pub state: RecurrentId,
+}
+
+/// `[q, k, v, a, b]`: the gated delta rule. Each value head keeps a matrix `S`, and for each token:
+///
+/// ```text
+/// k = k / sqrt(Σk² + 1e-6);  q = q / sqrt(Σq² + 1e-6) / sqrt(key_dim)
+/// S = S * exp(-exp(a_log) * softplus(a + dt_bias))
+/// S = S + k ⊗ (sigmoid(b) * (v - kᵀS));  result = qᵀS
+/// ```
+///
+/// Neighbouring value heads share a head of `q` and `k`. `a` and `b` have one element a value head.
+pub const DELTA_RULE: Op<DeltaRule> = Op {
+    name: "delta_rule",
+    shapes: |rule, shapes| {
+        let [q, k, v, a, b] = inputs(shapes)?;
+        let heads = count_of("the value size", rule.value_dim, v.width)?;
+        count_of("the number of key heads", count_of("the key size", rule.key_dim, k.width)?, heads)?;
+        expect_width("the query", q.width, k.width)?;
+        for width in [a.width, b.width, rule.a_log.rows, rule.dt_bias.rows] {
+            expect_width("a gate", width, heads)?;
+        }
+        expect_width("the state", rule.state.len, v.width * rule.key_dim)?;
+        Ok(vec![v.with(v.width, Kind::Activation)])
+    },
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct DeltaRule {
+    pub key_dim: usize,
+    pub value_dim: usize,
+    pub a_log: Param,
+    pub dt_bias: Param,
+    pub state: RecurrentId,
+}
