@@ -1,0 +1,68 @@
+//! `tokenizer_config.json` and `special_tokens_map.json`, merged as transformers merges them.
+
+use std::path::Path;
+
+use anyhow::Result;
+use serde_json::{Map, Value};
+
+use crate::files::read_object;
+
+/// The settings that a tokenizer and a chat template share.
+pub(crate) struct TokenizerConfig(Map<String, Value>);
+
+impl TokenizerConfig {
+    pub(crate) fn load(dir: &Path) -> Result<Self> {
+        let mut config = read_object(&dir.join("tokenizer_config.json"))?;
+        // Before configs listed their added tokens, the map was the authority.
+        let map_wins = !config.contains_key("added_tokens_decoder");
+        for (name, token) in read_object(&dir.join("special_tokens_map.json"))? {
+            if map_wins || !config.contains_key(&name) {
+                config.insert(name, token);
+            }
+        }
+        let mut config = Self(config);
+        let class_defaults: &[_] = match config.class() {
+            "LlamaTokenizer" => &[("bos_token", "<s>"), ("eos_token", "</s>"), ("unk_token", "<unk>")],
+            "GemmaTokenizer" => &[("bos_token", "<bos>"), ("eos_token", "<eos>"), ("unk_token", "<unk>")],
+            _ => &[],
+        };
+        for &(name, token) in class_defaults {
+            config.0.entry(name).or_insert_with(|| token.into());
+        }
+        Ok(config)
+    }
+
+    pub(crate) fn get(&self, key: &str) -> Option<&Value> {
+        self.0.get(key).filter(|value| !value.is_null())
+    }
+
+    /// The transformers class, with its fast and slow forms under one name.
+    pub(crate) fn class(&self) -> &str {
+        self.get("tokenizer_class").and_then(Value::as_str).unwrap_or_default().trim_end_matches("Fast")
+    }
+
+    /// The spelling of one named token, such as `bos_token`.
+    pub(crate) fn token(&self, name: &str) -> Option<&str> {
+        self.get(name).and_then(spelling)
+    }
+
+    /// Every named token, as `(name, spelling)`.
+    pub(crate) fn named_tokens(&self) -> impl Iterator<Item = (&str, &str)> {
+        let extra = self.get("extra_special_tokens").and_then(Value::as_object).into_iter().flatten();
+        let own = self.0.iter().filter(|(name, _)| name.ends_with("_token"));
+        own.chain(extra).filter_map(|(name, token)| Some((name.as_str(), spelling(token)?)))
+    }
+
+    /// The spelling of every special token, named or listed.
+    pub(crate) fn special_tokens(&self) -> impl Iterator<Item = &str> {
+        let lists =
+            ["additional_special_tokens", "extra_special_tokens"].map(|key| self.get(key)?.as_array());
+        let listed = lists.into_iter().flatten().flatten().filter_map(spelling);
+        self.named_tokens().map(|(_, token)| token).chain(listed)
+    }
+}
+
+/// A token is written as a string, or as an object with its matching rules.
+pub(crate) fn spelling(token: &Value) -> Option<&str> {
+    token.as_str().or_else(|| token.get("content")?.as_str())
+}

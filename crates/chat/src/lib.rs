@@ -1,0 +1,32 @@
+//! Text in and out of a model: its tokenizer, its chat template, and its reply as that streams.
+//!
+//! ```no_run
+//! use celer_chat::{ChatRequest, ChatTemplate, Detokenizer, StopStrings, Tokenizer};
+//!
+//! # fn generate(_: &[u32]) -> Vec<u32> { Vec::new() }
+//! # fn main() -> anyhow::Result<()> {
+//! let tokenizer = Tokenizer::load("model")?;
+//! let template = ChatTemplate::load("model")?.expect("a chat model");
+//! let prompt = tokenizer.encode(&template.render(&ChatRequest::user("Why is the sky blue?"))?)?;
+//!
+//! let (mut text, mut stops) = (Detokenizer::new(&tokenizer), StopStrings::new(["\n\n"]));
+//! for id in generate(&prompt) {
+//!     print!("{}", stops.push(&text.push(id)));
+//! }
+//! println!("{}{}", stops.push(&text.finish()), stops.finish());
+//! # Ok(())
+//! # }
+//! ```
+
+mod config;
+mod files;
+mod request;
+mod scan;
+mod stop;
+mod template;
+mod tokenizer;
+
+pub use request::{ChatRequest, Message};
+pub use stop::StopStrings;
+pub use template::{ChatTemplate, Date};
+pub use tokenizer::{Detokenizer, Tokenizer};

@@ -1,0 +1,74 @@
+//! Runs one Jinja template under transformers' settings, within a budget of work and memory.
+
+use anyhow::{Result, anyhow, ensure};
+use jiff::civil::DateTime;
+use minijinja::machinery::{self, CodeGenerator};
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Serde;
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
+use serde_json::Map;
+
+use super::{builtins, operators, source};
+
+const NAME: &str = "chat template";
+const MAX_SOURCE_BYTES: usize = 1 << 20;
+
+/// A unit of fuel pays for one instruction or 64 bytes of new data.
+const BASE_FUEL: u64 = 2_000_000;
+const MAX_FUEL: u64 = 200_000_000;
+
+pub(super) fn render(
+    template: &str,
+    variables: &Map<String, serde_json::Value>,
+    now: Option<DateTime>,
+) -> Result<String> {
+    ensure!(template.len() <= MAX_SOURCE_BYTES, "the chat template is over {MAX_SOURCE_BYTES} bytes long");
+    let context = Value::from(Serde(variables));
+    run(template, context, fuel(variables)?, now).map_err(|error| explain(&error))
+}
+
+/// The budget grows with the request. Several published templates rescan the history for each message.
+fn fuel(variables: &Map<String, serde_json::Value>) -> Result<u64> {
+    let bytes = serde_json::to_vec(variables)?.len() as u64;
+    let messages = variables.get("messages").and_then(|list| list.as_array()).map_or(0, Vec::len) as u64;
+    Ok((BASE_FUEL + 8 * bytes + messages * (32 * messages + bytes / 32)).min(MAX_FUEL))
+}
+
+fn run(template: &str, context: Value, fuel: u64, now: Option<DateTime>) -> Result<String, Error> {
+    let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?;
+    let template = source::adapt(template, &syntax);
+    let mut generator = CodeGenerator::new(NAME, &template);
+    generator.compile_stmt(&machinery::parse(&template, NAME, syntax)?);
+    let (mut program, blocks) = generator.finish();
+
+    let mut env = Environment::new();
+    env.set_debug(false);
+    env.set_fuel(Some(fuel));
+    env.set_recursion_limit(200);
+    builtins::install(&mut env, now);
+    operators::install(&mut env, &mut program);
+
+    let mut prompt = String::new();
+    let mut out = machinery::make_string_output(&mut prompt);
+    machinery::eval(&env, &program, context, &blocks, &mut out, AutoEscape::None)?;
+    Ok(prompt)
+}
+
+fn explain(error: &Error) -> anyhow::Error {
+    let causes = || std::iter::successors(Some(error as &dyn std::error::Error), |cause| cause.source());
+    if let Some(refusal) = causes().find_map(|cause| cause.downcast_ref::<builtins::Refusal>()) {
+        return anyhow!("the chat template refuses this conversation: {refusal}");
+    }
+    let root = causes().filter_map(|cause| cause.downcast_ref::<Error>()).last().unwrap_or(error);
+    let line = root.line().map(|line| format!(" at line {line}")).unwrap_or_default();
+    match (root.kind(), root.detail()) {
+        (ErrorKind::OutOfFuel, _) => anyhow!("the chat template ran past its limit of work and memory{line}"),
+        (kind, Some(detail)) => anyhow!("the chat template failed{line}: {kind}: {detail}"),
+        (kind, None) => anyhow!("the chat template failed{line}: {kind}"),
+    }
+}
+
+/// What Python would raise as a `TypeError` or a `ValueError`.
+pub(super) fn invalid(detail: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidOperation, detail.into())
+}

@@ -1,0 +1,192 @@
+//! Python's methods on strings, lists and dicts, beyond those that minijinja's `pycompat` has right.
+//!
+//! None of them changes its receiver: transformers' sandbox forbids `append`, `update` and the like.
+
+use minijinja::value::{Tuple, ValueKind};
+use minijinja::{Error, State, Value};
+
+use super::builtins::bind;
+use super::jinja::invalid;
+
+pub(super) fn call(state: &mut State, value: &Value, method: &str, args: &[Value]) -> Result<Value, Error> {
+    use ValueKind::{Iterable, Map, Seq};
+    let answer = match (value.as_str(), value.kind(), method) {
+        (Some(text), ..) => string_method(state, text, method, args)?,
+        (_, Map | Seq | Iterable, "copy") => Some(value.clone()),
+        (_, Seq | Iterable, "index" | "count") => {
+            let [wanted] = bind(args, ["value"])?;
+            let wanted = wanted.unwrap_or(Value::from(()));
+            state.consume_fuel(value.len().unwrap_or(0) as u64)?;
+            let mut places = value.try_iter()?.enumerate().filter(|(_, item)| *item == wanted);
+            let found =
+                if method == "count" { Some(places.count()) } else { places.next().map(|(at, _)| at) };
+            Some(found.ok_or_else(|| invalid("the value is not in the list"))?.into())
+        }
+        _ => None,
+    };
+    answer
+        .map_or_else(|| minijinja_contrib::pycompat::unknown_method_callback(state, value, method, args), Ok)
+}
+
+fn string_method(state: &State, text: &str, method: &str, args: &[Value]) -> Result<Option<Value>, Error> {
+    state.consume_fuel(text.len() as u64 / 64)?;
+    Ok(Some(match method {
+        "strip" | "lstrip" | "rstrip" => {
+            let [chars] = bind(args, ["chars"])?;
+            let chars = chars.as_ref().map(string).transpose()?;
+            let strips = |c| chars.map_or(is_space(c), |chars| chars.contains(c));
+            let text = if method == "rstrip" { text } else { text.trim_start_matches(strips) };
+            if method == "lstrip" { text } else { text.trim_end_matches(strips) }.into()
+        }
+        "split" | "rsplit" => {
+            let [separator, most] = bind(args, ["sep", "maxsplit"])?;
+            let most = most.and_then(|most| most.as_usize()).unwrap_or(usize::MAX);
+            let separator = separator.as_ref().map(string).transpose()?;
+            split(text, separator, most, method == "rsplit")?.into_iter().collect()
+        }
+        "splitlines" => {
+            let [keep_ends] = bind(args, ["keepends"])?;
+            lines(text, keep_ends.is_some_and(|flag| flag.is_true())).into_iter().collect()
+        }
+        "partition" | "rpartition" => {
+            let separator = only_string(args)?;
+            let (parts, missing) = match method {
+                "partition" => (text.split_once(separator), [text, "", ""]),
+                _ => (text.rsplit_once(separator), ["", "", text]),
+            };
+            Tuple::from(parts.map_or(missing, |(head, tail)| [head, separator, tail]).map(Value::from)).into()
+        }
+        "removeprefix" => text.strip_prefix(only_string(args)?).unwrap_or(text).into(),
+        "removesuffix" => text.strip_suffix(only_string(args)?).unwrap_or(text).into(),
+        "find" | "rfind" | "index" | "rindex" | "count" | "startswith" | "endswith" => {
+            search(text, method, args)?
+        }
+        "ljust" | "rjust" | "center" | "zfill" => pad(state, text, method, args)?.into(),
+        "title" => title(text).into(),
+        "casefold" => text.to_lowercase().replace('ß', "ss").into(),
+        _ => return Ok(None),
+    }))
+}
+
+fn string(value: &Value) -> Result<&str, Error> {
+    value.as_str().ok_or_else(|| invalid(format!("expected a string, not {}", value.kind())))
+}
+
+fn only_string(args: &[Value]) -> Result<&str, Error> {
+    let [value] = args else { return Err(invalid("expected one argument")) };
+    string(value)
+}
+
+/// Python counts the four separator controls as white space too.
+fn is_space(c: char) -> bool {
+    c.is_whitespace() || ('\x1c'..='\x1f').contains(&c)
+}
+
+fn split<'a>(text: &'a str, separator: Option<&str>, most: usize, back: bool) -> Result<Vec<&'a str>, Error> {
+    let mut parts = Vec::new();
+    match separator {
+        Some("") => return Err(invalid("the separator is empty")),
+        Some(separator) if back => parts.extend(text.rsplitn(most.saturating_add(1), separator)),
+        Some(separator) => parts.extend(text.splitn(most.saturating_add(1), separator)),
+        None => {
+            let mut rest = text;
+            loop {
+                rest = if back { rest.trim_end_matches(is_space) } else { rest.trim_start_matches(is_space) };
+                let cut = if back {
+                    rest.rsplit_once(is_space).map(|(a, b)| (b, a))
+                } else {
+                    rest.split_once(is_space)
+                };
+                let Some((word, others)) = cut.filter(|_| parts.len() < most) else { break };
+                parts.push(word);
+                rest = others;
+            }
+            parts.extend(Some(rest).filter(|rest| !rest.is_empty()));
+        }
+    }
+    if back {
+        parts.reverse();
+    }
+    Ok(parts)
+}
+
+fn lines(mut text: &str, keep_ends: bool) -> Vec<&str> {
+    let ends_line = |c| matches!(c, '\n'..='\r' | '\x1c'..='\x1e' | '\u{85}' | '\u{2028}' | '\u{2029}');
+    let mut lines = Vec::new();
+    while let Some((at, ending)) = text.match_indices(ends_line).next() {
+        let next = at + if text[at..].starts_with("\r\n") { 2 } else { ending.len() };
+        lines.push(&text[..if keep_ends { next } else { at }]);
+        text = &text[next..];
+    }
+    lines.extend(Some(text).filter(|rest| !rest.is_empty()));
+    lines
+}
+
+/// The methods that look for a string between two optional positions, which count characters.
+fn search(text: &str, method: &str, args: &[Value]) -> Result<Value, Error> {
+    let [wanted, start, end] = bind(args, ["sub", "start", "end"])?;
+    let wanted = wanted.unwrap_or_default();
+    let offset = |position: Value| -> Result<usize, Error> {
+        let position = i64::try_from(position)?;
+        let mut starts = text.char_indices().map(|(at, _)| at);
+        Ok(match usize::try_from(position) {
+            Ok(position) => starts.nth(position).unwrap_or(text.len()),
+            Err(_) => starts.nth_back(position.unsigned_abs() as usize - 1).unwrap_or(0),
+        })
+    };
+    let start = start.map_or(Ok(0), offset)?;
+    let window = text.get(start..end.map_or(Ok(text.len()), offset)?).unwrap_or_default();
+
+    let found = match method {
+        "startswith" | "endswith" => {
+            let options = if wanted.is_tuple() { wanted.try_iter()?.collect() } else { vec![wanted] };
+            let options: Vec<&str> = options.iter().map(string).collect::<Result<_, _>>()?;
+            let test = |option| {
+                if method == "endswith" { window.ends_with(option) } else { window.starts_with(option) }
+            };
+            return Ok(options.into_iter().any(test).into());
+        }
+        "count" => return Ok(window.matches(string(&wanted)?).count().into()),
+        "find" | "index" => window.find(string(&wanted)?),
+        _ => window.rfind(string(&wanted)?),
+    };
+    match found {
+        Some(at) => Ok(text[..start + at].chars().count().into()),
+        None if method.ends_with("find") => Ok((-1).into()),
+        None => Err(invalid("the substring was not found")),
+    }
+}
+
+fn pad(state: &State, text: &str, method: &str, args: &[Value]) -> Result<String, Error> {
+    let [width, fill] = bind(args, ["width", "fillchar"])?;
+    let width = width.map_or(Ok(80), i64::try_from)?.max(0) as usize;
+    let fill = fill.as_ref().map_or(Ok(" "), string)?;
+    let missing = width.saturating_sub(text.chars().count());
+    state.consume_fuel(missing.saturating_mul(fill.len()) as u64 / 64)?;
+    let left = match method {
+        "zfill" => {
+            let (sign, digits) = text.split_at(usize::from(text.starts_with(['+', '-'])));
+            return Ok([sign, &"0".repeat(missing), digits].concat());
+        }
+        "ljust" => 0,
+        "rjust" => missing,
+        // CPython puts the odd space on the left when the width is odd too.
+        _ => missing / 2 + (missing & width & 1),
+    };
+    Ok([&fill.repeat(left), text, &fill.repeat(missing - left)].concat())
+}
+
+/// Unlike Jinja's filter, the method starts a word after anything that has no case.
+fn title(text: &str) -> String {
+    let mut titled = String::new();
+    let mut in_word = false;
+    for c in text.chars() {
+        if in_word {
+            titled.extend(c.to_lowercase())
+        } else {
+            titled.extend(c.to_uppercase())
+        }
+        in_word = c.is_lowercase() || c.is_uppercase();
+    }
+    titled
+}

@@ -1,0 +1,132 @@
+//! Text to token ids and back.
+
+mod added;
+mod stream;
+mod vocabulary;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+
+pub use self::stream::Detokenizer;
+use self::vocabulary::{Kind, Vocabulary};
+use crate::config::TokenizerConfig;
+use crate::files::read_text;
+
+/// Tokens that end a turn in some family. Published configs often leave them out of their end tokens.
+const TURN_ENDERS: [&str; 9] = [
+    "<end_of_turn>",
+    "<turn|>",
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|eot|>",
+    "<|END_OF_TURN_TOKEN|>",
+    "<|return|>",
+    "<|call|>",
+];
+
+/// A model's tokenizer. Clones share one copy.
+#[derive(Clone)]
+pub struct Tokenizer(Arc<Shared>);
+
+struct Shared {
+    encoder: tokenizers::Tokenizer,
+    vocabulary: Vocabulary,
+    bos: Option<u32>,
+    end_tokens: Vec<u32>,
+}
+
+impl Tokenizer {
+    /// Loads the tokenizer in a model's folder.
+    pub fn load(dir: impl AsRef<Path>) -> Result<Self> {
+        let dir = dir.as_ref();
+        let config = TokenizerConfig::load(dir)?;
+        let declared = added::declared(dir, &config)?;
+        let path = dir.join("tokenizer.json");
+        let json = read_text(&path)?.with_context(|| format!("{} has no tokenizer.json", dir.display()))?;
+        let encoder = json.parse::<tokenizers::Tokenizer>();
+        let build = || {
+            let mut encoder = encoder.map_err(|error| anyhow!(error))?;
+            added::complete(&mut encoder, &declared, &config).map_err(|error| anyhow!(error))?;
+            Self::new(encoder, &config)
+        };
+        build().with_context(|| format!("cannot load the tokenizer {}", path.display()))
+    }
+
+    fn new(mut encoder: tokenizers::Tokenizer, config: &TokenizerConfig) -> Result<Self> {
+        // Settings left over from training would cut or pad prompts without a word.
+        encoder.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
+        let named = |name| encoder.token_to_id(config.token(name)?);
+        let added = |spelling| encoder.get_added_vocabulary().get_vocab().get(spelling).copied();
+
+        let mut end_tokens: Vec<u32> = ["eos_token", "eot_token"].into_iter().filter_map(named).collect();
+        end_tokens.extend(TURN_ENDERS.into_iter().filter_map(added));
+        // `<|end|>` ends a turn for Phi, but only one message of several for gpt-oss.
+        end_tokens.extend(added("<|end|>").filter(|_| added("<|channel|>").is_none()));
+        end_tokens.sort_unstable();
+        end_tokens.dedup();
+
+        let (bos, vocabulary) = (named("bos_token"), Vocabulary::new(&encoder)?);
+        Ok(Self(Arc::new(Shared { encoder, vocabulary, bos, end_tokens })))
+    }
+
+    /// Encodes text and adds nothing. This is the one for a rendered chat, which has its own BOS.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        self.run_encoder(text, false)
+    }
+
+    /// Encodes a raw prompt with the tokens that the tokenizer puts around it, usually a BOS.
+    /// A prompt that spells that BOS itself does not get a second.
+    pub fn encode_with_specials(&self, text: &str) -> Result<Vec<u32>> {
+        let mut ids = self.run_encoder(text, true)?;
+        let doubled = matches!(ids[..], [first, second, ..] if first == second && self.is_special(first));
+        if doubled && self.run_encoder("", true)?.first() == ids.first() {
+            ids.remove(0);
+        }
+        Ok(ids)
+    }
+
+    fn run_encoder(&self, text: &str, add_specials: bool) -> Result<Vec<u32>> {
+        let encoding = self.0.encoder.encode_fast(text, add_specials);
+        Ok(encoding.map_err(|error| anyhow!("cannot tokenize the text: {error}"))?.get_ids().to_vec())
+    }
+
+    /// The text of some tokens, without the special ones. Broken UTF-8 becomes U+FFFD.
+    pub fn decode(&self, ids: &[u32]) -> String {
+        let mut stream = Detokenizer::new(self);
+        let text: String = ids.iter().map(|&id| stream.push(id)).collect();
+        text + &stream.finish()
+    }
+
+    /// The bytes that a token stands for. There are none for an id that is only padding in the model.
+    pub fn token_bytes(&self, id: u32) -> &[u8] {
+        self.0.vocabulary.bytes(id)
+    }
+
+    /// The id of the token with this spelling in the vocabulary, such as `<|im_end|>`.
+    pub fn token_id(&self, spelling: &str) -> Option<u32> {
+        self.0.encoder.token_to_id(spelling)
+    }
+
+    /// Whether decoding leaves this token out.
+    pub fn is_special(&self, id: u32) -> bool {
+        self.0.vocabulary.kind(id) == Kind::Special
+    }
+
+    /// One more than the highest id. A model's logits may be wider.
+    pub fn vocab_size(&self) -> usize {
+        self.0.vocabulary.len()
+    }
+
+    /// The token that begins a text, if the tokenizer names one.
+    pub fn bos(&self) -> Option<u32> {
+        self.0.bos
+    }
+
+    /// The end tokens that the tokenizer knows of. Stop on these and on those of the model's configs.
+    pub fn end_tokens(&self) -> &[u32] {
+        &self.0.end_tokens
+    }
+}
