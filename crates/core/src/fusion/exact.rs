@@ -41,7 +41,7 @@ fn add_rms_norm(site: &mut Site) -> Result<Option<Rewrite>> {
     let Some((at, norm, normed)) = found else { return Ok(None) };
     let attrs = AddRmsNorm { factor, norm };
     let fused = site.replacement(ops::FUSED_ADD_RMS_NORM, &add.inputs, attrs, &[sum, normed])?;
-    Ok(Some(Rewrite { remove: vec![at], add: vec![fused] }))
+    Ok(site.rewrite(vec![fused], [at]))
 }
 
 /// A `kv_append` of turned keys, and the same turn of the queries that then attend to that cache.
@@ -64,8 +64,6 @@ fn rope_qk_append(site: &mut Site) -> Result<Option<Rewrite>> {
         })
     })();
     let Some((remove, inputs, attrs, q)) = found else { return Ok(None) };
-    Ok(Some(Rewrite {
-        remove,
-        add: vec![site.replacement(ops::FUSED_ROPE_QK_APPEND, &inputs, attrs, &[q])?],
-    }))
+    let fused = site.replacement(ops::FUSED_ROPE_QK_APPEND, &inputs, attrs, &[q])?;
+    Ok(site.rewrite(vec![fused], remove))
 }

@@ -41,7 +41,7 @@ fn gate(site: &mut Site) -> Result<Option<Rewrite>> {
         let attrs = FusedLinear { gate: Some(activation), ..linear.into() };
         site.replacement(ops::FUSED_LINEAR, &inputs, attrs, &outputs)?
     };
-    Ok(Some(Rewrite { remove, add: vec![fused] }))
+    Ok(site.rewrite(vec![fused], remove))
 }
 
 /// Projections of one input become one, and each result a slice of it.
@@ -69,7 +69,7 @@ fn merge(site: &mut Site) -> Result<Option<Rewrite>> {
         start = cols.end;
         add.push(site.replacement(ops::SLICE, &add[0].outputs, cols, &[output])?);
     }
-    Ok(Some(Rewrite { remove: siblings[1..].iter().map(|&(at, ..)| at).collect(), add }))
+    Ok(site.rewrite(add, siblings[1..].iter().map(|&(at, ..)| at)))
 }
 
 /// A projection and the sum that takes its result become one op.
@@ -82,10 +82,8 @@ fn residual(site: &mut Site) -> Result<Option<Rewrite>> {
     })();
     let Some((at, inputs, attrs)) = found else { return Ok(None) };
     let outputs = site.node().outputs.clone();
-    Ok(Some(Rewrite {
-        remove: vec![at],
-        add: vec![site.replacement(ops::FUSED_LINEAR, &inputs, attrs, &outputs)?],
-    }))
+    let fused = site.replacement(ops::FUSED_LINEAR, &inputs, attrs, &outputs)?;
+    Ok(site.rewrite(vec![fused], [at]))
 }
 
 /// A norm and the one projection that reads it become one op.
@@ -100,7 +98,7 @@ fn norm(site: &mut Site) -> Result<Option<Rewrite>> {
     let Some((at, input, attrs)) = found else { return Ok(None) };
     node.inputs[0] = input;
     let fused = site.replacement(ops::FUSED_LINEAR, &node.inputs, attrs, &node.outputs)?;
-    Ok(Some(Rewrite { remove: vec![at], add: vec![fused] }))
+    Ok(site.rewrite(vec![fused], [at]))
 }
 
 fn as_fused(node: &Node) -> Option<FusedLinear> {

@@ -65,7 +65,8 @@ pub(crate) fn apply(
         while site.advance() {
             let Some(rewrite) = (rule.propose)(&mut site)? else { continue };
             proposed = true;
-            let answers = rewrite.add.iter().map(|node| provided(site.graph, node));
+            let answers =
+                rewrite.0.iter().flat_map(|(_, nodes)| nodes).map(|node| provided(site.graph, node));
             if answers.collect::<Result<Vec<_>>>()?.into_iter().all(|provided| provided) {
                 site.apply(rewrite);
                 applied = true;

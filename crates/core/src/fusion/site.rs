@@ -8,13 +8,9 @@ use anyhow::Result;
 
 use crate::{Graph, Node, Op, Param, Value, Weight};
 
-/// Nodes to take out, and nodes to put in place of the one under the cursor.
-pub struct Rewrite {
-    /// Positions of the other nodes that go.
-    pub remove: Vec<usize>,
-    /// They must give every value of the removed nodes that is still read.
-    pub add: Vec<Node>,
-}
+/// What should stand at some positions instead. The new nodes must give every value of the old ones that
+/// is still read.
+pub struct Rewrite(pub Vec<(usize, Vec<Node>)>);
 
 /// A cursor that walks a graph's nodes in order.
 pub struct Site<'a> {
@@ -53,14 +49,14 @@ impl<'a> Site<'a> {
     }
 
     pub(super) fn apply(&mut self, rewrite: Rewrite) {
-        let here = self.position();
-        for at in rewrite.remove.into_iter().chain([here]) {
-            for input in self.places[at].drain(..).flat_map(|node| node.inputs) {
+        for (at, nodes) in rewrite.0 {
+            for input in
+                std::mem::replace(&mut self.places[at], nodes).into_iter().flat_map(|node| node.inputs)
+            {
                 self.readers.entry(input).or_default().retain(|&reader| reader != at);
             }
+            self.link(at);
         }
-        self.places[here] = rewrite.add;
-        self.link(here);
     }
 
     pub(super) fn finish(self) {
@@ -103,6 +99,12 @@ impl<'a> Site<'a> {
     /// Positions of the nodes that read `value`.
     pub fn readers(&self, value: Value) -> &[usize] {
         self.readers.get(&value).map_or(&[], Vec::as_slice)
+    }
+
+    /// Puts `nodes` in place of the one under the cursor, and takes out those at the `absorbed` positions.
+    pub fn rewrite(&self, nodes: Vec<Node>, absorbed: impl IntoIterator<Item = usize>) -> Option<Rewrite> {
+        let gaps = absorbed.into_iter().map(|at| (at, Vec::new()));
+        Some(Rewrite(gaps.chain([(self.position(), nodes)]).collect()))
     }
 
     /// A new node that gives values which the graph already has.
