@@ -7,6 +7,9 @@ use crate::settings::{CpuLevel, LogLevel};
 use crate::value::Value;
 use crate::variable::{Effect, Group, Stability, Variable};
 
+/// The families of names that celer answers for. Setting an undeclared one earns a warning.
+pub const PREFIXES: &[&str] = &["CELER_", "MLXCEL_", "MLX_ROCM_"];
+
 /// Makes a constant of each declaration, named as the variable is, and the list of them all.
 macro_rules! variables {
     ($($group:ident { $($name:ident: $stability:ident { $($field:ident: $value:expr,)* })* })*) => {
@@ -39,8 +42,8 @@ variables! {
     General {
         CELER_LOG: Stable {
             parser: Parser::OneOf(LogLevel::NAMES),
-            default: "`warn`",
-            purpose: "How much is logged to stderr.",
+            default: "`info`",
+            purpose: "How much is logged to stderr. `warn` hides the `note:` lines.",
             effect: sets!(log, |level| Some(Value::Text(level.name().into()))),
         }
         CELER_CACHE_DIR: Stable {

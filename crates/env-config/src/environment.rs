@@ -6,13 +6,10 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 
-use crate::declarations::{HOME, VARIABLES};
+use crate::declarations::{HOME, PREFIXES, VARIABLES};
 use crate::parser::{Parser, Rejected};
 use crate::value::{HIDDEN, Secret, Value};
 use crate::variable::Variable;
-
-/// The prefix of celer's own variables. An undeclared name that has it is taken for a misspelling.
-const OWN_PREFIX: &str = "CELER_";
 
 /// A parsed snapshot of an environment. A bad value counts as unset and leaves a warning.
 #[derive(Clone, Debug, Default)]
@@ -42,7 +39,7 @@ impl Environment {
             let name = name.as_ref().to_string_lossy();
             if let Some(variable) = VARIABLES.iter().find(|variable| variable.name == name) {
                 environment.set(variable, raw.as_ref());
-            } else if name.starts_with(OWN_PREFIX) {
+            } else if PREFIXES.iter().any(|prefix| name.starts_with(prefix)) {
                 let name = name.escape_debug();
                 environment
                     .warnings

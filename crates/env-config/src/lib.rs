@@ -20,7 +20,7 @@ mod settings;
 mod value;
 mod variable;
 
-pub use declarations::VARIABLES;
+pub use declarations::{PREFIXES, VARIABLES};
 pub use describe::{Description, Entry};
 pub use environment::Environment;
 pub use settings::{CpuLevel, Cuda, Hub, LogLevel, Settings};

@@ -132,8 +132,8 @@ words! {
     LogLevel {
         Off = "off",
         Error = "error",
-        #[default]
         Warn = "warn",
+        #[default]
         Info = "info",
         Debug = "debug",
         Trace = "trace",

@@ -23,7 +23,7 @@ fn json_gives_the_setting_in_force() {
     assert_eq!(entry("MLXCEL_FUSED_ROPE_APPEND")["value"], Value::Null);
     assert_eq!(entry("HF_HUB_CACHE")["value"], "/hf/hub");
     assert_eq!(entry("HF_HUB_OFFLINE")["value"], false);
-    assert_eq!(entry("CELER_LOG")["value"], "warn");
+    assert_eq!(entry("CELER_LOG")["value"], "info");
 }
 
 #[test]

@@ -52,12 +52,8 @@ fn a_bad_value_keeps_the_default_and_is_named() {
 
 #[test]
 fn a_misspelt_name_of_ours_is_named() {
-    let misspelt = "CELER_LOG".replace("LOG", "LOGS");
-    let environment = Environment::from_pairs([(misspelt.as_str(), "info"), ("CELERY_BROKER", "x")]);
-    assert_eq!(
-        environment.warnings(),
-        [format!("{misspelt} is not a variable of celer; `celer env` lists them")]
-    );
+    let environment = Environment::from_pairs([("CELER_LOGS", "info"), ("CELERY_BROKER", "x")]);
+    assert_eq!(environment.warnings(), ["CELER_LOGS is not a variable of celer; `celer env` lists them"]);
 }
 
 #[test]
