@@ -1,0 +1,91 @@
+//! The checks that another program performs. Each is skipped where its program is missing.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use celer_env_config::Settings;
+
+use super::Outcome;
+use crate::process;
+use crate::source::Language;
+use crate::workspace::Workspace;
+
+pub(crate) fn rustfmt(workspace: &Workspace) -> Result<Outcome> {
+    if !process::starts(&mut workspace.cargo(&["fmt"])) {
+        return Ok(Outcome::Skipped("needs rustfmt: rustup component add rustfmt"));
+    }
+    run(&mut workspace.cargo(&["fmt", "--all", "--check"]))
+}
+
+pub(crate) fn clippy(workspace: &Workspace) -> Result<Outcome> {
+    if !process::starts(&mut workspace.cargo(&["clippy"])) {
+        return Ok(Outcome::Skipped("needs clippy: rustup component add clippy"));
+    }
+    run(&mut workspace.cargo(&["clippy", "--workspace", "--all-targets", "--keep-going", "--", "-Dwarnings"]))
+}
+
+pub(crate) fn tests(workspace: &Workspace) -> Result<Outcome> {
+    run(&mut workspace.cargo(&["test", "--workspace", "--no-fail-fast"]))
+}
+
+pub(crate) fn ruff(workspace: &Workspace) -> Result<Outcome> {
+    python(workspace, "ruff", &["check"], "needs ruff: pip install ruff")
+}
+
+pub(crate) fn mypy(workspace: &Workspace) -> Result<Outcome> {
+    python(workspace, "mypy", &[], "needs mypy: pip install mypy")
+}
+
+/// Plants a fault for ruff and for mypy, which the ordinary tests can't count on having.
+pub(crate) fn python_checkers(workspace: &Workspace) -> Result<Outcome> {
+    if !["ruff", "mypy"].iter().all(|tool| process::starts(&mut Command::new(tool))) {
+        return Ok(Outcome::Skipped("needs ruff and mypy: pip install ruff mypy"));
+    }
+    ignored_test(workspace, "python_faults_are_found")
+}
+
+pub(crate) fn nvrtc(workspace: &Workspace) -> Result<Outcome> {
+    if !has_nvrtc() {
+        return Ok(Outcome::Skipped("needs NVRTC: pip install nvidia-cuda-nvrtc, or set CELER_NVRTC_DIR"));
+    }
+    ignored_test(workspace, "every_kernel_compiles")
+}
+
+fn run(command: &mut Command) -> Result<Outcome> {
+    process::run(command).map(|()| Outcome::Passed)
+}
+
+fn python(workspace: &Workspace, tool: &str, args: &[&str], missing: &'static str) -> Result<Outcome> {
+    if !process::starts(&mut Command::new(tool)) {
+        return Ok(Outcome::Skipped(missing));
+    }
+    let files = workspace.written_in(Language::Python).map(|source| &source.path);
+    run(Command::new(tool).current_dir(&workspace.root).args(args).args(files))
+}
+
+/// Runs an integration test that is ignored because it needs a tool.
+fn ignored_test(workspace: &Workspace, name: &str) -> Result<Outcome> {
+    // Naming one package would resolve other features than `tests` did, and compile it all again.
+    let args =
+        ["test", "--workspace", "--test", "it", "--", "--ignored", "--format=pretty", "--color=never", name];
+    let output = process::read(&mut workspace.cargo(&args))?;
+    let ran: Vec<_> =
+        output.lines().filter(|line| line.starts_with("test ") && line.contains(name)).collect();
+    ensure!(!ran.is_empty(), "no tests/it has an ignored test named {name}");
+    eprintln!("{}", ran.join("\n"));
+    Ok(Outcome::Passed)
+}
+
+fn has_nvrtc() -> bool {
+    const LIBRARY: &str = "libnvrtc.so";
+    let holds_it = |folder: PathBuf| {
+        let mut entries = folder.read_dir().into_iter().flatten().flatten();
+        entries.any(|entry| entry.file_name().to_string_lossy().starts_with(LIBRARY))
+    };
+    let loader_path = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    let mut folders =
+        Settings::from_env().cuda.nvrtc_dirs.into_iter().chain(std::env::split_paths(&loader_path));
+    folders.any(holds_it)
+        || process::read(Command::new("/sbin/ldconfig").arg("-p")).is_ok_and(|cache| cache.contains(LIBRARY))
+}

@@ -1,0 +1,112 @@
+//! `cargo xtask verify`: the list of checks, and the summary of a run.
+
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use clap::builder::PossibleValuesParser;
+
+use crate::checks::{Finding, Outcome, crates, design, env, kernels, links, tidy, tools};
+use crate::workspace::Workspace;
+
+pub(crate) const ENV: &str = "env";
+
+#[derive(Clone, Copy)]
+enum Check {
+    /// Reads the sources, and takes no time.
+    Scan(fn(&Workspace) -> Vec<Finding>),
+    /// Runs another program.
+    Tool(fn(&Workspace) -> Result<Outcome>),
+}
+
+/// Quickest first, so that a slip shows before anything is compiled.
+const CHECKS: &[(&str, Check)] = &[
+    ("dependencies", Check::Scan(crates::dependencies)),
+    ("manifests", Check::Scan(crates::manifests)),
+    ("plugins-linked", Check::Scan(crates::plugins_linked)),
+    ("gpu-libraries", Check::Scan(crates::gpu_libraries)),
+    ("model-vocabulary", Check::Scan(design::model_vocabulary)),
+    ("backend-identity", Check::Scan(design::backend_identity)),
+    ("open-core", Check::Scan(design::open_core)),
+    ("unsafe", Check::Scan(design::unsafe_code)),
+    ("float-atomics", Check::Scan(kernels::float_atomics)),
+    ("tidy", Check::Scan(tidy::files)),
+    (ENV, Check::Scan(env::variables)),
+    ("links", Check::Scan(links::links)),
+    ("rustfmt", Check::Tool(tools::rustfmt)),
+    ("ruff", Check::Tool(tools::ruff)),
+    ("mypy", Check::Tool(tools::mypy)),
+    ("clippy", Check::Tool(tools::clippy)),
+    ("tests", Check::Tool(tools::tests)),
+    ("python-checkers", Check::Tool(tools::python_checkers)),
+    ("nvrtc", Check::Tool(tools::nvrtc)),
+];
+
+#[derive(Default, clap::Args)]
+pub(crate) struct Args {
+    /// Fail where a check would be skipped for want of a tool
+    #[arg(long)]
+    no_skip: bool,
+    /// Run only the checks that read the sources, which compile nothing
+    #[arg(long, conflicts_with = "only")]
+    quick: bool,
+    /// Run only these checks
+    #[arg(long, value_name = "CHECK", value_delimiter = ',')]
+    #[arg(value_parser = PossibleValuesParser::new(CHECKS.iter().map(|check| check.0)))]
+    only: Vec<String>,
+}
+
+impl Args {
+    pub(crate) fn only(check: &str) -> Self {
+        Self { only: vec![check.into()], ..Self::default() }
+    }
+
+    fn selects(&self, name: &str, check: Check) -> bool {
+        if self.quick {
+            return matches!(check, Check::Scan(_));
+        }
+        self.only.is_empty() || self.only.iter().any(|only| only == name)
+    }
+}
+
+pub(crate) fn run(workspace: &Workspace, args: &Args) -> Result<()> {
+    let mut summary = String::new();
+    let (mut passed, mut failed, mut skipped) = (0, Vec::new(), Vec::new());
+    for &(name, check) in CHECKS.iter().filter(|(name, check)| args.selects(name, *check)) {
+        let start = Instant::now();
+        let (verdict, remark) = match perform(workspace, name, check) {
+            Ok(Outcome::Passed) => {
+                passed += 1;
+                ("passed", format!("{:.1} s", start.elapsed().as_secs_f32()))
+            }
+            Ok(Outcome::Skipped(reason)) => {
+                skipped.push(name);
+                ("skipped", reason.into())
+            }
+            Err(error) => {
+                eprintln!("{name}: {error:#}");
+                failed.push(name);
+                ("FAILED", error.to_string().lines().next().unwrap_or_default().into())
+            }
+        };
+        summary += &format!("{verdict:8} {name:17} {remark}\n");
+    }
+    println!("\n{summary}verify: {passed} passed, {} failed, {} skipped", failed.len(), skipped.len());
+    ensure!(failed.is_empty(), "to run the failures again: cargo xtask verify --only {}", failed.join(","));
+    ensure!(!args.no_skip || skipped.is_empty(), "--no-skip was given, but skipped: {}", skipped.join(", "));
+    Ok(())
+}
+
+fn perform(workspace: &Workspace, name: &str, check: Check) -> Result<Outcome> {
+    match check {
+        Check::Scan(scan) => {
+            let findings = scan(workspace);
+            findings.iter().for_each(|finding| eprintln!("{finding}"));
+            ensure!(findings.is_empty(), "{} to fix, listed above", findings.len());
+            Ok(Outcome::Passed)
+        }
+        Check::Tool(tool) => {
+            eprintln!("== {name}");
+            tool(workspace)
+        }
+    }
+}

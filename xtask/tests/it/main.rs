@@ -1,0 +1,8 @@
+//! Runs the xtask binary on small workspaces, planting one fault at a time.
+
+#[cfg(unix)]
+mod ab;
+mod docs;
+mod fixture;
+mod invariants;
+mod tools;

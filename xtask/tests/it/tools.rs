@@ -1,0 +1,81 @@
+//! The checks that run another program, and what happens where it is missing.
+
+use crate::fixture::{Fixture, Run};
+
+const LIB: &str = "crates/core/src/lib.rs";
+const TESTS: &str = "crates/core/tests/it/main.rs";
+
+fn one_crate() -> Fixture {
+    Fixture::with_crates(&["core"])
+}
+
+#[test]
+fn rustfmt_finds_unformatted_code() {
+    let fixture = one_crate();
+    fixture.check("rustfmt").succeeds();
+    fixture.check_with("rustfmt", LIB, "fn  f( ) {}").fails("FAILED   rustfmt");
+}
+
+#[test]
+fn clippy_denies_a_warning_even_in_a_test() {
+    let fixture = one_crate();
+    fixture.check("clippy").succeeds();
+    fixture.check_with("clippy", TESTS, "#[test] fn t() { return; }").fails("needless_return");
+}
+
+#[test]
+fn a_failing_test_fails_and_the_other_checks_still_run() {
+    let fixture = one_crate();
+    fixture.write(TESTS, "//! Tests.\n#[test] fn planted() { panic!() }");
+    let run = fixture.check("tidy,tests");
+    run.fails("test planted ... FAILED")
+        .says("verify: 1 passed, 1 failed, 0 skipped")
+        .says("verify --only tests");
+}
+
+#[test]
+fn the_nvrtc_test_must_exist_and_pass() {
+    let fixture = one_crate();
+    fixture.write("nvrtc/libnvrtc.so.13", "");
+    let check = |tests: &str| {
+        fixture.write(TESTS, tests);
+        Run::of(fixture.command(&["verify", "--only", "nvrtc"]).env("CELER_NVRTC_DIR", fixture.path("nvrtc")))
+    };
+    check("#[test] #[ignore] fn renamed() {}").fails("an ignored test named every_kernel_compiles");
+    check(r#"#[test] #[ignore] fn every_kernel_compiles() { panic!("bad kernel") }"#).fails("bad kernel");
+    check("#[test] #[ignore] fn every_kernel_compiles() {}").succeeds().says("1 passed, 0 failed, 0 skipped");
+}
+
+#[test]
+fn a_missing_tool_is_a_skip_that_no_skip_refuses() {
+    let fixture = one_crate();
+    let without_tools =
+        |args| Run::of(fixture.command(args).env("CARGO", env!("CARGO")).env("PATH", fixture.path("none")));
+    let run = without_tools(&["verify", "--only", "ruff,tidy"]);
+    run.succeeds().says("pip install ruff").says("verify: 1 passed, 0 failed, 1 skipped");
+    without_tools(&["verify", "--only", "ruff", "--no-skip"]).fails("skipped: ruff");
+}
+
+#[test]
+#[ignore = "needs ruff and mypy"]
+fn python_faults_are_found() {
+    let fixture = one_crate();
+    fixture.write("ruff.toml", include_str!("../../../ruff.toml"));
+    fixture.write("mypy.ini", include_str!("../../../mypy.ini"));
+    fixture.write("tool.py", "\"\"\"A script.\"\"\"\n");
+    fixture.check("ruff,mypy").succeeds();
+    fixture.check_with("ruff", "tool.py", "import os\n").fails("F401");
+    fixture.check_with("mypy", "tool.py", "def f(x):\n    return x\n").fails("no-untyped-def");
+}
+
+#[cfg(unix)]
+#[test]
+fn msrv_refuses_another_compiler_and_reports_a_failed_build() {
+    let fixture = one_crate();
+    let msrv = || fixture.xtask(&["msrv", "--toolchain", "old"]);
+    fixture.script("old/bin/rustc", "echo rustc 1.95.0");
+    msrv().fails("wanted Rust 1.94, but found rustc 1.95.0");
+    fixture.script("old/bin/rustc", "echo rustc 1.94.1");
+    fixture.script("old/bin/cargo", r#"echo "$1 with $("$RUSTC")"; exit 101"#);
+    msrv().fails("check with rustc 1.94.1");
+}
