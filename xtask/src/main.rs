@@ -31,7 +31,7 @@ enum Task {
     /// Check that the workspace compiles on the oldest Rust that it supports
     Msrv(msrv::Args),
     /// Measure a switch: bench under two settings, alternated, on an idle machine
-    Ab(ab::Args),
+    Ab(Box<ab::Args>),
 }
 
 fn run(task: Task) -> Result<()> {
