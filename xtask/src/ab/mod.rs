@@ -55,11 +55,11 @@ pub(crate) struct Args {
     /// The binary to measure [default: build it in release mode]
     #[arg(long, value_name = "FILE")]
     celer: Option<PathBuf>,
-    #[command(flatten)]
-    guard: guard::Args,
     /// Flags for every celer command, with `-m MODEL` among them
     #[arg(last = true, required = true, value_name = "FLAGS")]
     common: Vec<String>,
+    #[command(flatten)]
+    guard: guard::Args,
 }
 
 /// The part of `celer bench --json` that is compared.
