@@ -1,0 +1,6 @@
+//! The engine against a fake model whose logits depend on exactly the state that it reads.
+
+mod behaviour;
+mod fake;
+mod properties;
+mod sampling;
