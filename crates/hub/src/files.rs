@@ -1,0 +1,128 @@
+//! Which of a repository's files a job needs, and whether a folder has them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+use serde::Deserialize;
+
+use crate::repo::is_plain;
+
+/// How much of a model to fetch. Each takes in the ones before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Files {
+    /// The model's configs.
+    Config,
+    /// The chat template and the tokenizer's settings.
+    Template,
+    /// The tokenizer.
+    Tokenizer,
+    /// Everything needed to run the model.
+    Model,
+}
+
+pub(crate) const INDEX: &str = "model.safetensors.index.json";
+const TEMPLATES: [&str; 3] = ["chat_template.jinja", "chat_template.json", "tokenizer_config.json"];
+/// Best first.
+const TOKENIZERS: [&str; 2] = ["tokenizer.json", "tokenizer.model"];
+
+impl Files {
+    /// The files wanted other than weights. Those that [`Self::lacking`] looks for come after their
+    /// companions, so a snapshot that is linked in this order never looks more complete than it is.
+    pub(crate) fn small(self, listed: &BTreeSet<String>) -> Vec<String> {
+        let mut names = vec!["generation_config.json", "config.json"];
+        if self >= Self::Template {
+            names.extend(["special_tokens_map.json", "additional_chat_templates/tool_use.jinja"]);
+            names.extend(TEMPLATES);
+        }
+        if self >= Self::Tokenizer {
+            names.push("added_tokens.json");
+            names.extend(TOKENIZERS.into_iter().find(|name| listed.contains(*name)));
+        }
+        if self == Self::Model {
+            names.push(INDEX);
+        }
+        names.into_iter().filter(|name| listed.contains(*name)).map(str::to_owned).collect()
+    }
+
+    /// Refuses, before anything is downloaded, a repository that cannot serve this job.
+    pub(crate) fn check(self, repo: &str, listed: &BTreeSet<String>) -> Result<()> {
+        let has =
+            |suffixes: &[&str]| listed.iter().any(|name| suffixes.iter().any(|end| name.ends_with(end)));
+        let needs_config = matches!(self, Self::Config | Self::Model) || self.small(listed).is_empty();
+        let no_config = needs_config && !listed.contains("config.json");
+        let no_weights = self == Self::Model && weights(listed, None).is_empty();
+        if (no_config || no_weights) && has(&[".gguf"]) {
+            bail!("{repo} has only GGUF weights; use the safetensors repository that it was converted from");
+        }
+        if no_weights && has(&[".bin", ".pt", ".pth"]) {
+            bail!("{repo} has only pickled PyTorch weights; use a copy of it with .safetensors files");
+        }
+        if no_config && listed.contains("adapter_config.json") {
+            bail!("{repo} is an adapter, not a model; name the base model that it was trained on");
+        }
+        ensure!(!no_weights, "{repo} has no .safetensors weights at its top level; check the name");
+        ensure!(!no_config, "{repo} has no config.json; use the model's Hugging Face or MLX form");
+        Ok(())
+    }
+
+    /// What this job needs and the folder does not have.
+    pub(crate) fn lacking(self, folder: &Path) -> Option<&'static str> {
+        let has_any = |names: &[&str]| names.iter().any(|name| folder.join(name).is_file());
+        match self {
+            Self::Config | Self::Model if !has_any(&["config.json"]) => Some("config.json"),
+            Self::Template if !has_any(&TEMPLATES) => Some("its chat template"),
+            Self::Tokenizer | Self::Model if !has_any(&TOKENIZERS) => Some("its tokenizer"),
+            Self::Model if !has_weights(folder) => Some("some of its weights"),
+            _ => None,
+        }
+    }
+}
+
+/// The shards that an index names; none if it cannot be read.
+fn indexed(index: &Path) -> BTreeSet<String> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+    let text = std::fs::read_to_string(index).unwrap_or_default();
+    let index = serde_json::from_str::<Index>(text.trim_start_matches('\u{FEFF}'));
+    index.map(|index| index.weight_map.into_values().collect()).unwrap_or_default()
+}
+
+/// The weight files among those that exist. An index counts only if all that it names is there.
+pub(crate) fn weights(existing: &BTreeSet<String>, index: Option<&Path>) -> BTreeSet<String> {
+    let mut all = existing.clone();
+    all.retain(|name| name.ends_with(".safetensors") && is_plain(name));
+    let named = index.map(indexed).unwrap_or_default();
+    if !named.is_empty() && named.is_subset(&all) {
+        return named;
+    }
+    // Mistral's repositories hold a second copy of the weights, under other names.
+    if all.iter().any(|name| name.starts_with("model")) {
+        all.retain(|name| !name.starts_with("consolidated"));
+    }
+    all
+}
+
+/// The set that a shard belongs to: `model-00001-of-00003.safetensors` is in `("model", 3)`.
+fn shard_set(name: &str) -> Option<(&str, usize)> {
+    let (head, total) = name.strip_suffix(".safetensors")?.rsplit_once("-of-")?;
+    Some((head.rsplit_once('-')?.0, total.parse().ok()?))
+}
+
+/// Other tools link each shard as it arrives, so one shard does not prove that the rest are there.
+fn has_weights(folder: &Path) -> bool {
+    let entries = folder.read_dir().into_iter().flatten().flatten();
+    let names =
+        entries.filter(|entry| entry.path().is_file()).filter_map(|e| e.file_name().into_string().ok());
+    let index = folder.join(INDEX);
+    let (present, named) = (weights(&names.collect(), Some(&index)), indexed(&index));
+    let is_whole = |set: (&str, usize)| {
+        let in_set = |name: &&String| shard_set(name) == Some(set);
+        present.iter().filter(in_set).count() >= set.1
+            && named.iter().filter(in_set).all(|n| present.contains(n))
+    };
+    !present.is_empty()
+        && (present == named || present.iter().filter_map(|name| shard_set(name)).all(is_whole))
+}

@@ -1,0 +1,51 @@
+//! A model's name on the hub.
+
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::{Context, Error, Result};
+
+/// `owner/name[@revision]`. Every part is safe to use in a path and in a URL.
+#[derive(Clone, Debug)]
+pub(crate) struct Repo {
+    /// `owner/name`.
+    pub(crate) id: String,
+    /// A branch, a tag or a commit.
+    pub(crate) revision: Option<String>,
+}
+
+impl Repo {
+    pub(crate) fn revision(&self) -> &str {
+        self.revision.as_deref().unwrap_or("main")
+    }
+}
+
+/// Whether a name from a user or a server can be one step of a path, with nothing to escape.
+pub(crate) fn is_plain(part: &str) -> bool {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.' | '+');
+    (1..=200).contains(&part.len()) && !part.starts_with('.') && part.chars().all(allowed)
+}
+
+impl FromStr for Repo {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        // People paste the address of a model's page, or a name that the shell completed with a slash.
+        let name = text.trim_start_matches("https://huggingface.co/").trim_end_matches('/');
+        let (id, revision) = name.split_once('@').map_or((name, None), |(id, revision)| (id, Some(revision)));
+        // The cache's folder names use "--" for the slash, and so the hub forbids it.
+        let valid = id.split('/').count() == 2
+            && !id.contains("--")
+            && id.split('/').chain(revision.iter().flat_map(|revision| revision.split('/'))).all(is_plain);
+        valid.then(|| Self { id: id.to_owned(), revision: revision.map(str::to_owned) }).with_context(|| {
+            format!("{text:?} is not a Hugging Face name like owner/name or owner/name@revision")
+        })
+    }
+}
+
+impl fmt::Display for Repo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.id)?;
+        self.revision.iter().try_for_each(|revision| write!(f, "@{revision}"))
+    }
+}
