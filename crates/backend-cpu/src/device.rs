@@ -1,0 +1,71 @@
+//! The host processor as a device.
+
+use std::num::NonZero;
+use std::thread;
+
+use anyhow::{Result, ensure};
+use celer_core::{Abilities, Backend, DType, Device, DeviceOptions, Plan, Precision, Program, inventory};
+use sysinfo::{CpuRefreshKind, System};
+
+use crate::SET;
+use crate::program::CpuProgram;
+
+inventory::submit!(Backend { name: "cpu", priority: i32::MIN, open });
+
+struct Cpu {
+    abilities: Abilities,
+    threads: usize,
+}
+
+fn open(options: &DeviceOptions) -> Result<Box<dyn Device>> {
+    // This heeds the affinity mask and a container's quota. Threads beyond it would only hold each other up.
+    let allowed = thread::available_parallelism().map_or(1, NonZero::get);
+    let asked = options.threads.unwrap_or(allowed);
+    ensure!(asked > 0, "the CPU backend needs at least one thread");
+    if asked > allowed {
+        tracing::info!(
+            "using {allowed} threads rather than {asked}, since this process may run no more at once"
+        );
+    }
+    let abilities = Abilities {
+        kernel_sets: &[SET],
+        features: Vec::new(),
+        precision: options.precision,
+        activation: DType::F32,
+        cache: if options.precision == Precision::F32 { DType::F32 } else { DType::F16 },
+        switched_fusions: false,
+        step_rows: 512,
+        lazy_state: true,
+    };
+    Ok(Box::new(Cpu { abilities, threads: asked.min(allowed) }))
+}
+
+impl Device for Cpu {
+    fn describe(&self) -> String {
+        let mut system = System::new();
+        system.refresh_cpu_list(CpuRefreshKind::nothing());
+        let brand = system.cpus().first().map(|cpu| cpu.brand().trim()).filter(|brand| !brand.is_empty());
+        let threads = if self.threads == 1 { "1 thread".into() } else { format!("{} threads", self.threads) };
+        format!(
+            "{}, {threads}, {}",
+            brand.unwrap_or(std::env::consts::ARCH),
+            self.abilities.features.join(" ")
+        )
+    }
+
+    fn abilities(&self) -> &Abilities {
+        &self.abilities
+    }
+
+    fn free_memory(&self) -> Result<u64> {
+        let mut system = System::new();
+        system.refresh_memory();
+        // A container's page cache can be reclaimed, so only its resident memory counts against its limit.
+        let quota = system.cgroup_limits().map(|limits| limits.total_memory.saturating_sub(limits.rss));
+        Ok(system.available_memory().min(quota.unwrap_or(u64::MAX)))
+    }
+
+    fn load(&self, plan: Plan) -> Result<Box<dyn Program>> {
+        Ok(Box::new(CpuProgram::load(plan, &self.abilities, self.threads)?))
+    }
+}

@@ -1,0 +1,101 @@
+//! What a provider is given: a [`Loader`] once, and then a [`Step`] for each batch.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use anyhow::Result;
+use celer_core::{Abilities, Batch, Call, Graph, Param};
+
+use crate::matrix::Matrix;
+use crate::memory::Arena;
+use crate::pool::Pool;
+use crate::state::State;
+use crate::{Input, Output};
+
+/// The [set](celer_core::Provider::set) of the CPU's providers.
+pub const SET: &str = "cpu";
+
+/// What a CPU provider registers as its [`build`](celer_core::Provider::build).
+pub type Build = fn(&mut Loader, &Call) -> Result<Kernel>;
+
+/// Runs one call of a plan: reads its inputs and fills its outputs.
+pub type Kernel = Box<dyn FnMut(&mut Step, &[Input], &mut [Output]) + Send>;
+
+/// Registers a [`Build`] function for an op, under a name. A priority and a
+/// [test of support](celer_core::Provider::supports) may follow.
+#[macro_export]
+macro_rules! provide {
+    ($op:expr, $name:expr, $build:expr) => {
+        $crate::provide!($op, $name, $build, 0, |_| Ok(()));
+    };
+    ($op:expr, $name:expr, $build:expr, $priority:expr, $supports:expr) => {
+        $crate::celer_core::inventory::submit!($crate::celer_core::Provider {
+            set: $crate::SET,
+            op: $op.name,
+            name: $name,
+            priority: $priority,
+            supports: $supports,
+            build: &($build as $crate::Build),
+        });
+    };
+}
+
+/// Gives kernels their weights.
+pub struct Loader<'a> {
+    pub(crate) graph: &'a Graph,
+    pub(crate) abilities: &'a Abilities,
+    pool: &'a Pool,
+    arena: Arena,
+    matrices: HashMap<(Param, usize), Arc<Matrix>>,
+}
+
+impl<'a> Loader<'a> {
+    pub(crate) fn new(graph: &'a Graph, abilities: &'a Abilities, pool: &'a Pool) -> Self {
+        Self { graph, abilities, pool, arena: Arena::default(), matrices: HashMap::new() }
+    }
+
+    /// Every value of a small weight, row after row.
+    pub fn values(&self, param: Param) -> Result<Vec<f32>> {
+        self.graph.weight(param)?.to_f32()
+    }
+
+    pub(crate) fn optional(&self, param: Option<Param>) -> Result<Option<Vec<f32>>> {
+        param.map(|param| self.values(param)).transpose()
+    }
+
+    /// A stack of `count` matrices, packed once however many kernels ask for it.
+    pub(crate) fn matrix(&mut self, param: Param, count: usize) -> Result<Arc<Matrix>> {
+        if let Some(matrix) = self.matrices.get(&(param, count)) {
+            return Ok(matrix.clone());
+        }
+        let matrix = Arc::new(Matrix::pack(self.graph.weight(param)?, count, &mut self.arena, self.pool)?);
+        self.matrices.insert((param, count), matrix.clone());
+        Ok(matrix)
+    }
+}
+
+/// One row of a step.
+#[derive(Clone, Copy)]
+pub(crate) struct Row {
+    pub(crate) token: u32,
+    /// Its place in [`Batch::spans`].
+    pub(crate) span: usize,
+    pub(crate) position: usize,
+}
+
+/// The step that is running.
+pub struct Step<'a> {
+    pub batch: &'a Batch,
+    pub(crate) rows: &'a [Row],
+    pub(crate) pool: &'a Pool,
+    pub(crate) state: &'a mut State,
+}
+
+impl Step<'_> {
+    /// Calls `fill` with each row's index and its place in `output`, on several threads if that pays.
+    pub fn each_row(&self, output: &mut Output, fill: impl Fn(usize, &mut [f32]) + Sync) {
+        let width = output.width();
+        // SAFETY: each task takes a different row.
+        self.pool.run_small(output.rows(), width, &|row| fill(row, unsafe { output.part(row, 0..width) }));
+    }
+}

@@ -1,0 +1,43 @@
+//! The CPU backend: a plain f32 reference for every op, and SIMD kernels that are picked at run time.
+//!
+//! A row's bytes never depend on the row count, its neighbours or the number of threads, because every
+//! kernel fixes the order of each sum.
+//!
+//! Any crate can add a kernel for an op of its own:
+//!
+//! ```
+//! use celer_backend_cpu::{Kernel, Loader, provide};
+//! use celer_core::{Call, Op};
+//!
+//! const POWER: Op<f32> = Op { name: "power", shapes: |_, inputs| Ok(inputs.to_vec()) };
+//!
+//! provide!(POWER, "plain", power);
+//!
+//! fn power(_: &mut Loader, call: &Call) -> anyhow::Result<Kernel> {
+//!     let exponent = *call.node.expect(POWER)?;
+//!     Ok(Box::new(move |step, inputs, outputs| {
+//!         step.each_row(&mut outputs[0], |row, out| {
+//!             out.iter_mut().zip(inputs[0].row(row)).for_each(|(y, x)| *y = x.powf(exponent));
+//!         });
+//!     }))
+//! }
+//! ```
+
+#![allow(unsafe_code)]
+
+mod device;
+mod greedy;
+mod kernel;
+mod matrix;
+mod memory;
+mod pool;
+mod program;
+mod projection;
+mod reference;
+mod rows;
+mod state;
+
+#[doc(hidden)]
+pub use celer_core;
+pub use kernel::{Build, Kernel, Loader, SET, Step};
+pub use rows::{Input, Output};

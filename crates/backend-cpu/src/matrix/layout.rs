@@ -1,0 +1,95 @@
+//! Where each part of a matrix lies once it is packed.
+//!
+//! A *panel* is 16 rows, one for each lane of a vector, and a *strip* is two panels. A panel is a single
+//! stream: for each group, the 16 scales, the 16 biases, and then the codes in *chunks* of 32 columns.
+//! Within a chunk the rows take turns, a *cell* of a few bytes each.
+//!
+//! Integer codes and 4-bit floats come in *quads*: four columns, one in each byte of a 32-bit cell, as
+//! dot-product instructions want them. Quads of narrow codes share a cell, and a width that is no power of
+//! two is split into two [planes](planes), so a shift and a mask always suffice to get a quad out.
+
+use celer_core::{Code, DType, Format};
+
+pub(crate) const PANEL_ROWS: usize = 16;
+pub(crate) const STRIP_ROWS: usize = 2 * PANEL_ROWS;
+/// Bytes in one 32-bit cell of every row of a panel.
+pub(crate) const VECTOR_BYTES: usize = 4 * PANEL_ROWS;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Layout {
+    pub(crate) format: Format,
+    pub(crate) cols: usize,
+    /// Columns that share a scale. A dense row is one group.
+    pub(crate) group: usize,
+    /// Bytes of a group's scales, and of its scales and biases together.
+    pub(crate) scale_bytes: usize,
+    pub(crate) header_bytes: usize,
+    pub(crate) group_bytes: usize,
+    pub(crate) panel_bytes: usize,
+}
+
+impl Layout {
+    pub(crate) fn new(format: Format, cols: usize) -> Self {
+        let (group, chunk, bits) = match format {
+            Format::Dense(dtype) => (cols, 32, 8 * dtype.bytes()),
+            // The groups of nvfp4 are half a usual chunk.
+            Format::Quantized(q) => (q.group, if q.code == Code::E2m1 { 16 } else { 32 }, q.code.bits()),
+        };
+        let [_, scale_bytes, bias_bytes] = format.row_parts(group).map(|bytes| bytes * PANEL_ROWS);
+        let header_bytes = scale_bytes + bias_bytes;
+        let group_bytes = header_bytes + group.next_multiple_of(chunk) * bits / 8 * PANEL_ROWS;
+        let panel_bytes = cols / group * group_bytes;
+        Self { format, cols, group, scale_bytes, header_bytes, group_bytes, panel_bytes }
+    }
+
+    pub(crate) fn strip_bytes(&self) -> usize {
+        2 * self.panel_bytes
+    }
+
+    pub(crate) fn cells(&self) -> Cells {
+        match self.format {
+            // A pair of columns, as the bf16 dot product wants them.
+            Format::Dense(DType::Bf16) => Cells::Plain(4),
+            Format::Dense(dtype) => Cells::Plain(dtype.bytes()),
+            Format::Quantized(q) if q.code == Code::E4m3 => Cells::Plain(1),
+            Format::Quantized(q) => Cells::Quads(q.code.bits()),
+        }
+    }
+}
+
+/// How a row's codes are cut into cells.
+#[derive(Clone, Copy)]
+pub(crate) enum Cells {
+    /// This many bytes, as the checkpoint has them.
+    Plain(usize),
+    /// Quads of codes of this many bits.
+    Quads(usize),
+}
+
+/// Some bits of every code of a chunk.
+#[derive(Clone, Copy)]
+pub(crate) struct Plane {
+    pub(crate) bits: usize,
+    /// The bits below these are in the first plane.
+    pub(crate) low_bit: usize,
+}
+
+/// The low and the high plane of a code width. The second may have no bits.
+pub(crate) const fn planes(bits: usize) -> [Plane; 2] {
+    let low = 1 << bits.ilog2();
+    [Plane { bits: low, low_bit: 0 }, Plane { bits: bits - low, low_bit: low }]
+}
+
+impl Plane {
+    /// The cell of a chunk that holds this plane of a quad, and the bit of each byte where it starts.
+    #[inline(always)]
+    pub(crate) const fn place(self, quad: usize) -> (usize, usize) {
+        (self.low_bit + quad * self.bits / 8, quad * self.bits % 8)
+    }
+
+    /// The plane's bits in each byte of a cell, once they are shifted down.
+    #[inline(always)]
+    pub(crate) const fn mask(self) -> u32 {
+        0x0101_0101 * ((1 << self.bits) - 1)
+    }
+}

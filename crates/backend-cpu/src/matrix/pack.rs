@@ -1,0 +1,125 @@
+//! Moves rows into the packed layout, and back out of it.
+
+use celer_core::{Format, Slab};
+
+use super::{Cells, Layout, PANEL_ROWS, VECTOR_BYTES, planes};
+
+/// Packs up to a strip of rows into `out`, which holds zeros.
+pub(super) fn strip(layout: &Layout, slab: &Slab, out: &mut [u8]) {
+    let pack_codes = match layout.cells() {
+        Cells::Plain(1) => plain::<1>,
+        Cells::Plain(2) => plain::<2>,
+        Cells::Plain(_) => plain::<4>,
+        Cells::Quads(2) => quads::<2>,
+        Cells::Quads(3) => quads::<3>,
+        Cells::Quads(4) => quads::<4>,
+        Cells::Quads(5) => quads::<5>,
+        Cells::Quads(6) => quads::<6>,
+        Cells::Quads(_) => quads::<8>,
+    };
+    let [code_bytes, scale_bytes, _] = layout.format.row_parts(layout.group);
+    for row in 0..slab.rows() {
+        let ([codes, scales, biases], lane) = (slab.row(row), row % PANEL_ROWS);
+        let panel = &mut out[row / PANEL_ROWS * layout.panel_bytes..][..layout.panel_bytes];
+        let groups = panel.chunks_exact_mut(layout.group_bytes).zip(codes.chunks_exact(code_bytes));
+        for (index, (group, codes)) in groups.enumerate() {
+            for (values, start) in [(scales, 0), (biases, layout.scale_bytes)] {
+                if let Some(value) = values.get(index * scale_bytes..(index + 1) * scale_bytes) {
+                    copy_few(value, &mut group[start + lane * scale_bytes..]);
+                }
+            }
+            pack_codes(codes, lane, &mut group[layout.header_bytes..]);
+        }
+    }
+}
+
+/// Copies the bytes of one scale without a call to `memcpy`, which would take longer than packing its codes.
+#[inline]
+fn copy_few(from: &[u8], to: &mut [u8]) {
+    match *from {
+        [a] => to[0] = a,
+        [a, b] => to[..2].copy_from_slice(&[a, b]),
+        [a, b, c, d] => to[..4].copy_from_slice(&[a, b, c, d]),
+        _ => {}
+    }
+}
+
+fn plain<const CELL: usize>(codes: &[u8], lane: usize, out: &mut [u8]) {
+    let (cells, rest) = codes.as_chunks::<CELL>();
+    let mut slots = out.as_chunks_mut::<CELL>().0.as_chunks_mut::<PANEL_ROWS>().0.iter_mut();
+    cells.iter().zip(&mut slots).for_each(|(cell, slot)| slot[lane] = *cell);
+    if let Some(slot) = slots.next() {
+        slot[lane][..rest.len()].copy_from_slice(rest);
+    }
+}
+
+fn quads<const BITS: usize>(codes: &[u8], lane: usize, out: &mut [u8]) {
+    let vectors = out.as_chunks_mut::<4>().0.as_chunks_mut::<PANEL_ROWS>().0;
+    for (codes, vectors) in codes.chunks(4 * BITS).zip(vectors.chunks_mut(BITS)) {
+        let mut padded = [[0; BITS]; 4];
+        let stream = if codes.len() == 4 * BITS {
+            codes
+        } else {
+            padded.as_flattened_mut()[..codes.len()].copy_from_slice(codes);
+            padded.as_flattened()
+        };
+        for (vector, cell) in vectors.iter_mut().zip(chunk_cells::<BITS>(stream)) {
+            vector[lane] = cell.to_le_bytes();
+        }
+    }
+}
+
+/// One row's cells, for the 32 codes of `stream`.
+#[inline]
+fn chunk_cells<const BITS: usize>(stream: &[u8]) -> [u32; BITS] {
+    let mut cells = [0; BITS];
+    for (pair, eight_codes) in stream.as_chunks::<BITS>().0[..4].iter().enumerate() {
+        let mut bytes = [0; 8];
+        bytes[..BITS].copy_from_slice(eight_codes);
+        // Three halvings move each code to a byte of its own.
+        let mut spread = u64::from_le_bytes(bytes);
+        for (codes, repeat) in [(4, 1), (2, 0x1_0000_0001), (1, 0x1_0001_0001_0001u64)] {
+            let low = ((1 << (codes * BITS)) - 1) * repeat;
+            spread = spread & low | (spread >> (codes * BITS) & low) << (8 * codes);
+        }
+        for (quad, codes) in [(2 * pair, spread as u32), (2 * pair + 1, (spread >> 32) as u32)] {
+            for plane in planes(BITS).into_iter().filter(|plane| plane.bits > 0) {
+                let (cell, shift) = plane.place(quad);
+                cells[cell] |= (codes >> plane.low_bit & plane.mask()) << shift;
+            }
+        }
+    }
+    cells
+}
+
+/// Decodes the row in one lane of a panel.
+pub(super) fn decode_row(layout: &Layout, panel: &[u8], lane: usize, out: &mut [f32]) {
+    for (group, out) in panel.chunks(layout.group_bytes).zip(out.chunks_mut(layout.group)) {
+        let codes = &group[layout.header_bytes..];
+        match layout.format {
+            Format::Dense(dtype) => {
+                let pair = usize::from(dtype == celer_core::DType::Bf16);
+                for (col, value) in out.iter_mut().enumerate() {
+                    *value = dtype.read(codes, ((col >> pair) * PANEL_ROWS + lane) << pair | col & pair);
+                }
+            }
+            Format::Quantized(q) => {
+                let scale = q.scale.read(group, lane);
+                let bias = if q.code.has_bias() { q.scale.read(group, PANEL_ROWS + lane) } else { 0.0 };
+                for (col, value) in out.iter_mut().enumerate() {
+                    *value = scale * q.code.value(code_at(layout.cells(), codes, lane, col)) + bias;
+                }
+            }
+        }
+    }
+}
+
+#[inline]
+fn code_at(cells: Cells, codes: &[u8], lane: usize, col: usize) -> u8 {
+    let Cells::Quads(bits) = cells else { return codes[col * PANEL_ROWS + lane] };
+    planes(bits).into_iter().filter(|plane| plane.bits > 0).fold(0, |code, plane| {
+        let (cell, shift) = plane.place(col % 32 / 4);
+        let byte = codes[(col / 32 * bits + cell) * VECTOR_BYTES + 4 * lane + col % 4];
+        code | (byte >> shift & plane.mask() as u8) << plane.low_bit
+    })
+}

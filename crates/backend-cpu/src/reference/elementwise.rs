@@ -1,0 +1,114 @@
+//! Norms, sums and activations.
+
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+
+use anyhow::Result;
+use celer_core::Call;
+use celer_core::ops::{self, Activation, RmsNorm};
+
+use super::{NAME, dot, sigmoid, soft_cap};
+use crate::{Kernel, Loader, provide};
+
+provide!(ops::RMS_NORM, NAME, rms_norm);
+provide!(ops::ADD, NAME, add);
+provide!(ops::FUSED_ADD_RMS_NORM, NAME, add_rms_norm);
+provide!(ops::SCALE, NAME, scale);
+provide!(ops::GATED, NAME, gated);
+
+/// An [`RmsNorm`] with its gain loaded.
+pub(crate) struct Norm {
+    /// The offset is already added.
+    gain: Vec<f32>,
+    eps: f32,
+}
+
+impl Norm {
+    pub(crate) fn load(loader: &Loader, norm: &RmsNorm) -> Result<Self> {
+        let gain = loader.values(norm.gain)?.iter().map(|gain| norm.offset + gain).collect();
+        Ok(Self { gain, eps: norm.eps })
+    }
+
+    #[inline(always)]
+    pub(crate) fn apply(&self, x: &[f32], out: &mut [f32]) {
+        for (x, out) in x.chunks(self.gain.len()).zip(out.chunks_mut(self.gain.len())) {
+            let factor = 1.0 / (dot(x, x) / x.len() as f32 + self.eps).sqrt();
+            for ((out, x), gain) in out.iter_mut().zip(x).zip(&self.gain) {
+                *out = x * factor * gain;
+            }
+        }
+    }
+}
+
+fn rms_norm(loader: &mut Loader, call: &Call) -> Result<Kernel> {
+    let norm = Norm::load(loader, call.node.expect(ops::RMS_NORM)?)?;
+    Ok(Box::new(move |step, inputs, outputs| {
+        step.each_row(&mut outputs[0], |row, out| norm.apply(inputs[0].row(row), out));
+    }))
+}
+
+fn add_scaled(a: &[f32], factor: f32, b: &[f32], out: &mut [f32]) {
+    out.iter_mut().zip(a).zip(b).for_each(|((out, a), b)| *out = a + factor * b);
+}
+
+fn add(_: &mut Loader, call: &Call) -> Result<Kernel> {
+    let factor = *call.node.expect(ops::ADD)?;
+    Ok(Box::new(move |step, inputs, outputs| {
+        step.each_row(&mut outputs[0], |row, out| {
+            add_scaled(inputs[0].row(row), factor, inputs[1].row(row), out)
+        });
+    }))
+}
+
+fn add_rms_norm(loader: &mut Loader, call: &Call) -> Result<Kernel> {
+    let op = *call.node.expect(ops::FUSED_ADD_RMS_NORM)?;
+    let norm = Norm::load(loader, &op.norm)?;
+    Ok(Box::new(move |step, inputs, outputs| {
+        let (sums, normed) = outputs.split_at_mut(1);
+        step.each_row(&mut normed[0], |row, out| {
+            // SAFETY: each task takes a different row.
+            let sum = unsafe { sums[0].part(row, 0..out.len()) };
+            add_scaled(inputs[0].row(row), op.factor, inputs[1].row(row), sum);
+            norm.apply(sum, out);
+        });
+    }))
+}
+
+fn scale(_: &mut Loader, call: &Call) -> Result<Kernel> {
+    let op = *call.node.expect(ops::SCALE)?;
+    Ok(Box::new(move |step, inputs, outputs| {
+        step.each_row(&mut outputs[0], |row, out| {
+            out.iter_mut()
+                .zip(inputs[0].row(row))
+                .for_each(|(out, x)| *out = soft_cap(x * op.factor, op.cap));
+        });
+    }))
+}
+
+pub(super) fn activate(activation: Activation, gate: f32, up: f32) -> f32 {
+    match activation {
+        Activation::Silu => gate * sigmoid(gate) * up,
+        Activation::Gelu => 0.5 * gate * (1.0 + libm::erff(gate * FRAC_1_SQRT_2)) * up,
+        Activation::GeluTanh => {
+            let inner = FRAC_2_SQRT_PI * FRAC_1_SQRT_2 * (gate + 0.044715 * gate.powi(3));
+            0.5 * gate * (1.0 + inner.tanh()) * up
+        }
+        Activation::Sigmoid => sigmoid(gate) * up,
+        Activation::ClampedSilu { alpha, limit } => {
+            // Unlike `f32::min`, this keeps a NaN.
+            let at_most = |x: f32| if x > limit { limit } else { x };
+            let gate = at_most(gate);
+            gate * sigmoid(alpha * gate) * (1.0 - at_most(-at_most(up)))
+        }
+    }
+}
+
+fn gated(_: &mut Loader, call: &Call) -> Result<Kernel> {
+    let activation = *call.node.expect(ops::GATED)?;
+    Ok(Box::new(move |step, inputs, outputs| {
+        step.each_row(&mut outputs[0], |row, out| {
+            let (gate, up) = (inputs[0].row(row), inputs[1].row(row));
+            let run = up.len() / gate.len();
+            out.iter_mut().enumerate().for_each(|(i, out)| *out = activate(activation, gate[i / run], up[i]));
+        });
+    }))
+}

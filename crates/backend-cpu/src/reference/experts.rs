@@ -1,0 +1,69 @@
+//! Choosing experts, and adding up their results.
+
+use anyhow::Result;
+use celer_core::Call;
+use celer_core::ops::{self, ExpertGroups, Route, Scoring};
+
+use super::{NAME, sigmoid, softmax};
+use crate::{Kernel, Loader, provide};
+
+provide!(ops::ROUTE, NAME, route);
+provide!(ops::EXPERT_SUM, NAME, expert_sum);
+
+fn route(loader: &mut Loader, call: &Call) -> Result<Kernel> {
+    let op = *call.node.expect(ops::ROUTE)?;
+    let bias = loader.optional(op.bias)?;
+    Ok(Box::new(move |step, inputs, outputs| {
+        let (ids, shares) = outputs.split_at_mut(1);
+        step.each_row(&mut shares[0], |row, shares| {
+            // SAFETY: each task takes a different row.
+            let ids = unsafe { ids[0].part(row, 0..op.top_k) };
+            route_row(&op, bias.as_deref(), inputs[0].row(row), bytemuck::cast_slice_mut(ids), shares);
+        });
+    }))
+}
+
+fn route_row(op: &Route, bias: Option<&[f32]>, logits: &[f32], ids: &mut [u32], shares: &mut [f32]) {
+    let mut scores = logits.to_vec();
+    match op.scoring {
+        Scoring::Softmax => softmax(&mut scores),
+        Scoring::Sigmoid => scores.iter_mut().for_each(|score| *score = sigmoid(*score)),
+    }
+    let mut biased = scores.clone();
+    biased.iter_mut().zip(bias.unwrap_or_default()).for_each(|(score, bias)| *score += bias);
+    if let Some(ExpertGroups { count, keep }) = op.groups {
+        let size = biased.len() / count;
+        let worth = |group: &[f32]| best(group, 2).iter().map(|&at| group[at]).sum();
+        let kept = best(&biased.chunks(size).map(worth).collect::<Vec<_>>(), keep);
+        for (_, group) in biased.chunks_mut(size).enumerate().filter(|(index, _)| !kept.contains(index)) {
+            group.fill(0.0);
+        }
+    }
+    let chosen = best(&biased, op.top_k);
+    let total = if op.normalize { chosen.iter().map(|&id| scores[id]).sum::<f32>() + 1e-20 } else { 1.0 };
+    for (slot, &id) in chosen.iter().enumerate() {
+        (ids[slot], shares[slot]) = (id as u32, scores[id] / total * op.scale);
+    }
+}
+
+/// The places of the `count` greatest scores, best first. A tie goes to the lower place.
+fn best(scores: &[f32], count: usize) -> Vec<usize> {
+    let mut ranked = Vec::with_capacity(count + 1);
+    for (at, &score) in scores.iter().enumerate() {
+        let beaten = ranked.iter().rev().take_while(|&&other| score > scores[other]).count();
+        ranked.insert(ranked.len() - beaten, at);
+        ranked.truncate(count);
+    }
+    ranked
+}
+
+fn expert_sum(_: &mut Loader, _: &Call) -> Result<Kernel> {
+    Ok(Box::new(|step, inputs, outputs| {
+        step.each_row(&mut outputs[0], |row, out| {
+            out.fill(0.0);
+            for (result, share) in inputs[0].row(row).chunks(out.len()).zip(inputs[1].row(row)) {
+                out.iter_mut().zip(result).for_each(|(out, result)| *out += share * result);
+            }
+        });
+    }))
+}
