@@ -12,13 +12,25 @@ pub struct Architecture {
     /// The values of `model_type` that it serves.
     pub model_types: &'static [&'static str],
     pub build: Build,
+    /// A JSON object with the values of keys that a config may leave out.
+    pub defaults: &'static str,
+    /// Tokens that end a reply, although some checkpoints don't list them.
+    pub turn_enders: &'static [&'static str],
 }
 
 inventory::collect!(Architecture);
 
 impl Architecture {
     pub const fn new(model_types: &'static [&'static str], build: Build) -> Self {
-        Self { model_types, build }
+        Self { model_types, build, defaults: "{}", turn_enders: &[] }
+    }
+
+    pub const fn with_defaults(self, defaults: &'static str) -> Self {
+        Self { defaults, ..self }
+    }
+
+    pub const fn with_turn_enders(self, turn_enders: &'static [&'static str]) -> Self {
+        Self { turn_enders, ..self }
     }
 
     /// Every `model_type` that is linked, sorted.

@@ -43,8 +43,8 @@ pub enum Scoring {
     Sigmoid,
 }
 
-/// Experts stand in `count` equal groups, each ranked by the sum of its two best biased scores. Outside the
-/// best `keep` groups, a biased score counts as zero.
+/// Experts stand in `count` equal groups, each ranked by the sum of its two best biased scores. Only those in
+/// the best `keep` groups can be chosen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ExpertGroups {
     pub count: usize,

@@ -24,10 +24,14 @@ pub struct Declared {
 pub enum Role {
     /// A projection or an embedding table.
     Matrix,
+    /// A projection that chooses experts. It is tiny and its errors are costly, so it keeps more precision.
+    Router,
     /// A norm's gain.
     Gain,
     /// A bias, or any other small tensor that stays dense.
     Small,
+    /// A small tensor that training sets without gradients, so that it is not counted as a parameter.
+    Buffer,
 }
 
 /// Where a checkpoint keeps a weight.
@@ -37,12 +41,83 @@ pub enum Origin {
     Tensor { name: String, shape: Vec<usize> },
     /// The rows at `pick` within every `period` rows, for tensors that hold several projections.
     Rows { of: Box<Origin>, pick: Range<usize>, period: usize },
-    /// One part's rows after another's, as for experts that are stored one by one.
-    Concat(Vec<Origin>),
+    /// The rows of `count` tensors, whose names have 0, 1, 2... in place of the `#` in this one's.
+    Numbered { of: Box<Origin>, count: usize },
     /// Each run of `rows` rows is a matrix that is stored the other way round.
     Transposed { of: Box<Origin>, rows: usize },
-    /// The first spelling that the checkpoint has. The first of all is the published one.
+    /// Values that are stored as their distance from one.
+    PlusOne(Box<Origin>),
+    /// A spelling that holds only in checkpoints that also have the tensor `name`, with exactly this shape.
+    Beside { of: Box<Origin>, name: String, shape: Vec<usize> },
+    /// The first spelling that the checkpoint has. The first of all is MLX's, which `quantize` writes.
     FirstOf(Vec<Origin>),
+}
+
+impl Origin {
+    pub fn rows(self, pick: Range<usize>, period: usize) -> Self {
+        Self::Rows { of: self.into(), pick, period }
+    }
+
+    pub fn numbered(self, count: usize) -> Self {
+        Self::Numbered { of: self.into(), count }
+    }
+
+    pub fn transposed(self, rows: usize) -> Self {
+        Self::Transposed { of: self.into(), rows }
+    }
+
+    pub fn plus_one(self) -> Self {
+        Self::PlusOne(self.into())
+    }
+
+    pub fn beside(self, witness: &Weights, shape: &[usize]) -> Self {
+        Self::Beside { of: self.into(), name: witness.0.clone(), shape: shape.to_vec() }
+    }
+
+    /// This spelling, or else another.
+    pub fn or(self, other: Self) -> Self {
+        match self {
+            Self::FirstOf(mut spellings) => {
+                spellings.push(other);
+                Self::FirstOf(spellings)
+            }
+            first => Self::FirstOf(vec![first, other]),
+        }
+    }
+
+    /// The name of the tensor behind the first spelling.
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Tensor { name, .. } => name,
+            Self::Rows { of, .. }
+            | Self::Numbered { of, .. }
+            | Self::Transposed { of, .. }
+            | Self::PlusOne(of)
+            | Self::Beside { of, .. } => of.name(),
+            Self::FirstOf(spellings) => spellings.first().map_or("", Self::name),
+        }
+    }
+}
+
+impl Declared {
+    /// A projection from `cols` values to `rows`, or a stack of them.
+    pub fn matrix(rows: usize, cols: usize, origin: Origin) -> Self {
+        Self { rows, cols, role: Role::Matrix, origin }
+    }
+
+    pub fn vector(len: usize, origin: Origin) -> Self {
+        Self { rows: len, cols: 1, role: Role::Small, origin }
+    }
+
+    pub fn with_role(self, role: Role) -> Self {
+        Self { role, ..self }
+    }
+
+    /// The rows at `pick` within every `period` rows.
+    pub fn part(&self, pick: Range<usize>, period: usize) -> Self {
+        let rows = self.rows / period * pick.len();
+        Self { rows, origin: self.origin.clone().rows(pick, period), ..*self }
+    }
 }
 
 /// A prefix of tensor names, such as `model.layers.3.mlp`.
@@ -65,18 +140,23 @@ impl Weights {
         Origin::Tensor { name: self.0.clone(), shape: shape.to_vec() }
     }
 
+    /// This module's `weight`.
+    pub fn weight(&self, shape: &[usize]) -> Origin {
+        self.at("weight").tensor(shape)
+    }
+
     /// This module's `weight`, as a projection from `cols` values to `rows`.
     pub fn matrix(&self, rows: usize, cols: usize) -> Declared {
-        Declared { rows, cols, role: Role::Matrix, origin: self.at("weight").tensor(&[rows, cols]) }
+        Declared::matrix(rows, cols, self.weight(&[rows, cols]))
     }
 
     /// This module's `weight`, as a norm's gain.
     pub fn gain(&self, len: usize) -> Declared {
-        Declared { role: Role::Gain, ..self.at("weight").vector(len) }
+        self.at("weight").vector(len).with_role(Role::Gain)
     }
 
     /// The vector with exactly this name.
     pub fn vector(&self, len: usize) -> Declared {
-        Declared { rows: len, cols: 1, role: Role::Small, origin: self.tensor(&[len]) }
+        Declared::vector(len, self.tensor(&[len]))
     }
 }

@@ -1,0 +1,206 @@
+//! One checkpoint: from its config to a graph, and from its files to that graph's weights.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use celer_core::{Architecture, Config, Graph, Value, Weights};
+
+use crate::files::{self, Tensors};
+use crate::formats::Scheme;
+use crate::json::{self, Object};
+use crate::resolve::Resolver;
+use crate::{Generation, Quantization, synthetic};
+
+/// Several times the largest published model. Below it, no sum of sizes overflows.
+const MAX_PARAMETERS: u128 = 1 << 44;
+
+/// Keys that a multimodal wrapper may state on behalf of its text model.
+const INHERITED: [&str; 5] =
+    ["dtype", "quantization", "quantization_config", "tie_word_embeddings", "torch_dtype"];
+
+/// A model folder, or a bare config file.
+pub struct Checkpoint {
+    folder: PathBuf,
+    /// The config as its file has it.
+    pub(crate) file: Object,
+    /// The text model's part of it.
+    pub(crate) config: Config,
+    family: &'static Architecture,
+    model_type: String,
+    context: usize,
+    generation: Generation,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct BindOptions {
+    /// Draws random weights, in the formats that the config describes, and opens no weight file.
+    pub synthetic: bool,
+    /// Quantizes each matrix that has more bits than this, as it is read.
+    pub quantize: Option<Quantization>,
+    /// A PEFT or mlx-lm LoRA folder.
+    pub adapter: Option<PathBuf>,
+}
+
+impl Checkpoint {
+    /// Reads the JSON files of the folder at `path`, or the config file there.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let (folder, config_path) = locate(path.as_ref())?;
+        let file = json::read(&config_path)?;
+        let in_config = || format!("in {}", config_path.display());
+        let mut checkpoint = Self::from_config(folder, file).with_context(in_config)?;
+
+        let generation_path = checkpoint.folder.join("generation_config.json");
+        let settings = Config::new(json::read_optional(&generation_path)?.unwrap_or_default());
+        let mut generation =
+            Generation::new(&settings).with_context(|| format!("in {}", generation_path.display()))?;
+        generation.add_end_tokens(&checkpoint.config).with_context(in_config)?;
+        generation.add_end_tokens(&Config::new(checkpoint.file.clone())).with_context(in_config)?;
+        checkpoint.generation = Generation { turn_enders: checkpoint.family.turn_enders, ..generation };
+        Ok(checkpoint)
+    }
+
+    fn from_config(folder: PathBuf, file: Object) -> Result<Self> {
+        let outer = Config::new(file.clone());
+        let model_type: String = outer.get("model_type")?;
+        let mut keys = outer.optional("text_config")?.unwrap_or_else(|| file.clone());
+        let stated = INHERITED.into_iter().filter(|key| outer.states(key));
+        keys.extend(stated.map(|key| (key.to_owned(), file[key].clone())));
+        let config = Config::new(keys);
+        // A wrapper that nobody registers still has a text model, which may be known.
+        let inner = || Architecture::find(&config.get::<String>("model_type").ok()?).ok();
+        let family = Architecture::find(&model_type).or_else(|error| inner().ok_or(error))?;
+        let config = config.with_defaults(json::parse(family.defaults.as_bytes())?);
+        let context = context(&config)?;
+        Ok(Self { folder, file, config, family, model_type, context, generation: Generation::default() })
+    }
+
+    /// Where the tokenizer and the weights are.
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub fn model_type(&self) -> &str {
+        &self.model_type
+    }
+
+    /// The most tokens that a sequence may have.
+    pub fn context(&self) -> usize {
+        self.context
+    }
+
+    pub fn generation(&self) -> &Generation {
+        &self.generation
+    }
+
+    /// The model's graph, with its weights declared and not yet bound, and its logits.
+    pub fn graph(&self) -> Result<(Graph, Value)> {
+        let mut graph = Graph::default();
+        let logits = (self.family.build)(&mut graph, &self.config, Weights::default())
+            .with_context(|| format!("can't build this `{}` model", self.model_type))?;
+        let size: u128 =
+            graph.declared().iter().map(|(param, _)| param.rows as u128 * param.cols as u128).sum();
+        ensure!(
+            size <= MAX_PARAMETERS,
+            "the config's sizes come to {size} parameters, which no model has; check `hidden_size` and the rest"
+        );
+        Ok((graph, logits))
+    }
+
+    /// Gives each of the graph's weights its source, after checking every name, shape and format.
+    pub fn bind(&self, graph: &mut Graph, options: &BindOptions) -> Result<()> {
+        let scheme = Scheme::new(&self.config)?;
+        if options.synthetic {
+            graph.bind(|declared| {
+                Ok(synthetic::weight(declared, scheme.format(declared, options.quantize)?))
+            })?;
+        } else {
+            let tensors = self.tensors()?;
+            let resolver = Resolver::new(&tensors, &scheme);
+            let mut changed = false;
+            graph.bind(|declared| {
+                let weight = resolver.weight(declared)?;
+                let target = options.quantize.and_then(|to| to.target(declared, weight.format, scheme.dtype));
+                changed |= target.is_some();
+                Ok(target.map_or(weight.clone(), |target| crate::quantize::lazily(weight, target)))
+            })?;
+            if options.quantize.is_some() && !changed {
+                tracing::info!("nothing was quantized, as no matrix has more bits than were asked for");
+            }
+            self.check_unused(&tensors)?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn tensors(&self) -> Result<Tensors> {
+        if self.is_wrapper() {
+            tracing::info!("loading the text model of `{}`; its other parts are skipped", self.model_type);
+        }
+        Tensors::of_model(&self.folder)
+    }
+
+    /// Tensors that a layer has and the config does not account for would go unnoticed in the logits.
+    pub(crate) fn check_unused(&self, tensors: &Tensors) -> Result<()> {
+        const HARMLESS: [&str; 4] = ["inv_freq", "input_scale", "k_scale", "v_scale"];
+        let Ok(depth) = self.config.count("num_hidden_layers") else { return Ok(()) };
+        let layer_of =
+            |name: &str| name.strip_prefix("model.layers.")?.split('.').next()?.parse::<usize>().ok();
+        let mut unused = tensors.unused().filter_map(|name| Some((layer_of(name)?, name)));
+        // A layer that predicts further tokens follows the last, and has its own `eh_proj`.
+        let has_predictor =
+            tensors.unused().any(|name| layer_of(name) == Some(depth) && name.contains("eh_proj"));
+        let matters = |&(layer, name): &(usize, &str)| match layer < depth {
+            true => !HARMLESS.iter().any(|end| name.ends_with(end)) && !tensors.is_zero_bias(name),
+            false => !has_predictor,
+        };
+        match unused.find(matters) {
+            Some((layer, name)) if layer >= depth => {
+                bail!(
+                    "the checkpoint has the tensor `{name}`, but the config's `num_hidden_layers` is {depth}"
+                )
+            }
+            Some((_, name)) => {
+                tracing::warn!("the config has no use for the tensor `{name}`, which is left out")
+            }
+            None => {}
+        }
+        Ok(())
+    }
+
+    /// Whether the text model is one part of a multimodal one.
+    pub(crate) fn is_wrapper(&self) -> bool {
+        self.file.get("text_config").is_some_and(serde_json::Value::is_object)
+    }
+}
+
+/// The folder and the config file that `path` stands for.
+fn locate(path: &Path) -> Result<(PathBuf, PathBuf)> {
+    if path.is_dir() {
+        let config = path.join("config.json");
+        if !config.exists() {
+            files::refuse_other_kinds(path)?;
+            bail!("{} has no config.json; give the folder of a Hugging Face or MLX model", path.display());
+        }
+        return Ok((path.into(), config));
+    }
+    ensure!(path.exists(), "{} does not exist", path.display());
+    files::refuse_weight_file(path)?;
+    let folder = path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
+    Ok((folder.into(), path.into()))
+}
+
+/// Users turn YaRN on by adding a section to the config, and leave `max_position_embeddings` as it was.
+fn context(config: &Config) -> Result<usize> {
+    let stated = config.length("max_position_embeddings")?;
+    let Some(rope) = config.section("rope_scaling")?.or(config.section("rope_parameters")?) else {
+        return Ok(stated);
+    };
+    let is_yarn =
+        ["rope_type", "type"].iter().any(|key| rope.get::<String>(key).is_ok_and(|kind| kind == "yarn"));
+    let original = rope.maybe("original_max_position_embeddings", Config::length)?;
+    Ok(match (original, rope.maybe("factor", Config::positive)?) {
+        (Some(original), Some(factor)) if is_yarn && original == stated => {
+            stated.max((f64::from(factor) * original as f64) as i32 as usize)
+        }
+        _ => stated,
+    })
+}

@@ -1,0 +1,101 @@
+//! JSON files as Python writes them and editors save them.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::{Map, Value};
+
+pub(crate) type Object = Map<String, Value>;
+
+/// The index of a model with a hundred thousand tensors takes a fifth of this.
+const MAX_BYTES: u64 = 64 << 20;
+
+pub(crate) fn read(path: &Path) -> Result<Object> {
+    let read = || {
+        let metadata = path.metadata()?;
+        ensure!(metadata.is_file(), "it is not a file");
+        ensure!(metadata.len() <= MAX_BYTES, "it has {} bytes, and the limit is {MAX_BYTES}", metadata.len());
+        let mut bytes = Vec::new();
+        File::open(path)?.take(MAX_BYTES).read_to_end(&mut bytes)?;
+        parse(&bytes)
+    };
+    read().with_context(|| format!("can't read {}", path.display()))
+}
+
+/// As [`read`], for a file that a checkpoint may lack.
+pub(crate) fn read_optional(path: &Path) -> Result<Option<Object>> {
+    path.exists().then(|| read(path)).transpose()
+}
+
+pub(crate) fn parse(bytes: &[u8]) -> Result<Object> {
+    crate::files::refuse_lfs_pointer(bytes)?;
+    let mut value =
+        serde_json::from_str(&quote_non_finite(&decode(bytes))).context("it is not valid JSON")?;
+    whole_floats_to_integers(&mut value);
+    let Value::Object(object) = value else { bail!("it must hold a JSON object") };
+    Ok(object)
+}
+
+/// UTF-8, or the UTF-16 that PowerShell writes. Keys and values that matter are ASCII, so a stray byte in
+/// some other string does no harm.
+fn decode(bytes: &[u8]) -> String {
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
+    };
+    match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
+    }
+}
+
+/// Turns Python's `NaN` and `Infinity` into strings: harmless under a key that nobody reads, and an error
+/// that names the key where a number is needed.
+fn quote_non_finite(text: &str) -> String {
+    let (mut out, mut rest) = (String::with_capacity(text.len()), text);
+    let (mut in_string, mut escaped) = (false, false);
+    while let Some(next) = rest.chars().next() {
+        let word =
+            ["NaN", "Infinity", "-Infinity"].into_iter().find(|word| !in_string && rest.starts_with(word));
+        if let Some(word) = word {
+            out.extend(["\"", word, "\""]);
+            rest = &rest[word.len()..];
+            continue;
+        }
+        in_string ^= next == '"' && !escaped;
+        escaped = in_string && next == '\\' && !escaped;
+        out.push(next);
+        rest = &rest[next.len_utf8()..];
+    }
+    out
+}
+
+/// Lets `4096.0` serve as a size. An integer already serves as a float.
+fn whole_floats_to_integers(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(whole_floats_to_integers),
+        Value::Object(keys) => keys.values_mut().for_each(whole_floats_to_integers),
+        Value::Number(number) => {
+            if let Some(whole) = number.as_f64().filter(|float| float.fract() == 0.0 && float.abs() < 1e15) {
+                *value = (whole as i64).into();
+            }
+        }
+        _ => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn pythons_words_are_quoted_outside_strings_only() {
+        let parsed = parse(br#"{"a": [-Infinity, NaN], "b": "\"NaN\\", "c": Infinity, "d": 8.0}"#).unwrap();
+        let expected = json!({"a": ["-Infinity", "NaN"], "b": "\"NaN\\", "c": "Infinity", "d": 8});
+        assert_eq!(Value::Object(parsed), expected);
+    }
+}

@@ -1,0 +1,21 @@
+//! Checkpoints as they are published: their config, their safetensors files and their weight formats.
+//!
+//! [`Checkpoint::open`] reads the JSON files, [`Checkpoint::graph`] has the model's family declare its
+//! weights, and [`Checkpoint::bind`] gives each one a source. No tensor data is copied until a backend
+//! asks for rows.
+
+mod checkpoint;
+mod files;
+mod formats;
+mod generation;
+mod json;
+mod quantize;
+mod resolve;
+mod summary;
+mod synthetic;
+mod transpose;
+
+pub use checkpoint::{BindOptions, Checkpoint};
+pub use generation::Generation;
+pub use quantize::{Mode, Quantization};
+pub use summary::Summary;

@@ -1,0 +1,123 @@
+//! From floats to codes, bit for bit as `mx.quantize` does it. The loops are shaped to vectorise.
+
+use anyhow::{Result, ensure};
+use celer_core::{Code, DType, Format, Quantized, ScaleType, Slab};
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+
+const MAX_GROUP: usize = 128;
+const LANES: usize = 8;
+
+/// [`Slab::decode_row`], faster for the 16-bit types.
+pub(super) fn decode_row(slab: &Slab, row: usize, out: &mut [f32]) {
+    let halves = slab.row(row)[0].as_chunks::<2>().0;
+    match slab.format {
+        Format::Dense(DType::Bf16) => {
+            let widen = |bytes| f32::from_bits(u32::from(u16::from_le_bytes(bytes)) << 16);
+            out.iter_mut().zip(halves).for_each(|(value, &bytes)| *value = widen(bytes));
+        }
+        Format::Dense(DType::F16) => {
+            let halves: Vec<_> = halves.iter().map(|&bytes| f16::from_le_bytes(bytes)).collect();
+            halves.convert_to_f32_slice(out);
+        }
+        _ => slab.decode_row(row, out),
+    }
+}
+
+pub(super) fn append_row(values: &[f32], format: Quantized, out: &mut Slab) -> Result<()> {
+    let finite = values.iter().fold(true, |all, value| all & value.is_finite());
+    ensure!(finite, "it holds a value that is not finite");
+    let codes = &mut [0; MAX_GROUP][..format.group];
+    for group in values.chunks_exact(format.group) {
+        let (min, max) = extremes(group);
+        let pairs = codes.iter_mut().zip(group);
+        if let Code::Affine(bits) = format.code {
+            let top = f32::from(u8::MAX >> (8 - bits));
+            let (scale, bias) = affine_grid(min, max, top);
+            pairs.for_each(|(code, value)| *code = round(((value - bias) / scale).clamp(0.0, top)));
+            push_scale(format.scale, scale, &mut out.scales);
+            push_scale(format.scale, bias, &mut out.biases);
+        } else {
+            let float = if format.code == Code::E2m1 { E2M1 } else { E4M3 };
+            push_scale(format.scale, max.abs().max(min.abs()) / float.max, &mut out.scales);
+            let scale = format.scale.read(&out.scales, out.scales.len() - 1);
+            pairs.for_each(|(code, value)| {
+                *code = float.encode(if scale == 0.0 { 0.0 } else { value / scale })
+            });
+        }
+        pack(codes, format.code.bits(), &mut out.codes);
+    }
+    Ok(())
+}
+
+/// Appends a scale or a bias: a power of two is rounded up, and other types to the nearest.
+pub(crate) fn push_scale(kind: ScaleType, value: f32, out: &mut Vec<u8>) {
+    match kind {
+        ScaleType::Float(dtype) => dtype.push(out, value),
+        ScaleType::E8m0 => out.push((value.log2().ceil().clamp(-127.0, 127.0) + 127.0) as u8),
+        ScaleType::E4m3 => out.push(E4M3.encode(value)),
+    }
+}
+
+fn extremes(group: &[f32]) -> (f32, f32) {
+    let (mut min, mut max) = ([f32::MAX; LANES], [f32::MIN; LANES]);
+    for values in group.as_chunks::<LANES>().0 {
+        for lane in 0..LANES {
+            min[lane] = if values[lane] < min[lane] { values[lane] } else { min[lane] };
+            max[lane] = if values[lane] > max[lane] { values[lane] } else { max[lane] };
+        }
+    }
+    (min.into_iter().fold(f32::MAX, f32::min), max.into_iter().fold(f32::MIN, f32::max))
+}
+
+/// A scale and a bias whose grid holds both zero and the value farthest from it.
+fn affine_grid(min: f32, max: f32, top: f32) -> (f32, f32) {
+    let step = ((max - min) / top).max(1e-7);
+    let (edge, step) = if min.abs() > max.abs() { (min, step) } else { (max, -step) };
+    let steps = (edge / step).round_ties_even();
+    if steps == 0.0 { (step, 0.0) } else { (edge / steps, edge) }
+}
+
+/// Rounds a value from 0 to 255, halves to even: beside 2²³ a float has no room for a fraction.
+fn round(value: f32) -> u8 {
+    (value + 8_388_608.0).to_bits() as u8
+}
+
+/// Appends codes as a little-endian bit stream. Eight codes fill `bits` whole bytes.
+fn pack(codes: &[u8], bits: usize, out: &mut Vec<u8>) {
+    match bits {
+        8 => out.extend_from_slice(codes),
+        4 => out.extend(codes.as_chunks().0.iter().map(|[low, high]| low | high << 4)),
+        _ => {
+            for eight in codes.as_chunks::<8>().0 {
+                let word = eight.iter().rev().fold(0, |word, &code| word << bits | u64::from(code));
+                out.extend_from_slice(&word.to_le_bytes()[..bits]);
+            }
+        }
+    }
+}
+
+/// A float of at most eight bits, with no infinity.
+#[derive(Clone, Copy)]
+struct SmallFloat {
+    sign_bit: u32,
+    mantissa_bits: u32,
+    /// The smallest value that is not subnormal.
+    min_normal: f32,
+    max: f32,
+}
+
+const E2M1: SmallFloat = SmallFloat { sign_bit: 3, mantissa_bits: 1, min_normal: 1.0, max: 6.0 };
+const E4M3: SmallFloat = SmallFloat { sign_bit: 7, mantissa_bits: 3, min_normal: 1.0 / 64.0, max: 448.0 };
+
+impl SmallFloat {
+    /// The nearest code, halves to even.
+    fn encode(self, value: f32) -> u8 {
+        let magnitude = value.abs().min(self.max);
+        let exponent = magnitude.max(self.min_normal).to_bits() >> 23;
+        // The number of this exponent's steps, which may carry into the next exponent.
+        let steps = round(magnitude * f32::from_bits((254 + self.mantissa_bits - exponent) << 23));
+        let below = (exponent - (self.min_normal.to_bits() >> 23)) << self.mantissa_bits;
+        (below + u32::from(steps) + (value.to_bits() >> 31 << self.sign_bit)) as u8
+    }
+}

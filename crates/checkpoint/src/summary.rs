@@ -1,0 +1,42 @@
+//! A model's sizes, from its config alone.
+
+use anyhow::Result;
+use celer_core::{DType, Role};
+use serde::Serialize;
+
+use crate::formats::Scheme;
+use crate::{Checkpoint, Quantization};
+
+/// All of it describes the text model, with a tied head counted once.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Summary {
+    pub model_type: String,
+    pub parameters: u64,
+    pub weight_bytes: u64,
+    /// In a 16-bit cache, over all layers. A layer with a window stops growing once that is full.
+    pub kv_bytes_per_token: u64,
+    pub context: usize,
+}
+
+impl Checkpoint {
+    /// The sizes of the model as its config describes it, or as it would be after `quantize`.
+    pub fn summary(&self, quantize: Option<Quantization>) -> Result<Summary> {
+        let (graph, _) = self.graph()?;
+        let scheme = Scheme::new(&self.config)?;
+        let (mut parameters, mut weight_bytes) = (0, 0);
+        for (_, declared) in graph.declared() {
+            if declared.role != Role::Buffer {
+                parameters += (declared.rows * declared.cols) as u64;
+            }
+            weight_bytes +=
+                (declared.rows * scheme.format(declared, quantize)?.row_bytes(declared.cols)) as u64;
+        }
+        Ok(Summary {
+            model_type: self.model_type().to_owned(),
+            parameters,
+            weight_bytes,
+            kv_bytes_per_token: graph.states.bytes_per_token(DType::Bf16) as u64,
+            context: self.context(),
+        })
+    }
+}

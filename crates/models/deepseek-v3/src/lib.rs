@@ -1,0 +1,128 @@
+//! DeepSeek V3 and R1: latent attention, and balanced experts after the first few layers.
+
+use std::ops::Range;
+
+use celer_core::ops::{self, Linear};
+use celer_core::{Architecture, Config, Declared, Graph, Origin, Paged, Value, Values, Weights, inventory};
+use celer_layers::{Block, Decoder, Experts, Mlp, Norm, Result, Rotary, linear, linear_part};
+
+inventory::submit! {
+    Architecture::new(&["deepseek_v3"], build).with_defaults(
+        r#"{"first_k_dense_replace": 3, "kv_lora_rank": 512, "max_position_embeddings": 4096, "n_group": 8,
+            "n_shared_experts": 1, "norm_topk_prob": true, "num_experts": 256, "num_experts_per_tok": 8,
+            "q_lora_rank": 1536, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "rms_norm_eps": 1e-6,
+            "rope_interleave": true, "rope_theta": 1e4, "routed_scaling_factor": 2.5, "topk_group": 4,
+            "v_head_dim": 128}"#,
+    )
+}
+
+fn build(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
+    let decoder = Decoder::new(config, w)?;
+    let attention = LatentAttention::new(config)?;
+    let (mlp, experts) = (Mlp::new(config)?, Experts::balanced(config)?);
+    let dense_layers: usize = config.get("first_k_dense_replace")?;
+
+    let mut x = decoder.embed(g)?;
+    for (index, layer) in decoder.layers().enumerate() {
+        x = decoder.layer(g, x, &layer, &attention, if index < dense_layers { &mlp } else { &experts })?;
+    }
+    decoder.head(g, x)
+}
+
+/// Attention whose keys and values are all projections of one small vector a token, the latent. Only that
+/// is cached, with one rotary key for all heads. The projections move to the other side: each query goes
+/// into the latent space, and each result comes back out of it.
+struct LatentAttention {
+    heads: usize,
+    /// The width of a bottleneck before the queries, if there is one.
+    query_rank: Option<usize>,
+    latent: usize,
+    /// The part of a query head that does not turn.
+    plain_dim: usize,
+    value_dim: usize,
+    rotary: Rotary,
+    bias: bool,
+    norm: Norm,
+}
+
+impl LatentAttention {
+    fn new(config: &Config) -> Result<Self> {
+        let mut rotary = Rotary::new(config, config.count("qk_rope_head_dim")?)?;
+        rotary.rope.interleaved = config.flag("rope_interleave")?;
+        Ok(Self {
+            heads: config.count("num_attention_heads")?,
+            query_rank: config.maybe("q_lora_rank", Config::width)?,
+            latent: config.width("kv_lora_rank")?,
+            plain_dim: config.count("qk_nope_head_dim")?,
+            value_dim: config.count("v_head_dim")?,
+            rotary,
+            bias: config.flag("attention_bias")?,
+            // The inner norms take no notice of `rms_norm_eps`.
+            norm: Norm::with_eps(1e-6),
+        })
+    }
+
+    fn head_dim(&self) -> usize {
+        self.plain_dim + self.rotary.rope.head_dim
+    }
+
+    /// For each head, its query in the latent space and then its turned part.
+    fn queries(&self, g: &mut Graph, mut x: Value, w: &Weights) -> Result<Value> {
+        let mut module = w.at("q_proj");
+        if let Some(rank) = self.query_rank {
+            x = linear(g, x, w.at("q_a_proj"), rank, self.bias)?;
+            x = self.norm.apply(g, x, w.at("q_a_layernorm"))?;
+            module = w.at("q_b_proj");
+        }
+        let Self { heads, latent, plain_dim, .. } = *self;
+        let dim = self.head_dim();
+        let plain = linear_part(g, x, module.clone(), heads * dim, false, (0..plain_dim, dim))?;
+        let turned = linear_part(g, x, module, heads * dim, false, (plain_dim..dim, dim))?;
+
+        let origin = w.at("embed_q").weight(&[heads, latent, plain_dim]);
+        let origin = origin.or(self.expansion(w, 0..plain_dim).transposed(latent));
+        let weight = g.declare(Declared::matrix(heads * latent, plain_dim, origin));
+        let plain = g.op(ops::HEAD_LINEAR, [plain], Linear::new(weight))?;
+        let turned = self.rotary.apply(g, turned)?;
+        g.op(ops::CONCAT, [plain, turned], heads)
+    }
+
+    /// The latent, and then the turned key.
+    fn keys(&self, g: &mut Graph, x: Value, w: &Weights) -> Result<Value> {
+        let width = self.latent + self.rotary.rope.head_dim;
+        let both = linear(g, x, w.at("kv_a_proj_with_mqa"), width, self.bias)?;
+        let latent = g.op(ops::SLICE, [both], 0..self.latent)?;
+        let latent = self.norm.apply(g, latent, w.at("kv_a_layernorm"))?;
+        let turned = g.op(ops::SLICE, [both], self.latent..width)?;
+        let turned = self.rotary.apply(g, turned)?;
+        g.op(ops::CONCAT, [latent, turned], 1)
+    }
+
+    /// Some rows of each head of `kv_b_proj`, which gives a head's key and then its value. MLX stores the
+    /// two apart.
+    fn expansion(&self, w: &Weights, rows: Range<usize>) -> Origin {
+        let period = self.plain_dim + self.value_dim;
+        w.at("kv_b_proj").weight(&[self.heads * period, self.latent]).rows(rows, period)
+    }
+}
+
+impl Block for LatentAttention {
+    fn apply(&self, g: &mut Graph, x: Value, layer: &Weights) -> Result<Value> {
+        let Self { heads, latent, plain_dim, value_dim, .. } = *self;
+        let w = layer.at("self_attn");
+        let (q, k) = (self.queries(g, x, &w)?, self.keys(g, x, &w)?);
+
+        let layout =
+            Paged { heads: 1, key_dim: g.shape(k).width, values: Values::KeyPrefix(latent), window: None };
+        let cache = g.states.add_paged(layout);
+        let [] = g.op_n(ops::KV_APPEND, [k], cache)?;
+        let scale = self.rotary.score_scale / (self.head_dim() as f32).sqrt();
+        let h = g.op(ops::ATTENTION, [q], ops::Attention { cache, scale, cap: None, sinks: None })?;
+
+        let origin = w.at("unembed_out").weight(&[heads, value_dim, latent]);
+        let origin = origin.or(self.expansion(&w, plain_dim..plain_dim + value_dim));
+        let weight = g.declare(Declared::matrix(heads * value_dim, latent, origin));
+        let h = g.op(ops::HEAD_LINEAR, [h], Linear::new(weight))?;
+        linear(g, h, w.at("o_proj"), g.shape(x).width, self.bias)
+    }
+}

@@ -1,0 +1,97 @@
+//! Gemma 1, 2 and 3. All scale their embeddings and store each gain as its distance from one. From Gemma 2
+//! on, a block's result is normalised too, and most layers have a window.
+
+use celer_core::ops::{self, Activation, Scale};
+use celer_core::{Architecture, Config, Graph, Value, Weights, inventory};
+use celer_layers::{Attention, Block, Decoder, Mlp, Result, Rotary, windows};
+
+inventory::submit! {
+    Architecture::new(&["gemma"], gemma1).with_turn_enders(&["<end_of_turn>"]).with_defaults(
+        r#"{"head_dim": 256, "hidden_act": "gelu_pytorch_tanh", "max_position_embeddings": 8192,
+            "rms_norm_eps": 1e-6, "rope_theta": 1e4, "tie_word_embeddings": true}"#,
+    )
+}
+
+inventory::submit! {
+    Architecture::new(&["gemma2"], gemma2).with_turn_enders(&["<end_of_turn>"]).with_defaults(
+        r#"{"attn_logit_softcapping": 50, "final_logit_softcapping": 30, "head_dim": 256,
+            "hidden_activation": "gelu_pytorch_tanh", "max_position_embeddings": 8192,
+            "num_key_value_heads": 4, "query_pre_attn_scalar": 256, "rms_norm_eps": 1e-6, "rope_theta": 1e4,
+            "sliding_window": 4096, "tie_word_embeddings": true}"#,
+    )
+}
+
+inventory::submit! {
+    Architecture::new(&["gemma3", "gemma3_text"], gemma3).with_turn_enders(&["<end_of_turn>"]).with_defaults(
+        r#"{"head_dim": 256, "hidden_activation": "gelu_pytorch_tanh", "hidden_size": 2304,
+            "intermediate_size": 9216, "max_position_embeddings": 131072, "num_attention_heads": 8,
+            "num_hidden_layers": 26, "num_key_value_heads": 4, "query_pre_attn_scalar": 256,
+            "rms_norm_eps": 1e-6, "rope_local_base_freq": 1e4, "rope_theta": 1e6, "sliding_window": 4096,
+            "sliding_window_pattern": 6, "tie_word_embeddings": true, "vocab_size": 262208}"#,
+    )
+}
+
+fn gemma1(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
+    let (decoder, attention, mut mlp) = (decoder(config, w)?, Attention::new(config)?, Mlp::new(config)?);
+    // The first releases say `gelu` and mean its approximation.
+    if mlp.activation == Activation::Gelu {
+        mlp.activation = Activation::GeluTanh;
+    }
+    let mut x = decoder.embed(g)?;
+    for layer in decoder.layers() {
+        x = decoder.layer(g, x, &layer, &attention, &mlp)?;
+    }
+    decoder.head(g, x)
+}
+
+fn gemma2(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
+    let cap = config.maybe("attn_logit_softcapping", Config::positive)?;
+    let attention = Attention { cap, ..Attention::new(config)? };
+    sandwiched(g, config, decoder(config, w)?, 2, &attention, &attention.rotary)
+}
+
+fn gemma3(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
+    let decoder = decoder(config, w)?;
+    let attention = Attention { qk_norm: Some(decoder.norm.clone()), ..Attention::new(config)? };
+    let local = Rotary::local(config, attention.head_dim, "rope_local_base_freq")?;
+    sandwiched(g, config, decoder, config.count("sliding_window_pattern")?, &attention, &local)
+}
+
+fn decoder(config: &Config, w: Weights) -> Result<Decoder> {
+    let mut decoder = Decoder::new(config, w)?;
+    decoder.norm.offset = 1.0;
+    decoder.embedding_scale = (decoder.hidden as f32).sqrt();
+    let cap = config.maybe("final_logit_softcapping", Config::positive)?;
+    decoder.logit_scale = cap.map(|_| Scale { factor: 1.0, cap });
+    Ok(decoder)
+}
+
+/// Layers with a norm on either side of each block. The last of every `period` has no window.
+fn sandwiched(
+    g: &mut Graph,
+    config: &Config,
+    decoder: Decoder,
+    period: usize,
+    global: &Attention,
+    local: &Rotary,
+) -> Result<Value> {
+    let scale = config.positive("query_pre_attn_scalar")?.sqrt().recip();
+    let mlp =
+        Mlp::sized("mlp", config.width("intermediate_size")?, Mlp::activation(config, "hidden_activation")?);
+
+    let mut x = decoder.embed(g)?;
+    for (layer, window) in decoder.layers().zip(windows(config, |index| (index + 1) % period > 0)?) {
+        let rotary = window.map_or(&global.rotary, |_| local).clone();
+        let attention = Attention { rotary, scale, ..global.with_window(window) };
+        for (before, block, after) in [
+            ("input_layernorm", &attention as &dyn Block, "post_attention_layernorm"),
+            ("pre_feedforward_layernorm", &mlp, "post_feedforward_layernorm"),
+        ] {
+            let h = decoder.norm.apply(g, x, layer.at(before))?;
+            let h = block.apply(g, h, &layer)?;
+            let h = decoder.norm.apply(g, h, layer.at(after))?;
+            x = g.op(ops::ADD, [x, h], 1.0)?;
+        }
+    }
+    decoder.head(g, x)
+}

@@ -1,0 +1,41 @@
+//! Granite, dense and with experts: Llama with four constant multipliers.
+
+use celer_core::ops::Scale;
+use celer_core::{Architecture, Config, Graph, Value, Weights, inventory};
+use celer_layers::{Attention, Block, Decoder, Experts, Mlp, Result};
+
+const DEFAULTS: &str = r#"{
+    "attention_multiplier": 1, "embedding_multiplier": 1, "logits_scaling": 1, "max_position_embeddings": 2048,
+    "num_experts": 8, "num_experts_per_tok": 2, "residual_multiplier": 1, "rms_norm_eps": 1e-6, "rope_theta": 1e4
+}"#;
+
+inventory::submit!(Architecture::new(&["granite"], dense).with_defaults(DEFAULTS));
+inventory::submit!(Architecture::new(&["granitemoe"], with_experts).with_defaults(DEFAULTS));
+
+fn dense(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
+    build(g, config, w, &Mlp::new(config)?)
+}
+
+fn with_experts(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
+    let experts = Experts {
+        name: "block_sparse_moe",
+        router: "router.layer",
+        weights: |each| each.stacked().or(each.fused("input_linear.weight", "output_linear.weight")),
+        ..Experts::new(config, "intermediate_size")?
+    };
+    build(g, config, w, &experts)
+}
+
+fn build(g: &mut Graph, config: &Config, w: Weights, mlp: &dyn Block) -> Result<Value> {
+    let mut decoder = Decoder::new(config, w)?;
+    decoder.embedding_scale = config.positive("embedding_multiplier")?;
+    decoder.residual_scale = config.positive("residual_multiplier")?;
+    decoder.logit_scale = Some(Scale { factor: config.positive("logits_scaling")?.recip(), cap: None });
+    let attention = Attention { scale: config.positive("attention_multiplier")?, ..Attention::new(config)? };
+
+    let mut x = decoder.embed(g)?;
+    for layer in decoder.layers() {
+        x = decoder.layer(g, x, &layer, &attention, mlp)?;
+    }
+    decoder.head(g, x)
+}

@@ -1,0 +1,77 @@
+//! What surrounds the blocks: the embedding, the residual stream and the output head.
+
+use anyhow::Result;
+use celer_core::ops::{self, Embed, Linear, Scale};
+use celer_core::{Config, Declared, Graph, Kind, Value, Weights};
+
+use crate::{Block, Norm};
+
+#[derive(Clone, Debug)]
+pub struct Decoder {
+    pub hidden: usize,
+    pub depth: usize,
+    pub norm: Norm,
+    /// Multiplies each token's embedding.
+    pub embedding_scale: f32,
+    /// Multiplies each block's result before it joins the residual stream.
+    pub residual_scale: f32,
+    /// Applied to the logits.
+    pub logit_scale: Option<Scale>,
+    root: Weights,
+    table: Declared,
+    head: Declared,
+}
+
+impl Decoder {
+    pub fn new(config: &Config, root: Weights) -> Result<Self> {
+        config.only("use_bidirectional_attention", false)?;
+        let (vocab, hidden) = (config.width("vocab_size")?, config.width("hidden_size")?);
+        let table = root.at("model.embed_tokens").matrix(vocab, hidden);
+        let mut head = root.at("lm_head").matrix(vocab, hidden);
+        if config.flag("tie_word_embeddings")? {
+            head = table.clone();
+        } else if !config.states("tie_word_embeddings") {
+            // transformers and mlx-lm disagree on the default, so the files decide.
+            head.origin = head.origin.or(table.origin.clone());
+        }
+        let (depth, norm) = (config.count("num_hidden_layers")?, Norm::new(config)?);
+        let (embedding_scale, residual_scale, logit_scale) = (1.0, 1.0, None);
+        Ok(Self { hidden, depth, norm, embedding_scale, residual_scale, logit_scale, root, table, head })
+    }
+
+    pub fn embed(&self, g: &mut Graph) -> Result<Value> {
+        let table = g.declare(self.table.clone());
+        g.op(ops::EMBED, [], Embed { table, scale: self.embedding_scale })
+    }
+
+    /// Each layer's weights, in order.
+    pub fn layers(&self) -> impl Iterator<Item = Weights> + use<> {
+        self.root.at("model.layers").each().take(self.depth)
+    }
+
+    /// The usual layer: each block reads the normalised stream, and its result is added to the stream.
+    pub fn layer(
+        &self,
+        g: &mut Graph,
+        mut x: Value,
+        layer: &Weights,
+        attention: &dyn Block,
+        mlp: &dyn Block,
+    ) -> Result<Value> {
+        for (norm, block) in [("input_layernorm", attention), ("post_attention_layernorm", mlp)] {
+            let h = self.norm.apply(g, x, layer.at(norm))?;
+            let h = block.apply(g, h, layer)?;
+            x = g.op(ops::ADD, [x, h], self.residual_scale)?;
+        }
+        Ok(x)
+    }
+
+    /// The logits of the rows that a step asks for.
+    pub fn head(&self, g: &mut Graph, x: Value) -> Result<Value> {
+        let x = g.op(ops::SELECT_ROWS, [x], ())?;
+        let x = self.norm.apply(g, x, self.root.at("model.norm"))?;
+        let weight = g.declare(self.head.clone());
+        let logits = g.op(ops::LINEAR, [x], Linear { weight, bias: None, kind: Kind::Exact })?;
+        self.logit_scale.map_or(Ok(logits), |scale| g.op(ops::SCALE, [logits], scale))
+    }
+}

@@ -1,0 +1,184 @@
+//! A mixture of gated MLPs, of which a router picks a few for each token.
+
+use anyhow::{Result, ensure};
+use celer_core::ops::{self, Activation, ExpertGroups, ExpertLinear, Linear, Route, Scoring};
+use celer_core::{Config, Declared, Graph, Kind, Origin, Role, Value, Weights};
+
+use crate::{Block, Mlp};
+
+#[derive(Clone, Debug)]
+pub struct Experts {
+    /// Its module within a layer.
+    pub name: &'static str,
+    /// The router's module within that one.
+    pub router: &'static str,
+    pub count: usize,
+    /// The inner width of one expert.
+    pub width: usize,
+    pub activation: Activation,
+    /// Sigmoid scoring comes with a selection bias, which is declared here.
+    pub route: Route,
+    /// Where checkpoints keep a projection's matrices.
+    pub weights: fn(&Projection) -> Origin,
+    /// Where they keep its biases. A family that has these has one on the router too.
+    pub biases: Option<fn(&Projection) -> Origin>,
+    pub shared: Option<SharedExperts>,
+}
+
+/// An MLP that every token goes through, beside its chosen experts.
+#[derive(Clone, Copy, Debug)]
+pub struct SharedExperts {
+    pub mlp: Mlp,
+    /// A module that scales the result through a sigmoid.
+    pub gate: Option<&'static str>,
+}
+
+/// One of the three projections of all a layer's experts, for a family to say how it is stored.
+#[derive(Clone, Debug)]
+pub struct Projection {
+    /// The mixture's module.
+    pub module: Weights,
+    /// `gate_proj`, `up_proj` or `down_proj`.
+    pub name: &'static str,
+    /// Which half of a fused tensor it is: 0 for the gate, 1 for the other input, none for the way down.
+    pub half: Option<usize>,
+    /// Experts, and the rows and columns of each.
+    pub shape: [usize; 3],
+}
+
+impl Projection {
+    /// One tensor for all experts, as MLX stores them.
+    pub fn stacked(&self) -> Origin {
+        self.module.at("switch_mlp").at(self.name).weight(&self.shape)
+    }
+
+    /// A module called `name` for each expert.
+    pub fn one_by_one(&self, name: &str) -> Origin {
+        self.module.at("experts.#").at(name).weight(&self.shape[1..]).numbered(self.shape[0])
+    }
+
+    /// Two tensors for all experts. In the first, each expert's gate rows come before its other rows.
+    pub fn fused(&self, gate_up: &str, down: &str) -> Origin {
+        let [count, rows, cols] = self.shape;
+        let Some(half) = self.half else { return self.module.at(down).tensor(&self.shape) };
+        self.module
+            .at(gate_up)
+            .tensor(&[count, 2 * rows, cols])
+            .rows(half * rows..(half + 1) * rows, 2 * rows)
+    }
+
+    /// The spellings that most families have.
+    pub fn usual(&self) -> Origin {
+        self.stacked()
+            .or(self.one_by_one(self.name))
+            .or(self.fused("experts.gate_up_proj", "experts.down_proj"))
+    }
+}
+
+impl Experts {
+    /// Softmax routing, with shares that add up to one. `width_key` gives an expert's inner width.
+    pub fn new(config: &Config, width_key: &str) -> Result<Self> {
+        let keys = ["n_routed_experts", "num_experts", "num_local_experts"];
+        let count = config.count(keys.into_iter().find(|key| config.states(key)).unwrap_or("num_experts"))?;
+        let top_k = config.count("num_experts_per_tok")?;
+        ensure!(top_k <= count, config.invalid("num_experts_per_tok", format_args!("at most {count}")));
+        Ok(Self {
+            name: "mlp",
+            router: "gate",
+            count,
+            width: config.width(width_key)?,
+            activation: Mlp::activation(config, "hidden_act")?,
+            route: Route {
+                top_k,
+                scoring: Scoring::Softmax,
+                bias: None,
+                groups: None,
+                normalize: true,
+                scale: 1.0,
+            },
+            weights: Projection::usual,
+            biases: None,
+            shared: None,
+        })
+    }
+
+    /// DeepSeek's mixture: sigmoid scores, a bias that evens out the load, groups and shared experts.
+    pub fn balanced(config: &Config) -> Result<Self> {
+        config.only("scoring_func", "sigmoid")?;
+        config.only("topk_method", "noaux_tc")?;
+        config.only("moe_layer_freq", 1)?;
+        let mut experts = Self::new(config, "moe_intermediate_size")?;
+        let (count, keep) = (config.count("n_group")?, config.count("topk_group")?);
+        ensure!(
+            experts.count.is_multiple_of(count),
+            config.invalid("n_group", "a divisor of `n_routed_experts`")
+        );
+        ensure!(keep <= count, config.invalid("topk_group", "at most `n_group`"));
+        experts.route = Route {
+            scoring: Scoring::Sigmoid,
+            groups: (keep < count).then_some(ExpertGroups { count, keep }),
+            normalize: config.flag("norm_topk_prob")?,
+            scale: config.positive("routed_scaling_factor")?,
+            ..experts.route
+        };
+        if config.optional::<usize>("n_shared_experts")?.is_some_and(|shared| shared > 0) {
+            let width = config.count("n_shared_experts")? * experts.width;
+            let mlp = Mlp::sized("shared_experts", width, experts.activation);
+            experts.shared = Some(SharedExperts { mlp, gate: None });
+        }
+        Ok(experts)
+    }
+
+    /// Each token's experts, and the share of each.
+    fn choose(&self, g: &mut Graph, x: Value, router: Weights) -> Result<[Value; 2]> {
+        let (mut route, mut role) = (self.route, Role::Router);
+        if route.scoring == Scoring::Sigmoid {
+            let bias = router.at("e_score_correction_bias").vector(self.count);
+            route.bias = Some(g.declare(bias.with_role(Role::Buffer)));
+            // No library quantizes this kind of router.
+            role = Role::Small;
+        }
+        let weight = g.declare(router.matrix(self.count, g.shape(x).width).with_role(role));
+        let bias = self.biases.map(|_| g.declare(router.at("bias").vector(self.count)));
+        let scores = g.op(ops::LINEAR, [x], Linear { weight, bias, kind: Kind::Exact })?;
+        g.op_n(ops::ROUTE, [scores], route)
+    }
+
+    fn project(&self, g: &mut Graph, inputs: [Value; 2], projection: &Projection) -> Result<Value> {
+        let [experts, rows, cols] = projection.shape;
+        let weight = g.declare(Declared::matrix(experts * rows, cols, (self.weights)(projection)));
+        let bias = self.biases.map(|origin| g.declare(Declared::vector(experts * rows, origin(projection))));
+        g.op(
+            ops::EXPERT_LINEAR,
+            inputs,
+            ExpertLinear { linear: Linear { bias, ..Linear::new(weight) }, experts },
+        )
+    }
+}
+
+impl Block for Experts {
+    fn apply(&self, g: &mut Graph, x: Value, layer: &Weights) -> Result<Value> {
+        let (w, hidden) = (layer.at(self.name), g.shape(x).width);
+        let of = |name, half, rows, cols| Projection {
+            module: w.clone(),
+            name,
+            half,
+            shape: [self.count, rows, cols],
+        };
+        let [ids, shares] = self.choose(g, x, w.at(self.router))?;
+        let gate = self.project(g, [x, ids], &of("gate_proj", Some(0), self.width, hidden))?;
+        let up = self.project(g, [x, ids], &of("up_proj", Some(1), self.width, hidden))?;
+        let h = g.op(ops::GATED, [gate, up], self.activation)?;
+        let results = self.project(g, [h, ids], &of("down_proj", None, hidden, self.width))?;
+        let routed = g.op(ops::EXPERT_SUM, [results, shares], ())?;
+
+        let Some(SharedExperts { mlp, gate }) = self.shared else { return Ok(routed) };
+        let mut shared = mlp.apply(g, x, &w)?;
+        if let Some(name) = gate {
+            let weight = g.declare(w.at(name).matrix(1, hidden).with_role(Role::Router));
+            let gate = g.op(ops::LINEAR, [x], Linear::new(weight))?;
+            shared = g.op(ops::GATED, [gate, shared], Activation::Sigmoid)?;
+        }
+        g.op(ops::ADD, [routed, shared], 1.0)
+    }
+}

@@ -1,0 +1,38 @@
+//! Projections, declared by their module's name.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use celer_core::ops::{self, Linear};
+use celer_core::{Declared, Graph, Value, Weights};
+
+/// Projects `x` to `rows` values through the module's `weight`, and its `bias` if it has one.
+pub fn linear(g: &mut Graph, x: Value, module: Weights, rows: usize, bias: bool) -> Result<Value> {
+    project(g, x, module, rows, bias, |whole| whole)
+}
+
+/// As [`linear`], for a module that holds several projections: uses the rows at `pick` within every `period`.
+/// The planner merges the parts again, in whatever order suits the kernels.
+pub fn linear_part(
+    g: &mut Graph,
+    x: Value,
+    module: Weights,
+    rows: usize,
+    bias: bool,
+    (pick, period): (Range<usize>, usize),
+) -> Result<Value> {
+    project(g, x, module, rows, bias, |whole| whole.part(pick.clone(), period))
+}
+
+fn project(
+    g: &mut Graph,
+    x: Value,
+    module: Weights,
+    rows: usize,
+    bias: bool,
+    part: impl Fn(Declared) -> Declared,
+) -> Result<Value> {
+    let weight = g.declare(part(module.matrix(rows, g.shape(x).width)));
+    let bias = bias.then(|| g.declare(part(module.at("bias").vector(rows))));
+    g.op(ops::LINEAR, [x], Linear { bias, ..Linear::new(weight) })
+}

@@ -1,0 +1,196 @@
+//! Rotary frequencies, from either spelling of the config and for each way of stretching the context.
+
+use std::f32::consts::TAU;
+
+use anyhow::{Result, ensure};
+use celer_core::ops::{self, Rope};
+use celer_core::{Config, Graph, Value};
+
+const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
+
+#[derive(Clone, Debug)]
+pub struct Rotary {
+    pub rope: Rope,
+    /// What YaRN's `mscale_all_dim` asks latent attention to multiply its scores by.
+    pub score_scale: f32,
+    /// The longest sequence that the short frequencies serve, where there are two tables.
+    short_limit: Option<usize>,
+}
+
+impl Rotary {
+    pub fn new(config: &Config, head_dim: usize) -> Result<Self> {
+        let newer = for_layers(config, "full_attention")?;
+        Self::read(config, config.section("rope_scaling")?, newer, "rope_theta", head_dim)
+    }
+
+    /// For the windowed layers of a family that gives them their own base, under `theta_key`, and no scaling.
+    pub fn local(config: &Config, head_dim: usize, theta_key: &str) -> Result<Self> {
+        let own =
+            config.section("rope_parameters")?.map(|all| all.section("sliding_attention")).transpose()?;
+        Self::read(config, None, own.flatten(), theta_key, head_dim)
+    }
+
+    pub fn apply(&self, g: &mut Graph, x: Value) -> Result<Value> {
+        g.states.short_limit = g.states.short_limit.or(self.short_limit);
+        g.op(ops::ROPE, [x], self.rope.clone())
+    }
+
+    /// `older` is `rope_scaling` and `newer` is `rope_parameters`. As in transformers, the older wins.
+    fn read(
+        config: &Config,
+        older: Option<Config>,
+        newer: Option<Config>,
+        theta_key: &str,
+        head_dim: usize,
+    ) -> Result<Self> {
+        let sections: Vec<_> = older.into_iter().chain(newer).collect();
+        let holder = |key| sections.iter().find(|section| section.states(key));
+        let theta =
+            holder("rope_theta").map_or_else(|| config.positive(theta_key), |s| s.positive("rope_theta"))?;
+        let partial = holder("partial_rotary_factor").unwrap_or(config);
+        let share = partial.optional::<f64>("partial_rotary_factor")?.unwrap_or(1.0);
+        let pairs = (head_dim as f64 * share) as usize / 2;
+        ensure!(
+            pairs > 0 && share <= 1.0,
+            partial.invalid("partial_rotary_factor", format_args!("a share of a head of {head_dim} values"))
+        );
+        // In f32 and in this order, as transformers does it: far positions magnify the last bit.
+        let frequencies = (0..pairs).map(|pair| theta.powf(pair as f32 / pairs as f32).recip()).collect();
+        let rope = Rope {
+            head_dim,
+            start: 0,
+            frequencies,
+            long_frequencies: None,
+            interleaved: false,
+            magnitude: 1.0,
+        };
+        let mut rotary = Self { rope, score_scale: 1.0, short_limit: None };
+        if let Some(section) = sections.first() {
+            Scaling { config, section, theta }.apply(&mut rotary)?;
+        }
+        Ok(rotary)
+    }
+}
+
+/// `rope_parameters`, which may be keyed by the kind of layer.
+fn for_layers(config: &Config, kind: &str) -> Result<Option<Config>> {
+    match config.section("rope_parameters")? {
+        Some(all) if all.keys().any(|key| key.ends_with("_attention")) => all.section(kind),
+        flat => Ok(flat),
+    }
+}
+
+/// A section of the config that says how to stretch the context.
+struct Scaling<'a> {
+    config: &'a Config,
+    section: &'a Config,
+    theta: f32,
+}
+
+impl Scaling<'_> {
+    fn apply(&self, rotary: &mut Rotary) -> Result<()> {
+        let section = self.section;
+        section.only("llama_4_scaling_beta", 0)?;
+        let key = if section.states("type") && !section.states("rope_type") { "type" } else { "rope_type" };
+        match section.optional::<String>(key)?.as_deref() {
+            None if !section.states("factor") => Ok(()),
+            Some("default") => Ok(()),
+            Some("linear") => section.positive("factor").map(|factor| stretch(rotary, factor, |_, _| 1.0)),
+            Some("llama3") => self.llama3(rotary),
+            // Early Phi-3 checkpoints call longrope by two other names.
+            Some("yarn") if section.states("long_factor") => self.longrope(rotary),
+            Some("longrope" | "su") => self.longrope(rotary),
+            Some("yarn") => self.yarn(rotary),
+            _ => Err(section.invalid(key, "default, linear, llama3, yarn or longrope")),
+        }
+    }
+
+    /// The context that the model was first trained with.
+    fn original_context(&self) -> Result<usize> {
+        match [self.config, self.section].into_iter().find(|holder| holder.states(ORIGINAL_CONTEXT)) {
+            Some(holder) => holder.length(ORIGINAL_CONTEXT),
+            None => Ok(self
+                .config
+                .maybe(ORIGINAL_CONTEXT, Config::length)?
+                .unwrap_or(self.config.length("max_position_embeddings")?)),
+        }
+    }
+
+    fn factor(&self) -> Result<f32> {
+        let growth = self.config.length("max_position_embeddings")? as f32 / self.original_context()? as f32;
+        Ok(self.section.maybe("factor", Config::positive)?.unwrap_or(growth))
+    }
+
+    /// A number for which zero means that it is not set.
+    fn nonzero(&self, key: &str) -> Result<Option<f32>> {
+        if self.section.optional(key)? == Some(0.0) {
+            Ok(None)
+        } else {
+            self.section.maybe(key, Config::positive)
+        }
+    }
+
+    /// Slows the pairs that turn few times within the original context, and blends a band between.
+    fn llama3(&self, rotary: &mut Rotary) -> Result<()> {
+        let (low, high) =
+            (self.section.positive("low_freq_factor")?, self.section.positive("high_freq_factor")?);
+        ensure!(low <= high, self.section.invalid("high_freq_factor", "at least `low_freq_factor`"));
+        let context = self.original_context()? as f32;
+        stretch(rotary, self.section.positive("factor")?, |_, frequency| {
+            1.0 - (context * frequency / TAU - low) / (high - low).max(f32::EPSILON)
+        });
+        Ok(())
+    }
+
+    /// The same idea with a band that is linear in the pair's index, and a change of magnitude.
+    fn yarn(&self, rotary: &mut Rotary) -> Result<()> {
+        let (factor, context) = (self.factor()?, self.original_context()? as f32);
+        let pairs = rotary.rope.frequencies.len() as f32;
+        let pair_turning = |turns: f32| pairs * (context / (turns * TAU)).ln() / self.theta.ln();
+        let mut low = pair_turning(self.nonzero("beta_fast")?.unwrap_or(32.0));
+        let mut high = pair_turning(self.nonzero("beta_slow")?.unwrap_or(1.0));
+        if self.section.optional("truncate")?.unwrap_or(true) {
+            (low, high) = (low.floor(), high.ceil());
+        }
+        let (low, high) = (low.max(0.0), high.min(2.0 * pairs - 1.0));
+        let band = if high == low { 0.001 } else { high - low };
+        stretch(rotary, factor, |pair, _| (pair as f32 - low) / band);
+
+        let magnitude = |mscale: f32| 1.0 + 0.1 * mscale * factor.max(1.0).ln();
+        let all_dims = self.nonzero("mscale_all_dim")?;
+        let usual = match self.nonzero("mscale")?.zip(all_dims) {
+            Some((turned, all)) => magnitude(turned) / magnitude(all),
+            None => magnitude(1.0),
+        };
+        rotary.rope.magnitude = self.section.maybe("attention_factor", Config::positive)?.unwrap_or(usual);
+        rotary.score_scale = all_dims.map_or(1.0, |all| magnitude(all).powi(2));
+        Ok(())
+    }
+
+    /// A divisor for each pair, from one list for short sequences and another for long ones.
+    fn longrope(&self, rotary: &mut Rotary) -> Result<()> {
+        let plain = rotary.rope.frequencies.clone();
+        let divided = |key| {
+            let factors: Vec<f32> = self.section.get(key)?;
+            let fits = factors.len() == plain.len() && factors.iter().all(|&factor| factor > 0.0);
+            ensure!(fits, self.section.invalid(key, format_args!("{} numbers above zero", plain.len())));
+            Ok(plain.iter().zip(factors).map(|(frequency, factor)| frequency / factor).collect())
+        };
+        let context = self.original_context()?;
+        let usual = (1.0 + self.factor()?.max(1.0).ln() / (context.max(2) as f32).ln()).sqrt();
+        rotary.rope.frequencies = divided("short_factor")?;
+        rotary.rope.long_frequencies = Some(divided("long_factor")?);
+        rotary.rope.magnitude = self.section.maybe("attention_factor", Config::positive)?.unwrap_or(usual);
+        rotary.short_limit = Some(context);
+        Ok(())
+    }
+}
+
+/// Moves each frequency towards `frequency / factor`, by `share(pair, frequency)` held between 0 and 1.
+fn stretch(rotary: &mut Rotary, factor: f32, share: impl Fn(usize, f32) -> f32) {
+    let blend = |(pair, &frequency): (usize, &f32)| {
+        let share = share(pair, frequency).clamp(0.0, 1.0);
+        frequency / factor * share + frequency * (1.0 - share)
+    };
+    rotary.rope.frequencies = rotary.rope.frequencies.iter().enumerate().map(blend).collect();
+}

@@ -1,0 +1,29 @@
+//! Llama 1 to 3, and Mistral, which is Llama with a sliding window.
+
+use celer_core::{Architecture, Config, Graph, Value, Weights, inventory};
+use celer_layers::{Attention, Decoder, Mlp, Result, windows};
+
+inventory::submit! {
+    Architecture::new(&["llama"], |g, config, w| build(g, config, w, false))
+        .with_defaults(r#"{"max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "rope_theta": 1e4}"#)
+        .with_turn_enders(&["<|eot_id|>", "<|eom_id|>"])
+}
+
+inventory::submit! {
+    Architecture::new(&["mistral"], |g, config, w| build(g, config, w, true)).with_defaults(
+        r#"{"max_position_embeddings": 131072, "num_key_value_heads": 8, "rms_norm_eps": 1e-6,
+            "rope_theta": 1e4, "sliding_window": 4096}"#,
+    )
+}
+
+fn build(g: &mut Graph, config: &Config, w: Weights, slides: bool) -> Result<Value> {
+    let decoder = Decoder::new(config, w)?;
+    let attention = Attention::new(config)?;
+    let mlp = Mlp::new(config)?;
+
+    let mut x = decoder.embed(g)?;
+    for (layer, window) in decoder.layers().zip(windows(config, |_| slides)?) {
+        x = decoder.layer(g, x, &layer, &attention.with_window(window), &mlp)?;
+    }
+    decoder.head(g, x)
+}

@@ -1,0 +1,28 @@
+//! Mixtral: Mistral with experts in place of each MLP.
+
+use celer_core::{Architecture, Config, Graph, Origin, Value, Weights, inventory};
+use celer_layers::{Attention, Decoder, Experts, Projection, Result, windows};
+
+inventory::submit! {
+    Architecture::new(&["mixtral"], build).with_defaults(
+        r#"{"max_position_embeddings": 131072, "num_experts": 8, "num_experts_per_tok": 2,
+            "num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6}"#,
+    )
+}
+
+fn build(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
+    let decoder = Decoder::new(config, w)?;
+    let attention = Attention::new(config)?;
+    let experts = Experts { name: "block_sparse_moe", weights, ..Experts::new(config, "intermediate_size")? };
+
+    let mut x = decoder.embed(g)?;
+    for (layer, window) in decoder.layers().zip(windows(config, |_| true)?) {
+        x = decoder.layer(g, x, &layer, &attention.with_window(window), &experts)?;
+    }
+    decoder.head(g, x)
+}
+
+fn weights(projection: &Projection) -> Origin {
+    let name = projection.half.map_or("w2", |half| ["w1", "w3"][half]);
+    projection.stacked().or(projection.one_by_one(name))
+}

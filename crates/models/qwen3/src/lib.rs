@@ -1,0 +1,53 @@
+//! Qwen3, dense and with experts: Llama with a norm on each head of the queries and keys.
+
+use celer_core::{Architecture, Config, Graph, Value, Weights, inventory};
+use celer_layers::{Attention, Block, Decoder, Experts, Mlp, Norm, Result, windows};
+
+inventory::submit! {
+    Architecture::new(&["qwen3"], dense).with_turn_enders(&["<|im_end|>"]).with_defaults(
+        r#"{"head_dim": 128, "max_position_embeddings": 32768, "max_window_layers": 28,
+            "rms_norm_eps": 1e-6, "rope_theta": 1e4, "sliding_window": 4096}"#,
+    )
+}
+
+inventory::submit! {
+    Architecture::new(&["qwen3_moe"], with_experts).with_turn_enders(&["<|im_end|>"]).with_defaults(
+        r#"{"decoder_sparse_step": 1, "max_position_embeddings": 32768, "mlp_only_layers": [],
+            "num_experts": 128, "num_experts_per_tok": 8, "num_key_value_heads": 4, "rms_norm_eps": 1e-6,
+            "rope_theta": 1e4, "sliding_window": 4096}"#,
+    )
+}
+
+fn dense(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
+    let mlp = Mlp::new(config)?;
+    build(g, config, w, config.get("max_window_layers")?, |_| &mlp)
+}
+
+fn with_experts(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
+    let mlp = Mlp::new(config)?;
+    let mut experts = Experts::new(config, "moe_intermediate_size")?;
+    experts.route.normalize = config.flag("norm_topk_prob")?;
+    let dense_layers: Vec<usize> = config.get("mlp_only_layers")?;
+    let step = config.count("decoder_sparse_step")?;
+    let sparse = |index: usize| (index + 1).is_multiple_of(step) && !dense_layers.contains(&index);
+    build(g, config, w, 0, |index| if sparse(index) { &experts } else { &mlp })
+}
+
+fn build<'a>(
+    g: &mut Graph,
+    config: &Config,
+    w: Weights,
+    first_sliding: usize,
+    mlp_of: impl Fn(usize) -> &'a dyn Block,
+) -> Result<Value> {
+    let decoder = Decoder::new(config, w)?;
+    let attention = Attention { qk_norm: Some(Norm::new(config)?), ..Attention::new(config)? };
+    let slides = config.flag("use_sliding_window")?;
+    let windows = windows(config, |index| slides && index >= first_sliding)?;
+
+    let mut x = decoder.embed(g)?;
+    for (index, layer) in decoder.layers().enumerate() {
+        x = decoder.layer(g, x, &layer, &attention.with_window(windows[index]), mlp_of(index))?;
+    }
+    decoder.head(g, x)
+}
