@@ -1,0 +1,12 @@
+//! The CPU backend, seen from outside.
+
+mod conformance;
+
+use celer_backend_cpu as _;
+use celer_core::{Backend, Device, DeviceOptions, Precision};
+use celer_env_config::{CpuLevel, Settings};
+
+fn open(level: Option<CpuLevel>, precision: Precision, threads: usize) -> Box<dyn Device> {
+    let settings = Settings { cpu_level: level, ..Settings::default() };
+    (Backend::all()[0].open)(&DeviceOptions { settings, precision, threads: Some(threads) }).unwrap()
+}

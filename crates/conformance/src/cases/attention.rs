@@ -1,0 +1,176 @@
+//! Rotary positions, the paged cache and attention.
+
+use anyhow::Result;
+use celer_core::ops::{self, Attention, Rope, RopeAppend};
+use celer_core::{Paged, Value, Values};
+
+use super::{Case, Cases};
+use crate::compare::Tolerance::{Chain, Rounded, Sum};
+use crate::graph::{Builder, Form};
+use crate::script::Steps;
+
+/// The longest context of most models.
+const CONTEXT: usize = 131_072;
+
+pub(super) fn rope(head_dim: usize, start: usize, pairs: usize, interleaved: bool) -> Rope {
+    let table =
+        |factor: f32| (0..pairs).map(|pair| 1e4f32.powf(-(pair as f32) / pairs as f32) / factor).collect();
+    // Where only part of a head turns, as in Phi-3, long sequences have a table of their own too.
+    let partial = 2 * pairs < head_dim;
+    let (long_frequencies, magnitude) = if partial { (Some(table(3.0)), 1.19) } else { (None, 1.0) };
+    Rope { head_dim, start, frequencies: table(1.0), long_frequencies, interleaved, magnitude }
+}
+
+#[derive(Clone, Copy)]
+struct Heads {
+    queries: usize,
+    cache: Paged,
+    cap: Option<f32>,
+    sinks: bool,
+}
+
+impl Heads {
+    fn new(queries: usize, heads: usize, dim: usize) -> Self {
+        let cache = Paged { heads, key_dim: dim, values: Values::Own(dim), window: None };
+        Self { queries, cache, cap: None, sinks: false }
+    }
+
+    fn values(self, values: Values) -> Self {
+        Self { cache: Paged { values, ..self.cache }, ..self }
+    }
+
+    fn window(self, window: usize) -> Self {
+        Self { cache: Paged { window: Some(window), ..self.cache }, ..self }
+    }
+
+    fn capped(self) -> Self {
+        Self { cap: Some(3.0), ..self }
+    }
+
+    fn with_sinks(self) -> Self {
+        Self { sinks: true, ..self }
+    }
+
+    fn label(self) -> String {
+        let Paged { heads, key_dim, values, window } = self.cache;
+        let parts = [
+            Some(format!("{}-on-{heads}x{key_dim}", self.queries)),
+            (values != Values::Own(key_dim)).then(|| format!("{values:?}").to_lowercase()),
+            window.map(|window| format!("window{window}")),
+            self.cap.map(|_| "cap".into()),
+            self.sinks.then(|| "sinks".into()),
+        ];
+        Vec::from_iter(parts.into_iter().flatten()).join("/")
+    }
+
+    /// Appends to the cache, through the fused op if there is a `rope`, and attends.
+    fn build(self, b: &mut Builder, form: Form, rope: Option<Rope>) -> Result<Value> {
+        let Paged { heads, key_dim, values, .. } = self.cache;
+        let cache = b.graph.states.add_paged(self.cache);
+        let mut q = b.input(self.queries * key_dim, form)?;
+        let mut stored = vec![b.input(heads * key_dim, form)?];
+        if let Values::Own(dim) = values {
+            stored.push(b.input(heads * dim, Form::Sliced)?);
+        }
+        match rope {
+            Some(rope) => {
+                q = b.graph.op(
+                    ops::FUSED_ROPE_QK_APPEND,
+                    [q, stored[0], stored[1]],
+                    RopeAppend { rope, cache },
+                )?
+            }
+            None => [] = b.graph.op_n(ops::KV_APPEND, stored, cache)?,
+        }
+        // Scores this spread out let a few keys dominate, so that one misplaced key shows.
+        let scale = 2.0 / (key_dim as f32).sqrt();
+        let sinks = self.sinks.then(|| b.vector(self.queries, 3.0));
+        b.graph.op(ops::ATTENTION, [q], Attention { cache, scale, cap: self.cap, sinks })
+    }
+}
+
+pub(super) fn add(cases: &mut Cases) {
+    ropes(cases);
+    let quick = [
+        Heads::new(4, 1, 64),
+        Heads::new(2, 2, 128),
+        Heads::new(3, 1, 24),
+        Heads::new(14, 2, 32).window(7),
+        Heads::new(4, 2, 48).window(32).capped(),
+        Heads::new(8, 1, 64).window(45).with_sinks(),
+        Heads::new(2, 1, 48).values(Values::Own(32)),
+        Heads::new(4, 1, 40).values(Values::KeyPrefix(32)),
+    ];
+    let full = [
+        Heads::new(9, 3, 64),
+        Heads::new(32, 8, 64),
+        Heads::new(3, 3, 96),
+        Heads::new(8, 2, 128),
+        Heads::new(14, 2, 128),
+        Heads::new(8, 1, 128).window(1),
+        Heads::new(16, 2, 64).window(128).with_sinks(),
+        Heads::new(12, 1, 128).with_sinks(),
+        Heads::new(4, 1, 256).window(257),
+        Heads::new(4, 2, 256).capped(),
+        Heads::new(2, 2, 192).values(Values::Own(128)),
+        Heads::new(16, 1, 576).values(Values::KeyPrefix(512)),
+    ];
+    for (index, heads) in cases.pick(&quick, &full).into_iter().enumerate() {
+        attend(cases, heads, "", [Form::Narrow, Form::Sliced][index % 2]);
+    }
+    for heads in [quick[0], quick[5], quick[7]] {
+        attend(cases, heads, "/stale", Form::Narrow).steps(Steps::Stale);
+    }
+    let far = cases.pick(
+        &[(Heads::new(2, 1, 32), 2080), (Heads::new(2, 1, 64).window(300).with_sinks(), CONTEXT)],
+        &[(Heads::new(4, 1, 128), CONTEXT), (Heads::new(8, 2, 64).window(4096), 8200), (quick[7], 1030)],
+    );
+    for (heads, end) in far {
+        attend(cases, heads, &format!("/at-{}", end - 1), Form::Narrow).steps(Steps::Far(end));
+    }
+    for (heads, form) in
+        [(Heads::new(3, 3, 32), Form::Exact), (quick[6], Form::Narrow), (quick[7], Form::Sliced)]
+    {
+        cases
+            .add(ops::KV_APPEND, heads.label(), Sum, move |b| heads.build(b, form, None))
+            .optional(form == Form::Exact);
+    }
+    let turned = cases
+        .pick(&[(quick[0], 32, false), (quick[4], 12, true)], &[(full[3], 64, false), (full[2], 36, false)]);
+    for (heads, pairs, interleaved) in turned {
+        let build = move |b: &mut Builder| {
+            heads.build(b, Form::Sliced, Some(rope(heads.cache.key_dim, 0, pairs, interleaved)))
+        };
+        cases.add(ops::FUSED_ROPE_QK_APPEND, heads.label(), Chain, build).optional(true);
+    }
+}
+
+fn attend<'a>(cases: &'a mut Cases, heads: Heads, suffix: &str, form: Form) -> &'a mut Case {
+    cases.add(ops::ATTENTION, heads.label() + suffix, Sum, move |b| heads.build(b, form, None))
+}
+
+fn ropes(cases: &mut Cases) {
+    let shapes = cases.pick(
+        &[(3, 64, 0, 32, false), (2, 24, 0, 9, false), (2, 48, 32, 8, true)],
+        &[
+            (8, 128, 0, 64, false),
+            (3, 96, 0, 48, false),
+            (4, 256, 0, 32, false),
+            (4, 192, 128, 32, true),
+            (2, 128, 0, 64, true),
+        ],
+    );
+    for (index, (heads, dim, start, pairs, interleaved)) in shapes.into_iter().enumerate() {
+        let detail = format!("{heads}x{dim}/{pairs}-pairs{}", if interleaved { "/interleaved" } else { "" });
+        let build = move |b: &mut Builder| {
+            let x = b.input(heads * dim, Form::USUAL[(index + 1) % 3])?;
+            b.graph.op(ops::ROPE, [x], rope(dim, start, pairs, interleaved))
+        };
+        cases.add(ops::ROPE, &detail, Rounded, build);
+        if index % 3 == 0 {
+            cases
+                .add(ops::ROPE, format!("{detail}/at-{}", CONTEXT - 1), Rounded, build)
+                .steps(Steps::Far(CONTEXT));
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! Embeddings and projections, in every weight format.
+
+use celer_core::ops::{self, Embed, FusedLinear, Linear};
+use celer_core::{DType, Format, Kind};
+
+use super::Cases;
+use super::elementwise::ACTIVATIONS;
+use crate::compare::Tolerance::{Chain, Exact, Sum};
+use crate::graph::{Form, TOKENS};
+use crate::random::{QUICK_FORMATS, formats, label};
+
+pub(super) const Q4: Format = Format::affine(4, 64, DType::Bf16);
+pub(super) const Q8: Format = Format::affine(8, 64, DType::Bf16);
+pub(super) const BF16: Format = Format::Dense(DType::Bf16);
+
+pub(super) fn every_format(cases: &Cases) -> Vec<Format> {
+    let formats = formats();
+    cases.pick(&formats[..QUICK_FORMATS], &formats[QUICK_FORMATS..])
+}
+
+pub(super) fn add(cases: &mut Cases) {
+    for (index, format) in every_format(cases).into_iter().enumerate() {
+        cases.add(ops::EMBED, label(format), Exact, move |b| {
+            let table = b.matrix(TOKENS + 1, 256, format);
+            b.graph.op(ops::EMBED, [], Embed { table, scale: 11.3 })
+        });
+        plain(cases, format, [80, 75][index % 2], 384, Form::USUAL[index % 3], index);
+    }
+    // As many inputs as real models have, and then as many outputs too.
+    for (index, cols) in cases.pick(&[], &[576, 960, 2048, 2880, 3584, 4096, 14336]).into_iter().enumerate() {
+        plain(cases, Q4, 208, cols, Form::USUAL[index % 3], index);
+        plain(cases, [BF16, Q8, Format::MXFP4][index % 3], 144, cols, Form::Narrow, index + 1);
+    }
+    for (format, rows, cols) in
+        cases.pick(&[(Q4, 528, 64)], &[(Q4, 6144, 1024), (BF16, 4096, 576), (Q4, 20_011, 128)])
+    {
+        plain(cases, format, rows, cols, Form::Narrow, rows % 4);
+    }
+    // An adapter's two halves, a single gate, and sizes that no model has.
+    for (rows, cols) in [(4, 96), (96, 4), (1, 64), (40, 72)] {
+        plain(cases, Format::Dense(DType::F32), rows, cols, Form::Narrow, 0);
+    }
+    plain(cases, BF16, 33, 45, Form::Unaligned, 1);
+    plain(cases, Q4, 17, 192, Form::Unaligned, 3);
+    outliers(cases);
+    heads(cases);
+    fused(cases);
+}
+
+/// The low two bits of `variant` choose a bias and an exact result.
+fn plain(cases: &mut Cases, format: Format, rows: usize, cols: usize, form: Form, variant: usize) {
+    let (bias, kind) = (variant & 1 == 1, if variant & 2 == 0 { Kind::Activation } else { Kind::Exact });
+    let case =
+        cases.add(ops::LINEAR, format!("{}/{rows}x{cols}/{}", label(format), form.label()), Sum, move |b| {
+            let (x, linear) = (b.input(cols, form)?, b.linear(rows, cols, format, bias));
+            b.graph.op(ops::LINEAR, [x], Linear { kind, ..linear })
+        });
+    case.optional(form == Form::Unaligned);
+}
+
+/// Gemma and Qwen carry a few channels that are thousands of times the rest.
+fn outliers(cases: &mut Cases) {
+    const COLS: usize = 2048;
+    const HUGE: [usize; 2] = [70, 1301];
+    for format in [Q4, BF16] {
+        cases.add(ops::LINEAR, format!("{}/outliers", label(format)), Chain, move |b| {
+            let mut values = b.random.values(TOKENS * COLS, 1.0);
+            values.chunks_mut(COLS).for_each(|row| HUGE.iter().for_each(|&col| row[col] *= 4096.0));
+            let (x, linear) = (b.input_of(values, Form::Narrow)?, b.linear(48, COLS, format, false));
+            b.graph.op(ops::LINEAR, [x], linear)
+        });
+    }
+}
+
+fn heads(cases: &mut Cases) {
+    let shapes = cases.pick(
+        &[(BF16, 3, 40, 24), (Q4, 4, 32, 64)],
+        &[(BF16, 16, 512, 128), (Q4, 16, 128, 512), (Q8, 5, 1, 64)],
+    );
+    for ((format, heads, rows, cols), bias) in shapes.into_iter().zip([false, true].into_iter().cycle()) {
+        cases.add(ops::HEAD_LINEAR, format!("{}/{heads}x{rows}x{cols}", label(format)), Sum, move |b| {
+            let (x, linear) =
+                (b.input(heads * cols, Form::Sliced)?, b.linear(heads * rows, cols, format, bias));
+            b.graph.op(ops::HEAD_LINEAR, [x], linear)
+        });
+    }
+}
+
+fn fused(cases: &mut Cases) {
+    const NORM: usize = 1;
+    const GATE: usize = 2;
+    const RESIDUAL: usize = 4;
+    let mut shapes: Vec<_> = (1..8).map(|parts| (Q4, 112, 192, parts)).collect();
+    let others = every_format(cases).into_iter().filter(|&format| format != Q4);
+    shapes.extend(
+        others
+            .zip([NORM | GATE, RESIDUAL, NORM].into_iter().cycle())
+            .map(|(format, parts)| (format, 96, 256, parts)),
+    );
+    shapes.extend([(Q4, 75, 128, NORM | RESIDUAL), (BF16, 48, 72, NORM | GATE)]);
+    let real = [
+        (Q4, 3072, 576, NORM | GATE),
+        (BF16, 1600, 960, NORM),
+        (Q4, 768, 4096, NORM | GATE),
+        (Q4, 384, 3584, NORM),
+        (Q4, 256, 14336, RESIDUAL),
+        (BF16, 256, 2880, RESIDUAL),
+    ];
+    for (index, (format, rows, cols, parts)) in cases.pick(&shapes, &real).into_iter().enumerate() {
+        let gate = (parts & GATE != 0).then_some(ACTIVATIONS[index % ACTIVATIONS.len()]);
+        let (normed, residual) =
+            (parts & NORM != 0, (parts & RESIDUAL != 0).then_some([1.0, 0.4][index % 2]));
+        let names = [normed.then_some("norm"), gate.map(|(name, _)| name), residual.map(|_| "residual")];
+        let detail = format!(
+            "{}/{rows}x{cols}/{}",
+            label(format),
+            Vec::from_iter(names.into_iter().flatten()).join("+")
+        );
+        let case = cases.add(ops::FUSED_LINEAR, detail, if gate.is_some() { Chain } else { Sum }, move |b| {
+            let mut inputs = vec![if normed {
+                b.scaled_input(cols, 3.0, Form::Exact)?
+            } else {
+                b.input(cols, Form::Narrow)?
+            }];
+            if residual.is_some() {
+                inputs.push(b.input(if gate.is_some() { rows / 2 } else { rows }, Form::Exact)?);
+            }
+            let norm = normed.then(|| b.norm(cols, (index % 2) as f32));
+            let linear = b.linear(rows, cols, format, index % 3 == 0);
+            b.graph.op(
+                ops::FUSED_LINEAR,
+                inputs,
+                FusedLinear { norm, linear, gate: gate.map(|(_, gate)| gate), residual },
+            )
+        });
+        case.optional(true);
+    }
+}

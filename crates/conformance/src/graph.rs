@@ -1,0 +1,109 @@
+//! Builds a case's graph, with random inputs and weights.
+
+use anyhow::Result;
+use celer_core::ops::{self, Embed, Linear, RmsNorm};
+use celer_core::{DType, Format, Graph, Param, Slab, Value, Weight};
+
+use crate::random::Random;
+
+/// Token ids below this stand for ordinary inputs.
+pub(crate) const TOKENS: usize = 127;
+/// This token's inputs are all NaN.
+pub(crate) const POISON: u32 = TOKENS as u32;
+
+/// How an input reaches the op under test.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Form {
+    /// As f32.
+    Exact,
+    /// In the device's activation type.
+    Narrow,
+    /// As `Narrow`, but as part of a wider row, like the result of a merged projection.
+    Sliced,
+    /// As `Sliced`, starting at an odd element.
+    Unaligned,
+}
+
+impl Form {
+    /// The forms that models give to most ops.
+    pub(crate) const USUAL: [Self; 3] = [Self::Exact, Self::Narrow, Self::Sliced];
+
+    pub(crate) fn label(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}
+
+pub(crate) struct Builder {
+    pub(crate) graph: Graph,
+    pub(crate) random: Random,
+}
+
+impl Builder {
+    pub(crate) fn new(name: &str) -> Self {
+        Self { graph: Graph::default(), random: Random::from_name(name) }
+    }
+
+    /// An input with a spread of one.
+    pub(crate) fn input(&mut self, width: usize, form: Form) -> Result<Value> {
+        self.scaled_input(width, 1.0, form)
+    }
+
+    pub(crate) fn scaled_input(&mut self, width: usize, spread: f32, form: Form) -> Result<Value> {
+        let values = self.random.values(TOKENS * width, spread);
+        self.input_of(values, form)
+    }
+
+    /// An input that has a row of `values` for each token.
+    pub(crate) fn input_of(&mut self, values: Vec<f32>, form: Form) -> Result<Value> {
+        let width = values.len() / TOKENS;
+        // What lies beside a slice is NaN, so that a kernel which lets it in is found out.
+        let (before, after) = match form {
+            Form::Exact => return self.table(values, width),
+            Form::Narrow if width > 1 => (0, 0),
+            Form::Sliced => (16, 32),
+            Form::Narrow | Form::Unaligned => (3, 2),
+        };
+        let total = before + width + after;
+        let padded = values
+            .chunks(width)
+            .flat_map(|row| [&vec![f32::NAN; before], row, &vec![f32::NAN; after]].concat());
+        let wide = self.table(padded.collect(), total)?;
+        // Joining two parts is the plainest op whose result has the activation type.
+        let cut = if total > 16 { 16 } else { 1 };
+        let parts =
+            [self.graph.op(ops::SLICE, [wide], 0..cut)?, self.graph.op(ops::SLICE, [wide], cut..total)?];
+        let narrow = self.graph.op(ops::CONCAT, parts, 1)?;
+        if total == width { Ok(narrow) } else { self.graph.op(ops::SLICE, [narrow], before..before + width) }
+    }
+
+    fn table(&mut self, mut values: Vec<f32>, width: usize) -> Result<Value> {
+        values.extend(vec![f32::NAN; width]);
+        let table = self.dense(DType::F32, width, &values);
+        self.graph.op(ops::EMBED, [], Embed { table, scale: 1.0 })
+    }
+
+    pub(crate) fn dense(&mut self, dtype: DType, cols: usize, values: &[f32]) -> Param {
+        self.graph.add_weight(Weight::from_slab("a test weight", Slab::dense(dtype, cols, values)))
+    }
+
+    pub(crate) fn vector(&mut self, len: usize, spread: f32) -> Param {
+        let values = self.random.values(len, spread);
+        self.dense(DType::Bf16, 1, &values)
+    }
+
+    pub(crate) fn matrix(&mut self, rows: usize, cols: usize, format: Format) -> Param {
+        let slab = self.random.matrix(rows, cols, format);
+        self.graph.add_weight(Weight::from_slab("a test weight", slab))
+    }
+
+    pub(crate) fn linear(&mut self, rows: usize, cols: usize, format: Format, bias: bool) -> Linear {
+        let bias = bias.then(|| self.vector(rows, 0.5));
+        Linear { bias, ..Linear::new(self.matrix(rows, cols, format)) }
+    }
+
+    /// A norm whose whole gain is about one, and whose epsilon is large enough to matter.
+    pub(crate) fn norm(&mut self, len: usize, offset: f32) -> RmsNorm {
+        let gain: Vec<_> = (0..len).map(|_| self.random.between(0.5, 1.5) - offset).collect();
+        RmsNorm { gain: self.dense(DType::Bf16, 1, &gain), eps: 0.1, offset }
+    }
+}

@@ -1,0 +1,19 @@
+//! One suite that holds any backend's providers against the reference.
+//!
+//! Each case is a small graph around one op. It runs on the device under test once for every provider that
+//! accepts it, over steps of many sizes, and is compared with the same graph on the reference device. The
+//! suite needs no model and names no backend.
+//!
+//! A provider that no case reaches is a failure, unless it declines with a reason that begins "needs a device".
+
+mod cases;
+mod compare;
+mod graph;
+mod random;
+mod report;
+mod sampling;
+mod script;
+mod suite;
+
+pub use report::{Outcome, Report, Verdict};
+pub use suite::{Level, Options, run};

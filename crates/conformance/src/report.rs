@@ -1,0 +1,72 @@
+//! What the suite found.
+
+use std::fmt;
+
+/// How one case went with one provider.
+#[derive(Clone, Debug)]
+pub struct Outcome {
+    pub case: String,
+    pub provider: String,
+    pub verdict: Verdict,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Verdict {
+    /// The worst row's relative error, which is within the limit.
+    Passed { error: f32, limit: f32 },
+    /// The worst row's relative error, and where that row is.
+    Inexact { error: f32, limit: f32, place: String },
+    /// It did not load, did not run, or broke a rule that allows no error.
+    Failed(String),
+    /// The device lacks something that it need not have.
+    Skipped(String),
+}
+
+impl Outcome {
+    pub fn failed(&self) -> bool {
+        matches!(self.verdict, Verdict::Inexact { .. } | Verdict::Failed(_))
+    }
+
+    pub fn skipped(&self) -> bool {
+        matches!(self.verdict, Verdict::Skipped(_))
+    }
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { case, provider, verdict } = self;
+        match verdict {
+            Verdict::Passed { error, limit } => {
+                write!(f, "ok      {case} [{provider}]: error {error:.1e}, limit {limit:.1e}")
+            }
+            Verdict::Inexact { error, limit, place } => {
+                write!(f, "FAILED  {case} [{provider}]: error {error:.1e}, limit {limit:.1e}, at {place}")
+            }
+            Verdict::Failed(reason) => write!(f, "FAILED  {case} [{provider}]: {reason}"),
+            Verdict::Skipped(reason) => write!(f, "skipped {case} [{provider}]: {reason}"),
+        }
+    }
+}
+
+/// Every outcome, in the suite's order. It prints as the failures, the skips and a line of totals.
+#[derive(Clone, Debug)]
+pub struct Report {
+    pub outcomes: Vec<Outcome>,
+}
+
+impl Report {
+    /// Whether something ran, and nothing failed.
+    pub fn passed(&self) -> bool {
+        !self.outcomes.iter().any(Outcome::failed) && !self.outcomes.iter().all(Outcome::skipped)
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let skipped: Vec<_> = self.outcomes.iter().filter(|outcome| outcome.skipped()).collect();
+        let failed: Vec<_> = self.outcomes.iter().filter(|outcome| outcome.failed()).collect();
+        skipped.iter().chain(&failed).try_for_each(|outcome| writeln!(f, "{outcome}"))?;
+        let passed = self.outcomes.len() - failed.len() - skipped.len();
+        write!(f, "{passed} passed, {} failed, {} skipped", failed.len(), skipped.len())
+    }
+}

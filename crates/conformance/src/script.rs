@@ -1,0 +1,222 @@
+//! The steps that a case runs, and which of their rows must agree as bytes.
+
+use celer_core::{BLOCK_TOKENS, Batch, Limits, Output, Span, StateCopy, States, Token, Want};
+
+use crate::Level;
+use crate::graph::{POISON, TOKENS};
+use crate::random::Random;
+
+/// Which steps a case runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Steps {
+    /// Many sizes, several sequences at once, and forks.
+    Varied,
+    /// A few steps that end at this many tokens, over blocks that repeat.
+    Far(usize),
+    /// As `Varied`, in blocks and slots that a failed request has filled with NaN.
+    Stale,
+}
+
+/// All that decides a row's bytes.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Identity {
+    /// Sequences of one text have the same tokens.
+    text: u64,
+    position: usize,
+    /// The steps of this sequence so far that were too large for the device to promise equal bytes.
+    large_steps: Vec<usize>,
+}
+
+#[derive(Clone)]
+struct Sequence {
+    next: Identity,
+    blocks: Vec<u32>,
+    slot: u32,
+}
+
+pub(crate) struct Script {
+    pub(crate) batches: Vec<Batch>,
+    /// One for each output of each batch.
+    pub(crate) identities: Vec<Vec<Identity>>,
+    windows: Vec<Option<usize>>,
+    recurrent: bool,
+    equal_rows: usize,
+    sequences: Vec<Sequence>,
+    /// Block numbers that are still free, in no order.
+    free: Vec<u32>,
+    copies: Vec<StateCopy>,
+}
+
+impl Script {
+    const BLOCKS: u32 = 40;
+    const SLOTS: u32 = 10;
+
+    /// `equal_rows` is the largest step whose rows must have the bytes that they have alone.
+    pub(crate) fn new(steps: Steps, states: &States, level: Level, equal_rows: usize) -> Self {
+        let mut script = Self {
+            batches: Vec::new(),
+            identities: Vec::new(),
+            windows: states.pools.iter().map(|pool| pool.window).collect(),
+            recurrent: !states.recurrent.is_empty(),
+            equal_rows,
+            sequences: Vec::new(),
+            free: (0..Self::BLOCKS).map(|block| (block * 17 + 5) % Self::BLOCKS).collect(),
+            copies: Vec::new(),
+        };
+        match steps {
+            Steps::Varied => script.varied(level),
+            Steps::Far(end) => script.far(end, level),
+            Steps::Stale => {
+                script.poison();
+                script.varied(level);
+            }
+        }
+        script
+    }
+
+    pub(crate) fn limits(&self) -> Limits {
+        let most = |size: fn(&Batch) -> usize| self.batches.iter().map(size).max().unwrap_or(1);
+        Limits {
+            rows: most(|batch| batch.tokens.len()),
+            outputs: most(|batch| batch.outputs.len()),
+            spans: most(|batch| batch.spans.len()),
+            context: most(|batch| batch.rows().map(|(_, position)| position + 1).max().unwrap_or(1)),
+            blocks: vec![Self::BLOCKS as usize; self.windows.len()],
+            slots: Self::SLOTS as usize,
+        }
+    }
+
+    /// One text cut in four ways, then sequences of all ages side by side.
+    fn varied(&mut self, level: Level) {
+        let (small, medium, large): (&[usize], &[usize], _) = match level {
+            Level::Quick => (&[1, 2, 3, 8], &[9, 24], 67),
+            Level::Full => (&[1, 2, 3, 4, 5, 6, 7, 8], &[9, 17, 33, 65, 130], 301),
+        };
+        let [rising, falling, chunked, whole] = [0; 4].map(|text| self.start(text));
+        small.iter().for_each(|&rows| self.step(&[(rising, rows)]));
+        small.iter().rev().for_each(|&rows| self.step(&[(falling, rows)]));
+        medium.iter().for_each(|&rows| self.step(&[(chunked, rows)]));
+        self.step(&[(whole, large)]);
+
+        let [other, twin] = [self.start(1), self.fork(whole)];
+        self.step(&[(chunked, 3), (rising, 1), (other, 1), (whole, 2)]);
+        self.step(&[(twin, 1)]);
+        self.step(&[(falling, 1), (twin, 1)]);
+        let last = self.start(2);
+        self.step(&[(whole, 1), (last, 19), (other, 2), (chunked, 1), (twin, 10)]);
+        if level == Level::Full {
+            let young = self.fork(other);
+            let mut everyone = vec![rising, falling, chunked, whole, other, twin, last, young];
+            self.step(&everyone.iter().map(|&sequence| (sequence, 1)).collect::<Vec<_>>());
+            everyone.extend([self.start(3), self.fork(last)]);
+            self.step(&everyone.iter().map(|&sequence| (sequence, 1)).collect::<Vec<_>>());
+        }
+        self.step_wanting(&[(last, 5)], &[]);
+        self.step_wanting(&[(last, 11), (other, 1)], &[11, 3, 10]);
+    }
+
+    fn far(&mut self, end: usize, level: Level) {
+        let seed = self.start(0);
+        self.step_wanting(&[(seed, 3 * BLOCK_TOKENS)], &[0]);
+        let rows = if level == Level::Quick { 9 } else { 33 };
+        let (sequence, mut random) = (&mut self.sequences[seed], Random(end as u64));
+        sequence.next.position = end - rows - 2;
+        let blocks = 0..=sequence.next.position / BLOCK_TOKENS;
+        sequence.blocks = blocks.map(|_| sequence.blocks[random.below(3)]).collect();
+
+        // A fork has a copy of the last block, so it may write there.
+        let first = self.fork(seed);
+        self.step_wanting(&[(first, rows)], &[0, rows - 1]);
+        let second = self.fork(first);
+        self.step(&[(first, 2)]);
+        self.step(&[(second, 1)]);
+        self.step(&[(second, 1)]);
+    }
+
+    fn poison(&mut self) {
+        let span =
+            Span { rows: 0..BLOCK_TOKENS, tables: vec![vec![0]; self.windows.len()], ..Span::default() };
+        let tokens = vec![Token::Id(POISON); BLOCK_TOKENS];
+        self.batches.push(Batch { tokens, spans: vec![span], ..Batch::default() });
+        self.identities.push(Vec::new());
+        (1..Self::BLOCKS).for_each(|block| self.copy_block(0, block));
+        (1..Self::SLOTS).for_each(|slot| self.copy_slot(0, slot));
+    }
+
+    fn start(&mut self, text: u64) -> usize {
+        let slot = Self::SLOTS - 1 - self.sequences.len() as u32;
+        self.sequences.push(Sequence {
+            next: Identity { text, ..Identity::default() },
+            blocks: Vec::new(),
+            slot,
+        });
+        self.sequences.len() - 1
+    }
+
+    /// A sequence that shares the full blocks of `parent`, and has copies of the rest of its state.
+    fn fork(&mut self, parent: usize) -> usize {
+        let (child, mut copy) = (self.start(0), self.sequences[parent].clone());
+        if let Some(partial) = copy.blocks.get_mut(copy.next.position / BLOCK_TOKENS) {
+            let from = std::mem::replace(partial, self.free.remove(0));
+            self.copy_block(from, *partial);
+        }
+        let slot = self.sequences[child].slot;
+        self.copy_slot(copy.slot, slot);
+        self.sequences[child] = Sequence { slot, ..copy };
+        child
+    }
+
+    fn copy_block(&mut self, from: u32, to: u32) {
+        self.copies.extend((0..self.windows.len()).map(|pool| StateCopy::Block { pool, from, to }));
+    }
+
+    fn copy_slot(&mut self, from: u32, to: u32) {
+        self.copies.extend(self.recurrent.then_some(StateCopy::Slot { from, to }));
+    }
+
+    /// Feeds each sequence that many tokens, and asks for every row.
+    fn step(&mut self, parts: &[(usize, usize)]) {
+        self.step_wanting(parts, &Vec::from_iter(0..parts.iter().map(|(_, rows)| rows).sum()));
+    }
+
+    fn step_wanting(&mut self, parts: &[(usize, usize)], wanted: &[usize]) {
+        let large = parts.iter().map(|(_, rows)| rows).sum::<usize>() > self.equal_rows;
+        let mut batch = Batch { copies: std::mem::take(&mut self.copies), ..Batch::default() };
+        let mut identities = Vec::new();
+        for &(sequence, rows) in parts {
+            let Sequence { next, blocks, slot } = &mut self.sequences[sequence];
+            next.large_steps.extend(large.then_some(self.batches.len()));
+            blocks.extend(self.free.drain(..(next.position + rows).div_ceil(BLOCK_TOKENS) - blocks.len()));
+            let tables = self.windows.iter().map(|window| {
+                // As the engine does, give up the blocks that have left the window.
+                let gone =
+                    window.map_or(0, |window| (next.position + 1).saturating_sub(window) / BLOCK_TOKENS);
+                [&vec![Self::BLOCKS - 1; gone], &blocks[gone..]].concat()
+            });
+            batch.spans.push(Span {
+                rows: batch.tokens.len()..batch.tokens.len() + rows,
+                position: next.position,
+                tables: tables.collect(),
+                slot: *slot,
+                long: next.text % 2 == 1,
+            });
+            for _ in 0..rows {
+                batch
+                    .tokens
+                    .push(Token::Id(Random(next.text << 32 | next.position as u64).below(TOKENS) as u32));
+                identities.push(next.clone());
+                next.position += 1;
+            }
+        }
+        batch.outputs = wanted.iter().map(|&row| Output { row, want: Want::Logits }).collect();
+        self.identities.push(wanted.iter().map(|&row| identities[row].clone()).collect());
+        self.batches.push(batch);
+    }
+
+    /// Where an output is, in words.
+    pub(crate) fn place(&self, step: usize, output: usize) -> String {
+        let (batch, position) = (&self.batches[step], self.identities[step][output].position);
+        let (row, rows, spans) = (batch.outputs[output].row, batch.tokens.len(), batch.spans.len());
+        format!("step {step}, row {row} of {rows} in {spans} spans, position {position}")
+    }
+}

@@ -1,0 +1,230 @@
+//! Runs the cases, each with every provider that accepts it.
+
+use std::collections::HashSet;
+use std::num::NonZero;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc;
+use std::thread;
+
+use anyhow::{Context, Result, anyhow};
+use celer_core::{Device, Graph, Plan, PlanOptions, Provider, Value, ops};
+
+use crate::cases::{self, Case, Subject};
+use crate::compare::Trace;
+use crate::graph::Builder;
+use crate::script::Script;
+use crate::{Outcome, Report, Verdict, sampling};
+
+/// What the reference device calls its plain providers.
+const REFERENCE: &str = "reference";
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Level {
+    /// Small shapes, for tests and emulators. It still reaches every op and kind of format.
+    Quick,
+    /// The shapes of real models as well.
+    #[default]
+    Full,
+}
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub level: Level,
+    /// Runs only the cases whose names hold every word of this. Providers may then go unreached.
+    pub filter: String,
+    /// How many cases run at once.
+    pub jobs: usize,
+    /// In steps of up to this many rows, a row must have the same bytes however its sequence is cut.
+    pub equal_rows: usize,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        let jobs = thread::available_parallelism().map_or(1, NonZero::get);
+        Self { level: Level::default(), filter: String::new(), jobs, equal_rows: 8 }
+    }
+}
+
+/// Holds `device` against `reference`, which should be a CPU that was opened for f32.
+///
+/// It goes on after a failure. `progress` is given each outcome, the number of cases done and the number in all.
+pub fn run(
+    device: &dyn Device,
+    reference: &dyn Device,
+    options: &Options,
+    mut progress: impl FnMut(&Outcome, usize, usize),
+) -> Report {
+    let mut cases = cases::all(options.level);
+    cases.retain(|case| options.filter.split_whitespace().all(|word| case.name.contains(word)));
+    let suite = Suite { device, reference, options };
+    let (next, mut done) = (AtomicUsize::new(0), Vec::new());
+    let (sender, receiver) = mpsc::channel();
+    thread::scope(|scope| {
+        for sender in std::iter::repeat_n(sender, options.jobs.max(1)) {
+            let claim = || cases.iter().enumerate().nth(next.fetch_add(1, Ordering::Relaxed));
+            let results = std::iter::from_fn(claim).map(|(index, case)| (index, suite.run_case(case)));
+            scope.spawn(move || { results }.try_for_each(|result| sender.send(result)));
+        }
+        for (index, outcomes) in receiver {
+            outcomes.iter().for_each(|outcome| progress(outcome, done.len() + 1, cases.len()));
+            done.push((index, outcomes));
+        }
+    });
+    done.sort_by_key(|&(index, _)| index);
+
+    let reached = done.iter().flat_map(|(index, outcomes)| {
+        outcomes.iter().map(|outcome| (cases[*index].op(), outcome.provider.as_str()))
+    });
+    let reached: HashSet<_> = reached.collect();
+    let mut missed = Provider::all_for(device.abilities());
+    missed.retain(|provider| {
+        options.filter.is_empty() && !reached.contains(&(Some(provider.op), provider.name))
+    });
+    let missed: Vec<_> = missed.into_iter().map(|provider| suite.unreached(provider)).collect();
+    missed.iter().for_each(|outcome| progress(outcome, cases.len(), cases.len()));
+    Report { outcomes: done.into_iter().flat_map(|(_, outcomes)| outcomes).chain(missed).collect() }
+}
+
+struct Suite<'a> {
+    device: &'a dyn Device,
+    reference: &'a dyn Device,
+    options: &'a Options,
+}
+
+/// A case that is ready to run.
+struct Trial<'a> {
+    case: &'a Case,
+    graph: Graph,
+    logits: Value,
+    script: Script,
+}
+
+/// A provider's name, and how it fared.
+type Verdicts = Vec<(&'static str, Verdict)>;
+
+impl Suite<'_> {
+    fn run_case(&self, case: &Case) -> Vec<Outcome> {
+        let verdicts = guard(|| match case.subject {
+            Subject::Op(op) => self.check_providers(&self.prepare(case)?, op),
+            Subject::Model => self.check_model(&self.prepare(case)?),
+            Subject::Choice(check) => Ok(vec![("program", sampling::run(check, self.device, &case.name)?)]),
+        });
+        let verdicts = verdicts.unwrap_or_else(|error| vec![("-", failure(error))]);
+        let outcome =
+            |(name, verdict): (&str, _)| Outcome { case: case.name.clone(), provider: name.into(), verdict };
+        verdicts.into_iter().map(outcome).collect()
+    }
+
+    fn prepare<'a>(&self, case: &'a Case) -> Result<Trial<'a>> {
+        let mut builder = Builder::new(&case.name);
+        let (result, mut graph) = ((case.build)(&mut builder)?, builder.graph);
+        let selected = graph.shape(result).rows == celer_core::Rows::Outputs;
+        let logits = if selected { result } else { graph.op(ops::SELECT_ROWS, [result], ())? };
+        let script = Script::new(case.steps, &graph.states, self.options.level, self.options.equal_rows);
+        Ok(Trial { case, graph, logits, script })
+    }
+
+    fn check_providers(&self, trial: &Trial, op: &str) -> Result<Verdicts> {
+        if let Err(error) = trial.plan(self.device, &unfused(None)) {
+            let reason = format!("{error:#}");
+            return Ok(vec![(
+                "-",
+                if trial.case.optional { Verdict::Skipped(reason) } else { Verdict::Failed(reason) },
+            )]);
+        }
+        let (expected, mut verdicts) = (self.expected(trial)?, Vec::new());
+        for provider in
+            Provider::all_for(self.device.abilities()).into_iter().filter(|provider| provider.op == op)
+        {
+            let plan = trial.plan(self.device, &unfused(Some(provider.name)))?;
+            if plan.calls.iter().any(|call| std::ptr::eq(call.provider, provider)) {
+                verdicts.push((
+                    provider.name,
+                    guard(|| self.check(trial, plan, &expected)).unwrap_or_else(failure),
+                ));
+            }
+        }
+        Ok(verdicts)
+    }
+
+    /// A whole model must be right with and without fusion, and the two switched fusions must change no byte.
+    fn check_model(&self, trial: &Trial) -> Result<Verdicts> {
+        let expected = self.expected(trial)?;
+        let check = |no_fuse| {
+            let plan = |switches| trial.plan(self.device, &plan_options(no_fuse, switches, None));
+            let record = |switches| Trace::record(&mut *self.device.load(plan(switches)?)?, &trial.script);
+            let (verdict, off) = (self.check(trial, plan([true; 2])?, &expected)?, record([false; 2])?);
+            if matches!(verdict, Verdict::Passed { .. }) {
+                for (switches, op) in [
+                    ([true, false], ops::FUSED_ADD_RMS_NORM.name),
+                    ([false, true], ops::FUSED_ROPE_QK_APPEND.name),
+                ] {
+                    off.expect_same(&record(switches)?, &format!("switching `{op}` on"), &trial.script)?;
+                }
+            }
+            Ok(verdict)
+        };
+        let arms = [("fused", false), ("unfused", true)];
+        Ok(arms.map(|(name, no_fuse)| (name, guard(|| check(no_fuse)).unwrap_or_else(failure))).into())
+    }
+
+    fn expected(&self, trial: &Trial) -> Result<Trace> {
+        let program =
+            trial.plan(self.reference, &unfused(Some(REFERENCE))).and_then(|plan| self.reference.load(plan));
+        program
+            .and_then(|mut program| Trace::record(&mut *program, &trial.script))
+            .context("on the reference")
+    }
+
+    fn check(&self, Trial { case, script, .. }: &Trial, plan: Plan, expected: &Trace) -> Result<Verdict> {
+        let mut program = self.device.load(plan)?;
+        let trace = Trace::record(&mut *program, script)?;
+        let verdict = trace.judge(expected, case.tolerance.limit(self.device.abilities()), script);
+        if matches!(verdict, Verdict::Passed { .. }) {
+            trace.expect_invariant(script)?;
+            trace.expect_same(&Trace::record(&mut *program, script)?, "a second run", script)?;
+        }
+        Ok(verdict)
+    }
+
+    /// A provider that no case reached is a hole in the suite, unless the device can't run it at all.
+    fn unreached(&self, provider: &Provider) -> Outcome {
+        let verdict = match cases::lacking(provider, self.device.abilities()) {
+            Some(reason) => Verdict::Skipped(reason),
+            None => Verdict::Failed("no case reached this provider".into()),
+        };
+        Outcome { case: provider.op.into(), provider: provider.name.into(), verdict }
+    }
+}
+
+impl Trial<'_> {
+    fn plan(&self, device: &dyn Device, options: &PlanOptions) -> Result<Plan> {
+        Plan::new(self.graph.clone(), self.logits, device.abilities(), self.script.limits(), options)
+    }
+}
+
+fn plan_options(
+    no_fuse: bool,
+    [add_norm, rope_append]: [bool; 2],
+    prefer: Option<&'static str>,
+) -> PlanOptions {
+    let mut options = PlanOptions { no_fuse, prefer, ..PlanOptions::default() };
+    options.settings.fused_add_rms_norm = Some(add_norm);
+    options.settings.fused_rope_append = Some(rope_append);
+    options
+}
+
+/// Plans the graph as it is written.
+fn unfused(prefer: Option<&'static str>) -> PlanOptions {
+    plan_options(true, [false; 2], prefer)
+}
+
+fn failure(error: anyhow::Error) -> Verdict {
+    Verdict::Failed(format!("{error:#}"))
+}
+
+/// Makes a panic one case's failure, rather than the end of the run.
+fn guard<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(anyhow!("it panicked")))
+}
