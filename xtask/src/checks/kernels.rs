@@ -8,7 +8,8 @@ use crate::workspace::{Role, Workspace};
 const ATOMIC_SUMS: &[&str] =
     &["atomicadd", "atomicsub", "atomic_add", "atomic_fetch_add", "atomic_fetch_sub"];
 const FLOAT_ATOMICS: &[&str] = &["atomic<f", "atomic_float", "atomic_fadd", "ds_fadd"];
-const INTEGER_CASTS: &[&str] = &["(int)", "(unsigned", "int(", "unsigned(", "uint(", "u32(", "i32("];
+const INTEGER_CASTS: &[&str] =
+    &["(int)", "(unsigned", "int(", "unsigned(", "uint(", "u32(", "i32(", "u64(", "i64("];
 
 /// Float atomics sum in whatever order the threads arrive, so the bytes would change from run to run.
 pub(crate) fn float_atomics(workspace: &Workspace) -> Vec<Finding> {
@@ -26,7 +27,7 @@ pub(crate) fn float_atomics(workspace: &Workspace) -> Vec<Finding> {
             if FLOAT_ATOMICS.iter().any(|name| code.contains(name)) || is_float_ptx(&code) {
                 findings.push(Finding::at(source, number, "a float atomic: sum in a fixed order instead"));
             } else if sums_unknown_type(&code) {
-                let message = "an atomic sum that may be of floats: add an integer literal or a cast to one";
+                let message = "an atomic sum that may be of floats: make the addend an integer literal or a cast, as in `u32(x)`";
                 findings.push(Finding::at(source, number, message));
             }
         }

@@ -171,7 +171,7 @@ fn kernels_have_no_float_atomics() {
         ],
         &[
             "atomicAdd(&done[i], 1u); // not atomicAdd(p, x)",
-            "atomicAdd(n, (unsigned)k);",
+            "atomicAdd(n, (unsigned)k); atomicAdd(n, u64(k));",
             r#"asm("atom.inc.u32");"#,
         ],
     );
