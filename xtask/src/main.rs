@@ -2,6 +2,7 @@
 
 mod ab;
 mod checks;
+mod dist;
 mod manual;
 mod msrv;
 mod process;
@@ -32,6 +33,8 @@ enum Task {
     Msrv(msrv::Args),
     /// Measure a switch: bench under two settings, alternated, on an idle machine
     Ab(Box<ab::Args>),
+    /// Write target/dist/*.tar.gz: the release binary, licences and shell completions
+    Dist,
 }
 
 fn run(task: Task) -> Result<()> {
@@ -45,6 +48,7 @@ fn run(task: Task) -> Result<()> {
         }
         Task::Msrv(args) => msrv::run(&Workspace::load()?, &args),
         Task::Ab(args) => ab::run(&args),
+        Task::Dist => dist::run(&Workspace::load()?),
     }
 }
 

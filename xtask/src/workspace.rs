@@ -28,6 +28,7 @@ struct Metadata {
 #[derive(Deserialize)]
 pub(crate) struct Package {
     pub(crate) name: String,
+    pub(crate) version: String,
     pub(crate) rust_version: Option<String>,
     pub(crate) dependencies: Vec<Dependency>,
     manifest_path: PathBuf,
@@ -165,6 +166,12 @@ impl Workspace {
 
     pub(crate) fn with_role(&self, role: Role) -> impl Iterator<Item = &Package> {
         self.packages.iter().filter(move |package| package.role() == role)
+    }
+
+    /// Builds the `celer` binary in release mode, and says where it is.
+    pub(crate) fn build_release(&self) -> Result<PathBuf> {
+        process::run(&mut self.cargo(&["build", "--release", "--package", "cli"]))?;
+        Ok(self.target.join("release/celer"))
     }
 
     /// A cargo command that runs at the root.

@@ -71,7 +71,7 @@ struct Speeds {
 
 pub(crate) fn run(args: &Args) -> Result<()> {
     let mut csv = open_csv(args.csv.as_deref())?;
-    let celer = args.celer.clone().map_or_else(build_celer, Ok)?;
+    let celer = args.celer.clone().map_or_else(|| Workspace::load()?.build_release(), Ok)?;
     let arms = Arms { celer, arms: [&args.a, &args.b], common: &args.common };
     let mut guard = Guard::acquire(&args.guard)?;
     let traces =
@@ -103,12 +103,6 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     println!("decode: {}", compare(|speeds| speeds.decode_tok_s));
     println!("traces: {traces}");
     Ok(())
-}
-
-fn build_celer() -> Result<PathBuf> {
-    let workspace = Workspace::load()?;
-    process::run(&mut workspace.cargo(&["build", "--release", "--package", "cli"]))?;
-    Ok(workspace.target.join("release/celer"))
 }
 
 fn open_csv(path: Option<&Path>) -> Result<Box<dyn Write>> {

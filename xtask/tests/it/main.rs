@@ -2,6 +2,8 @@
 
 #[cfg(unix)]
 mod ab;
+#[cfg(unix)]
+mod dist;
 mod docs;
 mod fixture;
 mod invariants;
