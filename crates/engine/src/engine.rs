@@ -8,7 +8,7 @@ use celer_core::{Limits, Program, States, StepResult};
 use crate::memory::Memory;
 use crate::scheduler::{Scheduler, Step};
 use crate::sequence::Sequence;
-use crate::{Drafter, Event, FinishReason, Request, RequestId, Stats, Update, Usage};
+use crate::{Drafter, Event, FinishReason, Request, RequestId, Stats, Update};
 
 /// What an engine must know of its program, and how to run it.
 #[derive(Clone, Debug)]
@@ -75,18 +75,21 @@ impl Engine {
         self.next_id += 1;
         let sequence = Sequence::new(id, request, self.context())?;
         if sequence.len() == sequence.limit {
-            let update = Update::Finished { reason: FinishReason::Length, usage: sequence.usage };
-            self.early.push(Event { id, update });
+            self.early.push(Event {
+                id,
+                update: Update::Finished(FinishReason::Length),
+                usage: sequence.usage,
+            });
         } else {
             self.scheduler.waiting.push_back(sequence);
         }
         Ok(id)
     }
 
-    /// Frees a request's place at once; it gives no further event. `None` means that it had already ended.
-    pub fn cancel(&mut self, id: RequestId) -> Option<Usage> {
+    /// Frees a request's place at once; it gives no further event. False means that it had already ended.
+    pub fn cancel(&mut self, id: RequestId) -> bool {
         self.early.retain(|event| event.id != id);
-        self.scheduler.remove(id).map(|sequence| sequence.usage)
+        self.scheduler.remove(id).is_some()
     }
 
     /// While this is on, each request stops after its first token, so that prompts can be timed apart.
@@ -172,10 +175,10 @@ impl Engine {
         totals.drafted_tokens += guesses.len() as u64;
         let update = match outcome {
             Ok(None) => return,
-            Ok(Some(reason)) => Update::Finished { reason, usage },
+            Ok(Some(reason)) => Update::Finished(reason),
             Err(error) => Update::Failed(error),
         };
-        events.push(Event { id, update });
+        events.push(Event { id, update, usage });
         self.scheduler.remove(id);
     }
 

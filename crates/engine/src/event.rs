@@ -8,6 +8,8 @@ pub struct RequestId(pub(crate) u64);
 pub struct Event {
     pub id: RequestId,
     pub update: Update,
+    /// The request's counts so far.
+    pub usage: Usage,
 }
 
 /// A request gives any number of tokens, and then finishes or fails.
@@ -18,10 +20,7 @@ pub enum Update {
         token: u32,
         logprobs: Option<Logprobs>,
     },
-    Finished {
-        reason: FinishReason,
-        usage: Usage,
-    },
+    Finished(FinishReason),
     /// Only this request has failed.
     Failed(anyhow::Error),
 }

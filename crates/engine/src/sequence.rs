@@ -89,7 +89,7 @@ impl Sequence {
         };
         self.tokens.push(token);
         self.usage.generated_tokens += 1;
-        events.push(Event { id: self.id, update: Update::Token { token, logprobs } });
+        events.push(Event { id: self.id, update: Update::Token { token, logprobs }, usage: self.usage });
         if self.end_tokens.contains(&token) {
             Ok(Some(FinishReason::EndToken))
         } else if self.tokens.len() == self.limit {

@@ -112,7 +112,7 @@ fn cancelling_frees_the_place_at_once_in_every_phase() {
             (Model::plain().engine(Model::plain().limits(16, 1, 8), true), Replies::new());
         let id = engine.add(Request::new(prompt(0, 60), 100)).unwrap();
         (0..steps).for_each(|_| step(&mut engine, &mut replies));
-        assert!(engine.cancel(id).is_some());
+        assert!(engine.cancel(id));
         let stats = engine.stats();
         assert_eq!((stats.running, stats.waiting, stats.blocks_used), (0, 0, 0));
         replies.clear();

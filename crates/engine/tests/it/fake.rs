@@ -234,7 +234,7 @@ pub(crate) fn step(engine: &mut Engine, replies: &mut Replies) {
                 reply.tokens.push(token);
                 reply.logprobs.extend(logprobs.map(|logprobs| logprobs.chosen));
             }
-            Update::Finished { reason, usage } => (reply.end, reply.usage) = (Some(Ok(reason)), usage),
+            Update::Finished(reason) => (reply.end, reply.usage) = (Some(Ok(reason)), event.usage),
             Update::Failed(error) => reply.end = Some(Err(error.to_string())),
         }
     }

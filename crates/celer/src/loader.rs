@@ -1,0 +1,173 @@
+//! The stages from a model's name to an engine.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use celer_checkpoint::{BindOptions, Checkpoint};
+use celer_core::{Graph, Plan, PlanOptions, Value, ops};
+use celer_engine::{DRAFT_ROWS, Drafter, Engine};
+use celer_hub::{Files, Hub};
+
+use crate::limits::Sizing;
+use crate::{Device, LoadOptions, Prompter, Speculation, Tokenizer};
+
+/// Families pad one tokenizer with a few more special tokens in their larger models.
+const VOCAB_SLACK: usize = 128;
+
+/// A model that has been found and checked against its files, with a device to run on. No weight is read yet.
+pub struct Loader {
+    checkpoint: Checkpoint,
+    graph: Graph,
+    logits: Value,
+    device: Device,
+    options: LoadOptions,
+    longest: Option<usize>,
+}
+
+impl Loader {
+    /// Opens a folder, or a Hugging Face `owner/name[@revision]`, which is downloaded unless it is cached.
+    pub fn open(model: impl AsRef<Path>, options: LoadOptions) -> Result<Self> {
+        Self::open_with(model.as_ref(), options, Device::choose)
+    }
+
+    /// Like [`open`](Self::open), on a device that has already started.
+    pub fn open_on(device: &Device, model: impl AsRef<Path>, options: LoadOptions) -> Result<Self> {
+        Self::open_with(model.as_ref(), options, |_| Ok(device.clone()))
+    }
+
+    fn open_with(
+        model: &Path,
+        options: LoadOptions,
+        device: impl FnOnce(&LoadOptions) -> Result<Device>,
+    ) -> Result<Self> {
+        let LoadOptions { synthetic, quantize, .. } = options;
+        let files = if synthetic { Files::Config } else { Files::Model };
+        let checkpoint = Checkpoint::open(&Hub::new(&options.settings.hub).resolve(model, files)?)?;
+        let (mut graph, logits) = checkpoint.graph()?;
+        checkpoint
+            .bind(&mut graph, &BindOptions { synthetic, quantize, adapter: options.adapter.clone() })?;
+        if let Some(asked) = options.context.filter(|&asked| asked > checkpoint.context()) {
+            tracing::warn!(
+                "the model was made for a context of {} tokens, not {asked}",
+                checkpoint.context()
+            );
+        }
+        Ok(Self { checkpoint, graph, logits, device: device(&options)?, options, longest: None })
+    }
+
+    /// Promises that no prompt and its reply will be longer than this, so that no more memory is taken.
+    pub fn for_length(self, tokens: usize) -> Self {
+        Self { longest: Some(tokens), ..self }
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// The most tokens in a sequence, if memory allows.
+    pub fn context(&self) -> usize {
+        self.options.context.unwrap_or(self.checkpoint.context())
+    }
+
+    /// Token ids are below this.
+    pub fn vocab(&self) -> usize {
+        self.graph.shape(self.logits).width
+    }
+
+    /// Reads the tokenizer and the chat template.
+    pub fn prompter(&self) -> Result<Prompter> {
+        Prompter::load(&self.checkpoint)
+    }
+
+    /// The bytes of projections that a step of this many tokens reads, if they choose experts evenly.
+    pub fn bytes_per_step(&self, tokens: usize) -> Result<f64> {
+        let reads = self.graph.nodes.iter().filter_map(|node| match node.attrs(ops::EXPERT_LINEAR) {
+            Some(op) => {
+                let chosen = self.graph.shape(node.inputs[1]).width as f64 / op.experts as f64;
+                Some((op.linear.weight, 1.0 - (1.0 - chosen).powf(tokens as f64)))
+            }
+            None => node.attrs(ops::LINEAR).or(node.attrs(ops::HEAD_LINEAR)).map(|op| (op.weight, 1.0)),
+        });
+        reads.map(|(weight, share)| Ok(self.graph.weight(weight)?.bytes() as f64 * share)).sum()
+    }
+
+    /// Each op with its kernel. The model need not fit in memory.
+    pub fn plan(&self) -> Result<Plan> {
+        let LoadOptions { settings, no_fuse, .. } = &self.options;
+        let options = PlanOptions { settings: settings.clone(), no_fuse: *no_fuse, prefer: None };
+        Plan::new(self.graph.clone(), self.logits, self.device.abilities(), self.sizing().wanted()?, &options)
+    }
+
+    /// Reads the weights into the device, unless they would not fit.
+    pub fn engine(mut self) -> Result<Engine> {
+        let drafter = match self.options.speculation.clone() {
+            None => None,
+            Some(Speculation::PromptLookup) => Some(Drafter::prompt_lookup()),
+            Some(Speculation::DraftModel { model, quantize }) => {
+                let engine = self.draft_loader(&model, quantize).and_then(Self::engine);
+                Some(Drafter::model(engine.context("the draft model can't be used")?))
+            }
+        };
+        let mut plan = self.plan()?;
+        let weights =
+            self.graph.declared().iter().map(|&(param, _)| Ok(self.graph.weight(param)?.bytes() as u64));
+        let (weights, scratch) = (weights.sum::<Result<_>>()?, plan.scratch_bytes as u64);
+        // Scratch depends only on the sizes of a step, which fitting leaves as they are.
+        plan.limits = self.sizing().fit(&plan.limits, weights, scratch, self.device.free_memory()?)?;
+        let options = celer_engine::Options {
+            states: self.graph.states.clone(),
+            limits: plan.limits.clone(),
+            vocab: self.vocab(),
+            prefix_cache: self.options.prefix_cache,
+        };
+        let engine = Engine::new(self.device.load(plan)?, options)?;
+        Ok(drafter.into_iter().fold(engine, Engine::with_drafter))
+    }
+
+    /// The draft model, which takes a quarter of any budget for the cache.
+    fn draft_loader(&mut self, model: &Path, quantize: Option<crate::Quantization>) -> Result<Self> {
+        let kv_memory = self.options.kv_memory.map(|bytes| bytes / 4);
+        self.options.kv_memory = self.options.kv_memory.map(|bytes| bytes - bytes / 4);
+        let options = LoadOptions {
+            context: None,
+            kv_memory,
+            // A recurrent model rewinds from a second slot.
+            sequences: 2 * self.options.sequences.min(DRAFT_ROWS / 2),
+            prefix_cache: false,
+            adapter: None,
+            quantize,
+            speculation: None,
+            ..self.options.clone()
+        };
+        let draft = Self::open_on(&self.device, model, options)?;
+        if !self.options.synthetic {
+            let [ours, theirs] = [&*self, &draft].map(|loader| Tokenizer::load(loader.checkpoint.folder()));
+            check_same_tokens(&ours?, &theirs?)?;
+        }
+        Ok(Self { longest: self.longest.or(self.options.context), ..draft })
+    }
+
+    fn sizing(&self) -> Sizing<'_> {
+        Sizing {
+            options: &self.options,
+            states: &self.graph.states,
+            abilities: self.device.abilities(),
+            trained_context: self.checkpoint.context(),
+            longest: self.longest,
+        }
+    }
+}
+
+fn check_same_tokens(ours: &Tokenizer, theirs: &Tokenizer) -> Result<()> {
+    const ADVICE: &str = "choose a smaller model of the same family";
+    let sizes = [ours.vocab_size(), theirs.vocab_size()];
+    let close = sizes[0].abs_diff(sizes[1]) <= VOCAB_SLACK;
+    ensure!(close, "its tokenizer has {} tokens, not {}; {ADVICE}", sizes[1], sizes[0]);
+    for id in 0..sizes[0].min(sizes[1]) as u32 {
+        // Reserved tokens are renamed from one release to the next.
+        let same =
+            ours.token_bytes(id) == theirs.token_bytes(id) || ours.is_special(id) && theirs.is_special(id);
+        ensure!(same, "its tokenizer differs from the model's at token {id}; {ADVICE}");
+    }
+    Ok(())
+}

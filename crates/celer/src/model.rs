@@ -1,0 +1,84 @@
+//! A loaded model that any number of threads and tasks can share.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Result;
+use celer_chat::{Detokenizer, StopStrings};
+
+use crate::worker::Worker;
+use crate::{Engine, LoadOptions, Loader, Prompter, Reply, Request, Stats};
+
+/// A running model. Cloning shares it, and it unloads when its last clone and reply are dropped.
+#[derive(Clone)]
+pub struct Model {
+    prompter: Arc<Prompter>,
+    worker: Arc<Worker>,
+    context: usize,
+    vocab: usize,
+}
+
+impl Model {
+    /// Loads a folder or a Hugging Face `owner/name[@revision]`, on the best backend.
+    pub fn load(model: impl AsRef<Path>) -> Result<Self> {
+        Self::load_with(model, LoadOptions::default())
+    }
+
+    pub fn load_with(model: impl AsRef<Path>, options: LoadOptions) -> Result<Self> {
+        let loader = Loader::open(model, options)?;
+        Self::start(loader.prompter()?, loader.engine()?)
+    }
+
+    /// Moves an engine to a thread of its own.
+    pub fn start(prompter: Prompter, engine: Engine) -> Result<Self> {
+        let (context, vocab) = (engine.context(), engine.vocab());
+        Ok(Self { prompter: prompter.into(), worker: Worker::spawn(engine)?.into(), context, vocab })
+    }
+
+    pub fn prompter(&self) -> &Prompter {
+        &self.prompter
+    }
+
+    /// The most tokens in a prompt and its reply together.
+    pub fn context(&self) -> usize {
+        self.context
+    }
+
+    /// Token ids are below this.
+    pub fn vocab(&self) -> usize {
+        self.vocab
+    }
+
+    /// Queues a request, without blocking. An error here is the request's fault; any other comes in the reply.
+    pub fn generate(&self, request: Request) -> Result<Reply> {
+        let Request { prompt, max_tokens, sampling, logprobs, constraint, .. } = request;
+        let end_tokens = if request.ignore_eos { Vec::new() } else { self.prompter.end_tokens.clone() };
+        let mut text = Detokenizer::new(&self.prompter.tokenizer);
+        if request.continues {
+            text = text.continuing();
+        }
+        if request.keep_special {
+            text = text.keep_special();
+        }
+        let job = celer_engine::Request {
+            prompt,
+            max_tokens,
+            sampling,
+            end_tokens: end_tokens.clone(),
+            logprobs,
+            constraint,
+        };
+        job.check(self.context, self.vocab)?;
+        Ok(Reply::new(self.worker.submit(job), text, StopStrings::new(request.stop), end_tokens))
+    }
+
+    /// The load and the totals, as of the last step.
+    pub fn stats(&self) -> Stats {
+        self.worker.stats()
+    }
+
+    /// False once the device has failed. Every request then fails.
+    pub fn is_alive(&self) -> bool {
+        self.worker.is_alive()
+    }
+}

@@ -1,0 +1,74 @@
+//! How a model is loaded.
+
+use std::path::PathBuf;
+
+use crate::{Precision, Quantization, Settings};
+
+/// Start from the default and set what differs.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LoadOptions {
+    /// A backend's name. Without one, the best that starts is taken.
+    pub backend: Option<String>,
+    /// Host threads; all that the process may use, if unset.
+    pub threads: Option<usize>,
+    pub precision: Precision,
+    /// Tokens in each sequence. Without it, the model's own limit, or what memory allows if that is less.
+    pub context: Option<usize>,
+    /// Bytes of cache for all sequences together.
+    pub kv_memory: Option<u64>,
+    /// Requests that run at once. Others wait their turn.
+    pub sequences: usize,
+    /// Lets a request start from state that an earlier one computed.
+    pub prefix_cache: bool,
+    /// Tokens that one step of [`Engine::score`](crate::Engine::score) may take.
+    pub score_width: usize,
+    /// A LoRA folder.
+    pub adapter: Option<PathBuf>,
+    /// Quantizes dense weights as they load.
+    pub quantize: Option<Quantization>,
+    /// Draws random weights, so that only a config is needed.
+    pub synthetic: bool,
+    /// Turns off the fusion rules that have no switch of their own.
+    pub no_fuse: bool,
+    pub speculation: Option<Speculation>,
+    /// By default, what the process's environment says.
+    pub settings: Settings,
+}
+
+/// A way to guess tokens ahead, which changes none of them.
+#[derive(Clone, Debug)]
+pub enum Speculation {
+    /// From earlier parts of the prompt and the reply.
+    PromptLookup,
+    /// With a smaller model that has the same tokenizer.
+    DraftModel { model: PathBuf, quantize: Option<Quantization> },
+}
+
+impl LoadOptions {
+    /// The defaults, with these settings in place of the environment's.
+    pub fn new(settings: Settings) -> Self {
+        Self {
+            backend: None,
+            threads: None,
+            precision: Precision::Fast,
+            context: None,
+            kv_memory: None,
+            sequences: 8,
+            prefix_cache: true,
+            score_width: 0,
+            adapter: None,
+            quantize: None,
+            synthetic: false,
+            no_fuse: false,
+            speculation: None,
+            settings,
+        }
+    }
+}
+
+impl Default for LoadOptions {
+    fn default() -> Self {
+        Self::new(Settings::from_env())
+    }
+}

@@ -1,0 +1,15 @@
+//! The backends and model families that are linked in. The linker drops a crate that no code names.
+
+use celer_backend_cpu as _;
+
+use celer_deepseek_v3 as _;
+use celer_gemma as _;
+use celer_gpt_oss as _;
+use celer_granite as _;
+use celer_iquest as _;
+use celer_llama3 as _;
+use celer_mixtral as _;
+use celer_phi3 as _;
+use celer_qwen2 as _;
+use celer_qwen3 as _;
+use celer_qwen3_5 as _;

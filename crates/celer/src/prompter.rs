@@ -1,0 +1,96 @@
+//! Turns conversations and text into requests, with the model's own defaults.
+
+use anyhow::{Context, Result};
+use celer_checkpoint::Checkpoint;
+
+use crate::{ChatRequest, ChatTemplate, Constraint, SamplingOptions, Tokenizer};
+
+/// A model's tokenizer, chat template, end tokens and sampling defaults.
+pub struct Prompter {
+    pub tokenizer: Tokenizer,
+    pub template: Option<ChatTemplate>,
+    /// What `generation_config.json` recommends, and otherwise greedy.
+    pub sampling: SamplingOptions,
+    /// All that the config, the generation config, the tokenizer or the family names.
+    pub end_tokens: Vec<u32>,
+}
+
+/// One reply to generate. A [`Prompter`] makes it; then set what differs.
+#[non_exhaustive]
+pub struct Request {
+    pub prompt: Vec<u32>,
+    /// By default, the reply may fill the context.
+    pub max_tokens: usize,
+    pub sampling: SamplingOptions,
+    /// The reply ends just before any of these.
+    pub stop: Vec<String>,
+    /// Goes on past an end token, without banning it.
+    pub ignore_eos: bool,
+    /// Reports each token's log-probability, and those of this many of the likeliest.
+    pub logprobs: Option<usize>,
+    pub constraint: Option<Box<dyn Constraint>>,
+    /// Spells out special tokens in the text, for a parser that needs them.
+    pub keep_special: bool,
+    /// The reply continues the prompt's text, so a leading space is kept.
+    pub continues: bool,
+}
+
+impl Prompter {
+    pub(crate) fn load(checkpoint: &Checkpoint) -> Result<Self> {
+        let (folder, generation) = (checkpoint.folder(), checkpoint.generation());
+        let tokenizer = Tokenizer::load(folder)?;
+        let mut end_tokens = [&generation.end_tokens[..], tokenizer.end_tokens()].concat();
+        end_tokens.extend(generation.turn_enders.iter().filter_map(|spelling| tokenizer.token_id(spelling)));
+        end_tokens.sort_unstable();
+        end_tokens.dedup();
+
+        let greedy = SamplingOptions::default();
+        let sampling = SamplingOptions {
+            temperature: generation.temperature.unwrap_or(greedy.temperature),
+            top_k: generation.top_k.and_then(|k| k.try_into().ok()).unwrap_or(greedy.top_k),
+            top_p: generation.top_p.unwrap_or(greedy.top_p),
+            min_p: generation.min_p.unwrap_or(greedy.min_p),
+            repetition_penalty: generation.repetition_penalty.unwrap_or(greedy.repetition_penalty),
+            ..greedy
+        };
+        Ok(Self { tokenizer, template: ChatTemplate::load(folder)?, sampling, end_tokens })
+    }
+
+    /// Asks for the next turn of a conversation.
+    pub fn chat(&self, conversation: &ChatRequest) -> Result<Request> {
+        let template = self.template.as_ref();
+        let template = template.context("the model has no chat template; give it plain text (--raw)")?;
+        Ok(Request {
+            continues: false,
+            ..self.tokens(self.tokenizer.encode(&template.render(conversation)?)?)
+        })
+    }
+
+    /// Asks to continue plain text, which gets a start token if the tokenizer adds one.
+    pub fn text(&self, text: &str) -> Result<Request> {
+        Ok(self.tokens(self.tokenizer.encode_with_specials(text)?))
+    }
+
+    /// Asks to continue exactly these tokens.
+    pub fn tokens(&self, prompt: Vec<u32>) -> Request {
+        Request {
+            prompt,
+            max_tokens: usize::MAX,
+            sampling: self.sampling.clone(),
+            stop: Vec::new(),
+            ignore_eos: false,
+            logprobs: None,
+            constraint: None,
+            keep_special: false,
+            continues: true,
+        }
+    }
+}
+
+impl Request {
+    /// Refuses what a model with this context and vocabulary could not run.
+    pub fn check(&self, context: usize, vocab: usize) -> Result<()> {
+        let plain = celer_engine::Request::new(self.prompt.clone(), self.max_tokens);
+        celer_engine::Request { sampling: self.sampling.clone(), ..plain }.check(context, vocab)
+    }
+}

@@ -1,0 +1,146 @@
+//! A reply as it streams: tokens from the engine, turned into text on the reader's side.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use celer_chat::{Detokenizer, StopStrings};
+use celer_engine::{FinishReason, Update};
+use flume::RecvTimeoutError;
+
+use crate::worker::{Report, Ticket};
+use crate::{Logprobs, Usage};
+
+/// The pieces of one reply, as a blocking iterator or from [`next_async`](Self::next_async).
+///
+/// Dropping it cancels the request.
+pub struct Reply {
+    /// Gone once the engine's part is over.
+    ticket: Option<Ticket>,
+    text: Detokenizer,
+    stops: StopStrings,
+    end_tokens: Vec<u32>,
+    /// The last piece, where it is known before it is asked for.
+    last: Option<Piece>,
+    usage: Usage,
+    started: Instant,
+    /// When the first and the latest token were drawn.
+    drawn: Option<(Instant, Instant)>,
+}
+
+/// One token and the text that it completes. The last piece has no token, and says why the reply ended.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Piece {
+    /// An end token is reported, but adds no text.
+    pub token: Option<u32>,
+    /// Empty while a character is incomplete or a stop string may be beginning.
+    pub text: String,
+    pub logprobs: Option<Logprobs>,
+    pub finish: Option<Finish>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Finish {
+    EndToken,
+    StopString(String),
+    /// The reply reached its limit or the end of the context.
+    Length,
+}
+
+/// Tokens a second, or zero where there was nothing to time.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Speed {
+    /// The prompt's uncached tokens, over the time to the first token.
+    pub prefill: f64,
+    /// The tokens after the first.
+    pub decode: f64,
+}
+
+impl Reply {
+    pub(crate) fn new(ticket: Ticket, text: Detokenizer, stops: StopStrings, end_tokens: Vec<u32>) -> Self {
+        let (usage, started) = (Usage::default(), Instant::now());
+        Self { ticket: Some(ticket), text, stops, end_tokens, last: None, usage, started, drawn: None }
+    }
+
+    /// The next piece, on any executor. Dropping the future loses nothing.
+    pub async fn next_async(&mut self) -> Option<Result<Piece>> {
+        let Some(ticket) = &self.ticket else { return self.last.take().map(Ok) };
+        let report = ticket.reports.recv_async().await;
+        Some(self.read(report.ok()))
+    }
+
+    /// The next piece, or an empty one if none comes in time.
+    pub fn next_within(&mut self, timeout: Duration) -> Option<Result<Piece>> {
+        let Some(ticket) = &self.ticket else { return self.last.take().map(Ok) };
+        Some(match ticket.reports.recv_timeout(timeout) {
+            Err(RecvTimeoutError::Timeout) => Ok(Piece::default()),
+            report => self.read(report.ok()),
+        })
+    }
+
+    /// Waits for the rest of the text.
+    pub fn text(self) -> Result<String> {
+        self.map(|piece| Ok(piece?.text)).collect()
+    }
+
+    /// The counts as of the pieces that have been read.
+    pub fn usage(&self) -> Usage {
+        self.usage
+    }
+
+    pub fn speed(&self) -> Speed {
+        let Some((first, latest)) = self.drawn else { return Speed::default() };
+        let rate = |tokens: usize, from: Instant, to: Instant| {
+            if to > from { tokens as f64 / (to - from).as_secs_f64() } else { 0.0 }
+        };
+        Speed {
+            prefill: rate(self.usage.prompt_tokens - self.usage.cached_tokens, self.started, first),
+            decode: rate(self.usage.generated_tokens.saturating_sub(1), first, latest),
+        }
+    }
+
+    fn read(&mut self, report: Option<Report>) -> Result<Piece> {
+        let ticket = self.ticket.take();
+        let Report { update, usage, at } =
+            report.ok_or_else(|| anyhow!("the engine has stopped after a failure; load the model again"))?;
+        match update {
+            Update::Token { token, logprobs } => {
+                self.usage = usage;
+                self.drawn = Some((self.drawn.map_or(at, |(first, _)| first), at));
+                let text =
+                    if self.end_tokens.contains(&token) { String::new() } else { self.text.push(token) };
+                let text = self.stops.push(&text);
+                match self.stop_string() {
+                    Some(finish) => self.last = Some(Piece { finish: Some(finish), ..Piece::default() }),
+                    None => self.ticket = ticket,
+                }
+                Ok(Piece { token: Some(token), text, logprobs, finish: None })
+            }
+            Update::Finished(reason) => {
+                self.usage = usage;
+                let mut text = self.stops.push(&self.text.finish());
+                let finish = self.stop_string().unwrap_or(match reason {
+                    FinishReason::EndToken => Finish::EndToken,
+                    FinishReason::Length => Finish::Length,
+                });
+                text += &self.stops.finish();
+                Ok(Piece { text, finish: Some(finish), ..Piece::default() })
+            }
+            Update::Failed(error) => Err(error),
+        }
+    }
+
+    fn stop_string(&self) -> Option<Finish> {
+        self.stops.matched().map(|stop| Finish::StopString(stop.into()))
+    }
+}
+
+impl Iterator for Reply {
+    type Item = Result<Piece>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let Some(ticket) = &self.ticket else { return self.last.take().map(Ok) };
+        let report = ticket.reports.recv();
+        Some(self.read(report.ok()))
+    }
+}

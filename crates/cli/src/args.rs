@@ -1,0 +1,215 @@
+//! The flags that several commands share.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use celer::{LoadOptions, Precision, Quantization, SamplingOptions, Settings, Speculation};
+use celer_core::Backend;
+use clap::builder::{PossibleValuesParser, RangedU64ValueParser};
+use clap::{Args, ValueEnum};
+
+use crate::output::bad_usage;
+
+/// The names that scripts may pass to any build, whether or not it has that backend.
+const BACKEND_NAMES: [&str; 6] = ["auto", "cpu", "cuda", "rocm", "metal", "vulkan"];
+
+#[derive(Args)]
+#[command(next_help_heading = "Device")]
+pub(crate) struct DeviceArgs {
+    /// Where to run: auto takes the best GPU, or else the CPU
+    #[arg(long, default_value = "auto", value_parser = backend_names())]
+    backend: String,
+    /// Host threads [default: all that the process may use]
+    #[arg(long, value_name = "N", value_parser = count())]
+    threads: Option<usize>,
+    #[arg(long, default_value = "fast")]
+    precision: PrecisionArg,
+    /// Turn off the fusion rules that have no switch of their own
+    #[arg(long)]
+    no_fuse: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum PrecisionArg {
+    /// The tuned path
+    Fast,
+    /// Activations and KV in float32, for proof
+    F32,
+}
+
+impl DeviceArgs {
+    pub(crate) fn options(&self, settings: Settings) -> LoadOptions {
+        let mut options = LoadOptions::new(settings);
+        options.backend = Some(self.backend.clone()).filter(|name| name != "auto");
+        options.threads = self.threads;
+        options.precision = match self.precision {
+            PrecisionArg::Fast => Precision::Fast,
+            PrecisionArg::F32 => Precision::F32,
+        };
+        options.no_fuse = self.no_fuse;
+        (options.sequences, options.prefix_cache) = (1, false);
+        options
+    }
+}
+
+/// How to load the model, which each command names with a `-m` of its own.
+#[derive(Args)]
+#[command(next_help_heading = "Loading")]
+pub(crate) struct LoadArgs {
+    /// Tokens in each sequence [default: the model's limit, or what memory allows]
+    #[arg(short = 'c', long, value_name = "N", value_parser = count())]
+    ctx_size: Option<usize>,
+    /// KV cache for all sequences together, such as 512M or 4G
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    kv_memory: Option<u64>,
+    /// A PEFT or mlx-lm LoRA folder
+    #[arg(long, value_name = "DIR")]
+    adapter: Option<PathBuf>,
+    /// Quantize dense weights as they load (affine, groups of 64)
+    #[arg(long, value_name = "BITS", value_parser = parse_bits)]
+    quantize: Option<Quantization>,
+    /// Draw random weights, so that the model may be a bare config file
+    #[arg(long)]
+    synthetic: bool,
+    #[command(flatten)]
+    device: DeviceArgs,
+}
+
+impl LoadArgs {
+    /// The options for one sequence, with no prefix cache.
+    pub(crate) fn options(&self, settings: Settings) -> LoadOptions {
+        let mut options = self.device.options(settings);
+        options.context = self.ctx_size;
+        options.kv_memory = self.kv_memory;
+        options.adapter = self.adapter.clone();
+        options.quantize = self.quantize;
+        options.synthetic = self.synthetic;
+        options
+    }
+}
+
+#[derive(Args)]
+pub(crate) struct ModelArg {
+    /// A folder, or a Hugging Face owner/name[@revision]
+    #[arg(short, long = "model", id = "model", value_name = "MODEL")]
+    pub(crate) path: PathBuf,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Speculation")]
+pub(crate) struct DraftArgs {
+    /// Guess ahead from earlier text, which suits edits and quoting
+    #[arg(long, conflicts_with = "draft_model")]
+    prompt_lookup: bool,
+    /// Guess ahead with a smaller model that has the same tokenizer
+    #[arg(long, value_name = "MODEL")]
+    draft_model: Option<PathBuf>,
+    /// Quantize the draft model as it loads
+    #[arg(long, value_name = "BITS", value_parser = parse_bits, requires = "draft_model")]
+    draft_quantize: Option<Quantization>,
+}
+
+impl DraftArgs {
+    pub(crate) fn speculation(&self) -> Option<Speculation> {
+        let draft = |model| Speculation::DraftModel { model, quantize: self.draft_quantize };
+        self.draft_model.clone().map(draft).or(self.prompt_lookup.then_some(Speculation::PromptLookup))
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Sampling")]
+pub(crate) struct SamplingArgs {
+    /// Temperature; 0 takes the likeliest token
+    #[arg(long, value_name = "T", visible_alias = "temperature", allow_negative_numbers = true)]
+    temp: Option<f32>,
+    /// Keep the K likeliest tokens; 0 keeps all
+    #[arg(long, value_name = "K")]
+    top_k: Option<u32>,
+    /// Keep the fewest tokens whose probabilities add up to P
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    top_p: Option<f32>,
+    /// Keep the tokens that are at least P times as likely as the best
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    min_p: Option<f32>,
+    /// Scale down the tokens of the prompt and the reply; 1 is off
+    #[arg(long, value_name = "X", visible_alias = "repeat-penalty", allow_negative_numbers = true)]
+    repetition_penalty: Option<f32>,
+    /// Subtract X from each token that is in the reply
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    presence_penalty: Option<f32>,
+    /// Subtract X for each time that a token is in the reply
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    frequency_penalty: Option<f32>,
+    /// Add to a token's logit; -inf bans it. May be repeated
+    #[arg(long, value_name = "ID=X", value_parser = parse_bias)]
+    logit_bias: Vec<(u32, f32)>,
+    /// Make the draws repeatable [default: a fresh seed]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+}
+
+impl SamplingArgs {
+    /// Refuses impossible values, before a model is fetched for them.
+    pub(crate) fn check(&self) -> Result<()> {
+        self.over(&SamplingOptions::default()).check().map_err(bad_usage)
+    }
+
+    /// The flags that were given, and `defaults` for the rest.
+    pub(crate) fn over(&self, defaults: &SamplingOptions) -> SamplingOptions {
+        SamplingOptions {
+            temperature: self.temp.unwrap_or(defaults.temperature),
+            top_k: self.top_k.unwrap_or(defaults.top_k),
+            top_p: self.top_p.unwrap_or(defaults.top_p),
+            min_p: self.min_p.unwrap_or(defaults.min_p),
+            repetition_penalty: self.repetition_penalty.unwrap_or(defaults.repetition_penalty),
+            presence_penalty: self.presence_penalty.unwrap_or(defaults.presence_penalty),
+            frequency_penalty: self.frequency_penalty.unwrap_or(defaults.frequency_penalty),
+            logit_bias: self.logit_bias.clone(),
+            seed: self.seed,
+        }
+    }
+}
+
+/// A positive number that is small enough for sums and products of a few not to overflow.
+pub(crate) fn count() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=1 << 24)
+}
+
+fn backend_names() -> PossibleValuesParser {
+    let others =
+        Backend::all().into_iter().map(|backend| backend.name).filter(|name| !BACKEND_NAMES.contains(name));
+    PossibleValuesParser::new(BACKEND_NAMES.into_iter().chain(others))
+}
+
+fn parse_bits(text: &str) -> Result<Quantization> {
+    Quantization::affine(text.parse()?)
+}
+
+fn parse_bias(text: &str) -> Result<(u32, f32)> {
+    let (token, bias) = text.split_once('=').context("write it as ID=X, such as 15=-2.5")?;
+    Ok((token.parse()?, bias.parse()?))
+}
+
+/// Bytes, or a number with K, M, G or T, which are powers of 1024 with or without `B` or `iB`.
+fn parse_size(text: &str) -> Result<u64> {
+    const FORM: &str = "write a size like 512M or 4G";
+    let text = text.to_ascii_uppercase();
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let prefix = unit.strip_suffix("IB").or(unit.strip_suffix('B')).unwrap_or(unit);
+    let power = ["", "K", "M", "G", "T"].iter().position(|&known| known == prefix).context(FORM)?;
+    let bytes = number.trim().parse::<f64>().ok().context(FORM)? * f64::from(1024).powi(power as i32);
+    ensure!(bytes >= 1.0, FORM);
+    Ok(bytes as u64)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_take_the_usual_spellings() {
+        let sizes = ["4096", "64k", "512MB", "1.5 GiB"].map(|text| parse_size(text).unwrap());
+        assert_eq!(sizes, [4096, 64 << 10, 512 << 20, 3 << 29]);
+        assert!(["", "0", "-1G", "G", "4X", "nan"].iter().all(|text| parse_size(text).is_err()));
+    }
+}

@@ -1,0 +1,169 @@
+//! `celer bench`: prefill and decode speed, through the same engine as every other command.
+
+mod csv;
+mod report;
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use celer::{Engine, Loader, SamplingOptions, Settings};
+use celer_engine::{Request, Update};
+use clap::builder::RangedU64ValueParser;
+
+use self::csv::Csv;
+use self::report::Report;
+use crate::args::{DraftArgs, LoadArgs, ModelArg, SamplingArgs, count};
+
+/// Enough decode steps to reach a steady state.
+const WARM_UP_TOKENS: usize = 20;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    model: ModelArg,
+    /// Tokens to prefill in each sequence
+    #[arg(long, value_name = "N", default_value = "512", value_parser = count())]
+    pp: usize,
+    /// Tokens to decode after them
+    #[arg(long, value_name = "N", default_value = "128")]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(0..=1 << 24))]
+    tg: usize,
+    /// Sequences at once
+    #[arg(long, value_name = "N", default_value = "1", value_parser = count())]
+    batch: usize,
+    /// Timed runs, after a warm-up
+    #[arg(long, value_name = "N", default_value = "3", value_parser = count())]
+    runs: usize,
+    /// Print the medians as JSON
+    #[arg(long)]
+    json: bool,
+    /// Append a row for each run to this file
+    #[arg(long, value_name = "FILE")]
+    csv: Option<PathBuf>,
+    /// Give the time and launches of each kernel, from one more run
+    #[arg(long)]
+    profile: bool,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+    #[command(flatten)]
+    draft: DraftArgs,
+    #[command(flatten)]
+    load: LoadArgs,
+}
+
+/// The times of one run.
+struct Run {
+    prefill: Duration,
+    decode: Duration,
+    decode_steps: u64,
+}
+
+pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
+    args.sampling.check()?;
+    let csv = args.csv.as_deref().map(Csv::open).transpose()?;
+    let mut options = args.load.options(settings);
+    (options.sequences, options.speculation) = (args.batch, args.draft.speculation());
+    // Prefill draws one token, and each decode step another. The last is never fed.
+    let fed = args.pp + args.tg;
+    options.context = options.context.map(|context| context + usize::from(context == fed));
+
+    let start = Instant::now();
+    let loader = Loader::open(&args.model.path, options.clone())?;
+    let context = loader.context();
+    ensure!(
+        fed < context,
+        "--pp and --tg make {fed} tokens, too many for a context of {context}; raise --ctx-size"
+    );
+    let (device, bytes_per_step) = (loader.device().clone(), loader.bytes_per_step(args.batch)?);
+    let mut engine = loader.for_length(fed + 1).engine()?;
+    let load = start.elapsed();
+    ensure!(fed < engine.context(), NO_ROOM);
+
+    let mut bench = Bench { engine: &mut engine, args: &args };
+    bench.run(args.tg.min(WARM_UP_TOKENS))?;
+    let runs = (0..args.runs).map(|_| bench.run(args.tg)).collect::<Result<_>>()?;
+    let (stats, device_bytes) = (bench.engine.stats(), bench.engine.program().device_bytes());
+    let report = Report { args: &args, options, device, runs, load, bytes_per_step, device_bytes };
+    csv.map_or(Ok(()), |csv| csv.append(&report))?;
+    if args.json {
+        outln!("{}", report.json())?
+    } else {
+        out!("{}", report.text())?
+    }
+    if stats.drafted_tokens > 0 {
+        tracing::info!("drafts: {} of {} accepted", stats.accepted_tokens, stats.drafted_tokens);
+    }
+    if args.profile {
+        let tables = bench.profile()?;
+        if args.json { notice!("{tables}") } else { out!("{tables}")? }
+    }
+    Ok(())
+}
+
+const NO_ROOM: &str =
+    "the KV cache can't hold the whole batch; lower --batch, --pp or --tg, or raise --kv-memory";
+
+struct Bench<'a> {
+    engine: &'a mut Engine,
+    args: &'a Args,
+}
+
+impl Bench<'_> {
+    fn run(&mut self, tg: usize) -> Result<Run> {
+        let prefill = self.prefill(tg)?;
+        let steps = self.engine.stats().steps;
+        let decode = self.decode(tg)?;
+        Ok(Run { prefill, decode, decode_steps: self.engine.stats().steps - steps })
+    }
+
+    fn profile(&mut self) -> Result<String> {
+        self.engine.program().start_profile();
+        self.prefill(self.args.tg)?;
+        let prefill = report::profile("prefill", self.engine.program().finish_profile()?);
+        self.engine.program().start_profile();
+        self.decode(self.args.tg)?;
+        Ok(prefill + &report::profile("decode", self.engine.program().finish_profile()?))
+    }
+
+    /// The time until every sequence has its first token.
+    fn prefill(&mut self, tg: usize) -> Result<Duration> {
+        let mut sampling = self.args.sampling.over(&SamplingOptions::default());
+        let (mut state, vocab) = (1_u64, self.engine.vocab() as u64);
+        for sequence in 0..self.args.batch as u64 {
+            let prompt = (0..self.args.pp).map(|_| {
+                state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+                ((state >> 33) % vocab) as u32
+            });
+            sampling.seed = sampling.seed.or(Some(0)).map(|seed| seed.wrapping_add(sequence));
+            self.engine
+                .add(Request { sampling: sampling.clone(), ..Request::new(prompt.collect(), 1 + tg) })?;
+        }
+        self.engine.hold_replies(true);
+        self.time(self.args.batch)
+    }
+
+    fn decode(&mut self, tg: usize) -> Result<Duration> {
+        self.engine.hold_replies(false);
+        self.time(self.args.batch * tg)
+    }
+
+    /// Steps until the engine has given this many tokens.
+    fn time(&mut self, mut tokens: usize) -> Result<Duration> {
+        let (start, mut events) = (Instant::now(), Vec::new());
+        while tokens > 0 {
+            let steps = self.engine.stats().steps;
+            self.engine.step(&mut events)?;
+            let stats = self.engine.stats();
+            ensure!(stats.preemptions == 0 && (stats.steps > steps || !events.is_empty()), NO_ROOM);
+            for event in events.drain(..) {
+                match event.update {
+                    Update::Token { .. } => tokens -= 1,
+                    Update::Finished(_) => {}
+                    Update::Failed(error) => return Err(error),
+                }
+            }
+        }
+        Ok(start.elapsed())
+    }
+}

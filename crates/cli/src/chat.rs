@@ -1,0 +1,94 @@
+//! `celer chat`: a conversation in the terminal.
+
+use std::io::IsTerminal;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use celer::{ChatRequest, Loader, Message, Model, Reply, Settings};
+use rustyline::DefaultEditor;
+use rustyline::error::ReadlineError;
+
+use crate::args::{DraftArgs, LoadArgs, ModelArg};
+use crate::generate::{ReplyArgs, report_speed};
+
+const HELP: &str = "/clear starts over, Ctrl-C stops a reply, and /exit or Ctrl-D leaves";
+/// How soon Ctrl-C is noticed while a long prompt is being read.
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+
+static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    model: ModelArg,
+    /// The system message
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    system: Option<String>,
+    #[command(flatten)]
+    reply: ReplyArgs,
+    #[command(flatten)]
+    draft: DraftArgs,
+    #[command(flatten)]
+    load: LoadArgs,
+}
+
+pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
+    args.reply.sampling.check()?;
+    let mut options = args.load.options(settings);
+    (options.prefix_cache, options.speculation) = (true, args.draft.speculation());
+    let loader = Loader::open(&args.model.path, options)?;
+    let prompter = args.reply.prompter(&loader)?;
+    ensure!(prompter.template.is_some(), "the model has no chat template; use `celer generate --raw`");
+    let model = Model::start(prompter, loader.engine()?)?;
+
+    let mut editor = DefaultEditor::new()?;
+    ctrlc::set_handler(|| INTERRUPTED.store(true, Ordering::Relaxed)).context("cannot catch Ctrl-C")?;
+    let interactive = std::io::stdin().is_terminal();
+    if interactive {
+        notice!("{HELP}");
+    }
+    let opening = ChatRequest::new(args.system.iter().map(|text| Message::new("system", text)).collect());
+    let mut conversation = opening.clone();
+    loop {
+        let line = match editor.readline(if interactive { "> " } else { "" }) {
+            Err(ReadlineError::Interrupted) => continue,
+            Err(ReadlineError::Eof) => return Ok(()),
+            line => line.context("cannot read the next message")?,
+        };
+        editor.add_history_entry(&line)?;
+        match line.trim_start_matches('\u{feff}').trim() {
+            "" => {}
+            "/exit" | "/quit" => return Ok(()),
+            "/help" => notice!("{HELP}"),
+            "/clear" => conversation = opening.clone(),
+            text => {
+                conversation.messages.push(Message::new("user", text));
+                let request = model.prompter().chat(&conversation);
+                match request.and_then(|request| model.generate(args.reply.bound(request))) {
+                    Ok(reply) => conversation.messages.push(Message::new("assistant", stream(reply)?)),
+                    // The conversation so far is worth more than this one message.
+                    Err(error) if interactive => {
+                        conversation.messages.pop();
+                        notice!("error: {error:#}\n{HELP}");
+                    }
+                    Err(error) => return Err(error),
+                }
+            }
+        }
+    }
+}
+
+/// Prints a reply until it ends or is interrupted, and gives its text.
+fn stream(mut reply: Reply) -> Result<String> {
+    INTERRUPTED.store(false, Ordering::Relaxed);
+    let mut text = String::new();
+    while !INTERRUPTED.load(Ordering::Relaxed) {
+        let Some(piece) = reply.next_within(POLL_INTERVAL).transpose()? else { break };
+        out!("{}", piece.text)?;
+        text += &piece.text;
+    }
+    outln!("")?;
+    report_speed(&reply);
+    Ok(text)
+}

@@ -1,0 +1,185 @@
+//! Holds whole models to reference logits: a folder of small checkpoints, each with `expected.safetensors`.
+
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc;
+use std::thread;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use celer::{Device, Engine, LoadOptions, Loader, Precision};
+use celer_core::Backend;
+use celer_engine::{Request, Update};
+
+use crate::files::Logits;
+
+const EXPECTED: &str = "expected.safetensors";
+/// Up to this many rows in a step, every backend must give the same bytes.
+const EXACT_ROWS: usize = 8;
+const GREEDY_TOKENS: usize = 8;
+
+pub(super) struct Case {
+    pub(super) name: String,
+    folder: PathBuf,
+    /// The folder, or another spelling of its config.
+    model: PathBuf,
+}
+
+/// The cases in a folder, or in its `tiny` folder, or the folder itself if it is one.
+pub(super) fn find(root: &Path) -> Result<Vec<Case>> {
+    let parent = Some(root.join("tiny")).filter(|tiny| tiny.is_dir()).unwrap_or(root.into());
+    let entries = parent.read_dir().with_context(|| format!("cannot read {}", parent.display()))?;
+    let mut folders: Vec<_> = entries.flatten().map(|entry| entry.path()).chain([parent]).collect();
+    folders.retain(|folder| folder.join(EXPECTED).is_file());
+    folders.sort();
+    ensure!(
+        !folders.is_empty(),
+        "no folder in {} has an {EXPECTED}; name the oracle's folder",
+        root.display()
+    );
+
+    let mut cases = Vec::new();
+    for folder in folders {
+        let name = format!("oracle/{}", folder.file_name().unwrap_or_default().display());
+        let older = Some(folder.join("config.v4.json")).filter(|config| config.is_file());
+        cases.push(Case { name: name.clone(), folder: folder.clone(), model: folder.clone() });
+        cases.extend(older.map(|model| Case { name: format!("{name}/config.v4.json"), folder, model }));
+    }
+    Ok(cases)
+}
+
+/// Runs every case, whatever becomes of the others.
+pub(super) fn run(
+    cases: &[Case],
+    backend: &'static Backend,
+    options: &LoadOptions,
+    jobs: usize,
+    quick: bool,
+    mut report: impl FnMut(&str, Result<Error>),
+) {
+    let (next, (sender, outcomes)) = (AtomicUsize::new(0), mpsc::channel());
+    thread::scope(|scope| {
+        for sender in vec![sender; jobs.min(cases.len())] {
+            let next = &next;
+            scope.spawn(move || {
+                // Each job has a device of its own, and so its own threads or stream.
+                let device = Device::open(backend, options);
+                while let Some(case) = cases.get(next.fetch_add(1, Ordering::Relaxed)) {
+                    let device = device.as_ref().map_err(|error| anyhow!("{error:#}"));
+                    let outcome = device.and_then(|device| check(case, device, options.clone(), quick));
+                    _ = sender.send((case, outcome));
+                }
+            });
+        }
+        outcomes.into_iter().for_each(|(case, outcome)| report(&case.name, outcome));
+    });
+}
+
+fn check(case: &Case, device: &Device, mut options: LoadOptions, quick: bool) -> Result<Error> {
+    let Logits { tokens, rows: expected } = Logits::read(&case.folder.join(EXPECTED))?;
+    let length = tokens.len();
+    options.adapter = Some(case.folder.join("adapter")).filter(|adapter| adapter.is_dir());
+    (options.sequences, options.score_width) = (3, length.max(3 * EXACT_ROWS));
+    let precision = options.precision;
+    let mut engine = Loader::open_on(device, &case.model, options)?.for_length(length).engine()?;
+    ensure!(
+        engine.vocab() == expected[0].len(),
+        "the model has {} logits, not {}",
+        engine.vocab(),
+        expected[0].len()
+    );
+
+    let mut worst = Error::default();
+    let mut accept = |logits: &[Vec<f32>], how: &str| {
+        let error = Error::between(logits, &expected);
+        ensure!(error.is_within(precision), "{how}, the error is {error}");
+        worst = Error { median: worst.median.max(error.median), max: worst.max.max(error.max) };
+        Ok(())
+    };
+    let single = score(&mut engine, &[&tokens], 1)?;
+    accept(&single, "at width 1")?;
+    accept(&score(&mut engine, &[&tokens], length)?, &format!("at width {length}"))?;
+    for width in (2..=EXACT_ROWS).filter(|&width| !quick || width == 5) {
+        let logits = score(&mut engine, &[&tokens], width)?;
+        accept(&logits, &format!("at width {width}"))?;
+        same_bytes(&logits, &single).with_context(|| format!("at widths 1 and {width}"))?;
+    }
+
+    let reversed: Vec<_> = tokens.iter().rev().copied().collect();
+    let batch = [&reversed[..length.div_ceil(2)], &tokens, &reversed];
+    accept(&score(&mut engine, &batch, 7)?, "in a batch")?;
+    if !quick {
+        same_bytes(&score(&mut engine, &batch, 2)?, &single).context("alone and in a batch of 6 rows")?;
+    }
+    check_greedy(&mut engine, tokens[0]).context("in greedy decoding")?;
+    Ok(worst)
+}
+
+/// The logits of the middle sequence.
+fn score(engine: &mut Engine, sequences: &[&[u32]], width: usize) -> Result<Vec<Vec<f32>>> {
+    let mut rows = Vec::new();
+    let scored = engine.score(sequences, width, |sequence, _, logits| {
+        rows.extend((sequence == sequences.len() / 2).then_some(logits));
+        Ok(())
+    });
+    scored.with_context(|| format!("at width {width} with {} sequences", sequences.len()))?;
+    Ok(rows)
+}
+
+/// The pipelined path, where the device chooses, must take the greatest of the logits that it would give.
+fn check_greedy(engine: &mut Engine, first: u32) -> Result<()> {
+    let (mut tokens, mut events) = (vec![first], Vec::new());
+    engine.add(Request::new(tokens.clone(), GREEDY_TOKENS))?;
+    while !engine.is_idle() {
+        engine.step(&mut events)?;
+    }
+    for event in events {
+        match event.update {
+            Update::Token { token, .. } => tokens.push(token),
+            Update::Finished(_) => {}
+            Update::Failed(error) => return Err(error),
+        }
+    }
+    for (position, (logits, &token)) in score(engine, &[&tokens], 1)?.iter().zip(&tokens[1..]).enumerate() {
+        let greatest = logits.iter().all(|&logit| logit <= logits[token as usize]);
+        ensure!(greatest, "token {token} is not the likeliest after position {position}");
+    }
+    Ok(())
+}
+
+fn same_bytes(a: &[Vec<f32>], b: &[Vec<f32>]) -> Result<()> {
+    let differs = |(a, b): (&Vec<f32>, &Vec<f32>)| a.iter().zip(b).any(|(a, b)| a.to_bits() != b.to_bits());
+    let first = a.iter().zip(b).position(differs);
+    first.map_or(Ok(()), |position| Err(anyhow!("the bytes differ from position {position}")))
+}
+
+/// The relative distance between two rows of logits, over all positions.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Error {
+    median: f64,
+    max: f64,
+}
+
+impl Error {
+    fn between(ours: &[Vec<f32>], expected: &[Vec<f32>]) -> Self {
+        let distance = |(ours, expected): (&Vec<f32>, &Vec<f32>)| {
+            let squares: f64 = ours.iter().zip(expected).map(|(a, b)| f64::from(a - b).powi(2)).sum();
+            (squares / expected.iter().map(|&b| f64::from(b).powi(2)).sum::<f64>()).sqrt().abs()
+        };
+        let mut all: Vec<_> = ours.iter().zip(expected).map(distance).collect();
+        all.sort_by(f64::total_cmp);
+        Self { median: all[all.len() / 2].midpoint(all[(all.len() - 1) / 2]), max: all[all.len() - 1] }
+    }
+
+    fn is_within(self, precision: Precision) -> bool {
+        match precision {
+            Precision::F32 => self.max <= 1e-4,
+            Precision::Fast => self.median <= 0.04 && self.max <= 0.08,
+        }
+    }
+}
+
+impl std::fmt::Display for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "median {:.1e}, max {:.1e}", self.median, self.max)
+    }
+}

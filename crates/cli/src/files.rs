@@ -1,0 +1,63 @@
+//! Reading the files that commands are given.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use celer::Bytes;
+use safetensors::{Dtype, SafeTensors};
+
+/// Far more than any context holds.
+const MAX_TEXT_BYTES: u64 = 64 << 20;
+
+/// A text file, with no byte-order mark and with `\n` for each line end.
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes));
+    read.with_context(|| format!("cannot read {}", path.display()))?;
+    ensure!(
+        bytes.len() as u64 <= MAX_TEXT_BYTES,
+        "{} is over the limit of {}",
+        path.display(),
+        Bytes(MAX_TEXT_BYTES)
+    );
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
+    };
+    let text = match bytes[..] {
+        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
+        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
+        _ => String::from_utf8(bytes).ok(),
+    };
+    let text = text.ok_or_else(|| anyhow!("{} is not text; save it as UTF-8", path.display()))?;
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+}
+
+/// Tokens, and the logits that follow each: what `logit-trace --dump` writes and the reference cases hold.
+pub(crate) struct Logits {
+    pub(crate) tokens: Vec<u32>,
+    pub(crate) rows: Vec<Vec<f32>>,
+}
+
+impl Logits {
+    pub(crate) fn read(path: &Path) -> Result<Self> {
+        let read = || {
+            let bytes = fs::read(path)?;
+            let file = SafeTensors::deserialize(&bytes)?;
+            let (tokens, logits) = (file.tensor("tokens")?, file.tensor("logits")?);
+            let fits =
+                matches!((tokens.shape(), logits.shape()), ([count], [rows @ (1..), (1..)]) if count == rows);
+            ensure!(
+                fits && (tokens.dtype(), logits.dtype()) == (Dtype::I32, Dtype::F32),
+                "`tokens` must be int32 [positions], and `logits` float32 [positions, vocab]"
+            );
+            let rows = logits.data().as_chunks().0.chunks(logits.shape()[1]);
+            Ok(Self {
+                tokens: tokens.data().as_chunks().0.iter().copied().map(u32::from_le_bytes).collect(),
+                rows: rows.map(|row| row.iter().copied().map(f32::from_le_bytes).collect()).collect(),
+            })
+        };
+        read().with_context(|| format!("cannot read logits from {}", path.display()))
+    }
+}

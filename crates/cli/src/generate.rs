@@ -1,0 +1,129 @@
+//! `celer generate`: one reply.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use celer::{ChatRequest, Finish, Loader, Model, Prompter, Reply, Request, Settings};
+use celer_chat::Date;
+use serde_json::json;
+
+use crate::args::{DraftArgs, LoadArgs, ModelArg, SamplingArgs};
+
+#[derive(clap::Args)]
+#[command(group(clap::ArgGroup::new("input").required(true)))]
+pub(crate) struct Args {
+    #[command(flatten)]
+    model: ModelArg,
+    /// The user's message
+    #[arg(short, long, value_name = "TEXT", group = "input", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// A JSON file: {"messages", "tools", "chat_template_kwargs"}
+    #[arg(long, value_name = "FILE", group = "input")]
+    request: Option<PathBuf>,
+    /// Continue the prompt as it is, with no chat template
+    #[arg(long, conflicts_with = "request")]
+    raw: bool,
+    /// Go on past an end token, without banning it
+    #[arg(long)]
+    ignore_eos: bool,
+    /// Print only {"prompt_ids", "ids", "text", "finish_reason", "prefill_tok_s", "decode_tok_s"}
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    reply: ReplyArgs,
+    #[command(flatten)]
+    draft: DraftArgs,
+    #[command(flatten)]
+    load: LoadArgs,
+}
+
+/// What `generate` and `chat` both take.
+#[derive(clap::Args)]
+pub(crate) struct ReplyArgs {
+    /// The most tokens in a reply [default: until the context is full]
+    #[arg(short = 'n', long, value_name = "N")]
+    max_tokens: Option<usize>,
+    /// End a reply just before this text. May be repeated
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    stop: Vec<String>,
+    /// The date that the chat template sees [default: today]
+    #[arg(long, value_name = "YYYY-MM-DD")]
+    date: Option<Date>,
+    #[command(flatten)]
+    pub(crate) sampling: SamplingArgs,
+}
+
+impl ReplyArgs {
+    /// The model's prompter, with the flags in place of its defaults.
+    pub(crate) fn prompter(&self, loader: &Loader) -> Result<Prompter> {
+        let mut prompter = loader.prompter()?;
+        prompter.template = prompter.template.map(|template| template.with_date(self.date));
+        prompter.sampling = self.sampling.over(&prompter.sampling);
+        Ok(prompter)
+    }
+
+    pub(crate) fn bound(&self, mut request: Request) -> Request {
+        request.max_tokens = self.max_tokens.unwrap_or(usize::MAX);
+        request.stop = self.stop.clone();
+        request
+    }
+}
+
+pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
+    args.reply.sampling.check()?;
+    let text = args.prompt.unwrap_or_default();
+    let conversation = args.request.map_or_else(|| Ok(ChatRequest::user(&text)), ChatRequest::load)?;
+    let mut options = args.load.options(settings);
+    options.speculation = args.draft.speculation();
+    let loader = Loader::open(&args.model.path, options)?;
+
+    let prompter = args.reply.prompter(&loader)?;
+    let mut request =
+        args.reply.bound(if args.raw { prompter.text(&text)? } else { prompter.chat(&conversation)? });
+    request.ignore_eos = args.ignore_eos;
+    request.check(loader.context(), loader.vocab())?;
+    let prompt_ids = request.prompt.clone();
+    let engine = loader.for_length(prompt_ids.len().saturating_add(request.max_tokens.max(1))).engine()?;
+    let mut reply = Model::start(prompter, engine)?.generate(request)?;
+
+    let (mut ids, mut text, mut finish) = (Vec::new(), String::new(), None);
+    for piece in &mut reply {
+        let piece = piece?;
+        if !args.json {
+            out!("{}", piece.text)?;
+        }
+        ids.extend(piece.token);
+        text += &piece.text;
+        finish = piece.finish;
+    }
+    if !args.json {
+        outln!("")?;
+        report_speed(&reply);
+        return Ok(());
+    }
+    let result = json!({
+        "prompt_ids": prompt_ids,
+        "ids": ids,
+        "text": text,
+        "finish_reason": if finish == Some(Finish::Length) { "length" } else { "stop" },
+        "prefill_tok_s": reply.speed().prefill,
+        "decode_tok_s": reply.speed().decode,
+    });
+    outln!("{result}")
+}
+
+pub(crate) fn report_speed(reply: &Reply) {
+    let (usage, speed) = (reply.usage(), reply.speed());
+    let mut line = format!("prompt: {} tokens", usage.prompt_tokens);
+    if usage.cached_tokens > 0 {
+        line += &format!(" ({} cached)", usage.cached_tokens);
+    }
+    line += &format!(
+        ", {:.1} tok/s; reply: {} tokens, {:.1} tok/s",
+        speed.prefill, usage.generated_tokens, speed.decode
+    );
+    if usage.drafted_tokens > 0 {
+        line += &format!("; drafts: {} of {} accepted", usage.accepted_tokens, usage.drafted_tokens);
+    }
+    notice!("{line}");
+}

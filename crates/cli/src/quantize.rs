@@ -1,0 +1,43 @@
+//! `celer quantize`: a smaller copy of a model.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use celer::{Quantization, Settings};
+use celer_checkpoint::{Checkpoint, Mode};
+use celer_hub::{Files, Hub};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use crate::args::ModelArg;
+use crate::output::bad_usage;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    model: ModelArg,
+    /// The folder to create
+    #[arg(short, long, value_name = "DIR")]
+    output: PathBuf,
+    /// Bits a weight: 2, 3, 4, 5, 6 or 8 [default: 4, or the mode's own]
+    #[arg(long)]
+    bits: Option<u8>,
+    /// Weights that share a scale: 32, 64 or 128 [default: 64, or the mode's own]
+    #[arg(long, value_name = "N")]
+    group_size: Option<usize>,
+    /// affine, mxfp4, mxfp8 or nvfp4
+    #[arg(long, default_value_t)]
+    mode: Mode,
+}
+
+pub(crate) fn run(args: Args, settings: &Settings) -> Result<()> {
+    let quantization = Quantization::new(args.mode, args.bits, args.group_size).map_err(bad_usage)?;
+    let checkpoint = Checkpoint::open(&Hub::new(&settings.hub).resolve(&args.model.path, Files::Model)?)?;
+    let style = ProgressStyle::with_template("quantizing {wide_bar} {bytes} of {total_bytes}, {eta} left")?;
+    let bar = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
+    checkpoint.write_quantized(&args.output, quantization, move |done, total| {
+        bar.set_length(total);
+        bar.set_position(done);
+    })?;
+    tracing::info!("wrote {}", args.output.display());
+    Ok(())
+}

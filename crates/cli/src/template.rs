@@ -1,0 +1,31 @@
+//! `celer template`: the prompt exactly as the chat template renders it.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use celer::{ChatRequest, ChatTemplate, Settings};
+use celer_chat::Date;
+use celer_hub::{Files, Hub};
+
+use crate::args::ModelArg;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    model: ModelArg,
+    /// A JSON file: {"messages", "tools", "chat_template_kwargs"}
+    #[arg(long, value_name = "FILE")]
+    request: PathBuf,
+    /// The date that the template sees [default: today]
+    #[arg(long, value_name = "YYYY-MM-DD")]
+    date: Option<Date>,
+}
+
+pub(crate) fn run(args: Args, settings: &Settings) -> Result<()> {
+    let conversation = ChatRequest::load(&args.request)?;
+    let folder = Hub::new(&settings.hub).resolve(&args.model.path, Files::Template)?;
+    let template = ChatTemplate::load(&folder)?.with_context(|| {
+        format!("{} has no chat template; use an instruction-tuned model", args.model.path.display())
+    })?;
+    out!("{}", template.with_date(args.date).render(&conversation)?)
+}
