@@ -91,7 +91,7 @@ impl LoadArgs {
 #[derive(Args)]
 pub(crate) struct ModelArg {
     /// A folder, or a Hugging Face owner/name[@revision]
-    #[arg(short, long = "model", id = "model", value_name = "MODEL")]
+    #[arg(short = 'm', long = "model", id = "model", value_name = "MODEL")]
     pub(crate) path: PathBuf,
 }
 
