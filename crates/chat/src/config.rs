@@ -53,12 +53,16 @@ impl TokenizerConfig {
         own.chain(extra).filter_map(|(name, token)| Some((name.as_str(), spelling(token)?)))
     }
 
-    /// The spelling of every special token, named or listed.
+    /// The lists of special tokens that have no name.
+    pub(crate) fn token_lists(&self) -> impl Iterator<Item = &Vec<Value>> {
+        ["additional_special_tokens", "extra_special_tokens"]
+            .into_iter()
+            .filter_map(|key| self.get(key)?.as_array())
+    }
+
+    /// The spelling of every special token.
     pub(crate) fn special_tokens(&self) -> impl Iterator<Item = &str> {
-        let lists =
-            ["additional_special_tokens", "extra_special_tokens"].map(|key| self.get(key)?.as_array());
-        let listed = lists.into_iter().flatten().flatten().filter_map(spelling);
-        self.named_tokens().map(|(_, token)| token).chain(listed)
+        self.named_tokens().map(|(_, token)| token).chain(self.token_lists().flatten().filter_map(spelling))
     }
 }
 

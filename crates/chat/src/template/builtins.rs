@@ -1,16 +1,16 @@
-//! The functions that transformers gives templates, and Jinja2's filters and tests where minijinja differs.
+//! The functions that transformers gives templates, and Jinja2's tests where minijinja differs.
 
 use std::fmt;
 
 use jiff::civil::DateTime;
 use jiff::fmt::strtime::{BrokenDownTime, Config, PosixCustom};
-use minijinja::value::{Kwargs, Rest, ValueKind, ValueOrKwargs};
+use minijinja::value::{Kwargs, Rest, ValueKind};
 use minijinja::{Environment, Error, State, Value};
 
 use super::jinja::invalid;
 use super::operators::is_namespace;
 use super::repr::to_str;
-use super::{json, methods};
+use super::{filters, methods};
 
 /// The text of a template's `raise_exception`.
 #[derive(Debug)]
@@ -38,26 +38,7 @@ pub(super) fn install(env: &mut Environment, now: Option<DateTime>) {
     env.add_function("joiner", minijinja_contrib::globals::joiner);
     env.add_function("cycler", |items: Rest<Value>| minijinja_contrib::globals::cycler(items.0));
 
-    env.add_filter("tojson", json::tojson);
-    env.add_filter("join", join);
-    env.add_filter("truncate", truncate);
-    env.add_filter("striptags", minijinja_contrib::filters::striptags);
-    env.add_filter("string", |state: &State, value: &Value| {
-        if value.is_safe() { Ok(value.clone()) } else { to_str(state, value).map(Value::from) }
-    });
-    env.add_filter("safe", |state: &State, value: &Value| to_str(state, value).map(Value::from_safe_string));
-    env.add_filter("e", escape);
-    env.add_filter("escape", escape);
-    env.add_filter("wordcount", |state: &State, value: &Value| -> Result<usize, Error> {
-        let text = to_str(state, value)?;
-        Ok(text.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|word| !word.is_empty()).count())
-    });
-    for (filter, method) in [("trim", "strip"), ("center", "center")] {
-        env.add_filter(filter, move |state: &mut State, value: &Value, args: Rest<ValueOrKwargs>| {
-            let text = Value::from(to_str(state, value)?);
-            methods::call(state, &text, method, &args.into_values())
-        });
-    }
+    filters::install(env);
 
     env.add_test("iterable", |value: &Value| {
         !value.is_none() && !is_namespace(value) && value.try_iter().is_ok()
@@ -97,48 +78,4 @@ fn strftime(now: DateTime, format: &str) -> Result<String, Error> {
     let text =
         BrokenDownTime::from(now).to_string_with_config(&config, parts.join("%%").replace("%f", "%6f"));
     text.map_err(|error| invalid(error.to_string()))
-}
-
-pub(super) fn escape_html(text: &str) -> String {
-    let entities = [('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;"), ('\'', "&#39;"), ('"', "&#34;")];
-    entities.iter().fold(text.to_owned(), |text, &(c, entity)| text.replace(c, entity))
-}
-
-fn escape(state: &State, value: &Value) -> Result<Value, Error> {
-    if value.is_safe() {
-        return Ok(value.clone());
-    }
-    Ok(Value::from_safe_string(escape_html(&to_str(state, value)?)))
-}
-
-fn join(state: &State, items: &Value, args: Rest<ValueOrKwargs>) -> Result<String, Error> {
-    let [separator, attribute] = bind(&args.into_values(), ["d", "attribute"])?;
-    let separator = to_str(state, &separator.unwrap_or_default())?;
-    let path = attribute.map(|attribute| attribute.to_string());
-    let mut joined = String::new();
-    for (index, mut item) in items.try_iter()?.enumerate() {
-        for step in path.iter().flat_map(|path| path.split('.')) {
-            item =
-                step.parse().map_or_else(|_| item.get_attr(step), |index| item.get_item_by_index(index))?;
-        }
-        let text = to_str(state, &item)?;
-        state.consume_fuel(1 + (separator.len() + text.len()) as u64 / 64)?;
-        joined.extend([if index > 0 { separator.as_str() } else { "" }, &text]);
-    }
-    Ok(joined)
-}
-
-fn truncate(text: &str, args: Rest<ValueOrKwargs>) -> Result<String, Error> {
-    let [length, cut_words, end, leeway] =
-        bind(&args.into_values(), ["length", "killwords", "end", "leeway"])?;
-    let length = length.map_or(Ok(255), usize::try_from)?;
-    let end = end.as_ref().and_then(Value::as_str).unwrap_or("...");
-    if text.chars().count() <= length.saturating_add(leeway.map_or(Ok(5), usize::try_from)?) {
-        return Ok(text.to_owned());
-    }
-    let mut kept: String = text.chars().take(length.saturating_sub(end.chars().count())).collect();
-    if let Some(space) = kept.rfind(' ').filter(|_| !cut_words.is_some_and(|flag| flag.is_true())) {
-        kept.truncate(space);
-    }
-    Ok(kept + end)
 }

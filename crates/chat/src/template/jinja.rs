@@ -36,17 +36,18 @@ fn fuel(variables: &Map<String, serde_json::Value>) -> Result<u64> {
 
 fn run(template: &str, context: Value, fuel: u64, now: Option<DateTime>) -> Result<String, Error> {
     let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?;
-    let template = source::adapt(template, &syntax);
+    let template = source::adapt(template, &syntax)?;
     let mut generator = CodeGenerator::new(NAME, &template);
     generator.compile_stmt(&machinery::parse(&template, NAME, syntax)?);
-    let (mut program, blocks) = generator.finish();
+    let (program, blocks) = generator.finish();
+    let program = operators::adapt(&program);
 
     let mut env = Environment::new();
     env.set_debug(false);
     env.set_fuel(Some(fuel));
     env.set_recursion_limit(200);
     builtins::install(&mut env, now);
-    operators::install(&mut env, &mut program);
+    operators::install(&mut env);
 
     let mut prompt = String::new();
     let mut out = machinery::make_string_output(&mut prompt);

@@ -2,11 +2,13 @@
 //!
 //! None of them changes its receiver: transformers' sandbox forbids `append`, `update` and the like.
 
-use minijinja::value::{Tuple, ValueKind};
+use minijinja::value::{Rest, Tuple, ValueKind};
 use minijinja::{Error, State, Value};
 
 use super::builtins::bind;
+use super::filters;
 use super::jinja::invalid;
+use super::repr::to_str;
 
 pub(super) fn call(state: &mut State, value: &Value, method: &str, args: &[Value]) -> Result<Value, Error> {
     use ValueKind::{Iterable, Map, Seq};
@@ -62,10 +64,29 @@ fn string_method(state: &State, text: &str, method: &str, args: &[Value]) -> Res
             search(text, method, args)?
         }
         "ljust" | "rjust" | "center" | "zfill" => pad(state, text, method, args)?.into(),
+        "join" => {
+            let [items] = bind(args, ["iterable"])?;
+            filters::join(state, &items.unwrap_or_default(), Rest(vec![Value::from(text).into()]))?.into()
+        }
+        "format" => {
+            pay_for_format(state, text, '{', args)?;
+            return Ok(None);
+        }
         "title" => title(text).into(),
         "casefold" => text.to_lowercase().replace('ß', "ss").into(),
         _ => return Ok(None),
     }))
+}
+
+/// Pays for the most that formatting could write: every field as long as the longest argument or width.
+pub(super) fn pay_for_format(state: &State, text: &str, opener: char, args: &[Value]) -> Result<(), Error> {
+    let fields = || text.split(opener).skip(1).map(|rest| rest.split([' ', '}']).next().unwrap_or(rest));
+    let numbers = fields().flat_map(|field| field.split(|c: char| !c.is_ascii_digit()));
+    let mut longest = numbers.filter_map(|digits| digits.parse().ok()).max().unwrap_or(0);
+    for arg in args {
+        longest = to_str(state, arg)?.len().max(longest);
+    }
+    state.consume_fuel(fields().count().saturating_mul(longest) as u64 / 64)
 }
 
 fn string(value: &Value) -> Result<&str, Error> {
@@ -110,7 +131,7 @@ fn split<'a>(text: &'a str, separator: Option<&str>, most: usize, back: bool) ->
     Ok(parts)
 }
 
-fn lines(mut text: &str, keep_ends: bool) -> Vec<&str> {
+pub(super) fn lines(mut text: &str, keep_ends: bool) -> Vec<&str> {
     let ends_line = |c| matches!(c, '\n'..='\r' | '\x1c'..='\x1e' | '\u{85}' | '\u{2028}' | '\u{2029}');
     let mut lines = Vec::new();
     while let Some((at, ending)) = text.match_indices(ends_line).next() {

@@ -1,6 +1,7 @@
 //! Chat templates, rendered byte for byte as transformers renders them.
 
 mod builtins;
+mod filters;
 mod jinja;
 mod json;
 mod methods;

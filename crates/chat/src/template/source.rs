@@ -1,12 +1,16 @@
 //! Rewrites the few things in a template's source that minijinja reads differently from Jinja2.
 
+use minijinja::Error;
 use minijinja::machinery::{Token, tokenize};
 use minijinja::syntax::SyntaxConfig;
 
-use super::operators::BOUNDED;
+use super::jinja::invalid;
+
+/// minijinja compiles a chain of operators or of `elif`s by recursion, so a long one would overflow the stack.
+const MAX_CHAIN: usize = 300;
 
 /// Line numbers are kept, and a syntax error is left for the parser to report.
-pub(super) fn adapt(template: &str, syntax: &SyntaxConfig) -> String {
+pub(super) fn adapt(template: &str, syntax: &SyntaxConfig) -> Result<String, Error> {
     // Jinja2 reads every line ending as "\n", in string literals too.
     let template = template.replace("\r\n", "\n").replace('\r', "\n");
     let (tokens, spans): (Vec<_>, Vec<_>) = tokenize(&template, false, syntax.clone())
@@ -14,30 +18,37 @@ pub(super) fn adapt(template: &str, syntax: &SyntaxConfig) -> String {
         .map(|(token, span)| (token, span.start_offset as usize..span.end_offset as usize))
         .unzip();
 
+    let mut tags = tokens.split(|token| matches!(token, Token::BlockStart | Token::VariableStart));
+    if tags.any(|tag| tag.iter().filter(|token| is_operator(token)).count() > MAX_CHAIN) {
+        return Err(invalid(format!("an expression has more than {MAX_CHAIN} operators")));
+    }
+    if tokens.iter().filter(|token| matches!(token, Token::Ident("elif"))).count() > MAX_CHAIN {
+        return Err(invalid(format!("it has more than {MAX_CHAIN} elif branches")));
+    }
+
     let mut adapted = String::with_capacity(template.len());
     let mut copied = 0;
-    let mut in_store = false;
     for (index, span) in spans.into_iter().enumerate() {
-        use Token::{Assign, BlockEnd, BlockStart, Dot, Ident};
-        let spelling = &template[span.clone()];
         let replacement = match tokens[..=index] {
             // transformers' own block marks the assistant's text for training. It only opens a scope.
-            [.., BlockStart, Ident("generation")] => "with".to_owned(),
-            [.., BlockStart, Ident("endgeneration")] => "endwith".to_owned(),
-            // A namespace is the only way to carry a value around a loop, and so to nest it without end.
-            [.., BlockStart, Ident("set"), Ident(_), Dot, Ident(_), Assign] => {
-                in_store = true;
-                "= (".to_owned()
-            }
-            [.., BlockEnd] if std::mem::take(&mut in_store) => format!(") | {BOUNDED} {spelling}"),
-            [.., Token::String(_)] => python_escapes(spelling),
+            [.., Token::BlockStart, Token::Ident("generation")] => "with".to_owned(),
+            [.., Token::BlockStart, Token::Ident("endgeneration")] => "endwith".to_owned(),
+            [.., Token::String(_)] => python_escapes(&template[span.clone()]),
             _ => continue,
         };
         adapted.push_str(&template[copied..span.start]);
         adapted.push_str(&replacement);
         copied = span.end;
     }
-    adapted + &template[copied..]
+    Ok(adapted + &template[copied..])
+}
+
+fn is_operator(token: &Token) -> bool {
+    use Token::*;
+    matches!(
+        token,
+        Plus | Minus | Mul | Div | FloorDiv | Pow | Mod | Tilde | Dot | Pipe | ParenOpen | BracketOpen
+    ) || matches!(token, Ident("and" | "or" | "not" | "if" | "is"))
 }
 
 /// Respells the escapes of a string literal that mean something else in Python.

@@ -1,18 +1,20 @@
 //! Text to token ids and back.
 
 mod added;
+mod proto;
+mod sentencepiece;
 mod stream;
 mod vocabulary;
 
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 
 pub use self::stream::Detokenizer;
 use self::vocabulary::{Kind, Vocabulary};
 use crate::config::TokenizerConfig;
-use crate::files::read_text;
+use crate::files::{read_bytes, read_object, read_text};
 
 /// Tokens that end a turn in some family. Published configs often leave them out of their end tokens.
 const TURN_ENDERS: [&str; 9] = [
@@ -39,20 +41,31 @@ struct Shared {
 }
 
 impl Tokenizer {
-    /// Loads the tokenizer in a model's folder.
+    /// Loads a model folder's `tokenizer.json`, or else its SentencePiece `tokenizer.model`.
     pub fn load(dir: impl AsRef<Path>) -> Result<Self> {
         let dir = dir.as_ref();
         let config = TokenizerConfig::load(dir)?;
-        let declared = added::declared(dir, &config)?;
-        let path = dir.join("tokenizer.json");
-        let json = read_text(&path)?.with_context(|| format!("{} has no tokenizer.json", dir.display()))?;
-        let encoder = json.parse::<tokenizers::Tokenizer>();
-        let build = || {
-            let mut encoder = encoder.map_err(|error| anyhow!(error))?;
-            added::complete(&mut encoder, &declared, &config).map_err(|error| anyhow!(error))?;
-            Self::new(encoder, &config)
+        let mut declared = added::declared(dir, &config)?;
+        let (json, model) = (dir.join("tokenizer.json"), dir.join("tokenizer.model"));
+        let (path, encoder) = if let Some(text) = read_text(&json)? {
+            (json, text.parse())
+        } else if let Some(bytes) = read_bytes(&model)? {
+            let family = read_object(&dir.join("config.json"))?.remove("model_type").unwrap_or_default();
+            (
+                model,
+                sentencepiece::convert(&bytes, family.as_str().unwrap_or_default(), &config, &mut declared),
+            )
+        } else {
+            bail!(
+                "{} has no tokenizer.json or tokenizer.model; copy them from the original model",
+                dir.display()
+            );
         };
-        build().with_context(|| format!("cannot load the tokenizer {}", path.display()))
+        let encoder = encoder
+            .and_then(|mut encoder| added::complete(&mut encoder, &declared, &config).map(|()| encoder));
+        let tokenizer =
+            encoder.map_err(|error| anyhow!(error)).and_then(|encoder| Self::new(encoder, &config));
+        tokenizer.with_context(|| format!("cannot load the tokenizer {}", path.display()))
     }
 
     fn new(mut encoder: tokenizers::Tokenizer, config: &TokenizerConfig) -> Result<Self> {
