@@ -17,16 +17,29 @@
 //! # Ok(())
 //! # }
 //! ```
+//!
+//! That renders a conversation exactly as it is given. A server wants [`Chat`], which takes whatever
+//! clients send and also gives a [`ReplyParser`] for reasoning and tool calls, and a [`Grammar`].
 
+mod chat;
 mod config;
+mod dialect;
 mod files;
+mod grammar;
+mod loose_json;
+mod reply;
 mod request;
 mod scan;
 mod stop;
 mod template;
 mod tokenizer;
+mod tool;
 
+pub use chat::{Chat, Prompt, ReplyRules, ToolChoice};
+pub use grammar::{Grammar, GrammarMatcher, Grammars};
+pub use reply::{ReplyEvent, ReplyParser};
 pub use request::{ChatRequest, Message};
 pub use stop::StopStrings;
 pub use template::{ChatTemplate, Date};
 pub use tokenizer::{Detokenizer, Tokenizer};
+pub use tool::ToolCall;

@@ -72,6 +72,11 @@ impl ChatRequest {
         serde_json::from_str(&text).with_context(expected)
     }
 
+    /// Whether the model is to go on with the last message, not to start a turn.
+    pub(crate) fn continues(&self) -> bool {
+        self.chat_template_kwargs.get("continue_final_message").is_some_and(|value| value == true)
+    }
+
     pub(crate) fn validate(&self) -> Result<()> {
         ensure!(!self.messages.is_empty(), "the conversation has no messages; give at least one");
         for (index, message) in self.messages.iter().enumerate() {

@@ -96,9 +96,8 @@ impl ChatTemplate {
     /// Renders the request as it is given, ending with the opening of the model's turn.
     pub fn render(&self, request: &ChatRequest) -> Result<String> {
         request.validate()?;
-        let kwargs = &request.chat_template_kwargs;
         let mut messages: Vec<_> = request.messages.iter().map(template_view).collect();
-        let continuing = kwargs.get("continue_final_message").is_some_and(|value| value == true);
+        let continuing = request.continues();
         if continuing {
             let Some(Value::String(text)) = messages.last_mut().and_then(|last| last.get_mut("content"))
             else {
@@ -111,7 +110,7 @@ impl ChatTemplate {
         variables.insert("tools".into(), request.tools.clone().into());
         variables.insert("documents".into(), Value::Null);
         variables.insert("add_generation_prompt".into(), (!continuing).into());
-        variables.extend(kwargs.clone());
+        variables.extend(request.chat_template_kwargs.clone());
         variables.insert("messages".into(), messages.into());
 
         let now = self.date.map(|date| date.0.at(0, 0, 0, 0));

@@ -1,6 +1,7 @@
 //! Text to token ids and back.
 
 mod added;
+mod marked;
 mod proto;
 mod sentencepiece;
 mod stream;
@@ -126,6 +127,11 @@ impl Tokenizer {
     /// Whether decoding leaves this token out.
     pub fn is_special(&self, id: u32) -> bool {
         self.0.vocabulary.kind(id) == Kind::Special
+    }
+
+    /// The tokens that are matched whole, by id and spelling.
+    pub(crate) fn added_tokens(&self) -> impl Iterator<Item = (u32, &str)> {
+        self.0.encoder.get_added_vocabulary().get_vocab().iter().map(|(text, &id)| (id, text.as_str()))
     }
 
     /// One more than the highest id. A model's logits may be wider.

@@ -12,6 +12,8 @@ pub struct Detokenizer {
     unfinished: Vec<u8>,
     strip_space: bool,
     keep_special: bool,
+    /// Special tokens that are spelled out even so.
+    markup: Vec<u32>,
 }
 
 impl Detokenizer {
@@ -22,6 +24,7 @@ impl Detokenizer {
             unfinished: Vec::new(),
             strip_space: tokenizer.0.vocabulary.strips_first_space,
             keep_special: false,
+            markup: Vec::new(),
         }
     }
 
@@ -37,10 +40,17 @@ impl Detokenizer {
         Self { keep_special: true, ..self }
     }
 
+    /// Spells out the special tokens that these pieces of markup are, or begin with.
+    pub(crate) fn keep_markup<'a>(self, markup: impl Iterator<Item = &'a str>) -> Self {
+        let tokens = markup.filter_map(|piece| self.tokenizer.token_id(piece.split_inclusive('>').next()?));
+        Self { markup: tokens.collect(), ..self }
+    }
+
     /// The text that this token completes, which may be none.
     pub fn push(&mut self, id: u32) -> String {
         let mut bytes = self.tokenizer.token_bytes(id);
-        if bytes.is_empty() || (self.tokenizer.is_special(id) && !self.keep_special) {
+        let hidden = self.tokenizer.is_special(id) && !self.keep_special && !self.markup.contains(&id);
+        if bytes.is_empty() || hidden {
             return String::new();
         }
         if std::mem::take(&mut self.strip_space) {

@@ -5,10 +5,10 @@
 
 use std::path::PathBuf;
 
-use celer_chat::{ChatRequest, ChatTemplate};
+use celer_chat::{Chat, ChatRequest, ChatTemplate, ReplyRules};
 use serde_json::{Value, json};
 
-use crate::fixtures::{path, read_json};
+use crate::fixtures::{byte_level, path, read_json};
 
 fn templates() -> Vec<(String, ChatTemplate, Vec<Value>)> {
     let root = path("../shared/templates");
@@ -57,4 +57,53 @@ fn published_templates_render_as_in_transformers() {
         }
     }
     assert!(wrong.is_empty(), "{} cases differ:\n{}", wrong.len(), wrong.join("\n"));
+}
+
+#[test]
+#[ignore = "needs ../shared/templates"]
+fn published_templates_show_all_of_an_agents_conversation() {
+    let call = |id, city| json!({"id": id, "function": {"name": "weather", "arguments": json!({"city": city}).to_string()}});
+    let parameters =
+        json!({"type": "object", "properties": {"city": {"type": "string", "description": "A city."}}});
+    let conversation = json!({"tools": [{"name": "weather", "description": "DESCRIPTION", "parameters": parameters}], "messages": [
+        {"role": "system", "content": "SYSTEM_1"},
+        {"role": "developer", "content": "SYSTEM_2"},
+        {"role": "user", "content": "USER_1"},
+        {"role": "user", "content": [{"type": "text", "text": "USER_2"}]},
+        {"role": "assistant", "content": null, "tool_calls": [call("call_a", "CITY_1"), call("call_b", "CITY_2")]},
+        {"role": "tool", "tool_call_id": "call_a", "content": "RESULT_1"},
+        {"role": "tool", "tool_call_id": "call_b", "content": "RESULT_2"},
+        {"role": "assistant", "content": "ANSWER"},
+        {"role": "system", "content": "SYSTEM_3"},
+        {"role": "user", "content": "USER_3"},
+    ]});
+    let words =
+        "DESCRIPTION SYSTEM_1 SYSTEM_2 SYSTEM_3 USER_1 USER_2 USER_3 CITY_1 CITY_2 RESULT_1 RESULT_2 ANSWER";
+    let own_dialects = [
+        ("deepseek-r1", "deepseek-v3"),
+        ("gpt-oss", "harmony"),
+        ("llama-3.1", "llama3"),
+        ("llama-3.2", "llama3"),
+        ("mistral-nemo", "mistral-list"),
+        ("qwen3", "hermes"),
+        ("qwen3.5", "qwen-xml"),
+    ];
+    let (tokenizer, mut wrong) = (byte_level(&[], &[]), Vec::new());
+    for (name, template, _) in templates() {
+        let chat = Chat::new(tokenizer.clone(), template).unwrap();
+        println!("{name}: {}", chat.dialect());
+        assert!(own_dialects.iter().all(|&(family, dialect)| family != name || dialect == chat.dialect()));
+        match chat.prepare(serde_json::from_value(conversation.clone()).unwrap(), &ReplyRules::default()) {
+            Ok(prompt) => {
+                wrong.extend(
+                    words
+                        .split(' ')
+                        .filter(|word| !prompt.text.contains(word))
+                        .map(|word| format!("{name} drops {word}")),
+                );
+            }
+            Err(error) => wrong.push(format!("{name}: {error}")),
+        }
+    }
+    assert!(wrong.is_empty(), "{wrong:#?}");
 }

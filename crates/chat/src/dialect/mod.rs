@@ -1,0 +1,85 @@
+//! The ways in which model families write tool calls. Each file describes one: how to know it from a
+//! template, how to read it, and the grammar that forces it.
+
+mod deepseek;
+mod glm;
+mod granite;
+pub(crate) mod harmony;
+mod hermes;
+pub(crate) mod json;
+mod llama3;
+mod mistral;
+mod qwen_xml;
+
+use crate::grammar::Lark;
+use crate::tool::{Tool, ToolCall};
+
+/// The most particular signs come first.
+static ALL: [&Dialect; 10] = [
+    &harmony::HARMONY,
+    &qwen_xml::QWEN_XML,
+    &glm::GLM,
+    &deepseek::FENCED,
+    &deepseek::PLAIN,
+    &mistral::NAMED,
+    &mistral::LIST,
+    &hermes::HERMES,
+    &granite::GRANITE,
+    &llama3::LLAMA3,
+];
+
+/// The one that is taught, in the system turn, to a model whose own is unknown.
+pub(crate) static FALLBACK: &Dialect = &hermes::HERMES;
+
+/// The calls at the start of a block, and the text after them.
+pub(crate) type Parsed<'a> = Option<(Vec<ToolCall>, &'a str)>;
+
+pub(crate) struct Dialect {
+    pub(crate) name: &'static str,
+    /// A template speaks the dialect if all of these are in its source or in what it renders.
+    signs: &'static [&'static str],
+    /// The reply is a series of messages with headers, not text with blocks of calls in it.
+    pub(crate) channels: bool,
+    /// Each starts a block. The first also ends a block that was left open.
+    pub(crate) openers: &'static [&'static str],
+    pub(crate) closers: &'static [&'static str],
+    /// Markup around the blocks, which is dropped.
+    pub(crate) wrappers: &'static [&'static str],
+    /// Whether a block so far stops inside a value, where a closer is only text.
+    pub(crate) in_value: fn(&str) -> bool,
+    /// Reads a block, given its opener.
+    pub(crate) parse: for<'a> fn(&str, &'a str, &[Tool]) -> Parsed<'a>,
+    /// Writes calls as the model would, for templates that cannot replay them.
+    pub(crate) write: Option<fn(&[ToolCall]) -> String>,
+    /// What a forced call begins with; empty if nothing marks a call off from text.
+    pub(crate) lead: &'static str,
+    /// The grammar for what follows `lead`: one call or, if the flag is set, several.
+    pub(crate) grammar: fn(&mut Lark, &[Tool], bool) -> String,
+}
+
+/// What most dialects have in common.
+const JSON: Dialect = Dialect {
+    name: "",
+    signs: &[],
+    channels: false,
+    openers: &[],
+    closers: &[],
+    wrappers: &[],
+    in_value: crate::loose_json::ends_in_string,
+    parse: |_, block, _| json::calls(block),
+    write: None,
+    lead: "",
+    grammar: |lark, tools, _| json::grammar(lark, tools, "arguments"),
+};
+
+impl Dialect {
+    pub(crate) fn candidates(evidence: &str) -> impl Iterator<Item = &'static Self> {
+        ALL.into_iter().filter(|dialect| dialect.signs.iter().all(|sign| evidence.contains(sign)))
+    }
+
+    /// Every fixed piece of text that the dialect's reader looks for.
+    pub(crate) fn markup(&self) -> impl Iterator<Item = &'static str> {
+        let own = [self.signs, self.openers, self.closers, self.wrappers].into_iter().flatten().copied();
+        own.chain(harmony::MARKUP.into_iter().filter(|_| self.channels)).chain([mistral::CALL_ID])
+    }
+}

@@ -1,0 +1,38 @@
+//! Encodes text in which a mark breaks up the spellings that must not become their added tokens.
+
+use anyhow::{Result, anyhow};
+use tokenizers::{Model, OffsetType, PreTokenizer, Token};
+
+use super::Tokenizer;
+
+impl Tokenizer {
+    /// The library's own steps, with the marks taken out once added tokens have been matched. Only that
+    /// match can give one of the sorted `controls`.
+    pub(crate) fn encode_marked(&self, text: &str, mark: char, controls: &[u32]) -> Result<Vec<u32>> {
+        let encoder = &self.0.encoder;
+        let run = || {
+            let mut pieces =
+                encoder.get_added_vocabulary().extract_and_normalize(encoder.get_normalizer(), text);
+            pieces.normalize(|piece| piece.replace(mark, ""))?;
+            encoder.get_pre_tokenizer().map_or(Ok(()), |splitter| splitter.pre_tokenize(&mut pieces))?;
+            pieces.tokenize(|piece| plain_tokens(encoder.get_model(), piece.get(), controls))?;
+            pieces.into_encoding(None, 0, OffsetType::None)
+        };
+        Ok(run().map_err(|error| anyhow!("cannot tokenize the text: {error}"))?.get_ids().to_vec())
+    }
+}
+
+/// A SentencePiece vocabulary has control tokens among its pieces, and can arrive at one by itself.
+fn plain_tokens(model: &impl Model, text: &str, controls: &[u32]) -> tokenizers::Result<Vec<Token>> {
+    let mut tokens = Vec::new();
+    for token in model.tokenize(text)? {
+        if controls.binary_search(&token.id).is_err() || !text.contains(&token.value) {
+            tokens.push(token);
+            continue;
+        }
+        for letter in token.value.chars() {
+            tokens.extend(model.tokenize(&letter.to_string())?);
+        }
+    }
+    Ok(tokens)
+}

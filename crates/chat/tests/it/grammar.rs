@@ -1,0 +1,177 @@
+//! Grammars, tried on a model that picks among the allowed tokens at random.
+
+use celer_chat::{GrammarMatcher, Grammars, Prompt, ReplyRules, Tokenizer, ToolChoice};
+use serde_json::{Value, json};
+
+use crate::families::{FAMILIES, Reply, family, read, tokenizers, tool_request};
+use crate::fixtures::{assert_fails, metaspace};
+
+/// Wider than the tokenizers, as a model's logits often are.
+const WIDTH: usize = 350;
+const END: u32 = 2;
+
+fn allowed(matcher: &mut GrammarMatcher) -> Vec<u32> {
+    let mask = matcher.mask().unwrap();
+    assert_eq!(mask.len(), WIDTH.div_ceil(32));
+    (0..32 * mask.len() as u32).filter(|token| mask[*token as usize / 32] >> (token % 32) & 1 == 1).collect()
+}
+
+/// Writes a whole reply, closing the reasoning as soon as that is allowed.
+fn babble(grammars: &Grammars, tokenizer: &Tokenizer, mut prompt: Prompt, mut seed: u64) -> Reply {
+    let mut matcher = grammars.start(&prompt.grammar.unwrap()).unwrap();
+    let closers = ["</think>", "<|end|>", "</arg_value>"].map(|closer| tokenizer.token_id(closer));
+    let mut pieces = Vec::new();
+    for _ in 0..20_000 {
+        let options = allowed(&mut matcher);
+        assert!(options.iter().all(|&token| (token as usize) < tokenizer.vocab_size()));
+        seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        let closer = closers.into_iter().flatten().find(|closer| options.contains(closer) && seed >> 61 == 0);
+        let token = closer.unwrap_or(options[(seed >> 33) as usize % options.len()]);
+        if token == END {
+            return read(prompt.parser, pieces);
+        }
+        matcher.accept(token).unwrap();
+        pieces.push(prompt.detokenizer.push(token));
+    }
+    panic!("the reply does not end: {}", pieces.concat());
+}
+
+/// Whether the grammar allows exactly this reply.
+fn allows(grammars: &Grammars, tokenizer: &Tokenizer, prompt: &Prompt, text: &str) -> bool {
+    let mut matcher = grammars.start(prompt.grammar.as_ref().unwrap()).unwrap();
+    let tokens = tokenizer.encode(text).unwrap();
+    tokens.into_iter().all(|token| allowed(&mut matcher).contains(&token) && matcher.accept(token).is_ok())
+        && allowed(&mut matcher).contains(&END)
+}
+
+#[track_caller]
+fn assert_valid(call: &str) {
+    let Some(arguments) = call.strip_prefix("book ") else { return assert_eq!(call, "book_now {}") };
+    let arguments: Value = serde_json::from_str(arguments).unwrap();
+    assert!(arguments["day"].as_str().is_some_and(|day| day.chars().count() <= 40), "{call}");
+    assert!(arguments["seats"].as_u64().is_some_and(|seats| (1..=9).contains(&seats)), "{call}");
+    for (key, value) in arguments.as_object().unwrap() {
+        let valid = match key.as_str() {
+            "class" => value == "1" || value == "2",
+            "return" => value.is_boolean() || value.is_null(),
+            "via" => value.as_array().is_some_and(|stops| stops.iter().all(|stop| stop == "Bern")),
+            key => key == "day" || key == "seats",
+        };
+        assert!(valid, "{call}");
+    }
+}
+
+#[test]
+fn forced_calls_are_valid_and_read_back_in_every_dialect() {
+    for tokenizer in &tokenizers()[..2] {
+        let grammars = Grammars::new(tokenizer, WIDTH, &[END]).unwrap();
+        for (seed, (name, _)) in (0..).step_by(10).zip(FAMILIES) {
+            let chat = family(name, tokenizer);
+            let choices = [
+                (ToolChoice::Required, false),
+                (ToolChoice::Required, true),
+                (ToolChoice::Named("book".into()), false),
+            ];
+            for (seed, (tool_choice, single_call)) in (seed..).zip(choices) {
+                let named = tool_choice != ToolChoice::Required;
+                let rules = ReplyRules { tool_choice, single_call, json_schema: None };
+                let prompt = chat.prepare(tool_request(single_call && name != "harmony"), &rules).unwrap();
+                let reply = babble(&grammars, tokenizer, prompt, seed);
+                assert!(reply.content.is_empty() && !reply.calls.is_empty(), "{name}: {reply:?}");
+                reply.calls.iter().for_each(|call| assert_valid(call));
+                assert!(!named || reply.calls[0].starts_with("book {"), "{name}: {reply:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn an_answer_is_compact_json_after_any_reasoning() {
+    let schema = json!({"type": "object", "required": ["a", "b"], "additionalProperties": false,
+        "properties": {"a": {"type": "boolean"}, "b": {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2}}});
+    let rules = ReplyRules { tool_choice: ToolChoice::None, single_call: false, json_schema: Some(schema) };
+    for tokenizer in &tokenizers()[..2] {
+        let grammars = Grammars::new(tokenizer, WIDTH, &[END]).unwrap();
+        for (name, think) in [("hermes", false), ("hermes", true), ("harmony", false)] {
+            for seed in 0..3 {
+                let prompt = family(name, tokenizer).prepare(tool_request(think), &rules).unwrap();
+                let content = babble(&grammars, tokenizer, prompt, seed).content;
+                assert_eq!(content.replace("false", "true"), r#"{"a":true,"b":[1,1]}"#);
+            }
+        }
+    }
+}
+
+#[test]
+fn each_rule_allows_what_it_should() {
+    let call = "<tool_call>\n{\"name\": \"book_now\", \"arguments\": {}}\n</tool_call>";
+    let (thought, prefaced, two) =
+        (format!("<think>a</think>\n\n{call}"), format!("Ok {call}"), format!("{call}\n{call}"));
+    let texts = [
+        "Hello",
+        r#"{"a":[1]}"#,
+        r#"{"a": 1}"#,
+        call,
+        &thought,
+        &prefaced,
+        &two,
+        &call.replace("book_now", "fly"),
+    ];
+    let object = Some(json!({"type": "object"}));
+    for tokenizer in &tokenizers() {
+        let (chat, grammars) =
+            (family("hermes", tokenizer), Grammars::new(tokenizer, WIDTH, &[END]).unwrap());
+        for (tool_choice, single_call, json_schema, expected) in [
+            (ToolChoice::Required, false, None, "...yy.y."),
+            (ToolChoice::Required, true, None, "...yy..."),
+            (ToolChoice::Named("book_now".into()), false, None, "...yy..."),
+            (ToolChoice::Named("book".into()), false, None, "........"),
+            (ToolChoice::Auto, true, None, "yyyyyy.."),
+            (ToolChoice::Auto, false, object.clone(), ".y.yy.y."),
+            (ToolChoice::None, false, object.clone(), ".y......"),
+        ] {
+            let rules = ReplyRules { tool_choice, single_call, json_schema };
+            let prompt = chat.prepare(tool_request(false), &rules).unwrap();
+            let answers =
+                texts.map(|text| if allows(&grammars, tokenizer, &prompt, text) { 'y' } else { '.' });
+            assert_eq!(String::from_iter(answers), expected, "{rules:?}");
+        }
+        assert!(chat.prepare(tool_request(false), &ReplyRules::default()).unwrap().grammar.is_none());
+    }
+}
+
+#[test]
+fn a_special_token_cannot_hide_in_a_string() {
+    let tokenizer = metaspace();
+    let grammars = Grammars::new(&tokenizer, WIDTH, &[END, 9999]).unwrap();
+    let mut matcher = grammars.start(&grammars.json(&json!({"type": "string"}))).unwrap();
+    let quote = tokenizer.token_id("<0x22>").unwrap();
+    assert_eq!(allowed(&mut matcher), [quote]);
+    matcher.accept(quote).unwrap();
+    assert_eq!(allowed(&mut matcher)[..5], [3, 4, 5, 6, 7]);
+    matcher.accept(quote).unwrap();
+    assert_eq!(allowed(&mut matcher), [END]);
+    assert_fails(matcher.accept(4), "does not allow");
+}
+
+#[test]
+fn schemas_that_cannot_be_enforced_are_refused() {
+    let tokenizer = metaspace();
+    assert_fails(Grammars::new(&tokenizer, WIDTH, &[]), "no end token");
+    let grammars = Grammars::new(&tokenizer, WIDTH, &[END]).unwrap();
+    for (schema, expected) in [
+        (json!({"type": "array", "uniqueItems": true}), "uniqueItems"),
+        (json!({"type": "thing"}), "thing"),
+        (json!({"$ref": "other.json"}), "other.json"),
+        (json!({"$ref": "#"}), "cannot be enforced"),
+        (json!({"type": "integer", "minimum": 2, "maximum": 1}), "minimum"),
+        (json!(false), "cannot be enforced"),
+        (json!(7), "cannot be enforced"),
+        (json!({"const": "a".repeat(1 << 20)}), "over the limit"),
+    ] {
+        let error = grammars.start(&grammars.json(&schema)).err().map(|error| error.to_string());
+        assert!(error.as_ref().is_some_and(|error| error.contains(expected)), "{expected}: {error:?}");
+    }
+    let tree = json!({"type": "array", "items": {"$ref": "#"}});
+    assert!(grammars.start(&grammars.json(&tree)).is_ok());
+}
