@@ -1,9 +1,11 @@
 //! The backends and model families that are linked in. The linker drops a crate that no code names.
 
 use celer_backend_cpu as _;
+use celer_backend_cuda as _;
 
 use celer_deepseek_v3 as _;
 use celer_gemma as _;
+use celer_glm4_moe as _;
 use celer_gpt_oss as _;
 use celer_granite as _;
 use celer_iquest as _;

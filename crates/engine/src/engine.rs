@@ -26,6 +26,8 @@ pub struct Options {
 pub struct Engine {
     pub(crate) program: Box<dyn Program>,
     pub(crate) scheduler: Scheduler,
+    /// Running ahead of a program that computes on the host would only delay its tokens.
+    runs_ahead: bool,
     next_id: u64,
     /// Oldest first.
     submitted: VecDeque<Step>,
@@ -44,7 +46,16 @@ impl Engine {
         limits.context = limits.context.min(memory.longest());
         let scheduler = Scheduler::new(limits, memory, vocab);
         let (submitted, spare, early, scratch) = Default::default();
-        Ok(Self { program, scheduler, next_id: 0, submitted, spare, early, scratch })
+        Ok(Self {
+            runs_ahead: program.device_bytes() > 0,
+            program,
+            scheduler,
+            next_id: 0,
+            submitted,
+            spare,
+            early,
+            scratch,
+        })
     }
 
     /// Lets replies be guessed ahead. The limits should allow [`DRAFT_ROWS`](crate::DRAFT_ROWS) outputs, and
@@ -125,7 +136,7 @@ impl Engine {
         if self.submitted.is_empty() {
             self.submit()?;
         }
-        if self.submitted.back().is_some_and(|step| !step.blocking) {
+        if self.runs_ahead && self.submitted.back().is_some_and(|step| !step.blocking) {
             self.submit()?;
         }
         let Some(step) = self.submitted.pop_front() else { return Ok(()) };

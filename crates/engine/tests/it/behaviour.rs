@@ -63,8 +63,8 @@ fn a_window_runs_a_long_sequence_in_two_blocks() {
 
 #[test]
 fn decode_runs_ahead_only_when_the_device_chooses() {
-    for (samples_on_device, pipelined) in [(true, 18), (false, 0)] {
-        let model = Model { samples_on_device, ..Model::plain() };
+    for (on_device, samples_on_device, pipelined) in [(true, true, 18), (true, false, 0), (false, true, 0)] {
+        let model = Model { on_device, samples_on_device, ..Model::plain() };
         let mut engine = model.engine(model.limits(64, 2, 8), true);
         run(&mut engine, Request::new(prompt(0, 10), 20));
         assert_eq!((engine.stats().steps, engine.stats().pipelined_steps), (20, pipelined));

@@ -20,6 +20,7 @@ pub(crate) struct Model {
     pub(crate) windows: Vec<Option<usize>>,
     pub(crate) recurrent: bool,
     pub(crate) short_limit: Option<usize>,
+    pub(crate) on_device: bool,
     pub(crate) samples_on_device: bool,
     /// At how many positions in four it just counts on from the last token, so that guesses can be right.
     pub(crate) predictable: u64,
@@ -31,6 +32,7 @@ impl Model {
             windows: vec![None],
             recurrent: false,
             short_limit: None,
+            on_device: true,
             samples_on_device: true,
             predictable: 0,
         }
@@ -208,7 +210,7 @@ impl Program for Fake {
     }
 
     fn device_bytes(&self) -> u64 {
-        0
+        self.model.on_device.into()
     }
 }
 

@@ -71,7 +71,7 @@ prop_compose! {
         short_limit in prop::option::weighted(0.3, 20..150usize),
         (recurrent, samples_on_device, predictable) in (any::<bool>(), prop::bool::weighted(0.8), 0..4u64),
     ) -> Model {
-        Model { windows, recurrent, short_limit, samples_on_device, predictable }
+        Model { windows, recurrent, short_limit, on_device: true, samples_on_device, predictable }
     }
 }
 

@@ -1,0 +1,78 @@
+//! On the CPU a row's bytes never depend on widths, threads, neighbours, cache hits or drafts.
+
+use celer::{LoadOptions, Loader, Model, Piece, Speculation, Usage};
+
+use crate::{logits, options, prompt, tiny};
+
+/// Dense, quantized, windowed, with experts, recurrent, latent, and with a short limit.
+const KINDS: [&str; 7] =
+    ["llama", "mlx_qwen2_q4", "gemma3_text", "mlx_gpt_oss_mxfp4", "qwen3_5_text", "deepseek_v3", "phi3_long"];
+
+#[test]
+fn logits_keep_their_bytes_across_widths_threads_and_neighbours() {
+    let (tokens, before, after) = (prompt(0, 70), prompt(1, 9), prompt(2, 50));
+    for case in KINDS {
+        let engine = |threads| {
+            let mut options = options();
+            (options.threads, options.score_width) = (Some(threads), 128);
+            Loader::open(tiny(case), options).unwrap().engine().unwrap()
+        };
+        let (mut one, mut two) = (engine(1), engine(2));
+        let expected = logits(&mut one, &[&tokens], 1);
+        assert!(logits(&mut one, &[&tokens], 70) == expected, "{case} at width 70");
+        assert!(logits(&mut two, &[&tokens], 3) == expected, "{case} on two threads");
+        assert!(logits(&mut two, &[&tokens, &before, &after], 33) == expected, "{case} in a batch");
+    }
+}
+
+/// Starts all the prompts at once, and gives each one's pieces, with their log-probabilities.
+fn replies(model: &Model, prompts: &[Vec<u32>]) -> Vec<(Vec<Piece>, Usage)> {
+    let start = |prompt: &Vec<u32>| {
+        let mut request = model.prompter().tokens(prompt.clone());
+        (request.max_tokens, request.ignore_eos, request.logprobs) = (24, true, Some(2));
+        model.generate(request).unwrap()
+    };
+    let running: Vec<_> = prompts.iter().map(start).collect();
+    running
+        .into_iter()
+        .map(|mut reply| (reply.by_ref().map(Result::unwrap).collect(), reply.usage()))
+        .collect()
+}
+
+fn load(case: &str, change: impl FnOnce(&mut LoadOptions)) -> Model {
+    let mut options = options();
+    change(&mut options);
+    Model::load_with(tiny(case), options).unwrap()
+}
+
+#[test]
+fn a_cache_hit_gives_a_cold_runs_reply() {
+    let prompts =
+        [prompt(0, 90), prompt(0, 90), prompt(0, 64), [prompt(0, 70), prompt(1, 9)].concat(), prompt(0, 20)];
+    for case in KINDS {
+        let (cold, warm) = (load(case, |options| options.prefix_cache = false), load(case, |_| ()));
+        let found = replies(&warm, &prompts);
+        for ((expected, _), (pieces, _)) in replies(&cold, &prompts).iter().zip(&found) {
+            assert_eq!(pieces, expected, "{case}");
+        }
+        assert_eq!((found[1].1.cached_tokens, found[3].1.cached_tokens), (64, 64), "{case}");
+    }
+}
+
+#[test]
+fn drafting_changes_no_piece() {
+    let prompts = [[prompt(0, 9), prompt(0, 9), prompt(0, 4)].concat(), prompt(1, 40)];
+    for case in KINDS {
+        let expected = replies(&load(case, |_| ()), &prompts);
+        // A coarse copy of the model guesses both rightly and wrongly.
+        let coarse =
+            Speculation::DraftModel { model: tiny(case), quantize: celer::Quantization::affine(3).ok() };
+        for (speculation, must_hit) in [(Speculation::PromptLookup, false), (coarse, true)] {
+            let model = load(case, |options| options.speculation = Some(speculation));
+            for ((pieces, _), (expected, _)) in replies(&model, &prompts).iter().zip(&expected) {
+                assert_eq!(pieces, expected, "{case}");
+            }
+            assert!(!must_hit || model.stats().accepted_tokens > 0, "{case}");
+        }
+    }
+}

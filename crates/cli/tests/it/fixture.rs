@@ -1,0 +1,105 @@
+//! Runs the binary in a folder of its own, with an empty environment and no network.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+pub(crate) fn tiny(case: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../testdata/oracle/tiny").join(case)
+}
+
+/// A working folder, with a copy of one reference checkpoint in `model`.
+pub(crate) struct Place(TempDir);
+
+#[derive(Debug)]
+pub(crate) struct Run {
+    pub(crate) code: Option<i32>,
+    pub(crate) stdout: String,
+    pub(crate) stderr: String,
+}
+
+impl Place {
+    pub(crate) fn with(case: &str) -> Self {
+        let place = Self(tempfile::Builder::new().prefix("celer é ").tempdir().unwrap());
+        place.copy(case, "model");
+        place
+    }
+
+    pub(crate) fn copy(&self, case: &str, to: &str) {
+        for file in tiny(case).read_dir().unwrap().map(Result::unwrap).filter(|file| file.path().is_file()) {
+            self.write(&format!("{to}/{}", file.file_name().display()), fs::read(file.path()).unwrap());
+        }
+    }
+
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub(crate) fn read(&self, name: &str) -> Vec<u8> {
+        fs::read(self.path(name)).unwrap()
+    }
+
+    pub(crate) fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), content).unwrap();
+    }
+
+    /// Changes one of the model's JSON files.
+    pub(crate) fn edit(&self, name: &str, change: impl FnOnce(&mut Value)) {
+        let name = format!("model/{name}");
+        let mut value = serde_json::from_slice(&self.read(&name)).unwrap();
+        change(&mut value);
+        self.write(&name, value.to_string());
+    }
+
+    /// The arguments are split at spaces. A command that runs a model runs it on the CPU unless they say otherwise.
+    pub(crate) fn command(&self, args: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_celer"));
+        command.args(args.split_whitespace()).current_dir(self.0.path()).env_clear();
+        command.env("HF_HOME", self.path("home")).env("HF_HUB_OFFLINE", "1");
+        let runs_model = ["generate", "chat", "inspect", "logit-trace", "bench", "doctor"];
+        if runs_model.iter().any(|name| args.starts_with(name)) && !args.contains("--backend") {
+            command.args(["--backend", "cpu"]);
+        }
+        command
+    }
+
+    pub(crate) fn run(&self, args: &str) -> Run {
+        Run::of(&mut self.command(args))
+    }
+}
+
+impl Run {
+    pub(crate) fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap();
+        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        Self { code: output.status.code(), stdout, stderr }
+    }
+
+    /// Its stdout, if it succeeded.
+    #[track_caller]
+    pub(crate) fn ok(self) -> String {
+        assert_eq!(self.code, Some(0), "{}{}", self.stdout, self.stderr);
+        self.stdout
+    }
+
+    #[track_caller]
+    pub(crate) fn json(self) -> Value {
+        serde_json::from_str(&self.ok()).unwrap()
+    }
+
+    /// Asserts this exit status, and one error that holds all of `words`.
+    #[track_caller]
+    pub(crate) fn fails(&self, code: i32, words: &[&str]) {
+        let errors: Vec<_> = self.stderr.lines().filter(|line| line.starts_with("error: ")).collect();
+        assert!(self.code == Some(code) && errors.len() == 1, "{self:?}");
+        assert!(words.iter().all(|word| errors[0].contains(word)), "{words:?} in {}", errors[0]);
+    }
+}
+
+pub(crate) fn keys(object: &Value) -> Vec<&str> {
+    object.as_object().unwrap().keys().map(String::as_str).collect()
+}

@@ -1,0 +1,9 @@
+//! The real binary, run as a user runs it.
+
+mod bad_input;
+mod bench;
+mod doctor;
+mod fixture;
+mod generate;
+mod tools;
+mod trace;

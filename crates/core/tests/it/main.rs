@@ -1,0 +1,5 @@
+//! The planner, as a crate outside `core` meets it.
+
+mod fixture;
+mod fusion;
+mod providers;
