@@ -72,6 +72,7 @@ impl Trace {
             if found.len() != expected.len() {
                 return Verdict::Failed(format!("a row is {} wide, not {}", found.len(), expected.len()));
             }
+            // `min` turns a NaN into infinity, which no limit allows.
             let gaps =
                 || found.iter().zip(expected).map(|(a, b)| (a - b).abs()).map(|gap| gap.min(f32::INFINITY));
             let (gap, size) = (norms(gaps()), norms(expected.iter().copied()));

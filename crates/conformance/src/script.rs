@@ -13,6 +13,8 @@ pub(crate) enum Steps {
     Varied,
     /// A few steps that end at this many tokens, over blocks that repeat.
     Far(usize),
+    /// Decoding and short drafts across block boundaries, early and late in a sequence, alone and in a crowd.
+    Decoding,
     /// As `Varied`, in blocks and slots that a failed request has filled with NaN.
     Stale,
 }
@@ -49,7 +51,7 @@ pub(crate) struct Script {
 
 impl Script {
     const BLOCKS: u32 = 40;
-    const SLOTS: u32 = 10;
+    const SLOTS: u32 = 24;
 
     /// `equal_rows` is the largest step whose rows must have the bytes that they have alone.
     pub(crate) fn new(steps: Steps, states: &States, level: Level, equal_rows: usize) -> Self {
@@ -66,6 +68,7 @@ impl Script {
         match steps {
             Steps::Varied => script.varied(level),
             Steps::Far(end) => script.far(end, level),
+            Steps::Decoding => script.decoding(level),
             Steps::Stale => {
                 script.poison();
                 script.varied(level);
@@ -116,21 +119,48 @@ impl Script {
     }
 
     fn far(&mut self, end: usize, level: Level) {
-        let seed = self.start(0);
-        self.step_wanting(&[(seed, 3 * BLOCK_TOKENS)], &[0]);
-        let rows = if level == Level::Quick { 9 } else { 33 };
-        let (sequence, mut random) = (&mut self.sequences[seed], Random(end as u64));
-        sequence.next.position = end - rows - 2;
-        let blocks = 0..=sequence.next.position / BLOCK_TOKENS;
-        sequence.blocks = blocks.map(|_| sequence.blocks[random.below(3)]).collect();
-
-        // A fork has a copy of the last block, so it may write there.
+        let (seed, rows) = (self.seed(), if level == Level::Quick { 9 } else { 33 });
+        self.jump(seed, end - rows - 2);
         let first = self.fork(seed);
         self.step_wanting(&[(first, rows)], &[0, rows - 1]);
         let second = self.fork(first);
         self.step(&[(first, 2)]);
         self.step(&[(second, 1)]);
         self.step(&[(second, 1)]);
+    }
+
+    fn decoding(&mut self, level: Level) {
+        let boundaries: &[usize] = if level == Level::Quick { &[256] } else { &[128, 608, 4992] };
+        let (seed, mut crowd) = (self.seed(), Vec::new());
+        for boundary in boundaries {
+            self.jump(seed, boundary - 2);
+            for cuts in [&[8][..], &[1, 1, 1, 4], &[3, 5]] {
+                let sequence = self.fork(seed);
+                cuts.iter().for_each(|&rows| self.step(&[(sequence, rows)]));
+                crowd.push((sequence, 1));
+            }
+        }
+        self.step(&crowd[..3]);
+        crowd.extend((crowd.len() as u64..20).map(|text| (self.start(text), 1)));
+        self.step(&crowd);
+        crowd[1].1 = 41;
+        self.step(&crowd[..5]);
+    }
+
+    /// A sequence of three full blocks.
+    fn seed(&mut self) -> usize {
+        let seed = self.start(0);
+        self.step_wanting(&[(seed, 3 * BLOCK_TOKENS)], &[0, 3 * BLOCK_TOKENS - 1]);
+        seed
+    }
+
+    /// Moves a seed on to `position` by repeating its blocks. Only its forks may then be fed.
+    fn jump(&mut self, seed: usize, position: usize) {
+        let (sequence, mut random) = (&mut self.sequences[seed], Random(position as u64));
+        sequence.next.position = position;
+        while sequence.blocks.len() <= position / BLOCK_TOKENS {
+            sequence.blocks.push(sequence.blocks[random.below(3)]);
+        }
     }
 
     fn poison(&mut self) {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::num::NonZero;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::mpsc;
+use std::sync::{Mutex, PoisonError, mpsc};
 use std::thread;
 
 use anyhow::{Context, Result, anyhow};
@@ -37,12 +37,14 @@ pub struct Options {
     pub jobs: usize,
     /// In steps of up to this many rows, a row must have the same bytes however its sequence is cut.
     pub equal_rows: usize,
+    /// The two switched fusions must change no byte while the other rules are on, too.
+    pub exact_with_fusion: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
         let jobs = thread::available_parallelism().map_or(1, NonZero::get);
-        Self { level: Level::default(), filter: String::new(), jobs, equal_rows: 8 }
+        Self { level: Level::default(), filter: String::new(), jobs, equal_rows: 8, exact_with_fusion: false }
     }
 }
 
@@ -57,7 +59,7 @@ pub fn run(
 ) -> Report {
     let mut cases = cases::all(options.level);
     cases.retain(|case| options.filter.split_whitespace().all(|word| case.name.contains(word)));
-    let suite = Suite { device, reference, options };
+    let suite = Suite { device, reference, options, reached: Mutex::default() };
     let (next, mut done) = (AtomicUsize::new(0), Vec::new());
     let (sender, receiver) = mpsc::channel();
     thread::scope(|scope| {
@@ -73,14 +75,9 @@ pub fn run(
     });
     done.sort_by_key(|&(index, _)| index);
 
-    let reached = done.iter().flat_map(|(index, outcomes)| {
-        outcomes.iter().map(|outcome| (cases[*index].op(), outcome.provider.as_str()))
-    });
-    let reached: HashSet<_> = reached.collect();
+    let reached = suite.reached.lock().unwrap_or_else(PoisonError::into_inner);
     let mut missed = Provider::all_for(device.abilities());
-    missed.retain(|provider| {
-        options.filter.is_empty() && !reached.contains(&(Some(provider.op), provider.name))
-    });
+    missed.retain(|provider| options.filter.is_empty() && !reached.contains(&(provider.op, provider.name)));
     let missed: Vec<_> = missed.into_iter().map(|provider| suite.unreached(provider)).collect();
     missed.iter().for_each(|outcome| progress(outcome, cases.len(), cases.len()));
     Report { outcomes: done.into_iter().flat_map(|(_, outcomes)| outcomes).chain(missed).collect() }
@@ -90,6 +87,8 @@ struct Suite<'a> {
     device: &'a dyn Device,
     reference: &'a dyn Device,
     options: &'a Options,
+    /// The op and name of each provider that has been put to the test.
+    reached: Mutex<HashSet<(&'static str, &'static str)>>,
 }
 
 /// A case that is ready to run.
@@ -139,34 +138,53 @@ impl Suite<'_> {
         {
             let plan = trial.plan(self.device, &unfused(Some(provider.name)))?;
             if plan.calls.iter().any(|call| std::ptr::eq(call.provider, provider)) {
+                self.reach(provider);
                 verdicts.push((
                     provider.name,
-                    guard(|| self.check(trial, plan, &expected)).unwrap_or_else(failure),
+                    guard(|| Ok(self.check(trial, plan, &expected)?.1)).unwrap_or_else(failure),
                 ));
             }
         }
         Ok(verdicts)
     }
 
-    /// A whole model must be right with and without fusion, and the two switched fusions must change no byte.
+    /// A whole model must be right with every kind of fusion, and the switched ones must change no byte.
     fn check_model(&self, trial: &Trial) -> Result<Verdicts> {
-        let expected = self.expected(trial)?;
-        let check = |no_fuse| {
+        let (expected, mut verdicts) = (self.expected(trial)?, Vec::new());
+        let arms = [("fused", false, false), ("fused, switches on", false, true), ("unfused", true, false)];
+        for (name, no_fuse, on) in arms {
             let plan = |switches| trial.plan(self.device, &plan_options(no_fuse, switches, None));
-            let record = |switches| Trace::record(&mut *self.device.load(plan(switches)?)?, &trial.script);
-            let (verdict, off) = (self.check(trial, plan([true; 2])?, &expected)?, record([false; 2])?);
-            if matches!(verdict, Verdict::Passed { .. }) {
-                for (switches, op) in [
-                    ([true, false], ops::FUSED_ADD_RMS_NORM.name),
-                    ([false, true], ops::FUSED_ROPE_QK_APPEND.name),
-                ] {
-                    off.expect_same(&record(switches)?, &format!("switching `{op}` on"), &trial.script)?;
+            let verdict = guard(|| {
+                let (trace, verdict) = self.check(trial, self.counted(plan([on; 2])?), &expected)?;
+                if !on
+                    && matches!(verdict, Verdict::Passed { .. })
+                    && (no_fuse || self.options.exact_with_fusion)
+                {
+                    let switches = [
+                        ([true, false], ops::FUSED_ADD_RMS_NORM.name),
+                        ([false, true], ops::FUSED_ROPE_QK_APPEND.name),
+                    ];
+                    for (switches, op) in switches {
+                        let switched =
+                            Trace::record(&mut *self.device.load(plan(switches)?)?, &trial.script)?;
+                        trace.expect_same(&switched, &format!("switching `{op}` on"), &trial.script)?;
+                    }
                 }
-            }
-            Ok(verdict)
-        };
-        let arms = [("fused", false), ("unfused", true)];
-        Ok(arms.map(|(name, no_fuse)| (name, guard(|| check(no_fuse)).unwrap_or_else(failure))).into())
+                Ok(verdict)
+            });
+            verdicts.push((name, verdict.unwrap_or_else(failure)));
+        }
+        Ok(verdicts)
+    }
+
+    /// Notes every provider of a plan as reached. A backend's own fused ops are met only this way.
+    fn counted(&self, plan: Plan) -> Plan {
+        plan.calls.iter().for_each(|call| self.reach(call.provider));
+        plan
+    }
+
+    fn reach(&self, provider: &Provider) {
+        self.reached.lock().unwrap_or_else(PoisonError::into_inner).insert((provider.op, provider.name));
     }
 
     fn expected(&self, trial: &Trial) -> Result<Trace> {
@@ -177,7 +195,12 @@ impl Suite<'_> {
             .context("on the reference")
     }
 
-    fn check(&self, Trial { case, script, .. }: &Trial, plan: Plan, expected: &Trace) -> Result<Verdict> {
+    fn check(
+        &self,
+        Trial { case, script, .. }: &Trial,
+        plan: Plan,
+        expected: &Trace,
+    ) -> Result<(Trace, Verdict)> {
         let mut program = self.device.load(plan)?;
         let trace = Trace::record(&mut *program, script)?;
         let verdict = trace.judge(expected, case.tolerance.limit(self.device.abilities()), script);
@@ -185,7 +208,7 @@ impl Suite<'_> {
             trace.expect_invariant(script)?;
             trace.expect_same(&Trace::record(&mut *program, script)?, "a second run", script)?;
         }
-        Ok(verdict)
+        Ok((trace, verdict))
     }
 
     /// A provider that no case reached is a hole in the suite, unless the device can't run it at all.

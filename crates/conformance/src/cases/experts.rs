@@ -11,7 +11,7 @@ use crate::compare::Tolerance::{Chain, Exact, Sum};
 use crate::graph::{Builder, Form, TOKENS};
 use crate::random::label;
 
-const PLAIN: Route =
+pub(super) const PLAIN: Route =
     Route { top_k: 2, scoring: Scoring::Softmax, bias: None, groups: None, normalize: true, scale: 1.0 };
 
 pub(super) fn add(cases: &mut Cases) {
@@ -86,7 +86,7 @@ fn routes(cases: &mut Cases) {
 }
 
 /// Routes random logits, on which no rounding can change a decision: two scores tie exactly or lie well apart.
-fn route(b: &mut Builder, experts: usize, mut op: Route, biased: bool) -> Result<[Value; 2]> {
+pub(super) fn route(b: &mut Builder, experts: usize, mut op: Route, biased: bool) -> Result<[Value; 2]> {
     let mut logits = Vec::new();
     if biased {
         let bias = b.random.values(experts, 0.1);

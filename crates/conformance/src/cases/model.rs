@@ -1,56 +1,151 @@
-//! A small decoder, in which the fusion rules fire and each kernel reads what the one before it wrote.
+//! Small decoders, in which the fusion rules fire and each kernel reads what the one before it wrote.
 
 use anyhow::Result;
-use celer_core::ops::{self, Activation, Attention, Linear};
+use celer_core::ops::{self, Activation, Attention, ExpertLinear, Linear, Route};
 use celer_core::{Format, Kind, Paged, Value, Values};
 
 use super::attention::rope;
+use super::experts::{PLAIN, route};
 use super::linear::{BF16, Q4};
 use super::{Cases, Subject};
 use crate::compare::Tolerance::Chain;
 use crate::graph::{Builder, Form};
-use crate::random::label;
+use crate::script::Steps;
+
+/// Two layers. The second has a window, and so a pool of its own.
+#[derive(Clone, Copy)]
+struct Decoder {
+    format: Format,
+    hidden: usize,
+    /// The width inside the first layer's MLP. The second's is always small.
+    inner: usize,
+    /// Query heads, heads of the cache, and their size.
+    heads: [usize; 3],
+    /// The rotary pairs' share of a head, and whether they are interleaved.
+    rotary: (f32, bool),
+    head_norms: bool,
+    biases: bool,
+    sinks: bool,
+    /// Caps the scores, normalises each block's result and gates with GELU.
+    like_gemma: bool,
+    /// How many experts there are, and how many a row takes.
+    experts: Option<(usize, usize)>,
+}
+
+const SMALL: Decoder = Decoder {
+    format: Q4,
+    hidden: 128,
+    inner: 256,
+    heads: [4, 2, 32],
+    rotary: (1.0, false),
+    head_norms: false,
+    biases: false,
+    sinks: false,
+    like_gemma: false,
+    experts: None,
+};
 
 pub(super) fn add(cases: &mut Cases) {
-    for (format, hidden, dim) in
-        cases.pick(&[(Q4, 128, 32), (BF16, 64, 32)], &[(Q4, 576, 64), (BF16, 512, 128)])
-    {
-        let build = Box::new(move |b: &mut Builder| decoder(b, format, hidden, dim));
-        cases.push(format!("model/{}/{hidden}", label(format)), Subject::Model, Chain, build);
+    let medium = Decoder { hidden: 512, inner: 1024, ..SMALL };
+    let quick = [
+        ("plain", SMALL),
+        ("bf16", Decoder { format: BF16, hidden: 64, inner: 96, biases: true, ..SMALL }),
+        ("gemma", Decoder { heads: [2, 1, 64], like_gemma: true, head_norms: true, ..SMALL }),
+        ("experts", Decoder { heads: [2, 1, 64], inner: 64, experts: Some((6, 2)), ..SMALL }),
+    ];
+    let full = [
+        ("4096x14336", Decoder { hidden: 4096, inner: 14336, heads: [32, 8, 128], ..SMALL }),
+        ("576", Decoder { hidden: 576, inner: 1536, heads: [9, 3, 64], ..SMALL }),
+        ("bf16-960", Decoder { format: BF16, hidden: 960, inner: 2560, heads: [15, 5, 64], ..SMALL }),
+        ("head-norms", Decoder { heads: [32, 8, 128], head_norms: true, ..medium }),
+        ("biases", Decoder { heads: [28, 4, 128], biases: true, ..medium }),
+        ("gemma-256", Decoder { heads: [8, 4, 256], like_gemma: true, ..medium }),
+        ("sinks", Decoder { heads: [64, 8, 64], sinks: true, biases: true, experts: Some((8, 4)), ..medium }),
+        ("partial", Decoder { heads: [4, 4, 128], rotary: (0.75, false), ..medium }),
+        ("interleaved", Decoder { heads: [8, 2, 128], rotary: (0.5, true), head_norms: true, ..medium }),
+        (
+            "experts-2048",
+            Decoder { hidden: 2048, inner: 256, heads: [8, 1, 128], experts: Some((32, 8)), ..SMALL },
+        ),
+    ];
+    for (index, (name, decoder)) in cases.pick(&quick, &full).into_iter().enumerate() {
+        let build = Box::new(move |b: &mut Builder| decoder.build(b));
+        let case = cases.push(format!("model/{name}"), Subject::Model, Chain, build);
+        case.steps(if index < 2 { Steps::Varied } else { Steps::Decoding });
     }
 }
 
-/// Two layers, the second with a window and so a pool of its own.
-fn decoder(b: &mut Builder, format: Format, hidden: usize, dim: usize) -> Result<Value> {
-    let project = |b: &mut Builder, x: Value, rows: usize| {
-        let linear = b.linear(rows, b.graph.shape(x).width, format, false);
-        b.graph.op(ops::LINEAR, [x], linear)
-    };
-    let norm = |b: &mut Builder, x: Value| {
-        let norm = b.norm(hidden, 0.0);
-        b.graph.op(ops::RMS_NORM, [x], norm)
-    };
-    let mut x = b.input(hidden, Form::Exact)?;
-    for window in [None, Some(40)] {
-        let cache =
-            b.graph.states.add_paged(Paged { heads: 2, key_dim: dim, values: Values::Own(dim), window });
-        let h = norm(b, x)?;
-        let [q, k, v] = [project(b, h, 4 * dim)?, project(b, h, 2 * dim)?, project(b, h, 2 * dim)?];
-        let q = b.graph.op(ops::ROPE, [q], rope(dim, 0, dim / 2, false))?;
-        let k = b.graph.op(ops::ROPE, [k], rope(dim, 0, dim / 2, false))?;
-        let [] = b.graph.op_n(ops::KV_APPEND, [k, v], cache)?;
-        let attention = Attention { cache, scale: (dim as f32).sqrt().recip(), cap: None, sinks: None };
-        let h = b.graph.op(ops::ATTENTION, [q], attention)?;
-        let h = project(b, h, hidden)?;
-        x = b.graph.op(ops::ADD, [x, h], 0.5)?;
-
-        let h = norm(b, x)?;
-        let parts = [project(b, h, 2 * hidden)?, project(b, h, 2 * hidden)?];
-        let h = b.graph.op(ops::GATED, parts, Activation::Silu)?;
-        let h = project(b, h, hidden)?;
-        x = b.graph.op(ops::ADD, [x, h], 1.0)?;
+impl Decoder {
+    fn build(self, b: &mut Builder) -> Result<Value> {
+        let mut x = b.input(self.hidden, Form::Exact)?;
+        for (window, inner) in [(None, self.inner), (Some(200), self.inner.min(256))] {
+            let h = norm(b, x, self.hidden)?;
+            let h = self.attention(b, h, window)?;
+            x = self.join(b, x, h, 0.5)?;
+            let h = norm(b, x, self.hidden)?;
+            let h = self.mlp(b, h, inner)?;
+            x = self.join(b, x, h, 1.0)?;
+        }
+        let x = b.graph.op(ops::SELECT_ROWS, [x], ())?;
+        let (x, head) = (norm(b, x, self.hidden)?, b.linear(203, self.hidden, self.format, false));
+        b.graph.op(ops::LINEAR, [x], Linear { kind: Kind::Exact, ..head })
     }
-    let x = b.graph.op(ops::SELECT_ROWS, [x], ())?;
-    let (x, head) = (norm(b, x)?, b.linear(203, hidden, format, false));
-    b.graph.op(ops::LINEAR, [x], Linear { kind: Kind::Exact, ..head })
+
+    fn join(self, b: &mut Builder, x: Value, result: Value, factor: f32) -> Result<Value> {
+        let result = if self.like_gemma { norm(b, result, self.hidden)? } else { result };
+        b.graph.op(ops::ADD, [x, result], factor)
+    }
+
+    fn project(self, b: &mut Builder, x: Value, rows: usize, bias: bool) -> Result<Value> {
+        let linear = b.linear(rows, b.graph.shape(x).width, self.format, bias);
+        b.graph.op(ops::LINEAR, [x], linear)
+    }
+
+    fn attention(self, b: &mut Builder, x: Value, window: Option<usize>) -> Result<Value> {
+        let [queries, heads, dim] = self.heads;
+        let cache = b.graph.states.add_paged(Paged { heads, key_dim: dim, values: Values::Own(dim), window });
+        let [q, k, v] = [queries, heads, heads].map(|count| self.project(b, x, count * dim, self.biases));
+        let (mut q, mut k) = (q?, k?);
+        if self.head_norms {
+            (q, k) = (norm(b, q, dim)?, norm(b, k, dim)?);
+        }
+        let rope = rope(dim, 0, (self.rotary.0 * dim as f32) as usize / 2, self.rotary.1);
+        let (q, k) = (b.graph.op(ops::ROPE, [q], rope.clone())?, b.graph.op(ops::ROPE, [k], rope)?);
+        let [] = b.graph.op_n(ops::KV_APPEND, [k, v?], cache)?;
+        let (cap, sinks) = (self.like_gemma.then_some(3.0), self.sinks.then(|| b.vector(queries, 3.0)));
+        let mixed = b.graph.op(
+            ops::ATTENTION,
+            [q],
+            Attention { cache, scale: (dim as f32).sqrt().recip(), cap, sinks },
+        )?;
+        self.project(b, mixed, self.hidden, self.sinks)
+    }
+
+    fn mlp(self, b: &mut Builder, x: Value, inner: usize) -> Result<Value> {
+        let activation = if self.like_gemma { Activation::GeluTanh } else { Activation::Silu };
+        let Some((experts, top_k)) = self.experts else {
+            let parts = [self.project(b, x, inner, false)?, self.project(b, x, inner, false)?];
+            let gated = b.graph.op(ops::GATED, parts, activation)?;
+            return self.project(b, gated, self.hidden, false);
+        };
+        // Rounding could flip a real router's choice. So the ids follow from the token alone, and a router
+        // that reads `x`, and keeps every one of its few outputs, gives the shares.
+        let [ids, _] = route(b, experts, Route { top_k, ..PLAIN }, false)?;
+        let router = Linear { kind: Kind::Exact, ..b.linear(top_k, self.hidden, self.format, false) };
+        let logits = b.graph.op(ops::LINEAR, [x], router)?;
+        let [_, shares] = b.graph.op_n(ops::ROUTE, [logits], Route { top_k, ..PLAIN })?;
+        let project = |b: &mut Builder, x: Value, rows: usize, cols: usize| {
+            let linear = b.linear(experts * rows, cols, self.format, self.biases);
+            b.graph.op(ops::EXPERT_LINEAR, [x, ids], ExpertLinear { linear, experts })
+        };
+        let parts = [project(b, x, inner, self.hidden)?, project(b, x, inner, self.hidden)?];
+        let gated = b.graph.op(ops::GATED, parts, activation)?;
+        let results = project(b, gated, self.hidden, inner)?;
+        b.graph.op(ops::EXPERT_SUM, [results, shares], ())
+    }
+}
+
+fn norm(b: &mut Builder, x: Value, len: usize) -> Result<Value> {
+    let norm = b.norm(len, 0.0);
+    b.graph.op(ops::RMS_NORM, [x], norm)
 }
