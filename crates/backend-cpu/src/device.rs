@@ -9,11 +9,13 @@ use sysinfo::{CpuRefreshKind, System};
 
 use crate::SET;
 use crate::program::CpuProgram;
+use crate::simd::Level;
 
 inventory::submit!(Backend { name: "cpu", priority: i32::MIN, open });
 
 struct Cpu {
     abilities: Abilities,
+    level: Level,
     threads: usize,
 }
 
@@ -27,9 +29,15 @@ fn open(options: &DeviceOptions) -> Result<Box<dyn Device>> {
             "using {allowed} threads rather than {asked}, since this process may run no more at once"
         );
     }
+    let cap = options.settings.cpu_level;
+    let level = Level::detect(cap);
+    let features = level.features();
+    if let Some(cap) = cap.map(|cap| cap.name()).filter(|cap| !features.contains(cap)) {
+        tracing::info!("this processor lacks what the {cap} kernels need; using the {} ones", features[0]);
+    }
     let abilities = Abilities {
         kernel_sets: &[SET],
-        features: Vec::new(),
+        features,
         precision: options.precision,
         activation: DType::F32,
         cache: if options.precision == Precision::F32 { DType::F32 } else { DType::F16 },
@@ -37,7 +45,7 @@ fn open(options: &DeviceOptions) -> Result<Box<dyn Device>> {
         step_rows: 512,
         lazy_state: true,
     };
-    Ok(Box::new(Cpu { abilities, threads: asked.min(allowed) }))
+    Ok(Box::new(Cpu { abilities, level, threads: asked.min(allowed) }))
 }
 
 impl Device for Cpu {
@@ -66,6 +74,6 @@ impl Device for Cpu {
     }
 
     fn load(&self, plan: Plan) -> Result<Box<dyn Program>> {
-        Ok(Box::new(CpuProgram::load(plan, &self.abilities, self.threads)?))
+        Ok(Box::new(CpuProgram::load(plan, &self.abilities, self.level, self.threads)?))
     }
 }

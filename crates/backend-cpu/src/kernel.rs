@@ -9,7 +9,9 @@ use celer_core::{Abilities, Batch, Call, Graph, Param};
 use crate::matrix::Matrix;
 use crate::memory::Arena;
 use crate::pool::Pool;
+use crate::simd::Level;
 use crate::state::State;
+use crate::tuned::Shared;
 use crate::{Input, Output};
 
 /// The [set](celer_core::Provider::set) of the CPU's providers.
@@ -44,14 +46,15 @@ macro_rules! provide {
 pub struct Loader<'a> {
     pub(crate) graph: &'a Graph,
     pub(crate) abilities: &'a Abilities,
+    pub(crate) level: Level,
     pool: &'a Pool,
     arena: Arena,
     matrices: HashMap<(Param, usize), Arc<Matrix>>,
 }
 
 impl<'a> Loader<'a> {
-    pub(crate) fn new(graph: &'a Graph, abilities: &'a Abilities, pool: &'a Pool) -> Self {
-        Self { graph, abilities, pool, arena: Arena::default(), matrices: HashMap::new() }
+    pub(crate) fn new(graph: &'a Graph, abilities: &'a Abilities, level: Level, pool: &'a Pool) -> Self {
+        Self { graph, abilities, level, pool, arena: Arena::default(), matrices: HashMap::new() }
     }
 
     /// Every value of a small weight, row after row.
@@ -89,6 +92,7 @@ pub struct Step<'a> {
     pub(crate) rows: &'a [Row],
     pub(crate) pool: &'a Pool,
     pub(crate) state: &'a mut State,
+    pub(crate) shared: &'a mut Shared,
 }
 
 impl Step<'_> {

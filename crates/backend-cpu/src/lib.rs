@@ -35,7 +35,10 @@ mod program;
 mod projection;
 mod reference;
 mod rows;
+mod simd;
 mod state;
+mod tuned;
+mod workspace;
 
 #[doc(hidden)]
 pub use celer_core;

@@ -37,7 +37,7 @@ struct Seat {
 }
 
 struct Job<'a> {
-    task: &'a (dyn Fn(usize, usize) + Sync),
+    task: &'a (dyn Fn(usize) + Sync),
     threads: usize,
     panicked: AtomicBool,
 }
@@ -67,11 +67,11 @@ impl Pool {
         self.seats.len()
     }
 
-    /// Calls `task(index, thread)` for each index below `count`, and returns when all are done.
-    pub(crate) fn run(&self, count: usize, task: &(dyn Fn(usize, usize) + Sync)) {
+    /// Calls `task(index)` for each index below `count`, and returns when all are done.
+    pub(crate) fn run(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {
         let threads = self.threads().min(count);
         if threads <= 1 {
-            return (0..count).for_each(|index| task(index, 0));
+            return (0..count).for_each(task);
         }
         let job = Job { task, threads, panicked: AtomicBool::new(false) };
         for (index, seat) in self.seats[..threads].iter().enumerate() {
@@ -96,7 +96,7 @@ impl Pool {
     /// Calls `task(index)` for `count` small tasks that each touch about `elements` values.
     pub(crate) fn run_small(&self, count: usize, elements: usize, task: &(dyn Fn(usize) + Sync)) {
         let batch = GRAIN.div_ceil(elements.max(1));
-        self.run(count.div_ceil(batch), &|index, _| (index * batch..count).take(batch).for_each(task));
+        self.run(count.div_ceil(batch), &|index| (index * batch..count).take(batch).for_each(task));
     }
 
     /// Calls `task(index, chunk)` for each chunk of `size` bytes, and gives the first error.
@@ -108,7 +108,7 @@ impl Pool {
     ) -> Result<()> {
         let chunks: Vec<_> = bytes.chunks_mut(size).map(Mutex::new).collect();
         let error = std::sync::OnceLock::new();
-        self.run(chunks.len(), &|index, _| {
+        self.run(chunks.len(), &|index| {
             let mut chunk = chunks[index].lock().unwrap_or_else(PoisonError::into_inner);
             if error.get().is_none()
                 && let Err(found) = task(index, &mut chunk)
@@ -140,7 +140,7 @@ impl Job<'_> {
                 while seat.next.load(Relaxed) < end {
                     let index = seat.next.fetch_add(1, Relaxed);
                     if index < end {
-                        (self.task)(index, me);
+                        (self.task)(index);
                     }
                 }
             }
@@ -193,7 +193,7 @@ mod tests {
         let pool = Pool::new(9).unwrap();
         for count in (0..200).chain([5000]) {
             let runs: Vec<_> = (0..count).map(|_| AtomicUsize::new(0)).collect();
-            pool.run(count, &|index, _| _ = runs[index].fetch_add(1, Relaxed));
+            pool.run(count, &|index| _ = runs[index].fetch_add(1, Relaxed));
             assert!(runs.iter().all(|runs| runs.load(Relaxed) == 1), "{count} tasks");
         }
     }
@@ -201,9 +201,9 @@ mod tests {
     #[test]
     fn a_panic_reaches_the_caller_and_the_pool_lives_on() {
         let pool = Pool::new(3).unwrap();
-        assert!(catch_unwind(AssertUnwindSafe(|| pool.run(64, &|index, _| assert_ne!(index, 40)))).is_err());
+        assert!(catch_unwind(AssertUnwindSafe(|| pool.run(64, &|index| assert_ne!(index, 40)))).is_err());
         let sum = AtomicUsize::new(0);
-        pool.run(10, &|index, _| _ = sum.fetch_add(index, Relaxed));
+        pool.run(10, &|index| _ = sum.fetch_add(index, Relaxed));
         assert_eq!(sum.into_inner(), 45);
     }
 }

@@ -11,7 +11,9 @@ use celer_core::{
 use crate::kernel::Row;
 use crate::memory::Region;
 use crate::pool::Pool;
+use crate::simd::Level;
 use crate::state::State;
+use crate::tuned::Shared;
 use crate::{Build, Input, Kernel, Loader, Output, Step, greedy};
 
 /// Launches and time, by op and provider.
@@ -24,6 +26,7 @@ pub(crate) struct CpuProgram {
     pool: Pool,
     scratch: Region,
     state: State,
+    shared: Shared,
     rows: Vec<Row>,
     /// The token that each output of the last step chose, or 0.
     chosen: Vec<u32>,
@@ -32,9 +35,9 @@ pub(crate) struct CpuProgram {
 }
 
 impl CpuProgram {
-    pub(crate) fn load(plan: Plan, abilities: &Abilities, threads: usize) -> Result<Self> {
+    pub(crate) fn load(plan: Plan, abilities: &Abilities, level: Level, threads: usize) -> Result<Self> {
         let pool = Pool::new(threads)?;
-        let mut loader = Loader::new(&plan.graph, abilities, &pool);
+        let mut loader = Loader::new(&plan.graph, abilities, level, &pool);
         let kernels = plan.calls.iter().map(|call| call.provider.builder::<Build>()?(&mut loader, call));
         Ok(Self {
             kernels: kernels.collect::<Result<_>>()?,
@@ -42,6 +45,7 @@ impl CpuProgram {
             state: State::new(&plan.graph.states, &plan.limits, abilities.cache)?,
             plan,
             pool,
+            shared: Shared::default(),
             rows: Vec::new(),
             chosen: Vec::new(),
             finished: VecDeque::new(),
@@ -66,7 +70,14 @@ impl CpuProgram {
         let scratch = self.scratch.as_ptr();
         let rows =
             |view: &View| if view.rows == Rows::Tokens { batch.tokens.len() } else { batch.outputs.len() };
-        let mut step = Step { batch, rows: &self.rows, pool: &self.pool, state: &mut self.state };
+        self.shared.start_step();
+        let mut step = Step {
+            batch,
+            rows: &self.rows,
+            pool: &self.pool,
+            state: &mut self.state,
+            shared: &mut self.shared,
+        };
         let (mut inputs, mut outputs) = (Vec::new(), Vec::new());
         for (call, kernel) in self.plan.calls.iter().zip(&mut self.kernels) {
             if call.outputs.first().is_some_and(|view| rows(view) == 0) {

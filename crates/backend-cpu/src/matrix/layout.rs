@@ -1,7 +1,7 @@
 //! Where each part of a matrix lies once it is packed.
 //!
 //! A *panel* is 16 rows, one for each lane of a vector, and a *strip* is two panels. A panel is a single
-//! stream: for each group, the 16 scales, the 16 biases, and then the codes in *chunks* of 32 columns.
+//! stream: for each group, the 16 scales, the 16 biases, and then the codes in [chunks](chunk_cols) of columns.
 //! Within a chunk the rows take turns, a *cell* of a few bytes each.
 //!
 //! Integer codes and 4-bit floats come in *quads*: four columns, one in each byte of a 32-bit cell, as
@@ -31,15 +31,20 @@ pub(crate) struct Layout {
 impl Layout {
     pub(crate) fn new(format: Format, cols: usize) -> Self {
         let (group, chunk, bits) = match format {
-            Format::Dense(dtype) => (cols, 32, 8 * dtype.bytes()),
-            // The groups of nvfp4 are half a usual chunk.
-            Format::Quantized(q) => (q.group, if q.code == Code::E2m1 { 16 } else { 32 }, q.code.bits()),
+            Format::Dense(dtype) => (cols, 16, 8 * dtype.bytes()),
+
+            Format::Quantized(q) => (q.group, chunk_cols(q.code), q.code.bits()),
         };
         let [_, scale_bytes, bias_bytes] = format.row_parts(group).map(|bytes| bytes * PANEL_ROWS);
         let header_bytes = scale_bytes + bias_bytes;
         let group_bytes = header_bytes + group.next_multiple_of(chunk) * bits / 8 * PANEL_ROWS;
         let panel_bytes = cols / group * group_bytes;
         Self { format, cols, group, scale_bytes, header_bytes, group_bytes, panel_bytes }
+    }
+
+    /// Whether its groups fill their chunks. If not, zeros pad them.
+    pub(crate) fn is_unpadded(&self) -> bool {
+        self.panel_bytes == PANEL_ROWS * self.format.row_bytes(self.cols)
     }
 
     pub(crate) fn strip_bytes(&self) -> usize {
@@ -55,6 +60,11 @@ impl Layout {
             Format::Quantized(q) => Cells::Quads(q.code.bits()),
         }
     }
+}
+
+/// Columns in a chunk: 32 for integer codes, whose planes may be one bit wide, and otherwise 16.
+pub(crate) const fn chunk_cols(code: Code) -> usize {
+    if code.has_bias() { 32 } else { 16 }
 }
 
 /// How a row's codes are cut into cells.

@@ -115,7 +115,7 @@ fn attention<E: Element>(loader: &mut Loader, call: &Call) -> Result<Kernel> {
         (layout.key_dim, layout.value_dim(), call.inputs[0].width / layout.key_dim);
     Ok(Box::new(move |step, inputs, outputs| {
         let (cache, rows, spans) = (step.state.cache::<E>(op.cache), step.rows, &step.batch.spans);
-        step.pool.run(rows.len() * heads, &|task, _| {
+        step.pool.run(rows.len() * heads, &|task| {
             let (row, head) = (task / heads, task % heads);
             let (span, end) = (&spans[rows[row].span], rows[row].position + 1);
             let visible = end.saturating_sub(layout.window.unwrap_or(end))..end;

@@ -42,7 +42,7 @@ fn project(loader: &mut Loader, call: &Call) -> Result<Kernel> {
             ((product.row, product.slot), x)
         });
         let normed: std::collections::HashMap<_, _> = normed.collect();
-        step.pool.run(runs.len() * width, &|task, _| {
+        step.pool.run(runs.len() * width, &|task| {
             let (run, col) = (runs[task / width], task % width);
             let matrix = run[0].matrix;
             let neuron = |row: usize| {

@@ -11,7 +11,13 @@ fn conform(level: Option<CpuLevel>, suite: Level) {
     for precision in [Precision::Fast, Precision::F32] {
         let device = open(level, precision, 2);
         println!("{}, {precision:?}", device.describe());
-        let options = Options { level: suite, equal_rows: usize::MAX, jobs: 1, ..Options::default() };
+        let options = Options {
+            level: suite,
+            equal_rows: usize::MAX,
+            exact_with_fusion: true,
+            jobs: 1,
+            ..Options::default()
+        };
         let report =
             celer_conformance::run(&*device, &*reference, &options, |outcome, _, _| println!("{outcome}"));
         assert!(report.passed(), "{precision:?}:\n{report}");
@@ -21,6 +27,17 @@ fn conform(level: Option<CpuLevel>, suite: Level) {
 #[test]
 fn the_best_level_conforms() {
     conform(None, Level::Quick);
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn avx2_conforms() {
+    conform(Some(CpuLevel::Avx2), Level::Quick);
+}
+
+#[test]
+fn the_portable_level_conforms() {
+    conform(Some(CpuLevel::Portable), Level::Quick);
 }
 
 #[test]

@@ -1,0 +1,162 @@
+//! The vector layer on AVX2 with FMA and F16C: two registers a vector.
+
+use std::arch::x86_64::*;
+
+use bytemuck::cast;
+
+use super::{LANES, Simd, intrinsics};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Avx2(());
+
+type Floats = [__m256; 2];
+type Words = [__m256i; 2];
+
+/// Evaluates an expression for both registers, with each listed name standing for its half.
+macro_rules! halves {
+    (|$($name:ident),*| $body:expr) => {
+        [{ $(let $name = $name[0];)* $body }, { $(let $name = $name[1];)* $body }]
+    };
+}
+
+/// Folds sixteen lanes into one, with an operation on four.
+macro_rules! reduce {
+    ($a:expr, $op:ident) => {{
+        let [a, b, c, d]: [__m128; 4] = cast($a);
+        let four = $op($op(a, c), $op(b, d));
+        let two = $op(four, _mm_movehl_ps(four, four));
+        _mm_cvtss_f32($op(two, _mm_movehdup_ps(two)))
+    }};
+}
+
+impl Avx2 {
+    pub(super) fn detect() -> Option<Self> {
+        let found = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c");
+        found.then_some(Self(()))
+    }
+
+    /// The products of some quads, added up in 16 bits and then widened.
+    #[inline(always)]
+    fn dot_quads(self, codes: &[__m256i], x: &[u32]) -> __m256i {
+        // SAFETY: `self` proves that the instructions exist.
+        unsafe {
+            let mut pairs = _mm256_setzero_si256();
+            for (&codes, &x) in codes.iter().zip(x) {
+                pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(codes, _mm256_set1_epi32(x as i32)));
+            }
+            _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))
+        }
+    }
+
+    /// The products of four quads. The larger the codes, the sooner a 16-bit sum would overflow.
+    #[inline(always)]
+    fn dot_run(self, codes: [__m256i; 4], top: u8, x: &[u32; 4]) -> __m256i {
+        // SAFETY: `self` proves that the instructions exist.
+        unsafe {
+            match top {
+                ..32 => self.dot_quads(&codes, x),
+                32..64 => {
+                    _mm256_add_epi32(self.dot_quads(&codes[..2], x), self.dot_quads(&codes[2..], &x[2..]))
+                }
+                _ => {
+                    let (mut low, mut high, nibble) = (codes, codes, _mm256_set1_epi8(15));
+                    for quad in 0..4 {
+                        low[quad] = _mm256_and_si256(codes[quad], nibble);
+                        high[quad] = _mm256_and_si256(_mm256_srli_epi32::<4>(codes[quad]), nibble);
+                    }
+                    _mm256_add_epi32(
+                        self.dot_quads(&low, x),
+                        _mm256_slli_epi32::<4>(self.dot_quads(&high, x)),
+                    )
+                }
+            }
+        }
+    }
+}
+
+impl Simd for Avx2 {
+    type Floats = Floats;
+    type Words = Words;
+
+    const REGISTERS: usize = 8;
+
+    #[inline]
+    fn run<T>(self, kernel: impl FnOnce() -> T) -> T {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn enabled<T>(kernel: impl FnOnce() -> T) -> T {
+            kernel()
+        }
+        // SAFETY: `self` proves that the instructions exist.
+        unsafe { enabled(kernel) }
+    }
+
+    intrinsics! {
+        fn splat(value: f32) -> Floats { [_mm256_set1_ps(value); 2] }
+        fn load(values: &[f32; LANES]) -> Floats { cast(*values) }
+        fn to_array(a: Floats) -> [f32; LANES] { cast(a) }
+        fn load_f16(bytes: &[u8; 2 * LANES]) -> Floats {
+            let a: [__m128i; 2] = cast(*bytes);
+            halves!(|a| _mm256_cvtph_ps(a))
+        }
+        fn to_f16(a: Floats) -> [u16; LANES] { cast(halves!(|a| _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a))) }
+        fn load_e4m3(codes: &[u8; LANES]) -> Floats {
+            let shifted = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(cast(*codes)));
+            let a: [__m128i; 2] = cast(_mm256_and_si256(shifted, _mm256_set1_epi16(!0x4000)));
+            halves!(|a| _mm256_cvtph_ps(a))
+        }
+
+        fn add(a: Floats, b: Floats) -> Floats { halves!(|a, b| _mm256_add_ps(a, b)) }
+        fn sub(a: Floats, b: Floats) -> Floats { halves!(|a, b| _mm256_sub_ps(a, b)) }
+        fn mul(a: Floats, b: Floats) -> Floats { halves!(|a, b| _mm256_mul_ps(a, b)) }
+        fn div(a: Floats, b: Floats) -> Floats { halves!(|a, b| _mm256_div_ps(a, b)) }
+        fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats { halves!(|a, b, c| _mm256_fmadd_ps(a, b, c)) }
+        fn max(a: Floats, b: Floats) -> Floats { halves!(|a, b| _mm256_max_ps(a, b)) }
+        fn min(a: Floats, b: Floats) -> Floats { halves!(|a, b| _mm256_min_ps(a, b)) }
+        fn sum(a: Floats) -> f32 { reduce!(a, _mm_add_ps) }
+        fn greatest(a: Floats) -> f32 { reduce!(a, _mm_max_ps) }
+
+        fn as_words(a: Floats) -> Words { cast(a) }
+        fn as_floats(a: Words) -> Floats { cast(a) }
+        fn convert(a: Words) -> Floats { halves!(|a| _mm256_cvtepi32_ps(a)) }
+
+        fn splat_word(word: u32) -> Words { [_mm256_set1_epi32(word as i32); 2] }
+        fn load_words(bytes: &[u8; 4 * LANES]) -> Words { cast(*bytes) }
+        fn load_u16(bytes: &[u8; 2 * LANES]) -> Words {
+            let a: [__m128i; 2] = cast(*bytes);
+            halves!(|a| _mm256_cvtepu16_epi32(a))
+        }
+        fn load_u8(bytes: &[u8; LANES]) -> Words {
+            let a: [i64; 2] = cast(*bytes);
+            halves!(|a| _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(a)))
+        }
+        fn to_bytes(a: Words) -> [u8; LANES] {
+            let [a, b, c, d]: [__m128i; 4] = cast(halves!(|a| _mm256_and_si256(a, _mm256_set1_epi32(0xff))));
+            cast(_mm_packus_epi16(_mm_packus_epi32(a, b), _mm_packus_epi32(c, d)))
+        }
+        fn and(a: Words, b: Words) -> Words { halves!(|a, b| _mm256_and_si256(a, b)) }
+        fn or(a: Words, b: Words) -> Words { halves!(|a, b| _mm256_or_si256(a, b)) }
+        fn shift_left(a: Words, bits: usize) -> Words { halves!(|a| _mm256_sllv_epi32(a, _mm256_set1_epi32(bits as i32))) }
+        fn shift_right(a: Words, bits: usize) -> Words { halves!(|a| _mm256_srlv_epi32(a, _mm256_set1_epi32(bits as i32))) }
+        fn look_up(table: &[u8; 16], a: Words) -> Words { halves!(|a| _mm256_shuffle_epi8(cast([*table; 2]), a)) }
+    }
+
+    #[inline(always)]
+    fn dot<const P: usize, const R: usize>(
+        self,
+        sums: &mut [[Words; P]; R],
+        codes: &[[Words; 4]; P],
+        top: u8,
+        x: &[[u32; 4]; R],
+    ) {
+        for (sums, x) in sums.iter_mut().zip(x) {
+            for (sum, [a, b, c, d]) in sums.iter_mut().zip(codes) {
+                // SAFETY: `self` proves that the instruction exists.
+                *sum = unsafe {
+                    halves!(|sum, a, b, c, d| _mm256_add_epi32(sum, self.dot_run([a, b, c, d], top, x)))
+                };
+            }
+        }
+    }
+}

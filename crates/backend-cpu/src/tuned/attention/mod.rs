@@ -1,0 +1,299 @@
+//! Attention over the paged cache.
+//!
+//! The keys are cut into segments at fixed positions. Each segment gives a partial softmax, and those are
+//! merged in order, so a row has the same bytes whether one thread walks its segments or many share them.
+
+mod append;
+mod segment;
+
+use std::ops::Range;
+
+use anyhow::Result;
+use bytemuck::Pod;
+use celer_core::ops::{self, Attention};
+use celer_core::{BLOCK_TOKENS, Call, Span, Values};
+use half::f16;
+
+pub(super) use self::append::Angles;
+use self::segment::{BLOCKS, Partial, QUERIES, Query, SEGMENT, SPAN, Scores, Segment, queries_at_once};
+use super::{NAME, PRIORITY};
+use crate::simd::{LANES, Simd};
+use crate::state::{Cache, Element};
+use crate::workspace::{Buffer, Parts};
+use crate::{Input, Kernel, Loader, Output, Step, provide};
+
+/// As [`with_simd`](crate::simd::with_simd), for a function that is generic over the cache's type too.
+macro_rules! with_simd_and_cache {
+    ($build:ident) => {
+        |loader, call| {
+            let build: $crate::Build = match loader.abilities.cache {
+                celer_core::DType::F16 => $crate::simd::with_simd!($build::<_, half::f16>),
+                _ => $crate::simd::with_simd!($build::<_, f32>),
+            };
+            build(loader, call)
+        }
+    };
+}
+use with_simd_and_cache;
+
+provide!(ops::ATTENTION, NAME, with_simd_and_cache!(attention), PRIORITY, |_| Ok(()));
+
+/// About this many queries share each segment while it is in the cache.
+const TILE_QUERIES: usize = 64;
+/// The most partial results that a step keeps, when threads share the segments of one row.
+const MAX_PARTIALS: usize = 1 << 16;
+
+/// A type of cache that vectors can be moved to and from.
+trait Stored: Element + Pod {
+    fn load_lanes<S: Simd>(s: S, lanes: &[Self; LANES]) -> S::Floats;
+    fn to_lanes<S: Simd>(s: S, vector: S::Floats) -> [Self; LANES];
+}
+
+impl Stored for f32 {
+    #[inline(always)]
+    fn load_lanes<S: Simd>(s: S, lanes: &[Self; LANES]) -> S::Floats {
+        s.load(lanes)
+    }
+
+    #[inline(always)]
+    fn to_lanes<S: Simd>(s: S, vector: S::Floats) -> [Self; LANES] {
+        s.to_array(vector)
+    }
+}
+
+impl Stored for f16 {
+    #[inline(always)]
+    fn load_lanes<S: Simd>(s: S, lanes: &[Self; LANES]) -> S::Floats {
+        s.load_f16(bytemuck::cast_ref(lanes))
+    }
+
+    #[inline(always)]
+    fn to_lanes<S: Simd>(s: S, vector: S::Floats) -> [Self; LANES] {
+        bytemuck::cast(s.to_f16(vector))
+    }
+}
+
+/// Neighbouring rows of one span, with the query heads that share one head of the cache.
+struct Tile {
+    span: usize,
+    head: usize,
+    rows: Range<usize>,
+    /// The segments that any of its rows sees.
+    segments: Range<usize>,
+    /// How many segments the tiles before it have.
+    segments_before: usize,
+}
+
+fn attention<S: Simd, E: Stored>(s: S, loader: &mut Loader, call: &Call) -> Result<Kernel> {
+    let op = *call.node.expect(ops::ATTENTION)?;
+    let (sinks, layout) = (loader.optional(op.sinks)?, op.cache.layout);
+    let group = call.inputs[0].width / layout.key_dim / layout.heads;
+    let mut tiles = Vec::new();
+    Ok(Box::new(move |step, inputs, outputs| {
+        let Step { batch, pool, state, shared, .. } = step;
+        let (cache, len) = (state.cache::<E>(op.cache), Partial::len(layout.value_dim()));
+        let job = Job {
+            s,
+            op: &op,
+            sinks: sinks.as_deref(),
+            group,
+            len,
+            cache,
+            spans: &batch.spans,
+            q: inputs[0],
+            output: &outputs[0],
+        };
+        let segments = job.cut(&mut tiles);
+        let each = tiles.iter().map(|tile| tile.rows.len()).max().unwrap_or(0) * group;
+        if tiles.len() >= 4 * pool.threads() || segments == tiles.len() || segments * each > MAX_PARTIALS {
+            return pool.run(tiles.len(), &|tile| job.whole_tile(&tiles[tile]));
+        }
+        // A few rows with a long past: each segment is a task of its own.
+        let partials = shared.buffer.get(segments * each * len);
+        let parts = Parts::new(partials);
+        pool.run(segments, &|task| {
+            let tile = &tiles[tiles.partition_point(|tile| tile.segments_before <= task) - 1];
+            // SAFETY: each task has its own place.
+            let kept = unsafe { parts.part(task * each * len..(task + 1) * each * len) };
+            job.one_segment(tile, tile.segments.start + task - tile.segments_before, kept);
+        });
+        pool.run_small(tiles.len(), segments / tiles.len() * each * len, &|tile| {
+            let tile = &tiles[tile];
+            job.merge(tile, partials.chunks(each * len).skip(tile.segments_before).take(tile.segments.len()));
+        });
+    }))
+}
+
+/// One step's attention.
+struct Job<'a, S, E> {
+    s: S,
+    op: &'a Attention,
+    sinks: Option<&'a [f32]>,
+    /// Query heads for each head of the cache.
+    group: usize,
+    /// Floats in a [`Partial`].
+    len: usize,
+    cache: Cache<'a, E>,
+    spans: &'a [Span],
+    q: Input<'a>,
+    output: &'a Output<'a>,
+}
+
+impl<S: Simd, E: Stored> Job<'_, S, E> {
+    /// The positions that a row of a span sees.
+    fn visible(&self, span: usize, row: usize) -> Range<usize> {
+        let end = self.spans[span].position + row - self.spans[span].rows.start + 1;
+        end.saturating_sub(self.cache.layout.window.unwrap_or(end))..end
+    }
+
+    /// The positions that any of some rows sees.
+    fn visible_to_any(&self, span: usize, rows: &Range<usize>) -> Range<usize> {
+        self.visible(span, rows.start).start..self.visible(span, rows.end - 1).end
+    }
+
+    /// Lists the tiles, and counts their segments.
+    fn cut(&self, tiles: &mut Vec<Tile>) -> usize {
+        let (height, mut segments_before) = (TILE_QUERIES.div_ceil(self.group).next_power_of_two(), 0);
+        tiles.clear();
+        for head in 0..self.cache.layout.heads {
+            for (span, Span { rows, .. }) in self.spans.iter().enumerate() {
+                for first in rows.clone().step_by(height) {
+                    let rows = first..rows.end.min(first + height);
+                    let seen = self.visible_to_any(span, &rows);
+                    let segments = seen.start / SEGMENT..seen.end.div_ceil(SEGMENT);
+                    tiles.push(Tile { span, head, rows, segments: segments.clone(), segments_before });
+                    segments_before += segments.len();
+                }
+            }
+        }
+        segments_before
+    }
+
+    /// The row and the query head of each of a tile's queries.
+    fn queries(&self, tile: &Tile) -> impl Iterator<Item = (usize, usize)> {
+        tile.rows
+            .clone()
+            .flat_map(|row| (tile.head * self.group..).take(self.group).map(move |head| (row, head)))
+    }
+
+    fn whole_tile(&self, tile: &Tile) {
+        let size = tile.rows.len() * self.group * self.len;
+        Buffer::local(2 * size + self.spare_floats(), |buffer: &mut [f32]| {
+            let (totals, rest) = buffer.split_at_mut(size);
+            let (partials, spare) = rest.split_at_mut(size);
+            self.start(tile, totals);
+            for segment in tile.segments.clone() {
+                self.attend(tile, segment, partials, spare);
+                self.absorb(totals, partials);
+            }
+            self.finish(tile, totals);
+        });
+    }
+
+    fn one_segment(&self, tile: &Tile, segment: usize, partials: &mut [f32]) {
+        Buffer::local(self.spare_floats(), |spare| self.attend(tile, segment, partials, spare));
+    }
+
+    fn merge<'p>(&self, tile: &Tile, segments: impl Iterator<Item = &'p [f32]>) {
+        Buffer::local(tile.rows.len() * self.group * self.len, |totals| {
+            self.start(tile, totals);
+            segments.for_each(|partials| self.absorb(totals, partials));
+            self.finish(tile, totals);
+        });
+    }
+
+    fn start(&self, tile: &Tile, totals: &mut [f32]) {
+        for ((_, head), total) in self.queries(tile).zip(totals.chunks_mut(self.len)) {
+            Partial::start(total, self.sinks.map(|sinks| sinks[head]));
+        }
+    }
+
+    fn absorb(&self, totals: &mut [f32], partials: &[f32]) {
+        for (total, partial) in totals.chunks_mut(self.len).zip(partials.chunks(self.len)) {
+            self.s.run(
+                #[inline(always)]
+                || Partial::merge(self.s, total, partial),
+            );
+        }
+    }
+
+    fn finish(&self, tile: &Tile, totals: &[f32]) {
+        let dim = self.cache.layout.value_dim();
+        for ((row, head), total) in self.queries(tile).zip(totals.chunks(self.len)) {
+            // SAFETY: one task finishes each tile, and tiles share no head of any row.
+            Partial::finish(total, unsafe { self.output.part(row, head * dim..(head + 1) * dim) });
+        }
+    }
+
+    /// Room for a copy of a segment's values, unless the cache holds them as the kernel wants them.
+    fn spare_floats(&self) -> usize {
+        match self.cache.layout.values {
+            Values::Own(dim) if dim.is_multiple_of(SPAN) => 0,
+            _ => SEGMENT * (self.len - LANES),
+        }
+    }
+
+    /// Fills a partial for each of a tile's queries, over one segment.
+    fn attend(&self, tile: &Tile, index: usize, partials: &mut [f32], spare: &mut [f32]) {
+        let (segment, mut scores) =
+            (self.segment(tile, index, bytemuck::cast_slice_mut(spare)), Scores::default());
+        let (dim, start, count) = (self.cache.layout.key_dim, index * SEGMENT, tile.rows.len() * self.group);
+        let within = |position: usize| position.clamp(start, start + SEGMENT) - start;
+        let mut queries = self.queries(tile).map(|(row, head)| {
+            let sees = self.visible(tile.span, row);
+            Query {
+                vector: &self.q.row(row)[head * dim..][..dim],
+                sees: within(sees.start)..within(sees.end),
+            }
+        });
+        let at_once = count.div_ceil(count.div_ceil(queries_at_once::<S>()));
+        for partials in partials[..count * self.len].chunks_mut(at_once * self.len) {
+            let mut batch: [Query; QUERIES] = Default::default();
+            let batch = &mut batch[..partials.len() / self.len];
+            batch.iter_mut().zip(&mut queries).for_each(|(place, query)| *place = query);
+            segment.attend(self.s, batch, &mut scores, partials);
+        }
+    }
+
+    /// Finds the blocks of a segment that a tile sees.
+    fn segment<'a>(&'a self, tile: &Tile, index: usize, spare: &'a mut [E]) -> Segment<'a, E> {
+        let (span, seen) = (&self.spans[tile.span], self.visible_to_any(tile.span, &tile.rows));
+        let block = |block: usize| {
+            let first = index * SEGMENT + block * BLOCK_TOKENS;
+            let wanted = first < seen.end && seen.start < first + BLOCK_TOKENS;
+            if wanted { self.cache.block(span, first, tile.head) } else { Default::default() }
+        };
+        let blocks: [_; BLOCKS] = std::array::from_fn(block);
+        let mut values = blocks.map(|(_, values)| values);
+        let copies = spare.chunks_exact_mut(BLOCK_TOKENS * (self.len - LANES));
+        for ((values, copy), (keys, _)) in
+            values.iter_mut().zip(copies).zip(blocks).filter(|(_, (keys, _))| !keys.is_empty())
+        {
+            self.copy_values(keys, values, copy);
+            *values = copy;
+        }
+        let next_keys = std::array::from_fn(|at| {
+            Some(block(BLOCKS + at).0).filter(|keys| !keys.is_empty()).unwrap_or(blocks[at].0)
+        });
+        Segment {
+            keys: blocks.map(|(keys, _)| keys),
+            values,
+            next_keys,
+            scale: self.op.scale,
+            cap: self.op.cap,
+        }
+    }
+
+    /// Copies a block's values into rows of whole spans. What pads them reaches no result.
+    fn copy_values(&self, keys: &[E], values: &[E], copy: &mut [E]) {
+        for (token, out) in copy.chunks_exact_mut(self.len - LANES).enumerate() {
+            match self.cache.layout.values {
+                Values::Own(dim) => out[..dim].copy_from_slice(&values[token * dim..][..dim]),
+                Values::KeyPrefix(_) => out
+                    .iter_mut()
+                    .zip(keys.as_chunks::<BLOCK_TOKENS>().0)
+                    .for_each(|(out, line)| *out = line[token]),
+            }
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! Reads scales and codes from a packed panel into vectors.
+
+use celer_core::{Code, DType, Quantized, ScaleType, e2m1_to_f32};
+
+use crate::matrix::{VECTOR_BYTES, planes};
+use crate::memory::CACHE_LINE;
+use crate::simd::{LANES, Simd, prefetch};
+
+/// The values of 4-bit floats, doubled and raised by 12: whole and unsigned, like affine codes.
+const E2M1_AS_CODES: [u8; 16] = {
+    let (mut table, mut code) = ([0; 16], 0);
+    while code < 16 {
+        table[code] = (2.0 * e2m1_to_f32(code as u8) + 12.0) as u8;
+        code += 1;
+    }
+    table
+};
+
+/// How far ahead of its work a kernel asks for the weights.
+const PREFETCH_BYTES: usize = 2048;
+
+/// Asks for what lies a little further down the stream than `bytes`.
+#[inline(always)]
+pub(super) fn fetch_ahead(bytes: &[u8]) {
+    for line in 0..bytes.len().div_ceil(CACHE_LINE) {
+        prefetch(bytes.as_ptr().wrapping_add(PREFETCH_BYTES + line * CACHE_LINE));
+    }
+}
+
+/// The greatest byte that [`quad`] can give.
+pub(super) const fn top(code: Code) -> u8 {
+    if let Code::E2m1 = code { 24 } else { u8::MAX >> (8 - code.bits()) }
+}
+
+/// Four columns of a chunk, as unsigned bytes.
+#[inline(always)]
+pub(super) fn quad<S: Simd>(s: S, code: Code, chunk: &[u8], index: usize) -> S::Words {
+    let mut bytes = s.splat_word(0);
+    for plane in planes(code.bits()) {
+        if plane.bits > 0 {
+            let (cell, shift) = plane.place(index);
+            let cell = s.load_words(&chunk.as_chunks::<VECTOR_BYTES>().0[cell]);
+            let placed = match shift.checked_sub(plane.low_bit) {
+                Some(down) => s.shift_right(cell, down),
+                None => s.shift_left(cell, plane.low_bit - shift),
+            };
+            bytes = s.or(bytes, s.and(placed, s.splat_word(plane.mask() << plane.low_bit)));
+        }
+    }
+    if code == Code::E2m1 { s.look_up(&E2M1_AS_CODES, bytes) } else { bytes }
+}
+
+/// A group's scale and bias, for codes as [`quad`] and [`Simd::load_e4m3`] give them.
+#[inline(always)]
+pub(super) fn header<S: Simd>(s: S, q: Quantized, group: &[u8]) -> [S::Floats; 2] {
+    let scale = numbers(s, q.scale, group, 0);
+    match q.code {
+        Code::Affine(_) => [scale, numbers(s, q.scale, group, 1)],
+        Code::E2m1 => [s.mul(scale, s.splat(0.5)), s.mul(scale, s.splat(-6.0))],
+        Code::E4m3 => [s.mul(scale, s.splat(256.0)), s.splat(0.0)],
+    }
+}
+
+/// Vector number `index` of an array of numbers.
+#[inline(always)]
+pub(super) fn numbers<S: Simd>(s: S, kind: ScaleType, bytes: &[u8], index: usize) -> S::Floats {
+    match kind {
+        ScaleType::Float(DType::Bf16) => {
+            s.as_floats(s.shift_left(s.load_u16(&bytes.as_chunks().0[index]), 16))
+        }
+        ScaleType::Float(DType::F16) => s.load_f16(&bytes.as_chunks().0[index]),
+        ScaleType::Float(DType::F32) => s.as_floats(s.load_words(&bytes.as_chunks().0[index])),
+        ScaleType::Float(DType::U32) => s.convert(s.load_words(&bytes.as_chunks().0[index])),
+        // The smallest scale reads as zero rather than 2^-127, which no sum can tell apart.
+        ScaleType::E8m0 => s.as_floats(s.shift_left(s.load_u8(&bytes.as_chunks::<LANES>().0[index]), 23)),
+        ScaleType::E4m3 => s.mul(s.load_e4m3(&bytes.as_chunks().0[index]), s.splat(256.0)),
+    }
+}

@@ -1,0 +1,203 @@
+//! Runs a projection by any method: stages the inputs, shares out the strips and finishes the results.
+
+use anyhow::Result;
+use celer_core::Call;
+use celer_core::ops::GATE_RUN;
+
+use super::Method;
+use crate::matrix::{Layout, STRIP_ROWS};
+use crate::projection::{Product, Projection};
+use crate::simd::{LANES, Math, Simd};
+use crate::tuned::Shared;
+use crate::workspace::{Buffer, Parts};
+use crate::{Input, Kernel, Loader, Output, Step};
+
+/// The most inputs in a tile, on any instruction set.
+const TILE_ROWS: usize = 8;
+/// A band of staged inputs stays in a core's own cache while the strips pass by.
+const BAND_BYTES: usize = 384 << 10;
+
+/// One input's results for one strip.
+type Sums = [[f32; LANES]; 2];
+
+/// Builds the kernel of any projecting op, around a method for its weight's layout.
+pub(super) fn build<S: Simd, M: Method<S>>(
+    s: S,
+    loader: &mut Loader,
+    call: &Call,
+    method: impl FnOnce(Layout) -> M,
+) -> Result<Kernel> {
+    let op = Projection::load(loader, call)?;
+    let driver = Driver { s, method: Box::new(method(op.matrix.layout)), op };
+    Ok(driver.into_kernel())
+}
+
+/// A method whose tile height is chosen at run time, so that all methods share one driver.
+trait AnyHeight<S>: Send + Sync {
+    fn words(&self) -> usize;
+    fn stage(&self, s: S, x: &[f32], row: usize, rows: usize, tile: &mut [u32]);
+    fn multiply(&self, s: S, strip: &[u8], tile: &[u32], sums: &mut [Sums]);
+}
+
+const fn tile_rows<S: Simd>() -> usize {
+    match S::REGISTERS {
+        32.. => TILE_ROWS,
+        8.. => 4,
+        _ => 2,
+    }
+}
+
+impl<S: Simd, M: Method<S>> AnyHeight<S> for M {
+    fn words(&self) -> usize {
+        Method::words(self)
+    }
+
+    fn stage(&self, s: S, x: &[f32], row: usize, rows: usize, tile: &mut [u32]) {
+        self.run(
+            s,
+            #[inline(always)]
+            || Method::stage(self, s, x, row, rows, tile),
+        );
+    }
+
+    fn multiply(&self, s: S, strip: &[u8], tile: &[u32], sums: &mut [Sums]) {
+        // Two panels at once halve the loads of inputs. With few inputs, one stream from memory matters more.
+        match sums.len() {
+            8 if const { tile_rows::<S>() >= 8 } => multiply::<S, 2, 8>(s, self, strip, tile, sums),
+            4 if const { tile_rows::<S>() >= 4 } => multiply::<S, 1, 4>(s, self, strip, tile, sums),
+            2 => multiply::<S, 1, 2>(s, self, strip, tile, sums),
+            _ => multiply::<S, 1, 1>(s, self, strip, tile, sums),
+        }
+    }
+}
+
+fn multiply<S: Simd, const P: usize, const R: usize>(
+    s: S,
+    method: &impl Method<S>,
+    strip: &[u8],
+    tile: &[u32],
+    sums: &mut [Sums],
+) {
+    let panel_bytes = strip.len() / 2;
+    method.run(
+        s,
+        #[inline(always)]
+        || {
+            for first in (0..2).step_by(P) {
+                let panels =
+                    std::array::from_fn(|panel| &strip[(first + panel) * panel_bytes..][..panel_bytes]);
+                for (sums, found) in sums[..R].iter_mut().zip(method.multiply::<P, R>(s, panels, tile)) {
+                    for (sums, found) in sums[first..][..P].iter_mut().zip(found) {
+                        *sums = s.to_array(found);
+                    }
+                }
+            }
+        },
+    );
+}
+
+struct Driver<S> {
+    s: S,
+    op: Projection,
+    method: Box<dyn AnyHeight<S>>,
+}
+
+impl<S: Simd> Driver<S> {
+    fn into_kernel(self) -> Kernel {
+        Box::new(move |step, inputs, outputs| self.project(step, inputs, &outputs[0]))
+    }
+
+    fn project(&self, step: &mut Step, inputs: &[Input], output: &Output) {
+        let Shared { buffer, schedule, .. } = step.shared;
+        let (words, strips, cols) =
+            (self.method.words(), self.op.matrix.strips(), self.op.matrix.layout.cols);
+        self.op.list_products(inputs, &mut schedule.products);
+        // A narrow matrix has too few strips to keep many threads busy, so its rows are split further.
+        let for_threads = (schedule.products.len() * strips).div_ceil(4 * step.pool.threads());
+        schedule.cut(tile_rows::<S>(), (BAND_BYTES / (4 * words)).min(for_threads).max(4 * TILE_ROWS));
+
+        let staged = buffer.get(schedule.products.len() * words);
+        let parts = Parts::new(staged);
+        step.pool.run_small(schedule.tiles.len(), schedule.tiles[0].len() * cols, &|tile| {
+            let tile = schedule.tiles[tile].clone();
+            // SAFETY: tiles don't overlap.
+            self.stage(inputs, &schedule.products[tile.clone()], unsafe {
+                parts.part(tile.start * words..tile.end * words)
+            });
+        });
+
+        step.pool.run(schedule.bands.len() * strips, &|task| {
+            let (band, strip) = (schedule.bands[task / strips].clone(), task % strips);
+            let mut sums = [Sums::default(); TILE_ROWS];
+            for tile in &schedule.tiles[band] {
+                let (products, sums) = (&schedule.products[tile.clone()], &mut sums[..tile.len()]);
+                let weights = self.op.matrix.strip(products[0].matrix, strip);
+                self.method.multiply(self.s, weights, &staged[tile.start * words..tile.end * words], sums);
+                // SAFETY: no other task has this strip of these products.
+                unsafe { self.finish(strip, products, sums, inputs, output) };
+            }
+        });
+    }
+
+    fn stage(&self, inputs: &[Input], products: &[Product], tile: &mut [u32]) {
+        Buffer::local(self.op.matrix.layout.cols, |normed| {
+            for (row, product) in products.iter().enumerate() {
+                let mut x = self.op.input(inputs, product);
+                if let Some(norm) = &self.op.norm {
+                    self.s.run(
+                        #[inline(always)]
+                        || norm.apply(x, normed),
+                    );
+                    x = normed;
+                }
+                self.method.stage(self.s, x, row, products.len(), tile);
+            }
+        });
+    }
+
+    /// Applies the bias, the gate and the residual to one strip's sums, and stores them.
+    ///
+    /// # Safety
+    /// Nothing else may be using this strip of these products' results.
+    unsafe fn finish(
+        &self,
+        strip: usize,
+        products: &[Product],
+        sums: &mut [Sums],
+        inputs: &[Input],
+        output: &Output,
+    ) {
+        let (s, op) = (self.s, &self.op);
+        let each = if op.gate.is_some() { LANES } else { STRIP_ROWS };
+        let cols = strip * each..op.width().min((strip + 1) * each);
+        let bias = op.bias(products[0].matrix).map_or(&[][..], |bias| &bias[strip * STRIP_ROWS..]);
+        s.run(
+            #[inline(always)]
+            || {
+                for (product, sums) in products.iter().zip(sums) {
+                    for (sums, bias) in sums.iter_mut().zip(bias.chunks(LANES)) {
+                        *sums = s.to_array(s.add(s.load(sums), s.load_some(bias)));
+                    }
+                    if let Some(activation) = op.gate {
+                        let [a, b, c, d]: [[f32; GATE_RUN]; 4] = bytemuck::cast(*sums);
+                        let [gate, up]: Sums = bytemuck::cast([a, c, b, d]);
+                        sums[0] = s.to_array(s.activate(activation, s.load(&gate), s.load(&up)));
+                    }
+                    let start = product.slot * op.width() + cols.start;
+                    // SAFETY: the caller rules out aliases.
+                    let out = unsafe { output.part(product.row, start..start + cols.len()) };
+                    for (half, out) in out.chunks_mut(LANES).enumerate() {
+                        let mut y = s.load(&sums[half]);
+                        if let Some(factor) = op.residual {
+                            // Not fused into one rounding, so that it gives the bytes of a separate sum.
+                            let residual =
+                                s.load_some(&inputs[1].row(product.row)[cols.start + half * LANES..]);
+                            y = s.add(residual, s.mul(s.splat(factor), y));
+                        }
+                        s.store_some(y, out);
+                    }
+                }
+            },
+        );
+    }
+}

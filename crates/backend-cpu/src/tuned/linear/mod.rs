@@ -1,0 +1,79 @@
+//! Projections, for one row or thousands, with or without experts.
+//!
+//! The inputs are first *staged*: cut into tiles of a few rows, and converted to the form that a [`Method`]
+//! multiplies. Each task then takes one strip of the weights through a band of tiles, with the sums in
+//! registers. A lane owns one result and adds its columns in order, so the height of a tile changes no byte.
+
+#[cfg(target_arch = "x86_64")]
+mod bf16;
+mod codes;
+mod driver;
+mod float;
+mod int8;
+mod schedule;
+
+use anyhow::Result;
+use celer_core::{Format, Kind, Precision, Query, Rows, require};
+
+pub(super) use self::schedule::Schedule;
+use crate::matrix::Layout;
+use crate::projection;
+use crate::simd::Simd;
+
+/// Columns that every method takes at a time.
+const RUN: usize = 16;
+
+/// A way to multiply: the form of the staged inputs, and the kernel that reads them.
+trait Method<S: Simd>: Send + Sync + 'static {
+    /// The 32-bit words that one staged input takes.
+    fn words(&self) -> usize;
+
+    /// Stages `x` as input number `row` of a tile of `rows`.
+    fn stage(&self, s: S, x: &[f32], row: usize, rows: usize, tile: &mut [u32]);
+
+    /// Calls a kernel that is compiled for all the instructions of this method.
+    #[inline]
+    fn run(&self, s: S, kernel: impl FnOnce()) {
+        s.run(kernel);
+    }
+
+    /// Multiplies a tile of `R` inputs by `P` neighbouring panels.
+    fn multiply<const P: usize, const R: usize>(
+        &self,
+        s: S,
+        panels: [&[u8]; P],
+        tile: &[u32],
+    ) -> [[S::Floats; P]; R];
+}
+
+/// Registers a method's [`Build`](crate::Build) function for all five projecting ops.
+macro_rules! provide_projections {
+    ($name:expr, $build:expr, $priority:expr, $supports:expr) => {
+        $crate::provide!(celer_core::ops::LINEAR, $name, $build, $priority, $supports);
+        $crate::provide!(celer_core::ops::FUSED_LINEAR, $name, $build, $priority, $supports);
+        $crate::provide!(celer_core::ops::HEAD_LINEAR, $name, $build, $priority, $supports);
+        $crate::provide!(celer_core::ops::EXPERT_LINEAR, $name, $build, $priority, $supports);
+        $crate::provide!(celer_core::ops::GATED_EXPERT_LINEAR, $name, $build, $priority, $supports);
+    };
+}
+use provide_projections;
+
+/// The format of a node's weight, provided that its groups are whole chunks.
+fn format_of(query: &Query) -> Result<Format> {
+    let weight = query.graph.weight(projection::describe(query.node, query.graph)?.0.linear.weight)?;
+    let whole =
+        matches!(weight.format, Format::Dense(_)) || Layout::new(weight.format, weight.cols).is_unpadded();
+    require(whole, "needs groups of a multiple of 32 weights")?;
+    Ok(weight.format)
+}
+
+/// Declines a node whose inputs must not be rounded.
+fn may_round(query: &Query) -> Result<()> {
+    /// A projection with no more results than this costs little in f32.
+    const NARROW: usize = 512;
+    require(query.abilities.precision == Precision::Fast, "needs a device that is set to fast precision")?;
+    let shape = query.graph.shape(query.node.outputs[0]);
+    let linear = projection::describe(query.node, query.graph)?.0.linear;
+    let router = linear.kind == Kind::Exact && shape.rows == Rows::Tokens && shape.width <= NARROW;
+    require(!router, "a router's choices must not hang on rounding")
+}
