@@ -23,7 +23,7 @@ impl Backend {
     /// Every linked backend, in the order that automatic choice tries them.
     pub fn all() -> Vec<&'static Self> {
         let mut all: Vec<_> = inventory::iter::<Self>().collect();
-        all.sort_by_key(|backend| (-backend.priority, backend.name));
+        all.sort_by_key(|backend| (std::cmp::Reverse(backend.priority), backend.name));
         all
     }
 }

@@ -44,7 +44,7 @@ impl Provider {
         let mut all: Vec<_> = inventory::iter::<Self>()
             .filter(|provider| abilities.kernel_sets.contains(&provider.set))
             .collect();
-        all.sort_by_key(|provider| (provider.op, -provider.priority, provider.name));
+        all.sort_by_key(|provider| (provider.op, std::cmp::Reverse(provider.priority), provider.name));
         all
     }
 

@@ -40,7 +40,7 @@ impl FusionRule {
     /// Every linked rule, in the order that they run.
     pub fn all() -> Vec<&'static Self> {
         let mut all: Vec<_> = inventory::iter::<Self>().collect();
-        all.sort_by_key(|rule| (rule.switch.is_none(), -rule.priority, rule.name));
+        all.sort_by_key(|rule| (rule.switch.is_none(), std::cmp::Reverse(rule.priority), rule.name));
         all
     }
 }

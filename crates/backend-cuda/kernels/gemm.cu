@@ -1,0 +1,223 @@
+// A matrix product for many rows. A block multiplies 64 weight rows for each of its warpgroups by TOKENS inputs.
+//
+// The weights are the first operand, so they go from codes to registers and are never stored dequantized. The
+// last warp fills a ring with one column of tiles and the inputs that meet it. On Hopper, a cluster of blocks
+// along the grid's z may share the columns out, and add up their sums through each other's shared memory.
+//
+// Defines: those of product.cuh; WARPGROUPS, TOKENS and BLOCKS_PER_SM; on Hopper, the operand lists
+// WGMMA_TEXT and WGMMA_SUMS, which the preprocessor can't count out.
+#include "job.cuh"
+#include "operand.cuh"
+#include "product.cuh"
+#include "ring.cuh"
+
+constexpr int WARPS = 4 * WARPGROUPS, CONSUMERS = WARPS * TEAM;
+constexpr int BLOCK_ROWS = WARPS * TILE_ROWS;
+// A token's 64 inputs are eight 16-byte pieces, and piece i is stored at i ^ token % 8.
+constexpr int TOKEN_BYTES = TILE_COLS * sizeof(bf16), INPUT_BYTES = TOKENS * TOKEN_BYTES;
+constexpr int WEIGHT_BYTES = WARPS * TILE_BYTES;
+// The padding spreads a warp's sums over all the banks.
+constexpr int SUMS_PITCH = BLOCK_ROWS + 4;
+// So many sums need the registers of a whole warpgroup of producers.
+constexpr bool SHARE_REGISTERS = TOKENS > 128;
+// Whether there are registers to dequantize one tile while the last is still being multiplied.
+constexpr bool LOOK_AHEAD = HOPPER && (TOKENS < 128 || WARPGROUPS * BLOCKS_PER_SM < 4);
+
+struct alignas(64) TensorMap { u8 opaque[128]; };
+
+struct Stages {
+  u8* start;
+  int count;
+  DEVICE u8* input(int stage) const { return start + stage * INPUT_BYTES; }
+  DEVICE u8* weights(int stage) const { return input(count) + stage * WEIGHT_BYTES; }
+};
+
+// What one block multiplies.
+struct Share {
+  Matrix w;
+  Job job;
+  int tile_row, first_chunk, chunks;
+};
+
+#if HOPPER
+typedef TensorMap WeightSource;
+typedef TensorMap InputSource;
+
+DEVICE void copy_weights(Ring& ring, int stage, u8* to, const TensorMap& map, const Share& share, int i) {
+  // The map sees a tile as runs of at most 2 KiB.
+  ring.copy_box(stage, to, &map, (share.first_chunk + i) * ceil_div(TILE_BYTES, 2048), share.tile_row, WEIGHT_BYTES);
+}
+
+DEVICE void copy_inputs(Ring& ring, int stage, u8* to, const TensorMap& map, const Share& share, int i) {
+  ring.copy_box(stage, to, &map, share.first_chunk + i, share.job.first, INPUT_BYTES);
+}
+
+// With LOOK_AHEAD this waits only for the last stage's products, so `operand` must stay as it is for one more.
+DEVICE void multiply(float (&sums)[TOKENS / 2], const u32 (&operand)[PAIRS], const u8* input) {
+  constexpr u64 SWIZZLED_128 = 1ull << 62, EIGHT_TOKENS_APART = u64(8 * TOKEN_BYTES / 16) << 32;
+  const u64 descriptor = SWIZZLED_128 | EIGHT_TOKENS_APART | (shared_address(input) & 0x3ffff) / 16;
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+  for (int step = 0; step < 4; step++) {
+    const u32* a = operand + 4 * step;
+    asm volatile(WGMMA_TEXT : WGMMA_SUMS(sums) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor + 2 * step));
+  }
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned %0;" :: "n"(int(LOOK_AHEAD)) : "memory");
+}
+
+DEVICE void await_products(float (&sums)[TOKENS / 2]) {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" : WGMMA_SUMS(sums) :: "memory");
+}
+
+DEVICE void sync_sharers() {
+  if (gridDim.z == 1) return sync_first<CONSUMERS>();
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// The same place in the shared memory of another block of the cluster.
+DEVICE const float* in_block(const float* own, int block) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(own) : "r"(block));
+  return own;
+}
+#else
+typedef int WeightSource;  // the rows of tiles in all
+typedef Rows<bf16> InputSource;
+
+DEVICE void copy_weights(Ring& ring, int stage, u8* to, int tile_rows, const Share& share, int i) {
+  for (int t = 0; t < min(WARPS, tile_rows - share.tile_row); t++) {
+    ring.copy(stage, to + t * TILE_BYTES, share.w.tile(share.tile_row + t, i), TILE_BYTES);
+  }
+}
+
+DEVICE void copy_inputs(Ring&, int, u8* to, const Rows<bf16>& x, const Share& share, int i) {
+  const int piece = lane_id() % 8;
+  for (int token = lane_id() / 8; token < share.job.count; token += TEAM / 8) {
+    copy_16(to + token * TOKEN_BYTES + (piece ^ token % 8) * 16, x[share.job.first + token] + i * TILE_COLS + piece * 8);
+  }
+}
+
+DEVICE void multiply(float (&sums)[TOKENS / 2], const u32 (&operand)[PAIRS], const u8* input) {
+#pragma unroll
+  for (int half = 0; half < 2; half++) {
+#pragma unroll
+    for (int eight = 0; eight < TOKENS / 8; eight++) {
+      const int token = lane_id() % 8, piece = 4 * half + lane_id() / 8;
+      u32 x[4];
+      load_matrices(x, input + (8 * eight + token) * TOKEN_BYTES + (piece ^ token) * 16);
+      mma(sums + 4 * eight, operand + 8 * half, x);
+      mma(sums + 4 * eight, operand + 8 * half + 4, x + 2);
+    }
+  }
+}
+
+DEVICE void await_products(float (&)[TOKENS / 2]) {}
+DEVICE void sync_sharers() { sync_first<CONSUMERS>(); }
+DEVICE const float* in_block(const float* own, int) { return own; }
+#endif
+
+DEVICE void produce(Ring& ring, Stages stages, const WeightSource& w, const InputSource& x, const Share& share) {
+  const int early = min(share.chunks, stages.count);
+  for (int i = 0; i < early; i++) copy_weights(ring, i, stages.weights(i), w, share, i);
+  await_inputs();
+  Cursor at;
+  for (int i = 0; i < share.chunks; i++, at.advance(stages.count)) {
+    if (i >= early) {
+      ring.await_empty(at);
+      copy_weights(ring, at.stage, stages.weights(at.stage), w, share, i);
+    }
+    copy_inputs(ring, at.stage, stages.input(at.stage), x, share, i);
+    ring.mark_full(at.stage);
+  }
+  start_next_kernel();
+}
+
+// Leaves the block's sums at the start of the ring, a token after another.
+DEVICE void consume(Ring& ring, Stages stages, int chunks) {
+  float sums[TOKENS / 2] = {};
+  u32 even[PAIRS], odd[PAIRS];
+  Cursor at;
+  int previous = -1;
+  const auto take = [&](u32 (&operand)[PAIRS]) {
+    ring.await_full(at);
+    dequantize(stages.weights(at.stage) + team_id() * TILE_BYTES, operand);
+    multiply(sums, operand, stages.input(at.stage));
+    if (!LOOK_AHEAD) ring.mark_empty(at.stage);
+    else if (previous >= 0) ring.mark_empty(previous);
+    previous = at.stage;
+    at.advance(stages.count);
+  };
+  for (int i = 0; LOOK_AHEAD && i + 1 < chunks; i += 2) take(even), take(odd);
+#pragma unroll 1
+  for (int i = LOOK_AHEAD ? chunks / 2 * 2 : 0; i < chunks; i++) take(even);
+  await_products(sums);
+
+  sync_first<CONSUMERS>();
+#pragma unroll
+  for (int i = 0; i < TOKENS / 2; i++) {
+    const int token = 8 * (i / 4) + 2 * (lane_id() % 4) + i % 2;
+    ((float*)stages.start)[token * SUMS_PITCH + team_id() * TILE_ROWS + pair_row(lane_id(), i / 2)] = sums[i];
+  }
+}
+
+// A thread takes four features of every eighth token, and the blocks of a cluster take such eights in turn.
+DEVICE void finish_sums(const float* sums, const Job& job, const Jobs& jobs, const Slots& slots,
+                        const float* rescales, const Finish& finish) {
+  // Tokens whose loads overlap.
+  constexpr int RUN = TOKENS >= 64 ? 4 : 2;
+  const int feature = threadIdx.x % (BLOCK_ROWS / 4) * 4, apart = 8 * gridDim.z;
+  for (int first = 8 * blockIdx.z; first < job.count; first += RUN * apart) {
+    const auto token_of = [&](int i) { return first + i * apart + (int)threadIdx.x / (BLOCK_ROWS / 4); };
+    Finisher<4> finishers[RUN];
+    float rescale[RUN], totals[RUN][4] = {};
+#pragma unroll
+    for (int i = 0; i < RUN; i++) {
+      const int item = jobs.item(job.first + min(token_of(i), job.count - 1));
+      const int row = slots.row(item);
+      finishers[i].load(finish, {row, slots.slot(item), job.matrix, (int)blockIdx.y * BLOCK_ROWS + feature, token_of(i) < job.count});
+      rescale[i] = RESCALE ? rescales[row] : 1.0f;
+    }
+    for (int block = 0; block < gridDim.z; block++) {
+      const float* from = gridDim.z == 1 ? sums : in_block(sums, block);
+#pragma unroll
+      for (int i = 0; i < RUN; i++) {
+        const auto part = *(const Pack<float, 4>*)(from + min(token_of(i), TOKENS - 1) * SUMS_PITCH + feature);
+#pragma unroll
+        for (int j = 0; j < 4; j++) totals[i][j] += part.at[j];
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < RUN; i++) finishers[i].store(finish, totals[i], rescale[i]);
+  }
+}
+
+// The grid is jobs, runs of weight rows, and shares of the columns.
+KERNEL(CONSUMERS + (SHARE_REGISTERS ? 4 : 1) * TEAM, BLOCKS_PER_SM)
+gemm(const __grid_constant__ WeightSource weights, const __grid_constant__ InputSource x, Matrix w, Slots slots,
+     Jobs jobs, const float* rescales, int stage_count, Finish finish) {
+  DYNAMIC_SHARED(shared);
+  __shared__ Ring ring;
+  ring.init(WARPS);
+  // The swizzle is a function of the address, so eight tokens must start where it does.
+  const Stages stages{shared + (0u - shared_address(shared)) % (8 * TOKEN_BYTES), stage_count};
+
+  if (STACK != ONE_MATRIX) await_inputs();
+  Share share{w, jobs.at(blockIdx.x, TOKENS)};
+  if (share.job.count == 0) return;
+  share.tile_row = share.job.matrix * w.tile_rows() + blockIdx.y * WARPS;
+  share.first_chunk = w.chunks * blockIdx.z / gridDim.z;
+  share.chunks = w.chunks * (blockIdx.z + 1) / gridDim.z - share.first_chunk;
+
+  if (warp_id() >= WARPS) {
+    if constexpr (SHARE_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (warp_id() == WARPS) produce(ring, stages, weights, x, share);
+  } else {
+    if constexpr (SHARE_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    if (ALL_TRIGGER) start_next_kernel();
+    consume(ring, stages, share.chunks);
+    await_inputs();
+    sync_sharers();
+    finish_sums((const float*)stages.start, share.job, jobs, slots, rescales, finish);
+    // Others may still be reading this block's sums.
+    if (gridDim.z > 1) sync_sharers();
+  }
+}

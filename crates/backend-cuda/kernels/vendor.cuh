@@ -1,0 +1,38 @@
+// What the shared kernels need from NVIDIA's compiler.
+//
+// Defines: HOPPER, where kernels may use sm_90a's instructions.
+#pragma once
+
+// Takes the most threads a block has, then optionally how many blocks must fit an SM.
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
+#define DEVICE __device__ __forceinline__
+#define DYNAMIC_SHARED(name) extern __shared__ __align__(16) u8 name[]
+
+template <class T> DEVICE T shuffle_xor(T x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
+
+DEVICE float f16_bits_to_f32(u16 bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+
+DEVICE u16 f32_to_bf16_bits(float x) {
+  u16 bits;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+}
+
+// A kernel may start while the one before it still runs. Until this returns it may read only what no kernel
+// of this step writes, and may write nothing. At least one block of every kernel must call it.
+DEVICE void await_inputs() {
+#if HOPPER
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets the next kernel start, once every block of this one has said so or ended.
+DEVICE void start_next_kernel() {
+#if HOPPER
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}

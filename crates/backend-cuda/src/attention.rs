@@ -1,0 +1,160 @@
+//! Attention on the tensor cores, and the rule that folds the ops before it into it.
+
+use anyhow::Result;
+use celer_core::ops::{self, Attention, RmsNorm, Rope};
+use celer_core::{
+    Call, DType, FusionRule, Node, Op, Provider, Query, Rewrite, Site, Support, Value, Values, inventory,
+    require,
+};
+use celer_gpu_kernels::{
+    Build, Builder, CacheArg, Launcher, QUERY_RUN, RopeAppend, SHORT_SPAN, ScoringArg, Tensor, kernel_file,
+};
+
+use crate::{TUNED, tune};
+
+/// `[q, k, v]`: normalises and turns the heads of `q` and `k`, caches `k` and `v`, and attends.
+const ROPE_ATTENTION: Op<RopeAttention> = Op {
+    name: "rope_attention",
+    shapes: |op, shapes| {
+        (ops::KV_APPEND.shapes)(&op.attention.cache, shapes.get(1..).unwrap_or_default())?;
+        (ops::ATTENTION.shapes)(&op.attention, &shapes[..1])
+    },
+};
+
+#[derive(Clone, Debug)]
+struct RopeAttention {
+    /// Of the queries and of the keys: both or neither.
+    norms: [Option<RmsNorm>; 2],
+    rope: Option<Rope>,
+    attention: Attention,
+}
+
+impl RopeAttention {
+    fn of(node: &Node) -> Result<Self> {
+        match node.attrs(ops::ATTENTION) {
+            Some(&attention) => Ok(Self { norms: [None; 2], rope: None, attention }),
+            None => node.expect(ROPE_ATTENTION).cloned(),
+        }
+    }
+}
+
+const fn provider(op: &'static str) -> Provider {
+    Provider { set: TUNED, op, name: "cuda-flash", priority: 10, supports, build: &(build as Build) }
+}
+
+inventory::submit!(provider(ops::ATTENTION.name));
+inventory::submit!(provider(ROPE_ATTENTION.name));
+inventory::submit!(FusionRule { name: ROPE_ATTENTION.name, priority: 15, switch: None, propose });
+
+fn supports(query: &Query) -> Support {
+    let attention = RopeAttention::of(query.node)?.attention;
+    let layout = attention.cache.layout;
+    let heads = query.graph.shape(query.node.inputs[0]).width / layout.key_dim;
+    require(layout.values == Values::Own(layout.key_dim), "the values are not the keys' size")?;
+    require(
+        layout.key_dim.is_multiple_of(16) && layout.key_dim <= 256,
+        "the head size is not 16, 32, ... 256",
+    )?;
+    require(heads <= 16 * layout.heads, "more than 16 query heads share a key head")?;
+    require(attention.scale > 0.0, "the scale is not positive")
+}
+
+/// An `attention`, the append just before it, and whatever turns and norms its queries and keys share.
+fn propose(site: &mut Site) -> Result<Option<Rewrite>> {
+    let found = (|| {
+        let attention = *site.node().attrs(ops::ATTENTION)?;
+        let head_dim = attention.cache.layout.key_dim;
+        let (append_at, append) = (0..site.position()).rev().find_map(|at| Some((at, site.node_at(at)?)))?;
+        let (Some(&cache), &[k, v]) = (append.attrs(ops::KV_APPEND), &append.inputs[..]) else { return None };
+        let (mut heads, mut absorbed) = ([site.node().inputs[0], k], vec![append_at]);
+        let mut op = RopeAttention { norms: [None; 2], rope: None, attention };
+
+        let producers = |[q, k]: [Value; 2]| Some([site.sole_producer(q)?, site.sole_producer(k)?]);
+        if let Some(nodes) = producers(heads)
+            && let [Some(q), Some(k)] = nodes.map(|(_, node)| node.attrs(ops::ROPE))
+            && q == k
+            && q.head_dim == head_dim
+        {
+            op.rope = Some(q.clone());
+            heads = nodes.map(|(_, node)| node.inputs[0]);
+            absorbed.extend(nodes.map(|(at, _)| at));
+        }
+        if let Some(nodes) = producers(heads)
+            && let [Some(q), Some(k)] = nodes.map(|(_, node)| node.attrs(ops::RMS_NORM))
+            && [q.gain.rows, k.gain.rows] == [head_dim; 2]
+        {
+            op.norms = [Some(*q), Some(*k)];
+            heads = nodes.map(|(_, node)| node.inputs[0]);
+            absorbed.extend(nodes.map(|(at, _)| at));
+        }
+        (cache == attention.cache).then_some(([heads[0], heads[1], v], op, absorbed))
+    })();
+    let Some((inputs, op, absorbed)) = found else { return Ok(None) };
+    let outputs = site.node().outputs.clone();
+    let fused = site.replacement(ROPE_ATTENTION, &inputs, op, &outputs)?;
+    Ok(site.rewrite(vec![fused], absorbed))
+}
+
+fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
+    let RopeAttention { norms, rope, attention } = RopeAttention::of(&call.node)?;
+    let (inputs @ [q, _, _], [y]) = (builder.tensors(&call.inputs), builder.tensors(&call.outputs));
+    let (dim, kv_heads) = (attention.cache.layout.key_dim, attention.cache.layout.heads);
+    let (heads, append) = (q.width / dim, call.inputs.len() > 1);
+    let prepare =
+        RopeAppend::new(builder, inputs, dim, rope.as_ref(), norms, append.then_some(attention.cache))?;
+    let (cache, scoring) = (CacheArg::new(builder, attention.cache)?, ScoringArg::new(builder, &attention)?);
+    // Bytes of one head in shared memory, as `PITCH` of flash.cuh pads it.
+    let head_bytes = 2 * (dim + 8);
+
+    let (tiles, keys) = if dim > 128 { (1, 32) } else { (tune::get("QT", 2), tune::get("KEYS", 64)) };
+    let long = (prepare.kernel.sibling(kernel_file!("attend_long.cu"), "attend_long"))
+        .define("QUERY_TILES", tiles)
+        .define("STEP_KEYS", keys);
+    let reads_in_place = !append && q.dtype == DType::Bf16 && q.is_aligned();
+
+    let warps = if dim > 128 { 4 } else { tune::get("AWARPS", 8) };
+    let short = (prepare.kernel.sibling(kernel_file!("attend_short.cu"), "attend_short"))
+        .define("SHARERS", heads / kv_heads)
+        .define("WARPS", warps)
+        .define("APPEND", append)
+        .define("HEAD_NORM", norms[0].is_some());
+    let pairs = rope.map_or(0, |rope| rope.frequencies.len());
+    let short_shared = (warps * 32 + heads / kv_heads) * head_bytes + SHORT_SPAN * (pairs + 1) * 8;
+    // Few rows are split alike however many they are, so that they give the same bytes.
+    let blocks = builder.hardware().processors * tune::get("SPLITS", 1);
+    let most_splits = (blocks / kv_heads).clamp(1, 64);
+    let many = builder.hardware().processors * tune::get("MANY", 2);
+    let splits = move |rows: usize| {
+        if rows <= SHORT_SPAN { most_splits } else { (many / (rows * kv_heads)).clamp(1, most_splits) }
+    };
+    let most_rows = builder.plan.limits.rows;
+    let split_rows = (1..=most_rows).filter(|&rows| splits(rows) > 1);
+    let parts = split_rows.clone().map(|rows| rows * splits(rows)).max().unwrap_or(0);
+    let arrivals = builder.zeroed(split_rows.max().unwrap_or(0) * kv_heads * 4)?;
+    builder.need_workspace((parts * heads * (dim + 2) * 4).max(most_rows * q.width * 2));
+
+    Ok(Box::new(move |step, out| {
+        if step.shape.runs > 0 {
+            let turned =
+                if reads_in_place { q } else { Tensor::packed(step.workspace, q.width, DType::Bf16) };
+            out.extend((!reads_in_place).then(|| prepare.launch(step, turned)));
+            let launch = long.launch([heads, step.shape.runs, 1], 2 * QUERY_RUN / tiles);
+            let launch = launch.shared((QUERY_RUN + 2 * keys) * head_bytes).arg(step.rows).arg(step.runs);
+            out.push(launch.arg(turned).arg(cache).arg(scoring).arg(y));
+        }
+        if let rows @ 1.. = step.shape.short_rows {
+            let launch = short.launch([kv_heads, splits(rows), rows], 32 * warps).shared(short_shared);
+            let launch = launch.arg(step.rows).arg(step.short_rows).arg(prepare.rope);
+            let launch = launch.arg(q).arg(prepare.q_norm).arg(prepare.k).arg(prepare.k_norm).arg(prepare.v);
+            out.push(
+                launch
+                    .arg(cache)
+                    .arg(scoring)
+                    .arg(step.workspace)
+                    .arg(arrivals)
+                    .arg(y)
+                    .int(tune::get("AEARLY", 0)),
+            );
+        }
+    }))
+}

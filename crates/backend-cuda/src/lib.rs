@@ -1,0 +1,63 @@
+//! The CUDA backend, for sm_80 and later.
+//!
+//! NVIDIA's driver and its run-time compiler are loaded when a device is opened, so the binary starts
+//! without either. The portable kernels of `celer-gpu-kernels` serve every op; this crate adds tensor-core
+//! kernels for matrix products and attention.
+
+// The driver and the compiler are C libraries.
+#![allow(unsafe_code)]
+
+mod attention;
+mod driver;
+mod gemm;
+mod gemv;
+mod nvrtc;
+mod product;
+mod split_norm;
+mod stream;
+mod tune;
+
+use anyhow::Result;
+use celer_core::{Abilities, Backend, DType, Device, DeviceOptions, Precision, inventory};
+use celer_gpu_kernels::{Driver, Gpu, PORTABLE};
+
+use crate::driver::Cuda;
+use crate::nvrtc::Nvrtc;
+
+/// The [set](celer_core::Provider::set) of this crate's providers.
+const TUNED: &str = "cuda";
+/// The feature that allows sm_90a's instructions: `wgmma`, bulk copies, clusters and overlapping launches.
+const HOPPER: &str = "hopper";
+
+inventory::submit!(Backend { name: "cuda", priority: 100, open });
+
+fn open(options: &DeviceOptions) -> Result<Box<dyn Device>> {
+    let driver = Cuda::open(options.settings.cuda.portable)?;
+    let architecture = driver.architecture;
+    Ok(Box::new(device(driver, architecture, options)?))
+}
+
+/// A device that compiles for `architecture`, such as 90, and runs on `driver`. Tests give it a driver that
+/// runs nothing, to compile the kernels on a machine with no GPU.
+#[doc(hidden)]
+pub fn device(driver: impl Driver + 'static, architecture: u32, options: &DeviceOptions) -> Result<Gpu> {
+    let hopper = is_hopper(architecture, options.settings.cuda.portable);
+    let compiler = Nvrtc::open(&options.settings.cuda.nvrtc_dirs, architecture, hopper)?;
+    let dtype = if options.precision == Precision::Fast { DType::Bf16 } else { DType::F32 };
+    let abilities = Abilities {
+        kernel_sets: if options.precision == Precision::Fast { &[TUNED, PORTABLE] } else { &[PORTABLE] },
+        features: if hopper { vec![HOPPER] } else { Vec::new() },
+        precision: options.precision,
+        activation: dtype,
+        cache: dtype,
+        switched_fusions: false,
+        step_rows: tune::get("STEP_ROWS", 2048),
+        lazy_state: false,
+    };
+    Ok(Gpu::new(driver, compiler, abilities, options.settings.kernel_cache.clone()))
+}
+
+/// Later architectures dropped `wgmma`, so they take the sm_80 kernels.
+fn is_hopper(architecture: u32, portable: bool) -> bool {
+    architecture == 90 && !portable
+}

@@ -1,0 +1,54 @@
+//! What can be checked of the CUDA backend with no GPU. `celer doctor --backend cuda` checks the rest.
+
+// The driver that runs nothing still has to hand out host memory.
+#![allow(unsafe_code)]
+
+mod idle;
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::Path;
+
+use celer_conformance::{Level, Options};
+use celer_core::DeviceOptions;
+use celer_env_config::Settings;
+
+use crate::idle::Idle;
+
+/// The name of every `KERNEL` in both crates' source.
+fn kernel_names() -> BTreeSet<String> {
+    let here = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let files = ["kernels", "../gpu-kernels/kernels"].map(|folder| fs::read_dir(here.join(folder)).unwrap());
+    let mut names = BTreeSet::new();
+    for file in files.into_iter().flatten() {
+        for kernel in fs::read_to_string(file.unwrap().path()).unwrap().split("\nKERNEL(").skip(1) {
+            let mut words = kernel.split_whitespace().filter_map(|word| Some(word.split_once('(')?.0));
+            names.insert(words.find(|name| name.starts_with(char::is_lowercase)).unwrap().to_owned());
+        }
+    }
+    names
+}
+
+/// Takes the conformance cases that match `filters` through the real providers and compiler.
+fn compile(architecture: u32, filters: &[&str]) -> BTreeSet<String> {
+    let driver = Idle::default();
+    let options = DeviceOptions { settings: Settings::from_env(), ..DeviceOptions::default() };
+    let device = celer_backend_cuda::device(driver.clone(), architecture, &options).unwrap();
+    for filter in filters {
+        let options = Options { level: Level::Quick, filter: filter.to_string(), ..Options::default() };
+        // Nothing runs, so the results mean nothing. Only a kernel that doesn't compile is a failure here.
+        let report = celer_conformance::run(&device, &device, &options, |_, _, _| {}).to_string();
+        assert!(!report.contains("kernel `"), "{report}");
+    }
+    driver.loaded()
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn every_kernel_compiles() {
+    assert_eq!(compile(90, &[""]), kernel_names());
+    let ampere = compile(80, &["model/", "expert_linear/q4"]);
+    for tuned in ["gemv", "gemm", "attend_short", "attend_long"] {
+        assert!(ampere.contains(tuned), "{tuned} was not compiled for sm_80");
+    }
+}

@@ -1,0 +1,103 @@
+// Types and helpers for every kernel, on any vendor's GPU.
+//
+// No wave width is assumed. Threads cooperate in teams of 32 neighbours, which is a whole wave on some GPUs
+// and half of one on others. Products and sums are never contracted: a fused multiply-add is written as
+// `fmaf`, so two kernels that share a function give the same bytes.
+#pragma once
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef float f32;
+
+// The backend's header. It defines KERNEL, DEVICE, DYNAMIC_SHARED, shuffle_xor, f16_bits_to_f32,
+// f32_to_bf16_bits, await_inputs and start_next_kernel.
+#include "vendor.cuh"
+
+struct bf16 { u16 bits; };
+struct f16 { u16 bits; };
+
+constexpr int TEAM = 32;
+// Below any real score, and finite, so that the difference of two is never NaN.
+constexpr float NO_SCORE = -1e30f;
+
+DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+DEVICE int lane_id() { return threadIdx.x % TEAM; }
+DEVICE int team_id() { return threadIdx.x / TEAM; }
+
+DEVICE float widen(float x) { return x; }
+DEVICE float widen(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
+DEVICE float widen(f16 x) { return f16_bits_to_f32(x.bits); }
+
+DEVICE void assign(float& to, float x) { to = x; }
+DEVICE void assign(bf16& to, float x) { to.bits = f32_to_bf16_bits(x); }
+
+// What `x` becomes by being stored as a T.
+template <class T> DEVICE float rounded(float x) {
+  T stored;
+  assign(stored, x);
+  return widen(stored);
+}
+
+// N neighbours, aligned so that they move in one access.
+template <class T, int N> struct alignas(sizeof(T) * N > 16 ? 16 : sizeof(T) * N) Pack { T at[N]; };
+
+// A value in scratch memory. Its data is null where an optional one is absent.
+template <class T> struct Rows {
+  T* data;
+  int stride, width;
+  DEVICE T* operator[](int row) const { return data + (u64)row * stride; }
+};
+
+// Where a kernel has nothing to do before its inputs exist.
+DEVICE void take_turn() {
+  start_next_kernel();
+  await_inputs();
+}
+
+// Every one of N neighbouring lanes gets the same sum.
+template <int N = TEAM> DEVICE float lanes_sum(float x) {
+#pragma unroll
+  for (int step = N / 2; step > 0; step /= 2) x += shuffle_xor(x, step);
+  return x;
+}
+
+template <int N = TEAM> DEVICE float lanes_max(float x) {
+#pragma unroll
+  for (int step = N / 2; step > 0; step /= 2) x = fmaxf(x, shuffle_xor(x, step));
+  return x;
+}
+
+// Every thread of the block gets the same sum.
+DEVICE float block_sum(float x) {
+  __shared__ float of_team[TEAM];
+  x = lanes_sum(x);
+  __syncthreads();
+  if (lane_id() == 0) of_team[team_id()] = x;
+  __syncthreads();
+  return lanes_sum(lane_id() < blockDim.x / TEAM ? of_team[lane_id()] : 0.0f);
+}
+
+// True in the last of `blocks` blocks to get here, which then sees what the others wrote. The counter is
+// zero again afterwards.
+DEVICE bool last_to_arrive(u32* counter, u32 blocks) {
+  __shared__ bool last;
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    __threadfence();
+    last = atomicInc(counter, blocks - 1) == blocks - 1;
+    __threadfence();
+  }
+  __syncthreads();
+  return last;
+}
+
+// An integer that sorts as the float does, with both zeros alike.
+DEVICE u32 ordered(float x) {
+  const u32 bits = __float_as_uint(x + 0.0f);
+  return bits >> 31 ? ~bits : bits | 0x80000000u;
+}
+
+DEVICE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
+DEVICE float inverse_rms(float squares, int count, float eps) { return 1.0f / sqrtf(squares / count + eps); }

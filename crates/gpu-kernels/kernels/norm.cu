@@ -1,0 +1,67 @@
+// RMS norm, alone or after the ops that join a branch to the residual stream. A block takes one run of `len`
+// elements and keeps it in registers.
+//
+// Every stage rounds as its own kernel would, and all variants share this text, so fusing changes no byte.
+//
+// Defines: X, the branch's type; R, the residual's; Y, the type of activations; EACH, the elements a thread
+// holds; and the stages EXPERT_SUM, NORM_BRANCH, ADD and NORM, which run in that order.
+#include "common.cuh"
+
+struct Norm {
+  const float* gain;  // with its offset added
+  float eps, unused;
+};
+
+DEVICE int element(int i) { return i * blockDim.x + threadIdx.x; }
+
+struct Gains {
+  float at[EACH];
+  DEVICE void load(Norm norm, int len) {
+#pragma unroll
+    for (int i = 0; i < EACH; i++) at[i] = element(i) < len ? norm.gain[element(i)] : 0.0f;
+  }
+};
+
+DEVICE void normalise(float (&values)[EACH], const Gains& gains, int len, float eps) {
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < EACH; i++) squares = fmaf(values[i], values[i], squares);
+  const float factor = inverse_rms(block_sum(squares), len, eps);
+#pragma unroll
+  for (int i = 0; i < EACH; i++) values[i] = rounded<Y>(values[i] * factor * gains.at[i]);
+}
+
+KERNEL(512) rms_norm(Rows<X> x, Rows<float> shares, Norm branch_norm, Rows<R> residual, float factor,
+                      Rows<float> sum, Norm norm, Rows<Y> y, int len) {
+  Gains branch_gains, gains;
+  if (NORM_BRANCH) branch_gains.load(branch_norm, len);
+  if (NORM) gains.load(norm, len);
+  take_turn();
+
+  const int row = blockIdx.x, first = blockIdx.y * len;
+  float values[EACH] = {}, before[EACH] = {};
+#pragma unroll
+  for (int i = 0; i < EACH; i++) {
+    if (element(i) >= len) continue;
+    if (ADD) before[i] = widen(residual[row][element(i)]);
+    if (!EXPERT_SUM) values[i] = widen(x[row][first + element(i)]);
+  }
+#pragma unroll 8
+  for (int slot = 0; EXPERT_SUM && slot < shares.width; slot++) {
+#pragma unroll
+    for (int i = 0; i < EACH; i++) {
+      if (element(i) < len) values[i] = fmaf(shares[row][slot], widen(x[row][slot * len + element(i)]), values[i]);
+    }
+  }
+  if (NORM_BRANCH) normalise(values, branch_gains, len, branch_norm.eps);
+#pragma unroll
+  for (int i = 0; ADD && i < EACH; i++) {
+    if (element(i) < len) sum[row][element(i)] = values[i] = fmaf(factor, values[i], before[i]);
+  }
+  if (!NORM) return;
+  normalise(values, gains, len, norm.eps);
+#pragma unroll
+  for (int i = 0; i < EACH; i++) {
+    if (element(i) < len) assign(y[row][first + element(i)], values[i]);
+  }
+}

@@ -1,0 +1,35 @@
+// Turns queries and keys, and appends keys and values to the cache. A block takes a row, and a team a head.
+//
+// The plain `rope` op is this kernel with queries alone, and `kv_append` is this kernel with no pairs to turn.
+//
+// Defines: those of rope.cuh; Q, K, V, Y and CACHE, the types; OWN_VALUE_DIM.
+#include "rope.cuh"
+
+KERNEL(512) rope_append(const Row* rows, Rope rope, Rows<Q> q, HeadNorm q_norm, Rows<Y> turned_q, Rows<K> k,
+                        HeadNorm k_norm, Rows<V> v, Cache<CACHE, KEY_DIM, OWN_VALUE_DIM> cache) {
+  __shared__ Turn turns[ROPE_PAIRS + 1];
+  const int r = blockIdx.x;
+  const Row row = rows[r];
+  for (int pair = threadIdx.x; pair < ROPE_PAIRS; pair += blockDim.x) turns[pair] = rope.turn(row, pair);
+  const u32 block = cache.heads ? block_table(rows, row, cache.pool)[row.position / BLOCK_TOKENS] : 0;
+  __syncthreads();
+  take_turn();
+
+  const int q_heads = q.width / KEY_DIM;
+  for (int h = team_id(); h < q_heads + cache.heads; h += blockDim.x / TEAM) {
+    const int kv_head = h - q_heads;
+    Head head;
+    if (kv_head < 0) head.load(q[r] + h * KEY_DIM);
+    else head.load(k[r] + kv_head * KEY_DIM);
+    head.normalise(kv_head < 0 ? q_norm : k_norm);
+    head.turn(turns);
+    if (kv_head < 0) {
+      head.store(turned_q[r] + h * KEY_DIM);
+      continue;
+    }
+    head.store(cache.key(block, kv_head, row.position));
+    CACHE* value = cache.value(block, kv_head, row.position);
+#pragma unroll
+    for (int i = lane_id(); i < OWN_VALUE_DIM; i += TEAM) assign(value[i], widen(v[r][kv_head * OWN_VALUE_DIM + i]));
+  }
+}

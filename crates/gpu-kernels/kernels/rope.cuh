@@ -1,0 +1,84 @@
+// Rotary positions, with the norm of each head that some families put first.
+//
+// Defines: KEY_DIM, the head size; ROPE_START, ROPE_PAIRS and ROPE_INTERLEAVED.
+#pragma once
+#include "step.cuh"
+
+struct Turn { float cos, sin; };
+
+struct Rope {
+  const float* frequencies;  // the short table, then the long one
+  float magnitude, unused;
+
+  DEVICE Turn turn(const Row& row, int pair) const {
+    Turn turn;
+    sincosf(row.position * frequencies[row.is_long * ROPE_PAIRS + pair], &turn.sin, &turn.cos);
+    return {turn.cos * magnitude, turn.sin * magnitude};
+  }
+};
+
+struct HeadNorm {
+  const float* gain;  // null for none
+  float eps, unused;
+};
+
+// One head, spread over a team. Each element comes with its partner, so lanes exchange nothing.
+struct Head {
+  static constexpr int EACH = (KEY_DIM + TEAM - 1) / TEAM;
+  float own[EACH], partner[EACH];
+
+  DEVICE static int element(int i) { return i * TEAM + lane_id(); }
+  DEVICE static bool turns(int e) { return e >= ROPE_START && e < ROPE_START + 2 * ROPE_PAIRS; }
+  DEVICE static bool is_second(int e) { return ROPE_INTERLEAVED ? (e - ROPE_START) % 2 : e - ROPE_START >= ROPE_PAIRS; }
+  DEVICE static int pair_of(int e) { return ROPE_INTERLEAVED ? (e - ROPE_START) / 2 : e - ROPE_START - is_second(e) * ROPE_PAIRS; }
+  DEVICE static int partner_of(int e) {
+    const int distance = ROPE_INTERLEAVED ? 1 : ROPE_PAIRS;
+    return !turns(e) ? e : is_second(e) ? e - distance : e + distance;
+  }
+
+  template <class T> DEVICE void load(const T* head) {
+#pragma unroll
+    for (int i = 0; i < EACH; i++) {
+      const int e = element(i);
+      own[i] = e < KEY_DIM ? widen(head[e]) : 0.0f;
+      partner[i] = e < KEY_DIM ? widen(head[partner_of(e)]) : 0.0f;
+    }
+  }
+
+  // `gain` is a head's worth of gains, loaded like this one.
+  DEVICE void normalise(const Head& gain, float eps) {
+    float squares = 0;
+#pragma unroll
+    for (int i = 0; i < EACH; i++) squares = fmaf(own[i], own[i], squares);
+    const float factor = inverse_rms(lanes_sum(squares), KEY_DIM, eps);
+#pragma unroll
+    for (int i = 0; i < EACH; i++) {
+      own[i] = own[i] * factor * gain.own[i];
+      partner[i] = partner[i] * factor * gain.partner[i];
+    }
+  }
+
+  DEVICE void normalise(HeadNorm norm) {
+    if (!norm.gain) return;
+    Head gain;
+    gain.load(norm.gain);
+    normalise(gain, norm.eps);
+  }
+
+  DEVICE void turn(const Turn* by) {
+#pragma unroll
+    for (int i = 0; i < EACH; i++) {
+      const int e = element(i);
+      if (!turns(e)) continue;
+      const Turn turn = by[pair_of(e)];
+      own[i] = fmaf(own[i], turn.cos, (is_second(e) ? partner[i] : -partner[i]) * turn.sin);
+    }
+  }
+
+  template <class T> DEVICE void store(T* head) const {
+#pragma unroll
+    for (int i = 0; i < EACH; i++) {
+      if (element(i) < KEY_DIM) assign(head[element(i)], own[i]);
+    }
+  }
+};

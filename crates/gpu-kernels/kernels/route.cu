@@ -1,0 +1,66 @@
+// Chooses each row's experts. A block takes a row. Every expert counts those that beat it, which gives its
+// rank with no sort, and one distinct rank each whatever the scores are.
+//
+// Defines: X, the logits' type; EXPERTS; SOFTMAX.
+#include "common.cuh"
+
+// How many of `keys` come before the one at `index`.
+DEVICE int rank_of(const u32* keys, int count, int index) {
+  const u32 key = keys[index];
+  int rank = 0;
+#pragma unroll 16
+  for (int other = 0; other < count; other++) rank += keys[other] > key || (keys[other] == key && other < index);
+  return rank;
+}
+
+// No groups is one group, kept.
+KERNEL(256) route(Rows<X> logits, const float* bias, int groups, int kept_groups, int normalize, float scale,
+                  Rows<u32> ids, Rows<float> shares) {
+  __shared__ float scores[EXPERTS], biased[EXPERTS], chosen[EXPERTS];
+  __shared__ u32 keys[EXPERTS], group_keys[EXPERTS];
+  take_turn();
+  const int row = blockIdx.x, group_size = EXPERTS / groups;
+
+  // Each team finds the softmax's terms for itself, which is cheaper than a barrier.
+  float top = NO_SCORE, total = 0;
+  if (SOFTMAX) {
+    for (int e = lane_id(); e < EXPERTS; e += TEAM) top = fmaxf(top, widen(logits[row][e]));
+    top = lanes_max(top);
+    for (int e = lane_id(); e < EXPERTS; e += TEAM) total += expf(widen(logits[row][e]) - top);
+    total = lanes_sum(total);
+  }
+  for (int e = threadIdx.x; e < EXPERTS; e += blockDim.x) {
+    const float logit = widen(logits[row][e]);
+    scores[e] = SOFTMAX ? expf(logit - top) / total : sigmoid(logit);
+    biased[e] = bias ? scores[e] + bias[e] : scores[e];
+    keys[e] = ordered(biased[e]);
+  }
+  __syncthreads();
+
+  if (kept_groups < groups) {
+    for (int group = threadIdx.x; group < groups; group += blockDim.x) {
+      float best = NO_SCORE, second = NO_SCORE;
+      for (int e = group * group_size; e < (group + 1) * group_size; e++) {
+        second = fmaxf(second, fminf(best, biased[e]));
+        best = fmaxf(best, biased[e]);
+      }
+      group_keys[group] = ordered(best + second);
+    }
+    __syncthreads();
+    for (int e = threadIdx.x; e < EXPERTS; e += blockDim.x) {
+      if (rank_of(group_keys, groups, e / group_size) >= kept_groups) keys[e] = 0;
+    }
+    __syncthreads();
+  }
+
+  for (int e = threadIdx.x; e < EXPERTS; e += blockDim.x) {
+    const int rank = rank_of(keys, EXPERTS, e);
+    if (rank < ids.width) ids[row][rank] = e, chosen[rank] = scores[e];
+  }
+  __syncthreads();
+  for (int rank = threadIdx.x; rank < ids.width; rank += blockDim.x) {
+    float sum = 0;
+    for (int i = 0; i < ids.width; i++) sum += chosen[i];
+    shares[row][rank] = (normalize ? chosen[rank] / (sum + 1e-20f) : chosen[rank]) * scale;
+  }
+}

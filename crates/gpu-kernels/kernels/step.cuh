@@ -1,0 +1,52 @@
+// What the host says about a step. It is there before the first kernel starts, so it may be read at any time.
+#pragma once
+#include "common.cuh"
+
+constexpr int BLOCK_TOKENS = 32;
+// In `Row::token`, marks the rest as an output of the step before.
+constexpr u32 CHOSEN = 0x80000000u;
+constexpr u32 NO_TOKEN = 0xffffffffu;
+
+struct alignas(16) Row {
+  u32 token;
+  int position;
+  int span_position;  // of its span's first row
+  int span_rows;
+  int tables;         // where its block tables are, in words from the first Row
+  int table_len;
+  int slot;
+  int is_long;
+};
+
+DEVICE const u32* block_table(const Row* rows, const Row& row, int pool) {
+  return (const u32*)rows + row.tables + pool * row.table_len;
+}
+
+// A paged state. For each block and head it holds the keys of all the block's tokens, then their values.
+template <class T, int KEY, int OWN_VALUE> struct Cache {
+  T* data;
+  int pool, heads;
+  int window, unused;
+
+  DEVICE T* page(u32 block, int head) const {
+    return data + ((u64)block * heads + head) * (BLOCK_TOKENS * (KEY + OWN_VALUE));
+  }
+  DEVICE T* key(u32 block, int head, int position) const {
+    return page(block, head) + position % BLOCK_TOKENS * KEY;
+  }
+  DEVICE T* value(u32 block, int head, int position) const {
+    if (OWN_VALUE == 0) return key(block, head, position);
+    return page(block, head) + BLOCK_TOKENS * KEY + position % BLOCK_TOKENS * OWN_VALUE;
+  }
+  // The first position that a query sees.
+  DEVICE int window_start(int position) const { return max(0, position - window + 1); }
+};
+
+// What turns `q . k` into a softmax.
+struct Scoring {
+  const float* sinks;
+  float scale, cap;  // a cap of zero is none
+
+  DEVICE float operator()(float dot) const { return cap > 0 ? cap * tanhf(dot * scale / cap) : dot * scale; }
+  DEVICE float sink(int head) const { return sinks ? sinks[head] : NO_SCORE; }
+};

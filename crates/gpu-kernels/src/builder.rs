@@ -1,0 +1,208 @@
+//! What a provider uses to prepare its kernels.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result};
+use bytemuck::{Pod, Zeroable};
+use celer_core::ops::RmsNorm;
+use celer_core::{
+    Abilities, BLOCK_TOKENS, Call, DType, PagedId, Param, Plan, RecurrentId, Rows, View, Weight,
+};
+
+use crate::memory::Allocations;
+use crate::{Address, Arg, Gpu, Hardware, Launch, Matrix, Step, Stream, matrix};
+
+/// Adds one call's launches for a step. It isn't asked when the call has no rows.
+pub type Launcher = Box<dyn Fn(&Step, &mut Vec<Launch>) + Send>;
+
+/// The type of [`Provider::build`](celer_core::Provider::build) for GPU kernels.
+pub type Build = fn(&mut Builder, &Call) -> Result<Launcher>;
+
+/// A value in device memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Tensor {
+    pub data: Address,
+    pub stride: usize,
+    pub width: usize,
+    pub dtype: DType,
+    pub rows: Rows,
+}
+
+/// `Rows` of common.cuh.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct RowsArg(Address, u32, u32);
+
+impl Tensor {
+    /// Stands for an optional value that is absent.
+    pub const NONE: Self =
+        Self { data: Address::NULL, stride: 0, width: 0, dtype: DType::F32, rows: Rows::Tokens };
+
+    /// Rows of `width` elements, with no gaps.
+    pub fn packed(data: Address, width: usize, dtype: DType) -> Self {
+        Self { data, stride: width, width, dtype, rows: Rows::Tokens }
+    }
+
+    /// Whether every row can be read 16 bytes at a time.
+    pub fn is_aligned(&self) -> bool {
+        self.data.0.is_multiple_of(16) && (self.stride * self.dtype.bytes()).is_multiple_of(16)
+    }
+
+    pub(crate) fn rows_arg(self) -> RowsArg {
+        RowsArg(self.data, self.stride as u32, self.width as u32)
+    }
+}
+
+impl From<Tensor> for Arg {
+    fn from(tensor: Tensor) -> Self {
+        tensor.rows_arg().into()
+    }
+}
+
+/// Where each state of the model is, and how many bytes one of its blocks or slots takes.
+pub(crate) struct StateMemory {
+    pub(crate) paged: Vec<(Address, usize)>,
+    pub(crate) recurrent: Vec<(Address, usize)>,
+}
+
+/// The device memory of a program that is being built.
+pub struct Builder<'a> {
+    pub plan: &'a Plan,
+    gpu: &'a Gpu,
+    stream: &'a mut dyn Stream,
+    memory: &'a mut Allocations,
+    scratch: Address,
+    states: StateMemory,
+    workspace_bytes: usize,
+    matrices: HashMap<(Param, usize), Matrix>,
+    unpacked: Vec<(Matrix, Weight)>,
+    constants: HashMap<Vec<u32>, Address>,
+}
+
+impl<'a> Builder<'a> {
+    pub(crate) fn new(
+        gpu: &'a Gpu,
+        plan: &'a Plan,
+        stream: &'a mut dyn Stream,
+        memory: &'a mut Allocations,
+    ) -> Result<Self> {
+        let scratch = memory.add(plan.scratch_bytes)?;
+        let states = StateMemory { paged: Vec::new(), recurrent: Vec::new() };
+        let (workspace_bytes, matrices, unpacked, constants) = Default::default();
+        let mut builder = Self {
+            plan,
+            gpu,
+            stream,
+            memory,
+            scratch,
+            states,
+            workspace_bytes,
+            matrices,
+            unpacked,
+            constants,
+        };
+        for state in &plan.graph.states.paged {
+            let bytes =
+                BLOCK_TOKENS * state.layout.heads * state.layout.head_width() * gpu.abilities.cache.bytes();
+            let address = builder.zeroed(bytes * plan.limits.blocks[state.pool])?;
+            builder.states.paged.push((address, bytes));
+        }
+        for state in &plan.graph.states.recurrent {
+            let bytes = state.len * size_of::<f32>();
+            let address = builder.zeroed(bytes * plan.limits.slots)?;
+            builder.states.recurrent.push((address, bytes));
+        }
+        Ok(builder)
+    }
+
+    /// Packs the weights, and gives the states and the workspace.
+    pub(crate) fn finish(self) -> Result<(StateMemory, Address)> {
+        let workspace = self.memory.add(self.workspace_bytes)?;
+        matrix::pack_all(self.gpu, self.stream, &self.unpacked)?;
+        Ok((self.states, workspace))
+    }
+
+    pub fn hardware(&self) -> &Hardware {
+        self.gpu.driver.hardware()
+    }
+
+    pub fn abilities(&self) -> &Abilities {
+        &self.gpu.abilities
+    }
+
+    /// The most rows that a value can have.
+    pub fn most(&self, rows: Rows) -> usize {
+        if rows == Rows::Tokens { self.plan.limits.rows } else { self.plan.limits.outputs }
+    }
+
+    pub fn tensor(&self, view: &View) -> Tensor {
+        let &View { offset, stride, width, dtype, rows } = view;
+        Tensor { data: self.scratch.plus(offset), stride, width, dtype, rows }
+    }
+
+    /// A call's inputs or outputs. Those that it doesn't have are [absent](Tensor::NONE).
+    pub fn tensors<const N: usize>(&self, views: &[View]) -> [Tensor; N] {
+        std::array::from_fn(|index| views.get(index).map_or(Tensor::NONE, |view| self.tensor(view)))
+    }
+
+    /// A weight as a stack of `count` matrices. Every caller gets the same copy.
+    pub fn matrix(&mut self, param: Param, count: usize) -> Result<Matrix> {
+        if let Some(&matrix) = self.matrices.get(&(param, count)) {
+            return Ok(matrix);
+        }
+        let weight = self.plan.graph.weight(param)?;
+        let (format, rows, cols) = (weight.format, weight.rows / count, weight.cols);
+        let mut matrix = Matrix { tiles: Address::NULL, format, count, rows, cols };
+        matrix.tiles = self.memory.add(matrix.bytes())?;
+        self.matrices.insert((param, count), matrix);
+        self.unpacked.push((matrix, weight.clone()));
+        Ok(matrix)
+    }
+
+    /// Uploads values, unless the same ones are there already.
+    pub fn floats(&mut self, values: &[f32]) -> Result<Address> {
+        let bits: &[u32] = bytemuck::cast_slice(values);
+        if let Some(&address) = self.constants.get(bits) {
+            return Ok(address);
+        }
+        let address = self.memory.add(size_of_val(values))?;
+        if !values.is_empty() {
+            self.stream.upload(address, bytemuck::cast_slice(values))?;
+        }
+        self.constants.insert(bits.to_vec(), address);
+        Ok(address)
+    }
+
+    /// A small weight as f32, or null for none.
+    pub fn vector(&mut self, param: impl Into<Option<Param>>) -> Result<Address> {
+        let Some(param) = param.into() else { return Ok(Address::NULL) };
+        self.floats(&self.plan.graph.weight(param)?.to_f32()?)
+    }
+
+    /// A norm's gain with its offset added, or null for none.
+    pub fn gain(&mut self, norm: Option<RmsNorm>) -> Result<Address> {
+        let Some(norm) = norm else { return Ok(Address::NULL) };
+        let gain = self.plan.graph.weight(norm.gain)?.to_f32()?;
+        self.floats(&gain.iter().map(|gain| norm.offset + gain).collect::<Vec<_>>())
+    }
+
+    /// Memory of the caller's own, which starts as zero.
+    pub fn zeroed(&mut self, bytes: usize) -> Result<Address> {
+        let address = self.memory.add(bytes)?;
+        self.stream.zero(address, bytes)?;
+        Ok(address)
+    }
+
+    /// Makes [`Step::workspace`] at least this large.
+    pub fn need_workspace(&mut self, bytes: usize) {
+        self.workspace_bytes = self.workspace_bytes.max(bytes);
+    }
+
+    pub(crate) fn paged(&self, state: PagedId) -> Result<Address> {
+        Ok(self.states.paged.get(state.index).context("the cache belongs to another graph")?.0)
+    }
+
+    pub(crate) fn recurrent(&self, state: RecurrentId) -> Result<Address> {
+        Ok(self.states.recurrent.get(state.index).context("the state belongs to another graph")?.0)
+    }
+}

@@ -1,0 +1,57 @@
+//! A driver and a compiler, as a device.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Result;
+use celer_core::{Abilities, Device, Plan, Program};
+
+use crate::cache::KernelCache;
+use crate::program::GpuProgram;
+use crate::{Compiler, Driver, Handle, Launch};
+
+/// Clones share the device and its compiled kernels.
+#[derive(Clone)]
+pub struct Gpu {
+    pub(crate) driver: Arc<dyn Driver>,
+    pub(crate) abilities: Abilities,
+    kernels: Arc<KernelCache>,
+}
+
+impl Gpu {
+    /// Compiled kernels are kept in `cache_folder`, if there is one.
+    pub fn new(
+        driver: impl Driver + 'static,
+        compiler: impl Compiler + 'static,
+        abilities: Abilities,
+        cache_folder: Option<PathBuf>,
+    ) -> Self {
+        let kernels = Arc::new(KernelCache::new(Box::new(compiler), cache_folder));
+        Self { driver: Arc::new(driver), abilities, kernels }
+    }
+
+    /// Pairs each launch with its function, compiling what is new.
+    pub(crate) fn resolve(&self, launches: Vec<Launch>) -> Result<Vec<(Handle, Launch)>> {
+        let kernels: Vec<_> = launches.iter().map(|launch| &launch.kernel).collect();
+        let functions = self.kernels.functions(&*self.driver, &kernels)?;
+        Ok(functions.into_iter().zip(launches).collect())
+    }
+}
+
+impl Device for Gpu {
+    fn describe(&self) -> String {
+        self.driver.hardware().name.clone()
+    }
+
+    fn abilities(&self) -> &Abilities {
+        &self.abilities
+    }
+
+    fn free_memory(&self) -> Result<u64> {
+        self.driver.free_memory()
+    }
+
+    fn load(&self, plan: Plan) -> Result<Box<dyn Program>> {
+        Ok(Box::new(GpuProgram::new(self.clone(), plan)?))
+    }
+}

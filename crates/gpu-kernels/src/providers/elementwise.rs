@@ -1,0 +1,82 @@
+//! Ops with a thread for each element of the result.
+
+use anyhow::Result;
+use celer_core::Call;
+use celer_core::ops::{self, Activation};
+
+use super::provide;
+use crate::{Builder, Kernel, Launch, Launcher, Step, kernel_file};
+
+provide!(ops::ADD, |builder, call| {
+    let factor = *call.node.expect(ops::ADD)?;
+    elementwise(builder, call, "add", None, move |launch, _| launch.arg(factor))
+});
+
+provide!(ops::SCALE, |builder, call| {
+    let scale = *call.node.expect(ops::SCALE)?;
+    elementwise(builder, call, "scale", None, move |launch, _| {
+        launch.arg(scale.factor).arg(scale.cap.unwrap_or(0.0))
+    })
+});
+
+provide!(ops::GATED, |builder, call| {
+    let activation = Some(*call.node.expect(ops::GATED)?);
+    let Gate { alpha, limit, .. } = Gate::new(activation);
+    elementwise(builder, call, "gate", activation, move |launch, _| launch.arg(alpha).arg(limit))
+});
+
+provide!(ops::CONCAT, |builder, call| {
+    let heads = *call.node.expect(ops::CONCAT)?;
+    elementwise(builder, call, "concat", None, move |launch, _| launch.int(heads))
+});
+
+provide!(ops::SELECT_ROWS, |builder, call| {
+    elementwise(builder, call, "select_rows", None, |launch, step| launch.arg(step.selected))
+});
+
+provide!(ops::EXPERT_SUM, |builder, call| elementwise(builder, call, "expert_sum", None, |launch, _| launch));
+
+/// An activation as gate.cuh names it.
+pub(super) struct Gate {
+    pub(super) name: &'static str,
+    pub(super) alpha: f32,
+    pub(super) limit: f32,
+}
+
+impl Gate {
+    pub(super) fn new(activation: Option<Activation>) -> Self {
+        let name = match activation {
+            None => "UNGATED",
+            Some(Activation::Silu) => "SILU",
+            Some(Activation::Gelu) => "GELU",
+            Some(Activation::GeluTanh) => "GELU_TANH",
+            Some(Activation::Sigmoid) => "SIGMOID",
+            Some(Activation::ClampedSilu { alpha, limit }) => {
+                return Self { name: "CLAMPED_SILU", alpha, limit };
+            }
+        };
+        Self { name, alpha: 0.0, limit: 0.0 }
+    }
+}
+
+/// The kernel takes the call's inputs, its output and then whatever `more` adds.
+fn elementwise(
+    builder: &Builder,
+    call: &Call,
+    entry: &'static str,
+    activation: Option<Activation>,
+    more: impl Fn(Launch, &Step) -> Launch + Send + 'static,
+) -> Result<Launcher> {
+    const THREADS: usize = 256;
+    let ([a, b], [y]) = (builder.tensors(&call.inputs), builder.tensors(&call.outputs));
+    let kernel = Kernel::new(kernel_file!("elementwise.cu"), entry)
+        .define("A", a.dtype)
+        .define("B", b.dtype)
+        .define("Y", y.dtype)
+        .define("GATE", Gate::new(activation).name);
+    let binary = call.inputs.len() == 2;
+    Ok(Box::new(move |step, out| {
+        let launch = kernel.launch([step.count(y.rows), y.width.div_ceil(THREADS), 1], THREADS).arg(a);
+        out.push(more(if binary { launch.arg(b) } else { launch }.arg(y), step));
+    }))
+}

@@ -1,0 +1,103 @@
+//! Runs a step's launches: one by one the first time a shape appears, as a graph after that, and between
+//! timers while profiling.
+
+use std::collections::{BTreeMap, HashMap};
+
+use anyhow::Result;
+use celer_core::KernelTime;
+
+use crate::{Handle, Launch, Shape, Stream};
+
+/// Shapes that are remembered. A server meets many once, and a few again and again.
+const MOST_SHAPES: usize = 96;
+
+struct Recording {
+    launches: Vec<(Handle, Launch)>,
+    graph: Option<Handle>,
+    last_used: u64,
+}
+
+#[derive(Default)]
+pub(crate) struct Recordings {
+    by_shape: HashMap<Shape, Recording>,
+    steps: u64,
+    /// Totals by kernel, while profiling.
+    profile: Option<BTreeMap<String, KernelTime>>,
+    timers: Vec<Handle>,
+}
+
+impl Recordings {
+    /// Queues a step. `describe` gives its launches if they aren't remembered.
+    pub(crate) fn run(
+        &mut self,
+        stream: &mut dyn Stream,
+        shape: Shape,
+        describe: impl FnOnce() -> Result<Vec<(Handle, Launch)>>,
+    ) -> Result<()> {
+        self.steps += 1;
+        let (mut recording, seen) = match self.by_shape.remove(&shape) {
+            Some(recording) => (recording, true),
+            None => (Recording { launches: describe()?, graph: None, last_used: 0 }, false),
+        };
+        recording.last_used = self.steps;
+        self.make_room(stream);
+        let recording = self.by_shape.entry(shape).or_insert(recording);
+
+        if let Some(totals) = &mut self.profile {
+            return time_each(stream, &recording.launches, &mut self.timers, totals);
+        }
+        if seen && recording.graph.is_none() {
+            recording.graph = Some(stream.record(&recording.launches)?);
+        }
+        match recording.graph {
+            Some(graph) => stream.replay(graph),
+            None => {
+                recording.launches.iter().try_for_each(|(function, launch)| stream.launch(*function, launch))
+            }
+        }
+    }
+
+    fn make_room(&mut self, stream: &mut dyn Stream) {
+        if self.by_shape.len() < MOST_SHAPES {
+            return;
+        }
+        let oldest =
+            self.by_shape.iter().min_by_key(|(_, recording)| recording.last_used).map(|(&shape, _)| shape);
+        if let Some(graph) = oldest.and_then(|shape| self.by_shape.remove(&shape)?.graph) {
+            stream.forget_graph(graph);
+        }
+    }
+
+    pub(crate) fn start_profile(&mut self) {
+        self.profile = Some(BTreeMap::new());
+    }
+
+    pub(crate) fn finish_profile(&mut self) -> Vec<KernelTime> {
+        self.profile.take().unwrap_or_default().into_values().collect()
+    }
+}
+
+fn time_each(
+    stream: &mut dyn Stream,
+    launches: &[(Handle, Launch)],
+    timers: &mut Vec<Handle>,
+    totals: &mut BTreeMap<String, KernelTime>,
+) -> Result<()> {
+    while timers.len() <= launches.len() {
+        timers.push(stream.new_event(true)?);
+    }
+    stream.mark(timers[0])?;
+    for ((function, launch), &timer) in launches.iter().zip(&timers[1..]) {
+        stream.launch(*function, launch)?;
+        stream.mark(timer)?;
+    }
+    stream.finish()?;
+    for ((_, launch), pair) in launches.iter().zip(timers.windows(2)) {
+        let name = launch.label();
+        let total =
+            totals.entry(name.clone()).or_insert(KernelTime { name, launches: 0, time: Default::default() });
+        total.launches += 1;
+        total.time += stream.between(pair[0], pair[1])?;
+    }
+    Ok(())
+}
