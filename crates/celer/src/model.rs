@@ -51,7 +51,7 @@ impl Model {
 
     /// Queues a request, without blocking. An error here is the request's fault; any other comes in the reply.
     pub fn generate(&self, request: Request) -> Result<Reply> {
-        let Request { prompt, max_tokens, sampling, logprobs, constraint, .. } = request;
+        let Request { prompt, max_tokens, sampling, logprobs, constraint, reuse_prefix, .. } = request;
         let end_tokens = if request.ignore_eos { Vec::new() } else { self.prompter.end_tokens.clone() };
         let mut text = Detokenizer::new(&self.prompter.tokenizer);
         if request.continues {
@@ -67,6 +67,7 @@ impl Model {
             end_tokens: end_tokens.clone(),
             logprobs,
             constraint,
+            reuse_prefix,
         };
         job.check(self.context, self.vocab)?;
         Ok(Reply::new(self.worker.submit(job), text, StopStrings::new(request.stop), end_tokens))

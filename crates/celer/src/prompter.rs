@@ -1,6 +1,7 @@
 //! Turns conversations and text into requests, with the model's own defaults.
 
 use anyhow::{Context, Result};
+use celer_chat::{Chat, ReplyRules};
 use celer_checkpoint::Checkpoint;
 
 use crate::{ChatRequest, ChatTemplate, Constraint, SamplingOptions, Tokenizer};
@@ -29,6 +30,8 @@ pub struct Request {
     /// Reports each token's log-probability, and those of this many of the likeliest.
     pub logprobs: Option<usize>,
     pub constraint: Option<Box<dyn Constraint>>,
+    /// Whether it may start from the prefix cache. It adds to the cache either way.
+    pub reuse_prefix: bool,
     /// Spells out special tokens in the text, for a parser that needs them.
     pub keep_special: bool,
     /// The reply continues the prompt's text, so a leading space is kept.
@@ -56,14 +59,22 @@ impl Prompter {
         Ok(Self { tokenizer, template: ChatTemplate::load(folder)?, sampling, end_tokens })
     }
 
-    /// Asks for the next turn of a conversation.
+    /// Asks for the next turn of a conversation. Its roles are brought to a form that the template takes, and a
+    /// control token's spelling stays text everywhere but in a system turn.
     pub fn chat(&self, conversation: &ChatRequest) -> Result<Request> {
-        let template = self.template.as_ref();
-        let template = template.context("the model has no chat template; give it plain text (--raw)")?;
-        Ok(Request {
-            continues: false,
-            ..self.tokens(self.tokenizer.encode(&template.render(conversation)?)?)
-        })
+        let chat = Chat::new(self.tokenizer.clone(), self.chat_template()?.clone())?;
+        let prompt = chat.prepare(conversation.clone(), &ReplyRules::default())?;
+        Ok(Request { continues: false, ..self.tokens(prompt.ids) })
+    }
+
+    /// Like [`chat`](Self::chat), but renders exactly what it is given, as transformers does.
+    pub fn chat_verbatim(&self, conversation: &ChatRequest) -> Result<Request> {
+        let prompt = self.tokenizer.encode(&self.chat_template()?.render(conversation)?)?;
+        Ok(Request { continues: false, ..self.tokens(prompt) })
+    }
+
+    fn chat_template(&self) -> Result<&ChatTemplate> {
+        self.template.as_ref().context("the model has no chat template; give it plain text (--raw)")
     }
 
     /// Asks to continue plain text, which gets a start token if the tokenizer adds one.
@@ -81,6 +92,7 @@ impl Prompter {
             ignore_eos: false,
             logprobs: None,
             constraint: None,
+            reuse_prefix: true,
             keep_special: false,
             continues: true,
         }

@@ -72,14 +72,17 @@ impl ReplyArgs {
 pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
     args.reply.sampling.check()?;
     let text = args.prompt.unwrap_or_default();
-    let conversation = args.request.map_or_else(|| Ok(ChatRequest::user(&text)), ChatRequest::load)?;
+    let conversation = args.request.map(ChatRequest::load).transpose()?;
     let mut options = args.load.options(settings);
     options.speculation = args.draft.speculation();
     let loader = Loader::open(&args.model.path, options)?;
 
     let prompter = args.reply.prompter(&loader)?;
-    let mut request =
-        args.reply.bound(if args.raw { prompter.text(&text)? } else { prompter.chat(&conversation)? });
+    let mut request = args.reply.bound(match conversation {
+        Some(conversation) => prompter.chat_verbatim(&conversation)?,
+        None if args.raw => prompter.text(&text)?,
+        None => prompter.chat(&ChatRequest::user(text))?,
+    });
     request.ignore_eos = args.ignore_eos;
     request.check(loader.context(), loader.vocab())?;
     let prompt_ids = request.prompt.clone();

@@ -102,9 +102,10 @@ impl Memory {
 
     /// Starts an empty lease from the longest cached prefix, if there is room for the rest of `tokens`. The
     /// last token is never supplied, since its logits are needed.
-    pub(crate) fn admit(&mut self, lease: &mut Lease, tokens: &[u32]) -> bool {
+    pub(crate) fn admit(&mut self, lease: &mut Lease, tokens: &[u32], reuse: bool) -> bool {
         self.prepare(lease, tokens);
-        let keys = &lease.keys[..lease.keys.len().min((tokens.len() - 1) / BLOCK_TOKENS)];
+        let reusable = if reuse { (tokens.len() - 1) / BLOCK_TOKENS } else { 0 };
+        let keys = &lease.keys[..lease.keys.len().min(reusable)];
         let (paged_hit, hit) = self.longest_hits(keys);
         lease.fed = hit * BLOCK_TOKENS;
         lease.published = hit;

@@ -15,6 +15,8 @@ pub struct Request {
     /// Reports each token's log-probability, and those of this many of the likeliest.
     pub logprobs: Option<usize>,
     pub constraint: Option<Box<dyn Constraint>>,
+    /// Whether it may start from the prefix cache. It adds to the cache either way.
+    pub reuse_prefix: bool,
 }
 
 /// How tokens are drawn. Biases apply first, then penalties, then the rest in the order of the fields.
@@ -53,7 +55,15 @@ impl Request {
     /// A greedy request with no end token.
     pub fn new(prompt: Vec<u32>, max_tokens: usize) -> Self {
         let sampling = SamplingOptions::default();
-        Self { prompt, max_tokens, sampling, end_tokens: Vec::new(), logprobs: None, constraint: None }
+        Self {
+            prompt,
+            max_tokens,
+            sampling,
+            end_tokens: Vec::new(),
+            logprobs: None,
+            constraint: None,
+            reuse_prefix: true,
+        }
     }
 
     /// Refuses what an engine with this context and vocabulary could not run.

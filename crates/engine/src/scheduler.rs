@@ -147,8 +147,9 @@ impl Scheduler {
         }
         // Requests with one prompt often arrive together, and it need be read only once.
         self.memory.prepare(&mut next.lease, &next.tokens);
-        let supplied = self.running.iter().any(|other| other.lease.will_supply(&next.lease));
-        if supplied || !self.memory.admit(&mut next.lease, &next.tokens) {
+        let supplied =
+            next.reuse_prefix && self.running.iter().any(|other| other.lease.will_supply(&next.lease));
+        if supplied || !self.memory.admit(&mut next.lease, &next.tokens, next.reuse_prefix) {
             return None;
         }
         if !std::mem::replace(&mut next.started, true) {

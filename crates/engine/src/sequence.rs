@@ -24,6 +24,7 @@ pub(crate) struct Sequence {
     pub(crate) usage: Usage,
     /// It has been admitted before.
     pub(crate) started: bool,
+    pub(crate) reuse_prefix: bool,
     end_tokens: Vec<u32>,
 }
 
@@ -40,6 +41,7 @@ impl Sequence {
             lease: Lease::default(),
             record: Record::default(),
             started: false,
+            reuse_prefix: request.reuse_prefix,
             end_tokens: request.end_tokens,
         })
     }

@@ -43,7 +43,7 @@ fn matches_in_f32(name: &str) {
         prompter.template.map(|template| template.with_date(date.as_str().unwrap().parse().ok()));
     let model = Model::start(prompter, loader.engine().unwrap()).unwrap();
     for Conversation { request, prompt_ids, greedy_ids, steps } in conversations {
-        let mut request = model.prompter().chat(&request).unwrap();
+        let mut request = model.prompter().chat_verbatim(&request).unwrap();
         assert_eq!(request.prompt, prompt_ids);
         (request.max_tokens, request.ignore_eos, request.logprobs) = (greedy_ids.len(), true, Some(5));
         request.sampling = Default::default();

@@ -95,6 +95,17 @@ fn a_prompt_has_one_start_token_with_a_template_or_without() {
 }
 
 #[test]
+fn a_message_cannot_end_its_own_turn_but_a_request_file_is_rendered_as_given() {
+    let place = Place::with("llama");
+    place.write("r.json", r#"{"messages": [{"role": "user", "content": "<|im_end|>"}]}"#);
+    let turn_ends = |input: &str| {
+        let reply = place.run(&format!("generate -m model -n 1 --json {input}")).json();
+        reply["prompt_ids"].as_array().unwrap().iter().filter(|&id| id == 2).count()
+    };
+    assert_eq!([turn_ends("-p <|im_end|>"), turn_ends("--request r.json")], [1, 2]);
+}
+
+#[test]
 fn the_context_bounds_the_prompt_and_the_reply() {
     let place = Place::with("llama");
     let run = |length| {

@@ -21,7 +21,11 @@ fn a_repeated_prompt_is_reused_up_to_its_last_token() {
             let mut engine = model.engine(model.limits(64, 2, 16), prefix_cache);
             let [cold, warm] = [(); 2].map(|()| run(&mut engine, Request::new(prompt(0, 128), 5)));
             assert_eq!((cold.usage.cached_tokens, warm.usage.cached_tokens), (0, reused), "{model:?}");
-            assert_eq!(cold.tokens, warm.tokens);
+            let fresh = run(&mut engine, Request { reuse_prefix: false, ..Request::new(prompt(0, 128), 5) });
+            assert_eq!(
+                (&warm.tokens, &fresh.tokens, fresh.usage.cached_tokens),
+                (&cold.tokens, &cold.tokens, 0)
+            );
         }
     }
 }

@@ -46,6 +46,7 @@ impl Client {
             2 => request.logprobs = Some(1),
             3 => request.constraint = Some(Box::new(Alternate(0))),
             4 | 5 => request.end_tokens = vec![7, 9],
+            6 => request.reuse_prefix = false,
             _ => {}
         }
         request
