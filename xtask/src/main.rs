@@ -5,6 +5,7 @@ mod checks;
 mod dist;
 mod manual;
 mod msrv;
+mod new_model;
 mod process;
 mod source;
 mod verify;
@@ -35,6 +36,11 @@ enum Task {
     Ab(Box<ab::Args>),
     /// Write target/dist/*.tar.gz: the release binary, licences and shell completions
     Dist,
+    /// Write and link a crate for a model family, with a parity test that waits for its reference logits
+    NewModel {
+        /// The family's `model_type`, such as glm4_moe
+        name: String,
+    },
 }
 
 fn run(task: Task) -> Result<()> {
@@ -48,6 +54,7 @@ fn run(task: Task) -> Result<()> {
         }
         Task::Msrv(args) => msrv::run(&Workspace::load()?, &args),
         Task::Ab(args) => ab::run(&args),
+        Task::NewModel { name } => new_model::run(&Workspace::load()?, &name),
         Task::Dist => dist::run(&Workspace::load()?),
     }
 }

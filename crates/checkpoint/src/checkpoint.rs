@@ -6,10 +6,10 @@ use anyhow::{Context, Result, bail, ensure};
 use celer_core::{Architecture, Config, Graph, Value, Weights};
 
 use crate::files::{self, Tensors};
-use crate::formats::Scheme;
+use crate::formats::{Scheme, is_stored};
 use crate::json::{self, Object};
 use crate::resolve::Resolver;
-use crate::{Generation, Quantization, synthetic};
+use crate::{Generation, Quantization, adapter, synthetic, tied};
 
 /// Several times the largest published model. Below it, no sum of sizes overflows.
 const MAX_PARAMETERS: u128 = 1 << 44;
@@ -25,7 +25,7 @@ pub struct Checkpoint {
     pub(crate) file: Object,
     /// The text model's part of it.
     pub(crate) config: Config,
-    family: &'static Architecture,
+    pub(crate) family: &'static Architecture,
     model_type: String,
     context: usize,
     generation: Generation,
@@ -116,6 +116,7 @@ impl Checkpoint {
         } else {
             let tensors = self.tensors()?;
             let resolver = Resolver::new(&tensors, &scheme);
+            tied::untie_if_different(graph, &resolver)?;
             let mut changed = false;
             graph.bind(|declared| {
                 let weight = resolver.weight(declared)?;
@@ -126,9 +127,10 @@ impl Checkpoint {
             if options.quantize.is_some() && !changed {
                 tracing::info!("nothing was quantized, as no matrix has more bits than were asked for");
             }
-            self.check_unused(&tensors)?;
+            self.check_coverage(&tensors)?;
         }
-        Ok(())
+        let Some(folder) = &options.adapter else { return Ok(()) };
+        adapter::apply(folder, graph).with_context(|| format!("can't apply the adapter {}", folder.display()))
     }
 
     pub(crate) fn tensors(&self) -> Result<Tensors> {
@@ -138,8 +140,16 @@ impl Checkpoint {
         Tensors::of_model(&self.folder)
     }
 
-    /// Tensors that a layer has and the config does not account for would go unnoticed in the logits.
-    pub(crate) fn check_unused(&self, tensors: &Tensors) -> Result<()> {
+    /// Looks for what would go unnoticed in the logits: a lost head, or tensors that nothing has taken.
+    pub(crate) fn check_coverage(&self, tensors: &Tensors) -> Result<()> {
+        // Without this key, a model that has no `lm_head` counts as tied.
+        let guessed =
+            !self.config.states("tie_word_embeddings") && !self.config.flag("tie_word_embeddings")?;
+        if guessed && tensors.may_be_partial() && !is_stored(tensors, "lm_head.weight") {
+            return Err(tensors.lacks("lm_head.weight"));
+        }
+        tensors.warn_of_stale_index();
+
         const HARMLESS: [&str; 4] = ["inv_freq", "input_scale", "k_scale", "v_scale"];
         let Ok(depth) = self.config.count("num_hidden_layers") else { return Ok(()) };
         let layer_of =

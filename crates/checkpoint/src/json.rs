@@ -31,9 +31,7 @@ pub(crate) fn read_optional(path: &Path) -> Result<Option<Object>> {
 
 pub(crate) fn parse(bytes: &[u8]) -> Result<Object> {
     crate::files::refuse_lfs_pointer(bytes)?;
-    let mut value =
-        serde_json::from_str(&quote_non_finite(&decode(bytes))).context("it is not valid JSON")?;
-    whole_floats_to_integers(&mut value);
+    let value = serde_json::from_str(&quote_non_finite(&decode(bytes))).context("it is not valid JSON")?;
     let Value::Object(object) = value else { bail!("it must hold a JSON object") };
     Ok(object)
 }
@@ -72,20 +70,6 @@ fn quote_non_finite(text: &str) -> String {
     out
 }
 
-/// Lets `4096.0` serve as a size. An integer already serves as a float.
-fn whole_floats_to_integers(value: &mut Value) {
-    match value {
-        Value::Array(items) => items.iter_mut().for_each(whole_floats_to_integers),
-        Value::Object(keys) => keys.values_mut().for_each(whole_floats_to_integers),
-        Value::Number(number) => {
-            if let Some(whole) = number.as_f64().filter(|float| float.fract() == 0.0 && float.abs() < 1e15) {
-                *value = (whole as i64).into();
-            }
-        }
-        _ => {}
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::json;
@@ -94,8 +78,8 @@ mod tests {
 
     #[test]
     fn pythons_words_are_quoted_outside_strings_only() {
-        let parsed = parse(br#"{"a": [-Infinity, NaN], "b": "\"NaN\\", "c": Infinity, "d": 8.0}"#).unwrap();
-        let expected = json!({"a": ["-Infinity", "NaN"], "b": "\"NaN\\", "c": "Infinity", "d": 8});
+        let parsed = parse(br#"{"a": [-Infinity, NaN], "b": "\"NaN\\", "c": Infinity}"#).unwrap();
+        let expected = json!({"a": ["-Infinity", "NaN"], "b": "\"NaN\\", "c": "Infinity"});
         assert_eq!(Value::Object(parsed), expected);
     }
 }

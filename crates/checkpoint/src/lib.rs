@@ -4,6 +4,7 @@
 //! weights, and [`Checkpoint::bind`] gives each one a source. No tensor data is copied until a backend
 //! asks for rows.
 
+mod adapter;
 mod checkpoint;
 mod files;
 mod formats;
@@ -13,6 +14,7 @@ mod quantize;
 mod resolve;
 mod summary;
 mod synthetic;
+mod tied;
 mod transpose;
 
 pub use checkpoint::{BindOptions, Checkpoint};

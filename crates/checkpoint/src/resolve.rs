@@ -1,6 +1,6 @@
 //! Finds a declared weight among a checkpoint's tensors, by following its origin.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use celer_core::{DType, Declared, Origin, Slab, Weight};
 
 use crate::files::Tensors;
@@ -41,16 +41,19 @@ impl<'a> Resolver<'a> {
             }
             Origin::Beside { of, .. } => self.follow(of, cols, number),
             Origin::FirstOf(spellings) => {
-                let found = spellings.iter().find(|spelling| self.has(spelling));
-                // With none there, the error names the published spelling, which follows MLX's.
-                let spelling = found.or(spellings.get(1)).or(spellings.first());
-                self.follow(spelling.context("a weight has no spelling")?, cols, number)
+                let Some(found) = spellings.iter().find(|spelling| self.has(spelling)) else {
+                    let mut names: Vec<_> =
+                        spellings.iter().map(|each| numbered(each.name(), number)).collect();
+                    names.dedup();
+                    return Err(self.tensors.lacks(&names.join("` or `")));
+                };
+                self.follow(found, cols, number)
             }
         }
     }
 
     /// Whether the checkpoint uses this spelling.
-    fn has(&self, origin: &Origin) -> bool {
+    pub(crate) fn has(&self, origin: &Origin) -> bool {
         match origin {
             Origin::Tensor { name, .. } => formats::is_stored(self.tensors, &numbered(name, 0)),
             Origin::Beside { of, name, shape } => {

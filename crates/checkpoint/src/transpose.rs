@@ -1,6 +1,6 @@
 //! Matrices that are stored the other way round.
 
-use std::cell::RefCell;
+use std::cell::Cell;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -17,7 +17,7 @@ type BandKey = (u64, usize);
 
 thread_local! {
     /// The latest two, as a gate and its partner are read in turn.
-    static BANDS: RefCell<Vec<(BandKey, Vec<u8>)>> = const { RefCell::new(Vec::new()) };
+    static BANDS: Cell<Vec<(BandKey, Vec<u8>)>> = const { Cell::new(Vec::new()) };
 }
 
 /// Transposes each run of `cols` rows. Groups of codes would run the wrong way, so those are decoded.
@@ -33,22 +33,15 @@ pub(crate) fn transposed(stored: Weight, cols: usize) -> Weight {
             let band = first..each.min(first + band_rows);
             let key = (id, matrix * each + first);
             let count = rows.len().min(key.1 + band.len() - rows.start);
-            BANDS.with_borrow_mut(|bands| {
-                let at = match bands.iter().position(|(known, _)| *known == key) {
-                    Some(at) => at,
-                    None => {
-                        bands.truncate(1);
-                        bands.insert(
-                            0,
-                            (key, turn(&stored, matrix * cols..(matrix + 1) * cols, band, dtype)?),
-                        );
-                        0
-                    }
-                };
-                out.codes
-                    .extend_from_slice(&bands[at].1[(rows.start - key.1) * row_bytes..][..count * row_bytes]);
-                anyhow::Ok(())
-            })?;
+            // Taken out meanwhile, since the stored weight may itself be a transposed one.
+            let mut bands = BANDS.take();
+            if !bands.iter().any(|(known, _)| *known == key) {
+                bands.truncate(1);
+                bands.insert(0, (key, turn(&stored, matrix * cols..(matrix + 1) * cols, band, dtype)?));
+            }
+            let (_, bytes) = &bands[usize::from(bands[0].0 != key)];
+            out.codes.extend_from_slice(&bytes[(rows.start - key.1) * row_bytes..][..count * row_bytes]);
+            BANDS.set(bands);
             rows.start += count;
         }
         Ok(())

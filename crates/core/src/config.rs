@@ -18,7 +18,8 @@ pub struct Config {
 }
 
 impl Config {
-    pub fn new(keys: Map<String, Value>) -> Self {
+    pub fn new(mut keys: Map<String, Value>) -> Self {
+        keys.values_mut().for_each(whole_floats_to_integers);
         Self { keys, ..Self::default() }
     }
 
@@ -110,6 +111,20 @@ impl Config {
         let value = self.get::<Value>(key)?.as_u64().and_then(|value| usize::try_from(value).ok());
         let value = value.filter(|value| (1..=max).contains(value));
         value.ok_or_else(|| self.invalid(key, format_args!("a whole number from 1 to {max}")))
+    }
+}
+
+/// Lets `4096.0` serve as a size. An integer already serves as a float.
+fn whole_floats_to_integers(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(whole_floats_to_integers),
+        Value::Object(keys) => keys.values_mut().for_each(whole_floats_to_integers),
+        Value::Number(number) => {
+            if let Some(whole) = number.as_f64().filter(|float| float.fract() == 0.0 && float.abs() < 1e15) {
+                *value = (whole as i64).into();
+            }
+        }
+        _ => {}
     }
 }
 

@@ -7,4 +7,5 @@ mod dist;
 mod docs;
 mod fixture;
 mod invariants;
+mod new_model;
 mod tools;

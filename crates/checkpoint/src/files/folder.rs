@@ -3,50 +3,57 @@
 use std::collections::BTreeSet;
 use std::path::{Component, Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use crate::json;
 
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
 const SINGLE: &str = "model.safetensors";
 
-/// The weight files to read. An index wins if all its files are there. Otherwise the names decide: a whole
-/// set of shards, or `model.safetensors`, or whatever there is.
-pub(super) fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
-    let paths = |names: Vec<String>| names.iter().map(|name| folder.join(name)).collect();
-    let indexed = indexed(folder)?;
-    let absent = indexed.iter().find(|name| !folder.join(name).exists()).cloned();
-    if absent.is_none() && !indexed.is_empty() {
-        return Ok(paths(indexed));
-    }
+/// The files to read, and what may be wrong with them.
+pub(super) struct Listing {
+    pub(super) files: Vec<PathBuf>,
+    /// The likely cause, should a tensor not be found.
+    pub(super) suspicion: Option<anyhow::Error>,
+    /// A file that the index names and the folder lacks.
+    pub(super) absent: Option<String>,
+}
 
+/// An index wins if its files are there. Otherwise the names decide: a whole set of shards, or
+/// `model.safetensors`, or whatever there is.
+pub(super) fn weight_files(folder: &Path) -> Result<Listing> {
     let mut present = names(folder)?;
     present.retain(|name| name.ends_with(".safetensors") && !name.starts_with("adapter"));
     let sets: BTreeSet<_> = present.iter().filter_map(|name| Shards::of(name)).collect();
-    let missing_from = |set: &Shards| set.names().find(|name| !present.contains(name));
-    // Some of the index's own shards are here, so a stray file beside them must not stand in for the rest.
-    let damaged = indexed.iter().any(|name| present.contains(name) && Shards::of(name).is_some());
-    let whole = sets.iter().find(|set| missing_from(set).is_none());
-    let chosen = match whole {
-        // By set, and not by counting from one, since gpt-oss has a shard 0 too.
-        Some(set) if !damaged => {
-            present.iter().filter(|name| Shards::of(name).as_ref() == Some(set)).cloned().collect()
-        }
-        _ if !damaged && present.iter().any(|name| name == SINGLE) => vec![SINGLE.to_owned()],
-        _ if !damaged && sets.is_empty() && !present.is_empty() => present,
-        _ => {
-            let gap = sets.iter().find_map(missing_from);
-            if let Some(name) = if damaged { absent } else { gap.or(absent) } {
-                bail!("the shard {} is missing; download it again", folder.join(name).display());
-            }
-            refuse_other_kinds(folder)?;
-            bail!("{} has no {SINGLE} or other weight files; download the whole model", folder.display());
-        }
+    let gap_in = |set: &Shards| set.names().find(|name| !present.contains(name));
+    // By name and not by counting, since gpt-oss has a shard 0.
+    let members = |set: &Shards| -> Vec<_> {
+        present.iter().filter(|name| Shards::of(name).as_ref() == Some(set)).cloned().collect()
     };
-    if let Some(absent) = absent {
-        tracing::warn!("{INDEX} names {absent}, which is missing; reading the files that are there");
-    }
-    Ok(paths(chosen))
+    let lost = |name: &String| {
+        anyhow!("the weight file {} is missing; download it again", folder.join(name).display())
+    };
+
+    let (found, absent): (Vec<_>, _) =
+        indexed(folder)?.into_iter().partition(|name| folder.join(name).exists());
+    let absent = absent.into_iter().next();
+    let mut suspicion = absent.as_ref().map(lost);
+    let chosen = if !found.is_empty() {
+        // Even with some gone, a stray file must not stand in for the index's own.
+        let own = sets.iter().map(members).filter(|set| set.iter().any(|name| found.contains(name)));
+        own.flatten().chain(found.iter().cloned()).collect::<BTreeSet<_>>().into_iter().collect()
+    } else if let Some(whole) = sets.iter().find(|set| gap_in(set).is_none()) {
+        members(whole)
+    } else if present.iter().any(|name| name == SINGLE) {
+        vec![SINGLE.to_owned()]
+    } else if let Some(gap) = sets.iter().find_map(gap_in) {
+        return Err(lost(&gap));
+    } else {
+        let none = || anyhow!("{} has no {SINGLE}; download the whole model", folder.display());
+        suspicion = Some(refuse_other_kinds(folder).err().or(suspicion).unwrap_or_else(none));
+        present.clone()
+    };
+    Ok(Listing { files: chosen.iter().map(|name| folder.join(name)).collect(), suspicion, absent })
 }
 
 /// The files that the index names, if there is one.
@@ -78,7 +85,7 @@ pub(crate) fn names(folder: &Path) -> Result<Vec<String>> {
 
 /// A set of files named as `model-00001-of-00004.safetensors` is.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Shards {
+pub(super) struct Shards {
     /// Sorts `model` before any other stem.
     unusual: bool,
     stem: String,
@@ -87,7 +94,7 @@ struct Shards {
 }
 
 impl Shards {
-    fn of(name: &str) -> Option<Self> {
+    pub(super) fn of(name: &str) -> Option<Self> {
         let (rest, last) = name.strip_suffix(".safetensors")?.rsplit_once("-of-")?;
         let (stem, number) = rest.rsplit_once('-')?;
         number.parse::<u32>().ok().zip(last.parse::<u32>().ok())?;

@@ -8,20 +8,24 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, anyhow, bail};
 
 pub(crate) use self::folder::{INDEX, names, refuse_lfs_pointer, refuse_other_kinds, refuse_weight_file};
+use self::folder::{Listing, Shards};
 pub(crate) use self::tensor::Tensor;
 
 pub(crate) struct Tensors {
     /// Each with whether anything has taken it.
     by_name: BTreeMap<String, (Tensor, Cell<bool>)>,
     folder: PathBuf,
+    suspicion: Option<anyhow::Error>,
+    absent: Option<String>,
 }
 
 impl Tensors {
     pub(crate) fn of_model(folder: &Path) -> Result<Self> {
-        Self::read(folder, &folder::weight_files(folder)?)
+        let Listing { files, suspicion, absent } = folder::weight_files(folder)?;
+        Ok(Self { suspicion, absent, ..Self::read(folder, &files)? })
     }
 
     pub(crate) fn read(folder: &Path, files: &[PathBuf]) -> Result<Self> {
@@ -33,7 +37,16 @@ impl Tensors {
                 }
             }
         }
-        Ok(Self { by_name, folder: folder.into() })
+        Ok(Self { by_name, folder: folder.into(), suspicion: None, absent: None })
+    }
+
+    /// Whether the files are shards of a set that has a gap, so that a tensor's absence proves nothing.
+    pub(crate) fn may_be_partial(&self) -> bool {
+        let gone = self.absent.as_deref().and_then(Shards::of);
+        gone.is_some()
+            && self.by_name.values().any(|(tensor, _)| {
+                tensor.path.file_name().and_then(|name| Shards::of(name.to_str()?)) == gone
+            })
     }
 
     /// Looks at a tensor without taking it.
@@ -52,12 +65,24 @@ impl Tensors {
     }
 
     pub(crate) fn take(&self, name: &str) -> Result<Tensor> {
-        self.optional(name).with_context(|| {
-            format!(
-                "{} has no tensor `{name}`; check that all its weight files are there and match its config",
-                self.folder.display()
-            )
-        })
+        self.optional(name).ok_or_else(|| self.lacks(name))
+    }
+
+    pub(crate) fn lacks(&self, name: &str) -> anyhow::Error {
+        let folder = self.folder.display();
+        match &self.suspicion {
+            Some(cause) => anyhow!("found no tensor `{name}`: {cause}"),
+            None => anyhow!(
+                "{folder} has no tensor `{name}`; check that its weights and its config belong together"
+            ),
+        }
+    }
+
+    /// Call once every needed tensor has been found.
+    pub(crate) fn warn_of_stale_index(&self) {
+        if let Some(absent) = &self.absent {
+            tracing::warn!("{INDEX} names {absent}, which is missing; using the files that are there");
+        }
     }
 
     /// GPTQ's packers give every projection a bias, of zeros where the model has none.

@@ -8,7 +8,7 @@ use celer_core::{DType, Format, Slab, Weight};
 use safetensors::Dtype;
 
 use super::scheme::Method;
-use super::{Wanted, supported_group};
+use super::{Wanted, module_of, supported_group};
 use crate::files::Tensor;
 use crate::quantize::AFFINE_BITS;
 
@@ -43,9 +43,10 @@ struct Packed {
 /// A module with a `qweight`.
 pub(super) fn load_transposed(wanted: &Wanted, method: &Method) -> Result<Weight> {
     let (rows, cols) = (wanted.rows, wanted.cols);
-    let (codes, scales, zeros) = (wanted.take("qweight")?, wanted.take("scales")?, wanted.optional("qzeros"));
+    let (codes, scales) = (wanted.take("qweight")?, wanted.take("scales")?);
+    let zeros = wanted.take_if(!matches!(method, Method::Awq { has_zeros: false, .. }), "qzeros")?;
     let (layout, bits, symmetric) = match *method {
-        Method::Awq { .. } => (Layout::Awq, 4, false),
+        Method::Awq { has_zeros, .. } => (Layout::Awq, 4, !has_zeros),
         Method::Gptq { zero_offset, symmetric, .. } => {
             (Layout::Gptq { zero_offset }, bits_of(&codes, codes.shape.first().copied(), wanted)?, symmetric)
         }
@@ -60,10 +61,11 @@ pub(super) fn load_transposed(wanted: &Wanted, method: &Method) -> Result<Weight
 }
 
 /// A module with a `weight_packed`.
-pub(super) fn load_compressed(wanted: &Wanted) -> Result<Weight> {
+pub(super) fn load_compressed(wanted: &Wanted, method: &Method) -> Result<Weight> {
     let (rows, cols) = (wanted.rows, wanted.cols);
     let (codes, scales) = (wanted.take("weight_packed")?, wanted.take("weight_scale")?);
-    let zeros = wanted.optional("weight_zero_point");
+    let rule = method.rule_for(module_of(wanted.name));
+    let zeros = wanted.take_if(rule.is_some_and(|rule| !rule.symmetric), "weight_zero_point")?;
     wanted.optional("weight_shape");
     codes.expect_type(&WORDS)?;
     let (bits, groups) = (bits_of(&codes, Some(codes.width()), wanted)?, scales.width());

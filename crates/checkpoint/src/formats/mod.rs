@@ -41,24 +41,28 @@ pub(crate) fn load(
     shape: &[usize],
     cols: usize,
 ) -> Result<Weight> {
-    let wanted = Wanted { tensors, name, shape, rows: shape.iter().product::<usize>() / cols, cols };
+    let wanted = Wanted::new(tensors, name, shape, cols);
     if !tensors.has(name) && tensors.has(&sibling(name, "qweight")) {
         return integer::load_transposed(&wanted, &scheme.method);
     }
     if tensors.has(&format!("{name}_packed")) {
-        return integer::load_compressed(&wanted);
+        return integer::load_compressed(&wanted, &scheme.method);
     }
     let tensor = tensors.take(name)?;
     match tensor.dtype {
         Dtype::U32 => mlx::load(&wanted, tensor),
         Dtype::U8 if name.ends_with("_blocks") => mlx::load_blocks(&wanted, tensor),
         Dtype::F8_E4M3 => fp8::load(&wanted, tensor, &scheme.method),
-        _ => {
-            let format = Format::Dense(tensor.float_type()?);
-            tensor.expect_shape(shape)?;
-            Ok(wanted.as_stored(format, vec![tensor]))
-        }
+        _ => load_dense(tensors, name, shape, cols),
     }
+}
+
+/// As [`load`], for a tensor that must hold floats.
+pub(crate) fn load_dense(tensors: &Tensors, name: &str, shape: &[usize], cols: usize) -> Result<Weight> {
+    let tensor = tensors.take(name)?;
+    let format = Format::Dense(tensor.float_type()?);
+    tensor.expect_shape(shape)?;
+    Ok(Wanted::new(tensors, name, shape, cols).as_stored(format, vec![tensor]))
 }
 
 /// The tensor `leaf` of the module that has the tensor `name`.
@@ -75,13 +79,21 @@ fn supported_group(stored: usize, cols: usize) -> Option<usize> {
     AFFINE_GROUPS.into_iter().rev().find(|&group| stored.is_multiple_of(group) && cols.is_multiple_of(group))
 }
 
-impl Wanted<'_> {
+impl<'a> Wanted<'a> {
+    fn new(tensors: &'a Tensors, name: &'a str, shape: &'a [usize], cols: usize) -> Self {
+        Self { tensors, name, shape, rows: shape.iter().product::<usize>() / cols, cols }
+    }
+
     fn take(&self, leaf: &str) -> Result<Tensor> {
         self.tensors.take(&sibling(self.name, leaf))
     }
 
     fn optional(&self, leaf: &str) -> Option<Tensor> {
         self.tensors.optional(&sibling(self.name, leaf))
+    }
+
+    fn take_if(&self, required: bool, leaf: &str) -> Result<Option<Tensor>> {
+        if required { self.take(leaf).map(Some) } else { Ok(self.optional(leaf)) }
     }
 
     /// The shape with another last axis.

@@ -28,6 +28,7 @@ pub(super) enum Method {
     Mxfp4,
     Awq {
         group: Option<usize>,
+        has_zeros: bool,
     },
     Gptq {
         bits: u8,
@@ -35,14 +36,18 @@ pub(super) enum Method {
         symmetric: bool,
         zero_offset: u8,
     },
-    Compressed {
-        bits: u8,
-        group: Option<usize>,
-        symmetric: bool,
-    },
+    Compressed(Vec<Rule>),
     Fp8 {
         block: Option<[usize; 2]>,
     },
+}
+
+/// How compressed-tensors quantized some of the modules.
+pub(super) struct Rule {
+    targets: Vec<String>,
+    bits: u8,
+    group: Option<usize>,
+    pub(super) symmetric: bool,
 }
 
 impl Scheme {
@@ -89,9 +94,10 @@ impl Scheme {
             _ if !converted => None,
             Method::Dense | Method::Mlx { .. } => None,
             Method::Mxfp4 => (module.contains("experts") && cols.is_multiple_of(32)).then_some(Format::MXFP4),
-            Method::Awq { group } => affine(4, group, false),
-            Method::Gptq { bits, group, symmetric, .. } | Method::Compressed { bits, group, symmetric } => {
-                affine(bits, group, symmetric)
+            Method::Awq { group, has_zeros } => affine(4, group, !has_zeros),
+            Method::Gptq { bits, group, symmetric, .. } => affine(bits, group, symmetric),
+            Method::Compressed(_) => {
+                self.method.rule_for(module).and_then(|rule| affine(rule.bits, rule.group, rule.symmetric))
             }
             Method::Fp8 { block } => group_of(block.map(|[_, across]| across))
                 .map(|group| Format::quantized(Code::E4m3, group, ScaleType::Float(DType::F32))),
@@ -119,7 +125,10 @@ impl Method {
             "awq" => {
                 section.only("bits", 4)?;
                 one_of(&section, &["version", "format"], &["gemm"])?;
-                Ok(Self::Awq { group: group(&section)? })
+                Ok(Self::Awq {
+                    group: group(&section)?,
+                    has_zeros: section.optional("zero_point")?.unwrap_or(true),
+                })
             }
             "gptq" => {
                 section.only("is_marlin_format", false)?;
@@ -142,15 +151,29 @@ impl Method {
         }
         let is_float = one_of(section, &["format"], &["pack-quantized", "float-quantized"])? == 1;
         let groups = section.section("config_groups")?.unwrap_or_default();
-        let first = groups.section(groups.keys().next().unwrap_or_default())?.unwrap_or_default();
-        let weights =
-            first.section("weights")?.context("the config's `config_groups` describes no weights")?;
-        if is_float {
-            return Ok(Self::Fp8 { block: block(&weights, "block_structure")? });
+        let mut rules = Vec::new();
+        for name in groups.keys() {
+            let entry = groups.section(name)?.unwrap_or_default();
+            let Some(weights) = entry.section("weights")? else { continue };
+            if is_float {
+                return Ok(Self::Fp8 { block: block(&weights, "block_structure")? });
+            }
+            weights.only("type", "int")?;
+            rules.push(Rule {
+                targets: entry.optional("targets")?.unwrap_or_default(),
+                bits: bits(&weights, "num_bits")?,
+                group: group(&weights)?,
+                symmetric: weights.optional("symmetric")?.unwrap_or(true),
+            });
         }
-        weights.only("type", "int")?;
-        let symmetric = weights.optional("symmetric")?.unwrap_or(true);
-        Ok(Self::Compressed { bits: bits(&weights, "num_bits")?, group: group(&weights)?, symmetric })
+        Ok(Self::Compressed(rules))
+    }
+
+    /// The compressed-tensors rule for a module. One that names it wins over one for its class.
+    pub(super) fn rule_for(&self, module: &str) -> Option<&Rule> {
+        let Self::Compressed(rules) = self else { return None };
+        let named = rules.iter().find(|rule| rule.targets.iter().any(|target| matches(target, module)));
+        named.or_else(|| rules.iter().find(|rule| rule.targets.iter().any(|target| target == "Linear")))
     }
 }
 

@@ -24,7 +24,7 @@ pub(super) fn decode_row(slab: &Slab, row: usize, out: &mut [f32]) {
     }
 }
 
-pub(super) fn append_row(values: &[f32], format: Quantized, out: &mut Slab) -> Result<()> {
+pub(super) fn append_row(values: &[f32], source: Format, format: Quantized, out: &mut Slab) -> Result<()> {
     let finite = values.iter().fold(true, |all, value| all & value.is_finite());
     ensure!(finite, "it holds a value that is not finite");
     let codes = &mut [0; MAX_GROUP][..format.group];
@@ -38,16 +38,35 @@ pub(super) fn append_row(values: &[f32], format: Quantized, out: &mut Slab) -> R
             push_scale(format.scale, scale, &mut out.scales);
             push_scale(format.scale, bias, &mut out.biases);
         } else {
-            let float = if format.code == Code::E2m1 { E2M1 } else { E4M3 };
-            push_scale(format.scale, max.abs().max(min.abs()) / float.max, &mut out.scales);
-            let scale = format.scale.read(&out.scales, out.scales.len() - 1);
-            pairs.for_each(|(code, value)| {
-                *code = float.encode(if scale == 0.0 { 0.0 } else { value / scale })
-            });
+            let largest = max.abs().max(min.abs());
+            append_floats(pairs, largest, format, source, &mut out.scales);
         }
         pack(codes, format.code.bits(), &mut out.codes);
     }
     Ok(())
+}
+
+/// Sets a group's float codes, and appends its scale.
+fn append_floats<'a>(
+    pairs: impl Iterator<Item = (&'a mut u8, &'a f32)>,
+    largest: f32,
+    format: Quantized,
+    source: Format,
+    scales: &mut Vec<u8>,
+) {
+    // MLX divides in the source's type, which shows only among f16's subnormals. Where that would make a
+    // scale zero and lose its whole group, this does not follow.
+    let is_half = source == Format::Dense(DType::F16);
+    let narrow = |value: f32| if is_half { f16::from_f32(value).to_f32() } else { value };
+    let float = if format.code == Code::E2m1 { E2M1 } else { E4M3 };
+    let ratio = largest / float.max;
+    push_scale(format.scale, if narrow(ratio) > 0.0 { narrow(ratio) } else { ratio }, scales);
+    let scale = format.scale.read(scales, scales.len() - 1);
+    // Adding zero drops the sign of a negative zero, which only the 8-bit code keeps.
+    let zero = if format.code == Code::E2m1 { 0.0 } else { -0.0 };
+    pairs.for_each(|(code, value)| {
+        *code = float.encode(if scale > 0.0 { narrow(value / scale) + zero } else { 0.0 })
+    });
 }
 
 /// Appends a scale or a bias: a power of two is rounded up, and other types to the nearest.
@@ -119,5 +138,59 @@ impl SmallFloat {
         let steps = round(magnitude * f32::from_bits((254 + self.mantissa_bits - exponent) << 23));
         let below = (exponent - (self.min_normal.to_bits() >> 23)) << self.mantissa_bits;
         (below + u32::from(steps) + (value.to_bits() >> 31 << self.sign_bit)) as u8
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use celer_core::Weight;
+    use safetensors::SafeTensors;
+
+    use crate::Quantization;
+    use crate::quantize::lazily;
+
+    use super::*;
+
+    #[test]
+    fn every_mode_gives_the_bytes_of_mx_quantize() {
+        let file = std::fs::read("../../testdata/oracle/mx_quantize.safetensors").unwrap();
+        let fixture = SafeTensors::deserialize(&file).unwrap();
+        let (mut checked, mut wrong) = (0, Vec::new());
+        for (name, expected) in fixture.iter() {
+            let [source, mode, bits, group] = name.split(' ').collect::<Vec<_>>()[..] else { continue };
+            let dtype = match source {
+                "float32" => DType::F32,
+                "float16" => DType::F16,
+                _ => DType::Bf16,
+            };
+            let codes = fixture.tensor(source).unwrap().data().to_vec();
+            let dense = Weight::from_slab(name, Slab { codes, ..Slab::empty(Format::Dense(dtype), 128) });
+            let setting =
+                Quantization::new(mode.parse().unwrap(), bits.parse().ok(), group.parse().ok()).unwrap();
+            let slab =
+                lazily(dense.clone(), setting.format(128, dtype).unwrap()).read(0..dense.rows).unwrap();
+            let rows = expected.data().chunks(expected.shape()[1]).enumerate();
+            let differing: Vec<_> =
+                rows.filter(|&(row, bytes)| slab.row(row).concat() != bytes).map(|(row, _)| row).collect();
+            if !differing.is_empty() {
+                wrong.push(format!(
+                    "{name}: {} rows, from {:?}",
+                    differing.len(),
+                    &differing[..differing.len().min(9)]
+                ));
+            }
+            checked += 1;
+        }
+        assert_eq!((checked, wrong), (33, Vec::new()));
+    }
+
+    #[test]
+    fn values_that_are_not_finite_are_refused() {
+        let mut values = [1.0; 64];
+        values[63] = f32::NAN;
+        let dense = Weight::from_slab("up", Slab::dense(DType::F32, 64, &values));
+        let target = Quantization::affine(4).unwrap().format(64, DType::F32).unwrap();
+        let error = lazily(dense, target).read(0..1).unwrap_err();
+        assert!(format!("{error:#}").contains("`up`: it holds a value that is not finite"), "{error:#}");
     }
 }

@@ -2,6 +2,9 @@
 //! are read.
 
 mod encode;
+mod mlx_config;
+mod shard;
+mod write;
 
 use std::fmt;
 use std::ops::Range;
@@ -56,6 +59,15 @@ impl Quantization {
         Self::new(Mode::Affine, Some(bits), None)
     }
 
+    /// The setting that gives `format`, if MLX has that format.
+    fn of(format: Quantized) -> Option<Self> {
+        let settings = Mode::ALL
+            .into_iter()
+            .map(|mode| Self::new(mode, Some(format.code.bits() as u8), Some(format.group)));
+        let dtype = if let ScaleType::Float(dtype) = format.scale { dtype } else { DType::F32 };
+        settings.flatten().find(|setting| setting.format(format.group, dtype) == Some(format))
+    }
+
     /// The format of a matrix `cols` wide, unless its rows are no whole number of groups. Affine scales
     /// take `dtype`.
     pub(crate) fn format(self, cols: usize, dtype: DType) -> Option<Quantized> {
@@ -101,7 +113,7 @@ pub(crate) fn lazily(source: Weight, target: Quantized) -> Weight {
             source.read_into(start..rows.end.min(start + run), &mut slab)?;
             for row in 0..slab.rows() {
                 encode::decode_row(&slab, row, &mut values);
-                encode::append_row(&values, target, out)
+                encode::append_row(&values, source.format, target, out)
                     .with_context(|| format!("can't quantize the tensor `{}`", source.name))?;
             }
         }

@@ -121,7 +121,7 @@ impl Declared {
 }
 
 /// A prefix of tensor names, such as `model.layers.3.mlp`.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Weights(String);
 
 impl Weights {

@@ -14,7 +14,7 @@ inventory::submit! {
 
 inventory::submit! {
     Architecture::new(&["gemma2"], gemma2).with_turn_enders(&["<end_of_turn>"]).with_defaults(
-        r#"{"attn_logit_softcapping": 50, "final_logit_softcapping": 30, "head_dim": 256,
+        r#"{"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0, "head_dim": 256,
             "hidden_activation": "gelu_pytorch_tanh", "max_position_embeddings": 8192,
             "num_key_value_heads": 4, "query_pre_attn_scalar": 256, "rms_norm_eps": 1e-6, "rope_theta": 1e4,
             "sliding_window": 4096, "tie_word_embeddings": true}"#,
@@ -83,15 +83,15 @@ fn sandwiched(
     for (layer, window) in decoder.layers().zip(windows(config, |index| (index + 1) % period > 0)?) {
         let rotary = window.map_or(&global.rotary, |_| local).clone();
         let attention = Attention { rotary, scale, ..global.with_window(window) };
-        for (before, block, after) in [
-            ("input_layernorm", &attention as &dyn Block, "post_attention_layernorm"),
-            ("pre_feedforward_layernorm", &mlp, "post_feedforward_layernorm"),
-        ] {
+        let add = |g: &mut Graph, x, before, block: &dyn Block, after| {
             let h = decoder.norm.apply(g, x, layer.at(before))?;
             let h = block.apply(g, h, &layer)?;
             let h = decoder.norm.apply(g, h, layer.at(after))?;
-            x = g.op(ops::ADD, [x, h], 1.0)?;
-        }
+            g.op(ops::ADD, [x, h], 1.0)
+        };
+        x = add(g, x, "input_layernorm", &attention, "post_attention_layernorm")?;
+        x = decoder.select_if_last(g, x, &layer)?;
+        x = add(g, x, "pre_feedforward_layernorm", &mlp, "post_feedforward_layernorm")?;
     }
     decoder.head(g, x)
 }

@@ -7,10 +7,10 @@ use celer_layers::{Attention, Decoder, Experts, Projection, Result, windows};
 inventory::submit! {
     Architecture::new(&["gpt_oss"], build).with_turn_enders(&["<|return|>", "<|call|>"]).with_defaults(
         r#"{"attention_bias": true, "head_dim": 64, "max_position_embeddings": 131072, "num_experts": 128,
-            "num_experts_per_tok": 4, "num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 150000,
-            "rope_parameters": {"rope_type": "yarn", "factor": 32, "original_max_position_embeddings": 4096,
+            "num_experts_per_tok": 4, "num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 150000.0,
+            "rope_parameters": {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096,
                                 "truncate": false},
-            "sliding_window": 128, "swiglu_alpha": 1.702, "swiglu_limit": 7}"#,
+            "sliding_window": 128, "swiglu_alpha": 1.702, "swiglu_limit": 7.0}"#,
     )
 }
 

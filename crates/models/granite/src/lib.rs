@@ -5,8 +5,8 @@ use celer_core::{Architecture, Config, Graph, Value, Weights, inventory};
 use celer_layers::{Attention, Block, Decoder, Experts, Mlp, Result};
 
 const DEFAULTS: &str = r#"{
-    "attention_multiplier": 1, "embedding_multiplier": 1, "logits_scaling": 1, "max_position_embeddings": 2048,
-    "num_experts": 8, "num_experts_per_tok": 2, "residual_multiplier": 1, "rms_norm_eps": 1e-6, "rope_theta": 1e4
+    "attention_multiplier": 1.0, "embedding_multiplier": 1.0, "logits_scaling": 1.0, "max_position_embeddings": 2048,
+    "num_experts": 8, "num_experts_per_tok": 2, "residual_multiplier": 1.0, "rms_norm_eps": 1e-6, "rope_theta": 1e4
 }"#;
 
 inventory::submit!(Architecture::new(&["granite"], dense).with_defaults(DEFAULTS));

@@ -8,7 +8,7 @@ use celer_layers::{Attention, Block, Decoder, Mlp, Result, linear};
 inventory::submit! {
     Architecture::new(&["iquestloopcoder"], build).with_defaults(
         r#"{"eos_token_id": [2, 75864, 75869], "loop_window_size": 64, "max_position_embeddings": 131072,
-            "rope_theta": 500000}"#,
+            "rope_theta": 500000.0}"#,
     )
 }
 
@@ -22,7 +22,7 @@ fn build(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
 
     let mut x = decoder.embed(g)?;
     for layer in decoder.layers() {
-        x = decoder.layer(g, x, &layer, &global, &mlp)?;
+        x = decoder.early_pass().layer(g, x, &layer, &global, &mlp)?;
     }
     // The first pass declared one cache a layer, in order.
     let caches = g.states.paged.clone();

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use celer_core::ops::{self, Embed, Linear, Scale};
-use celer_core::{Config, Declared, Graph, Kind, Value, Weights};
+use celer_core::{Config, Declared, Graph, Kind, Rows, Value, Weights};
 
 use crate::{Block, Norm};
 
@@ -18,6 +18,7 @@ pub struct Decoder {
     /// Applied to the logits.
     pub logit_scale: Option<Scale>,
     root: Weights,
+    last: Option<Weights>,
     table: Declared,
     head: Declared,
 }
@@ -26,9 +27,11 @@ impl Decoder {
     pub fn new(config: &Config, root: Weights) -> Result<Self> {
         config.only("use_bidirectional_attention", false)?;
         let (vocab, hidden) = (config.width("vocab_size")?, config.width("hidden_size")?);
-        let table = root.at("model.embed_tokens").matrix(vocab, hidden);
+        let mut table = root.at("model.embed_tokens").matrix(vocab, hidden);
         let mut head = root.at("lm_head").matrix(vocab, hidden);
         if config.flag("tie_word_embeddings")? {
+            // A saver keeps one of two tied names, and not always the same one.
+            table.origin = table.origin.or(head.origin);
             head = table.clone();
         } else if !config.states("tie_word_embeddings") {
             // transformers and mlx-lm disagree on the default, so the files decide.
@@ -36,7 +39,19 @@ impl Decoder {
         }
         let (depth, norm) = (config.count("num_hidden_layers")?, Norm::new(config)?);
         let (embedding_scale, residual_scale, logit_scale) = (1.0, 1.0, None);
-        Ok(Self { hidden, depth, norm, embedding_scale, residual_scale, logit_scale, root, table, head })
+        let last = Some(root.at("model.layers").at(depth - 1));
+        Ok(Self {
+            hidden,
+            depth,
+            norm,
+            embedding_scale,
+            residual_scale,
+            logit_scale,
+            root,
+            last,
+            table,
+            head,
+        })
     }
 
     pub fn embed(&self, g: &mut Graph) -> Result<Value> {
@@ -53,22 +68,36 @@ impl Decoder {
     pub fn layer(
         &self,
         g: &mut Graph,
-        mut x: Value,
+        x: Value,
         layer: &Weights,
         attention: &dyn Block,
         mlp: &dyn Block,
     ) -> Result<Value> {
-        for (norm, block) in [("input_layernorm", attention), ("post_attention_layernorm", mlp)] {
+        let add = |g: &mut Graph, x, norm, block: &dyn Block| {
             let h = self.norm.apply(g, x, layer.at(norm))?;
             let h = block.apply(g, h, layer)?;
-            x = g.op(ops::ADD, [x, h], self.residual_scale)?;
-        }
-        Ok(x)
+            g.op(ops::ADD, [x, h], self.residual_scale)
+        };
+        let x = add(g, x, "input_layernorm", attention)?;
+        let x = self.select_if_last(g, x, layer)?;
+        add(g, x, "post_attention_layernorm", mlp)
+    }
+
+    /// After the last layer's attention, only the rows whose logits are wanted need to go on.
+    pub fn select_if_last(&self, g: &mut Graph, x: Value, layer: &Weights) -> Result<Value> {
+        if self.last.as_ref() == Some(layer) { g.op(ops::SELECT_ROWS, [x], ()) } else { Ok(x) }
+    }
+
+    /// For a pass over the layers that another follows, and that so keeps every row.
+    pub fn early_pass(&self) -> Self {
+        Self { last: None, ..self.clone() }
     }
 
     /// The logits of the rows that a step asks for.
-    pub fn head(&self, g: &mut Graph, x: Value) -> Result<Value> {
-        let x = g.op(ops::SELECT_ROWS, [x], ())?;
+    pub fn head(&self, g: &mut Graph, mut x: Value) -> Result<Value> {
+        if g.shape(x).rows == Rows::Tokens {
+            x = g.op(ops::SELECT_ROWS, [x], ())?;
+        }
         let x = self.norm.apply(g, x, self.root.at("model.norm"))?;
         let weight = g.declare(self.head.clone());
         let logits = g.op(ops::LINEAR, [x], Linear { weight, bias: None, kind: Kind::Exact })?;

@@ -43,6 +43,7 @@ impl Rotary {
         theta_key: &str,
         head_dim: usize,
     ) -> Result<Self> {
+        config.only("rope_traditional", false)?;
         let sections: Vec<_> = older.into_iter().chain(newer).collect();
         let holder = |key| sections.iter().find(|section| section.states(key));
         let theta =

@@ -13,8 +13,8 @@ inventory::submit! {
 inventory::submit! {
     Architecture::new(&["qwen3_moe"], with_experts).with_turn_enders(&["<|im_end|>"]).with_defaults(
         r#"{"decoder_sparse_step": 1, "max_position_embeddings": 32768, "mlp_only_layers": [],
-            "num_experts": 128, "num_experts_per_tok": 8, "num_key_value_heads": 4, "rms_norm_eps": 1e-6,
-            "rope_theta": 1e4, "sliding_window": 4096}"#,
+            "norm_topk_prob": false, "num_experts": 128, "num_experts_per_tok": 8, "num_key_value_heads": 4,
+            "rms_norm_eps": 1e-6, "rope_theta": 1e4, "sliding_window": 4096}"#,
     )
 }
 

@@ -1,0 +1,114 @@
+//! LoRA adapters. The base weights stay as they are, quantized or not, and each adapted op gains a
+//! low-rank path beside it.
+
+mod folder;
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::path::Path;
+
+use anyhow::Result;
+use celer_core::ops::{self, Embed, ExpertLinear, Linear};
+use celer_core::{Graph, Kind, Node, Origin, Param, Value, Weight, Weights};
+
+use self::folder::{Adapter, Factors};
+
+pub(crate) fn apply(folder: &Path, graph: &mut Graph) -> Result<()> {
+    let origins =
+        graph.declared().iter().map(|(param, declared)| (*param, declared.origin.clone())).collect();
+    let mut rewriter =
+        Rewriter { adapter: Adapter::open(folder)?, origins, table: None, added: HashMap::new() };
+    // A sum is exact where the projection that it replaces may not be, so its readers get a new value.
+    let mut renamed = HashMap::new();
+    for mut node in std::mem::take(&mut graph.nodes) {
+        node.inputs.iter_mut().for_each(|input| *input = renamed.get(input).copied().unwrap_or(*input));
+        let Some(&old) = node.outputs.first() else {
+            graph.nodes.push(node);
+            continue;
+        };
+        if let Some(cols) = node.attrs(ops::SLICE) {
+            renamed.insert(old, graph.op(ops::SLICE, &node.inputs, cols.clone())?);
+        } else if let Some((change, scale)) = rewriter.low_rank_path(graph, &node)? {
+            let mut sum = graph.node(ops::ADD, [old, change], scale)?;
+            if graph.shape(old).kind == Kind::Exact {
+                // The shapes agree, so the sum can take the old value's place: it may be the logits.
+                std::mem::swap(&mut node.outputs, &mut sum.outputs);
+                sum.inputs[0] = node.outputs[0];
+            }
+            renamed.insert(old, sum.outputs[0]);
+            graph.nodes.extend([node, sum]);
+        } else {
+            graph.nodes.push(node);
+        }
+    }
+    rewriter.adapter.expect_all_used()
+}
+
+/// The two factors, and what multiplies their product.
+type LowRank = (Param, Param, f32);
+
+struct Rewriter {
+    adapter: Adapter,
+    origins: HashMap<Param, Origin>,
+    /// The embedding table, which a tied head reads too.
+    table: Option<Param>,
+    /// Kept so that a layer that runs twice holds its factors once.
+    added: HashMap<Param, Option<LowRank>>,
+}
+
+impl Rewriter {
+    /// Appends the ops that give the adapter's change to a node's result, if it has one.
+    fn low_rank_path(&mut self, g: &mut Graph, node: &Node) -> Result<Option<(Value, f32)>> {
+        if let Some(&embed) = node.attrs(ops::EMBED) {
+            return self.embedding_path(g, embed);
+        }
+        let (linear, stack) =
+            match (node.attrs(ops::LINEAR), node.attrs(ops::HEAD_LINEAR), node.attrs(ops::EXPERT_LINEAR)) {
+                (Some(linear), ..) => (linear, 1),
+                (_, Some(linear), _) => (linear, g.shape(node.inputs[0]).width / linear.weight.cols),
+                (.., Some(op)) => (&op.linear, op.experts),
+                _ => return Ok(None),
+            };
+        let Some((down, up, scale)) = self.factors(g, linear.weight, stack)? else { return Ok(None) };
+        let mut x = node.inputs[0];
+        for linear in [Linear::new(down), Linear { weight: up, bias: None, kind: linear.kind }] {
+            x = match node.inputs[..] {
+                [_, ids] => g.op(ops::EXPERT_LINEAR, [x, ids], ExpertLinear { linear, experts: stack })?,
+                _ => g.op(if stack == 1 { ops::LINEAR } else { ops::HEAD_LINEAR }, [x], linear)?,
+            };
+        }
+        Ok(Some((x, scale)))
+    }
+
+    fn embedding_path(&mut self, g: &mut Graph, embed: Embed) -> Result<Option<(Value, f32)>> {
+        self.table = Some(embed.table);
+        let Some(Factors { down, up, scale }) =
+            self.adapter.for_table(&self.origins[&embed.table], embed.table)?
+        else {
+            return Ok(None);
+        };
+        let (table, weight) = (g.add_weight(down), g.add_weight(up));
+        let rows = g.op(ops::EMBED, [], Embed { table, ..embed })?;
+        Ok(Some((g.op(ops::LINEAR, [rows], Linear { weight, bias: None, kind: Kind::Exact })?, scale)))
+    }
+
+    /// The factors for a weight that is a stack of `stack` matrices, each stacked likewise.
+    fn factors(&mut self, g: &mut Graph, weight: Param, stack: usize) -> Result<Option<LowRank>> {
+        let slot = match self.added.entry(weight) {
+            Entry::Occupied(known) => return Ok(*known.get()),
+            Entry::Vacant(slot) => slot,
+        };
+        let Some(origin) = self.origins.get(&weight) else { return Ok(None) };
+        let found = if self.table == Some(weight) {
+            let head = Weights::default().at("lm_head").weight(&[weight.rows, weight.cols]);
+            self.adapter.for_matrix(&head, weight.cols, 0)?.or(self.adapter.for_tied_head(origin, weight)?)
+        } else {
+            self.adapter.for_matrix(origin, weight.cols, 0)?
+        };
+        let Some(Factors { down, up, scale }) = found else { return Ok(*slot.insert(None)) };
+        // The heads of one stored matrix share a factor.
+        let repeated = |factor: Weight, rows: usize| Weight::concat(vec![factor.clone(); rows / factor.rows]);
+        let (down, up) = (repeated(down, stack * up.cols)?, repeated(up, weight.rows)?);
+        Ok(*slot.insert(Some((g.add_weight(down), g.add_weight(up), scale))))
+    }
+}

@@ -1,0 +1,116 @@
+//! The config of a quantized copy. mlx-lm has defaults of its own and reads only the older spellings, so
+//! everything that the model depends on is stated outright.
+
+use anyhow::Result;
+use celer_core::{Format, Graph, ops};
+use serde_json::{Value, json};
+
+use super::Quantization;
+use super::shard::Entry;
+use crate::Checkpoint;
+use crate::formats::module_of;
+use crate::json::{self, Object};
+
+/// Text models that mlx-lm knows only inside their multimodal wrapper.
+const ALWAYS_WRAPPED: [&str; 2] = ["qwen3_5_text", "qwen3_5_moe_text"];
+
+/// Gives the new config, and puts the entries under the wrapper's prefix if it has one.
+pub(super) fn convert(
+    source: &Checkpoint,
+    graph: &Graph,
+    to: Quantization,
+    entries: &mut [Entry],
+) -> Result<Object> {
+    let mut file = source.file.clone();
+    if ALWAYS_WRAPPED.contains(&source.model_type()) {
+        let wrapper = source.model_type().trim_end_matches("_text");
+        file =
+            Object::from_iter([("model_type".into(), wrapper.into()), ("text_config".into(), file.into())]);
+    }
+    let tied = !entries.iter().any(|entry| entry.name == "lm_head.weight");
+    if let Some(Value::Object(text)) = file.get_mut("text_config") {
+        spell_out(text, source, graph, tied)?;
+        let shared =
+            ["vocab_size", "tie_word_embeddings"].map(|key| (key.to_owned(), text.get(key).cloned().into()));
+        file.extend(shared);
+        file.shift_remove("vision_config");
+        entries.iter_mut().for_each(|entry| entry.name.insert_str(0, "language_model."));
+    } else {
+        spell_out(&mut file, source, graph, tied)?;
+    }
+
+    let describe = |setting: Quantization| json!({"group_size": setting.group, "bits": setting.bits, "mode": setting.mode.to_string()});
+    let mut section = describe(to);
+    for entry in entries {
+        let Format::Quantized(format) = entry.weight.format else { continue };
+        if let Some(own) = Quantization::of(format).filter(|own| *own != to) {
+            section[module_of(&entry.name)] = describe(own);
+        }
+    }
+    file.extend(["quantization", "quantization_config"].map(|key| (key.to_owned(), section.clone())));
+    Ok(file)
+}
+
+fn spell_out(text: &mut Object, source: &Checkpoint, graph: &Graph, tied: bool) -> Result<()> {
+    let mut implied = json::parse(source.family.defaults.as_bytes())?;
+    for key in ["quantization", "quantization_config"] {
+        text.shift_remove(key);
+    }
+    text.insert("tie_word_embeddings".into(), tied.into());
+
+    if let Some(rope) = text.get("rope_parameters").or(implied.get("rope_parameters")).cloned() {
+        use_older_rope_keys(text, &rope);
+    }
+    implied.shift_remove("rope_parameters");
+    implied.shift_remove("num_experts");
+    if let Some(op) = graph.nodes.iter().find_map(|node| node.attrs(ops::EXPERT_LINEAR)) {
+        implied.extend(["num_experts", "num_local_experts"].map(|key| (key.to_owned(), op.experts.into())));
+    }
+    // A list of layer types stands in for the period that mlx-lm wants.
+    let types = text.get("layer_types").and_then(Value::as_array);
+    if let Some(first) = types.and_then(|types| types.iter().position(|kind| kind == "full_attention")) {
+        for key in ["sliding_window_pattern", "full_attention_interval"] {
+            implied.entry(key).and_modify(|period| *period = (first + 1).into());
+        }
+    }
+    if let Some(cache) =
+        graph.states.paged.first().filter(|cache| cache.layout.head_width() == 2 * cache.layout.key_dim)
+    {
+        fill(text, "head_dim", cache.layout.key_dim.into());
+        fill(text, "num_key_value_heads", cache.layout.heads.into());
+    }
+    for key in ["attention_bias", "mlp_bias"] {
+        implied.entry(key).or_insert(false.into());
+    }
+    // Null is left alone, as it may turn something off.
+    implied.retain(|key, _| !text.contains_key(key));
+    text.extend(implied);
+    Ok(())
+}
+
+/// Repeats `rope_parameters` as `rope_theta` and `rope_scaling`.
+fn use_older_rope_keys(text: &mut Object, rope: &Value) {
+    let global = rope.get("full_attention").unwrap_or(rope);
+    for (key, value) in [
+        ("rope_theta", &global["rope_theta"]),
+        ("partial_rotary_factor", &global["partial_rotary_factor"]),
+        ("rope_local_base_freq", &rope["sliding_attention"]["rope_theta"]),
+    ] {
+        if !value.is_null() {
+            text.insert(key.into(), value.clone());
+        }
+    }
+    let kind = global.get("rope_type").or(global.get("type")).filter(|kind| *kind != "default");
+    if let Some((kind, scaling)) = kind.zip(global.as_object()) {
+        let mut scaling = scaling.clone();
+        scaling.insert("type".into(), kind.clone());
+        fill(text, "rope_scaling", scaling.into());
+    }
+}
+
+/// Sets a key that is absent or null.
+fn fill(text: &mut Object, key: &str, value: Value) {
+    if text.get(key).is_none_or(Value::is_null) {
+        text.insert(key.into(), value);
+    }
+}

@@ -1,0 +1,100 @@
+//! Writing quantized copies, and quantizing at load.
+
+use std::fs;
+
+use celer_checkpoint::{Checkpoint, Mode, Quantization};
+
+use crate::sample::{ORACLE, Sample, WEIGHTS, assert_close, cases_in, errors};
+
+fn write(sample: &Sample, to: Quantization) -> anyhow::Result<()> {
+    let mut last = (0, 1);
+    Checkpoint::open(&sample.folder)?
+        .write_quantized(&sample.path("out"), to, |done, total| last = (done, total))?;
+    assert_eq!(last.0, last.1);
+    Ok(())
+}
+
+#[test]
+fn a_written_copy_of_each_family_runs_as_quantizing_at_load_does() {
+    let to = Quantization::new(Mode::Affine, Some(8), Some(32)).unwrap();
+    for case in cases_in(ORACLE) {
+        let mut sample = Sample::copy(&case);
+        if sample.json("config.json").get("quantization").is_some() {
+            continue;
+        }
+        println!("{}", case.display());
+        write(&sample, to).unwrap();
+        let written = sample.logits_of(&sample.path("out")).unwrap();
+        let error = errors(&written, &sample.expected())[24];
+        assert!(error > 1e-4 && error < 0.08, "a median error of {error}");
+        // MLX's spelling rounds Qwen3.5's gains once more, and it has no FP8 blocks to keep.
+        if !["qwen3_5", "fp8"].iter().any(|name| case.to_string_lossy().contains(name)) {
+            sample.options.quantize = Some(to);
+            assert_close(&written, &sample.logits());
+        }
+    }
+}
+
+#[test]
+fn every_mode_writes_the_tensors_that_mlx_lm_writes() {
+    for (mode, bits, case) in
+        [("affine", 3, "q3"), ("mxfp4", 4, "mxfp4"), ("mxfp8", 8, "mxfp8"), ("nvfp4", 4, "nvfp4")]
+    {
+        let (sample, theirs) = (Sample::of("llama"), Sample::of(&format!("mlx_llama_{case}")));
+        write(&sample, Quantization::new(mode.parse().unwrap(), Some(bits), None).unwrap()).unwrap();
+        let layout = |sample: &Sample, file| {
+            Vec::from_iter(sample.tensors(file).into_iter().map(|(name, t)| (name, t.dtype, t.shape)))
+        };
+        assert_eq!(layout(&sample, "out/model.safetensors"), layout(&theirs, WEIGHTS));
+        let config = sample.json("out/config.json");
+        assert_eq!(config["quantization"], theirs.json("config.json")["quantization"]);
+        assert_eq!(config["rope_theta"], 500.0);
+        for file in
+            ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"]
+        {
+            assert_eq!(sample.read(&format!("out/{file}")), sample.read(file));
+        }
+    }
+}
+
+#[test]
+fn a_quantized_model_only_ever_loses_bits() {
+    let sample = Sample::of("mlx_llama_q6");
+    let error = write(&sample, Quantization::affine(8).unwrap()).unwrap_err();
+    assert!(error.to_string().contains("nothing to quantize"), "{error}");
+    write(&sample, Quantization::affine(4).unwrap()).unwrap();
+    assert_eq!(sample.tensors("out/model.safetensors")["model.embed_tokens.weight"].shape, [320, 16]);
+}
+
+#[test]
+fn nothing_is_overwritten() {
+    let (sample, to) = (Sample::of("llama"), Quantization::affine(4).unwrap());
+    fs::create_dir(sample.path("out")).unwrap();
+    sample.write("out/notes.txt", "mine");
+    assert!(write(&sample, to).unwrap_err().to_string().contains("already exists"));
+    sample.remove("out/notes.txt");
+    let checkpoint = Checkpoint::open(&sample.folder).unwrap();
+    let late = checkpoint
+        .write_quantized(&sample.path("out"), to, |_, _| _ = sample.write("out/config.json", "mine"));
+    assert!(late.is_err());
+    assert_eq!(sample.read("out/config.json"), b"mine");
+    sample.remove("out/config.json");
+    write(&sample, to).unwrap();
+}
+
+#[test]
+fn a_failure_halfway_leaves_nothing() {
+    let sample = Sample::of("llama");
+    sample.edit_tensors(|all| all.get_mut("model.layers.2.mlp.up_proj.weight").unwrap().bytes.fill(0xff));
+    let before = fs::read_dir(&sample.folder).unwrap().count();
+    let error = write(&sample, Quantization::affine(4).unwrap()).unwrap_err();
+    assert!(format!("{error:#}").contains("layers.2.mlp.up_proj"), "{error:#}");
+    assert_eq!(fs::read_dir(&sample.folder).unwrap().count(), before);
+}
+
+#[test]
+fn settings_that_mlx_lacks_are_refused() {
+    let error = |mode, bits, group| Quantization::new(mode, bits, group).unwrap_err().to_string();
+    assert!(error(Mode::Affine, Some(7), None).contains("7 bits"));
+    assert!(error(Mode::Mxfp4, None, Some(64)).contains("group size of 64"));
+}

@@ -1,0 +1,58 @@
+#!/usr/bin/env python3
+"""Check that mlx-lm loads what `celer quantize` writes, and computes the logits that celer does."""
+
+import argparse
+import subprocess
+import tempfile
+from pathlib import Path
+
+import mlx.core as mx
+import mlx_lm
+import numpy as np
+from safetensors.numpy import load_file
+
+TINY = Path(__file__).parent / "tiny"
+TOLERANCE = 1e-4
+# Where mlx-lm departs from transformers (README.md), only loading is checked.
+DEPARTS = {"gemma2", "gpt_oss", "gpt_oss_mxfp4", "mistral", "phi3"}
+# mlx-lm rounds Gemma 3's embedding scale to bf16.
+LOOSER = {"gemma3": 5e-3, "gemma3_text": 5e-3}
+# mlx-lm's Qwen2 has no `head_dim`, so it can't hold this case in any format.
+UNLOADABLE = {"qwen2"}
+
+
+def distance(celer: str, case: Path, flags: list[str]) -> float:
+    tokens = load_file(case / "expected.safetensors")["tokens"]
+    with tempfile.TemporaryDirectory() as scratch:
+        out, dump = f"{scratch}/out", f"{scratch}/logits.safetensors"
+        ids = ",".join(map(str, tokens))
+        for args in (["quantize", "-m", str(case), "-o", out, *flags],
+                     ["logit-trace", "-m", out, "--ids", ids, "--width", "48", "--backend", "cpu",
+                      "--precision", "f32", "--dump", dump]):
+            subprocess.run([celer, *args], check=True, capture_output=True)
+        model = mlx_lm.load(out)[0]
+        model.set_dtype(mx.float32)
+        theirs, ours = np.array(model(mx.array(tokens[None])))[0], load_file(dump)["logits"]
+    return float((np.linalg.norm(ours - theirs, axis=-1) / np.linalg.norm(theirs, axis=-1)).max())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("celer", help="the binary")
+    celer = parser.parse_args().celer
+    cases = sorted(case.name for case in TINY.iterdir() if not case.name.startswith("mlx_"))
+    runs = [(name, ["--bits", "4", "--group-size", "32"]) for name in cases if name not in UNLOADABLE]
+    runs += [("llama3", ["--bits", str(bits)]) for bits in (2, 3, 5, 6, 8)]
+    runs += [(name, ["--mode", mode]) for name in ("llama", "qwen3_moe") for mode in ("mxfp4", "mxfp8", "nvfp4")]
+    failed = []
+    for name, flags in runs:
+        error = distance(celer, TINY / name, flags)
+        print(name, *flags, f"{error:.1e}", "(loads; logits not compared)" * (name in DEPARTS), flush=True)
+        if name not in DEPARTS and not error <= LOOSER.get(name, TOLERANCE):
+            failed.append(name)
+    if failed:
+        raise SystemExit(f"mlx-lm disagrees on: {' '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()
