@@ -13,6 +13,7 @@ use crate::{Device, LoadOptions, Prompter, Speculation, Tokenizer};
 
 /// Families pad one tokenizer with a few more special tokens in their larger models.
 const VOCAB_SLACK: usize = 128;
+const LEAST_DRAFT_CACHE: u64 = 64 << 20;
 
 /// A model that has been found and checked against its files, with a device to run on. No weight is read yet.
 pub struct Loader {
@@ -109,9 +110,7 @@ impl Loader {
             }
         };
         let mut plan = self.plan()?;
-        let weights =
-            self.graph.declared().iter().map(|&(param, _)| Ok(self.graph.weight(param)?.bytes() as u64));
-        let (weights, scratch) = (weights.sum::<Result<_>>()?, plan.scratch_bytes as u64);
+        let (weights, scratch) = (self.weight_bytes()?, plan.scratch_bytes as u64);
         // Scratch depends only on the sizes of a step, which fitting leaves as they are.
         plan.limits = self.sizing().fit(&plan.limits, weights, scratch, self.device.free_memory()?)?;
         let options = celer_engine::Options {
@@ -124,9 +123,15 @@ impl Loader {
         Ok(drafter.into_iter().fold(engine, Engine::with_drafter))
     }
 
-    /// The draft model, which takes a quarter of any budget for the cache.
+    fn weight_bytes(&self) -> Result<u64> {
+        self.graph.declared().iter().map(|&(param, _)| Ok(self.graph.weight(param)?.bytes() as u64)).sum()
+    }
+
+    /// The draft model. It loads first, so its cache is held to a share of the memory.
     fn draft_loader(&mut self, model: &Path, quantize: Option<crate::Quantization>) -> Result<Self> {
-        let kv_memory = self.options.kv_memory.map(|bytes| bytes / 4);
+        let spare = self.device.free_memory()?.saturating_sub(self.weight_bytes()?);
+        let kv_memory =
+            Some(self.options.kv_memory.map_or((spare / 8).max(LEAST_DRAFT_CACHE), |bytes| bytes / 4));
         self.options.kv_memory = self.options.kv_memory.map(|bytes| bytes - bytes / 4);
         let options = LoadOptions {
             context: None,

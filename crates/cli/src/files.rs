@@ -31,7 +31,7 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
         _ => String::from_utf8(bytes).ok(),
     };
     let text = text.ok_or_else(|| anyhow!("{} is not text; save it as UTF-8", path.display()))?;
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 /// Tokens, and the logits that follow each: what `logit-trace --dump` writes and the reference cases hold.

@@ -57,7 +57,8 @@ fn finite(text: &str) -> Result<f32> {
 /// A trace with no version is read too, since mlxcel writes the same rows.
 pub(super) fn parse(text: &str) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
-    for (number, line) in (1..).zip(text.lines().map(str::trim)) {
+    // A spreadsheet quotes the fields that hold commas.
+    for (number, line) in (1..).zip(text.replace('"', "").lines().map(str::trim)) {
         if let Some(comment) = line.strip_prefix('#') {
             let version = comment.trim().strip_prefix(VERSION_KEY).map_or(VERSION, str::trim);
             ensure!(version == VERSION, "its format is version {version}; update celer to read it");

@@ -78,7 +78,7 @@ fn a_comparison_gives_disagreement_distance_and_perplexity() {
     place.write("a", "0\t0\t9\t1.0\t1,2\t5.0,1.0\n0\t1\t8\t3.0\t3,4\t2.0,1.5\n");
     place.write(
         "b",
-        "\u{feff}# celer_trace\t1\r\n0\t0\t9\t2.0\t1,2\t4.0,1.0\r\n0\t1\t8\t4.0\t4,7\t2.0,1.0\r\n",
+        "\u{feff}# celer_trace\t1\r\n0\t0\t9\t2.0\t\"1,2\"\t\"4.0,1.0\"\r0\t1\t8\t4.0\t4,7\t2.0,1.0\r\n",
     );
     assert_eq!(
         place.run("logit-trace --compare a b").ok(),
