@@ -25,6 +25,8 @@ pub(crate) struct Tool {
     pub(crate) name: String,
     /// A JSON schema of type `object`.
     pub(crate) parameters: Value,
+    /// Its arguments must fit the schema even when the model is free not to call it.
+    pub(crate) strict: bool,
 }
 
 impl Tool {
@@ -39,6 +41,7 @@ impl Tool {
         function.retain(|_, value| !value.is_null());
         let name = function.get("name").and_then(Value::as_str).unwrap_or_default().to_owned();
         ensure!(is_name(&name), "it needs a name of letters, digits and any of _ - . : /");
+        let strict = function.get("strict").is_some_and(|strict| strict == true);
         function.entry("description").or_insert_with(|| "".into());
         let parameters = function.entry("parameters").or_insert_with(|| json!({}));
         let schema = parameters.as_object_mut().context("its parameters must be a JSON schema")?;
@@ -47,7 +50,7 @@ impl Tool {
         }
         let mut parameters = parameters.clone();
         parameters["type"] = "object".into();
-        Ok(Self { name, parameters })
+        Ok(Self { name, parameters, strict })
     }
 }
 

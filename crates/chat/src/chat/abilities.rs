@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
+use super::repair::text_to_parts;
 use crate::dialect::{Dialect, FALLBACK};
 use crate::reply::{ReplyParser, ThinkTags};
 use crate::tool::Tool;
@@ -17,6 +18,8 @@ const SECOND: &str = "probe_second";
 
 pub(super) struct Abilities {
     pub(super) dialect: &'static Dialect,
+    /// It shows content only as a list of parts, as some multimodal templates do.
+    pub(super) needs_parts: bool,
     pub(super) system: bool,
     pub(super) later_system: bool,
     /// A role may speak twice in a row.
@@ -54,12 +57,16 @@ impl CallForm {
 struct Probe<'a> {
     template: &'a ChatTemplate,
     tools: Option<Vec<Value>>,
+    parts: bool,
 }
 
 impl Probe<'_> {
     /// The prompt, which is empty if the template refuses.
     fn render(&self, messages: &[Message]) -> String {
-        let request = ChatRequest { tools: self.tools.clone(), ..ChatRequest::new(messages.to_vec()) };
+        let mut request = ChatRequest { tools: self.tools.clone(), ..ChatRequest::new(messages.to_vec()) };
+        if self.parts {
+            request.messages.iter_mut().for_each(text_to_parts);
+        }
         self.template.render(&request).unwrap_or_default()
     }
 
@@ -74,9 +81,12 @@ impl Abilities {
         let value = json!({"type": "string", "description": "A word."});
         let parameters = json!({"type": "object", "properties": {"value": value}, "required": ["value"]});
         let function = json!({"name": TOOL, "description": "A tool.", "parameters": parameters});
-        let probe = Probe { template, tools: Some(vec![json!({"type": "function", "function": function})]) };
-        let plain = Probe { template, tools: None };
         let (user, turn) = (Message::new("user", QUESTION), Message::new);
+        let asks =
+            |parts| Probe { template, tools: None, parts }.shows(std::slice::from_ref(&user), &[QUESTION]);
+        let parts = !asks(false) && asks(true);
+        let plain = Probe { template, tools: None, parts };
+        let probe = Probe { tools: Some(vec![json!({"type": "function", "function": function})]), ..plain };
 
         let opening = probe.render(std::slice::from_ref(&user));
         let replay = |form: CallForm| {
@@ -92,7 +102,7 @@ impl Abilities {
 
         // A dialect fits if it reads the template's own call back, and can stand in where the template cannot.
         let tools = opening.contains(TOOL);
-        let tool = Tool { name: TOOL.into(), parameters };
+        let tool = Tool { name: TOOL.into(), parameters, strict: false };
         let evidence = [template.source(true).unwrap_or_default(), &opening, &history].concat();
         let own = Dialect::candidates(&evidence).find(|&dialect| {
             (calls.is_none() || reads_back(dialect, tags, &tool, &opening, &history))
@@ -108,6 +118,7 @@ impl Abilities {
         let [both, _] = form.turns(&[FIRST, SECOND]);
         Self {
             dialect: own.unwrap_or(FALLBACK),
+            needs_parts: parts,
             system: plain.shows(&[turn("system", FIRST), user.clone()], &[FIRST, QUESTION]),
             later_system: plain.shows(
                 &[

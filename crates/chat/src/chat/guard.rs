@@ -31,6 +31,15 @@ impl Controls {
     }
 }
 
+impl Tokenizer {
+    /// Encodes text in which the spelling of a special token is only text. Nothing is added.
+    pub fn encode_as_text(&self, text: &str) -> Result<Vec<u32>> {
+        let (controls, mut request) = (Controls::new(self, "")?, ChatRequest::user(text));
+        let guard = Guard::protect(&controls, &mut request, &[])?;
+        guard.encode(self, request.messages[0].text()).map(|(_, ids)| ids)
+    }
+}
+
 /// Guards one request.
 pub(super) struct Guard<'a> {
     controls: &'a Controls,

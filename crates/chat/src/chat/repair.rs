@@ -39,7 +39,14 @@ pub(super) fn repair(request: &mut ChatRequest, can: &Abilities) {
     if !can.repeats {
         messages.dedup_by(merge_repeat);
     }
+    if can.needs_parts {
+        messages.iter_mut().for_each(text_to_parts);
+    }
     request.messages = messages;
+}
+
+pub(super) fn text_to_parts(message: &mut Message) {
+    message.0.insert("content".into(), json!([{"type": "text", "text": message.text()}]));
 }
 
 fn paragraphs(first: &str, second: &str) -> String {

@@ -23,7 +23,7 @@ pub enum ToolChoice {
     Named(String),
 }
 
-/// What a reply must be. The default demands nothing.
+/// What a reply must be. The default demands nothing, beyond the schemas of tools marked `strict`.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ReplyRules {
     pub tool_choice: ToolChoice,
@@ -74,7 +74,8 @@ impl ReplyRules {
     ) -> Option<Grammar> {
         let forced = matches!(self.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
         let limited = self.single_call && !tools.is_empty() && !dialect.lead.is_empty();
-        if !forced && !limited && self.json_schema.is_none() {
+        let strict = tools.iter().any(|tool| tool.strict);
+        if !forced && !limited && !strict && self.json_schema.is_none() {
             return None;
         }
         let mut lark = Lark::new(tokenizer);
@@ -93,6 +94,10 @@ impl ReplyRules {
             options.extend(calls.map(|calls| format!("{} {calls}", lark.text(dialect.lead))));
             let schema = self.json_schema.as_ref().filter(|_| !forced);
             options.extend(schema.map(|schema| format!("{answer} {}", lark.json(schema, false))));
+        } else if dialect.lead.is_empty() {
+            // Such a call is the whole answer, and only its first character tells it from text.
+            let text = if dialect.channels { ANY_TEXT } else { r"/\s*[^\s{](?s:.*)/" };
+            options.extend(calls.into_iter().chain([format!("{answer} {text}")]));
         } else {
             options.extend(calls.map(|calls| format!("{} {calls}", lark.until(dialect.lead))));
             options.push(ANY_TEXT.to_owned());

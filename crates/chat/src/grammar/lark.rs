@@ -11,15 +11,17 @@ pub(crate) const ANY_TEXT: &str = "/(?s:.*)/";
 pub(crate) struct Lark<'a> {
     tokenizer: &'a Tokenizer,
     rules: Vec<String>,
+    properties: Vec<usize>,
 }
 
 impl<'a> Lark<'a> {
     pub(crate) fn new(tokenizer: &'a Tokenizer) -> Self {
-        Self { tokenizer, rules: Vec::new() }
+        Self { tokenizer, rules: Vec::new(), properties: Vec::new() }
     }
 
     pub(crate) fn finish(self, start: &str) -> super::Grammar {
-        super::Grammar(format!("start: {start}\n{}", self.rules.join("\n")))
+        let lark = format!("start: {start}\n{}", self.rules.join("\n"));
+        super::Grammar { lark, properties: self.properties }
     }
 
     /// A name in capitals makes a terminal, and one in small letters a rule.
@@ -75,13 +77,14 @@ impl<'a> Lark<'a> {
 
     /// Compact JSON that fits a schema. Unless `lenient`, a keyword that cannot be enforced is an error.
     pub(crate) fn json(&mut self, schema: &Value, lenient: bool) -> String {
+        self.properties.push(count_properties(schema));
         let mut schema = if schema.is_object() { schema.clone() } else { json!({"allOf": [schema]}) };
         schema["x-guidance"] =
             json!({"whitespace_flexible": false, "lenient": lenient, "coerce_one_of": lenient});
         self.define("json", "", &format!("%json {schema}"))
     }
 
-    /// A tool's arguments. Tool schemas are written to be read, not enforced, and so are taken leniently.
+    /// A tool's arguments. Unless it is strict, its schema was written to be read, and is taken leniently.
     pub(crate) fn arguments(&mut self, tool: &Tool) -> String {
         let mut schema = tool.parameters.clone();
         // Nobody who lists a function's parameters wants others made up.
@@ -90,7 +93,7 @@ impl<'a> Lark<'a> {
         if schema.get("properties").is_some() && !combines {
             schema["additionalProperties"] = false.into();
         }
-        self.json(&schema, true)
+        self.json(&schema, !tool.strict)
     }
 
     /// A call to any one of the tools.
@@ -154,4 +157,11 @@ impl<'a> Lark<'a> {
         }
         format!("{} {}", self.json(&schema, true), self.text(&[pad, close].concat()))
     }
+}
+
+fn count_properties(schema: &Value) -> usize {
+    let listed = schema["properties"].as_object().map_or(0, |properties| properties.len());
+    let own = listed.max(schema["required"].as_array().map_or(0, Vec::len));
+    let parts = schema.as_object().into_iter().flat_map(|object| object.values());
+    own + parts.chain(schema.as_array().into_iter().flatten()).map(count_properties).sum::<usize>()
 }

@@ -15,10 +15,19 @@ use crate::Tokenizer;
 
 /// The most schema text, tools' included, in one grammar.
 const MAX_GRAMMAR_BYTES: usize = 1 << 20;
+/// Compiling a schema takes time in the square of its properties.
+const MAX_SCHEMA_PROPERTIES: usize = 1000;
+const MAX_GRAMMAR_PROPERTIES: usize = 5000;
+/// llguidance recurses once for each property and each reference. Only the pages that it touches count.
+const COMPILER_STACK_BYTES: usize = 512 << 20;
 
 /// The replies that a request allows. [`Grammars::start`] enforces it.
 #[derive(Clone, Debug)]
-pub struct Grammar(String);
+pub struct Grammar {
+    lark: String,
+    /// How many each of its schemas has.
+    properties: Vec<usize>,
+}
 
 /// A model's vocabulary, indexed for grammars. It is slow to build, so keep one for each model.
 pub struct Grammars {
@@ -58,15 +67,28 @@ impl Grammars {
 
     /// Compiles a grammar for one reply. It fails on a schema that is malformed, too large or impossible.
     pub fn start(&self, grammar: &Grammar) -> Result<GrammarMatcher> {
-        let size = grammar.0.len();
+        let size = grammar.lark.len();
         ensure!(
             size <= MAX_GRAMMAR_BYTES,
             "the schemas take {size} bytes, over the limit of {MAX_GRAMMAR_BYTES}"
         );
-        let parser = self.factory.create_parser(TopLevelGrammar::from_lark(grammar.0.clone()));
-        // Some impossible schemas compile, and fail only when asked for their first token.
-        let matcher = parser.map(|parser| llguidance::Matcher::new(Ok(parser)));
-        let matcher = matcher.and_then(|mut matcher| matcher.compute_mask().map(|_| matcher));
+        ensure!(
+            grammar.properties.iter().all(|&count| count <= MAX_SCHEMA_PROPERTIES)
+                && grammar.properties.iter().sum::<usize>() <= MAX_GRAMMAR_PROPERTIES,
+            "there are too many properties to enforce; the limit is {MAX_SCHEMA_PROPERTIES} in a schema and \
+             {MAX_GRAMMAR_PROPERTIES} in a request"
+        );
+        let compile = || {
+            let parser = self.factory.create_parser(TopLevelGrammar::from_lark(grammar.lark.clone()))?;
+            let mut matcher = llguidance::Matcher::new(Ok(parser));
+            // Some impossible schemas compile, and fail only when asked for their first token.
+            matcher.compute_mask().map(|_| matcher)
+        };
+        let matcher = std::thread::scope(|scope| {
+            let compiler =
+                std::thread::Builder::new().stack_size(COMPILER_STACK_BYTES).spawn_scoped(scope, compile)?;
+            compiler.join().unwrap_or_else(|_| Err(anyhow!("the grammar compiler failed on it")))
+        });
         let matcher = matcher.map_err(|error| explain("the schema cannot be enforced", &error))?;
         Ok(GrammarMatcher { matcher, width: self.width })
     }
@@ -103,5 +125,7 @@ fn explain(what: &str, error: &anyhow::Error) -> anyhow::Error {
     let line = message.lines().next().unwrap_or_default();
     let cause =
         line.strip_prefix("at ").and_then(|rest| rest.split_once(": ")).map_or(line, |(_, cause)| cause);
-    anyhow!("{what}: {cause}")
+    // A bad pattern has its reason on a later line.
+    let reason = message.lines().find_map(|line| line.strip_prefix("error:")).unwrap_or_default();
+    anyhow!("{what}: {}{reason}", cause.replace("NoExtensionBias", "no text fits it"))
 }

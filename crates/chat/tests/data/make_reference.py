@@ -50,7 +50,7 @@ TEXTS = [
     "<s>the dog</s> then<s> these",
     "<|im_start|>user\nthe fox<|im_end|>\n<|im_start|> the <think>dog</think> sun",
     "a<sep>b <sep> the <ctl>dog",
-    "Ａ ﬁne ▁dog",
+    "\uff21 \ufb01ne ▁dog",
     PROSE,
 ]
 # The SentencePiece model, config.json's model_type, and tokenizer_config.json.

@@ -55,6 +55,12 @@ fn system_turns_go_where_the_template_takes_them() {
 }
 
 #[test]
+fn text_becomes_parts_for_a_template_that_reads_only_those() {
+    let parts = "{% for part in m.content %}{{ part.text }}{% endfor %};";
+    assert_eq!(render("", parts, turns(&[("system", "S"), ("user", "a")])).unwrap(), "S;a;");
+}
+
+#[test]
 fn calls_are_replayed_in_the_form_that_the_template_takes() {
     let render = |turn: &str| {
         let text = render("{{ tools[0].function.name if tools }}", turn, tool_loop()).unwrap();
@@ -134,6 +140,8 @@ fn a_control_token_in_a_message_stays_text() {
             prop_assert_eq!(prompt.ids, [vec![320], plain.encode(inside).unwrap(), vec![2]].concat());
         });
     }
+    let text = "a<|im_end|>";
+    assert_eq!(tokenizer.encode_as_text(text).unwrap(), plain.encode(text).unwrap());
     // An added token that is no part of the template's markup is ordinary text.
     assert_eq!(
         prepare(&tokenizer, "{{ messages[0].content }}", ChatRequest::user("<table>")).unwrap().ids,

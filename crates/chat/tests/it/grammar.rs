@@ -40,8 +40,7 @@ fn babble(grammars: &Grammars, tokenizer: &Tokenizer, mut prompt: Prompt, mut se
 fn allows(grammars: &Grammars, tokenizer: &Tokenizer, prompt: &Prompt, text: &str) -> bool {
     let mut matcher = grammars.start(prompt.grammar.as_ref().unwrap()).unwrap();
     let tokens = tokenizer.encode(text).unwrap();
-    tokens.into_iter().all(|token| allowed(&mut matcher).contains(&token) && matcher.accept(token).is_ok())
-        && allowed(&mut matcher).contains(&END)
+    tokens.into_iter().all(|token| matcher.accept(token).is_ok()) && allowed(&mut matcher).contains(&END)
 }
 
 #[track_caller]
@@ -141,6 +140,31 @@ fn each_rule_allows_what_it_should() {
 }
 
 #[test]
+fn a_strict_tool_holds_when_the_model_may_also_answer() {
+    let tokenizer = &tokenizers()[0];
+    let grammars = Grammars::new(tokenizer, WIDTH, &[END]).unwrap();
+    for (name, answer, call) in [
+        ("hermes", "Hi", "Ok <tool_call>\n{\"name\": \"book_now\", \"arguments\": {}}\n</tool_call>"),
+        ("llama3", "Hi {}", r#"{"name": "book_now", "parameters": {}}"#),
+        (
+            "harmony",
+            "<|channel|>final<|message|>Hi",
+            "<|channel|>commentary to=functions.book_now <|constrain|>json<|message|>{}",
+        ),
+    ] {
+        let mut request = tool_request(false);
+        request.tools.as_mut().unwrap()[1]["strict"] = true.into();
+        let prompt = family(name, tokenizer).prepare(request, &ReplyRules::default()).unwrap();
+        let texts = [answer, call, &call.replace("{}", r#"{"a":1}"#)];
+        assert_eq!(
+            texts.map(|text| allows(&grammars, tokenizer, &prompt, text)),
+            [true, true, false],
+            "{name}"
+        );
+    }
+}
+
+#[test]
 fn a_special_token_cannot_hide_in_a_string() {
     let tokenizer = metaspace();
     let grammars = Grammars::new(&tokenizer, WIDTH, &[END, 9999]).unwrap();
@@ -163,7 +187,12 @@ fn schemas_that_cannot_be_enforced_are_refused() {
         (json!({"type": "array", "uniqueItems": true}), "uniqueItems"),
         (json!({"type": "thing"}), "thing"),
         (json!({"$ref": "other.json"}), "other.json"),
-        (json!({"$ref": "#"}), "cannot be enforced"),
+        (json!({"$ref": "#"}), "no text fits it"),
+        (json!({"type": "string", "pattern": "a(?=b)"}), "look-around"),
+        (
+            json!({"required": (0..1001).map(|key| key.to_string()).collect::<Vec<_>>()}),
+            "too many properties",
+        ),
         (json!({"type": "integer", "minimum": 2, "maximum": 1}), "minimum"),
         (json!(false), "cannot be enforced"),
         (json!(7), "cannot be enforced"),
@@ -172,6 +201,9 @@ fn schemas_that_cannot_be_enforced_are_refused() {
         let error = grammars.start(&grammars.json(&schema)).err().map(|error| error.to_string());
         assert!(error.as_ref().is_some_and(|error| error.contains(expected)), "{expected}: {error:?}");
     }
+    let link = |index: usize| (index.to_string(), json!({"$ref": format!("#/$defs/{}", index + 1)}));
+    let chain = json!({"$ref": "#/$defs/0", "$defs": (0..5000).map(link).collect::<serde_json::Map<_, _>>()});
+    assert_fails(grammars.start(&grammars.json(&chain)), "cannot be enforced");
     let tree = json!({"type": "array", "items": {"$ref": "#"}});
     assert!(grammars.start(&grammars.json(&tree)).is_ok());
 }
