@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use anyhow::{Error, Result, anyhow, bail, ensure};
-use indicatif::{DecimalBytes, ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use ring::digest;
 
 use crate::cache::RepoCache;
@@ -18,7 +18,7 @@ const CONNECTIONS: usize = 4;
 /// How many times in a row a connection may break with nothing gained.
 const ATTEMPTS: usize = 3;
 const CHUNK_BYTES: usize = 1 << 20;
-const BAR: &str = "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec} {eta}";
+const BAR: &str = "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
 
 /// Fetches what the cache lacks of the repository's current commit, and returns its snapshot.
 pub(crate) fn fetch(client: &Client, cache: &RepoCache, files: Files) -> Result<PathBuf> {
@@ -62,12 +62,12 @@ fn download_all(client: &Client, cache: &RepoCache, files: &[RemoteFile]) -> Res
             needed <= free,
             "{} needs {} but the disk of {} has {} free; free some space or set HF_HOME to another disk",
             client.repo,
-            DecimalBytes(needed),
+            HumanBytes(needed),
             cache.folder.display(),
-            DecimalBytes(free)
+            HumanBytes(free)
         );
     }
-    tracing::info!("downloading {} ({})", client.repo, DecimalBytes(needed));
+    tracing::info!("downloading {} ({})", client.repo, HumanBytes(needed));
     let bar = ProgressBar::new(needed)
         .with_style(ProgressStyle::with_template(BAR)?)
         .with_message(client.repo.to_string())
