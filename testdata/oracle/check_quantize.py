@@ -2,6 +2,7 @@
 """Check that mlx-lm loads what `celer quantize` writes, and computes the logits that celer does."""
 
 import argparse
+import json
 import subprocess
 import tempfile
 from pathlib import Path
@@ -13,12 +14,18 @@ from safetensors.numpy import load_file
 
 TINY = Path(__file__).parent / "tiny"
 TOLERANCE = 1e-4
-# Where mlx-lm departs from transformers (README.md), only loading is checked.
-DEPARTS = {"gemma2", "gpt_oss", "gpt_oss_mxfp4", "mistral", "phi3"}
-# mlx-lm rounds Gemma 3's embedding scale to bf16.
-LOOSER = {"gemma3": 5e-3, "gemma3_text": 5e-3}
-# mlx-lm's Qwen2 has no `head_dim`, so it can't hold this case in any format.
-UNLOADABLE = {"qwen2"}
+# mlx-lm rounds Gemma's embedding scale to bf16.
+GEMMA_TOLERANCE = 2e-3
+# mlx-lm's Qwen2 has no `head_dim`, and its longrope no short factors. `qwen2_yarn` and `phi3_long` stand in.
+LEFT_OUT = {"qwen2", "phi3"}
+
+
+def avoid_departures(path: Path) -> None:
+    """Turn off what mlx-lm ignores: two families' windows, and yarn's `truncate: false`."""
+    config = json.loads(path.read_text().replace('"truncate": false', '"truncate": true'))
+    if config["model_type"] in ("gemma2", "mistral"):
+        config["sliding_window"] = 48
+    path.write_text(json.dumps(config))
 
 
 def distance(celer: str, case: Path, flags: list[str]) -> float:
@@ -26,10 +33,10 @@ def distance(celer: str, case: Path, flags: list[str]) -> float:
     with tempfile.TemporaryDirectory() as scratch:
         out, dump = f"{scratch}/out", f"{scratch}/logits.safetensors"
         ids = ",".join(map(str, tokens))
-        for args in (["quantize", "-m", str(case), "-o", out, *flags],
-                     ["logit-trace", "-m", out, "--ids", ids, "--width", "48", "--backend", "cpu",
-                      "--precision", "f32", "--dump", dump]):
-            subprocess.run([celer, *args], check=True, capture_output=True)
+        subprocess.run([celer, "quantize", "-m", case, "-o", out, *flags], check=True, capture_output=True)
+        avoid_departures(Path(out, "config.json"))
+        subprocess.run([celer, "logit-trace", "-m", out, "--ids", ids, "--width", "48", "--backend", "cpu",
+                        "--precision", "f32", "--dump", dump], check=True, capture_output=True)
         model = mlx_lm.load(out)[0]
         model.set_dtype(mx.float32)
         theirs, ours = np.array(model(mx.array(tokens[None])))[0], load_file(dump)["logits"]
@@ -41,14 +48,16 @@ def main() -> None:
     parser.add_argument("celer", help="the binary")
     celer = parser.parse_args().celer
     cases = sorted(case.name for case in TINY.iterdir() if not case.name.startswith("mlx_"))
-    runs = [(name, ["--bits", "4", "--group-size", "32"]) for name in cases if name not in UNLOADABLE]
+    runs = [(name, ["--bits", "4", "--group-size", "32"]) for name in cases if name not in LEFT_OUT]
     runs += [("llama3", ["--bits", str(bits)]) for bits in (2, 3, 5, 6, 8)]
-    runs += [(name, ["--mode", mode]) for name in ("llama", "qwen3_moe") for mode in ("mxfp4", "mxfp8", "nvfp4")]
+    runs += [(name, ["--mode", mode]) for name in ("llama", "qwen3_moe")
+             for mode in ("mxfp4", "mxfp8", "nvfp4")]
+    runs += [("mlx_iquestloopcoder_q4", ["--bits", "3"])]
     failed = []
     for name, flags in runs:
         error = distance(celer, TINY / name, flags)
-        print(name, *flags, f"{error:.1e}", "(loads; logits not compared)" * (name in DEPARTS), flush=True)
-        if name not in DEPARTS and not error <= LOOSER.get(name, TOLERANCE):
+        print(name, *flags, f"{error:.1e}", flush=True)
+        if not error <= (GEMMA_TOLERANCE if "gemma" in name else TOLERANCE):
             failed.append(name)
     if failed:
         raise SystemExit(f"mlx-lm disagrees on: {' '.join(failed)}")

@@ -18,7 +18,8 @@ def main() -> None:
     rng = np.random.default_rng(0)
     noise, ramp = rng.standard_normal(128), np.arange(128.0)
     awkward = [noise * 0, np.full(128, 0.3), np.abs(noise) + 1, -np.abs(noise), noise * 1e-9, noise * 9000,
-               (ramp % 16 - 8) * 0.75, (ramp % 25 - 12) / 4, np.where(ramp % 16, noise * 1e-4, 448)]
+               (ramp % 16 - 8) * 0.75, (ramp % 25 - 12) / 4, np.where(ramp % 16, noise * 1e-4, 448),
+               np.where(ramp % 16, noise * 1e-2, 448 / 1024 * (1 + 2**-23)), noise * 1.8e-4]
     spreads = 2 ** rng.uniform(-12, 4, (args.rows, 1))
     values = np.concatenate([awkward, rng.standard_normal((args.rows, 128)) * spreads])
     tensors = {}

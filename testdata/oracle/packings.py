@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
-Tensor = torch.Tensor
 # A tensor's name and values -> the tensors that replace it, and the values that they stand for.
 Pack = Callable[[str, Tensor], tuple[dict[str, Tensor], Tensor]]
 
@@ -84,7 +84,7 @@ def fp8(name: str, w: Tensor) -> tuple[dict[str, Tensor], Tensor]:
 
 
 def mxfp4(name: str, w: Tensor) -> tuple[dict[str, Tensor], Tensor]:
-    """gpt-oss's experts, which are [experts, in, out] when dense and [experts, out, in / 32, 16] as blocks."""
+    """gpt-oss's experts: [experts, in, out] when dense, and [experts, out, in / 32, 16] as blocks."""
     groups = w.float().mT.unflatten(-1, (-1, 32))
     exponents = (groups.abs().amax(-1, keepdim=True) / 6).log2().ceil()
     codes = ((groups / 2**exponents)[..., None] - E2M1).abs().argmin(-1)
@@ -119,7 +119,8 @@ PACKINGS = {
 def repack(packing: Packing, path: Path, twin: Path) -> None:
     """Pack the checkpoint at `path`, and put a dense one with exactly the same values at `twin`."""
     shutil.copytree(path, twin)
-    stored, dense = {}, {}
+    stored: dict[str, Tensor] = {}
+    dense: dict[str, Tensor] = {}
     for name, w in load_file(path / "model.safetensors").items():
         tensors, dense[name] = packing.pack(name, w) if re.search(packing.pattern, name) else ({name: w}, w)
         stored.update(tensors)

@@ -6,14 +6,10 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
-use celer_core::{Code, DType, Declared, Format, Quantized, Role, ScaleType, Slab, Weight};
+use celer_core::{Code, Declared, Format, Quantized, Role, ScaleType, Slab, Weight};
 
 pub(crate) fn weight(declared: &Declared, format: Format) -> Weight {
     let (name, cols) = (declared.origin.name(), declared.cols);
-    if declared.role == Role::Gain {
-        let dtype = if let Format::Dense(dtype) = format { dtype } else { DType::F32 };
-        return Weight::from_slab(name, Slab::dense(dtype, cols, &vec![1.0; declared.rows * cols]));
-    }
     let spread = match cols {
         1 => 1.0 / 64.0,
         // Random attention averages tokens together. At full strength it would make them all alike after a
@@ -21,7 +17,11 @@ pub(crate) fn weight(declared: &Declared, format: Format) -> Weight {
         _ if name.contains("o_proj") => 0.125 / (cols as f32).sqrt(),
         _ => 1.0 / (cols as f32).sqrt(),
     };
-    let pattern = Pattern::new(format, cols, spread);
+    let pattern = match declared.role {
+        // Without its random bits, a dense value is the power of two alone.
+        Role::Gain => Pattern { keep: 0, ..Pattern::new(format, cols, 1.5) },
+        _ => Pattern::new(format, cols, spread),
+    };
     let mut hasher = DefaultHasher::new();
     declared.origin.hash(&mut hasher);
     let seed = hasher.finish();
@@ -100,9 +100,15 @@ fn random(seed: u64, index: u64) -> u64 {
 
 #[cfg(test)]
 mod tests {
-    use celer_core::Weights;
+    use celer_core::{DType, Weights};
 
     use super::*;
+
+    #[test]
+    fn gains_are_one() {
+        let gain = weight(&Weights::default().gain(3), Format::Dense(DType::Bf16));
+        assert_eq!(gain.to_f32().unwrap(), [1.0; 3]);
+    }
 
     #[test]
     fn every_format_is_centred_scaled_and_the_same_on_each_read() {

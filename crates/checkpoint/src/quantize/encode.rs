@@ -25,30 +25,38 @@ pub(super) fn decode_row(slab: &Slab, row: usize, out: &mut [f32]) {
 }
 
 pub(super) fn append_row(values: &[f32], source: Format, format: Quantized, out: &mut Slab) -> Result<()> {
-    let finite = values.iter().fold(true, |all, value| all & value.is_finite());
-    ensure!(finite, "it holds a value that is not finite");
+    // Only a full exponent, that of an infinity or a NaN, carries into the sign when one is added to it.
+    let carries = values.iter().fold(0, |all, value| all | (value.abs().to_bits() + (1 << 23)));
+    ensure!(carries >> 31 == 0, "it holds a value that is not finite");
     let codes = &mut [0; MAX_GROUP][..format.group];
     for group in values.chunks_exact(format.group) {
         let (min, max) = extremes(group);
-        let pairs = codes.iter_mut().zip(group);
         if let Code::Affine(bits) = format.code {
             let top = f32::from(u8::MAX >> (8 - bits));
             let (scale, bias) = affine_grid(min, max, top);
-            pairs.for_each(|(code, value)| *code = round(((value - bias) / scale).clamp(0.0, top)));
+            encode(group, codes, |value| round(lesser(greater((value - bias) / scale, 0.0), top)));
             push_scale(format.scale, scale, &mut out.scales);
             push_scale(format.scale, bias, &mut out.biases);
         } else {
-            let largest = max.abs().max(min.abs());
-            append_floats(pairs, largest, format, source, &mut out.scales);
+            append_floats(group, codes, greater(max.abs(), min.abs()), format, source, &mut out.scales);
         }
         pack(codes, format.code.bits(), &mut out.codes);
     }
     Ok(())
 }
 
+/// Every group is a multiple of 16 values, which is one vector of codes.
+#[inline(never)]
+fn encode(group: &[f32], codes: &mut [u8], code_of: impl Fn(f32) -> u8) {
+    for (codes, values) in codes.as_chunks_mut::<16>().0.iter_mut().zip(group.as_chunks::<16>().0) {
+        *codes = std::array::from_fn(|lane| code_of(values[lane]));
+    }
+}
+
 /// Sets a group's float codes, and appends its scale.
-fn append_floats<'a>(
-    pairs: impl Iterator<Item = (&'a mut u8, &'a f32)>,
+fn append_floats(
+    group: &[f32],
+    codes: &mut [u8],
     largest: f32,
     format: Quantized,
     source: Format,
@@ -64,29 +72,45 @@ fn append_floats<'a>(
     let scale = format.scale.read(scales, scales.len() - 1);
     // Adding zero drops the sign of a negative zero, which only the 8-bit code keeps.
     let zero = if format.code == Code::E2m1 { 0.0 } else { -0.0 };
-    pairs.for_each(|(code, value)| {
-        *code = float.encode(if scale > 0.0 { narrow(value / scale) + zero } else { 0.0 })
-    });
+    match (scale > 0.0, is_half) {
+        (false, _) => codes.fill(0),
+        (true, false) => encode(group, codes, move |value| float.encode(value / scale + zero)),
+        (true, true) => encode(group, codes, |value| float.encode(narrow(value / scale) + zero)),
+    }
 }
 
 /// Appends a scale or a bias: a power of two is rounded up, and other types to the nearest.
 pub(crate) fn push_scale(kind: ScaleType, value: f32, out: &mut Vec<u8>) {
     match kind {
         ScaleType::Float(dtype) => dtype.push(out, value),
-        ScaleType::E8m0 => out.push((value.log2().ceil().clamp(-127.0, 127.0) + 127.0) as u8),
+        ScaleType::E8m0 if value <= f32::MIN_POSITIVE / 2.0 => out.push(0),
+        // From the bits, as `log2` rounds a value just above a power of two down to it.
+        ScaleType::E8m0 => out.push(value.to_bits().div_ceil(1 << 23) as u8),
         ScaleType::E4m3 => out.push(E4M3.encode(value)),
     }
 }
 
+/// Unlike `f32::min`, this makes no promise about NaN, and so is one instruction.
+fn lesser(a: f32, b: f32) -> f32 {
+    if a < b { a } else { b }
+}
+
+fn greater(a: f32, b: f32) -> f32 {
+    if a > b { a } else { b }
+}
+
 fn extremes(group: &[f32]) -> (f32, f32) {
-    let (mut min, mut max) = ([f32::MAX; LANES], [f32::MIN; LANES]);
-    for values in group.as_chunks::<LANES>().0 {
-        for lane in 0..LANES {
-            min[lane] = if values[lane] < min[lane] { values[lane] } else { min[lane] };
-            max[lane] = if values[lane] > max[lane] { values[lane] } else { max[lane] };
-        }
-    }
-    (min.into_iter().fold(f32::MAX, f32::min), max.into_iter().fold(f32::MIN, f32::max))
+    let (min, max) = (by_lane(group, f32::MAX, lesser), by_lane(group, f32::MIN, greater));
+    (min.into_iter().fold(f32::MAX, lesser), max.into_iter().fold(f32::MIN, greater))
+}
+
+/// Inlined beside the fold over its lanes, this stops being vectorised.
+#[inline(never)]
+fn by_lane(group: &[f32], start: f32, pick: impl Fn(f32, f32) -> f32) -> [f32; LANES] {
+    let step = |best: [f32; LANES], values: &[f32; LANES]| {
+        std::array::from_fn(|lane| pick(best[lane], values[lane]))
+    };
+    group.as_chunks().0.iter().fold([start; LANES], step)
 }
 
 /// A scale and a bias whose grid holds both zero and the value farthest from it.
@@ -132,8 +156,8 @@ const E4M3: SmallFloat = SmallFloat { sign_bit: 7, mantissa_bits: 3, min_normal:
 impl SmallFloat {
     /// The nearest code, halves to even.
     fn encode(self, value: f32) -> u8 {
-        let magnitude = value.abs().min(self.max);
-        let exponent = magnitude.max(self.min_normal).to_bits() >> 23;
+        let magnitude = lesser(value.abs(), self.max);
+        let exponent = greater(magnitude, self.min_normal).to_bits() >> 23;
         // The number of this exponent's steps, which may carry into the next exponent.
         let steps = round(magnitude * f32::from_bits((254 + self.mantissa_bits - exponent) << 23));
         let below = (exponent - (self.min_normal.to_bits() >> 23)) << self.mantissa_bits;

@@ -13,13 +13,16 @@ use crate::json::{self, Object};
 
 /// Text models that mlx-lm knows only inside their multimodal wrapper.
 const ALWAYS_WRAPPED: [&str; 2] = ["qwen3_5_text", "qwen3_5_moe_text"];
+/// Families for which mlx-lm always wants a head of its own.
+const NEVER_TIED: [&str; 3] = ["deepseek_v3", "glm4_moe", "gpt_oss"];
+const HEAD: &str = "lm_head.weight";
 
-/// Gives the new config, and puts the entries under the wrapper's prefix if it has one.
+/// Gives the new config, and makes the entries agree with it.
 pub(super) fn convert(
     source: &Checkpoint,
     graph: &Graph,
     to: Quantization,
-    entries: &mut [Entry],
+    entries: &mut Vec<Entry>,
 ) -> Result<Object> {
     let mut file = source.file.clone();
     if ALWAYS_WRAPPED.contains(&source.model_type()) {
@@ -27,7 +30,12 @@ pub(super) fn convert(
         file =
             Object::from_iter([("model_type".into(), wrapper.into()), ("text_config".into(), file.into())]);
     }
-    let tied = !entries.iter().any(|entry| entry.name == "lm_head.weight");
+    let mut tied = !entries.iter().any(|entry| entry.name == HEAD);
+    if tied && NEVER_TIED.contains(&source.model_type()) {
+        let table = entries.iter().find(|entry| entry.name.contains("embed_tokens")).cloned();
+        entries.extend(table.map(|table| Entry { name: HEAD.into(), ..table }));
+        tied = false;
+    }
     if let Some(Value::Object(text)) = file.get_mut("text_config") {
         spell_out(text, source, graph, tied)?;
         let shared =
@@ -82,6 +90,7 @@ fn spell_out(text: &mut Object, source: &Checkpoint, graph: &Graph, tied: bool) 
     for key in ["attention_bias", "mlp_bias"] {
         implied.entry(key).or_insert(false.into());
     }
+    implied.insert("rope_scaling".into(), Value::Null);
     // Null is left alone, as it may turn something off.
     implied.retain(|key, _| !text.contains_key(key));
     text.extend(implied);

@@ -19,6 +19,7 @@ use crate::formats::sibling;
 const RUN_VALUES: usize = 1 << 20;
 
 /// A weight under the name and the unpacked shape that it is written with.
+#[derive(Clone)]
 pub(super) struct Entry {
     pub(super) name: String,
     pub(super) shape: Vec<usize>,

@@ -5,7 +5,7 @@ use std::fs;
 
 use celer::Loader;
 use celer_checkpoint::{BindOptions, Checkpoint, Quantization};
-use celer_core::Architecture;
+use celer_core::{Architecture, inventory, ops};
 use serde_json::json;
 
 use crate::sample::{ORACLE, Sample, WEIGHTS, assert_close, cases_in};
@@ -39,7 +39,8 @@ fn the_manual_lists_exactly_the_linked_model_types() {
         page.lines().skip_while(|line| !line.starts_with("|---")).skip(1).take_while(|line| !line.is_empty());
     let cells = rows.map(|row| row.split('|').nth(1).unwrap());
     let listed: BTreeSet<_> = cells.flat_map(|cell| cell.split('`').skip(1).step_by(2)).collect();
-    assert_eq!(Vec::from_iter(listed), Architecture::model_types());
+    let linked = Architecture::model_types().into_iter().filter(|name| *name != ROUTER_PROBE);
+    assert_eq!(listed, linked.collect());
 }
 
 #[test]
@@ -93,6 +94,31 @@ fn synthetic_weights_need_no_files_and_give_finite_logits_that_vary() {
         assert!(logits.iter().flatten().all(|logit| logit.is_finite()), "{}", case.display());
         assert_ne!(logits[0], logits[1]);
     }
+}
+
+const ROUTER_PROBE: &str = "router_probe";
+
+// Qwen3-MoE, with its last router's scores in place of its logits.
+inventory::submit! {
+    Architecture::new(&[ROUTER_PROBE], |g, config, w| {
+        let family = Architecture::find("qwen3_moe")?;
+        (family.build)(g, &config.clone().with_defaults(serde_json::from_str(family.defaults)?), w)?;
+        let route = g.nodes.iter().rposition(|node| node.op == ops::ROUTE.name).unwrap();
+        let scores = g.nodes[route].inputs[0];
+        g.nodes.truncate(route);
+        Ok(scores)
+    })
+}
+
+#[test]
+fn synthetic_routers_still_spread_tokens_at_depth() {
+    let mut sample = Sample::of("qwen3_moe");
+    sample.set(json!({"model_type": ROUTER_PROBE, "num_hidden_layers": 48, "num_local_experts": 320}));
+    sample.options.synthetic = true;
+    let best = |scores: &Vec<f32>| (0..scores.len()).max_by(|&a, &b| scores[a].total_cmp(&scores[b]));
+    let chosen: BTreeSet<_> = sample.logits().iter().map(best).collect();
+    // 48 even draws from 320 give about 45 different ones.
+    assert!(chosen.len() >= 38, "48 tokens chose only {} experts", chosen.len());
 }
 
 #[test]

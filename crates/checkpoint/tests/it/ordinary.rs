@@ -57,6 +57,31 @@ fn every_spelling_of_rope() {
 }
 
 #[test]
+fn rope_keyed_by_the_kind_of_layer_holds_under_either_key_and_in_any_family() {
+    let sample = Sample::of("gemma3_text");
+    sample.set(json!({"rope_scaling": sample.json("config.json")["rope_parameters"]}));
+    sample.unset("rope_parameters").gives_the_reference();
+    let keyed = json!({"full_attention": {"rope_theta": 9}, "sliding_attention": {"rope_theta": 500}});
+    Sample::of("mistral").set(json!({"rope_parameters": keyed})).gives_the_reference();
+}
+
+#[test]
+fn latent_attention_reads_its_expansion_in_a_quantized_format() {
+    const NAME: &str = "model.layers.1.self_attn.kv_b_proj.weight";
+    let bytes: Vec<_> =
+        (0..224 * 32u32).map(|at| (at.wrapping_mul(0x9e37_79b9) >> 24) as u8 & 0xbf).collect();
+    let values: Vec<_> = bytes.iter().map(|&code| celer_core::e4m3_to_f32(code) * 0.3).collect();
+    let sample = Sample::of("deepseek_v3");
+    let dense =
+        sample.edit_tensors(|all| drop(all.insert(NAME.into(), Tensor::new(&[224, 32], &values)))).logits();
+    sample.edit_tensors(|all| {
+        all.insert(NAME.into(), Tensor { dtype: safetensors::Dtype::F8_E4M3, shape: vec![224, 32], bytes });
+        all.insert(format!("{NAME}_scale_inv"), Tensor::new(&[2, 1], &[0.3; 2]));
+    });
+    assert_close(&sample.logits(), &dense);
+}
+
+#[test]
 fn the_first_gemma_says_gelu_for_its_approximation() {
     Sample::of("gemma").set(json!({"hidden_act": "gelu", "hidden_activation": null})).gives_the_reference();
 }

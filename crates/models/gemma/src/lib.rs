@@ -47,14 +47,14 @@ fn gemma1(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
 fn gemma2(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
     let cap = config.maybe("attn_logit_softcapping", Config::positive)?;
     let attention = Attention { cap, ..Attention::new(config)? };
-    sandwiched(g, config, decoder(config, w)?, 2, &attention, &attention.rotary)
+    sandwiched(g, config, decoder(config, w)?, attention, 2)
 }
 
 fn gemma3(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
     let decoder = decoder(config, w)?;
-    let attention = Attention { qk_norm: Some(decoder.norm.clone()), ..Attention::new(config)? };
-    let local = Rotary::local(config, attention.head_dim, "rope_local_base_freq")?;
-    sandwiched(g, config, decoder, config.count("sliding_window_pattern")?, &attention, &local)
+    let mut attention = Attention { qk_norm: Some(decoder.norm.clone()), ..Attention::new(config)? };
+    attention.local_rotary = Some(Rotary::local(config, attention.head_dim, "rope_local_base_freq")?);
+    sandwiched(g, config, decoder, attention, config.count("sliding_window_pattern")?)
 }
 
 fn decoder(config: &Config, w: Weights) -> Result<Decoder> {
@@ -71,25 +71,22 @@ fn sandwiched(
     g: &mut Graph,
     config: &Config,
     decoder: Decoder,
+    mut attention: Attention,
     period: usize,
-    global: &Attention,
-    local: &Rotary,
 ) -> Result<Value> {
-    let scale = config.positive("query_pre_attn_scalar")?.sqrt().recip();
+    attention.scale = config.positive("query_pre_attn_scalar")?.sqrt().recip();
     let mlp =
         Mlp::sized("mlp", config.width("intermediate_size")?, Mlp::activation(config, "hidden_activation")?);
 
     let mut x = decoder.embed(g)?;
     for (layer, window) in decoder.layers().zip(windows(config, |index| (index + 1) % period > 0)?) {
-        let rotary = window.map_or(&global.rotary, |_| local).clone();
-        let attention = Attention { rotary, scale, ..global.with_window(window) };
         let add = |g: &mut Graph, x, before, block: &dyn Block, after| {
             let h = decoder.norm.apply(g, x, layer.at(before))?;
             let h = block.apply(g, h, &layer)?;
             let h = decoder.norm.apply(g, h, layer.at(after))?;
             g.op(ops::ADD, [x, h], 1.0)
         };
-        x = add(g, x, "input_layernorm", &attention, "post_attention_layernorm")?;
+        x = add(g, x, "input_layernorm", &attention.with_window(window), "post_attention_layernorm")?;
         x = decoder.select_if_last(g, x, &layer)?;
         x = add(g, x, "pre_feedforward_layernorm", &mlp, "post_feedforward_layernorm")?;
     }

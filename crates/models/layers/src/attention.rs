@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 use celer_core::ops::{self, Activation};
 use celer_core::{Config, Graph, Paged, PagedId, Value, Values, Weights};
 
+use crate::rope::SLIDING;
 use crate::{Block, Norm, Rotary, linear, linear_part};
 
 #[derive(Clone, Debug)]
@@ -12,6 +13,8 @@ pub struct Attention {
     pub kv_heads: usize,
     pub head_dim: usize,
     pub rotary: Rotary,
+    /// What [`with_window`](Self::with_window) uses instead, if windowed layers turn differently.
+    pub local_rotary: Option<Rotary>,
     pub window: Option<usize>,
     /// Multiplies each `q · k`.
     pub scale: f32,
@@ -53,6 +56,7 @@ impl Attention {
             kv_heads,
             head_dim,
             rotary: Rotary::new(config, head_dim)?,
+            local_rotary: Rotary::stated_local(config, head_dim)?,
             window: None,
             scale: (head_dim as f32).sqrt().recip(),
             cap: None,
@@ -65,7 +69,8 @@ impl Attention {
     }
 
     pub fn with_window(&self, window: Option<usize>) -> Self {
-        Self { window, ..self.clone() }
+        let rotary = window.and(self.local_rotary.as_ref()).unwrap_or(&self.rotary).clone();
+        Self { window, rotary, ..self.clone() }
     }
 
     /// The queries and keys, already turned, and the values.
@@ -142,5 +147,5 @@ pub fn layer_types(config: &Config, kind: &str, usual: impl Fn(usize) -> bool) -
 /// Each layer's window. Without `layer_types`, `slides` says which layers have one.
 pub fn windows(config: &Config, slides: impl Fn(usize) -> bool) -> Result<Vec<Option<usize>>> {
     let window = |slides| if slides { config.maybe("sliding_window", Config::length) } else { Ok(None) };
-    layer_types(config, "sliding_attention", slides)?.into_iter().map(window).collect()
+    layer_types(config, SLIDING, slides)?.into_iter().map(window).collect()
 }

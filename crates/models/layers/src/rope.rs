@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use celer_core::ops::{self, Rope};
 use celer_core::{Config, Graph, Value};
 
+pub(crate) const SLIDING: &str = "sliding_attention";
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
 
 #[derive(Clone, Debug)]
@@ -19,15 +20,18 @@ pub struct Rotary {
 
 impl Rotary {
     pub fn new(config: &Config, head_dim: usize) -> Result<Self> {
-        let newer = for_layers(config, "full_attention")?;
-        Self::read(config, config.section("rope_scaling")?, newer, "rope_theta", head_dim)
+        Self::read(config, &sections(config, "full_attention")?, "rope_theta", head_dim)
     }
 
-    /// For the windowed layers of a family that gives them their own base, under `theta_key`, and no scaling.
+    /// For windowed layers: their own section of the config, or else the base under `theta_key`, unscaled.
     pub fn local(config: &Config, head_dim: usize, theta_key: &str) -> Result<Self> {
-        let own =
-            config.section("rope_parameters")?.map(|all| all.section("sliding_attention")).transpose()?;
-        Self::read(config, None, own.flatten(), theta_key, head_dim)
+        Self::read(config, &sections(config, SLIDING)?, theta_key, head_dim)
+    }
+
+    /// As [`local`](Self::local), but only if the config has a section for those layers.
+    pub(crate) fn stated_local(config: &Config, head_dim: usize) -> Result<Option<Self>> {
+        let stated = !sections(config, SLIDING)?.is_empty();
+        stated.then(|| Self::local(config, head_dim, "rope_theta")).transpose()
     }
 
     pub fn apply(&self, g: &mut Graph, x: Value) -> Result<Value> {
@@ -35,16 +39,8 @@ impl Rotary {
         g.op(ops::ROPE, [x], self.rope.clone())
     }
 
-    /// `older` is `rope_scaling` and `newer` is `rope_parameters`. As in transformers, the older wins.
-    fn read(
-        config: &Config,
-        older: Option<Config>,
-        newer: Option<Config>,
-        theta_key: &str,
-        head_dim: usize,
-    ) -> Result<Self> {
+    fn read(config: &Config, sections: &[Config], theta_key: &str, head_dim: usize) -> Result<Self> {
         config.only("rope_traditional", false)?;
-        let sections: Vec<_> = older.into_iter().chain(newer).collect();
         let holder = |key| sections.iter().find(|section| section.states(key));
         let theta =
             holder("rope_theta").map_or_else(|| config.positive(theta_key), |s| s.positive("rope_theta"))?;
@@ -73,12 +69,14 @@ impl Rotary {
     }
 }
 
-/// `rope_parameters`, which may be keyed by the kind of layer.
-fn for_layers(config: &Config, kind: &str) -> Result<Option<Config>> {
-    match config.section("rope_parameters")? {
+/// The sections for one kind of layer, under the older key and then the newer. As in transformers, the older
+/// wins. One that is not keyed by the kind of layer counts as that of full attention.
+fn sections(config: &Config, kind: &str) -> Result<Vec<Config>> {
+    let section = |key| match config.section(key)? {
         Some(all) if all.keys().any(|key| key.ends_with("_attention")) => all.section(kind),
-        flat => Ok(flat),
-    }
+        flat => Ok(flat.filter(|_| kind != SLIDING)),
+    };
+    ["rope_scaling", "rope_parameters"].into_iter().filter_map(|key| section(key).transpose()).collect()
 }
 
 /// A section of the config that says how to stretch the context.
