@@ -44,6 +44,7 @@ fn open(options: &DeviceOptions) -> Result<Box<dyn Device>> {
         switched_fusions: false,
         step_rows: 512,
         lazy_state: true,
+        settings: options.settings.clone(),
     };
     Ok(Box::new(Cpu { abilities, level, threads: asked.min(allowed) }))
 }

@@ -8,6 +8,7 @@
 #![allow(unsafe_code)]
 
 mod attention;
+mod chain;
 mod driver;
 mod gemm;
 mod gemv;
@@ -53,8 +54,9 @@ pub fn device(driver: impl Driver + 'static, architecture: u32, options: &Device
         switched_fusions: false,
         step_rows: tune::get("STEP_ROWS", 2048),
         lazy_state: false,
+        settings: options.settings.clone(),
     };
-    Ok(Gpu::new(driver, compiler, abilities, options.settings.kernel_cache.clone()))
+    Ok(Gpu::new(driver, compiler, abilities, options.settings.kernel_cache.clone()).with_linker(chain::linker))
 }
 
 /// Later architectures dropped `wgmma`, so they take the sm_80 kernels.

@@ -210,6 +210,7 @@ mod tests {
             switched_fusions: false,
             step_rows: 512,
             lazy_state,
+            settings: Default::default(),
         };
         let mut options = LoadOptions::new(Settings::default());
         change(&mut options);

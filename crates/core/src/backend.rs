@@ -63,6 +63,8 @@ pub struct Abilities {
     pub step_rows: usize,
     /// Whether state takes up memory only once it is written.
     pub lazy_state: bool,
+    /// What it was opened with, for providers that a variable steers.
+    pub settings: Settings,
 }
 
 impl Abilities {

@@ -37,7 +37,7 @@ impl Environment {
             default: plain(variable.default),
             value: match variable.effect {
                 Effect::Sets { in_force, .. } => in_force(&settings),
-                Effect::Informs { .. } | Effect::None { .. } => self.value(variable).cloned(),
+                Effect::Informs { .. } | Effect::None { .. } => self.in_force(variable),
             },
             effective: variable.field().is_ok(),
             variable,
@@ -50,7 +50,9 @@ impl fmt::Display for Description {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (index, group) in self.0.chunk_by(|a, b| a.variable.group == b.variable.group).enumerate() {
             let gap = if index == 0 { "" } else { "\n" };
-            writeln!(f, "{gap}{}", group[0].variable.group.title())?;
+            let section = group[0].variable.group;
+            let part = section.subtitle().map_or(String::new(), |part| format!(": {part}"));
+            writeln!(f, "{gap}{}{part}", section.title())?;
             for entry in group {
                 match &entry.value {
                     Some(value) => writeln!(f, "  {} = {value}", entry.name)?,

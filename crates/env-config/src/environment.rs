@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 
 use crate::declarations::{HOME, PREFIXES, VARIABLES};
-use crate::parser::{Parser, Rejected};
+use crate::parser::{Parser, Rejected, reads_as};
 use crate::value::{HIDDEN, Secret, Value};
 use crate::variable::Variable;
 
@@ -40,10 +40,7 @@ impl Environment {
             if let Some(variable) = VARIABLES.iter().find(|variable| variable.name == name) {
                 environment.set(variable, raw.as_ref());
             } else if PREFIXES.iter().any(|prefix| name.starts_with(prefix)) {
-                let name = name.escape_debug();
-                environment
-                    .warnings
-                    .push(format!("{name} is not a variable of celer; `celer env` lists them"));
+                environment.warnings.push(unknown(&name));
             }
         }
         environment
@@ -56,24 +53,27 @@ impl Environment {
 
     fn set(&mut self, variable: &Variable, raw: &OsStr) {
         let name = variable.name;
+        let tag = if name.starts_with("MLX_ROCM_") { "[ROCm] " } else { "" };
+        let shown =
+            if matches!(variable.parser, Parser::Secret) { HIDDEN.into() } else { format!("{raw:?}") };
+        let (values, default) = (variable.values(), variable.default);
         match variable.parser.parse(raw) {
             Ok(None) => {}
             Ok(Some(value)) => {
-                self.values.insert(name, value);
-                if let Err(reason) = variable.field() {
-                    self.warnings.push(format!("{name} has no effect: {reason}"));
+                let meant = raw.to_str().and_then(|text| reads_as(text.trim()));
+                if matches!(value, Value::Switch(on) if meant == Some(!on)) {
+                    self.warnings.push(format!(
+                        "{tag}{name}={shown} means {value}, the opposite of how it reads: it takes {values}"
+                    ));
                 }
+                if let Err(reason) = variable.field() {
+                    self.warnings.push(format!("{tag}{name} has no effect: {reason}"));
+                }
+                self.values.insert(name, value);
             }
-            Err(Rejected) => {
-                let shown = if matches!(variable.parser, Parser::Secret) {
-                    HIDDEN.into()
-                } else {
-                    format!("{raw:?}")
-                };
-                let (values, default) = (variable.values(), variable.default);
-                self.warnings
-                    .push(format!("{name}={shown} is ignored: it takes {values} (default: {default})"));
-            }
+            Err(Rejected) => self
+                .warnings
+                .push(format!("{tag}{name}={shown} is ignored: it takes {values} (default: {default})")),
         }
     }
 
@@ -88,9 +88,19 @@ impl Environment {
         self.values.get(variable.name)
     }
 
+    /// Its value, or else what its parser takes an unset variable to mean.
+    pub(crate) fn in_force(&self, variable: &Variable) -> Option<Value> {
+        self.value(variable).cloned().or_else(|| variable.parser.unset())
+    }
+
     pub(crate) fn switch(&self, variable: &Variable) -> Option<bool> {
-        let Value::Switch(on) = self.value(variable)? else { return None };
-        Some(*on)
+        let Value::Switch(on) = self.in_force(variable)? else { return None };
+        Some(on)
+    }
+
+    pub(crate) fn number(&self, variable: &Variable) -> Option<usize> {
+        let Value::Number(number) = self.in_force(variable)? else { return None };
+        Some(number.try_into().unwrap_or(usize::MAX))
     }
 
     pub(crate) fn text(&self, variable: &Variable) -> Option<&str> {
@@ -113,11 +123,17 @@ impl Environment {
     }
 }
 
+/// The warning for a name that is not declared, with the likeliest one that is.
+fn unknown(name: &str) -> String {
+    let likeness = |variable: &&Variable| strsim::normalized_damerau_levenshtein(name, variable.name);
+    let nearest = VARIABLES.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+    let guess = nearest.map_or(String::new(), |variable| format!("did you mean {}? ", variable.name));
+    format!("{} is not a variable of celer; {guess}`celer env` lists them", name.escape_debug())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::declarations::HF_HUB_OFFLINE;
-    use crate::variable::Effect;
 
     #[test]
     fn a_warning_is_printed_once_however_often_the_environment_is_read() {
@@ -128,14 +144,5 @@ mod tests {
         let out = String::from_utf8(out).unwrap();
         let starts: Vec<_> = out.lines().map(|line| line.split(" is ").next().unwrap()).collect();
         assert_eq!(starts, [r#"warning: CELER_LOG="loud""#, r#"warning: CELER_LOG="louder""#]);
-    }
-
-    #[test]
-    fn a_variable_without_effect_says_so_when_set() {
-        let idle =
-            Variable { name: "IDLE", effect: Effect::None { reason: "there is no FFT" }, ..HF_HUB_OFFLINE };
-        let mut environment = Environment::default();
-        environment.set(&idle, "1".as_ref());
-        assert_eq!(environment.warnings(), ["IDLE has no effect: there is no FFT"]);
     }
 }

@@ -16,13 +16,16 @@ mod describe;
 mod environment;
 mod nvrtc;
 mod parser;
+mod rocm;
 mod settings;
+mod strict;
 mod value;
 mod variable;
 
 pub use declarations::{PREFIXES, VARIABLES};
 pub use describe::{Description, Entry};
 pub use environment::Environment;
+pub use rocm::Rocm;
 pub use settings::{CpuLevel, Cuda, Hub, LogLevel, Settings};
 pub use value::{Secret, Value};
-pub use variable::{Group, Stability, Variable};
+pub use variable::{Group, Read, Stability, Variable};

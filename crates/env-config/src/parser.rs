@@ -1,7 +1,9 @@
 //! The ways a variable's text is read. Each one also says what it accepts, so the two can't drift.
 
 use std::ffi::OsStr;
+use std::fmt::Display;
 
+pub(crate) use crate::strict::Strict;
 use crate::value::{Secret, Value};
 
 const ON: [&str; 4] = ["1", "true", "on", "yes"];
@@ -14,6 +16,7 @@ pub(crate) enum Parser {
     Path,
     Url,
     Secret,
+    Strict(Strict),
 }
 
 /// The text is not among the parser's values.
@@ -23,27 +26,30 @@ impl Parser {
     /// What the parser accepts, as Markdown.
     pub(crate) fn values(self) -> String {
         match self {
-            Self::Switch => format!("{}; {}", code_list(&ON), code_list(&OFF)),
+            Self::Switch => format!("{}; {}", code_list(ON), code_list(OFF)),
             Self::OneOf(words) => code_list(words),
             Self::Path => "a path".into(),
             Self::Url => "an `http://` or `https://` address".into(),
             Self::Secret => "a token".into(),
+            Self::Strict(strict) => strict.values(),
         }
+    }
+
+    /// What an unset variable means, where the parser knows.
+    pub(crate) fn unset(self) -> Option<Value> {
+        if let Self::Strict(strict) = self { strict.unset() } else { None }
     }
 
     /// `Ok(None)` means that the text states nothing, as if the variable were unset.
     pub(crate) fn parse(self, raw: &OsStr) -> Result<Option<Value>, Rejected> {
         // Trimming also forgives the carriage return that a CRLF env file leaves behind.
         let text = raw.to_str().map(str::trim).ok_or(Rejected);
-        if matches!(text, Ok("")) {
+        if matches!(text, Ok("")) && !matches!(self, Self::Strict(_)) {
             return Ok(None);
         }
         Ok(Some(match self {
-            Self::Switch => {
-                let text = text?;
-                let on = find(&ON, text).map(|_| true).or_else(|_| find(&OFF, text).map(|_| false))?;
-                Value::Switch(on)
-            }
+            Self::Strict(strict) => return strict.parse(raw.to_string_lossy().trim_end_matches('\r')),
+            Self::Switch => Value::Switch(reads_as(text?).ok_or(Rejected)?),
             Self::OneOf(words) => Value::Text(find(words, text?)?.into()),
             // A path needn't be Unicode, and its spaces are its own.
             Self::Path => {
@@ -53,6 +59,11 @@ impl Parser {
             Self::Secret => Value::Secret(Secret::new(text?)),
         }))
     }
+}
+
+/// Whether a person would take the text for on or for off.
+pub(crate) fn reads_as(text: &str) -> Option<bool> {
+    find(&ON, text).map(|_| true).or_else(|_| find(&OFF, text).map(|_| false)).ok()
 }
 
 fn find(words: &[&'static str], text: &str) -> Result<&'static str, Rejected> {
@@ -65,6 +76,6 @@ fn url(text: &str) -> Result<&str, Rejected> {
     find(&["http", "https"], scheme).map(|_| url)
 }
 
-fn code_list(words: &[&str]) -> String {
-    format!("`{}`", words.join("`, `"))
+pub(crate) fn code_list(words: impl IntoIterator<Item = impl Display>) -> String {
+    Vec::from_iter(words.into_iter().map(|word| format!("`{word}`"))).join(", ")
 }

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use crate::declarations as var;
 use crate::environment::Environment;
 use crate::nvrtc;
+use crate::rocm::Rocm;
 use crate::value::Secret;
 
 /// Everything that the environment can set. The default is what an empty environment gives.
@@ -20,6 +21,7 @@ pub struct Settings {
     /// The highest SIMD level to use. `None` is the best that the processor has.
     pub cpu_level: Option<CpuLevel>,
     pub cuda: Cuda,
+    pub rocm: Rocm,
     pub hub: Hub,
     pub log: LogLevel,
 }
@@ -79,6 +81,7 @@ impl Settings {
                 nvrtc_dirs: nvrtc::search_path(env),
                 portable: env.text(&var::CELER_CUDA_ARCH) == Some("sm_80"),
             },
+            rocm: Rocm::resolve(env),
             hub: Hub {
                 cache: env
                     .path(&var::HF_HUB_CACHE)

@@ -5,11 +5,12 @@ use std::path::PathBuf;
 
 use serde::{Serialize, Serializer};
 
-/// A parsed value. In JSON a switch is a boolean and everything else is its printed form.
+/// A parsed value. In JSON a switch is a boolean, a number is one, and everything else is its printed form.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Value {
     Switch(bool),
+    Number(u64),
     Text(String),
     Path(PathBuf),
     Secret(Secret),
@@ -19,6 +20,7 @@ impl fmt::Display for Value {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Switch(on) => f.write_str(if *on { "on" } else { "off" }),
+            Self::Number(number) => number.fmt(f),
             Self::Text(text) => f.write_str(text),
             Self::Path(path) => path.display().fmt(f),
             Self::Secret(_) => f.write_str(HIDDEN),
@@ -30,6 +32,7 @@ impl Serialize for Value {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match self {
             Self::Switch(on) => serializer.serialize_bool(*on),
+            Self::Number(number) => serializer.serialize_u64(*number),
             other => serializer.collect_str(other),
         }
     }

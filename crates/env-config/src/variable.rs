@@ -5,11 +5,12 @@ use crate::settings::Settings;
 use crate::value::Value;
 
 /// One environment variable. The help, the manual's tables and the checks are all made from these.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct Variable {
     pub name: &'static str,
     pub group: Group,
     pub stability: Stability,
+    pub read: Read,
     /// What holds when it is unset, as Markdown.
     pub default: &'static str,
     /// What it is for, as Markdown.
@@ -38,10 +39,9 @@ impl Variable {
 pub(crate) enum Effect {
     /// The field is this variable's setting, so its value in force is read back from there.
     Sets { field: &'static str, in_force: fn(&Settings) -> Option<Value> },
-    /// The field is derived from this variable and others.
+    /// The field is derived from this variable, perhaps with others.
     Informs { field: &'static str },
     /// The name is recognised, and setting it earns a warning.
-    #[cfg_attr(not(test), expect(dead_code, reason = "every declared variable has an effect"))]
     None { reason: &'static str },
 }
 
@@ -54,6 +54,13 @@ pub enum Group {
     Cpu,
     Cuda,
     Hub,
+    RocmGather,
+    RocmQmv,
+    RocmDequantize,
+    RocmGemm,
+    RocmDenseMoe,
+    RocmDevice,
+    RocmLibraries,
 }
 
 impl Group {
@@ -64,7 +71,22 @@ impl Group {
             Self::Cpu => "CPU backend",
             Self::Cuda => "CUDA backend",
             Self::Hub => "Hugging Face",
+            _ => "ROCm backend",
         }
+    }
+
+    /// Its part of the section, where that has several.
+    pub fn subtitle(self) -> Option<&'static str> {
+        Some(match self {
+            Self::RocmGather => "MoE gather qmv",
+            Self::RocmQmv => "Dense qmv",
+            Self::RocmDequantize => "Dequantize + GEMM",
+            Self::RocmGemm => "GEMM libraries",
+            Self::RocmDenseMoe => "Unquantized MoE",
+            Self::RocmDevice => "Allocator and device",
+            Self::RocmLibraries => "Finding ROCm",
+            _ => return None,
+        })
     }
 }
 
@@ -73,6 +95,21 @@ impl Group {
 #[non_exhaustive]
 pub enum Stability {
     Stable,
+    /// For A/B runs; what it steers may change in any release.
+    Tuning,
     /// For tests and bisecting; it may change in any release.
     Debug,
+    /// It turns on something that has not been shown to help.
+    Experimental,
+}
+
+/// When a variable's value is taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Read {
+    /// Once, as the command starts.
+    Start,
+    /// At each model load.
+    Load,
+    Never,
 }

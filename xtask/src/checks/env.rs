@@ -77,7 +77,7 @@ fn unread(workspace: &Workspace) -> Vec<Finding> {
             variable.field().ok().filter(|field| !field.split('.').all(|part| accessed.contains(part)))?;
         let message =
             format!("{} is declared effective, but no other crate reads `settings.{field}`", variable.name);
-        Some(Finding::within("crates/env-config/src/declarations.rs", message))
+        Some(Finding::within("crates/env-config/src/declarations", message))
     });
     unread.collect()
 }

@@ -132,6 +132,7 @@ pub(crate) fn abilities(kernel_sets: &'static [&'static str]) -> Abilities {
         switched_fusions: false,
         step_rows: 4,
         lazy_state: true,
+        settings: Default::default(),
     }
 }
 

@@ -15,7 +15,7 @@ fn json_gives_the_setting_in_force() {
         &json!({
             "name": "MLXCEL_FUSED_ADD_RMSNORM",
             "values": "1, true, on, yes; 0, false, off, no",
-            "default": "the backend decides",
+            "default": "on for ROCm, otherwise off",
             "value": false,
             "effective": true,
         })

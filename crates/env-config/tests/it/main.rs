@@ -2,4 +2,5 @@
 
 mod describe;
 mod folders;
+mod rocm;
 mod values;

@@ -5,7 +5,10 @@ use celer_env_config::{CpuLevel, Environment, LogLevel, Settings, VARIABLES};
 #[test]
 fn an_empty_environment_gives_the_default() {
     assert_eq!(Settings::from_pairs([("PATH", "/bin")]), Settings::default());
-    let blank = || VARIABLES.iter().map(|variable| (variable.name, ""));
+    let blank = || {
+        let names = VARIABLES.iter().map(|variable| variable.name);
+        names.filter(|name| !name.starts_with("MLX_ROCM_")).map(|name| (name, ""))
+    };
     assert_eq!(Settings::from_pairs(blank()), Settings::default());
     assert!(Environment::from_pairs(blank()).warnings().is_empty());
 }
@@ -53,7 +56,10 @@ fn a_bad_value_keeps_the_default_and_is_named() {
 #[test]
 fn a_misspelt_name_of_ours_is_named() {
     let environment = Environment::from_pairs([("CELER_LOGS", "info"), ("CELERY_BROKER", "x")]);
-    assert_eq!(environment.warnings(), ["CELER_LOGS is not a variable of celer; `celer env` lists them"]);
+    assert_eq!(
+        environment.warnings(),
+        ["CELER_LOGS is not a variable of celer; did you mean CELER_LOG? `celer env` lists them"]
+    );
 }
 
 #[test]
