@@ -25,7 +25,7 @@ mod reply;
 mod worker;
 
 pub use anyhow::{Error, Result};
-pub use celer_chat::{ChatRequest, ChatTemplate, Message, Tokenizer};
+pub use celer_chat::{ChatRequest, ChatTemplate, Detokenizer, Message, Tokenizer};
 pub use celer_checkpoint::Quantization;
 pub use celer_core::Precision;
 pub use celer_engine::{Constraint, Engine, Logprobs, SamplingOptions, Stats, Usage};

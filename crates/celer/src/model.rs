@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use celer_chat::{Detokenizer, StopStrings};
+use celer_chat::StopStrings;
 
 use crate::worker::Worker;
 use crate::{Engine, LoadOptions, Loader, Prompter, Reply, Request, Stats};
@@ -53,13 +53,6 @@ impl Model {
     pub fn generate(&self, request: Request) -> Result<Reply> {
         let Request { prompt, max_tokens, sampling, logprobs, constraint, reuse_prefix, .. } = request;
         let end_tokens = if request.ignore_eos { Vec::new() } else { self.prompter.end_tokens.clone() };
-        let mut text = Detokenizer::new(&self.prompter.tokenizer);
-        if request.continues {
-            text = text.continuing();
-        }
-        if request.keep_special {
-            text = text.keep_special();
-        }
         let job = celer_engine::Request {
             prompt,
             max_tokens,
@@ -70,7 +63,12 @@ impl Model {
             reuse_prefix,
         };
         job.check(self.context, self.vocab)?;
-        Ok(Reply::new(self.worker.submit(job), text, StopStrings::new(request.stop), end_tokens))
+        Ok(Reply::new(
+            self.worker.submit(job),
+            request.detokenizer,
+            StopStrings::new(request.stop),
+            end_tokens,
+        ))
     }
 
     /// The load and the totals, as of the last step.

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use celer_chat::{Chat, ReplyRules};
 use celer_checkpoint::Checkpoint;
 
-use crate::{ChatRequest, ChatTemplate, Constraint, SamplingOptions, Tokenizer};
+use crate::{ChatRequest, ChatTemplate, Constraint, Detokenizer, SamplingOptions, Tokenizer};
 
 /// A model's tokenizer, chat template, end tokens and sampling defaults.
 pub struct Prompter {
@@ -32,10 +32,8 @@ pub struct Request {
     pub constraint: Option<Box<dyn Constraint>>,
     /// Whether it may start from the prefix cache. It adds to the cache either way.
     pub reuse_prefix: bool,
-    /// Spells out special tokens in the text, for a parser that needs them.
-    pub keep_special: bool,
-    /// The reply continues the prompt's text, so a leading space is kept.
-    pub continues: bool,
+    /// Turns the reply into text. It decides about special tokens and a leading space.
+    pub detokenizer: Detokenizer,
 }
 
 impl Prompter {
@@ -64,13 +62,13 @@ impl Prompter {
     pub fn chat(&self, conversation: &ChatRequest) -> Result<Request> {
         let chat = Chat::new(self.tokenizer.clone(), self.chat_template()?.clone())?;
         let prompt = chat.prepare(conversation.clone(), &ReplyRules::default())?;
-        Ok(Request { continues: false, ..self.tokens(prompt.ids) })
+        Ok(Request { detokenizer: prompt.detokenizer, ..self.tokens(prompt.ids) })
     }
 
     /// Like [`chat`](Self::chat), but renders exactly what it is given, as transformers does.
     pub fn chat_verbatim(&self, conversation: &ChatRequest) -> Result<Request> {
         let prompt = self.tokenizer.encode(&self.chat_template()?.render(conversation)?)?;
-        Ok(Request { continues: false, ..self.tokens(prompt) })
+        Ok(Request { detokenizer: Detokenizer::new(&self.tokenizer), ..self.tokens(prompt) })
     }
 
     fn chat_template(&self) -> Result<&ChatTemplate> {
@@ -93,8 +91,7 @@ impl Prompter {
             logprobs: None,
             constraint: None,
             reuse_prefix: true,
-            keep_special: false,
-            continues: true,
+            detokenizer: Detokenizer::new(&self.tokenizer).continuing(),
         }
     }
 }

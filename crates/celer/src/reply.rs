@@ -88,6 +88,11 @@ impl Reply {
         self.usage
     }
 
+    /// From the request to the drawing of the latest token that has been read, however late it was read.
+    pub fn elapsed(&self) -> Duration {
+        self.drawn.map_or(Duration::ZERO, |(_, latest)| latest - self.started)
+    }
+
     pub fn speed(&self) -> Speed {
         let Some((first, latest)) = self.drawn else { return Speed::default() };
         let rate = |tokens: usize, from: Instant, to: Instant| {

@@ -35,7 +35,7 @@ mod template;
 mod tokenizer;
 mod tool;
 
-pub use chat::{Chat, Prompt, ReplyRules, ToolChoice};
+pub use chat::{Chat, Prompt, ReasoningMarks, ReplyRules, ToolChoice};
 pub use grammar::{Grammar, GrammarMatcher, Grammars};
 pub use reply::{ReplyEvent, ReplyParser};
 pub use request::{ChatRequest, Message};

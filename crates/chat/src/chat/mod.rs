@@ -12,6 +12,7 @@ use self::abilities::Abilities;
 use self::guard::{Controls, Guard};
 use self::rules::Thinking;
 pub use self::rules::{ReplyRules, ToolChoice};
+use crate::dialect::harmony;
 use crate::reply::ThinkTags;
 use crate::{ChatRequest, ChatTemplate, Detokenizer, Grammar, ReplyParser, Tokenizer};
 
@@ -37,6 +38,17 @@ pub struct Prompt {
     pub parser: ReplyParser,
     /// What the rules allow, unless that is anything.
     pub grammar: Option<Grammar>,
+    /// What encloses the reply's reasoning, if it may have any.
+    pub reasoning: Option<ReasoningMarks>,
+}
+
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct ReasoningMarks {
+    pub open: &'static str,
+    pub close: &'static str,
+    /// The prompt ends with `open`, so the reply starts inside.
+    pub is_open: bool,
 }
 
 impl Chat {
@@ -80,6 +92,13 @@ impl Chat {
             Thinking::Never
         };
         let grammar = rules.grammar(&self.tokenizer, dialect, &thinking, &tools);
+        let marks = |(open, close), is_open| Some(ReasoningMarks { open, close, is_open });
+        let reasoning = match thinking {
+            _ if dialect.channels => marks(harmony::REASONING, false),
+            Thinking::Never => None,
+            Thinking::Optional(_) => marks((tags.open, tags.close), false),
+            Thinking::Open(_) => marks((tags.open, tags.close), true),
+        };
         let markup = dialect.markup().filter(|_| dialect.channels || !tools.is_empty()).chain(tags.markup());
         let mut detokenizer = Detokenizer::new(&self.tokenizer).keep_markup(markup);
         if request.continues() {
@@ -87,6 +106,6 @@ impl Chat {
         }
         let most_calls = if rules.several_calls() { usize::MAX } else { 1 };
         let parser = ReplyParser::new(dialect, tags, &text, tools.into(), most_calls);
-        Ok(Prompt { text, ids, detokenizer, parser, grammar })
+        Ok(Prompt { text, ids, detokenizer, parser, grammar, reasoning })
     }
 }

@@ -12,6 +12,8 @@ const CHANNEL: &str = "<|channel|>";
 const MESSAGE: &str = "<|message|>";
 const END: &str = "<|end|>";
 const CONSTRAIN: &str = "<|constrain|>";
+/// What opens and closes the reasoning.
+pub(crate) const REASONING: (&str, &str) = ("<|channel|>analysis<|message|>", END);
 /// The last two belong to the next header, and end a message that was left open.
 const ENDERS: [&str; 5] = [END, "<|call|>", "<|return|>", START, CHANNEL];
 pub(super) const MARKUP: [&str; 7] = [START, CHANNEL, MESSAGE, END, CONSTRAIN, ENDERS[1], ENDERS[2]];
@@ -33,7 +35,7 @@ pub(super) static HARMONY: Dialect = Dialect {
 
 /// The grammar of the reasoning that may come first, and of the header of an answer.
 pub(crate) fn frame(lark: &mut Lark) -> (String, String) {
-    let (header, thought) = (lark.text("<|channel|>analysis<|message|>"), lark.until_avoiding(END, &ENDERS));
+    let (header, thought) = (lark.text(REASONING.0), lark.until_avoiding(END, &ENDERS));
     (
         format!("({header} {thought} {})?", lark.text("<|start|>assistant")),
         lark.text("<|channel|>final<|message|>"),
