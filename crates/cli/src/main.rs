@@ -13,6 +13,7 @@ mod generate;
 mod inspect;
 mod log;
 mod quantize;
+mod serve;
 mod template;
 mod trace;
 
@@ -33,6 +34,8 @@ enum Command {
     Generate(generate::Args),
     /// Hold a conversation in the terminal
     Chat(chat::Args),
+    /// Serve the OpenAI, Anthropic and llama-server APIs, and a chat page
+    Serve(serve::Args),
     /// Write a quantized copy of a model, which mlx-lm loads too
     Quantize(quantize::Args),
     /// Show a model's size, from its config alone
@@ -72,6 +75,7 @@ impl Command {
         match self {
             Self::Generate(args) => generate::run(args, settings),
             Self::Chat(args) => chat::run(args, settings),
+            Self::Serve(args) => serve::run(args, settings),
             Self::Quantize(args) => quantize::run(args, &settings),
             Self::Inspect(args) => inspect::run(args, settings),
             Self::Template(args) => template::run(args, &settings),
@@ -95,7 +99,7 @@ impl Command {
 }
 
 fn main() -> ExitCode {
-    let command = Command::parse();
+    let command = Command::parse_from(serve::arguments());
     let settings = Settings::from_env();
     log::install(settings.log);
     match command.run(settings) {

@@ -5,5 +5,6 @@ mod bench;
 mod doctor;
 mod fixture;
 mod generate;
+mod serve;
 mod tools;
 mod trace;

@@ -1,0 +1,81 @@
+//! Who may call: API keys, and web pages of other sites.
+
+use std::net::IpAddr;
+
+use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
+
+use crate::error::{Error, Result};
+use crate::{ApiKey, Options, Origin};
+
+pub(crate) struct Access {
+    keys: Vec<ApiKey>,
+    origins: Vec<Origin>,
+    is_loopback: bool,
+}
+
+impl Access {
+    pub(crate) fn new(options: &Options, address: IpAddr) -> Self {
+        let is_loopback = address.to_canonical().is_loopback();
+        if !is_loopback && options.api_keys.is_empty() {
+            tracing::warn!("anyone who can reach {address} can use this server; set --api-key");
+        }
+        Self { keys: options.api_keys.clone(), origins: options.origins.clone(), is_loopback }
+    }
+
+    pub(crate) fn check_key(&self, headers: &HeaderMap) -> Result<()> {
+        let bearer = text(headers, "authorization").and_then(|value| value.split_once(' '));
+        let bearer =
+            bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key.trim());
+        let mut offered = bearer.into_iter().chain(text(headers, "x-api-key"));
+        if self.keys.is_empty() || offered.any(|offer| self.keys.iter().any(|key| key.is(offer))) {
+            return Ok(());
+        }
+        let message =
+            "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`";
+        Err(Error::new(StatusCode::UNAUTHORIZED, message))
+    }
+
+    /// Refuses a page of another site. Gives the origin that CORS must name, if it is an allowed one.
+    ///
+    /// A site can point its own name at this machine, and then passes for the server's own page. So with no
+    /// key to stop it, a public name in `Host` must be allowed too.
+    pub(crate) fn check_site(&self, headers: &HeaderMap) -> Result<Option<HeaderValue>> {
+        let is_allowed = |origin: &str| self.origins.iter().any(|allowed| allowed.covers(origin));
+        let host = text(headers, "host").unwrap_or_default();
+        let own = ["http", "https"].map(|scheme| format!("{scheme}://{host}"));
+        let trusts_host = !self.keys.is_empty() || is_private(host) || own.iter().any(|own| is_allowed(own));
+        let refused = match text(headers, "origin") {
+            Some(origin) if is_allowed(origin) => return Ok(headers.get(header::ORIGIN).cloned()),
+            Some(origin) if trusts_host && own.iter().any(|own| own.eq_ignore_ascii_case(origin)) => {
+                return Ok(None);
+            }
+            Some(origin) => origin,
+            None if trusts_host || !self.is_loopback => return Ok(None),
+            None => &own[0],
+        };
+        let message =
+            format!("the site {refused} may not use this server; to let it, pass it to --allow-origin");
+        Err(Error::new(StatusCode::FORBIDDEN, message))
+    }
+}
+
+/// A header that is not text still counts as sent.
+fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    headers.get(name).map(|value| value.to_str().unwrap_or("?"))
+}
+
+/// Whether a `Host` is an address, or a name that nobody can register in public.
+fn is_private(host: &str) -> bool {
+    let name = host.rsplit_once(':').map_or(host, |(name, _)| name).to_ascii_lowercase();
+    let is_reserved = |(_, domain)| ["localhost", "local", "internal"].contains(&domain);
+    name.starts_with('[') || name.parse::<IpAddr>().is_ok() || name.rsplit_once('.').is_none_or(is_reserved)
+}
+
+/// Lets a page of `origin` read the response, and send the headers that its preflight `asked` for.
+pub(crate) fn share(response: &mut HeaderMap, origin: HeaderValue, asked: Option<HeaderValue>) {
+    response.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+    response.insert(header::ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, POST"));
+    response.insert(header::ACCESS_CONTROL_MAX_AGE, HeaderValue::from(600));
+    response.insert(header::VARY, HeaderValue::from_static("origin"));
+    response.extend(asked.map(|names| (header::ACCESS_CONTROL_ALLOW_HEADERS, names)));
+}

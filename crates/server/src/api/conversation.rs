@@ -1,0 +1,134 @@
+//! The parts of a conversation that the APIs write alike.
+
+use celer::{ChatRequest, Message};
+use celer_chat::ReplyRules;
+use serde_json::{Map, Value, json};
+
+use crate::error::Result;
+use crate::field::Field;
+use crate::job::Conversation;
+use crate::limits;
+
+pub(super) const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
+
+/// Adds the template variables of `body`.
+pub(super) fn new(
+    body: &Field,
+    messages: Vec<Message>,
+    tools: Vec<Value>,
+    rules: ReplyRules,
+) -> Result<Conversation> {
+    let variables = body.get("chat_template_kwargs").optional::<&Map<_, _>>()?.cloned().unwrap_or_default();
+    let tools = Some(tools).filter(|tools| !tools.is_empty());
+    let request = ChatRequest { messages, tools, chat_template_kwargs: variables };
+    let mut conversation = Conversation { request, rules };
+    for name in ["add_generation_prompt", "continue_final_message"] {
+        if let Some(on) = body.get(name).optional::<bool>()? {
+            conversation.suggest(name, on);
+        }
+    }
+    Ok(conversation)
+}
+
+/// The items of a list of messages, which can't be empty.
+pub(super) fn turns<'a>(field: &Field<'a>) -> Result<impl Iterator<Item = Field<'a>> + use<'a>> {
+    if field.required::<&Vec<_>>()?.is_empty() {
+        return Err(field.error("is empty; give at least one message"));
+    }
+    field.at_most(limits::MESSAGES)
+}
+
+/// A string, or a list of parts that all hold text.
+pub(super) fn text(content: &Field) -> Result<String> {
+    match content.value {
+        Value::String(text) => Ok(text.clone()),
+        Value::Array(_) => {
+            Ok(content.items()?.map(|part| part_text(&part)).collect::<Result<Vec<_>>>()?.join("\n"))
+        }
+        _ => Err(content.expected("a string or a list of parts")),
+    }
+}
+
+pub(super) fn optional_text(content: &Field) -> Result<String> {
+    if content.is_set() { text(content) } else { Ok(String::new()) }
+}
+
+pub(super) fn part_text<'a>(part: &Field<'a>) -> Result<&'a str> {
+    let kind = part.get("type");
+    match kind.required()? {
+        "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" => {
+            part.get("text").required()
+        }
+        "refusal" => part.get("refusal").required(),
+        "document" if part.value["source"]["type"] == "text" => part.get("source").get("data").required(),
+        _ => Err(kind.expected("text, which is all that the model reads")),
+    }
+}
+
+/// A tool in OpenAI's nested form, from an object that holds its name and description.
+pub(super) fn tool(definition: &Field, parameters: &str) -> Result<Value> {
+    let mut function = json!({"name": definition.get("name").required::<&str>()?});
+    if let Some(description) = definition.get("description").optional::<&str>()? {
+        function["description"] = description.into();
+    }
+    if definition.get(parameters).is_set() {
+        function["parameters"] = schema(&definition.get(parameters))?;
+    }
+    if let Some(strict) = definition.get("strict").optional::<bool>()? {
+        function["strict"] = strict.into();
+    }
+    Ok(json!({"type": "function", "function": function}))
+}
+
+pub(super) fn schema(field: &Field) -> Result<Value> {
+    field.required::<&Map<_, _>>()?;
+    match field.value.to_string().len() {
+        size if size > limits::SCHEMA_BYTES => {
+            Err(field.error(format!("has {size} bytes, over the limit of {}", limits::SCHEMA_BYTES)))
+        }
+        _ => Ok(field.value.clone()),
+    }
+}
+
+/// Builds the model's earlier turns from APIs that send their reasoning, text and calls one by one.
+pub(super) struct Assistant<'a>(&'a mut Map<String, Value>);
+
+impl<'a> Assistant<'a> {
+    /// Goes on with the last message if it is the model's, and otherwise starts one.
+    pub(super) fn of(messages: &'a mut Vec<Message>) -> Self {
+        if messages.last().is_none_or(|last| last.role() != "assistant") {
+            messages.push(Message::new("assistant", ""));
+        }
+        let last = messages.len() - 1;
+        Self(&mut messages[last].0)
+    }
+
+    pub(super) fn say(self, text: &str) {
+        self.append("content", text);
+    }
+
+    pub(super) fn think(self, text: &str) {
+        self.append("reasoning_content", text);
+    }
+
+    pub(super) fn call(self, id: &str, name: &str, arguments: Value) {
+        let call = json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
+        if let Value::Array(calls) = self.0.entry("tool_calls").or_insert_with(|| json!([])) {
+            calls.push(call);
+        }
+    }
+
+    fn append(self, name: &str, more: &str) {
+        if let (false, Value::String(text)) =
+            (more.is_empty(), self.0.entry(name).or_insert_with(|| "".into()))
+        {
+            text.extend([if text.is_empty() { "" } else { "\n" }, more]);
+        }
+    }
+}
+
+pub(super) fn tool_result(id: &str, text: String) -> Message {
+    let mut message = Message::new("tool", text);
+    message.0.insert("tool_call_id".into(), id.into());
+    message
+}

@@ -1,0 +1,173 @@
+//! `/completion`.
+
+use celer::{Finish, SamplingOptions};
+use celer_chat::Detokenizer;
+use serde_json::{Value, json};
+
+use crate::api::logprobs::Scores;
+use crate::api::{conversation, prompt, sampling};
+use crate::delta::{Delta, End};
+use crate::error::{Api, Error, Result};
+use crate::field::Field;
+use crate::job::{Input, Job};
+use crate::limits;
+use crate::respond::{Events, Writer};
+use crate::service::Service;
+
+pub(crate) fn completion(body: &Field, service: &Service) -> Result<(Job, Box<dyn Writer>)> {
+    let prompts = prompt::split(&body.get("prompt"))?;
+    let prompts = prompts.iter().map(|field| prompt::ids(field, service)).collect::<Result<Vec<_>>>()?;
+    let spell = |ids: &Vec<u32>| {
+        let mut text = Detokenizer::new(service.tokenizer()).keep_special();
+        ids.iter().map(|&id| text.push(id)).collect::<String>() + &text.finish()
+    };
+    let texts = prompts.iter().map(spell).collect();
+    let schema =
+        Some(body.get("json_schema")).filter(Field::is_set).map(|field| conversation::schema(&field));
+    let mut job = sampling::job(body, service, Input::Raw { prompts, schema: schema.transpose()? })?;
+    refuse_unsupported(body, &job)?;
+    job.replies = sampling::replies(&body.any(&["n_cmpl", "n"]))?;
+    let limit = body.any(&["n_predict", "max_tokens"]);
+    job.max_tokens = if *limit.value == -1 { usize::MAX } else { limit.or(usize::MAX)? };
+    job.logprobs = body.get("n_probs").within(0..=limits::TOP_LOGPROBS)?.filter(|&count| count > 0);
+
+    let wanted =
+        body.get("response_fields").at_most(64)?.map(|name| name.required::<&str>().map(str::to_owned));
+    let writer = Results {
+        model: service.options.name.clone(),
+        context: service.model.context(),
+        settings: settings(&job.sampling, job.max_tokens, &job.stop),
+        prompts: texts,
+        replies: job.replies,
+        scores: job.logprobs.map(|_| Scores::of_ids(service)),
+        returns_tokens: body.get("return_tokens").or(false)?,
+        wanted: wanted.collect::<Result<_>>()?,
+    };
+    Ok((job, Box::new(writer)))
+}
+
+fn refuse_unsupported(body: &Field, job: &Job) -> Result<()> {
+    for name in ["post_sampling_probs", "return_progress", "timings_per_token"] {
+        body.get(name).unsupported(&[json!(false)], "leave it out")?;
+    }
+    for name in ["n_indent", "t_max_predict_ms"] {
+        body.get(name).unsupported(&[json!(0), json!(-1)], "use `n_predict` and `stop`")?;
+    }
+    body.get("min_keep").unsupported(&[json!(0), json!(1)], "one token is always kept")?;
+    body.get("samplers").unsupported(&[], "they run in a fixed order")?;
+    if job.sampling.repetition_penalty != 1.0 {
+        body.get("repeat_last_n")
+            .unsupported(&[json!(-1)], "the penalty covers the whole context, which is -1")?;
+    }
+    Ok(())
+}
+
+pub(super) fn settings(sampling: &SamplingOptions, max_tokens: usize, stop: &[String]) -> Value {
+    json!({
+        "n_predict": i64::try_from(max_tokens).unwrap_or(-1),
+        "seed": sampling.seed.map_or(json!(-1), Value::from),
+        "temperature": sampling.temperature,
+        "top_k": sampling.top_k,
+        "top_p": sampling.top_p,
+        "min_p": sampling.min_p,
+        "repeat_penalty": sampling.repetition_penalty,
+        "repeat_last_n": -1,
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
+        "stop": stop,
+    })
+}
+
+/// The prompt's time runs from queueing to the first token, and the reply's from there to the last.
+pub(crate) fn timings(End { usage, speed, .. }: &End) -> Value {
+    let milliseconds =
+        |tokens: usize, rate: f64| if rate > 0.0 { tokens as f64 * 1000.0 / rate } else { 0.0 };
+    let uncached = usage.prompt_tokens - usage.cached_tokens;
+    json!({
+        "cache_n": usage.cached_tokens,
+        "prompt_n": uncached,
+        "prompt_ms": milliseconds(uncached, speed.prefill),
+        "prompt_per_token_ms": milliseconds(1, speed.prefill),
+        "prompt_per_second": speed.prefill,
+        "predicted_n": usage.generated_tokens,
+        "predicted_ms": milliseconds(usage.generated_tokens.saturating_sub(1), speed.decode),
+        "predicted_per_token_ms": milliseconds(1, speed.decode),
+        "predicted_per_second": speed.decode,
+    })
+}
+
+struct Results {
+    model: String,
+    context: usize,
+    settings: Value,
+    prompts: Vec<String>,
+    /// Replies to each prompt.
+    replies: usize,
+    scores: Option<Scores>,
+    returns_tokens: bool,
+    /// The fields of a final result to keep, as paths like `timings/prompt_n`. With none, all are kept.
+    wanted: Vec<String>,
+}
+
+impl Results {
+    fn result(&self, delta: &Delta, with_tokens: bool) -> Value {
+        let ids: Vec<_> = delta.tokens.iter().filter(|_| with_tokens).map(|token| token.id).collect();
+        let mut result =
+            json!({"index": delta.index, "content": delta.content(), "tokens": ids, "stop": false});
+        if let Some(scores) = self.scores.as_ref().filter(|_| !delta.tokens.is_empty()) {
+            result["completion_probabilities"] = scores.list(delta).into();
+        }
+        let Some(end @ End { finish, usage, .. }) = &delta.end else { return result };
+        let (stop_type, word) = match finish {
+            Finish::EndToken => ("eos", ""),
+            Finish::Length => ("limit", ""),
+            Finish::StopString(word) => ("word", word.as_str()),
+        };
+        let is_full = usage.prompt_tokens + usage.generated_tokens >= self.context;
+        let last = [
+            ("stop", json!(true)),
+            ("stop_type", json!(stop_type)),
+            ("stopping_word", json!(word)),
+            ("truncated", json!(*finish == Finish::Length && is_full)),
+            ("model", json!(self.model)),
+            ("prompt", json!(self.prompts[delta.index / self.replies])),
+            ("generation_settings", self.settings.clone()),
+            ("tokens_predicted", json!(usage.generated_tokens)),
+            ("tokens_evaluated", json!(usage.prompt_tokens)),
+            ("tokens_cached", json!(usage.cached_tokens)),
+            ("timings", timings(end)),
+        ];
+        last.into_iter().for_each(|(name, value)| result[name] = value);
+        if self.wanted.is_empty() {
+            return result;
+        }
+        self.wanted
+            .iter()
+            .filter_map(|path| Some((path, result.pointer(&format!("/{path}"))?.clone())))
+            .collect()
+    }
+}
+
+impl Writer for Results {
+    fn whole(&mut self, replies: Vec<Delta>) -> Value {
+        match &replies[..] {
+            [only] => self.result(only, self.returns_tokens),
+            _ => replies.iter().map(|reply| self.result(reply, self.returns_tokens)).collect(),
+        }
+    }
+
+    fn delta(&mut self, mut delta: Delta, out: &mut Events) {
+        // Clients take no text from the last event, so any that was held back goes before it.
+        let end = delta.end.take();
+        if !delta.tokens.is_empty() || !delta.parts.is_empty() {
+            out.data(&self.result(&delta, true));
+        }
+        if end.is_some() {
+            out.data(&self.result(&Delta { index: delta.index, end, ..Delta::default() }, true));
+        }
+    }
+
+    fn fail(&mut self, error: &Error, out: &mut Events) {
+        out.data(&error.to_json(Api::Llama));
+    }
+}

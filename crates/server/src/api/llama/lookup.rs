@@ -1,0 +1,65 @@
+//! The routes that don't run the model: `/tokenize`, `/detokenize`, `/apply-template` and `/props`.
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use celer_chat::Detokenizer;
+use serde_json::{Value, json};
+
+use super::completion::settings;
+use crate::api::{openai, prompt};
+use crate::error::Result;
+use crate::field::Field;
+use crate::respond::Json;
+use crate::service::Service;
+
+pub(crate) fn tokenize(body: &Field, service: &Service) -> Result<Value> {
+    let (adds, parses) = (body.get("add_special").or(false)?, body.get("parse_special").or(true)?);
+    let (tokenizer, with_pieces) = (service.tokenizer(), body.get("with_pieces").or(false)?);
+    let ids =
+        prompt::encode(&body.get("content"), service, |text, is_first| match (adds && is_first, parses) {
+            (true, true) => tokenizer.encode_with_specials(text),
+            (false, true) => tokenizer.encode(text),
+            (true, false) => {
+                Ok([tokenizer.encode_with_specials("")?, tokenizer.encode_as_text(text)?].concat())
+            }
+            (false, false) => tokenizer.encode_as_text(text),
+        })?;
+    let token = |id: u32| {
+        let bytes = tokenizer.token_bytes(id);
+        json!({"id": id, "piece": str::from_utf8(bytes).map_or_else(|_| Value::from(bytes), Value::from)})
+    };
+    let tokens: Value = if with_pieces { ids.into_iter().map(token).collect() } else { ids.into() };
+    Ok(Value::from_iter([("tokens", tokens)]))
+}
+
+pub(crate) fn detokenize(body: &Field, service: &Service) -> Result<Value> {
+    let (tokens, mut reader) = (body.get("tokens"), Detokenizer::new(service.tokenizer()).keep_special());
+    tokens.required::<&Vec<_>>()?;
+    let pieces = tokens.items()?.map(|token| Ok(reader.push(prompt::token_id(&token, service)?)));
+    let text = pieces.collect::<Result<String>>()?;
+    Ok(json!({"content": text + &reader.finish()}))
+}
+
+pub(crate) fn apply_template(body: &Field, service: &Service) -> Result<Value> {
+    Ok(json!({"prompt": service.prompt(openai::read_conversation(body)?)?.text}))
+}
+
+pub(crate) async fn props(State(service): State<Arc<Service>>) -> Json {
+    let (prompter, options) = (service.model.prompter(), &service.options);
+    let template = prompter.template.as_ref().and_then(|template| template.source(false).ok());
+    let spell = |id: Option<u32>| id.map(|id| String::from_utf8_lossy(prompter.tokenizer.token_bytes(id)));
+    Json(json!({
+        "default_generation_settings": {
+            "n_ctx": service.model.context(),
+            "params": settings(&prompter.sampling, options.max_tokens, &[]),
+        },
+        "total_slots": options.parallel,
+        "model_alias": options.name,
+        "model_path": options.name,
+        "chat_template": template.unwrap_or_default(),
+        "bos_token": spell(prompter.tokenizer.bos()).unwrap_or_default(),
+        "modalities": {"vision": false, "audio": false},
+        "build_info": concat!("celer ", env!("CARGO_PKG_VERSION")),
+    }))
+}

@@ -1,0 +1,10 @@
+//! The translations: each API's requests into jobs, and deltas into its replies.
+
+pub(crate) mod anthropic;
+mod conversation;
+pub(crate) mod llama;
+mod logprobs;
+pub(crate) mod models;
+pub(crate) mod openai;
+mod prompt;
+mod sampling;

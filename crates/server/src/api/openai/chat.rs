@@ -1,0 +1,135 @@
+//! `/v1/chat/completions`.
+
+use celer::Message;
+use celer_chat::ReplyEvent;
+use serde_json::{Map, Value, json};
+
+use super::choices::{Choices, Form};
+use super::rules;
+use crate::api::logprobs::Scores;
+use crate::api::{conversation, sampling};
+use crate::delta::Delta;
+use crate::error::Result;
+use crate::field::Field;
+use crate::job::{Conversation, Input, Job};
+use crate::respond::Writer;
+use crate::service::Service;
+use crate::{id, limits};
+
+pub(crate) fn chat(body: &Field, service: &Service) -> Result<(Job, Box<dyn Writer>)> {
+    refuse_unsupported(body)?;
+    let mut job = sampling::job(body, service, Input::Chat(read_conversation(body)?))?;
+    job.replies = sampling::replies(&body.get("n"))?;
+    job.max_tokens = body.get("max_completion_tokens").or(body.get("max_tokens").or(usize::MAX)?)?;
+    let top = body.get("top_logprobs");
+    job.logprobs = match (body.get("logprobs").or(false)?, top.within(0..=limits::TOP_LOGPROBS)?.unwrap_or(0))
+    {
+        (true, count) => Some(count),
+        (false, 0) => None,
+        (false, _) => return Err(top.error("needs `logprobs` to be true")),
+    };
+    let form = Chat { scores: job.logprobs.map(|_| Scores::of_text(service)), calls: vec![0; job.replies] };
+    let writer = Choices::writer(form, body, service, job.replies)?;
+    Ok((job, writer))
+}
+
+fn refuse_unsupported(body: &Field) -> Result<()> {
+    body.get("functions").unsupported(&[json!([])], "use `tools`")?;
+    body.get("function_call").unsupported(&[json!("none")], "use `tool_choice`")?;
+    body.get("modalities").unsupported(&[json!(["text"])], "the model writes only text")?;
+    body.get("store").unsupported(&[json!(false)], "the server stores nothing")?;
+    body.get("verbosity").unsupported(&[json!("medium")], "ask for it in the prompt")?;
+    ["audio", "web_search_options", "moderation"]
+        .iter()
+        .try_for_each(|name| body.get(name).unsupported(&[], "leave it out"))
+}
+
+pub(crate) fn read_conversation(body: &Field) -> Result<Conversation> {
+    let messages =
+        conversation::turns(&body.get("messages"))?.map(|turn| message(&turn)).collect::<Result<_>>()?;
+    let tool = |tool: Field| {
+        tool.get("type").unsupported(&[json!("function")], "only function tools are")?;
+        conversation::tool(&tool.get("function"), "parameters")
+    };
+    let mut tools = body.get("tools").at_most(limits::TOOLS)?.map(tool).collect::<Result<_>>()?;
+    let mut rules = rules::read(body, &body.get("response_format"), &mut tools)?;
+    if body.get("json_schema").is_set() {
+        rules.json_schema = Some(conversation::schema(&body.get("json_schema"))?);
+    }
+    let mut conversation = conversation::new(body, messages, tools, rules)?;
+    if body.get("reasoning_effort").is_set() {
+        conversation.suggest_effort(body.get("reasoning_effort").one_of(&conversation::EFFORTS)?);
+    }
+    Ok(conversation)
+}
+
+/// Its other fields go to the template as they are.
+fn message(turn: &Field) -> Result<Message> {
+    let role = turn.get("role").one_of(&["system", "developer", "user", "assistant", "tool", "function"])?;
+    turn.get("function_call").unsupported(&[], "use `tool_calls`")?;
+    turn.get("audio").unsupported(&[], "the model reads only text")?;
+    for name in ["name", "tool_call_id", "reasoning_content"] {
+        turn.get(name).optional::<&str>()?;
+    }
+    let text = match role {
+        "assistant" => conversation::optional_text(&turn.any(&["content", "refusal"]))?,
+        _ => conversation::text(&turn.get("content"))?,
+    };
+    let mut message = Message::new(role, text);
+    let others = turn.required::<&Map<_, _>>()?.iter().filter(|(name, _)| *name != "content");
+    message.0.extend(others.map(|(name, value)| (name.clone(), value.clone())));
+    Ok(message)
+}
+
+struct Chat {
+    scores: Option<Scores>,
+    /// Calls so far in each reply.
+    calls: Vec<usize>,
+}
+
+impl Chat {
+    /// The fields of a message for which the delta has something.
+    fn fields(&mut self, delta: &Delta, numbers_calls: bool) -> Map<String, Value> {
+        let texts = [("reasoning_content", delta.reasoning()), ("content", delta.content())];
+        let texts = texts.into_iter().filter(|(_, text)| !text.is_empty());
+        let mut fields: Map<_, _> = texts.map(|(name, text)| (name.into(), text.into())).collect();
+        let mut calls = Vec::new();
+        for part in &delta.parts {
+            let ReplyEvent::ToolCall(call) = part else { continue };
+            let function = json!({"name": call.name, "arguments": call.arguments});
+            let mut call = json!({"id": id::fresh("call_"), "type": "function", "function": function});
+            if numbers_calls {
+                call["index"] = self.calls[delta.index].into();
+                self.calls[delta.index] += 1;
+            }
+            calls.push(call);
+        }
+        fields.extend((!calls.is_empty()).then(|| ("tool_calls".into(), calls.into())));
+        fields
+    }
+}
+
+impl Form for Chat {
+    const ID_PREFIX: &'static str = "chatcmpl-";
+    const OBJECTS: [&'static str; 2] = ["chat.completion", "chat.completion.chunk"];
+
+    fn whole(&mut self, reply: &Delta) -> Value {
+        let mut message = Map::from_iter([("role".into(), "assistant".into())]);
+        message.extend(self.fields(reply, false));
+        let no_content = if message.contains_key("tool_calls") { Value::Null } else { "".into() };
+        message.entry("content").or_insert(no_content);
+        let logprobs = self.scores.as_ref().map(|scores| json!({"content": scores.list(reply)}));
+        json!({"message": message, "logprobs": logprobs})
+    }
+
+    fn opening(&mut self) -> Vec<Value> {
+        vec![json!({"delta": {"role": "assistant", "content": ""}, "logprobs": null}); self.calls.len()]
+    }
+
+    fn chunk(&mut self, delta: &Delta) -> Option<Value> {
+        let fields = self.fields(delta, true);
+        let scored = self.scores.as_ref().map(|scores| scores.list(delta)).filter(|list| !list.is_empty());
+        let is_empty = fields.is_empty() && scored.is_none() && delta.end.is_none();
+        (!is_empty).then(|| json!({"delta": fields, "logprobs": scored.map(|list| json!({"content": list}))}))
+    }
+}

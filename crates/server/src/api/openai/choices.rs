@@ -1,0 +1,150 @@
+//! The envelope of `choices` and `usage` that chat and text completions share.
+
+use celer::Finish;
+use serde_json::{Value, json};
+
+use crate::api::llama;
+use crate::delta::{Delta, End};
+use crate::error::{Api, Error, Result};
+use crate::field::Field;
+use crate::id;
+use crate::respond::{Events, Writer};
+use crate::service::Service;
+
+/// What one route puts in a choice.
+pub(super) trait Form: Send + 'static {
+    const ID_PREFIX: &'static str;
+    /// The `object` of a whole response, and of a chunk.
+    const OBJECTS: [&'static str; 2];
+
+    fn whole(&mut self, reply: &Delta) -> Value;
+
+    /// The choices that a stream starts with.
+    fn opening(&mut self) -> Vec<Value>;
+
+    /// Nothing, if the delta has nothing to show.
+    fn chunk(&mut self, delta: &Delta) -> Option<Value>;
+}
+
+pub(super) struct Choices<F> {
+    form: F,
+    id: String,
+    created: u64,
+    model: String,
+    /// Replies to each prompt.
+    replies: usize,
+    streams_usage: bool,
+    totals: Totals,
+}
+
+#[derive(Default)]
+struct Totals {
+    prompt: usize,
+    cached: usize,
+    generated: usize,
+    reasoning: usize,
+    /// Those of the first reply.
+    timings: Value,
+}
+
+impl<F: Form> Choices<F> {
+    pub(super) fn writer(
+        form: F,
+        body: &Field,
+        service: &Service,
+        replies: usize,
+    ) -> Result<Box<dyn Writer>> {
+        Ok(Box::new(Self {
+            form,
+            id: id::fresh(F::ID_PREFIX),
+            created: id::now(),
+            model: service.options.name.clone(),
+            replies,
+            streams_usage: body.get("stream_options").get("include_usage").or(false)?,
+            totals: Totals::default(),
+        }))
+    }
+
+    fn envelope(&self, object: &str, choices: Vec<Value>) -> Value {
+        let mut envelope =
+            json!({"id": self.id, "object": object, "created": self.created, "model": self.model});
+        envelope["choices"] = choices.into();
+        envelope
+    }
+
+    fn with_totals(&self, mut envelope: Value) -> Value {
+        let Totals { prompt, cached, generated, reasoning, timings } = &self.totals;
+        envelope["usage"] = json!({
+            "prompt_tokens": prompt,
+            "completion_tokens": generated,
+            "total_tokens": prompt + generated,
+            "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {"reasoning_tokens": reasoning},
+        });
+        envelope["timings"] = timings.clone();
+        envelope
+    }
+
+    /// Completes a choice, and counts its reply if that has ended.
+    fn close_choice(&mut self, mut choice: Value, delta: &Delta) -> Value {
+        choice["index"] = delta.index.into();
+        choice["finish_reason"] = delta.end.as_ref().map(finish_reason).into();
+        let Some(end) = &delta.end else { return choice };
+        self.totals.generated += end.usage.generated_tokens;
+        self.totals.reasoning += end.reasoning_tokens;
+        // A prompt counts once, however many replies it has.
+        if delta.index.is_multiple_of(self.replies) {
+            self.totals.prompt += end.usage.prompt_tokens;
+            self.totals.cached += end.usage.cached_tokens;
+        }
+        if delta.index == 0 {
+            self.totals.timings = llama::timings(end);
+        }
+        choice
+    }
+}
+
+fn finish_reason(end: &End) -> &'static str {
+    match end.finish {
+        Finish::Length => "length",
+        _ if end.called_tools => "tool_calls",
+        _ => "stop",
+    }
+}
+
+impl<F: Form> Writer for Choices<F> {
+    fn whole(&mut self, replies: Vec<Delta>) -> Value {
+        let choice = |reply: Delta| {
+            let choice = self.form.whole(&reply);
+            self.close_choice(choice, &reply)
+        };
+        let choices = replies.into_iter().map(choice).collect();
+        self.with_totals(self.envelope(F::OBJECTS[0], choices))
+    }
+
+    fn open(&mut self, _: usize, out: &mut Events) {
+        for (index, choice) in self.form.opening().into_iter().enumerate() {
+            let choice = self.close_choice(choice, &Delta { index, ..Delta::default() });
+            out.data(&self.envelope(F::OBJECTS[1], vec![choice]));
+        }
+    }
+
+    fn delta(&mut self, delta: Delta, out: &mut Events) {
+        if let Some(choice) = self.form.chunk(&delta) {
+            let choice = self.close_choice(choice, &delta);
+            out.data(&self.envelope(F::OBJECTS[1], vec![choice]));
+        }
+    }
+
+    fn close(&mut self, out: &mut Events) {
+        if self.streams_usage {
+            out.data(&self.with_totals(self.envelope(F::OBJECTS[1], Vec::new())));
+        }
+        out.done();
+    }
+
+    fn fail(&mut self, error: &Error, out: &mut Events) {
+        out.data(&error.to_json(Api::OpenAi));
+        out.done();
+    }
+}

@@ -1,0 +1,126 @@
+//! The fields that say how tokens are drawn and when to stop. Every route takes every API's spelling.
+
+use std::collections::HashSet;
+
+use celer::SamplingOptions;
+use serde_json::{Value, json};
+
+use crate::error::{Error, Result};
+use crate::field::Field;
+use crate::job::{Input, Job};
+use crate::limits;
+use crate::service::Service;
+
+/// A job of one reply, which may fill the context, with these fields over the model's defaults.
+pub(super) fn job(body: &Field, service: &Service, input: Input) -> Result<Job> {
+    body.get("model").optional::<&str>()?;
+    Ok(Job {
+        input,
+        replies: 1,
+        max_tokens: usize::MAX,
+        reasoning_budget: None,
+        sampling: sampling(body, service)?,
+        stop: stop_strings(&body.any(&["stop", "stop_sequences"]))?,
+        ignore_eos: body.get("ignore_eos").or(false)?,
+        logprobs: None,
+        reuse_prefix: body.get("cache_prompt").or(true)?,
+    })
+}
+
+pub(super) fn replies(field: &Field) -> Result<usize> {
+    Ok(field.within(1..=limits::CHOICES)?.unwrap_or(1))
+}
+
+fn sampling(body: &Field, service: &Service) -> Result<SamplingOptions> {
+    let defaults = &service.model.prompter().sampling;
+    // vLLM and llama-server both take -1 for "off" and for "any seed".
+    let top_k = body.get("top_k").within(-1..=i128::from(u32::MAX))?;
+    let seed = body.get("seed").within(i128::from(i64::MIN)..=i128::from(u64::MAX))?;
+    let penalty = |name, default| Ok(body.get(name).within(-2.0..=2.0)?.unwrap_or(default));
+    let options = SamplingOptions {
+        temperature: body.get("temperature").or(defaults.temperature)?,
+        top_k: top_k.map_or(defaults.top_k, |k| k.max(0) as u32),
+        top_p: body.get("top_p").or(defaults.top_p)?,
+        min_p: body.get("min_p").or(defaults.min_p)?,
+        repetition_penalty: body
+            .any(&["repetition_penalty", "repeat_penalty"])
+            .or(defaults.repetition_penalty)?,
+        presence_penalty: penalty("presence_penalty", defaults.presence_penalty)?,
+        frequency_penalty: penalty("frequency_penalty", defaults.frequency_penalty)?,
+        logit_bias: [defaults.logit_bias.clone(), logit_bias(&body.get("logit_bias"), service)?].concat(),
+        seed: seed.map_or(defaults.seed, |seed| (seed != -1).then_some(seed as u64)),
+    };
+    options.check().map_err(Error::invalid)?;
+    refuse_other_samplers(body)?;
+    Ok(options)
+}
+
+/// llama-server's clients send these, mostly switched off.
+fn refuse_other_samplers(body: &Field) -> Result<()> {
+    let off = [
+        ("typical_p", 1),
+        ("dynatemp_range", 0),
+        ("mirostat", 0),
+        ("dry_multiplier", 0),
+        ("xtc_probability", 0),
+    ];
+    for (name, value) in off {
+        body.get(name).unsupported(&[value.into()], "use temperature, top_k, top_p and min_p")?;
+    }
+    body.get("grammar").unsupported(&[json!("")], "give a JSON schema")?;
+    body.get("lora").unsupported(&[json!([])], "start the server with --adapter")
+}
+
+/// `{"15": -2}`, or llama-server's `[[15, -2], ["text", false]]`.
+fn logit_bias(field: &Field, service: &Service) -> Result<Vec<(u32, f32)>> {
+    let amount = |field: Field| match field.value {
+        Value::Bool(false) => Ok(f32::NEG_INFINITY),
+        _ => field.within(-100.0..=100.0)?.ok_or_else(|| field.expected("a number")),
+    };
+    let mut biases = Vec::new();
+    if let Value::Object(entries) = field.value {
+        for key in entries.keys().take(limits::LOGIT_BIASES + 1) {
+            let id = key.parse().map_err(|_| field.error("must have token ids as its keys"))?;
+            biases.push((id, amount(field.get(key))?));
+        }
+    } else {
+        let pairs = field.at_most(limits::LOGIT_BIASES);
+        for pair in
+            if field.value.is_array() { pairs } else { pairs.map_err(|_| field.expected("an object")) }?
+        {
+            let items = <[Field; 2]>::try_from(pair.at_most(2)?.collect::<Vec<_>>());
+            let [token, bias] = items.map_err(|_| pair.expected("a token and its bias"))?;
+            let ids = match token.value.as_str().filter(|text| text.len() <= limits::STOP_BYTES) {
+                Some(text) => service.tokenizer().encode(text).map_err(Error::invalid)?,
+                None => vec![token.required()?],
+            };
+            let bias = amount(bias)?;
+            biases.extend(ids.into_iter().map(|id| (id, bias)));
+            if biases.len() > limits::LOGIT_BIASES {
+                break;
+            }
+        }
+    }
+    if biases.len() > limits::LOGIT_BIASES {
+        return Err(field.error(format!("is over the limit of {} tokens", limits::LOGIT_BIASES)));
+    }
+    let banned = biases.iter().filter(|(_, bias)| bias.is_infinite()).map(|&(id, _)| id);
+    if banned.collect::<HashSet<_>>().len() == service.model.vocab() {
+        return Err(field.error("bans every token"));
+    }
+    Ok(biases)
+}
+
+fn stop_strings(field: &Field) -> Result<Vec<String>> {
+    let one = |field: Field| match field.required::<&str>()? {
+        text if text.len() > limits::STOP_BYTES => {
+            Err(field.error(format!("has {} bytes, over the limit of {}", text.len(), limits::STOP_BYTES)))
+        }
+        text => Ok(text.to_owned()),
+    };
+    if field.value.is_string() {
+        Ok(vec![one(field.clone())?])
+    } else {
+        field.at_most(limits::STOP_STRINGS)?.map(one).collect()
+    }
+}

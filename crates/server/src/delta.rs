@@ -1,0 +1,53 @@
+//! The one reply that every API is translated from.
+
+use celer::{Finish, Logprobs, Speed, Usage};
+use celer_chat::ReplyEvent;
+
+/// A stretch of one reply: a token's worth in a stream, and otherwise all of it.
+#[derive(Default)]
+pub(crate) struct Delta {
+    /// Which of the request's replies.
+    pub(crate) index: usize,
+    pub(crate) tokens: Vec<Token>,
+    /// Text can lag behind its tokens, while it may yet prove to be markup or a stop string.
+    pub(crate) parts: Vec<ReplyEvent>,
+    pub(crate) end: Option<End>,
+}
+
+pub(crate) struct Token {
+    pub(crate) id: u32,
+    pub(crate) logprobs: Option<Logprobs>,
+}
+
+#[derive(Clone)]
+pub(crate) struct End {
+    pub(crate) finish: Finish,
+    pub(crate) called_tools: bool,
+    pub(crate) usage: Usage,
+    pub(crate) reasoning_tokens: usize,
+    pub(crate) speed: Speed,
+}
+
+impl Delta {
+    /// Appends what came next.
+    pub(crate) fn absorb(&mut self, next: Self) {
+        self.index = next.index;
+        self.tokens.extend(next.tokens);
+        self.end = next.end;
+        for part in next.parts {
+            match (self.parts.last_mut(), part) {
+                (Some(ReplyEvent::Content(text)), ReplyEvent::Content(more))
+                | (Some(ReplyEvent::Reasoning(text)), ReplyEvent::Reasoning(more)) => *text += &more,
+                (_, part) => self.parts.push(part),
+            }
+        }
+    }
+
+    pub(crate) fn content(&self) -> String {
+        self.parts.iter().map(|part| if let ReplyEvent::Content(text) = part { text } else { "" }).collect()
+    }
+
+    pub(crate) fn reasoning(&self) -> String {
+        self.parts.iter().map(|part| if let ReplyEvent::Reasoning(text) = part { text } else { "" }).collect()
+    }
+}

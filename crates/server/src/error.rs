@@ -1,0 +1,120 @@
+//! A refusal or a failure, and its shape in each API.
+
+use std::fmt::Display;
+
+use axum::http::{HeaderValue, Request, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde_json::{Value, json};
+
+use crate::respond::Json;
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Error {
+    pub(crate) status: StatusCode,
+    pub(crate) message: String,
+    /// The field at fault.
+    param: Option<String>,
+    /// The tokens of a prompt that does not fit, and of the context.
+    overflow: Option<(usize, usize)>,
+}
+
+/// Whose conventions a client expects.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Api {
+    OpenAi,
+    Anthropic,
+    Llama,
+}
+
+impl Api {
+    pub(crate) fn of<B>(request: &Request<B>) -> Self {
+        let path = request.uri().path();
+        if path.starts_with("/v1/messages") || request.headers().contains_key("anthropic-version") {
+            Self::Anthropic
+        } else if path.starts_with("/v1/") {
+            Self::OpenAi
+        } else {
+            Self::Llama
+        }
+    }
+}
+
+impl Error {
+    pub(crate) fn new(status: StatusCode, message: impl Display) -> Self {
+        Self { status, message: format!("{message:#}"), param: None, overflow: None }
+    }
+
+    /// The request is at fault.
+    pub(crate) fn invalid(message: impl Display) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    pub(crate) fn internal(message: impl Display) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
+    }
+
+    pub(crate) fn in_field(path: &str, complaint: impl Display) -> Self {
+        Self { param: Some(path.into()), ..Self::invalid(format!("`{path}` {complaint}")) }
+    }
+
+    /// Agents look for "prompt is too long" or "maximum context length", and then shorten their history.
+    pub(crate) fn too_long(tokens: usize, is_exact: bool, context: usize) -> Self {
+        let about = if is_exact { "" } else { "about " };
+        let message = format!(
+            "prompt is too long: {about}{tokens} tokens, and the maximum context length is {context} tokens, \
+             reply included; shorten it or raise --ctx-size"
+        );
+        Self { overflow: Some((tokens, context)), ..Self::invalid(message) }
+    }
+
+    pub(crate) fn to_json(&self, api: Api) -> Value {
+        let Self { message, param, .. } = self;
+        let status = self.status.as_u16();
+        let kind = match (status, api) {
+            (401, _) => "authentication_error",
+            (403, _) => "permission_error",
+            (404, Api::Anthropic | Api::Llama) => "not_found_error",
+            (413, Api::Anthropic) => "request_too_large",
+            (429, _) => "rate_limit_error",
+            (503, Api::Llama) => "unavailable_error",
+            (500.., Api::Anthropic) => "api_error",
+            (500.., _) => "server_error",
+            _ => "invalid_request_error",
+        };
+        match (api, self.overflow) {
+            (Api::OpenAi, overflow) => {
+                let code = overflow.map(|_| "context_length_exceeded");
+                let code = code.or((status == 401).then_some("invalid_api_key"));
+                json!({"error": {"message": message, "type": kind, "param": param, "code": code}})
+            }
+            (Api::Anthropic, _) => json!({"type": "error", "error": {"type": kind, "message": message}}),
+            (Api::Llama, None) => json!({"error": {"code": status, "message": message, "type": kind}}),
+            (Api::Llama, Some((tokens, context))) => json!({"error": {
+                "code": status,
+                "message": message,
+                "type": "exceed_context_size_error",
+                "n_prompt_tokens": tokens,
+                "n_ctx": context,
+            }}),
+        }
+    }
+
+    pub(crate) fn to_response(&self, api: Api) -> Response {
+        let mut response = (self.status, Json(self.to_json(api))).into_response();
+        if self.status == StatusCode::TOO_MANY_REQUESTS {
+            response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from(1));
+        }
+        response
+    }
+}
+
+/// A handler does not say which API it speaks. The layer around it takes the error out and shapes it.
+impl IntoResponse for Error {
+    fn into_response(self) -> Response {
+        let mut response = self.status.into_response();
+        response.extensions_mut().insert(self);
+        response
+    }
+}

@@ -1,0 +1,35 @@
+//! Serves a [`Model`](celer::Model) over the OpenAI, Anthropic and llama-server APIs.
+//!
+//! ```no_run
+//! use celer_server::{Options, Server};
+//!
+//! let model = celer::Model::load("HuggingFaceTB/SmolLM2-135M-Instruct")?;
+//! let listener = std::net::TcpListener::bind("127.0.0.1:8080")?;
+//! Server::new(model, listener, Options::new("smollm2"))?.run()?;
+//! # anyhow::Ok(())
+//! ```
+//!
+//! Each API is a translation, in `api`: it reads a body into a `Job`, and writes that job's `Delta`s back in
+//! its own words. What lies between, from the template to the stream's keep-alives, is shared.
+
+mod access;
+mod api;
+mod body;
+mod constraint;
+mod delta;
+mod error;
+mod field;
+mod generation;
+mod id;
+mod job;
+mod limits;
+mod metrics;
+mod options;
+mod page;
+mod respond;
+mod routes;
+mod server;
+mod service;
+
+pub use self::options::{ApiKey, Options, Origin};
+pub use self::server::Server;

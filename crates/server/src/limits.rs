@@ -1,0 +1,19 @@
+//! What one request may ask for. `docs/server.md` lists these.
+
+use std::time::Duration;
+
+pub(crate) const BODY_BYTES: usize = 8 << 20;
+/// Time to send a body.
+pub(crate) const BODY_TIME: Duration = Duration::from_secs(120);
+/// Time to send the headers. It also closes an idle connection, later than clients' pools give one up.
+pub(crate) const HEADER_TIME: Duration = Duration::from_secs(120);
+/// Replies to one request: `n` times its prompts.
+pub(crate) const CHOICES: usize = 128;
+pub(crate) const MESSAGES: usize = 10_000;
+pub(crate) const TOOLS: usize = 1024;
+pub(crate) const STOP_STRINGS: usize = 64;
+pub(crate) const STOP_BYTES: usize = 1024;
+pub(crate) const TOP_LOGPROBS: usize = 20;
+pub(crate) const LOGIT_BIASES: usize = 4096;
+/// A reply's schema, or one tool's, as compact JSON.
+pub(crate) const SCHEMA_BYTES: usize = 128 << 10;

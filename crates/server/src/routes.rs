@@ -1,0 +1,144 @@
+//! The table of routes, and the gate that every request passes.
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::{Request, State};
+use axum::http::{Method, StatusCode, header};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{MethodRouter, get, post};
+use serde_json::{Value, json};
+
+use crate::access::{self, Access};
+use crate::api::{anthropic, llama, models, openai};
+use crate::error::{Api, Error, Result};
+use crate::field::Field;
+use crate::job::Job;
+use crate::respond::{self, Json, Writer};
+use crate::service::Service;
+use crate::{body, page};
+
+type Shared = Arc<Service>;
+/// Reads an API's request, and says how to write its reply.
+type Translate = fn(&Field, &Service) -> Result<(Job, Box<dyn Writer>)>;
+
+pub(crate) fn router(service: Shared, access: Access) -> Router {
+    Router::new()
+        .route("/v1/models", get(models::list))
+        .route("/v1/models/{*name}", get(models::one))
+        .route("/v1/chat/completions", generating(openai::chat))
+        .route("/v1/completions", generating(openai::completions))
+        .route("/v1/responses", generating(openai::responses))
+        .route("/v1/responses/input_tokens", answering(openai::input_tokens))
+        .route("/v1/messages", generating(anthropic::messages))
+        .route("/v1/messages/count_tokens", answering(anthropic::count_tokens))
+        .route("/completion", generating(llama::completion))
+        .route("/tokenize", answering(llama::tokenize))
+        .route("/detokenize", answering(llama::detokenize))
+        .route("/apply-template", answering(llama::apply_template))
+        .route("/props", get(llama::props))
+        // llama-server's other spellings, which also serve a base URL that lacks its `/v1`.
+        .route("/models", get(models::list))
+        .route("/chat/completions", generating(openai::chat))
+        .route("/responses", generating(openai::responses))
+        .route("/completions", generating(llama::completion))
+        .route("/health", get(health))
+        .route("/version", get(async || Json(json!({"version": env!("CARGO_PKG_VERSION")}))))
+        .route("/metrics", get(metrics))
+        .route("/", get(async || page::response()))
+        .fallback(async |request| no_route(StatusCode::NOT_FOUND, request))
+        .method_not_allowed_fallback(async |request| no_route(StatusCode::METHOD_NOT_ALLOWED, request))
+        .layer(middleware::from_fn_with_state(Arc::new(access), gate))
+        .with_state(service)
+}
+
+/// A route that runs the model.
+fn generating(translate: Translate) -> MethodRouter<Shared> {
+    post(async move |State(service): State<Shared>, request: Request| {
+        let keep_alive = service.options.keep_alive;
+        let start = move |body: &Field, service: &Service| {
+            let streams = body.get("stream").or(false)?;
+            let (job, writer) = translate(body, service)?;
+            Ok((service.start(job)?, writer, streams))
+        };
+        let (generation, writer, streams) = with_body(service, request, start).await?;
+        if streams {
+            Ok(respond::stream(generation, writer, keep_alive))
+        } else {
+            respond::whole(generation, writer).await
+        }
+    })
+}
+
+/// A route that needs only the tokenizer and the template.
+fn answering(answer: fn(&Field, &Service) -> Result<Value>) -> MethodRouter<Shared> {
+    post(async move |State(service): State<Shared>, request: Request| {
+        with_body(service, request, move |body, service| Ok(Json(answer(body, service)?).into_response()))
+            .await
+    })
+}
+
+/// Does a request's slow work off the thread that serves the streams.
+async fn with_body<T: Send + 'static>(
+    service: Shared,
+    request: Request,
+    work: impl FnOnce(&Field, &Service) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let bytes = body::read(request.into_body()).await?;
+    let place = service.enter()?;
+    let task = move || {
+        let _place = place;
+        work(&Field::root(&body::parse(&bytes)?), &service)
+    };
+    tokio::task::spawn_blocking(task).await.map_err(Error::internal)?
+}
+
+async fn health(State(service): State<Shared>) -> Result<Json> {
+    service.check_alive().map(|()| Json(json!({"status": "ok"})))
+}
+
+async fn metrics(State(service): State<Shared>) -> impl IntoResponse {
+    let text = service.metrics.render(&service.model.stats());
+    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)
+}
+
+fn no_route(status: StatusCode, request: Request) -> Error {
+    let error =
+        Error::new(status, format!("there is no route {} {}", request.method(), request.uri().path()));
+    body::discard(request.into_body());
+    error
+}
+
+/// Turns away those who may not call, and gives every error the shape of its API.
+async fn gate(State(access): State<Arc<Access>>, request: Request, next: Next) -> Response {
+    let (api, method, uri) = (Api::of(&request), request.method().clone(), request.uri().clone());
+    let asked = request.headers().get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();
+    let site = access.check_site(request.headers());
+    let refusal = match (&site, access.check_key(request.headers())) {
+        // A browser sends no key with its preflight.
+        (Ok(Some(_)), _) if method == Method::OPTIONS => Some(StatusCode::NO_CONTENT.into_response()),
+        (Ok(_), Ok(())) => None,
+        _ if uri.path() == "/health" => None,
+        // The page holds nothing secret, and it asks for the key.
+        (Ok(_), Err(error)) if uri.path() == "/" => Some((error.status, page::response()).into_response()),
+        (Ok(_), Err(error)) => Some(error.into_response()),
+        (Err(error), _) => Some(error.clone().into_response()),
+    };
+    let mut response = match refusal {
+        Some(response) => {
+            body::discard(request.into_body());
+            response
+        }
+        None => next.run(request).await,
+    };
+    if let Some(error) = response.extensions_mut().remove::<Error>() {
+        response = error.to_response(api);
+    }
+    if let Ok(Some(origin)) = site {
+        access::share(response.headers_mut(), origin, asked);
+    }
+    // An error's message may quote the prompt, so only its status is logged.
+    tracing::debug!("{method} {} {}", uri.path(), response.status());
+    response
+}
