@@ -25,8 +25,8 @@ mod reply;
 mod worker;
 
 pub use anyhow::{Error, Result};
-pub use celer_chat::{ChatRequest, ChatTemplate, Detokenizer, Message, Tokenizer};
-pub use celer_checkpoint::Quantization;
+pub use celer_chat::{ChatRequest, ChatTemplate, Date, Detokenizer, Message, Tokenizer};
+pub use celer_checkpoint::{Mode as QuantizationMode, Quantization};
 pub use celer_core::Precision;
 pub use celer_engine::{Constraint, Engine, Logprobs, SamplingOptions, Stats, Usage};
 pub use celer_env_config::Settings;

@@ -1,11 +1,12 @@
 //! `celer chat`: a conversation in the terminal.
 
-use std::io::IsTerminal;
+use std::io::{IsTerminal, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use celer::{ChatRequest, Loader, Message, Model, Reply, Settings};
+use celer_chat::{Chat, ReplyEvent, ReplyParser, ReplyRules};
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
 
@@ -39,7 +40,9 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
     (options.prefix_cache, options.speculation) = (true, args.draft.speculation());
     let loader = Loader::open(&args.model.path, options)?;
     let prompter = args.reply.prompter(&loader)?;
-    ensure!(prompter.template.is_some(), "the model has no chat template; use `celer generate --raw`");
+    let template =
+        prompter.template.clone().context("the model has no chat template; use `celer generate --raw`")?;
+    let chat = Chat::new(prompter.tokenizer.clone(), template)?;
     let model = Model::start(prompter, loader.engine()?)?;
 
     let mut editor = DefaultEditor::new()?;
@@ -64,9 +67,15 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
             "/clear" => conversation = opening.clone(),
             text => {
                 conversation.messages.push(Message::new("user", text));
-                let request = model.prompter().chat(&conversation);
-                match request.and_then(|request| model.generate(args.reply.bound(request))) {
-                    Ok(reply) => conversation.messages.push(Message::new("assistant", stream(reply)?)),
+                let started = chat.prepare(conversation.clone(), &ReplyRules::default()).and_then(|prompt| {
+                    let mut request = args.reply.bound(model.prompter().tokens(prompt.ids));
+                    request.detokenizer = prompt.detokenizer;
+                    Ok((model.generate(request)?, prompt.parser))
+                });
+                match started {
+                    Ok((reply, parser)) => {
+                        conversation.messages.push(Message::new("assistant", stream(reply, parser)?))
+                    }
                     // The conversation so far is worth more than this one message.
                     Err(error) if interactive => {
                         conversation.messages.pop();
@@ -79,16 +88,34 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
     }
 }
 
-/// Prints a reply until it ends or is interrupted, and gives its text.
-fn stream(mut reply: Reply) -> Result<String> {
+/// Prints a reply until it ends or is interrupted, with its reasoning on stderr, and gives its answer.
+fn stream(mut reply: Reply, mut parser: ReplyParser) -> Result<String> {
     INTERRUPTED.store(false, Ordering::Relaxed);
-    let mut text = String::new();
+    let (mut answer, mut reasoning) = (String::new(), false);
+    let mut show = |event| {
+        match event {
+            ReplyEvent::Reasoning(text) => {
+                reasoning = true;
+                _ = write!(std::io::stderr(), "{text}");
+            }
+            ReplyEvent::Content(text) => {
+                if std::mem::take(&mut reasoning) {
+                    notice!("\n");
+                }
+                out!("{text}")?;
+                answer += &text;
+            }
+            // No tool is offered, so there is none to run.
+            ReplyEvent::ToolCall(_) => tracing::warn!("the model called a tool, but `chat` has none"),
+        }
+        anyhow::Ok(())
+    };
     while !INTERRUPTED.load(Ordering::Relaxed) {
         let Some(piece) = reply.next_within(POLL_INTERVAL).transpose()? else { break };
-        out!("{}", piece.text)?;
-        text += &piece.text;
+        parser.push(&piece.text).into_iter().try_for_each(&mut show)?;
     }
+    parser.finish().into_iter().try_for_each(show)?;
     outln!("")?;
     report_speed(&reply);
-    Ok(text)
+    Ok(answer)
 }

@@ -170,3 +170,18 @@ fn chat_reuses_the_conversation_until_it_is_cleared() {
     );
     assert!(run.ok().starts_with(&place.run(&format!("generate -m model -n 4 -p {message}")).ok()));
 }
+
+#[test]
+fn chat_keeps_reasoning_off_stdout() {
+    let place = Place::with("llama");
+    place.write("input", "Hello\n");
+    let says_hashes = || {
+        let id = place.run("generate -m model --raw -n 0 --json -p #").json()["prompt_ids"][0].clone();
+        let mut command = place.command(&format!("chat -m model -n 3 --logit-bias {id}=99"));
+        Run::of(command.stdin(File::open(place.path("input")).unwrap()))
+    };
+    assert_eq!(says_hashes().ok(), "###\n");
+    place.write("model/chat_template.jinja", "{{ messages[-1].content }}<think>\n");
+    let run = says_hashes();
+    assert!(run.stderr.contains("###") && run.stdout == "\n", "{run:?}");
+}
