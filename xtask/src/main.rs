@@ -3,6 +3,7 @@
 mod ab;
 mod checks;
 mod dist;
+mod emulate;
 mod manual;
 mod msrv;
 mod new_model;
@@ -34,6 +35,9 @@ enum Task {
     Msrv(msrv::Args),
     /// Measure a switch: bench under two settings, alternated, on an idle machine
     Ab(Box<ab::Args>),
+    /// Run celer on a GPU backend with no GPU, passing on the environment and the exit status
+    #[command(subcommand)]
+    Emulate(emulate::Emulator),
     /// Write target/dist/*.tar.gz: the release binary, licences and shell completions
     Dist,
     /// Write and link a crate for a model family, with a parity test that waits for its reference logits
@@ -43,8 +47,9 @@ enum Task {
     },
 }
 
-fn run(task: Task) -> Result<()> {
+fn run(task: Task) -> Result<ExitCode> {
     match task {
+        Task::Emulate(emulator) => return emulate::run(&Workspace::load()?, emulator),
         Task::Verify(args) => verify::run(&Workspace::load()?, &args),
         Task::VerifyEnv { write } => {
             if write {
@@ -57,10 +62,12 @@ fn run(task: Task) -> Result<()> {
         Task::NewModel { name } => new_model::run(&Workspace::load()?, &name),
         Task::Dist => dist::run(&Workspace::load()?),
     }
+    .map(|()| ExitCode::SUCCESS)
 }
 
 fn main() -> ExitCode {
-    let Err(error) = run(Task::parse()) else { return ExitCode::SUCCESS };
-    eprintln!("error: {error:#}");
-    if error.is::<ab::Busy>() { ExitCode::from(ab::Busy::STATUS) } else { ExitCode::FAILURE }
+    run(Task::parse()).unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        if error.is::<ab::Busy>() { ExitCode::from(ab::Busy::STATUS) } else { ExitCode::FAILURE }
+    })
 }

@@ -64,6 +64,8 @@ pub(crate) enum Role {
     Server,
     Cli,
     Xtask,
+    /// A test tool, which never ships.
+    StandIn,
     /// Any other crate, such as one that adds an op and its kernels.
     Extension,
 }
@@ -86,6 +88,7 @@ impl Role {
             ["crates", "celer", ..] => Self::Front,
             ["crates", "server", ..] => Self::Server,
             ["crates", "cli", ..] => Self::Cli,
+            ["crates", "hip-stand-in", ..] => Self::StandIn,
             ["xtask", ..] => Self::Xtask,
             _ => Self::Extension,
         }

@@ -9,18 +9,20 @@ constexpr int TEAMS = 8;
 constexpr int RUN = 4;
 constexpr int KEY_EACH = (KEY_DIM + TEAM - 1) / TEAM, VALUE_EACH = (VALUE_DIM + TEAM - 1) / TEAM;
 
-KERNEL(TEAMS * TEAM) attention(const Row* rows, Rows<Q> q, Cache<CACHE, KEY_DIM, OWN_VALUE_DIM> cache,
+// `listed` picks the rows, unless it is null.
+KERNEL(TEAMS * TEAM) attention(const Row* rows, const u32* listed, Rows<Q> q, Cache<CACHE, KEY_DIM, OWN_VALUE_DIM> cache,
                                Scoring scoring, Rows<Y> y) {
   __shared__ float tops[TEAMS], totals[TEAMS], sums[TEAMS][VALUE_DIM];
   take_turn();
-  const Row row = rows[blockIdx.x];
+  const int r = listed ? listed[blockIdx.x] : blockIdx.x;
+  const Row row = rows[r];
   const u32* table = block_table(rows, row, cache.pool);
   const int head = blockIdx.y, kv_head = head / (gridDim.y / cache.heads), lane = lane_id();
 
   float query[KEY_EACH], sum[VALUE_EACH] = {}, top = NO_SCORE, total = 0;
 #pragma unroll
   for (int i = 0; i < KEY_EACH; i++) {
-    query[i] = i * TEAM + lane < KEY_DIM ? widen(q[blockIdx.x][head * KEY_DIM + i * TEAM + lane]) : 0.0f;
+    query[i] = i * TEAM + lane < KEY_DIM ? widen(q[r][head * KEY_DIM + i * TEAM + lane]) : 0.0f;
   }
   for (int first = cache.window_start(row.position) + team_id() * RUN; first <= row.position; first += TEAMS * RUN) {
     float scores[RUN], new_top = top;
@@ -70,6 +72,6 @@ KERNEL(TEAMS * TEAM) attention(const Row* rows, Rows<Q> q, Cache<CACHE, KEY_DIM,
       result = fmaf(weight, sums[team][i], result);
       total = fmaf(weight, totals[team], total);
     }
-    assign(y[blockIdx.x][head * VALUE_DIM + i], result / total);
+    assign(y[r][head * VALUE_DIM + i], result / total);
   }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::{fs, io, thread};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use dashmap::DashMap;
 use sha2::{Digest, Sha256};
 
@@ -58,9 +58,16 @@ impl KernelCache {
         (0..cells.len()).map(|index| load(index).clone().map_err(|error| anyhow!(error))).collect()
     }
 
-    /// The key is a hash of exactly what the compiler is given, so it can't leave anything out.
     fn code(&self, kernel: &Kernel) -> Result<Vec<u8>> {
-        let (name, text, options) = (kernel.file.name, kernel.text(), self.compiler.options());
+        for options in self.compiler.options_ahead().iter().filter(|_| self.folder.is_some()) {
+            self.code_with(kernel, options).with_context(|| format!("compiling ahead with {options:?}"))?;
+        }
+        self.code_with(kernel, &self.compiler.options())
+    }
+
+    /// The key is a hash of exactly what the compiler is given, so it can't leave anything out.
+    fn code_with(&self, kernel: &Kernel, options: &[String]) -> Result<Vec<u8>> {
+        let (name, text) = (kernel.file.name, kernel.text());
         let version = self.compiler.version();
         let headers = self.headers.iter().flat_map(|header| [header.name, header.text]);
         let mut key = Sha256::new();
@@ -76,7 +83,7 @@ impl KernelCache {
             return Ok(code);
         }
         tracing::debug!("compiling `{}` from {name}", kernel.entry);
-        let code = self.compiler.compile(name, &text, &self.headers, &options)?;
+        let code = self.compiler.compile(name, &text, &self.headers, options)?;
         if let Some(Err(error)) = path.map(|path| write_entry(&path, &code)) {
             tracing::debug!(
                 "the kernel cache can't be written, so the next start will compile again: {error}"

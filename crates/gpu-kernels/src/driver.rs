@@ -43,6 +43,11 @@ pub trait Compiler: Send + Sync {
     /// The options for every kernel, the target among them.
     fn options(&self) -> Vec<String>;
 
+    /// The options of other targets, for which each kernel is compiled ahead into the disk cache.
+    fn options_ahead(&self) -> Vec<Vec<String>> {
+        Vec::new()
+    }
+
     /// The backend's own headers, which must include `vendor.cuh`.
     fn headers(&self) -> &'static [File];
 

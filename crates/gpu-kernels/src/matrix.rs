@@ -44,7 +44,7 @@ impl From<Matrix> for Arg {
 
 impl Matrix {
     /// Whether the layout can hold this weight, or why not.
-    pub(crate) fn supports(weight: &Weight) -> Result<()> {
+    pub fn supports(weight: &Weight) -> Result<()> {
         let fits = match weight.format {
             Format::Dense(dtype) => dtype != DType::U32,
             Format::Quantized(q) => q.group.is_multiple_of(16) && matches!(q.code.bits(), 2..=6 | 8),

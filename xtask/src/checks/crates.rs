@@ -10,7 +10,8 @@ use crate::workspace::{Package, Role, Workspace};
 fn may_use(user: Role, used: Role) -> bool {
     use Role::*;
     match user {
-        EnvConfig => false,
+        _ if used == StandIn => user == Xtask,
+        EnvConfig | StandIn => false,
         Core | Hub | Xtask => matches!(used, EnvConfig),
         Checkpoint | GpuKernels | Engine => matches!(used, EnvConfig | Core),
         Layers => matches!(used, Core | Checkpoint),

@@ -38,7 +38,7 @@ fn a_wrong_model_fails_and_the_other_cases_still_run() {
 fn the_binary_has_every_plugin_and_checks_kernels_with_no_model() {
     let report = Place::with("llama").run("doctor --quick --filter rms_norm --verbose").ok();
     let words: Vec<_> = report.split([' ', ',', '\n']).collect();
-    let plugins = "cpu cuda llama mistral qwen2 gemma gemma2 gemma3 gemma3_text qwen3 qwen3_moe mixtral granite \
+    let plugins = "cpu cuda rocm llama mistral qwen2 gemma gemma2 gemma3 gemma3_text qwen3 qwen3_moe mixtral granite \
         granitemoe phi3 gpt_oss iquestloopcoder deepseek_v3 qwen3_5 qwen3_5_text qwen3_5_moe glm4_moe \
         fused_add_rms_norm fused_rope_qk_append";
     plugins.split(' ').for_each(|name| assert!(words.contains(&name), "{name} in {report}"));

@@ -8,7 +8,7 @@ use celer_core::{Call, PagedId};
 use super::provide;
 use crate::{Address, Builder, Kernel, Launcher, kernel_file};
 
-provide!(ops::ATTENTION, build);
+provide!(ops::ATTENTION, |builder, call| portable_attention(builder, call, false));
 
 /// `Cache` of step.cuh.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -33,7 +33,8 @@ impl ScoringArg {
     }
 }
 
-fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
+/// With `short_only` it leaves the runs of long spans to a backend's own kernel.
+pub fn portable_attention(builder: &mut Builder, call: &Call, short_only: bool) -> Result<Launcher> {
     let attention = call.node.expect(ops::ATTENTION)?;
     let layout = attention.cache.layout;
     let ([q], [y]) = (builder.tensors(&call.inputs), builder.tensors(&call.outputs));
@@ -46,7 +47,12 @@ fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
         .define("OWN_VALUE_DIM", layout.head_width() - layout.key_dim);
     let (cache, scoring) = (CacheArg::new(builder, attention.cache)?, ScoringArg::new(builder, attention)?);
     Ok(Box::new(move |step, out| {
-        let launch = kernel.launch([step.shape.rows, q.width / layout.key_dim, 1], 256);
-        out.push(launch.arg(step.rows).arg(q).arg(cache).arg(scoring).arg(y));
+        let (rows, listed) = if short_only {
+            (step.shape.short_rows, step.short_rows)
+        } else {
+            (step.shape.rows, Address::NULL)
+        };
+        let launch = kernel.launch([rows, q.width / layout.key_dim, 1], 256).arg(step.rows).arg(listed);
+        out.extend((rows > 0).then(|| launch.arg(q).arg(cache).arg(scoring).arg(y)));
     }))
 }

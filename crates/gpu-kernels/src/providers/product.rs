@@ -8,7 +8,7 @@ use celer_core::{Call, Graph, Kind, Node, Op, Query, Support, require};
 use super::elementwise::Gate;
 use super::provide;
 use crate::builder::RowsArg;
-use crate::{Address, Builder, Kernel, Launcher, Matrix, TILE_ROWS, Tensor, kernel_file};
+use crate::{Address, Builder, Kernel, Launch, Launcher, Matrix, TILE_ROWS, Tensor, kernel_file};
 
 provide!(ops::LINEAR, portable, Product::supported);
 provide!(ops::FUSED_LINEAR, portable, Product::supported);
@@ -66,16 +66,14 @@ pub enum Stack {
 }
 
 impl Product {
+    /// With no stage after the sums but the bias.
+    pub fn plain(stack: Stack, linear: Linear) -> Self {
+        Self { stack, rescale: None, linear, gate: None, residual: None, next_gain: None }
+    }
+
     /// What a node computes, if it is a product that these kernels can do.
     pub fn of(graph: &Graph, node: &Node) -> Option<Self> {
-        let plain = |stack, linear| Self {
-            stack,
-            rescale: None,
-            linear,
-            gate: None,
-            residual: None,
-            next_gain: None,
-        };
+        let plain = Self::plain;
         let experts = |op: &ExpertLinear| plain(Stack::PerExpert(op.experts), op.linear);
         if let Some(&linear) = node.attrs(ops::HEAD_LINEAR) {
             return Some(plain(
@@ -98,6 +96,11 @@ impl Product {
     pub fn supported(query: &Query) -> Support {
         let product = Self::of(query.graph, query.node);
         require(product.is_some(), "every block would have to normalise the input again")?;
+        // Where the fused norm is the default, turning it off must change no byte.
+        require(
+            !query.abilities.switched_fusions || product.is_some_and(|product| product.residual.is_none()),
+            "adding the residual here would round differently from `fused_add_rms_norm`",
+        )?;
         product.map_or(Ok(()), |product| Matrix::supports(query.graph.weight(product.linear.weight)?))
     }
 }
@@ -140,6 +143,11 @@ pub struct Operands {
 impl Operands {
     pub fn new(builder: &mut Builder, call: &Call) -> Result<Self> {
         let product = Product::of(&builder.plan.graph, &call.node).context("the op is no matrix product")?;
+        Self::with_product(builder, call, product)
+    }
+
+    /// For a backend's own op, whose first inputs and output are those of `product`.
+    pub fn with_product(builder: &mut Builder, call: &Call, product: Product) -> Result<Self> {
         let mut inputs = call.inputs.iter().map(|view| builder.tensor(view));
         let present = [true, matches!(product.stack, Stack::PerExpert(_)), product.residual.is_some(), true];
         let [x, ids, residual, squares] =
@@ -184,18 +192,21 @@ impl Operands {
         let slots = SlotsArg { ids: ids.rows_arg(), count: slots as u32, x_step: x_step as u32 };
         Ok(Self { product, kernel, matrix, x, slots, finish })
     }
+
+    /// The portable kernel's launch for a step of this many rows.
+    pub fn portable_launch(&self, rows: usize) -> Launch {
+        let &Self { product, matrix, x, slots, finish, .. } = self;
+        // Rows that share a matrix share its decoding.
+        let together = if product.stack == Stack::One { 8 } else { 1 };
+        let (kernel, items) = (self.kernel.clone().define("ITEMS", together), rows * slots.count as usize);
+        let launch = kernel.launch([matrix.tile_rows() * items.div_ceil(together), 1, 1], 256);
+        launch.arg(matrix).arg(x).int(matrix.cols).arg(slots).int(items).arg(finish)
+    }
 }
 
 fn portable(builder: &mut Builder, call: &Call) -> Result<Launcher> {
-    let Operands { product, kernel, matrix, x, slots, finish } = Operands::new(builder, call)?;
-    // Rows that share a matrix share its decoding.
-    let together = if product.stack == Stack::One { 8 } else { 1 };
-    let kernel = kernel.define("ITEMS", together);
-    Ok(Box::new(move |step, out| {
-        let items = step.count(x.rows) * slots.count as usize;
-        let launch = kernel.launch([matrix.tile_rows() * items.div_ceil(together), 1, 1], 256);
-        out.push(launch.arg(matrix).arg(x).int(matrix.cols).arg(slots).int(items).arg(finish));
-    }))
+    let operands = Operands::new(builder, call)?;
+    Ok(Box::new(move |step, out| out.push(operands.portable_launch(step.count(operands.x.rows)))))
 }
 
 fn embed(builder: &mut Builder, call: &Call) -> Result<Launcher> {

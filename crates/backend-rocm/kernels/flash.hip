@@ -1,0 +1,115 @@
+// Attention on the matrix cores, for the rows of long spans. A block takes up to 64 rows of one head, and each of
+// its waves 16 of them, over one block of the cache at a time.
+//
+// Both products are found transposed. So a lane has one query throughout, its softmax needs next to no shuffles,
+// and the first product's sums are already the second's operand.
+//
+// Defines: Y, the result's type; KEY_DIM, VALUE_DIM and OWN_VALUE_DIM; PART, the values that a block takes; RUN_BLOCKS, the
+// blocks that share one of the step's runs.
+#include "matrix.cuh"
+#include "step.cuh"
+
+constexpr int WAVES = 4, QUERIES = WAVES * SIDE, KEY_RUNS = BLOCK_TOKENS / SIDE;
+// A wider query would not fit in registers, so it is read again for each block of keys.
+constexpr bool KEEPS_QUERY = KEY_DIM <= 128;
+
+typedef Cache<bf16, KEY_DIM, OWN_VALUE_DIM> Bf16Cache;
+struct Run { int first, count; };
+
+struct alignas(16) Staging {
+  bf16 keys[BLOCK_TOKENS][KEY_DIM + PIECE];
+  bf16 values[PART][BLOCK_TOKENS + PIECE];
+
+  // Entries outside `from..=to` may hold anything, and a weight of zero would not hide a NaN.
+  DEVICE void fill(const Bf16Cache& cache, u32 block, int head, int from, int to) {
+    for (int at = threadIdx.x * PIECE; at < BLOCK_TOKENS * KEY_DIM; at += WAVES * WAVE * PIECE) {
+      *(Piece*)&keys[at / KEY_DIM][at % KEY_DIM] = *(const Piece*)(cache.key(block, head, 0) + at);
+    }
+    const int token = threadIdx.x % BLOCK_TOKENS;
+    const bf16* value = cache.value(block, head, token) + blockIdx.z * PART;
+    for (int dim = threadIdx.x / BLOCK_TOKENS * PIECE; dim < PART; dim += WAVES * WAVE / BLOCK_TOKENS * PIECE) {
+      Piece piece = {};
+      if (token >= from && token <= to) piece = *(const Piece*)(value + dim);
+#pragma unroll
+      for (int i = 0; i < PIECE; i++) values[dim + i][token].bits = piece.at[i / 2] >> i % 2 * 16;
+    }
+  }
+};
+
+// Combines the lanes that share a query.
+template <class Combine> DEVICE float over_query(float x, Combine combine) {
+#pragma unroll
+  for (int step = SIDE; step < WAVE; step *= 2) x = combine(x, shuffle_xor(x, step));
+  return x;
+}
+
+KERNEL(WAVES * WAVE) flash_attention(const Row* rows, const Run* runs, Rows<bf16> q, Bf16Cache cache, Scoring scoring, Rows<Y> y) {
+  __shared__ Staging staging;
+  const Run run = runs[blockIdx.x / RUN_BLOCKS];
+  const int skipped = blockIdx.x % RUN_BLOCKS * QUERIES, count = min(QUERIES, run.count - skipped);
+  if (count <= 0) return;
+  const Row first = rows[run.first + skipped];
+  const int head = blockIdx.y, kv_head = head / (gridDim.y / cache.heads);
+  const int own = min(wave_id() * SIDE + own_line(), count - 1), row = run.first + skipped + own;
+  const int position = first.position + own, sees_from = cache.window_start(position);
+  const int start = cache.window_start(first.position), last = first.position + count - 1;
+
+  const bf16* query = q[row] + head * KEY_DIM;
+  Operand kept[KEEPS_QUERY ? KEY_DIM / SIDE : 1];
+#pragma unroll
+  for (int k = 0; KEEPS_QUERY && k < KEY_DIM / SIDE; k++) kept[k] = load_operand(query + k * SIDE);
+
+  Sums sums[PART / SIDE] = {};
+  float top = NO_SCORE, total = 0;
+  for (int base = start / BLOCK_TOKENS * BLOCK_TOKENS; base <= last; base += BLOCK_TOKENS) {
+    __syncthreads();
+    staging.fill(cache, block_table(rows, first, cache.pool)[base / BLOCK_TOKENS], kv_head, start - base, last - base);
+    __syncthreads();
+    if (wave_id() * SIDE >= count || base >= first.position + (wave_id() + 1) * SIDE) continue;
+
+    Sums scores[KEY_RUNS] = {};
+#pragma unroll KEEPS_QUERY ? KEY_DIM / SIDE : 2
+    for (int k = 0; k < KEY_DIM / SIDE; k++) {
+      const Operand part = KEEPS_QUERY ? kept[k] : load_operand(query + k * SIDE);
+#pragma unroll
+      for (int r = 0; r < KEY_RUNS; r++) scores[r] = multiply(load_operand(&staging.keys[r * SIDE + own_line()][k * SIDE]), part, scores[r]);
+    }
+
+    float new_top = top;
+#pragma unroll
+    for (int i = 0; i < KEY_RUNS * SUMS; i++) {
+      const int key = base + i / SUMS * SIDE + sum_row(i % SUMS);
+      // Further below NO_SCORE than exp can tell, so a query that sees nothing here adds nothing.
+      const float score = key >= sees_from && key <= position ? scoring(scores[i / SUMS][i % SUMS]) : 2 * NO_SCORE;
+      scores[i / SUMS][i % SUMS] = score;
+      new_top = fmaxf(new_top, score);
+    }
+    new_top = over_query(new_top, [](float a, float b) { return fmaxf(a, b); });
+    const float fade = expf(top - new_top);
+    top = new_top;
+    total *= fade;
+    Operand weights[KEY_RUNS];
+#pragma unroll
+    for (int r = 0; r < KEY_RUNS; r++) {
+#pragma unroll
+      for (int i = 0; i < SUMS; i++) total += scores[r][i] = expf(scores[r][i] - top);
+      weights[r] = transposed(scores[r]);
+    }
+#pragma unroll
+    for (int d = 0; d < PART / SIDE; d++) {
+      sums[d] *= fade;
+#pragma unroll
+      for (int r = 0; r < KEY_RUNS; r++) sums[d] = multiply(load_operand(&staging.values[d * SIDE + own_line()][r * SIDE]), weights[r], sums[d]);
+    }
+  }
+
+  total = over_query(total, [](float a, float b) { return a + b; });
+  const float factor = 1.0f / (total + expf(scoring.sink(head) - top));
+  if (wave_id() * SIDE + own_line() >= count) return;
+  Y* result = y[row] + head * VALUE_DIM + blockIdx.z * PART;
+#pragma unroll
+  for (int d = 0; d < PART / SIDE; d++) {
+#pragma unroll
+    for (int i = 0; i < SUMS; i++) assign(result[d * SIDE + sum_row(i)], sums[d][i] * factor);
+  }
+}

@@ -1,0 +1,107 @@
+//! Fused expert decode: an expert block in two kernels, the second of which also weighs and sums the experts.
+
+use anyhow::{Context, Result};
+use celer_core::ops::{self, ExpertLinear};
+use celer_core::{Call, FusionRule, Op, Provider, Query, Rewrite, Site, Support, inventory, require};
+use celer_gpu_kernels::{Build, Builder, Launcher, Matrix, Operands, Product, Stack, kernel_file};
+
+use crate::TUNED;
+use crate::gemv::{self, Block};
+use crate::product::Tuned;
+use crate::route::FEW_ROWS;
+
+/// `[x, ids, shares]`: gives `[results, sum]`, as `expert_linear` and then `expert_sum` do. The results are
+/// only room to work in.
+const WEIGHTED_EXPERTS: Op<ExpertLinear> = Op {
+    name: "fused_moe",
+    shapes: |op, shapes| {
+        let (&shares, inputs) = shapes.split_last().context("the inputs are missing")?;
+        let results = (ops::EXPERT_LINEAR.shapes)(op, inputs)?[0];
+        Ok(vec![results, (ops::EXPERT_SUM.shapes)(&(), &[results, shares])?[0]])
+    },
+};
+
+const NAME: &str = "rocm-fused-moe";
+
+// Before the rule that would join the sum to the residual.
+inventory::submit!(FusionRule { name: WEIGHTED_EXPERTS.name, priority: 8, switch: None, propose });
+
+inventory::submit!(Provider {
+    set: TUNED,
+    op: ops::GATED_EXPERT_LINEAR.name,
+    name: NAME,
+    priority: 20,
+    supports: |query| {
+        let op = query.node.expect(ops::GATED_EXPERT_LINEAR)?.experts;
+        supports(query, &op, op.linear.weight.rows / op.experts / 2)
+    },
+    build: &(gate_and_up as Build),
+});
+
+inventory::submit!(Provider {
+    set: TUNED,
+    op: WEIGHTED_EXPERTS.name,
+    name: NAME,
+    priority: 20,
+    supports: |query| {
+        let op = query.node.expect(WEIGHTED_EXPERTS)?;
+        supports(query, op, op.linear.weight.cols)
+    },
+    build: &(down as Build),
+});
+
+fn propose(site: &mut Site) -> Result<Option<Rewrite>> {
+    let found = (|| {
+        let sum = site.node();
+        sum.attrs(ops::EXPERT_SUM)?;
+        let (at, down) = site.sole_producer(sum.inputs[0])?;
+        let inputs = [&down.inputs[..], &sum.inputs[1..]].concat();
+        Some((at, inputs, *down.attrs(ops::EXPERT_LINEAR)?, [sum.inputs[0], sum.outputs[0]]))
+    })();
+    let Some((at, inputs, op, outputs)) = found else { return Ok(None) };
+    let fused = site.replacement(WEIGHTED_EXPERTS, &inputs, op, &outputs)?;
+    Ok(site.rewrite(vec![fused], [at]))
+}
+
+/// `width` is that of an expert's hidden layer.
+fn supports(query: &Query, op: &ExpertLinear, width: usize) -> Support {
+    let settings = &query.abilities.settings.rocm;
+    require(settings.fused_moe, "MLXCEL_FUSED_MOE is off")?;
+    require(settings.gather_wide, "MLX_ROCM_GATHER_QMV_USE_WARP is off")?;
+    require(width <= settings.fused_moe_width, "the experts are wider than MLXCEL_FUSED_MOE_MAX_DFF")?;
+    Matrix::supports(query.graph.weight(op.linear.weight)?)
+}
+
+fn block(product: &Tuned) -> Block {
+    Block::new(product, 32, product.abilities.settings.rocm.fused_moe_groups)
+}
+
+fn gate_and_up(builder: &mut Builder, call: &Call) -> Result<Launcher> {
+    let operands = Operands::new(builder, call)?;
+    let product = Tuned::new(builder, operands);
+    Ok(Box::new(move |step, out| match product.rows(step) {
+        ..=FEW_ROWS => {
+            out.push(gemv::launch_as("fused_moe_up", block(&product), &product, &product.by_slot(step)))
+        }
+        _ => product.launch(step, out),
+    }))
+}
+
+fn down(builder: &mut Builder, call: &Call) -> Result<Launcher> {
+    let &ExpertLinear { linear, experts } = call.node.expect(WEIGHTED_EXPERTS)?;
+    let operands = Operands::with_product(builder, call, Product::plain(Stack::PerExpert(experts), linear))?;
+    let ([_, _, shares], [_, sum]) = (builder.tensors(&call.inputs), builder.tensors(&call.outputs));
+    let product = Tuned::new(builder, operands);
+    Ok(Box::new(move |step, out| {
+        let rows = product.rows(step);
+        let launch = if rows <= FEW_ROWS {
+            let kernel = product.kernel(kernel_file!("moe.hip"), "fused_moe_down", false);
+            block(&product).launch(&product, kernel, 1, [rows, 1])
+        } else {
+            product.launch(step, out);
+            let kernel = product.kernel(kernel_file!("weigh.hip"), "weigh_experts", false);
+            kernel.launch([sum.width.div_ceil(256), rows, 1], 256)
+        };
+        out.push(launch.arg(product.operands.finish).arg(shares).arg(sum));
+    }))
+}

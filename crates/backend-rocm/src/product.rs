@@ -1,0 +1,113 @@
+//! The provider of matrix products, which takes each step's [`Route`].
+
+use anyhow::Result;
+use bytemuck::{Pod, Zeroable};
+use celer_core::{Abilities, Call, Provider, inventory, ops};
+use celer_gpu_kernels::{
+    Address, Build, Builder, File, Kernel, Launch, Launcher, Operands, Product, Stack, Step, TILE_COLS,
+    kernel_file,
+};
+
+use crate::route::Route;
+use crate::{TUNED, gemm, gemv};
+
+const fn provider(op: &'static str) -> Provider {
+    let build = &(build as Build);
+    Provider { set: TUNED, op, name: "rocm-product", priority: 10, supports: Product::supported, build }
+}
+
+inventory::submit!(provider(ops::LINEAR.name));
+inventory::submit!(provider(ops::FUSED_LINEAR.name));
+inventory::submit!(provider(ops::HEAD_LINEAR.name));
+inventory::submit!(provider(ops::EXPERT_LINEAR.name));
+inventory::submit!(provider(ops::GATED_EXPERT_LINEAR.name));
+
+fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
+    let operands = Operands::new(builder, call)?;
+    let product = Tuned::new(builder, operands);
+    Ok(Box::new(move |step, out| product.launch(step, out)))
+}
+
+/// `Work` of work.cuh.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct WorkArg(Address, [u32; 2]);
+
+/// A step's items, in runs that each meet one matrix.
+pub(crate) struct Work {
+    pub(crate) arg: WorkArg,
+    pub(crate) listed: bool,
+    pub(crate) runs: usize,
+    /// Of a run; for listed items, the mean.
+    pub(crate) length: usize,
+}
+
+/// One call, ready to launch.
+pub(crate) struct Tuned {
+    pub(crate) operands: Operands,
+    pub(crate) abilities: Abilities,
+}
+
+impl Tuned {
+    pub(crate) fn new(builder: &mut Builder, operands: Operands) -> Self {
+        let (abilities, rows) = (builder.abilities().clone(), builder.most(operands.x.rows));
+        builder.need_workspace(match (operands.product.stack, Route::choose(&abilities, &operands, rows)) {
+            (Stack::PerExpert(experts), _) => experts * (rows + 1) * size_of::<u32>(),
+            // A route that dequantizes in some step also does in every longer one.
+            (_, Route::DequantGemm) => gemm::slab(&operands.matrix).1,
+            _ => 0,
+        });
+        Self { operands, abilities }
+    }
+
+    pub(crate) fn rows(&self, step: &Step) -> usize {
+        step.count(self.operands.x.rows)
+    }
+
+    pub(crate) fn has_experts(&self) -> bool {
+        matches!(self.operands.product.stack, Stack::PerExpert(_))
+    }
+
+    /// A kernel with the macros that every product here needs.
+    pub(crate) fn kernel(&self, file: File, entry: &'static str, listed: bool) -> Kernel {
+        let Operands { kernel, x, matrix, .. } = &self.operands;
+        let wide = x.is_aligned() && matrix.cols.is_multiple_of(TILE_COLS);
+        kernel.sibling(file, entry).define("NAME", entry).define("WIDE", wide).define("LISTED", listed)
+    }
+
+    pub(crate) fn launch(&self, step: &Step, out: &mut Vec<Launch>) {
+        let rows = self.rows(step);
+        match Route::choose(&self.abilities, &self.operands, rows) {
+            Route::Portable => out.push(self.operands.portable_launch(rows)),
+            Route::Gemv => out.push(gemv::launch(self, &self.by_slot(step))),
+            Route::ExpertBatched => {
+                let work = self.by_expert(step, out);
+                out.push(gemv::launch(self, &work));
+            }
+            Route::Gemm => {
+                let work = if self.has_experts() { self.by_expert(step, out) } else { self.by_slot(step) };
+                out.push(gemm::launch(self, &work));
+            }
+            Route::DequantGemm => gemm::launch_expanded(self, &self.by_slot(step), step.workspace, out),
+        }
+    }
+
+    pub(crate) fn by_slot(&self, step: &Step) -> Work {
+        let (runs, length) = (self.operands.slots.count as usize, self.rows(step));
+        Work { arg: WorkArg(Address::NULL, [length as u32, 0]), listed: false, runs, length }
+    }
+
+    /// Adds the launch that lists each expert's items in the workspace.
+    fn by_expert(&self, step: &Step, out: &mut Vec<Launch>) -> Work {
+        let (rows, Operands { slots, matrix, .. }) = (self.rows(step), &self.operands);
+        let arg = WorkArg(step.workspace, [rows as u32, 0]);
+        let list = self.kernel(kernel_file!("list.hip"), "list_items", true);
+        out.push(list.launch([matrix.count, 1, 1], 256).arg(*slots).arg(arg));
+        Work {
+            arg,
+            listed: true,
+            runs: matrix.count,
+            length: (rows * slots.count as usize).div_ceil(matrix.count),
+        }
+    }
+}
