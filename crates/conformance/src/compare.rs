@@ -1,6 +1,7 @@
 //! Runs a script, and judges what comes back.
 
 use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hasher};
 
 use anyhow::{Context, Result, bail, ensure};
 use celer_core::{Abilities, DType, Precision, Program, StepResult};
@@ -84,7 +85,9 @@ impl Trace {
         }
         let (error, (step, output), col) = worst;
         if error <= limit {
-            return Verdict::Passed { error, limit };
+            let mut hasher = DefaultHasher::new();
+            self.rows().flat_map(|(_, row)| row).for_each(|value| hasher.write_u32(value.to_bits()));
+            return Verdict::Passed { error, limit, digest: hasher.finish() };
         }
         let [found, expected] = [self, expected].map(|trace| trace.0[step][output][col]);
         let place = format!("{}, column {col} ({found} for {expected})", script.place(step, output));

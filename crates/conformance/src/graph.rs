@@ -82,8 +82,12 @@ impl Builder {
         self.graph.op(ops::EMBED, [], Embed { table, scale: 1.0 })
     }
 
+    pub(crate) fn weight(&mut self, slab: Slab) -> Param {
+        self.graph.add_weight(Weight::from_slab("a test weight", slab))
+    }
+
     pub(crate) fn dense(&mut self, dtype: DType, cols: usize, values: &[f32]) -> Param {
-        self.graph.add_weight(Weight::from_slab("a test weight", Slab::dense(dtype, cols, values)))
+        self.weight(Slab::dense(dtype, cols, values))
     }
 
     pub(crate) fn vector(&mut self, len: usize, spread: f32) -> Param {
@@ -93,7 +97,7 @@ impl Builder {
 
     pub(crate) fn matrix(&mut self, rows: usize, cols: usize, format: Format) -> Param {
         let slab = self.random.matrix(rows, cols, format);
-        self.graph.add_weight(Weight::from_slab("a test weight", slab))
+        self.weight(slab)
     }
 
     pub(crate) fn linear(&mut self, rows: usize, cols: usize, format: Format, bias: bool) -> Linear {

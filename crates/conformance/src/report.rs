@@ -1,5 +1,6 @@
 //! What the suite found.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 /// How one case went with one provider.
@@ -12,8 +13,8 @@ pub struct Outcome {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Verdict {
-    /// The worst row's relative error, which is within the limit.
-    Passed { error: f32, limit: f32 },
+    /// The worst row's relative error, which is within the limit, and a hash of all the results' bytes.
+    Passed { error: f32, limit: f32, digest: u64 },
     /// The worst row's relative error, and where that row is.
     Inexact { error: f32, limit: f32, place: String },
     /// It did not load, did not run, or broke a rule that allows no error.
@@ -36,7 +37,7 @@ impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { case, provider, verdict } = self;
         match verdict {
-            Verdict::Passed { error, limit } => {
+            Verdict::Passed { error, limit, .. } => {
                 write!(f, "ok      {case} [{provider}]: error {error:.1e}, limit {limit:.1e}")
             }
             Verdict::Inexact { error, limit, place } => {
@@ -48,7 +49,7 @@ impl fmt::Display for Outcome {
     }
 }
 
-/// Every outcome, in the suite's order. It prints as the failures, the skips and a line of totals.
+/// Every outcome, in the suite's order. It prints as the skips by reason, the failures and a line of totals.
 #[derive(Clone, Debug)]
 pub struct Report {
     pub outcomes: Vec<Outcome>,
@@ -63,10 +64,22 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let skipped: Vec<_> = self.outcomes.iter().filter(|outcome| outcome.skipped()).collect();
+        let mut skips = BTreeMap::<_, Vec<_>>::new();
+        for outcome in &self.outcomes {
+            if let Verdict::Skipped(reason) = &outcome.verdict {
+                skips.entry(reason).or_default().push(outcome);
+            }
+        }
+        for (reason, outcomes) in &skips {
+            match outcomes[..] {
+                [only] => writeln!(f, "{only}")?,
+                _ => writeln!(f, "skipped {} and {} more: {reason}", outcomes[0].case, outcomes.len() - 1)?,
+            }
+        }
+        let skipped: usize = skips.values().map(Vec::len).sum();
         let failed: Vec<_> = self.outcomes.iter().filter(|outcome| outcome.failed()).collect();
-        skipped.iter().chain(&failed).try_for_each(|outcome| writeln!(f, "{outcome}"))?;
-        let passed = self.outcomes.len() - failed.len() - skipped.len();
-        write!(f, "{passed} passed, {} failed, {} skipped", failed.len(), skipped.len())
+        failed.iter().try_for_each(|outcome| writeln!(f, "{outcome}"))?;
+        let passed = self.outcomes.len() - failed.len() - skipped;
+        write!(f, "{passed} passed, {} failed, {skipped} skipped", failed.len())
     }
 }

@@ -48,7 +48,7 @@ pub(crate) fn run(check: Check, device: &dyn Device, name: &str) -> Result<Verdi
         Check::Draws(_) | Check::NoToken => sampler.draws()?,
         Check::Chained => sampler.chained()?,
     }
-    Ok(Verdict::Passed { error: 0.0, limit: 0.0 })
+    Ok(Verdict::Passed { error: 0.0, limit: 0.0, digest: 0 })
 }
 
 /// A program whose logits for token `t` are `logits[t]`.

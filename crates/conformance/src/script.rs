@@ -25,8 +25,8 @@ pub(crate) struct Identity {
     /// Sequences of one text have the same tokens.
     text: u64,
     position: usize,
-    /// The steps of this sequence so far that were too large for the device to promise equal bytes.
-    large_steps: Vec<usize>,
+    /// The steps so far that were too large for the device to promise equal bytes, each with the sequence fed.
+    large_steps: Vec<(usize, usize)>,
 }
 
 #[derive(Clone)]
@@ -215,7 +215,7 @@ impl Script {
         let mut identities = Vec::new();
         for &(sequence, rows) in parts {
             let Sequence { next, blocks, slot } = &mut self.sequences[sequence];
-            next.large_steps.extend(large.then_some(self.batches.len()));
+            next.large_steps.extend(large.then_some((self.batches.len(), sequence)));
             blocks.extend(self.free.drain(..(next.position + rows).div_ceil(BLOCK_TOKENS) - blocks.len()));
             let tables = self.windows.iter().map(|window| {
                 // As the engine does, give up the blocks that have left the window.

@@ -1,7 +1,7 @@
 //! Embeddings and projections, in every weight format.
 
 use celer_core::ops::{self, Embed, FusedLinear, Linear};
-use celer_core::{DType, Format, Kind};
+use celer_core::{DType, Format, Kind, Slab};
 
 use super::Cases;
 use super::elementwise::ACTIVATIONS;
@@ -58,17 +58,34 @@ fn plain(cases: &mut Cases, format: Format, rows: usize, cols: usize, form: Form
     case.optional(form == Form::Unaligned);
 }
 
-/// Gemma and Qwen carry a few channels that are thousands of times the rest.
+/// Gemma and Qwen carry a few channels that are thousands of times the rest, and that most weights ignore.
+/// A kernel that rounds its inputs by group is apt to lose those channels' neighbours.
 fn outliers(cases: &mut Cases) {
-    const COLS: usize = 2048;
-    const HUGE: [usize; 2] = [70, 1301];
-    for format in [Q4, BF16] {
-        cases.add(ops::LINEAR, format!("{}/outliers", label(format)), Chain, move |b| {
+    const COLS: usize = 512;
+    const HUGE: [usize; 3] = [70, 71, 301];
+    for (format, ignored) in [(Q4, true), (Q4, false), (Format::MXFP4, true), (BF16, true)] {
+        let detail = format!("{}/outliers{}", label(format), if ignored { "/ignored" } else { "" });
+        cases.add(ops::LINEAR, detail, Sum, move |b| {
             let mut values = b.random.values(TOKENS * COLS, 1.0);
-            values.chunks_mut(COLS).for_each(|row| HUGE.iter().for_each(|&col| row[col] *= 4096.0));
-            let (x, linear) = (b.input_of(values, Form::Narrow)?, b.linear(48, COLS, format, false));
-            b.graph.op(ops::LINEAR, [x], linear)
+            values.chunks_mut(COLS).for_each(|row| HUGE.iter().for_each(|&col| row[col] *= 2048.0));
+            let mut slab = b.random.matrix(48, COLS, format);
+            HUGE.iter().filter(|_| ignored).for_each(|&col| clear_column(&mut slab, col));
+            let (x, weight) = (b.input_of(values, Form::Narrow)?, b.weight(slab));
+            b.graph.op(ops::LINEAR, [x], Linear::new(weight))
         });
+    }
+}
+
+/// Makes a column of weights zero, which in an affine format takes a zero bias for its group too.
+fn clear_column(slab: &mut Slab, col: usize) {
+    let [code_bytes, _, bias_bytes] = slab.format.row_parts(slab.cols);
+    let bits = 8 * code_bytes / slab.cols;
+    for codes in slab.codes.chunks_mut(code_bytes) {
+        (col * bits..(col + 1) * bits).for_each(|bit| codes[bit / 8] &= !(1 << (bit % 8)));
+    }
+    if let (Format::Quantized(q), 1..) = (slab.format, bias_bytes) {
+        let start = col / q.group * q.scale.bytes();
+        slab.biases.chunks_mut(bias_bytes).for_each(|biases| biases[start..][..q.scale.bytes()].fill(0));
     }
 }
 
