@@ -87,6 +87,11 @@ impl Output<'_> {
         unsafe { self.part(row, 0..self.0.width) }
     }
 
+    #[inline]
+    pub(crate) fn address(&self, row: usize, col: usize) -> *const f32 {
+        self.0.at(row, &(col..col))
+    }
+
     /// Part of a row, for tasks that fill one output together.
     ///
     /// # Safety

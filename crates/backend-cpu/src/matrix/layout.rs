@@ -85,6 +85,7 @@ pub(crate) struct Plane {
 }
 
 /// The low and the high plane of a code width. The second may have no bits.
+#[inline(always)]
 pub(crate) const fn planes(bits: usize) -> [Plane; 2] {
     let low = 1 << bits.ilog2();
     [Plane { bits: low, low_bit: 0 }, Plane { bits: bits - low, low_bit: low }]

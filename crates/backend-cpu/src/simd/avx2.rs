@@ -29,11 +29,21 @@ macro_rules! reduce {
     }};
 }
 
+/// All ones in each lane whose magnitude is above the limit.
+macro_rules! is_beyond {
+    ($a:expr, $limit:expr) => {
+        _mm256_cmp_ps::<_CMP_GT_OQ>(_mm256_andnot_ps(_mm256_set1_ps(-0.0), $a), _mm256_set1_ps($limit))
+    };
+}
+
 impl Avx2 {
     pub(super) fn detect() -> Option<Self> {
         let found = is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("fma")
-            && is_x86_feature_detected!("f16c");
+            && is_x86_feature_detected!("f16c")
+            && is_x86_feature_detected!("popcnt")
+            && is_x86_feature_detected!("bmi1")
+            && is_x86_feature_detected!("bmi2");
         found.then_some(Self(()))
     }
 
@@ -84,7 +94,7 @@ impl Simd for Avx2 {
 
     #[inline]
     fn run<T>(self, kernel: impl FnOnce() -> T) -> T {
-        #[target_feature(enable = "avx2,fma,f16c")]
+        #[target_feature(enable = "avx2,fma,f16c,popcnt,bmi1,bmi2")]
         fn enabled<T>(kernel: impl FnOnce() -> T) -> T {
             kernel()
         }
@@ -116,6 +126,12 @@ impl Simd for Avx2 {
         fn min(a: Floats, b: Floats) -> Floats { halves!(|a, b| _mm256_min_ps(a, b)) }
         fn sum(a: Floats) -> f32 { reduce!(a, _mm_add_ps) }
         fn greatest(a: Floats) -> f32 { reduce!(a, _mm_max_ps) }
+
+        fn beyond(a: Floats, limit: f32) -> u16 {
+            let [low, high] = halves!(|a| _mm256_movemask_ps(is_beyond!(a, limit)));
+            (low | high << 8) as u16
+        }
+        fn within(a: Floats, limit: f32) -> Floats { halves!(|a| _mm256_andnot_ps(is_beyond!(a, limit), a)) }
 
         fn as_words(a: Floats) -> Words { cast(a) }
         fn as_floats(a: Words) -> Floats { cast(a) }

@@ -4,6 +4,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
+use super::avx2::Avx2;
 use super::{LANES, Simd, intrinsics};
 
 #[derive(Clone, Copy)]
@@ -15,7 +16,8 @@ pub(crate) struct Avx512Bf16(pub(crate) Avx512);
 
 impl Avx512 {
     pub(super) fn detect() -> Option<Self> {
-        let found = is_x86_feature_detected!("avx512f")
+        let found = Avx2::detect().is_some()
+            && is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
@@ -36,7 +38,7 @@ impl Simd for Avx512 {
 
     #[inline]
     fn run<T>(self, kernel: impl FnOnce() -> T) -> T {
-        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,popcnt,bmi1,bmi2")]
         fn enabled<T>(kernel: impl FnOnce() -> T) -> T {
             kernel()
         }
@@ -64,6 +66,11 @@ impl Simd for Avx512 {
         fn min(a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
         fn sum(a: __m512) -> f32 { _mm512_reduce_add_ps(a) }
         fn greatest(a: __m512) -> f32 { _mm512_reduce_max_ps(a) }
+
+        fn beyond(a: __m512, limit: f32) -> u16 { _mm512_cmp_ps_mask::<_CMP_GT_OQ>(_mm512_abs_ps(a), _mm512_set1_ps(limit)) }
+        fn within(a: __m512, limit: f32) -> __m512 {
+            _mm512_maskz_mov_ps(_mm512_cmp_ps_mask::<_CMP_NGT_UQ>(_mm512_abs_ps(a), _mm512_set1_ps(limit)), a)
+        }
 
         fn as_words(a: __m512) -> __m512i { _mm512_castps_si512(a) }
         fn as_floats(a: __m512i) -> __m512 { _mm512_castsi512_ps(a) }
@@ -105,7 +112,9 @@ impl Simd for Avx512 {
 impl Avx512Bf16 {
     #[inline]
     pub(crate) fn run<T>(self, kernel: impl FnOnce() -> T) -> T {
-        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16")]
+        #[target_feature(
+            enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,popcnt,bmi1,bmi2,avx512bf16"
+        )]
         fn enabled<T>(kernel: impl FnOnce() -> T) -> T {
             kernel()
         }

@@ -51,6 +51,11 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn sum(self, a: Self::Floats) -> f32;
     fn greatest(self, a: Self::Floats) -> f32;
 
+    /// A bit for each lane whose magnitude is above `limit`.
+    fn beyond(self, a: Self::Floats, limit: f32) -> u16;
+    /// `a`, with zeros in those lanes.
+    fn within(self, a: Self::Floats, limit: f32) -> Self::Floats;
+
     fn as_words(self, a: Self::Floats) -> Self::Words;
     fn as_floats(self, a: Self::Words) -> Self::Floats;
     /// The value of each signed integer.

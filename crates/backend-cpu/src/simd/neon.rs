@@ -176,6 +176,15 @@ impl<const I8MM: bool> Simd for Neon<I8MM> {
         fn sum(a: Floats) -> f32 { vaddvq_f32(vaddq_f32(vaddq_f32(a[0], a[1]), vaddq_f32(a[2], a[3]))) }
         fn greatest(a: Floats) -> f32 { vmaxvq_f32(vmaxq_f32(vmaxq_f32(a[0], a[1]), vmaxq_f32(a[2], a[3]))) }
 
+        fn beyond(a: Floats, limit: f32) -> u16 {
+            let bits: Words = cast(std::array::from_fn::<u32, LANES, _>(|lane| 1 << lane));
+            let [a, b, c, d] = quarters!(|a, bits| vandq_u32(vcagtq_f32(a, vdupq_n_f32(limit)), bits));
+            vaddvq_u32(vorrq_u32(vorrq_u32(a, b), vorrq_u32(c, d))) as u16
+        }
+        fn within(a: Floats, limit: f32) -> Floats {
+            quarters!(|a| vbslq_f32(vcagtq_f32(a, vdupq_n_f32(limit)), vdupq_n_f32(0.0), a))
+        }
+
         fn as_words(a: Floats) -> Words { cast(a) }
         fn as_floats(a: Words) -> Floats { cast(a) }
         fn convert(a: Words) -> Floats { quarters!(|a| vcvtq_f32_s32(vreinterpretq_s32_u32(a))) }

@@ -49,6 +49,8 @@ impl Simd for Portable {
         fn max(a: Floats, b: Floats) -> Floats { if a[i] > b[i] { a[i] } else { b[i] } }
         fn min(a: Floats, b: Floats) -> Floats { if a[i] < b[i] { a[i] } else { b[i] } }
 
+        fn within(a: Floats, limit: f32) -> Floats { if a[i].abs() > limit { 0.0 } else { a[i] } }
+
         fn as_words(a: Floats) -> Words { a[i].to_bits() }
         fn as_floats(a: Words) -> Floats { f32::from_bits(a[i]) }
         fn convert(a: Words) -> Floats { a[i] as i32 as f32 }
@@ -71,6 +73,10 @@ impl Simd for Portable {
     #[inline]
     fn splat_word(self, word: u32) -> Words {
         [word; LANES]
+    }
+
+    fn beyond(self, a: Floats, limit: f32) -> u16 {
+        (0..LANES).map(|lane| u16::from(a[lane].abs() > limit) << lane).sum()
     }
 
     fn sum(self, a: Floats) -> f32 {

@@ -1,6 +1,8 @@
 //! The CPU backend, seen from outside.
 
 mod conformance;
+mod program;
+mod threads;
 
 use celer_backend_cpu as _;
 use celer_core::{Backend, Device, DeviceOptions, Precision};

@@ -48,9 +48,11 @@ impl Method<Avx512> for Bf16 {
     }
 
     #[inline(always)]
-    fn stage(&self, s: Avx512, x: &[f32], row: usize, rows: usize, tile: &mut [u32]) {
-        for (x, staged) in x.chunks(RUN).zip(tile.as_chunks_mut().0.chunks_exact_mut(rows)) {
-            staged[row] = self.dots.to_pairs(s.load_some(x));
+    fn stage(&self, s: Avx512, inputs: &[&[f32]], tile: &mut [u32]) {
+        for (row, x) in inputs.iter().enumerate() {
+            for (x, staged) in x.chunks(RUN).zip(tile.as_chunks_mut().0.chunks_exact_mut(inputs.len())) {
+                staged[row] = self.dots.to_pairs(s.load_some(x));
+            }
         }
     }
 
@@ -60,10 +62,11 @@ impl Method<Avx512> for Bf16 {
         s: Avx512,
         panels: [&[u8]; P],
         tile: &[u32],
-    ) -> [[__m512; P]; R] {
+        totals: &mut [[__m512; P]; R],
+    ) {
         let runs: &[[[u32; PAIRS]; R]] = tile.as_chunks().0.as_chunks().0;
         let panels = panels.map(|panel| panel.as_chunks::<VECTOR_BYTES>().0.as_chunks::<PAIRS>().0);
-        let mut totals = [[s.splat(0.0); P]; R];
+
         for (block, runs) in runs.chunks(BLOCK_RUNS).enumerate() {
             let mut sums = [[s.splat(0.0); P]; R];
             for (run, x) in (block * BLOCK_RUNS..).zip(runs) {
@@ -84,6 +87,5 @@ impl Method<Avx512> for Bf16 {
                 *total = s.add(*total, sum);
             }
         }
-        totals
     }
 }

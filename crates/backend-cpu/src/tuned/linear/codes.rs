@@ -17,7 +17,7 @@ const E2M1_AS_CODES: [u8; 16] = {
 };
 
 /// How far ahead of its work a kernel asks for the weights.
-const PREFETCH_BYTES: usize = 2048;
+const PREFETCH_BYTES: usize = 4096;
 
 /// Asks for what lies a little further down the stream than `bytes`.
 #[inline(always)]
@@ -32,11 +32,17 @@ pub(super) const fn top(code: Code) -> u8 {
     if let Code::E2m1 = code { 24 } else { u8::MAX >> (8 - code.bits()) }
 }
 
+/// The width of a code that comes in quads. Unlike a call into another crate, this always folds away.
+#[inline(always)]
+fn width(code: Code) -> usize {
+    if let Code::Affine(bits) = code { bits as usize } else { 4 }
+}
+
 /// Four columns of a chunk, as unsigned bytes.
 #[inline(always)]
 pub(super) fn quad<S: Simd>(s: S, code: Code, chunk: &[u8], index: usize) -> S::Words {
     let mut bytes = s.splat_word(0);
-    for plane in planes(code.bits()) {
+    for plane in planes(width(code)) {
         if plane.bits > 0 {
             let (cell, shift) = plane.place(index);
             let cell = s.load_words(&chunk.as_chunks::<VECTOR_BYTES>().0[cell]);
@@ -47,18 +53,53 @@ pub(super) fn quad<S: Simd>(s: S, code: Code, chunk: &[u8], index: usize) -> S::
             bytes = s.or(bytes, s.and(placed, s.splat_word(plane.mask() << plane.low_bit)));
         }
     }
-    if code == Code::E2m1 { s.look_up(&E2M1_AS_CODES, bytes) } else { bytes }
+    if let Code::E2m1 = code { s.look_up(&E2M1_AS_CODES, bytes) } else { bytes }
 }
 
-/// A group's scale and bias, for codes as [`quad`] and [`Simd::load_e4m3`] give them.
+/// The four columns of a group's codes from `4 * index` on, as unsigned bytes.
 #[inline(always)]
-pub(super) fn header<S: Simd>(s: S, q: Quantized, group: &[u8]) -> [S::Floats; 2] {
-    let scale = numbers(s, q.scale, group, 0);
-    match q.code {
-        Code::Affine(_) => [scale, numbers(s, q.scale, group, 1)],
-        Code::E2m1 => [s.mul(scale, s.splat(0.5)), s.mul(scale, s.splat(-6.0))],
-        Code::E4m3 => [s.mul(scale, s.splat(256.0)), s.splat(0.0)],
+pub(super) fn quad_of_group<S: Simd>(s: S, code: Code, codes: &[u8], index: usize) -> S::Words {
+    quad(s, code, &codes[index / 8 * width(code) * VECTOR_BYTES..], index % 8)
+}
+
+/// The weights in one byte of a quad.
+#[inline(always)]
+pub(super) fn decode<S: Simd>(s: S, quad: S::Words, byte: usize, [scale, bias]: [S::Floats; 2]) -> S::Floats {
+    s.mul_add(s.convert(s.and(s.shift_right(quad, 8 * byte), s.splat_word(0xff))), scale, bias)
+}
+
+/// Each group's scale and bias, for codes as [`quad`] and [`Simd::load_e4m3`] give them.
+#[inline(always)]
+pub(super) fn headers<S: Simd, const P: usize>(
+    s: S,
+    q: Quantized,
+    groups: [&[u8]; P],
+) -> [[S::Floats; 2]; P] {
+    // Each arm has its own copy of the loop, in which the type is a constant.
+    match q.scale {
+        kind @ ScaleType::Float(DType::Bf16) => headers_of(s, q.code, kind, groups),
+        kind @ ScaleType::Float(DType::F16) => headers_of(s, q.code, kind, groups),
+        kind => headers_of(s, q.code, kind, groups),
     }
+}
+
+#[inline(always)]
+fn headers_of<S: Simd, const P: usize>(
+    s: S,
+    code: Code,
+    kind: ScaleType,
+    groups: [&[u8]; P],
+) -> [[S::Floats; 2]; P] {
+    let mut headers = [[s.splat(0.0); 2]; P];
+    for (header, group) in headers.iter_mut().zip(groups) {
+        let scale = numbers(s, kind, group, 0);
+        *header = match code {
+            Code::Affine(_) => [scale, numbers(s, kind, group, 1)],
+            Code::E2m1 => [s.mul(scale, s.splat(0.5)), s.mul(scale, s.splat(-6.0))],
+            Code::E4m3 => [s.mul(scale, s.splat(256.0)), s.splat(0.0)],
+        };
+    }
+    headers
 }
 
 /// Vector number `index` of an array of numbers.

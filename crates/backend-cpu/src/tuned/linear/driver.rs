@@ -1,21 +1,21 @@
 //! Runs a projection by any method: stages the inputs, shares out the strips and finishes the results.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use celer_core::Call;
 use celer_core::ops::GATE_RUN;
 
-use super::Method;
+use super::{Method, TILE_ROWS};
 use crate::matrix::{Layout, STRIP_ROWS};
 use crate::projection::{Product, Projection};
-use crate::simd::{LANES, Math, Simd};
+use crate::simd::{LANES, Math, Simd, prefetch};
 use crate::tuned::Shared;
 use crate::workspace::{Buffer, Parts};
 use crate::{Input, Kernel, Loader, Output, Step};
 
-/// The most inputs in a tile, on any instruction set.
-const TILE_ROWS: usize = 8;
 /// A band of staged inputs stays in a core's own cache while the strips pass by.
-const BAND_BYTES: usize = 384 << 10;
+const BAND_BYTES: usize = 768 << 10;
 
 /// One input's results for one strip.
 type Sums = [[f32; LANES]; 2];
@@ -35,7 +35,7 @@ pub(super) fn build<S: Simd, M: Method<S>>(
 /// A method whose tile height is chosen at run time, so that all methods share one driver.
 trait AnyHeight<S>: Send + Sync {
     fn words(&self) -> usize;
-    fn stage(&self, s: S, x: &[f32], row: usize, rows: usize, tile: &mut [u32]);
+    fn stage(&self, s: S, inputs: &[&[f32]], tile: &mut [u32]);
     fn multiply(&self, s: S, strip: &[u8], tile: &[u32], sums: &mut [Sums]);
 }
 
@@ -52,11 +52,11 @@ impl<S: Simd, M: Method<S>> AnyHeight<S> for M {
         Method::words(self)
     }
 
-    fn stage(&self, s: S, x: &[f32], row: usize, rows: usize, tile: &mut [u32]) {
+    fn stage(&self, s: S, inputs: &[&[f32]], tile: &mut [u32]) {
         self.run(
             s,
             #[inline(always)]
-            || Method::stage(self, s, x, row, rows, tile),
+            || Method::stage(self, s, inputs, tile),
         );
     }
 
@@ -64,6 +64,7 @@ impl<S: Simd, M: Method<S>> AnyHeight<S> for M {
         // Two panels at once halve the loads of inputs. With few inputs, one stream from memory matters more.
         match sums.len() {
             8 if const { tile_rows::<S>() >= 8 } => multiply::<S, 2, 8>(s, self, strip, tile, sums),
+
             4 if const { tile_rows::<S>() >= 4 } => multiply::<S, 1, 4>(s, self, strip, tile, sums),
             2 => multiply::<S, 1, 2>(s, self, strip, tile, sums),
             _ => multiply::<S, 1, 1>(s, self, strip, tile, sums),
@@ -86,8 +87,15 @@ fn multiply<S: Simd, const P: usize, const R: usize>(
             for first in (0..2).step_by(P) {
                 let panels =
                     std::array::from_fn(|panel| &strip[(first + panel) * panel_bytes..][..panel_bytes]);
-                for (sums, found) in sums[..R].iter_mut().zip(method.multiply::<P, R>(s, panels, tile)) {
-                    for (sums, found) in sums[first..][..P].iter_mut().zip(found) {
+                let mut totals = [[s.splat(0.0); P]; R];
+                if P * R >= S::REGISTERS / 2 {
+                    // They won't fit the registers beside a block's sums. Left to itself, the compiler shuffles
+                    // both through unaligned spills; this keeps the totals in place, in memory.
+                    std::hint::black_box(&mut totals);
+                }
+                method.multiply(s, panels, tile, &mut totals);
+                for (sums, found) in sums[..R].iter_mut().zip(&totals) {
+                    for (sums, &found) in sums[first..][..P].iter_mut().zip(found) {
                         *sums = s.to_array(found);
                     }
                 }
@@ -132,6 +140,7 @@ impl<S: Simd> Driver<S> {
             for tile in &schedule.tiles[band] {
                 let (products, sums) = (&schedule.products[tile.clone()], &mut sums[..tile.len()]);
                 let weights = self.op.matrix.strip(products[0].matrix, strip);
+                self.fetch_results(strip, products, inputs, output);
                 self.method.multiply(self.s, weights, &staged[tile.start * words..tile.end * words], sums);
                 // SAFETY: no other task has this strip of these products.
                 unsafe { self.finish(strip, products, sums, inputs, output) };
@@ -140,19 +149,40 @@ impl<S: Simd> Driver<S> {
     }
 
     fn stage(&self, inputs: &[Input], products: &[Product], tile: &mut [u32]) {
-        Buffer::local(self.op.matrix.layout.cols, |normed| {
-            for (row, product) in products.iter().enumerate() {
-                let mut x = self.op.input(inputs, product);
-                if let Some(norm) = &self.op.norm {
+        let cols = self.op.matrix.layout.cols;
+        Buffer::local(if self.op.norm.is_some() { products.len() * cols } else { 0 }, |normed| {
+            let mut rows = [&[][..]; TILE_ROWS];
+            rows.iter_mut().zip(products).for_each(|(row, product)| *row = self.op.input(inputs, product));
+            if let Some(norm) = &self.op.norm {
+                for (row, normed) in rows.iter_mut().zip(normed.chunks_mut(cols)) {
                     self.s.run(
                         #[inline(always)]
-                        || norm.apply(x, normed),
+                        || norm.apply(row, normed),
                     );
-                    x = normed;
+                    *row = normed;
                 }
-                self.method.stage(self.s, x, row, products.len(), tile);
             }
+            self.method.stage(self.s, &rows[..products.len()], tile);
         });
+    }
+
+    /// The columns of a product's result that one strip gives.
+    #[inline]
+    fn columns(&self, strip: usize) -> Range<usize> {
+        let each = if self.op.gate.is_some() { LANES } else { STRIP_ROWS };
+        strip * each..self.op.width().min((strip + 1) * each)
+    }
+
+    /// Asks for the lines that [`finish`](Self::finish) will touch. Rows lie too far apart for hardware to guess.
+    fn fetch_results(&self, strip: usize, products: &[Product], inputs: &[Input], output: &Output) {
+        for product in products {
+            for col in self.columns(strip).step_by(LANES) {
+                prefetch(output.address(product.row, product.slot * self.op.width() + col));
+                if self.op.residual.is_some() {
+                    prefetch(&inputs[1].row(product.row)[col]);
+                }
+            }
+        }
     }
 
     /// Applies the bias, the gate and the residual to one strip's sums, and stores them.
@@ -168,8 +198,7 @@ impl<S: Simd> Driver<S> {
         output: &Output,
     ) {
         let (s, op) = (self.s, &self.op);
-        let each = if op.gate.is_some() { LANES } else { STRIP_ROWS };
-        let cols = strip * each..op.width().min((strip + 1) * each);
+        let cols = self.columns(strip);
         let bias = op.bias(products[0].matrix).map_or(&[][..], |bias| &bias[strip * STRIP_ROWS..]);
         s.run(
             #[inline(always)]

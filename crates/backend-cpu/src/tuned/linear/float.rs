@@ -3,7 +3,7 @@
 use anyhow::Result;
 use celer_core::{Call, Code, DType, Format, Quantized, ScaleType};
 
-use super::codes::{fetch_ahead, header, numbers, quad};
+use super::codes::{decode, fetch_ahead, headers, numbers, quad_of_group};
 use super::{Method, RUN, driver, format_of, provide_projections};
 use crate::matrix::{Layout, PANEL_ROWS, VECTOR_BYTES};
 use crate::projection;
@@ -101,7 +101,7 @@ struct E4m3(Quantized);
 impl Widen for E4m3 {
     #[inline(always)]
     fn header<S: Simd>(&self, s: S, group: &[u8]) -> [S::Floats; 2] {
-        header(s, self.0, group)
+        headers(s, self.0, [group])[0]
     }
 
     #[inline(always)]
@@ -119,24 +119,18 @@ impl Widen for Quads {
 
     #[inline(always)]
     fn header<S: Simd>(&self, s: S, group: &[u8]) -> [S::Floats; 2] {
-        header(s, self.0, group)
+        headers(s, self.0, [group])[0]
     }
 
     #[inline(always)]
-    fn columns<S: Simd>(
-        &self,
-        s: S,
-        codes: &[u8],
-        index: usize,
-        [scale, bias]: [S::Floats; 2],
-    ) -> [S::Floats; 4] {
-        let bytes = quad(s, self.0.code, &codes[index / 8 * self.0.code.bits() * VECTOR_BYTES..], index % 8);
-        let mut columns = [bias; 4];
-        for (byte, column) in columns.iter_mut().enumerate() {
-            *column =
-                s.mul_add(s.convert(s.and(s.shift_right(bytes, 8 * byte), s.splat_word(0xff))), scale, bias);
-        }
-        columns
+    fn columns<S: Simd>(&self, s: S, codes: &[u8], index: usize, header: [S::Floats; 2]) -> [S::Floats; 4] {
+        let quad = quad_of_group(s, self.0.code, codes, index);
+        [
+            decode(s, quad, 0, header),
+            decode(s, quad, 1, header),
+            decode(s, quad, 2, header),
+            decode(s, quad, 3, header),
+        ]
     }
 }
 
@@ -149,9 +143,12 @@ impl<S: Simd, W: Widen> Method<S> for Float<W> {
     }
 
     #[inline(always)]
-    fn stage(&self, s: S, x: &[f32], row: usize, rows: usize, tile: &mut [u32]) {
-        for (x, staged) in x.chunks(RUN).zip(tile.as_chunks_mut::<RUN>().0.chunks_exact_mut(rows)) {
-            staged[row] = bytemuck::cast(s.to_array(s.load_some(x)));
+    fn stage(&self, s: S, inputs: &[&[f32]], tile: &mut [u32]) {
+        for (row, x) in inputs.iter().enumerate() {
+            for (x, staged) in x.chunks(RUN).zip(tile.as_chunks_mut::<RUN>().0.chunks_exact_mut(inputs.len()))
+            {
+                staged[row] = bytemuck::cast(s.to_array(s.load_some(x)));
+            }
         }
     }
 
@@ -161,10 +158,11 @@ impl<S: Simd, W: Widen> Method<S> for Float<W> {
         s: S,
         panels: [&[u8]; P],
         tile: &[u32],
-    ) -> [[S::Floats; P]; R] {
+        totals: &mut [[S::Floats; P]; R],
+    ) {
         let Self(layout, widen) = self;
         let runs: &[[[[u32; 4]; 4]; R]] = tile.as_chunks().0.as_chunks().0.as_chunks().0;
-        let mut totals = [[s.splat(0.0); P]; R];
+
         for (group, runs) in runs.chunks(layout.group.div_ceil(RUN)).enumerate() {
             let (mut codes, mut headers) = (panels, [[s.splat(0.0); 2]; P]);
             for (codes, header) in codes.iter_mut().zip(&mut headers) {
@@ -196,6 +194,5 @@ impl<S: Simd, W: Widen> Method<S> for Float<W> {
                 }
             }
         }
-        totals
     }
 }

@@ -1,16 +1,17 @@
-//! Integer dot products of a weight's codes with inputs that are rounded to int8.
+//! Integer dot products of a weight's codes with inputs that are [rounded to int8](super::rounding).
 //!
-//! Each *block* of an input has a step of its own. With `w = scale * code + bias` and `x = step * n`, a block
-//! adds `scale * step * Σ code·n + bias * Σx` to the result, and the first sum is exact.
+//! With `w = scale * code + bias` and `x = step * n`, a block adds
+//! `scale * step * Σ code·n + bias * Σx` to the result, and the first sum is exact.
 
 use anyhow::{Result, bail};
 use celer_core::{Call, Code, Format, Quantized, Query, Support, require};
 
-use super::codes::{fetch_ahead, header, quad, top};
+use super::codes::{decode, fetch_ahead, headers, quad, quad_of_group, top};
+use super::rounding::Rounding;
 use super::{Method, RUN, driver, format_of, may_round, provide_projections};
 use crate::matrix::{Layout, PANEL_ROWS, chunk_cols};
 use crate::projection;
-use crate::simd::{LANES, Math, ROUNDER, Simd, with_simd};
+use crate::simd::{Simd, with_simd};
 use crate::{Kernel, Loader};
 
 provide_projections!("int8", with_simd!(build), 30, supports);
@@ -39,12 +40,10 @@ fn build<S: Simd>(s: S, loader: &mut Loader, call: &Call) -> Result<Kernel> {
 /// Stands for [`Code::E2m1`] where an affine code has its width.
 const E2M1: u8 = 0;
 
-/// A staged tile holds, for each block, `[run][input]` of 16 bytes and then `[input]` of step and sum.
 struct Int8<const BITS: u8> {
     layout: Layout,
     q: Quantized,
-    /// Columns that share a step.
-    block: usize,
+    rounding: Rounding,
 }
 
 impl<const BITS: u8> Int8<BITS> {
@@ -53,8 +52,83 @@ impl<const BITS: u8> Int8<BITS> {
     const CHUNK_BYTES: usize = Self::CHUNK * Self::CODE.bits() / 8 * PANEL_ROWS;
 
     fn new(layout: Layout, q: Quantized) -> Self {
-        let block = [64, 32].into_iter().find(|&block| q.group.is_multiple_of(block)).unwrap_or(Self::CHUNK);
-        Self { layout, q, block }
+        Self { layout, q, rounding: Rounding::new(layout.cols, q.group) }
+    }
+
+    /// Each panel's scale and bias, for the group at `start`.
+    #[inline(always)]
+    fn headers<S: Simd, const P: usize>(
+        &self,
+        s: S,
+        mut panels: [&[u8]; P],
+        start: usize,
+    ) -> [[S::Floats; 2]; P] {
+        for panel in &mut panels {
+            *panel = &panel[start..];
+        }
+        headers(s, Quantized { code: Self::CODE, ..self.q }, panels)
+    }
+
+    #[inline(always)]
+    fn add_blocks<S: Simd, const P: usize, const R: usize>(
+        &self,
+        s: S,
+        panels: [&[u8]; P],
+        mut blocks: &[u32],
+        totals: &mut [[S::Floats; P]; R],
+    ) {
+        let (layout, runs) = (&self.layout, self.rounding.block / RUN);
+        let block_bytes = self.rounding.block / Self::CHUNK * Self::CHUNK_BYTES;
+        let (mut group, mut start) = (0, layout.header_bytes);
+        while !blocks.is_empty() {
+            let (x, factors);
+            (x, factors, blocks) = Rounding::take_block::<R>(blocks, runs);
+            let mut codes = panels;
+            for codes in &mut codes {
+                fetch_ahead(&codes[group..][..1]);
+                *codes = &codes[start..][..block_bytes];
+            }
+            let sums = self.dot_block::<S, P, R>(s, codes, x);
+            let headers = self.headers(s, panels, group);
+            for ((totals, sums), factors) in totals.iter_mut().zip(&sums).zip(factors) {
+                let (step, x_sum) =
+                    (s.splat(f32::from_bits(factors[0])), s.splat(f32::from_bits(factors[1])));
+                for ((total, &sum), &[scale, bias]) in totals.iter_mut().zip(sums).zip(&headers) {
+                    *total = s.mul_add(s.convert(sum), s.mul(scale, step), s.mul_add(bias, x_sum, *total));
+                }
+            }
+            start += block_bytes;
+            if start == group + layout.group_bytes {
+                (group, start) = (start, start + layout.header_bytes);
+            }
+        }
+    }
+
+    /// An input adds exactly zero for a column that only its neighbours need, so they change no byte of it.
+    #[inline(always)]
+    fn add_outliers<S: Simd, const P: usize, const R: usize>(
+        &self,
+        s: S,
+        panels: [&[u8]; P],
+        outliers: &[u32],
+        totals: &mut [[S::Floats; P]; R],
+    ) {
+        let mut sums = *totals;
+        for outlier in outliers.chunks_exact(2 + R) {
+            let (start, col) = (outlier[0] as usize * self.layout.group_bytes, outlier[1] as usize);
+            let (headers, mut weights) = (self.headers(s, panels, start), [s.splat(0.0); P]);
+            for panel in 0..P {
+                let quad =
+                    quad_of_group(s, Self::CODE, &panels[panel][start + self.layout.header_bytes..], col / 4);
+                weights[panel] = decode(s, quad, col % 4, headers[panel]);
+            }
+            for (sums, &x) in sums.iter_mut().zip(&outlier[2..]) {
+                for (sum, &weight) in sums.iter_mut().zip(&weights) {
+                    *sum = s.mul_add(weight, s.splat(f32::from_bits(x)), *sum);
+                }
+            }
+        }
+        *totals = sums;
     }
 
     /// The exact sums of one block.
@@ -96,37 +170,18 @@ impl<const BITS: u8> Int8<BITS> {
                 *bytes = quad(s, Self::CODE, chunk, 4 * run + index);
             }
         }
-        s.dot(sums, &quads, top(Self::CODE), x);
+        s.dot(sums, &quads, const { top(Self::CODE) }, x);
     }
 }
 
 impl<S: Simd, const BITS: u8> Method<S> for Int8<BITS> {
     fn words(&self) -> usize {
-        self.layout.cols / self.block * (self.block / 4 + 2)
+        self.rounding.words()
     }
 
     #[inline(always)]
-    fn stage(&self, s: S, x: &[f32], row: usize, rows: usize, tile: &mut [u32]) {
-        for (x, staged) in x.chunks_exact(self.block).zip(tile.chunks_exact_mut(rows * (self.block / 4 + 2)))
-        {
-            let (runs, (bytes, factors)) =
-                (x.as_chunks::<LANES>().0, staged.split_at_mut(rows * self.block / 4));
-            // The floor keeps the step's inverse finite when a block is all zeros.
-            let mut largest = s.splat(1e-30);
-            for run in runs {
-                largest = s.max(largest, s.abs(s.load(run)));
-            }
-            let largest = s.greatest(largest);
-            let (step, inverse, mut sum) = (largest * (1.0 / 127.0), s.splat(127.0 / largest), s.splat(0.0));
-            for (index, run) in runs.iter().enumerate() {
-                let rounded = s.mul_add(s.load(run), inverse, s.splat(ROUNDER));
-                bytes.as_chunks_mut::<4>().0[index * rows + row] =
-                    bytemuck::cast(s.to_bytes(s.as_words(rounded)));
-                // Summing the rounded values keeps the bias from magnifying their errors. It keeps a NaN, too.
-                sum = s.add(sum, s.sub(rounded, s.splat(ROUNDER)));
-            }
-            factors.as_chunks_mut().0[row] = [step.to_bits(), (step * s.sum(sum)).to_bits()];
-        }
+    fn stage(&self, s: S, inputs: &[&[f32]], tile: &mut [u32]) {
+        self.rounding.stage(s, inputs, tile);
     }
 
     #[inline(always)]
@@ -134,38 +189,11 @@ impl<S: Simd, const BITS: u8> Method<S> for Int8<BITS> {
         &self,
         s: S,
         panels: [&[u8]; P],
-        mut tile: &[u32],
-    ) -> [[S::Floats; P]; R] {
-        let (layout, q) = (&self.layout, Quantized { code: Self::CODE, ..self.q });
-        let block_bytes = self.block / Self::CHUNK * Self::CHUNK_BYTES;
-        let mut totals = [[s.splat(0.0); P]; R];
-        let (mut group, mut block) = (0, layout.header_bytes);
-        while !tile.is_empty() {
-            let (x, factors);
-            (x, tile) = tile.split_at(R * self.block / 4);
-            (factors, tile) = tile.split_at(R * 2);
-            let mut codes = panels;
-            for codes in &mut codes {
-                *codes = &codes[block..][..block_bytes];
-            }
-            let sums = self.dot_block::<S, P, R>(s, codes, x.as_chunks().0.as_chunks().0);
-            for (panel, bytes) in panels.iter().enumerate() {
-                fetch_ahead(&bytes[group..][..1]);
-                let [scale, bias] = header(s, q, &bytes[group..]);
-                for row in 0..R {
-                    let (step, sum) = (
-                        s.splat(f32::from_bits(factors[2 * row])),
-                        s.splat(f32::from_bits(factors[2 * row + 1])),
-                    );
-                    let total = s.mul_add(bias, sum, totals[row][panel]);
-                    totals[row][panel] = s.mul_add(s.convert(sums[row][panel]), s.mul(scale, step), total);
-                }
-            }
-            block += block_bytes;
-            if block == group + layout.group_bytes {
-                (group, block) = (block, block + layout.header_bytes);
-            }
-        }
-        totals
+        tile: &[u32],
+        totals: &mut [[S::Floats; P]; R],
+    ) {
+        let (blocks, outliers) = self.rounding.split(tile, R);
+        self.add_blocks(s, panels, blocks, totals);
+        self.add_outliers(s, panels, outliers, totals);
     }
 }

@@ -10,10 +10,11 @@ mod codes;
 mod driver;
 mod float;
 mod int8;
+mod rounding;
 mod schedule;
 
 use anyhow::Result;
-use celer_core::{Format, Kind, Precision, Query, Rows, require};
+use celer_core::{Format, Kind, Precision, Query, require};
 
 pub(super) use self::schedule::Schedule;
 use crate::matrix::Layout;
@@ -23,13 +24,16 @@ use crate::simd::Simd;
 /// Columns that every method takes at a time.
 const RUN: usize = 16;
 
+/// The most inputs in a tile, on any instruction set.
+const TILE_ROWS: usize = 8;
+
 /// A way to multiply: the form of the staged inputs, and the kernel that reads them.
 trait Method<S: Simd>: Send + Sync + 'static {
     /// The 32-bit words that one staged input takes.
     fn words(&self) -> usize;
 
-    /// Stages `x` as input number `row` of a tile of `rows`.
-    fn stage(&self, s: S, x: &[f32], row: usize, rows: usize, tile: &mut [u32]);
+    /// Fills a tile with some inputs.
+    fn stage(&self, s: S, inputs: &[&[f32]], tile: &mut [u32]);
 
     /// Calls a kernel that is compiled for all the instructions of this method.
     #[inline]
@@ -37,13 +41,14 @@ trait Method<S: Simd>: Send + Sync + 'static {
         s.run(kernel);
     }
 
-    /// Multiplies a tile of `R` inputs by `P` neighbouring panels.
+    /// Multiplies a tile of `R` inputs by `P` neighbouring panels, and adds the results to `totals`.
     fn multiply<const P: usize, const R: usize>(
         &self,
         s: S,
         panels: [&[u8]; P],
         tile: &[u32],
-    ) -> [[S::Floats; P]; R];
+        totals: &mut [[S::Floats; P]; R],
+    );
 }
 
 /// Registers a method's [`Build`](crate::Build) function for all five projecting ops.
@@ -74,6 +79,6 @@ fn may_round(query: &Query) -> Result<()> {
     require(query.abilities.precision == Precision::Fast, "needs a device that is set to fast precision")?;
     let shape = query.graph.shape(query.node.outputs[0]);
     let linear = projection::describe(query.node, query.graph)?.0.linear;
-    let router = linear.kind == Kind::Exact && shape.rows == Rows::Tokens && shape.width <= NARROW;
+    let router = linear.kind == Kind::Exact && shape.width <= NARROW;
     require(!router, "a router's choices must not hang on rounding")
 }

@@ -1,0 +1,163 @@
+//! Rounds a tile of inputs to int8.
+//!
+//! Each *block* of an input has a step of its own. Real models have a few *outliers*, values many times the
+//! rest, which would stretch their block's step and blur its other values. So those stay in f32, apart.
+//!
+//! A staged tile holds, for each block, `[run][input]` of 16 bytes and then `[input]` of the step and the sum.
+//! Then come the number of columns that hold an outlier and, for each, its group, its place in that group
+//! and `[input]` of the outlier or zero.
+
+use super::{RUN, TILE_ROWS};
+use crate::simd::{Math, ROUNDER, Simd};
+
+/// An outlier is more than this many times the mean magnitude of its input.
+const OUTLIER: f32 = 8.0;
+
+pub(super) struct Rounding {
+    cols: usize,
+    group: usize,
+    /// Columns that share a step.
+    pub(super) block: usize,
+}
+
+/// A block's runs, its steps and sums, and the blocks after it.
+type Block<'a, const R: usize> = (&'a [[[u32; 4]; R]], &'a [[u32; 2]; R], &'a [u32]);
+
+impl Rounding {
+    pub(super) fn new(cols: usize, group: usize) -> Self {
+        Self {
+            cols,
+            group,
+            block: [64, 32].into_iter().find(|&block| group.is_multiple_of(block)).unwrap_or(RUN),
+        }
+    }
+
+    fn block_words(&self) -> usize {
+        self.cols / self.block * (self.block / 4 + 2)
+    }
+
+    /// The most outliers that one input may have.
+    fn most_outliers(&self) -> usize {
+        self.cols / 64 + 2
+    }
+
+    /// The words that one input may need. They fill whole cache lines.
+    pub(super) fn words(&self) -> usize {
+        (self.block_words() + 1 + self.most_outliers() * (2 + TILE_ROWS)).next_multiple_of(16)
+    }
+
+    /// A tile's blocks, and its columns of outliers.
+    #[inline(always)]
+    pub(super) fn split<'a>(&self, tile: &'a [u32], rows: usize) -> (&'a [u32], &'a [u32]) {
+        let (blocks, rest) = tile.split_at(rows * self.block_words());
+        (blocks, &rest[1..][..rest[0] as usize * (2 + rows)])
+    }
+
+    #[inline(always)]
+    pub(super) fn take_block<const R: usize>(blocks: &[u32], runs: usize) -> Block<'_, R> {
+        let (bytes, rest) = blocks.split_at(runs * R * 4);
+        let (factors, rest) = rest.split_at(R * 2);
+        (bytes.as_chunks().0.as_chunks().0, &factors.as_chunks().0.as_chunks().0[0], rest)
+    }
+
+    pub(super) fn stage<S: Simd>(&self, s: S, inputs: &[&[f32]], tile: &mut [u32]) {
+        match self.block / RUN {
+            4 => s.run(
+                #[inline(always)]
+                || self.stage_blocks::<S, 4>(s, inputs, tile),
+            ),
+            2 => s.run(
+                #[inline(always)]
+                || self.stage_blocks::<S, 2>(s, inputs, tile),
+            ),
+            _ => s.run(
+                #[inline(always)]
+                || self.stage_blocks::<S, 1>(s, inputs, tile),
+            ),
+        }
+    }
+
+    /// Stages blocks of `N` runs.
+    #[inline(always)]
+    fn stage_blocks<S: Simd, const N: usize>(&self, s: S, inputs: &[&[f32]], tile: &mut [u32]) {
+        let (rows, mut limits, mut columns) = (inputs.len(), [0.0; TILE_ROWS], 0);
+        for (limit, x) in limits.iter_mut().zip(inputs) {
+            *limit = self.limit(s, x.as_chunks().0);
+        }
+        let (blocks, outliers) = tile.split_at_mut(rows * self.block_words());
+        for (block, staged) in blocks.chunks_exact_mut(rows * (4 * N + 2)).enumerate() {
+            let ((bytes, factors), mut found) = (staged.split_at_mut(rows * 4 * N), 0);
+            for (row, (x, &limit)) in inputs.iter().zip(&limits).enumerate() {
+                let mut runs = [s.splat(0.0); N];
+                for (index, run) in x.as_chunks().0.as_chunks::<N>().0[block].iter().enumerate() {
+                    found |= u64::from(s.beyond(s.load(run), limit)) << (index * RUN);
+                    runs[index] = s.within(s.load(run), limit);
+                }
+                let (rounded, [step, sum]) = round(s, runs);
+                for (index, run) in rounded.iter().enumerate() {
+                    bytes.as_chunks_mut().0[index * rows + row] = *run;
+                }
+                factors.as_chunks_mut().0[row] = [step.to_bits(), sum.to_bits()];
+            }
+            while found != 0 {
+                let col = block * N * RUN + found.trailing_zeros() as usize;
+                let column = &mut outliers[1 + columns * (2 + rows)..][..2 + rows];
+                (column[0], column[1]) = (col as u32 / self.group as u32, col as u32 % self.group as u32);
+                for ((value, x), &limit) in column[2..].iter_mut().zip(inputs).zip(&limits) {
+                    *value = if x[col].abs() > limit { x[col].to_bits() } else { 0 };
+                }
+                (found, columns) = (found & (found - 1), columns + 1);
+            }
+        }
+        outliers[0] = columns as u32;
+    }
+
+    /// The magnitude above which a value of this input is an outlier.
+    #[inline(always)]
+    fn limit<S: Simd>(&self, s: S, runs: &[[f32; RUN]]) -> f32 {
+        let factor = OUTLIER / self.cols as f32;
+        let mut limit = (factor * survey(s, runs, f32::INFINITY).1).max(f32::MIN_POSITIVE);
+        let (mut outliers, mut rest) = survey(s, runs, limit);
+        // A huge outlier lifts the mean, and so hides lesser ones until it is left out.
+        while factor * rest < limit / 2.0 && rest > 0.0 && outliers < self.most_outliers() {
+            limit = (factor * rest).max(limit / 16.0);
+            (outliers, rest) = survey(s, runs, limit);
+        }
+        while outliers > self.most_outliers() {
+            limit = (limit * 1.25).max(f32::MIN_POSITIVE);
+            outliers = survey(s, runs, limit).0;
+        }
+        limit
+    }
+}
+
+/// How many magnitudes are above `limit`, and the sum of the others.
+#[inline(always)]
+fn survey<S: Simd>(s: S, runs: &[[f32; RUN]], limit: f32) -> (usize, f32) {
+    let (mut count, mut total) = (0, s.splat(0.0));
+    for run in runs {
+        count += s.beyond(s.load(run), limit).count_ones() as usize;
+        total = s.add(total, s.abs(s.within(s.load(run), limit)));
+    }
+    (count, s.sum(total))
+}
+
+/// One block as bytes, with its step and its sum.
+#[inline(always)]
+fn round<S: Simd, const N: usize>(s: S, runs: [S::Floats; N]) -> ([[u32; 4]; N], [f32; 2]) {
+    // The floor keeps the step's inverse finite when a block is all zeros.
+    let mut largest = s.splat(1e-30);
+    for &run in &runs {
+        largest = s.max(largest, s.abs(run));
+    }
+    let largest = s.greatest(largest);
+    let (step, inverse) = (largest * (1.0 / 127.0), s.splat(127.0 / largest));
+    let (mut bytes, mut sum) = ([[0; 4]; N], s.splat(0.0));
+    for (bytes, &run) in bytes.iter_mut().zip(&runs) {
+        let rounded = s.mul_add(run, inverse, s.splat(ROUNDER));
+        *bytes = bytemuck::cast(s.to_bytes(s.as_words(rounded)));
+        // Summing the rounded values keeps a weight's bias from magnifying their errors. It keeps a NaN, too.
+        sum = s.add(sum, s.sub(rounded, s.splat(ROUNDER)));
+    }
+    (bytes, [step, step * s.sum(sum)])
+}
