@@ -29,8 +29,9 @@ impl Device {
     /// Starts this backend, with no notice.
     pub fn open(backend: &'static Backend, options: &LoadOptions) -> Result<Self> {
         let LoadOptions { precision, threads, .. } = *options;
-        let device =
-            (backend.open)(&DeviceOptions { settings: options.settings.clone(), precision, threads })?;
+        let (settings, by_name) =
+            (options.settings.clone(), options.backend.as_deref() == Some(backend.name));
+        let device = (backend.open)(&DeviceOptions { settings, precision, threads, by_name })?;
         Ok(Self { backend, device: device.into() })
     }
 

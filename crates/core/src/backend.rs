@@ -34,6 +34,8 @@ pub struct DeviceOptions {
     pub precision: Precision,
     /// Host threads; all that the process may use, if unset.
     pub threads: Option<usize>,
+    /// The user asked for this backend, so a device that only imitates a GPU will do.
+    pub by_name: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
