@@ -25,7 +25,8 @@ struct Row {
 }
 
 const CHOSEN: u32 = 1 << 31;
-pub(crate) const NO_TOKEN: u32 = u32::MAX;
+/// What a device writes for an output that has no token.
+pub const NO_TOKEN: u32 = u32::MAX;
 
 /// `Draw` of sample.cu.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -65,7 +66,7 @@ pub(crate) struct Draws {
 }
 
 impl Shape {
-    pub(crate) fn of(batch: &Batch) -> Self {
+    pub fn of(batch: &Batch) -> Self {
         let mut shape = Self { rows: batch.tokens.len(), outputs: batch.outputs.len(), ..Self::default() };
         for span in &batch.spans {
             match span.rows.len() {
@@ -86,7 +87,7 @@ impl Shape {
 
     /// The first word of the draws, the selected rows, the short rows, the runs, and then of the block
     /// tables and masks, whose lengths vary within a shape. The rows come before them all.
-    fn sections(&self) -> [usize; 5] {
+    pub fn sections(&self) -> [usize; 5] {
         let mut end = 0;
         [self.rows * ROW_WORDS, self.outputs * DRAW_WORDS, self.outputs, self.short_rows, 2 * self.runs].map(
             |words| {
@@ -126,7 +127,7 @@ impl Step {
 }
 
 /// The most words that one of the plan's steps can take.
-pub(crate) fn most_words(plan: &Plan) -> usize {
+pub fn most_words(plan: &Plan) -> usize {
     let limits = &plan.limits;
     let (rows, outputs) = (limits.rows, limits.outputs);
     let [.., fixed] =
@@ -136,7 +137,7 @@ pub(crate) fn most_words(plan: &Plan) -> usize {
 }
 
 /// Writes a checked batch into `words`, and says how many it took.
-pub(crate) fn encode(batch: &Batch, shape: Shape, vocab: usize, words: &mut [u32]) -> usize {
+pub fn encode(batch: &Batch, shape: Shape, vocab: usize, words: &mut [u32]) -> usize {
     let [draws, selected, mut short_rows, mut runs, mut tail] = shape.sections();
     let mut put = |at: &mut usize, items: &[u32]| {
         words[*at..][..items.len()].copy_from_slice(items);

@@ -37,14 +37,14 @@ provide!(ops::SELECT_ROWS, |builder, call| {
 provide!(ops::EXPERT_SUM, |builder, call| elementwise(builder, call, "expert_sum", None, |launch, _| launch));
 
 /// An activation as gate.cuh names it.
-pub(super) struct Gate {
-    pub(super) name: &'static str,
-    pub(super) alpha: f32,
-    pub(super) limit: f32,
+pub struct Gate {
+    pub name: &'static str,
+    pub alpha: f32,
+    pub limit: f32,
 }
 
 impl Gate {
-    pub(super) fn new(activation: Option<Activation>) -> Self {
+    pub fn new(activation: Option<Activation>) -> Self {
         let name = match activation {
             None => "UNGATED",
             Some(Activation::Silu) => "SILU",

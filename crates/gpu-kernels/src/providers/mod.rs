@@ -1,7 +1,7 @@
 //! The portable providers: one for every op, on any GPU.
 
 pub(crate) mod attention;
-mod elementwise;
+pub(crate) mod elementwise;
 mod norm;
 pub(crate) mod product;
 mod recurrent;
