@@ -9,6 +9,7 @@ from serving import arguments, serve
 
 KEY = "check"
 CHAT = "**/v1/chat/completions"
+QUESTION = "Write a Python function that checks whether a word is a palindrome."
 MARKDOWN = """# Title
 **Bold**, *slanted*, `a<b`, snake_case_name, 2 * 3 * 4 and a [link](https://example.com/a).
 
@@ -50,10 +51,10 @@ def asks_for_the_key(page: Any) -> None:
 
 
 def streams_a_reply(page: Any) -> None:
-    send(page, "Write a short Python function that reverses a string.")
+    send(page, QUESTION)
     expect(page.get_by_role("button", name="Stop")).to_be_visible()
     expect(page.get_by_role("button", name="Send")).to_be_visible(timeout=300_000)
-    expect(page.locator(".answer pre").first).to_contain_text("def ")
+    expect(page.locator(".answer")).to_contain_text("palindrome")
     expect(page.locator(".figures")).to_contain_text("tok/s")
 
 
@@ -91,6 +92,12 @@ def fits_a_phone(page: Any) -> None:
     assert page.evaluate("document.documentElement.scrollWidth") == 340
 
 
+def photograph(page: Any, path: str) -> None:
+    hidden = page.locator("main").evaluate("main => main.scrollHeight - main.clientHeight")
+    page.set_viewport_size(page.viewport_size | {"height": page.viewport_size["height"] + hidden})
+    page.screenshot(path=path)
+
+
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--browser", default=shutil.which("chromium"))
@@ -101,7 +108,7 @@ def main() -> None:
         browser = playwright.chromium.launch(
             executable_path=args.browser, args=[offline, "--no-proxy-server"]
         )
-        page = browser.new_page(viewport={"width": 860, "height": 560})
+        page = browser.new_page(viewport={"width": 860, "height": 400})
         faults: list[Any] = []
         page.on("pageerror", lambda error: faults.append(error))
         page.on("request", lambda sent: None if sent.url.startswith(server.url) else faults.append(sent.url))
@@ -117,7 +124,7 @@ def main() -> None:
             assert not faults, faults
             print("passed:", check.__name__.replace("_", " "))
             if check is streams_a_reply and args.screenshot:
-                page.screenshot(path=args.screenshot)
+                photograph(page, args.screenshot)
         browser.close()
 
 

@@ -64,12 +64,12 @@ def every_api_gives_the_same_greedy_text(api: Clients) -> None:
     ids = api.llama("/tokenize", content=prompt)["tokens"]
     raw = {"model": "any", "temperature": 0, "max_tokens": 48}
     response = RESPONSE | {"max_output_tokens": 48}
+    # The SDK's type for a text completion forbids the null `finish_reason` of every chunk but the last.
+    lenient = openai.OpenAI(base_url=api.openai.base_url, api_key=KEY)
     texts = [
         api.openai.completions.create(prompt=prompt, **raw).choices[0].text,
         "".join(
-            chunk.choices[0].text
-            for chunk in api.openai.completions.create(prompt=ids, stream=True, **raw)
-            if chunk.choices
+            chunk.choices[0].text for chunk in lenient.completions.create(prompt=ids, stream=True, **raw)
         ),
         api.openai.responses.create(input=QUESTION, **response).output_text,
         api.anthropic.messages.create(messages=messages, **MESSAGE).content[0].text,
@@ -127,6 +127,35 @@ def messages_tool_loop(api: Clients) -> None:
     assert "23" in answer.content[0].text, answer
 
 
+def parallel_calls(api: Clients) -> None:
+    # A model this small makes two calls only after it has seen that done.
+    functions = [{"name": "weather", "arguments": json.dumps({"city": city})} for city in ("Paris", "Oslo")]
+    calls = [{"id": str(index), "type": "function", "function": each} for index, each in enumerate(functions)]
+    asked = user("What is the weather in Paris and in Oslo?")
+    messages = [*asked, {"role": "assistant", "tool_calls": calls}] * 2 + asked
+    settings = CHAT | {
+        "tools": [openai.pydantic_function_tool(Place, **FUNCTION)],
+        "max_completion_tokens": 200,
+    }
+    with api.openai.chat.completions.stream(messages=messages, tool_choice="required", **settings) as stream:
+        choice = stream.get_final_completion().choices[0]
+    first, second = choice.message.tool_calls
+    assert [call.function.parsed_arguments.city for call in (first, second)] == ["Paris", "Oslo"]
+    assert first.id != second.id and choice.finish_reason == "tool_calls"
+
+
+def reasoning(api: Clients) -> None:
+    # The model does not reason by itself, so its turn is begun with the tag.
+    begun = [*user(QUESTION), {"role": "assistant", "content": "<think>"}]
+    thinking = {"type": "enabled", "budget_tokens": 8}
+    with api.anthropic.messages.stream(messages=begun, thinking=thinking, **MESSAGE) as stream:
+        thought = stream.get_final_message().content[0]
+    settings = RESPONSE | {"max_output_tokens": 8, "extra_body": {"continue_final_message": True}}
+    with api.openai.responses.stream(input=begun, **settings) as stream:
+        text = "".join(event.delta for event in stream if event.type == "response.reasoning_text.delta")
+    assert thought.signature and text and thought.thinking == text, (thought, text)
+
+
 def structured_output(api: Clients) -> None:
     asked = user("Is the capital of France Paris or Oslo?")
     places = [
@@ -145,7 +174,7 @@ def several_replies_with_logprobs(api: Clients) -> None:
     with api.openai.chat.completions.stream(
         messages=user(QUESTION), stream_options={"include_usage": True}, **settings
     ) as stream:
-        streamed = stream.get_final_completion()
+        streamed = stream.until_done().current_completion_snapshot
     assert streamed.usage.total_tokens == whole.usage.total_tokens
     for one, other in zip(whole.choices, streamed.choices, strict=True):
         spelled = bytes(byte for token in other.logprobs.content for byte in token.bytes).decode(
@@ -205,6 +234,8 @@ CHECKS = [
     chat_tool_loop,
     responses_tool_loop,
     messages_tool_loop,
+    parallel_calls,
+    reasoning,
     structured_output,
     several_replies_with_logprobs,
     endings,

@@ -92,7 +92,7 @@ async def soak(server: Server, seconds: float, clients: int) -> None:
     await load
     after = await greedy_text()
     await asyncio.sleep(2)
-    end = await metrics(server.url)
+    files_left, end = open_files(), await metrics(server.url)
 
     quarter = len(memory) // 4
     peaks = [max(memory[index * quarter : (index + 1) * quarter]) for index in range(4)]
@@ -102,7 +102,7 @@ async def soak(server: Server, seconds: float, clients: int) -> None:
     print("peak resident MiB in each quarter:", *(f"{peak:.1f}" for peak in peaks))
     for name in ("requests_running", "requests_waiting", "kv_blocks_used", "requests_failed_total"):
         assert end[name] == 0, name
-    assert open_files() <= files, "connections were left open"
+    assert files_left <= files, "connections were left open"
     assert outcomes["answered"] and outcomes["left"] and end["preemptions_total"], "the load was too light"
     assert after == before, "the same request got another reply"
     assert max(delays) < 1, "/health was slow"

@@ -79,3 +79,19 @@ pub(crate) fn share(response: &mut HeaderMap, origin: HeaderValue, asked: Option
     response.insert(header::VARY, HeaderValue::from_static("origin"));
     response.extend(asked.map(|names| (header::ACCESS_CONTROL_ALLOW_HEADERS, names)));
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// No test opens a port to the network, so this one goes without.
+    #[test]
+    fn a_server_on_the_network_answers_to_any_name_but_not_to_its_pages() {
+        let access = Access::new(&Options::new(""), IpAddr::from([0, 0, 0, 0]));
+        let mut headers = HeaderMap::new();
+        headers.insert(header::HOST, HeaderValue::from_static("models.example:8080"));
+        assert!(access.check_site(&headers).is_ok());
+        headers.insert(header::ORIGIN, HeaderValue::from_static("http://models.example:8080"));
+        assert!(access.check_site(&headers).is_err());
+    }
+}

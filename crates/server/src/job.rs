@@ -1,8 +1,8 @@
 //! The one request that every API is translated to.
 
 use celer::{ChatRequest, SamplingOptions};
-use celer_chat::ReplyRules;
-use serde_json::Value;
+use celer_chat::{ReplyRules, ToolChoice};
+use serde_json::{Map, Value};
 
 pub(crate) struct Job {
     pub(crate) input: Input,
@@ -40,9 +40,13 @@ impl Conversation {
         self.request.chat_template_kwargs.entry(name).or_insert(value.into());
     }
 
-    /// Says how hard to reason, in both of the ways that templates ask.
-    pub(crate) fn suggest_effort(&mut self, effort: &str) {
+    /// Says both whether and how hard to reason, since a template asks one or the other.
+    pub(crate) fn suggest_reasoning(&mut self, effort: &str) {
         self.suggest("enable_thinking", effort != "none");
+        self.suggest_effort(effort);
+    }
+
+    pub(crate) fn suggest_effort(&mut self, effort: &str) {
         // Templates that take an effort know three.
         let known = match effort {
             "none" | "minimal" => "low",
@@ -50,5 +54,23 @@ impl Conversation {
             other => other,
         };
         self.suggest("reasoning_effort", known);
+    }
+
+    /// The text that every template shows, which leaves out the reasoning of earlier turns.
+    pub(crate) fn texts(&self) -> Vec<&str> {
+        let ChatRequest { messages, tools, .. } = &self.request;
+        let shown = messages.iter().filter_map(|message| match message.role() {
+            "assistant" => message.text().rsplit("</think>").next(),
+            _ => Some(message.text()),
+        });
+        let tools = tools.iter().flatten().filter(|_| self.rules.tool_choice != ToolChoice::None);
+        let calls = messages.iter().filter_map(|message| message.0.get("tool_calls"));
+        let (mut texts, mut pending) = (Vec::from_iter(shown), Vec::from_iter(tools.chain(calls)));
+        while let Some(value) = pending.pop() {
+            texts.extend(value.as_str());
+            pending.extend(value.as_array().into_iter().flatten());
+            pending.extend(value.as_object().into_iter().flat_map(Map::values));
+        }
+        texts
     }
 }

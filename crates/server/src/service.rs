@@ -133,9 +133,7 @@ impl Service {
     fn encode(&self, input: &mut Input) -> Result<Encoded> {
         match input {
             Input::Chat(conversation) => {
-                // Templates drop the reasoning of earlier turns.
-                let messages = conversation.request.messages.iter();
-                self.check_size(messages.filter_map(|message| message.text().rsplit("</think>").next()))?;
+                self.check_size(conversation.texts().into_iter())?;
                 let Prompt { ids, detokenizer, parser, grammar, reasoning, .. } =
                     self.prompt(std::mem::take(conversation))?;
                 Ok(Encoded { prompts: vec![ids], detokenizer, parser: Some(parser), grammar, reasoning })

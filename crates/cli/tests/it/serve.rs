@@ -51,7 +51,8 @@ fn llama_servers_flags_take_effect() {
     place.write("keys", "\u{FEFF}# The team\r\nthird\r\n\r\n");
     let flags =
         "serve -m model -np 3 -c 128 -n 5 --alias tiny --temp 0.5 --api-key first,second --api-key-file keys";
-    let server = Serving::start(&mut place.command(flags));
+    // Kubernetes sets this beside a service that is named celer.
+    let server = Serving::start(place.command(flags).env("CELER_PORT", "tcp://127.0.0.1:0"));
     for key in ["first", "second", "third"] {
         let props = server.json("GET /props", key, &json!({}));
         let settings = &props["default_generation_settings"];

@@ -1,11 +1,12 @@
 //! Clients that leave or stall, a full queue, an engine that fails and a server that stops.
 
+use std::io::Read;
 use std::net::TcpStream;
 use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::client::{each, joined, with};
+use crate::client::{PATIENCE, each, joined, with};
 use crate::fixture::*;
 use crate::script::Script;
 
@@ -122,11 +123,12 @@ fn a_failed_engine_ends_its_requests_with_an_error_and_fails_health() {
 fn stopping_finishes_running_and_queued_requests() {
     let (mut server, script) = Running::scripted();
     stick_at(&script, 5);
-    let _idle = TcpStream::connect(server.address).unwrap();
+    let mut idle = TcpStream::connect(server.address).unwrap();
     let [streamed, whole] = [true, false].map(|streams| server.call(CHAT, &long_request(CHAT, streams)));
     server.wait_for_load(2);
     server.begin_to_stop();
-    until(|| TcpStream::connect(server.address).is_err());
+    idle.set_read_timeout(Some(PATIENCE)).unwrap();
+    assert_eq!(idle.read(&mut [0]).unwrap(), 0, "an idle connection is closed at once");
     assert!(!server.has_stopped());
     release(&script);
     assert_eq!(each(&streamed.answer().events(), "/choices/0/finish_reason"), ["length"]);

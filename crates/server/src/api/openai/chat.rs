@@ -20,7 +20,8 @@ pub(crate) fn chat(body: &Field, service: &Service) -> Result<(Job, Box<dyn Writ
     refuse_unsupported(body)?;
     let mut job = sampling::job(body, service, Input::Chat(read_conversation(body)?))?;
     job.replies = sampling::replies(&body.get("n"))?;
-    job.max_tokens = body.get("max_completion_tokens").or(body.get("max_tokens").or(usize::MAX)?)?;
+    job.max_tokens =
+        body.get("max_completion_tokens").or(body.any(&["max_tokens", "n_predict"]).or(usize::MAX)?)?;
     let top = body.get("top_logprobs");
     job.logprobs = match (body.get("logprobs").or(false)?, top.within(0..=limits::TOP_LOGPROBS)?.unwrap_or(0))
     {
@@ -58,7 +59,7 @@ pub(crate) fn read_conversation(body: &Field) -> Result<Conversation> {
     }
     let mut conversation = conversation::new(body, messages, tools, rules)?;
     if body.get("reasoning_effort").is_set() {
-        conversation.suggest_effort(body.get("reasoning_effort").one_of(&conversation::EFFORTS)?);
+        conversation.suggest_reasoning(body.get("reasoning_effort").one_of(&conversation::EFFORTS)?);
     }
     Ok(conversation)
 }

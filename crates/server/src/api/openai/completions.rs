@@ -40,7 +40,12 @@ pub(crate) fn completions(body: &Field, service: &Service) -> Result<(Job, Box<d
     }
     let schema = rules::json_schema(&body.get("response_format"))?;
     let job = sampling::job(body, service, Input::Raw { prompts, schema })?;
-    let job = Job { replies, logprobs, max_tokens: body.get("max_tokens").or(MAX_TOKENS)?, ..job };
+    let job = Job {
+        replies,
+        logprobs,
+        max_tokens: body.any(&["max_tokens", "max_completion_tokens", "n_predict"]).or(MAX_TOKENS)?,
+        ..job
+    };
     let form = Completion { scores: logprobs.map(|_| Scores::of_text(service)), texts };
     Ok((job, Choices::writer(form, body, service, replies)?))
 }

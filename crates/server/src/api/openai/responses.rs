@@ -96,7 +96,7 @@ fn read_conversation(body: &Field) -> Result<Conversation> {
     let mut conversation = conversation::new(body, messages, tools, rules)?;
     let effort = body.get("reasoning").get("effort");
     if effort.is_set() {
-        conversation.suggest_effort(effort.one_of(&conversation::EFFORTS)?);
+        conversation.suggest_reasoning(effort.one_of(&conversation::EFFORTS)?);
     }
     Ok(conversation)
 }
