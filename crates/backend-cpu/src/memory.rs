@@ -50,7 +50,7 @@ pub(crate) struct Arena {
 }
 
 impl Arena {
-    const RESERVE: usize = 1 << 30;
+    const RESERVE: usize = 256 << 20;
 
     pub(crate) fn take(&mut self, len: usize) -> Result<Region> {
         let step = len.next_multiple_of(CACHE_LINE);

@@ -33,36 +33,42 @@ fn project(loader: &mut Loader, call: &Call) -> Result<Kernel> {
     Ok(Box::new(move |step, inputs, outputs| {
         let mut products = Vec::new();
         op.list_products(inputs, &mut products);
-        let (cols, width) = (op.matrix.layout.cols, op.width());
-        // A task decodes the weights behind one column of one matrix's result, for all that matrix's inputs.
-        let runs: Vec<_> = products.chunk_by(|a, b| a.matrix == b.matrix).collect();
-        let normed = products.iter().map(|product| {
-            let mut x = op.input(inputs, product).to_vec();
-            op.norm.iter().for_each(|norm| norm.apply(op.input(inputs, product), &mut x));
-            ((product.row, product.slot), x)
-        });
-        let normed: std::collections::HashMap<_, _> = normed.collect();
-        step.pool.run(runs.len() * width, &|task| {
-            let (run, col) = (runs[task / width], task % width);
-            let matrix = run[0].matrix;
-            let neuron = |row: usize| {
-                let mut weights = vec![0.0; cols];
-                op.matrix.decode_row(matrix, row, &mut weights);
-                let bias = op.bias(matrix).map_or(0.0, |bias| bias[row]);
-                move |x: &[f32]| dot(&weights, x) + bias
-            };
-            let gate_row = col + col / GATE_RUN * GATE_RUN;
-            let gate = op.gate.map(|activation| (activation, neuron(gate_row)));
-            let main = neuron(if gate.is_some() { gate_row + GATE_RUN } else { col });
-            for product in run {
-                let x = &normed[&(product.row, product.slot)];
-                let y =
-                    gate.as_ref().map_or_else(|| main(x), |(kind, gate)| activate(*kind, gate(x), main(x)));
-                let y = op.residual.map_or(y, |factor| inputs[1].row(product.row)[col] + factor * y);
-                let at = product.slot * width + col;
-                // SAFETY: no other task has this product and this column.
-                unsafe { outputs[0].part(product.row, at..at + 1)[0] = y };
-            }
-        });
+        for products in products.chunk_by(|a, b| a.matrix == b.matrix) {
+            let xs: Vec<_> =
+                products.iter().map(|product| normalised(&op, op.input(inputs, product))).collect();
+            // A task decodes the weights behind one column of the results, and uses them for every input.
+            step.pool.run(op.width(), &|col| {
+                let column = column(&op, products[0].matrix, col);
+                for (product, x) in products.iter().zip(&xs) {
+                    let y = column(x);
+                    let y = op.residual.map_or(y, |factor| inputs[1].row(product.row)[col] + factor * y);
+                    let at = product.slot * op.width() + col;
+                    // SAFETY: each task takes a different column.
+                    unsafe { outputs[0].part(product.row, at..at + 1)[0] = y };
+                }
+            });
+        }
     }))
+}
+
+fn normalised(op: &Projection, x: &[f32]) -> Vec<f32> {
+    let mut normed = x.to_vec();
+    op.norm.iter().for_each(|norm| norm.apply(x, &mut normed));
+    normed
+}
+
+/// One column of one matrix's result, as a function of the input.
+fn column(op: &Projection, matrix: usize, col: usize) -> impl Fn(&[f32]) -> f32 {
+    let affine = |row: usize| {
+        let mut weights = vec![0.0; op.matrix.layout.cols];
+        op.matrix.decode_row(matrix, row, &mut weights);
+        let bias = op.bias(matrix).map_or(0.0, |bias| bias[row]);
+        move |x: &[f32]| dot(&weights, x) + bias
+    };
+    let gate_row = col + col / GATE_RUN * GATE_RUN;
+    let gate = op.gate.map(|activation| (activation, affine(gate_row)));
+    let main = affine(if gate.is_some() { gate_row + GATE_RUN } else { col });
+    move |x| {
+        gate.as_ref().map_or_else(|| main(x), |(activation, gate)| activate(*activation, gate(x), main(x)))
+    }
 }

@@ -1,7 +1,7 @@
 //! The vector layer that every tuned kernel is written over: sixteen 32-bit lanes, on any processor.
 //!
 //! A value of a [`Simd`] type proves that the processor has its instructions, so its methods are safe. They
-//! become single instructions only inside [`Simd::run`], and only if everything in between is inlined. That
+//! become single instructions only inside [`vectorize`], and only if everything in between is inlined. That
 //! is why kernels are marked `#[inline(always)]`, and use loops where closures would be usual.
 
 #[cfg(target_arch = "x86_64")]
@@ -105,6 +105,17 @@ pub(crate) fn prefetch<T>(address: *const T) {
     }
     let _ = address;
 }
+
+/// Evaluates an expression within [`Simd::run`].
+macro_rules! vectorize {
+    ($s:expr, $body:expr) => {
+        $s.run(
+            #[inline(always)]
+            || $body,
+        )
+    };
+}
+pub(crate) use vectorize;
 
 /// Defines [`Simd`] methods whose bodies are intrinsics.
 macro_rules! intrinsics {

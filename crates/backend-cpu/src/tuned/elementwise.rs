@@ -1,10 +1,10 @@
 //! Elementwise ops that need an exponential.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use celer_core::{Call, ops, require};
 
 use super::{NAME, PRIORITY};
-use crate::simd::{LANES, Math, Simd, with_simd};
+use crate::simd::{LANES, Math, Simd, vectorize, with_simd};
 use crate::{Kernel, Loader, provide};
 
 provide!(ops::GATED, NAME, with_simd!(gated), PRIORITY, |_| Ok(()));
@@ -22,32 +22,26 @@ fn gated<S: Simd>(s: S, _: &mut Loader, call: &Call) -> Result<Kernel> {
             if run > 1 {
                 out.chunks_mut(run).zip(gate).for_each(|(out, &gate)| out.fill(gate));
             }
-            s.run(
-                #[inline(always)]
-                || {
-                    for at in (0..out.len()).step_by(LANES) {
-                        let gate = s.load_some(if run > 1 { &out[at..] } else { &gate[at..] });
-                        s.store_some(s.activate(activation, gate, s.load_some(&up[at..])), &mut out[at..]);
-                    }
-                },
-            );
+            vectorize!(s, {
+                for at in (0..out.len()).step_by(LANES) {
+                    let gate = s.load_some(if run > 1 { &out[at..] } else { &gate[at..] });
+                    s.store_some(s.activate(activation, gate, s.load_some(&up[at..])), &mut out[at..]);
+                }
+            });
         });
     }))
 }
 
 fn capped<S: Simd>(s: S, _: &mut Loader, call: &Call) -> Result<Kernel> {
     let op = *call.node.expect(ops::SCALE)?;
-    let cap = anyhow::Context::context(op.cap, "this kernel needs a cap")?;
+    let cap = op.cap.context("this kernel needs a cap")?;
     Ok(Box::new(move |step, inputs, outputs| {
         step.each_row(&mut outputs[0], |row, out| {
-            s.run(
-                #[inline(always)]
-                || {
-                    for (x, out) in inputs[0].row(row).chunks(LANES).zip(out.chunks_mut(LANES)) {
-                        s.store_some(s.soft_cap(s.mul(s.load_some(x), s.splat(op.factor)), cap), out);
-                    }
-                },
-            );
+            vectorize!(s, {
+                for (x, out) in inputs[0].row(row).chunks(LANES).zip(out.chunks_mut(LANES)) {
+                    s.store_some(s.soft_cap(s.mul(s.load_some(x), s.splat(op.factor)), cap), out);
+                }
+            });
         });
     }))
 }

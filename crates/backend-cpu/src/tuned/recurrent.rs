@@ -5,7 +5,7 @@ use celer_core::{Call, ops, require};
 
 use super::{NAME, PRIORITY};
 use crate::reference::recurrent::{Delta, DeltaInput};
-use crate::simd::{LANES, Math, Simd, with_simd};
+use crate::simd::{LANES, Math, Simd, vectorize, with_simd};
 use crate::workspace::Parts;
 use crate::{Kernel, Loader, provide};
 
@@ -33,27 +33,24 @@ fn causal_conv<S: Simd>(s: S, loader: &mut Loader, call: &Call) -> Result<Kernel
                     |time: usize| unsafe { history.part(time * width + cols.start..time * width + cols.end) };
                 let fresh = |time: usize| &inputs[0].row(span.rows.start + time - past)[cols.clone()];
                 let input = |time: usize| if time < past { &*stored(time) } else { fresh(time) };
-                s.run(
-                    #[inline(always)]
-                    || {
-                        for (time, row) in span.rows.clone().enumerate() {
-                            // SAFETY: each task has its own channels.
-                            let out = unsafe { outputs[0].part(row, cols.clone()) };
-                            out.fill(0.0);
-                            for (tap, taps) in taps.iter().enumerate() {
-                                for ((out, x), tap) in
-                                    out.iter_mut().zip(input(time + tap)).zip(&taps[cols.clone()])
-                                {
-                                    *out += x * tap;
-                                }
-                            }
-                            for out in out.chunks_mut(LANES) {
-                                let sum = s.load_some(out);
-                                s.store_some(s.times_sigmoid(sum, 1.0, sum), out);
+                vectorize!(s, {
+                    for (time, row) in span.rows.clone().enumerate() {
+                        // SAFETY: each task has its own channels.
+                        let out = unsafe { outputs[0].part(row, cols.clone()) };
+                        out.fill(0.0);
+                        for (tap, taps) in taps.iter().enumerate() {
+                            for ((out, x), tap) in
+                                out.iter_mut().zip(input(time + tap)).zip(&taps[cols.clone()])
+                            {
+                                *out += x * tap;
                             }
                         }
-                    },
-                );
+                        for out in out.chunks_mut(LANES) {
+                            let sum = s.load_some(out);
+                            s.store_some(s.times_sigmoid(sum, 1.0, sum), out);
+                        }
+                    }
+                });
                 (0..past).for_each(|time| stored(time).copy_from_slice(input(time + span.rows.len())));
             });
         }
@@ -91,33 +88,28 @@ fn advance<S: Simd, const N: usize>(s: S, state: &mut [f32], input: &DeltaInput,
     let state = state.as_chunks_mut::<LANES>().0.as_chunks_mut::<N>().0;
     let (v, out) =
         (v.as_chunks::<LANES>().0.as_chunks::<N>().0, out.as_chunks_mut().0.as_chunks_mut::<N>().0);
-    s.run(
-        #[inline(always)]
-        || {
-            for part in 0..v.len() {
-                let mut recalled = [s.splat(0.0); N];
-                for (line, &k) in state.chunks_exact(v.len()).zip(k) {
-                    for (recalled, old) in recalled.iter_mut().zip(&line[part]) {
-                        *recalled = s.mul_add(s.splat(k), s.load(old), *recalled);
-                    }
-                }
-                let (mut change, mut result) = (recalled, [s.splat(0.0); N]);
-                for (change, v) in change.iter_mut().zip(&v[part]) {
-                    *change = s.mul(
-                        s.mul_add(*change, s.splat(-k_scale * decay), s.load(v)),
-                        s.splat(beta * k_scale),
-                    );
-                }
-                for ((line, &k), &q) in state.chunks_exact_mut(v.len()).zip(k).zip(q) {
-                    for (i, stored) in line[part].iter_mut().enumerate() {
-                        let new = s.mul_add(s.splat(k), change[i], s.mul(s.load(stored), s.splat(decay)));
-                        (*stored, result[i]) = (s.to_array(new), s.mul_add(s.splat(q), new, result[i]));
-                    }
-                }
-                for (out, result) in out[part].iter_mut().zip(result) {
-                    *out = s.to_array(s.mul(result, s.splat(q_scale)));
+    vectorize!(s, {
+        for part in 0..v.len() {
+            let mut recalled = [s.splat(0.0); N];
+            for (line, &k) in state.chunks_exact(v.len()).zip(k) {
+                for (recalled, old) in recalled.iter_mut().zip(&line[part]) {
+                    *recalled = s.mul_add(s.splat(k), s.load(old), *recalled);
                 }
             }
-        },
-    );
+            let (mut change, mut result) = (recalled, [s.splat(0.0); N]);
+            for (change, v) in change.iter_mut().zip(&v[part]) {
+                *change =
+                    s.mul(s.mul_add(*change, s.splat(-k_scale * decay), s.load(v)), s.splat(beta * k_scale));
+            }
+            for ((line, &k), &q) in state.chunks_exact_mut(v.len()).zip(k).zip(q) {
+                for (i, stored) in line[part].iter_mut().enumerate() {
+                    let new = s.mul_add(s.splat(k), change[i], s.mul(s.load(stored), s.splat(decay)));
+                    (*stored, result[i]) = (s.to_array(new), s.mul_add(s.splat(q), new, result[i]));
+                }
+            }
+            for (out, result) in out[part].iter_mut().zip(result) {
+                *out = s.to_array(s.mul(result, s.splat(q_scale)));
+            }
+        }
+    });
 }

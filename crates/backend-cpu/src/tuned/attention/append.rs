@@ -7,7 +7,7 @@ use celer_core::{BLOCK_TOKENS, Call, PagedId};
 use super::{Stored, with_simd_and_cache};
 use crate::kernel::Row;
 use crate::reference::attention::{fill_angles, turn};
-use crate::simd::{LANES, Math, Simd, with_simd};
+use crate::simd::{LANES, Math, Simd, vectorize, with_simd};
 use crate::tuned::{NAME, PRIORITY};
 use crate::workspace::{Buffer, Parts};
 use crate::{Input, Kernel, Loader, Output, Step, provide};
@@ -50,10 +50,23 @@ impl Angles {
     fn turn<S: Simd>(&self, s: S, table: usize, row: usize, x: &[f32], out: &mut [f32]) {
         let (rope, table) = &self.0[table];
         let width = 2 * rope.frequencies.len();
-        s.run(
-            #[inline(always)]
-            || turn(rope, &table[row * width..][..width], x, out),
-        );
+        let angles = &table[row * width..][..width];
+        if rope.interleaved || width != rope.head_dim || !width.is_multiple_of(2 * LANES) {
+            return vectorize!(s, turn(rope, angles, x, out));
+        }
+        // Most models turn whole heads, whose halves are too short for the compiler to vectorise well.
+        let (cos, sin) = angles.as_chunks().0.split_at(width / 2 / LANES);
+        vectorize!(s, {
+            for (x, out) in x.chunks_exact(width).zip(out.chunks_exact_mut(width)) {
+                let (x, out) = (x.as_chunks().0, out.as_chunks_mut().0);
+                for (low, high) in (0..cos.len()).zip(cos.len()..) {
+                    let (a, b, cos, sin) =
+                        (s.load(&x[low]), s.load(&x[high]), s.load(&cos[low]), s.load(&sin[low]));
+                    out[low] = s.to_array(s.sub(s.mul(a, cos), s.mul(b, sin)));
+                    out[high] = s.to_array(s.add(s.mul(b, cos), s.mul(a, sin)));
+                }
+            }
+        });
     }
 }
 
@@ -114,23 +127,18 @@ fn store<S: Simd, E: Stored>(
     keys: &mut [E],
     values: &mut [E],
 ) {
-    s.run(
-        #[inline(always)]
-        || {
-            for (key, lines) in
-                key.chunks(LANES).zip(keys.as_chunks_mut::<BLOCK_TOKENS>().0.chunks_mut(LANES))
-            {
-                for (line, element) in lines.iter_mut().zip(E::to_lanes(s, s.load_some(key))) {
-                    line[token] = element;
-                }
+    vectorize!(s, {
+        for (key, lines) in key.chunks(LANES).zip(keys.as_chunks_mut::<BLOCK_TOKENS>().0.chunks_mut(LANES)) {
+            for (line, element) in lines.iter_mut().zip(E::to_lanes(s, s.load_some(key))) {
+                line[token] = element;
             }
-            for (value, out) in value.chunks(LANES).zip(values[token * value.len()..].chunks_mut(LANES)) {
-                let lanes = E::to_lanes(s, s.load_some(value));
-                match out.first_chunk_mut().filter(|_| value.len() == LANES) {
-                    Some(whole) => *whole = lanes,
-                    None => out[..value.len()].copy_from_slice(&lanes[..value.len()]),
-                }
+        }
+        for (value, out) in value.chunks(LANES).zip(values[token * value.len()..].chunks_mut(LANES)) {
+            let lanes = E::to_lanes(s, s.load_some(value));
+            match out.first_chunk_mut().filter(|_| value.len() == LANES) {
+                Some(whole) => *whole = lanes,
+                None => out[..value.len()].copy_from_slice(&lanes[..value.len()]),
             }
-        },
-    );
+        }
+    });
 }

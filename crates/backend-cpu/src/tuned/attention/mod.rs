@@ -17,7 +17,7 @@ use half::f16;
 pub(super) use self::append::Angles;
 use self::segment::{BLOCKS, Partial, QUERIES, Query, SEGMENT, SPAN, Scores, Segment, queries_at_once};
 use super::{NAME, PRIORITY};
-use crate::simd::{LANES, Simd};
+use crate::simd::{LANES, Simd, vectorize};
 use crate::state::{Cache, Element};
 use crate::workspace::{Buffer, Parts};
 use crate::{Input, Kernel, Loader, Output, Step, provide};
@@ -210,10 +210,7 @@ impl<S: Simd, E: Stored> Job<'_, S, E> {
 
     fn absorb(&self, totals: &mut [f32], partials: &[f32]) {
         for (total, partial) in totals.chunks_mut(self.len).zip(partials.chunks(self.len)) {
-            self.s.run(
-                #[inline(always)]
-                || Partial::merge(self.s, total, partial),
-            );
+            vectorize!(self.s, Partial::merge(self.s, total, partial));
         }
     }
 

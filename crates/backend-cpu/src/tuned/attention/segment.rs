@@ -6,7 +6,7 @@ use celer_core::BLOCK_TOKENS;
 
 use super::Stored;
 use crate::memory::CACHE_LINE;
-use crate::simd::{LANES, Math, Simd, prefetch};
+use crate::simd::{LANES, Math, Simd, prefetch, vectorize};
 
 /// Keys in a segment. Segments start at multiples of this, wherever a step or a window does.
 pub(super) const SEGMENT: usize = 256;
@@ -147,19 +147,15 @@ impl<E: Stored> Segment<'_, E> {
         let seen = queries[0].sees.start..queries[Q - 1].sees.end;
         let (blocks, len) = (seen.start / SPAN..seen.end.div_ceil(SPAN), partials.len() / Q);
         let vectors: [_; Q] = std::array::from_fn(|query| queries[query].vector);
-        s.run(
-            #[inline(always)]
-            || {
-                for block in blocks.clone() {
-                    let lines = self.keys[block].as_chunks().0;
-                    let sums =
-                        accumulate(s, [[s.splat(0.0); 2]; Q], vectors, lines.iter(), self.values[block]);
-                    for (scores, sums) in scores.0.iter_mut().zip(sums) {
-                        store_span(s, sums, &mut scores[block * SPAN..]);
-                    }
+        vectorize!(s, {
+            for block in blocks.clone() {
+                let lines = self.keys[block].as_chunks().0;
+                let sums = accumulate(s, [[s.splat(0.0); 2]; Q], vectors, lines.iter(), self.values[block]);
+                for (scores, sums) in scores.0.iter_mut().zip(sums) {
+                    store_span(s, sums, &mut scores[block * SPAN..]);
                 }
-            },
-        );
+            }
+        });
         for ((query, scores), partial) in
             queries.iter().zip(&mut scores.0).zip(partials.chunks_exact_mut(len))
         {
@@ -169,27 +165,23 @@ impl<E: Stored> Segment<'_, E> {
             );
         }
         let parts = len / SPAN;
-        s.run(
-            #[inline(always)]
-            || {
-                for part in 0..parts {
-                    let mut sums = [[s.splat(0.0); 2]; Q];
-                    for block in blocks.clone() {
-                        // What lies beyond the keys that are seen is stale, and may not even be finite.
-                        let tokens = seen.start.max(block * SPAN)..seen.end.min((block + 1) * SPAN);
-                        let weights = std::array::from_fn(|query| &scores.0[query][tokens.clone()]);
-                        let lines = self.values[block].as_chunks().0[tokens.start % SPAN * parts..]
-                            .chunks_exact(parts);
-                        let ahead =
-                            self.next_keys[block].get(part * SPAN * SPAN..).unwrap_or(self.keys[block]);
-                        sums = accumulate(s, sums, weights, lines.map(|line| &line[part]), ahead);
-                    }
-                    for (partial, sums) in partials.chunks_exact_mut(len).zip(sums) {
-                        store_span(s, sums, &mut partial[part * SPAN..]);
-                    }
+        vectorize!(s, {
+            for part in 0..parts {
+                let mut sums = [[s.splat(0.0); 2]; Q];
+                for block in blocks.clone() {
+                    // What lies beyond the keys that are seen is stale, and may not even be finite.
+                    let tokens = seen.start.max(block * SPAN)..seen.end.min((block + 1) * SPAN);
+                    let weights = std::array::from_fn(|query| &scores.0[query][tokens.clone()]);
+                    let lines =
+                        self.values[block].as_chunks().0[tokens.start % SPAN * parts..].chunks_exact(parts);
+                    let ahead = self.next_keys[block].get(part * SPAN * SPAN..).unwrap_or(self.keys[block]);
+                    sums = accumulate(s, sums, weights, lines.map(|line| &line[part]), ahead);
                 }
-            },
-        );
+                for (partial, sums) in partials.chunks_exact_mut(len).zip(sums) {
+                    store_span(s, sums, &mut partial[part * SPAN..]);
+                }
+            }
+        });
     }
 
     /// Turns the products at `range` into weights. Gives the greatest score, and the sum of the weights.
@@ -198,29 +190,25 @@ impl<E: Stored> Segment<'_, E> {
             scores[range].fill(0.0);
             return [f32::NEG_INFINITY, 0.0];
         }
-        s.run(
-            #[inline(always)]
-            || {
-                for score in scores[range.clone()].as_chunks_mut().0 {
-                    let scaled = s.mul(s.load(score), s.splat(self.scale));
-                    *score =
-                        s.to_array(if let Some(cap) = self.cap { s.soft_cap(scaled, cap) } else { scaled });
-                }
-                scores[range.start..sees.start].fill(f32::NEG_INFINITY);
-                scores[sees.end..range.end].fill(f32::NEG_INFINITY);
-                let scores = scores[range].as_chunks_mut().0;
-                let (mut max, mut total) = (s.splat(f32::NEG_INFINITY), s.splat(0.0));
-                for score in &*scores {
-                    max = s.max(max, s.load(score));
-                }
-                let max = s.greatest(max);
-                for score in scores {
-                    let weight = s.exp(s.sub(s.load(score), s.splat(max)));
-                    (*score, total) = (s.to_array(weight), s.add(total, weight));
-                }
-                [max, s.sum(total)]
-            },
-        )
+        vectorize!(s, {
+            for score in scores[range.clone()].as_chunks_mut().0 {
+                let scaled = s.mul(s.load(score), s.splat(self.scale));
+                *score = s.to_array(if let Some(cap) = self.cap { s.soft_cap(scaled, cap) } else { scaled });
+            }
+            scores[range.start..sees.start].fill(f32::NEG_INFINITY);
+            scores[sees.end..range.end].fill(f32::NEG_INFINITY);
+            let scores = scores[range].as_chunks_mut().0;
+            let (mut max, mut total) = (s.splat(f32::NEG_INFINITY), s.splat(0.0));
+            for score in &*scores {
+                max = s.max(max, s.load(score));
+            }
+            let max = s.greatest(max);
+            for score in scores {
+                let weight = s.exp(s.sub(s.load(score), s.splat(max)));
+                (*score, total) = (s.to_array(weight), s.add(total, weight));
+            }
+            [max, s.sum(total)]
+        })
     }
 }
 

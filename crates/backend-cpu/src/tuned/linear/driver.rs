@@ -9,7 +9,7 @@ use celer_core::ops::GATE_RUN;
 use super::{Method, TILE_ROWS};
 use crate::matrix::{Layout, STRIP_ROWS};
 use crate::projection::{Product, Projection};
-use crate::simd::{LANES, Math, Simd, prefetch};
+use crate::simd::{LANES, Math, Simd, prefetch, vectorize};
 use crate::tuned::Shared;
 use crate::workspace::{Buffer, Parts};
 use crate::{Input, Kernel, Loader, Output, Step};
@@ -64,7 +64,6 @@ impl<S: Simd, M: Method<S>> AnyHeight<S> for M {
         // Two panels at once halve the loads of inputs. With few inputs, one stream from memory matters more.
         match sums.len() {
             8 if const { tile_rows::<S>() >= 8 } => multiply::<S, 2, 8>(s, self, strip, tile, sums),
-
             4 if const { tile_rows::<S>() >= 4 } => multiply::<S, 1, 4>(s, self, strip, tile, sums),
             2 => multiply::<S, 1, 2>(s, self, strip, tile, sums),
             _ => multiply::<S, 1, 1>(s, self, strip, tile, sums),
@@ -89,8 +88,8 @@ fn multiply<S: Simd, const P: usize, const R: usize>(
                     std::array::from_fn(|panel| &strip[(first + panel) * panel_bytes..][..panel_bytes]);
                 let mut totals = [[s.splat(0.0); P]; R];
                 if P * R >= S::REGISTERS / 2 {
-                    // They won't fit the registers beside a block's sums. Left to itself, the compiler shuffles
-                    // both through unaligned spills; this keeps the totals in place, in memory.
+                    // They don't fit the registers beside a block's sums. This keeps them in place in
+                    // memory, where the compiler would shuffle both through unaligned spills.
                     std::hint::black_box(&mut totals);
                 }
                 method.multiply(s, panels, tile, &mut totals);
@@ -129,9 +128,8 @@ impl<S: Simd> Driver<S> {
         step.pool.run_small(schedule.tiles.len(), schedule.tiles[0].len() * cols, &|tile| {
             let tile = schedule.tiles[tile].clone();
             // SAFETY: tiles don't overlap.
-            self.stage(inputs, &schedule.products[tile.clone()], unsafe {
-                parts.part(tile.start * words..tile.end * words)
-            });
+            let staged = unsafe { parts.part(tile.start * words..tile.end * words) };
+            self.stage(inputs, &schedule.products[tile], staged);
         });
 
         step.pool.run(schedule.bands.len() * strips, &|task| {
@@ -155,10 +153,7 @@ impl<S: Simd> Driver<S> {
             rows.iter_mut().zip(products).for_each(|(row, product)| *row = self.op.input(inputs, product));
             if let Some(norm) = &self.op.norm {
                 for (row, normed) in rows.iter_mut().zip(normed.chunks_mut(cols)) {
-                    self.s.run(
-                        #[inline(always)]
-                        || norm.apply(row, normed),
-                    );
+                    vectorize!(self.s, norm.apply(row, normed));
                     *row = normed;
                 }
             }
@@ -173,7 +168,7 @@ impl<S: Simd> Driver<S> {
         strip * each..self.op.width().min((strip + 1) * each)
     }
 
-    /// Asks for the lines that [`finish`](Self::finish) will touch. Rows lie too far apart for hardware to guess.
+    /// Asks for the lines that `finish` will touch, which lie too far apart for the hardware to guess.
     fn fetch_results(&self, strip: usize, products: &[Product], inputs: &[Input], output: &Output) {
         for product in products {
             for col in self.columns(strip).step_by(LANES) {
@@ -200,33 +195,29 @@ impl<S: Simd> Driver<S> {
         let (s, op) = (self.s, &self.op);
         let cols = self.columns(strip);
         let bias = op.bias(products[0].matrix).map_or(&[][..], |bias| &bias[strip * STRIP_ROWS..]);
-        s.run(
-            #[inline(always)]
-            || {
-                for (product, sums) in products.iter().zip(sums) {
-                    for (sums, bias) in sums.iter_mut().zip(bias.chunks(LANES)) {
-                        *sums = s.to_array(s.add(s.load(sums), s.load_some(bias)));
-                    }
-                    if let Some(activation) = op.gate {
-                        let [a, b, c, d]: [[f32; GATE_RUN]; 4] = bytemuck::cast(*sums);
-                        let [gate, up]: Sums = bytemuck::cast([a, c, b, d]);
-                        sums[0] = s.to_array(s.activate(activation, s.load(&gate), s.load(&up)));
-                    }
-                    let start = product.slot * op.width() + cols.start;
-                    // SAFETY: the caller rules out aliases.
-                    let out = unsafe { output.part(product.row, start..start + cols.len()) };
-                    for (half, out) in out.chunks_mut(LANES).enumerate() {
-                        let mut y = s.load(&sums[half]);
-                        if let Some(factor) = op.residual {
-                            // Not fused into one rounding, so that it gives the bytes of a separate sum.
-                            let residual =
-                                s.load_some(&inputs[1].row(product.row)[cols.start + half * LANES..]);
-                            y = s.add(residual, s.mul(s.splat(factor), y));
-                        }
-                        s.store_some(y, out);
-                    }
+        vectorize!(s, {
+            for (product, sums) in products.iter().zip(sums) {
+                for (sums, bias) in sums.iter_mut().zip(bias.chunks(LANES)) {
+                    *sums = s.to_array(s.add(s.load(sums), s.load_some(bias)));
                 }
-            },
-        );
+                if let Some(activation) = op.gate {
+                    let [a, b, c, d]: [[f32; GATE_RUN]; 4] = bytemuck::cast(*sums);
+                    let [gate, up]: Sums = bytemuck::cast([a, c, b, d]);
+                    sums[0] = s.to_array(s.activate(activation, s.load(&gate), s.load(&up)));
+                }
+                let start = product.slot * op.width() + cols.start;
+                // SAFETY: the caller rules out aliases.
+                let out = unsafe { output.part(product.row, start..start + cols.len()) };
+                for (half, out) in out.chunks_mut(LANES).enumerate() {
+                    let mut y = s.load(&sums[half]);
+                    if let Some(factor) = op.residual {
+                        // Not fused into one rounding, so that it gives the bytes of a separate sum.
+                        let residual = s.load_some(&inputs[1].row(product.row)[cols.start + half * LANES..]);
+                        y = s.add(residual, s.mul(s.splat(factor), y));
+                    }
+                    s.store_some(y, out);
+                }
+            }
+        });
     }
 }

@@ -8,7 +8,7 @@
 //! and `[input]` of the outlier or zero.
 
 use super::{RUN, TILE_ROWS};
-use crate::simd::{Math, ROUNDER, Simd};
+use crate::simd::{Math, ROUNDER, Simd, vectorize};
 
 /// An outlier is more than this many times the mean magnitude of its input.
 const OUTLIER: f32 = 8.0;
@@ -62,18 +62,9 @@ impl Rounding {
 
     pub(super) fn stage<S: Simd>(&self, s: S, inputs: &[&[f32]], tile: &mut [u32]) {
         match self.block / RUN {
-            4 => s.run(
-                #[inline(always)]
-                || self.stage_blocks::<S, 4>(s, inputs, tile),
-            ),
-            2 => s.run(
-                #[inline(always)]
-                || self.stage_blocks::<S, 2>(s, inputs, tile),
-            ),
-            _ => s.run(
-                #[inline(always)]
-                || self.stage_blocks::<S, 1>(s, inputs, tile),
-            ),
+            4 => vectorize!(s, self.stage_blocks::<S, 4>(s, inputs, tile)),
+            2 => vectorize!(s, self.stage_blocks::<S, 2>(s, inputs, tile)),
+            _ => vectorize!(s, self.stage_blocks::<S, 1>(s, inputs, tile)),
         }
     }
 
