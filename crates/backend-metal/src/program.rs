@@ -1,0 +1,210 @@
+//! A loaded model: encodes each step as one command buffer, and reads back its results.
+
+use std::collections::VecDeque;
+use std::sync::mpsc;
+
+use anyhow::{Context, Result, ensure};
+use celer_core::{Batch, KernelTime, Plan, Program, Sampling, StateCopy, StepResult, Want};
+use celer_gpu_kernels::{Shape, step};
+use wgpu::BufferUsages;
+
+use crate::blueprint::{BATCH, Blueprint, CHOSEN, SCRATCH, Sliced};
+use crate::device::Gpu;
+use crate::profile::Profile;
+use crate::resources::{Buffers, Command};
+
+/// Steps that may wait for collection.
+const FLIGHTS: usize = 2;
+
+/// Words on their way from the device to the host.
+pub(crate) struct Download {
+    buffer: wgpu::Buffer,
+    submission: Option<wgpu::SubmissionIndex>,
+    mapped: mpsc::Receiver<Result<(), wgpu::BufferAsyncError>>,
+}
+
+impl Download {
+    pub(crate) const USAGE: BufferUsages = BufferUsages::MAP_READ.union(BufferUsages::COPY_DST);
+
+    /// Submits commands that fill `buffer`.
+    pub(crate) fn start(gpu: &Gpu, encoder: wgpu::CommandEncoder, buffer: wgpu::Buffer) -> Self {
+        let (sender, mapped) = mpsc::channel();
+        // Nobody is listening if the program was dropped first.
+        encoder
+            .map_buffer_on_submit(&buffer, wgpu::MapMode::Read, .., move |result| drop(sender.send(result)));
+        Self { buffer, submission: gpu.queue.submit([encoder.finish()]), mapped }
+    }
+
+    /// Waits for the words and reads them. The buffer can then be used again.
+    pub(crate) fn finish<T>(self, gpu: &Gpu, read: impl FnOnce(&[u32]) -> T) -> Result<(T, wgpu::Buffer)> {
+        gpu.guarded(|| gpu.wait(self.submission))?;
+        self.mapped.recv()?.context("the GPU failed during a step")?;
+        let result = read(bytemuck::cast_slice(&self.buffer.get_mapped_range(..)?));
+        self.buffer.unmap();
+        Ok((result, self.buffer))
+    }
+}
+
+/// A step that was submitted. Its download is a token for each output, then the logits of those that want them.
+struct Flight {
+    download: Download,
+    wants_logits: Vec<bool>,
+}
+
+pub(crate) struct GpuProgram {
+    gpu: Gpu,
+    plan: Plan,
+    buffers: Buffers,
+    paged: Vec<Sliced>,
+    recurrent: Vec<Sliced>,
+    commands: Vec<Command>,
+    sampler: Vec<Command>,
+    /// wgpu can't copy within a buffer, so state goes by way of this one.
+    bounce: wgpu::Buffer,
+    words: Vec<u32>,
+    /// Oldest first.
+    flights: VecDeque<Flight>,
+    spare_downloads: Vec<wgpu::Buffer>,
+    previous_outputs: usize,
+    profile: Option<Profile>,
+}
+
+impl GpuProgram {
+    pub(crate) fn new(gpu: Gpu, plan: Plan) -> Result<Self> {
+        let blueprint = Blueprint::new(&plan, gpu.hardware, &gpu.abilities)?;
+        let buffers = Buffers::new(&gpu, &blueprint)?;
+        let Blueprint { paged, recurrent, dispatches, sampler, .. } = blueprint;
+        let largest_unit = paged.iter().chain(&recurrent).map(|state| state.unit_bytes).max().unwrap_or(0);
+        Ok(Self {
+            commands: Command::all(&gpu, &buffers, dispatches)?,
+            sampler: Command::all(&gpu, &buffers, sampler)?,
+            bounce: gpu.buffer(largest_unit, BufferUsages::COPY_SRC | BufferUsages::COPY_DST),
+            words: vec![0; step::most_words(&plan)],
+            flights: VecDeque::new(),
+            spare_downloads: Vec::new(),
+            previous_outputs: 0,
+            profile: None,
+            gpu,
+            plan,
+            buffers,
+            paged,
+            recurrent,
+        })
+    }
+
+    fn copy_state(&self, encoder: &mut wgpu::CommandEncoder, copy: StateCopy) {
+        let mut copy_one = |state: &Sliced, from: u32, to: u32| {
+            let [(source, from), (target, to)] = [from, to].map(|unit| state.locate(unit as usize));
+            encoder.copy_buffer_to_buffer(
+                &self.buffers[source],
+                from,
+                &self.bounce,
+                0,
+                state.unit_bytes as u64,
+            );
+            encoder.copy_buffer_to_buffer(
+                &self.bounce,
+                0,
+                &self.buffers[target],
+                to,
+                state.unit_bytes as u64,
+            );
+        };
+        match copy {
+            StateCopy::Block { pool, from, to } => (self.plan.graph.states.paged.iter())
+                .filter(|state| state.pool == pool)
+                .for_each(|state| copy_one(&self.paged[state.index], from, to)),
+            StateCopy::Slot { from, to } => self.recurrent.iter().for_each(|state| copy_one(state, from, to)),
+        }
+    }
+
+    fn queue(&mut self, batch: &Batch) -> Result<Flight> {
+        let shape = Shape::of(batch);
+        let len = step::encode(batch, shape, self.plan.logits.width, &mut self.words);
+        self.gpu.queue.write_buffer(&self.buffers[BATCH], 0, bytemuck::cast_slice(&self.words[..len]));
+        let mut encoder = self.gpu.device.create_command_encoder(&Default::default());
+        batch.copies.iter().for_each(|&copy| self.copy_state(&mut encoder, copy));
+
+        let wants_logits: Vec<_> =
+            batch.outputs.iter().map(|output| matches!(output.want, Want::Logits)).collect();
+        let longest = batch.spans.iter().map(|span| span.position + span.rows.len()).max().unwrap_or(0);
+        let sampler = if wants_logits.contains(&false) { &self.sampler[..] } else { &[] };
+        let work = self.commands.iter().chain(sampler).filter_map(|command| command.in_step(shape, longest));
+        if let Some(profile) = &mut self.profile {
+            encoder = profile.run(&self.gpu, encoder, &Vec::from_iter(work))?;
+        } else {
+            let mut pass = encoder.begin_compute_pass(&Default::default());
+            work.for_each(|work| work.encode(&mut pass));
+        }
+        let results = self.copy_results(&mut encoder, &wants_logits);
+        Ok(Flight { download: Download::start(&self.gpu, encoder, results), wants_logits })
+    }
+
+    fn copy_results(&mut self, encoder: &mut wgpu::CommandEncoder, wants_logits: &[bool]) -> wgpu::Buffer {
+        let (logits, tokens) = (self.plan.logits, 4 * wants_logits.len());
+        let rows = || (0..wants_logits.len()).filter(|&row| wants_logits[row]);
+        let bytes = tokens + 4 * logits.width * rows().count();
+        let spare = self.spare_downloads.pop().filter(|buffer| buffer.size() >= bytes as u64);
+        let results = spare.unwrap_or_else(|| self.gpu.buffer(bytes, Download::USAGE));
+        encoder.copy_buffer_to_buffer(&self.buffers[CHOSEN], 0, &results, 0, tokens as u64);
+        for (index, row) in rows().enumerate() {
+            let [from, to, bytes] = [
+                logits.offset + 4 * row * logits.stride,
+                tokens + 4 * index * logits.width,
+                4 * logits.width,
+            ]
+            .map(|n| n as u64);
+            encoder.copy_buffer_to_buffer(&self.buffers[SCRATCH], from, &results, to, bytes);
+        }
+        results
+    }
+}
+
+impl Program for GpuProgram {
+    fn submit(&mut self, batch: &Batch) -> Result<()> {
+        ensure!(self.flights.len() < FLIGHTS, "collect a step before submitting another");
+        self.plan.check(batch, self.previous_outputs)?;
+        let drawn = batch
+            .outputs
+            .iter()
+            .any(|output| matches!(&output.want, Want::Token(sampling) if !self.can_sample(sampling)));
+        ensure!(!drawn, "this backend makes only greedy choices; ask for logits");
+        let flight = self.gpu.clone().guarded(|| self.queue(batch))?;
+        self.flights.push_back(flight);
+        self.previous_outputs = batch.outputs.len();
+        Ok(())
+    }
+
+    fn collect(&mut self) -> Result<Vec<StepResult>> {
+        let Flight { download, wants_logits } =
+            self.flights.pop_front().context("no step is waiting to be collected")?;
+        let (results, buffer) = download.finish(&self.gpu, |words| {
+            let (tokens, logits) = words.split_at(wants_logits.len());
+            let mut logits = bytemuck::cast_slice(logits).chunks(self.plan.logits.width);
+            let results = tokens.iter().zip(wants_logits).map(|(&token, wants_logits)| match token {
+                _ if wants_logits => StepResult::Logits(logits.next().unwrap_or_default().to_vec()),
+                step::NO_TOKEN => StepResult::NoToken,
+                token => StepResult::Token(token),
+            });
+            results.collect()
+        })?;
+        self.spare_downloads.push(buffer);
+        Ok(results)
+    }
+
+    fn can_sample(&self, sampling: &Sampling) -> bool {
+        sampling.temperature == 0.0
+    }
+
+    fn start_profile(&mut self) {
+        self.profile = Some(Profile::default());
+    }
+
+    fn finish_profile(&mut self) -> Result<Vec<KernelTime>> {
+        Ok(self.profile.take().map_or(Vec::new(), Profile::totals))
+    }
+
+    fn device_bytes(&self) -> u64 {
+        self.buffers.bytes() + self.bounce.size()
+    }
+}

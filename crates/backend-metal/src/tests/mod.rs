@@ -1,0 +1,4 @@
+//! Checks of the kernels' translation for Apple's GPUs, and of their results on a Vulkan adapter.
+
+mod msl;
+mod vulkan;

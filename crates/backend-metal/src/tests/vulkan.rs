@@ -1,0 +1,114 @@
+//! Runs the kernels on the best Vulkan adapter, which may be lavapipe, as it is and as other hardware would be.
+
+use celer_backend_cpu as _;
+use celer_conformance::{Level, Options};
+use celer_core::{
+    Backend, Batch, Device, DeviceOptions, Graph, Limits, Output, Plan, PlanOptions, Precision,
+};
+use celer_core::{DType, Slab, Span, StepResult, Token, Want, Weight, ops};
+
+use crate::adapter::{self, Hardware};
+use crate::device::Gpu;
+
+fn open(precision: Precision, change: impl FnOnce(Hardware) -> Hardware) -> Gpu {
+    let adapter = adapter::find(wgpu::Backend::Vulkan, true).unwrap();
+    let hardware = change(Hardware::of(&adapter));
+    Gpu::open(adapter, hardware, &DeviceOptions { precision, ..DeviceOptions::default() }).unwrap()
+}
+
+fn conforms(gpu: &Gpu, filters: &[&str]) {
+    let exact = DeviceOptions { precision: Precision::F32, ..DeviceOptions::default() };
+    let reference = (Backend::all().last().unwrap().open)(&exact).unwrap();
+    for &filter in filters {
+        let options = Options {
+            level: Level::Quick,
+            filter: filter.into(),
+            exact_with_fusion: true,
+            ..Options::default()
+        };
+        let report =
+            celer_conformance::run(gpu, &*reference, &options, |outcome, _, _| println!("{outcome}"));
+        assert!(report.passed() && !report.outcomes.is_empty(), "{filter}: {report}");
+    }
+}
+
+#[test]
+#[ignore = "needs a Vulkan adapter"]
+fn quick_suite() {
+    conforms(&open(Precision::Fast, |hardware| hardware), &[""]);
+}
+
+#[test]
+#[ignore = "needs a Vulkan adapter"]
+fn unrolled_loops_give_the_same_results() {
+    let gpu = open(Precision::Fast, |hardware| Hardware { unrolled: true, ..hardware });
+    conforms(&gpu, &["linear/q4g64-bf16/528x64", "attention/14-on-2x32"]);
+}
+
+#[test]
+#[ignore = "needs a Vulkan adapter"]
+fn the_subgroup_size_may_be_another_than_expected() {
+    let gpu = open(Precision::Fast, |hardware| Hardware {
+        likely_subgroup: 2 * hardware.likely_subgroup,
+        ..hardware
+    });
+    conforms(&gpu, &["linear/q4g64-bf16/528x64", "attention/14-on-2x32"]);
+}
+
+/// A model that gives each token's row of a table, whose value at `(row, col)` is `64 * row + col`.
+fn lookup(gpu: &Gpu, tokens: usize) -> Plan {
+    let values: Vec<_> = (0..64 * tokens).map(|value| value as f32).collect();
+    let mut graph = Graph::default();
+    let table = graph.add_weight(Weight::from_slab("table", Slab::dense(DType::F32, 64, &values)));
+    let x = graph.op(ops::EMBED, [], ops::Embed { table, scale: 1.0 }).unwrap();
+    let logits = graph.op(ops::SELECT_ROWS, [x], ()).unwrap();
+    let limits = Limits { rows: 1, outputs: 1, spans: 1, context: 1, blocks: Vec::new(), slots: 0 };
+    Plan::new(graph, logits, gpu.abilities(), limits, &PlanOptions::default()).unwrap()
+}
+
+fn step(token: u32) -> Batch {
+    let (spans, outputs) =
+        (vec![Span { rows: 0..1, ..Span::default() }], vec![Output { row: 0, want: Want::Logits }]);
+    Batch { copies: Vec::new(), tokens: vec![Token::Id(token)], spans, outputs }
+}
+
+#[test]
+#[ignore = "needs a Vulkan adapter"]
+fn a_weight_past_the_binding_limit_is_sliced() {
+    let gpu = open(Precision::Fast, |hardware| Hardware { binding_bytes: 8192, bindings: 8, ..hardware });
+    let mut program = gpu.load(lookup(&gpu, 70)).unwrap();
+    for token in [0, 31, 32, 69] {
+        program.submit(&step(token)).unwrap();
+        let row = (64 * token..64 * token + 64).map(|value| value as f32).collect();
+        assert_eq!(program.collect().unwrap(), [StepResult::Logits(row)]);
+    }
+    let error = format!("{:#}", gpu.load(lookup(&gpu, 700)).err().unwrap());
+    assert!(error.contains("25 bindings, and the GPU allows 8"), "{error}");
+}
+
+#[test]
+#[ignore = "needs a Vulkan adapter"]
+fn a_lost_device_is_an_error() {
+    let gpu = open(Precision::Fast, |hardware| hardware);
+    let mut program = gpu.load(lookup(&gpu, 1)).unwrap();
+    gpu.device.destroy();
+    let error = program.submit(&step(0)).and_then(|()| program.collect()).unwrap_err();
+    assert!(error.to_string().contains("the GPU was lost"), "{error}");
+}
+
+#[test]
+#[ignore = "needs a Vulkan adapter"]
+fn a_failed_allocation_is_an_error() {
+    let gpu = open(Precision::Fast, |hardware| hardware);
+    let mut plan = lookup(&gpu, 1);
+    plan.scratch_bytes = 1 << 50;
+    let error = gpu.load(plan).err().unwrap();
+    assert!(error.to_string().contains("out of memory"), "{error}");
+    assert!(gpu.load(lookup(&gpu, 1)).is_ok());
+}
+
+#[test]
+fn a_software_adapter_is_never_chosen_unasked() {
+    let found = adapter::find(wgpu::Backend::Vulkan, false);
+    assert!(!found.is_ok_and(|adapter| adapter.get_info().device_type == wgpu::DeviceType::Cpu));
+}
