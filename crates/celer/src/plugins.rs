@@ -2,6 +2,7 @@
 
 use celer_backend_cpu as _;
 use celer_backend_cuda as _;
+use celer_backend_metal as _;
 use celer_backend_rocm as _;
 
 use celer_deepseek_v3 as _;
