@@ -6,7 +6,7 @@ KERNEL(256) dequantize(Matrix w, int first_tile_row, int tiles, Piece* expanded)
   const int tile = blockIdx.x * (blockDim.x / TEAM) + team_id();
   if (tile >= tiles) return;
   Share share;
-  share.load(w.tile(first_tile_row, tile));
+  share.load(w.tile(first_tile_row, tile), lane_id());
 #pragma unroll
   for (int i = 0; i < PIECES; i++) {
     Piece piece;

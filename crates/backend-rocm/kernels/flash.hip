@@ -4,8 +4,8 @@
 // Both products are found transposed. So a lane has one query throughout, its softmax needs next to no shuffles,
 // and the first product's sums are already the second's operand.
 //
-// Defines: Y, the result's type; KEY_DIM, VALUE_DIM and OWN_VALUE_DIM; PART, the values that a block takes; RUN_BLOCKS, the
-// blocks that share one of the step's runs.
+// Defines: Y, the result's type; KEY_DIM, VALUE_DIM and OWN_VALUE_DIM; PART, the values that a block takes;
+// RUN_BLOCKS, the blocks that share one of the step's runs.
 #include "matrix.cuh"
 #include "step.cuh"
 
@@ -16,23 +16,41 @@ constexpr bool KEEPS_QUERY = KEY_DIM <= 128;
 typedef Cache<bf16, KEY_DIM, OWN_VALUE_DIM> Bf16Cache;
 struct Run { int first, count; };
 
+// Moves the pieces of a block's tokens, WIDTH elements each, with several loads in flight.
+template <int WIDTH, class Load, class Store> DEVICE void copy(Load load, Store store) {
+  constexpr int THREADS = WAVES * WAVE, COUNT = BLOCK_TOKENS * WIDTH / PIECE, BATCH = COUNT > 2 * THREADS ? 4 : 2;
+#pragma unroll 1
+  for (int first = threadIdx.x; first < COUNT; first += BATCH * THREADS) {
+    // Past the end, a thread repeats its first piece.
+    const auto place = [&](int i) { return first + i * THREADS < COUNT ? first + i * THREADS : first; };
+    Piece pieces[BATCH];
+#pragma unroll
+    for (int i = 0; i < BATCH; i++) pieces[i] = load(place(i));
+    start_loads();
+#pragma unroll
+    for (int i = 0; i < BATCH; i++) store(place(i), pieces[i]);
+  }
+}
+
 struct alignas(16) Staging {
   bf16 keys[BLOCK_TOKENS][KEY_DIM + PIECE];
   bf16 values[PART][BLOCK_TOKENS + PIECE];
 
-  // Entries outside `from..=to` may hold anything, and a weight of zero would not hide a NaN.
+  // Values outside `from..=to` may hold anything, and a weight of zero would not hide a NaN.
   DEVICE void fill(const Bf16Cache& cache, u32 block, int head, int from, int to) {
-    for (int at = threadIdx.x * PIECE; at < BLOCK_TOKENS * KEY_DIM; at += WAVES * WAVE * PIECE) {
-      *(Piece*)&keys[at / KEY_DIM][at % KEY_DIM] = *(const Piece*)(cache.key(block, head, 0) + at);
-    }
+    const bf16* first_key = cache.key(block, head, 0);
+    copy<KEY_DIM>([&](int at) { return *(const Piece*)(first_key + at * PIECE); },
+                  [&](int at, Piece piece) { *(Piece*)&keys[at * PIECE / KEY_DIM][at * PIECE % KEY_DIM] = piece; });
     const int token = threadIdx.x % BLOCK_TOKENS;
     const bf16* value = cache.value(block, head, token) + blockIdx.z * PART;
-    for (int dim = threadIdx.x / BLOCK_TOKENS * PIECE; dim < PART; dim += WAVES * WAVE / BLOCK_TOKENS * PIECE) {
-      Piece piece = {};
-      if (token >= from && token <= to) piece = *(const Piece*)(value + dim);
+    const u32 keep = token >= from && token <= to ? ~0u : 0;
+    copy<PART>([&](int at) { return *(const Piece*)(value + at / BLOCK_TOKENS * PIECE); },
+               [&](int at, Piece piece) {
 #pragma unroll
-      for (int i = 0; i < PIECE; i++) values[dim + i][token].bits = piece.at[i / 2] >> i % 2 * 16;
-    }
+                 for (int i = 0; i < PIECE; i++) {
+                   values[at / BLOCK_TOKENS * PIECE + i][token].bits = (piece.at[i / 2] & keep) >> i % 2 * 16;
+                 }
+               });
   }
 };
 
@@ -43,7 +61,8 @@ template <class Combine> DEVICE float over_query(float x, Combine combine) {
   return x;
 }
 
-KERNEL(WAVES * WAVE) flash_attention(const Row* rows, const Run* runs, Rows<bf16> q, Bf16Cache cache, Scoring scoring, Rows<Y> y) {
+KERNEL(WAVES * WAVE) flash_attention(const Row* rows, const Run* runs, Rows<bf16> q, Bf16Cache cache,
+                                     Scoring scoring, Rows<Y> y) {
   __shared__ Staging staging;
   const Run run = runs[blockIdx.x / RUN_BLOCKS];
   const int skipped = blockIdx.x % RUN_BLOCKS * QUERIES, count = min(QUERIES, run.count - skipped);
@@ -72,7 +91,9 @@ KERNEL(WAVES * WAVE) flash_attention(const Row* rows, const Run* runs, Rows<bf16
     for (int k = 0; k < KEY_DIM / SIDE; k++) {
       const Operand part = KEEPS_QUERY ? kept[k] : load_operand(query + k * SIDE);
 #pragma unroll
-      for (int r = 0; r < KEY_RUNS; r++) scores[r] = multiply(load_operand(&staging.keys[r * SIDE + own_line()][k * SIDE]), part, scores[r]);
+      for (int r = 0; r < KEY_RUNS; r++) {
+        scores[r] = multiply(load_operand(&staging.keys[r * SIDE + own_line()][k * SIDE]), part, scores[r]);
+      }
     }
 
     float new_top = top;
@@ -99,7 +120,9 @@ KERNEL(WAVES * WAVE) flash_attention(const Row* rows, const Run* runs, Rows<bf16
     for (int d = 0; d < PART / SIDE; d++) {
       sums[d] *= fade;
 #pragma unroll
-      for (int r = 0; r < KEY_RUNS; r++) sums[d] = multiply(load_operand(&staging.values[d * SIDE + own_line()][r * SIDE]), weights[r], sums[d]);
+      for (int r = 0; r < KEY_RUNS; r++) {
+        sums[d] = multiply(load_operand(&staging.values[d * SIDE + own_line()][r * SIDE]), weights[r], sums[d]);
+      }
     }
   }
 

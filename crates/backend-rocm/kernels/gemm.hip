@@ -11,6 +11,7 @@
 #define BITS 16
 #define GROUP 64
 #endif
+#include "matrix.cuh"
 #include "share.cuh"
 #include "work.cuh"
 
@@ -45,7 +46,9 @@ DEVICE void multiply_staged(const Staging& staging, Sums (&sums)[RUNS][WAVE_TILE
   for (int k = 0; k < TILE_COLS; k += SIDE) {
     Operand weights[WAVE_TILES];
 #pragma unroll
-    for (int t = 0; t < WAVE_TILES; t++) weights[t] = load_operand(&staging.weights[first_feature() + t * SIDE + own_line()][k]);
+    for (int t = 0; t < WAVE_TILES; t++) {
+      weights[t] = load_operand(&staging.weights[first_feature() + t * SIDE + own_line()][k]);
+    }
 #pragma unroll
     for (int run = 0; run < RUNS; run++) {
       const Operand inputs = load_operand(&staging.inputs[first_token() + run * SIDE + own_line()][k]);
@@ -71,7 +74,7 @@ KERNEL(THREADS) NAME(Matrix w, int skipped, Rows<X> x, int cols, Slots slots, Wo
     Share share;
     Piece pieces[COPIES];
     const auto load = [&](int chunk) {
-      share.load(w.tile(tile_row, chunk));
+      share.load(w.tile(tile_row, chunk), lane_id());
 #pragma unroll
       for (int i = 0; i < COPIES; i++) pieces[i] = load_piece(inputs[i], chunk * TILE_COLS + copied_col, cols);
     };
@@ -96,7 +99,9 @@ KERNEL(THREADS) NAME(Matrix w, int skipped, Rows<X> x, int cols, Slots slots, Wo
     for (int run = 0; run < RUNS; run++) {
       __syncthreads();
 #pragma unroll
-      for (int i = 0; i < WAVE_TILES * SUMS; i++) results[sum_row(i % SUMS)][i / SUMS * SIDE + own_line()] = sums[run][i / SUMS][i % SUMS];
+      for (int i = 0; i < WAVE_TILES * SUMS; i++) {
+        results[sum_row(i % SUMS)][i / SUMS * SIDE + own_line()] = sums[run][i / SUMS][i % SUMS];
+      }
       __syncthreads();
 #pragma unroll 1
       for (int at = 4 * wave_lane(); at < SIDE * WAVE_FEATURES; at += 4 * WAVE) {

@@ -4,22 +4,21 @@
 #include "gemv.cuh"
 #include "work.cuh"
 
-KERNEL(1024) NAME(Matrix w, Rows<X> x, int cols, Slots slots, Work work, Finish finish) {
+KERNEL(MOST_THREADS) NAME(Matrix w, Rows<X> x, int cols, Slots slots, Work work, Finish finish) {
   if (own_pair() >= w.tile_rows() * TILE_PAIRS) return;
   const int end = work.count();
   for (int first = blockIdx.y * ITEMS; first < end; first += gridDim.y * ITEMS) {
     const int count = min(ITEMS, end - first), matrix = work.matrix(slots, first);
-    const X* inputs[ITEMS];
+    PairSums pair = {};
 #pragma unroll
-    for (int i = 0; i < ITEMS; i++) inputs[i] = slots.input(x, work.item(slots, first + min(i, count - 1)));
-    float sums[ITEMS][2] = {};
-    pair_sums(w, matrix, cols, inputs, count, sums);
+    for (int i = 0; i < ITEMS; i++) pair.inputs[i] = slots.input(x, work.item(slots, first + min(i, count - 1)));
+    pair.find(w, matrix, cols, count);
 
     // The first 16 lanes each finish one sum, with a gate eight lanes from what it multiplies.
     const int own = threadIdx.x % 8, half = threadIdx.x / 8 % 2, item = work.item(slots, first + min(own, count - 1));
     float sum[1] = {};
 #pragma unroll
-    for (int i = 0; i < ITEMS; i++) sum[0] = i != own ? sum[0] : of_half(half, sums[i][0], sums[i][1]);
+    for (int i = 0; i < ITEMS; i++) sum[0] = i != own ? sum[0] : pair.of(i, half);
     const bool exists = own < count && threadIdx.x % LANES < 16;
     Finisher<1> finisher;
     finisher.load(finish, {slots.row(item), slots.slot(item), matrix, feature_of(own_pair(), half), exists});

@@ -3,7 +3,7 @@
 // `multiply` adds A times B transposed to the sums. A lane holds part of row `lane % 16` of both A and B, and
 // some of column `lane % 16` of the sums. A whole wave must call it together.
 #pragma once
-#include "common.cuh"
+#include "piece.cuh"
 
 // On gfx11 each half of a wave holds whole rows. Elsewhere the lanes that share a row divide it.
 #ifdef __GFX11__
@@ -16,10 +16,6 @@ constexpr int SIDE = 16;
 constexpr int SUMS = SIDE * SIDE / WAVE, HELD = WHOLE_ROWS ? SIDE : SUMS;
 typedef short Operand __attribute__((vector_size(2 * HELD)));
 typedef float Sums __attribute__((vector_size(4 * SUMS)));
-
-// What one load or store moves, and the padding that keeps the rows of shared memory in different banks.
-constexpr int PIECE = 8;
-typedef Pack<u32, PIECE / 2> Piece;
 
 DEVICE Sums multiply(Operand a, Operand b, Sums sums) {
 #if defined(__GFX11__)
@@ -43,8 +39,6 @@ DEVICE int sum_row(int i) { return WHOLE_ROWS ? 2 * i + wave_lane() / SIDE : i +
 DEVICE Operand load_operand(const bf16* row) {
   return __builtin_bit_cast(Operand, *(const Pack<u32, HELD / 2>*)(row + wave_lane() / SIDE * HELD % SIDE));
 }
-
-DEVICE u32 bf16_pair(float first, float second) { return f32_to_bf16_bits(first) | u32(f32_to_bf16_bits(second)) << 16; }
 
 // The transpose of some sums, as an operand.
 DEVICE Operand transposed(Sums sums) {

@@ -5,15 +5,16 @@
 #include "gemv.cuh"
 
 // It rounds each expert's result as storing it would, and never stores it.
-KERNEL(1024) fused_moe_down(Matrix w, Rows<X> x, int cols, Slots slots, Finish finish, Rows<float> shares, Rows<float> y) {
+KERNEL(MOST_THREADS) fused_moe_down(Matrix w, Rows<X> x, int cols, Slots slots, Finish finish,
+                                    Rows<float> shares, Rows<float> y) {
   if (own_pair() >= w.tile_rows() * TILE_PAIRS) return;
   const int row = blockIdx.y, half = threadIdx.x % 2, feature = feature_of(own_pair(), half);
   float total = 0;
   for (int slot = 0; slot < slots.count; slot++) {
     const int item = row * slots.count + slot, matrix = slots.matrix(item);
-    float sums[1][2] = {};
-    pair_sums(w, matrix, cols, {slots.input(x, item)}, 1, sums);
-    float result = of_half(half, sums[0][0], sums[0][1]);
+    PairSums pair = {{slots.input(x, item)}};
+    pair.find(w, matrix, cols, 1);
+    float result = pair.of(0, half);
     if (BIAS && feature < y.width) result += finish.bias[matrix * y.width + feature];
     total = fmaf(shares[row][slot], rounded<Y>(result), total);
   }

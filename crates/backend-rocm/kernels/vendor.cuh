@@ -26,6 +26,9 @@ DEVICE u16 f32_to_bf16_bits(float x) {
   return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
+// Left to itself, the compiler saves registers by waiting for each load before it starts the next.
+DEVICE void start_loads() { __builtin_amdgcn_sched_barrier(0); }
+
 // A stream's kernels never overlap here.
 DEVICE void await_inputs() {}
 DEVICE void start_next_kernel() {}

@@ -14,5 +14,7 @@ struct Work {
   DEVICE int item(const Slots& slots, int place) const {
     return LISTED ? list(blockIdx.z)[1 + place] : place * slots.count + blockIdx.z;
   }
-  DEVICE int matrix(const Slots& slots, int place) const { return LISTED ? blockIdx.z : slots.matrix(item(slots, place)); }
+  DEVICE int matrix(const Slots& slots, int place) const {
+    return LISTED ? blockIdx.z : slots.matrix(item(slots, place));
+  }
 };

@@ -66,6 +66,8 @@ pub(crate) struct Rocm {
     context: Arc<Context>,
     hardware: Hardware,
     modules: Mutex<Vec<Handle>>,
+    /// Pinned memory that is freed only with the driver.
+    retired: Mutex<Vec<Handle>>,
 }
 
 /// A GPU that HIP lists.
@@ -114,7 +116,13 @@ impl Rocm {
         let Found { ordinal, integrated, target, hardware } =
             all.max_by_key(|gpu| gpu.as_ref().ok().map(rank)).context(NO_GPU)??;
         let context = Context { api, ordinal, integrated, settings: settings.clone(), stuck: false.into() };
-        Ok(Self { target, context: Arc::new(context), hardware, modules: Mutex::default() })
+        Ok(Self {
+            target,
+            context: Arc::new(context),
+            hardware,
+            modules: Mutex::default(),
+            retired: Mutex::default(),
+        })
     }
 }
 
@@ -146,6 +154,14 @@ impl Driver for Rocm {
     }
 
     unsafe fn release_pinned(&self, memory: NonNull<u8>) {
+        // A buffer may be outgrown in the middle of a step. Freeing it waits for the GPU, unseen by the watchdog.
+        if self.context.settings.watchdog_seconds > 0 {
+            return self
+                .retired
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .push(Handle(memory.as_ptr() as usize));
+        }
         // SAFETY: the caller is done with it.
         unsafe { memory::release_pinned(&self.context, memory) }
     }
@@ -174,6 +190,10 @@ impl Drop for Rocm {
         for module in self.modules.get_mut().unwrap_or_else(PoisonError::into_inner) {
             // SAFETY: every program holds the driver, so none is left to use the module.
             unsafe { (api.hipModuleUnload)(module.0 as _) };
+        }
+        for memory in self.retired.get_mut().unwrap_or_else(PoisonError::into_inner) {
+            // SAFETY: its owner was done with it.
+            unsafe { (api.hipHostFree)(memory.0 as _) };
         }
     }
 }

@@ -42,8 +42,11 @@ impl Block {
     pub(crate) fn launch(self, product: &Tuned, kernel: Kernel, items: usize, [y, z]: [usize; 2]) -> Launch {
         let Operands { matrix, x, slots, .. } = product.operands;
         let blocks = (matrix.tile_rows() * TILE_ROWS / 2).div_ceil(self.pairs);
-        let kernel = kernel.define("LANES", self.lanes).define("ITEMS", items);
-        kernel.launch([blocks, y, z], self.lanes * self.pairs).arg(matrix).arg(x).int(matrix.cols).arg(slots)
+        let threads = self.lanes * self.pairs;
+        // A smaller bound leaves each thread more registers.
+        let bound = if threads <= 256 { 256 } else { MOST_THREADS };
+        let kernel = kernel.define("LANES", self.lanes).define("ITEMS", items).define("MOST_THREADS", bound);
+        kernel.launch([blocks, y, z], threads).arg(matrix).arg(x).int(matrix.cols).arg(slots)
     }
 }
 

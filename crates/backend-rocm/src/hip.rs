@@ -32,7 +32,7 @@ macro_rules! declare {
         #[cfg(not(feature = "hip-sys"))]
         impl Api {
             pub(crate) fn find(folders: &[PathBuf]) -> Result<Self> {
-                let library = load("libamdhip64", folders)?;
+                let library = load("libamdhip64", [7, 6], folders)?;
                 // SAFETY: the signatures are those of HIP 6 and 7, and the library is never unloaded.
                 unsafe {
                     Ok(Self {
@@ -191,9 +191,9 @@ impl Api {
 
 /// Looks in `folders`, then on the loader's path, then in ROCm's usual place. The library stays loaded for
 /// good, since HIP's threads and exit handlers outlive any device.
-pub(crate) fn load(stem: &str, folders: &[PathBuf]) -> Result<&'static Library> {
+pub(crate) fn load(stem: &str, versions: [u8; 2], folders: &[PathBuf]) -> Result<&'static Library> {
     for folder in folders.iter().map(PathBuf::as_path).chain(["", "/opt/rocm/lib"].map(Path::new)) {
-        for version in [7, 6] {
+        for version in versions {
             let path = folder.join(format!("{stem}.so.{version}"));
             // SAFETY: loading one of ROCm's libraries runs only its own initialisers.
             match unsafe { Library::new(&path) } {

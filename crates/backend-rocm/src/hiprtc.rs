@@ -1,6 +1,6 @@
 //! AMD's run-time compiler.
 
-use std::ffi::{CString, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr;
 
 use anyhow::{Context, Result, ensure};
@@ -14,6 +14,7 @@ use crate::target::{self, Target};
 const HEADERS: &[File] = &[
     kernel_file!("gemv.cuh"),
     kernel_file!("matrix.cuh"),
+    kernel_file!("piece.cuh"),
     kernel_file!("share.cuh"),
     kernel_file!("vendor.cuh"),
     kernel_file!("work.cuh"),
@@ -30,7 +31,7 @@ pub(crate) struct Hiprtc {
     ahead: Vec<String>,
 }
 
-/// Calls the function of hiprtc.h with this name and these parameters, and checks its status.
+/// Calls the function with this name and these parameters, and checks its status.
 macro_rules! call {
     ($library:expr, $name:ident($($value:expr => $type:ty),*)) => {{
         let function = $library.get::<unsafe extern "C" fn($($type),*) -> c_int>(stringify!($name));
@@ -45,20 +46,19 @@ macro_rules! call {
 impl Hiprtc {
     pub(crate) fn open(settings: &Settings, target: &Target) -> Result<Self> {
         let (api, library) =
-            (Api::find(&settings.library_dirs)?, hip::load("libhiprtc", &settings.library_dirs)?);
+            (Api::find(&settings.library_dirs)?, hip::load("libhiprtc", [7, 6], &settings.library_dirs)?);
         let [mut major, mut minor] = [0; 2];
         // SAFETY: the signature is hiprtc.h's, and each call writes integers.
         let runtime = unsafe {
             call!(library, hiprtcVersion(&mut major => *mut c_int, &mut minor => *mut c_int))?;
             api.output(|version| (api.hipRuntimeGetVersion)(version))?
         };
-        let ahead = settings.targets.iter().flat_map(|id| target::processors(id));
         Ok(Self {
             library,
             // hipRTC's own number stays the same from release to release.
             version: format!("hiprtc {major}.{minor} of HIP {runtime}"),
             processor: target.processor.clone(),
-            ahead: ahead.filter(|&other| other != target.processor).map(String::from).collect(),
+            ahead: ahead(settings, target)?,
         })
     }
 
@@ -87,6 +87,37 @@ impl Hiprtc {
             Ok(code)
         }
     }
+}
+
+/// The other processors that the settings name. hipRTC crashes on one that it doesn't know, so they are held
+/// against the list of its code object manager.
+fn ahead(settings: &Settings, target: &Target) -> Result<Vec<String>> {
+    let mut wanted: Vec<_> = settings.targets.iter().flat_map(|id| target::processors(id)).collect();
+    wanted.retain(|&other| other != target.processor);
+    if wanted.is_empty() {
+        return Ok(Vec::new());
+    }
+    let (comgr, mut count) = (hip::load("libamd_comgr", [3, 2], &settings.library_dirs)?, 0);
+    let mut known = Vec::new();
+    // SAFETY: the signatures are amd_comgr.h's, and each name is a static string.
+    unsafe {
+        call!(comgr, amd_comgr_get_isa_count(&mut count => *mut usize))?;
+        for index in 0..count {
+            let mut name = ptr::null();
+            call!(comgr, amd_comgr_get_isa_name(index => usize, &mut name => *mut *const c_char))?;
+            known.extend(CStr::from_ptr(name).to_str()?.strip_prefix("amdgcn-amd-amdhsa--"));
+        }
+    }
+    // The kernels are written for gfx9 and later.
+    known.retain(|name| name.starts_with("gfx9") || name.starts_with("gfx1"));
+    let (usable, unknown): (Vec<_>, Vec<_>) = wanted.into_iter().partition(|name| known.contains(name));
+    if !unknown.is_empty() {
+        tracing::warn!(
+            "[ROCm] MLX_ROCM_ARCHITECTURES: skipping {}, which can't be compiled for here",
+            unknown.join(", ")
+        );
+    }
+    Ok(usable.into_iter().map(String::from).collect())
 }
 
 /// With no features such as `xnack` named, the code loads in any mode of its processor.

@@ -209,7 +209,8 @@ __attribute__((constructor)) void catch_faults() {
 
 }  // namespace
 
-Status run_grid(const Function& function, stand_in::Index grid, unsigned threads, unsigned shared, void* const* arguments) {
+Status run_grid(const Function& function, stand_in::Index grid, unsigned threads, unsigned shared,
+                void* const* arguments) {
   using stand_in::Block;
   static thread_local const auto block = std::make_unique<Block>();
   std::lock_guard lock(function.module->running);

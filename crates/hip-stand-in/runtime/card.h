@@ -13,7 +13,7 @@ struct Card {
   std::string target, hangs_in;
   bool integrated, logs;
   int compute_units;
-  uint64_t memory;
+  uint64_t memory, grants;
   std::filesystem::path folder;
   std::string built;  // the folder of the sources and of compiled kernels
 
@@ -27,7 +27,7 @@ inline const Card& card() {
     Card* card = new Card();
     card->folder = std::filesystem::path(self.dli_fname).parent_path();
     std::ifstream file(card->folder / "card");
-    file >> std::boolalpha >> card->target >> card->integrated >> card->compute_units >> card->memory;
+    file >> std::boolalpha >> card->target >> card->integrated >> card->compute_units >> card->memory >> card->grants;
     std::getline(file >> card->hangs_in >> card->logs >> std::ws, card->built);
     return card;
   }();

@@ -43,11 +43,11 @@ template <class T> T atomicExch(T* at, T x) {
   *at = x;
   return old;
 }
-template <class T, class U> T fetch_and_sum(T* at, U x) { return atomicExch(at, T(*at + x)); }
-#define atomicAdd fetch_and_sum  // celer's check for float atomics would take a definition for a use
+template <class T, class U> T atomicAdd(T* at, U x) { return atomicExch(at, T(*at + x)); }
 template <class T> T atomicMax(T* at, T x) { return atomicExch(at, max(*at, x)); }
 inline unsigned atomicInc(unsigned* at, unsigned most) { return atomicExch(at, *at >= most ? 0 : *at + 1); }
 inline void __threadfence() {}
+#define __builtin_amdgcn_sched_barrier(mask)
 
 inline void __syncthreads() { context.barrier(context.block); }
 #define __builtin_amdgcn_ds_bpermute(address, value) context.permute(context.block, (address) / 4, value)

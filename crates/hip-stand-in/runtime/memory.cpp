@@ -28,10 +28,11 @@ size_t device_bytes;
 
 Status allocate(const char* call, void** out, size_t bytes, Kind kind) {
   std::lock_guard lock(guard);
-  const bool fits = kind != DEVICE || bytes <= card().memory - device_bytes;
+  const bool fits = kind != DEVICE || bytes <= card().grants - device_bytes;
   log_call("%s %zu%s", call, bytes, fits ? "" : " refused");
   const size_t padded = (bytes + 15) / 16 * 16, pages = (padded + PAGE - 1) / PAGE * PAGE, mapped = pages + 2 * GUARD;
-  void* mapping = fits ? mmap(nullptr, mapped, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0) : MAP_FAILED;
+  if (!fits) return OUT_OF_MEMORY;
+  void* mapping = mmap(nullptr, mapped, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (mapping == MAP_FAILED) return OUT_OF_MEMORY;
   char* open = (char*)mapping + GUARD;
   mprotect(open, pages, PROT_READ | PROT_WRITE);

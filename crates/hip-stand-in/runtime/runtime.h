@@ -38,7 +38,8 @@ struct Function {
 };
 
 // Runs every block of a launch.
-Status run_grid(const Function& function, stand_in::Index grid, unsigned threads, unsigned shared, void* const* arguments);
+Status run_grid(const Function& function, stand_in::Index grid, unsigned threads, unsigned shared,
+                void* const* arguments);
 
 // Whether a range lies within one allocation of pinned host memory, or of device memory.
 bool is_allocated(const void* start, size_t bytes, bool pinned);

@@ -22,7 +22,7 @@ struct Stream {
   uint64_t queued = 0, done = 0;
   Graph* capture = nullptr;
   Status error = SUCCESS;
-  bool asked = false;
+  int askings = 0;
 
   Status add(Work work) {
     if (capture) return capture->push_back(std::move(work)), SUCCESS;
@@ -37,8 +37,8 @@ struct Stream {
     return error;
   }
 
-  // Unfinished work is never ready at the first time of asking.
-  Status query(uint64_t place) { return done < place && (asked = !asked) ? NOT_READY : run_to(place); }
+  // Unfinished work runs only at every eighth time of asking.
+  Status query(uint64_t place) { return done < place && ++askings % 8 ? NOT_READY : run_to(place); }
 
   Status wait(uint64_t place) {
     while (run_to(place) == NOT_READY) pause();
@@ -100,7 +100,8 @@ API Status hipEventElapsedTime(float* millis, void* start, void* end) {
 // Stricter than HIP: the host's side must be pinned.
 API Status hipMemcpyAsync(void* to, const void* from, size_t bytes, int kind, void* stream) {
   enum { HOST_TO_DEVICE = 1, DEVICE_TO_HOST = 2 };
-  const bool valid = is_allocated(to, bytes, kind == DEVICE_TO_HOST) && is_allocated(from, bytes, kind == HOST_TO_DEVICE);
+  const bool valid =
+      is_allocated(to, bytes, kind == DEVICE_TO_HOST) && is_allocated(from, bytes, kind == HOST_TO_DEVICE);
   return valid ? STREAM->add([=] { return memcpy(to, from, bytes), SUCCESS; }) : INVALID_VALUE;
 }
 
@@ -115,7 +116,8 @@ API Status hipModuleLaunchKernel(Function* function, unsigned x, unsigned y, uns
   log_call("launch %s %u %u %u %u", function->name.c_str(), x, y, z, threads);
   const bool fits = threads <= unsigned(function->entry->most_threads) && y <= 65535 && z <= 65535;
   if (!x || !y || !z || !threads || !fits || uint64_t(x) * threads >> 32) return INVALID_CONFIGURATION;
-  if (threads_y != 1 || threads_z != 1 || extra || function->module->fixed_shared() + shared > SHARED_BYTES) return INVALID_VALUE;
+  if (threads_y != 1 || threads_z != 1 || extra) return INVALID_VALUE;
+  if (function->module->fixed_shared() + shared > SHARED_BYTES) return INVALID_VALUE;
   std::vector<std::vector<char>> copies;
   for (const unsigned* size = function->entry->sizes; *size; size++, arguments++) {
     copies.emplace_back((char*)*arguments, (char*)*arguments + *size);

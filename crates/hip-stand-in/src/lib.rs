@@ -15,7 +15,7 @@ macro_rules! sources {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../runtime/", $name)))),*] };
 }
 
-const SOURCES: [(&str, &str); 9] = sources![
+const SOURCES: [(&str, &str); 10] = sources![
     "block.cpp",
     "card.h",
     "compiler.cpp",
@@ -24,12 +24,14 @@ const SOURCES: [(&str, &str); 9] = sources![
     "memory.cpp",
     "module.h",
     "runtime.h",
-    "stream.cpp"
+    "stream.cpp",
+    "targets.cpp"
 ];
 
-const LIBRARIES: [(&str, &[&str]); 2] = [
+const LIBRARIES: [(&str, &[&str]); 3] = [
     ("libamdhip64.so.7", &["block.cpp", "device.cpp", "memory.cpp", "stream.cpp"]),
     ("libhiprtc.so.7", &["compiler.cpp"]),
+    ("libamd_comgr.so.3", &["targets.cpp"]),
 ];
 
 /// The GPU that the stand-in plays.
@@ -39,8 +41,10 @@ pub struct Card {
     pub target: String,
     pub integrated: bool,
     pub compute_units: usize,
-    /// An allocation past this many bytes in all fails, unless it is managed.
+    /// The bytes that it says it has.
     pub memory: u64,
+    /// An allocation past this many bytes in all fails, unless it is managed.
+    pub grants: u64,
     /// A stream that reaches the kernel with this name never gets past it.
     pub hangs_in: Option<String>,
     /// Writes each allocation, launch and wait to `calls.log` beside the libraries.
@@ -54,12 +58,13 @@ impl Card {
             integrated: target.starts_with("gfx115"),
             compute_units: 40,
             memory: 8 << 30,
+            grants: 8 << 30,
             hangs_in: None,
             logs: false,
         }
     }
 
-    /// Gives a folder with both libraries, in which they play this card. They and the kernels that they
+    /// Gives a folder with the libraries, in which they play this card. They and the kernels that they
     /// compile are kept under `cache`.
     pub fn install(&self, cache: &Path) -> Result<PathBuf> {
         let built = build(cache)?;
@@ -78,9 +83,10 @@ impl Card {
         for (library, _) in LIBRARIES {
             fs::copy(built.join(library), folder.join(library))?;
         }
-        let Self { target, integrated, compute_units, memory, hangs_in, logs } = self;
+        let Self { target, integrated, compute_units, memory, grants, hangs_in, logs } = self;
         let (hangs_in, built) = (hangs_in.as_deref().unwrap_or("-"), built.display());
-        let card = format!("{target} {integrated} {compute_units} {memory} {hangs_in} {logs}\n{built}\n");
+        let card =
+            format!("{target} {integrated} {compute_units} {memory} {grants} {hangs_in} {logs}\n{built}\n");
         Ok(fs::write(folder.join("card"), card)?)
     }
 }

@@ -16,6 +16,8 @@ pub(crate) fn float_atomics(workspace: &Workspace) -> Vec<Finding> {
     let mut findings = Vec::new();
     for source in &workspace.sources {
         let texts = match (source.language, source.role()) {
+            // It defines the atomics, and runs one thread at a time.
+            (_, Role::StandIn) => continue,
             (Language::Kernel, _) => vec![(1, source.text.as_str())],
             (Language::Rust, Role::Backend | Role::GpuKernels | Role::Extension) => {
                 source.product.iter().filter_map(|token| Some((token.line, token.string()?))).collect()

@@ -104,7 +104,10 @@ fn check_kernels(
     let reference = Device::open(Backend::all().last().context("no backend is linked")?, &exact)?;
     let level = if args.quick { Level::Quick } else { Level::Full };
     for filter in &args.filter {
-        let options = Options { level, filter: filter.clone(), jobs, ..Options::default() };
+        // Where the switched fusions are the default, no other rule may make them change a byte.
+        let exact_with_fusion = device.abilities().switched_fusions;
+        let options =
+            Options { level, filter: filter.clone(), jobs, exact_with_fusion, ..Options::default() };
         celer_conformance::run(&**device, &*reference, &options, |outcome, done, total| {
             tally.bar.set_length(total as u64);
             tally.bar.set_position(done as u64);

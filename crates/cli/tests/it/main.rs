@@ -6,5 +6,6 @@ mod doctor;
 mod fixture;
 mod generate;
 mod serve;
+mod stand_in;
 mod tools;
 mod trace;
