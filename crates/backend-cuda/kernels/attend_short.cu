@@ -1,188 +1,244 @@
 // Attention for the rows of short spans, with the rotary turn and the cache append folded in.
 //
 // A block takes one cache head of one row, for all the query heads that share it, over one split of the keys.
-// Where the splits lie depends on the row's position alone. Warps take 16 keys in turn, and fetch their first
-// before the queries exist. The last block of a row and head to finish merges the splits.
+// Where the splits lie depends on the row's position alone. Warps take 16 keys in turn, and their first are
+// fetched before the queries exist. The block of the last split merges the others.
 //
 // Defines: those of rope.cuh; Q, K and V, the types; SHARERS, the query heads for a cache head; WARPS; APPEND;
 // HEAD_NORM.
 #include "flash.cuh"
+#include "merge.cuh"
 #include "rope.cuh"
 
 constexpr int KEYS = 16, ROUND = WARPS * KEYS, THREADS = WARPS * TEAM;
 constexpr int SHORT_SPAN = 8;
 
-// Part of a softmax: a sum of weighted values, with weights relative to 2^top.
-struct Part {
-  float top = NO_SCORE, total = 0, sum = 0;
-
-  DEVICE void merge(Part other) {
-    const float best = fmaxf(top, other.top), own = fast_exp2(top - best), theirs = fast_exp2(other.top - best);
-    *this = {best, fmaf(total, own, other.total * theirs), fmaf(sum, own, other.sum * theirs)};
-  }
+struct Work {
+  const Row* rows;
+  const u32* short_rows;  // null if all are
+  int row_count, most_splits;
+  Rope rope;
+  Rows<Q> q;
+  HeadNorm q_norm;
+  Rows<K> k;
+  HeadNorm k_norm;
+  Rows<V> v;
+  KvCache cache;
+  Scoring scoring;
+  Mailbox* mailboxes;
+  Rows<bf16> y;
 };
 
-// One query head's part, for all its elements.
-struct HeadPart {
-  float sums[KEY_DIM], top, total;
-  DEVICE Part at(int i) const { return {top, total, sums[i]}; }
+// One block's share. Blocks count through cache heads, then short rows, then splits. They start in that order, so
+// a last split never waits for a block that has yet to start.
+struct Split {
+  const u32* table;
+  int kv_head, r, position;
+  int number, count, blocks_apart;
+  int first_key;      // of the row
+  int begin, last;    // of this split; it begins at a multiple of KEYS
+  int first_new;      // its keys from here on are written in this step
+  u32 new_blocks[2];  // the pages of the first and the last of those
+
+  DEVICE u32 block_at(int key) const { return table[key / BLOCK_TOKENS]; }
 };
 
-union WarpMemory {
-  struct { bf16 keys[KEYS * PITCH], values[KEYS * PITCH]; } stage;
-  HeadPart parts[SHARERS];
-};
+DEVICE Split find_split(const Work& work, int index) {
+  Split split;
+  split.blocks_apart = work.cache.heads * work.row_count;
+  split.number = index / split.blocks_apart;
+  split.kv_head = index % work.cache.heads;
+  split.r = index % split.blocks_apart / work.cache.heads;
+  if (work.short_rows) split.r = work.short_rows[split.r];
+  const Row row = work.rows[split.r];
+  split.table = block_table(work.rows, row, work.cache.pool);
+  split.position = row.position;
+  split.first_key = work.cache.window_start(row.position);
+  const int origin = split.first_key / KEYS * KEYS, keys = row.position + 1 - origin;
+  const int each = ceil_div(keys, work.most_splits * ROUND) * ROUND;
+  split.count = ceil_div(keys, each);
+  split.begin = origin + split.number * each;
+  split.last = min(row.position, split.begin + each - 1);
+  split.first_new = max(split.begin, row.span_position);
+  return split;
+}
 
 struct Memory {
-  WarpMemory warps[WARPS];
+  union {
+    struct { bf16 keys[KEYS * PITCH], values[KEYS * PITCH]; };
+    struct { float sums[KEY_DIM], top, total; } parts[SHARERS];
+  } warps[WARPS];
   bf16 queries[SHARERS * PITCH];
   // For this row, then for each before it in its span.
   Turn turns[SHORT_SPAN][ROPE_PAIRS + 1];
+  Split split;
 };
 
-// The grid is cache heads, splits, and short rows.
-KERNEL(THREADS, 2) attend_short(const Row* rows, const u32* short_rows, Rope rope, Rows<Q> q, HeadNorm q_norm, Rows<K> k,
-                                HeadNorm k_norm, Rows<V> v, KvCache cache, Scoring scoring, HeadPart* split_parts,
-                                u32* arrivals, Rows<bf16> y, int early) {
-  DYNAMIC_SHARED(shared);
-  Memory& memory = *(Memory*)shared;
-  const int lane = lane_id(), warp = team_id(), kv_head = blockIdx.x, r = short_rows[blockIdx.z];
-  const Row row = rows[r];
-  const u32* table = block_table(rows, row, cache.pool);
-  auto& stage = memory.warps[warp].stage;
-
-  const int first_key = cache.window_start(row.position), origin = first_key / KEYS * KEYS;
-  const int split_keys = ceil_div(row.position + 1 - origin, gridDim.y * ROUND) * ROUND;
-  const int splits = ceil_div(row.position + 1 - origin, split_keys);
-  const int begin = origin + blockIdx.y * split_keys, last = min(row.position, begin + split_keys - 1);
-  if (early) start_next_kernel();
-  // Leaving early would let two blocks of the next kernel share this SM.
-  if (blockIdx.y >= splits) return await_inputs();
-
-  // Keys from here on are written in this step.
-  const int first_new = max(begin, row.span_position);
-  int start = begin + warp * KEYS;
-  const auto block_at = [&](int position) { return table[min(position, last) / BLOCK_TOKENS]; };
-  const auto copy_keys = [&](u32 block, int at, int upto) {
-    if (at <= last) copy_heads<KEYS, TEAM>(stage.keys, cache.key(block, kv_head, at), 0, upto - at);
-    end_copy_group();
-  };
-  const auto copy_values = [&](u32 block, int at, int upto) {
-    if (at <= last) copy_heads<KEYS, TEAM>(stage.values, cache.value(block, kv_head, at), 0, upto - at);
-    end_copy_group();
-  };
-  if (!APPEND) await_inputs();
-  copy_keys(block_at(start), start, APPEND ? first_new - 1 : last);
-  copy_values(block_at(start), start, APPEND ? first_new - 1 : last);
-
-  const int new_keys = APPEND ? max(0, last + 1 - first_new) : 0;
-  for (int i = threadIdx.x; i < (row.position - row.span_position + 1) * ROPE_PAIRS; i += THREADS) {
-    const int back = i / max(ROPE_PAIRS, 1), pair = i - back * ROPE_PAIRS;
-    memory.turns[back][pair] = rope.turn(rows[r - back], pair);
+// Does all that needs no value of this step, with TEAMS warps of which this is number `team`.
+template <int TEAMS> DEVICE void prepare(const Work& work, int index, Memory& memory, int team) {
+  Split split = find_split(work, index);
+  if (split.number < split.count) {
+    // Keys that are written in this step are left as zero, and are put in later.
+    const int last_old = min(split.last, split.first_new - 1);
+    const u32 first_blocks = split.block_at(min(split.begin + lane_id() * KEYS, split.last));
+    split.new_blocks[0] = split.block_at(min(split.first_new, split.last));
+    split.new_blocks[1] = split.block_at(split.last);
+    for (int i = team * TEAM + lane_id(); i < (1 + max(0, split.position - split.first_new)) * ROPE_PAIRS; i += TEAMS * TEAM) {
+      const int back = i / max(ROPE_PAIRS, 1), pair = i - back * ROPE_PAIRS;
+      memory.turns[back][pair] = work.rope.turn(work.rows[split.r - back], pair);
+    }
+#pragma unroll 1
+    for (int warp = team, at = split.begin + team * KEYS; warp < WARPS && at <= split.last; warp += TEAMS, at += TEAMS * KEYS) {
+      const u32 block = __shfl_sync(~0u, first_blocks, warp);
+      copy_heads<KEYS, TEAM>(memory.warps[warp].keys, work.cache.key(block, split.kv_head, at), 0, last_old - at);
+      copy_heads<KEYS, TEAM>(memory.warps[warp].values, work.cache.value(block, split.kv_head, at), 0, last_old - at);
+    }
   }
-  Head q_gain, k_gain;
-  if (HEAD_NORM) q_gain.load(q_norm.gain), k_gain.load(k_norm.gain);
-  const u32 new_blocks[2] = {block_at(first_new), block_at(last)};
+  if (team == 0 && lane_id() == 0) memory.split = split;
+  end_copy_group();
   await_copy_groups<0>();
-  __syncthreads();
-  await_inputs();
-  start_next_kernel();
+}
 
-  // A warp for each query, new key and new value. Other rows of the span may store the very same key.
-  for (int task = warp; task < SHARERS + 2 * new_keys; task += WARPS) {
+// Brings in this step's queries, keys and values, a warp for each. Other rows of the span may store the very
+// same key.
+DEVICE void take_new_heads(const Work& work, const Split& split, Memory& memory) {
+  const int new_keys = max(0, split.last + 1 - split.first_new);
+  for (int task = team_id(); task < SHARERS + 2 * new_keys; task += WARPS) {
     Head head;
     if (task < SHARERS) {
-      head.load(q[r] + (kv_head * SHARERS + task) * KEY_DIM);
-      if (HEAD_NORM) head.normalise(q_gain, q_norm.eps);
+      head.load(work.q[split.r] + (split.kv_head * SHARERS + task) * KEY_DIM);
+      if (HEAD_NORM) head.normalise(work.q_norm);
       head.turn(memory.turns[0]);
       head.store(memory.queries + task * PITCH);
       continue;
     }
     const bool is_key = (task - SHARERS) % 2 == 0;
-    const int position = first_new + (task - SHARERS) / 2, back = row.position - position;
-    if (is_key) {
-      head.load(k[r - back] + kv_head * KEY_DIM);
-      if (HEAD_NORM) head.normalise(k_gain, k_norm.eps);
+    const int position = split.first_new + (task - SHARERS) / 2, back = split.position - position;
+    const u32 block = position / BLOCK_TOKENS == split.first_new / BLOCK_TOKENS ? split.new_blocks[0] : split.new_blocks[1];
+    bf16* cached = is_key ? work.cache.key(block, split.kv_head, position) : work.cache.value(block, split.kv_head, position);
+    if (!APPEND) {
+      head.load(cached);
+    } else if (is_key) {
+      head.load(work.k[split.r - back] + split.kv_head * KEY_DIM);
+      if (HEAD_NORM) head.normalise(work.k_norm);
       head.turn(memory.turns[back]);
     } else {
-      head.load(v[r - back] + kv_head * KEY_DIM);
+      head.load(work.v[split.r - back] + split.kv_head * KEY_DIM);
     }
-    const u32 block = position / BLOCK_TOKENS == first_new / BLOCK_TOKENS ? new_blocks[0] : new_blocks[1];
-    head.store(is_key ? cache.key(block, kv_head, position) : cache.value(block, kv_head, position));
-    if (position - begin >= ROUND) continue;
-    auto& fetched = memory.warps[(position - begin) / KEYS].stage;
+    if (APPEND) head.store(cached);
+    if (position - split.begin >= ROUND) continue;
+    auto& fetched = memory.warps[(position - split.begin) / KEYS];
     head.store((is_key ? fetched.keys : fetched.values) + position % KEYS * PITCH);
   }
-  __syncthreads();
+}
 
+// Goes through this warp's keys, and leaves its part of the softmax where they were.
+DEVICE void attend_warp(const Work& work, const Split& split, Memory& memory) {
+  const int lane = lane_id();
+  const Scoring scoring = work.scoring;
+  auto& own = memory.warps[team_id()];
   Flash<1, KEYS> flash;
-  u32 next_block = block_at(start + ROUND);
-  for (; start <= last; start += ROUND) {
-    const u32 block = next_block;
-    next_block = block_at(start + 2 * ROUND);
+  int start = split.begin + team_id() * KEYS;
+  const auto block_after = [&](int rounds) { return start + rounds * ROUND <= split.last ? split.block_at(start + rounds * ROUND) : 0; };
+  for (u32 block = block_after(1); start <= split.last; start += ROUND) {
+    const int next = start + ROUND;
+    const u32 next_block = block_after(2);
     await_copy_groups<1>();
     __syncwarp();
-    flash.score(memory.queries + min(lane % 16, SHARERS - 1) * PITCH, stage.keys);
+    flash.score(memory.queries + min(lane % 16, SHARERS - 1) * PITCH, own.keys);
     __syncwarp();
-    copy_keys(block, start + ROUND, last);
-    flash.weigh(scoring, false, [&](int, int key) { return start + key >= first_key && start + key <= last; });
+    if (next <= split.last) copy_heads<KEYS, TEAM>(own.keys, work.cache.key(block, split.kv_head, next), 0, split.last - next);
+    end_copy_group();
+    flash.weigh(scoring, false, [&](int, int key) { return start + key >= split.first_key && start + key <= split.last; });
     await_copy_groups<1>();
     __syncwarp();
-    flash.add_values(stage.values);
+    flash.add_values(own.values);
     __syncwarp();
-    copy_values(block, start + ROUND, last);
+    if (next <= split.last) copy_heads<KEYS, TEAM>(own.values, work.cache.value(block, split.kv_head, next), 0, split.last - next);
+    end_copy_group();
+    block = next_block;
   }
-
 #pragma unroll
   for (int half = 0; half < ceil_div(SHARERS, 8); half++) {
     const float total = lanes_sum<4>(flash.total[0][half]);
     if (lane / 4 + 8 * half >= SHARERS) continue;
-    HeadPart& part = memory.warps[warp].parts[lane / 4 + 8 * half];
+    auto& part = own.parts[lane / 4 + 8 * half];
     if (lane % 4 == 0) part.top = flash.top[0][half], part.total = total;
 #pragma unroll
-    for (int i = 0; i < KEY_DIM / 4; i++) part.sums[i / 2 * 8 + 2 * (lane % 4) + i % 2] = flash.sums[0][i / 2][2 * half + i % 2];
-  }
-  __syncthreads();
-
-  // From here a thread has a few elements of the result.
-  constexpr int EACH = (SHARERS * KEY_DIM + THREADS - 1) / THREADS;
-  const auto each_element = [&](auto visit) {
-#pragma unroll
-    for (int j = 0; j < EACH; j++) {
-      const int element = j * THREADS + threadIdx.x;
-      if (SHARERS * KEY_DIM % THREADS == 0 || element < SHARERS * KEY_DIM) visit(j, element / KEY_DIM, element % KEY_DIM);
-    }
-  };
-  Part merged[EACH];
-#pragma unroll
-  for (int from = 0; from < WARPS; from++) {
-    each_element([&](int j, int sharer, int i) { merged[j].merge(memory.warps[from].parts[sharer].at(i)); });
-  }
-  if (splits > 1) {
-    const int group = blockIdx.z * gridDim.x + kv_head;
-    HeadPart* parts = split_parts + (u64)group * gridDim.y * SHARERS;
-    each_element([&](int j, int sharer, int i) {
-      HeadPart& part = parts[blockIdx.y * SHARERS + sharer];
-      part.sums[i] = merged[j].sum;
-      if (i == 0) part.top = merged[j].top, part.total = merged[j].total;
-      merged[j] = {};
-    });
-    if (!last_to_arrive(arrivals + group, splits)) return;
-    // Several splits at once, so that their loads overlap.
-    constexpr int RUN = EACH > 4 ? 2 : EACH > 2 ? 4 : 8;
-    for (int first = 0; first < splits; first += RUN) {
-      Part loaded[EACH][RUN];
-#pragma unroll
-      for (int s = 0; s < RUN; s++) {
-        each_element([&](int j, int sharer, int i) { if (first + s < splits) loaded[j][s] = parts[(first + s) * SHARERS + sharer].at(i); });
-      }
-#pragma unroll
-      for (int s = 0; s < RUN; s++) each_element([&](int j, int, int) { merged[j].merge(loaded[j][s]); });
+    for (int d = 0; d < KEY_DIM / 8; d++) {
+      ((float2*)part.sums)[4 * d + lane % 4] = {flash.sums[0][d][2 * half], flash.sums[0][d][2 * half + 1]};
     }
   }
-  each_element([&](int j, int sharer, int i) {
-    const int head = kv_head * SHARERS + sharer;
-    merged[j].merge({scoring.sink(head) * LOG2_E, 1.0f, 0.0f});
-    assign(y[r][head * KEY_DIM + i], merged[j].sum / merged[j].total);
-  });
 }
+
+// Merges the warps' parts, a pair of elements a thread, and sends them on or merges the other splits' too.
+DEVICE void merge_parts(const Work& work, const Split& split, int index, const Memory& memory) {
+  constexpr int PAIRS_IN_ALL = SHARERS * KEY_DIM / 2;
+  const bool is_last = split.number + 1 == split.count;
+#pragma unroll 1
+  for (int pair = threadIdx.x; pair < PAIRS_IN_ALL; pair += THREADS) {
+    const int sharer = 2 * pair / KEY_DIM, head = split.kv_head * SHARERS + sharer;
+    Part parts[WARPS + 1];
+#pragma unroll
+    for (int warp = 0; warp < WARPS; warp++) {
+      const auto& part = memory.warps[warp].parts[sharer];
+      parts[warp] = {part.top, part.total, ((const float2*)part.sums)[pair % (KEY_DIM / 2)]};
+    }
+    if (is_last) parts[WARPS] = {work.scoring.sink(head) * LOG2_E, 1.0f};
+    Part whole = merged(parts);
+
+    Mailbox* mailbox = work.mailboxes + index * PAIRS_IN_ALL + pair;
+    if (!is_last) {
+      mailbox->send(whole);
+      continue;
+    }
+    const int apart = split.blocks_apart * PAIRS_IN_ALL;
+    whole = collect(whole, mailbox - split.number * apart, apart, split.number);
+    const float inverse = __fdividef(1.0f, whole.total);
+    ((u32*)work.y[split.r])[split.kv_head * PAIRS_IN_ALL + pair] = to_pair(whole.sums.x * inverse, whole.sums.y * inverse);
+  }
+}
+
+// The rest, once the step's values exist and all the block's warps can see what `prepare` did.
+DEVICE void attend(const Work& work, int index, Memory& memory) {
+  const Split split = memory.split;
+  if (split.number >= split.count) return;
+  take_new_heads(work, split, memory);
+  sync_first<THREADS>();
+  attend_warp(work, split, memory);
+  sync_first<THREADS>();
+  merge_parts(work, split, index, memory);
+}
+
+#ifdef IN_CHAIN
+struct Phase : BasePhase {
+  static constexpr bool SCOUTED = true;
+
+  DEVICE static void scout(const Record& record, u8* kept) {
+    if (blockIdx.x < record.grid[0]) prepare<1>(*(const Work*)record.args, blockIdx.x, *(Memory*)kept, 0);
+  }
+
+  DEVICE static void run(const Record& record, Feed& feed) {
+    const Work& work = *(const Work*)record.args;
+    Memory& memory = *(Memory*)feed.kept;
+    await_phase();
+    for (int index = blockIdx.x; threadIdx.x < THREADS && index < record.grid[0]; index += gridDim.x) {
+      if (index != blockIdx.x) {
+        sync_first<THREADS>();
+        prepare<WARPS>(work, index, memory, team_id());
+        sync_first<THREADS>();
+      }
+      attend(work, index, memory);
+    }
+  }
+};
+#else
+KERNEL(THREADS, 2) attend_short(const __grid_constant__ Work work) {
+  DYNAMIC_SHARED(shared);
+  prepare<WARPS>(work, blockIdx.x, *(Memory*)shared, team_id());
+  __syncthreads();
+  await_inputs();
+  start_next_kernel();
+  attend(work, blockIdx.x, *(Memory*)shared);
+}
+#endif

@@ -1,7 +1,7 @@
 // A matrix product for many rows. A block multiplies 64 weight rows for each of its warpgroups by TOKENS inputs.
 //
-// The weights are the first operand, so they go from codes to registers and are never stored dequantized. The
-// last warp fills a ring with one column of tiles and the inputs that meet it. On Hopper, a cluster of blocks
+// The weights are the first operand, so they go from codes to registers and are never stored dequantized. Two
+// more warps fill a ring with one column of tiles and the inputs that meet it. On Hopper, a cluster of blocks
 // along the grid's z may share the columns out, and add up their sums through each other's shared memory.
 //
 // Defines: those of product.cuh; WARPGROUPS, TOKENS and BLOCKS_PER_SM; on Hopper, the operand lists
@@ -20,8 +20,6 @@ constexpr int WEIGHT_BYTES = WARPS * TILE_BYTES;
 constexpr int SUMS_PITCH = BLOCK_ROWS + 4;
 // So many sums need the registers of a whole warpgroup of producers.
 constexpr bool SHARE_REGISTERS = TOKENS > 128;
-// Whether there are registers to dequantize one tile while the last is still being multiplied.
-constexpr bool LOOK_AHEAD = HOPPER && (TOKENS < 128 || WARPGROUPS * BLOCKS_PER_SM < 4);
 
 struct alignas(64) TensorMap { u8 opaque[128]; };
 
@@ -43,16 +41,16 @@ struct Share {
 typedef TensorMap WeightSource;
 typedef TensorMap InputSource;
 
-DEVICE void copy_weights(Ring& ring, int stage, u8* to, const TensorMap& map, const Share& share, int i) {
+DEVICE void fill_weights(Ring& ring, int stage, u8* to, const TensorMap& map, const Share& share, int chunk) {
   // The map sees a tile as runs of at most 2 KiB.
-  ring.copy_box(stage, to, &map, (share.first_chunk + i) * ceil_div(TILE_BYTES, 2048), share.tile_row, WEIGHT_BYTES);
+  ring.fill_from_map(WEIGHTS, stage, to, &map, chunk * ceil_div(TILE_BYTES, 2048), share.tile_row, WEIGHT_BYTES);
 }
 
-DEVICE void copy_inputs(Ring& ring, int stage, u8* to, const TensorMap& map, const Share& share, int i) {
-  ring.copy_box(stage, to, &map, share.first_chunk + i, share.job.first, INPUT_BYTES);
+DEVICE void fill_inputs(Ring& ring, int stage, u8* to, const TensorMap& map, const Share& share, int chunk) {
+  ring.fill_from_map(INPUTS, stage, to, &map, chunk, share.job.first, INPUT_BYTES);
 }
 
-// With LOOK_AHEAD this waits only for the last stage's products, so `operand` must stay as it is for one more.
+// Starts this stage's products and waits for the last stage's, so `operand` must stay as it is for one more.
 DEVICE void multiply(float (&sums)[TOKENS / 2], const u32 (&operand)[PAIRS], const u8* input) {
   constexpr u64 SWIZZLED_128 = 1ull << 62, EIGHT_TOKENS_APART = u64(8 * TOKEN_BYTES / 16) << 32;
   const u64 descriptor = SWIZZLED_128 | EIGHT_TOKENS_APART | (shared_address(input) & 0x3ffff) / 16;
@@ -62,7 +60,7 @@ DEVICE void multiply(float (&sums)[TOKENS / 2], const u32 (&operand)[PAIRS], con
     const u32* a = operand + 4 * step;
     asm volatile(WGMMA_TEXT : WGMMA_SUMS(sums) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor + 2 * step));
   }
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned %0;" :: "n"(int(LOOK_AHEAD)) : "memory");
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;" ::: "memory");
 }
 
 DEVICE void await_products(float (&sums)[TOKENS / 2]) {
@@ -83,17 +81,17 @@ DEVICE const float* in_block(const float* own, int block) {
 typedef int WeightSource;  // the rows of tiles in all
 typedef Rows<bf16> InputSource;
 
-DEVICE void copy_weights(Ring& ring, int stage, u8* to, int tile_rows, const Share& share, int i) {
-  for (int t = 0; t < min(WARPS, tile_rows - share.tile_row); t++) {
-    ring.copy(stage, to + t * TILE_BYTES, share.w.tile(share.tile_row + t, i), TILE_BYTES);
-  }
+DEVICE void fill_weights(Ring& ring, int stage, u8* to, int tile_rows, const Share& share, int chunk) {
+  ring.fill(WEIGHTS, stage, to, TILE_BYTES, share.w.tile(share.tile_row, chunk), share.w.chunks * TILE_BYTES,
+                  min(WARPS, tile_rows - share.tile_row), TILE_BYTES);
 }
 
-DEVICE void copy_inputs(Ring&, int, u8* to, const Rows<bf16>& x, const Share& share, int i) {
+DEVICE void fill_inputs(Ring& ring, int stage, u8* to, const Rows<bf16>& x, const Share& share, int chunk) {
   const int piece = lane_id() % 8;
   for (int token = lane_id() / 8; token < share.job.count; token += TEAM / 8) {
-    copy_16(to + token * TOKEN_BYTES + (piece ^ token % 8) * 16, x[share.job.first + token] + i * TILE_COLS + piece * 8);
+    copy_16(to + token * TOKEN_BYTES + (piece ^ token % 8) * 16, x[share.job.first + token] + chunk * TILE_COLS + piece * 8);
   }
+  ring.mark_full(INPUTS, stage);
 }
 
 DEVICE void multiply(float (&sums)[TOKENS / 2], const u32 (&operand)[PAIRS], const u8* input) {
@@ -115,20 +113,14 @@ DEVICE void sync_sharers() { sync_first<CONSUMERS>(); }
 DEVICE const float* in_block(const float* own, int) { return own; }
 #endif
 
-DEVICE void produce(Ring& ring, Stages stages, const WeightSource& w, const InputSource& x, const Share& share) {
-  const int early = min(share.chunks, stages.count);
-  for (int i = 0; i < early; i++) copy_weights(ring, i, stages.weights(i), w, share, i);
-  await_inputs();
+// Calls `fill(stage, chunk)` for each of the block's columns of tiles, once there is room for it.
+template <class Fill> DEVICE void each_stage(Ring& ring, Stages stages, const Share& share, Fill fill) {
   Cursor at;
+#pragma unroll 1
   for (int i = 0; i < share.chunks; i++, at.advance(stages.count)) {
-    if (i >= early) {
-      ring.await_empty(at);
-      copy_weights(ring, at.stage, stages.weights(at.stage), w, share, i);
-    }
-    copy_inputs(ring, at.stage, stages.input(at.stage), x, share, i);
-    ring.mark_full(at.stage);
+    ring.await_empty(at);
+    fill(at.stage, share.first_chunk + i);
   }
-  start_next_kernel();
 }
 
 // Leaves the block's sums at the start of the ring, a token after another.
@@ -141,14 +133,12 @@ DEVICE void consume(Ring& ring, Stages stages, int chunks) {
     ring.await_full(at);
     dequantize(stages.weights(at.stage) + team_id() * TILE_BYTES, operand);
     multiply(sums, operand, stages.input(at.stage));
-    if (!LOOK_AHEAD) ring.mark_empty(at.stage);
-    else if (previous >= 0) ring.mark_empty(previous);
+    if (previous >= 0) ring.mark_empty(previous);
     previous = at.stage;
     at.advance(stages.count);
   };
-  for (int i = 0; LOOK_AHEAD && i + 1 < chunks; i += 2) take(even), take(odd);
-#pragma unroll 1
-  for (int i = LOOK_AHEAD ? chunks / 2 * 2 : 0; i < chunks; i++) take(even);
+  for (int i = 0; i + 1 < chunks; i += 2) take(even), take(odd);
+  if (chunks % 2) take(even);
   await_products(sums);
 
   sync_first<CONSUMERS>();
@@ -191,7 +181,7 @@ DEVICE void finish_sums(const float* sums, const Job& job, const Jobs& jobs, con
 }
 
 // The grid is jobs, runs of weight rows, and shares of the columns.
-KERNEL(CONSUMERS + (SHARE_REGISTERS ? 4 : 1) * TEAM, BLOCKS_PER_SM)
+KERNEL(CONSUMERS + (SHARE_REGISTERS ? 4 : 2) * TEAM, BLOCKS_PER_SM)
 gemm(const __grid_constant__ WeightSource weights, const __grid_constant__ InputSource x, Matrix w, Slots slots,
      Jobs jobs, const float* rescales, int stage_count, Finish finish) {
   DYNAMIC_SHARED(shared);
@@ -209,10 +199,15 @@ gemm(const __grid_constant__ WeightSource weights, const __grid_constant__ Input
 
   if (warp_id() >= WARPS) {
     if constexpr (SHARE_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (warp_id() == WARPS) produce(ring, stages, weights, x, share);
+    if (warp_id() == WARPS) {
+      each_stage(ring, stages, share, [&](int stage, int chunk) { fill_weights(ring, stage, stages.weights(stage), weights, share, chunk); });
+    } else if (warp_id() == WARPS + 1) {
+      await_inputs();
+      each_stage(ring, stages, share, [&](int stage, int chunk) { fill_inputs(ring, stage, stages.input(stage), x, share, chunk); });
+      start_next_kernel();
+    }
   } else {
     if constexpr (SHARE_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    if (ALL_TRIGGER) start_next_kernel();
     consume(ring, stages, share.chunks);
     await_inputs();
     sync_sharers();

@@ -1,29 +1,94 @@
-// A matrix product for up to 8 rows, which is bound by reading the weights.
+// The phase of chain.cu that multiplies up to 8 rows by a matrix.
 //
-// One block an SM. Its last warp streams weights into a ring, starting before the input exists. The other
-// warps take a stage's tiles in turn and multiply raw codes on the tensor cores, where 8 rows cost what one
+// The workers take a stage's tiles in turn and multiply raw codes on the tensor cores, where 8 rows cost what one
 // does; scale and bias are applied once a group. A row's sums run in the same order whatever rows are beside it.
 //
 // Defines: those of product.cuh; TILES, the rows of tiles in a pass; DEPTH, the tiles of each that one warp
 // takes from a stage.
 #include "operand.cuh"
 #include "product.cuh"
-#include "ring.cuh"
 
 constexpr int MAX_ROWS = 8;
-constexpr int CONSUMERS = WARPS * TEAM;
-constexpr int STAGE_CHUNKS = WARPS * DEPTH;
-constexpr int WEIGHT_BYTES = TILES * STAGE_CHUNKS * TILE_BYTES;
-// The padding puts each input row in different banks.
-constexpr int INPUT_PITCH = STAGE_CHUNKS * TILE_COLS * sizeof(bf16) + 16;
+constexpr int STAGE_CHUNKS = WORKER_WARPS * DEPTH;
+constexpr int CHUNK_BYTES = TILE_COLS * sizeof(bf16);
+// A stage is the weights, and then each row's inputs. The padding puts the rows in different banks.
+constexpr int WEIGHT_BYTES = TILES * STAGE_CHUNKS * TILE_BYTES, INPUT_PITCH = STAGE_CHUNKS * CHUNK_BYTES + 16;
 constexpr int PASS_ROWS = TILES * TILE_ROWS;
 
-// The block's work: passes over the whole input, each for TILES rows of tiles of one matrix.
+// An affine code is multiplied as it is: as a bf16, it is that many times 2^-133. Inputs are raised by 2^80 to keep
+// the products in range, so sums count in units of 2^-53. Four-bit codes of a tile's lower half are masked without
+// a shift, which makes that half's unit 16 times smaller.
+constexpr u32 PAIR_OF_2_TO_80 = 0x67806780;
+DEVICE constexpr int unit_exponent(int half) { return CODE != AFFINE ? 0 : BITS == 4 && half ? -49 : -53; }
+
+DEVICE u32 operand_pair(Codes& codes, int p) {
+  if (CODE != AFFINE) return float_pair(codes, p);
+  if (BITS != 4) return codes.pair(p);
+  return codes.word(p / 4 % BITS) >> (p % 4 / 2 * 8) & 0x000f000f << 4 * pair_half(p);
+}
+
+DEVICE void add_scaled(const Scales* stored, const float (&products)[4], const float (&totals)[4], float (&sums)[4]) {
+  float scale[2] = {1, 1}, bias[2];
+  if (QUANTIZED) {
+    const Scales scales = *stored;
+#pragma unroll
+    for (int half = 0; half < 2; half++) scale[half] = scale_of(scales, half), bias[half] = bias_of(scales, half);
+  }
+#pragma unroll
+  for (int i = 0; i < 4; i++) {
+    sums[i] = fmaf(scale[i / 2], products[i], sums[i]);
+    if (CODE == AFFINE) sums[i] = fmaf(bias[i / 2], totals[i], sums[i]);
+  }
+}
+
+// Adds COUNT columns of tiles, WORKER_WARPS apart, times the inputs there. Each product must wait for the last
+// of the same tile, so the tiles advance together.
+template <int COUNT> DEVICE void multiply(const u8* first_tile, const u8* first_input, int lane, float (&sums)[TILES][4]) {
+  constexpr int STEPS = GROUP / 16;
+  const auto each_tile = [&](auto visit) {
+#pragma unroll
+    for (int i = 0; i < COUNT * TILES; i++) {
+      visit(i / TILES, i % TILES, first_tile + (i % TILES * STAGE_CHUNKS + i / TILES * WORKER_WARPS) * TILE_BYTES);
+    }
+  };
+  u32 x[COUNT][8];
+  Codes codes[COUNT][TILES];
+#pragma unroll
+  for (int i = 0; i < 2 * COUNT; i++) load_matrices(x[i / 2] + i % 2 * 4, first_input + i / 2 * WORKER_WARPS * CHUNK_BYTES + i % 2 * 64);
+  each_tile([&](int d, int t, const u8* tile) { codes[d][t].load(tile, lane); });
+
+#pragma unroll
+  for (int group = 0; group < GROUPS; group++) {
+    // The bias multiplies the group's total of inputs, which is taken in each half's unit.
+    float products[COUNT][TILES][4] = {}, totals[COUNT][4] = {};
+#pragma unroll
+    for (int step = group * STEPS; step < (group + 1) * STEPS; step++) {
+#pragma unroll
+      for (int d = 0; CODE == AFFINE && d < COUNT; d++) {
+        const auto unit = [](int half) { return (127 + unit_exponent(half)) * 0x00800080u; };
+        const u32 units[4] = {unit(0), unit(1), unit(0), unit(1)};
+        mma(totals[d], units, x[d] + 2 * step);
+#pragma unroll
+        for (int i = 2 * step; i < 2 * step + 2; i++) x[d][i] = pair_fma(x[d][i], PAIR_OF_2_TO_80, 0);
+      }
+      each_tile([&](int d, int t, const u8*) {
+        u32 operand[4];
+#pragma unroll
+        for (int i = 0; i < 4; i++) operand[i] = operand_pair(codes[d][t], 4 * step + i);
+        mma(products[d][t], operand, x[d] + 2 * step);
+      });
+    }
+    each_tile([&](int d, int t, const u8* tile) { add_scaled(scales_at(tile, lane, group), products[d][t], totals[d], sums[t]); });
+  }
+}
+
+// The work is passes over the whole input, each for TILES rows of tiles of one matrix. Blocks take them in turn.
 struct Work {
   Matrix w;
+  Rows<bf16> x;
   Slots slots;
-  int rows, stages;
-  u8* shared;
+  int rows;
+  Finish finish;
 
   // A stack's matrices each meet one row; a lone matrix meets them all.
   DEVICE int inputs() const { return STACK == ONE_MATRIX ? rows : 1; }
@@ -31,173 +96,112 @@ struct Work {
   DEVICE int passes() const { return passes_per_matrix() * (STACK == ONE_MATRIX ? 1 : rows * slots.count); }
   DEVICE int first_item(int pass) const { return STACK == ONE_MATRIX ? 0 : pass / passes_per_matrix(); }
   DEVICE int first_tile(int pass) const { return (pass - first_item(pass) * passes_per_matrix()) * TILES; }
-
-  DEVICE u8* weights(int stage) const { return shared + stage * (WEIGHT_BYTES + inputs() * INPUT_PITCH); }
-  DEVICE u8* input(int stage, int row) const { return weights(stage) + WEIGHT_BYTES + row * INPUT_PITCH; }
-  // Each warp's sums for a pass, after the ring.
-  DEVICE float* partial(int row, int warp) const { return (float*)weights(stages) + (row * WARPS + warp) * PASS_ROWS; }
 };
 
-// The stages that a block fills, in order.
-struct Fill {
-  int pass = blockIdx.x, chunk = 0, matrix = 0;
-  Cursor at;
-
-  DEVICE int chunks(const Work& work) const { return min(STAGE_CHUNKS, work.w.chunks - chunk); }
-
-  DEVICE void copy_weights(const Work& work, Ring& ring) {
-    if (chunk == 0) matrix = work.slots.matrix(work.first_item(pass));
-    const int first = work.first_tile(pass), tile_rows = work.w.tile_rows();
-#pragma unroll
-    for (int t = 0; t < TILES; t++) {
-      if (first + t >= tile_rows) break;
-      ring.stream(at.stage, work.weights(at.stage) + t * STAGE_CHUNKS * TILE_BYTES,
-                  work.w.tile(matrix * tile_rows + first + t, chunk), chunks(work) * TILE_BYTES);
-    }
-  }
-
-  DEVICE void copy_inputs(const Work& work, Ring& ring, Rows<bf16> x) {
-    for (int row = 0; row < work.inputs(); row++) {
-      const bf16* input = work.slots.input(x, work.first_item(pass) + row) + chunk * TILE_COLS;
-      ring.copy(at.stage, work.input(at.stage, row), input, chunks(work) * TILE_COLS * sizeof(bf16));
-    }
-    ring.mark_full(at.stage);
-  }
-
-  DEVICE void advance(const Work& work) {
-    at.advance(work.stages);
-    chunk += STAGE_CHUNKS;
-    if (chunk >= work.w.chunks) chunk = 0, pass += gridDim.x;
-  }
-};
-
-DEVICE void produce(const Work& work, Ring& ring, Rows<bf16> x, int lead) {
-  const int total = ceil_div(work.passes() - blockIdx.x, gridDim.x) * ceil_div(work.w.chunks, STAGE_CHUNKS);
+struct Phase : BasePhase {
   // Which expert to read is itself an input.
-  const int early = STACK == PER_EXPERT ? 0 : min(total, work.stages);
-  Fill ahead, fill;
-  for (int i = 0; i < early; i++, ahead.advance(work)) ahead.copy_weights(work, ring);
-  // The next kernel's first loads should queue just behind this one's last, to keep the memory busy while
-  // this one finishes.
-  if (lead >= 0 && total - lead <= early) start_next_kernel();
-  await_inputs();
-  fill.matrix = ahead.matrix;
-  for (int i = 0; i < total; i++, fill.advance(work)) {
-    if (i >= early) {
-      ring.await_empty(fill.at);
-      fill.copy_weights(work, ring);
-    }
-    fill.copy_inputs(work, ring, x);
-    if (i + 1 + abs(lead) >= total) start_next_kernel();
-  }
-}
+  static constexpr bool WEIGHTS_DEPEND = STACK == PER_EXPERT;
 
-// Adds one column of tiles, times this lane's share of the inputs there.
-DEVICE void multiply(const u8* first_tile, const u8* input, float (&sums)[TILES][4]) {
-  constexpr int STEPS = GROUP / 16;
-  u32 x[8];
-  load_matrices(x, input);
-  load_matrices(x + 4, input + 64);
-
-  // A group's products start from minus what CODE_OFFSET adds to them. That is also a multiple of the
-  // inputs' sum, which the bias needs.
-  float start[GROUPS][4] = {};
-  if (CODE == AFFINE) {
-    const u32 pair = __float_as_uint(-CODE_OFFSET) / 0x10000 * 0x10001, minus_offset[4] = {pair, pair, pair, pair};
-#pragma unroll
-    for (int step = 0; step < 4; step++) mma(start[step / STEPS], minus_offset, x + 2 * step);
-  }
-
-#pragma unroll
-  for (int t = 0; t < TILES; t++) {
-    const u8* tile = first_tile + t * STAGE_CHUNKS * TILE_BYTES;
-    Codes codes;
-    codes.load(tile, lane_id());
-#pragma unroll
-    for (int group = 0; group < GROUPS; group++) {
-      float products[4] = {start[group][0], start[group][1], start[group][2], start[group][3]};
-#pragma unroll
-      for (int step = group * STEPS; step < (group + 1) * STEPS; step++) {
-        u32 operand[4];
-#pragma unroll
-        for (int i = 0; i < 4; i++) operand[i] = raw_pair(codes, 4 * step + i);
-        mma(QUANTIZED ? products : sums[t], operand, x + 2 * step);
-      }
-      if (!QUANTIZED) continue;
-      const Scales scales = *scales_at(tile, lane_id(), group);
-#pragma unroll
-      for (int i = 0; i < 4; i++) {
-        sums[t][i] = fmaf(scale_of(scales, i / 2), products[i], sums[t][i]);
-        if (CODE == AFFINE) sums[t][i] = fmaf(bias_of(scales, i / 2), start[group][i % 2] * (-1 / CODE_OFFSET), sums[t][i]);
-      }
+  // Calls `fill(first_chunk, chunks)` for each stage of a pass, once that stage is empty.
+  template <class Fill> DEVICE static void fill_pass(int chunks, Feed& feed, Fill fill) {
+#pragma unroll 1
+    for (int first = 0; first < chunks; first += STAGE_CHUNKS, feed.advance()) {
+      feed.ring.await_empty(feed.at);
+      fill(first, min(STAGE_CHUNKS, chunks - first));
     }
   }
-}
 
-DEVICE void consume(const Work& work, Ring& ring, const Finish& finish) {
-  // The results that one thread finishes, at most.
-  constexpr int RESULTS = (MAX_ROWS * PASS_ROWS + CONSUMERS - 1) / CONSUMERS;
-  __shared__ float rescales[MAX_ROWS];
-  const int lane = lane_id(), warp = warp_id(), results = work.inputs() * PASS_ROWS;
-  // Lanes with no row of their own repeat the last.
-  const int input_row = min(lane % 8, work.inputs() - 1);
-  if (ALL_TRIGGER) start_next_kernel();
-  await_inputs();
-  if (RESCALE && warp < work.rows) rescales[warp] = finish.rescale(warp);
-
-  Cursor at;
-  for (int pass = blockIdx.x; pass < work.passes(); pass += gridDim.x) {
-    Finisher<1> finishers[RESULTS];
-#pragma unroll
-    for (int i = 0; i < RESULTS; i++) {
-      const int result = i * CONSUMERS + threadIdx.x, item = work.first_item(pass) + min(result, results - 1) / PASS_ROWS;
-      const int feature = work.first_tile(pass) * TILE_ROWS + result % PASS_ROWS;
-      finishers[i].load(finish, {work.slots.row(item), work.slots.slot(item), work.slots.matrix(item), feature, result < results});
+  DEVICE static void stream_weights(const Record& record, Feed& feed) {
+    const Work& work = *(const Work*)record.args;
+    const Matrix w = work.w;
+    for (int pass = blockIdx.x; pass < work.passes(); pass += gridDim.x) {
+      const u8* tiles = w.tile(work.slots.matrix(work.first_item(pass)) * w.tile_rows() + work.first_tile(pass), 0);
+      const int tile_rows = min(TILES, w.tile_rows() - work.first_tile(pass));
+      fill_pass(w.chunks, feed, [&](int first, int chunks) {
+        feed.pace();
+        feed.ring.fill(WEIGHTS, feed.at.stage, feed.stage(), STAGE_CHUNKS * TILE_BYTES, tiles + first * TILE_BYTES,
+                             w.chunks * TILE_BYTES, tile_rows, chunks * TILE_BYTES);
+      });
     }
+  }
 
-    float sums[TILES][4] = {};
-    for (int first = 0; first < work.w.chunks; first += STAGE_CHUNKS, at.advance(work.stages)) {
-      const u8* tiles = work.weights(at.stage) + warp * TILE_BYTES;
-      const u8* input = work.input(at.stage, input_row) + warp * TILE_COLS * sizeof(bf16) + lane / 8 * 16;
-      const auto take = [&](int d) { multiply(tiles + d * WARPS * TILE_BYTES, input + d * WARPS * TILE_COLS * sizeof(bf16), sums); };
-      ring.await_full(at);
-      if (first + STAGE_CHUNKS <= work.w.chunks) {
-#pragma unroll
-        for (int d = 0; d < DEPTH; d++) take(d);
+  DEVICE static void stream_inputs(const Record& record, Feed& feed) {
+    const Work& work = *(const Work*)record.args;
+    const int inputs = work.inputs(), pitch = work.x.stride * sizeof(bf16);
+    for (int pass = blockIdx.x; pass < work.passes(); pass += gridDim.x) {
+      const bf16* input = work.slots.input(work.x, work.first_item(pass));
+      fill_pass(work.w.chunks, feed, [&](int first, int chunks) {
+        feed.ring.fill(INPUTS, feed.at.stage, feed.stage() + WEIGHT_BYTES, INPUT_PITCH, input + first * TILE_COLS, pitch,
+                              inputs, chunks * CHUNK_BYTES);
+      });
+    }
+  }
+
+  // This warp's share of one pass.
+  DEVICE static void sum_pass(const Work& work, Feed& feed, float (&sums)[TILES][4]) {
+    const int lane = lane_id(), warp = team_id(), chunks = work.w.chunks;
+    // Lanes with no row of their own repeat the last.
+    const int input = WEIGHT_BYTES + min(lane % 8, work.inputs() - 1) * INPUT_PITCH + warp * CHUNK_BYTES + lane / 8 * 16;
+#pragma unroll 1
+    for (int first = 0; first < chunks; first += STAGE_CHUNKS, feed.advance()) {
+      const u8* tiles = feed.stage() + warp * TILE_BYTES;
+      feed.ring.await_full(feed.at);
+      if (first + STAGE_CHUNKS <= chunks) {
+        multiply<DEPTH>(tiles, feed.stage() + input, lane, sums);
       } else {
-        for (int d = 0; first + d * WARPS + warp < work.w.chunks; d++) take(d);
+#pragma unroll 1
+        for (int skip = 0; first + skip + warp < chunks; skip += WORKER_WARPS) {
+          multiply<1>(tiles + skip * TILE_BYTES, feed.stage() + input + skip * CHUNK_BYTES, lane, sums);
+        }
       }
-      ring.mark_empty(at.stage);
-    }
-
-    if (pass != blockIdx.x) sync_first<CONSUMERS>();
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-      const int row = 2 * (lane % 4) + i % 2;
-#pragma unroll
-      for (int t = 0; t < TILES; t++) {
-        if (row < work.inputs()) work.partial(row, warp)[t * TILE_ROWS + pair_row(lane, i / 2)] = sums[t][i];
-      }
-    }
-    sync_first<CONSUMERS>();
-#pragma unroll
-    for (int i = 0; i < RESULTS; i++) {
-      if (i * CONSUMERS + warp * TEAM >= results) break;
-      const int result = min(i * CONSUMERS + (int)threadIdx.x, results - 1);
-      float sum[1] = {};
-#pragma unroll
-      for (int from = 0; from < WARPS; from++) sum[0] += work.partial(result / PASS_ROWS, from)[result % PASS_ROWS];
-      finishers[i].store(finish, sum, RESCALE ? rescales[finishers[i].place.row] : 1.0f);
+      feed.ring.mark_empty(feed.at.stage);
     }
   }
-}
 
-// Two blocks fit an SM, so that this kernel and the next overlap.
-KERNEL(CONSUMERS + TEAM, 2) gemv(Matrix w, Rows<bf16> x, Slots slots, int rows, int stages, Finish finish, int lead) {
-  DYNAMIC_SHARED(shared);
-  __shared__ Ring ring;
-  ring.init(WARPS);
-  const Work work{w, slots, rows, stages, shared};
-  if (warp_id() == WARPS) produce(work, ring, x, lead);
-  else consume(work, ring, finish);
-}
+  DEVICE static void run(const Record& record, Feed& feed) {
+    // The results that one thread finishes, at most.
+    constexpr int RESULTS = (MAX_ROWS * PASS_ROWS + WORKERS - 1) / WORKERS;
+    struct Memory { float rescales[MAX_ROWS], partials[MAX_ROWS][WORKER_WARPS][PASS_ROWS]; };
+    DYNAMIC_SHARED(shared);
+    Memory& memory = *(Memory*)shared;
+    const Work& work = *(const Work*)record.args;
+    const int lane = lane_id(), warp = team_id(), results = work.inputs() * PASS_ROWS;
+    await_phase();
+    // The last warps do this, since the first have results to prepare.
+    const int own_row = WORKER_WARPS - 1 - warp;
+    if (RESCALE && own_row < work.rows && blockIdx.x < work.passes()) memory.rescales[own_row] = work.finish.rescale(own_row);
+
+    for (int pass = blockIdx.x; pass < work.passes(); pass += gridDim.x) {
+      const auto each_result = [&](auto visit) {
+#pragma unroll
+        for (int i = 0; i < RESULTS && i * WORKERS + warp * TEAM < results; i++) visit(i, i * WORKERS + (int)threadIdx.x);
+      };
+      Finisher<1> finishers[RESULTS];
+      each_result([&](int i, int result) {
+        const int item = work.first_item(pass) + min(result, results - 1) / PASS_ROWS;
+        const int feature = work.first_tile(pass) * TILE_ROWS + result % PASS_ROWS;
+        finishers[i].load(work.finish, {work.slots.row(item), work.slots.slot(item), work.slots.matrix(item), feature, result < results});
+      });
+
+      float sums[TILES][4] = {};
+      sum_pass(work, feed, sums);
+
+      if (pass != blockIdx.x) sync_first<WORKERS>();
+#pragma unroll
+      for (int i = 0; i < 4 * TILES; i++) {
+        const int t = i / 4, half = i % 4 / 2, row = 2 * (lane % 4) + i % 2;
+        const float sum = sums[t][i % 4] * __int_as_float((127 - unit_exponent(half)) << 23);
+        if (row < work.inputs()) memory.partials[row][warp][t * TILE_ROWS + pair_row(lane, half)] = sum;
+      }
+      sync_first<WORKERS>();
+      each_result([&](int i, int result) {
+        float sum[1] = {};
+#pragma unroll
+        for (int from = 0; from < WORKER_WARPS; from++) {
+          sum[0] += memory.partials[min(result, results - 1) / PASS_ROWS][from][result % PASS_ROWS];
+        }
+        finishers[i].store(work.finish, sum, RESCALE ? memory.rescales[finishers[i].place.row] : 1.0f);
+      });
+    }
+  }
+};

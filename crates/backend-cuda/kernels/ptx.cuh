@@ -4,6 +4,12 @@
 
 DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// The same pointer into shared memory, kept in a register. Left alone, the compiler works it out again on every
+// lap of a loop, from a special register that is slow to read.
+template <class T> DEVICE T* pinned(T* pointer) {
+  return (T*)__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(pointer), 0));
+}
+
 // The warp's number, in a way that tells the compiler that all its lanes agree. Branches on it then keep
 // their counters and addresses in the warp's scalar registers.
 DEVICE int warp_id() { return __shfl_sync(~0u, team_id(), 0); }
@@ -34,7 +40,7 @@ DEVICE float fast_exp2(float x) {
 // sums (16 x 8) += a (16 x 16) * b (16 x 8). A lane's sums are rows lane/4 and 8 + lane/4, each at columns
 // 2 * (lane % 4) and the next.
 DEVICE void mma(float* sums, const u32* a, const u32* b) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }

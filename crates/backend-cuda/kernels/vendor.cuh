@@ -4,11 +4,17 @@
 #pragma once
 
 // Takes the most threads a block has, then optionally how many blocks must fit an SM.
-#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
+#define LAUNCHED_KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
+#define KERNEL LAUNCHED_KERNEL
 #define DEVICE __device__ __forceinline__
-#define DYNAMIC_SHARED(name) extern __shared__ __align__(16) u8 name[]
+// Bulk copies to addresses that are less aligned than this lose a third of their speed.
+#define DYNAMIC_SHARED(name) extern __shared__ __align__(128) u8 name[]
 
 template <class T> DEVICE T shuffle_xor(T x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
+
+// Within a few units in the last place. A full division would double the time of a gated product's last stage.
+DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
+#define VENDOR_SIGMOID
 
 DEVICE float f16_bits_to_f32(u16 bits) {
   float x;

@@ -7,10 +7,11 @@ use celer_core::{
     require,
 };
 use celer_gpu_kernels::{
-    Build, Builder, CacheArg, Launcher, QUERY_RUN, RopeAppend, SHORT_SPAN, ScoringArg, Tensor, kernel_file,
+    Address, Build, Builder, CacheArg, Launcher, QUERY_RUN, RopeAppend, SHORT_SPAN, ScoringArg, Tensor,
+    kernel_file,
 };
 
-use crate::{TUNED, tune};
+use crate::TUNED;
 
 /// `[q, k, v]`: normalises and turns the heads of `q` and `k`, caches `k` and `v`, and attends.
 const ROPE_ATTENTION: Op<RopeAttention> = Op {
@@ -106,32 +107,35 @@ fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     // Bytes of one head in shared memory, as `PITCH` of flash.cuh pads it.
     let head_bytes = 2 * (dim + 8);
 
-    let (tiles, keys) = if dim > 128 { (1, 32) } else { (tune::get("QT", 2), tune::get("KEYS", 64)) };
+    let (tiles, keys) = if dim > 128 { (1, 32) } else { (2, 64) };
     let long = (prepare.kernel.sibling(kernel_file!("attend_long.cu"), "attend_long"))
         .define("QUERY_TILES", tiles)
         .define("STEP_KEYS", keys);
     let reads_in_place = !append && q.dtype == DType::Bf16 && q.is_aligned();
 
-    let warps = if dim > 128 { 4 } else { tune::get("AWARPS", 8) };
+    let warps = if dim > 128 { 4 } else { 8 };
     let short = (prepare.kernel.sibling(kernel_file!("attend_short.cu"), "attend_short"))
         .define("SHARERS", heads / kv_heads)
         .define("WARPS", warps)
         .define("APPEND", append)
         .define("HEAD_NORM", norms[0].is_some());
     let pairs = rope.map_or(0, |rope| rope.frequencies.len());
-    let short_shared = (warps * 32 + heads / kv_heads) * head_bytes + SHORT_SPAN * (pairs + 1) * 8;
+    // The size of `Memory` in attend_short.cu.
+    let short_shared = (warps * 32 + heads / kv_heads) * head_bytes + SHORT_SPAN * (pairs + 1) * 8 + 64;
     // Few rows are split alike however many they are, so that they give the same bytes.
-    let blocks = builder.hardware().processors * tune::get("SPLITS", 1);
-    let most_splits = (blocks / kv_heads).clamp(1, 64);
-    let many = builder.hardware().processors * tune::get("MANY", 2);
+    let processors = builder.hardware().processors;
+    let most_splits = (processors / kv_heads).clamp(1, 64);
     let splits = move |rows: usize| {
-        if rows <= SHORT_SPAN { most_splits } else { (many / (rows * kv_heads)).clamp(1, most_splits) }
+        if rows <= SHORT_SPAN {
+            most_splits
+        } else {
+            (2 * processors / (rows * kv_heads)).clamp(1, most_splits)
+        }
     };
     let most_rows = builder.plan.limits.rows;
-    let split_rows = (1..=most_rows).filter(|&rows| splits(rows) > 1);
-    let parts = split_rows.clone().map(|rows| rows * splits(rows)).max().unwrap_or(0);
-    let arrivals = builder.zeroed(split_rows.max().unwrap_or(0) * kv_heads * 4)?;
-    builder.need_workspace((parts * heads * (dim + 2) * 4).max(most_rows * q.width * 2));
+    let split_blocks = (1..=most_rows).filter(|&rows| splits(rows) > 1).map(|rows| rows * splits(rows)).max();
+    let mailboxes = builder.shared_zeroed("mailboxes", split_blocks.unwrap_or(0) * q.width * 8)?;
+    builder.need_workspace(most_rows * q.width * 2);
 
     Ok(Box::new(move |step, out| {
         if step.shape.runs > 0 {
@@ -143,18 +147,12 @@ fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
             out.push(launch.arg(turned).arg(cache).arg(scoring).arg(y));
         }
         if let rows @ 1.. = step.shape.short_rows {
-            let launch = short.launch([kv_heads, splits(rows), rows], 32 * warps).shared(short_shared);
-            let launch = launch.arg(step.rows).arg(step.short_rows).arg(prepare.rope);
+            let short_rows = if step.shape.runs == 0 { Address::NULL } else { step.short_rows };
+            let blocks = kv_heads * splits(rows) * rows;
+            let launch = short.launch([blocks, 1, 1], 32 * warps).shared(short_shared);
+            let launch = launch.arg(step.rows).arg(short_rows).int(rows).int(splits(rows)).arg(prepare.rope);
             let launch = launch.arg(q).arg(prepare.q_norm).arg(prepare.k).arg(prepare.k_norm).arg(prepare.v);
-            out.push(
-                launch
-                    .arg(cache)
-                    .arg(scoring)
-                    .arg(step.workspace)
-                    .arg(arrivals)
-                    .arg(y)
-                    .int(tune::get("AEARLY", 0)),
-            );
+            out.push(launch.arg(cache).arg(scoring).arg(mailboxes).arg(y).packed());
         }
     }))
 }

@@ -13,7 +13,7 @@ use cudarc::driver::{CudaContext, DriverError};
 use crate::stream::CudaStream;
 
 const OLDEST_ARCHITECTURE: u32 = 80;
-const OLDEST_DRIVER: i32 = 12_000;
+const OLDEST_DRIVER: i32 = 12_010;
 
 /// Turns a driver status into an error that reads well.
 pub(crate) fn check(status: sys::CUresult) -> Result<()> {
@@ -65,7 +65,7 @@ impl Cuda {
         let version = unsafe { output(|version| sys::cuDriverGetVersion(version))? };
         ensure!(
             version >= OLDEST_DRIVER,
-            "the NVIDIA driver is for CUDA {}; update it to 12 or later",
+            "the NVIDIA driver is for CUDA {}; update it to 12.1 or later",
             version / 1000
         );
         let count =
@@ -98,7 +98,7 @@ impl Cuda {
             most_shared_per_block: attribute(
                 Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
             )?,
-            overlap: crate::is_hopper(architecture, portable) && crate::tune::get("PDL", true),
+            overlap: crate::is_hopper(architecture, portable),
             context: Context(context),
             modules: Mutex::default(),
         })

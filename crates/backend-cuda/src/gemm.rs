@@ -5,10 +5,9 @@ use std::ptr;
 use celer_gpu_kernels::{Address, Arg, Kernel, Launch, Operands, TILE_COLS, TILE_ROWS, Tensor, kernel_file};
 use cudarc::driver::sys::{self, CUtensorMapDataType as DataType, CUtensorMapSwizzle as Swizzle};
 
+use crate::chain::MOST_STAGES;
 use crate::driver::output;
-use crate::gemv::MOST_STAGES;
 use crate::product::{JobsArg, TensorProduct};
-use crate::tune;
 
 /// Weight rows for each warpgroup.
 const GROUP_ROWS: usize = 4 * TILE_ROWS;
@@ -38,35 +37,33 @@ impl Tiling {
                 if product.is_stack() { items / tokens + matrix.count } else { items.div_ceil(tokens) };
             Self { warpgroups, tokens, split, blocks_per_sm, jobs: jobs.min(items) }
         };
-        let forced: String =
-            tune::get(&format!("G{}x{}", matrix.rows, matrix.cols), tune::get("G", String::new()));
-        if let [a, b, c, d] = forced.split(',').filter_map(|n| n.parse().ok()).collect::<Vec<usize>>()[..] {
-            return new(a, b, c, d);
-        }
         let tokens = typical.next_power_of_two().clamp(16, 128);
-        let mut options = vec![new(2, tokens, 1, 1), new(2, tokens, 1, 2)];
+        let mut shapes = vec![(2, tokens, if tokens < 128 { 2 } else { 1 }), (2, tokens, 1)];
         if product.hopper {
-            options.push(new(3, tokens, 1, 1));
-            if !product.is_stack() {
-                let splits = [2, 4, 8].into_iter().filter(|split| 4 * split <= matrix.chunks());
-                options.extend(splits.map(|split| new(2, tokens, split, 2)));
-            }
+            shapes.push((3, tokens, 1));
+            shapes.extend((typical > 128).then_some((2, 256, 1)));
         }
-        options.retain(|tiling| tiling.fits(product));
-        let best = options.into_iter().min_by_key(|tiling| tiling.cost(product));
+        let can_split = product.hopper && !product.is_stack();
+        let splits =
+            [1, 2, 4, 8].into_iter().filter(|&split| split == 1 || can_split && 4 * split <= matrix.chunks());
+        let options =
+            splits.flat_map(|split| shapes.iter().map(move |shape| new(shape.0, shape.1, split, shape.2)));
+        let best = options.filter(|tiling| tiling.fits(product)).min_by_key(|tiling| tiling.cost(product));
         best.unwrap_or(new(1, tokens, 1, 1))
     }
 
-    /// An estimate of the time, in cycles.
+    /// An estimate of the time in nanoseconds, fitted to an H100.
     fn cost(&self, product: &TensorProduct) -> usize {
         let matrix = product.operands.matrix;
         let blocks = self.jobs * matrix.rows.div_ceil(self.warpgroups * GROUP_ROWS) * self.split;
-        let per_sm = blocks.div_ceil(product.hardware.processors);
+        // Clusters must lie within one group of SMs, and the groups' sizes leave some over.
+        let usable = product.hardware.processors * if self.split > 2 { 10 } else { 11 } / 11;
+        let per_sm = blocks.div_ceil(usable);
         let together = per_sm.min(self.blocks_per_sm);
-        // A warpgroup's tile takes the tensor cores two cycles a token, and it waits while it dequantizes.
-        let chunk = (self.warpgroups * together * (2 * self.tokens).max(100)).max(2 * self.tokens + 350);
-        let ends = 2000 + self.tokens * 20 + if self.split > 1 { 1000 } else { 0 };
-        per_sm * (matrix.chunks().div_ceil(self.split) * chunk + ends) / together
+        // A warpgroup's four tiles take the longer of the tensor cores' time and the memory's.
+        let chunk = together * self.warpgroups * (self.tokens * 8 / 7).max(matrix.tile_bytes() / 6) + 80;
+        let ends = 2000 + self.warpgroups * self.tokens * 12 + if self.split > 1 { 500 } else { 0 };
+        per_sm.div_ceil(together) * (matrix.chunks().div_ceil(self.split) * chunk + ends)
     }
 
     fn stage_bytes(&self, product: &TensorProduct) -> usize {
@@ -133,7 +130,7 @@ pub(crate) fn launch(
     let shared = (stages * tiling.stage_bytes(product)).max(tiling.sums_bytes()) + ALIGNMENT;
     let grid = [tiling.jobs, matrix.rows.div_ceil(warpgroups * GROUP_ROWS), split];
     let mut launch =
-        kernel.launch(grid, 128 * warpgroups + if tokens > 128 { 128 } else { 32 }).shared(shared);
+        kernel.launch(grid, 128 * warpgroups + if tokens > 128 { 128 } else { 64 }).shared(shared);
     launch.clustered = split > 1;
     launch.arg(weights).arg(inputs).arg(matrix).arg(slots).arg(jobs).arg(rescales).int(stages).arg(finish)
 }
@@ -170,7 +167,7 @@ struct Map {
 
 impl Map {
     fn into_arg(self) -> Arg {
-        Arg::FromDriver(Box::new(move || {
+        Arg::Deferred(Box::new(move || {
             let (size, strides) = (self.size.map(|n| n as u64), self.strides.map(|n| n as u64));
             let tile = self.tile.map(|n| n as u32);
             // SAFETY: each array has the length that a rank of three needs, the address is only stored, and

@@ -16,7 +16,6 @@ mod nvrtc;
 mod product;
 mod split_norm;
 mod stream;
-mod tune;
 
 use anyhow::Result;
 use celer_core::{Abilities, Backend, DType, Device, DeviceOptions, Precision, inventory};
@@ -52,11 +51,12 @@ pub fn device(driver: impl Driver + 'static, architecture: u32, options: &Device
         activation: dtype,
         cache: dtype,
         switched_fusions: false,
-        step_rows: tune::get("STEP_ROWS", 2048),
+        step_rows: 2048,
         lazy_state: false,
         settings: options.settings.clone(),
     };
-    Ok(Gpu::new(driver, compiler, abilities, options.settings.kernel_cache.clone()).with_linker(chain::linker))
+    Ok(Gpu::new(driver, compiler, abilities, options.settings.kernel_cache.clone())
+        .with_linker(chain::linker))
 }
 
 /// Later architectures dropped `wgmma`, so they take the sm_80 kernels.

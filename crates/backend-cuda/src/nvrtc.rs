@@ -8,10 +8,12 @@ use anyhow::{Context, Result, ensure};
 use celer_gpu_kernels::{Compiler, File, kernel_file};
 use libloading::Library;
 
-const HEADERS: &[File] = &[
+pub(crate) const HEADERS: &[File] = &[
     kernel_file!("flash.cuh"),
     kernel_file!("job.cuh"),
+    kernel_file!("merge.cuh"),
     kernel_file!("operand.cuh"),
+    kernel_file!("phase.cuh"),
     kernel_file!("ptx.cuh"),
     kernel_file!("ring.cuh"),
     kernel_file!("vendor.cuh"),
@@ -62,6 +64,7 @@ impl Nvrtc {
         let [mut major, mut minor] = [0; 2];
         // SAFETY: the signature is nvrtc.h's.
         unsafe { call!(library, nvrtcVersion(&mut major => *mut c_int, &mut minor => *mut c_int))? };
+        ensure!([major, minor] >= [12, 1], "NVRTC {major}.{minor} is too old; install 12.1 or later");
         let builtins = load(&folder.join(format!("libnvrtc-builtins.so.{major}.{minor}")));
         Ok(Self {
             library,
@@ -111,9 +114,9 @@ impl Compiler for Nvrtc {
         vec![
             format!("--gpu-architecture=sm_{}{}", self.architecture, if self.hopper { "a" } else { "" }),
             format!("-DHOPPER={}", u8::from(self.hopper)),
-            format!("-DEVICT={}", crate::tune::get("EVICT", 1)),
-            format!("-DALL_TRIGGER={}", crate::tune::get("ALL_TRIGGER", 0)),
             "--std=c++17".into(),
+            // A variant leaves some of a header's constants unused.
+            "--diag-suppress=177".into(),
             "--device-as-default-execution-space".into(),
             "--fmad=false".into(),
         ]

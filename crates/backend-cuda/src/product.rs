@@ -103,7 +103,7 @@ impl TensorProduct {
             slots.x_step = x.width as u32;
             x.stride *= slots.count as usize;
         }
-        out.push(gemv::launch(self, x, slots, rows));
+        out.push(gemv::phase(self, x, slots, rows));
     }
 
     fn many_rows(&self, step: &Step, rows: usize, out: &mut Vec<Launch>) {

@@ -36,7 +36,7 @@ impl CudaStream {
 
     fn attributes(&self, launch: &Launch) -> Vec<sys::CUlaunchAttribute> {
         let attribute = |id, words: [u32; 3]| {
-            // SAFETY: the value is a union of plain integers. The two members that are used here start it
+            // SAFETY: the value is a union of plain integers. The members that are used here start it
             // with one and with three 32-bit words.
             let value = unsafe {
                 let mut value: sys::CUlaunchAttributeValue = std::mem::zeroed();
@@ -48,7 +48,14 @@ impl CudaStream {
         let overlap =
             attribute(AttributeId::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, [1, 0, 0]);
         let cluster = attribute(AttributeId::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, [1, 1, launch.grid[2]]);
-        self.overlap.then_some(overlap).into_iter().chain(launch.clustered.then_some(cluster)).collect()
+        let cooperative = attribute(AttributeId::CU_LAUNCH_ATTRIBUTE_COOPERATIVE, [1, 0, 0]);
+        // A cooperative kernel needs the whole device, so there is nothing for it to overlap.
+        let wanted = [self.overlap && !launch.cooperative, launch.clustered, launch.cooperative];
+        [overlap, cluster, cooperative]
+            .into_iter()
+            .zip(wanted)
+            .filter_map(|(it, wanted)| wanted.then_some(it))
+            .collect()
     }
 }
 

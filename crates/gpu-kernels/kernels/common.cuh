@@ -17,6 +17,8 @@ typedef float f32;
 
 struct bf16 { u16 bits; };
 struct f16 { u16 bits; };
+struct e8m0 { u8 bits; };
+struct e4m3 { u8 bits; };
 
 constexpr int TEAM = 32;
 // Below any real score, and finite, so that the difference of two is never NaN.
@@ -29,6 +31,10 @@ DEVICE int team_id() { return threadIdx.x / TEAM; }
 DEVICE float widen(float x) { return x; }
 DEVICE float widen(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
 DEVICE float widen(f16 x) { return f16_bits_to_f32(x.bits); }
+DEVICE float widen(e8m0 x) { return __uint_as_float(max(u32(x.bits) << 23, 1u << 22)); }
+// A small float's bits, placed in a wider one, are off only by a power of two, subnormals included.
+DEVICE float widen(e4m3 x) { return f16_bits_to_f32((x.bits & 0x80) << 8 | (x.bits & 0x7f) << 7) * 256.0f; }
+DEVICE float e2m1_value(u32 code) { return f16_bits_to_f32((code & 8) << 12 | (code & 7) << 9) * 16384.0f; }
 
 DEVICE void assign(float& to, float x) { to = x; }
 DEVICE void assign(bf16& to, float x) { to.bits = f32_to_bf16_bits(x); }
@@ -99,5 +105,7 @@ DEVICE u32 ordered(float x) {
   return bits >> 31 ? ~bits : bits | 0x80000000u;
 }
 
+#ifndef VENDOR_SIGMOID
 DEVICE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
+#endif
 DEVICE float inverse_rms(float squares, int count, float eps) { return 1.0f / sqrtf(squares / count + eps); }

@@ -5,7 +5,7 @@
 // Defines: those of rope.cuh; Q, K, V, Y and CACHE, the types; OWN_VALUE_DIM.
 #include "rope.cuh"
 
-KERNEL(512) rope_append(const Row* rows, Rope rope, Rows<Q> q, HeadNorm q_norm, Rows<Y> turned_q, Rows<K> k,
+KERNEL(256) rope_append(const Row* rows, Rope rope, Rows<Q> q, HeadNorm q_norm, Rows<Y> turned_q, Rows<K> k,
                         HeadNorm k_norm, Rows<V> v, Cache<CACHE, KEY_DIM, OWN_VALUE_DIM> cache) {
   __shared__ Turn turns[ROPE_PAIRS + 1];
   const int r = blockIdx.x;

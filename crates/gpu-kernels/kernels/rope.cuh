@@ -45,24 +45,19 @@ struct Head {
     }
   }
 
-  // `gain` is a head's worth of gains, loaded like this one.
-  DEVICE void normalise(const Head& gain, float eps) {
+  DEVICE void normalise(HeadNorm norm) {
+    if (!norm.gain) return;
+    Head gain;
+    gain.load(norm.gain);
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < EACH; i++) squares = fmaf(own[i], own[i], squares);
-    const float factor = inverse_rms(lanes_sum(squares), KEY_DIM, eps);
+    const float factor = inverse_rms(lanes_sum(squares), KEY_DIM, norm.eps);
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
       own[i] = own[i] * factor * gain.own[i];
       partner[i] = partner[i] * factor * gain.partner[i];
     }
-  }
-
-  DEVICE void normalise(HeadNorm norm) {
-    if (!norm.gain) return;
-    Head gain;
-    gain.load(norm.gain);
-    normalise(gain, norm.eps);
   }
 
   DEVICE void turn(const Turn* by) {

@@ -8,7 +8,7 @@
 DEVICE int rank_of(const u32* keys, int count, int index) {
   const u32 key = keys[index];
   int rank = 0;
-#pragma unroll 16
+#pragma unroll 32
   for (int other = 0; other < count; other++) rank += keys[other] > key || (keys[other] == key && other < index);
   return rank;
 }
@@ -16,21 +16,26 @@ DEVICE int rank_of(const u32* keys, int count, int index) {
 // No groups is one group, kept.
 KERNEL(256) route(Rows<X> logits, const float* bias, int groups, int kept_groups, int normalize, float scale,
                   Rows<u32> ids, Rows<float> shares) {
-  __shared__ float scores[EXPERTS], biased[EXPERTS], chosen[EXPERTS];
-  __shared__ u32 keys[EXPERTS], group_keys[EXPERTS];
+  DYNAMIC_SHARED(shared);
+  float *scores = (float*)shared, *biased = scores + EXPERTS, *chosen = biased + EXPERTS;
+  u32 *keys = (u32*)(chosen + EXPERTS), *group_keys = keys + EXPERTS;
   take_turn();
   const int row = blockIdx.x, group_size = EXPERTS / groups;
+
+  for (int e = threadIdx.x; e < EXPERTS; e += blockDim.x) chosen[e] = widen(logits[row][e]);
+  __syncthreads();
+  const float* loaded = chosen;
 
   // Each team finds the softmax's terms for itself, which is cheaper than a barrier.
   float top = NO_SCORE, total = 0;
   if (SOFTMAX) {
-    for (int e = lane_id(); e < EXPERTS; e += TEAM) top = fmaxf(top, widen(logits[row][e]));
+    for (int e = lane_id(); e < EXPERTS; e += TEAM) top = fmaxf(top, loaded[e]);
     top = lanes_max(top);
-    for (int e = lane_id(); e < EXPERTS; e += TEAM) total += expf(widen(logits[row][e]) - top);
+    for (int e = lane_id(); e < EXPERTS; e += TEAM) total += expf(loaded[e] - top);
     total = lanes_sum(total);
   }
   for (int e = threadIdx.x; e < EXPERTS; e += blockDim.x) {
-    const float logit = widen(logits[row][e]);
+    const float logit = loaded[e];
     scores[e] = SOFTMAX ? expf(logit - top) / total : sigmoid(logit);
     biased[e] = bias ? scores[e] + bias[e] : scores[e];
     keys[e] = ordered(biased[e]);

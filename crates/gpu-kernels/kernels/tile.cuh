@@ -10,13 +10,6 @@
 #include "common.cuh"
 
 enum Code { DENSE_F32, DENSE_F16, DENSE_BF16, AFFINE, E2M1, E4M3 };
-struct e8m0 { u8 bits; };
-struct e4m3 { u8 bits; };
-
-DEVICE float widen(e8m0 x) { return __uint_as_float(max(u32(x.bits) << 23, 1u << 22)); }
-// A small float's bits, placed in a wider one, are off only by a power of two, subnormals included.
-DEVICE float widen(e4m3 x) { return f16_bits_to_f32((x.bits & 0x80) << 8 | (x.bits & 0x7f) << 7) * 256.0f; }
-DEVICE float e2m1_value(u32 code) { return f16_bits_to_f32((code & 8) << 12 | (code & 7) << 9) * 16384.0f; }
 
 constexpr int TILE_ROWS = 16, TILE_COLS = 64, PAIRS = 16;
 constexpr bool QUANTIZED = CODE >= AFFINE;

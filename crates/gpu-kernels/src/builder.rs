@@ -18,6 +18,9 @@ pub type Launcher = Box<dyn Fn(&Step, &mut Vec<Launch>) + Send>;
 /// The type of [`Provider::build`](celer_core::Provider::build) for GPU kernels.
 pub type Build = fn(&mut Builder, &Call) -> Result<Launcher>;
 
+/// Rewrites a step's launches as a whole, such as by merging some into one.
+pub type Linker = Box<dyn Fn(Vec<Launch>) -> Result<Vec<Launch>> + Send>;
+
 /// A value in device memory.
 #[derive(Clone, Copy, Debug)]
 pub struct Tensor {
@@ -77,6 +80,7 @@ pub struct Builder<'a> {
     matrices: HashMap<(Param, usize), Matrix>,
     unpacked: Vec<(Matrix, Weight)>,
     constants: HashMap<Vec<u32>, Address>,
+    shared: HashMap<(&'static str, usize), Address>,
 }
 
 impl<'a> Builder<'a> {
@@ -88,7 +92,7 @@ impl<'a> Builder<'a> {
     ) -> Result<Self> {
         let scratch = memory.add(plan.scratch_bytes)?;
         let states = StateMemory { paged: Vec::new(), recurrent: Vec::new() };
-        let (workspace_bytes, matrices, unpacked, constants) = Default::default();
+        let (workspace_bytes, matrices, unpacked, constants, shared) = Default::default();
         let mut builder = Self {
             plan,
             gpu,
@@ -100,6 +104,7 @@ impl<'a> Builder<'a> {
             matrices,
             unpacked,
             constants,
+            shared,
         };
         for state in &plan.graph.states.paged {
             let bytes =
@@ -190,6 +195,16 @@ impl<'a> Builder<'a> {
     pub fn zeroed(&mut self, bytes: usize) -> Result<Address> {
         let address = self.memory.add(bytes)?;
         self.stream.zero(address, bytes)?;
+        Ok(address)
+    }
+
+    /// The same, but every caller that gives this name and size gets the same memory.
+    pub fn shared_zeroed(&mut self, name: &'static str, bytes: usize) -> Result<Address> {
+        if let Some(&address) = self.shared.get(&(name, bytes)) {
+            return Ok(address);
+        }
+        let address = self.zeroed(bytes)?;
+        self.shared.insert((name, bytes), address);
         Ok(address)
     }
 

@@ -8,13 +8,14 @@ use celer_core::{Abilities, Device, Plan, Program};
 
 use crate::cache::KernelCache;
 use crate::program::GpuProgram;
-use crate::{Compiler, Driver, Handle, Launch};
+use crate::{Builder, Compiler, Driver, Handle, Launch, Linker};
 
 /// Clones share the device and its compiled kernels.
 #[derive(Clone)]
 pub struct Gpu {
     pub(crate) driver: Arc<dyn Driver>,
     pub(crate) abilities: Abilities,
+    pub(crate) linker: fn(&mut Builder) -> Result<Linker>,
     kernels: Arc<KernelCache>,
 }
 
@@ -27,7 +28,12 @@ impl Gpu {
         cache_folder: Option<PathBuf>,
     ) -> Self {
         let kernels = Arc::new(KernelCache::new(Box::new(compiler), cache_folder));
-        Self { driver: Arc::new(driver), abilities, kernels }
+        Self { driver: Arc::new(driver), abilities, linker: |_| Ok(Box::new(Ok)), kernels }
+    }
+
+    /// Gives each program a linker of the backend's own.
+    pub fn with_linker(self, linker: fn(&mut Builder) -> Result<Linker>) -> Self {
+        Self { linker, ..self }
     }
 
     /// Pairs each launch with its function, compiling what is new.

@@ -15,22 +15,26 @@ pub struct Launch {
     pub shared: u32,
     /// The blocks along the grid's z run together and can read each other's shared memory.
     pub clustered: bool,
+    /// All the blocks run at once, so they may wait for each other.
+    pub cooperative: bool,
+    /// For a kernel that streams weights through a ring which a [linker](crate::Linker) supplies, the size of a stage.
+    pub stage_bytes: u32,
     pub args: Vec<Arg>,
-    /// The op that it serves, and the widths of its first input and output.
-    pub(crate) purpose: Option<(&'static str, [usize; 2])>,
+    /// Its name in a profile, if that is more than its kernel's.
+    pub(crate) label: Option<String>,
 }
 
 pub enum Arg {
     Bytes(Vec<u8>),
-    /// One that only the driver can make, such as a tensor map.
-    FromDriver(Box<dyn Fn() -> Result<Vec<u8>> + Send>),
+    /// One that is made at the launch, such as a tensor map, which only the driver can encode.
+    Deferred(Box<dyn Fn() -> Result<Vec<u8>> + Send>),
 }
 
 impl Arg {
     pub fn bytes(&self) -> Result<Cow<'_, [u8]>> {
         match self {
             Self::Bytes(bytes) => Ok(bytes.into()),
-            Self::FromDriver(make) => make().map(Cow::Owned),
+            Self::Deferred(make) => make().map(Cow::Owned),
         }
     }
 }
@@ -50,8 +54,10 @@ impl Kernel {
             threads,
             shared: 0,
             clustered: false,
+            cooperative: false,
+            stage_bytes: 0,
             args: Vec::new(),
-            purpose: None,
+            label: None,
         }
     }
 }
@@ -67,12 +73,21 @@ impl Launch {
         self
     }
 
-    /// Its name in a profile.
-    pub(crate) fn label(&self) -> String {
-        match self.purpose {
-            Some((op, [from, to])) => format!("{op} {from}->{to} ({})", self.kernel.entry),
-            None => self.kernel.entry.to_owned(),
+    /// The arguments as one struct. Those of 8 bytes or more hold a pointer, and are aligned for it.
+    pub fn packed_args(&self) -> Result<Vec<u8>> {
+        let mut packed = Vec::new();
+        for arg in &self.args {
+            let bytes = arg.bytes()?;
+            packed.resize(packed.len().next_multiple_of(bytes.len().min(8)), 0);
+            packed.extend_from_slice(&bytes);
         }
+        Ok(packed)
+    }
+
+    /// For a kernel whose one parameter is such a struct.
+    pub fn packed(self) -> Self {
+        let whole = Self { args: Vec::new(), kernel: self.kernel.clone(), label: None, ..self };
+        whole.arg(Arg::Deferred(Box::new(move || self.packed_args())))
     }
 
     /// Adds an `int`.

@@ -19,17 +19,18 @@ mod providers;
 mod recording;
 mod sampler;
 mod source;
-mod step;
+pub mod step;
 
-pub use builder::{Build, Builder, Launcher, Tensor};
+pub use builder::{Build, Builder, Launcher, Linker, Tensor};
 pub use device::Gpu;
 pub use driver::{Address, Compiler, Driver, Handle, Hardware, Stream};
 pub use launch::{Arg, Launch};
 pub use matrix::{Matrix, TILE_COLS, TILE_ROWS};
 pub use providers::attention::{CacheArg, ScoringArg, portable_attention};
+pub use providers::elementwise::Gate;
 pub use providers::product::{Operands, Product, SPLIT_NORM_LINEAR, SlotsArg, Stack};
 pub use providers::rope::RopeAppend;
-pub use source::{File, Kernel};
+pub use source::{File, HEADERS, Kernel};
 pub use step::{QUERY_RUN, SHORT_SPAN, Shape, Step};
 
 /// The [set](celer_core::Provider::set) of this crate's providers.

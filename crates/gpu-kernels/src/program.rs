@@ -3,13 +3,15 @@
 use std::collections::VecDeque;
 
 use anyhow::{Context, Result, ensure};
-use celer_core::{Batch, KernelTime, Plan, Program, Sampling, StateCopy, StepResult, View, Want};
+use celer_core::{Batch, KernelTime, Plan, Program, Sampling, StateCopy, StepResult, Want};
 
 use crate::builder::StateMemory;
 use crate::memory::{Allocations, Pinned};
 use crate::recording::Recordings;
 use crate::step::{self, NO_TOKEN};
-use crate::{Address, Build, Builder, Gpu, Handle, Launch, Launcher, Shape, Step, Stream, Tensor, sampler};
+use crate::{
+    Address, Build, Builder, Gpu, Handle, Launch, Launcher, Linker, Shape, Step, Stream, Tensor, sampler,
+};
 
 /// Steps that may wait for collection.
 const FLIGHTS: usize = 2;
@@ -30,6 +32,7 @@ pub(crate) struct GpuProgram {
     /// One for each of the plan's calls.
     launchers: Vec<Launcher>,
     sampler: Launcher,
+    linker: Linker,
     recordings: Recordings,
     states: StateMemory,
     words: Address,
@@ -51,6 +54,7 @@ impl GpuProgram {
         let launchers = plan.calls.iter().map(|call| call.provider.builder::<Build>()?(&mut builder, call));
         let launchers = launchers.collect::<Result<_>>()?;
         let sampler = sampler::build(&mut builder)?;
+        let linker = (gpu.linker)(&mut builder)?;
         let logits = builder.tensor(&plan.logits);
         let words = builder.zeroed(4 * step::most_words(&plan))?;
         let chosen = builder.zeroed(4 * plan.limits.outputs)?;
@@ -68,6 +72,7 @@ impl GpuProgram {
             stream,
             launchers,
             sampler,
+            linker,
             recordings,
             states,
             words,
@@ -105,9 +110,9 @@ impl GpuProgram {
         // finished.
         unsafe { self.stream.start_upload(self.words, flight.upload.raw(0, words))? };
 
-        self.recordings.run(&mut *self.stream, shape, || {
+        self.recordings.run(&mut *self.stream, shape, |profiled| {
             let step = Step::new(shape, self.words, self.workspace, self.chosen);
-            let mut launches = launches(&self.plan, &self.launchers, &step);
+            let mut launches = launches(&self.plan, &self.launchers, &self.linker, &step, profiled)?;
             (self.sampler)(&step, &mut launches);
             self.gpu.resolve(launches)
         })?;
@@ -128,7 +133,14 @@ impl GpuProgram {
     }
 }
 
-fn launches(plan: &Plan, launchers: &[Launcher], step: &Step) -> Vec<Launch> {
+/// The launches of the plan's calls. For a profile each is linked alone, so that it can be timed, and labelled.
+fn launches(
+    plan: &Plan,
+    launchers: &[Launcher],
+    linker: &Linker,
+    step: &Step,
+    profiled: bool,
+) -> Result<Vec<Launch>> {
     let mut launches = Vec::new();
     for (call, launcher) in plan.calls.iter().zip(launchers) {
         if call.outputs.iter().chain(&call.inputs).any(|view| step.count(view.rows) == 0) {
@@ -136,11 +148,15 @@ fn launches(plan: &Plan, launchers: &[Launcher], step: &Step) -> Vec<Launch> {
         }
         let first = launches.len();
         launcher(step, &mut launches);
-        let width = |views: &[View]| views.first().map_or(0, |view| view.width);
-        let purpose = Some((call.node.op, [width(&call.inputs), width(&call.outputs)]));
-        launches[first..].iter_mut().for_each(|launch| launch.purpose = purpose);
+        for launch in if profiled { launches.split_off(first) } else { Vec::new() } {
+            let [from, to] =
+                [&call.inputs, &call.outputs].map(|views| views.first().map_or(0, |view| view.width));
+            let label = format!("{} {from}->{to} ({})", call.node.op, launch.kernel.entry);
+            let linked = linker(vec![launch])?.into_iter();
+            launches.extend(linked.map(|launch| Launch { label: Some(label.clone()), ..launch }));
+        }
     }
-    launches
+    if profiled { Ok(launches) } else { linker(launches) }
 }
 
 impl Program for GpuProgram {

@@ -10,6 +10,8 @@ use crate::{Handle, Launch, Shape, Stream};
 
 /// Shapes that are remembered. A server meets many once, and a few again and again.
 const MOST_SHAPES: usize = 96;
+/// A longer step hides its launches behind its own work, and making its graph would cost more than it saves.
+const MOST_GRAPH_ROWS: usize = 128;
 
 struct Recording {
     launches: Vec<(Handle, Launch)>,
@@ -19,7 +21,8 @@ struct Recording {
 
 #[derive(Default)]
 pub(crate) struct Recordings {
-    by_shape: HashMap<Shape, Recording>,
+    /// A profiled step's launches are not merged, so they are remembered apart.
+    by_shape: HashMap<(Shape, bool), Recording>,
     steps: u64,
     /// Totals by kernel, while profiling.
     profile: Option<BTreeMap<String, KernelTime>>,
@@ -27,26 +30,27 @@ pub(crate) struct Recordings {
 }
 
 impl Recordings {
-    /// Queues a step. `describe` gives its launches if they aren't remembered.
+    /// Queues a step. `describe` gives its launches if they aren't remembered, and is told whether to profile.
     pub(crate) fn run(
         &mut self,
         stream: &mut dyn Stream,
         shape: Shape,
-        describe: impl FnOnce() -> Result<Vec<(Handle, Launch)>>,
+        describe: impl FnOnce(bool) -> Result<Vec<(Handle, Launch)>>,
     ) -> Result<()> {
         self.steps += 1;
-        let (mut recording, seen) = match self.by_shape.remove(&shape) {
+        let key = (shape, self.profile.is_some());
+        let (mut recording, seen) = match self.by_shape.remove(&key) {
             Some(recording) => (recording, true),
-            None => (Recording { launches: describe()?, graph: None, last_used: 0 }, false),
+            None => (Recording { launches: describe(key.1)?, graph: None, last_used: 0 }, false),
         };
         recording.last_used = self.steps;
         self.make_room(stream);
-        let recording = self.by_shape.entry(shape).or_insert(recording);
+        let recording = self.by_shape.entry(key).or_insert(recording);
 
         if let Some(totals) = &mut self.profile {
             return time_each(stream, &recording.launches, &mut self.timers, totals);
         }
-        if seen && recording.graph.is_none() {
+        if seen && shape.rows <= MOST_GRAPH_ROWS && recording.graph.is_none() {
             recording.graph = Some(stream.record(&recording.launches)?);
         }
         match recording.graph {
@@ -93,7 +97,7 @@ fn time_each(
     }
     stream.finish()?;
     for ((_, launch), pair) in launches.iter().zip(timers.windows(2)) {
-        let name = launch.label();
+        let name = launch.label.clone().unwrap_or_else(|| launch.kernel.entry.into());
         let total =
             totals.entry(name.clone()).or_insert(KernelTime { name, launches: 0, time: Default::default() });
         total.launches += 1;

@@ -21,7 +21,8 @@ macro_rules! kernel_file {
     };
 }
 
-pub(crate) const HEADERS: &[File] = &[
+/// The headers that every kernel may include, beside its backend's own.
+pub const HEADERS: &[File] = &[
     kernel_file!("common.cuh"),
     kernel_file!("gate.cuh"),
     kernel_file!("product.cuh"),
@@ -53,6 +54,17 @@ impl Kernel {
     /// Another kernel with the same macros.
     pub fn sibling(&self, file: File, entry: &'static str) -> Self {
         Self { file, entry, defines: self.defines.clone() }
+    }
+
+    /// Its macros, a `#define` on each line.
+    pub fn defines(&self) -> &str {
+        &self.defines
+    }
+
+    /// Puts generated source between its macros and its file.
+    pub fn preceded_by(mut self, source: &str) -> Self {
+        self.defines += source;
+        self
     }
 
     pub(crate) fn text(&self) -> String {

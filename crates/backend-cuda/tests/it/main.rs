@@ -43,12 +43,37 @@ fn compile(architecture: u32, filters: &[&str]) -> BTreeSet<String> {
     driver.loaded()
 }
 
+/// A few cases that between them use every kernel and every kind of code.
+const COVERING: &[&str] = &[
+    "model/experts",
+    "scale/96/exact/capped",
+    "concat/3x",
+    "causal_conv/96x4",
+    "delta_rule/2x16",
+    "sampling/draws",
+    "attention/3-on-1x24",
+    "head_linear/bf16",
+    "linear/nvfp4/75x384",
+    "linear/mxfp8/80x384",
+    "linear/q3g64-bf16/80x384",
+    "linear/q8g64-bf16/80x384",
+    "linear/f16/75x384",
+];
+
 #[test]
 #[ignore = "needs NVRTC"]
 fn every_kernel_compiles() {
-    assert_eq!(compile(90, &[""]), kernel_names());
-    let ampere = compile(80, &["model/", "expert_linear/q4"]);
-    for tuned in ["gemv", "gemm", "attend_short", "attend_long"] {
+    assert_eq!(compile(90, COVERING), kernel_names());
+    let ampere = compile(80, &["expert_linear/q4g64", "attention/2-on-2x128"]);
+    for tuned in ["chain", "gemm", "attend_short", "attend_long"] {
         assert!(ampere.contains(tuned), "{tuned} was not compiled for sm_80");
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC, and takes some minutes"]
+fn all_variants_of_the_quick_suite_compile() {
+    for architecture in [80, 90] {
+        assert!(compile(architecture, &[""]).contains("chain"));
     }
 }

@@ -21,7 +21,6 @@ const JOIN: Op<Join> = Op {
 /// The stages of norm.cu, in the order that they run.
 #[derive(Clone, Copy, Debug, Default)]
 struct Join {
-    expert_sum: bool,
     branch_norm: Option<RmsNorm>,
     factor: f32,
     norm: Option<RmsNorm>,
@@ -47,9 +46,8 @@ fn propose(site: &mut Site) -> Result<Option<Rewrite>> {
         let mut join = Join { factor: *add.attrs(ops::ADD)?, ..Join::default() };
         let whole_row = |norm: &&RmsNorm| norm.gain.rows == site.graph.shape(add.inputs[0]).width;
         let (branch_at, branch) = site.sole_producer(add.inputs[1])?;
-        match branch.attrs(ops::EXPERT_SUM) {
-            Some(()) => join.expert_sum = true,
-            None => join.branch_norm = Some(*branch.attrs(ops::RMS_NORM).filter(whole_row)?),
+        if branch.attrs(ops::EXPERT_SUM).is_none() {
+            join.branch_norm = Some(*branch.attrs(ops::RMS_NORM).filter(whole_row)?);
         }
         let (mut absorbed, mut outputs) = (vec![branch_at], add.outputs.clone());
         let mut readers = site.readers(add.outputs[0]).iter().filter_map(|&at| Some((at, site.node_at(at)?)));
@@ -88,13 +86,13 @@ fn build(builder: &mut Builder, call: &Call, join: Join) -> Result<Launcher> {
     let len = join.norm.map_or(sum.width, |norm| norm.gain.rows);
     let runs = if add { 1 } else { x.width / len };
     // The order of the sum follows from the thread count, so that must depend on the length alone.
-    let threads = len.div_ceil(4).next_multiple_of(64).min(512);
+    let threads = len.div_ceil(4).next_multiple_of(64).min(256);
     let kernel = Kernel::new(kernel_file!("norm.cu"), "rms_norm")
         .define("X", x.dtype)
         .define("R", residual.dtype)
         .define("Y", builder.abilities().activation)
         .define("EACH", len.div_ceil(threads))
-        .define("EXPERT_SUM", join.expert_sum)
+        .define("EXPERTS", shares.width)
         .define("NORM_BRANCH", join.branch_norm.is_some())
         .define("ADD", add)
         .define("NORM", join.norm.is_some());

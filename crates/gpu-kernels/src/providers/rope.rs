@@ -88,7 +88,7 @@ impl RopeAppend {
             k_norm: NormArg::new(builder, k_norm)?,
             rope: RopeArg(builder.floats(&tables)?, rope.map_or(1.0, |rope| rope.magnitude), 0.0),
             cache: cache.map_or(Ok(CacheArg::zeroed()), |cache| CacheArg::new(builder, cache))?,
-            threads: (32 * (q.width + k.width) / head_dim).next_multiple_of(64).min(512),
+            threads: (32 * (q.width + k.width) / head_dim).next_multiple_of(64).min(256),
         })
     }
 
