@@ -147,7 +147,12 @@ struct Phase : BasePhase {
       const u8* tiles = feed.stage() + warp * TILE_BYTES;
       feed.ring.await_full(feed.at);
       if (first + STAGE_CHUNKS <= chunks) {
-        multiply<DEPTH>(tiles, feed.stage() + input, lane, sums);
+        // Columns that advance together add their groups in turn. The order must not depend on DEPTH.
+        constexpr int TOGETHER = GROUPS == 1 ? DEPTH : 1;
+#pragma unroll
+        for (int skip = 0; skip < STAGE_CHUNKS; skip += TOGETHER * WORKER_WARPS) {
+          multiply<TOGETHER>(tiles + skip * TILE_BYTES, feed.stage() + input + skip * CHUNK_BYTES, lane, sums);
+        }
       } else {
 #pragma unroll 1
         for (int skip = 0; first + skip + warp < chunks; skip += WORKER_WARPS) {
