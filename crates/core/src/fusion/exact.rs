@@ -29,19 +29,36 @@ inventory::submit!(FusionRule {
 });
 
 /// An `add`, and the norm of its whole row. The norm moves up to the sum, which others may read sooner.
+/// Where rows are selected between the two, they are selected from both terms instead.
 fn add_rms_norm(site: &mut Site) -> Result<Option<Rewrite>> {
     let add = site.node().clone();
     let Some(&factor) = add.attrs(ops::ADD) else { return Ok(None) };
-    let sum = add.outputs[0];
+    let selection = match *site.readers(add.outputs[0]) {
+        [at] => {
+            site.node_at(at).filter(|node| node.op == ops::SELECT_ROWS.name).map(|node| (at, node.outputs[0]))
+        }
+        _ => None,
+    };
+    let sum = selection.map_or(add.outputs[0], |(_, selected)| selected);
     let found = site.readers(sum).iter().find_map(|&at| {
         let node = site.node_at(at)?;
         let norm = node.attrs(ops::RMS_NORM).filter(|norm| norm.gain.rows == site.graph.shape(sum).width)?;
         Some((at, *norm, node.outputs[0]))
     });
     let Some((at, norm, normed)) = found else { return Ok(None) };
-    let attrs = AddRmsNorm { factor, norm };
-    let fused = site.replacement(ops::FUSED_ADD_RMS_NORM, &add.inputs, attrs, &[sum, normed])?;
-    Ok(site.rewrite(vec![fused], [at]))
+    let (mut nodes, mut terms) = (Vec::new(), add.inputs);
+    for term in terms.iter_mut().filter(|_| selection.is_some()) {
+        let select = site.graph.node(ops::SELECT_ROWS, [*term], ())?;
+        *term = select.outputs[0];
+        nodes.push(select);
+    }
+    nodes.push(site.replacement(
+        ops::FUSED_ADD_RMS_NORM,
+        &terms,
+        AddRmsNorm { factor, norm },
+        &[sum, normed],
+    )?);
+    Ok(site.rewrite(nodes, selection.map(|(at, _)| at).into_iter().chain([at])))
 }
 
 /// A `kv_append` of turned keys, and the same turn of the queries that then attend to that cache.
