@@ -3,11 +3,11 @@
 use std::ffi::OsString;
 use std::process::{Command, ExitCode};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use celer_hip_stand_in::Card;
 
-use crate::process;
 use crate::workspace::Workspace;
+use crate::{lavapipe, process};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Emulator {
@@ -17,6 +17,12 @@ pub(crate) enum Emulator {
         #[arg(long, default_value = "gfx1151")]
         #[arg(value_parser = ["gfx1030", "gfx1100", "gfx1151", "gfx1201", "gfx942"])]
         target: String,
+        /// celer's arguments
+        #[arg(last = true, required = true)]
+        args: Vec<OsString>,
+    },
+    /// The Metal backend's kernels, through Vulkan on lavapipe
+    Vulkan {
         /// celer's arguments
         #[arg(last = true, required = true)]
         args: Vec<OsString>,
@@ -35,6 +41,10 @@ pub(crate) fn run(workspace: &Workspace, emulator: Emulator) -> Result<ExitCode>
                 Card::new(&target).install(&workspace.target.join("tmp/hip-stand-in"))?,
             );
             ("rocm", args)
+        }
+        Emulator::Vulkan { args } => {
+            ensure!(lavapipe::select(workspace, &mut celer)?, "this {}", lavapipe::MISSING);
+            ("vulkan", args)
         }
     };
     let mut flags = args.iter().map(|arg| arg.to_string_lossy());

@@ -4,6 +4,7 @@ mod ab;
 mod checks;
 mod dist;
 mod emulate;
+mod lavapipe;
 mod manual;
 mod msrv;
 mod new_model;

@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use clap::builder::PossibleValuesParser;
 
-use crate::checks::{Finding, Outcome, crates, design, env, kernels, links, tidy, tools};
+use crate::checks::{Finding, Outcome, crates, design, env, kernels, links, metal, neon, rocm, tidy, tools};
 use crate::workspace::Workspace;
 
 pub(crate) const ENV: &str = "env";
@@ -16,6 +16,8 @@ enum Check {
     Scan(fn(&Workspace) -> Vec<Finding>),
     /// Runs another program.
     Tool(fn(&Workspace) -> Result<Outcome>),
+    /// Too slow for CI, so it runs only when it is named.
+    Long(fn(&Workspace) -> Result<Outcome>),
 }
 
 /// Quickest first, so that a slip shows before anything is compiled.
@@ -39,6 +41,16 @@ const CHECKS: &[(&str, Check)] = &[
     ("tests", Check::Tool(tools::tests)),
     ("python-checkers", Check::Tool(tools::python_checkers)),
     ("nvrtc", Check::Tool(tools::nvrtc)),
+    ("hip-sys", Check::Tool(rocm::hip_sys)),
+    ("hiprtc", Check::Tool(rocm::hiprtc)),
+    ("hip-stand-in", Check::Tool(rocm::stand_in)),
+    ("msl", Check::Tool(metal::msl)),
+    ("apple", Check::Tool(metal::apple)),
+    ("lavapipe", Check::Tool(metal::on_lavapipe)),
+    ("neon-all", Check::Long(neon::under_qemu)),
+    ("hiprtc-all", Check::Long(rocm::every_variant)),
+    ("hip-stand-in-all", Check::Long(rocm::every_case)),
+    ("lavapipe-all", Check::Long(metal::every_case)),
 ];
 
 #[derive(Default, clap::Args)]
@@ -49,7 +61,7 @@ pub(crate) struct Args {
     /// Run only the checks that read the sources, which compile nothing
     #[arg(long, conflicts_with = "only")]
     quick: bool,
-    /// Run only these checks
+    /// Run only these checks. Those that end in -all take long, and run only when named here
     #[arg(long, value_name = "CHECK", value_delimiter = ',')]
     #[arg(value_parser = PossibleValuesParser::new(CHECKS.iter().map(|check| check.0)))]
     only: Vec<String>,
@@ -64,7 +76,8 @@ impl Args {
         if self.quick {
             return matches!(check, Check::Scan(_));
         }
-        self.only.is_empty() || self.only.iter().any(|only| only == name)
+        (self.only.is_empty() && !matches!(check, Check::Long(_)))
+            || self.only.iter().any(|only| only == name)
     }
 }
 
@@ -104,7 +117,7 @@ fn perform(workspace: &Workspace, name: &str, check: Check) -> Result<Outcome> {
             ensure!(findings.is_empty(), "{} to fix, listed above", findings.len());
             Ok(Outcome::Passed)
         }
-        Check::Tool(tool) => {
+        Check::Tool(tool) | Check::Long(tool) => {
             eprintln!("== {name}");
             tool(workspace)
         }

@@ -5,6 +5,9 @@ pub(crate) mod design;
 pub(crate) mod env;
 pub(crate) mod kernels;
 pub(crate) mod links;
+pub(crate) mod metal;
+pub(crate) mod neon;
+pub(crate) mod rocm;
 pub(crate) mod tidy;
 pub(crate) mod tools;
 

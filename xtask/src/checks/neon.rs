@@ -37,7 +37,12 @@ pub(crate) fn under_qemu(workspace: &Workspace) -> Result<Outcome> {
             ARM,
             "--target-dir",
         ]);
-        let output = process::read(test.arg(workspace.target.join("arm")).arg("the_best_level_conforms"))?;
+        test.arg(workspace.target.join("arm")).args([
+            "--",
+            "--exact",
+            "conformance::the_best_level_conforms",
+        ]);
+        let output = process::read(&mut test)?;
         ensure!(output.contains("ok. 1 passed"), "the test did not run:\n{output}");
     }
     Ok(Outcome::Passed)

@@ -46,7 +46,7 @@ pub(crate) fn python_checkers(workspace: &Workspace) -> Result<Outcome> {
 }
 
 pub(crate) fn nvrtc(workspace: &Workspace) -> Result<Outcome> {
-    if !has_nvrtc() {
+    if !has_library("libnvrtc.so", Settings::from_env().cuda.nvrtc_dirs) {
         return Ok(Outcome::Skipped("needs NVRTC: pip install nvidia-cuda-nvrtc, or set CELER_NVRTC_DIR"));
     }
     ignored_test(workspace, "every_kernel_compiles")
@@ -65,27 +65,29 @@ fn python(workspace: &Workspace, tool: &str, args: &[&str], missing: &'static st
 }
 
 /// Runs an integration test that is ignored because it needs a tool.
-fn ignored_test(workspace: &Workspace, name: &str) -> Result<Outcome> {
+pub(super) fn ignored_test(workspace: &Workspace, name: &str) -> Result<Outcome> {
     // Naming one package would resolve other features than `tests` did, and compile it all again.
-    let args =
-        ["test", "--workspace", "--test", "it", "--", "--ignored", "--format=pretty", "--color=never", name];
-    let output = process::read(&mut workspace.cargo(&args))?;
+    run_ignored(workspace.cargo(&["test", "--workspace", "--test", "it"]), name)
+}
+
+/// Runs the ignored tests of a `cargo test` command whose names hold `name`.
+pub(super) fn run_ignored(mut test: Command, name: &str) -> Result<Outcome> {
+    let output = process::read(test.args(["--", "--ignored", "--format=pretty", "--color=never", name]))?;
     let ran: Vec<_> =
         output.lines().filter(|line| line.starts_with("test ") && line.contains(name)).collect();
-    ensure!(!ran.is_empty(), "no tests/it has an ignored test named {name}");
+    ensure!(!ran.is_empty(), "no ignored test is named {name}");
     eprintln!("{}", ran.join("\n"));
     Ok(Outcome::Passed)
 }
 
-fn has_nvrtc() -> bool {
-    const LIBRARY: &str = "libnvrtc.so";
+/// Whether a library is in one of these folders, or where the loader looks.
+pub(super) fn has_library(library: &str, folders: impl IntoIterator<Item = PathBuf>) -> bool {
     let holds_it = |folder: PathBuf| {
         let mut entries = folder.read_dir().into_iter().flatten().flatten();
-        entries.any(|entry| entry.file_name().to_string_lossy().starts_with(LIBRARY))
+        entries.any(|entry| entry.file_name().to_string_lossy().starts_with(library))
     };
     let loader_path = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
-    let mut folders =
-        Settings::from_env().cuda.nvrtc_dirs.into_iter().chain(std::env::split_paths(&loader_path));
+    let mut folders = folders.into_iter().chain(std::env::split_paths(&loader_path));
     folders.any(holds_it)
-        || process::read(Command::new("/sbin/ldconfig").arg("-p")).is_ok_and(|cache| cache.contains(LIBRARY))
+        || process::read(Command::new("/sbin/ldconfig").arg("-p")).is_ok_and(|cache| cache.contains(library))
 }
