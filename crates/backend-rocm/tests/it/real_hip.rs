@@ -103,20 +103,26 @@ fn each_kernel_compiles() {
     }
 }
 
-#[test]
-#[ignore = "needs hipRTC, and many minutes"]
-fn every_variant_compiles() {
+fn compile_every_variant(target: &'static str) {
     let wide = [("MLX_ROCM_QMV_THREADS_PER_COL", "32"), ("MLX_ROCM_GATHER_QMV_THREADS_PER_COL", "64")];
-    for target in TARGETS {
-        let arms: [(Variables, &[&str]); 4] = [
-            (&[], &[""]),
-            (DEQUANTIZE, &["linear/"]),
-            (GROUPED, &["expert_linear/"]),
-            (&wide, &["linear/q4"]),
-        ];
-        compile(target, Level::Full, &arms);
-    }
+    let arms: [(Variables, &[&str]); 4] =
+        [(&[], &[""]), (DEQUANTIZE, &["linear/"]), (GROUPED, &["expert_linear/"]), (&wide, &["linear/q4"])];
+    compile(target, Level::Full, &arms);
 }
+
+macro_rules! every_variant {
+    ($($target:ident),*) => {
+        mod every_variant {$(
+            #[test]
+            #[ignore = "needs hipRTC, and several minutes"]
+            fn $target() {
+                super::compile_every_variant(stringify!($target));
+            }
+        )*}
+    };
+}
+
+every_variant!(gfx1100, gfx1151, gfx1201, gfx942);
 
 #[test]
 #[ignore = "needs HIP"]
