@@ -23,7 +23,8 @@ fn bands() -> u32 { return ceil_div(args.features, BAND); }
 fn input(item: Item, col: u32) -> vec4f {
   let start = x_at(item.row) + item.slot * args.x_step;
   if !RAGGED { return x_four(start + col); }
-  return select(vec4f(0.0), x_four(start + select(0u, col, col < args.cols)), col + vec4u(0u, 1u, 2u, 3u) < vec4u(args.cols));
+  let inside = col + vec4u(0u, 1u, 2u, 3u) < vec4u(args.cols);
+  return select(vec4f(0.0), x_four(start + select(0u, col, inside.x)), inside);
 }
 
 fn biased(matrix: u32, feature: u32, sum: f32) -> f32 {

@@ -17,7 +17,8 @@ struct Row {
 
 fn row_at(row: u32) -> Row {
   let i = 8u * row;
-  return Row(batch[i], batch[i + 1u], batch[i + 2u], batch[i + 3u], batch[i + 4u], batch[i + 5u], batch[i + 6u], batch[i + 7u]);
+  return Row(batch[i], batch[i + 1u], batch[i + 2u], batch[i + 3u],
+             batch[i + 4u], batch[i + 5u], batch[i + 6u], batch[i + 7u]);
 }
 
 // Neighbouring rows of one long span.

@@ -38,9 +38,12 @@ impl Hardware {
                         == (CooperativeScalarType::F16, CooperativeScalarType::F32)
             })
         };
-        // wgpu gives Metal's range as 4 to 64, but every GPU that has its matrices runs 32 lanes.
-        let likely_subgroup = if info.backend == Backend::Metal { 32 } else { info.subgroup_max_size };
-        let usable = adapter.features().contains(Features::EXPERIMENTAL_COOPERATIVE_MATRIX);
+        let metal = info.backend == Backend::Metal;
+        // wgpu gives Metal's range as 4 to 64, but Apple's own GPUs run 32 lanes.
+        let likely_subgroup = if metal { 32 } else { info.subgroup_max_size };
+        // wgpu also offers matrices on the GPUs of Intel Macs, though Apple lists them only for its own.
+        let usable = adapter.features().contains(Features::EXPERIMENTAL_COOPERATIVE_MATRIX)
+            && (!metal || info.name.starts_with("Apple"));
         let side =
             [16, 8].into_iter().filter(|&side| usable && (side..=64).contains(&likely_subgroup)).find(offers);
         let software = info.device_type == DeviceType::Cpu;

@@ -110,3 +110,25 @@ fn include(
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn marked_loops_are_written_out() {
+        let source = Source { file: "", header: "const N = 2u;".into(), writable: Vec::new(), arg_bytes: 0 };
+        let lines = [
+            "for (var i = 0u; i < N; i++) {  // unroll",
+            "  for (var j = 0u; j < 1u; j++) {  // unroll",
+            "    f(i, j);",
+            "  }",
+            "}",
+            "g();",
+        ];
+        let body = "{ let j = 0u;\n    f(i, j);\n}\n";
+        let expected = format!("{{ let i = 0u;\n{body}}}\n{{ let i = 1u;\n{body}}}\ng();\n");
+        assert_eq!(source.unroll(&lines).unwrap(), expected);
+        assert!(source.unroll(&["for (var i = 0u; i < UNKNOWN; i++) {  // unroll", "}"]).is_err());
+    }
+}

@@ -1,7 +1,8 @@
 //! Translates kernels to the Metal Shading Language, and holds them to Metal's limits. It needs no GPU.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeSet, HashSet, VecDeque};
 use std::sync::Arc;
+use std::thread;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use celer_conformance::{Level, Options};
@@ -134,16 +135,18 @@ fn translate(source: &Source) -> Result<String> {
 }
 
 fn translate_all(sources: &[Source]) {
-    let mut failures = std::collections::BTreeMap::new();
-    for source in sources {
-        match translate(source) {
-            Ok(text) => {
-                assert_eq!(text.contains("simdgroup_multiply_accumulate"), source.file.starts_with("coop_"))
-            }
-            Err(error) => drop(failures.insert(source.file, format!("{}: {error:#}", source.file))),
+    let check = |source: &Source| match translate(source) {
+        Ok(text) => {
+            assert_eq!(text.contains("simdgroup_multiply_accumulate"), source.file.starts_with("coop_"))
         }
-    }
-    assert!(failures.is_empty(), "{}", Vec::from_iter(failures.into_values()).join("\n"));
+        Err(error) => panic!("{}: {error:#}", source.file),
+    };
+    let share = sources.len().div_ceil(thread::available_parallelism().map_or(1, usize::from));
+    thread::scope(|scope| {
+        for sources in sources.chunks(share) {
+            scope.spawn(move || sources.iter().for_each(check));
+        }
+    });
     let translated: BTreeSet<_> = sources.iter().map(|source| source.file).collect();
     let kernels = FILES.iter().filter(|(_, text)| text.contains("@compute")).map(|&(name, _)| name);
     assert_eq!(translated, kernels.collect());
@@ -153,7 +156,7 @@ fn translate_all(sources: &[Source]) {
 #[ignore = "needs a minute; `cargo xtask verify` runs it"]
 fn every_variant_translates_to_msl() {
     let sources = [variants(Level::Full, Precision::Fast), variants(Level::Quick, Precision::F32)].concat();
-    let sources = Vec::from_iter(std::collections::HashSet::<_>::from_iter(sources));
+    let sources = Vec::from_iter(HashSet::<_>::from_iter(sources));
     println!("{} variants", sources.len());
     translate_all(&sources);
 }

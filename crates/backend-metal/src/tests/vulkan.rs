@@ -40,19 +40,25 @@ fn quick_suite() {
 
 #[test]
 #[ignore = "needs a Vulkan adapter"]
-fn unrolled_loops_give_the_same_results() {
-    let gpu = open(Precision::Fast, |hardware| Hardware { unrolled: true, ..hardware });
-    conforms(&gpu, &["linear/q4g64-bf16/528x64", "attention/14-on-2x32"]);
-}
-
-#[test]
-#[ignore = "needs a Vulkan adapter"]
 fn the_subgroup_size_may_be_another_than_expected() {
     let gpu = open(Precision::Fast, |hardware| Hardware {
         likely_subgroup: 2 * hardware.likely_subgroup,
         ..hardware
     });
     conforms(&gpu, &["linear/q4g64-bf16/528x64", "attention/14-on-2x32"]);
+}
+
+#[test]
+#[ignore = "needs a Vulkan adapter"]
+fn state_past_the_binding_limit_is_sliced() {
+    let gpu = open(Precision::Fast, |hardware| Hardware { binding_bytes: 180 << 10, ..hardware });
+    conforms(&gpu, &["kv_append/2-on-1x48", "delta_rule/2x16"]);
+    for slice in ["cache_1", "state_1"] {
+        assert!(
+            gpu.pipelines.iter().any(|entry| entry.key().header.contains(slice)),
+            "no kernel binds {slice}"
+        );
+    }
 }
 
 /// A model that gives each token's row of a table, whose value at `(row, col)` is `64 * row + col`.
