@@ -7,23 +7,31 @@
 #include "product.wgsl"
 
 const RUN = 8u * OCTETS;
+const TEAMS = THREADS / 4u;
 const SUMS = ITEMS * BAND;
 
 var<workgroup> partial: array<f32, SUMS * max(THREADS / LEAST_SUBGROUP, 1u)>;
 
-fn add_run(quad: Quad, first: Item, run: u32, sums: ptr<function, array<vec4f, ITEMS>>) {
-  var octets: array<Octet, OCTETS>;
+// A quad's run of columns as it lies in memory. Nothing is computed from it until its turn, so its loads never stall.
+struct Loaded { octets: array<Octet, OCTETS>, scaling: PackedScaling }
+
+fn load_run(quad: Quad, run: u32) -> Loaded {
+  var loaded: Loaded;
   for (var o = 0u; o < OCTETS; o++) {  // unroll
-    octets[o] = load_octet(quad, run * OCTETS + o);
+    loaded.octets[o] = load_octet(quad, run * OCTETS + o);
   }
-  let scaling = scaling_at(quad, run * RUN);
+  loaded.scaling = load_scaling(quad, run * RUN);
+  return loaded;
+}
+
+fn add_run(loaded: Loaded, first: Item, run: u32, sums: ptr<function, array<vec4f, ITEMS>>) {
   var dots: array<vec4f, ITEMS>;
   var totals: array<f32, ITEMS>;
   for (var o = 0u; o < OCTETS; o++) {  // unroll
     for (var four = 0u; four < 2u; four++) {  // unroll
       var codes: array<vec4f, 4>;
       for (var c = 0u; c < 4u; c++) {  // unroll
-        codes[c] = code_value(octets[o], 4u * four + c);
+        codes[c] = code_value(loaded.octets[o], 4u * four + c);
       }
       for (var i = 0u; i < ITEMS; i++) {  // unroll
         let x = input(Item(min(first.row + i, args.rows - 1u), first.slot), run * RUN + 8u * o + 4u * four);
@@ -33,6 +41,7 @@ fn add_run(quad: Quad, first: Item, run: u32, sums: ptr<function, array<vec4f, I
       }
     }
   }
+  let scaling = unpack_scaling(loaded.scaling, run * RUN);
   for (var i = 0u; i < ITEMS; i++) {  // unroll
     if CODE == AFFINE { sums[i] = fma(scaling.bias, vec4f(totals[i]), sums[i]); }
     sums[i] = fma(scaling.scale, dots[i], sums[i]);
@@ -46,7 +55,14 @@ fn main(t: Thread) {
   let matrix = matrix_of(first);
   let quad = Quad(matrix * bands() + t.group.y, index % 4u);
   var sums: array<vec4f, ITEMS>;
-  for (var run = index / 4u; run * RUN < args.cols; run += THREADS / 4u) { add_run(quad, first, run, &sums); }
+  let runs = ceil_div(args.cols, RUN);
+  // Each run is loaded while the one before it is summed.
+  var next = load_run(quad, min(index / 4u, runs - 1u));
+  for (var run = index / 4u; run < runs; run += TEAMS) {
+    let loaded = next;
+    if run + TEAMS < runs { next = load_run(quad, run + TEAMS); }
+    add_run(loaded, first, run, &sums);
+  }
 
   // One balanced tree over the teams: its lower levels within a subgroup, and the rest in workgroup memory.
   for (var i = 0u; i < ITEMS; i++) {  // unroll

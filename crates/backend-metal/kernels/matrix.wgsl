@@ -79,19 +79,29 @@ fn code_value(octet: Octet, col: u32) -> vec4f {
 }
 
 struct Scaling { scale: vec4f, bias: vec4f }
+// The words that hold it, among those of neighbouring groups.
+struct PackedScaling { scale: vec4u, bias: vec4u }
 
-fn scaling_at(quad: Quad, col: u32) -> Scaling {
+fn load_scaling(quad: Quad, col: u32) -> PackedScaling {
+  var words: PackedScaling;
+  let i = col / GROUP * SCALE_BITS / 32u;
+  if QUANTIZED { words.scale = word(quad, args.scales + i); }
+  if CODE == AFFINE { words.bias = word(quad, args.biases + i); }
+  return words;
+}
+
+fn unpack_scaling(words: PackedScaling, col: u32) -> Scaling {
   var scaling = Scaling(vec4f(1.0), vec4f(0.0));
-  let bit = col / GROUP * SCALE_BITS;
-  if QUANTIZED { scaling.scale = float_at(SCALE, word(quad, args.scales + bit / 32u), bit % 32u); }
-  if CODE == AFFINE { scaling.bias = float_at(SCALE, word(quad, args.biases + bit / 32u), bit % 32u); }
+  let shift = col / GROUP * SCALE_BITS % 32u;
+  if QUANTIZED { scaling.scale = float_at(SCALE, words.scale, shift); }
+  if CODE == AFFINE { scaling.bias = float_at(SCALE, words.bias, shift); }
   return scaling;
 }
 
 // Eight columns of a quad, as the values that the checkpoint means.
 fn decode(quad: Quad, octet: u32) -> array<vec4f, 8> {
   let codes = load_octet(quad, octet);
-  let scaling = scaling_at(quad, 8u * octet);
+  let scaling = unpack_scaling(load_scaling(quad, 8u * octet), 8u * octet);
   var values: array<vec4f, 8>;
   for (var col = 0u; col < 8u; col++) {  // unroll
     values[col] = code_value(codes, col);

@@ -37,6 +37,8 @@ provide!(ops::EMBED, embed, |query| Matrix::supports(
 const FEW_ROWS: usize = 16;
 /// Rows that share one reading of a matrix there.
 const TOGETHER: usize = 4;
+/// About as many threads as the largest GPUs keep in flight in that kernel.
+const BUSY_THREADS: usize = 1 << 17;
 /// Items in a tile of tiles.wgsl.
 const TILE: usize = 64;
 /// Bands that a workgroup takes a tile through.
@@ -124,9 +126,12 @@ impl<'a> Operands<'a> {
             Format::Quantized(_) => 16,
             Format::Dense(_) => 8,
         };
-        let threads = (4 * self.matrix.weight.cols.div_ceil(2 * run)).next_power_of_two().clamp(64, THREADS);
-        let kernel = self.kernel("gemv", threads).constant("OCTETS", run / 8);
         let (items, bands) = (self.items, self.matrix.bands());
+        // Threads cost a longer reduction, so a band gets only as many as it takes to fill the GPU.
+        let wanted =
+            (BUSY_THREADS / (bands * items.slots)).min(4 * self.matrix.weight.cols.div_ceil(2 * run));
+        let threads = wanted.next_power_of_two().clamp(64, THREADS);
+        let kernel = self.kernel("gemv", threads).constant("OCTETS", run / 8);
         // Rows meet different experts, so they have no reading to share.
         let shares = self.ids.is_none() && blueprint.most(self.call.inputs[0].rows) > 1;
         for together in [1, TOGETHER].into_iter().take(1 + usize::from(shares)) {
