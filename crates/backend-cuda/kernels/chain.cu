@@ -1,9 +1,9 @@
 // Runs a step of a few rows as one kernel, with a block on every SM. What would be launches are its phases, with a
 // barrier across the whole grid after each.
 //
-// The point is that the memory never rests. Weights don't depend on the step, so one warp streams them into a ring
-// in shared memory without regard for the barriers, and the workers catch up after each. A second warp takes the
-// block through the barriers and streams each phase's inputs. A third, the scout, prepares the next attention.
+// The point is that the memory never rests. Weights don't depend on the step, so the streamer, a warp, brings them
+// into a ring in shared memory without regard for the barriers, and the workers catch up after each. The leader takes
+// the block through the barriers and streams each phase's inputs. The scout prepares the next attention.
 //
 // Defines: those of phase.cuh; RECORDS, the most phases; EACH_VARIANT(X), which gives X each variant's number and
 // its phase. The host puts the variants' source before this file.
@@ -30,20 +30,9 @@ struct GridBarrier {
   }
 };
 
-// A phase's number, which one warp of the block tells the others.
-struct Progress {
-  volatile int phase;
-
-  DEVICE void reach(int reached) {
-    __syncwarp();
-    __threadfence_block();
-    phase = reached;
-  }
-  DEVICE void await(int wanted, int nap_ns = 20) const {
-    while (phase < wanted) __nanosleep(nap_ns);
-    __threadfence_block();
-  }
-};
+// The leader and one other warp wait for each other.
+DEVICE void meet_streamer() { asm volatile("bar.sync 5, %0;" :: "n"(2 * TEAM) : "memory"); }
+DEVICE void meet_scout() { asm volatile("bar.sync 6, %0;" :: "n"(2 * TEAM) : "memory"); }
 
 // Calls `visit` with a value of the record's phase type.
 template <class Visit> DEVICE void with_phase(const Record& record, Visit visit) {
@@ -76,53 +65,64 @@ template <class Phase> __device__ __noinline__ Cursor run_phase(int phase, Curso
   return feed.at;
 }
 
-KERNEL(WORKERS + 3 * TEAM, 1) chain(GridBarrier* barrier, int phases, Layout sizes, const __grid_constant__ Records records) {
-  // The latest phase that has begun, and the latest that the scout has prepared.
-  __shared__ Progress opened, scouted;
-  if (threadIdx.x == 0) opened.phase = 0, scouted.phase = -1, layout = sizes;
-  if (team_id() == 1) stage_record(records, 0);
-  ring.init(WORKER_WARPS);
-  Feed feed = feed_at({});
+DEVICE void work(int phases) {
+  Cursor at;
+  for (int i = 0; i < phases; i++) {
+    with_phase(current[i % 2], [&](auto phase) { at = run_phase<decltype(phase)>(i, at); });
+    end_phase();
+  }
+}
 
-  if (warp_id() < WORKER_WARPS) {
-    Cursor at;
-    for (int i = 0; i < phases; i++) {
-      with_phase(current[i % 2], [&](auto phase) {
-        if (phase.SCOUTED) scouted.await(i);
-        at = run_phase<decltype(phase)>(i, at);
-      });
-      end_phase();
-    }
-  } else if (warp_id() == WORKER_WARPS) {
-    for (int i = 0; i < phases; i++) {
-      with_phase(records.at[i], [&](auto phase) {
-        if (phase.WEIGHTS_DEPEND) opened.await(i);
-        phase.stream_weights(records.at[i], feed);
-      });
-    }
-  } else if (warp_id() == WORKER_WARPS + 1) {
-    for (int i = 0, free_from = 0; i < phases; i++) {
-      with_phase(records.at[i], [&](auto phase) {
-        if (!phase.SCOUTED) return;
-        opened.await(free_from, 500);
-        phase.scout(records.at[i], feed.kept);
-        scouted.reach(i);
-        free_from = i + 1;
-      });
-    }
-  } else {
-    for (int i = 0; i < phases; i++) {
-      if (i > 0) barrier->cross(i);
+DEVICE void stream(const Records& records, int phases) {
+  Feed feed = feed_at({});
+  for (int i = 0; i < phases; i++) {
+    with_phase(records.at[i], [&](auto phase) {
+      if (phase.WEIGHTS_DEPEND) meet_streamer();
+      phase.stream_weights(records.at[i], feed);
+    });
+  }
+}
+
+DEVICE void scout(const Records& records, int phases) {
+  const Feed feed = feed_at({});
+  for (int i = 0; i < phases; i++) {
+    with_phase(records.at[i], [&](auto phase) {
+      if (!phase.SCOUTED) return;
+      phase.scout(records.at[i], feed.kept);
+      // Once as the phase begins, and once as it ends.
+      meet_scout();
+      meet_scout();
+    });
+  }
+}
+
+DEVICE void lead(const Records& records, int phases, GridBarrier& barrier) {
+  Feed feed = feed_at({});
+  for (int i = 0; i < phases; i++) {
+    with_phase(records.at[i], [&](auto phase) {
+      if (i > 0) barrier.cross(i);
+      if (phase.SCOUTED) meet_scout();
       open_phase();
-      opened.reach(i);
+      if (phase.WEIGHTS_DEPEND) meet_streamer();
 #if HOPPER
       // The copy engine is about to read what other blocks stored.
       asm volatile("fence.proxy.async.global;" ::: "memory");
 #endif
-      with_phase(records.at[i], [&](auto phase) { phase.stream_inputs(records.at[i], feed); });
+      phase.stream_inputs(records.at[i], feed);
       if (i + 1 < phases) stage_record(records, i + 1);
       end_phase();
-    }
-    barrier->leave();
+      if (phase.SCOUTED) meet_scout();
+    });
   }
+  barrier.leave();
+}
+
+KERNEL(WORKERS + 3 * TEAM, 1) chain(GridBarrier* barrier, int phases, Layout sizes, const __grid_constant__ Records records) {
+  if (threadIdx.x == 0) layout = sizes;
+  if (team_id() == 1) stage_record(records, 0);
+  ring.init(WORKER_WARPS);
+  if (warp_id() < WORKER_WARPS) work(phases);
+  else if (warp_id() == WORKER_WARPS) stream(records, phases);
+  else if (warp_id() == WORKER_WARPS + 1) scout(records, phases);
+  else lead(records, phases, *barrier);
 }

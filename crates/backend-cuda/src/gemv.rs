@@ -13,10 +13,11 @@ const STAGE_BYTES: usize = 20_000;
 pub(crate) fn phase(product: &TensorProduct, x: Tensor, slots: SlotsArg, rows: usize) -> Launch {
     let Operands { matrix, finish, .. } = product.operands;
     let (warps, processors) = (WORKER_WARPS, product.hardware.processors);
-    let (inputs, repeats) = if product.is_stack() { (1, product.items(rows)) } else { (rows, 1) };
+    let inputs = if product.is_stack() { 1 } else { rows };
 
     let tiles_a_warp = (STAGE_BYTES / (warps * matrix.tile_bytes())).clamp(1, 4);
-    let passes = |tiles: usize| repeats * matrix.tile_rows().div_ceil(tiles);
+    // Sized for one row, since each new variant means compiling the whole chain again.
+    let passes = |tiles: usize| product.items(1) * matrix.tile_rows().div_ceil(tiles);
     // Taller passes share more of the input's cost, as long as the SMs stay evenly loaded.
     let cost = |tiles: usize| passes(tiles).div_ceil(processors) * (4 * tiles + 1);
     let tiles = (1..=tiles_a_warp).min_by_key(|&tiles| cost(tiles)).unwrap_or(1);
