@@ -23,7 +23,7 @@ each model load, and parsed exactly as mlxcel parses them, so case and spaces co
 - `MLX_ROCM_HOST_STAGE` is no environment variable. It is listed because its name looks like one.
 
 M is the rows in a step, N and K are a matrix's output and input widths, E is the number of experts, and B is M times
-the experts that a row takes. A qmv is a matrix-vector product. [The ROCm page](rocm.md#kernels) says which kernel runs when.
+the experts that a row takes. A qmv is a matrix-vector product.
 ";
 
 /// The page as it should be: its own prose around fresh tables.
