@@ -204,9 +204,9 @@ DEVICE void attend(const Work& work, int index, Memory& memory) {
   const Split split = memory.split;
   if (split.number >= split.count) return;
   take_new_heads(work, split, memory);
-  sync_first<THREADS>();
+  sync_first(THREADS);
   attend_warp(work, split, memory);
-  sync_first<THREADS>();
+  sync_first(THREADS);
   merge_parts(work, split, index, memory);
 }
 
@@ -224,9 +224,9 @@ struct Phase : BasePhase {
     await_phase();
     for (int index = blockIdx.x; threadIdx.x < THREADS && index < record.grid[0]; index += gridDim.x) {
       if (index != blockIdx.x) {
-        sync_first<THREADS>();
+        sync_first(THREADS);
         prepare<WARPS>(work, index, memory, team_id());
-        sync_first<THREADS>();
+        sync_first(THREADS);
       }
       attend(work, index, memory);
     }

@@ -31,8 +31,8 @@ struct GridBarrier {
 };
 
 // The leader and one other warp wait for each other.
-DEVICE void meet_streamer() { asm volatile("bar.sync 5, %0;" :: "n"(2 * TEAM) : "memory"); }
-DEVICE void meet_scout() { asm volatile("bar.sync 6, %0;" :: "n"(2 * TEAM) : "memory"); }
+DEVICE void meet_streamer() { asm volatile("bar.sync 14, %0;" :: "n"(2 * TEAM) : "memory"); }
+DEVICE void meet_scout() { asm volatile("bar.sync 15, %0;" :: "n"(2 * TEAM) : "memory"); }
 
 // Calls `visit` with a value of the record's phase type.
 template <class Visit> DEVICE void with_phase(const Record& record, Visit visit) {

@@ -68,7 +68,7 @@ DEVICE void await_products(float (&sums)[TOKENS / 2]) {
 }
 
 DEVICE void sync_sharers() {
-  if (gridDim.z == 1) return sync_first<CONSUMERS>();
+  if (gridDim.z == 1) return sync_first(CONSUMERS);
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
@@ -109,7 +109,7 @@ DEVICE void multiply(float (&sums)[TOKENS / 2], const u32 (&operand)[PAIRS], con
 }
 
 DEVICE void await_products(float (&)[TOKENS / 2]) {}
-DEVICE void sync_sharers() { sync_first<CONSUMERS>(); }
+DEVICE void sync_sharers() { sync_first(CONSUMERS); }
 DEVICE const float* in_block(const float* own, int) { return own; }
 #endif
 
@@ -141,7 +141,7 @@ DEVICE void consume(Ring& ring, Stages stages, int chunks) {
   if (chunks % 2) take(even);
   await_products(sums);
 
-  sync_first<CONSUMERS>();
+  sync_first(CONSUMERS);
 #pragma unroll
   for (int i = 0; i < TOKENS / 2; i++) {
     const int token = 8 * (i / 4) + 2 * (lane_id() % 4) + i % 2;

@@ -191,14 +191,14 @@ struct Phase : BasePhase {
       float sums[TILES][4] = {};
       sum_pass(work, feed, sums);
 
-      if (pass != blockIdx.x) sync_first<WORKERS>();
+      if (pass != blockIdx.x) sync_first(WORKERS);
 #pragma unroll
       for (int i = 0; i < 4 * TILES; i++) {
         const int t = i / 4, half = i % 4 / 2, row = 2 * (lane % 4) + i % 2;
         const float sum = sums[t][i % 4] * __int_as_float((127 - unit_exponent(half)) << 23);
         if (row < work.inputs()) memory.partials[row][warp][t * TILE_ROWS + pair_row(lane, half)] = sum;
       }
-      sync_first<WORKERS>();
+      sync_first(WORKERS);
       each_result([&](int i, int result) {
         float sum[1] = {};
 #pragma unroll

@@ -18,10 +18,10 @@ struct alignas(16) Record {
   alignas(16) u8 args[192];
 };
 
-// The workers and the warp that leads them meet at these. Barrier 1 is the workers' own.
-DEVICE void end_phase() { asm volatile("bar.sync 2, %0;" :: "n"(WORKERS + TEAM) : "memory"); }
-DEVICE void open_phase() { asm volatile("bar.arrive 3, %0;" :: "n"(WORKERS + TEAM) : "memory"); }
-DEVICE void await_phase() { asm volatile("bar.sync 3, %0;" :: "n"(WORKERS + TEAM) : "memory"); }
+// The workers and the warp that leads them meet at these.
+DEVICE void end_phase() { asm volatile("bar.sync 12, %0;" :: "n"(WORKERS + TEAM) : "memory"); }
+DEVICE void open_phase() { asm volatile("bar.arrive 13, %0;" :: "n"(WORKERS + TEAM) : "memory"); }
+DEVICE void await_phase() { asm volatile("bar.sync 13, %0;" :: "n"(WORKERS + TEAM) : "memory"); }
 
 // One warp's place in the ring, which runs on from phase to phase.
 struct Feed {
@@ -59,7 +59,7 @@ struct BasePhase {
 // run as a phase unchanged. No thread of it may return while others still have a barrier to reach.
 namespace guest {
 __shared__ uint3 blockIdx, blockDim, gridDim;
-DEVICE void __syncthreads() { asm volatile("bar.sync 1, %0;" :: "r"(blockDim.x) : "memory"); }
+DEVICE void __syncthreads() { sync_first(blockDim.x); }
 DEVICE void await_inputs() {}
 DEVICE void start_next_kernel() {}
 
@@ -89,9 +89,9 @@ template <auto ENTRY> struct Guest : BasePhase {
     await_phase();
     for (u32 block = ::blockIdx.x; block < x * y * z; block += ::gridDim.x) {
       if (block != ::blockIdx.x) {
-        asm volatile("bar.sync 4, %0;" :: "n"(WORKERS) : "memory");
+        sync_first(WORKERS);
         become(block);
-        asm volatile("bar.sync 4, %0;" :: "n"(WORKERS) : "memory");
+        sync_first(WORKERS);
       }
       if (threadIdx.x < record.threads) call(ENTRY, Reader{record.args});
     }

@@ -67,5 +67,5 @@ DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory
 // Waits until at most PENDING of this thread's latest groups of copies are unfinished.
 template <int PENDING> DEVICE void await_copy_groups() { asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory"); }
 
-// A barrier for the block's first THREADS threads.
-template <int THREADS> DEVICE void sync_first() { asm volatile("bar.sync 1, %0;" :: "n"(THREADS) : "memory"); }
+// A barrier for the block's first threads, a multiple of 64. Each count has a barrier of its own.
+DEVICE void sync_first(int threads) { asm volatile("bar.sync %0, %1;" :: "r"(threads / 64), "r"(threads) : "memory"); }
