@@ -10,5 +10,6 @@ use celer_env_config::{CpuLevel, Settings};
 
 fn open(level: Option<CpuLevel>, precision: Precision, threads: usize) -> Box<dyn Device> {
     let settings = Settings { cpu_level: level, ..Settings::default() };
-    (Backend::all()[0].open)(&DeviceOptions { settings, precision, threads: Some(threads), by_name: true }).unwrap()
+    (Backend::all()[0].open)(&DeviceOptions { settings, precision, threads: Some(threads), by_name: true })
+        .unwrap()
 }

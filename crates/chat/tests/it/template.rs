@@ -20,7 +20,7 @@ fn snippets_render_as_in_transformers() {
     let date = reference["date"].as_str().unwrap().parse().ok();
     let snippets: Vec<_> = include_str!("../data/snippets.txt").lines().collect();
     let prompts = reference["prompts"].as_array().unwrap();
-    assert_eq!(snippets.len(), prompts.len(), "run make_reference.py");
+    assert_eq!(snippets.len(), prompts.len(), "run make_fixtures.py");
 
     let differences = snippets.iter().zip(prompts).filter_map(|(snippet, expected)| {
         let template = ChatTemplate::new(snippet.replace('⏎', "\n").replace('␍', "\r")).with_date(date);

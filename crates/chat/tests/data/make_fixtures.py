@@ -1,7 +1,7 @@
 """Records what transformers does, for this crate's tests to compare against.
 
     pip install transformers jinja2 sentencepiece protobuf
-    python make_reference.py
+    python make_fixtures.py
 
 Each line of snippets.txt is a template, with ⏎ and ␍ for its line endings.
 """
