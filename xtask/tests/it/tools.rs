@@ -41,7 +41,7 @@ fn the_nvrtc_test_must_exist_and_pass() {
         fixture.write(TESTS, tests);
         Run::of(fixture.command(&["verify", "--only", "nvrtc"]).env("CELER_NVRTC_DIR", fixture.path("nvrtc")))
     };
-    check("#[test] #[ignore] fn renamed() {}").fails("an ignored test named every_kernel_compiles");
+    check("#[test] #[ignore] fn renamed() {}").fails("no ignored test is named every_kernel_compiles");
     check(r#"#[test] #[ignore] fn every_kernel_compiles() { panic!("bad kernel") }"#).fails("bad kernel");
     check("#[test] #[ignore] fn every_kernel_compiles() {}").succeeds().says("1 passed, 0 failed, 0 skipped");
 }
