@@ -128,9 +128,15 @@ fn check_kernels(
 /// Lists what is linked and what starts, and gives the device that the options choose.
 fn survey(options: &LoadOptions) -> Result<Device> {
     outln!("celer {} ({})\nbackends:", env!("CARGO_PKG_VERSION"), env!("BUILD_COMMIT"))?;
+    // The named backend starts first. ROCm and Mesa each bring an LLVM, and where their versions differ, the
+    // one that is loaded second takes some of the first one's symbols and crashes when it compiles.
+    let named = Backend::all().into_iter().find(|backend| options.backend.as_deref() == Some(backend.name));
+    let mut started = named.map(|backend| (backend.name, Device::open(backend, options)));
     let mut chosen = None;
     for backend in Backend::all() {
-        match Device::open(backend, options).and_then(|device| Ok((device.free_memory()?, device))) {
+        let early = started.take_if(|(name, _)| *name == backend.name).map(|(_, device)| device);
+        let device = early.unwrap_or_else(|| Device::open(backend, options));
+        match device.and_then(|device| Ok((device.free_memory()?, device))) {
             Ok((free, device)) => {
                 outln!("  {:<7} {}; {} free", backend.name, device.describe(), Bytes(free))?;
                 let wanted = options.backend.as_ref().is_none_or(|name| name == backend.name);
