@@ -56,15 +56,15 @@ pub(crate) fn router(service: Shared, access: Access) -> Router {
 /// A route that runs the model.
 fn generating(translate: Translate) -> MethodRouter<Shared> {
     post(async move |State(service): State<Shared>, request: Request| {
-        let keep_alive = service.options.keep_alive;
-        let start = move |body: &Field, service: &Service| {
+        let prepare = move |body: &Field, service: &Service| {
             let streams = body.get("stream").or(false)?;
             let (job, writer) = translate(body, service)?;
-            Ok((service.start(job)?, writer, streams))
+            Ok((service.prepare(job)?, writer, streams))
         };
-        let (generation, writer, streams) = with_body(service, request, start).await?;
+        let (prepared, writer, streams) = with_body(service.clone(), request, prepare).await?;
+        let generation = service.admit(prepared)?;
         if streams {
-            Ok(respond::stream(generation, writer, keep_alive))
+            Ok(respond::stream(generation, writer, service.options.keep_alive))
         } else {
             respond::whole(generation, writer).await
         }

@@ -1,6 +1,6 @@
 //! What every route shares: the model, and the way from a job to running replies.
 
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 
 use axum::http::StatusCode;
 use celer::{Detokenizer, Model, Request, Tokenizer};
@@ -24,8 +24,12 @@ pub(crate) struct Service {
     grammars: OnceLock<anyhow::Result<Grammars>>,
     /// Places for requests that are being parsed and tokenized.
     preparing: Arc<Semaphore>,
-    /// Held from counting the engine's load to adding to it.
-    admission: Mutex<()>,
+}
+
+/// A job that has passed every check, and lacks only a place in the queue.
+pub(crate) struct Prepared {
+    requests: Vec<Request>,
+    parser: Option<ReplyParser>,
 }
 
 /// A job's prompts as tokens, with the means to hold and to read their replies.
@@ -50,7 +54,6 @@ impl Service {
             started: id::now(),
             grammars: OnceLock::new(),
             preparing: Semaphore::new(places).into(),
-            admission: Mutex::default(),
         })
     }
 
@@ -108,8 +111,8 @@ impl Service {
         Ok(())
     }
 
-    /// Checks a job and queues its replies. Every refusal comes from here, before a response has begun.
-    pub(crate) fn start(&self, mut job: Job) -> Result<Generation> {
+    /// Checks and encodes a job, which can be slow.
+    pub(crate) fn prepare(&self, mut job: Job) -> Result<Prepared> {
         self.check_alive()?;
         let Encoded { prompts, detokenizer, parser, grammar, reasoning } = self.encode(&mut job.input)?;
         let count = self.check_fit(&prompts, job.replies)?;
@@ -125,9 +128,25 @@ impl Service {
             (request.detokenizer, request.constraint) = (detokenizer.clone(), restraints.boxed());
             request
         });
-        let replies = self.admit(requests.collect())?;
-        let choice = |(index, reply)| Choice::new(index, reply, parser.clone(), self.metrics.clone());
-        Ok(Generation::new(replies.into_iter().enumerate().map(choice), prompts[0].len()))
+        Ok(Prepared { requests: requests.collect(), parser })
+    }
+
+    /// Queues a job's replies, or gives the last refusal that can come before a response begins.
+    ///
+    /// Only the thread that serves the connections calls it. So a connection owns its replies from the start,
+    /// and cancels them as it closes, and nobody else adds to the load between counting it and joining it.
+    pub(crate) fn admit(&self, Prepared { requests, parser }: Prepared) -> Result<Generation> {
+        // The load is the engine's own count, so a finished reply that is read slowly holds no place.
+        let (stats, prompt_tokens) = (self.model.stats(), requests[0].prompt.len());
+        if stats.running + stats.waiting + requests.len() > self.capacity() {
+            return Err(self.busy());
+        }
+        let choice = |(index, request)| {
+            let reply = self.model.generate(request).map_err(Error::invalid)?;
+            Ok(Choice::new(index, reply, parser.clone(), self.metrics.clone()))
+        };
+        let choices = requests.into_iter().enumerate().map(choice).collect::<Result<Vec<_>>>()?;
+        Ok(Generation::new(choices.into_iter(), prompt_tokens))
     }
 
     fn encode(&self, input: &mut Input) -> Result<Encoded> {
@@ -181,16 +200,6 @@ impl Service {
 
     fn capacity(&self) -> usize {
         self.options.parallel.saturating_add(self.options.queue)
-    }
-
-    /// The load is the engine's own count, so a finished reply that is read slowly holds no place.
-    fn admit(&self, requests: Vec<Request>) -> Result<Vec<celer::Reply>> {
-        let _turn = self.admission.lock().unwrap_or_else(PoisonError::into_inner);
-        let stats = self.model.stats();
-        if stats.running + stats.waiting + requests.len() > self.capacity() {
-            return Err(self.busy());
-        }
-        requests.into_iter().map(|request| self.model.generate(request).map_err(Error::invalid)).collect()
     }
 
     fn grammars(&self) -> Result<&Grammars> {

@@ -117,13 +117,19 @@ impl Running {
     }
 
     pub(crate) fn metric(&self, name: &str) -> f64 {
+        self.metrics([name])[0]
+    }
+
+    /// All from one reading, since the engine moves on between two.
+    pub(crate) fn metrics<const N: usize>(&self, names: [&str; N]) -> [f64; N] {
         let text = self.get("/metrics").body;
-        text.lines().find_map(|line| line.strip_prefix(&format!("celer_{name} "))).unwrap().parse().unwrap()
+        let value = |name| text.lines().find_map(|line| line.strip_prefix(&format!("celer_{name} ")));
+        names.map(|name| value(name).unwrap().parse().unwrap())
     }
 
     /// Waits until the engine has this many replies, running or waiting.
     pub(crate) fn wait_for_load(&self, count: usize) {
-        until(|| self.metric("requests_running") + self.metric("requests_waiting") == count as f64);
+        until(|| self.metrics(["requests_running", "requests_waiting"]).iter().sum::<f64>() == count as f64);
     }
 
     pub(crate) fn begin_to_stop(&mut self) {

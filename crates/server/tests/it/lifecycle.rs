@@ -4,6 +4,7 @@ use std::io::Read;
 use std::net::TcpStream;
 use std::time::Duration;
 
+use celer::Stats;
 use serde_json::{Value, json};
 
 use crate::client::{PATIENCE, each, joined, with};
@@ -36,7 +37,7 @@ fn a_client_that_leaves_costs_no_further_step() {
             server.wait_for_load(2);
             queued.hang_up();
             running.hang_up();
-            // One thread serves every connection, so by this answer it has finished with those.
+            // One thread serves every connection and owns its replies, so by this answer it has dropped those.
             server.get("/health");
             release(&script);
             server.wait_for_load(0);
@@ -80,7 +81,7 @@ fn a_full_queue_refuses_until_there_is_room() {
     let calls = [(); 3].map(|()| server.call(CHAT, &long_request(CHAT, false)));
     script.wait_until(|state| state.steps == 2);
     server.wait_for_load(3);
-    assert_eq!([server.metric("requests_running"), server.metric("requests_waiting")], [1.0, 2.0]);
+    assert_eq!(server.metrics(["requests_running", "requests_waiting"]), [1.0, 2.0]);
     for path in GENERATING {
         let answer = server.call(path, &long_request(path, true)).answer();
         assert_eq!(answer.json(429)["error"]["type"], "rate_limit_error");
@@ -96,7 +97,7 @@ fn a_full_queue_refuses_until_there_is_room() {
         "time_to_first_token_seconds_count",
         "time_between_tokens_seconds_bucket{le=\"+Inf\"}",
     ];
-    assert_eq!(names.map(|name| server.metric(name)), [5.0, 15.0, 3.0, 12.0]);
+    assert_eq!(server.metrics(names), [5.0, 15.0, 3.0, 12.0]);
     server.post(CHAT, &asking("Hi", 1));
 }
 
@@ -145,6 +146,6 @@ fn stopping_waits_no_longer_than_it_is_allowed_to() {
     server.begin_to_stop();
     until(|| server.has_stopped());
     release(&script);
-    until(|| server.model.stats().running + server.model.stats().waiting == 0);
+    until(|| matches!(server.model.stats(), Stats { running: 0, waiting: 0, .. }));
     assert_eq!(server.model.stats().steps, 1);
 }
