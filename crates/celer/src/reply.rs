@@ -58,7 +58,7 @@ pub struct Speed {
 
 impl Reply {
     pub(crate) fn new(ticket: Ticket, text: Detokenizer, stops: StopStrings, end_tokens: Vec<u32>) -> Self {
-        let (usage, started) = (Usage::default(), Instant::now());
+        let (usage, started) = (Usage::default(), ticket.issued);
         Self { ticket: Some(ticket), text, stops, end_tokens, last: None, usage, started, drawn: None }
     }
 

@@ -37,6 +37,8 @@ pub(crate) struct Worker {
 pub(crate) struct Ticket {
     /// Unbounded, so that a slow reader delays nobody. It holds one reply at most.
     pub(crate) reports: Receiver<Report>,
+    /// From before the engine could see it, so no report is earlier.
+    pub(crate) issued: Instant,
     number: u64,
     worker: Arc<Worker>,
 }
@@ -57,11 +59,11 @@ impl Worker {
     }
 
     pub(crate) fn submit(self: &Arc<Self>, request: Request) -> Ticket {
-        let (client, reports) = flume::unbounded();
+        let ((client, reports), issued) = (flume::unbounded(), Instant::now());
         let number = self.submitted.fetch_add(1, Ordering::Relaxed);
         // If the engine has stopped, the ticket's channel closes, which its reader reports.
         _ = self.commands.send(Command::Add(number, request.into(), client));
-        Ticket { reports, number, worker: self.clone() }
+        Ticket { reports, issued, number, worker: self.clone() }
     }
 
     pub(crate) fn stats(&self) -> Stats {
