@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::fs::{File, TryLockError};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
@@ -32,6 +32,9 @@ pub(super) struct Args {
     /// The file whose lock makes measurements on this host queue
     #[arg(long, value_name = "FILE", default_value = "/tmp/celer-ab.lock")]
     lock: PathBuf,
+    /// Where AMD's driver has a folder for each process that uses a GPU
+    #[arg(long, value_name = "DIR", default_value = "/sys/class/kfd/kfd/proc", hide = true)]
+    amd_processes: PathBuf,
 }
 
 /// The machine never let a clean measurement be made.
@@ -83,7 +86,7 @@ impl<'a> Guard<'a> {
         for _ in 0..self.args.max_attempts {
             self.wait_until_idle()?;
             // A disturbed run may also have failed for it, as when the GPU's memory was taken.
-            let (output, disturbance) = watch(command)?;
+            let (output, disturbance) = watch(command, &self.args.amd_processes)?;
             let Some(disturbance) = disturbance else { return output };
             eprintln!("run discarded: {disturbance}");
             self.settling = self.args.idle_secs;
@@ -93,7 +96,7 @@ impl<'a> Guard<'a> {
 
     fn wait_until_idle(&mut self) -> Result<()> {
         loop {
-            if let Some(disturbance) = machine::disturbance(0)? {
+            if let Some(disturbance) = machine::disturbance(0, &self.args.amd_processes)? {
                 self.settling = self.args.idle_secs;
                 self.wait(disturbance)?;
             } else if self.settling > 0 {
@@ -120,14 +123,14 @@ impl<'a> Guard<'a> {
 }
 
 /// Runs the command to its end, looking at the machine each second and once more after it.
-fn watch(command: &mut Command) -> Result<(Result<String>, Option<String>)> {
+fn watch(command: &mut Command, amd_processes: &Path) -> Result<(Result<String>, Option<String>)> {
     thread::scope(|scope| {
         let (sender, receiver) = mpsc::channel();
         scope.spawn(move || sender.send(process::read(command)));
         let mut disturbance = None;
         loop {
             let received = receiver.recv_timeout(SECOND);
-            disturbance = disturbance.or(machine::disturbance(1)?);
+            disturbance = disturbance.or(machine::disturbance(1, amd_processes)?);
             match received {
                 Ok(output) => return Ok((output, disturbance)),
                 Err(RecvTimeoutError::Timeout) => {}

@@ -26,17 +26,15 @@ const COMPILERS: &[&str] = &[
     "rust-lld",
     "mold",
 ];
-/// AMD's driver has a folder here for each process that uses a GPU.
-const AMD_PROCESSES: &str = "/sys/class/kfd/kfd/proc";
 
 /// What is in the way, if anything is, when `own` processes of ours may be using the GPU.
-pub(super) fn disturbance(own: usize) -> Result<Option<String>> {
+pub(super) fn disturbance(own: usize, amd_processes: &Path) -> Result<Option<String>> {
     let table = process::read(Command::new("ps").args(["-A", "-o", "pid=,ppid=,stat=,comm="]))
         .context("`ps` is needed to see whether the machine is idle")?;
     if let Some(name) = compiler(&table, std::process::id()) {
         return Ok(Some(format!("{name} is running")));
     }
-    Ok((gpu_processes() > own).then(|| "another process is using the GPU".into()))
+    Ok((gpu_processes(amd_processes) > own).then(|| "another process is using the GPU".into()))
 }
 
 /// A live compiler in `ps`'s table, other than a cargo that is only waiting for this process.
@@ -61,11 +59,11 @@ fn compiler(table: &str, this: u32) -> Option<&str> {
 }
 
 /// Only the count is used: in a container, the drivers give ids that mean nothing here.
-fn gpu_processes() -> usize {
+fn gpu_processes(amd_processes: &Path) -> usize {
     let query = ["--query-compute-apps=pid", "--format=csv,noheader"];
     let nvidia = process::read(Command::new("nvidia-smi").args(query)).unwrap_or_default();
     let nvidia: BTreeSet<u32> = nvidia.lines().filter_map(|line| line.trim().parse().ok()).collect();
-    nvidia.len() + Path::new(AMD_PROCESSES).read_dir().map_or(0, Iterator::count)
+    nvidia.len() + amd_processes.read_dir().map_or(0, Iterator::count)
 }
 
 #[cfg(test)]

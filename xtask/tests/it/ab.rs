@@ -18,15 +18,23 @@ case "$*" in
     *) printf '\001\0\0\0\0\0\0\0%slogits' "$on" > "$dump" ;;
 esac"#;
 
+/// Prints the lines that `file` has gained since the last time. It never writes that file, so it can't lose a
+/// line that a bench run appends meanwhile.
+const NEW_LINES: &str = r#"
+read -r seen < "$file.seen"
+count=0
+while read -r line; do
+    count=$((count + 1))
+    [ $count -le "$seen" ] || echo "$line"
+done < "$file"
+echo $count > "$file.seen""#;
+
 fn machine() -> Fixture {
     let fixture = Fixture::empty();
     fixture.script("bin/celer", CELER);
-    // Each reports its file once, and empties it.
     for (tool, file) in [("ps", "processes"), ("nvidia-smi", "gpu")] {
-        fixture.script(
-            &format!("bin/{tool}"),
-            &format!("while read -r l; do echo \"$l\"; done < {file}; : > {file}"),
-        );
+        fixture.script(&format!("bin/{tool}"), &format!("file={file}{NEW_LINES}"));
+        fixture.write(&format!("{file}.seen"), "0\n");
         fixture.write(file, "");
     }
     fixture.write("during", "");
@@ -36,6 +44,7 @@ fn machine() -> Fixture {
 fn ab(fixture: &Fixture, args: &[&str]) -> Run {
     let mut command =
         fixture.command(&["ab", "--celer=bin/celer", "--lock=lock", "--idle-secs=0", "--csv=runs.csv"]);
+    command.arg("--amd-processes=amd");
     // The shell's own value must not leak into the arm that leaves the variable alone.
     command.env("PATH", fixture.path("bin")).env("MLXCEL_FUSED_ADD_RMSNORM", "1");
     Run::of(command.args(args).args(["--", "-m", "tiny"]))
@@ -70,12 +79,12 @@ fn an_arm_may_be_a_flag_and_a_changed_logit_is_reported() {
 #[test]
 fn a_spoiled_run_is_discarded_and_made_again() {
     let spoilers = [
-        ("echo 7 1 R rustc > processes", "rustc is running"),
-        ("printf '7\\n8\\n' > gpu", "another process is using"),
+        ("echo 7 1 R rustc >> processes", "rustc is running"),
+        ("printf '7\\n8\\n' >> gpu", "another process is using"),
     ];
     for (spoiler, reason) in spoilers {
         let fixture = machine();
-        fixture.write("during", &format!("{spoiler}; decode=1; echo 'echo 7 > gpu' > during"));
+        fixture.write("during", &format!("{spoiler}; decode=1; echo 'echo 7 >> gpu' > during"));
         ab(&fixture, &["-b", ON, "--pairs=1"]).succeeds().says(&format!("run discarded: {reason}"));
         assert_eq!(decode_column(&fixture), ["50", "51"]);
     }
@@ -86,6 +95,8 @@ fn it_waits_for_other_work_to_end() {
     let fixture = machine();
     fixture.write("gpu", "7\n");
     ab(&fixture, &["-b", ON, "--pairs=1"]).succeeds().says("waiting: another process is using the GPU");
+    fixture.write("amd/7/pasid", "");
+    assert_eq!(ab(&fixture, &["-b", ON, "--max-wait=0"]).says("using the GPU").status, Some(75));
 }
 
 #[test]
@@ -96,11 +107,11 @@ fn a_machine_that_stays_busy_gives_status_75_and_no_figures() {
         assert_eq!(run.says(reason).status, Some(75));
         assert!(decode_column(&fixture).is_empty());
     };
-    fixture.write("during", "echo 7 1 R cc1 > processes");
+    fixture.write("during", "echo 7 1 R cc1 >> processes");
     busy(&["--max-attempts=2"], "each of 2 attempts was disturbed");
     assert_eq!(fixture.read("calls").lines().count(), 2);
 
-    fixture.write("processes", "7 1 R cargo\n");
+    fixture.append("processes", "7 1 R cargo\n");
     busy(&["--max-wait=0"], "cargo is running");
 
     let lock = File::open(fixture.path("lock")).unwrap();

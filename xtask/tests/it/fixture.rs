@@ -101,12 +101,12 @@ impl Fixture {
         fs::write(self.path(path), text).unwrap();
     }
 
-    /// Writes a shell script that can be run.
+    /// Writes a shell script that can be run. Another process writes it, since a file that this one had open
+    /// could not be run while a child that another test is starting held a copy of the descriptor.
     #[cfg(unix)]
     pub(crate) fn script(&self, path: &str, body: &str) {
-        use std::os::unix::fs::PermissionsExt;
-        self.write(path, &format!("#!/bin/sh\n{body}\n"));
-        fs::set_permissions(self.path(path), fs::Permissions::from_mode(0o755)).unwrap();
+        let write = r#"mkdir -p "${1%/*}" && printf '#!/bin/sh\n%s\n' "$2" > "$1" && chmod +x "$1""#;
+        Run::of(Command::new("sh").args(["-c", write, "sh"]).arg(self.path(path)).arg(body)).succeeds();
     }
 
     pub(crate) fn append(&self, path: &str, text: &str) {

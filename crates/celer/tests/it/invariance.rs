@@ -1,6 +1,8 @@
 //! On the CPU a row's bytes never depend on widths, threads, neighbours, cache hits or drafts.
 
-use celer::{LoadOptions, Loader, Model, Piece, Speculation, Usage};
+use std::sync::{Arc, mpsc};
+
+use celer::{Constraint, LoadOptions, Loader, Model, Piece, Result, Speculation, Usage};
 
 use crate::{logits, options, prompt, tiny};
 
@@ -25,14 +27,33 @@ fn logits_keep_their_bytes_across_widths_threads_and_neighbours() {
     }
 }
 
-/// Starts all the prompts at once, and gives each one's pieces, with their log-probabilities.
+/// Keeps the engine from taking any later request until the sender is dropped.
+struct Hold(mpsc::Receiver<()>);
+
+impl Constraint for Hold {
+    fn mask(&mut self) -> Result<Option<Arc<[u32]>>> {
+        _ = self.0.recv();
+        Ok(None)
+    }
+
+    fn accept(&mut self, _: u32) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// Starts all the prompts before one step, and gives each one's pieces, with their log-probabilities.
 fn replies(model: &Model, prompts: &[Vec<u32>]) -> Vec<(Vec<Piece>, Usage)> {
+    let ((holding, held), mut blocker) = (mpsc::channel(), model.prompter().tokens(vec![3]));
+    blocker.max_tokens = 0;
+    blocker.constraint = Some(Box::new(Hold(held)));
+    model.generate(blocker).unwrap();
     let start = |prompt: &Vec<u32>| {
         let mut request = model.prompter().tokens(prompt.clone());
         (request.max_tokens, request.ignore_eos, request.logprobs) = (24, true, Some(2));
         model.generate(request).unwrap()
     };
     let running: Vec<_> = prompts.iter().map(start).collect();
+    drop(holding);
     running
         .into_iter()
         .map(|mut reply| (reply.by_ref().map(Result::unwrap).collect(), reply.usage()))

@@ -149,18 +149,23 @@ fn bad_usage_has_its_own_exit_status() {
     }
 }
 
+/// A process that another test is starting holds a copy of the reading end for a moment, so this outwaits it.
+fn closed_pipe() -> std::io::PipeWriter {
+    let (_, mut writer) = std::io::pipe().unwrap();
+    std::io::copy(&mut std::io::repeat(0), &mut writer).unwrap_err();
+    writer
+}
+
 #[test]
 fn a_closed_pipe_ends_quietly() {
     let place = Place::with("llama");
     for args in
         [GENERATE, "env", "completions bash", "inspect -m model --plan", "logit-trace -m model --ids 1,2"]
     {
-        let (_, closed) = std::io::pipe().unwrap();
-        let run = Run::of(place.command(args).stdout(closed));
+        let run = Run::of(place.command(args).stdout(closed_pipe()));
         assert!(run.code == Some(0) && run.stderr.lines().all(|line| line.starts_with("note: ")), "{run:?}");
     }
-    let (_, closed) = std::io::pipe().unwrap();
-    Run::of(place.command(GENERATE).stderr(closed)).ok();
+    Run::of(place.command(GENERATE).stderr(closed_pipe())).ok();
 }
 
 #[test]
