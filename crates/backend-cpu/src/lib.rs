@@ -25,6 +25,7 @@
 
 #![allow(unsafe_code)]
 
+mod cache;
 mod device;
 mod greedy;
 mod kernel;

@@ -1,6 +1,6 @@
 // Attention for long spans. A block takes one head of up to 128 rows of a span, and goes through their keys.
 //
-// Defines: KEY_DIM; QUERY_TILES, the tiles of 16 queries that a warp has; STEP_KEYS, which is one or two pages.
+// Defines: those of flash.cuh; QUERY_TILES, the tiles of 16 queries that a warp has; STEP_KEYS, one or two pages.
 #include "flash.cuh"
 
 constexpr int QUERIES = 128, THREADS = QUERIES / (16 * QUERY_TILES) * TEAM;
@@ -13,8 +13,8 @@ KERNEL(THREADS, KEY_DIM > 128 ? 1 : 2) attend_long(const Row* rows, const RowRun
                                                    Scoring scoring, Rows<bf16> y) {
   DYNAMIC_SHARED(shared);
   bf16* queries = (bf16*)shared;
-  bf16* keys = queries + QUERIES * PITCH;
-  bf16* values = keys + STEP_KEYS * PITCH;
+  KV* keys = (KV*)(queries + QUERIES * Q_PITCH);
+  KV* values = keys + STEP_KEYS * KV_PITCH;
 
   // A span's last rows have the most keys, so they start first.
   const RowRun run = runs[gridDim.y - 1 - blockIdx.y];
@@ -28,12 +28,12 @@ KERNEL(THREADS, KEY_DIM > 128 ? 1 : 2) attend_long(const Row* rows, const RowRun
 #pragma unroll
     for (int page = 0; page < PAGES; page++) blocks[page] = table[min(start + page * BLOCK_TOKENS, last_key) / BLOCK_TOKENS];
   };
-  const auto copy_pages = [&](bf16* to, int start) {
+  const auto copy_pages = [&](KV* to, int start) {
 #pragma unroll
     for (int page = 0; page < PAGES; page++) {
       const int at = start + page * BLOCK_TOKENS;
-      const bf16* from = to == keys ? cache.key(blocks[page], kv_head, 0) : cache.value(blocks[page], kv_head, 0);
-      copy_heads<BLOCK_TOKENS, THREADS>(to + page * BLOCK_TOKENS * PITCH, from, first_key - at, last_key - at);
+      const Cached from(cache, to == keys ? KEY_SCALE : VALUE_SCALE, blocks[page], kv_head, 0);
+      from.copy<BLOCK_TOKENS, THREADS>(to + page * BLOCK_TOKENS * KV_PITCH, first_key - at, last_key - at);
     }
     end_copy_group();
   };
@@ -45,9 +45,10 @@ KERNEL(THREADS, KEY_DIM > 128 ? 1 : 2) attend_long(const Row* rows, const RowRun
   int start = first_key / STEP_KEYS * STEP_KEYS;
   find_blocks(start);
   await_inputs();
+  constexpr int PIECES = KEY_DIM / Q_PIECE;
   for (int piece = threadIdx.x; piece < QUERIES * PIECES; piece += THREADS) {
-    const int query = piece / PIECES, col = piece % PIECES * 8;
-    copy_16(queries + query * PITCH + col, q[run.first + min(query, run.count - 1)] + head * KEY_DIM + col);
+    const int query = piece / PIECES, col = piece % PIECES * Q_PIECE;
+    copy_16(queries + query * Q_PITCH + col, q[run.first + min(query, run.count - 1)] + head * KEY_DIM + col);
   }
   copy_pages(keys, start);
 
@@ -58,7 +59,7 @@ KERNEL(THREADS, KEY_DIM > 128 ? 1 : 2) attend_long(const Row* rows, const RowRun
     await_copies();
     copy_pages(values, start);
     find_blocks(start + STEP_KEYS);
-    if (needed) flash.score(queries + (own + lane_id() % 16) * PITCH, keys);
+    if (needed) flash.score([&](int query) { return queries + (own + query) * Q_PITCH; }, keys);
     await_copies();
     if (start + STEP_KEYS <= last_key) copy_pages(keys, start + STEP_KEYS);
     if (!needed) continue;
@@ -73,11 +74,8 @@ KERNEL(THREADS, KEY_DIM > 128 ? 1 : 2) attend_long(const Row* rows, const RowRun
     const int t = i / 2, half = i % 2, query = own + 8 * i + lane_id() / 4;
     const float total = lanes_sum<4>(flash.total[t][half]) + fast_exp2(scoring.sink(head) * LOG2_E - flash.top[t][half]);
     if (query >= run.count) continue;
-    u32* result = (u32*)(y[run.first + query] + head * KEY_DIM) + lane_id() % 4;
+    u32* result = (u32*)(y[run.first + query] + head * KEY_DIM);
     const float inverse = 1.0f / total;
-#pragma unroll
-    for (int d = 0; d < KEY_DIM / 8; d++) {
-      result[4 * d] = to_pair(flash.sums[t][d][2 * half] * inverse, flash.sums[t][d][2 * half + 1] * inverse);
-    }
+    flash.each_pair(t, half, [&](int pair, float a, float b) { result[pair] = to_pair(a * inverse, b * inverse); });
   }
 }

@@ -1,16 +1,17 @@
 // Attention for the rows of short spans, with the rotary turn and the cache append folded in.
 //
 // A block takes one cache head of one row, for all the query heads that share it, over one split of the keys.
-// Where the splits lie depends on the row's position alone. Warps take 16 keys in turn, and their first are
+// Where the splits lie depends on the row's position alone. Warps take KEYS keys in turn, and their first are
 // fetched before the queries exist. The block of the last split merges the others.
 //
-// Defines: those of rope.cuh; Q, K and V, the types; SHARERS, the query heads for a cache head; WARPS; APPEND;
-// HEAD_NORM.
+// Defines: those of flash.cuh and rope.cuh; Q, K and V, the types; SHARERS, the query heads for a cache head; WARPS;
+// APPEND; HEAD_NORM; MEMORY_BYTES, the shared memory that the launch has.
 #include "flash.cuh"
 #include "merge.cuh"
 #include "rope.cuh"
 
-constexpr int KEYS = 16, ROUND = WARPS * KEYS, THREADS = WARPS * TEAM;
+// The same bytes are in flight for either type of cache.
+constexpr int KEYS = 32 / sizeof(KV), ROUND = WARPS * KEYS, THREADS = WARPS * TEAM;
 constexpr int SHORT_SPAN = 8;
 
 struct Work {
@@ -65,14 +66,20 @@ DEVICE Split find_split(const Work& work, int index) {
 
 struct Memory {
   union {
-    struct { bf16 keys[KEYS * PITCH], values[KEYS * PITCH]; };
+    struct { KV keys[KEYS * KV_PITCH], values[KEYS * KV_PITCH]; };
     struct { float sums[KEY_DIM], top, total; } parts[SHARERS];
   } warps[WARPS];
-  bf16 queries[SHARERS * PITCH];
+  bf16 queries[SHARERS * Q_PITCH];
   // For this row, then for each before it in its span.
   Turn turns[SHORT_SPAN][ROPE_PAIRS + 1];
   Split split;
 };
+static_assert(sizeof(Memory) <= MEMORY_BYTES);
+
+// Starts a warp's copy of its keys or values from position `at` up to `last`.
+DEVICE void fetch(KV* to, const Work& work, const Split& split, ScaleOf which, u32 block, int at, int last) {
+  Cached(work.cache, which, block, split.kv_head, at).copy<KEYS, TEAM>(to, 0, last - at);
+}
 
 // Does all that needs no value of this step, with TEAMS warps of which this is number `team`.
 template <int TEAMS> DEVICE void prepare(const Work& work, int index, Memory& memory, int team) {
@@ -90,8 +97,8 @@ template <int TEAMS> DEVICE void prepare(const Work& work, int index, Memory& me
 #pragma unroll 1
     for (int warp = team, at = split.begin + team * KEYS; warp < WARPS && at <= split.last; warp += TEAMS, at += TEAMS * KEYS) {
       const u32 block = __shfl_sync(~0u, first_blocks, warp);
-      copy_heads<KEYS, TEAM>(memory.warps[warp].keys, work.cache.key(block, split.kv_head, at), 0, last_old - at);
-      copy_heads<KEYS, TEAM>(memory.warps[warp].values, work.cache.value(block, split.kv_head, at), 0, last_old - at);
+      fetch(memory.warps[warp].keys, work, split, KEY_SCALE, block, at, last_old);
+      fetch(memory.warps[warp].values, work, split, VALUE_SCALE, block, at, last_old);
     }
   }
   if (team == 0 && lane_id() == 0) memory.split = split;
@@ -109,15 +116,15 @@ DEVICE void take_new_heads(const Work& work, const Split& split, Memory& memory)
       head.load(work.q[split.r] + (split.kv_head * SHARERS + task) * KEY_DIM);
       if (HEAD_NORM) head.normalise(work.q_norm);
       head.turn(memory.turns[0]);
-      head.store(memory.queries + task * PITCH);
+      head.store(memory.queries + task * Q_PITCH);
       continue;
     }
     const bool is_key = (task - SHARERS) % 2 == 0;
     const int position = split.first_new + (task - SHARERS) / 2, back = split.position - position;
     const u32 block = position / BLOCK_TOKENS == split.first_new / BLOCK_TOKENS ? split.new_blocks[0] : split.new_blocks[1];
-    bf16* cached = is_key ? work.cache.key(block, split.kv_head, position) : work.cache.value(block, split.kv_head, position);
+    const Cached cached(work.cache, is_key ? KEY_SCALE : VALUE_SCALE, block, split.kv_head, position);
     if (!APPEND) {
-      head.load(cached);
+      head.load(cached.elements);
     } else if (is_key) {
       head.load(work.k[split.r - back] + split.kv_head * KEY_DIM);
       if (HEAD_NORM) head.normalise(work.k_norm);
@@ -125,10 +132,14 @@ DEVICE void take_new_heads(const Work& work, const Split& split, Memory& memory)
     } else {
       head.load(work.v[split.r - back] + split.kv_head * KEY_DIM);
     }
-    if (APPEND) head.store(cached);
+    const float scale = !SCALED ? 1 : APPEND ? head.fit_int8<bf16>(0, KEY_DIM) : *cached.scales;
+    if (APPEND) head.store(cached.elements);
+    if (APPEND && SCALED && lane_id() == 0) *cached.scales = scale;
     if (position - split.begin >= ROUND) continue;
     auto& fetched = memory.warps[(position - split.begin) / KEYS];
-    head.store((is_key ? fetched.keys : fetched.values) + position % KEYS * PITCH);
+    KV* rows = is_key ? fetched.keys : fetched.values;
+    head.store(rows + position % KEYS * KV_PITCH);
+    if (SCALED && lane_id() == 0) *scale_in(rows, position % KEYS) = scale;
   }
 }
 
@@ -145,16 +156,16 @@ DEVICE void attend_warp(const Work& work, const Split& split, Memory& memory) {
     const u32 next_block = block_after(2);
     await_copy_groups<1>();
     __syncwarp();
-    flash.score(memory.queries + min(lane % 16, SHARERS - 1) * PITCH, own.keys);
+    flash.score([&](int query) { return memory.queries + min(query, SHARERS - 1) * Q_PITCH; }, own.keys);
     __syncwarp();
-    if (next <= split.last) copy_heads<KEYS, TEAM>(own.keys, work.cache.key(block, split.kv_head, next), 0, split.last - next);
+    if (next <= split.last) fetch(own.keys, work, split, KEY_SCALE, block, next, split.last);
     end_copy_group();
     flash.weigh(scoring, false, [&](int, int key) { return start + key >= split.first_key && start + key <= split.last; });
     await_copy_groups<1>();
     __syncwarp();
     flash.add_values(own.values);
     __syncwarp();
-    if (next <= split.last) copy_heads<KEYS, TEAM>(own.values, work.cache.value(block, split.kv_head, next), 0, split.last - next);
+    if (next <= split.last) fetch(own.values, work, split, VALUE_SCALE, block, next, split.last);
     end_copy_group();
     block = next_block;
   }
@@ -164,10 +175,7 @@ DEVICE void attend_warp(const Work& work, const Split& split, Memory& memory) {
     if (lane / 4 + 8 * half >= SHARERS) continue;
     auto& part = own.parts[lane / 4 + 8 * half];
     if (lane % 4 == 0) part.top = flash.top[0][half], part.total = total;
-#pragma unroll
-    for (int d = 0; d < KEY_DIM / 8; d++) {
-      ((float2*)part.sums)[4 * d + lane % 4] = {flash.sums[0][d][2 * half], flash.sums[0][d][2 * half + 1]};
-    }
+    flash.each_pair(0, half, [&](int pair, float a, float b) { ((float2*)part.sums)[pair] = {a, b}; });
   }
 }
 

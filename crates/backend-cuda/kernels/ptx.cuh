@@ -62,6 +62,11 @@ DEVICE void copy_16(void* to, const void* from, bool exists = true) {
                :: "r"(shared_address(to)), "l"(from), "r"(exists ? 16 : 0) : "memory");
 }
 
+DEVICE void copy_4(void* to, const void* from, bool exists) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+               :: "r"(shared_address(to)), "l"(from), "r"(exists ? 4 : 0) : "memory");
+}
+
 DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most PENDING of this thread's latest groups of copies are unfinished.

@@ -3,8 +3,8 @@
 use anyhow::Result;
 use celer_core::ops::{self, Attention, RmsNorm, Rope};
 use celer_core::{
-    Call, DType, FusionRule, Node, Op, Provider, Query, Rewrite, Site, Support, Value, Values, inventory,
-    require,
+    Call, DType, FusionRule, Node, Op, Provider, Query, Rewrite, Site, Storage, Support, Value, Values,
+    inventory, require,
 };
 use celer_gpu_kernels::{
     Address, Build, Builder, CacheArg, Launcher, QUERY_RUN, RopeAppend, SHORT_SPAN, ScoringArg, Tensor,
@@ -104,24 +104,33 @@ fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let prepare =
         RopeAppend::new(builder, inputs, dim, rope.as_ref(), norms, append.then_some(attention.cache))?;
     let (cache, scoring) = (CacheArg::new(builder, attention.cache)?, ScoringArg::new(builder, &attention)?);
-    // Bytes of one head in shared memory, as `PITCH` of flash.cuh pads it.
-    let head_bytes = 2 * (dim + 8);
+    let storage = builder.storage(attention.cache);
+    let element_bytes = if storage == Storage::Int8 { 1 } else { 2 };
+    // Bytes of one head in shared memory, as flash.cuh pads it.
+    let (query_bytes, cached_bytes) = (2 * dim + 16, element_bytes * dim + 16);
 
-    let (tiles, keys) = if dim > 128 { (1, 32) } else { (2, 64) };
+    // As much as the registers hold. Widening int8 takes some of them.
+    let (tiles, keys) = if dim > 128 { (1, 32) } else { (2, 32 * element_bytes) };
     let long = (prepare.kernel.sibling(kernel_file!("attend_long.cu"), "attend_long"))
+        .define("KV", storage)
         .define("QUERY_TILES", tiles)
         .define("STEP_KEYS", keys);
     let reads_in_place = !append && q.dtype == DType::Bf16 && q.is_aligned();
 
     let warps = if dim > 128 { 4 } else { 8 };
+    let pairs = rope.map_or(0, |rope| rope.frequencies.len());
+    // The size of `Memory` in attend_short.cu, which checks it.
+    let short_shared = warps * 64 / element_bytes * cached_bytes
+        + heads / kv_heads * query_bytes
+        + SHORT_SPAN * (pairs + 1) * 8
+        + 64;
     let short = (prepare.kernel.sibling(kernel_file!("attend_short.cu"), "attend_short"))
+        .define("KV", storage)
+        .define("MEMORY_BYTES", short_shared)
         .define("SHARERS", heads / kv_heads)
         .define("WARPS", warps)
         .define("APPEND", append)
         .define("HEAD_NORM", norms[0].is_some());
-    let pairs = rope.map_or(0, |rope| rope.frequencies.len());
-    // The size of `Memory` in attend_short.cu.
-    let short_shared = (warps * 32 + heads / kv_heads) * head_bytes + SHORT_SPAN * (pairs + 1) * 8 + 64;
     // Few rows are split alike however many they are, so that they give the same bytes.
     let processors = builder.hardware().processors;
     let most_splits = (processors / kv_heads).clamp(1, 64);
@@ -143,7 +152,10 @@ fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
                 if reads_in_place { q } else { Tensor::packed(step.workspace, q.width, DType::Bf16) };
             out.extend((!reads_in_place).then(|| prepare.launch(step, turned)));
             let launch = long.launch([heads, step.shape.runs, 1], 2 * QUERY_RUN / tiles);
-            let launch = launch.shared((QUERY_RUN + 2 * keys) * head_bytes).arg(step.rows).arg(step.runs);
+            let launch = launch
+                .shared(QUERY_RUN * query_bytes + 2 * keys * cached_bytes)
+                .arg(step.rows)
+                .arg(step.runs);
             out.push(launch.arg(turned).arg(cache).arg(scoring).arg(y));
         }
         if let rows @ 1.. = step.shape.short_rows {

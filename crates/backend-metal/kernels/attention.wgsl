@@ -18,8 +18,6 @@ var<workgroup> weights: array<vec4f, KEYS>;
 var<workgroup> team_sums: array<vec4f, THREADS>;
 var<workgroup> team_totals: array<vec4f, VALUE_TEAMS>;
 
-fn four_at(entry: Entry, four: u32) -> vec4f { return vec4f(cache_load(entry.block, entry.start / 4u + four)); }
-
 // Four neighbouring lanes take a key, and all get its scores.
 fn scores_of(entry: Entry, lane: u32) -> vec4f {
   var dots = vec4f(0.0);

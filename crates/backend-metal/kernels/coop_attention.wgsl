@@ -51,7 +51,7 @@ fn stage(t: Thread, work: Work, first: u32, start: u32, dim: u32) {
   for (var i = 0u; i < STAGE_EACH; i++) {  // unroll
     let job = 4u * (i * THREADS + index_of(t));
     let token = min(job / dim, BLOCK_TOKENS - 1u);
-    let four = cache_load(entry.block, (entry.start + token * ENTRY + start + job % dim) / 4u);
+    let four = vec4h(four_at(Entry(entry.block, entry.start + token * ENTRY), (start + job % dim) / 4u));
     let seen = select(vec4h(0.0), four, first + token >= work.start && first + token < work.end);
     for (var c = 0u; c < 4u; c++) {  // unroll
       staged[token * STRIDE + job % dim + c] = seen[c];

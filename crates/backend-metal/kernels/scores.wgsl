@@ -3,7 +3,7 @@
 // Keys stand in runs of KEYS at fixed positions, and a row deals its runs to SPLITS workgroups in turn. So the order
 // of its sums follows from its position alone.
 //
-// Constants: those of cache.wgsl; KEYS and SPLITS.
+// Constants: those of cache.wgsl; KEYS and SPLITS. The provider adds cached_floats.wgsl or cached_int8.wgsl.
 #include "cache.wgsl"
 
 fn heads() -> u32 { return args.q_width / KEY_DIM; }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, ensure};
-use celer_core::{Abilities, BLOCK_TOKENS, Call, Paged, Param, Plan, Rows, View};
+use celer_core::{Abilities, BLOCK_TOKENS, Call, Paged, PagedId, Param, Plan, Rows, Storage, View};
 use celer_gpu_kernels::step;
 
 use crate::adapter::Hardware;
@@ -72,9 +72,10 @@ pub(crate) struct Blueprint<'a> {
     current: (String, Rows),
 }
 
-/// The elements that cache.wgsl keeps for a token and head: its key's, and its own value's.
-pub(crate) fn entry_parts(layout: Paged) -> [usize; 2] {
-    [layout.key_dim, layout.head_width() - layout.key_dim].map(|dim| dim.next_multiple_of(4))
+/// The elements that cache.wgsl keeps for a token and head: its key's, its own value's and its scales'.
+pub(crate) fn entry_parts(layout: Paged, storage: Storage) -> [usize; 3] {
+    let scales = if storage == Storage::Int8 { size_of::<[f32; 2]>() } else { 0 };
+    [layout.key_dim, layout.head_width() - layout.key_dim, scales].map(|dim| dim.next_multiple_of(4))
 }
 
 impl<'a> Blueprint<'a> {
@@ -120,9 +121,11 @@ impl<'a> Blueprint<'a> {
 
     fn add_states(&mut self) -> Result<()> {
         let (states, limits) = (&self.plan.graph.states, &self.plan.limits);
-        for state in &states.paged {
-            let entry: usize = entry_parts(state.layout).iter().sum();
-            let block = BLOCK_TOKENS * state.layout.heads * entry * self.abilities.cache.bytes();
+        for &state in &states.paged {
+            let storage = self.storage(state);
+            let element = if let Storage::Float(dtype) = storage { dtype.bytes() } else { 1 };
+            let entry: usize = entry_parts(state.layout, storage).iter().sum();
+            let block = BLOCK_TOKENS * state.layout.heads * entry * element;
             let blocks = self.sliced(limits.blocks[state.pool], block)?;
             self.paged.push(blocks);
         }
@@ -131,6 +134,10 @@ impl<'a> Blueprint<'a> {
             self.recurrent.push(slots);
         }
         Ok(())
+    }
+
+    pub(crate) fn storage(&self, cache: PagedId) -> Storage {
+        self.plan.graph.states.storage(cache, self.abilities.cache)
     }
 
     fn check_fit(&self, view: &View) -> Result<()> {

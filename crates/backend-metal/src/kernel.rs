@@ -46,6 +46,7 @@ pub(crate) struct Kernel {
     pub(crate) file: &'static str,
     pub(crate) args: Vec<u32>,
     pub(crate) bindings: Vec<Binding>,
+    chosen: Option<&'static str>,
     directives: &'static str,
     declarations: String,
     fields: String,
@@ -54,7 +55,7 @@ pub(crate) struct Kernel {
 impl Kernel {
     pub(crate) fn new(file: &'static str, threads: usize) -> Self {
         let (args, bindings, directives, declarations, fields) = Default::default();
-        let kernel = Self { file, args, bindings, directives, declarations, fields };
+        let kernel = Self { file, args, bindings, chosen: None, directives, declarations, fields };
         kernel.constant("THREADS", threads).bind("batch", "u32", BATCH, 0, false)
     }
 
@@ -64,10 +65,16 @@ impl Kernel {
         let args = format!("struct Args {{ {step_fields}{fields}}}\nvar<immediate> args: Args;");
         Source {
             file: self.file,
+            chosen: self.chosen,
             header: format!("enable f16;\n{directives}{args}\n{declarations}"),
             writable: self.bindings.iter().map(|binding| binding.writable).collect(),
             arg_bytes: 4 * (STEP_ARGS.len() + self.args.len()),
         }
+    }
+
+    /// Includes one of several snippets that define the same functions.
+    pub(crate) fn choose(self, snippet: &'static str) -> Self {
+        Self { chosen: Some(snippet), ..self }
     }
 
     fn declare(mut self, declaration: impl AsRef<str>) -> Self {

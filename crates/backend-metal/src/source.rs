@@ -9,8 +9,11 @@ macro_rules! files {
 }
 
 pub(crate) const FILES: &[(&str, &str)] = files![
+    "append_int8",
     "attention",
     "cache",
+    "cached_floats",
+    "cached_int8",
     "common",
     "conv",
     "coop_attention",
@@ -33,7 +36,8 @@ pub(crate) const FILES: &[(&str, &str)] = files![
     "scores",
     "sort",
     "step",
-    "tiles"
+    "tiles",
+    "turn"
 ];
 
 /// Ends the first line of a loop `for (var i = 0u; i < N; i++) {` whose count is a literal or a host's constant.
@@ -44,6 +48,8 @@ const UNROLL: &str = "// unroll";
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Source {
     pub(crate) file: &'static str,
+    /// A snippet that the provider chose from several that define the same functions.
+    pub(crate) chosen: Option<&'static str>,
     /// Directives, constants, bindings and their accessors.
     pub(crate) header: String,
     /// For each binding, whether it may be written.
@@ -55,7 +61,7 @@ pub(crate) struct Source {
 impl Source {
     pub(crate) fn text(&self, unrolled: bool) -> Result<String> {
         let (mut lines, mut included) = (Vec::new(), Vec::new());
-        for file in ["common", self.file] {
+        for file in ["common", self.file].into_iter().chain(self.chosen) {
             include(file, &mut included, &mut lines)?;
         }
         let body = if unrolled { self.unroll(&lines)? } else { lines.join("\n") };
@@ -117,7 +123,13 @@ mod tests {
 
     #[test]
     fn marked_loops_are_written_out() {
-        let source = Source { file: "", header: "const N = 2u;".into(), writable: Vec::new(), arg_bytes: 0 };
+        let source = Source {
+            file: "",
+            chosen: None,
+            header: "const N = 2u;".into(),
+            writable: Vec::new(),
+            arg_bytes: 0,
+        };
         let lines = [
             "for (var i = 0u; i < N; i++) {  // unroll",
             "  for (var j = 0u; j < 1u; j++) {  // unroll",

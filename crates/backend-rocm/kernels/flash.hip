@@ -4,8 +4,8 @@
 // Both products are found transposed. So a lane has one query throughout, its softmax needs next to no shuffles,
 // and the first product's sums are already the second's operand.
 //
-// Defines: Y, the result's type; KEY_DIM, VALUE_DIM and OWN_VALUE_DIM; PART, the values that a block takes;
-// RUN_BLOCKS, the blocks that share one of the step's runs.
+// Defines: Y and CACHE, the types; KEY_DIM, VALUE_DIM, OWN_VALUE_DIM and SHARED_DIM; PART, the values that a block
+// takes; RUN_BLOCKS, the blocks that share one of the step's runs.
 #include "matrix.cuh"
 #include "step.cuh"
 
@@ -13,8 +13,30 @@ constexpr int WAVES = 4, QUERIES = WAVES * SIDE, KEY_RUNS = BLOCK_TOKENS / SIDE;
 // A wider query would not fit in registers, so it is read again for each block of keys.
 constexpr bool KEEPS_QUERY = KEY_DIM <= 128;
 
-typedef Cache<bf16, KEY_DIM, OWN_VALUE_DIM> Bf16Cache;
+typedef Cache<CACHE, KEY_DIM, OWN_VALUE_DIM> KvCache;
 struct Run { int first, count; };
+
+// PIECE neighbours of a cached token, as they are loaded.
+template <class T> struct Cached {
+  Piece piece;
+  DEVICE Cached() {}
+  DEVICE Cached(const T* elements, const float*) : piece(*(const Piece*)elements) {}
+  DEVICE Piece widened() const { return piece; }
+};
+
+template <> struct Cached<i8> {
+  Pack<u32, PIECE / 4> codes;
+  float scale;
+  DEVICE Cached() {}
+  DEVICE Cached(const i8* elements, const float* scale) : codes(*(const Pack<u32, PIECE / 4>*)elements), scale(*scale) {}
+  DEVICE float at(int i) const { return i8(codes.at[i / 4] >> i % 4 * 8) * scale; }
+  DEVICE Piece widened() const {
+    Piece piece;
+#pragma unroll
+    for (int i = 0; i < PIECE / 2; i++) piece.at[i] = bf16_pair(at(2 * i), at(2 * i + 1));
+    return piece;
+  }
+};
 
 // Moves the pieces of a block's tokens, WIDTH elements each, with several loads in flight.
 template <int WIDTH, class Load, class Store> DEVICE void copy(Load load, Store store) {
@@ -23,12 +45,12 @@ template <int WIDTH, class Load, class Store> DEVICE void copy(Load load, Store 
   for (int first = threadIdx.x; first < COUNT; first += BATCH * THREADS) {
     // Past the end, a thread repeats its first piece.
     const auto place = [&](int i) { return first + i * THREADS < COUNT ? first + i * THREADS : first; };
-    Piece pieces[BATCH];
+    Cached<CACHE> pieces[BATCH];
 #pragma unroll
     for (int i = 0; i < BATCH; i++) pieces[i] = load(place(i));
     start_loads();
 #pragma unroll
-    for (int i = 0; i < BATCH; i++) store(place(i), pieces[i]);
+    for (int i = 0; i < BATCH; i++) store(place(i), pieces[i].widened());
   }
 }
 
@@ -37,14 +59,16 @@ struct alignas(16) Staging {
   bf16 values[PART][BLOCK_TOKENS + PIECE];
 
   // Values outside `from..=to` may hold anything, and a weight of zero would not hide a NaN.
-  DEVICE void fill(const Bf16Cache& cache, u32 block, int head, int from, int to) {
-    const bf16* first_key = cache.key(block, head, 0);
-    copy<KEY_DIM>([&](int at) { return *(const Piece*)(first_key + at * PIECE); },
+  DEVICE void fill(const KvCache& cache, u32 block, int head, int from, int to) {
+    const CACHE* first_key = cache.key(block, head, 0);
+    const auto key_scale = [&](int i) { return cache.scale(block, head, i / KEY_DIM, i % KEY_DIM < SHARED_DIM ? VALUE_SCALE : KEY_SCALE); };
+    copy<KEY_DIM>([&](int at) { return Cached<CACHE>(first_key + at * PIECE, key_scale(at * PIECE)); },
                   [&](int at, Piece piece) { *(Piece*)&keys[at * PIECE / KEY_DIM][at * PIECE % KEY_DIM] = piece; });
     const int token = threadIdx.x % BLOCK_TOKENS;
-    const bf16* value = cache.value(block, head, token) + blockIdx.z * PART;
+    const CACHE* value = cache.value(block, head, token) + blockIdx.z * PART;
+    const float* value_scale = cache.scale(block, head, token, VALUE_SCALE);
     const u32 keep = token >= from && token <= to ? ~0u : 0;
-    copy<PART>([&](int at) { return *(const Piece*)(value + at / BLOCK_TOKENS * PIECE); },
+    copy<PART>([&](int at) { return Cached<CACHE>(value + at / BLOCK_TOKENS * PIECE, value_scale); },
                [&](int at, Piece piece) {
 #pragma unroll
                  for (int i = 0; i < PIECE; i++) {
@@ -61,7 +85,7 @@ template <class Combine> DEVICE float over_query(float x, Combine combine) {
   return x;
 }
 
-KERNEL(WAVES * WAVE) flash_attention(const Row* rows, const Run* runs, Rows<bf16> q, Bf16Cache cache,
+KERNEL(WAVES * WAVE) flash_attention(const Row* rows, const Run* runs, Rows<bf16> q, KvCache cache,
                                      Scoring scoring, Rows<Y> y) {
   __shared__ Staging staging;
   const Run run = runs[blockIdx.x / RUN_BLOCKS];

@@ -4,6 +4,7 @@ use anyhow::Result;
 use celer_core::{Call, DType, Paged, Provider, Query, Support, inventory, ops, require};
 use celer_gpu_kernels::{
     Build, Builder, CacheArg, Kernel, Launcher, QUERY_RUN, ScoringArg, kernel_file, portable_attention,
+    with_cache,
 };
 
 use crate::TUNED;
@@ -46,13 +47,11 @@ fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
         return portable_attention(builder, call, false);
     }
     let (layout, short_rows) = (attention.cache.layout, portable_attention(builder, call, true)?);
-    let kernel = Kernel::new(kernel_file!("flash.hip"), "flash_attention")
-        .define("Y", y.dtype)
-        .define("KEY_DIM", layout.key_dim)
-        .define("VALUE_DIM", layout.value_dim())
-        .define("OWN_VALUE_DIM", layout.head_width() - layout.key_dim)
-        .define("PART", part(layout))
-        .define("RUN_BLOCKS", RUN_BLOCKS);
+    let kernel =
+        with_cache(Kernel::new(kernel_file!("flash.hip"), "flash_attention"), builder, attention.cache)
+            .define("Y", y.dtype)
+            .define("PART", part(layout))
+            .define("RUN_BLOCKS", RUN_BLOCKS);
     let (cache, scoring) = (CacheArg::new(builder, attention.cache)?, ScoringArg::new(builder, attention)?);
     let threads = WAVES * target::wave(builder.abilities());
     Ok(Box::new(move |step, out| {

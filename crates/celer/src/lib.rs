@@ -35,7 +35,7 @@ pub use self::device::Device;
 pub use self::limits::Bytes;
 pub use self::loader::Loader;
 pub use self::model::Model;
-pub use self::options::{LoadOptions, Speculation};
+pub use self::options::{KvCache, LoadOptions, Speculation};
 pub use self::prompter::{Prompter, Request};
 pub use self::reply::{Finish, Piece, Reply, Speed};
 

@@ -168,9 +168,10 @@ impl Sizing<'_> {
     }
 
     fn bytes(&self, limits: &Limits) -> u64 {
-        let block_bytes = |width: usize| (BLOCK_TOKENS * width * self.abilities.cache.bytes()) as u64;
-        let pools = self.states.pools.iter().zip(&limits.blocks);
-        let paged = pools.map(|(pool, &blocks)| block_bytes(pool.token_width).saturating_mul(blocks as u64));
+        let paged = self.states.paged.iter().map(|&id| {
+            let block_bytes = BLOCK_TOKENS * self.states.token_bytes(id, self.abilities.cache);
+            (block_bytes as u64).saturating_mul(limits.blocks[id.pool] as u64)
+        });
         paged.fold((limits.slots * self.states.bytes_per_slot()) as u64, u64::saturating_add)
     }
 }

@@ -9,7 +9,7 @@ use celer_engine::{DRAFT_ROWS, Drafter, Engine};
 use celer_hub::{Files, Hub};
 
 use crate::limits::Sizing;
-use crate::{Device, LoadOptions, Prompter, Speculation, Tokenizer};
+use crate::{Device, KvCache, LoadOptions, Prompter, Speculation, Tokenizer};
 
 /// Families pad one tokenizer with a few more special tokens in their larger models.
 const VOCAB_SLACK: usize = 128;
@@ -47,6 +47,16 @@ impl Loader {
         let (mut graph, logits) = checkpoint.graph()?;
         checkpoint
             .bind(&mut graph, &BindOptions { synthetic, quantize, adapter: options.adapter.clone() })?;
+        if options.kv_cache == KvCache::Int8 {
+            graph.use_int8_cache()?;
+            let (all, int8) = (graph.states.paged.len(), graph.states.int8.len());
+            if int8 < all {
+                tracing::info!(
+                    "{} of {all} layers keep their cache in floats: their keys have outliers too large for int8",
+                    all - int8
+                );
+            }
+        }
         if let Some(asked) = options.context.filter(|&asked| asked > checkpoint.context()) {
             tracing::warn!(
                 "the model was made for a context of {} tokens, not {asked}",

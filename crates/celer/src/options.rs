@@ -17,6 +17,7 @@ pub struct LoadOptions {
     pub context: Option<usize>,
     /// Bytes of cache for all sequences together.
     pub kv_memory: Option<u64>,
+    pub kv_cache: KvCache,
     /// Requests that run at once. Others wait their turn.
     pub sequences: usize,
     /// Lets a request start from state that an earlier one computed.
@@ -34,6 +35,17 @@ pub struct LoadOptions {
     pub speculation: Option<Speculation>,
     /// By default, what the process's environment says.
     pub settings: Settings,
+}
+
+/// How keys and values are held.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum KvCache {
+    /// As 16-bit floats, or as f32 with [`Precision::F32`].
+    #[default]
+    Auto,
+    /// In about half that memory. A layer whose keys have outlier channels keeps its floats.
+    Int8,
 }
 
 /// A way to guess tokens ahead, which changes none of them.
@@ -54,6 +66,7 @@ impl LoadOptions {
             precision: Precision::Fast,
             context: None,
             kv_memory: None,
+            kv_cache: KvCache::Auto,
             sequences: 8,
             prefix_cache: true,
             score_width: 0,

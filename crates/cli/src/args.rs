@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use celer::{LoadOptions, Precision, Quantization, SamplingOptions, Settings, Speculation};
+use celer::{KvCache, LoadOptions, Precision, Quantization, SamplingOptions, Settings, Speculation};
 use celer_core::Backend;
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser};
 use clap::{Args, ValueEnum};
@@ -62,6 +62,9 @@ pub(crate) struct LoadArgs {
     /// KV cache for all sequences together, such as 512M or 4G
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     kv_memory: Option<u64>,
+    /// How keys and values are held
+    #[arg(long, value_name = "TYPE", default_value = "auto")]
+    kv_cache: KvCacheArg,
     /// A PEFT or mlx-lm LoRA folder
     #[arg(long, value_name = "DIR")]
     adapter: Option<PathBuf>,
@@ -75,12 +78,24 @@ pub(crate) struct LoadArgs {
     device: DeviceArgs,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum KvCacheArg {
+    /// 16-bit floats, or float32 with --precision f32
+    Auto,
+    /// About half the memory, and faster in long contexts
+    Int8,
+}
+
 impl LoadArgs {
     /// The options for one sequence, with no prefix cache.
     pub(crate) fn options(&self, settings: Settings) -> LoadOptions {
         let mut options = self.device.options(settings);
         options.context = self.ctx_size;
         options.kv_memory = self.kv_memory;
+        options.kv_cache = match self.kv_cache {
+            KvCacheArg::Auto => KvCache::Auto,
+            KvCacheArg::Int8 => KvCache::Int8,
+        };
         options.adapter = self.adapter.clone();
         options.quantize = self.quantize;
         options.synthetic = self.synthetic;

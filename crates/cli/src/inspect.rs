@@ -1,8 +1,9 @@
 //! `celer inspect`: a model's sizes and kernels, with no weight read.
 
 use anyhow::Result;
-use celer::{Bytes, Loader, Settings};
+use celer::{Bytes, KvCache, Loader, Settings};
 use celer_checkpoint::Checkpoint;
+use celer_core::DType;
 use celer_hub::{Files, Hub};
 
 use crate::args::{LoadArgs, ModelArg};
@@ -25,7 +26,13 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
     let path = Hub::new(&settings.hub).resolve(&args.model.path, Files::Config)?;
     let mut options = args.load.options(settings);
     let checkpoint = Checkpoint::open(&path)?;
-    let summary = checkpoint.summary(options.quantize)?;
+    let mut summary = checkpoint.summary(options.quantize)?;
+    if options.kv_cache == KvCache::Int8 {
+        // Only the weights could show a layer that must keep its floats.
+        let mut states = checkpoint.graph()?.0.states;
+        states.int8.extend(0..states.paged.len());
+        summary.kv_bytes_per_token = states.bytes_per_token(DType::Bf16) as u64;
+    }
     if args.json {
         return outln!("{}", serde_json::to_string(&summary)?);
     }

@@ -20,6 +20,8 @@ pub(crate) enum Tolerance {
     Sum,
     /// Several such sums, one after another or multiplied.
     Chain,
+    /// Attention over an int8 cache, which is held against an exact one.
+    Int8Cache,
 }
 
 impl Tolerance {
@@ -32,6 +34,7 @@ impl Tolerance {
             (Self::Chain, Precision::F32, _) => 1e-4,
             (Self::Sum, Precision::Fast, _) => 0.02,
             (Self::Chain, Precision::Fast, _) => 0.06,
+            (Self::Int8Cache, ..) => 0.06,
         }
     }
 }

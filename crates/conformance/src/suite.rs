@@ -188,9 +188,11 @@ impl Suite<'_> {
     }
 
     fn expected(&self, trial: &Trial) -> Result<Trace> {
-        let program =
-            trial.plan(self.reference, &unfused(Some(REFERENCE))).and_then(|plan| self.reference.load(plan));
-        program
+        let mut graph = trial.graph.clone();
+        graph.states.int8.clear();
+        let (abilities, options) = (self.reference.abilities(), unfused(Some(REFERENCE)));
+        Plan::new(graph, trial.logits, abilities, trial.script.limits(), &options)
+            .and_then(|plan| self.reference.load(plan))
             .and_then(|mut program| Trace::record(&mut *program, &trial.script))
             .context("on the reference")
     }

@@ -57,7 +57,7 @@ pub struct Abilities {
     pub precision: Precision,
     /// The type of [activations](crate::Kind::Activation).
     pub activation: DType,
-    /// The type of paged state.
+    /// The type of paged state that is not [int8](crate::Storage::Int8).
     pub cache: DType,
     /// Whether fusion rules with a [switch](crate::Switch) are on when the user has not said.
     pub switched_fusions: bool,

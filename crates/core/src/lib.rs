@@ -11,6 +11,7 @@ mod config;
 mod dtype;
 mod fusion;
 mod graph;
+mod int8_cache;
 mod model;
 pub mod ops;
 mod plan;
@@ -30,7 +31,7 @@ pub use model::Architecture;
 pub use plan::{Call, Plan, PlanOptions, View};
 pub use provider::{Provider, Query, Support, require};
 pub use sampling::Sampling;
-pub use state::{BLOCK_TOKENS, Paged, PagedId, Pool, RecurrentId, States, Values};
+pub use state::{BLOCK_TOKENS, Paged, PagedId, Pool, RecurrentId, States, Storage, Values};
 pub use weights::{
     Code, Declared, Format, Origin, Param, Quantized, Role, RowSource, ScaleType, Slab, Weight, Weights,
     e2m1_to_f32, e4m3_to_f32,

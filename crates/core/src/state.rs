@@ -1,5 +1,8 @@
 //! What a model remembers between steps. The graph declares it, the engine hands it out, a backend holds it.
 
+use std::collections::BTreeSet;
+use std::fmt;
+
 use crate::DType;
 
 /// Tokens in one block of paged state.
@@ -29,11 +32,45 @@ impl Paged {
         dim
     }
 
+    /// The first elements of a key that are its value too.
+    pub fn shared_dim(&self) -> usize {
+        if let Values::KeyPrefix(dim) = self.values { dim } else { 0 }
+    }
+
     /// Elements stored for one token and head.
     pub fn head_width(&self) -> usize {
         match self.values {
             Values::Own(dim) => self.key_dim + dim,
             Values::KeyPrefix(_) => self.key_dim,
+        }
+    }
+}
+
+/// How a paged state's elements are held.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Storage {
+    Float(DType),
+    /// Integers up to ±127, with two f32 scales for each token and head. The second multiplies the elements that
+    /// serve as values, and the first all the others.
+    Int8,
+}
+
+impl Storage {
+    /// Bytes for one token and head.
+    pub fn head_bytes(self, layout: Paged) -> usize {
+        match self {
+            Self::Float(dtype) => layout.head_width() * dtype.bytes(),
+            Self::Int8 => layout.head_width() + size_of::<[f32; 2]>(),
+        }
+    }
+}
+
+/// The type of an element.
+impl fmt::Display for Storage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Float(dtype) => dtype.fmt(f),
+            Self::Int8 => f.write_str("i8"),
         }
     }
 }
@@ -60,8 +97,6 @@ pub struct RecurrentId {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pool {
     pub window: Option<usize>,
-    /// Elements stored for one token, over all the pool's states.
-    pub token_width: usize,
 }
 
 /// All the state of one model.
@@ -69,6 +104,8 @@ pub struct Pool {
 pub struct States {
     pub pools: Vec<Pool>,
     pub paged: Vec<PagedId>,
+    /// The places of the paged states that are [int8](Storage::Int8). Models leave this alone.
+    pub int8: BTreeSet<usize>,
     pub recurrent: Vec<RecurrentId>,
     /// A sequence longer than this runs as [`Span::long`](crate::Span::long) at every position. State
     /// from one side of the limit is of no use on the other.
@@ -78,10 +115,9 @@ pub struct States {
 impl States {
     pub fn add_paged(&mut self, layout: Paged) -> PagedId {
         let pool = self.pools.iter().position(|pool| pool.window == layout.window).unwrap_or_else(|| {
-            self.pools.push(Pool { window: layout.window, token_width: 0 });
+            self.pools.push(Pool { window: layout.window });
             self.pools.len() - 1
         });
-        self.pools[pool].token_width += layout.heads * layout.head_width();
         let id = PagedId { index: self.paged.len(), pool, layout };
         self.paged.push(id);
         id
@@ -93,8 +129,19 @@ impl States {
         id
     }
 
-    pub fn bytes_per_token(&self, dtype: DType) -> usize {
-        self.pools.iter().map(|pool| pool.token_width * dtype.bytes()).sum()
+    /// How a state is held on a device whose [usual type](crate::Abilities::cache) is `float`.
+    pub fn storage(&self, id: PagedId, float: DType) -> Storage {
+        if self.int8.contains(&id.index) { Storage::Int8 } else { Storage::Float(float) }
+    }
+
+    /// Bytes of one paged state for one token.
+    pub fn token_bytes(&self, id: PagedId, float: DType) -> usize {
+        id.layout.heads * self.storage(id, float).head_bytes(id.layout)
+    }
+
+    /// Bytes of all paged states for one token.
+    pub fn bytes_per_token(&self, float: DType) -> usize {
+        self.paged.iter().map(|&id| self.token_bytes(id, float)).sum()
     }
 
     /// Bytes of recurrent state for one sequence.

@@ -5,6 +5,7 @@
 // `fmaf`, so two kernels that share a function give the same bytes.
 #pragma once
 
+typedef signed char i8;
 typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned int u32;
@@ -29,6 +30,7 @@ DEVICE int lane_id() { return threadIdx.x % TEAM; }
 DEVICE int team_id() { return threadIdx.x / TEAM; }
 
 DEVICE float widen(float x) { return x; }
+DEVICE float widen(i8 x) { return x; }
 DEVICE float widen(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
 DEVICE float widen(f16 x) { return f16_bits_to_f32(x.bits); }
 DEVICE float widen(e8m0 x) { return __uint_as_float(max(u32(x.bits) << 23, 1u << 22)); }
@@ -38,6 +40,8 @@ DEVICE float e2m1_value(u32 code) { return f16_bits_to_f32((code & 8) << 12 | (c
 
 DEVICE void assign(float& to, float x) { to = x; }
 DEVICE void assign(bf16& to, float x) { to.bits = f32_to_bf16_bits(x); }
+// The sum rounds `x` to an integer, which it holds in its low bits.
+DEVICE void assign(i8& to, float x) { to = __float_as_uint(x + float(3 << 22)); }
 
 // What `x` becomes by being stored as a T.
 template <class T> DEVICE float rounded(float x) {

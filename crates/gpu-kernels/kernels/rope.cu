@@ -2,11 +2,28 @@
 //
 // The plain `rope` op is this kernel with queries alone, and `kv_append` is this kernel with no pairs to turn.
 //
-// Defines: those of rope.cuh; Q, K, V, Y and CACHE, the types; OWN_VALUE_DIM.
+// Defines: those of rope.cuh; Q, K, V, Y and CACHE, the types; OWN_VALUE_DIM; SHARED_DIM, the first
+// elements of a key that are its value too.
 #include "rope.cuh"
 
+typedef Cache<CACHE, KEY_DIM, OWN_VALUE_DIM> KvCache;
+
+DEVICE void append_int8(const KvCache& cache, u32 block, int kv_head, int position, Head& key, const V* value) {
+  float peak = 0;
+  for (int i = lane_id(); i < OWN_VALUE_DIM; i += TEAM) peak = fmaxf(peak, fabsf(rounded<Y>(widen(value[i]))));
+  const float key_scale = key.fit_int8<Y>(SHARED_DIM, KEY_DIM);
+  const float value_scale = SHARED_DIM ? key.fit_int8<Y>(0, SHARED_DIM) : int8_scale(peak);
+  key.store(cache.key(block, kv_head, position));
+  for (int i = lane_id(); i < OWN_VALUE_DIM; i += TEAM) {
+    assign(cache.value(block, kv_head, position)[i], rounded<Y>(widen(value[i])) / value_scale);
+  }
+  if (lane_id() > 0) return;
+  *cache.scale(block, kv_head, position, KEY_SCALE) = key_scale;
+  *cache.scale(block, kv_head, position, VALUE_SCALE) = value_scale;
+}
+
 KERNEL(256) rope_append(const Row* rows, Rope rope, Rows<Q> q, HeadNorm q_norm, Rows<Y> turned_q, Rows<K> k,
-                        HeadNorm k_norm, Rows<V> v, Cache<CACHE, KEY_DIM, OWN_VALUE_DIM> cache) {
+                        HeadNorm k_norm, Rows<V> v, KvCache cache) {
   __shared__ Turn turns[ROPE_PAIRS + 1];
   const int r = blockIdx.x;
   const Row row = rows[r];
@@ -25,6 +42,10 @@ KERNEL(256) rope_append(const Row* rows, Rope rope, Rows<Q> q, HeadNorm q_norm, 
     head.turn(turns);
     if (kv_head < 0) {
       head.store(turned_q[r] + h * KEY_DIM);
+      continue;
+    }
+    if (KvCache::SCALED) {
+      append_int8(cache, block, kv_head, row.position, head, v[r] + kv_head * OWN_VALUE_DIM);
       continue;
     }
     head.store(cache.key(block, kv_head, row.position));

@@ -70,6 +70,19 @@ struct Head {
     }
   }
 
+  // Brings the elements at `first..end` into the range of int8, and gives their scale. They go through an activation
+  // first, as they do when the turn is a kernel of its own.
+  template <class Activation> DEVICE float fit_int8(int first, int end) {
+    const auto within = [&](int i) { return element(i) >= first && element(i) < end; };
+    float peak = 0;
+#pragma unroll
+    for (int i = 0; i < EACH; i++) peak = fmaxf(peak, within(i) ? fabsf(rounded<Activation>(own[i])) : 0.0f);
+    const float scale = int8_scale(peak);
+#pragma unroll
+    for (int i = 0; i < EACH; i++) own[i] = within(i) ? rounded<Activation>(own[i]) / scale : own[i];
+    return scale;
+  }
+
   template <class T> DEVICE void store(T* head) const {
 #pragma unroll
     for (int i = 0; i < EACH; i++) {

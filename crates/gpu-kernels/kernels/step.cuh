@@ -22,14 +22,24 @@ DEVICE const u32* block_table(const Row* rows, const Row& row, int pool) {
   return (const u32*)rows + row.tables + pool * row.table_len;
 }
 
-// A paged state. For each block and head it holds the keys of all the block's tokens, then their values.
+// A token's scales in an int8 cache. The second is for the elements that serve as values, which may be part of the key.
+enum ScaleOf { KEY_SCALE, VALUE_SCALE };
+
+// The scale that brings the greatest of a team's magnitudes to 127.
+DEVICE float int8_scale(float magnitude) { return fmaxf(lanes_max(magnitude), 1e-30f) / 127; }
+
+// A paged state. For each block and head it holds the keys of all the block's tokens, then their values, and in int8
+// then their scales.
 template <class T, int KEY, int OWN_VALUE> struct Cache {
+  static constexpr bool SCALED = sizeof(T) == 1;
+  static constexpr int ELEMENTS = BLOCK_TOKENS * (KEY + OWN_VALUE);
+
   T* data;
   int pool, heads;
   int window, unused;
 
   DEVICE T* page(u32 block, int head) const {
-    return data + ((u64)block * heads + head) * (BLOCK_TOKENS * (KEY + OWN_VALUE));
+    return data + ((u64)block * heads + head) * (ELEMENTS + SCALED * 2 * BLOCK_TOKENS * sizeof(float));
   }
   DEVICE T* key(u32 block, int head, int position) const {
     return page(block, head) + position % BLOCK_TOKENS * KEY;
@@ -37,6 +47,9 @@ template <class T, int KEY, int OWN_VALUE> struct Cache {
   DEVICE T* value(u32 block, int head, int position) const {
     if (OWN_VALUE == 0) return key(block, head, position);
     return page(block, head) + BLOCK_TOKENS * KEY + position % BLOCK_TOKENS * OWN_VALUE;
+  }
+  DEVICE float* scale(u32 block, int head, int position, ScaleOf which) const {
+    return (float*)(page(block, head) + ELEMENTS) + which * BLOCK_TOKENS + position % BLOCK_TOKENS;
   }
   // The first position that a query sees.
   DEVICE int window_start(int position) const { return max(0, position - window + 1); }

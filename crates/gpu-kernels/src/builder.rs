@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use bytemuck::{Pod, Zeroable};
 use celer_core::ops::RmsNorm;
 use celer_core::{
-    Abilities, BLOCK_TOKENS, Call, DType, PagedId, Param, Plan, RecurrentId, Rows, View, Weight,
+    Abilities, BLOCK_TOKENS, Call, DType, PagedId, Param, Plan, RecurrentId, Rows, Storage, View, Weight,
 };
 
 use crate::memory::Allocations;
@@ -106,9 +106,8 @@ impl<'a> Builder<'a> {
             constants,
             shared,
         };
-        for state in &plan.graph.states.paged {
-            let bytes =
-                BLOCK_TOKENS * state.layout.heads * state.layout.head_width() * gpu.abilities.cache.bytes();
+        for &state in &plan.graph.states.paged {
+            let bytes = BLOCK_TOKENS * plan.graph.states.token_bytes(state, gpu.abilities.cache);
             let address = builder.zeroed(bytes * plan.limits.blocks[state.pool])?;
             builder.states.paged.push((address, bytes));
         }
@@ -133,6 +132,10 @@ impl<'a> Builder<'a> {
 
     pub fn abilities(&self) -> &Abilities {
         &self.gpu.abilities
+    }
+
+    pub fn storage(&self, cache: PagedId) -> Storage {
+        self.plan.graph.states.storage(cache, self.abilities().cache)
     }
 
     /// The most rows that a value can have.

@@ -26,7 +26,7 @@ pub use device::Gpu;
 pub use driver::{Address, Compiler, Driver, Handle, Hardware, Stream};
 pub use launch::{Arg, Launch};
 pub use matrix::{Matrix, TILE_COLS, TILE_ROWS};
-pub use providers::attention::{CacheArg, ScoringArg, portable_attention};
+pub use providers::attention::{CacheArg, ScoringArg, portable_attention, with_cache};
 pub use providers::elementwise::Gate;
 pub use providers::product::{Operands, Product, SPLIT_NORM_LINEAR, SlotsArg, Stack};
 pub use providers::rope::RopeAppend;

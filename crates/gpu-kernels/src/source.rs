@@ -27,6 +27,7 @@ pub const HEADERS: &[File] = &[
     kernel_file!("gate.cuh"),
     kernel_file!("product.cuh"),
     kernel_file!("rope.cuh"),
+    kernel_file!("splits.cuh"),
     kernel_file!("step.cuh"),
     kernel_file!("tile.cuh"),
 ];

@@ -5,14 +5,14 @@ use celer_core::ops::{self, Rope};
 use celer_core::{BLOCK_TOKENS, Call, PagedId};
 
 use super::{NAME, soft_cap, softmax};
+use crate::cache::{Element, for_cache};
 use crate::kernel::Row;
-use crate::state::{Element, for_cache};
 use crate::{Input, Kernel, Loader, Output, Step, provide};
 
 provide!(ops::ROPE, NAME, rope);
-provide!(ops::KV_APPEND, NAME, for_cache!(kv_append));
-provide!(ops::FUSED_ROPE_QK_APPEND, NAME, for_cache!(rope_append));
-provide!(ops::ATTENTION, NAME, for_cache!(attention));
+provide!(ops::KV_APPEND, NAME, for_cache!(|E| kv_append::<E>));
+provide!(ops::FUSED_ROPE_QK_APPEND, NAME, for_cache!(|E| rope_append::<E>));
+provide!(ops::ATTENTION, NAME, for_cache!(|E| attention::<E>));
 
 /// Fills `angles` with the cosine of each pair, and then the sine of each.
 pub(crate) fn fill_angles(rope: &Rope, position: usize, long: bool, angles: &mut [f32]) {
@@ -72,15 +72,16 @@ fn store<E: Element>(step: &mut Step, id: PagedId, row: usize, keys: &[f32], val
     let (cache, token) = (step.state.cache::<E>(id), position % BLOCK_TOKENS);
     let (key_dim, value_dim) = (id.layout.key_dim, id.layout.value_dim());
     for head in 0..id.layout.heads {
+        let value = values.map_or(&[][..], |values| &values[head * value_dim..][..value_dim]);
+        let mut both = [&keys[head * key_dim..][..key_dim], value].concat();
         // SAFETY: only this thread is running.
-        let (key_block, value_block) = unsafe { cache.block_mut(&step.batch.spans[span], position, head) };
-        for i in 0..key_dim {
-            key_block[i * BLOCK_TOKENS + token] = E::narrow(keys[head * key_dim + i]);
+        let (key_block, value_block) =
+            unsafe { cache.place(&step.batch.spans[span], position, head, &mut both) };
+        for (i, &key) in both[..key_dim].iter().enumerate() {
+            key_block[i * BLOCK_TOKENS + token] = E::narrow(key);
         }
-        if let Some(values) = values {
-            for i in 0..value_dim {
-                value_block[token * value_dim + i] = E::narrow(values[head * value_dim + i]);
-            }
+        for (i, &value) in both[key_dim..].iter().enumerate() {
+            value_block[token * value_dim + i] = E::narrow(value);
         }
     }
 }

@@ -147,6 +147,10 @@ impl Simd for Avx2 {
             let a: [i64; 2] = cast(*bytes);
             halves!(|a| _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(a)))
         }
+        fn load_i8(bytes: &[i8; LANES]) -> Words {
+            let a = [bytes.as_ptr(), bytes[8..].as_ptr()];
+            halves!(|a| _mm256_cvtepi8_epi32(_mm_loadl_epi64(a.cast())))
+        }
         fn to_bytes(a: Words) -> [u8; LANES] {
             let [a, b, c, d]: [__m128i; 4] = cast(halves!(|a| _mm256_and_si256(a, _mm256_set1_epi32(0xff))));
             cast(_mm_packus_epi16(_mm_packus_epi32(a, b), _mm_packus_epi32(c, d)))

@@ -80,6 +80,7 @@ impl Simd for Avx512 {
         fn load_words(bytes: &[u8; 4 * LANES]) -> __m512i { _mm512_loadu_si512(bytes.as_ptr().cast()) }
         fn load_u16(bytes: &[u8; 2 * LANES]) -> __m512i { _mm512_cvtepu16_epi32(cast(*bytes)) }
         fn load_u8(bytes: &[u8; LANES]) -> __m512i { _mm512_cvtepu8_epi32(cast(*bytes)) }
+        fn load_i8(bytes: &[i8; LANES]) -> __m512i { _mm512_cvtepi8_epi32(cast(*bytes)) }
         fn to_bytes(a: __m512i) -> [u8; LANES] { cast(_mm512_cvtepi32_epi8(a)) }
         fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
         fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }

@@ -65,6 +65,7 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn load_words(self, bytes: &[u8; 4 * LANES]) -> Self::Words;
     fn load_u16(self, bytes: &[u8; 2 * LANES]) -> Self::Words;
     fn load_u8(self, bytes: &[u8; LANES]) -> Self::Words;
+    fn load_i8(self, bytes: &[i8; LANES]) -> Self::Words;
     /// The low byte of each lane.
     fn to_bytes(self, a: Self::Words) -> [u8; LANES];
     fn and(self, a: Self::Words, b: Self::Words) -> Self::Words;

@@ -200,6 +200,11 @@ impl<const I8MM: bool> Simd for Neon<I8MM> {
             let a: [uint16x4_t; 4] = cast([vmovl_u8(low), vmovl_u8(high)]);
             quarters!(|a| vmovl_u16(a))
         }
+        fn load_i8(bytes: &[i8; LANES]) -> Words {
+            let [low, high]: [int8x8_t; 2] = cast(*bytes);
+            let a: [int16x4_t; 4] = cast([vmovl_s8(low), vmovl_s8(high)]);
+            cast(quarters!(|a| vmovl_s16(a)))
+        }
         fn to_bytes(a: Words) -> [u8; LANES] {
             let [low, high]: [uint16x8_t; 2] = cast(quarters!(|a| vmovn_u32(a)));
             cast([vmovn_u16(low), vmovn_u16(high)])

@@ -58,6 +58,7 @@ impl Simd for Portable {
         fn load_words(bytes: &[u8; 4 * LANES]) -> Words { u32::from_le_bytes(bytes.as_chunks().0[i]) }
         fn load_u16(bytes: &[u8; 2 * LANES]) -> Words { u16::from_le_bytes(bytes.as_chunks().0[i]).into() }
         fn load_u8(bytes: &[u8; LANES]) -> Words { bytes[i].into() }
+        fn load_i8(bytes: &[i8; LANES]) -> Words { bytes[i] as u32 }
         fn to_bytes(a: Words) -> [u8; LANES] { a[i] as u8 }
         fn and(a: Words, b: Words) -> Words { a[i] & b[i] }
         fn or(a: Words, b: Words) -> Words { a[i] | b[i] }

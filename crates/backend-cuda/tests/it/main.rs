@@ -52,6 +52,7 @@ const COVERING: &[&str] = &[
     "delta_rule/2x16",
     "sampling/draws",
     "attention/3-on-1x24",
+    "attention/2-on-2x128/int8",
     "head_linear/bf16",
     "linear/nvfp4/75x384",
     "linear/mxfp8/80x384",

@@ -2,7 +2,9 @@
 
 use anyhow::{Context, Result};
 use celer_core::ops::{self, Attention, Rope};
-use celer_core::{BLOCK_TOKENS, Call, DType, Paged, PagedId, Query, Rows, Support, Values, View, require};
+use celer_core::{
+    BLOCK_TOKENS, Call, DType, Paged, PagedId, Query, Rows, Storage, Support, Values, View, require,
+};
 use celer_gpu_kernels::{QUERY_RUN, SHORT_SPAN};
 
 use super::{THREADS, has_matrices, provide};
@@ -45,14 +47,16 @@ provide!(ops::ATTENTION, cooperative, suits_matrices, "wgsl-matrices", 10);
 
 /// Keys that attention.wgsl takes at once.
 const KEYS: usize = THREADS / 4;
+/// The threads that share a head in append_int8.wgsl.
+const HEAD_THREADS: usize = 64;
 
 /// Gives a kernel the constants of cache.wgsl.
-fn with_layout(kernel: Kernel, layout: Paged, pool: usize) -> Kernel {
-    let [key, own_value] = entry_parts(layout);
+fn with_layout(kernel: Kernel, layout: Paged, pool: usize, storage: Storage) -> Kernel {
+    let [key, own_value, scales] = entry_parts(layout, storage);
     kernel
         .constant("KEY_DIM", layout.key_dim)
         .constant("VALUE_DIM", layout.value_dim())
-        .constant("ENTRY", key + own_value)
+        .constant("ENTRY", key + own_value + scales)
         .constant("VALUE_START", if own_value == 0 { 0 } else { key })
         .int("pool", pool)
         .int("window", layout.window.unwrap_or(usize::MAX))
@@ -70,7 +74,7 @@ fn rope(
     rope: Option<&Rope>,
     cache: Option<PagedId>,
 ) -> Result<()> {
-    let dtype = blueprint.abilities.cache;
+    let storage = cache.map_or(Storage::Float(blueprint.abilities.cache), |cache| blueprint.storage(cache));
     let (layout, blocks) = match cache {
         Some(cache) => (cache.layout, blocks_of(blueprint, cache)?),
         // The kernel then never touches its cache, so any buffer can stand for it.
@@ -82,21 +86,31 @@ fn rope(
     };
     let tables =
         rope.map(|rope| blueprint.table(&[rope.frequencies(false), rope.frequencies(true)].concat()));
-    let kernel = with_layout(Kernel::new("rope", THREADS), layout, cache.map_or(0, |cache| cache.pool))
-        .alias("Cached", dtype)
-        .define("CACHED_MAX", if dtype == DType::F16 { "65504.0" } else { "3.4e38" })
+    let (kernel, groups) = match storage {
+        Storage::Float(dtype) => {
+            let kernel = Kernel::new("rope", THREADS)
+                .alias("Cached", dtype)
+                .define("CACHED_MAX", if dtype == DType::F16 { "65504.0" } else { "3.4e38" })
+                .sliced("cache", &blocks, (dtype, 1), true);
+            (kernel, call.inputs.iter().map(|view| view.width).sum::<usize>().div_ceil(THREADS))
+        }
+        Storage::Int8 => {
+            let kernel =
+                Kernel::new("append_int8", HEAD_THREADS).sliced("cache", &blocks, (DType::U32, 1), true);
+            (kernel, layout.heads + q.map_or(0, |q| q.width.div_ceil(HEAD_THREADS)))
+        }
+    };
+    let kernel = with_layout(kernel, layout, cache.map_or(0, |cache| cache.pool), storage)
         .define("INTERLEAVED", rope.is_some_and(|rope| rope.interleaved))
         .int("start", rope.map_or(0, |rope| rope.start))
         .int("pairs", rope.map_or(0, |rope| rope.frequencies.len()))
         .float("magnitude", rope.map_or(1.0, |rope| rope.magnitude))
         .table("frequencies", tables)
-        .sliced("cache", &blocks, (dtype, 1), true)
         .value("q", q)
         .value("k", k)
         .value("v", v)
         .value("y", call.outputs.first());
-    let width: usize = call.inputs.iter().map(|view| view.width).sum();
-    blueprint.dispatch(kernel, move |step| [step.rows, width.div_ceil(THREADS), 1])
+    blueprint.dispatch(kernel, move |step| [step.rows, groups, 1])
 }
 
 /// One use of attention.
@@ -121,14 +135,19 @@ impl<'a> Heads<'a> {
         threads: usize,
         splits: usize,
     ) -> Result<Kernel> {
-        Ok(with_layout(Kernel::new(file, threads), self.layout, self.op.cache.pool)
+        let storage = blueprint.storage(self.op.cache);
+        let (reader, four) = match storage {
+            Storage::Float(dtype) => ("cached_floats", (dtype, 4)),
+            Storage::Int8 => ("cached_int8", (DType::U32, 1)),
+        };
+        Ok(with_layout(Kernel::new(file, threads).choose(reader), self.layout, self.op.cache.pool, storage)
             .constant("KEYS", KEYS)
             .constant("SPLITS", splits)
             .int("cache_heads", self.layout.heads)
             .float("scale", self.op.scale)
             .float("cap", self.op.cap.unwrap_or(0.0))
             .table("sinks", blueprint.vector(self.op.sinks)?)
-            .sliced("cache", &blocks_of(blueprint, self.op.cache)?, (blueprint.abilities.cache, 4), false)
+            .sliced("cache", &blocks_of(blueprint, self.op.cache)?, four, false)
             .value("q", &self.call.inputs[0])
             .value("y", &self.call.outputs[0]))
     }

@@ -5,7 +5,7 @@ use celer_core::ops::{self, Attention, Rope, RopeAppend};
 use celer_core::{Paged, Value, Values};
 
 use super::{Case, Cases};
-use crate::compare::Tolerance::{Chain, Rounded, Sum};
+use crate::compare::Tolerance::{self, Chain, Int8Cache, Rounded, Sum};
 use crate::graph::{Builder, Form};
 use crate::script::Steps;
 
@@ -27,12 +27,13 @@ struct Heads {
     cache: Paged,
     cap: Option<f32>,
     sinks: bool,
+    int8: bool,
 }
 
 impl Heads {
     fn new(queries: usize, heads: usize, dim: usize) -> Self {
         let cache = Paged { heads, key_dim: dim, values: Values::Own(dim), window: None };
-        Self { queries, cache, cap: None, sinks: false }
+        Self { queries, cache, cap: None, sinks: false, int8: false }
     }
 
     fn values(self, values: Values) -> Self {
@@ -51,6 +52,14 @@ impl Heads {
         Self { sinks: true, ..self }
     }
 
+    fn int8(self) -> Self {
+        Self { int8: true, ..self }
+    }
+
+    fn tolerance(self, with_floats: Tolerance) -> Tolerance {
+        if self.int8 { Int8Cache } else { with_floats }
+    }
+
     fn label(self) -> String {
         let Paged { heads, key_dim, values, window } = self.cache;
         let parts = [
@@ -59,6 +68,7 @@ impl Heads {
             window.map(|window| format!("window{window}")),
             self.cap.map(|_| "cap".into()),
             self.sinks.then(|| "sinks".into()),
+            self.int8.then(|| "int8".into()),
         ];
         Vec::from_iter(parts.into_iter().flatten()).join("/")
     }
@@ -67,6 +77,7 @@ impl Heads {
     fn build(self, b: &mut Builder, form: Form, rope: Option<Rope>) -> Result<Value> {
         let Paged { heads, key_dim, values, .. } = self.cache;
         let cache = b.graph.states.add_paged(self.cache);
+        b.graph.states.int8.extend(self.int8.then_some(cache.index));
         let mut q = b.input(self.queries * key_dim, form)?;
         let mut stored = vec![b.input(heads * key_dim, form)?];
         if let Values::Own(dim) = values {
@@ -118,35 +129,58 @@ pub(super) fn add(cases: &mut Cases) {
     for (index, heads) in cases.pick(&quick, &full).into_iter().enumerate() {
         attend(cases, heads, "", [Form::Narrow, Form::Sliced][index % 2]);
     }
-    for heads in [quick[0], quick[5], quick[7]] {
+    let int8 = cases.pick(
+        &[quick[1], quick[2], quick[4], quick[6]],
+        &[full[1], full[2], full[4], full[7], full[8], full[10], full[11]],
+    );
+    for (index, heads) in int8.into_iter().enumerate() {
+        attend(cases, heads.int8(), "", [Form::Narrow, Form::Sliced][index % 2]);
+    }
+    for heads in [quick[0], quick[5], quick[7], quick[5].int8(), quick[7].int8()] {
         attend(cases, heads, "/stale", Form::Narrow).steps(Steps::Stale);
     }
     let far = cases.pick(
-        &[(Heads::new(2, 1, 32), 2080), (Heads::new(2, 1, 64).window(300).with_sinks(), CONTEXT)],
-        &[(Heads::new(4, 1, 128), CONTEXT), (Heads::new(8, 2, 64).window(4096), 8200), (quick[7], 1030)],
+        &[
+            (Heads::new(2, 1, 32), 2080),
+            (Heads::new(2, 1, 32).int8(), 2080),
+            (Heads::new(2, 1, 64).window(300).with_sinks(), CONTEXT),
+        ],
+        &[
+            (Heads::new(4, 1, 128), CONTEXT),
+            (Heads::new(4, 1, 128).int8(), 40_000),
+            (Heads::new(8, 2, 64).window(4096), 8200),
+            (quick[7], 1030),
+        ],
     );
     for (heads, end) in far {
         attend(cases, heads, &format!("/at-{}", end - 1), Form::Narrow).steps(Steps::Far(end));
     }
-    for (heads, form) in
-        [(Heads::new(3, 3, 32), Form::Exact), (quick[6], Form::Narrow), (quick[7], Form::Sliced)]
-    {
+    for (heads, form) in [
+        (Heads::new(3, 3, 32), Form::Exact),
+        (quick[6], Form::Narrow),
+        (quick[7], Form::Sliced),
+        (quick[7].int8(), Form::Narrow),
+    ] {
         cases
-            .add(ops::KV_APPEND, heads.label(), Sum, move |b| heads.build(b, form, None))
+            .add(ops::KV_APPEND, heads.label(), heads.tolerance(Sum), move |b| heads.build(b, form, None))
             .optional(form == Form::Exact);
     }
-    let turned = cases
-        .pick(&[(quick[0], 32, false), (quick[4], 12, true)], &[(full[3], 64, false), (full[2], 36, false)]);
+    let turned = cases.pick(
+        &[(quick[0], 32, false), (quick[4], 12, true), (quick[4].int8(), 12, true)],
+        &[(full[3], 64, false), (full[2], 36, false)],
+    );
     for (heads, pairs, interleaved) in turned {
         let build = move |b: &mut Builder| {
             heads.build(b, Form::Sliced, Some(rope(heads.cache.key_dim, 0, pairs, interleaved)))
         };
-        cases.add(ops::FUSED_ROPE_QK_APPEND, heads.label(), Chain, build).optional(true);
+        cases.add(ops::FUSED_ROPE_QK_APPEND, heads.label(), heads.tolerance(Chain), build).optional(true);
     }
 }
 
 fn attend<'a>(cases: &'a mut Cases, heads: Heads, suffix: &str, form: Form) -> &'a mut Case {
-    cases.add(ops::ATTENTION, heads.label() + suffix, Sum, move |b| heads.build(b, form, None))
+    cases.add(ops::ATTENTION, heads.label() + suffix, heads.tolerance(Sum), move |b| {
+        heads.build(b, form, None)
+    })
 }
 
 fn ropes(cases: &mut Cases) {

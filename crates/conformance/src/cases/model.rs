@@ -8,7 +8,7 @@ use super::attention::rope;
 use super::experts::{PLAIN, route};
 use super::linear::{BF16, Q4};
 use super::{Cases, Subject};
-use crate::compare::Tolerance::Chain;
+use crate::compare::Tolerance::{Chain, Int8Cache};
 use crate::graph::{Builder, Form};
 use crate::script::Steps;
 
@@ -26,6 +26,7 @@ struct Decoder {
     head_norms: bool,
     biases: bool,
     sinks: bool,
+    int8_cache: bool,
     /// Caps the scores, normalises each block's result and gates with GELU.
     like_gemma: bool,
     /// How many experts there are, and how many a row takes.
@@ -41,6 +42,7 @@ const SMALL: Decoder = Decoder {
     head_norms: false,
     biases: false,
     sinks: false,
+    int8_cache: false,
     like_gemma: false,
     experts: None,
 };
@@ -52,6 +54,7 @@ pub(super) fn add(cases: &mut Cases) {
         ("bf16", Decoder { format: BF16, hidden: 64, inner: 96, biases: true, ..SMALL }),
         ("gemma", Decoder { heads: [2, 1, 64], like_gemma: true, head_norms: true, ..SMALL }),
         ("experts", Decoder { heads: [2, 1, 64], inner: 64, experts: Some((6, 2)), ..SMALL }),
+        ("int8-cache", Decoder { heads: [2, 1, 64], head_norms: true, int8_cache: true, ..SMALL }),
     ];
     let full = [
         ("4096x14336", Decoder { hidden: 4096, inner: 14336, heads: [32, 8, 128], ..SMALL }),
@@ -59,6 +62,7 @@ pub(super) fn add(cases: &mut Cases) {
         ("bf16-960", Decoder { format: BF16, hidden: 960, inner: 2560, heads: [15, 5, 64], ..SMALL }),
         ("head-norms", Decoder { heads: [32, 8, 128], head_norms: true, ..medium }),
         ("biases", Decoder { heads: [28, 4, 128], biases: true, ..medium }),
+        ("int8-cache-128", Decoder { heads: [32, 8, 128], int8_cache: true, ..medium }),
         ("gemma-256", Decoder { heads: [8, 4, 256], like_gemma: true, ..medium }),
         ("sinks", Decoder { heads: [64, 8, 64], sinks: true, biases: true, experts: Some((8, 4)), ..medium }),
         ("partial", Decoder { heads: [4, 4, 128], rotary: (0.75, false), ..medium }),
@@ -70,7 +74,8 @@ pub(super) fn add(cases: &mut Cases) {
     ];
     for (index, (name, decoder)) in cases.pick(&quick, &full).into_iter().enumerate() {
         let build = Box::new(move |b: &mut Builder| decoder.build(b));
-        let case = cases.push(format!("model/{name}"), Subject::Model, Chain, build);
+        let tolerance = if decoder.int8_cache { Int8Cache } else { Chain };
+        let case = cases.push(format!("model/{name}"), Subject::Model, tolerance, build);
         case.steps(if index < 2 { Steps::Varied } else { Steps::Decoding });
     }
 }
@@ -104,6 +109,7 @@ impl Decoder {
     fn attention(self, b: &mut Builder, x: Value, window: Option<usize>) -> Result<Value> {
         let [queries, heads, dim] = self.heads;
         let cache = b.graph.states.add_paged(Paged { heads, key_dim: dim, values: Values::Own(dim), window });
+        b.graph.states.int8.extend(self.int8_cache.then_some(cache.index));
         let [q, k, v] = [queries, heads, heads].map(|count| self.project(b, x, count * dim, self.biases));
         let (mut q, mut k) = (q?, k?);
         if self.head_norms {

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use bytemuck::{Pod, Zeroable};
 use celer_core::ops::{self, RmsNorm, Rope};
-use celer_core::{PagedId, Rows, require};
+use celer_core::{PagedId, Rows, Storage, require};
 
 use super::norm::NormArg;
 use super::provide;
@@ -71,6 +71,7 @@ impl RopeAppend {
         let kernel = Kernel::new(kernel_file!("rope.cu"), "rope_append")
             .define("KEY_DIM", head_dim)
             .define("OWN_VALUE_DIM", cache.map_or(0, |cache| cache.layout.head_width() - head_dim))
+            .define("SHARED_DIM", cache.map_or(0, |cache| cache.layout.shared_dim()))
             .define("ROPE_START", rope.map_or(0, |rope| rope.start))
             .define("ROPE_PAIRS", tables.len() / 2)
             .define("ROPE_INTERLEAVED", rope.is_some_and(|rope| rope.interleaved))
@@ -78,7 +79,10 @@ impl RopeAppend {
             .define("K", k.dtype)
             .define("V", v.dtype)
             .define("Y", builder.abilities().activation)
-            .define("CACHE", builder.abilities().cache);
+            .define(
+                "CACHE",
+                cache.map_or(Storage::Float(builder.abilities().cache), |id| builder.storage(id)),
+            );
         Ok(Self {
             kernel,
             q,

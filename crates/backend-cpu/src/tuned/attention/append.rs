@@ -4,7 +4,8 @@ use anyhow::Result;
 use celer_core::ops::{self, Rope};
 use celer_core::{BLOCK_TOKENS, Call, PagedId};
 
-use super::{Stored, with_simd_and_cache};
+use super::Stored;
+use crate::cache::for_cache;
 use crate::kernel::Row;
 use crate::reference::attention::{fill_angles, turn};
 use crate::simd::{LANES, Math, Simd, vectorize, with_simd};
@@ -13,8 +14,10 @@ use crate::workspace::{Buffer, Parts};
 use crate::{Input, Kernel, Loader, Output, Step, provide};
 
 provide!(ops::ROPE, NAME, with_simd!(rope), PRIORITY, |_| Ok(()));
-provide!(ops::KV_APPEND, NAME, with_simd_and_cache!(kv_append), PRIORITY, |_| Ok(()));
-provide!(ops::FUSED_ROPE_QK_APPEND, NAME, with_simd_and_cache!(rope_append), PRIORITY, |_| Ok(()));
+provide!(ops::KV_APPEND, NAME, for_cache!(|E| with_simd!(kv_append::<_, E>)), PRIORITY, |_| Ok(()));
+provide!(ops::FUSED_ROPE_QK_APPEND, NAME, for_cache!(|E| with_simd!(rope_append::<_, E>)), PRIORITY, |_| Ok(
+    ()
+));
 
 /// The sines and cosines of a step's rows, worked out once for all the layers that turn alike.
 #[derive(Default)]
@@ -102,18 +105,20 @@ fn append<S: Simd, E: Stored>(s: S, step: &mut Step, id: PagedId, inputs: &[Inpu
         (step.state.cache::<E>(id), step.rows, &step.batch.spans, &step.shared.angles);
     let (key_dim, value_dim) = (id.layout.key_dim, id.layout.value_dim());
     step.pool.run_small(id.layout.heads, rows.len() * id.layout.head_width(), &|head| {
-        Buffer::local(key_dim, |turned| {
+        Buffer::local(id.layout.head_width(), |both: &mut [f32]| {
             for (row, &Row { span, position, .. }) in rows.iter().enumerate() {
-                let mut key = &inputs[0].row(row)[head * key_dim..][..key_dim];
-                if let Some(table) = table {
-                    angles.turn(s, table, row, key, turned);
-                    key = turned;
+                let key = &inputs[0].row(row)[head * key_dim..][..key_dim];
+                match table {
+                    Some(table) => angles.turn(s, table, row, key, &mut both[..key_dim]),
+                    None => both[..key_dim].copy_from_slice(key),
                 }
-                let value =
-                    inputs.get(1).map_or(&[][..], |values| &values.row(row)[head * value_dim..][..value_dim]);
+                if let Some(values) = inputs.get(1) {
+                    both[key_dim..].copy_from_slice(&values.row(row)[head * value_dim..][..value_dim]);
+                }
                 // SAFETY: each task takes a different head.
-                let (keys, values) = unsafe { cache.block_mut(&spans[span], position, head) };
-                store(s, key, value, position % BLOCK_TOKENS, keys, values);
+                let (keys, values) =
+                    vectorize!(s, unsafe { cache.place(&spans[span], position, head, both) });
+                store(s, &both[..key_dim], &both[key_dim..], position % BLOCK_TOKENS, keys, values);
             }
         });
     });

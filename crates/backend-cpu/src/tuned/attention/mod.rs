@@ -5,73 +5,29 @@
 
 mod append;
 mod segment;
+mod stored;
 
 use std::ops::Range;
 
 use anyhow::Result;
-use bytemuck::Pod;
 use celer_core::ops::{self, Attention};
 use celer_core::{BLOCK_TOKENS, Call, Span, Values};
-use half::f16;
 
 pub(super) use self::append::Angles;
 use self::segment::{BLOCKS, Partial, QUERIES, Query, SEGMENT, SPAN, Scores, Segment, queries_at_once};
+use self::stored::Stored;
 use super::{NAME, PRIORITY};
-use crate::simd::{LANES, Simd, vectorize};
-use crate::state::{Cache, Element};
+use crate::cache::{Block, Cache, for_cache};
+use crate::simd::{LANES, Simd, vectorize, with_simd};
 use crate::workspace::{Buffer, Parts};
 use crate::{Input, Kernel, Loader, Output, Step, provide};
 
-/// As [`with_simd`](crate::simd::with_simd), for a function that is generic over the cache's type too.
-macro_rules! with_simd_and_cache {
-    ($build:ident) => {
-        |loader, call| {
-            let build: $crate::Build = match loader.abilities.cache {
-                celer_core::DType::F16 => $crate::simd::with_simd!($build::<_, half::f16>),
-                _ => $crate::simd::with_simd!($build::<_, f32>),
-            };
-            build(loader, call)
-        }
-    };
-}
-use with_simd_and_cache;
-
-provide!(ops::ATTENTION, NAME, with_simd_and_cache!(attention), PRIORITY, |_| Ok(()));
+provide!(ops::ATTENTION, NAME, for_cache!(|E| with_simd!(attention::<_, E>)), PRIORITY, |_| Ok(()));
 
 /// About this many queries share each segment while it is in the cache.
 const TILE_QUERIES: usize = 64;
 /// The most partial results that a step keeps, when threads share the segments of one row.
 const MAX_PARTIALS: usize = 1 << 16;
-
-/// A type of cache that vectors can be moved to and from.
-trait Stored: Element + Pod {
-    fn load_lanes<S: Simd>(s: S, lanes: &[Self; LANES]) -> S::Floats;
-    fn to_lanes<S: Simd>(s: S, vector: S::Floats) -> [Self; LANES];
-}
-
-impl Stored for f32 {
-    #[inline(always)]
-    fn load_lanes<S: Simd>(s: S, lanes: &[Self; LANES]) -> S::Floats {
-        s.load(lanes)
-    }
-
-    #[inline(always)]
-    fn to_lanes<S: Simd>(s: S, vector: S::Floats) -> [Self; LANES] {
-        s.to_array(vector)
-    }
-}
-
-impl Stored for f16 {
-    #[inline(always)]
-    fn load_lanes<S: Simd>(s: S, lanes: &[Self; LANES]) -> S::Floats {
-        s.load_f16(bytemuck::cast_ref(lanes))
-    }
-
-    #[inline(always)]
-    fn to_lanes<S: Simd>(s: S, vector: S::Floats) -> [Self; LANES] {
-        bytemuck::cast(s.to_f16(vector))
-    }
-}
 
 /// Neighbouring rows of one span, with the query heads that share one head of the cache.
 struct Tile {
@@ -258,31 +214,23 @@ impl<S: Simd, E: Stored> Job<'_, S, E> {
         let block = |block: usize| {
             let first = index * SEGMENT + block * BLOCK_TOKENS;
             let wanted = first < seen.end && seen.start < first + BLOCK_TOKENS;
-            if wanted { self.cache.block(span, first, tile.head) } else { Default::default() }
+            if wanted { self.cache.block(span, first, tile.head) } else { Block::EMPTY }
         };
-        let blocks: [_; BLOCKS] = std::array::from_fn(block);
-        let mut values = blocks.map(|(_, values)| values);
+        let mut blocks: [_; BLOCKS] = std::array::from_fn(block);
         let copies = spare.chunks_exact_mut(BLOCK_TOKENS * (self.len - LANES));
-        for ((values, copy), (keys, _)) in
-            values.iter_mut().zip(copies).zip(blocks).filter(|(_, (keys, _))| !keys.is_empty())
-        {
-            self.copy_values(keys, values, copy);
-            *values = copy;
+        for (block, copy) in blocks.iter_mut().zip(copies).filter(|(block, _)| !block.keys.is_empty()) {
+            self.copy_values(block, copy);
+            block.values = copy;
         }
-        let next_keys = std::array::from_fn(|at| {
-            Some(block(BLOCKS + at).0).filter(|keys| !keys.is_empty()).unwrap_or(blocks[at].0)
+        let next = std::array::from_fn(|at| {
+            Some(block(BLOCKS + at)).filter(|next| !next.keys.is_empty()).unwrap_or(blocks[at])
         });
-        Segment {
-            keys: blocks.map(|(keys, _)| keys),
-            values,
-            next_keys,
-            scale: self.op.scale,
-            cap: self.op.cap,
-        }
+        let shared_dim = self.cache.layout.shared_dim();
+        Segment { blocks, next, shared_dim, scale: self.op.scale, cap: self.op.cap }
     }
 
     /// Copies a block's values into rows of whole spans. What pads them reaches no result.
-    fn copy_values(&self, keys: &[E], values: &[E], copy: &mut [E]) {
+    fn copy_values(&self, Block { keys, values, .. }: &Block<E>, copy: &mut [E]) {
         for (token, out) in copy.chunks_exact_mut(self.len - LANES).enumerate() {
             match self.cache.layout.values {
                 Values::Own(dim) => out[..dim].copy_from_slice(&values[token * dim..][..dim]),

@@ -5,6 +5,7 @@ use std::ops::Range;
 use celer_core::BLOCK_TOKENS;
 
 use super::Stored;
+use crate::cache::{Block, KEY_SCALE, VALUE_SCALE};
 use crate::memory::CACHE_LINE;
 use crate::simd::{LANES, Math, Simd, prefetch, vectorize};
 
@@ -78,12 +79,12 @@ impl Partial {
 
 /// One head's cache over one segment. Blocks that no query sees are empty.
 pub(super) struct Segment<'a, E> {
-    /// `[dim][token]` for each block.
-    pub(super) keys: [&'a [E]; BLOCKS],
-    /// `[token][dim]` for each block, with each token padded to whole spans.
-    pub(super) values: [&'a [E]; BLOCKS],
-    /// The keys that come next, which are fetched while these values are summed.
-    pub(super) next_keys: [&'a [E]; BLOCKS],
+    /// Each token's value is padded to whole spans.
+    pub(super) blocks: [Block<'a, E>; BLOCKS],
+    /// The blocks that come next, whose keys are fetched while these values are summed.
+    pub(super) next: [Block<'a, E>; BLOCKS],
+    /// The first elements of a key that are its value too.
+    pub(super) shared_dim: usize,
     pub(super) scale: f32,
     pub(super) cap: Option<f32>,
 }
@@ -149,9 +150,8 @@ impl<E: Stored> Segment<'_, E> {
         let vectors: [_; Q] = std::array::from_fn(|query| queries[query].vector);
         vectorize!(s, {
             for block in blocks.clone() {
-                let lines = self.keys[block].as_chunks().0;
-                let sums = accumulate(s, [[s.splat(0.0); 2]; Q], vectors, lines.iter(), self.values[block]);
-                for (scores, sums) in scores.0.iter_mut().zip(sums) {
+                for (scores, sums) in scores.0.iter_mut().zip(self.products(s, &self.blocks[block], vectors))
+                {
                     store_span(s, sums, &mut scores[block * SPAN..]);
                 }
             }
@@ -172,9 +172,13 @@ impl<E: Stored> Segment<'_, E> {
                     // What lies beyond the keys that are seen is stale, and may not even be finite.
                     let tokens = seen.start.max(block * SPAN)..seen.end.min((block + 1) * SPAN);
                     let weights = std::array::from_fn(|query| &scores.0[query][tokens.clone()]);
-                    let lines =
-                        self.values[block].as_chunks().0[tokens.start % SPAN * parts..].chunks_exact(parts);
-                    let ahead = self.next_keys[block].get(part * SPAN * SPAN..).unwrap_or(self.keys[block]);
+                    let (Block { keys, values, .. }, next) = (&self.blocks[block], &self.next[block]);
+                    let lines = values.as_chunks().0[tokens.start % SPAN * parts..].chunks_exact(parts);
+                    let ahead = next.keys.get(part * SPAN * SPAN..).unwrap_or(keys);
+                    if E::SCALED {
+                        prefetch(next.scales.as_flattened().as_ptr().wrapping_add(part % 2 * SPAN));
+                        prefetch(next.scales.as_flattened().as_ptr().wrapping_add(part % 2 * SPAN + LANES));
+                    }
                     sums = accumulate(s, sums, weights, lines.map(|line| &line[part]), ahead);
                 }
                 for (partial, sums) in partials.chunks_exact_mut(len).zip(sums) {
@@ -184,7 +188,34 @@ impl<E: Stored> Segment<'_, E> {
         });
     }
 
-    /// Turns the products at `range` into weights. Gives the greatest score, and the sum of the weights.
+    /// Each query times each key of a block.
+    #[inline(always)]
+    fn products<S: Simd, const Q: usize>(
+        &self,
+        s: S,
+        block: &Block<E>,
+        mut queries: [&[f32]; Q],
+    ) -> [[S::Floats; 2]; Q] {
+        let (mut lines, zeros) = (block.keys.as_chunks().0, [[s.splat(0.0); 2]; Q]);
+        if !E::SCALED {
+            return accumulate(s, zeros, queries, lines.iter(), block.values);
+        }
+        let (mut totals, shared) = (zeros, self.shared_dim);
+        if shared > 0 {
+            let sums = accumulate(s, zeros, queries, lines[..shared].iter(), block.values);
+            totals = add_scaled(s, totals, sums, &block.scales[VALUE_SCALE]);
+            (lines, queries) = (&lines[shared..], queries.map(|query| &query[shared..]));
+        }
+        add_scaled(
+            s,
+            totals,
+            accumulate(s, zeros, queries, lines.iter(), block.values),
+            &block.scales[KEY_SCALE],
+        )
+    }
+
+    /// Turns the products at `range` into weights, which take on their values' scales. Gives the greatest score, and
+    /// the sum of the weights without those.
     fn weigh<S: Simd>(&self, s: S, scores: &mut [f32], range: Range<usize>, sees: &Range<usize>) -> [f32; 2] {
         if sees.is_empty() {
             scores[range].fill(0.0);
@@ -197,15 +228,19 @@ impl<E: Stored> Segment<'_, E> {
             }
             scores[range.start..sees.start].fill(f32::NEG_INFINITY);
             scores[sees.end..range.end].fill(f32::NEG_INFINITY);
-            let scores = scores[range].as_chunks_mut().0;
+            let (blocks, scores) = (&self.blocks[range.start / SPAN..], scores[range].as_chunks_mut().0);
             let (mut max, mut total) = (s.splat(f32::NEG_INFINITY), s.splat(0.0));
             for score in &*scores {
                 max = s.max(max, s.load(score));
             }
             let max = s.greatest(max);
-            for score in scores {
-                let weight = s.exp(s.sub(s.load(score), s.splat(max)));
-                (*score, total) = (s.to_array(weight), s.add(total, weight));
+            for (at, score) in scores.iter_mut().enumerate() {
+                let mut weight = s.exp(s.sub(s.load(score), s.splat(max)));
+                total = s.add(total, weight);
+                if E::SCALED {
+                    weight = s.mul(weight, s.load(&blocks[at / 2].scales[VALUE_SCALE].as_chunks().0[at % 2]));
+                }
+                *score = s.to_array(weight);
             }
             [max, s.sum(total)]
         })
@@ -239,6 +274,22 @@ fn accumulate<'a, S: Simd, E: Stored, const Q: usize>(
         }
     }
     sums
+}
+
+/// `totals + sums * scales`, for each query.
+#[inline(always)]
+fn add_scaled<S: Simd, const Q: usize>(
+    s: S,
+    mut totals: [[S::Floats; 2]; Q],
+    sums: [[S::Floats; 2]; Q],
+    scales: &[f32; SPAN],
+) -> [[S::Floats; 2]; Q] {
+    for (totals, sums) in totals.iter_mut().zip(sums) {
+        for ((total, sum), scales) in totals.iter_mut().zip(sums).zip(scales.as_chunks().0) {
+            *total = s.mul_add(sum, s.load(scales), *total);
+        }
+    }
+    totals
 }
 
 #[inline(always)]
