@@ -1,16 +1,7 @@
 // A matrix product on the matrix cores. A block takes TILES rows of tiles and TOKENS items. Each team decodes one
 // tile into shared memory, and each wave multiplies two of them, while the next column of tiles is being loaded.
 //
-// Defines: those of work.cuh; X and WIDE, as in gemv.cuh; TILES; TOKENS; EXPANDED, when the weight is what
-// dequantize.hip made of it; NAME, which tells its uses apart in a profile.
-#if EXPANDED
-#undef CODE
-#undef BITS
-#undef GROUP
-#define CODE DENSE_BF16
-#define BITS 16
-#define GROUP 64
-#endif
+// Defines: those of work.cuh; X and WIDE, as in gemv.cuh; TILES; TOKENS; NAME, which tells its uses apart in a profile.
 #include "matrix.cuh"
 #include "share.cuh"
 #include "work.cuh"

@@ -1,6 +1,7 @@
 //! HIP's runtime: finding a GPU, its modules, and waiting for it.
 
 use std::ffi::{CString, c_int};
+use std::path::Path;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -12,12 +13,13 @@ use celer_env_config::Rocm as Settings;
 use celer_gpu_kernels::{Address, Driver, Handle, Hardware, Stream};
 
 use crate::hip::{self, Api, Status};
-use crate::memory;
 use crate::stream::HipStream;
 use crate::target::Target;
+use crate::{library, memory};
 
 const NO_GPU: &str = "HIP found no AMD GPU. If there is one, load the amdgpu driver and give this user access to \
      /dev/kfd and /dev/dri (the `render` group)";
+const NO_DEVICE: &str = "this machine has no AMD GPU device (/dev/kfd)";
 
 /// One device, as its driver and its streams share it.
 pub(crate) struct Context {
@@ -45,7 +47,8 @@ impl Context {
             return api.check(block(api));
         }
         loop {
-            let (status, waited) = (query(api), start.elapsed());
+            // The clock is read first, so that a pause of this thread is never blamed on the GPU.
+            let (waited, status) = (start.elapsed(), query(api));
             if status != hip::hipErrorNotReady {
                 return api.check(status);
             }
@@ -88,8 +91,8 @@ impl Found {
                 .map(|n| n as usize)
         };
         let processors = attribute(hip::hipDeviceAttributeMultiprocessorCount)?;
-        let target = Target::new(&hip::text(&properties.gcnArchName), processors);
-        let name = format!("{} ({})", hip::text(&properties.name), target.processor);
+        let target = Target::new(&library::text(&properties.gcnArchName), processors);
+        let name = format!("{} ({})", library::text(&properties.name), target.processor);
         let wave = attribute(hip::hipDeviceAttributeWarpSize)?;
         ensure!(
             wave == target.wave,
@@ -103,7 +106,9 @@ impl Found {
 
 impl Rocm {
     /// Opens a discrete GPU if there is one, and of several the first with the most compute units.
-    pub(crate) fn open(settings: &Settings) -> Result<Self> {
+    pub(crate) fn open(settings: &Settings, by_name: bool) -> Result<Self> {
+        // HIP may bring an LLVM whose unique symbols would crash Mesa's, so it is not loaded in vain. WSL has `dxg`.
+        ensure!(by_name || ["/dev/kfd", "/dev/dxg"].iter().any(|file| Path::new(file).exists()), NO_DEVICE);
         let api = Api::find(&settings.library_dirs)?;
         // SAFETY: it takes only an integer.
         let started = unsafe { (api.hipInit)(0) };

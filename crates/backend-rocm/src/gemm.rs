@@ -39,7 +39,7 @@ pub(crate) fn launch_expanded(product: &Tuned, work: &Work, workspace: Address, 
 
 /// `matrix` holds the weight's rows from `skipped` on.
 fn multiply(name: &'static str, product: &Tuned, work: &Work, matrix: Matrix, skipped: usize) -> Launch {
-    let Operands { x, slots, finish, product: stages, matrix: stored, .. } = product.operands;
+    let Operands { x, slots, finish, product: stages, .. } = product.operands;
     let (tiles, tokens) = match work.length {
         ..=32 => (4, 32),
         _ if work.length <= 64 || product.abilities.has(LOW_CU) => (4, 64),
@@ -52,10 +52,9 @@ fn multiply(name: &'static str, product: &Tuned, work: &Work, matrix: Matrix, sk
             "[ROCm] {name}: M={m} N={n} K={k} batch={runs}, {format}, tile {tokens}x{tile}, bias {bias}, gate {gate:?}"
         );
     }
-    let kernel = (product.kernel(kernel_file!("gemm.hip"), name, work.listed))
+    let kernel = (product.kernel_for(&matrix, kernel_file!("gemm.hip"), name, work.listed))
         .define("TILES", tiles)
-        .define("TOKENS", tokens)
-        .define("EXPANDED", matrix.format != stored.format);
+        .define("TOKENS", tokens);
     let grid = [matrix.tile_rows().div_ceil(tiles), work.length.div_ceil(tokens), work.runs];
     let launch = kernel.launch(grid, 32 * tiles).arg(matrix).int(skipped).arg(x).int(matrix.cols);
     launch.arg(slots).arg(work.arg).arg(finish)

@@ -7,10 +7,10 @@
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_ulonglong, c_void};
 use std::mem::MaybeUninit;
-use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow, bail};
-use libloading::Library;
+use anyhow::{Result, anyhow};
+
+use crate::library::calls;
 
 /// `hipError_t`. An integer, because newer runtimes give codes that hip-sys's enum lacks.
 pub(crate) type Status = u32;
@@ -24,22 +24,23 @@ macro_rules! declare {
         $(pub(crate) type $type = $ours;)*
         $(pub(crate) const $constant: u32 = $value;)*
 
-        pub(crate) struct Api {
-            $(pub(crate) $function: unsafe extern "C" fn($($parameter),*) -> result!($($result,)? Status),)*
-            pub(crate) hipGetDevicePropertiesR0600: GetProperties,
-        }
+        /// Expressions of C, and the values that they have here.
+        #[cfg(test)]
+        pub(crate) const VALUES: &[(&str, usize)] = &[
+            $((concat!("sizeof(", stringify!($type), ")"), size_of::<$type>()),)*
+            $((stringify!($constant), $constant as usize),)*
+        ];
+
+        calls!(Api -> hipError_t {
+            $(fn $function($($parameter),*) $(-> $result)?;)*
+            fn hipGetDevicePropertiesR0600(*mut Properties, c_int);
+        });
 
         #[cfg(not(feature = "hip-sys"))]
         impl Api {
-            pub(crate) fn find(folders: &[PathBuf]) -> Result<Self> {
-                let library = load("libamdhip64", [7, 6], folders)?;
-                // SAFETY: the signatures are those of HIP 6 and 7, and the library is never unloaded.
-                unsafe {
-                    Ok(Self {
-                        $($function: *library.get(stringify!($function))?,)*
-                        hipGetDevicePropertiesR0600: *library.get("hipGetDevicePropertiesR0600")?,
-                    })
-                }
+            pub(crate) fn find(folders: &[std::path::PathBuf]) -> Result<Self> {
+                // SAFETY: the signatures are those of HIP 6 and 7.
+                unsafe { Self::of(crate::library::load("libamdhip64", [7, 6], folders)?) }
             }
         }
 
@@ -48,6 +49,8 @@ macro_rules! declare {
             use std::ffi::{c_char, c_int, c_uint, c_ulonglong, c_void};
 
             use hip_sys::hiprt::{self, hipError_t, $($type),*};
+
+            use crate::library::first;
 
             $(const _: () = assert!(size_of::<$type>() == size_of::<super::$type>());)*
             $(const _: () = assert!(hiprt::$($enum::)?$constant as u32 == super::$constant);)*
@@ -63,7 +66,7 @@ macro_rules! declare {
                 pub(crate) fn find(_: &[std::path::PathBuf]) -> anyhow::Result<Self> {
                     Ok(Self {
                         $($function: {
-                            let theirs: unsafe extern "C" fn($($parameter),*) -> result!($($result,)? hipError_t) =
+                            let theirs: unsafe extern "C" fn($($parameter),*) -> first!($($result,)? hipError_t) =
                                 hiprt::$function;
                             // SAFETY: the two differ only in integers for enums, and untyped handles for typed.
                             unsafe { std::mem::transmute(theirs) }
@@ -73,13 +76,6 @@ macro_rules! declare {
                 }
             }
         }
-    };
-}
-
-/// The first of its types.
-macro_rules! result {
-    ($first:ty $(, $default:ty)?) => {
-        $first
     };
 }
 
@@ -155,7 +151,6 @@ declare! {
 }
 
 type hipError_t = Status;
-type GetProperties = unsafe extern "C" fn(*mut Properties, c_int) -> Status;
 
 /// `hipDeviceProp_tR0600`, whose layout is fixed from HIP 6.0 on. hip-sys has only the older one.
 #[repr(C, align(8))]
@@ -187,28 +182,4 @@ impl Api {
         // SAFETY: the caller's promise.
         Ok(unsafe { value.assume_init() })
     }
-}
-
-/// Looks in `folders`, then on the loader's path, then in ROCm's usual place. The library stays loaded for
-/// good, since HIP's threads and exit handlers outlive any device.
-pub(crate) fn load(stem: &str, versions: [u8; 2], folders: &[PathBuf]) -> Result<&'static Library> {
-    for folder in folders.iter().map(PathBuf::as_path).chain(["", "/opt/rocm/lib"].map(Path::new)) {
-        for version in versions {
-            let path = folder.join(format!("{stem}.so.{version}"));
-            // SAFETY: loading one of ROCm's libraries runs only its own initialisers.
-            match unsafe { Library::new(&path) } {
-                Ok(library) => return Ok(Box::leak(Box::new(library))),
-                Err(error) if path.is_file() => {
-                    return Err(anyhow!(error).context(format!("{} does not load", path.display())));
-                }
-                Err(_) => {}
-            }
-        }
-    }
-    bail!("ROCm 6 or 7 is not installed ({stem} was not found); if it is somewhere unusual, set ROCM_PATH")
-}
-
-/// A C string in a buffer of fixed size.
-pub(crate) fn text(buffer: &[u8]) -> String {
-    String::from_utf8_lossy(buffer.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
 }

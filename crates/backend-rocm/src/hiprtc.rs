@@ -1,15 +1,17 @@
 //! AMD's run-time compiler.
 
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+#![allow(non_camel_case_types, non_snake_case)]
+
+use std::ffi::{CString, c_char, c_int, c_uint, c_void};
 use std::ptr;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow};
 use celer_env_config::Rocm as Settings;
 use celer_gpu_kernels::{Compiler, File, kernel_file};
-use libloading::Library;
 
-use crate::hip::{self, Api};
+use crate::library::{self, calls};
 use crate::target::{self, Target};
+use crate::{comgr, hip};
 
 const HEADERS: &[File] = &[
     kernel_file!("gemv.cuh"),
@@ -20,41 +22,51 @@ const HEADERS: &[File] = &[
     kernel_file!("work.cuh"),
 ];
 
-type Program = *mut c_void;
-type Strings = *const *const c_char;
+type hiprtcProgram = *mut c_void;
+type hiprtcResult = c_uint;
+
+calls!(Api -> hiprtcResult {
+    fn hiprtcVersion(*mut c_int, *mut c_int);
+    fn hiprtcCreateProgram(
+        *mut hiprtcProgram, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char
+    );
+    fn hiprtcCompileProgram(hiprtcProgram, c_int, *const *const c_char);
+    fn hiprtcGetProgramLogSize(hiprtcProgram, *mut usize);
+    fn hiprtcGetProgramLog(hiprtcProgram, *mut c_char);
+    fn hiprtcGetCodeSize(hiprtcProgram, *mut usize);
+    fn hiprtcGetCode(hiprtcProgram, *mut c_char);
+    fn hiprtcDestroyProgram(*mut hiprtcProgram);
+});
 
 pub(crate) struct Hiprtc {
-    library: &'static Library,
+    api: Api,
     version: String,
     processor: String,
     /// Other processors, which are compiled for ahead of time.
     ahead: Vec<String>,
 }
 
-/// Calls the function with this name and these parameters, and checks its status.
+/// Makes a call, and checks its status.
 macro_rules! call {
-    ($library:expr, $name:ident($($value:expr => $type:ty),*)) => {{
-        let function = $library.get::<unsafe extern "C" fn($($type),*) -> c_int>(stringify!($name));
-        function.map_err(anyhow::Error::from).and_then(|function| {
-            let status = function($($value),*);
-            ensure!(status == 0, "{} failed with status {status}", stringify!($name));
-            Ok(())
-        })
-    }};
+    ($api:expr, $name:ident($($value:expr),*)) => {
+        match ($api.$name)($($value),*) {
+            0 => Ok(()),
+            status => Err(anyhow!("{} failed with status {status}", stringify!($name))),
+        }
+    };
 }
 
 impl Hiprtc {
     pub(crate) fn open(settings: &Settings, target: &Target) -> Result<Self> {
-        let (api, library) =
-            (Api::find(&settings.library_dirs)?, hip::load("libhiprtc", [7, 6], &settings.library_dirs)?);
-        let [mut major, mut minor] = [0; 2];
-        // SAFETY: the signature is hiprtc.h's, and each call writes integers.
-        let runtime = unsafe {
-            call!(library, hiprtcVersion(&mut major => *mut c_int, &mut minor => *mut c_int))?;
-            api.output(|version| (api.hipRuntimeGetVersion)(version))?
+        let (hip, [mut major, mut minor]) = (hip::Api::find(&settings.library_dirs)?, [0; 2]);
+        // SAFETY: the signatures are hiprtc.h's, and each call writes integers.
+        let (api, runtime) = unsafe {
+            let api = Api::of(library::load("libhiprtc", [7, 6], &settings.library_dirs)?)?;
+            call!(api, hiprtcVersion(&mut major, &mut minor))?;
+            (api, hip.output(|version| (hip.hipRuntimeGetVersion)(version))?)
         };
         Ok(Self {
-            library,
+            api,
             // hipRTC's own number stays the same from release to release.
             version: format!("hiprtc {major}.{minor} of HIP {runtime}"),
             processor: target.processor.clone(),
@@ -66,24 +78,20 @@ impl Hiprtc {
     ///
     /// # Safety
     /// `program` is live.
-    unsafe fn code(&self, program: Program, options: &[String]) -> Result<Vec<u8>> {
+    unsafe fn code(&self, program: hiprtcProgram, options: &[String]) -> Result<Vec<u8>> {
         let options = CStrings::new(options.iter().map(String::as_str))?;
-        let (library, mut size) = (self.library, 0);
-        // SAFETY: the signatures are hiprtc.h's, and each buffer has the size that was just asked for.
+        let (api, mut size) = (&self.api, 0);
+        // SAFETY: each buffer has the size that was just asked for.
         unsafe {
-            let compiled = call!(
-                library,
-                hiprtcCompileProgram(program => Program, options.count() => c_int, options.as_ptr() => Strings)
-            );
-            if let Err(error) = compiled {
-                call!(library, hiprtcGetProgramLogSize(program => Program, &mut size => *mut usize))?;
-                let mut log = vec![0; size + 1];
-                call!(library, hiprtcGetProgramLog(program => Program, log.as_mut_ptr() => *mut u8))?;
-                return Err(error).context(hip::text(&log).trim_end().to_owned());
+            if let Err(error) = call!(api, hiprtcCompileProgram(program, options.count(), options.as_ptr())) {
+                call!(api, hiprtcGetProgramLogSize(program, &mut size))?;
+                let mut log = vec![0u8; size + 1];
+                call!(api, hiprtcGetProgramLog(program, log.as_mut_ptr().cast()))?;
+                return Err(error).context(library::text(&log).trim_end().to_owned());
             }
-            call!(library, hiprtcGetCodeSize(program => Program, &mut size => *mut usize))?;
-            let mut code = vec![0; size];
-            call!(library, hiprtcGetCode(program => Program, code.as_mut_ptr() => *mut u8))?;
+            call!(api, hiprtcGetCodeSize(program, &mut size))?;
+            let mut code = vec![0u8; size];
+            call!(api, hiprtcGetCode(program, code.as_mut_ptr().cast()))?;
             Ok(code)
         }
     }
@@ -97,17 +105,7 @@ fn ahead(settings: &Settings, target: &Target) -> Result<Vec<String>> {
     if wanted.is_empty() {
         return Ok(Vec::new());
     }
-    let (comgr, mut count) = (hip::load("libamd_comgr", [3, 2], &settings.library_dirs)?, 0);
-    let mut known = Vec::new();
-    // SAFETY: the signatures are amd_comgr.h's, and each name is a static string.
-    unsafe {
-        call!(comgr, amd_comgr_get_isa_count(&mut count => *mut usize))?;
-        for index in 0..count {
-            let mut name = ptr::null();
-            call!(comgr, amd_comgr_get_isa_name(index => usize, &mut name => *mut *const c_char))?;
-            known.extend(CStr::from_ptr(name).to_str()?.strip_prefix("amdgcn-amd-amdhsa--"));
-        }
-    }
+    let mut known = comgr::processors(&settings.library_dirs)?;
     // The kernels are written for gfx9 and later.
     known.retain(|name| name.starts_with("gfx9") || name.starts_with("gfx1"));
     let (usable, unknown): (Vec<_>, Vec<_>) = wanted.into_iter().partition(|name| known.contains(name));
@@ -147,18 +145,22 @@ impl Compiler for Hiprtc {
         let texts = CStrings::new(headers.iter().map(|header| header.text))?;
         let names = CStrings::new(headers.iter().map(|header| header.name))?;
         let mut program = ptr::null_mut();
-        // SAFETY: the signatures are hiprtc.h's, the strings outlive the program, and it is destroyed once.
+        let (api, count) = (&self.api, names.count());
+        // SAFETY: the strings outlive the program, and it is destroyed once.
         unsafe {
-            call!(self.library, hiprtcCreateProgram(
-                &mut program => *mut Program,
-                text.as_ptr() => *const c_char,
-                name.as_ptr() => *const c_char,
-                names.count() => c_int,
-                texts.as_ptr() => Strings,
-                names.as_ptr() => Strings
-            ))?;
+            call!(
+                api,
+                hiprtcCreateProgram(
+                    &mut program,
+                    text.as_ptr(),
+                    name.as_ptr(),
+                    count,
+                    texts.as_ptr(),
+                    names.as_ptr()
+                )
+            )?;
             let code = self.code(program, options);
-            call!(self.library, hiprtcDestroyProgram(&mut program => *mut Program)).and(code)
+            call!(api, hiprtcDestroyProgram(&mut program)).and(code)
         }
     }
 }
@@ -179,7 +181,7 @@ impl CStrings {
         self.pointers.len() as c_int
     }
 
-    fn as_ptr(&self) -> Strings {
+    fn as_ptr(&self) -> *const *const c_char {
         self.pointers.as_ptr()
     }
 }

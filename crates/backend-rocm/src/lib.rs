@@ -8,11 +8,13 @@
 #![allow(unsafe_code)]
 
 mod attention;
+mod comgr;
 mod driver;
 mod gemm;
 mod gemv;
 mod hip;
 mod hiprtc;
+mod library;
 mod memory;
 mod moe;
 mod product;
@@ -20,10 +22,12 @@ mod route;
 mod staging;
 mod stream;
 mod target;
+#[cfg(test)]
+mod tests;
 
 use anyhow::Result;
 use celer_core::{Abilities, Backend, DType, Device, DeviceOptions, Precision, inventory};
-use celer_gpu_kernels::{Driver, Gpu, PORTABLE};
+use celer_gpu_kernels::{Compiler, Gpu, PORTABLE};
 
 use crate::driver::Rocm;
 use crate::hiprtc::Hiprtc;
@@ -36,25 +40,27 @@ const TUNED: &str = "rocm";
 inventory::submit!(Backend { name: "rocm", priority: 90, open });
 
 fn open(options: &DeviceOptions) -> Result<Box<dyn Device>> {
-    let driver = Rocm::open(&options.settings.rocm)?;
-    let target = driver.target.clone();
-    Ok(Box::new(device(driver, &target, options)?))
-}
-
-/// A device that compiles for a processor such as `gfx1151`, and runs on `driver`. Tests give it a driver
-/// that runs nothing, to compile the kernels on a machine with no GPU.
-#[doc(hidden)]
-pub fn compiling_for(driver: impl Driver + 'static, processor: &str, options: &DeviceOptions) -> Result<Gpu> {
-    let target = Target::new(processor, driver.hardware().processors);
-    device(driver, &target, options)
-}
-
-fn device(driver: impl Driver + 'static, target: &Target, options: &DeviceOptions) -> Result<Gpu> {
     let settings = &options.settings;
-    let compiler = Hiprtc::open(&settings.rocm, target)?;
+    let driver = Rocm::open(&settings.rocm, options.by_name)?;
+    let (compiler, abilities) =
+        (Hiprtc::open(&settings.rocm, &driver.target)?, abilities(&driver.target, options));
+    Ok(Box::new(Gpu::new(driver, compiler, abilities, settings.kernel_cache.clone())))
+}
+
+/// All of a device but its driver, for a processor such as `gfx1151`. Tests compile kernels with it where
+/// there is no GPU.
+#[doc(hidden)]
+pub fn compiling_for(processor: &str, options: &DeviceOptions) -> Result<(impl Compiler + use<>, Abilities)> {
+    const MULTIPROCESSORS: usize = 20;
+    let target = Target::new(processor, MULTIPROCESSORS);
+    Ok((Hiprtc::open(&options.settings.rocm, &target)?, abilities(&target, options)))
+}
+
+fn abilities(target: &Target, options: &DeviceOptions) -> Abilities {
+    let settings = &options.settings;
     let fast = options.precision == Precision::Fast;
     let dtype = if fast { DType::Bf16 } else { DType::F32 };
-    let abilities = Abilities {
+    Abilities {
         kernel_sets: if fast { &[TUNED, PORTABLE] } else { &[PORTABLE] },
         features: target.features(&settings.rocm),
         precision: options.precision,
@@ -64,6 +70,5 @@ fn device(driver: impl Driver + 'static, target: &Target, options: &DeviceOption
         step_rows: 1024,
         lazy_state: false,
         settings: settings.clone(),
-    };
-    Ok(Gpu::new(driver, compiler, abilities, settings.kernel_cache.clone()))
+    }
 }

@@ -8,7 +8,7 @@ use anyhow::{Context as _, Result};
 use celer_gpu_kernels::Address;
 
 use crate::driver::Context;
-use crate::hip;
+use crate::{hip, library};
 
 pub(crate) fn allocate(context: &Context, bytes: usize) -> Result<Address> {
     let (api, mut address) = (context.bound()?, ptr::null_mut());
@@ -66,7 +66,7 @@ pub(crate) fn free_bytes(context: &Context) -> Result<u64> {
     api.check(unsafe {
         (api.hipDeviceGetPCIBusId)(bus.as_mut_ptr().cast(), bus.len() as _, context.ordinal)
     })?;
-    Ok(vram_and_gtt(root, &hip::text(&bus)).unwrap_or(free))
+    Ok(vram_and_gtt(root, &library::text(&bus)).unwrap_or(free))
 }
 
 /// An integrated GPU has the VRAM that its firmware set aside, and GTT, a share of the host's memory. HIP

@@ -4,8 +4,8 @@ use anyhow::Result;
 use bytemuck::{Pod, Zeroable};
 use celer_core::{Abilities, Call, Provider, inventory, ops};
 use celer_gpu_kernels::{
-    Address, Build, Builder, File, Kernel, Launch, Launcher, Operands, Product, Stack, Step, TILE_COLS,
-    kernel_file,
+    Address, Build, Builder, File, Kernel, Launch, Launcher, Matrix, Operands, Product, Stack, Step,
+    TILE_COLS, kernel_file,
 };
 
 use crate::route::Route;
@@ -70,9 +70,16 @@ impl Tuned {
 
     /// A kernel with the macros that every product here needs.
     pub(crate) fn kernel(&self, file: File, entry: &'static str, listed: bool) -> Kernel {
+        self.kernel_for(&self.operands.matrix, file, entry, listed)
+    }
+
+    /// The same for a copy of the weight in another format, so that every format's copy shares a kernel.
+    pub(crate) fn kernel_for(&self, copy: &Matrix, file: File, entry: &'static str, listed: bool) -> Kernel {
         let Operands { kernel, x, matrix, .. } = &self.operands;
+        let stages = kernel.defines().replace(matrix.kernel(file, entry).defines(), "");
         let wide = x.is_aligned() && matrix.cols.is_multiple_of(TILE_COLS);
-        kernel.sibling(file, entry).define("NAME", entry).define("WIDE", wide).define("LISTED", listed)
+        let kernel = copy.kernel(file, entry).preceded_by(&stages);
+        kernel.define("NAME", entry).define("WIDE", wide).define("LISTED", listed)
     }
 
     pub(crate) fn launch(&self, step: &Step, out: &mut Vec<Launch>) {

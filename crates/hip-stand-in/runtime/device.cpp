@@ -32,14 +32,13 @@ API const char* hipGetErrorString(Status status) {
 }
 
 API Status hipGetDevicePropertiesR0600(char* properties, int) {
-  memset(properties, 0, 1472);
+  memset(properties, 0, PROPERTIES_BYTES);
   strcpy(properties, "Stand-in HIP runtime on the CPU");
-  snprintf(properties + 1160, 256, "%s%s", card().target.c_str(), card().wave() == 64 ? ":sramecc+:xnack-" : "");
+  strcpy(properties + ARCH_NAME_AT, (card().target + (card().wave() == 64 ? ":sramecc+:xnack-" : "")).c_str());
   return SUCCESS;
 }
 
 API Status hipDeviceGetAttribute(int* value, int attribute, int) {
-  enum { INTEGRATED = 16, PROCESSORS = 63, SHARED_PER_BLOCK = 74, WAVE = 87 };
   switch (attribute) {
     case INTEGRATED: return *value = card().integrated, SUCCESS;
     // On RDNA, HIP counts pairs of compute units.

@@ -21,6 +21,13 @@ enum Status {
   CAPTURE_UNSUPPORTED = 900,
 };
 
+// Of hipDeviceAttribute_t, hipMemcpyKind and an event's flags.
+enum { INTEGRATED = 16, PROCESSORS = 63, SHARED_PER_BLOCK = 74, WAVE = 87 };
+enum { HOST_TO_DEVICE = 1, DEVICE_TO_HOST = 2 };
+enum { UNTIMED = 2 };
+// Of hipDeviceProp_tR0600.
+enum { PROPERTIES_BYTES = 1472, ARCH_NAME_AT = 1160 };
+
 constexpr int SHARED_BYTES = 65536;
 
 struct Module {

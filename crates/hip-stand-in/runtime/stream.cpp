@@ -37,8 +37,11 @@ struct Stream {
     return error;
   }
 
-  // Unfinished work runs only at every eighth time of asking.
-  Status query(uint64_t place) { return done < place && ++askings % 8 ? NOT_READY : run_to(place); }
+  // Unfinished work runs only at every eighth time of asking. A card that is to hang is late nowhere else,
+  // so that a short watchdog finds the hang however slow the host is.
+  Status query(uint64_t place) {
+    return done < place && card().hangs_in == "-" && ++askings % 8 ? NOT_READY : run_to(place);
+  }
 
   Status wait(uint64_t place) {
     while (run_to(place) == NOT_READY) pause();
@@ -72,9 +75,12 @@ API Status hipStreamQuery(void* stream) { return STREAM->query(STREAM->queued); 
 API Status hipStreamSynchronize(void* stream) { return log_call("%s", __func__), STREAM->wait(STREAM->queued); }
 API Status hipStreamDestroy(void* stream) { return STREAM->wait(STREAM->queued), delete STREAM, SUCCESS; }
 
-API Status hipEventCreateWithFlags(void** event, unsigned flags) { return *event = new Event{!(flags & 2)}, SUCCESS; }
 API Status hipEventQuery(void* event) { return EVENT->stream ? EVENT->stream->query(EVENT->place) : SUCCESS; }
 API Status hipEventDestroy(void* event) { return delete EVENT, SUCCESS; }
+
+API Status hipEventCreateWithFlags(void** event, unsigned flags) {
+  return *event = new Event{!(flags & UNTIMED)}, SUCCESS;
+}
 
 API Status hipEventSynchronize(void* event) {
   log_call("%s", __func__);
@@ -99,7 +105,6 @@ API Status hipEventElapsedTime(float* millis, void* start, void* end) {
 
 // Stricter than HIP: the host's side must be pinned.
 API Status hipMemcpyAsync(void* to, const void* from, size_t bytes, int kind, void* stream) {
-  enum { HOST_TO_DEVICE = 1, DEVICE_TO_HOST = 2 };
   const bool valid =
       is_allocated(to, bytes, kind == DEVICE_TO_HOST) && is_allocated(from, bytes, kind == HOST_TO_DEVICE);
   return valid ? STREAM->add([=] { return memcpy(to, from, bytes), SUCCESS; }) : INVALID_VALUE;

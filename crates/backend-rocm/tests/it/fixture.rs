@@ -22,7 +22,7 @@ pub(crate) fn kept(name: &str) -> PathBuf {
 pub(crate) fn options(variables: Variables, library_dirs: Vec<PathBuf>) -> DeviceOptions {
     let mut settings = Settings::from_pairs(variables.iter().copied());
     (settings.rocm.library_dirs, settings.kernel_cache) = (library_dirs, Some(kept("kernels")));
-    DeviceOptions { settings, ..DeviceOptions::default() }
+    DeviceOptions { settings, by_name: true, ..DeviceOptions::default() }
 }
 
 pub(crate) fn open(backend: &str, options: &DeviceOptions) -> anyhow::Result<Box<dyn Device>> {

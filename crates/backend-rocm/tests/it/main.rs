@@ -10,3 +10,4 @@ mod fixture;
 mod idle;
 mod real_hip;
 mod stand_in;
+mod variants;
