@@ -4,7 +4,8 @@
 // `x_at(row)`, the index of a row's first element, and `args.x_width`. An optional binding comes with `HAS_X`.
 //
 // No subgroup size is assumed, beyond the four lanes that WGSL promises. Metal compiles with fast math, so nothing
-// here depends on an infinity or a NaN.
+// here depends on an infinity or a NaN, and where two variants must give the same bytes, `plus` and `times` fix the
+// order of a chain.
 
 const NONE = 0xffffffffu;
 // Below any real score, and far enough from the end of the range that two can be subtracted.
@@ -22,6 +23,10 @@ struct Thread {
 fn index_of(t: Thread) -> u32 { return t.subgroup * t.width + t.lane; }
 
 fn ceil_div(a: u32, b: u32) -> u32 { return (a + b - 1u) / b; }
+
+// Fast math regroups sums and products, but not an `fma`. No compiler can know that a step has rows, so these stay one.
+fn plus(a: f32, b: f32) -> f32 { return fma(a, f32(min(args.rows, 1u)), b); }
+fn times(a: f32, b: f32) -> f32 { return fma(a, b, bitcast<f32>(min(args.rows, 1u) << 31u)); }
 
 // An integer that sorts as the float does, with both zeros alike.
 fn ordered(x: f32) -> u32 {

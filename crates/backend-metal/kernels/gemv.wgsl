@@ -37,7 +37,7 @@ fn add_run(loaded: Loaded, first: Item, run: u32, sums: ptr<function, array<vec4
         let x = input(Item(min(first.row + i, args.rows - 1u), first.slot), run * RUN + 8u * o + 4u * four);
         dots[i] = fma(codes[1], vec4f(x.y), fma(codes[0], vec4f(x.x), dots[i]));
         dots[i] = fma(codes[3], vec4f(x.w), fma(codes[2], vec4f(x.z), dots[i]));
-        totals[i] += (x.x + x.y) + (x.z + x.w);
+        totals[i] = plus(totals[i], plus(x.x + x.y, x.z + x.w));
       }
     }
   }

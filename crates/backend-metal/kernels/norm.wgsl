@@ -26,7 +26,7 @@ fn main(t: Thread) {
     let col = i * THREADS + index_of(t);
     if col < args.len {
       if HAS_BRANCH { sum[sum_at(row) + col] = values[i]; }
-      y[y_at(row) + first + col] = values[i] * factor * gains[i];
+      y[y_at(row) + first + col] = times(values[i] * factor, gains[i]);
     }
   }
 }

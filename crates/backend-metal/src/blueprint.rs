@@ -23,6 +23,8 @@ pub(crate) const SCRATCH: BufferId = BufferId(0);
 pub(crate) const BATCH: BufferId = BufferId(1);
 /// The token that each output chose.
 pub(crate) const CHOSEN: BufferId = BufferId(2);
+/// How many passes have run to their end.
+pub(crate) const PASSES: BufferId = BufferId(3);
 
 /// A wide load may pass the end of a value's last row by this much.
 const OVERREAD: usize = 16;
@@ -67,6 +69,8 @@ pub(crate) struct Blueprint<'a> {
     pub(crate) dispatches: Vec<Dispatch>,
     /// They follow the others in a step that wants a token.
     pub(crate) sampler: Vec<Dispatch>,
+    /// It ends each pass.
+    pub(crate) tally: Vec<Dispatch>,
     workspaces: HashMap<&'static str, BufferId>,
     /// What is being built, and what it has rows for.
     current: (String, Rows),
@@ -81,8 +85,8 @@ pub(crate) fn entry_parts(layout: Paged, storage: Storage) -> [usize; 3] {
 impl<'a> Blueprint<'a> {
     pub(crate) fn new(plan: &'a Plan, hardware: Hardware, abilities: &'a Abilities) -> Result<Self> {
         let buffers =
-            vec![plan.scratch_bytes + OVERREAD, 4 * step::most_words(plan), 4 * plan.limits.outputs];
-        let (tables, matrices, paged, recurrent, dispatches, sampler, workspaces) = Default::default();
+            vec![plan.scratch_bytes + OVERREAD, 4 * step::most_words(plan), 4 * plan.limits.outputs, 4];
+        let (tables, matrices, paged, recurrent, dispatches, sampler, tally, workspaces) = Default::default();
         let current = (String::new(), Rows::Tokens);
         let mut this = Self {
             plan,
@@ -95,6 +99,7 @@ impl<'a> Blueprint<'a> {
             recurrent,
             dispatches,
             sampler,
+            tally,
             workspaces,
             current,
         };
@@ -116,6 +121,9 @@ impl<'a> Blueprint<'a> {
         let first = this.dispatches.len();
         providers::greedy(&mut this)?;
         this.sampler = this.dispatches.split_off(first);
+        this.current = ("tally".into(), Rows::Tokens);
+        this.dispatch(Kernel::new("tally", 1).buffer("passes", "u32", PASSES), |_| [1; 3])?;
+        this.tally = this.dispatches.split_off(first);
         Ok(this)
     }
 

@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use celer_core::{Abilities, DType, Device, DeviceOptions, Plan, Precision, Program};
 use dashmap::DashMap;
 use wgpu::{ErrorFilter, Features};
@@ -81,12 +81,12 @@ impl Gpu {
         let errors: Vec<_> =
             scopes.into_iter().rev().filter_map(|scope| pollster::block_on(scope.pop())).collect();
         if let Some(reason) = self.lost.get() {
+            // wgpu gives up the device if it can't allocate for an upload.
+            ensure!(!reason.contains(&wgpu::hal::DeviceError::OutOfMemory.to_string()), OUT_OF_MEMORY);
             bail!("{LOST} ({})", reason.trim());
         }
         match errors.first() {
-            Some(wgpu::Error::OutOfMemory { .. }) => {
-                bail!(OUT_OF_MEMORY)
-            }
+            Some(wgpu::Error::OutOfMemory { .. }) => bail!(OUT_OF_MEMORY),
             Some(error) => bail!("the GPU refused a command: {error}"),
             None => result,
         }

@@ -8,13 +8,20 @@ use celer_core::{Batch, KernelTime, Plan, Program, Sampling, StateCopy, StepResu
 use celer_gpu_kernels::{Shape, step};
 use wgpu::BufferUsages;
 
-use crate::blueprint::{BATCH, Blueprint, CHOSEN, SCRATCH, Sliced};
+use crate::blueprint::{BATCH, Blueprint, CHOSEN, PASSES, SCRATCH, Sliced};
 use crate::device::Gpu;
 use crate::profile::Profile;
 use crate::resources::{Buffers, Command};
 
 /// Steps that may wait for collection.
 const FLIGHTS: usize = 2;
+/// wgpu gives each pass a Metal command buffer of its own, and macOS ends one that holds the GPU for long. So a
+/// step of more rows than this is cut into passes of about a layer.
+const BRIEF_ROWS: usize = 16;
+const PASS_DISPATCHES: usize = 16;
+
+const ABANDONED: &str = "the GPU abandoned a step, which took too long or too much memory; start again with a \
+                         lower --ctx-size, or use --quantize";
 
 /// Words on their way from the device to the host.
 pub(crate) struct Download {
@@ -45,9 +52,11 @@ impl Download {
     }
 }
 
-/// A step that was submitted. Its download is a token for each output, then the logits of those that want them.
+/// A step that was submitted. Its download is the count of passes, a token for each output, and then the logits of
+/// those that want them.
 struct Flight {
     download: Download,
+    passes: u32,
     wants_logits: Vec<bool>,
 }
 
@@ -59,6 +68,9 @@ pub(crate) struct GpuProgram {
     recurrent: Vec<Sliced>,
     commands: Vec<Command>,
     sampler: Vec<Command>,
+    tally: Vec<Command>,
+    /// Passes submitted so far. The device counts them too, because wgpu takes one that Metal gave up on as done.
+    pub(crate) passes: u32,
     /// wgpu can't copy within a buffer, so state goes by way of this one.
     bounce: wgpu::Buffer,
     words: Vec<u32>,
@@ -73,11 +85,13 @@ impl GpuProgram {
     pub(crate) fn new(gpu: Gpu, plan: Plan) -> Result<Self> {
         let blueprint = Blueprint::new(&plan, gpu.hardware, &gpu.abilities)?;
         let buffers = Buffers::new(&gpu, &blueprint)?;
-        let Blueprint { paged, recurrent, dispatches, sampler, .. } = blueprint;
+        let Blueprint { paged, recurrent, dispatches, sampler, tally, .. } = blueprint;
         let largest_unit = paged.iter().chain(&recurrent).map(|state| state.unit_bytes).max().unwrap_or(0);
         Ok(Self {
             commands: Command::all(&gpu, &buffers, dispatches)?,
             sampler: Command::all(&gpu, &buffers, sampler)?,
+            tally: Command::all(&gpu, &buffers, tally)?,
+            passes: 0,
             bounce: gpu.buffer(largest_unit, BufferUsages::COPY_SRC | BufferUsages::COPY_DST),
             words: vec![0; step::most_words(&plan)],
             flights: VecDeque::new(),
@@ -129,28 +143,34 @@ impl GpuProgram {
             batch.outputs.iter().map(|output| matches!(output.want, Want::Logits)).collect();
         let longest = batch.spans.iter().map(|span| span.position + span.rows.len()).max().unwrap_or(0);
         let sampler = if wants_logits.contains(&false) { &self.sampler[..] } else { &[] };
-        let work = self.commands.iter().chain(sampler).filter_map(|command| command.in_step(shape, longest));
+        let in_step = |command| Command::in_step(command, shape, longest);
+        let mut work: Vec<_> = self.commands.iter().chain(sampler).filter_map(in_step).collect();
         if let Some(profile) = &mut self.profile {
-            encoder = profile.run(&self.gpu, encoder, &Vec::from_iter(work))?;
-        } else {
+            encoder = profile.run(&self.gpu, encoder, &std::mem::take(&mut work))?;
+        }
+        let mut passes = self.passes;
+        for work in work.chunks(if shape.rows > BRIEF_ROWS { PASS_DISPATCHES } else { usize::MAX }) {
             let mut pass = encoder.begin_compute_pass(&Default::default());
-            work.for_each(|work| work.encode(&mut pass));
+            work.iter().for_each(|work| work.encode(&mut pass));
+            self.tally.iter().filter_map(in_step).for_each(|work| work.encode(&mut pass));
+            passes = passes.wrapping_add(1);
         }
         let results = self.copy_results(&mut encoder, &wants_logits);
-        Ok(Flight { download: Download::start(&self.gpu, encoder, results), wants_logits })
+        Ok(Flight { download: Download::start(&self.gpu, encoder, results), passes, wants_logits })
     }
 
     fn copy_results(&mut self, encoder: &mut wgpu::CommandEncoder, wants_logits: &[bool]) -> wgpu::Buffer {
         let (logits, tokens) = (self.plan.logits, 4 * wants_logits.len());
         let rows = || (0..wants_logits.len()).filter(|&row| wants_logits[row]);
-        let bytes = tokens + 4 * logits.width * rows().count();
+        let bytes = 4 + tokens + 4 * logits.width * rows().count();
         let spare = self.spare_downloads.pop().filter(|buffer| buffer.size() >= bytes as u64);
         let results = spare.unwrap_or_else(|| self.gpu.buffer(bytes, Download::USAGE));
-        encoder.copy_buffer_to_buffer(&self.buffers[CHOSEN], 0, &results, 0, tokens as u64);
+        encoder.copy_buffer_to_buffer(&self.buffers[PASSES], 0, &results, 0, 4);
+        encoder.copy_buffer_to_buffer(&self.buffers[CHOSEN], 0, &results, 4, tokens as u64);
         for (index, row) in rows().enumerate() {
             let [from, to, bytes] = [
                 logits.offset + 4 * row * logits.stride,
-                tokens + 4 * index * logits.width,
+                4 + tokens + 4 * index * logits.width,
                 4 * logits.width,
             ]
             .map(|n| n as u64);
@@ -170,26 +190,28 @@ impl Program for GpuProgram {
             .any(|output| matches!(&output.want, Want::Token(sampling) if !self.can_sample(sampling)));
         ensure!(!drawn, "this backend makes only greedy choices; ask for logits");
         let flight = self.gpu.clone().guarded(|| self.queue(batch))?;
+        self.passes = flight.passes;
         self.flights.push_back(flight);
         self.previous_outputs = batch.outputs.len();
         Ok(())
     }
 
     fn collect(&mut self) -> Result<Vec<StepResult>> {
-        let Flight { download, wants_logits } =
+        let Flight { download, passes, wants_logits } =
             self.flights.pop_front().context("no step is waiting to be collected")?;
         let (results, buffer) = download.finish(&self.gpu, |words| {
-            let (tokens, logits) = words.split_at(wants_logits.len());
+            ensure!(words[0] == passes, ABANDONED);
+            let (tokens, logits) = words[1..].split_at(wants_logits.len());
             let mut logits = bytemuck::cast_slice(logits).chunks(self.plan.logits.width);
             let results = tokens.iter().zip(wants_logits).map(|(&token, wants_logits)| match token {
                 _ if wants_logits => StepResult::Logits(logits.next().unwrap_or_default().to_vec()),
                 step::NO_TOKEN => StepResult::NoToken,
                 token => StepResult::Token(token),
             });
-            results.collect()
+            Ok(results.collect())
         })?;
         self.spare_downloads.push(buffer);
-        Ok(results)
+        results
     }
 
     fn can_sample(&self, sampling: &Sampling) -> bool {

@@ -36,6 +36,7 @@ pub(crate) const FILES: &[(&str, &str)] = files![
     "scores",
     "sort",
     "step",
+    "tally",
     "tiles",
     "turn"
 ];

@@ -53,7 +53,7 @@ impl Device for Gatherer {
 
     fn load(&self, plan: Plan) -> Result<Box<dyn Program>> {
         let blueprint = Blueprint::new(&plan, APPLE, &self.abilities)?;
-        for dispatch in blueprint.dispatches.iter().chain(&blueprint.sampler) {
+        for dispatch in blueprint.dispatches.iter().chain(&blueprint.sampler).chain(&blueprint.tally) {
             self.sources.insert(dispatch.kernel.source());
         }
         Ok(Box::new(Idle::default()))

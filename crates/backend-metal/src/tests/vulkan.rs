@@ -5,10 +5,11 @@ use celer_conformance::{Level, Options};
 use celer_core::{
     Backend, Batch, Device, DeviceOptions, Graph, Limits, Output, Plan, PlanOptions, Precision,
 };
-use celer_core::{DType, Slab, Span, StepResult, Token, Want, Weight, ops};
+use celer_core::{DType, Program, Slab, Span, StepResult, Token, Want, Weight, ops};
 
 use crate::adapter::{self, Hardware};
 use crate::device::Gpu;
+use crate::program::GpuProgram;
 
 fn open(precision: Precision, change: impl FnOnce(Hardware) -> Hardware) -> Gpu {
     let adapter = adapter::find(wgpu::Backend::Vulkan, true).unwrap();
@@ -104,7 +105,18 @@ fn a_lost_device_is_an_error() {
 
 #[test]
 #[ignore = "needs a Vulkan adapter"]
-fn a_failed_allocation_is_an_error() {
+fn a_pass_that_never_ran_is_an_error() {
+    let gpu = open(Precision::Fast, |hardware| hardware);
+    let mut program = GpuProgram::new(gpu.clone(), lookup(&gpu, 1)).unwrap();
+    program.submit(&step(0)).and_then(|()| program.collect()).unwrap();
+    program.passes += 1;
+    let error = program.submit(&step(0)).and_then(|()| program.collect()).unwrap_err();
+    assert!(error.to_string().contains("the GPU abandoned a step"), "{error}");
+}
+
+#[test]
+#[ignore = "needs a Vulkan adapter"]
+fn a_buffer_past_the_limit_is_an_error() {
     let gpu = open(Precision::Fast, |hardware| hardware);
     let mut plan = lookup(&gpu, 1);
     plan.scratch_bytes = 1 << 50;
