@@ -1,6 +1,7 @@
 //! Reads a model's text and JSON files as people and Python really save them.
 
-use std::io::ErrorKind;
+use std::fs::File;
+use std::io::{ErrorKind, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -17,7 +18,16 @@ pub(crate) fn read_bytes(path: &Path) -> Result<Option<Vec<u8>>> {
         other => other.with_context(failed)?.len(),
     };
     ensure!(size <= MAX_FILE_BYTES, "{} is {size} bytes, over the limit of {MAX_FILE_BYTES}", path.display());
-    let bytes = std::fs::read(path).with_context(failed)?;
+    // A pipe or a device has no size to go by.
+    let mut bytes = Vec::with_capacity(size as usize);
+    File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+        .with_context(failed)?;
+    ensure!(
+        bytes.len() as u64 <= MAX_FILE_BYTES,
+        "{} is over the limit of {MAX_FILE_BYTES} bytes",
+        path.display()
+    );
     ensure!(
         !bytes.starts_with(b"version https://git-lfs"),
         "{} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder",

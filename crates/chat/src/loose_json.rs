@@ -2,6 +2,8 @@
 
 use serde_json::Value;
 
+use crate::dialect::Place;
+
 /// The value that the whole text spells.
 pub(crate) fn parse(text: &str) -> Option<Value> {
     match text.trim() {
@@ -63,13 +65,17 @@ fn copy_string<'a>(text: &'a str, quote: char, strict: &mut String) -> Option<&'
     Some(chars.as_str())
 }
 
-/// Whether the text stops inside a string of the JSON that it holds.
-pub(crate) fn ends_in_string(text: &str) -> bool {
-    let mut rest = text.split_once('{').map_or("", |(_, json)| json);
-    while let Some(at) = rest.find(['"', '\'']) {
-        let quote = char::from(rest.as_bytes()[at]);
-        let Some(after) = copy_string(&rest[at + 1..], quote, &mut String::new()) else { return true };
-        rest = after;
+/// Where some JSON, with perhaps a name before it, stands after more of its text.
+pub(crate) fn advance(mut place: Place, text: &str) -> Place {
+    let mut bytes = text.bytes();
+    while let Some(byte) = bytes.next() {
+        match (place, byte) {
+            (Place::Head, b'{') => place = Place::Between,
+            (Place::Between, b'"' | b'\'') => place = Place::Value(byte),
+            (Place::Value(_), b'\\') => _ = bytes.next(),
+            (Place::Value(quote), _) if byte == quote => place = Place::Between,
+            _ => {}
+        }
     }
-    false
+    place
 }

@@ -12,12 +12,19 @@ pub(crate) enum Scan {
 /// makes the answer the same however the text was cut into pieces.
 pub(crate) fn scan(text: &str, markers: &[impl AsRef<str>]) -> Scan {
     let markers = || markers.iter().map(AsRef::as_ref);
-    let matches = markers().enumerate().filter_map(|(index, marker)| {
-        let at = text.find(marker)?;
-        Some((at + marker.len(), at, index))
-    });
-    if let Some((_, at, marker)) = matches.min() {
-        return Scan::Found { at, marker };
+    // A stretch that grows, so that a marker near the start is found without reading all that follows.
+    let mut reach = 256;
+    loop {
+        let start = &text[..text.floor_char_boundary(reach)];
+        let matches = markers().enumerate().filter_map(|(index, marker)| {
+            let at = start.find(marker)?;
+            Some((at + marker.len(), at, index))
+        });
+        match matches.min() {
+            Some((_, at, marker)) => return Scan::Found { at, marker },
+            None if reach >= text.len() => break,
+            None => reach *= 4,
+        }
     }
     let longest = markers().map(str::len).max().unwrap_or(0);
     let begins_marker =

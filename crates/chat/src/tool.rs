@@ -60,12 +60,12 @@ pub(crate) fn is_name(text: &str) -> bool {
 
 /// The JSON types that a schema allows; none if it does not say. `root` holds what it may refer to.
 pub(crate) fn types<'a>(schema: &'a Value, root: &'a Value) -> Vec<&'a str> {
-    /// A schema can refer to itself, so only this many of its parts are read.
+    /// A schema can refer to itself, so only this many of its parts are read, and of the items in each list.
     const MOST_PARTS: usize = 64;
     let (mut found, mut pending) = (Vec::new(), vec![schema]);
     for _ in 0..MOST_PARTS {
         let Some(part) = pending.pop() else { break };
-        let list = |key: &str| part[key].as_array().into_iter().flatten();
+        let list = |key: &str| part[key].as_array().into_iter().flatten().take(MOST_PARTS);
         found.extend(list("type").chain([&part["type"]]).filter_map(Value::as_str));
         found.extend(list("enum").chain(part.get("const")).map(|value| type_of(value) as &str));
         pending.extend(list("anyOf").chain(list("oneOf")).chain(list("allOf")));

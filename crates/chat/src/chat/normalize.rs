@@ -1,5 +1,7 @@
 //! Brings the many shapes in which clients send a conversation to one.
 
+use std::collections::{BTreeMap, HashMap, VecDeque};
+
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
@@ -78,16 +80,20 @@ fn normalize_call(call: &Value, default_id: String) -> Result<Value> {
 
 /// Gives each result the id and the name of its call, which is the next unanswered one unless it says.
 fn name_results(messages: &mut [Message]) {
-    let mut unanswered = Vec::new();
+    // The calls by their place in the turn, and the places of each id.
+    let mut unanswered: BTreeMap<usize, Value> = BTreeMap::new();
+    let mut places: HashMap<Value, VecDeque<usize>> = HashMap::new();
     for message in messages {
         if let Some(calls) = message.0.get("tool_calls").and_then(Value::as_array) {
-            unanswered.clone_from(calls);
+            (unanswered, places) = (calls.iter().cloned().enumerate().collect(), HashMap::new());
+            for (place, call) in calls.iter().enumerate() {
+                places.entry(call["id"].clone()).or_default().push_back(place);
+            }
         } else if message.role() == "tool" {
-            let id = message.0.get("tool_call_id");
-            let Some(place) = unanswered.iter().position(|call| id.is_none_or(|id| *id == call["id"])) else {
-                continue;
-            };
-            let call = unanswered.remove(place);
+            let id =
+                message.0.get("tool_call_id").or_else(|| unanswered.values().next().map(|call| &call["id"]));
+            let place = id.and_then(|id| places.get_mut(id)?.pop_front());
+            let Some(call) = place.and_then(|place| unanswered.remove(&place)) else { continue };
             message.0.insert("tool_call_id".into(), call["id"].clone());
             message.0.entry("name").or_insert_with(|| call["function"]["name"].clone());
         }

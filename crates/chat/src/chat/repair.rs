@@ -32,7 +32,7 @@ pub(super) fn repair(request: &mut ChatRequest, can: &Abilities) {
     if !system.is_empty() {
         let text = system.join("\n\n");
         match messages.first_mut().filter(|first| !can.system && first.role() == "user") {
-            Some(first) => drop(first.0.insert("content".into(), paragraphs(&text, first.text()).into())),
+            Some(first) => drop(first.0.insert("content".into(), paragraphs(text, first.text()).into())),
             None => messages.insert(0, Message::new(if can.system { "system" } else { "user" }, text)),
         }
     }
@@ -49,8 +49,9 @@ pub(super) fn text_to_parts(message: &mut Message) {
     message.0.insert("content".into(), json!([{"type": "text", "text": message.text()}]));
 }
 
-fn paragraphs(first: &str, second: &str) -> String {
-    [first, if first.is_empty() || second.is_empty() { "" } else { "\n\n" }, second].concat()
+fn paragraphs(first: String, second: &str) -> String {
+    let gap = if first.is_empty() || second.is_empty() { "" } else { "\n\n" };
+    first + gap + second
 }
 
 /// Takes out the system turns that make up the opening one. Later ones stay where the template shows them,
@@ -89,7 +90,7 @@ fn write_calls_out(message: &mut Message, can: &Abilities) {
     let calls: Vec<_> = calls_of(message).map(read).collect();
     if let Some(write) = can.dialect.write.filter(|_| !calls.is_empty()) {
         message.0.shift_remove("tool_calls");
-        message.0.insert("content".into(), paragraphs(message.text(), &write(&calls)).into());
+        message.0.insert("content".into(), paragraphs(message.text().into(), &write(&calls)).into());
     }
 }
 
@@ -125,14 +126,20 @@ fn one_call_a_turn(messages: Vec<Message>) -> Vec<Message> {
             split.push(message);
             continue;
         }
-        let mut results: Vec<_> =
-            std::iter::from_fn(|| messages.next_if(|next| next.role() == "tool")).collect();
-        for call in calls {
+        // Of two calls with one id, the first takes the results. Those of no call come last.
+        let places: HashMap<_, _> =
+            calls.iter().enumerate().rev().map(|(at, call)| (&call["id"], at)).collect();
+        let mut results = vec![Vec::new(); calls.len() + 1];
+        while let Some(result) = messages.next_if(|next| next.role() == "tool") {
+            let place = result.0.get("tool_call_id").and_then(|id| places.get(id));
+            results[*place.unwrap_or(&calls.len())].push(result);
+        }
+        for (call, results) in calls.into_iter().zip(&mut results) {
             message.0.insert("tool_calls".into(), json!([call]));
             split.push(std::mem::replace(&mut message, Message::new("assistant", "")));
-            split.extend(results.extract_if(.., |result| result.0.get("tool_call_id") == call.get("id")));
+            split.append(results);
         }
-        split.extend(results);
+        split.extend(results.into_iter().flatten());
     }
     split
 }
@@ -152,7 +159,10 @@ fn merge_repeat(later: &mut Message, earlier: &mut Message) -> bool {
     let merges =
         later.role() == earlier.role() && later.role() != "tool" && !earlier.0.contains_key("tool_calls");
     if merges {
-        let text = paragraphs(earlier.text(), later.text());
+        let Some(Value::String(mut text)) = earlier.0.get_mut("content").map(Value::take) else {
+            return false;
+        };
+        text = paragraphs(text, later.text());
         earlier.0.append(&mut later.0);
         earlier.0.insert("content".into(), text.into());
     }

@@ -15,7 +15,7 @@ pub(super) static GLM: Dialect = Dialect {
     signs: &[OPEN, KEY, END_KEY, VALUE, END_VALUE],
     openers: &[OPEN],
     closers: &[CLOSE],
-    in_value: |block| block.rfind(VALUE) > block.rfind(END_VALUE),
+    advance: |place, text| place.after_tags(text, VALUE, END_VALUE),
     parse,
     lead: OPEN,
     grammar: |lark, tools, several| {

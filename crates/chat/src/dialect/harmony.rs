@@ -45,28 +45,38 @@ pub(crate) fn frame(lark: &mut Lark) -> (String, String) {
 /// The part of the reply that is being read.
 #[derive(Clone)]
 pub(crate) enum Reader {
-    Header,
+    /// It does not end before `searched`.
+    Header {
+        searched: usize,
+    },
     Reasoning,
     Content,
-    Call { name: String, arguments: String },
+    Call {
+        name: String,
+        arguments: String,
+    },
 }
 
 impl Reader {
+    const HEADER: Self = Self::Header { searched: 0 };
+
     pub(crate) fn after(prompt: &str) -> Self {
-        if prompt.ends_with("<|start|>assistant") { Self::Header } else { Self::Content }
+        if prompt.ends_with("<|start|>assistant") { Self::HEADER } else { Self::Content }
     }
 
     /// Reads what it can from the front of `text`, and says whether to go on.
     pub(crate) fn step(&mut self, text: &mut String, last: bool, out: &mut Output) -> bool {
-        if let Self::Header = self {
-            let Some((header, body)) = text.split_once(MESSAGE) else {
+        if let Self::Header { searched } = self {
+            let Some(end) = text[*searched..].find(MESSAGE).map(|at| *searched + at) else {
+                *searched = text.floor_char_boundary(text.len().saturating_sub(MESSAGE.len()));
                 // With no markup at all, the model has simply answered.
                 if last && !text.contains("<|") {
                     out.content(text);
                 }
                 return false;
             };
-            (*self, *text) = (Self::from_header(header), body.to_owned());
+            *self = Self::from_header(&text[..end]);
+            text.drain(..end + MESSAGE.len());
         }
         let (end, ender) = match scan(text, &ENDERS) {
             Scan::Found { at, marker } => (at, Some(ENDERS[marker])),
@@ -79,7 +89,7 @@ impl Reader {
         }
         text.drain(..end + ender.filter(|&ender| ender != START && ender != CHANNEL).map_or(0, str::len));
         if ender.is_some() || last {
-            match std::mem::replace(self, Self::Header) {
+            match std::mem::replace(self, Self::HEADER) {
                 Self::Call { name, arguments } => {
                     out.calls(json::named_call(&name, &arguments).map(|(call, _)| call))
                 }

@@ -11,6 +11,8 @@ mod llama3;
 mod mistral;
 mod qwen_xml;
 
+use std::cmp::Ordering;
+
 use crate::grammar::Lark;
 use crate::tool::{Tool, ToolCall};
 
@@ -34,6 +36,27 @@ pub(crate) static FALLBACK: &Dialect = &hermes::HERMES;
 /// The calls at the start of a block, and the text after them.
 pub(crate) type Parsed<'a> = Option<(Vec<ToolCall>, &'a str)>;
 
+/// How far into a call the text of a block has come.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Place {
+    /// Before the arguments.
+    Head,
+    Between,
+    /// Inside a value that this byte opened, where a closer is only text.
+    Value(u8),
+}
+
+impl Place {
+    /// For a dialect that puts each value between two tags.
+    fn after_tags(self, text: &str, open: &str, close: &str) -> Self {
+        match text.rfind(open).cmp(&text.rfind(close)) {
+            Ordering::Greater => Self::Value(b'<'),
+            Ordering::Less => Self::Between,
+            Ordering::Equal => self,
+        }
+    }
+}
+
 pub(crate) struct Dialect {
     pub(crate) name: &'static str,
     /// A template speaks the dialect if all of these are in its source or in what it renders.
@@ -45,8 +68,8 @@ pub(crate) struct Dialect {
     pub(crate) closers: &'static [&'static str],
     /// Markup around the blocks, which is dropped.
     pub(crate) wrappers: &'static [&'static str],
-    /// Whether a block so far stops inside a value, where a closer is only text.
-    pub(crate) in_value: fn(&str) -> bool,
+    /// Where a block stands after more of its text, which is cut only just before a closer.
+    pub(crate) advance: fn(Place, &str) -> Place,
     /// Reads a block, given its opener.
     pub(crate) parse: for<'a> fn(&str, &'a str, &[Tool]) -> Parsed<'a>,
     /// Writes calls as the model would, for templates that cannot replay them.
@@ -65,7 +88,7 @@ const JSON: Dialect = Dialect {
     openers: &[],
     closers: &[],
     wrappers: &[],
-    in_value: crate::loose_json::ends_in_string,
+    advance: crate::loose_json::advance,
     parse: |_, block, _| json::calls(block),
     write: None,
     lead: "",

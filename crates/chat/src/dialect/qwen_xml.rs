@@ -17,7 +17,7 @@ pub(super) static QWEN_XML: Dialect = Dialect {
     openers: &[OPEN, FUNCTION],
     closers: &[END_FUNCTION, CLOSE],
     wrappers: &[CLOSE],
-    in_value: |block| block.rfind(PARAMETER) > block.rfind(END_PARAMETER),
+    advance: |place, text| place.after_tags(text, PARAMETER, END_PARAMETER),
     parse,
     lead: OPEN,
     grammar: |lark, tools, several| {
@@ -35,12 +35,14 @@ fn parse<'a>(opener: &str, block: &'a str, tools: &[Tool]) -> Parsed<'a> {
     let function = if opener == FUNCTION { Some(block) } else { block.trim_start().strip_prefix(FUNCTION) };
     let Some(function) = function else { return json::calls(block) };
     let (name, mut rest) = function.split_once('>').filter(|(name, _)| is_name(name))?;
-    let mut texts = Vec::new();
+    let (mut texts, mut any_closed) = (Vec::new(), true);
     while let Some(field) = rest.trim_start().strip_prefix(PARAMETER) {
         let (key, after) = field.split_once('>')?;
         // A value whose closing tag is missing runs to the next tag. With none, the reply was cut short.
         let unclosed = || Some(after.split_at(after.find(PARAMETER).or_else(|| after.find(END_FUNCTION))?));
-        let (value, after) = after.split_once(END_PARAMETER).or_else(unclosed)?;
+        let closed = any_closed.then(|| after.split_once(END_PARAMETER)).flatten();
+        any_closed = closed.is_some();
+        let (value, after) = closed.or_else(unclosed)?;
         let value = value.strip_prefix('\n').unwrap_or(value);
         texts.push((key, value.strip_suffix('\n').unwrap_or(value)));
         rest = after;

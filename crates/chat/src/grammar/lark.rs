@@ -1,22 +1,29 @@
 //! Writes grammars in llguidance's dialect of Lark.
 
+use std::collections::HashSet;
+
 use serde_json::{Value, json};
 
+use super::MAX_GRAMMAR_BYTES;
 use crate::Tokenizer;
 use crate::tool::{Tool, types};
 
 pub(crate) const ANY_TEXT: &str = "/(?s:.*)/";
+/// Longer than any special token.
+const MAX_SPELLING_BYTES: usize = 128;
 
 /// A grammar being written. Each method gives an expression, adding the rules that it needs.
 pub(crate) struct Lark<'a> {
     tokenizer: &'a Tokenizer,
     rules: Vec<String>,
     properties: Vec<usize>,
+    /// What has been written so far, in rules and in fields.
+    bytes: usize,
 }
 
 impl<'a> Lark<'a> {
     pub(crate) fn new(tokenizer: &'a Tokenizer) -> Self {
-        Self { tokenizer, rules: Vec::new(), properties: Vec::new() }
+        Self { tokenizer, rules: Vec::new(), properties: Vec::new(), bytes: 0 }
     }
 
     pub(crate) fn finish(self, start: &str) -> super::Grammar {
@@ -28,6 +35,7 @@ impl<'a> Lark<'a> {
     fn define(&mut self, kind: &str, options: &str, body: &str) -> String {
         let name = format!("{kind}_{}", self.rules.len());
         self.rules.push(format!("{name}{options}: {body}"));
+        self.bytes += body.len();
         name
     }
 
@@ -40,15 +48,18 @@ impl<'a> Lark<'a> {
 
     /// Exactly this text. Where it spells a special token, that token stands for it.
     pub(crate) fn text(&self, text: &str) -> String {
-        let special = text.match_indices(['<', '[']).find_map(|(at, _)| {
-            let end = at + text[at..].find(['>', ']'])? + 1;
-            Some((&text[..at], self.special(&text[at..end])?, &text[end..]))
-        });
-        match special {
-            Some((before, token, after)) => format!("{} {token} {}", self.text(before), self.text(after)),
-            None if text.is_empty() => String::new(),
-            None => json!(text).to_string(),
+        let quoted = |text: &str| (!text.is_empty()).then(|| json!(text).to_string());
+        let (mut parts, mut written) = (Vec::new(), 0);
+        for (at, _) in text.match_indices(['<', '[']) {
+            let ahead = &text[at..text.floor_char_boundary(at + MAX_SPELLING_BYTES)];
+            let Some(last) = ahead.find(['>', ']']).filter(|_| at >= written) else { continue };
+            if let Some(token) = self.special(&ahead[..=last]) {
+                parts.extend(quoted(&text[written..at]).into_iter().chain([token]));
+                written = at + last + 1;
+            }
         }
+        parts.extend(quoted(&text[written..]));
+        parts.join(" ")
     }
 
     /// Any text, up to and including the first `marker`.
@@ -123,12 +134,21 @@ impl<'a> Lark<'a> {
         close: &str,
     ) -> String {
         let root = &tool.parameters;
+        let required: HashSet<_> =
+            root["required"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
+        self.properties.extend(root["properties"].as_object().map(|listed| listed.len()));
         let mut fields = String::new();
         for (key, schema) in root["properties"].as_object().into_iter().flatten() {
-            let required =
-                root["required"].as_array().is_some_and(|keys| keys.iter().any(|name| name == key));
+            // Each field can repeat all of the schema's definitions. The grammar will be refused as it is.
+            if self.bytes > MAX_GRAMMAR_BYTES {
+                break;
+            }
             let (head, value) = (self.text(&head(key)), self.bare_value(schema, root, pad, close));
-            fields += &format!(r#" ({head} {value} "\n"){}"#, if required { "" } else { "?" });
+            self.bytes += value.len();
+            fields += &format!(
+                r#" ({head} {value} "\n"){}"#,
+                if required.contains(key.as_str()) { "" } else { "?" }
+            );
         }
         fields
     }

@@ -67,10 +67,9 @@ impl Grammars {
 
     /// Compiles a grammar for one reply. It fails on a schema that is malformed, too large or impossible.
     pub fn start(&self, grammar: &Grammar) -> Result<GrammarMatcher> {
-        let size = grammar.lark.len();
         ensure!(
-            size <= MAX_GRAMMAR_BYTES,
-            "the schemas take {size} bytes, over the limit of {MAX_GRAMMAR_BYTES}"
+            grammar.lark.len() <= MAX_GRAMMAR_BYTES,
+            "the schemas to enforce are over the limit of {MAX_GRAMMAR_BYTES} bytes"
         );
         ensure!(
             grammar.properties.iter().all(|&count| count <= MAX_SCHEMA_PROPERTIES)

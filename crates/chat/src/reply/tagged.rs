@@ -3,9 +3,12 @@
 use std::sync::Arc;
 
 use super::{Output, ThinkTags};
-use crate::dialect::{Dialect, json};
+use crate::dialect::{Dialect, Place, json};
 use crate::scan::{Scan, scan};
 use crate::tool::Tool;
+
+/// Each unreadable block is read again as text, so after this many the rest of the reply is only that.
+const MAX_UNREADABLE: usize = 64;
 
 #[derive(Clone)]
 pub(super) struct Reader {
@@ -15,6 +18,7 @@ pub(super) struct Reader {
     /// What interrupts content: the dialect's openers, then markup to drop.
     markers: Vec<&'static str>,
     state: State,
+    unreadable: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -27,11 +31,23 @@ enum State {
     /// Only here can a call go without its opener.
     Answer,
     Content,
-    /// No closer starts before `searched`.
-    Block {
-        opener: &'static str,
-        searched: usize,
-    },
+    Block(Block),
+}
+
+#[derive(Clone, Copy)]
+struct Block {
+    opener: &'static str,
+    /// No closer starts before this offset.
+    searched: usize,
+    /// Where the call stands at the offset `placed`.
+    place: Place,
+    placed: usize,
+}
+
+impl State {
+    fn block(opener: &'static str) -> Self {
+        Self::Block(Block { opener, searched: 0, place: Place::Head, placed: 0 })
+    }
 }
 
 impl Reader {
@@ -43,12 +59,14 @@ impl Reader {
     ) -> Self {
         let markers =
             if tools.is_empty() { Vec::new() } else { [dialect.openers, dialect.wrappers].concat() };
-        Self { dialect, tags, tools, markers, state: State::Start { thinking } }
+        Self { dialect, tags, tools, markers, state: State::Start { thinking }, unreadable: 0 }
     }
 
     /// Reads what it can from the front of `text`, and says whether to go on.
     pub(super) fn step(&mut self, text: &mut String, last: bool, out: &mut Output) -> bool {
         let next = match self.state {
+            // A model can write white space without end, and each look at the start would cross all of it.
+            State::Start { .. } | State::Answer if !last && ends_in_long_space(text) => None,
             State::Start { thinking } => self.start(text, last, thinking),
             State::Thinking => {
                 pass_until(text, &[self.tags.close], last, |text| out.reasoning(text)).map(|_| {
@@ -60,15 +78,15 @@ impl Reader {
             State::Answer if self.tools.is_empty() => Some(State::Content),
             State::Answer => json::starts_like_call(text)
                 .or(last.then_some(false))
-                .map(|call| if call { State::Block { opener: "", searched: 0 } } else { State::Content }),
+                .map(|call| if call { State::block("") } else { State::Content }),
             State::Content => pass_until(text, &self.markers, last, |text| out.content(text)).map(|marker| {
                 if self.dialect.openers.contains(&marker) {
-                    return State::Block { opener: marker, searched: 0 };
+                    return State::block(marker);
                 }
                 out.end_message();
                 State::Content
             }),
-            State::Block { opener, searched } => self.block(text, last, out, opener, searched),
+            State::Block(block) => self.block(text, last, out, block),
         };
         next.map(|next| self.state = next).is_some()
     }
@@ -82,24 +100,22 @@ impl Reader {
         decided.then_some(if thinking { State::Thinking } else { State::Answer })
     }
 
-    fn block(
-        &mut self,
-        text: &mut String,
-        last: bool,
-        out: &mut Output,
-        opener: &'static str,
-        from: usize,
-    ) -> Option<State> {
-        let Dialect { openers, closers, in_value, parse, .. } = self.dialect;
+    fn block(&mut self, text: &mut String, last: bool, out: &mut Output, mut block: Block) -> Option<State> {
+        let Dialect { openers, closers, advance, parse, .. } = self.dialect;
+        let Block { opener, searched: from, .. } = block;
         let enders = [closers, &openers[..1]].concat();
         let (end, ender) = match scan(&text[from..], &enders) {
-            Scan::Found { at, marker } if in_value(&text[..from + at]) => {
-                return Some(State::Block { opener, searched: from + at + enders[marker].len() });
+            Scan::Found { at, marker } => {
+                let at = from + at;
+                (block.place, block.placed) = (advance(block.place, &text[block.placed..at]), at);
+                if let Place::Value(_) = block.place {
+                    return Some(State::Block(Block { searched: at + enders[marker].len(), ..block }));
+                }
+                (at, closers.get(marker).map_or(0, |closer| closer.len()))
             }
-            Scan::Found { at, marker } => (from + at, closers.get(marker).map_or(0, |closer| closer.len())),
             Scan::Clear(_) if last => (text.len(), 0),
             Scan::Clear(clear) => {
-                self.state = State::Block { opener, searched: from + clear };
+                self.state = State::Block(Block { searched: from + clear, ..block });
                 return None;
             }
         };
@@ -115,10 +131,21 @@ impl Reader {
                 out.calls(calls);
                 *text = [rest, &text[end + ender..]].concat();
             }
-            None => out.content(opener),
+            None => {
+                out.content(opener);
+                self.unreadable += 1;
+                if self.unreadable == MAX_UNREADABLE {
+                    self.markers.clear();
+                }
+            }
         }
         Some(State::Content)
     }
+}
+
+fn ends_in_long_space(text: &str) -> bool {
+    const LONG: usize = 256;
+    text.len().checked_sub(LONG).is_some_and(|at| text[text.floor_char_boundary(at)..].trim_end().is_empty())
 }
 
 /// Hands on the text before the first marker, and takes that marker out if there is one.

@@ -12,6 +12,9 @@ use super::operators::is_namespace;
 use super::repr::to_str;
 use super::{filters, methods};
 
+/// A field of a few bytes can print hundreds.
+const MAX_DATE_FORMAT: usize = 4096;
+
 /// The text of a template's `raise_exception`.
 #[derive(Debug)]
 pub(super) struct Refusal(String);
@@ -72,6 +75,9 @@ pub(super) fn bind<const N: usize>(args: &[Value], names: [&str; N]) -> Result<[
 }
 
 fn strftime(now: DateTime, format: &str) -> Result<String, Error> {
+    if format.len() > MAX_DATE_FORMAT {
+        return Err(invalid(format!("a date's format may have {MAX_DATE_FORMAT} bytes at most")));
+    }
     // Python's `now()` has no zone, so these two print nothing.
     let parts: Vec<_> = format.split("%%").map(|part| part.replace("%z", "").replace("%Z", "")).collect();
     let config = Config::new().custom(PosixCustom::new()).lenient(true);

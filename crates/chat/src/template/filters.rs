@@ -4,6 +4,7 @@ use minijinja::formatting::FormatStyle;
 use minijinja::value::{Kwargs, Rest, ValueOrKwargs};
 use minijinja::{Environment, Error, State, Value};
 
+use super::budget::{pay, settled};
 use super::builtins::bind;
 use super::repr::to_str;
 use super::{json, methods};
@@ -23,6 +24,12 @@ pub(super) fn install(env: &mut Environment) {
     env.add_filter("tojson", json::tojson);
     env.add_filter("join", join);
     env.add_filter("truncate", truncate);
+    env.add_filter("reverse", |state: &mut State, value: &Value| {
+        settled(state, minijinja::filters::reverse(value)?)
+    });
+    // Jinja2 has neither, and they make their lists before they pay.
+    env.remove_filter("split");
+    env.remove_filter("lines");
     env.add_filter("striptags", minijinja_contrib::filters::striptags);
     env.add_filter("string", |state: &State, value: &Value| {
         if value.is_safe() { Ok(value.clone()) } else { to_str(state, value).map(Value::from) }
@@ -72,8 +79,8 @@ fn indent(state: &State, text: &str, args: Rest<ValueOrKwargs>) -> Result<String
     let (width, first, blank) = (width.unwrap_or(4.into()), is_set(first), is_set(blank));
     let (unit, count) = width.as_str().map_or((" ", width.as_usize().unwrap_or(0)), |text| (text, 1));
     let text = format!("{text}\n");
-    let lines = methods::lines(&text, false);
-    state.consume_fuel(lines.len().saturating_mul(unit.len()).saturating_mul(count) as u64 / 64)?;
+    let lines = methods::lines(state, &text, false)?;
+    pay(state, lines.len(), unit.len().saturating_mul(count))?;
     let lines = lines.into_iter().enumerate().map(|(index, line)| {
         let indented = if index == 0 { first } else { blank || !line.is_empty() };
         unit.repeat(if indented { count } else { 0 }) + line
@@ -128,7 +135,7 @@ pub(super) fn join(state: &State, items: &Value, args: Rest<ValueOrKwargs>) -> R
                 step.parse().map_or_else(|_| item.get_attr(step), |index| item.get_item_by_index(index))?;
         }
         let text = to_str(state, &item)?;
-        state.consume_fuel(1 + (separator.len() + text.len()) as u64 / 64)?;
+        pay(state, 1, 64 + separator.len() + text.len() + path.as_ref().map_or(0, String::len))?;
         joined.extend([if index > 0 { separator.as_str() } else { "" }, &text]);
     }
     Ok(joined)

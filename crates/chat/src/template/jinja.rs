@@ -8,14 +8,11 @@ use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 use serde_json::Map;
 
+use super::budget::Budget;
 use super::{builtins, operators, source};
 
 const NAME: &str = "chat template";
 const MAX_SOURCE_BYTES: usize = 1 << 20;
-
-/// A unit of fuel pays for one instruction or 64 bytes of new data.
-const BASE_FUEL: u64 = 2_000_000;
-const MAX_FUEL: u64 = 200_000_000;
 
 pub(super) fn render(
     template: &str,
@@ -24,30 +21,28 @@ pub(super) fn render(
 ) -> Result<String> {
     ensure!(template.len() <= MAX_SOURCE_BYTES, "the chat template is over {MAX_SOURCE_BYTES} bytes long");
     let context = Value::from(Serde(variables));
-    run(template, context, fuel(variables)?, now).map_err(|error| explain(&error))
+    run(template, context, &Budget::of(variables)?, now).map_err(|error| explain(&error))
 }
 
-/// The budget grows with the request. Several published templates rescan the history for each message.
-fn fuel(variables: &Map<String, serde_json::Value>) -> Result<u64> {
-    let bytes = serde_json::to_vec(variables)?.len() as u64;
-    let messages = variables.get("messages").and_then(|list| list.as_array()).map_or(0, Vec::len) as u64;
-    Ok((BASE_FUEL + 8 * bytes + messages * (32 * messages + bytes / 32)).min(MAX_FUEL))
-}
-
-fn run(template: &str, context: Value, fuel: u64, now: Option<DateTime>) -> Result<String, Error> {
+pub(super) fn run(
+    template: &str,
+    context: Value,
+    budget: &Budget,
+    now: Option<DateTime>,
+) -> Result<String, Error> {
     let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?;
     let template = source::adapt(template, &syntax)?;
     let mut generator = CodeGenerator::new(NAME, &template);
     generator.compile_stmt(&machinery::parse(&template, NAME, syntax)?);
     let (program, blocks) = generator.finish();
     let program = operators::adapt(&program);
+    let blocks = blocks.iter().map(|(&name, block)| (name, operators::adapt(block))).collect();
 
     let mut env = Environment::new();
     env.set_debug(false);
-    env.set_fuel(Some(fuel));
-    env.set_recursion_limit(200);
     builtins::install(&mut env, now);
     operators::install(&mut env);
+    budget.install(&mut env);
 
     let mut prompt = String::new();
     let mut out = machinery::make_string_output(&mut prompt);
@@ -63,7 +58,7 @@ fn explain(error: &Error) -> anyhow::Error {
     let root = causes().filter_map(|cause| cause.downcast_ref::<Error>()).last().unwrap_or(error);
     let line = root.line().map(|line| format!(" at line {line}")).unwrap_or_default();
     match (root.kind(), root.detail()) {
-        (ErrorKind::OutOfFuel, _) => anyhow!("the chat template ran past its limit of work and memory{line}"),
+        (ErrorKind::OutOfFuel, _) => anyhow!("the chat template ran past its limit of time and memory{line}"),
         (kind, Some(detail)) => anyhow!("the chat template failed{line}: {kind}: {detail}"),
         (kind, None) => anyhow!("the chat template failed{line}: {kind}"),
     }

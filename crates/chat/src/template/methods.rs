@@ -5,10 +5,16 @@
 use minijinja::value::{Rest, Tuple, ValueKind};
 use minijinja::{Error, State, Value};
 
+use super::budget::pay;
 use super::builtins::bind;
 use super::filters;
 use super::jinja::invalid;
 use super::repr::to_str;
+
+/// What one part of a split string takes, beside its text.
+const PART_BYTES: usize = 64;
+/// Rust's own formatting panics at a precision over 65,535.
+const MAX_FIELD_WIDTH: usize = 10_000;
 
 pub(super) fn call(state: &mut State, value: &Value, method: &str, args: &[Value]) -> Result<Value, Error> {
     use ValueKind::{Iterable, Map, Seq};
@@ -31,11 +37,12 @@ pub(super) fn call(state: &mut State, value: &Value, method: &str, args: &[Value
 }
 
 fn string_method(state: &State, text: &str, method: &str, args: &[Value]) -> Result<Option<Value>, Error> {
-    state.consume_fuel(text.len() as u64 / 64)?;
+    pay(state, 1, text.len())?;
     Ok(Some(match method {
         "strip" | "lstrip" | "rstrip" => {
             let [chars] = bind(args, ["chars"])?;
             let chars = chars.as_ref().map(string).transpose()?;
+            pay(state, text.len(), chars.map_or(0, str::len) / 64)?;
             let strips = |c| chars.map_or(is_space(c), |chars| chars.contains(c));
             let text = if method == "rstrip" { text } else { text.trim_start_matches(strips) };
             if method == "lstrip" { text } else { text.trim_end_matches(strips) }.into()
@@ -44,11 +51,14 @@ fn string_method(state: &State, text: &str, method: &str, args: &[Value]) -> Res
             let [separator, most] = bind(args, ["sep", "maxsplit"])?;
             let most = most.and_then(|most| most.as_usize()).unwrap_or(usize::MAX);
             let separator = separator.as_ref().map(string).transpose()?;
+            let cuts =
+                separator.map_or_else(|| text.matches(is_space).count(), |cut| text.matches(cut).count());
+            pay(state, cuts.min(most), PART_BYTES)?;
             split(text, separator, most, method == "rsplit")?.into_iter().collect()
         }
         "splitlines" => {
             let [keep_ends] = bind(args, ["keepends"])?;
-            lines(text, keep_ends.is_some_and(|flag| flag.is_true())).into_iter().collect()
+            lines(state, text, keep_ends.is_some_and(|flag| flag.is_true()))?.into_iter().collect()
         }
         "partition" | "rpartition" => {
             let separator = only_string(args)?;
@@ -80,13 +90,35 @@ fn string_method(state: &State, text: &str, method: &str, args: &[Value]) -> Res
 
 /// Pays for the most that formatting could write: every field as long as the longest argument or width.
 pub(super) fn pay_for_format(state: &State, text: &str, opener: char, args: &[Value]) -> Result<(), Error> {
-    let fields = || text.split(opener).skip(1).map(|rest| rest.split([' ', '}']).next().unwrap_or(rest));
-    let numbers = fields().flat_map(|field| field.split(|c: char| !c.is_ascii_digit()));
+    let specifications = text.char_indices().filter_map(|(at, c)| match (opener, c) {
+        ('%', '%' | ')') => Some(printf_flags(&text[at + 1..])),
+        ('{', ':') => brace_specification(&text[at + 1..]),
+        _ => None,
+    });
+    let numbers = specifications.flat_map(|text| text.split(|c: char| !c.is_ascii_digit()));
     let mut longest = numbers.filter_map(|digits| digits.parse().ok()).max().unwrap_or(0);
+    if longest > MAX_FIELD_WIDTH {
+        return Err(invalid(format!("a field's width and precision may be {MAX_FIELD_WIDTH} at most")));
+    }
     for arg in args {
         longest = to_str(state, arg)?.len().max(longest);
+        pay(state, 1, longest)?;
     }
-    state.consume_fuel(fields().count().saturating_mul(longest) as u64 / 64)
+    pay(state, text.matches(opener).count(), longest)
+}
+
+/// The flags, width and precision at the start of the text.
+fn printf_flags(text: &str) -> &str {
+    &text[..text.len() - text.trim_start_matches(|c: char| c.is_ascii_digit() || "#- +.".contains(c)).len()]
+}
+
+/// The text up to the brace that closes its field, if all of that could be a format specification.
+fn brace_specification(text: &str) -> Option<&str> {
+    // The first character may be a fill, and so anything.
+    let rest = text.get(text.chars().next()?.len_utf8()..)?;
+    let rest = rest.trim_start_matches(|c: char| c.is_ascii_digit() || "<>=^+- z#,_.".contains(c));
+    let closes = rest.chars().take(2).any(|c| c == '}');
+    closes.then(|| &text[..text.len() - rest.len()])
 }
 
 fn string(value: &Value) -> Result<&str, Error> {
@@ -131,16 +163,17 @@ fn split<'a>(text: &'a str, separator: Option<&str>, most: usize, back: bool) ->
     Ok(parts)
 }
 
-pub(super) fn lines(mut text: &str, keep_ends: bool) -> Vec<&str> {
+pub(super) fn lines<'a>(state: &State, mut text: &'a str, keep_ends: bool) -> Result<Vec<&'a str>, Error> {
     let ends_line = |c| matches!(c, '\n'..='\r' | '\x1c'..='\x1e' | '\u{85}' | '\u{2028}' | '\u{2029}');
     let mut lines = Vec::new();
     while let Some((at, ending)) = text.match_indices(ends_line).next() {
+        pay(state, 1, PART_BYTES)?;
         let next = at + if text[at..].starts_with("\r\n") { 2 } else { ending.len() };
         lines.push(&text[..if keep_ends { next } else { at }]);
         text = &text[next..];
     }
     lines.extend(Some(text).filter(|rest| !rest.is_empty()));
-    lines
+    Ok(lines)
 }
 
 /// The methods that look for a string between two optional positions, which count characters.
@@ -183,7 +216,7 @@ fn pad(state: &State, text: &str, method: &str, args: &[Value]) -> Result<String
     let width = width.map_or(Ok(80), i64::try_from)?.max(0) as usize;
     let fill = fill.as_ref().map_or(Ok(" "), string)?;
     let missing = width.saturating_sub(text.chars().count());
-    state.consume_fuel(missing.saturating_mul(fill.len()) as u64 / 64)?;
+    pay(state, missing, fill.len().max(1))?;
     let left = match method {
         "zfill" => {
             let (sign, digits) = text.split_at(usize::from(text.starts_with(['+', '-'])));

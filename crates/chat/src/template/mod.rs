@@ -1,5 +1,6 @@
 //! Chat templates, rendered byte for byte as transformers renders them.
 
+mod budget;
 mod builtins;
 mod filters;
 mod jinja;

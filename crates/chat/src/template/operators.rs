@@ -1,12 +1,14 @@
 //! Python's meaning for the operators where minijinja has another, swapped into the compiled template.
 
+use std::collections::HashSet;
+
 use minijinja::machinery::{Instruction, Instructions};
 use minijinja::value::{Rest, ValueKind};
 use minijinja::{Environment, Error, State, Value, context};
 
 use super::filters::escape_html;
 use super::jinja::invalid;
-use super::repr::{MAX_DEPTH, children, to_str};
+use super::repr::to_str;
 
 /// Registers the filters that [`adapt`] calls. No template can spell their names.
 pub(super) fn install(env: &mut Environment) {
@@ -16,45 +18,78 @@ pub(super) fn install(env: &mut Environment) {
     env.add_filter("(attribute)", attribute);
     env.add_filter("(each)", each);
     env.add_filter("(generator)", generator);
-    env.add_filter("(bounded)", bounded);
 }
 
-/// A copy of the program that calls the filters below where minijinja and Python part ways.
+/// A copy of the program that calls the filters below where minijinja and Python part ways, and the
+/// budget's where fuel alone would let it run away.
 pub(super) fn adapt<'a>(program: &Instructions<'a>) -> Instructions<'a> {
     use Instruction as I;
-    let instructions = || (0..).map_while(|index| Some((program.get(index)?, program.get_line(index))));
-    let markup = instructions().any(|(step, _)| matches!(step, I::ApplyFilter("safe" | "e" | "escape", ..)));
+    let steps: Vec<_> = (0..).map_while(|index| program.get(index).cloned()).collect();
+    let markup = steps.iter().any(|step| matches!(step, I::ApplyFilter("safe" | "e" | "escape", ..)));
+    let landings: HashSet<_> = steps.iter().filter_map(|step| target(&mut step.clone()).copied()).collect();
 
     let mut adapted = Instructions::new(program.name(), program.source());
-    let mut moved_to = vec![0];
-    for (instruction, line) in instructions() {
-        let line = line.and_then(|line| line.try_into().ok()).unwrap_or(0);
-        let added =
-            expand(instruction.clone(), markup).into_iter().map(|step| adapted.add_with_line(step, line));
-        moved_to.extend(added.fold(None, |_, at| Some(at + 1)));
+    let (mut moved_to, mut after_word) = (vec![0], false);
+    for (index, step) in (0..).zip(steps) {
+        let line = program.get_line(index).and_then(|line| line.try_into().ok()).unwrap_or(0);
+        let clock = may_be_slow(&step, after_word && !landings.contains(&index))
+            .then(|| [filter("(clock)", 0), I::DiscardTop]);
+        after_word =
+            matches!(&step, I::LoadConst(value) if value.as_str().is_some_and(|text| text.len() < 256));
+        let expanded = expand(step, markup).into_iter().chain(clock.into_iter().flatten());
+        moved_to.extend(expanded.fold(None, |_, step| Some(adapted.add_with_line(step, line) + 1)));
     }
     for index in 0.. {
-        match adapted.get_mut(index) {
-            Some(
-                I::Iterate(target)
-                | I::Jump(target)
-                | I::JumpIfFalse(target)
-                | I::JumpIfFalseOrPop(target)
-                | I::JumpIfTrueOrPop(target)
-                | I::BuildMacro(_, target, _),
-            ) => *target = moved_to.get(*target as usize).copied().unwrap_or(*target),
-            Some(_) => {}
-            None => break,
+        let Some(step) = adapted.get_mut(index) else { break };
+        if let Some(target) = target(step) {
+            *target = moved_to.get(*target as usize).copied().unwrap_or(*target);
         }
     }
     adapted
 }
 
+/// Where a step may go on, other than at the next.
+fn target<'a>(step: &'a mut Instruction) -> Option<&'a mut u32> {
+    use Instruction as I;
+    match step {
+        I::Iterate(target)
+        | I::Jump(target)
+        | I::JumpIfFalse(target)
+        | I::JumpIfFalseOrPop(target)
+        | I::JumpIfTrueOrPop(target)
+        | I::BuildMacro(_, target, _) => Some(target),
+        _ => None,
+    }
+}
+
+/// Whether a step can read much more than it pays for. `with_word` says that its last operand is a short
+/// string, as in most comparisons and lookups.
+fn may_be_slow(step: &Instruction, with_word: bool) -> bool {
+    use Instruction as I;
+    match step {
+        I::Eq | I::Ne | I::GetItem => !with_word,
+        I::Lt | I::Lte | I::Gt | I::Gte | I::In | I::CompareAndPreserve(_) | I::Slice | I::Rem => true,
+        I::PerformTest(..)
+        | I::ApplyFilter(..)
+        | I::CallFunction(..)
+        | I::CallMethod(..)
+        | I::CallObject(_) => true,
+        _ => false,
+    }
+}
+
+fn filter(name: &str, operands: u16) -> Instruction<'_> {
+    // The last field has the machine look the filter up by name, not in a slot that the compiler assigned.
+    Instruction::ApplyFilter(name, Some(operands), !0)
+}
+
 fn expand(step: Instruction<'_>, markup: bool) -> Vec<Instruction<'_>> {
     use Instruction as I;
-    // The last field has the machine look the filter up by name, not in a slot that the compiler assigned.
-    let filter = |name, operands| I::ApplyFilter(name, Some(operands), !0);
     let (bounded, generator) = (filter("(bounded)", 1), filter("(generator)", 1));
+    // With `*args` the count is not known here. The go-between then gets the name alone, and refuses.
+    let through = |between, name: &str, operands: Option<u16>| {
+        vec![I::LoadConst(name.into()), filter(between, operands.map_or(1, |count| count.saturating_add(1)))]
+    };
     match step {
         I::StringConcat => vec![filter("~", 2)],
         I::Rem => vec![filter("%", 2)],
@@ -62,17 +97,25 @@ fn expand(step: Instruction<'_>, markup: bool) -> Vec<Instruction<'_>> {
         I::GetAttr(name @ ("items" | "keys" | "values")) => {
             vec![I::LoadConst(name.into()), filter("(attribute)", 2)]
         }
+        I::SetAttr(_) => vec![I::Swap, filter("(stored)", 1), I::Swap, step],
+        I::Slice => vec![step, filter("(settled)", 1)],
         I::PushLoop(_) => vec![filter("(each)", 1), step],
-        I::ApplyFilter("select" | "reject" | "selectattr" | "rejectattr", ..) => vec![step, generator],
-        I::ApplyFilter("map", ..) => vec![step, bounded, generator],
-        // Everything that can make a container larger or deeper than its operands.
+        I::CallMethod(name @ ("changed" | "cycle"), operands) => through("(loop_method)", name, operands),
+        I::ApplyFilter(name @ ("select" | "reject" | "selectattr" | "rejectattr"), operands, _) => {
+            [through("(for_each_item)", name, operands), vec![generator]].concat()
+        }
+        I::ApplyFilter("map", operands, _) => {
+            [through("(for_each_item)", "map", operands), vec![bounded, generator]].concat()
+        }
+        I::ApplyFilter(name @ ("groupby" | "sort" | "unique" | "batch" | "slice"), operands, _) => {
+            [through("(for_each_item)", name, operands), vec![bounded]].concat()
+        }
         I::Add
         | I::Mul
         | I::BuildList(_)
         | I::BuildTuple(_)
         | I::BuildMap(_)
-        | I::CallFunction("dict" | "namespace", _)
-        | I::ApplyFilter("batch" | "slice" | "zip" | "chain" | "groupby" | "sum", ..) => vec![step, bounded],
+        | I::ApplyFilter("zip" | "chain" | "sum", ..) => vec![step, bounded],
         _ => vec![step],
     }
 }
@@ -136,22 +179,4 @@ fn attribute(value: &Value, name: String) -> Result<Value, Error> {
 
 pub(super) fn is_namespace(value: &Value) -> bool {
     value.as_object().is_some_and(|object| object.type_name().ends_with("::Namespace"))
-}
-
-/// Charges for a new container as if its parts were not shared, since printing or comparing it visits
-/// each, and refuses one so deep that dropping it would overflow the stack.
-fn bounded(state: &State, value: Value) -> Result<Value, Error> {
-    fn visit(state: &State, value: &Value, depth: usize) -> Result<(), Error> {
-        if depth > MAX_DEPTH {
-            return Err(invalid("a value is nested too deeply"));
-        }
-        state.consume_fuel(1 + value.as_str().map_or(0, str::len) as u64 / 64)?;
-        children(value).try_for_each(|(key, item)| {
-            key.iter().chain([&item]).try_for_each(|child| visit(state, child, depth + 1))
-        })
-    }
-    if value.as_object().is_some() {
-        visit(state, &value, 0)?;
-    }
-    Ok(value)
 }

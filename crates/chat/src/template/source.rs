@@ -19,7 +19,7 @@ pub(super) fn adapt(template: &str, syntax: &SyntaxConfig) -> Result<String, Err
         .unzip();
 
     let mut tags = tokens.split(|token| matches!(token, Token::BlockStart | Token::VariableStart));
-    if tags.any(|tag| tag.iter().filter(|token| is_operator(token)).count() > MAX_CHAIN) {
+    if tags.any(|tag| tag.iter().map(links).sum::<usize>() > MAX_CHAIN) {
         return Err(invalid(format!("an expression has more than {MAX_CHAIN} operators")));
     }
     if tokens.iter().filter(|token| matches!(token, Token::Ident("elif"))).count() > MAX_CHAIN {
@@ -34,6 +34,10 @@ pub(super) fn adapt(template: &str, syntax: &SyntaxConfig) -> Result<String, Err
             [.., Token::BlockStart, Token::Ident("generation")] => "with".to_owned(),
             [.., Token::BlockStart, Token::Ident("endgeneration")] => "endwith".to_owned(),
             [.., Token::String(_)] => python_escapes(&template[span.clone()]),
+            // The compiler works a product of constants out before any fuel is counted. It leaves filters be.
+            [.., ref before, Token::Mul] if !matches!(before, Token::ParenOpen | Token::Comma) => {
+                "* 1|abs *".to_owned()
+            }
             _ => continue,
         };
         adapted.push_str(&template[copied..span.start]);
@@ -43,12 +47,14 @@ pub(super) fn adapt(template: &str, syntax: &SyntaxConfig) -> Result<String, Err
     Ok(adapted + &template[copied..])
 }
 
-fn is_operator(token: &Token) -> bool {
+/// What a token adds to a chain of operators, once it is rewritten.
+fn links(token: &Token) -> usize {
     use Token::*;
-    matches!(
+    let is_operator = matches!(
         token,
         Plus | Minus | Mul | Div | FloorDiv | Pow | Mod | Tilde | Dot | Pipe | ParenOpen | BracketOpen
-    ) || matches!(token, Ident("and" | "or" | "not" | "if" | "is"))
+    ) || matches!(token, Ident("and" | "or" | "not" | "if" | "is"));
+    usize::from(is_operator) + usize::from(matches!(token, Mul))
 }
 
 /// Respells the escapes of a string literal that mean something else in Python.

@@ -50,7 +50,7 @@ pub(super) fn complete(
     let missing: Vec<_> = declared.iter().filter(|(_, token)| !is_added(tokenizer, &token.content)).collect();
     if !missing.is_empty() {
         let mut next = tokenizer.get_vocab_size(true) as u32;
-        let mut tokens = Vec::new();
+        let (mut tokens, mut unused) = (Vec::new(), 0u32);
         for (&id, token) in missing {
             if tokenizer.token_to_id(&token.content).is_none() {
                 // Its id is taken: the side file is stale, and the tokenizer's own spelling stands.
@@ -58,7 +58,8 @@ pub(super) fn complete(
                     continue;
                 }
                 // The library numbers new tokens in order, so a gap would shift every id after it.
-                if id - next > MAX_GAP {
+                unused = unused.saturating_add(id - next);
+                if unused > MAX_UNUSED {
                     return Err(
                         format!("the id {id} of {:?} is far past the vocabulary", token.content).into()
                     );
@@ -82,5 +83,5 @@ pub(super) fn complete(
     Ok(())
 }
 
-/// The most unused ids that may lie between two added tokens.
-const MAX_GAP: u32 = 1 << 14;
+/// The most unused ids that may lie between the added tokens, in all.
+const MAX_UNUSED: u32 = 1 << 14;

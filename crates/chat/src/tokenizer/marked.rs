@@ -1,5 +1,7 @@
 //! Encodes text in which a mark breaks up the spellings that must not become their added tokens.
 
+use std::collections::HashMap;
+
 use anyhow::{Result, anyhow};
 use tokenizers::{Model, OffsetType, PreTokenizer, Token};
 
@@ -24,9 +26,11 @@ impl Tokenizer {
 
 /// A SentencePiece vocabulary has control tokens among its pieces, and can arrive at one by itself.
 fn plain_tokens(model: &impl Model, text: &str, controls: &[u32]) -> tokenizers::Result<Vec<Token>> {
-    let mut tokens = Vec::new();
+    let (mut tokens, mut spelled) = (Vec::new(), HashMap::new());
     for token in model.tokenize(text)? {
-        if controls.binary_search(&token.id).is_err() || !text.contains(&token.value) {
+        if controls.binary_search(&token.id).is_err()
+            || !*spelled.entry(token.id).or_insert_with(|| text.contains(&token.value))
+        {
             tokens.push(token);
             continue;
         }

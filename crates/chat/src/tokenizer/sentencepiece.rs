@@ -16,6 +16,9 @@ use crate::config::TokenizerConfig;
 const NOT_LLAMA: [&str; 8] =
     ["mistral", "mixtral", "phi3", "phimoe", "granite", "granitemoe", "qwen2", "iquestcoder"];
 
+/// Finding a piece's merges takes time in the square of its length.
+const MAX_PIECE_BYTES: usize = 512;
+
 /// Also brings `declared` in line with the model, ready to be added to the result.
 pub(super) fn convert(
     bytes: &[u8],
@@ -25,6 +28,9 @@ pub(super) fn convert(
 ) -> Result<Tokenizer> {
     let model =
         Model::parse(bytes).ok_or("it is cut short or not a SentencePiece model; use a tokenizer.json")?;
+    if model.pieces.iter().any(|piece| piece.text.len() > MAX_PIECE_BYTES) {
+        return Err(format!("one of its pieces is over the limit of {MAX_PIECE_BYTES} bytes").into());
+    }
     let flag = |name| config.get(name).and_then(Value::as_bool);
     let is_gemma =
         config.class() == "GemmaTokenizer" || (config.class().is_empty() && family.starts_with("gemma"));

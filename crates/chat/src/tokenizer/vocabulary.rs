@@ -100,6 +100,9 @@ impl Decoder {
             }
             Some(_) => bail!("its decoder {step} is not supported; byte-level and SentencePiece ones are"),
         }
+        // A chain of replacements that lengthen would double a token at each link.
+        let shortens = self.replacements.last().is_none_or(|(from, to)| to.len() <= from.len());
+        ensure!(shortens, "its decoder {step} lengthens tokens, which is not supported");
         Ok(())
     }
 

@@ -81,6 +81,17 @@ fn calls_are_replayed_in_the_form_that_the_template_takes() {
 }
 
 #[test]
+fn results_find_their_calls_among_many_and_by_order_where_they_name_none() {
+    let call = |id: usize| json!({"id": (id / 2).to_string(), "function": {"name": format!("f{id}")}});
+    let result = |id: Option<usize>| json!({"role": "tool", "tool_call_id": id.map(|id| id.to_string())});
+    let mut messages = vec![json!({"role": "assistant", "tool_calls": Vec::from_iter((0..2000).map(call))})];
+    messages.extend([Some(999), Some(0), None, Some(0), None, Some(999)].map(result));
+    let turn = format!("{CALLS}{{{{ m.content }}}}{{{{ '|' ~ m.name if m.role == 'tool' }}}}");
+    let text = render("{{ tools or '' }}", &turn, json!({"messages": messages})).unwrap();
+    assert_eq!(text.rsplit("</tool_call>").next().unwrap(), "|f1998|f0|f1||f2|f1999");
+}
+
+#[test]
 fn a_template_with_no_place_for_tools_loses_nothing() {
     let expected = "[system:You can call these functions:\n\n\
         {\"name\":\"f\",\"description\":\"\",\"parameters\":{\"type\":\"object\",\"properties\":{}}}\n\n\

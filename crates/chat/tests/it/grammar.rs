@@ -207,3 +207,16 @@ fn schemas_that_cannot_be_enforced_are_refused() {
     let tree = json!({"type": "array", "items": {"$ref": "#"}});
     assert!(grammars.start(&grammars.json(&tree)).is_ok());
 }
+
+#[test]
+fn fields_that_each_repeat_the_definitions_are_refused_before_they_are_written() {
+    let tokenizer = &tokenizers()[0];
+    let properties: serde_json::Map<_, _> = (0..5000).map(|key| (key.to_string(), json!({}))).collect();
+    let parameters = json!({"properties": properties, "$defs": {"long": {"const": "a".repeat(1 << 18)}}});
+    let mut request = tool_request(false);
+    request.tools = Some(vec![json!({"name": "f", "strict": true, "parameters": parameters})]);
+    let grammar =
+        family("qwen-xml", tokenizer).prepare(request, &ReplyRules::default()).unwrap().grammar.unwrap();
+    let grammars = Grammars::new(tokenizer, tokenizer.vocab_size(), tokenizer.end_tokens()).unwrap();
+    assert_fails(grammars.start(&grammar), "over the limit");
+}

@@ -215,3 +215,23 @@ fn a_reply_without_markup_is_unchanged() {
         prop_assert_eq!(read(parser.clone(), &pieces), Reply { content: pieces.concat(), ..Reply::default() });
     });
 }
+
+/// Each of these would take minutes if the reader went back over what it holds.
+#[test]
+fn a_model_that_repeats_itself_costs_no_more_than_its_text() {
+    for (name, start, piece, count) in [
+        ("hermes", "", "        ", 100_000),
+        ("hermes", "{", "        ", 100_000),
+        ("hermes", "<tool_call>{\"", "</tool_call>", 20_000),
+        ("qwen-xml", "", "<tool_call><parameter=", 500),
+        ("harmony", "", "no header ", 100_000),
+    ] {
+        let parser =
+            family(name, &TOKENIZER).prepare(tool_request(false), &ReplyRules::default()).unwrap().parser;
+        let reply = read(parser, [start].into_iter().chain(std::iter::repeat_n(piece, count)));
+        assert!(
+            reply == Reply { content: start.to_owned() + &piece.repeat(count), ..Reply::default() },
+            "{piece}"
+        );
+    }
+}

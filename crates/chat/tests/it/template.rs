@@ -158,6 +158,56 @@ fn a_template_cannot_loop_or_allocate_without_bound() {
 }
 
 #[test]
+fn what_minijinja_does_not_count_is_bounded_too() {
+    const SPENT: &str = "limit of time and memory";
+    const OPAQUE: &str = "can't hold a namespace, a loop or a function";
+    let big = |expression: &str| format!("{{% set big = 'a' * 9999999 %}}{{{{ {expression} }}}}");
+    let constant = format!("['{}']", "a".repeat(9999));
+    for (source, expected) in [
+        // Constants are worked out as the template compiles.
+        (format!("{{{{ '' ~ {constant} * 99999999 }}}}"), SPENT),
+        (format!("{{{{ (99999999 * {constant}) | pprint }}}}"), SPENT),
+        (format!("{{% block b %}}{}{{% endblock %}}", big("([big] * 9999) | pprint")), SPENT),
+        (
+            format!("{{% set d = dict %}}{}{{{{ a | pprint }}}}", "{% set a = d(x=a, y=a) %}".repeat(99)),
+            SPENT,
+        ),
+        ("{% set ns = namespace() %}{% set ns.x = ns %}{{ ns | pprint }}".into(), OPAQUE),
+        ("{% set ns = namespace() %}{% for x in [1] %}{% set ns.x = loop %}{% endfor %}".into(), OPAQUE),
+        ("{% for x in [1] %}{{ loop.changed(loop) }}{% endfor %}".into(), OPAQUE),
+        ("{% set a = cycler(a) %}".repeat(2), OPAQUE),
+        ("{% set a = {'k': a}.items %}".repeat(2), OPAQUE),
+        ("{% for x in [1] %}{{ loop.cycle() }}{% endfor %}".into(), "needs a value"),
+        ("{{ '{: >999999999999}'.format(1) }}".into(), "width and precision"),
+        ("{{ '% 999999999999d' % 1 }}".into(), "width and precision"),
+        ("{{ '%(a b).70000f' % {'a b': 1.5} }}".into(), "width and precision"),
+        ("{{ strftime_now('%255d' * 999999) }}".into(), "a date's format"),
+        (big("big.split('a')"), SPENT),
+        (big("big.strip(big)"), SPENT),
+        (big("range(999) | join(attribute=big)"), SPENT),
+        (big("range(9999) | selectattr(big) | list"), SPENT),
+        (big("range(9999) | groupby('a', default=big)"), SPENT),
+    ] {
+        assert_fails(render(&source), expected);
+    }
+}
+
+#[test]
+fn a_chain_of_lazy_lists_does_not_overflow_the_stack() {
+    for step in ["ns.x * 1", "ns.x[:]", "ns.x | reverse", "ns.x | chain", "[ns.x] | map('reverse') | first"] {
+        let source = format!(
+            "{{% set ns = namespace(x=range(2)) %}}{{% for i in range(10000) %}}{{% set ns.x = {step} %}}\
+             {{% endfor %}}{{{{ ns.x | list }}}}"
+        );
+        assert_eq!(render(&source).unwrap(), "[0, 1]", "{step}");
+    }
+    assert_eq!(
+        render("{{ 7 // 2 * 3 * -1 ** 2 }} {{ range(*[1, 2 * 2]) | join }} {{ 2 * 'a' }}").unwrap(),
+        "9 123 aa"
+    );
+}
+
+#[test]
 fn a_long_conversation_is_within_the_budget() {
     let rescans = "{% for m in messages %}{% for later in messages[loop.index:] %}\
                    {% if later.role == 'tool' %}!{% endif %}{% endfor %}{{ m.content | trim }}{% endfor %}";
@@ -179,5 +229,7 @@ fn a_request_file_reads_as_people_save_it() {
     }
     assert_fails(load("list"), "is not a request like");
     assert_fails(load("other"), "missing field `messages`");
+    #[cfg(target_os = "linux")]
+    assert_fails(ChatRequest::load("/dev/zero"), "over the limit");
     assert_fails(load("absent"), "there is no request file");
 }

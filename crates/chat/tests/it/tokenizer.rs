@@ -83,6 +83,10 @@ fn a_damaged_sentencepiece_model_never_panics() {
     let dir = folder(&[("tokenizer.model", "IQ== 0\nIg== 1\n")]);
     assert_fails(Tokenizer::load(&dir), "not a SentencePiece model");
     let bytes = include_bytes!("../data/unigram.model");
+    // One more piece, of 600 bytes: each of the two lengths is a varint.
+    let long = [&bytes[..], &[0x0A, 0xDB, 0x04, 0x0A, 0xD8, 0x04], &[b'a'; 600]].concat();
+    std::fs::write(dir.path().join("tokenizer.model"), long).unwrap();
+    assert_fails(Tokenizer::load(&dir), "over the limit of 512 bytes");
     for at in (0..bytes.len()).step_by(7) {
         std::fs::write(dir.path().join("tokenizer.model"), &bytes[..at]).unwrap();
         assert_fails(Tokenizer::load(&dir), "tokenizer.model");
@@ -95,7 +99,11 @@ fn damaged_tokenizers_are_refused_by_name() {
     huge["model"]["vocab"]["z"] = json!(4_000_000_000_u32);
     let mut word_piece = metaspace_json();
     word_piece["decoder"] = json!({"type": "WordPiece", "prefix": "##", "cleanup": true});
+    let mut doubling = metaspace_json();
+    let double = json!({"type": "Replace", "pattern": {"String": "a"}, "content": "aa"});
+    doubling["decoder"]["decoders"] = vec![double; 60].into();
     for (content, expected) in [
+        (&*doubling.to_string(), "lengthens tokens"),
         ("{\"model\": ", "tokenizer.json"),
         ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (&huge.to_string(), "token ids"),
@@ -104,6 +112,11 @@ fn damaged_tokenizers_are_refused_by_name() {
         assert_fails(Tokenizer::load(folder(&[("tokenizer.json", content)])), expected);
     }
     assert_fails(Tokenizer::load(folder(&[])), "has no tokenizer.json");
+
+    let spread: serde_json::Map<_, _> = (1..9999).map(|n| (format!("<{n}>"), json!(n * 9999))).collect();
+    let files = [metaspace_json(), spread.into()].map(|content| content.to_string());
+    let dir = folder(&[("tokenizer.json", &files[0]), ("added_tokens.json", &files[1])]);
+    assert_fails(Tokenizer::load(dir), "far past the vocabulary");
 }
 
 #[test]
