@@ -1,8 +1,9 @@
 //! `celer quantize`: a smaller copy of a model.
 
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use celer::{Quantization, Settings};
 use celer_checkpoint::{Checkpoint, Mode};
 use celer_hub::{Files, Hub};
@@ -34,9 +35,19 @@ pub(crate) fn run(args: Args, settings: &Settings) -> Result<()> {
     let checkpoint = Checkpoint::open(&Hub::new(&settings.hub).resolve(&args.model.path, Files::Model)?)?;
     let style = ProgressStyle::with_template("quantizing {wide_bar} {bytes} of {total_bytes}, {eta} left")?;
     let bar = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
+    // Stopping through an error deletes the unfinished copy. A second Ctrl-C does not wait for that.
+    static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+    let interrupt = || {
+        if INTERRUPTED.swap(true, Ordering::Relaxed) {
+            std::process::exit(1);
+        }
+    };
+    ctrlc::set_handler(interrupt).context("cannot catch Ctrl-C")?;
     checkpoint.write_quantized(&args.output, quantization, move |done, total| {
         bar.set_length(total);
         bar.set_position(done);
+        ensure!(!INTERRUPTED.load(Ordering::Relaxed), "it was interrupted, and nothing was kept");
+        Ok(())
     })?;
     tracing::info!("wrote {}", args.output.display());
     Ok(())

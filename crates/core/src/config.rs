@@ -4,10 +4,6 @@ use anyhow::{Context, Result, anyhow, ensure};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-/// These bounds are far past any real model, and keep products of a few sizes from overflowing.
-const MAX_COUNT: usize = 1 << 12;
-const MAX_WIDTH: usize = 1 << 22;
-
 /// The text model's configuration, over its family's defaults.
 #[derive(Clone, Debug, Default)]
 pub struct Config {
@@ -18,6 +14,10 @@ pub struct Config {
 }
 
 impl Config {
+    /// Like the bound on widths, it is far past any real model, and keeps products of sizes from overflowing.
+    pub const MAX_COUNT: usize = 1 << 12;
+    const MAX_WIDTH: usize = 1 << 22;
+
     pub fn new(mut keys: Map<String, Value>) -> Self {
         keys.values_mut().for_each(whole_floats_to_integers);
         Self { keys, ..Self::default() }
@@ -55,12 +55,12 @@ impl Config {
 
     /// A number of layers, heads or experts, or a head's size.
     pub fn count(&self, key: &str) -> Result<usize> {
-        self.bounded(key, MAX_COUNT)
+        self.bounded(key, Self::MAX_COUNT)
     }
 
     /// The width of a value, or the size of a vocabulary.
     pub fn width(&self, key: &str) -> Result<usize> {
-        self.bounded(key, MAX_WIDTH)
+        self.bounded(key, Self::MAX_WIDTH)
     }
 
     /// A number of tokens.

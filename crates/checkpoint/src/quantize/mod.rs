@@ -3,6 +3,7 @@
 
 mod encode;
 mod mlx_config;
+mod partial;
 mod shard;
 mod write;
 

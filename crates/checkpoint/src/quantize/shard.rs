@@ -50,7 +50,11 @@ impl Entry {
 }
 
 /// Calls `wrote` with each entry's bytes, once it is written.
-pub(super) fn write(path: &Path, entries: &[Entry], mut wrote: impl FnMut(usize)) -> Result<()> {
+pub(super) fn write(
+    path: &Path,
+    entries: &[Entry],
+    mut wrote: impl FnMut(usize) -> Result<()>,
+) -> Result<()> {
     let mut tensors: Vec<_> = entries.iter().flat_map(Entry::tensors).collect();
     // Wider elements go first, which keeps every tensor aligned.
     tensors.sort_by_key(|(_, dtype, _)| Reverse(dtype.bitsize()));
@@ -73,7 +77,7 @@ pub(super) fn write(path: &Path, entries: &[Entry], mut wrote: impl FnMut(usize)
         let offsets: Vec<_> =
             entry.tensors().iter().map(|(name, ..)| 8 + header.len() + starts[name]).collect();
         write_weight(&shared, &entry.weight, &offsets)?;
-        wrote(entry.weight.bytes());
+        wrote(entry.weight.bytes())?;
     }
     Ok(file.sync_all()?)
 }

@@ -10,6 +10,7 @@ use celer_core::{DType, Declared, Format, Graph, Origin, Slab, Weight};
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
+use super::partial::Partial;
 use super::shard::{self, Entry};
 use super::{Quantization, lazily, mlx_config};
 use crate::formats::Scheme;
@@ -36,12 +37,13 @@ const COMPANIONS: [&str; 10] = [
 
 impl Checkpoint {
     /// Writes the text model to the folder `out`, which must be new or empty. It is built under another name
-    /// and renamed when whole. `progress` gets the bytes written so far, and the total.
+    /// and renamed when whole. `progress` gets the bytes written so far, and the total, and can stop the work
+    /// with an error.
     pub fn write_quantized(
         &self,
         out: &Path,
         to: Quantization,
-        progress: impl FnMut(u64, u64),
+        progress: impl FnMut(u64, u64) -> Result<()>,
     ) -> Result<()> {
         let vacant =
             out.symlink_metadata().is_err() || out.read_dir().is_ok_and(|mut names| names.next().is_none());
@@ -51,20 +53,12 @@ impl Checkpoint {
         let config = mlx_config::convert(self, &graph, to, &mut entries)?;
 
         let write = || {
-            let out = out.canonicalize().or_else(|_| std::path::absolute(out))?;
-            let (parent, name) = out.parent().zip(out.file_name()).context("it has no name")?;
-            fs::create_dir_all(parent)?;
-            let partial = tempfile::Builder::new()
-                .prefix(&format!("{}.partial-", name.display()))
-                .tempdir_in(parent)?;
+            let partial = Partial::beside(out)?;
             write_weights(partial.path(), &entries, progress)?;
             self.copy_companions(partial.path())?;
             // Last of all, so that what a kill leaves behind does not load.
             write_json(&partial.path().join("config.json"), &config.into())?;
-            // This fails rather than replace a folder that has gained a file meanwhile.
-            fs::rename(partial.path(), &out)?;
-            let _ = partial.keep();
-            anyhow::Ok(())
+            partial.finish()
         };
         write().with_context(|| format!("can't write {}", out.display()))
     }
@@ -142,7 +136,11 @@ fn narrowed(source: Weight, dtype: DType) -> Weight {
     })
 }
 
-fn write_weights(folder: &Path, entries: &[Entry], mut progress: impl FnMut(u64, u64)) -> Result<()> {
+fn write_weights(
+    folder: &Path,
+    entries: &[Entry],
+    mut progress: impl FnMut(u64, u64) -> Result<()>,
+) -> Result<()> {
     let total: usize = entries.iter().map(|entry| entry.weight.bytes()).sum();
     let shards = split(entries, SHARD_BYTES);
     let (mut done, mut weight_map) = (0, Object::new());
@@ -153,7 +151,7 @@ fn write_weights(folder: &Path, entries: &[Entry], mut progress: impl FnMut(u64,
         };
         shard::write(&folder.join(&file), shard, |bytes| {
             done += bytes as u64;
-            progress(done, total as u64);
+            progress(done, total as u64)
         })?;
         weight_map
             .extend(shard.iter().flat_map(Entry::tensors).map(|(name, ..)| (name, file.clone().into())));

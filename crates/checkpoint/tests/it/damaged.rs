@@ -128,6 +128,8 @@ fn settings_that_are_not_understood() {
             method(json!({"quant_method": "compressed-tensors", "format": "marlin-24"})),
             "marlin-24",
         ),
+        ("llama", json!({"hidden_size": 4_000_000, "head_dim": null}), "heads of 4096 values at most"),
+        ("llama", json!({"rope_scaling": {"type": "linear", "factor": 1e-45}}), "angles that are not finite"),
         ("llama", json!({"hidden_size": 4_000_000, "intermediate_size": 4_000_000}), "which no model has"),
     ] {
         Sample::of(case).set(keys).is_refused(words);

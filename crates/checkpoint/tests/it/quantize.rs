@@ -8,8 +8,10 @@ use crate::sample::{ORACLE, Sample, WEIGHTS, assert_close, cases_in, errors};
 
 fn write(sample: &Sample, to: Quantization) -> anyhow::Result<()> {
     let mut last = (0, 1);
-    Checkpoint::open(&sample.folder)?
-        .write_quantized(&sample.path("out"), to, |done, total| last = (done, total))?;
+    Checkpoint::open(&sample.folder)?.write_quantized(&sample.path("out"), to, |done, total| {
+        last = (done, total);
+        Ok(())
+    })?;
     assert_eq!(last.0, last.1);
     Ok(())
 }
@@ -74,8 +76,9 @@ fn nothing_is_overwritten() {
     assert!(write(&sample, to).unwrap_err().to_string().contains("already exists"));
     sample.remove("out/notes.txt");
     let checkpoint = Checkpoint::open(&sample.folder).unwrap();
-    let late = checkpoint
-        .write_quantized(&sample.path("out"), to, |_, _| _ = sample.write("out/config.json", "mine"));
+    let late = checkpoint.write_quantized(&sample.path("out"), to, |_, _| {
+        Ok(fs::write(sample.path("out/config.json"), "mine")?)
+    });
     assert!(late.is_err());
     assert_eq!(sample.read("out/config.json"), b"mine");
     sample.remove("out/config.json");
@@ -90,6 +93,27 @@ fn a_failure_halfway_leaves_nothing() {
     let error = write(&sample, Quantization::affine(4).unwrap()).unwrap_err();
     assert!(format!("{error:#}").contains("layers.2.mlp.up_proj"), "{error:#}");
     assert_eq!(fs::read_dir(&sample.folder).unwrap().count(), before);
+}
+
+#[test]
+#[cfg(unix)]
+fn a_run_clears_what_a_killed_one_left_and_spares_a_live_one() {
+    let (sample, to) = (Sample::of("llama"), Quantization::affine(4).unwrap());
+    for folder in ["out.partial-celer-killed", "out.partial-backup", "other.partial-celer-killed"] {
+        fs::create_dir(sample.path(folder)).unwrap();
+        sample.write(&format!("{folder}/{WEIGHTS}"), "half");
+    }
+    let partials = || {
+        let names = fs::read_dir(&sample.folder).unwrap().map(|entry| entry.unwrap().file_name());
+        names.filter(|name| name.to_string_lossy().contains(".partial-")).count()
+    };
+    let (checkpoint, out) = (Checkpoint::open(&sample.folder).unwrap(), sample.path("out"));
+    let stopped = checkpoint.write_quantized(&out, to, |_, _| {
+        assert!(!sample.path("out.partial-celer-killed").exists());
+        checkpoint.write_quantized(&out, to, |_, _| anyhow::bail!("stopped with {}", partials()))
+    });
+    assert!(format!("{:#}", stopped.unwrap_err()).ends_with("stopped with 4"));
+    assert_eq!((partials(), out.exists()), (2, false));
 }
 
 #[test]

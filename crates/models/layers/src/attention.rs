@@ -50,6 +50,13 @@ impl Attention {
         );
         let head_dim = config.maybe("head_dim", Config::count)?.unwrap_or(hidden / heads);
         ensure!(head_dim > 0, config.invalid("num_attention_heads", "no more than `hidden_size`"));
+        ensure!(
+            head_dim <= Config::MAX_COUNT,
+            config.invalid(
+                "num_attention_heads",
+                format_args!("enough for heads of {} values at most", Config::MAX_COUNT)
+            )
+        );
         let bias = config.flag("attention_bias")?;
         Ok(Self {
             heads,

@@ -65,6 +65,12 @@ impl Rotary {
         if let Some(section) = sections.first() {
             Scaling { config, section, theta }.apply(&mut rotary)?;
         }
+        let Rope { frequencies, long_frequencies, magnitude, .. } = &rotary.rope;
+        let all = frequencies.iter().chain(long_frequencies.iter().flat_map(|long| long.iter()));
+        ensure!(
+            all.chain([magnitude, &rotary.score_scale]).all(|value| value.is_finite()),
+            "the config's `{theta_key}` and RoPE scaling give angles that are not finite; check their values"
+        );
         Ok(rotary)
     }
 }
