@@ -36,6 +36,14 @@ pub(crate) unsafe fn output<T>(call: impl FnOnce(*mut T) -> sys::CUresult) -> Re
     Ok(unsafe { value.assume_init() })
 }
 
+/// The newest CUDA that the driver supports, such as 12010 for 12.1.
+pub(crate) fn version() -> Result<i32> {
+    // SAFETY: loading the driver runs only its own initialisers.
+    ensure!(unsafe { sys::is_culib_present() }, "no NVIDIA driver is installed (libcuda was not found)");
+    // SAFETY: it writes the version.
+    unsafe { output(|version| sys::cuDriverGetVersion(version)) }
+}
+
 /// A device's context. Calls act on the thread's current one, so each caller binds it first.
 #[derive(Clone)]
 pub(crate) struct Context(Arc<CudaContext>);
@@ -59,10 +67,7 @@ pub(crate) struct Cuda {
 impl Cuda {
     /// Opens the first GPU that is new enough. The driver lists the fastest first.
     pub(crate) fn open(portable: bool) -> Result<Self> {
-        // SAFETY: loading the driver runs only its own initialisers.
-        ensure!(unsafe { sys::is_culib_present() }, "no NVIDIA driver is installed (libcuda was not found)");
-        // SAFETY: it writes the version.
-        let version = unsafe { output(|version| sys::cuDriverGetVersion(version))? };
+        let version = version()?;
         ensure!(
             version >= OLDEST_DRIVER,
             "the NVIDIA driver is for CUDA {}; update it to 12.1 or later",

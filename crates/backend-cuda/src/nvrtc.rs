@@ -19,15 +19,42 @@ pub(crate) const HEADERS: &[File] = &[
     kernel_file!("vendor.cuh"),
 ];
 
-const NAMES: &[&str] = if cfg!(windows) {
-    &["nvrtc64_130_0.dll", "nvrtc64_120_0.dll"]
-} else {
-    &["libnvrtc.so.13", "libnvrtc.so.12"]
-};
+/// One major version of NVRTC.
+struct Release {
+    major: i32,
+    file: &'static str,
+    /// As pip is asked for it.
+    wheel: &'static str,
+}
 
-const HOW_TO_INSTALL: &str = "NVRTC, NVIDIA's run-time compiler, was not found. Install it with `pip install \
-     nvidia-cuda-nvrtc` (nvidia-cuda-nvrtc-cu12 for a CUDA 12 driver), from conda's cuda-nvrtc or with the CUDA \
-     toolkit. If it is somewhere unusual, set CELER_NVRTC_DIR to the folder that holds libnvrtc";
+/// Newest first.
+const RELEASES: [Release; 2] = [
+    Release {
+        major: 13,
+        file: if cfg!(windows) { "nvrtc64_130_0.dll" } else { "libnvrtc.so.13" },
+        wheel: "'nvidia-cuda-nvrtc==13.*'",
+    },
+    Release {
+        major: 12,
+        file: if cfg!(windows) { "nvrtc64_120_0.dll" } else { "libnvrtc.so.12" },
+        wheel: "nvidia-cuda-nvrtc-cu12",
+    },
+];
+const OLDEST: [c_int; 2] = [12, 1];
+
+/// A driver can't load the code of a later major version than its own.
+fn releases_for(driver: Option<i32>) -> &'static [Release] {
+    let suits = |release: &Release| driver.is_none_or(|version| release.major <= version / 1000);
+    &RELEASES[RELEASES.iter().position(suits).unwrap_or(RELEASES.len() - 1)..]
+}
+
+fn how_to_install(Release { major, file, wheel }: &Release) -> String {
+    format!(
+        "NVRTC, NVIDIA's run-time compiler, was not found in a version that suits the driver. Install it with \
+         `pip install --target ~/.local/share/celer {wheel}` or `conda install -c conda-forge \
+         cuda-nvrtc={major}`, or set CELER_NVRTC_DIR to the folder that holds {file}"
+    )
+}
 
 type Program = *mut c_void;
 type Strings = *const *const c_char;
@@ -56,23 +83,15 @@ macro_rules! call {
 impl Nvrtc {
     /// Looks in `folders`, then on the loader's path, then in the toolkit's usual place.
     pub(crate) fn open(folders: &[PathBuf], architecture: u32, hopper: bool) -> Result<Self> {
+        let releases = releases_for(crate::driver::version().ok());
         let usual = [Path::new(""), Path::new("/usr/local/cuda/lib64")];
         let folders = folders.iter().map(PathBuf::as_path).chain(usual);
-        let mut places = folders.flat_map(|folder| NAMES.iter().map(move |name| (folder, name)));
-        let found = places.find_map(|(folder, name)| Some((folder, load(&folder.join(name))?)));
-        let (folder, library) = found.context(HOW_TO_INSTALL)?;
-        let [mut major, mut minor] = [0; 2];
-        // SAFETY: the signature is nvrtc.h's.
-        unsafe { call!(library, nvrtcVersion(&mut major => *mut c_int, &mut minor => *mut c_int))? };
-        ensure!([major, minor] >= [12, 1], "NVRTC {major}.{minor} is too old; install 12.1 or later");
-        let builtins = load(&folder.join(format!("libnvrtc-builtins.so.{major}.{minor}")));
-        Ok(Self {
-            library,
-            _builtins: Vec::from_iter(builtins),
-            version: [major, minor],
-            architecture,
-            hopper,
-        })
+        let mut places = folders.flat_map(|folder| releases.iter().map(move |release| (folder, release)));
+        let found =
+            places.find_map(|(folder, release)| Some((folder, load_usable(&folder.join(release.file))?)));
+        let (folder, (library, version)) = found.with_context(|| how_to_install(&releases[0]))?;
+        let builtins = load(&folder.join(format!("libnvrtc-builtins.so.{}.{}", version[0], version[1])));
+        Ok(Self { library, _builtins: Vec::from_iter(builtins), version, architecture, hopper })
     }
 
     /// Compiles a program that has been created, and gives its code.
@@ -148,6 +167,19 @@ impl Compiler for Nvrtc {
     }
 }
 
+/// NVRTC and its version. One that is too old is passed over, since a newer one may be further on.
+fn load_usable(path: &Path) -> Option<(Library, [c_int; 2])> {
+    let (library, [mut major, mut minor]) = (load(path)?, [0; 2]);
+    // SAFETY: the signature is nvrtc.h's.
+    unsafe { call!(library, nvrtcVersion(&mut major => *mut c_int, &mut minor => *mut c_int)) }.ok()?;
+    if [major, minor] < OLDEST {
+        tracing::info!("passing over {}: NVRTC {major}.{minor} is too old", path.display());
+        return None;
+    }
+    tracing::debug!("NVRTC {major}.{minor} is {}", path.display());
+    Some((library, [major, minor]))
+}
+
 fn load(path: &Path) -> Option<Library> {
     // SAFETY: these are NVIDIA's libraries, whose initialisers ask nothing of us.
     unsafe { Library::new(path) }.ok()
@@ -158,4 +190,21 @@ fn c_strings<'a>(texts: impl Iterator<Item = &'a str>) -> Result<(Vec<CString>, 
     let strings = texts.map(CString::new).collect::<Result<Vec<_>, _>>()?;
     let pointers = strings.iter().map(|string| string.as_ptr()).collect();
     Ok((strings, pointers))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nvrtc_is_no_newer_than_the_driver_and_the_manual_gives_the_same_advice() {
+        let majors = |driver| Vec::from_iter(releases_for(driver).iter().map(|release| release.major));
+        assert_eq!(majors(Some(12_080)), [12]);
+        assert_eq!([None, Some(13_000), Some(14_000)].map(majors), [[13, 12]; 3]);
+        let manual = include_str!("../../../docs/installation.md");
+        for advice in RELEASES.iter().map(how_to_install) {
+            let commands: Vec<_> = advice.split('`').skip(1).step_by(2).collect();
+            assert!(commands.len() == 2 && commands.iter().all(|line| manual.contains(line)), "{advice}");
+        }
+    }
 }

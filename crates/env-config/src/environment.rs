@@ -51,6 +51,11 @@ impl Environment {
         &self.warnings
     }
 
+    /// The variables that were given a value that they take, by name.
+    pub fn given(&self) -> impl Iterator<Item = (&'static str, &Value)> {
+        self.values.iter().map(|(&name, value)| (name, value))
+    }
+
     fn set(&mut self, variable: &Variable, raw: &OsStr) {
         let name = variable.name;
         let tag = if name.starts_with("MLX_ROCM_") { "[ROCm] " } else { "" };
@@ -125,7 +130,9 @@ impl Environment {
 
 /// The warning for a name that is not declared, with the likeliest one that is.
 fn unknown(name: &str) -> String {
-    let likeness = |variable: &&Variable| strsim::normalized_damerau_levenshtein(name, variable.name);
+    // Comparing takes time in the product of the lengths.
+    let start = &name[..name.floor_char_boundary(64)];
+    let likeness = |variable: &&Variable| strsim::normalized_damerau_levenshtein(start, variable.name);
     let nearest = VARIABLES.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
     let guess = nearest.map_or(String::new(), |variable| format!("did you mean {}? ", variable.name));
     format!("{} is not a variable of celer; {guess}`celer env` lists them", name.escape_debug())

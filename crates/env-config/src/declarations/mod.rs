@@ -153,7 +153,7 @@ variables! {
         PYTHONUSERBASE: Stable, Load {
             parser: Parser::Path,
             default: "`~/.local`",
-            purpose: "Where `pip install --user` puts packages, which are searched for NVRTC last.",
+            purpose: "Where `pip install --user` puts packages, which are searched for NVRTC.",
             effect: Effect::Informs { field: "cuda.nvrtc_dirs" },
         }
     }

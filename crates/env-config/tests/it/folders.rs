@@ -34,6 +34,8 @@ fn nvrtc_is_sought_in_the_named_folder_and_then_the_usual_ones_that_exist() {
         "conda/lib/python3.12/site-packages/nvidia/cu13/lib",
         "venv/lib/python3.11/site-packages/nvidia/cuda_nvrtc/lib",
         "me/.local/lib/python3.13/site-packages/nvidia/cu13/lib",
+        "me/.local/lib/python3.13/dist-packages/nvidia/cu13/lib",
+        "me/.local/share/celer/nvidia/cuda_nvrtc/lib",
     ]
     .map(at);
     usual.iter().for_each(|folder| std::fs::create_dir_all(folder).unwrap());
@@ -45,9 +47,13 @@ fn nvrtc_is_sought_in_the_named_folder_and_then_the_usual_ones_that_exist() {
         ("CUDA_HOME", at("cuda")),
         ("CELER_NVRTC_DIR", at("missing")),
     ];
-    let folders = Settings::from_pairs(pairs).cuda.nvrtc_dirs;
+    // The system's own Python comes last, and may have NVRTC too.
+    let planted = |settings: Settings| {
+        Vec::from_iter(settings.cuda.nvrtc_dirs.into_iter().take_while(|folder| folder.starts_with(&root)))
+    };
+    let folders = planted(Settings::from_pairs(pairs));
     assert_eq!((&folders[0], &folders[1..]), (&at("missing"), &usual[..]));
 
-    let folders = Settings::from_pairs([("PYTHONUSERBASE", at("venv")), ("HOME", at("me"))]).cuda.nvrtc_dirs;
-    assert_eq!(folders, usual[3..4]);
+    let folders = planted(Settings::from_pairs([("PYTHONUSERBASE", at("venv")), ("HOME", at("me"))]));
+    assert_eq!(folders, [&*usual[3], &usual[6]]);
 }
