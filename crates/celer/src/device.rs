@@ -27,6 +27,7 @@ impl Device {
     }
 
     /// Starts this backend, with no notice.
+    #[doc(hidden)]
     pub fn open(backend: &'static Backend, options: &LoadOptions) -> Result<Self> {
         let LoadOptions { precision, threads, .. } = *options;
         let (settings, by_name) =
@@ -35,6 +36,7 @@ impl Device {
         Ok(Self { backend, device: device.into() })
     }
 
+    #[doc(hidden)]
     pub fn backend(&self) -> &'static Backend {
         self.backend
     }

@@ -32,6 +32,7 @@ pub use celer_engine::{Constraint, Engine, Logprobs, SamplingOptions, Stats, Usa
 pub use celer_env_config::Settings;
 
 pub use self::device::Device;
+#[doc(hidden)]
 pub use self::limits::Bytes;
 pub use self::loader::Loader;
 pub use self::model::Model;
@@ -43,4 +44,5 @@ pub use self::reply::{Finish, Piece, Reply, Speed};
 pub mod plugin {
     pub use celer_backend_cpu as cpu;
     pub use celer_core::*;
+    pub use celer_layers as layers;
 }

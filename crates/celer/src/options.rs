@@ -50,6 +50,7 @@ pub enum KvCache {
 
 /// A way to guess tokens ahead, which changes none of them.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub enum Speculation {
     /// From earlier parts of the prompt and the reply.
     PromptLookup,

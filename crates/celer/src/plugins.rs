@@ -1,8 +1,13 @@
 //! The backends and model families that are linked in. The linker drops a crate that no code names.
 
+#![allow(unexpected_cfgs, reason = "cargo-fuzz sets `fuzzing`")]
+
 use celer_backend_cpu as _;
+#[cfg(not(fuzzing))]
 use celer_backend_cuda as _;
+#[cfg(not(fuzzing))]
 use celer_backend_metal as _;
+#[cfg(not(fuzzing))]
 use celer_backend_rocm as _;
 
 use celer_deepseek_v3 as _;

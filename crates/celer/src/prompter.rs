@@ -7,6 +7,7 @@ use celer_checkpoint::Checkpoint;
 use crate::{ChatRequest, ChatTemplate, Constraint, Detokenizer, SamplingOptions, Tokenizer};
 
 /// A model's tokenizer, chat template, end tokens and sampling defaults.
+#[non_exhaustive]
 pub struct Prompter {
     pub tokenizer: Tokenizer,
     pub template: Option<ChatTemplate>,
@@ -37,6 +38,11 @@ pub struct Request {
 }
 
 impl Prompter {
+    /// One that is greedy, and has no template and no end token. [`Loader`](crate::Loader) gives a model's own.
+    pub fn new(tokenizer: Tokenizer) -> Self {
+        Self { tokenizer, template: None, sampling: SamplingOptions::default(), end_tokens: Vec::new() }
+    }
+
     pub(crate) fn load(checkpoint: &Checkpoint) -> Result<Self> {
         let (folder, generation) = (checkpoint.folder(), checkpoint.generation());
         let tokenizer = Tokenizer::load(folder)?;
@@ -45,15 +51,12 @@ impl Prompter {
         end_tokens.sort_unstable();
         end_tokens.dedup();
 
-        let greedy = SamplingOptions::default();
-        let sampling = SamplingOptions {
-            temperature: generation.temperature.unwrap_or(greedy.temperature),
-            top_k: generation.top_k.and_then(|k| k.try_into().ok()).unwrap_or(greedy.top_k),
-            top_p: generation.top_p.unwrap_or(greedy.top_p),
-            min_p: generation.min_p.unwrap_or(greedy.min_p),
-            repetition_penalty: generation.repetition_penalty.unwrap_or(greedy.repetition_penalty),
-            ..greedy
-        };
+        let mut sampling = SamplingOptions::default();
+        sampling.temperature = generation.temperature.unwrap_or(sampling.temperature);
+        sampling.top_k = generation.top_k.and_then(|k| k.try_into().ok()).unwrap_or(sampling.top_k);
+        sampling.top_p = generation.top_p.unwrap_or(sampling.top_p);
+        sampling.min_p = generation.min_p.unwrap_or(sampling.min_p);
+        sampling.repetition_penalty = generation.repetition_penalty.unwrap_or(sampling.repetition_penalty);
         Ok(Self { tokenizer, template: ChatTemplate::load(folder)?, sampling, end_tokens })
     }
 

@@ -39,7 +39,9 @@ pub struct Piece {
     pub finish: Option<Finish>,
 }
 
+/// Why a reply ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Finish {
     EndToken,
     StopString(String),
@@ -49,6 +51,7 @@ pub enum Finish {
 
 /// Tokens a second, or zero where there was nothing to time.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
 pub struct Speed {
     /// The prompt's uncached tokens, over the time to the first token.
     pub prefill: f64,

@@ -171,17 +171,16 @@ impl SamplingArgs {
 
     /// The flags that were given, and `defaults` for the rest.
     pub(crate) fn over(&self, defaults: &SamplingOptions) -> SamplingOptions {
-        SamplingOptions {
-            temperature: self.temp.unwrap_or(defaults.temperature),
-            top_k: self.top_k.unwrap_or(defaults.top_k),
-            top_p: self.top_p.unwrap_or(defaults.top_p),
-            min_p: self.min_p.unwrap_or(defaults.min_p),
-            repetition_penalty: self.repetition_penalty.unwrap_or(defaults.repetition_penalty),
-            presence_penalty: self.presence_penalty.unwrap_or(defaults.presence_penalty),
-            frequency_penalty: self.frequency_penalty.unwrap_or(defaults.frequency_penalty),
-            logit_bias: self.logit_bias.clone(),
-            seed: self.seed,
-        }
+        let mut options = defaults.clone();
+        options.temperature = self.temp.unwrap_or(defaults.temperature);
+        options.top_k = self.top_k.unwrap_or(defaults.top_k);
+        options.top_p = self.top_p.unwrap_or(defaults.top_p);
+        options.min_p = self.min_p.unwrap_or(defaults.min_p);
+        options.repetition_penalty = self.repetition_penalty.unwrap_or(defaults.repetition_penalty);
+        options.presence_penalty = self.presence_penalty.unwrap_or(defaults.presence_penalty);
+        options.frequency_penalty = self.frequency_penalty.unwrap_or(defaults.frequency_penalty);
+        (options.logit_bias, options.seed) = (self.logit_bias.clone(), self.seed);
+        options
     }
 }
 

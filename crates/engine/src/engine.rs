@@ -75,6 +75,7 @@ impl Engine {
     }
 
     /// For profiling and memory figures. Submitting a step through it confuses the engine.
+    #[doc(hidden)]
     pub fn program(&mut self) -> &mut dyn Program {
         &mut *self.program
     }
@@ -104,6 +105,7 @@ impl Engine {
     }
 
     /// While this is on, each request stops after its first token, so that prompts can be timed apart.
+    #[doc(hidden)]
     pub fn hold_replies(&mut self, hold: bool) {
         self.scheduler.hold_replies = hold;
     }

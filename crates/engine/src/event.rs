@@ -34,6 +34,7 @@ pub enum FinishReason {
 
 /// Natural-log probabilities under the model itself: before biases, penalties, masks and temperature.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Logprobs {
     pub chosen: f32,
     /// The likeliest tokens, best first.

@@ -112,7 +112,6 @@ impl Pool {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -128,8 +127,6 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
-
         #[test]
         fn a_held_place_is_never_handed_out_and_a_key_finds_its_content(
             actions in prop::collection::vec((0..5u8, 0..8usize), 0..200),

@@ -21,6 +21,7 @@ pub struct Request {
 
 /// How tokens are drawn. Biases apply first, then penalties, then the rest in the order of the fields.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct SamplingOptions {
     /// Zero takes the likeliest token.
     pub temperature: f32,

@@ -2,6 +2,7 @@
 
 mod extension;
 mod generation;
+mod int8_cache;
 mod invariance;
 mod real;
 

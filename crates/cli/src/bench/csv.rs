@@ -1,15 +1,16 @@
 //! The benchmark log: a CSV file with a row for each run.
 
-use std::fs::File;
-use std::io::Write;
-use std::path::{Path, PathBuf};
+mod file;
 
-use anyhow::{Context, Result, ensure};
-use celer::{SamplingOptions, Speculation};
+use std::path::Path;
 
+use anyhow::Result;
+use celer::{KvCache, SamplingOptions, Speculation};
+use celer_env_config::Environment;
+
+use self::file::CsvFile;
 use super::Run;
 use super::report::{Report, peak_host_bytes};
-use crate::files::read_text;
 
 /// The first column. It changes whenever the others do.
 const FORMAT_VERSION: &str = "1";
@@ -19,51 +20,16 @@ const HEADER: &str = "format_version,model,prompt_tokens,generated_tokens,batch,
     decode_ms,decode_tok_s,decode_gb_s,load_s,peak_host_bytes,peak_device_bytes,date,backend,hardware,\
     celer_version,commit,build_type,settings";
 
-pub(super) struct Csv {
-    path: PathBuf,
-    /// What must come before the first new row.
-    lead: String,
-    line_end: &'static str,
-}
+pub(super) struct Csv(CsvFile);
 
 impl Csv {
     /// Checks that rows can be added, before any time is spent on measuring them.
     pub(super) fn open(path: &Path) -> Result<Self> {
-        let (text, bytes) =
-            if path.is_file() { (read_text(path)?, std::fs::read(path)?) } else { Default::default() };
-        let name = path.display();
-        ensure!(std::str::from_utf8(&bytes).is_ok(), "{name} is not UTF-8; save it so, or name a new file");
-        let line_end = if bytes.contains(&b'\r') { "\r\n" } else { "\n" };
-        let lead = match text.lines().find(|line| !line.trim().is_empty()) {
-            None => format!("{HEADER}{line_end}"),
-            Some(header) => {
-                let same = header.trim().replace('"', "") == HEADER;
-                ensure!(same, "{name} has other columns than this version writes; name a new file");
-                if text.ends_with('\n') { String::new() } else { line_end.into() }
-            }
-        };
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        ensure!(
-            folder.is_dir() && !path.is_dir(),
-            "cannot write {name}; name a file in a folder that exists"
-        );
-        Ok(Self { path: path.into(), lead, line_end })
+        CsvFile::open(path, HEADER).map(Self)
     }
 
     pub(super) fn append(self, report: &Report) -> Result<()> {
-        let terminator =
-            if self.line_end == "\n" { csv::Terminator::Any(b'\n') } else { csv::Terminator::CRLF };
-        let mut rows = csv::WriterBuilder::new().terminator(terminator).from_writer(self.lead.into_bytes());
-        report.runs.iter().try_for_each(|run| rows.write_record(row(report, run).map(inert)))?;
-        let rows = rows.into_inner()?;
-        let written = File::options().append(true).create(true).open(&self.path).and_then(|mut file| {
-            let length = file.metadata()?.len();
-            // Half a row would spoil the rows that are appended later.
-            file.write_all(&rows).inspect_err(|_| _ = file.set_len(length))
-        });
-        written.with_context(|| {
-            format!("cannot write {}; free some space or choose another place", self.path.display())
-        })
+        self.0.append(report.runs.iter().map(|run| row(report, run)))
     }
 }
 
@@ -103,8 +69,8 @@ fn settings(report: &Report) -> String {
     let flag = |on: bool| shown(on.then_some(true));
     let sampling = Some(report.args.sampling.over(&SamplingOptions::default()));
     let speculation = options.speculation.as_ref().map(|speculation| match speculation {
-        Speculation::PromptLookup => "prompt-lookup".into(),
         Speculation::DraftModel { model, .. } => model.display().to_string(),
+        _ => "prompt-lookup".into(),
     });
     let all = [
         ("precision", Some(format!("{:?}", options.precision).to_lowercase())),
@@ -114,6 +80,7 @@ fn settings(report: &Report) -> String {
         ("adapter", shown(options.adapter.as_deref().map(Path::display))),
         ("ctx_size", shown(options.context)),
         ("kv_memory", shown(options.kv_memory)),
+        ("kv_cache", shown((options.kv_cache == KvCache::Int8).then_some("int8"))),
         ("no_fuse", flag(options.no_fuse)),
         ("fused_add_rms_norm", shown(environment.fused_add_rms_norm)),
         ("fused_rope_append", shown(environment.fused_rope_append)),
@@ -126,10 +93,30 @@ fn settings(report: &Report) -> String {
         ),
     ];
     let given = all.into_iter().filter_map(|(name, value)| Some(format!("{name}={}", value?)));
-    given.collect::<Vec<_>>().join("; ")
+    given.chain(rocm_variables(&Environment::current())).collect::<Vec<_>>().join("; ")
 }
 
-/// Keeps a spreadsheet from running a field as a formula.
-fn inert(field: String) -> String {
-    if field.trim_start().starts_with(['=', '+', '-', '@']) { format!("'{field}") } else { field }
+/// `NAME=value` for each of the ROCm backend's tuning variables that is set, as it was understood.
+fn rocm_variables(environment: &Environment) -> impl Iterator<Item = String> {
+    let tunes = |name: &str| name.starts_with("MLX_ROCM_") || name.starts_with("MLXCEL_FUSED_MOE");
+    environment.given().filter(move |(name, _)| tunes(name)).map(|(name, value)| format!("{name}={value}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_rocm_variables_that_are_set_are_recorded() {
+        let environment = Environment::from_pairs([
+            ("MLX_ROCM_WMMA_QMM", "0"),
+            ("MLX_ROCM_MAX_INFLIGHT_MB", "512"),
+            ("MLX_ROCM_FORCE_WARP_SIZE", "ignored"),
+            ("HF_TOKEN", "secret"),
+        ]);
+        assert_eq!(
+            Vec::from_iter(rocm_variables(&environment)),
+            ["MLX_ROCM_MAX_INFLIGHT_MB=512", "MLX_ROCM_WMMA_QMM=off"]
+        );
+    }
 }

@@ -1,5 +1,6 @@
 //! How far one trace is from another.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
@@ -31,11 +32,10 @@ pub(super) fn run(reference: &Path, candidate: &Path, decided_gap: f32) -> Resul
     };
     let mut distances = Vec::new();
     for (a, b) in pairs() {
-        let shared = a
-            .top
-            .iter()
-            .filter_map(|(id, logit)| Some((logit, b.top.iter().find(|other| other.0 == *id)?.1)));
-        distances.extend(shared.map(|(a, b)| f64::from(a - b).abs()));
+        let theirs: HashMap<_, _> = b.top.iter().copied().collect();
+        let distance =
+            |&(id, logit): &(u32, f32)| Some((f64::from(logit) - f64::from(*theirs.get(&id)?)).abs());
+        distances.extend(a.top.iter().filter_map(distance));
     }
     let perplexity =
         |rows: &[Row]| (rows.iter().map(|row| f64::from(row.nll)).sum::<f64>() / rows.len() as f64).exp();

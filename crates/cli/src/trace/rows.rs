@@ -25,7 +25,7 @@ pub(super) fn header(model: &str, device: &str, tokens: usize) -> String {
 
 impl Row {
     pub(super) fn new(logits: &[f32], target: u32, top_k: usize) -> Self {
-        let Logprobs { chosen, top } = Logprobs::of(logits, target, top_k);
+        let Logprobs { chosen, top, .. } = Logprobs::of(logits, target, top_k);
         Self {
             target,
             nll: chosen.abs(),

@@ -7,7 +7,6 @@ use celer_core::{Limits, Sampling};
 use celer_engine::{Constraint, Drafter, Request};
 use proptest::prelude::*;
 use proptest::sample::select;
-use proptest::test_runner::RngSeed;
 
 use crate::fake::{Model, Replies, draw, finish, prompt, run, step};
 
@@ -91,7 +90,7 @@ fn fitted(limits: &Limits, model: &Model) -> Limits {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 1000, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+    #![proptest_config(ProptestConfig::with_cases(1000))]
 
     #[test]
     fn every_request_gets_its_own_reply_and_nothing_leaks(

@@ -8,8 +8,14 @@ fn request(sampling: SamplingOptions, max_tokens: usize) -> Request {
     Request { sampling, ..Request::new(prompt(0, 4), max_tokens) }
 }
 
+fn greedy_but(change: impl FnOnce(&mut SamplingOptions)) -> SamplingOptions {
+    let mut options = SamplingOptions::default();
+    change(&mut options);
+    options
+}
+
 fn warm(seed: Option<u64>) -> SamplingOptions {
-    SamplingOptions { temperature: 1.0, seed, ..SamplingOptions::default() }
+    greedy_but(|options| (options.temperature, options.seed) = (1.0, seed))
 }
 
 #[test]
@@ -53,13 +59,10 @@ fn a_seed_fixes_the_reply_and_no_seed_does_not() {
 
 #[test]
 fn penalties_and_biases_move_the_logits_as_defined() {
-    let sampling = SamplingOptions {
-        repetition_penalty: 1.3,
-        presence_penalty: 0.4,
-        frequency_penalty: 0.2,
-        logit_bias: vec![(2, 1.0), (3, f32::NEG_INFINITY)],
-        ..SamplingOptions::default()
-    };
+    let sampling = greedy_but(|options| {
+        (options.repetition_penalty, options.presence_penalty, options.frequency_penalty) = (1.3, 0.4, 0.2);
+        options.logit_bias = vec![(2, 1.0), (3, f32::NEG_INFINITY)];
+    });
     let mut tokens = prompt(0, 4);
     for _ in 0..60 {
         let logits = Model::plain().logits(&tokens).pop().unwrap();
@@ -86,15 +89,14 @@ fn any_end_token_ends_a_reply() {
 
 #[test]
 fn impossible_values_are_refused_by_name() {
-    let base = SamplingOptions::default;
     for (sampling, name) in [
-        (SamplingOptions { temperature: -1.0, ..base() }, "temperature"),
-        (SamplingOptions { temperature: f32::INFINITY, ..base() }, "temperature"),
-        (SamplingOptions { top_p: 1.5, ..base() }, "top_p"),
-        (SamplingOptions { min_p: f32::NAN, ..base() }, "min_p"),
-        (SamplingOptions { repetition_penalty: 0.0, ..base() }, "repetition_penalty"),
-        (SamplingOptions { logit_bias: vec![(0, f32::NAN)], ..base() }, "logit bias"),
-        (SamplingOptions { logit_bias: vec![(99, 1.0)], ..base() }, "token id 99"),
+        (greedy_but(|options| options.temperature = -1.0), "temperature"),
+        (greedy_but(|options| options.temperature = f32::INFINITY), "temperature"),
+        (greedy_but(|options| options.top_p = 1.5), "top_p"),
+        (greedy_but(|options| options.min_p = f32::NAN), "min_p"),
+        (greedy_but(|options| options.repetition_penalty = 0.0), "repetition_penalty"),
+        (greedy_but(|options| options.logit_bias = vec![(0, f32::NAN)]), "logit bias"),
+        (greedy_but(|options| options.logit_bias = vec![(99, 1.0)]), "token id 99"),
     ] {
         let error = request(sampling, 1).check(100, VOCAB).unwrap_err().to_string();
         assert!(error.contains(name), "{error}");

@@ -37,19 +37,17 @@ fn sampling(body: &Field, service: &Service) -> Result<SamplingOptions> {
     let top_k = body.get("top_k").within(-1..=i128::from(u32::MAX))?;
     let seed = body.get("seed").within(i128::from(i64::MIN)..=i128::from(u64::MAX))?;
     let penalty = |name, default| Ok(body.get(name).within(-2.0..=2.0)?.unwrap_or(default));
-    let options = SamplingOptions {
-        temperature: body.get("temperature").or(defaults.temperature)?,
-        top_k: top_k.map_or(defaults.top_k, |k| k.max(0) as u32),
-        top_p: body.get("top_p").or(defaults.top_p)?,
-        min_p: body.get("min_p").or(defaults.min_p)?,
-        repetition_penalty: body
-            .any(&["repetition_penalty", "repeat_penalty"])
-            .or(defaults.repetition_penalty)?,
-        presence_penalty: penalty("presence_penalty", defaults.presence_penalty)?,
-        frequency_penalty: penalty("frequency_penalty", defaults.frequency_penalty)?,
-        logit_bias: [defaults.logit_bias.clone(), logit_bias(&body.get("logit_bias"), service)?].concat(),
-        seed: seed.map_or(defaults.seed, |seed| (seed != -1).then_some(seed as u64)),
-    };
+    let mut options = defaults.clone();
+    options.temperature = body.get("temperature").or(defaults.temperature)?;
+    options.top_k = top_k.map_or(defaults.top_k, |k| k.max(0) as u32);
+    options.top_p = body.get("top_p").or(defaults.top_p)?;
+    options.min_p = body.get("min_p").or(defaults.min_p)?;
+    options.repetition_penalty =
+        body.any(&["repetition_penalty", "repeat_penalty"]).or(defaults.repetition_penalty)?;
+    options.presence_penalty = penalty("presence_penalty", defaults.presence_penalty)?;
+    options.frequency_penalty = penalty("frequency_penalty", defaults.frequency_penalty)?;
+    options.logit_bias.extend(logit_bias(&body.get("logit_bias"), service)?);
+    options.seed = seed.map_or(defaults.seed, |seed| (seed != -1).then_some(seed as u64));
     options.check().map_err(Error::invalid)?;
     refuse_other_samplers(body)?;
     Ok(options)

@@ -45,7 +45,7 @@ impl Blocks {
             Finish::Length => ("max_tokens", None),
             _ if end.called_tools => ("tool_use", None),
             Finish::StopString(text) => ("stop_sequence", Some(text)),
-            Finish::EndToken => ("end_turn", None),
+            _ => ("end_turn", None),
         };
         json!({"stop_reason": reason, "stop_sequence": sequence})
     }

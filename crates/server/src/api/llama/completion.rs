@@ -119,9 +119,9 @@ impl Results {
         }
         let Some(end @ End { finish, usage, .. }) = &delta.end else { return result };
         let (stop_type, word) = match finish {
-            Finish::EndToken => ("eos", ""),
             Finish::Length => ("limit", ""),
             Finish::StopString(word) => ("word", word.as_str()),
+            _ => ("eos", ""),
         };
         let is_full = usage.prompt_tokens + usage.generated_tokens >= self.context;
         let last = [

@@ -141,6 +141,12 @@ fn read_tools(field: &Field) -> Result<Vec<Value>> {
             "function" => (None, vec![entry]),
             _ => (Some(entry.get("name").required()?), entry.get("tools").at_most(limits::TOOLS)?.collect()),
         };
+        // Each function gets a copy of it.
+        if namespace.is_some_and(|name: &str| name.len() > limits::NAMESPACE_BYTES) {
+            return Err(
+                field.error(format!("has a namespace whose name is over {} bytes", limits::NAMESPACE_BYTES))
+            );
+        }
         for function in functions {
             function.get("type").one_of(&["function"])?;
             let mut tool = conversation::tool(&function, "parameters")?;
