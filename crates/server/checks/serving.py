@@ -26,12 +26,16 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
 @dataclass
 class Server:
     url: str
-    pid: int
+    process: subprocess.Popen[str]
+
+    @property
+    def pid(self) -> int:
+        return self.process.pid
 
 
 @contextlib.contextmanager
 def serve(args: argparse.Namespace, *flags: str) -> Iterator[Server]:
-    """Runs celer serve on a free loopback port. It must stop cleanly on SIGTERM."""
+    """Runs celer serve on a free loopback port. Unless it is waited for, it must stop cleanly on SIGTERM."""
     command = [args.celer, "serve", "-m", args.model, "--port", "0", *flags, *args.flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         assert process.stderr
@@ -43,9 +47,10 @@ def serve(args: argparse.Namespace, *flags: str) -> Iterator[Server]:
             else:
                 sys.exit("the server did not start")
             threading.Thread(target=sys.stderr.writelines, args=[process.stderr], daemon=True).start()
-            yield Server(line.split()[-1], process.pid)
-            process.terminate()
-            assert process.wait(timeout=60) == 0
+            yield Server(line.split()[-1], process)
+            if process.returncode is None:
+                process.terminate()
+                assert process.wait(timeout=60) == 0
         finally:
             process.kill()
 

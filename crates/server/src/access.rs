@@ -16,10 +16,12 @@ pub(crate) struct Access {
 impl Access {
     pub(crate) fn new(options: &Options, address: IpAddr) -> Self {
         let is_loopback = address.to_canonical().is_loopback();
-        if !is_loopback && options.api_keys.is_empty() {
-            tracing::warn!("anyone who can reach {address} can use this server; set --api-key");
-        }
         Self { keys: options.api_keys.clone(), origins: options.origins.clone(), is_loopback }
+    }
+
+    /// Whether another machine could call with no key.
+    pub(crate) fn is_open(&self) -> bool {
+        !self.is_loopback && self.keys.is_empty()
     }
 
     pub(crate) fn check_key(&self, headers: &HeaderMap) -> Result<()> {
@@ -84,7 +86,19 @@ pub(crate) fn share(response: &mut HeaderMap, origin: HeaderValue, asked: Option
 mod tests {
     use super::*;
 
-    /// No test opens a port to the network, so this one goes without.
+    // No test opens a port to the network, so these go without.
+
+    #[test]
+    fn only_a_wide_address_with_no_key_is_open() {
+        let (keyless, mut keyed) = (Options::new(""), Options::new(""));
+        keyed.api_keys.push("key".parse().unwrap());
+        let wide = ["0.0.0.0", "::", "192.0.2.1", "::ffff:192.0.2.1"];
+        for address in wide.into_iter().chain(["127.0.0.1", "127.8.8.8", "::1", "::ffff:127.0.0.1"]) {
+            let is_open = |options| Access::new(options, address.parse().unwrap()).is_open();
+            assert_eq!([is_open(&keyless), is_open(&keyed)], [wide.contains(&address), false], "{address}");
+        }
+    }
+
     #[test]
     fn a_server_on_the_network_answers_to_any_name_but_not_to_its_pages() {
         let access = Access::new(&Options::new(""), IpAddr::from([0, 0, 0, 0]));

@@ -79,8 +79,9 @@ impl Budget {
         self.recent += &String::from_utf8_lossy(self.tokenizer.token_bytes(token));
         if !is_open {
             // Reasoning comes first or not at all.
+            self.recent = self.recent.trim_start().to_owned();
             self.marks.is_open = self.recent.contains(open);
-            return self.marks.is_open || open.starts_with(self.recent.trim_start());
+            return self.marks.is_open || open.starts_with(&self.recent);
         }
         match self.left.checked_sub(1) {
             Some(left) => self.left = left,

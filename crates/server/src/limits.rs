@@ -1,4 +1,4 @@
-//! What one request may ask for. `docs/server.md` lists these.
+//! What one request may ask for. `docs/limits.md` lists these.
 
 use std::time::Duration;
 
@@ -11,6 +11,8 @@ pub(crate) const HEADER_TIME: Duration = Duration::from_secs(120);
 pub(crate) const CHOICES: usize = 128;
 pub(crate) const MESSAGES: usize = 10_000;
 pub(crate) const TOOLS: usize = 1024;
+/// As for the whole name of a tool.
+pub(crate) const NAMESPACE_BYTES: usize = 256;
 pub(crate) const STOP_STRINGS: usize = 64;
 pub(crate) const STOP_BYTES: usize = 1024;
 pub(crate) const TOP_LOGPROBS: usize = 20;

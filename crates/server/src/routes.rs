@@ -14,7 +14,7 @@ use crate::access::{self, Access};
 use crate::api::{anthropic, llama, models, openai};
 use crate::error::{Api, Error, Result};
 use crate::field::Field;
-use crate::job::Job;
+use crate::job::{Input, Job};
 use crate::respond::{self, Json, Writer};
 use crate::service::Service;
 use crate::{body, page};
@@ -31,6 +31,9 @@ pub(crate) fn router(service: Shared, access: Access) -> Router {
         .route("/v1/completions", generating(openai::completions))
         .route("/v1/responses", generating(openai::responses))
         .route("/v1/responses/input_tokens", answering(openai::input_tokens))
+        .route("/v1/chat/completions/render", rendering(openai::chat))
+        .route("/v1/completions/render", rendering(openai::completions))
+        .route("/v1/responses/render", rendering(openai::responses))
         .route("/v1/messages", generating(anthropic::messages))
         .route("/v1/messages/count_tokens", answering(anthropic::count_tokens))
         .route("/completion", generating(llama::completion))
@@ -71,8 +74,21 @@ fn generating(translate: Translate) -> MethodRouter<Shared> {
     })
 }
 
+/// The tokens that a generating route would run, in vLLM's form. A router compares them to find a warm cache.
+fn rendering(translate: Translate) -> MethodRouter<Shared> {
+    answering(move |body, service| {
+        let input = translate(body, service)?.0.input;
+        let is_list = matches!(input, Input::Raw { .. });
+        let mut prompts =
+            service.token_ids(input)?.into_iter().map(|ids| Value::from_iter([("token_ids", ids)]));
+        Ok(if is_list { prompts.collect() } else { prompts.next().into() })
+    })
+}
+
 /// A route that needs only the tokenizer and the template.
-fn answering(answer: fn(&Field, &Service) -> Result<Value>) -> MethodRouter<Shared> {
+fn answering(
+    answer: impl Fn(&Field, &Service) -> Result<Value> + Copy + Send + Sync + 'static,
+) -> MethodRouter<Shared> {
     post(async move |State(service): State<Shared>, request: Request| {
         with_body(service, request, move |body, service| Ok(Json(answer(body, service)?).into_response()))
             .await

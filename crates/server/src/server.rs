@@ -47,6 +47,9 @@ impl Server {
         let address = listener.local_addr()?;
         let listener = runtime.block_on(async { TcpListener::from_std(listener) })?;
         let (access, drain_timeout) = (Access::new(&options, address.ip()), options.drain_timeout);
+        if access.is_open() {
+            tracing::warn!("anyone who can reach {address} can use this server; set --api-key");
+        }
         let router = routes::router(Arc::new(Service::new(model, options)?), access);
         Ok(Self { listener, address, router, drain_timeout, runtime })
     }

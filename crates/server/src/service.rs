@@ -149,6 +149,10 @@ impl Service {
         Ok(Generation::new(choices.into_iter(), prompt_tokens))
     }
 
+    pub(crate) fn token_ids(&self, mut input: Input) -> Result<Vec<Vec<u32>>> {
+        Ok(self.encode(&mut input)?.prompts)
+    }
+
     fn encode(&self, input: &mut Input) -> Result<Encoded> {
         match input {
             Input::Chat(conversation) => {

@@ -9,4 +9,5 @@ mod llama;
 mod openai;
 mod refusals;
 mod responses;
+mod routing;
 mod script;

@@ -164,7 +164,8 @@ fn a_missing_or_refusing_template_is_a_400_and_completions_still_work() {
     let refusing = ChatTemplate::new("{{ raise_exception('Roles must rhyme') }}");
     for (template, words) in [(None, "no chat template"), (Some(refusing), "Roles must rhyme")] {
         let loader = load("llama", |_| {});
-        let prompter = celer::Prompter { template, ..loader.prompter().unwrap() };
+        let mut prompter = loader.prompter().unwrap();
+        prompter.template = template;
         let server = Running::start(Model::start(prompter, loader.engine().unwrap()).unwrap(), |_| {});
         [CHAT, RESPONSES, MESSAGES].iter().for_each(|path| refuses(&server, path, &json!({}), words));
         server.post(COMPLETIONS, &json!({"prompt": "Hi"}));

@@ -92,3 +92,12 @@ fn a_format_and_a_forced_call_are_enforced() {
         server.post(RESPONSES, &json!({"input": "Where?", "tools": [weather()], "tool_choice": choice}));
     assert_eq!(each(list(&reply["output"]), "/name"), ["weather"]);
 }
+
+#[test]
+fn a_long_namespace_is_refused_before_each_function_copies_it() {
+    let functions = vec![json!({"type": "function", "name": "f"}); 1000];
+    let tools = json!([{"type": "namespace", "name": "n".repeat(257), "tools": functions}]);
+    let error =
+        Running::scripted().0.call(RESPONSES, &json!({"input": "Hi", "tools": tools})).answer().json(400);
+    assert_eq!(error["error"]["message"], "`tools` has a namespace whose name is over 256 bytes");
+}

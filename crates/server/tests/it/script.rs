@@ -5,7 +5,7 @@ use std::sync::{Arc, Condvar, Mutex};
 
 use anyhow::{Result, ensure};
 use celer::plugin::{Batch, KernelTime, Limits, Paged, Program, Sampling, States, StepResult, Token, Values};
-use celer::{ChatTemplate, Engine, Model, Prompter, SamplingOptions, Tokenizer};
+use celer::{ChatTemplate, Engine, Model, Prompter, Tokenizer};
 use celer_engine::Options;
 
 use crate::client::PATIENCE;
@@ -63,12 +63,8 @@ impl Script {
             Box::new(self.clone()),
             Options { states, limits, vocab: VOCAB, prefix_cache: false },
         );
-        let prompter = Prompter {
-            tokenizer: self.tokenizer.clone(),
-            template: Some(ChatTemplate::new(TEMPLATE)),
-            sampling: SamplingOptions::default(),
-            end_tokens: vec![END],
-        };
+        let mut prompter = Prompter::new(self.tokenizer.clone());
+        (prompter.template, prompter.end_tokens) = (Some(ChatTemplate::new(TEMPLATE)), vec![END]);
         Model::start(prompter, engine.unwrap()).unwrap()
     }
 
