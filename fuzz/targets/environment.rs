@@ -1,0 +1,5 @@
+//! The entry point for [`celer_fuzz::Environment`].
+
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|input: celer_fuzz::Environment| _ = input.check());

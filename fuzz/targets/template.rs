@@ -1,0 +1,5 @@
+//! The entry point for [`celer_fuzz::Template`].
+
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|input: celer_fuzz::Template| _ = input.check());
