@@ -3,11 +3,12 @@
 use std::ffi::OsString;
 use std::process::{Command, ExitCode};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use celer_hip_stand_in::Card;
 
+use crate::lavapipe::{self, Lavapipe};
+use crate::process;
 use crate::workspace::Workspace;
-use crate::{lavapipe, process};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Emulator {
@@ -43,7 +44,9 @@ pub(crate) fn run(workspace: &Workspace, emulator: Emulator) -> Result<ExitCode>
             ("rocm", args)
         }
         Emulator::Vulkan { args } => {
-            ensure!(lavapipe::select(workspace, &mut celer)?, "this {}", lavapipe::MISSING);
+            let lavapipe =
+                Lavapipe::find(workspace).with_context(|| format!("this {}", lavapipe::MISSING))?;
+            lavapipe.select(&mut celer)?;
             ("vulkan", args)
         }
     };

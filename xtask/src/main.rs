@@ -10,6 +10,7 @@ mod msrv;
 mod new_model;
 mod process;
 mod source;
+mod try_release;
 mod verify;
 mod workspace;
 
@@ -41,6 +42,8 @@ enum Task {
     Emulate(emulate::Emulator),
     /// Write target/dist/*.tar.gz: the release binary, licences and shell completions
     Dist,
+    /// Install from git, build a program on the library and unpack the archive, as a stranger would
+    TryRelease(try_release::Args),
     /// Write and link a crate for a model family, with a parity test that waits for its reference logits
     NewModel {
         /// The family's `model_type`, such as glm4_moe
@@ -61,7 +64,8 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::Msrv(args) => msrv::run(&Workspace::load()?, &args),
         Task::Ab(args) => ab::run(&args),
         Task::NewModel { name } => new_model::run(&Workspace::load()?, &name),
-        Task::Dist => dist::run(&Workspace::load()?),
+        Task::Dist => dist::pack(&Workspace::load()?).map(drop),
+        Task::TryRelease(args) => try_release::run(&Workspace::load()?, &args),
     }
     .map(|()| ExitCode::SUCCESS)
 }

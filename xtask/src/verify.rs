@@ -5,7 +5,9 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use clap::builder::PossibleValuesParser;
 
-use crate::checks::{Finding, Outcome, crates, design, env, kernels, links, metal, neon, rocm, tidy, tools};
+use crate::checks::{
+    Finding, Outcome, crates, design, env, fuzz, kernels, links, metal, neon, rocm, tidy, tools,
+};
 use crate::workspace::Workspace;
 
 pub(crate) const ENV: &str = "env";
@@ -38,19 +40,23 @@ const CHECKS: &[(&str, Check)] = &[
     ("ruff", Check::Tool(tools::ruff)),
     ("mypy", Check::Tool(tools::mypy)),
     ("clippy", Check::Tool(tools::clippy)),
+    ("fuzz-targets", Check::Tool(fuzz::entry_points)),
+    ("rustdoc", Check::Tool(tools::rustdoc)),
     ("tests", Check::Tool(tools::tests)),
     ("python-checkers", Check::Tool(tools::python_checkers)),
     ("nvrtc", Check::Tool(tools::nvrtc)),
     ("hip-sys", Check::Tool(rocm::hip_sys)),
+    ("hip-headers", Check::Tool(rocm::headers)),
     ("hiprtc", Check::Tool(rocm::hiprtc)),
     ("hip-stand-in", Check::Tool(rocm::stand_in)),
     ("msl", Check::Tool(metal::msl)),
     ("apple", Check::Tool(metal::apple)),
     ("lavapipe", Check::Tool(metal::on_lavapipe)),
-    ("neon-all", Check::Long(neon::under_qemu)),
+    ("neon", Check::Tool(neon::under_qemu)),
     ("hiprtc-all", Check::Long(rocm::every_variant)),
     ("hip-stand-in-all", Check::Long(rocm::every_case)),
     ("lavapipe-all", Check::Long(metal::every_case)),
+    ("fuzz-all", Check::Long(fuzz::every_target)),
 ];
 
 #[derive(Default, clap::Args)]

@@ -64,6 +64,7 @@ pub(crate) enum Role {
     Server,
     Cli,
     Xtask,
+    Fuzz,
     /// A test tool, which never ships.
     StandIn,
     /// Any other crate, such as one that adds an op and its kernels.
@@ -89,6 +90,7 @@ impl Role {
             ["crates", "server", ..] => Self::Server,
             ["crates", "cli", ..] => Self::Cli,
             ["crates", "hip-stand-in", ..] => Self::StandIn,
+            ["fuzz", ..] => Self::Fuzz,
             ["xtask", ..] => Self::Xtask,
             _ => Self::Extension,
         }

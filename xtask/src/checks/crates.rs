@@ -11,6 +11,8 @@ fn may_use(user: Role, used: Role) -> bool {
     use Role::*;
     match user {
         _ if used == StandIn => user == Xtask,
+        _ if used == Fuzz => false,
+        Fuzz => true,
         EnvConfig | StandIn => false,
         Core | Hub | Xtask => matches!(used, EnvConfig),
         Checkpoint | GpuKernels | Engine => matches!(used, EnvConfig | Core),

@@ -1,14 +1,14 @@
 //! What can be checked of the Metal backend with no Apple GPU.
 
-use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::Result;
 
-use super::Outcome;
 use super::tools::run_ignored;
+use super::{Outcome, cross};
+use crate::lavapipe::{self, Lavapipe};
+use crate::process;
 use crate::workspace::Workspace;
-use crate::{lavapipe, process};
 
 const APPLE: &str = "aarch64-apple-darwin";
 
@@ -19,10 +19,7 @@ pub(crate) fn msl(workspace: &Workspace) -> Result<Outcome> {
 
 /// The backend, with its Apple-only code, type-checked and linted for a Mac.
 pub(crate) fn apple(workspace: &Workspace) -> Result<Outcome> {
-    let own = process::read(Command::new("rustc").arg("--print=sysroot")).unwrap_or_default();
-    let toolchains = [PathBuf::from(own.trim()), workspace.target.join("ci-apple")];
-    let Some(toolchain) = toolchains.iter().find(|folder| folder.join("lib/rustlib").join(APPLE).is_dir())
-    else {
+    let Some(toolchain) = cross::toolchain(workspace, APPLE) else {
         return Ok(Outcome::Skipped(
             "needs Apple's standard library: rustup target add aarch64-apple-darwin",
         ));
@@ -39,25 +36,33 @@ pub(crate) fn apple(workspace: &Workspace) -> Result<Outcome> {
 
 /// The quick conformance suite, the backend's errors, and the oracle cases with the most kinds of op.
 pub(crate) fn on_lavapipe(workspace: &Workspace) -> Result<Outcome> {
+    let Some(lavapipe) = with_validation(workspace) else { return Ok(Outcome::Skipped(lavapipe::MISSING)) };
     let mut test = workspace.cargo(&["test", "--workspace", "--lib"]);
-    if !lavapipe::select(workspace, &mut test)? {
-        return Ok(Outcome::Skipped(lavapipe::MISSING));
-    }
+    lavapipe.select(&mut test)?;
     run_ignored(test, "tests::vulkan::")?;
     // Building celer in any other way would resolve other features than `tests` did, and compile it all again.
     process::read(&mut workspace.cargo(&["test", "--workspace", "--test", "it", "--no-run"]))?;
     let mut doctor = Command::new(workspace.target.join("debug/celer"));
-    lavapipe::select(workspace, doctor.current_dir(&workspace.root))?;
-    doctor.args(["doctor", "--backend", "vulkan", "--oracle", "testdata/oracle"]);
+    doctor.current_dir(&workspace.root).args([
+        "doctor",
+        "--backend",
+        "vulkan",
+        "--oracle",
+        "testdata/oracle",
+    ]);
     doctor.args(["--filter", "oracle/mlx_qwen3_5_moe_q4", "--filter", "oracle/gpt_oss_mxfp4"]);
-    process::run(&mut doctor).map(|()| Outcome::Passed)
+    process::run(lavapipe.select(&mut doctor)?).map(|()| Outcome::Passed)
 }
 
-/// The quick conformance suite and every oracle case.
+/// The full conformance suite and every oracle case.
 pub(crate) fn every_case(workspace: &Workspace) -> Result<Outcome> {
-    let mut emulate = workspace.cargo(&["xtask", "emulate", "vulkan", "--"]);
-    if !lavapipe::select(workspace, &mut emulate)? {
+    if with_validation(workspace).is_none() {
         return Ok(Outcome::Skipped(lavapipe::MISSING));
     }
-    process::run(emulate.args(["doctor", "--quick", "--oracle", "testdata/oracle"])).map(|()| Outcome::Passed)
+    let mut emulate = workspace.cargo(&["xtask", "emulate", "vulkan", "--"]);
+    process::run(emulate.args(["doctor", "--oracle", "testdata/oracle"])).map(|()| Outcome::Passed)
+}
+
+fn with_validation(workspace: &Workspace) -> Option<Lavapipe> {
+    Lavapipe::find(workspace).filter(|lavapipe| lavapipe.layer().is_some())
 }

@@ -1,8 +1,10 @@
 //! The checks that `verify` runs, and what they report.
 
 pub(crate) mod crates;
+mod cross;
 pub(crate) mod design;
 pub(crate) mod env;
+pub(crate) mod fuzz;
 pub(crate) mod kernels;
 pub(crate) mod links;
 pub(crate) mod metal;
@@ -11,7 +13,9 @@ pub(crate) mod rocm;
 pub(crate) mod tidy;
 pub(crate) mod tools;
 
-use std::fmt;
+use std::{fmt, panic, thread};
+
+use anyhow::Result;
 
 use crate::source::Source;
 
@@ -42,6 +46,17 @@ impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: {}", self.place, self.message)
     }
+}
+
+/// Runs the parts of a check at once, and fails if any does.
+fn side_by_side<T: Send, const N: usize>(
+    parts: [T; N],
+    check: impl Fn(T) -> Result<Outcome> + Sync,
+) -> Result<Outcome> {
+    let outcomes =
+        thread::scope(|scope| parts.map(|part| scope.spawn(|| check(part))).map(|part| part.join()));
+    let mut outcomes = outcomes.into_iter().map(|part| part.unwrap_or_else(|why| panic::resume_unwind(why)));
+    outcomes.find(|outcome| !matches!(outcome, Ok(Outcome::Passed))).unwrap_or(Ok(Outcome::Passed))
 }
 
 /// The runs of letters, digits and underscores in a text.

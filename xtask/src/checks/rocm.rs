@@ -1,18 +1,19 @@
 //! What can be checked of the ROCm backend with no AMD card.
 
 use std::fs;
-use std::path::Path;
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::Result;
 use celer_env_config::Settings;
 
-use super::Outcome;
-use super::tools::{has_library, ignored_test};
+use super::tools::{has_library, ignored_test, run_ignored};
+use super::{Outcome, side_by_side};
 use crate::process;
 use crate::workspace::Workspace;
 
 const NO_HIP: &str = "needs HIP: install ROCm or conda-forge's hip-runtime-amd, and set ROCM_PATH";
+const NO_HEADERS: &str = "needs the headers of HIP and comgr: install ROCm, and set ROCM_PATH";
 const NO_COMPILER: &str = "needs x86-64 Linux and a C++ compiler";
 
 /// The backend's signatures and constants against hip-sys.
@@ -25,20 +26,38 @@ pub(crate) fn hip_sys(workspace: &Workspace) -> Result<Outcome> {
     process::run(check.env("HIP_PATH", prefix)).map(|()| Outcome::Passed)
 }
 
-/// Every kernel through AMD's compiler for four targets, and AMD's runtime opened.
-pub(crate) fn hiprtc(workspace: &Workspace) -> Result<Outcome> {
-    if !has_hip() {
-        return Ok(Outcome::Skipped(NO_HIP));
+/// The backend's declarations, and the stand-in's, against AMD's headers.
+pub(crate) fn headers(workspace: &Workspace) -> Result<Outcome> {
+    let has = |header| library_dirs().any(|folder| folder.with_file_name("include").join(header).is_file());
+    if !["hip/hiprtc.h", "amd_comgr/amd_comgr.h"].into_iter().all(has) {
+        return Ok(Outcome::Skipped(NO_HEADERS));
     }
-    ignored_test(workspace, "real_hip::the_runtime")?;
-    ignored_test(workspace, "real_hip::each_kernel")
+    if !can_emulate() {
+        return Ok(Outcome::Skipped(NO_COMPILER));
+    }
+    run_ignored(workspace.cargo(&["test", "--workspace", "--lib"]), "declarations_agree")
+}
+
+/// Every kernel variant through AMD's compiler for at least one of four targets, and AMD's runtime opened.
+pub(crate) fn hiprtc(workspace: &Workspace) -> Result<Outcome> {
+    match for_each_target(workspace, "its_share")? {
+        Outcome::Passed => ignored_test(workspace, "real_hip::the_runtime"),
+        skipped => Ok(skipped),
+    }
 }
 
 pub(crate) fn every_variant(workspace: &Workspace) -> Result<Outcome> {
-    if !has_hip() {
+    for_each_target(workspace, "every_variant")
+}
+
+/// Each has a process, because hipRTC compiles one program at a time.
+fn for_each_target(workspace: &Workspace, test: &str) -> Result<Outcome> {
+    if !has_library("libhiprtc.so", library_dirs()) {
         return Ok(Outcome::Skipped(NO_HIP));
     }
-    ignored_test(workspace, "real_hip::every_variant")
+    side_by_side(["gfx1100", "gfx1151", "gfx1201", "gfx942"], |target| {
+        ignored_test(workspace, &format!("real_hip::{target}::{test}"))
+    })
 }
 
 pub(crate) fn stand_in(workspace: &Workspace) -> Result<Outcome> {
@@ -60,9 +79,8 @@ pub(crate) fn every_case(workspace: &Workspace) -> Result<Outcome> {
     Ok(Outcome::Passed)
 }
 
-fn has_hip() -> bool {
-    let folders = Settings::from_env().rocm.library_dirs;
-    has_library("libhiprtc.so", folders.into_iter().chain([Path::new("/opt/rocm/lib").into()]))
+fn library_dirs() -> impl Iterator<Item = PathBuf> {
+    Settings::from_env().rocm.library_dirs.into_iter().chain(["/opt/rocm/lib".into()])
 }
 
 fn can_emulate() -> bool {

@@ -25,6 +25,13 @@ pub(crate) fn clippy(workspace: &Workspace) -> Result<Outcome> {
     run(&mut workspace.cargo(&["clippy", "--workspace", "--all-targets", "--keep-going", "--", "-Dwarnings"]))
 }
 
+/// It follows clippy, whose work on the dependencies it shares.
+pub(crate) fn rustdoc(workspace: &Workspace) -> Result<Outcome> {
+    run(workspace
+        .cargo(&["doc", "--workspace", "--no-deps", "--keep-going"])
+        .env("RUSTDOCFLAGS", "-Dwarnings"))
+}
+
 pub(crate) fn tests(workspace: &Workspace) -> Result<Outcome> {
     run(&mut workspace.cargo(&["test", "--workspace", "--no-fail-fast"]))
 }

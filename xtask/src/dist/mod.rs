@@ -3,6 +3,7 @@
 mod licences;
 
 use std::fs;
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -14,7 +15,8 @@ const MAX_BYTES: u64 = 25_000_000;
 /// Each shell, with the name under which it looks for completions.
 const COMPLETIONS: [(&str, &str); 3] = [("bash", "celer.bash"), ("zsh", "_celer"), ("fish", "celer.fish")];
 
-pub(crate) fn run(workspace: &Workspace) -> Result<()> {
+/// Writes the archive, and says where it is.
+pub(crate) fn pack(workspace: &Workspace) -> Result<PathBuf> {
     let cli = workspace.with_role(Role::Cli).next().context("the workspace has no crates/cli")?;
     let celer = workspace.build_release()?;
     let about = process::read(&mut workspace.cargo(&["--version", "--verbose"]))?;
@@ -40,6 +42,6 @@ pub(crate) fn run(workspace: &Workspace) -> Result<()> {
     let bytes = fs::metadata(stage.path().join(&archive))?.len();
     ensure!(bytes < MAX_BYTES, "the archive would be {bytes} bytes, and must stay under {MAX_BYTES}");
     fs::rename(stage.path().join(&archive), dist.join(&archive))?;
-    println!("{} ({:.1} MB)", dist.join(archive).display(), bytes as f64 / 1e6);
-    Ok(())
+    println!("{} ({:.1} MB)", dist.join(&archive).display(), bytes as f64 / 1e6);
+    Ok(dist.join(archive))
 }

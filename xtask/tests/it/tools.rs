@@ -24,6 +24,13 @@ fn clippy_denies_a_warning_even_in_a_test() {
 }
 
 #[test]
+fn rustdoc_denies_a_broken_link() {
+    let fixture = one_crate();
+    fixture.check("rustdoc").succeeds();
+    fixture.check_with("rustdoc", LIB, "//! See [`Absent`].").fails("unresolved link");
+}
+
+#[test]
 fn a_failing_test_fails_and_the_other_checks_still_run() {
     let fixture = one_crate();
     fixture.write(TESTS, "//! Tests.\n#[test] fn planted() { panic!() }");

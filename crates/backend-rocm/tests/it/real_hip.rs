@@ -17,8 +17,8 @@ use crate::variants::{self, Gatherer, Variant};
 const JOINED: usize = 64;
 const MATRIX_KERNELS: [&str; 3] = ["flash_attention", "gemm", "grouped_gemm"];
 const KERNELS: &str = "add attention causal_conv concat delta_rule dequantize embed expert_batched_gemv expert_sum \
-     flash_attention fused_moe_down fused_moe_up gate gather_gemv gemm gemv grouped_gemm list_items narrow pack pick \
-     product rms_norm rope_append route scale select_rows weigh_experts";
+     flash_attention fused_moe_down fused_moe_up gate gather_gemv gemm gemv grouped_gemm list_items merge_splits \
+     narrow pack pick product rms_norm rope_append route scale select_rows weigh_experts";
 
 fn options(variables: Variables) -> DeviceOptions {
     fixture::options(variables, Settings::from_env().rocm.library_dirs)

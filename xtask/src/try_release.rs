@@ -1,0 +1,160 @@
+//! `cargo xtask try-release`: installs, embeds and unpacks celer as a stranger would, by the manual's own text.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use pulldown_cmark::{CodeBlockKind, Event, Parser, Tag};
+
+use crate::workspace::Workspace;
+use crate::{dist, process};
+
+/// A stranger has no GPU toolkit and none of our settings.
+const UNSET: [&str; 6] =
+    ["ROCM_PATH", "HIP_PATH", "CUDA_HOME", "CUDA_PATH", "RUSTFLAGS", "CARGO_BUILD_TARGET"];
+const TINY_LLAMA: &str = "testdata/oracle/tiny/llama";
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[arg(default_values = ["install", "library", "archive"])]
+    steps: Vec<Step>,
+    /// Work in this folder, outside the checkout, and keep its builds. A registry mirror's settings go in its
+    /// cargo/config.toml [default: a temporary folder]
+    #[arg(long, value_name = "DIR")]
+    keep: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+enum Step {
+    /// `cargo install --git` of the last commit gives a binary with every backend
+    Install,
+    /// The manual's program, with a model of its own, builds against the last commit and generates
+    Library,
+    /// The archive that `dist` writes runs the README's first example
+    Archive,
+}
+
+struct Stranger<'a> {
+    workspace: &'a Workspace,
+    folder: PathBuf,
+    url: String,
+}
+
+pub(crate) fn run(workspace: &Workspace, args: &Args) -> Result<()> {
+    let temporary = tempfile::tempdir()?;
+    let folder = std::path::absolute(args.keep.as_deref().unwrap_or(temporary.path()))?;
+    // Cargo would find the checkout's own config from there.
+    ensure!(!folder.starts_with(&workspace.root), "{} is in the checkout; name another", folder.display());
+    fs::create_dir_all(&folder)?;
+    let stranger = Stranger { workspace, folder, url: format!("file://{}", workspace.root.display()) };
+    for step in &args.steps {
+        match step {
+            Step::Install => stranger.install(),
+            Step::Library => stranger.library(),
+            Step::Archive => stranger.archive(),
+        }
+        .with_context(|| format!("{step:?} failed"))?;
+        println!("{step:?} passed");
+    }
+    Ok(())
+}
+
+impl Stranger<'_> {
+    fn install(&self) -> Result<()> {
+        process::run(&mut self.cargo(&["install", "--locked", "--git", &self.url, "cli"]))?;
+        let mut doctor = Command::new(self.folder.join("cargo/bin/celer"));
+        let report = show(doctor.args(["doctor", "--quick", "--filter=rms_norm"]))?;
+        let listed: Vec<_> = report.lines().filter_map(|line| line.split_whitespace().next()).collect();
+        let through_wgpu = if cfg!(target_os = "macos") { "metal" } else { "vulkan" };
+        for backend in ["cuda", "rocm", through_wgpu, "cpu"] {
+            ensure!(listed.contains(&backend), "the binary has no {backend} backend");
+        }
+        Ok(())
+    }
+
+    fn library(&self) -> Result<()> {
+        let project = self.fresh("program")?;
+        process::run(self.cargo(&["init", "--vcs=none"]).current_dir(&project))?;
+        let manifest = fs::read_to_string(project.join("Cargo.toml"))?.replace("[dependencies]\n", "")
+            + &self.block("docs/library.md", "toml", "[dependencies]")?.replace("URL", &self.url);
+        fs::write(project.join("Cargo.toml"), manifest)?;
+        let main = format!("mod my_llama;\n{}", self.block("docs/library.md", "rust", "fn main")?);
+        fs::write(project.join("src/main.rs"), main)?;
+        fs::write(
+            project.join("src/my_llama.rs"),
+            self.block("docs/adding-a-model.md", "rust", "my_llama")?,
+        )?;
+        process::run(self.cargo(&["build"]).current_dir(&project))?;
+
+        let (llama, renamed) = (self.workspace.root.join(TINY_LLAMA), self.fresh("my_llama")?);
+        for file in llama.read_dir()? {
+            let file = file?;
+            fs::copy(file.path(), renamed.join(file.file_name()))?;
+        }
+        let mut config: serde_json::Value = serde_json::from_slice(&fs::read(llama.join("config.json"))?)?;
+        config["model_type"] = "my_llama".into();
+        fs::write(renamed.join("config.json"), config.to_string())?;
+
+        let program = || Command::new(self.folder.join("target/debug/program"));
+        let [built_in, own] = [&llama, &renamed].map(|model| process::read(program().arg(model)));
+        let (built_in, own) = (built_in?, own?);
+        ensure!(!own.is_empty() && own == built_in, "its own Llama wrote {own:?}, and ours {built_in:?}");
+        answers(&mut program())
+    }
+
+    fn archive(&self) -> Result<()> {
+        let (archive, unpacked) = (dist::pack(self.workspace)?, self.fresh("unpacked")?);
+        process::run(
+            Command::new("tar").current_dir(&unpacked).arg("--strip-components=1").arg("-xzf").arg(archive),
+        )?;
+        let examples = self.block("README.md", "sh", " generate ")?;
+        let example = examples.lines().find_map(|line| line.split_once(" generate ")).unwrap_or_default().1;
+        answers(
+            Command::new("sh").current_dir(&unpacked).args(["-c", &format!("./celer generate {example}")]),
+        )
+    }
+
+    /// The first block of a page that is in this language and holds these words.
+    fn block(&self, page: &str, language: &str, words: &str) -> Result<String> {
+        let events =
+            Vec::from_iter(self.workspace.source(page).into_iter().flat_map(|page| Parser::new(&page.text)));
+        let found = events.windows(2).find_map(|pair| match pair {
+            [Event::Start(Tag::CodeBlock(CodeBlockKind::Fenced(info))), Event::Text(code)] => {
+                (**info == *language && code.contains(words)).then(|| code.to_string())
+            }
+            _ => None,
+        });
+        found.with_context(|| format!("{page} has no {language} block with `{words}`"))
+    }
+
+    fn cargo(&self, args: &[&str]) -> Command {
+        let mut cargo = process::cargo();
+        cargo.current_dir(&self.folder).args(args);
+        cargo
+            .env("CARGO_HOME", self.folder.join("cargo"))
+            .env("CARGO_TARGET_DIR", self.folder.join("target"));
+        UNSET.iter().for_each(|name| _ = cargo.env_remove(name));
+        cargo
+    }
+
+    /// An empty folder, in place of an earlier run's. The prefix keeps it from being anyone else's.
+    fn fresh(&self, name: &str) -> Result<PathBuf> {
+        let folder = self.folder.join("celer-try").join(name);
+        if folder.exists() {
+            fs::remove_dir_all(&folder)?;
+        }
+        fs::create_dir_all(&folder)?;
+        Ok(folder)
+    }
+}
+
+fn show(command: &mut Command) -> Result<String> {
+    process::read(command).inspect(|output| println!("{output}"))
+}
+
+/// Both examples ask a real model why the sky is blue.
+fn answers(command: &mut Command) -> Result<()> {
+    ensure!(show(command)?.contains("blue"), "the reply is not about the sky");
+    Ok(())
+}
