@@ -39,6 +39,7 @@ pub struct Engine {
 }
 
 impl Engine {
+    #[doc(hidden)]
     pub fn new(program: Box<dyn Program>, options: Options) -> Result<Self> {
         let Options { states, mut limits, vocab, prefix_cache } = options;
         ensure!(limits.rows.min(limits.outputs).min(limits.spans) > 0, "a step must have room for one token");
@@ -60,6 +61,7 @@ impl Engine {
 
     /// Lets replies be guessed ahead. The limits should allow [`DRAFT_ROWS`](crate::DRAFT_ROWS) outputs, and
     /// a recurrent model needs a spare slot for each sequence that drafts.
+    #[doc(hidden)]
     pub fn with_drafter(mut self, drafter: Drafter) -> Self {
         self.scheduler.drafter = Some(drafter);
         self
@@ -81,6 +83,7 @@ impl Engine {
     }
 
     /// Queues a request, or says what is wrong with it.
+    #[doc(hidden)]
     pub fn add(&mut self, request: Request) -> Result<RequestId> {
         request.check(self.context(), self.vocab())?;
         let id = RequestId(self.next_id);
@@ -99,6 +102,7 @@ impl Engine {
     }
 
     /// Frees a request's place at once; it gives no further event. False means that it had already ended.
+    #[doc(hidden)]
     pub fn cancel(&mut self, id: RequestId) -> bool {
         self.early.retain(|event| event.id != id);
         self.scheduler.remove(id).is_some()
@@ -111,6 +115,7 @@ impl Engine {
     }
 
     /// Whether [`step`](Self::step) has nothing left to do.
+    #[doc(hidden)]
     pub fn is_idle(&self) -> bool {
         let Scheduler { running, waiting, .. } = &self.scheduler;
         running.is_empty() && waiting.is_empty() && self.submitted.is_empty() && self.early.is_empty()
@@ -133,6 +138,7 @@ impl Engine {
     /// submitted first, so that the device never waits for the host.
     ///
     /// An error is the program's, and the engine is of no further use.
+    #[doc(hidden)]
     pub fn step(&mut self, events: &mut Vec<Event>) -> Result<()> {
         events.append(&mut self.early);
         if self.submitted.is_empty() {

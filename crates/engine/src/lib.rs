@@ -20,3 +20,4 @@ pub use draft::{DRAFT_ROWS, Drafter};
 pub use engine::{Engine, Options};
 pub use event::{Event, FinishReason, Logprobs, RequestId, Stats, Update, Usage};
 pub use request::{Constraint, Request, SamplingOptions};
+pub use sampler::NothingAllowed;

@@ -1,9 +1,10 @@
 //! One request's way of choosing tokens: its random stream, penalties, biases and constraint.
 
 use std::collections::HashMap;
+use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Error, Result, ensure};
 use celer_core::Sampling;
 
 use crate::sample::draw;
@@ -11,7 +12,16 @@ use crate::{Constraint, Logprobs, Request, SamplingOptions};
 
 pub(crate) const NOT_FINITE: &str = "the model gave logits that are not finite; its weights may be damaged, so \
                                      fetch them again, or try f32 precision";
-const NOTHING_ALLOWED: &str = "the constraint and the logit biases allow no token here; loosen them";
+
+/// The error of a request whose own settings leave no token to choose.
+#[derive(Debug)]
+pub struct NothingAllowed;
+
+impl fmt::Display for NothingAllowed {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("the constraint and the logit biases allow no token here; loosen them")
+    }
+}
 
 /// Below this temperature, the noise is lost in the rounding of the scaled logits.
 const COLDEST: f32 = 1e-5;
@@ -76,7 +86,7 @@ impl Sampler {
         ensure!(all_finite(&logits), NOT_FINITE);
         let original = self.logprobs.map(|count| (logits.clone(), count));
         self.adjust(&mut logits);
-        let token = draw(&mut logits, &self.sampling(position), scratch).context(NOTHING_ALLOWED)?;
+        let token = draw(&mut logits, &self.sampling(position), scratch).context(NothingAllowed)?;
         Ok((token, original.map(|(logits, count)| Logprobs::of(&logits, token, count))))
     }
 
@@ -99,9 +109,9 @@ impl Sampler {
     }
 
     /// Why a device could choose no token.
-    pub(crate) fn no_token(&self) -> &'static str {
+    pub(crate) fn no_token(&self) -> Error {
         let allows_none = self.next.mask.as_ref().is_some_and(|mask| mask.iter().all(|&word| word == 0));
-        if allows_none { NOTHING_ALLOWED } else { NOT_FINITE }
+        if allows_none { Error::msg(NothingAllowed) } else { Error::msg(NOT_FINITE) }
     }
 
     /// Moves past a token of a reply that goes on.

@@ -1,6 +1,6 @@
 //! One request in progress: its tokens, its state and what ends it.
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use celer_core::StepResult;
 
 use crate::draft::Record;
@@ -87,7 +87,7 @@ impl Sequence {
         let (token, logprobs) = match result {
             StepResult::Token(token) => (token, None),
             StepResult::Logits(logits) => self.sampler.choose(logits, self.tokens.len(), scratch)?,
-            StepResult::NoToken => bail!(self.sampler.no_token()),
+            StepResult::NoToken => return Err(self.sampler.no_token()),
         };
         self.tokens.push(token);
         self.usage.generated_tokens += 1;

@@ -32,7 +32,7 @@ impl DraftModel {
         Self { engine, followers: HashMap::new(), scratch: Vec::new() }
     }
 
-    /// Catches up with the sequence and guesses afresh. False means that it can follow no further.
+    /// Reads on in the sequence and, once at its end, guesses afresh. False means that it can follow no further.
     fn advance(&mut self, follower: &mut Follower, sequence: &Sequence, count: usize) -> Result<bool> {
         let (Follower { lease, length, guesses }, tokens) = (follower, &sequence.tokens[..]);
         let (memory, rows) = (&mut self.engine.scheduler.memory, self.engine.scheduler.limits.rows);
@@ -50,16 +50,17 @@ impl DraftModel {
             return Ok(false);
         }
 
-        let mut next = None;
-        while lease.fed < tokens.len() {
-            let memory = &mut self.engine.scheduler.memory;
-            memory.settle(lease, &[]);
-            let end = lease.fed + memory.reserve(lease, rows.min(tokens.len() - lease.fed));
-            if end == lease.fed {
-                return Ok(false);
-            }
-            let sampling = (end == tokens.len()).then(|| sequence.sampler.sampling(end));
-            next = self.feed(lease, &tokens[lease.fed..end], sampling)?;
+        let memory = &mut self.engine.scheduler.memory;
+        memory.settle(lease, &[]);
+        let end = lease.fed + memory.reserve(lease, rows.min(tokens.len() - lease.fed));
+        if end == lease.fed {
+            return Ok(false);
+        }
+        let sampling = (end == tokens.len()).then(|| sequence.sampler.sampling(end));
+        let mut next = self.feed(lease, &tokens[lease.fed..end], sampling)?;
+        // Every reply waits meanwhile, so a long prompt is read over several steps.
+        if end < tokens.len() {
+            return Ok(true);
         }
         guesses.extend(next);
         let can_rewind = self.engine.scheduler.memory.save(lease);

@@ -176,3 +176,31 @@ fn bad_guesses_soon_stop_and_decode_runs_ahead_again() {
     let stats = engine.stats();
     assert!(stats.drafted_tokens < 40 && stats.pipelined_steps > 400, "{stats:?}");
 }
+
+#[test]
+fn a_preempted_reply_that_resumes_takes_only_the_guesses_that_are_left() {
+    let model = Model { predictable: 4, ..Model::plain() };
+    // Only some lengths make it resume from the cache just as the first reply is left alone.
+    for (short, blocks) in (5..60).flat_map(|short| (4..8).map(move |blocks| (short, blocks))) {
+        let mut engine =
+            model.engine(model.limits(64, 3, blocks), true).with_drafter(Drafter::prompt_lookup());
+        let (lengths, mut replies) = ([90, short, 90], Replies::new());
+        let ids =
+            [0, 1, 2].map(|at| engine.add(Request::new(prompt(at as u8, 10 + 9 * at), lengths[at])).unwrap());
+        finish(&mut engine, &mut replies);
+        assert_eq!(ids.map(|id| replies[&id].tokens.len()), lengths);
+    }
+}
+
+#[test]
+fn a_draft_model_reads_a_long_prompt_over_several_steps() {
+    let model = Model { predictable: 4, ..Model::plain() };
+    let drafter = Drafter::model(model.engine(model.limits(64, 2, 16), false));
+    let mut engine = model.engine(model.limits(512, 2, 16), false).with_drafter(drafter);
+    let mut replies = Replies::new();
+    let id = engine.add(Request::new(prompt(0, 300), 100)).unwrap();
+    (0..5).for_each(|_| step(&mut engine, &mut replies));
+    assert_eq!((replies[&id].tokens.len(), engine.stats().drafted_tokens), (5, 0));
+    finish(&mut engine, &mut replies);
+    assert!(replies[&id].usage.accepted_tokens > 70, "{:?}", engine.stats());
+}
