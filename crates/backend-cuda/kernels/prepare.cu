@@ -8,7 +8,8 @@
 KERNEL(1024) sort_items(Slots slots, int matrices, int size, int most_jobs, Jobs jobs) {
   DYNAMIC_SHARED(shared);
   u32* counts = (u32*)shared;
-  u32* places = counts + matrices;
+  // The counts are read four at a time, and the last read must not reach what other threads are writing.
+  u32* places = counts + ceil_div(matrices, 4) * 4;
   for (int m = threadIdx.x; m < matrices; m += blockDim.x) counts[m] = 0;
   __syncthreads();
   take_turn();

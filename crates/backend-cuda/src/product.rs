@@ -116,7 +116,10 @@ impl TensorProduct {
             out.push(launch.arg(finish).int(rows).arg(rescales));
         }
         if self.is_stack() {
-            let launch = self.helper("sort_items").launch([1, 1, 1], 1024).shared(8 * matrix.count);
+            let launch = self
+                .helper("sort_items")
+                .launch([1, 1, 1], 1024)
+                .shared(8 * matrix.count.next_multiple_of(4));
             out.push(launch.arg(slots).int(matrix.count).int(tiling.tokens).int(tiling.jobs).arg(jobs));
             x = self.gather(step, items, order, out);
         } else if !self.reads_in_place() {

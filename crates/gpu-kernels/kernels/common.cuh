@@ -25,7 +25,8 @@ constexpr int TEAM = 32;
 // Below any real score, and finite, so that the difference of two is never NaN.
 constexpr float NO_SCORE = -1e30f;
 
-DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+// HIP evaluates a constant outside any function as host code.
+__host__ DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 DEVICE int lane_id() { return threadIdx.x % TEAM; }
 DEVICE int team_id() { return threadIdx.x / TEAM; }
 

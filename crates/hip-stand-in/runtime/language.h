@@ -4,6 +4,7 @@
 
 #define __global__
 #define __device__
+#define __host__
 #define __forceinline__ inline
 // So shared memory is all of a module's zero-initialised data, which the runtime fills with NaN for each block.
 #define __shared__ static
