@@ -21,9 +21,14 @@ pub struct Generation {
 impl Generation {
     /// The settings of a `generation_config.json`.
     pub(crate) fn new(file: &Config) -> Result<Self> {
-        let greedy = file.optional("do_sample")? == Some(false);
+        let temperature = match (file.optional("do_sample")?, file.optional("temperature")?) {
+            (Some(false), _) => Some(0.0),
+            // transformers leaves its default out of the file.
+            (Some(true), None) => Some(1.0),
+            (_, stated) => stated,
+        };
         let mut generation = Self {
-            temperature: file.optional("temperature")?.filter(|_| !greedy).or(greedy.then_some(0.0)),
+            temperature,
             // vLLM writes -1 for no limit.
             top_k: file.optional::<i64>("top_k")?.and_then(|top_k| top_k.try_into().ok()),
             top_p: file.optional("top_p")?,

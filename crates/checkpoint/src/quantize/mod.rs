@@ -21,6 +21,7 @@ pub(crate) const AFFINE_GROUPS: [usize; 3] = [32, 64, 128];
 
 /// One of MLX's ways to quantize.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Mode {
     #[default]
     Affine,

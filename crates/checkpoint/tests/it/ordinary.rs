@@ -261,4 +261,6 @@ fn end_tokens_are_the_union_of_all_files() {
     assert_eq!((&found.end_tokens[..], found.turn_enders), (&[1, 2, 7, 106][..], &["<end_of_turn>"][..]));
     assert_eq!((found.temperature, found.top_k, found.top_p), (Some(1.0), Some(64), None));
     assert_eq!(generation(json!({"do_sample": false, "temperature": 0.7})).temperature, Some(0.0));
+    assert_eq!(generation(json!({"do_sample": true, "top_k": 64})).temperature, Some(1.0));
+    assert_eq!(generation(json!({"top_k": 64})).temperature, None);
 }
