@@ -5,8 +5,8 @@ use std::sync::LazyLock;
 
 use anyhow::Result;
 use arbitrary::{Arbitrary, Unstructured};
-use celer::plugin::{Graph, Weight, ops};
 use celer_checkpoint::{BindOptions, Checkpoint, Quantization};
+use celer_core::{Graph, Weight, ops};
 use serde_json::Value;
 
 use crate::edit::Samples;
@@ -91,8 +91,7 @@ impl Adapter {
     /// Its factors can be read, and their scales are finite.
     pub fn check(&self) -> bool {
         let folder = Folder::of(&self.files);
-        let mut options = BindOptions::default();
-        options.adapter = Some(folder.path().into());
+        let options = BindOptions { adapter: Some(folder.path().into()), ..BindOptions::default() };
         let Ok(graph) = bind(&tiny(self.base), &options) else { return false };
         for node in &graph.nodes {
             assert!(node.attrs(ops::ADD).is_none_or(|scale| scale.is_finite()));

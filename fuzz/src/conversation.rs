@@ -54,8 +54,8 @@ impl Conversation {
         let is_trusted = request.messages.iter().any(|message| {
             ["system", "developer"].contains(&message.role()) && json!(message).to_string().contains(CONTROL)
         });
-        let mut rules = ReplyRules::default();
-        rules.tool_choice = if self.forced { ToolChoice::Required } else { ToolChoice::Auto };
+        let tool_choice = if self.forced { ToolChoice::Required } else { ToolChoice::Auto };
+        let rules = ReplyRules { tool_choice, ..ReplyRules::default() };
         let Ok(prompt) = CHATS[self.family].prepare(request, &rules) else { return false };
         assert!(is_trusted || !prompt.ids.contains(&TOKENIZER.token_id(CONTROL).unwrap()), "{}", prompt.text);
 

@@ -24,7 +24,6 @@ mod files;
 #[path = "../../crates/cli/src/trace/rows.rs"]
 mod trace_rows;
 
-#[expect(dead_code, reason = "the chat crate's tests use the rest")]
 #[path = "../../crates/chat/tests/it/families.rs"]
 mod families;
 

@@ -6,8 +6,8 @@ use std::sync::LazyLock;
 
 use anyhow::Result;
 use arbitrary::{Arbitrary, Unstructured};
-use celer::plugin::{Batch, KernelTime, Limits, Paged, Program, Sampling, States, StepResult, Values};
 use celer::{Engine, LoadOptions, Loader, Model, Settings};
+use celer_core::{Batch, KernelTime, Limits, Paged, Program, Sampling, States, StepResult, Values};
 use celer_server::{Options, Server};
 use serde_json::Value;
 

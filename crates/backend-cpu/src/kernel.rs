@@ -15,6 +15,7 @@ use crate::tuned::Shared;
 use crate::{Input, Output};
 
 /// The [set](celer_core::Provider::set) of the CPU's providers.
+#[doc(hidden)]
 pub const SET: &str = "cpu";
 
 /// What a CPU provider registers as its [`build`](celer_core::Provider::build).
@@ -88,6 +89,7 @@ pub(crate) struct Row {
 
 /// The step that is running.
 pub struct Step<'a> {
+    #[doc(hidden)]
     pub batch: &'a Batch,
     pub(crate) rows: &'a [Row],
     pub(crate) pool: &'a Pool,

@@ -26,6 +26,11 @@ impl Device {
         Ok(device)
     }
 
+    /// The hardware, in a line.
+    pub fn describe(&self) -> String {
+        self.device.describe()
+    }
+
     /// Starts this backend, with no notice.
     #[doc(hidden)]
     pub fn open(backend: &'static Backend, options: &LoadOptions) -> Result<Self> {
@@ -61,6 +66,7 @@ impl Device {
     }
 }
 
+#[doc(hidden)]
 impl Deref for Device {
     type Target = dyn celer_core::Device;
 

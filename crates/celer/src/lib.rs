@@ -28,21 +28,24 @@ pub use anyhow::{Error, Result};
 pub use celer_chat::{ChatRequest, ChatTemplate, Date, Detokenizer, Message, Tokenizer};
 pub use celer_checkpoint::{Mode as QuantizationMode, Quantization};
 pub use celer_core::Precision;
-pub use celer_engine::{Constraint, Engine, Logprobs, SamplingOptions, Stats, Usage};
+pub use celer_engine::{Constraint, Engine, Logprobs, NothingAllowed, SamplingOptions, Stats, Usage};
 pub use celer_env_config::Settings;
 
 pub use self::device::Device;
 #[doc(hidden)]
-pub use self::limits::Bytes;
+pub use self::limits::{Bytes, MAX_SEQUENCES};
 pub use self::loader::Loader;
 pub use self::model::Model;
 pub use self::options::{KvCache, LoadOptions, Speculation};
 pub use self::prompter::{Prompter, Request};
 pub use self::reply::{Finish, Piece, Reply, Speed};
 
-/// What a crate needs to register a model, an op, a kernel or a backend.
+/// What a crate needs to register a model, or an op with its CPU kernel.
 pub mod plugin {
     pub use celer_backend_cpu as cpu;
-    pub use celer_core::*;
+    pub use celer_core::{
+        Architecture, Call, Config, Declared, Graph, Kind, Node, Op, Origin, Paged, PagedId, Param,
+        RecurrentId, Role, Rows, Shape, Value, Values, Weights, inventory, ops,
+    };
     pub use celer_layers as layers;
 }

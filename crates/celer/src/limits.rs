@@ -10,7 +10,7 @@ use crate::LoadOptions;
 
 /// Positions are exact in f32 up to here.
 const MAX_CONTEXT: usize = 1 << 24;
-const MAX_SEQUENCES: usize = 4096;
+pub const MAX_SEQUENCES: usize = 4096;
 /// With no size given, the cache holds one whole context, or this many tokens a sequence if that is more.
 const USUAL_LENGTH: usize = 4096;
 
@@ -122,13 +122,13 @@ impl Sizing<'_> {
         if let Some(asked) = self.options.kv_memory {
             ensure!(
                 asked >= least,
-                "--kv-memory is {}, but this model needs at least {}",
+                "--kv-memory leaves this model {}, but it needs at least {}",
                 Bytes(asked),
                 Bytes(least)
             );
             ensure!(
                 asked.min(self.bytes(wanted)) <= spare,
-                "--kv-memory is {}, but only {} is free beside the model; lower it",
+                "--kv-memory gives this model {}, but only {} is free beside it; lower it",
                 Bytes(asked),
                 Bytes(spare)
             );

@@ -91,6 +91,7 @@ impl Loader {
     }
 
     /// The bytes of projections that a step of this many tokens reads, if they choose experts evenly.
+    #[doc(hidden)]
     pub fn bytes_per_step(&self, tokens: usize) -> Result<f64> {
         let reads = self.graph.nodes.iter().filter_map(|node| match node.attrs(ops::EXPERT_LINEAR) {
             Some(op) => {
@@ -103,6 +104,7 @@ impl Loader {
     }
 
     /// Each op with its kernel. The model need not fit in memory.
+    #[doc(hidden)]
     pub fn plan(&self) -> Result<Plan> {
         let LoadOptions { settings, no_fuse, .. } = &self.options;
         let options = PlanOptions { settings: settings.clone(), no_fuse: *no_fuse, prefer: None };

@@ -1,7 +1,7 @@
 //! The thread that owns an engine, and the channels to and from it.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
@@ -30,6 +30,7 @@ pub(crate) struct Worker {
     submitted: AtomicU64,
     /// The engine's figures, and how many requests it had taken by then.
     published: Arc<Mutex<(Stats, u64)>>,
+    alive: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -47,15 +48,24 @@ impl Worker {
     pub(crate) fn spawn(engine: Engine) -> Result<Self> {
         let (commands, inbox) = mpsc::channel();
         let published = Arc::new(Mutex::new((engine.stats(), 0)));
-        let mut state = Loop { engine, clients: HashMap::new(), taken: 0, published: published.clone() };
+        let alive = Arc::new(AtomicBool::new(true));
+        let mut state = Loop {
+            engine,
+            inbox,
+            clients: HashMap::new(),
+            taken: 0,
+            published: published.clone(),
+            alive: alive.clone(),
+        };
         let run = move || {
-            if let Err(error) = state.run(inbox) {
+            if let Err(error) = state.run() {
+                state.alive.store(false, Ordering::Release);
                 state.clients.values().for_each(|(_, client)| fail(client, anyhow!("{error:#}")));
             }
         };
         let thread = thread::Builder::new().name("celer-engine".into()).spawn(run);
         let thread = Some(thread.context("the engine's thread can't start")?);
-        Ok(Self { commands, submitted: AtomicU64::new(0), published, thread })
+        Ok(Self { commands, submitted: AtomicU64::new(0), published, alive, thread })
     }
 
     pub(crate) fn submit(self: &Arc<Self>, request: Request) -> Ticket {
@@ -73,7 +83,7 @@ impl Worker {
     }
 
     pub(crate) fn is_alive(&self) -> bool {
-        self.thread.as_ref().is_some_and(|thread| !thread.is_finished())
+        self.alive.load(Ordering::Acquire)
     }
 }
 
@@ -93,19 +103,28 @@ impl Drop for Ticket {
 
 struct Loop {
     engine: Engine,
+    inbox: mpsc::Receiver<Command>,
     /// Each request's ticket number and reader.
     clients: HashMap<RequestId, (u64, Sender<Report>)>,
     taken: u64,
     published: Arc<Mutex<(Stats, u64)>>,
+    /// Cleared before any reader can learn that the engine has failed.
+    alive: Arc<AtomicBool>,
+}
+
+impl Drop for Loop {
+    /// Covers a panic too, after which the readers see their channels close.
+    fn drop(&mut self) {
+        self.alive.store(false, Ordering::Release);
+    }
 }
 
 impl Loop {
-    fn run(&mut self, inbox: mpsc::Receiver<Command>) -> Result<()> {
+    fn run(&mut self) -> Result<()> {
         let mut events = Vec::new();
         loop {
-            let first =
-                if self.engine.is_idle() { Some(inbox.recv().unwrap_or(Command::Stop)) } else { None };
-            for command in first.into_iter().chain(inbox.try_iter()) {
+            let mut first = self.engine.is_idle().then(|| self.inbox.recv().unwrap_or(Command::Stop));
+            while let Some(command) = first.take().or_else(|| self.inbox.try_recv().ok()) {
                 match command {
                     Command::Add(number, request, client) => self.add(number, *request, client),
                     Command::Cancel(number) => {

@@ -70,7 +70,7 @@ pub enum Want {
     Token(Sampling),
 }
 
-/// Forks or snapshots state.
+/// Snapshots or forks state. The engine shares whole blocks, so only the conformance suite copies one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StateCopy {
     Block { pool: usize, from: u32, to: u32 },

@@ -82,6 +82,7 @@ impl Node {
 /// Ops in the order that they run, with the weights and state that they use.
 #[derive(Clone, Debug, Default)]
 pub struct Graph {
+    #[doc(hidden)]
     pub nodes: Vec<Node>,
     pub states: States,
     shapes: Vec<Shape>,
@@ -117,6 +118,7 @@ impl Graph {
     }
 
     /// Checks an op's inputs and makes values for its outputs, for a caller that places the node itself.
+    #[doc(hidden)]
     pub fn node<A>(&mut self, op: Op<A>, inputs: impl AsRef<[Value]>, attrs: A) -> Result<Node>
     where
         A: Any + Debug + Send + Sync,
@@ -147,11 +149,13 @@ impl Graph {
         param
     }
 
+    #[doc(hidden)]
     pub fn declared(&self) -> &[(Param, Declared)] {
         &self.declared
     }
 
     /// Gives every declared weight its data.
+    #[doc(hidden)]
     pub fn bind(&mut self, mut find: impl FnMut(&Declared) -> Result<Weight>) -> Result<()> {
         for (param, declared) in &self.declared {
             let weight = find(declared)?;
@@ -163,12 +167,14 @@ impl Graph {
     }
 
     /// Adds a weight that is already bound, such as an adapter's or a merged one.
+    #[doc(hidden)]
     pub fn add_weight(&mut self, weight: Weight) -> Param {
         let param = Param { index: self.weights.len(), rows: weight.rows, cols: weight.cols };
         self.weights.push(Some(weight));
         param
     }
 
+    #[doc(hidden)]
     pub fn weight(&self, param: Param) -> Result<&Weight> {
         self.weights[param.index].as_ref().context("the graph's weights are not bound yet")
     }

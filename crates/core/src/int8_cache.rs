@@ -17,6 +17,7 @@ const ROWS_AT_ONCE: usize = 64;
 
 impl Graph {
     /// Holds every paged state as int8, except those whose keys have outlier channels. The weights must be bound.
+    #[doc(hidden)]
     pub fn use_int8_cache(&mut self) -> Result<()> {
         self.states.int8 = (0..self.states.paged.len()).collect();
         for node in &self.nodes {

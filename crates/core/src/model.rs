@@ -8,6 +8,7 @@ use crate::{Config, Graph, Value, Weights};
 type Build = fn(&mut Graph, &Config, Weights) -> Result<Value>;
 
 /// A model family. Register one with `inventory::submit!`.
+#[non_exhaustive]
 pub struct Architecture {
     /// The values of `model_type` that it serves.
     pub model_types: &'static [&'static str],

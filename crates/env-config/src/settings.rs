@@ -11,6 +11,7 @@ use crate::value::Secret;
 
 /// Everything that the environment can set. The default is what an empty environment gives.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Settings {
     /// `None` leaves the choice to the backend.
     pub fused_add_rms_norm: Option<bool>,

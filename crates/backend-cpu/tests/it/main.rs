@@ -9,7 +9,8 @@ use celer_core::{Backend, Device, DeviceOptions, Precision};
 use celer_env_config::{CpuLevel, Settings};
 
 fn open(level: Option<CpuLevel>, precision: Precision, threads: usize) -> Box<dyn Device> {
-    let settings = Settings { cpu_level: level, ..Settings::default() };
+    let mut settings = Settings::default();
+    settings.cpu_level = level;
     (Backend::all()[0].open)(&DeviceOptions { settings, precision, threads: Some(threads), by_name: true })
         .unwrap()
 }

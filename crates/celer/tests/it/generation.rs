@@ -132,11 +132,8 @@ fn a_dead_engine_fails_every_request_rather_than_hanging() {
     let (mut reply, open) = gated(&model);
     let queued = model.generate(sampled(&model, 2)).unwrap();
     drop(open);
-    assert!(reply.next().unwrap().is_err() && reply.next().is_none());
+    assert!(reply.next().unwrap().is_err() && !model.is_alive() && reply.next().is_none());
     assert!(queued.text().is_err() && model.generate(sampled(&model, 3)).unwrap().text().is_err());
-    while model.is_alive() {
-        std::thread::yield_now();
-    }
 }
 
 #[test]

@@ -3,8 +3,8 @@
 use std::fs;
 use std::path::Path;
 
-use celer::plugin::DType;
 use celer::{KvCache, Loader, Precision};
+use celer_core::DType;
 use safetensors::SafeTensors;
 use tempfile::TempDir;
 
@@ -74,7 +74,7 @@ fn keys_with_outlier_biases_keep_the_tolerance() {
 #[test]
 fn outliers_from_gains_and_from_rows_are_found_too() {
     let gain = edited("qwen3", "model.layers.1.self_attn.k_norm.weight", &[5], |_| 50.0);
-    assert_eq!(check(gain.path(), "a gain"), [0]);
+    assert_eq!(check(gain.path(), "a gain"), [0, 2]);
     let first_row = Vec::from_iter(0..128);
     let row = edited("qwen2", "model.layers.1.self_attn.k_proj.weight", &first_row, |weight| 60.0 * weight);
     assert_eq!(check(row.path(), "a row"), [0]);

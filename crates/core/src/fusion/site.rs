@@ -126,7 +126,7 @@ impl<'a> Site<'a> {
 
     /// One weight with the rows of `parts`, end to end or interleaved `run` at a time. Asking again gives
     /// the same handle, so a layer that runs twice is still held once.
-    pub fn merge_weights(&mut self, parts: Vec<Param>, run: Option<usize>) -> Result<Param> {
+    pub(crate) fn merge_weights(&mut self, parts: Vec<Param>, run: Option<usize>) -> Result<Param> {
         let key = (parts, run);
         if let Some(&merged) = self.merged.get(&key) {
             return Ok(merged);

@@ -24,9 +24,12 @@ pub struct PlanOptions {
 /// A node with its provider and its places in scratch memory.
 pub struct Call {
     pub node: Node,
+    #[doc(hidden)]
     pub provider: &'static Provider,
+    #[doc(hidden)]
     pub inputs: Vec<View>,
     /// They overlap no input.
+    #[doc(hidden)]
     pub outputs: Vec<View>,
     declined: Vec<String>,
 }
