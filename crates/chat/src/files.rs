@@ -38,7 +38,11 @@ pub(crate) fn read_bytes(path: &Path) -> Result<Option<Vec<u8>>> {
 
 /// The file's text without its byte-order mark, or `None` if there is no such file.
 pub(crate) fn read_text(path: &Path) -> Result<Option<String>> {
-    let Some(bytes) = read_bytes(path)? else { return Ok(None) };
+    read_bytes(path)?.map(|bytes| decode_text(bytes, path)).transpose()
+}
+
+/// The text of the file at `path`, from UTF-8 or marked UTF-16, without its byte-order mark.
+pub fn decode_text(bytes: Vec<u8>, path: &Path) -> Result<String> {
     // Windows PowerShell's `>` writes UTF-16.
     let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         let (pairs, odd) = rest.as_chunks::<2>();
@@ -51,7 +55,7 @@ pub(crate) fn read_text(path: &Path) -> Result<Option<String>> {
         [0xEF, 0xBB, 0xBF, rest @ ..] => String::from_utf8(rest.to_vec()).ok(),
         _ => String::from_utf8(bytes).ok(),
     };
-    text.map(Some).with_context(|| format!("{} is not valid text; save it as UTF-8", path.display()))
+    text.with_context(|| format!("{} is not valid text; save it as UTF-8", path.display()))
 }
 
 /// The JSON object in a file, which is empty if there is no such file.

@@ -36,6 +36,7 @@ mod tokenizer;
 mod tool;
 
 pub use chat::{Chat, Prompt, ReasoningMarks, ReplyRules, ToolChoice};
+pub use files::decode_text;
 pub use grammar::{Grammar, GrammarMatcher, Grammars};
 pub use reply::{ReplyEvent, ReplyParser};
 pub use request::{ChatRequest, Message};

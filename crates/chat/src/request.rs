@@ -32,6 +32,7 @@ impl Message {
 
 /// Everything that a chat template renders.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct ChatRequest {
     pub messages: Vec<Message>,
     /// Tool definitions in OpenAI's form. Templates tell an empty list from none.

@@ -40,7 +40,7 @@ impl Tool {
         let function = definition["function"].as_object_mut().context("its function must be an object")?;
         function.retain(|_, value| !value.is_null());
         let name = function.get("name").and_then(Value::as_str).unwrap_or_default().to_owned();
-        ensure!(is_name(&name), "it needs a name of letters, digits and any of _ - . : /");
+        ensure!(is_name(&name), "it needs a name of 1 to 256 letters, digits and any of _ - . : /");
         let strict = function.get("strict").is_some_and(|strict| strict == true);
         function.entry("description").or_insert_with(|| "".into());
         let parameters = function.entry("parameters").or_insert_with(|| json!({}));

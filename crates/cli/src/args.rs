@@ -22,6 +22,7 @@ pub(crate) struct DeviceArgs {
     /// Host threads [default: all that the process may use]
     #[arg(long, value_name = "N", value_parser = count())]
     threads: Option<usize>,
+    /// How exact the arithmetic is
     #[arg(long, default_value = "fast")]
     precision: PrecisionArg,
     /// Turn off the fusion rules that have no switch of their own
@@ -187,6 +188,14 @@ impl SamplingArgs {
 /// A positive number that is small enough for sums and products of a few not to overflow.
 pub(crate) fn count() -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=1 << 24)
+}
+
+pub(crate) fn count_or_zero() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(0..=1 << 24)
+}
+
+pub(crate) fn sequences() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=celer::MAX_SEQUENCES as u64)
 }
 
 fn backend_names() -> PossibleValuesParser {

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use celer::Bytes;
 use safetensors::{Dtype, SafeTensors};
 
@@ -22,16 +22,7 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
         path.display(),
         Bytes(MAX_TEXT_BYTES)
     );
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
-    };
-    let text = match bytes[..] {
-        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8(bytes).ok(),
-    };
-    let text = text.ok_or_else(|| anyhow!("{} is not text; save it as UTF-8", path.display()))?;
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+    Ok(celer_chat::decode_text(bytes, path)?.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 /// Tokens, and the logits that follow each: what `logit-trace --dump` writes and the reference cases hold.

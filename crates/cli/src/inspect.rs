@@ -1,8 +1,8 @@
-//! `celer inspect`: a model's sizes and kernels, with no weight read.
+//! `celer inspect`: a model's sizes and kernels, for which a config is enough.
 
 use anyhow::Result;
 use celer::{Bytes, KvCache, Loader, Settings};
-use celer_checkpoint::Checkpoint;
+use celer_checkpoint::{BindOptions, Checkpoint};
 use celer_core::DType;
 use celer_hub::{Files, Hub};
 
@@ -27,11 +27,11 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
     let mut options = args.load.options(settings);
     let checkpoint = Checkpoint::open(&path)?;
     let mut summary = checkpoint.summary(options.quantize)?;
+    // Where the weights are at hand, they decide; otherwise the config does.
+    let mut files = path.read_dir().into_iter().flatten().flatten();
+    options.synthetic |= !files.any(|file| file.path().extension().is_some_and(|end| end == "safetensors"));
     if options.kv_cache == KvCache::Int8 {
-        // Only the weights could show a layer that must keep its floats.
-        let mut states = checkpoint.graph()?.0.states;
-        states.int8.extend(0..states.paged.len());
-        summary.kv_bytes_per_token = states.bytes_per_token(DType::Bf16) as u64;
+        summary.kv_bytes_per_token = int8_bytes_per_token(&checkpoint, options.synthetic)?;
     }
     if args.json {
         return outln!("{}", serde_json::to_string(&summary)?);
@@ -42,11 +42,19 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
     outln!("KV a token  {}", Bytes(summary.kv_bytes_per_token))?;
     outln!("context     {} tokens", summary.context)?;
     if args.plan {
-        // Where the weights are at hand, their own formats decide; otherwise the config's do.
-        let mut files = path.read_dir().into_iter().flatten().flatten();
-        options.synthetic |=
-            !files.any(|file| file.path().extension().is_some_and(|end| end == "safetensors"));
         out!("\n{}", Loader::open(&path, options)?.plan()?)?;
     }
     Ok(())
+}
+
+fn int8_bytes_per_token(checkpoint: &Checkpoint, synthetic: bool) -> Result<u64> {
+    let (mut graph, _) = checkpoint.graph()?;
+    if synthetic {
+        tracing::info!("the cache may be larger: only the weights show which layers must keep floats");
+        graph.states.int8.extend(0..graph.states.paged.len());
+    } else {
+        checkpoint.bind(&mut graph, &BindOptions::default())?;
+        graph.use_int8_cache()?;
+    }
+    Ok(graph.states.bytes_per_token(DType::Bf16) as u64)
 }

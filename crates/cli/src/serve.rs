@@ -9,7 +9,8 @@ use anyhow::{Context, Result, ensure};
 use celer::{Loader, Model, Settings};
 use celer_server::{ApiKey, Options, Origin, Server};
 
-use crate::args::{DraftArgs, LoadArgs, ModelArg, SamplingArgs, count};
+use crate::args::{DraftArgs, LoadArgs, ModelArg, SamplingArgs, count, count_or_zero, sequences};
+use crate::files;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -34,10 +35,10 @@ pub(crate) struct Args {
     #[arg(long, value_name = "ORIGIN,...", value_delimiter = ',')]
     allow_origin: Vec<Origin>,
     /// Replies that run at once. Also spelled -np
-    #[arg(long, value_name = "N", default_value_t = defaults().parallel, value_parser = count())]
+    #[arg(long, value_name = "N", default_value_t = defaults().parallel, value_parser = sequences())]
     parallel: usize,
     /// Replies that may wait beyond those; more are refused with a 429
-    #[arg(long, value_name = "N", default_value_t = defaults().queue, value_parser = count())]
+    #[arg(long, value_name = "N", default_value_t = defaults().queue, value_parser = count_or_zero())]
     queue: usize,
     /// The most tokens in any reply [default: until the context is full]
     #[arg(short = 'n', long, value_name = "N", visible_alias = "n-predict", value_parser = count())]
@@ -99,8 +100,8 @@ fn name_of(model: &Path) -> String {
 
 fn read_keys(path: &Path) -> Result<Vec<ApiKey>> {
     let read = || {
-        let text = std::fs::read_to_string(path)?;
-        let lines = text.trim_start_matches('\u{FEFF}').lines().map(str::trim);
+        let text = files::read_text(path)?;
+        let lines = text.lines().map(str::trim);
         let keys = lines.filter(|line| !line.is_empty() && !line.starts_with('#')).map(str::parse);
         let keys = keys.collect::<Result<Vec<_>>>()?;
         ensure!(!keys.is_empty(), "it holds none");

@@ -150,7 +150,9 @@ async def one_replica_goes(ending: signal.Signals, site: Cluster) -> None:
     assert finished == [drains, True], finished
     assert await asyncio.to_thread(process.wait) == (0 if drains else -ending)
     await leaving.talk(site.url)
-    print(f"{ending.name}: lost {finished.count(False)} of 3 running requests, and 0 of {len(later) + 1} later")
+    print(
+        f"{ending.name}: lost {finished.count(False)} of 3 running requests, and 0 of {len(later) + 1} later"
+    )
 
 
 def main() -> None:

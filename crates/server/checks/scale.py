@@ -40,13 +40,19 @@ def asking(content: str, tokens: int = 1) -> Json:
 
 def streaming(tokens: int, opening: str = "") -> Json:
     sampling = {"temperature": 1, "seed": 1, "repetition_penalty": 1.1, "frequency_penalty": 0.1}
-    return asking(opening + text(200), tokens) | sampling | {"stream": True, "ignore_eos": True, "stop": ["never said"]}
+    return (
+        asking(opening + text(200), tokens)
+        | sampling
+        | {"stream": True, "ignore_eos": True, "stop": ["never said"]}
+    )
 
 
 def functions(count: int) -> list[Json]:
     fields = {"path": {"type": "string", "description": text(60)}, "limit": {"type": "integer", "minimum": 1}}
     schema = {"type": "object", "properties": fields, "required": ["path"]}
-    return [{"name": f"tool_{index}", "description": text(120), "parameters": schema} for index in range(count)]
+    return [
+        {"name": f"tool_{index}", "description": text(120), "parameters": schema} for index in range(count)
+    ]
 
 
 def tool_choice(count: int) -> Json:
@@ -67,7 +73,9 @@ def conversation(count: int) -> Json:
 
 def calls(count: int) -> Json:
     """One turn of many calls, which are answered last to first."""
-    made = [{"type": "function_call", "call_id": str(n), "name": "read", "arguments": "{}"} for n in range(count)]
+    made = [
+        {"type": "function_call", "call_id": str(n), "name": "read", "arguments": "{}"} for n in range(count)
+    ]
     results = [{"type": "function_call_output", "call_id": str(n), "output": "Done."} for n in range(count)]
     return {"input": made + results[::-1]}
 
@@ -88,7 +96,12 @@ CASES = [
     Case("clients", 32, CHAT, lambda size: [streaming(32, str(client)) for client in range(size)]),
     # Up to the limits of a request. The model does not run, so its cost hides nothing.
     Case("counted: prompt bytes", 700_000, COUNT, lambda size: [{"input": text(size)}]),
-    Case("counted: messages", 1000, COUNT, lambda size: [{"input": [{"role": "user", "content": text(200)}] * size}]),
+    Case(
+        "counted: messages",
+        1000,
+        COUNT,
+        lambda size: [{"input": [{"role": "user", "content": text(200)}] * size}],
+    ),
     Case("counted: calls in a turn", 500, COUNT, lambda size: [calls(size)]),
     Case(
         "counted: tools",
@@ -113,7 +126,9 @@ async def measure(server: Server, case: Case, size: int) -> tuple[float, float]:
 
     async def send(bodies: list[Json]) -> float:
         start = cpu_seconds(server.pid)
-        await asyncio.gather(*(fetch(server.url, case.path, body | {"cache_prompt": False}) for body in bodies))
+        await asyncio.gather(
+            *(fetch(server.url, case.path, body | {"cache_prompt": False}) for body in bodies)
+        )
         return cpu_seconds(server.pid) - start
 
     await send(case.bodies(4))
@@ -143,16 +158,24 @@ def main() -> None:
             config = json.loads((TINY / "config.json").read_text()) | {"max_position_embeddings": CONTEXT}
             Path(args.model, "config.json").write_text(json.dumps(config))
         for case in (case for case in CASES if args.only in case.name):
-            (seconds, memory), (more_seconds, more_memory) = (run(args, case, case.usual * n) for n in (1, SCALE))
+            (seconds, memory), (more_seconds, more_memory) = (
+                run(args, case, case.usual * n) for n in (1, SCALE)
+            )
             rows.append(
                 f"{case.name:26} {case.usual:7} {1000 * seconds:8.1f} {1000 * more_seconds:8.1f} "
                 f"{more_seconds / seconds:6.1f} {memory:7.1f} {more_memory:7.1f}"
             )
             if max(more_seconds / seconds, more_memory / max(memory, MEMORY_FLOOR_MIB)) > SCALE * MARGIN:
                 failed.append(case.name)
-    print(f"{'':26} {'usual':>7} {'CPU ms':>8} {'at 10x':>8} {'ratio':>6} {'MiB':>7} {'at 10x':>7}", *rows, sep="\n")
+    print(
+        f"{'':26} {'usual':>7} {'CPU ms':>8} {'at 10x':>8} {'ratio':>6} {'MiB':>7} {'at 10x':>7}",
+        *rows,
+        sep="\n",
+    )
     if failed or not rows:
-        sys.exit(f"cost grew faster than the work: {', '.join(failed)}" if failed else "no case has that name")
+        sys.exit(
+            f"cost grew faster than the work: {', '.join(failed)}" if failed else "no case has that name"
+        )
     print("passed")
 
 

@@ -126,6 +126,9 @@ impl<'a> Field<'a> {
             (Some(a), Some(b)) => a == b,
             _ => self.value == other,
         };
+        if self.lacks_members {
+            return Err(self.expected("an object"));
+        }
         if self.is_set() && !harmless.iter().any(is_same) {
             return Err(self.error(format!("is not supported; {advice}")));
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use celer::{Piece, Reply};
+use celer::{NothingAllowed, Piece, Reply};
 use celer_chat::{ReplyEvent, ReplyParser};
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream, SelectAll};
@@ -71,7 +71,9 @@ impl Choice {
     async fn next(&mut self) -> Option<Result<Delta>> {
         Some(match self.reply.next_async().await? {
             Ok(piece) => Ok(self.read(piece)),
-            Err(error) if error.is::<GrammarFailure>() => Err(Error::invalid(error)),
+            Err(error) if error.is::<GrammarFailure>() || error.is::<NothingAllowed>() => {
+                Err(Error::invalid(error))
+            }
             Err(error) => {
                 tracing::error!("a request failed: {error:#}");
                 self.metrics.failed();

@@ -78,6 +78,8 @@ impl Server {
                 tracing::warn!("stopped with requests unfinished");
             }
         });
+        // Dropping it would wait for every prompt that is still being prepared.
+        runtime.shutdown_timeout(Duration::from_secs(1));
     }
 }
 

@@ -3,8 +3,8 @@
 use std::sync::{Arc, OnceLock};
 
 use axum::http::StatusCode;
-use celer::{Detokenizer, Model, Request, Tokenizer};
-use celer_chat::{Chat, Grammar, GrammarMatcher, Grammars, Prompt, ReasoningMarks, ReplyParser};
+use celer::{ChatRequest, Detokenizer, Model, Request, Tokenizer};
+use celer_chat::{Chat, Grammar, GrammarMatcher, Grammars, Prompt, ReasoningMarks, ReplyParser, ReplyRules};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::constraint::{Budget, Restraints};
@@ -45,9 +45,14 @@ impl Service {
     pub(crate) fn new(model: Model, options: Options) -> anyhow::Result<Self> {
         let prompter = model.prompter();
         let chat = prompter.template.clone().map(|template| Chat::new(prompter.tokenizer.clone(), template));
+        let chat = chat.transpose()?;
+        let greet = |chat: &Chat| chat.prepare(ChatRequest::user("Hi"), &ReplyRules::default()).err();
+        if let Some(error) = chat.as_ref().and_then(greet) {
+            tracing::warn!("chat requests may fail, as a plain greeting does: {error:#}");
+        }
         let places = options.parallel.saturating_add(options.queue).min(Semaphore::MAX_PERMITS);
         Ok(Self {
-            chat: chat.transpose()?,
+            chat,
             model,
             options,
             metrics: Arc::default(),

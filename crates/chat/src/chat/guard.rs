@@ -4,13 +4,13 @@
 //! knows it. The tokenizer takes the marks out after it has matched the template's own control tokens.
 
 use aho_corasick::AhoCorasick;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use serde_json::{Map, Value};
 
 use crate::{ChatRequest, Tokenizer};
 
 /// The spellings that steer a model.
-pub(super) struct Controls {
+pub(crate) struct Controls {
     finder: AhoCorasick,
     /// Sorted.
     ids: Vec<u32>,
@@ -34,8 +34,10 @@ impl Controls {
 impl Tokenizer {
     /// Encodes text in which the spelling of a special token is only text. Nothing is added.
     pub fn encode_as_text(&self, text: &str) -> Result<Vec<u32>> {
-        let (controls, mut request) = (Controls::new(self, "")?, ChatRequest::user(text));
-        let guard = Guard::protect(&controls, &mut request, &[])?;
+        let controls = self.specials().get_or_init(|| Controls::new(self, ""));
+        let (controls, mut request) =
+            (controls.as_ref().map_err(|error| anyhow!("{error:#}"))?, ChatRequest::user(text));
+        let guard = Guard::protect(controls, &mut request, &[])?;
         guard.encode(self, request.messages[0].text()).map(|(_, ids)| ids)
     }
 }

@@ -9,7 +9,8 @@ mod rules;
 use anyhow::Result;
 
 use self::abilities::Abilities;
-use self::guard::{Controls, Guard};
+pub(crate) use self::guard::Controls;
+use self::guard::Guard;
 use self::rules::Thinking;
 pub use self::rules::{ReplyRules, ToolChoice};
 use crate::dialect::harmony;

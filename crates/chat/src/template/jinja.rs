@@ -58,7 +58,9 @@ fn explain(error: &Error) -> anyhow::Error {
     let root = causes().filter_map(|cause| cause.downcast_ref::<Error>()).last().unwrap_or(error);
     let line = root.line().map(|line| format!(" at line {line}")).unwrap_or_default();
     match (root.kind(), root.detail()) {
-        (ErrorKind::OutOfFuel, _) => anyhow!("the chat template ran past its limit of time and memory{line}"),
+        (ErrorKind::OutOfFuel, _) => anyhow!(
+            "the chat template ran past its limit of time and memory{line}; shorten the conversation, or mend the template"
+        ),
         (kind, Some(detail)) => anyhow!("the chat template failed{line}: {kind}: {detail}"),
         (kind, None) => anyhow!("the chat template failed{line}: {kind}"),
     }

@@ -8,12 +8,13 @@ mod stream;
 mod vocabulary;
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, anyhow, bail};
 
 pub use self::stream::Detokenizer;
 use self::vocabulary::{Kind, Vocabulary};
+use crate::chat::Controls;
 use crate::config::TokenizerConfig;
 use crate::files::{read_bytes, read_object, read_text};
 
@@ -39,6 +40,7 @@ struct Shared {
     vocabulary: Vocabulary,
     bos: Option<u32>,
     end_tokens: Vec<u32>,
+    specials: OnceLock<Result<Controls>>,
 }
 
 impl Tokenizer {
@@ -83,7 +85,12 @@ impl Tokenizer {
         end_tokens.dedup();
 
         let (bos, vocabulary) = (named("bos_token"), Vocabulary::new(&encoder)?);
-        Ok(Self(Arc::new(Shared { encoder, vocabulary, bos, end_tokens })))
+        Ok(Self(Arc::new(Shared { encoder, vocabulary, bos, end_tokens, specials: OnceLock::new() })))
+    }
+
+    /// Keeps the finder of special tokens, which is slow to build and seldom needed.
+    pub(crate) fn specials(&self) -> &OnceLock<Result<Controls>> {
+        &self.0.specials
     }
 
     /// Encodes text and adds nothing. This is the one for a rendered chat, which has its own BOS.

@@ -9,11 +9,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use celer::{Engine, Loader, SamplingOptions, Settings};
 use celer_engine::{Request, Update};
-use clap::builder::RangedU64ValueParser;
 
 use self::csv::Csv;
 use self::report::Report;
-use crate::args::{DraftArgs, LoadArgs, ModelArg, SamplingArgs, count};
+use crate::args::{DraftArgs, LoadArgs, ModelArg, SamplingArgs, count, count_or_zero, sequences};
 
 /// Enough decode steps to reach a steady state.
 const WARM_UP_TOKENS: usize = 20;
@@ -26,11 +25,10 @@ pub(crate) struct Args {
     #[arg(long, value_name = "N", default_value = "512", value_parser = count())]
     pp: usize,
     /// Tokens to decode after them
-    #[arg(long, value_name = "N", default_value = "128")]
-    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(0..=1 << 24))]
+    #[arg(long, value_name = "N", default_value = "128", value_parser = count_or_zero())]
     tg: usize,
     /// Sequences at once
-    #[arg(long, value_name = "N", default_value = "1", value_parser = count())]
+    #[arg(long, value_name = "N", default_value = "1", value_parser = sequences())]
     batch: usize,
     /// Timed runs, after a warm-up
     #[arg(long, value_name = "N", default_value = "3", value_parser = count())]

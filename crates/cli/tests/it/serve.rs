@@ -27,8 +27,8 @@ impl Serving {
     /// In HTTP/1.0, whose body is simply the rest of the connection.
     fn send(&self, line: &str, key: &str, body: &Value) -> BufReader<TcpStream> {
         let (mut socket, body) = (TcpStream::connect(("127.0.0.1", self.port)).unwrap(), body.to_string());
-        write!(socket, "{line} HTTP/1.0\r\nx-api-key: {key}\r\ncontent-length: {}\r\n\r\n{body}", body.len())
-            .unwrap();
+        let head = format!("{line} HTTP/1.0\r\nx-api-key: {key}\r\ncontent-length: {}\r\n\r\n", body.len());
+        socket.write_all((head + &body).as_bytes()).unwrap();
         BufReader::new(socket)
     }
 
@@ -100,6 +100,7 @@ fn what_stops_it_from_starting_is_named() {
     serve("--api-key=").fails(2, &["empty"]);
     serve("--allow-origin example.com").fails(2, &["https://"]);
     serve("-np 0").fails(2, &["--parallel"]);
+    serve("-np 4097").fails(2, &["--parallel", "4096"]);
     place.write("keys", "\n");
     serve("--api-key-file keys").fails(1, &["keys", "none"]);
 }

@@ -38,6 +38,11 @@ fn inspect_needs_only_a_config() {
             "context": 256,
         })
     );
+    for model in ["bare/shape.json", "model"] {
+        let summary = place.run(&format!("inspect -m {model} --kv-cache int8 --json")).json();
+        // A byte an element, and a float for each key and each value.
+        assert_eq!(summary["kv_bytes_per_token"], 3 * 2 * 2 * (32 + 4), "{model}");
+    }
     let plan = |flags: &str| place.run(&format!("inspect -m bare/shape.json --plan {flags}")).ok();
     assert!(plan("").contains("attention") && plan("").contains("fused_linear"));
     assert!(!plan("--no-fuse").contains("fused_linear"));

@@ -4,7 +4,7 @@ use celer::{ChatRequest, Message};
 use celer_chat::ReplyRules;
 use serde_json::{Map, Value, json};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::field::Field;
 use crate::job::Conversation;
 use crate::limits;
@@ -19,8 +19,16 @@ pub(super) fn new(
     rules: ReplyRules,
 ) -> Result<Conversation> {
     let variables = body.get("chat_template_kwargs").optional::<&Map<_, _>>()?.cloned().unwrap_or_default();
-    let tools = Some(tools).filter(|tools| !tools.is_empty());
-    let request = ChatRequest { messages, tools, chat_template_kwargs: variables };
+    // An API may make several messages of one turn, and add a system turn.
+    if messages.len() > limits::MESSAGES + 1 {
+        let (count, limit) = (messages.len(), limits::MESSAGES);
+        return Err(Error::invalid(format!(
+            "there are {count} messages and tool results, over the limit of {limit}"
+        )));
+    }
+    let mut request = ChatRequest::new(messages);
+    request.tools = Some(tools).filter(|tools| !tools.is_empty());
+    request.chat_template_kwargs = variables;
     let mut conversation = Conversation { request, rules };
     for name in ["add_generation_prompt", "continue_final_message"] {
         if let Some(on) = body.get(name).optional::<bool>()? {

@@ -31,6 +31,11 @@ pub(super) fn replies(field: &Field) -> Result<usize> {
     Ok(field.within(1..=limits::CHOICES)?.unwrap_or(1))
 }
 
+/// llama-server's clients ask for no limit with -1.
+pub(super) fn token_limit(field: &Field, default: usize) -> Result<usize> {
+    if *field.value == -1 { Ok(usize::MAX) } else { field.or(default) }
+}
+
 fn sampling(body: &Field, service: &Service) -> Result<SamplingOptions> {
     let defaults = &service.model.prompter().sampling;
     // vLLM and llama-server both take -1 for "off" and for "any seed".
@@ -88,9 +93,11 @@ fn logit_bias(field: &Field, service: &Service) -> Result<Vec<(u32, f32)>> {
         {
             let items = <[Field; 2]>::try_from(pair.at_most(2)?.collect::<Vec<_>>());
             let [token, bias] = items.map_err(|_| pair.expected("a token and its bias"))?;
-            let ids = match token.value.as_str().filter(|text| text.len() <= limits::STOP_BYTES) {
-                Some(text) => service.tokenizer().encode(text).map_err(Error::invalid)?,
-                None => vec![token.required()?],
+            let ids = match token.value {
+                Value::String(_) => {
+                    service.tokenizer().encode(short_text(&token)?).map_err(Error::invalid)?
+                }
+                _ => vec![token.required()?],
             };
             let bias = amount(bias)?;
             biases.extend(ids.into_iter().map(|id| (id, bias)));
@@ -110,15 +117,19 @@ fn logit_bias(field: &Field, service: &Service) -> Result<Vec<(u32, f32)>> {
 }
 
 fn stop_strings(field: &Field) -> Result<Vec<String>> {
-    let one = |field: Field| match field.required::<&str>()? {
-        text if text.len() > limits::STOP_BYTES => {
-            Err(field.error(format!("has {} bytes, over the limit of {}", text.len(), limits::STOP_BYTES)))
-        }
-        text => Ok(text.to_owned()),
-    };
+    let one = |field: Field| short_text(&field).map(str::to_owned);
     if field.value.is_string() {
         Ok(vec![one(field.clone())?])
     } else {
         field.at_most(limits::STOP_STRINGS)?.map(one).collect()
+    }
+}
+
+fn short_text<'a>(field: &Field<'a>) -> Result<&'a str> {
+    match field.required::<&str>()? {
+        text if text.len() > limits::STOP_BYTES => {
+            Err(field.error(format!("has {} bytes, over the limit of {}", text.len(), limits::STOP_BYTES)))
+        }
+        text => Ok(text),
     }
 }

@@ -115,7 +115,6 @@ fn a_failed_engine_ends_its_requests_with_an_error_and_fails_health() {
         let error = last.get("error").unwrap_or(&last["response"]["error"]);
         assert!(error["message"].is_string(), "{last}");
     }
-    until(|| !server.model.is_alive());
     server.get("/health").json(503);
     server.call(CHAT, &asking("Hi", 1)).answer().json(503);
 }

@@ -61,6 +61,8 @@ fn each_routes_own_fields_are_honoured_or_refused() {
     let schema = |schema: Value| json!({"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}});
     let image = json!([{"role": "user", "content": [{"type": "image"}]}]);
     let ban_all = Vec::from_iter((0..320).map(|id| json!([id, false])));
+    let results = vec![json!({"type": "tool_result", "tool_use_id": "a"}); 6000];
+    let two_turns = vec![json!({"role": "user", "content": results}); 2];
     let faults = [
         (CHAT, json!({"messages": []}), "`messages` is empty"),
         (CHAT, json!({"messages": null}), "`messages` is missing"),
@@ -94,6 +96,9 @@ fn each_routes_own_fields_are_honoured_or_refused() {
         (RESPONSES, json!({"previous_response_id": "resp_1"}), "stores nothing"),
         (RESPONSES, json!({"truncation": "auto"}), "truncation"),
         (RESPONSES, json!({"tools": [{"type": "web_search"}]}), "web_search"),
+        (RESPONSES, json!({"text": "plain"}), "`text` must be an object"),
+        (MESSAGES, json!({"messages": two_turns}), "12000 messages and tool results"),
+        (LLAMA, json!({"logit_bias": [["a".repeat(1025), 1]]}), "limit of 1024"),
         (MESSAGES, json!({"max_tokens": null}), "`max_tokens` is missing"),
         (MESSAGES, json!({"messages": image}), "must be text"),
         (MESSAGES, json!({"tools": [{"type": "bash_20250124", "name": "bash"}]}), "input_schema"),
@@ -103,6 +108,25 @@ fn each_routes_own_fields_are_honoured_or_refused() {
         (LLAMA, json!({"logit_bias": ban_all}), "every token"),
     ];
     faults.iter().for_each(|(path, fault, words)| refuses(&server, path, fault, words));
+}
+
+#[test]
+fn biases_that_ban_all_that_a_schema_allows_are_the_requests_fault() {
+    let server = Running::tiny();
+    let banned = Vec::from_iter((1..320).map(|id| json!([id, false])));
+    let fault = json!({"json_schema": {"type": "boolean"}, "logit_bias": banned});
+    let answer = server.call(LLAMA, &with(&asking_at(LLAMA, "Hi", 2), fault)).answer();
+    assert!(message(LLAMA, &answer, 400).contains("allow no token"));
+}
+
+#[test]
+fn a_token_limit_of_minus_one_means_none() {
+    let (server, script) = Running::scripted();
+    for path in [CHAT, COMPLETIONS] {
+        script.say(&"7".repeat(20));
+        let reply = server.post(path, &with(&asking_at(path, "Hi", 2), json!({"max_tokens": -1})));
+        assert_eq!(reply["choices"][0]["finish_reason"], "stop", "{path}");
+    }
 }
 
 #[test]

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex};
 
 use anyhow::{Result, ensure};
-use celer::plugin::{Batch, KernelTime, Limits, Paged, Program, Sampling, States, StepResult, Token, Values};
 use celer::{ChatTemplate, Engine, Model, Prompter, Tokenizer};
+use celer_core::{Batch, KernelTime, Limits, Paged, Program, Sampling, States, StepResult, Token, Values};
 use celer_engine::Options;
 
 use crate::client::PATIENCE;

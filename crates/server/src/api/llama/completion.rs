@@ -27,8 +27,7 @@ pub(crate) fn completion(body: &Field, service: &Service) -> Result<(Job, Box<dy
     let mut job = sampling::job(body, service, Input::Raw { prompts, schema: schema.transpose()? })?;
     refuse_unsupported(body, &job)?;
     job.replies = sampling::replies(&body.any(&["n_cmpl", "n"]))?;
-    let limit = body.any(&["n_predict", "max_tokens"]);
-    job.max_tokens = if *limit.value == -1 { usize::MAX } else { limit.or(usize::MAX)? };
+    job.max_tokens = sampling::token_limit(&body.any(&["n_predict", "max_tokens"]), usize::MAX)?;
     job.logprobs = body.get("n_probs").within(0..=limits::TOP_LOGPROBS)?.filter(|&count| count > 0);
 
     let wanted =

@@ -20,8 +20,8 @@ pub(crate) fn chat(body: &Field, service: &Service) -> Result<(Job, Box<dyn Writ
     refuse_unsupported(body)?;
     let mut job = sampling::job(body, service, Input::Chat(read_conversation(body)?))?;
     job.replies = sampling::replies(&body.get("n"))?;
-    job.max_tokens =
-        body.get("max_completion_tokens").or(body.any(&["max_tokens", "n_predict"]).or(usize::MAX)?)?;
+    let limit = body.any(&["max_tokens", "n_predict"]);
+    job.max_tokens = body.get("max_completion_tokens").or(sampling::token_limit(&limit, usize::MAX)?)?;
     let top = body.get("top_logprobs");
     job.logprobs = match (body.get("logprobs").or(false)?, top.within(0..=limits::TOP_LOGPROBS)?.unwrap_or(0))
     {

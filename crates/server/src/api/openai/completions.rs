@@ -43,7 +43,10 @@ pub(crate) fn completions(body: &Field, service: &Service) -> Result<(Job, Box<d
     let job = Job {
         replies,
         logprobs,
-        max_tokens: body.any(&["max_tokens", "max_completion_tokens", "n_predict"]).or(MAX_TOKENS)?,
+        max_tokens: sampling::token_limit(
+            &body.any(&["max_tokens", "max_completion_tokens", "n_predict"]),
+            MAX_TOKENS,
+        )?,
         ..job
     };
     let form = Completion { scores: logprobs.map(|_| Scores::of_text(service)), texts };
