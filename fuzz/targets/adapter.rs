@@ -2,4 +2,6 @@
 
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: celer_fuzz::Adapter| _ = input.check());
+libfuzzer_sys::fuzz_target!(|input: celer_fuzz::Adapter| {
+    input.check();
+});

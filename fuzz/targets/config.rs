@@ -2,4 +2,6 @@
 
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: celer_fuzz::Config| _ = input.check());
+libfuzzer_sys::fuzz_target!(|input: celer_fuzz::Config| {
+    input.check();
+});

@@ -2,4 +2,6 @@
 
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: celer_fuzz::Environment| _ = input.check());
+libfuzzer_sys::fuzz_target!(|input: celer_fuzz::Environment| {
+    input.check();
+});

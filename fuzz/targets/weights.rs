@@ -2,4 +2,6 @@
 
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: celer_fuzz::Weights| _ = input.check());
+libfuzzer_sys::fuzz_target!(|input: celer_fuzz::Weights| {
+    input.check();
+});

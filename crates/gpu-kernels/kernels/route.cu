@@ -9,7 +9,7 @@ DEVICE int rank_of(const u32* keys, int count, int index) {
   const u32 key = keys[index];
   int rank = 0;
 #pragma unroll 32
-  for (int other = 0; other < count; other++) rank += keys[other] > key || (keys[other] == key && other < index);
+  for (int other = 0; other < count; other++) rank += other < index ? keys[other] >= key : keys[other] > key;
   return rank;
 }
 
