@@ -30,10 +30,9 @@ pub(crate) fn run(workspace: &Workspace, args: &Args) -> Result<()> {
         found.trim()
     );
 
-    // A folder of its own, or each compiler would throw away the other's work.
     let mut cargo = process::cargo_at(toolchain.join("bin/cargo"));
     cargo.current_dir(&workspace.root).env("RUSTC", rustc);
-    cargo.args(["check", "--workspace", "--all-targets", "--target-dir"]).arg(workspace.target.join("msrv"));
+    cargo.args(["check", "--workspace", "--all-targets", "--target-dir"]).arg(workspace.other_target());
     process::run(&mut cargo)?;
     println!("The workspace compiles with {}", found.trim());
     Ok(())

@@ -185,6 +185,11 @@ impl Workspace {
         command.current_dir(&self.root).args(args);
         command
     }
+
+    /// Where the checks that may use another compiler build, so that they share their build scripts and macros.
+    pub(crate) fn other_target(&self) -> PathBuf {
+        self.target.join("other-rust")
+    }
 }
 
 fn relative(root: &Path, path: &Path) -> String {

@@ -24,14 +24,13 @@ pub(crate) fn apple(workspace: &Workspace) -> Result<Outcome> {
             "needs Apple's standard library: rustup target add aarch64-apple-darwin",
         ));
     };
-    // Cargo finds clippy and rustc on the path. A folder of its own keeps another compiler's work apart.
+    // Cargo finds clippy and rustc on the path.
     let path = std::env::var_os("PATH").unwrap_or_default();
     let path = std::env::join_paths([toolchain.join("bin")].into_iter().chain(std::env::split_paths(&path)))?;
     let mut clippy = process::cargo_at(toolchain.join("bin/cargo-clippy"));
     clippy.current_dir(&workspace.root).env("PATH", path).env("CARGO", toolchain.join("bin/cargo"));
     clippy.args(["clippy", "--package", "celer-backend-metal", "--target", APPLE, "--target-dir"]);
-    process::run(clippy.arg(workspace.target.join("apple")).args(["--", "-Dwarnings"]))
-        .map(|()| Outcome::Passed)
+    process::run(clippy.arg(workspace.other_target()).args(["--", "-Dwarnings"])).map(|()| Outcome::Passed)
 }
 
 /// The quick conformance suite, the backend's errors, and the oracle cases with the most kinds of op.

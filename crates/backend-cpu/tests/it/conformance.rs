@@ -6,42 +6,57 @@ use celer_env_config::CpuLevel;
 
 use crate::open;
 
-fn conform(level: Option<CpuLevel>, suite: Level) {
-    let reference = open(Some(CpuLevel::Portable), Precision::F32, 1);
-    for precision in [Precision::Fast, Precision::F32] {
-        let device = open(level, precision, 2);
-        println!("{}, {precision:?}", device.describe());
-        let options = Options {
-            level: suite,
-            equal_rows: usize::MAX,
-            exact_with_fusion: true,
-            jobs: 1,
-            ..Options::default()
-        };
-        let report =
-            celer_conformance::run(&*device, &*reference, &options, |outcome, _, _| println!("{outcome}"));
-        assert!(report.passed(), "{precision:?}:\n{report}");
-    }
+const PRECISIONS: [Precision; 2] = [Precision::Fast, Precision::F32];
+
+fn conform(level: Option<CpuLevel>, precision: Precision, suite: Level, filter: &str) {
+    let (device, reference) = (open(level, precision, 2), open(Some(CpuLevel::Portable), Precision::F32, 1));
+    println!("{}, {precision:?}", device.describe());
+    let options = Options {
+        level: suite,
+        filter: filter.into(),
+        equal_rows: usize::MAX,
+        exact_with_fusion: true,
+        jobs: 1,
+    };
+    let report =
+        celer_conformance::run(&*device, &*reference, &options, |outcome, _, _| println!("{outcome}"));
+    assert!(report.passed() && !report.outcomes.is_empty(), "{precision:?}:\n{report}");
 }
 
 #[test]
 fn the_best_level_conforms() {
-    conform(None, Level::Quick);
+    conform(None, Precision::Fast, Level::Quick, "");
+}
+
+#[test]
+fn the_best_level_conforms_in_f32() {
+    conform(None, Precision::F32, Level::Quick, "");
+}
+
+/// All that differs between Arm processors with and without i8mm.
+#[test]
+#[cfg(target_arch = "aarch64")]
+fn integer_products_conform() {
+    for filter in ["linear/q4g64", "linear/q8"] {
+        conform(None, Precision::Fast, Level::Quick, filter);
+    }
 }
 
 #[test]
 #[cfg(target_arch = "x86_64")]
 fn avx2_conforms() {
-    conform(Some(CpuLevel::Avx2), Level::Quick);
+    PRECISIONS.into_iter().for_each(|precision| conform(Some(CpuLevel::Avx2), precision, Level::Quick, ""));
 }
 
 #[test]
 fn the_portable_level_conforms() {
-    conform(Some(CpuLevel::Portable), Level::Quick);
+    PRECISIONS
+        .into_iter()
+        .for_each(|precision| conform(Some(CpuLevel::Portable), precision, Level::Quick, ""));
 }
 
 #[test]
 #[ignore = "needs a few minutes on two cores"]
 fn the_best_level_conforms_at_real_sizes() {
-    conform(None, Level::Full);
+    PRECISIONS.into_iter().for_each(|precision| conform(None, precision, Level::Full, ""));
 }
