@@ -23,6 +23,7 @@
 
 mod chat;
 mod config;
+mod contain;
 mod dialect;
 mod files;
 mod grammar;

@@ -10,6 +10,7 @@ use serde_json::Map;
 
 use super::budget::Budget;
 use super::{builtins, operators, source};
+use crate::contain::contain;
 
 const NAME: &str = "chat template";
 const MAX_SOURCE_BYTES: usize = 1 << 20;
@@ -20,8 +21,8 @@ pub(super) fn render(
     now: Option<DateTime>,
 ) -> Result<String> {
     ensure!(template.len() <= MAX_SOURCE_BYTES, "the chat template is over {MAX_SOURCE_BYTES} bytes long");
-    let context = Value::from(Serde(variables));
-    run(template, context, &Budget::of(variables)?, now).map_err(|error| explain(&error))
+    let (context, budget) = (Value::from(Serde(variables)), Budget::of(variables)?);
+    contain("the chat template", || run(template, context, &budget, now))?.map_err(|error| explain(&error))
 }
 
 pub(super) fn run(

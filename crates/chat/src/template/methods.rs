@@ -90,6 +90,9 @@ fn string_method(state: &State, text: &str, method: &str, args: &[Value]) -> Res
 
 /// Pays for the most that formatting could write: every field as long as the longest argument or width.
 pub(super) fn pay_for_format(state: &State, text: &str, opener: char, args: &[Value]) -> Result<(), Error> {
+    if !has_ascii_keys(text, opener) {
+        return Err(invalid("a key in a format must be ASCII"));
+    }
     let specifications = text.char_indices().filter_map(|(at, c)| match (opener, c) {
         ('%', '%' | ')') => Some(printf_flags(&text[at + 1..])),
         ('{', ':') => brace_specification(&text[at + 1..]),
@@ -105,6 +108,27 @@ pub(super) fn pay_for_format(state: &State, text: &str, opener: char, args: &[Va
         pay(state, 1, longest)?;
     }
     pay(state, text.matches(opener).count(), longest)
+}
+
+/// minijinja steps through the key of `%(key)s` or `{0[key]}` by bytes, and panics within a wider character.
+fn has_ascii_keys(text: &str, opener: char) -> bool {
+    let (mut chars, mut in_field) = (text.chars().peekable(), false);
+    while let Some(c) = chars.next() {
+        let closer = match (opener, c) {
+            _ if c == opener && chars.next_if_eq(&opener).is_some() => continue,
+            ('%', '%') if chars.peek() == Some(&'(') => ')',
+            ('{', '[') if in_field => ']',
+            ('{', '{' | '}' | ':') => {
+                in_field = c == '{';
+                continue;
+            }
+            _ => continue,
+        };
+        if !chars.by_ref().take_while(|&c| c != closer).all(|c| c.is_ascii()) {
+            return false;
+        }
+    }
+    true
 }
 
 /// The flags, width and precision at the start of the text.

@@ -18,6 +18,11 @@ pub(super) fn install(env: &mut Environment) {
     env.add_filter("(attribute)", attribute);
     env.add_filter("(each)", each);
     env.add_filter("(generator)", generator);
+    // minijinja negates a backward stride, which overflows for the least one. Its neighbour picks the same items.
+    env.add_filter(
+        "(stride)",
+        |by: Value| if by.as_i64() == Some(i64::MIN) { Value::from(-i64::MAX) } else { by },
+    );
 }
 
 /// A copy of the program that calls the filters below where minijinja and Python part ways, and the
@@ -98,7 +103,7 @@ fn expand(step: Instruction<'_>, markup: bool) -> Vec<Instruction<'_>> {
             vec![I::LoadConst(name.into()), filter("(attribute)", 2)]
         }
         I::SetAttr(_) => vec![I::Swap, filter("(stored)", 1), I::Swap, step],
-        I::Slice => vec![step, filter("(settled)", 1)],
+        I::Slice => vec![filter("(stride)", 1), step, filter("(settled)", 1)],
         I::PushLoop(_) => vec![filter("(each)", 1), step],
         I::CallMethod(name @ ("changed" | "cycle"), operands) => through("(loop_method)", name, operands),
         I::ApplyFilter(name @ ("select" | "reject" | "selectattr" | "rejectattr"), operands, _) => {

@@ -6,6 +6,7 @@ use anyhow::{Result, anyhow};
 use tokenizers::{Model, OffsetType, PreTokenizer, Token};
 
 use super::Tokenizer;
+use crate::contain::contain;
 
 impl Tokenizer {
     /// The library's own steps, with the marks taken out once added tokens have been matched. Only that
@@ -20,7 +21,8 @@ impl Tokenizer {
             pieces.tokenize(|piece| plain_tokens(encoder.get_model(), piece.get(), controls))?;
             pieces.into_encoding(None, 0, OffsetType::None)
         };
-        Ok(run().map_err(|error| anyhow!("cannot tokenize the text: {error}"))?.get_ids().to_vec())
+        let encoding = contain("the tokenizer", run)?;
+        Ok(encoding.map_err(|error| anyhow!("cannot tokenize the text: {error}"))?.get_ids().to_vec())
     }
 }
 

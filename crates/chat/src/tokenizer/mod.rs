@@ -16,6 +16,7 @@ pub use self::stream::Detokenizer;
 use self::vocabulary::{Kind, Vocabulary};
 use crate::chat::Controls;
 use crate::config::TokenizerConfig;
+use crate::contain::contain;
 use crate::files::{read_bytes, read_object, read_text};
 
 /// Tokens that end a turn in some family. Published configs often leave them out of their end tokens.
@@ -51,7 +52,7 @@ impl Tokenizer {
         let mut declared = added::declared(dir, &config)?;
         let (json, model) = (dir.join("tokenizer.json"), dir.join("tokenizer.model"));
         let (path, encoder) = if let Some(text) = read_text(&json)? {
-            (json, text.parse())
+            (json, contain("tokenizer.json", || text.parse())?)
         } else if let Some(bytes) = read_bytes(&model)? {
             let family = read_object(&dir.join("config.json"))?.remove("model_type").unwrap_or_default();
             (
@@ -110,7 +111,7 @@ impl Tokenizer {
     }
 
     fn run_encoder(&self, text: &str, add_specials: bool) -> Result<Vec<u32>> {
-        let encoding = self.0.encoder.encode_fast(text, add_specials);
+        let encoding = contain("the tokenizer", || self.0.encoder.encode_fast(text, add_specials))?;
         Ok(encoding.map_err(|error| anyhow!("cannot tokenize the text: {error}"))?.get_ids().to_vec())
     }
 

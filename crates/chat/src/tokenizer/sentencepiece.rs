@@ -96,6 +96,7 @@ fn own_recipe(model: &Model, declared: &BTreeMap<u32, AddedToken>, legacy: bool)
         |pattern, content| json!({"type": "Replace", "pattern": {"Regex": pattern}, "content": content});
     let (mut normalizers, mut splitters) = (Vec::new(), Vec::new());
     if !model.charsmap.is_empty() {
+        check_charsmap(model.charsmap).ok_or("its character map is damaged")?;
         normalizers.push(serde_json::to_value(Precompiled::from(model.charsmap)?)?);
     }
     if model.collapse_spaces {
@@ -182,4 +183,23 @@ fn around(before: Option<(&str, usize)>, after: Option<(&str, usize)>) -> Value 
     let entry = |(token, id)| (token, json!({"id": token, "ids": [id], "tokens": [token]}));
     let tokens: HashMap<_, _> = before.into_iter().chain(after).map(entry).collect();
     json!({"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": tokens})
+}
+
+/// The map is a darts-clone trie, in blocks of 256 units, and then the texts that its leaves point into. The library
+/// follows its links unchecked.
+fn check_charsmap(map: &[u8]) -> Option<()> {
+    const IS_VALUE: usize = 1 << 31;
+    const HAS_LEAF: usize = 1 << 8;
+    let (size, rest) = map.split_first_chunk()?;
+    let (trie, texts) = rest.split_at_checked(u32::from_le_bytes(*size) as usize)?;
+    let units = Vec::from_iter(trie.as_chunks().0.iter().map(|&unit| u32::from_le_bytes(unit) as usize));
+    let texts =
+        str::from_utf8(texts).ok().filter(|_| !trie.is_empty() && trie.len().is_multiple_of(4 * 256))?;
+    for (at, &unit) in units.iter().enumerate().filter(|&(at, unit)| at == 0 || unit & IS_VALUE == 0) {
+        let first_child = units.get(at ^ (unit >> 10 << ((unit & 1 << 9) >> 6)))?;
+        if unit & HAS_LEAF != 0 {
+            texts.get(first_child & !IS_VALUE..)?;
+        }
+    }
+    Some(())
 }

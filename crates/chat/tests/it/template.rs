@@ -193,6 +193,23 @@ fn what_minijinja_does_not_count_is_bounded_too() {
 }
 
 #[test]
+fn a_format_may_hold_any_text_but_in_its_keys() {
+    for source in ["'%(é)s' % {'é': 1}", "'%(a%%é' % {}", "'{0[é]}'.format({'é': 1})", "'{0[}é'.format(1)"]
+    {
+        assert_fails(render(&format!("{{{{ {source} }}}}")), "must be ASCII");
+    }
+    assert_eq!(render("{{ '%%(é) %(a)s (é)' % {'a': 1} }}").unwrap(), "%(é) 1 (é)");
+    assert_eq!(render("{{ '{{[é] {0[a]} [é]'.format({'a': 1}) }}").unwrap(), "{[é] 1 [é]");
+}
+
+#[test]
+fn a_slice_takes_the_least_stride() {
+    let source =
+        "{% set by = -9223372036854775807 - 1 %}{{ 'abé'[::by] }} {{ [1, 2][::by] }} {{ 'abc'[1:] }}";
+    assert_eq!(render(source).unwrap(), "é [2] bc");
+}
+
+#[test]
 fn a_chain_of_lazy_lists_does_not_overflow_the_stack() {
     for step in ["ns.x * 1", "ns.x[:]", "ns.x | reverse", "ns.x | chain", "[ns.x] | map('reverse') | first"] {
         let source = format!(

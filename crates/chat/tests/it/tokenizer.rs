@@ -94,6 +94,24 @@ fn a_damaged_sentencepiece_model_never_panics() {
 }
 
 #[test]
+fn a_damaged_character_map_is_an_error() {
+    let (dir, bytes) = (folder(&[]), include_bytes!("../data/unigram.model"));
+    let root = bytes.windows(4).position(|size| size == 1024_u32.to_le_bytes()).unwrap() + 4;
+    let mut damaged = bytes.to_vec();
+    damaged[root + 3] = 0x7F;
+    std::fs::write(dir.path().join("tokenizer.model"), damaged).unwrap();
+    assert_fails(Tokenizer::load(&dir), "character map");
+
+    // In base 64, a trie with no units, and then one that is cut short.
+    for map in ["AAAAAA==", "BAAAAA=="] {
+        let mut file = metaspace_json();
+        file["normalizer"] = json!({"type": "Precompiled", "precompiled_charsmap": map});
+        let tokenizer = Tokenizer::load(folder(&[("tokenizer.json", &file.to_string())]));
+        assert_fails(tokenizer.and_then(|tokenizer| tokenizer.encode("a")), "is damaged");
+    }
+}
+
+#[test]
 fn damaged_tokenizers_are_refused_by_name() {
     let mut huge = metaspace_json();
     huge["model"]["vocab"]["z"] = json!(4_000_000_000_u32);
