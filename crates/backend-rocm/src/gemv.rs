@@ -44,7 +44,7 @@ impl Block {
         let blocks = (matrix.tile_rows() * TILE_ROWS / 2).div_ceil(self.pairs);
         let threads = self.lanes * self.pairs;
         // A smaller bound leaves each thread more registers.
-        let bound = if threads <= 256 { 256 } else { MOST_THREADS };
+        let bound = threads.next_power_of_two().max(256);
         let kernel = kernel.define("LANES", self.lanes).define("ITEMS", items).define("MOST_THREADS", bound);
         kernel.launch([blocks, y, z], threads).arg(matrix).arg(x).int(matrix.cols).arg(slots)
     }
