@@ -206,11 +206,9 @@ impl Scheduler {
     /// Appends up to `rows` guesses for a sequence that has one token to feed, and reserves room for them.
     fn draft(&mut self, index: usize, rows: usize, step: &mut Step) -> Result<()> {
         let Some(Drafter(guesser)) = &mut self.drafter else { return Ok(()) };
-        // Under load the spare rows are gone, and with them the gain.
-        let most = DRAFT_ROWS.min(self.limits.outputs);
-        // A sequence that resumes joins the step after the others have taken their shares.
-        let left = most.saturating_sub(self.batch.outputs.len());
-        let share = (most / self.running.len()).min(left).saturating_sub(1);
+        // Under load the spare rows are gone, and with them the gain. Those that wait may yet join this step.
+        let sharers = (self.running.len() + self.waiting.len()).min(self.limits.spans);
+        let share = (DRAFT_ROWS.min(self.limits.outputs) / sharers).saturating_sub(1);
         let sequence = &mut self.running[index];
         let length = sequence.len();
         let mut count = sequence.record.next_length().min(share).min(rows).min(sequence.limit - length - 1);

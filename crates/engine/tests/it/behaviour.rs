@@ -178,18 +178,15 @@ fn bad_guesses_soon_stop_and_decode_runs_ahead_again() {
 }
 
 #[test]
-fn a_preempted_reply_that_resumes_takes_only_the_guesses_that_are_left() {
+fn guesses_leave_room_for_a_request_that_joins_the_step() {
     let model = Model { predictable: 4, ..Model::plain() };
-    // Only some lengths make it resume from the cache just as the first reply is left alone.
-    for (short, blocks) in (5..60).flat_map(|short| (4..8).map(move |blocks| (short, blocks))) {
-        let mut engine =
-            model.engine(model.limits(64, 3, blocks), true).with_drafter(Drafter::prompt_lookup());
-        let (lengths, mut replies) = ([90, short, 90], Replies::new());
-        let ids =
-            [0, 1, 2].map(|at| engine.add(Request::new(prompt(at as u8, 10 + 9 * at), lengths[at])).unwrap());
-        finish(&mut engine, &mut replies);
-        assert_eq!(ids.map(|id| replies[&id].tokens.len()), lengths);
-    }
+    let mut engine = model.engine(model.limits(64, 2, 16), true).with_drafter(Drafter::prompt_lookup());
+    let mut replies = Replies::new();
+    engine.add(Request::new(prompt(0, 10), 400)).unwrap();
+    (0..30).for_each(|_| step(&mut engine, &mut replies));
+    let late = engine.add(Request::new(prompt(1, 10), 5)).unwrap();
+    step(&mut engine, &mut replies);
+    assert_eq!(replies.get(&late).map(|reply| reply.tokens.len()), Some(1));
 }
 
 #[test]
