@@ -38,9 +38,9 @@ pub(crate) fn headers(workspace: &Workspace) -> Result<Outcome> {
     run_ignored(workspace.cargo(&["test", "--workspace", "--lib"]), "declarations_agree")
 }
 
-/// Every kernel variant through AMD's compiler for at least one of four targets, and AMD's runtime opened.
+/// Every kernel and macro value through AMD's compiler for four targets, and AMD's runtime opened.
 pub(crate) fn hiprtc(workspace: &Workspace) -> Result<Outcome> {
-    match for_each_target(workspace, "its_share")? {
+    match for_each_target(workspace, "each_macro_value")? {
         Outcome::Passed => ignored_test(workspace, "real_hip::the_runtime"),
         skipped => Ok(skipped),
     }

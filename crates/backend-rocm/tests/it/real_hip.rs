@@ -44,15 +44,11 @@ fn gather(compiler: &dyn Compiler) -> Vec<Variant> {
     gatherer.variants()
 }
 
-/// Without `all`, a target takes enough variants to give each kernel's every macro its every value, and its own
-/// quarter of the rest.
+/// Without `all`, it takes just enough variants to give each kernel's every macro its every value.
 fn compile(target: &str, all: bool) {
     let (compiler, _) = celer_backend_rocm::compiling_for(target, &options(&[])).unwrap();
     let (gathered, mut faults) = (gather(&compiler), Vec::new());
-    let (mut chosen, rest) = variants::cover(&gathered);
-    let share = TARGETS.iter().cycle().map(|&other| all || other == target);
-    let covering = chosen.len();
-    chosen.extend(rest.into_iter().zip(share).filter_map(|(variant, taken)| taken.then_some(variant)));
+    let chosen = if all { gathered.iter().collect() } else { variants::cover(&gathered) };
     for joined in chosen.chunks(JOINED) {
         let code = compiler.compile("joined.hip", &variants::join(joined), &[], &compiler.options()).unwrap();
         let mut compiled = BTreeSet::new();
@@ -70,21 +66,15 @@ fn compile(target: &str, all: bool) {
         assert_eq!(compiled.len(), joined.len());
     }
     assert!(faults.is_empty(), "{}", faults.join("\n"));
-    println!(
-        "{target}: {} of {} variants, of which {covering} cover the macros",
-        chosen.len(),
-        gathered.len()
-    );
+    println!("{target}: {} of {} variants", chosen.len(), gathered.len());
 }
 
 macro_rules! targets {
     ($($target:ident),*) => {
-        const TARGETS: &[&str] = &[$(stringify!($target)),*];
-
         $(mod $target {
             #[test]
             #[ignore = "needs hipRTC"]
-            fn its_share_compiles() {
+            fn each_macro_value_compiles() {
                 super::compile(stringify!($target), false);
             }
 

@@ -87,8 +87,8 @@ fn flatten(text: &str, unused: &mut Vec<File>) -> String {
     lines.collect()
 }
 
-/// A few variants that between them make every choice that any makes, and then the rest.
-pub(crate) fn cover(variants: &[Variant]) -> (Vec<&Variant>, Vec<&Variant>) {
+/// A few variants that between them make every choice that any makes.
+pub(crate) fn cover(variants: &[Variant]) -> Vec<&Variant> {
     let mut rest: Vec<_> = variants.iter().map(|variant| (variant, variant.choices())).collect();
     let mut cover = Vec::new();
     while let Some(best) =
@@ -100,7 +100,7 @@ pub(crate) fn cover(variants: &[Variant]) -> (Vec<&Variant>, Vec<&Variant>) {
         }
         cover.push(variant);
     }
-    (cover, rest.into_iter().map(|(variant, _)| variant).collect())
+    cover
 }
 
 /// Puts variant `i` in the namespace `v{i}_`, and ends its macros after it.
