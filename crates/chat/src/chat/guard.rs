@@ -4,7 +4,7 @@
 //! knows it. The tokenizer takes the marks out after it has matched the template's own control tokens.
 
 use aho_corasick::AhoCorasick;
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use serde_json::{Map, Value};
 
 use crate::{ChatRequest, Tokenizer};
@@ -19,7 +19,7 @@ pub(crate) struct Controls {
 impl Controls {
     /// Every special token, and each other added token that is markup: many families flag neither their
     /// roles nor their tool tags as special, but the template spells those.
-    pub(super) fn new(tokenizer: &Tokenizer, markup: &str) -> Result<Self> {
+    pub(crate) fn new(tokenizer: &Tokenizer, markup: &str) -> Result<Self> {
         let is_markup = |text: &str| text.contains(['<', '[', '|']) && markup.contains(text);
         let mut tokens: Vec<_> = tokenizer.added_tokens().collect();
         tokens.retain(|&(id, text)| {
@@ -34,10 +34,8 @@ impl Controls {
 impl Tokenizer {
     /// Encodes text in which the spelling of a special token is only text. Nothing is added.
     pub fn encode_as_text(&self, text: &str) -> Result<Vec<u32>> {
-        let controls = self.specials().get_or_init(|| Controls::new(self, ""));
-        let (controls, mut request) =
-            (controls.as_ref().map_err(|error| anyhow!("{error:#}"))?, ChatRequest::user(text));
-        let guard = Guard::protect(controls, &mut request, &[])?;
+        let mut request = ChatRequest::user(text);
+        let guard = Guard::protect(self.specials()?, &mut request, &[])?;
         guard.encode(self, request.messages[0].text()).map(|(_, ids)| ids)
     }
 }

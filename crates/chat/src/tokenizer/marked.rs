@@ -2,27 +2,24 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use tokenizers::{Model, OffsetType, PreTokenizer, Token};
 
-use super::Tokenizer;
-use crate::contain::contain;
+use super::{Tokenizer, ids_from};
 
 impl Tokenizer {
     /// The library's own steps, with the marks taken out once added tokens have been matched. Only that
     /// match can give one of the sorted `controls`.
     pub(crate) fn encode_marked(&self, text: &str, mark: char, controls: &[u32]) -> Result<Vec<u32>> {
         let encoder = &self.0.encoder;
-        let run = || {
+        ids_from(|| {
             let mut pieces =
                 encoder.get_added_vocabulary().extract_and_normalize(encoder.get_normalizer(), text);
             pieces.normalize(|piece| piece.replace(mark, ""))?;
             encoder.get_pre_tokenizer().map_or(Ok(()), |splitter| splitter.pre_tokenize(&mut pieces))?;
             pieces.tokenize(|piece| plain_tokens(encoder.get_model(), piece.get(), controls))?;
             pieces.into_encoding(None, 0, OffsetType::None)
-        };
-        let encoding = contain("the tokenizer", run)?;
-        Ok(encoding.map_err(|error| anyhow!("cannot tokenize the text: {error}"))?.get_ids().to_vec())
+        })
     }
 }
 

@@ -89,9 +89,9 @@ impl Tokenizer {
         Ok(Self(Arc::new(Shared { encoder, vocabulary, bos, end_tokens, specials: OnceLock::new() })))
     }
 
-    /// Keeps the finder of special tokens, which is slow to build and seldom needed.
-    pub(crate) fn specials(&self) -> &OnceLock<Result<Controls>> {
-        &self.0.specials
+    /// The finder of special tokens. It is slow to build and seldom needed, so it waits for its first use.
+    pub(crate) fn specials(&self) -> Result<&Controls> {
+        self.0.specials.get_or_init(|| Controls::new(self, "")).as_ref().map_err(|error| anyhow!("{error:#}"))
     }
 
     /// Encodes text and adds nothing. This is the one for a rendered chat, which has its own BOS.
@@ -111,8 +111,7 @@ impl Tokenizer {
     }
 
     fn run_encoder(&self, text: &str, add_specials: bool) -> Result<Vec<u32>> {
-        let encoding = contain("the tokenizer", || self.0.encoder.encode_fast(text, add_specials))?;
-        Ok(encoding.map_err(|error| anyhow!("cannot tokenize the text: {error}"))?.get_ids().to_vec())
+        ids_from(|| self.0.encoder.encode_fast(text, add_specials))
     }
 
     /// The text of some tokens, without the special ones. Broken UTF-8 becomes U+FFFD.
@@ -156,4 +155,9 @@ impl Tokenizer {
     pub fn end_tokens(&self) -> &[u32] {
         &self.0.end_tokens
     }
+}
+
+fn ids_from(encode: impl FnOnce() -> tokenizers::Result<tokenizers::Encoding>) -> Result<Vec<u32>> {
+    let encoding = contain("the tokenizer", encode)?;
+    Ok(encoding.map_err(|error| anyhow!("cannot tokenize the text: {error}"))?.get_ids().to_vec())
 }
