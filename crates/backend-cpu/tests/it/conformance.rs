@@ -6,8 +6,6 @@ use celer_env_config::CpuLevel;
 
 use crate::open;
 
-const PRECISIONS: [Precision; 2] = [Precision::Fast, Precision::F32];
-
 fn conform(level: Option<CpuLevel>, precision: Precision, suite: Level, filter: &str) {
     let (device, reference) = (open(level, precision, 2), open(Some(CpuLevel::Portable), Precision::F32, 1));
     println!("{}, {precision:?}", device.describe());
@@ -21,6 +19,12 @@ fn conform(level: Option<CpuLevel>, precision: Precision, suite: Level, filter: 
     let report =
         celer_conformance::run(&*device, &*reference, &options, |outcome, _, _| println!("{outcome}"));
     assert!(report.passed() && !report.outcomes.is_empty(), "{precision:?}:\n{report}");
+}
+
+fn conform_at_both_precisions(level: Option<CpuLevel>, suite: Level) {
+    for precision in [Precision::Fast, Precision::F32] {
+        conform(level, precision, suite, "");
+    }
 }
 
 #[test]
@@ -45,18 +49,16 @@ fn integer_products_conform() {
 #[test]
 #[cfg(target_arch = "x86_64")]
 fn avx2_conforms() {
-    PRECISIONS.into_iter().for_each(|precision| conform(Some(CpuLevel::Avx2), precision, Level::Quick, ""));
+    conform_at_both_precisions(Some(CpuLevel::Avx2), Level::Quick);
 }
 
 #[test]
 fn the_portable_level_conforms() {
-    PRECISIONS
-        .into_iter()
-        .for_each(|precision| conform(Some(CpuLevel::Portable), precision, Level::Quick, ""));
+    conform_at_both_precisions(Some(CpuLevel::Portable), Level::Quick);
 }
 
 #[test]
 #[ignore = "needs a few minutes on two cores"]
 fn the_best_level_conforms_at_real_sizes() {
-    PRECISIONS.into_iter().for_each(|precision| conform(None, precision, Level::Full, ""));
+    conform_at_both_precisions(None, Level::Full);
 }
