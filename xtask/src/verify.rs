@@ -1,6 +1,7 @@
 //! `cargo xtask verify`: the list of checks, and the summary of a run.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
+use std::{panic, thread};
 
 use anyhow::{Result, ensure};
 use clap::builder::PossibleValuesParser;
@@ -59,6 +60,9 @@ const CHECKS: &[(&str, Check)] = &[
     ("fuzz-all", Check::Long(fuzz::every_target)),
 ];
 
+/// Neighbours that run at once. Lavapipe leaves a core idle, and the Arm build has a folder of its own.
+const TOGETHER: (&str, &str) = ("lavapipe", "neon");
+
 #[derive(Default, clap::Args)]
 pub(crate) struct Args {
     /// Fail where a check would be skipped for want of a tool
@@ -90,12 +94,13 @@ impl Args {
 pub(crate) fn run(workspace: &Workspace, args: &Args) -> Result<()> {
     let mut summary = String::new();
     let (mut passed, mut failed, mut skipped) = (0, Vec::new(), Vec::new());
-    for &(name, check) in CHECKS.iter().filter(|(name, check)| args.selects(name, *check)) {
-        let start = Instant::now();
-        let (verdict, remark) = match perform(workspace, name, check) {
+    let chosen = Vec::from_iter(CHECKS.iter().copied().filter(|&(name, check)| args.selects(name, check)));
+    let groups = chosen.chunk_by(|first, second| (first.0, second.0) == TOGETHER);
+    for (name, outcome, took) in groups.flat_map(|group| perform_at_once(workspace, group)) {
+        let (verdict, remark) = match outcome {
             Ok(Outcome::Passed) => {
                 passed += 1;
-                ("passed", format!("{:.1} s", start.elapsed().as_secs_f32()))
+                ("passed", format!("{:.1} s", took.as_secs_f32()))
             }
             Ok(Outcome::Skipped(reason)) => {
                 skipped.push(name);
@@ -113,6 +118,21 @@ pub(crate) fn run(workspace: &Workspace, args: &Args) -> Result<()> {
     ensure!(failed.is_empty(), "to run the failures again: cargo xtask verify --only {}", failed.join(","));
     ensure!(!args.no_skip || skipped.is_empty(), "--no-skip was given, but skipped: {}", skipped.join(", "));
     Ok(())
+}
+
+fn perform_at_once<'a>(
+    workspace: &Workspace,
+    group: &[(&'a str, Check)],
+) -> Vec<(&'a str, Result<Outcome>, Duration)> {
+    let start = Instant::now();
+    let timed = |&(name, check): &(&'a str, Check)| (name, perform(workspace, name, check), start.elapsed());
+    thread::scope(|scope| {
+        let running = Vec::from_iter(group.iter().map(|entry| scope.spawn(|| timed(entry))));
+        running
+            .into_iter()
+            .map(|check| check.join().unwrap_or_else(|why| panic::resume_unwind(why)))
+            .collect()
+    })
 }
 
 fn perform(workspace: &Workspace, name: &str, check: Check) -> Result<Outcome> {
