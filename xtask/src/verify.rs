@@ -1,13 +1,12 @@
 //! `cargo xtask verify`: the list of checks, and the summary of a run.
 
-use std::time::{Duration, Instant};
-use std::{panic, thread};
+use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use clap::builder::PossibleValuesParser;
 
 use crate::checks::{
-    Finding, Outcome, crates, design, env, fuzz, kernels, links, metal, neon, rocm, tidy, tools,
+    Finding, Outcome, at_once, crates, design, env, fuzz, kernels, links, metal, neon, rocm, tidy, tools,
 };
 use crate::workspace::Workspace;
 
@@ -96,7 +95,11 @@ pub(crate) fn run(workspace: &Workspace, args: &Args) -> Result<()> {
     let (mut passed, mut failed, mut skipped) = (0, Vec::new(), Vec::new());
     let chosen = Vec::from_iter(CHECKS.iter().copied().filter(|&(name, check)| args.selects(name, check)));
     let groups = chosen.chunk_by(|first, second| (first.0, second.0) == TOGETHER);
-    for (name, outcome, took) in groups.flat_map(|group| perform_at_once(workspace, group)) {
+    let timed = |&(name, check): &(&'static str, Check)| {
+        let start = Instant::now();
+        (name, perform(workspace, name, check), start.elapsed())
+    };
+    for (name, outcome, took) in groups.flat_map(|group| at_once(group, timed)) {
         let (verdict, remark) = match outcome {
             Ok(Outcome::Passed) => {
                 passed += 1;
@@ -118,21 +121,6 @@ pub(crate) fn run(workspace: &Workspace, args: &Args) -> Result<()> {
     ensure!(failed.is_empty(), "to run the failures again: cargo xtask verify --only {}", failed.join(","));
     ensure!(!args.no_skip || skipped.is_empty(), "--no-skip was given, but skipped: {}", skipped.join(", "));
     Ok(())
-}
-
-fn perform_at_once<'a>(
-    workspace: &Workspace,
-    group: &[(&'a str, Check)],
-) -> Vec<(&'a str, Result<Outcome>, Duration)> {
-    let start = Instant::now();
-    let timed = |&(name, check): &(&'a str, Check)| (name, perform(workspace, name, check), start.elapsed());
-    thread::scope(|scope| {
-        let running = Vec::from_iter(group.iter().map(|entry| scope.spawn(|| timed(entry))));
-        running
-            .into_iter()
-            .map(|check| check.join().unwrap_or_else(|why| panic::resume_unwind(why)))
-            .collect()
-    })
 }
 
 fn perform(workspace: &Workspace, name: &str, check: Check) -> Result<Outcome> {

@@ -48,14 +48,23 @@ impl fmt::Display for Finding {
     }
 }
 
+/// Gives each part a thread, and returns their results in order.
+pub(crate) fn at_once<T: Send, R: Send>(
+    parts: impl IntoIterator<Item = T>,
+    run: impl Fn(T) -> R + Sync,
+) -> Vec<R> {
+    thread::scope(|scope| {
+        let running = Vec::from_iter(parts.into_iter().map(|part| scope.spawn(|| run(part))));
+        running.into_iter().map(|part| part.join().unwrap_or_else(|why| panic::resume_unwind(why))).collect()
+    })
+}
+
 /// Runs the parts of a check at once, and fails if any does.
 fn side_by_side<T: Send, const N: usize>(
     parts: [T; N],
     check: impl Fn(T) -> Result<Outcome> + Sync,
 ) -> Result<Outcome> {
-    let outcomes =
-        thread::scope(|scope| parts.map(|part| scope.spawn(|| check(part))).map(|part| part.join()));
-    let mut outcomes = outcomes.into_iter().map(|part| part.unwrap_or_else(|why| panic::resume_unwind(why)));
+    let mut outcomes = at_once(parts, check).into_iter();
     outcomes.find(|outcome| !matches!(outcome, Ok(Outcome::Passed))).unwrap_or(Ok(Outcome::Passed))
 }
 
