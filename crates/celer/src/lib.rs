@@ -17,6 +17,7 @@
 mod device;
 mod limits;
 mod loader;
+mod min_tokens;
 mod model;
 mod options;
 mod plugins;

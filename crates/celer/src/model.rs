@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use celer_chat::StopStrings;
 
+use crate::min_tokens::MinTokens;
 use crate::worker::Worker;
 use crate::{Engine, LoadOptions, Loader, Prompter, Reply, Request, Stats};
 
@@ -52,7 +53,9 @@ impl Model {
     /// Queues a request, without blocking. An error here is the request's fault; any other comes in the reply.
     pub fn generate(&self, request: Request) -> Result<Reply> {
         let Request { prompt, max_tokens, sampling, logprobs, constraint, reuse_prefix, .. } = request;
-        let end_tokens = if request.ignore_eos { Vec::new() } else { self.prompter.end_tokens.clone() };
+        let mut end_tokens = request.stop_tokens;
+        end_tokens.extend(self.prompter.end_tokens.iter().filter(|_| !request.ignore_eos));
+        let constraint = MinTokens::around(constraint, request.min_tokens, &end_tokens, self.vocab);
         let job = celer_engine::Request {
             prompt,
             max_tokens,
@@ -68,6 +71,7 @@ impl Model {
             request.detokenizer,
             StopStrings::new(request.stop),
             end_tokens,
+            request.min_tokens,
         ))
     }
 

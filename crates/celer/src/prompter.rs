@@ -24,8 +24,12 @@ pub struct Request {
     /// By default, the reply may fill the context.
     pub max_tokens: usize,
     pub sampling: SamplingOptions,
-    /// The reply ends just before any of these.
+    /// Within this many tokens, no end token is drawn and no stop string counts, unless a constraint allows no other.
+    pub min_tokens: usize,
+    /// The reply ends just before any of these. One may spell a special token.
     pub stop: Vec<String>,
+    /// More end tokens, which count even with `ignore_eos`.
+    pub stop_tokens: Vec<u32>,
     /// Goes on past an end token, without banning it.
     pub ignore_eos: bool,
     /// Reports each token's log-probability, and those of this many of the likeliest.
@@ -89,7 +93,9 @@ impl Prompter {
             prompt,
             max_tokens: usize::MAX,
             sampling: self.sampling.clone(),
+            min_tokens: 0,
             stop: Vec::new(),
+            stop_tokens: Vec::new(),
             ignore_eos: false,
             logprobs: None,
             constraint: None,

@@ -19,6 +19,8 @@ pub struct Reply {
     text: Detokenizer,
     stops: StopStrings,
     end_tokens: Vec<u32>,
+    /// No stop string counts within these.
+    min_tokens: usize,
     /// The last piece, where it is known before it is asked for.
     last: Option<Piece>,
     usage: Usage,
@@ -60,9 +62,25 @@ pub struct Speed {
 }
 
 impl Reply {
-    pub(crate) fn new(ticket: Ticket, text: Detokenizer, stops: StopStrings, end_tokens: Vec<u32>) -> Self {
+    pub(crate) fn new(
+        ticket: Ticket,
+        text: Detokenizer,
+        stops: StopStrings,
+        end_tokens: Vec<u32>,
+        min_tokens: usize,
+    ) -> Self {
         let (usage, started) = (Usage::default(), ticket.issued);
-        Self { ticket: Some(ticket), text, stops, end_tokens, last: None, usage, started, drawn: None }
+        Self {
+            ticket: Some(ticket),
+            text,
+            stops,
+            end_tokens,
+            min_tokens,
+            last: None,
+            usage,
+            started,
+            drawn: None,
+        }
     }
 
     /// The next piece, on any executor. Dropping the future loses nothing.
@@ -115,9 +133,7 @@ impl Reply {
             Update::Token { token, logprobs } => {
                 self.usage = usage;
                 self.drawn = Some((self.drawn.map_or(at, |(first, _)| first), at));
-                let text =
-                    if self.end_tokens.contains(&token) { String::new() } else { self.text.push(token) };
-                let text = self.stops.push(&text);
+                let text = self.text_of(token);
                 match self.stop_string() {
                     Some(finish) => self.last = Some(Piece { finish: Some(finish), ..Piece::default() }),
                     None => self.ticket = ticket,
@@ -135,6 +151,19 @@ impl Reply {
                 Ok(Piece { text, finish: Some(finish), ..Piece::default() })
             }
             Update::Failed(error) => Err(error),
+        }
+    }
+
+    fn text_of(&mut self, token: u32) -> String {
+        if self.end_tokens.contains(&token) {
+            return String::new();
+        }
+        if self.usage.generated_tokens <= self.min_tokens {
+            return self.text.push(token);
+        }
+        match self.text.hidden_spelling(token) {
+            Some(spelling) => self.stops.push_hidden(spelling),
+            None => self.stops.push(&self.text.push(token)),
         }
     }
 

@@ -8,6 +8,8 @@ use serde_json::{Map, Value};
 
 use crate::files::read_text;
 
+pub(crate) const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
+
 /// One turn. It is an open JSON object, since each template reads fields of its own.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(transparent)]
@@ -27,6 +29,23 @@ impl Message {
     /// The content if it is a string, and otherwise nothing.
     pub fn text(&self) -> &str {
         self.0.get("content").and_then(Value::as_str).unwrap_or_default()
+    }
+
+    pub(crate) fn set(&mut self, field: &str, value: impl Into<Value>) {
+        self.0.insert(field.into(), value.into());
+    }
+
+    /// The reasoning that led to the turn, under any of the names that clients give it.
+    pub(crate) fn reasoning(&self) -> Option<&str> {
+        REASONING_FIELDS.iter().find_map(|name| self.0.get(*name)?.as_str()).filter(|text| !text.is_empty())
+    }
+
+    pub(crate) fn calls(&self) -> &[Value] {
+        self.0.get("tool_calls").and_then(Value::as_array).map_or(&[], Vec::as_slice)
+    }
+
+    pub(crate) fn calls_mut(&mut self) -> &mut [Value] {
+        self.0.get_mut("tool_calls").and_then(Value::as_array_mut).map_or(&mut [], Vec::as_mut_slice)
     }
 }
 

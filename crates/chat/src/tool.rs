@@ -1,22 +1,21 @@
 //! A request's tools, and a model's calls to them.
 
+use std::sync::OnceLock;
+
 use anyhow::{Context, Result, ensure};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
+
+use crate::schema::{Shape, Types, shapes};
+
+pub(crate) const MAX_NAME_BYTES: usize = 256;
 
 /// A call that the model made.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ToolCall {
     pub name: String,
-    /// A JSON object, written compactly; or the model's own text, if that could not be read as one.
+    /// A JSON object, written compactly. Its numbers have every digit that the model wrote.
     pub arguments: String,
-}
-
-impl ToolCall {
-    pub(crate) fn new(name: &str, arguments: &Value) -> Self {
-        let arguments = arguments.as_str().map_or_else(|| arguments.to_string(), str::to_owned);
-        Self { name: name.trim().to_owned(), arguments }
-    }
 }
 
 /// What parsers and grammars need of a tool's definition.
@@ -24,9 +23,27 @@ impl ToolCall {
 pub(crate) struct Tool {
     pub(crate) name: String,
     /// A JSON schema of type `object`.
-    pub(crate) parameters: Value,
+    pub(crate) schema: Value,
     /// Its arguments must fit the schema even when the model is free not to call it.
     pub(crate) strict: bool,
+    /// Worked out when the tool is first called, since most are not.
+    signature: OnceLock<Signature>,
+}
+
+/// What a schema says of arguments that are written as bare text, which shows no type and has no quotes.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Signature {
+    /// The longest keys come first.
+    pub(crate) parameters: Vec<Parameter>,
+    /// No other argument is valid.
+    pub(crate) is_closed: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Parameter {
+    pub(crate) key: String,
+    pub(crate) types: Types,
+    pub(crate) is_required: bool,
 }
 
 impl Tool {
@@ -48,52 +65,54 @@ impl Tool {
         if schema.is_empty() {
             schema.extend([("type".to_owned(), "object".into()), ("properties".to_owned(), json!({}))]);
         }
-        let mut parameters = parameters.clone();
-        parameters["type"] = "object".into();
-        Ok(Self { name, parameters, strict })
+        let mut schema = parameters.clone();
+        schema["type"] = "object".into();
+        Ok(Self { name, schema, strict, signature: OnceLock::new() })
+    }
+
+    /// A tool of the same name that takes any arguments.
+    pub(crate) fn without_schema(&self) -> Self {
+        let schema = json!({"type": "object"});
+        Self { name: self.name.clone(), schema, strict: false, signature: OnceLock::new() }
+    }
+
+    pub(crate) fn signature(&self) -> &Signature {
+        self.signature.get_or_init(|| Signature::of(&self.schema))
+    }
+}
+
+impl Signature {
+    /// Of several alternative schemas, it has what any allows and requires what all do.
+    fn of(schema: &Value) -> Self {
+        /// With more, the types of the arguments are left to their looks.
+        const MAX_ALTERNATIVES: usize = 64;
+        let alternatives = shapes(&[schema], schema);
+        if alternatives.len() > MAX_ALTERNATIVES {
+            return Self::default();
+        }
+        let mut properties: Vec<_> = alternatives.iter().flat_map(Shape::properties).collect();
+        properties.sort_by_key(|property| (std::cmp::Reverse(property.key.len()), property.key));
+        let parameters = properties.chunk_by(|a, b| a.key == b.key).map(|uses| {
+            let shapes = uses.iter().flat_map(|property| shapes(&property.schemas, schema));
+            Parameter {
+                key: uses[0].key.to_owned(),
+                types: shapes.fold(Types::NONE, |types, shape| types | shape.value_types()),
+                is_required: uses.iter().filter(|property| property.is_required).count()
+                    == alternatives.len(),
+            }
+        });
+        Self { parameters: parameters.collect(), is_closed: alternatives.iter().all(Shape::is_closed) }
+    }
+
+    pub(crate) fn parameter(&self, key: &str) -> Option<&Parameter> {
+        self.parameters.iter().find(|parameter| parameter.key == key)
     }
 }
 
 pub(crate) fn is_name(text: &str) -> bool {
-    (1..=256).contains(&text.len()) && text.chars().all(|c| c.is_alphanumeric() || "_-.:/".contains(c))
+    (1..=MAX_NAME_BYTES).contains(&text.len()) && text.chars().all(is_name_char)
 }
 
-/// The JSON types that a schema allows; none if it does not say. `root` holds what it may refer to.
-pub(crate) fn types<'a>(schema: &'a Value, root: &'a Value) -> Vec<&'a str> {
-    /// A schema can refer to itself, so only this many of its parts are read, and of the items in each list.
-    const MOST_PARTS: usize = 64;
-    let (mut found, mut pending) = (Vec::new(), vec![schema]);
-    for _ in 0..MOST_PARTS {
-        let Some(part) = pending.pop() else { break };
-        let list = |key: &str| part[key].as_array().into_iter().flatten().take(MOST_PARTS);
-        found.extend(list("type").chain([&part["type"]]).filter_map(Value::as_str));
-        found.extend(list("enum").chain(part.get("const")).map(|value| type_of(value) as &str));
-        pending.extend(list("anyOf").chain(list("oneOf")).chain(list("allOf")));
-        pending.extend(part["$ref"].as_str().and_then(|path| root.pointer(path.strip_prefix('#')?)));
-    }
-    found
-}
-
-fn type_of(value: &Value) -> &'static str {
-    match value {
-        Value::Null => "null",
-        Value::Bool(_) => "boolean",
-        Value::Number(_) => "number",
-        Value::String(_) => "string",
-        Value::Array(_) => "array",
-        Value::Object(_) => "object",
-    }
-}
-
-/// A call from a dialect that writes each argument as bare text. The tool's schema says which are not
-/// strings; one that cannot be converted stays a string.
-pub(crate) fn typed_call(name: &str, texts: &[(&str, &str)], tools: &[Tool]) -> ToolCall {
-    let root = tools.iter().find(|tool| tool.name == name).map_or(&Value::Null, |tool| &tool.parameters);
-    let convert = |&(key, text): &(&str, &str)| {
-        let types = types(&root["properties"][key], root);
-        let allows = |kind| types.contains(&kind) || (kind == "number" && types.contains(&"integer"));
-        let fits = |value: &Value| !value.is_string() && (allows(type_of(value)) || !allows("string"));
-        (key.to_owned(), crate::loose_json::parse(text).filter(fits).unwrap_or_else(|| text.into()))
-    };
-    ToolCall::new(name, &texts.iter().map(convert).collect::<Map<_, _>>().into())
+pub(crate) fn is_name_char(c: char) -> bool {
+    c.is_alphanumeric() || "_-.:/".contains(c)
 }

@@ -105,8 +105,8 @@ fn stream(mut reply: Reply, mut parser: ReplyParser) -> Result<String> {
                 out!("{text}")?;
                 answer += &text;
             }
-            // No tool is offered, so there is none to run.
-            ReplyEvent::ToolCall(_) => tracing::warn!("the model called a tool, but `chat` has none"),
+            // No tool is offered, so no text is read as a call.
+            _ => {}
         }
         anyhow::Ok(())
     };

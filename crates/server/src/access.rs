@@ -7,6 +7,10 @@ use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use crate::error::{Error, Result};
 use crate::{ApiKey, Options, Origin};
 
+/// Whose request it is: the place of its API key in the list. On a server with no keys, all are one client's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Client(pub(crate) Option<usize>);
+
 pub(crate) struct Access {
     keys: Vec<ApiKey>,
     origins: Vec<Origin>,
@@ -24,13 +28,14 @@ impl Access {
         !self.is_loopback && self.keys.is_empty()
     }
 
-    pub(crate) fn check_key(&self, headers: &HeaderMap) -> Result<()> {
+    pub(crate) fn check_key(&self, headers: &HeaderMap) -> Result<Client> {
         let bearer = text(headers, "authorization").and_then(|value| value.split_once(' '));
         let bearer =
             bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key.trim());
         let mut offered = bearer.into_iter().chain(text(headers, "x-api-key"));
-        if self.keys.is_empty() || offered.any(|offer| self.keys.iter().any(|key| key.is(offer))) {
-            return Ok(());
+        let known = offered.find_map(|offer| self.keys.iter().position(|key| key.is(offer)));
+        if known.is_some() || self.keys.is_empty() {
+            return Ok(Client(known));
         }
         let message =
             "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`";
@@ -76,7 +81,7 @@ fn is_private(host: &str) -> bool {
 /// Lets a page of `origin` read the response, and send the headers that its preflight `asked` for.
 pub(crate) fn share(response: &mut HeaderMap, origin: HeaderValue, asked: Option<HeaderValue>) {
     response.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
-    response.insert(header::ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, POST"));
+    response.insert(header::ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, POST, DELETE"));
     response.insert(header::ACCESS_CONTROL_MAX_AGE, HeaderValue::from(600));
     response.insert(header::VARY, HeaderValue::from_static("origin"));
     response.extend(asked.map(|names| (header::ACCESS_CONTROL_ALLOW_HEADERS, names)));

@@ -35,8 +35,13 @@ pub(crate) fn discard(body: Body) {
     tokio::spawn(timeout(BODY_TIME, async move { while let Some(Ok(_)) = chunks.next().await {} }));
 }
 
+/// Without its byte-order mark.
+pub(crate) fn without_mark(bytes: &[u8]) -> &[u8] {
+    bytes.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(bytes)
+}
+
 pub(crate) fn parse(bytes: &[u8]) -> Result<Value> {
-    match serde_json::from_slice(bytes.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(bytes)) {
+    match serde_json::from_slice(without_mark(bytes)) {
         Ok(object @ Value::Object(_)) => Ok(object),
         Ok(_) => Err(Error::invalid("the body must be a JSON object")),
         Err(error) if error.to_string().starts_with("recursion limit") => {

@@ -33,7 +33,8 @@ impl Restraints {
 
 impl Constraint for Restraints {
     fn mask(&mut self) -> Result<Option<Arc<[u32]>>> {
-        let allowed = self.grammar.as_mut().map(GrammarMatcher::mask).transpose().context(GrammarFailure)?;
+        let allowed =
+            self.grammar.as_mut().map(GrammarMatcher::mask).transpose().context(GrammarFailure)?.flatten();
         let forced = self.budget.as_ref().and_then(Budget::mask);
         // A grammar won't let the reasoning close inside a character, so that waits a token.
         let agrees = |forced: &Arc<[u32]>| {
@@ -64,7 +65,7 @@ pub(crate) struct Budget {
 impl Budget {
     pub(crate) fn new(tokens: usize, marks: ReasoningMarks, model: &Model) -> Result<Self> {
         let tokenizer = model.prompter().tokenizer.clone();
-        let closing = tokenizer.encode(marks.close)?.into();
+        let closing = tokenizer.encode(&marks.close)?.into();
         Ok(Self { marks, left: tokens, closing, recent: String::new(), tokenizer, vocab: model.vocab() })
     }
 
@@ -75,19 +76,19 @@ impl Budget {
 
     /// Says whether the reasoning may still go on.
     fn accept(&mut self, token: u32) -> bool {
-        let ReasoningMarks { open, close, is_open, .. } = self.marks;
+        let ReasoningMarks { open, close, is_open, .. } = &mut self.marks;
         self.recent += &String::from_utf8_lossy(self.tokenizer.token_bytes(token));
-        if !is_open {
+        if !*is_open {
             // Reasoning comes first or not at all.
             self.recent = self.recent.trim_start().to_owned();
-            self.marks.is_open = self.recent.contains(open);
-            return self.marks.is_open || open.starts_with(&self.recent);
+            *is_open = self.recent.contains(&*open);
+            return *is_open || open.starts_with(&self.recent);
         }
         match self.left.checked_sub(1) {
             Some(left) => self.left = left,
             None => _ = self.closing.pop_front_if(|next| *next == token),
         }
-        let has_closed = self.recent.contains(close);
+        let has_closed = self.recent.contains(&*close);
         self.recent.drain(..self.recent.floor_char_boundary(self.recent.len().saturating_sub(close.len())));
         !has_closed
     }

@@ -29,13 +29,15 @@ pub(crate) struct End {
 }
 
 impl Delta {
-    /// Appends what came next.
+    /// Appends what came next. Of a call, it keeps only what that turns out to be.
     pub(crate) fn absorb(&mut self, next: Self) {
         self.index = next.index;
         self.tokens.extend(next.tokens);
         self.end = next.end;
         for part in next.parts {
+            let part = if let ReplyEvent::BrokenCall(text) = part { ReplyEvent::Content(text) } else { part };
             match (self.parts.last_mut(), part) {
+                (_, ReplyEvent::CallStarted { .. } | ReplyEvent::CallArguments(_)) => {}
                 (Some(ReplyEvent::Content(text)), ReplyEvent::Content(more))
                 | (Some(ReplyEvent::Reasoning(text)), ReplyEvent::Reasoning(more)) => *text += &more,
                 (_, part) => self.parts.push(part),

@@ -59,14 +59,20 @@ impl Error {
         Self { param: Some(path.into()), ..Self::invalid(format!("`{path}` {complaint}")) }
     }
 
-    /// Agents look for "prompt is too long" or "maximum context length", and then shorten their history.
+    /// Agents look for "N tokens > M maximum" or "maximum context length", and then shorten their history.
     pub(crate) fn too_long(tokens: usize, is_exact: bool, context: usize) -> Self {
-        let about = if is_exact { "" } else { "about " };
+        // A prompt that fills the context leaves no room for a reply.
+        let most = context.min(tokens.saturating_sub(1));
+        let estimate = if is_exact { "" } else { ", by an estimate" };
         let message = format!(
-            "prompt is too long: {about}{tokens} tokens, and the maximum context length is {context} tokens, \
-             reply included; shorten it or raise --ctx-size"
+            "prompt is too long: {tokens} tokens > {most} maximum{estimate}; the maximum context length is {context} \
+             tokens, reply included, so shorten it or raise --ctx-size"
         );
         Self { overflow: Some((tokens, context)), ..Self::invalid(message) }
+    }
+
+    pub(crate) fn is_overflow(&self) -> bool {
+        self.overflow.is_some()
     }
 
     pub(crate) fn to_json(&self, api: Api) -> Value {

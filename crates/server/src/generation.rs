@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use celer::{NothingAllowed, Piece, Reply};
-use celer_chat::{ReplyEvent, ReplyParser};
+use celer::{Finish, NothingAllowed, Piece, Reply};
+use celer_chat::{ReplyCheck, ReplyEvent, ReplyParser};
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream, SelectAll};
 
@@ -34,12 +34,22 @@ impl Generation {
     }
 }
 
+/// How a request's replies are read.
+#[derive(Clone)]
+pub(crate) struct Reading {
+    /// A raw prompt's reply is all content.
+    pub(crate) parser: Option<ReplyParser>,
+    pub(crate) check: Option<Arc<ReplyCheck>>,
+    pub(crate) keeps_stop: bool,
+}
+
 /// One reply.
 pub(crate) struct Choice {
     index: usize,
     reply: Reply,
-    /// A raw prompt's reply is all content.
-    parser: Option<ReplyParser>,
+    reading: Reading,
+    /// The content so far, if it is to be checked.
+    answer: String,
     metrics: Arc<Metrics>,
     /// When its latest token was drawn.
     latest: Option<Duration>,
@@ -50,16 +60,12 @@ pub(crate) struct Choice {
 }
 
 impl Choice {
-    pub(crate) fn new(
-        index: usize,
-        reply: Reply,
-        parser: Option<ReplyParser>,
-        metrics: Arc<Metrics>,
-    ) -> Self {
+    pub(crate) fn new(index: usize, reply: Reply, reading: Reading, metrics: Arc<Metrics>) -> Self {
         Self {
             index,
             reply,
-            parser,
+            reading,
+            answer: String::new(),
             metrics,
             latest: None,
             unread_tokens: 0,
@@ -70,7 +76,10 @@ impl Choice {
 
     async fn next(&mut self) -> Option<Result<Delta>> {
         Some(match self.reply.next_async().await? {
-            Ok(piece) => Ok(self.read(piece)),
+            Ok(piece) => {
+                let delta = self.read(piece);
+                self.check(&delta).await.map(|()| delta)
+            }
             Err(error) if error.is::<GrammarFailure>() || error.is::<NothingAllowed>() => {
                 Err(Error::invalid(error))
             }
@@ -82,24 +91,51 @@ impl Choice {
         })
     }
 
-    fn read(&mut self, Piece { token, text, logprobs, finish, .. }: Piece) -> Delta {
+    /// Refuses to pass on the end of a call or of an answer that does not fit a strict schema.
+    async fn check(&mut self, delta: &Delta) -> Result<()> {
+        let Some(check) = self.reading.check.clone() else { return Ok(()) };
+        self.answer += &delta.content();
+        let calls = delta
+            .parts
+            .iter()
+            .filter_map(|part| if let ReplyEvent::ToolCall(call) = part { Some(call) } else { None });
+        let calls: Vec<_> = calls.filter(|_| check.is_strict()).cloned().collect();
+        let is_answer =
+            delta.end.as_ref().is_some_and(|end| end.finish != Finish::Length && !end.called_tools);
+        let answer = is_answer.then(|| std::mem::take(&mut self.answer));
+        if calls.is_empty() && answer.is_none() {
+            return Ok(());
+        }
+        let run = move || {
+            calls.iter().try_for_each(|call| check.call(call))?;
+            answer.map_or(Ok(()), |answer| check.answer(&answer))
+        };
+        tokio::task::spawn_blocking(run).await.map_err(Error::internal)?.map_err(Error::invalid)
+    }
+
+    fn read(&mut self, Piece { token, mut text, logprobs, finish, .. }: Piece) -> Delta {
         if token.is_some() {
             let now = self.reply.elapsed();
             self.metrics.token(self.latest.replace(now), now);
             self.unread_tokens += 1;
         }
-        let mut parts = match &mut self.parser {
+        if let Some(Finish::StopString(stop)) = finish.as_ref().filter(|_| self.reading.keeps_stop) {
+            text += stop;
+        }
+        let mut parts = match &mut self.reading.parser {
             _ if text.is_empty() => Vec::new(),
             Some(parser) => parser.push(&text),
             None => vec![ReplyEvent::Content(text)],
         };
-        parts.extend(self.parser.take_if(|_| finish.is_some()).into_iter().flat_map(ReplyParser::finish));
+        if let Some(parser) = self.reading.parser.take_if(|_| finish.is_some()) {
+            parts.extend(if finish == Some(Finish::Length) { parser.cut() } else { parser.finish() });
+        }
         for part in &parts {
             let tokens = std::mem::take(&mut self.unread_tokens);
             match part {
                 ReplyEvent::Reasoning(_) => self.reasoning_tokens += tokens,
                 ReplyEvent::ToolCall(_) => self.called_tools = true,
-                ReplyEvent::Content(_) => {}
+                _ => {}
             }
         }
         let Self { index, called_tools, reasoning_tokens, ref reply, .. } = *self;

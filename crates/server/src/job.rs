@@ -1,7 +1,7 @@
 //! The one request that every API is translated to.
 
 use celer::{ChatRequest, SamplingOptions};
-use celer_chat::{ReplyRules, ToolChoice};
+use celer_chat::{Format, ReplyRules, ToolChoice};
 use serde_json::{Map, Value};
 
 pub(crate) struct Job {
@@ -9,10 +9,16 @@ pub(crate) struct Job {
     /// Replies to each prompt. Those to one prompt are numbered next to each other.
     pub(crate) replies: usize,
     pub(crate) max_tokens: usize,
+    pub(crate) min_tokens: usize,
     /// The reasoning is closed after this many of them.
     pub(crate) reasoning_budget: Option<usize>,
     pub(crate) sampling: SamplingOptions,
     pub(crate) stop: Vec<String>,
+    pub(crate) stop_tokens: Vec<u32>,
+    /// The stop string that ends a reply is part of its text.
+    pub(crate) keeps_stop: bool,
+    /// Special tokens are spelled out in the text.
+    pub(crate) keeps_special: bool,
     pub(crate) ignore_eos: bool,
     /// Reports each token's log-probability, and those of this many of the likeliest.
     pub(crate) logprobs: Option<usize>,
@@ -21,10 +27,10 @@ pub(crate) struct Job {
 
 pub(crate) enum Input {
     Chat(Conversation),
-    /// Prompts to continue as they are, perhaps with JSON that fits a schema.
+    /// Prompts to continue as they are, perhaps in a given format.
     Raw {
         prompts: Vec<Vec<u32>>,
-        schema: Option<Value>,
+        format: Option<Format>,
     },
 }
 

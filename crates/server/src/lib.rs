@@ -14,6 +14,7 @@
 
 mod access;
 mod api;
+mod ask;
 mod body;
 mod constraint;
 mod delta;
@@ -30,6 +31,7 @@ mod respond;
 mod routes;
 mod server;
 mod service;
+mod store;
 
 pub use self::options::{ApiKey, Options, Origin};
 pub use self::server::Server;

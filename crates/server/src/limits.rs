@@ -14,8 +14,13 @@ pub(crate) const TOOLS: usize = 1024;
 /// As for the whole name of a tool.
 pub(crate) const NAMESPACE_BYTES: usize = 256;
 pub(crate) const STOP_STRINGS: usize = 64;
+pub(crate) const STOP_TOKENS: usize = 256;
 pub(crate) const STOP_BYTES: usize = 1024;
 pub(crate) const TOP_LOGPROBS: usize = 20;
 pub(crate) const LOGIT_BIASES: usize = 4096;
 /// A reply's schema, or one tool's, as compact JSON.
 pub(crate) const SCHEMA_BYTES: usize = 128 << 10;
+/// What `/v1/responses` keeps of recent replies, for all clients together.
+pub(crate) const STORED_BYTES: usize = 128 << 20;
+/// What one request may take from that.
+pub(crate) const REFERENCED_BYTES: usize = 2 * BODY_BYTES;

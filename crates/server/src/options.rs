@@ -23,7 +23,7 @@ pub struct Options {
     pub queue: usize,
     /// The most tokens in a reply, whatever its request allows.
     pub max_tokens: usize,
-    /// A stream that has been silent for this long gets a comment.
+    /// A stream that has been silent for this long gets a comment, and an event if its API has one for that.
     pub keep_alive: Duration,
     /// How long running requests may go on after the signal to stop.
     pub drain_timeout: Duration,

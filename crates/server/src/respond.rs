@@ -17,21 +17,33 @@ use crate::generation::Generation;
 /// Deltas that are ready go out together, up to about this size.
 const WRITE_BYTES: usize = 32 << 10;
 
+/// The last asks a proxy not to hold events back.
+const STREAM_HEADERS: [(&str, &str); 3] =
+    [("content-type", "text/event-stream"), ("cache-control", "no-cache"), ("x-accel-buffering", "no")];
+
 /// Words a reply for one API.
 pub(crate) trait Writer: Send {
-    /// The response to a request that does not stream, from one delta for each reply.
-    fn whole(&mut self, replies: Vec<Delta>) -> Value;
+    /// The JSON for a request that does not stream, from one delta for each reply.
+    fn whole(&mut self, replies: Vec<Delta>) -> String;
 
     /// What a stream starts with, before the model has run.
     fn open(&mut self, _prompt_tokens: usize, _out: &mut Events) {}
 
     fn delta(&mut self, delta: Delta, out: &mut Events);
 
+    /// An event that says nothing, for clients whose timers take no notice of comments.
+    fn heartbeat(&mut self, _out: &mut Events) {}
+
     /// What follows the end of the last reply.
     fn close(&mut self, _out: &mut Events) {}
 
     /// Ends a stream that can't go on.
     fn fail(&mut self, error: &Error, out: &mut Events);
+
+    /// Whether this API's clients expect the refusal of a stream as its event, and not as a status.
+    fn streams_refusal(&self, _error: &Error) -> bool {
+        false
+    }
 }
 
 /// Server-sent events. Compact JSON has no line break, so no text can end one early.
@@ -61,9 +73,12 @@ pub(crate) struct Json(pub(crate) Value);
 
 impl IntoResponse for Json {
     fn into_response(self) -> Response {
-        let body = serde_json::to_vec(&self.0).unwrap_or_default();
-        ([(header::CONTENT_TYPE, "application/json")], body).into_response()
+        json_text(self.0.to_string())
     }
+}
+
+pub(crate) fn json_text(json: String) -> Response {
+    ([(header::CONTENT_TYPE, "application/json")], json).into_response()
 }
 
 pub(crate) async fn whole(mut generation: Generation, mut writer: Box<dyn Writer>) -> Result<Response> {
@@ -72,7 +87,7 @@ pub(crate) async fn whole(mut generation: Generation, mut writer: Box<dyn Writer
         replies[delta.index].absorb(delta);
     }
     // With log-probabilities it can be megabytes.
-    let write = move || Json(writer.whole(replies)).into_response();
+    let write = move || json_text(writer.whole(replies));
     tokio::task::spawn_blocking(write).await.map_err(Error::internal)
 }
 
@@ -83,10 +98,15 @@ pub(crate) fn stream(generation: Generation, mut writer: Box<dyn Writer>, keep_a
     let sender = Sender { generation: Some(generation), writer, keep_alive };
     let rest = stream::unfold(sender, |mut sender| async { Some((sender.next().await?, sender)) });
     let chunks = stream::iter([opening]).chain(rest).map(|events| Ok::<_, Infallible>(events.0));
-    // The last asks a proxy not to hold events back.
-    let headers =
-        [("content-type", "text/event-stream"), ("cache-control", "no-cache"), ("x-accel-buffering", "no")];
-    (headers, Body::from_stream(chunks)).into_response()
+    (STREAM_HEADERS, Body::from_stream(chunks)).into_response()
+}
+
+/// A stream that fails as soon as it has begun.
+pub(crate) fn refusal(error: &Error, mut writer: Box<dyn Writer>) -> Response {
+    let mut events = Events::default();
+    writer.open(0, &mut events);
+    writer.fail(error, &mut events);
+    (STREAM_HEADERS, events.0).into_response()
 }
 
 struct Sender {
@@ -102,6 +122,7 @@ impl Sender {
         self.generation.as_ref()?;
         if timeout(self.keep_alive, self.fill(&mut out)).await.is_err() {
             out.0.extend_from_slice(b": keep-alive\n\n");
+            self.writer.heartbeat(&mut out);
         }
         Some(out)
     }

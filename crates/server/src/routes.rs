@@ -10,8 +10,9 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
 use serde_json::{Value, json};
 
-use crate::access::{self, Access};
+use crate::access::{self, Access, Client};
 use crate::api::{anthropic, llama, models, openai};
+use crate::ask::Ask;
 use crate::error::{Api, Error, Result};
 use crate::field::Field;
 use crate::job::{Input, Job};
@@ -21,7 +22,7 @@ use crate::{body, page};
 
 type Shared = Arc<Service>;
 /// Reads an API's request, and says how to write its reply.
-type Translate = fn(&Field, &Service) -> Result<(Job, Box<dyn Writer>)>;
+type Translate = fn(&Ask, &Service) -> Result<(Job, Box<dyn Writer>)>;
 
 pub(crate) fn router(service: Shared, access: Access) -> Router {
     Router::new()
@@ -31,6 +32,7 @@ pub(crate) fn router(service: Shared, access: Access) -> Router {
         .route("/v1/completions", generating(openai::completions))
         .route("/v1/responses", generating(openai::responses))
         .route("/v1/responses/input_tokens", answering(openai::input_tokens))
+        .route("/v1/responses/{id}", get(openai::retrieve).delete(openai::delete))
         .route("/v1/chat/completions/render", rendering(openai::chat))
         .route("/v1/completions/render", rendering(openai::completions))
         .route("/v1/responses/render", rendering(openai::responses))
@@ -59,13 +61,18 @@ pub(crate) fn router(service: Shared, access: Access) -> Router {
 /// A route that runs the model.
 fn generating(translate: Translate) -> MethodRouter<Shared> {
     post(async move |State(service): State<Shared>, request: Request| {
-        let prepare = move |body: &Field, service: &Service| {
-            let streams = body.get("stream").or(false)?;
-            let (job, writer) = translate(body, service)?;
-            Ok((service.prepare(job)?, writer, streams))
+        let prepare = move |ask: &Ask, service: &Service| {
+            let streams = ask.body.get("stream").or(false)?;
+            let (job, writer) = translate(ask, service)?;
+            Ok((service.prepare(job), writer, streams))
         };
         let (prepared, writer, streams) = with_body(service.clone(), request, prepare).await?;
-        let generation = service.admit(prepared)?;
+        let generation = match prepared {
+            Err(error) if streams && writer.streams_refusal(&error) => {
+                return Ok(respond::refusal(&error, writer));
+            }
+            prepared => service.admit(prepared?)?,
+        };
         if streams {
             Ok(respond::stream(generation, writer, service.options.keep_alive))
         } else {
@@ -76,8 +83,8 @@ fn generating(translate: Translate) -> MethodRouter<Shared> {
 
 /// The tokens that a generating route would run, in vLLM's form. A router compares them to find a warm cache.
 fn rendering(translate: Translate) -> MethodRouter<Shared> {
-    answering(move |body, service| {
-        let input = translate(body, service)?.0.input;
+    answering(move |ask, service| {
+        let input = translate(ask, service)?.0.input;
         let is_list = matches!(input, Input::Raw { .. });
         let mut prompts =
             service.token_ids(input)?.into_iter().map(|ids| Value::from_iter([("token_ids", ids)]));
@@ -87,11 +94,10 @@ fn rendering(translate: Translate) -> MethodRouter<Shared> {
 
 /// A route that needs only the tokenizer and the template.
 fn answering(
-    answer: impl Fn(&Field, &Service) -> Result<Value> + Copy + Send + Sync + 'static,
+    answer: impl Fn(&Ask, &Service) -> Result<Value> + Copy + Send + Sync + 'static,
 ) -> MethodRouter<Shared> {
     post(async move |State(service): State<Shared>, request: Request| {
-        with_body(service, request, move |body, service| Ok(Json(answer(body, service)?).into_response()))
-            .await
+        with_body(service, request, move |ask, service| Ok(Json(answer(ask, service)?).into_response())).await
     })
 }
 
@@ -99,13 +105,14 @@ fn answering(
 async fn with_body<T: Send + 'static>(
     service: Shared,
     request: Request,
-    work: impl FnOnce(&Field, &Service) -> Result<T> + Send + 'static,
+    work: impl FnOnce(&Ask, &Service) -> Result<T> + Send + 'static,
 ) -> Result<T> {
+    let client = request.extensions().get::<Client>().copied().unwrap_or_default();
     let bytes = body::read(request.into_body()).await?;
     let place = service.enter()?;
     let task = move || {
         let _place = place;
-        work(&Field::root(&body::parse(&bytes)?), &service)
+        work(&Ask { body: Field::root(&body::parse(&bytes)?), bytes: &bytes, client }, &service)
     };
     tokio::task::spawn_blocking(task).await.map_err(Error::internal)?
 }
@@ -127,14 +134,17 @@ fn no_route(status: StatusCode, request: Request) -> Error {
 }
 
 /// Turns away those who may not call, and gives every error the shape of its API.
-async fn gate(State(access): State<Arc<Access>>, request: Request, next: Next) -> Response {
+async fn gate(State(access): State<Arc<Access>>, mut request: Request, next: Next) -> Response {
     let (api, method, uri) = (Api::of(&request), request.method().clone(), request.uri().clone());
     let asked = request.headers().get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();
     let site = access.check_site(request.headers());
     let refusal = match (&site, access.check_key(request.headers())) {
         // A browser sends no key with its preflight.
         (Ok(Some(_)), _) if method == Method::OPTIONS => Some(StatusCode::NO_CONTENT.into_response()),
-        (Ok(_), Ok(())) => None,
+        (Ok(_), Ok(client)) => {
+            request.extensions_mut().insert(client);
+            None
+        }
         _ if uri.path() == "/health" => None,
         // The page holds nothing secret, and it asks for the key.
         (Ok(_), Err(error)) if uri.path() == "/" => Some((error.status, page::response()).into_response()),

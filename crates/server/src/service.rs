@@ -9,9 +9,10 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::constraint::{Budget, Restraints};
 use crate::error::{Error, Result};
-use crate::generation::{Choice, Generation};
+use crate::generation::{Choice, Generation, Reading};
 use crate::job::{Conversation, Input, Job};
 use crate::metrics::Metrics;
+use crate::store::Store;
 use crate::{Options, id, limits};
 
 pub(crate) struct Service {
@@ -19,6 +20,8 @@ pub(crate) struct Service {
     pub(crate) options: Options,
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) started: u64,
+    /// Recent replies of `/v1/responses`.
+    pub(crate) store: Arc<Store>,
     chat: Option<Chat>,
     /// Built on first use, since it takes time and memory that many servers never need.
     grammars: OnceLock<anyhow::Result<Grammars>>,
@@ -29,7 +32,7 @@ pub(crate) struct Service {
 /// A job that has passed every check, and lacks only a place in the queue.
 pub(crate) struct Prepared {
     requests: Vec<Request>,
-    parser: Option<ReplyParser>,
+    reading: Reading,
 }
 
 /// A job's prompts as tokens, with the means to hold and to read their replies.
@@ -50,6 +53,9 @@ impl Service {
         if let Some(error) = chat.as_ref().and_then(greet) {
             tracing::warn!("chat requests may fail, as a plain greeting does: {error:#}");
         }
+        for note in chat.iter().flat_map(Chat::notes) {
+            tracing::warn!("{note}");
+        }
         let places = options.parallel.saturating_add(options.queue).min(Semaphore::MAX_PERMITS);
         Ok(Self {
             chat,
@@ -57,6 +63,7 @@ impl Service {
             options,
             metrics: Arc::default(),
             started: id::now(),
+            store: Store::new(limits::STORED_BYTES).into(),
             grammars: OnceLock::new(),
             preparing: Semaphore::new(places).into(),
         })
@@ -124,6 +131,8 @@ impl Service {
         let room = job.max_tokens.min(self.model.context() - prompts[0].len());
         let budget = job.reasoning_budget.filter(|&tokens| tokens < room).zip(reasoning);
         let budget = budget.map(|(tokens, marks)| Budget::new(tokens, marks, &self.model));
+        let check = grammar.as_ref().map(|grammar| Arc::new(grammar.check().clone()));
+        let detokenizer = if job.keeps_special { detokenizer.keep_special() } else { detokenizer };
         let restraints = Restraints {
             grammar: grammar.map(|grammar| self.matcher(&grammar, &job)).transpose()?,
             budget: budget.transpose().map_err(Error::invalid)?,
@@ -133,14 +142,17 @@ impl Service {
             (request.detokenizer, request.constraint) = (detokenizer.clone(), restraints.boxed());
             request
         });
-        Ok(Prepared { requests: requests.collect(), parser })
+        Ok(Prepared {
+            requests: requests.collect(),
+            reading: Reading { parser, check, keeps_stop: job.keeps_stop },
+        })
     }
 
     /// Queues a job's replies, or gives the last refusal that can come before a response begins.
     ///
     /// Only the thread that serves the connections calls it. So a connection owns its replies from the start,
     /// and cancels them as it closes, and nobody else adds to the load between counting it and joining it.
-    pub(crate) fn admit(&self, Prepared { requests, parser }: Prepared) -> Result<Generation> {
+    pub(crate) fn admit(&self, Prepared { requests, reading }: Prepared) -> Result<Generation> {
         // The load is the engine's own count, so a finished reply that is read slowly holds no place.
         let (stats, prompt_tokens) = (self.model.stats(), requests[0].prompt.len());
         if stats.running + stats.waiting + requests.len() > self.capacity() {
@@ -148,7 +160,7 @@ impl Service {
         }
         let choice = |(index, request)| {
             let reply = self.model.generate(request).map_err(Error::invalid)?;
-            Ok(Choice::new(index, reply, parser.clone(), self.metrics.clone()))
+            Ok(Choice::new(index, reply, reading.clone(), self.metrics.clone()))
         };
         let choices = requests.into_iter().enumerate().map(choice).collect::<Result<Vec<_>>>()?;
         Ok(Generation::new(choices.into_iter(), prompt_tokens))
@@ -166,13 +178,13 @@ impl Service {
                     self.prompt(std::mem::take(conversation))?;
                 Ok(Encoded { prompts: vec![ids], detokenizer, parser: Some(parser), grammar, reasoning })
             }
-            Input::Raw { prompts, schema } => Ok(Encoded {
+            Input::Raw { prompts, format } => Ok(Encoded {
                 prompts: std::mem::take(prompts),
                 detokenizer: Detokenizer::new(self.tokenizer()).continuing(),
                 parser: None,
-                grammar: schema
+                grammar: format
                     .as_ref()
-                    .map(|schema| self.grammars().map(|all| all.json(schema)))
+                    .map(|format| self.grammars().map(|all| all.raw(format)))
                     .transpose()?,
                 reasoning: None,
             }),
@@ -200,7 +212,9 @@ impl Service {
         request.max_tokens = job.max_tokens.min(self.options.max_tokens);
         request.sampling = job.sampling.clone();
         request.sampling.seed = job.sampling.seed.map(|seed| seed.wrapping_add(reply as u64));
+        request.min_tokens = job.min_tokens;
         request.stop = job.stop.clone();
+        request.stop_tokens = job.stop_tokens.clone();
         request.ignore_eos = job.ignore_eos;
         request.logprobs = job.logprobs;
         request.reuse_prefix = job.reuse_prefix;

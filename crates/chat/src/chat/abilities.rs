@@ -1,158 +1,179 @@
 //! Finds out what a template can show, by rendering small conversations and looking for their words.
 
-use std::sync::Arc;
+use serde_json::json;
 
-use serde_json::{Value, json};
+use crate::Message;
+use crate::dialect::{Found, Frame};
+use crate::probe::{
+    ANSWER, Form, KEYS, Probe, QUESTION, REASONING, RESULT, TOOLS, VALUES, answer, in_order, question,
+    with_answer, with_reasoning,
+};
 
-use super::repair::text_to_parts;
-use crate::dialect::{Dialect, FALLBACK};
-use crate::reply::{ReplyParser, ThinkTags};
-use crate::tool::Tool;
-use crate::{ChatRequest, ChatTemplate, Message, ReplyEvent};
+const SYSTEM: &str = "probe_system";
+const LATER: &str = "probe_later";
 
-const TOOL: &str = "probe_tool";
-const QUESTION: &str = "probe_question";
-/// Each conversation is tried with these words, and counts as shown only if they all come out.
-const FIRST: &str = "probe_first";
-const SECOND: &str = "probe_second";
-
+#[derive(Clone)]
 pub(super) struct Abilities {
-    pub(super) dialect: &'static Dialect,
-    /// It shows content only as a list of parts, as some multimodal templates do.
-    pub(super) needs_parts: bool,
-    pub(super) system: bool,
+    pub(super) form: Form,
+    pub(super) system: SystemPlace,
+    /// It shows a later system turn where it stands, and leaves what comes before as it was.
     pub(super) later_system: bool,
     /// A role may speak twice in a row.
     pub(super) repeats: bool,
+    /// A user may speak after a tool's result.
+    pub(super) user_after_result: bool,
+    pub(super) empty_answers: bool,
+    /// It has no place for reasoning, but leaves it in an answer's text.
+    pub(super) inline_reasoning: bool,
     pub(super) tools: bool,
-    /// How earlier calls are given to it, if it shows them.
-    pub(super) calls: Option<CallForm>,
+    /// It shows earlier calls in the model's dialect.
+    pub(super) calls: bool,
     pub(super) several_calls: bool,
+    pub(super) preambles: Preambles,
     pub(super) results: bool,
+    /// It shows a result that follows no call, as when a client has shortened the history.
+    pub(super) orphan_results: bool,
+    /// A call may have a second result.
+    pub(super) extra_results: bool,
+    /// How it ends a prompt when it opens the reasoning.
+    pub(super) open_invitation: String,
 }
 
+/// Where the opening system turn has to go.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum SystemPlace {
+    OwnTurn,
+    FirstUserTurn,
+    /// The template puts it there itself, but forgets it unless that turn is the very last.
+    LastUserTurn,
+}
+
+/// When the template shows the text that came before a call.
 #[derive(Clone, Copy)]
-pub(super) struct CallForm {
-    pub(super) string_arguments: bool,
-    /// Mistral's templates refuse any id but nine letters and digits.
-    pub(super) short_ids: bool,
-}
-
-impl CallForm {
-    /// An assistant's turn that calls the tool with each word, and the tool's answer.
-    fn turns(self, words: &[&str]) -> [Message; 2] {
-        let id = if self.short_ids { "call00001" } else { "call_1" };
-        let call = |word| {
-            let arguments = json!({"value": word});
-            let arguments = if self.string_arguments { arguments.to_string().into() } else { arguments };
-            json!({"id": id, "type": "function", "function": {"name": TOOL, "arguments": arguments}})
-        };
-        let (mut caller, mut result) = (Message::new("assistant", ""), Message::new("tool", SECOND));
-        caller.0.insert("tool_calls".into(), words.iter().map(call).collect());
-        result.0.extend([("tool_call_id".into(), id.into()), ("name".into(), TOOL.into())]);
-        [caller, result]
-    }
-}
-
-struct Probe<'a> {
-    template: &'a ChatTemplate,
-    tools: Option<Vec<Value>>,
-    parts: bool,
-}
-
-impl Probe<'_> {
-    /// The prompt, which is empty if the template refuses.
-    fn render(&self, messages: &[Message]) -> String {
-        let mut request = ChatRequest { tools: self.tools.clone(), ..ChatRequest::new(messages.to_vec()) };
-        if self.parts {
-            request.messages.iter_mut().for_each(text_to_parts);
-        }
-        self.template.render(&request).unwrap_or_default()
-    }
-
-    fn shows(&self, messages: &[Message], words: &[&str]) -> bool {
-        let prompt = self.render(messages);
-        words.iter().all(|word| prompt.contains(word))
-    }
+pub(super) struct Preambles {
+    pub(super) alone: bool,
+    pub(super) beside_reasoning: bool,
+    /// Once the model has gone on to answer.
+    pub(super) after_answer: bool,
 }
 
 impl Abilities {
-    pub(super) fn of(template: &ChatTemplate, tags: &'static ThinkTags) -> Self {
-        let value = json!({"type": "string", "description": "A word."});
-        let parameters = json!({"type": "object", "properties": {"value": value}, "required": ["value"]});
-        let function = json!({"name": TOOL, "description": "A tool.", "parameters": parameters});
-        let (user, turn) = (Message::new("user", QUESTION), Message::new);
-        let asks =
-            |parts| Probe { template, tools: None, parts }.shows(std::slice::from_ref(&user), &[QUESTION]);
-        let parts = !asks(false) && asks(true);
-        let plain = Probe { template, tools: None, parts };
-        let probe = Probe { tools: Some(vec![json!({"type": "function", "function": function})]), ..plain };
+    pub(super) fn of(probe: &Probe, found: &Found) -> Self {
+        let plain = probe.without_tools();
+        let shows =
+            |probe: &Probe, messages: &[Message], words: &[&str]| in_order(&probe.render(messages), words);
+        let (system, later) = (|role| Message::new(role, SYSTEM), |role| Message::new(role, LATER));
 
-        let opening = probe.render(std::slice::from_ref(&user));
-        let replay = |form: CallForm| {
-            let [caller, result] = form.turns(&[FIRST]);
-            let prompt = probe.render(&[user.clone(), caller, result]);
-            prompt.contains(FIRST).then_some((form, prompt))
+        // Where calls can't be shown, results follow a turn of text.
+        let calls = found.is_rendered && opens_every_series(probe, found);
+        let caller = if calls {
+            probe.caller(&[json!({KEYS[0]: VALUES[0]})])
+        } else {
+            Message::new("assistant", VALUES[0])
         };
-        let forms = [(false, false), (false, true), (true, false), (true, true)];
-        let replayed = forms
-            .into_iter()
-            .find_map(|(string_arguments, short_ids)| replay(CallForm { string_arguments, short_ids }));
-        let (calls, history) = replayed.map_or((None, String::new()), |(form, prompt)| (Some(form), prompt));
+        let result = probe.result(0, RESULT);
+        let round = [question(), caller.clone(), result.clone()];
+        let after_round = |more: &[Message], words: &[&str]| shows(probe, &[&round, more].concat(), words);
+        let results = !found.is_taught && after_round(&[], &[RESULT]);
 
-        // A dialect fits if it reads the template's own call back, and can stand in where the template cannot.
-        let tools = opening.contains(TOOL);
-        let tool = Tool { name: TOOL.into(), parameters, strict: false };
-        let evidence = [template.source(true).unwrap_or_default(), &opening, &history].concat();
-        let own = Dialect::candidates(&evidence).find(|&dialect| {
-            (calls.is_none() || reads_back(dialect, tags, &tool, &opening, &history))
-                && (dialect.write.is_some() || (tools && calls.is_some()))
-        });
-        let calls = calls.filter(|_| own.is_some());
-
-        let form = calls.unwrap_or(CallForm { string_arguments: false, short_ids: true });
-        let [mut caller, result] = form.turns(&[FIRST]);
-        if calls.is_none() {
-            caller = turn("assistant", FIRST);
-        }
-        let [both, _] = form.turns(&[FIRST, SECOND]);
+        let system_place = if !shows(&plain, &[system("system"), question()], &[SYSTEM, QUESTION]) {
+            SystemPlace::FirstUserTurn
+        } else if results && !shows(probe, &[&[system("system")], &round[..]].concat(), &[SYSTEM]) {
+            SystemPlace::LastUserTurn
+        } else {
+            SystemPlace::OwnTurn
+        };
+        let invitation = probe.after_question(&[], true).unwrap_or_default();
+        let later_system = shows(
+            &plain,
+            &[system("system"), question(), answer(), later("system"), question()],
+            &[SYSTEM, ANSWER, LATER],
+        ) && (!results || keeps_start(probe, &round, later("system")));
+        let shows_preamble = |turn: Message, more: &[Message]| {
+            let prompt = probe.render(&[&[question(), with_answer(turn), result.clone()], more].concat());
+            prompt.contains(ANSWER) && prompt.contains(VALUES[0])
+        };
+        let both = probe.caller(&[json!({KEYS[0]: VALUES[0]}), json!({KEYS[0]: VALUES[1]})]);
         Self {
-            dialect: own.unwrap_or(FALLBACK),
-            needs_parts: parts,
-            system: plain.shows(&[turn("system", FIRST), user.clone()], &[FIRST, QUESTION]),
-            later_system: plain.shows(
-                &[
-                    turn("system", FIRST),
-                    user.clone(),
-                    turn("assistant", "Yes."),
-                    turn("system", SECOND),
-                    user.clone(),
-                ],
-                &[FIRST, SECOND],
+            form: probe.form,
+            system: system_place,
+            later_system,
+            repeats: shows(&plain, &[system("user"), later("user")], &[SYSTEM, LATER])
+                && shows(
+                    &plain,
+                    &[question(), system("assistant"), later("assistant"), question()],
+                    &[SYSTEM, LATER],
+                ),
+            user_after_result: !results || after_round(&[later("user")], &[RESULT, LATER]),
+            empty_answers: shows(
+                &plain,
+                &[question(), Message::new("assistant", ""), later("user")],
+                &[LATER],
             ),
-            repeats: plain.shows(&[turn("user", FIRST), turn("user", SECOND)], &[FIRST, SECOND]),
-            tools: tools && own.is_some(),
+            inline_reasoning: !probe.shows_reasoning() && keeps_inline_reasoning(probe, &found.dialect.frame),
+            tools: !found.is_taught && probe.render(&[question()]).contains(TOOLS[0]),
             calls,
-            several_calls: probe.shows(&[user.clone(), both], &[FIRST, SECOND]),
-            results: own.is_some() && probe.shows(&[user, caller, result], &[SECOND]),
+            several_calls: shows(
+                probe,
+                &[question(), both, result.clone(), probe.result(1, LATER)],
+                &[VALUES[0], VALUES[1], LATER],
+            ),
+            preambles: Preambles {
+                alone: shows_preamble(caller.clone(), &[]),
+                beside_reasoning: shows_preamble(with_reasoning(caller.clone()), &[]),
+                after_answer: shows_preamble(caller, &[later("assistant"), question()]),
+            },
+            results,
+            orphan_results: !calls || shows(probe, &[question(), answer(), result.clone()], &[RESULT]),
+            extra_results: keeps_start(probe, &round, probe.result(0, LATER)),
+            open_invitation: open_invitation(&invitation, &found.dialect.frame),
         }
+    }
+
+    /// Less and less to ask of a template that fails: that it show no tools, no calls, and neither.
+    pub(super) fn fallbacks(&self) -> [Self; 3] {
+        let plain_turns =
+            Self { later_system: false, repeats: false, calls: false, results: false, ..self.clone() };
+        [Self { tools: false, ..self.clone() }, plain_turns.clone(), Self { tools: false, ..plain_turns }]
     }
 }
 
-/// Whether the dialect finds the probe's call in what the template printed after the question.
-fn reads_back(
-    dialect: &'static Dialect,
-    tags: &'static ThinkTags,
-    tool: &Tool,
-    opening: &str,
-    history: &str,
-) -> bool {
-    let after_question = |prompt| str::rsplit_once(prompt, QUESTION).map_or("", |(_, rest)| rest);
-    let (invitation, turn) = (after_question(opening), after_question(history));
-    let turn = turn.strip_prefix(invitation).unwrap_or(turn);
-    let mut parser = ReplyParser::new(dialect, tags, "<|start|>assistant", Arc::new([tool.clone()]), 1);
-    let mut events = parser.push(turn);
-    events.extend(parser.finish());
-    let expected = json!({"value": FIRST}).to_string();
-    events.iter().any(|event| matches!(event, ReplyEvent::ToolCall(call) if call.name == TOOL && call.arguments == expected))
+/// Whether the turn shows after the round of a tool, changes nothing before it, and is followed by an invitation.
+fn keeps_start(probe: &Probe, round: &[Message], turn: Message) -> bool {
+    let (before, after) = (probe.render(round), probe.render(&[round, &[turn]].concat()));
+    let (Some((start, end)), Some((_, new_end))) = (before.split_once(RESULT), after.split_once(LATER))
+    else {
+        return false;
+    };
+    let last_line = |text: &str| text.trim_end().rsplit(['<', '[', '\n']).next().map(str::to_owned);
+    let invites = last_line(end) == last_line(new_end)
+        || probe.after_question(&[], true).is_some_and(|own| last_line(&own) == last_line(new_end));
+    after.starts_with(&[start, RESULT].concat()) && invites
+}
+
+fn keeps_inline_reasoning(probe: &Probe, frame: &Frame) -> bool {
+    let text = [&frame.reasoning_open, REASONING, &frame.reasoning_close, ANSWER].concat();
+    let turn = probe.turn(Message::new("assistant", text)).unwrap_or_default();
+    frame.reasons
+        && frame.answer_opens.is_empty()
+        && turn.contains(REASONING)
+        && turn.matches(&frame.reasoning_close).count() == 1
+}
+
+/// Some templates write a few words after the opening mark.
+fn open_invitation(invitation: &str, frame: &Frame) -> String {
+    let opened = invitation.rfind(&frame.reasoning_open).map(|at| invitation[at..].trim_end());
+    opened
+        .filter(|opened| !opened.contains(&frame.reasoning_close))
+        .unwrap_or(&frame.reasoning_open)
+        .to_owned()
+}
+
+/// DeepSeek's first templates write the markup that opens a series of calls only once in a conversation.
+fn opens_every_series(probe: &Probe, found: &Found) -> bool {
+    let Some(marker) = found.dialect.syntaxes[0].opens[0].marker() else { return true };
+    let round = [probe.caller(&[json!({})]), probe.result(0, RESULT)];
+    let count =
+        |rounds: &[Message]| probe.after_question(rounds, true).map(|prompt| prompt.matches(marker).count());
+    count(&round) != Some(1) || count(&[round.clone(), round].concat()) != Some(1)
 }

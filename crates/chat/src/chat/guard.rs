@@ -3,6 +3,9 @@
 //! Before rendering, a mark goes inside each such spelling, so that neither the template nor the tokenizer
 //! knows it. The tokenizer takes the marks out after it has matched the template's own control tokens.
 
+use std::cmp::Reverse;
+use std::ops::Range;
+
 use aho_corasick::AhoCorasick;
 use anyhow::{Context, Result};
 use serde_json::{Map, Value};
@@ -28,6 +31,18 @@ impl Controls {
         tokens.sort_unstable();
         let finder = AhoCorasick::new(tokens.iter().map(|&(_, text)| text))?;
         Ok(Self { finder, ids: tokens.iter().map(|&(id, _)| id).collect() })
+    }
+
+    /// The spellings in a short text, from the left and the longest first, with their ids.
+    pub(crate) fn find(&self, text: &str) -> Vec<(Range<usize>, u32)> {
+        let mut found: Vec<_> = self
+            .finder
+            .find_overlapping_iter(text)
+            .map(|found| (found.range(), self.ids[found.pattern()]))
+            .collect();
+        found.sort_by_key(|(range, _)| (range.start, Reverse(range.end)));
+        found.dedup_by(|(later, _), (earlier, _)| later.start < earlier.end);
+        found
     }
 }
 

@@ -3,29 +3,37 @@
 mod abilities;
 mod guard;
 mod normalize;
+mod opening;
 mod repair;
 mod rules;
+mod stand_ins;
+
+use std::sync::Arc;
 
 use anyhow::Result;
 
 use self::abilities::Abilities;
 pub(crate) use self::guard::Controls;
 use self::guard::Guard;
-use self::rules::Thinking;
+use self::opening::Opening;
+use self::repair::Repair;
 pub use self::rules::{ReplyRules, ToolChoice};
-use crate::dialect::harmony;
-use crate::reply::ThinkTags;
-use crate::{ChatRequest, ChatTemplate, Detokenizer, Grammar, ReplyParser, Tokenizer};
+use self::stand_ins::StandIns;
+use crate::dialect::Dialect;
+use crate::grammar::{Demands, Thinking};
+use crate::probe::{Probe, answer, question};
+use crate::reply::ParserSetup;
+use crate::template::OverBudget;
+use crate::{ChatRequest, ChatTemplate, Detokenizer, Format, Grammar, Message, ReplyParser, Tokenizer};
 
 /// A model's tokenizer and template, with what was learned by trying the template out. Keep one a model.
 pub struct Chat {
     tokenizer: Tokenizer,
     template: ChatTemplate,
+    dialect: Arc<Dialect>,
     abilities: Abilities,
-    tags: &'static ThinkTags,
-    /// The template spells the tags, so the model was trained to reason.
-    reasons: bool,
     controls: Controls,
+    notes: Vec<String>,
 }
 
 /// A conversation that is ready to run. Clone the readers for each reply to it.
@@ -43,33 +51,48 @@ pub struct Prompt {
     pub reasoning: Option<ReasoningMarks>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ReasoningMarks {
-    pub open: &'static str,
-    pub close: &'static str,
-    /// The prompt ends with `open`, so the reply starts inside.
+    pub open: String,
+    pub close: String,
+    /// The reply starts inside the reasoning.
     pub is_open: bool,
 }
 
 impl Chat {
     pub fn new(tokenizer: Tokenizer, template: ChatTemplate) -> Result<Self> {
-        let source = [false, true].map(|with_tools| template.source(with_tools).unwrap_or_default()).concat();
-        let tags = ThinkTags::of(&source);
-        let abilities = Abilities::of(&template, tags);
-        let reasons = source.contains(tags.open) || source.contains(tags.close);
+        let probe = Probe::new(&template);
+        let found = Dialect::find(&probe, &tokenizer);
+        let abilities = Abilities::of(&probe, &found);
+        let mut notes = Vec::from_iter(found.declared_error.map(|error| {
+            format!("the tokenizer's response_template is not used, so replies are read by the chat template: {error:#}")
+        }));
+        notes.extend(found.is_taught.then(|| {
+            "no syntax for tool calls was found in the chat template, so a request with tools teaches the model \
+             Hermes's; a model that was not trained on that may call them badly"
+                .to_owned()
+        }));
+
         // A template may put a role's token together from parts, so its output counts as well.
-        let turns = ["system", "user", "assistant", "user"].map(|role| crate::Message::new(role, "."));
-        let samples =
-            [&turns[..], &turns[1..]].map(|turns| template.render(&ChatRequest::new(turns.to_vec())));
-        let samples = samples.into_iter().flatten().chain(abilities.dialect.markup().map(str::to_owned));
-        let controls = Controls::new(&tokenizer, &(source + &samples.collect::<String>()))?;
-        Ok(Self { tokenizer, template, abilities, tags, reasons, controls })
+        let turns = [Message::new("system", "."), question(), answer(), question()];
+        let mut markup = vec![template.sources(), probe.render(&turns), probe.render(&turns[1..])];
+        markup.extend(
+            [found.dialect.call_texts(), found.dialect.frame.texts()].concat().into_iter().map(str::to_owned),
+        );
+        let controls = Controls::new(&tokenizer, &markup.concat())?;
+        Ok(Self { tokenizer, template, dialect: found.dialect.into(), abilities, controls, notes })
     }
 
-    /// The way of writing tool calls that is used with this model, such as `hermes` or `qwen-xml`.
+    /// Where the way of writing tool calls comes from: `response_template`, `template`, or a hand-written
+    /// dialect's name, such as `harmony`.
     pub fn dialect(&self) -> &'static str {
-        self.abilities.dialect.name
+        self.dialect.name
+    }
+
+    /// What someone who serves this model should be told once.
+    pub fn notes(&self) -> &[String] {
+        &self.notes
     }
 
     /// Repairs, renders and encodes a conversation. Any error is the request's to mend.
@@ -78,35 +101,68 @@ impl Chat {
     /// for is written into the turns that it does show. A control token's spelling stays text everywhere
     /// but in system turns.
     pub fn prepare(&self, mut request: ChatRequest, rules: &ReplyRules) -> Result<Prompt> {
-        let (dialect, tags) = (self.abilities.dialect, self.tags);
-        let tools = rules.callable(normalize::normalize(&mut request)?)?;
+        let frame = &self.dialect.frame;
+        let mut stand_ins = StandIns::new(&request)?;
+        let tools: Arc<[_]> = rules.callable(normalize::normalize(&mut request, &mut stand_ins)?)?.into();
         request.tools.take_if(|_| tools.is_empty());
-        let guard = Guard::protect(&self.controls, &mut request, &[tags.open, tags.close])?;
-        repair::repair(&mut request, &self.abilities);
-        let (text, ids) = guard.encode(&self.tokenizer, &self.template.render(&request)?)?;
+        let prefill =
+            request.messages.last().filter(|_| request.continues()).map(|last| last.text().to_owned());
+        let guard =
+            Guard::protect(&self.controls, &mut request, &[&frame.reasoning_open, &frame.reasoning_close])?;
+        let (text, ids) = guard.encode(&self.tokenizer, &self.render(&request, &stand_ins)?)?;
 
-        let thinking = if tags.opened_by(&text) {
-            Thinking::Open(tags)
-        } else if self.reasons && !tags.closed_by(&text) {
-            Thinking::Optional(tags)
-        } else {
-            Thinking::Never
+        let opening = Opening::of(&text, prefill.as_deref(), frame, &self.abilities.open_invitation);
+        let demands = Demands {
+            tools: &tools,
+            forces_call: rules.forces_call(),
+            several_calls: rules.several_calls(),
+            format: rules.format.as_ref(),
+            thinking: opening.thinking,
+            answer_start: &opening.answer_start,
         };
-        let grammar = rules.grammar(&self.tokenizer, dialect, &thinking, &tools);
-        let marks = |(open, close), is_open| Some(ReasoningMarks { open, close, is_open });
-        let reasoning = match thinking {
-            _ if dialect.channels => marks(harmony::REASONING, false),
-            Thinking::Never => None,
-            Thinking::Optional(_) => marks((tags.open, tags.close), false),
-            Thinking::Open(_) => marks((tags.open, tags.close), true),
-        };
-        let markup = dialect.markup().filter(|_| dialect.channels || !tools.is_empty()).chain(tags.markup());
-        let mut detokenizer = Detokenizer::new(&self.tokenizer).keep_markup(markup);
+        let grammar = demands.grammar(&self.tokenizer, &self.dialect)?;
+        let reasoning = (opening.thinking != Thinking::Never).then(|| ReasoningMarks {
+            open: frame.reasoning_open.clone(),
+            close: frame.reasoning_close.clone(),
+            is_open: opening.thinking == Thinking::Open,
+        });
+        let call_texts = if tools.is_empty() { Vec::new() } else { self.dialect.call_texts() };
+        let mut detokenizer =
+            Detokenizer::new(&self.tokenizer).keep_markup(&[frame.texts(), call_texts].concat());
         if request.continues() {
             detokenizer = detokenizer.continuing();
         }
-        let most_calls = if rules.several_calls() { usize::MAX } else { 1 };
-        let parser = ReplyParser::new(dialect, tags, &text, tools.into(), most_calls);
-        Ok(Prompt { text, ids, detokenizer, parser, grammar, reasoning })
+        let setup = ParserSetup {
+            tools,
+            opening: opening.text,
+            most_calls: if rules.several_calls() { usize::MAX } else { 1 },
+            trims_content: matches!(rules.format, Some(Format::Json { .. })) && prefill.is_none(),
+        };
+        Ok(Prompt {
+            text,
+            ids,
+            detokenizer,
+            parser: ReplyParser::new(self.dialect.clone(), setup),
+            grammar,
+            reasoning,
+        })
+    }
+
+    /// A template that fails on a conversation would fail on all that continue it. So it is asked for less and
+    /// less, down to plain turns of text. If it refuses even those, its first complaint is the error.
+    fn render(&self, request: &ChatRequest, stand_ins: &StandIns) -> Result<String> {
+        let render = |abilities: &Abilities| {
+            let mut stand_ins = stand_ins.clone();
+            let request = Repair { can: abilities, dialect: &self.dialect, stand_ins: &mut stand_ins }
+                .apply(request.clone());
+            self.template.render(&request).map(|prompt| stand_ins.resolve(&prompt))
+        };
+        render(&self.abilities).or_else(|error| {
+            // Running out of the budget takes long, and a plainer conversation is no shorter.
+            if error.is::<OverBudget>() {
+                return Err(error);
+            }
+            self.abilities.fallbacks().iter().find_map(|abilities| render(abilities).ok()).ok_or(error)
+        })
     }
 }

@@ -5,14 +5,17 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
+use super::stand_ins::StandIns;
+use crate::reply::literal;
 use crate::tool::Tool;
-use crate::{ChatRequest, Message, loose_json};
+use crate::{ChatRequest, Message};
 
 /// Afterwards all content is a string, and each call has an id, a name and an object of arguments.
-pub(super) fn normalize(request: &mut ChatRequest) -> Result<Vec<Tool>> {
+pub(super) fn normalize(request: &mut ChatRequest, stand_ins: &mut StandIns) -> Result<Vec<Tool>> {
     request.validate()?;
     for (index, message) in request.messages.iter_mut().enumerate() {
-        normalize_message(message, index).with_context(|| format!("messages[{index}] is not valid"))?;
+        normalize_message(message, index, stand_ins)
+            .with_context(|| format!("messages[{index}] is not valid"))?;
     }
     name_results(&mut request.messages);
 
@@ -22,7 +25,7 @@ pub(super) fn normalize(request: &mut ChatRequest) -> Result<Vec<Tool>> {
     request.tools.iter_mut().flatten().enumerate().map(complete).collect()
 }
 
-fn normalize_message(message: &mut Message, index: usize) -> Result<()> {
+fn normalize_message(message: &mut Message, index: usize, stand_ins: &mut StandIns) -> Result<()> {
     let role = match message.role() {
         "developer" => "system",
         "function" => "tool",
@@ -36,7 +39,7 @@ fn normalize_message(message: &mut Message, index: usize) -> Result<()> {
     if let Some(calls) = fields.get_mut("tool_calls") {
         let calls = calls.as_array_mut().context("its tool_calls must be a list")?;
         for (place, call) in calls.iter_mut().enumerate() {
-            *call = normalize_call(call, format!("call_{index}_{place}"))?;
+            *call = normalize_call(call, format!("call_{index}_{place}"), stand_ins)?;
         }
     }
     Ok(())
@@ -59,13 +62,16 @@ fn text(content: Option<&Value>) -> Result<String> {
     }
 }
 
-fn normalize_call(call: &Value, default_id: String) -> Result<Value> {
+fn normalize_call(call: &Value, default_id: String, stand_ins: &mut StandIns) -> Result<Value> {
     let function = call.get("function").unwrap_or(call);
     let name = function["name"].as_str().unwrap_or_default();
     ensure!(!name.is_empty(), "one of its tool_calls has no function name");
     let arguments = match &function["arguments"] {
         Value::String(text) if text.trim().is_empty() => Value::Null,
-        Value::String(text) => loose_json::parse(text).unwrap_or_else(|| text.as_str().into()),
+        Value::String(text) => {
+            let json = literal::parse(text).map(|json| stand_ins.for_long_numbers(&json));
+            json.and_then(|json| serde_json::from_str(&json).ok()).unwrap_or_else(|| text.as_str().into())
+        }
         other => other.clone(),
     };
     let arguments = match arguments {

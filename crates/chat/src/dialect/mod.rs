@@ -1,108 +1,132 @@
-//! The ways in which model families write tool calls. Each file describes one: how to know it from a
-//! template, how to read it, and the grammar that forces it.
+//! How a model marks its reasoning and writes its tool calls.
+//!
+//! A dialect is data. It comes from the checkpoint's `response_template`, from the few that are written by hand,
+//! or from what the chat template renders for sample calls. One reader and one grammar writer serve them all.
 
-mod deepseek;
-mod glm;
-mod granite;
-pub(crate) mod harmony;
-mod hermes;
-pub(crate) mod json;
-mod llama3;
-mod mistral;
-mod qwen_xml;
+mod atoms;
+mod declared;
+mod derive;
+mod frame;
+mod known;
+mod leads;
+mod pattern;
+mod syntax;
 
-use std::cmp::Ordering;
+use std::sync::Arc;
 
-use crate::grammar::Lark;
-use crate::tool::{Tool, ToolCall};
+use serde_json::{Value, json};
 
-/// The most particular signs come first.
-static ALL: [&Dialect; 10] = [
-    &harmony::HARMONY,
-    &qwen_xml::QWEN_XML,
-    &glm::GLM,
-    &deepseek::FENCED,
-    &deepseek::PLAIN,
-    &mistral::NAMED,
-    &mistral::LIST,
-    &hermes::HERMES,
-    &granite::GRANITE,
-    &llama3::LLAMA3,
-];
-
-/// The one that is taught, in the system turn, to a model whose own is unknown.
-pub(crate) static FALLBACK: &Dialect = &hermes::HERMES;
-
-/// The calls at the start of a block, and the text after them.
-pub(crate) type Parsed<'a> = Option<(Vec<ToolCall>, &'a str)>;
-
-/// How far into a call the text of a block has come.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Place {
-    /// Before the arguments.
-    Head,
-    Between,
-    /// Inside a value that this byte opened, where a closer is only text.
-    Value(u8),
-}
-
-impl Place {
-    /// For a dialect that puts each value between two tags.
-    fn after_tags(self, text: &str, open: &str, close: &str) -> Self {
-        match text.rfind(open).cmp(&text.rfind(close)) {
-            Ordering::Greater => Self::Value(b'<'),
-            Ordering::Less => Self::Between,
-            Ordering::Equal => self,
-        }
-    }
-}
+use self::declared::Declared;
+use self::derive::Samples;
+pub(crate) use self::frame::Frame;
+use self::known::{HERMES, Known};
+use self::leads::Lead;
+pub(crate) use self::pattern::{ID, NAME, Pattern, Piece};
+pub(crate) use self::syntax::{Arguments, Envelope, Fields, Notation, Padding, Syntax, Wrapper, spaced_json};
+use crate::probe::{KEYS, Probe, TOOLS, VALUES, definition, question};
+use crate::reply::{ParserSetup, ReplyParser};
+use crate::tool::Tool;
+use crate::{ReplyEvent, Tokenizer};
 
 pub(crate) struct Dialect {
+    /// `template`, `response_template` or the name of a hand-written one.
     pub(crate) name: &'static str,
-    /// A template speaks the dialect if all of these are in its source or in what it renders.
-    signs: &'static [&'static str],
-    /// The reply is a series of messages with headers, not text with blocks of calls in it.
-    pub(crate) channels: bool,
-    /// Each starts a block. The first also ends a block that was left open.
-    pub(crate) openers: &'static [&'static str],
-    pub(crate) closers: &'static [&'static str],
-    /// Markup around the blocks, which is dropped.
-    pub(crate) wrappers: &'static [&'static str],
-    /// Where a block stands after more of its text, which is cut only just before a closer.
-    pub(crate) advance: fn(Place, &str) -> Place,
-    /// Reads a block, given its opener.
-    pub(crate) parse: for<'a> fn(&str, &'a str, &[Tool]) -> Parsed<'a>,
-    /// Writes calls as the model would, for templates that cannot replay them.
-    pub(crate) write: Option<fn(&[ToolCall]) -> String>,
-    /// What a forced call begins with; empty if nothing marks a call off from text.
-    pub(crate) lead: &'static str,
-    /// The grammar for what follows `lead`: one call or, if the flag is set, several.
-    pub(crate) grammar: fn(&mut Lark, &[Tool], bool) -> String,
+    pub(crate) frame: Frame,
+    /// The first is the one that is written.
+    pub(crate) syntaxes: Vec<Syntax>,
+    /// In the order in which the reader tries them.
+    pub(crate) leads: Vec<Lead>,
 }
 
-/// What most dialects have in common.
-const JSON: Dialect = Dialect {
-    name: "",
-    signs: &[],
-    channels: false,
-    openers: &[],
-    closers: &[],
-    wrappers: &[],
-    advance: crate::loose_json::advance,
-    parse: |_, block, _| json::calls(block),
-    write: None,
-    lead: "",
-    grammar: |lark, tools, _| json::grammar(lark, tools, "arguments"),
-};
+/// A model's dialect, and how it stands to the template.
+pub(crate) struct Found {
+    pub(crate) dialect: Dialect,
+    /// The model's own syntax is unknown, so it has to be taught this one.
+    pub(crate) is_taught: bool,
+    /// The template writes earlier calls in it.
+    pub(crate) is_rendered: bool,
+    /// Why the checkpoint's `response_template` is not used.
+    pub(crate) declared_error: Option<anyhow::Error>,
+}
 
 impl Dialect {
-    pub(crate) fn candidates(evidence: &str) -> impl Iterator<Item = &'static Self> {
-        ALL.into_iter().filter(|dialect| dialect.signs.iter().all(|sign| evidence.contains(sign)))
+    pub(crate) fn find(probe: &Probe, tokenizer: &Tokenizer) -> Found {
+        let source = probe.template.sources();
+        let samples = Samples::new(probe, tokenizer, Frame::spelled_in(&source));
+        let evidence = source + &probe.render(&[question()]);
+        let own = Self::of_template(&samples, &evidence);
+        let is_taught = own.is_none();
+        let mut dialect = own.unwrap_or_else(|| Self::of_known(&HERMES, &samples.frame));
+
+        let declared = probe.template.response_template().map(Declared::read).transpose();
+        let (declared, declared_error) =
+            declared.map_or_else(|error| (None, Some(error)), |found| (found, None));
+        let declares_calls = declared.as_ref().is_some_and(|declared| !declared.syntaxes.is_empty());
+        if let Some(declared) = declared {
+            dialect = dialect.with_declared(declared);
+        }
+        let is_rendered =
+            samples.call(&plain_arguments()).is_some_and(|call| dialect.reads(&call, &plain_arguments()));
+        dialect.leads.extend(Lead::slips(&dialect.syntaxes));
+        Found { dialect, is_taught: is_taught && !declares_calls, is_rendered, declared_error }
     }
 
-    /// Every fixed piece of text that the dialect's reader looks for.
-    pub(crate) fn markup(&self) -> impl Iterator<Item = &'static str> {
-        let own = [self.signs, self.openers, self.closers, self.wrappers].into_iter().flatten().copied();
-        own.chain(harmony::MARKUP.into_iter().filter(|_| self.channels)).chain([mistral::CALL_ID])
+    /// It has no leads for slips, so that it reads only what is really in its syntax.
+    fn new(name: &'static str, frame: Frame, syntaxes: Vec<Syntax>) -> Self {
+        Self { name, frame, leads: Lead::own(&syntaxes), syntaxes }
     }
+
+    fn of_known(known: &Known, frame: &Frame) -> Self {
+        Self::new(known.name, known.frame.map_or_else(|| frame.clone(), |frame| frame()), (known.syntaxes)())
+    }
+
+    fn of_template(samples: &Samples, evidence: &str) -> Option<Self> {
+        let mut known =
+            Known::candidates(evidence).into_iter().map(|known| Self::of_known(known, &samples.frame));
+        // These show whether the template escapes strings as the hand-written dialect expects.
+        let awkward = json!({KEYS[0]: "a\"b\\n\nc"});
+        let Some(call) = samples.call(&awkward) else {
+            return known
+                .next()
+                .or_else(|| HERMES.is_seen_in(evidence).then(|| Self::of_known(&HERMES, &samples.frame)));
+        };
+        known.find(|known| known.reads(&call, &awkward)).or_else(|| {
+            let derived = Self::new("template", samples.frame.clone(), vec![samples.syntax()?]);
+            derived.reads(&samples.call(&plain_arguments())?, &plain_arguments()).then_some(derived)
+        })
+    }
+
+    /// The declaration has the last word. But where it reads the calls that this dialect writes, this one is kept,
+    /// since it also knows the model's spacing, and which white space is part of a value.
+    fn with_declared(self, declared: Declared) -> Self {
+        let frame = declared.frame(self.frame);
+        let declared = Self::new("response_template", frame.clone(), declared.syntaxes);
+        let arguments = plain_arguments();
+        let agrees = |own: &Syntax| declared.reads(&own.write(&[(TOOLS[0], &arguments)]), &arguments);
+        if declared.syntaxes.is_empty() || self.syntaxes.iter().any(agrees) {
+            return Self::new(self.name, frame, self.syntaxes);
+        }
+        declared
+    }
+
+    /// Whether it finds the probe's call, with these arguments, in the text.
+    fn reads(&self, text: &str, arguments: &Value) -> bool {
+        let Ok(tool) = Tool::complete(&mut definition(TOOLS[0])) else { return false };
+        let dialect = Arc::new(Self::new(self.name, self.frame.clone(), self.syntaxes.clone()));
+        let setup =
+            ParserSetup { tools: [tool].into(), opening: String::new(), most_calls: 1, trims_content: true };
+        let mut parser = ReplyParser::new(dialect, setup);
+        let events = [parser.push(text), parser.finish()].concat();
+        let is_right = |json: &str| serde_json::from_str::<Value>(json).is_ok_and(|read| read == *arguments);
+        events.iter().any(|event| matches!(event, ReplyEvent::ToolCall(call) if is_right(&call.arguments)))
+    }
+
+    /// Every fixed text in its calls.
+    pub(crate) fn call_texts(&self) -> Vec<&str> {
+        self.syntaxes.iter().flat_map(Syntax::texts).collect()
+    }
+}
+
+fn plain_arguments() -> Value {
+    json!({KEYS[0]: VALUES[0], KEYS[1]: VALUES[1]})
 }

@@ -1,187 +1,187 @@
 //! Writes grammars in llguidance's dialect of Lark.
+//!
+//! Its lexer never goes back: a terminal takes all the text that it can, unless it is lazy and stops at its first
+//! match. So neighbouring stretches of text are joined into one terminal here, and only special tokens part them.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::MAX_GRAMMAR_BYTES;
 use crate::Tokenizer;
-use crate::tool::{Tool, types};
+use crate::dialect::{Pattern, Piece};
 
-pub(crate) const ANY_TEXT: &str = "/(?s:.*)/";
-/// Longer than any special token.
-const MAX_SPELLING_BYTES: usize = 128;
+pub(super) const ANY_TEXT: &str = "/(?s:.*)/";
+/// White space as models lay their calls out, with a bound so that a reply can't go on with it for ever.
+pub(super) const GAP: &str = r"/[ \t]{0,4}| ?(\r?\n){1,3}[ \t]{0,8}/";
+/// Several times what schemas of the largest size come to, unless their combinators multiply.
+const MAX_GRAMMAR_BYTES: usize = 8 << 20;
+
+/// One step of a sequence.
+#[derive(Clone, PartialEq)]
+pub(super) enum Item {
+    /// An expression that a terminal may hold.
+    Text(String),
+    Gap,
+    /// Any other expression, such as a special token or a rule's name.
+    Rule(String),
+}
 
 /// A grammar being written. Each method gives an expression, adding the rules that it needs.
-pub(crate) struct Lark<'a> {
+pub(super) struct Lark<'a> {
     tokenizer: &'a Tokenizer,
-    rules: Vec<String>,
-    properties: Vec<usize>,
-    /// What has been written so far, in rules and in fields.
-    bytes: usize,
+    rules: String,
+    /// The name of each definition, so that none is written twice.
+    names: HashMap<String, String>,
+    count: usize,
+}
+
+pub(super) fn quoted(text: &str) -> String {
+    json!(text).to_string()
+}
+
+pub(super) fn any_of(options: impl IntoIterator<Item = String>) -> String {
+    format!("({})", options.into_iter().collect::<Vec<_>>().join(" | "))
 }
 
 impl<'a> Lark<'a> {
-    pub(crate) fn new(tokenizer: &'a Tokenizer) -> Self {
-        Self { tokenizer, rules: Vec::new(), properties: Vec::new(), bytes: 0 }
+    pub(super) fn new(tokenizer: &'a Tokenizer) -> Self {
+        Self { tokenizer, rules: String::new(), names: HashMap::new(), count: 0 }
     }
 
-    pub(crate) fn finish(self, start: &str) -> super::Grammar {
-        let lark = format!("start: {start}\n{}", self.rules.join("\n"));
-        super::Grammar { lark, properties: self.properties }
+    pub(super) fn finish(self, start: &str) -> String {
+        format!("start: {start}\n{}", self.rules)
     }
 
-    /// A name in capitals makes a terminal, and one in small letters a rule.
-    fn define(&mut self, kind: &str, options: &str, body: &str) -> String {
-        let name = format!("{kind}_{}", self.rules.len());
-        self.rules.push(format!("{name}{options}: {body}"));
-        self.bytes += body.len();
+    /// The grammar will be refused, so there is no use in writing more of it.
+    pub(super) fn is_full(&self) -> bool {
+        self.rules.len() > MAX_GRAMMAR_BYTES
+    }
+
+    /// A name for a rule that is to be defined later.
+    pub(super) fn reserve(&mut self, kind: &str) -> String {
+        self.count += 1;
+        format!("{kind}_{}", self.count)
+    }
+
+    /// `head` is the name, with any parameter or option.
+    pub(super) fn define(&mut self, head: &str, body: &str) {
+        self.rules.extend([head, ": ", body, "\n"]);
+    }
+
+    fn named(&mut self, kind: &str, option: &str, body: &str) -> String {
+        let key = [kind, body].concat();
+        if let Some(name) = self.names.get(&key) {
+            return name.clone();
+        }
+        let name = self.reserve(kind);
+        self.define(&[&name, option].concat(), body);
+        self.names.insert(key, name.clone());
         name
     }
 
-    fn special(&self, spelling: &str) -> Option<String> {
-        self.tokenizer
-            .token_id(spelling)
-            .filter(|&id| self.tokenizer.is_special(id))
-            .map(|id| format!("<[{id}]>"))
+    pub(super) fn rule(&mut self, body: &str) -> String {
+        self.named("rule", "", body)
+    }
+
+    pub(super) fn terminal(&mut self, body: &str) -> String {
+        self.named("TEXT", "", body)
+    }
+
+    pub(super) fn gap(&mut self) -> String {
+        self.terminal(GAP)
     }
 
     /// Exactly this text. Where it spells a special token, that token stands for it.
-    pub(crate) fn text(&self, text: &str) -> String {
-        let quoted = |text: &str| (!text.is_empty()).then(|| json!(text).to_string());
-        let (mut parts, mut written) = (Vec::new(), 0);
-        for (at, _) in text.match_indices(['<', '[']) {
-            let ahead = &text[at..text.floor_char_boundary(at + MAX_SPELLING_BYTES)];
-            let Some(last) = ahead.find(['>', ']']).filter(|_| at >= written) else { continue };
-            if let Some(token) = self.special(&ahead[..=last]) {
-                parts.extend(quoted(&text[written..at]).into_iter().chain([token]));
-                written = at + last + 1;
+    pub(super) fn text(&self, text: &str) -> Vec<Item> {
+        let (mut items, mut written) = (Vec::new(), 0);
+        for (range, id) in self.tokenizer.special_spellings(text) {
+            items.extend((written < range.start).then(|| Item::Text(quoted(&text[written..range.start]))));
+            items.push(Item::Rule(format!("<[{id}]>")));
+            written = range.end;
+        }
+        items.extend((written < text.len()).then(|| Item::Text(quoted(&text[written..]))));
+        items
+    }
+
+    /// Any of the special tokens that these texts hold.
+    pub(super) fn special_tokens(&self, texts: &[&str]) -> Option<String> {
+        let mut ids: Vec<_> =
+            texts.iter().flat_map(|text| self.tokenizer.special_spellings(text)).map(|(_, id)| id).collect();
+        ids.sort_unstable();
+        ids.dedup();
+        (!ids.is_empty()).then(|| format!("<[{}]>", Vec::from_iter(ids.iter().map(u32::to_string)).join(",")))
+    }
+
+    /// A pattern's pieces, in a call to the tool of this name.
+    pub(super) fn pieces(&mut self, pieces: &[Piece], name: &str) -> Vec<Item> {
+        let mut items = Vec::new();
+        for piece in pieces {
+            match piece {
+                Piece::Text(text) => items.extend(self.text(text)),
+                Piece::Gap(_) => items.push(Item::Gap),
+                Piece::Name => items.push(Item::Text(quoted(name))),
+                Piece::Index => items.push(Item::Text("/[0-9]{1,6}/".into())),
+                Piece::Id => items.push(Item::Text("/[A-Za-z0-9_-]{1,64}/".into())),
+                Piece::Filler => items.push(Item::Text(r"/[^\n]{0,32}/".into())),
+                Piece::Either(options) => {
+                    let options: Vec<_> = options.iter().map(|option| self.pieces(&option.0, name)).collect();
+                    let expression = any_of(options.iter().map(|option| self.sequence(option)));
+                    let is_text = options.iter().all(|option| is_plain(option));
+                    items.push(if is_text { Item::Text(expression) } else { Item::Rule(expression) });
+                }
             }
         }
-        parts.extend(quoted(&text[written..]));
-        parts.join(" ")
+        items
     }
 
-    /// Any text, up to and including the first `marker`.
-    pub(crate) fn until(&mut self, marker: &str) -> String {
-        self.matching_until(ANY_TEXT, marker)
+    /// White space, and then a pattern without the gaps at its ends.
+    pub(super) fn markup(&mut self, pattern: &Pattern, name: &str) -> Vec<Item> {
+        let gap = (!pattern.is_blank()).then_some(Item::Gap);
+        gap.into_iter().chain(self.pieces(pattern.trimmed(), name)).collect()
     }
 
-    /// The same, for text that holds none of the `banned` strings.
-    pub(crate) fn until_avoiding(&mut self, marker: &str, banned: &[&str]) -> String {
-        let banned: Vec<_> = banned.iter().map(|text| json!(text).to_string()).collect();
-        self.matching_until(
-            &format!("{ANY_TEXT} & ~({ANY_TEXT} ({}) {ANY_TEXT})", banned.join(" | ")),
-            marker,
-        )
+    pub(super) fn sequence(&mut self, items: &[Item]) -> String {
+        let runs = items.chunk_by(|a, b| !matches!((a, b), (Item::Rule(_), _) | (_, Item::Rule(_))));
+        let parts: Vec<_> = runs
+            .map(|run| match run {
+                [Item::Rule(rule)] => rule.clone(),
+                _ => {
+                    let body = self.joined(run);
+                    self.terminal(&body)
+                }
+            })
+            .collect();
+        if parts.is_empty() { quoted("") } else { parts.join(" ") }
     }
 
-    fn matching_until(&mut self, pattern: &str, marker: &str) -> String {
-        let spelled = json!(marker);
-        // The parser reads text, so the marker must not slip in as ordinary tokens either.
-        let body = self.define("TEXT", "", &format!("({pattern}) & ~({ANY_TEXT} {spelled} {ANY_TEXT})"));
-        match self.special(marker) {
-            Some(token) => format!("{body} {token}"),
-            None => self.define("until", "[lazy]", &format!("{body} {spelled}")),
+    /// The same, but the text ends as soon as it can. That also ends every terminal that could have gone on.
+    /// If a special token is among the items, that shows the end.
+    pub(super) fn lazy(&mut self, items: &[Item]) -> String {
+        let solid = items.iter().rposition(|item| *item != Item::Gap).map_or(0, |last| last + 1);
+        if solid == 0 || !is_plain(items) {
+            return self.sequence(items);
         }
+        let body = self.joined(&items[..solid]);
+        self.named("lazy", "[lazy]", &body)
     }
 
-    /// Compact JSON that fits a schema. Unless `lenient`, a keyword that cannot be enforced is an error.
-    pub(crate) fn json(&mut self, schema: &Value, lenient: bool) -> String {
-        self.properties.push(count_properties(schema));
-        let mut schema = if schema.is_object() { schema.clone() } else { json!({"allOf": [schema]}) };
-        schema["x-guidance"] =
-            json!({"whitespace_flexible": false, "lenient": lenient, "coerce_one_of": lenient});
-        self.define("json", "", &format!("%json {schema}"))
-    }
-
-    /// A tool's arguments. Unless it is strict, its schema was written to be read, and is taken leniently.
-    pub(crate) fn arguments(&mut self, tool: &Tool) -> String {
-        let mut schema = tool.parameters.clone();
-        // Nobody who lists a function's parameters wants others made up.
-        let combines =
-            ["additionalProperties", "allOf", "anyOf", "oneOf"].iter().any(|key| schema.get(key).is_some());
-        if schema.get("properties").is_some() && !combines {
-            schema["additionalProperties"] = false.into();
-        }
-        self.json(&schema, !tool.strict)
-    }
-
-    /// A call to any one of the tools.
-    pub(crate) fn any(&mut self, tools: &[Tool], call: impl Fn(&mut Self, &Tool) -> String) -> String {
-        let calls: Vec<_> = tools.iter().map(|tool| call(self, tool)).collect();
-        self.define("call", "", &calls.join(" | "))
-    }
-
-    /// A call to any one of the tools, with its arguments as JSON between a head and a tail.
-    pub(crate) fn any_call(&mut self, tools: &[Tool], head: impl Fn(&str) -> String, tail: &str) -> String {
-        self.any(tools, |lark, tool| {
-            format!("{} {} {}", lark.text(&head(&tool.name)), lark.arguments(tool), lark.text(tail))
-        })
-    }
-
-    /// The item once or, if `several`, any number of times.
-    pub(crate) fn series(&self, item: &str, separator: &str, several: bool) -> String {
-        if several { format!("{item} ({} {item})*", self.text(separator)) } else { item.to_owned() }
-    }
-
-    /// A tool's arguments as bare text, in the schema's order: each is `head`, value, `pad`, `close`, newline.
-    pub(crate) fn fields(
-        &mut self,
-        tool: &Tool,
-        head: impl Fn(&str) -> String,
-        pad: &str,
-        close: &str,
-    ) -> String {
-        let root = &tool.parameters;
-        let required: HashSet<_> =
-            root["required"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
-        self.properties.extend(root["properties"].as_object().map(|listed| listed.len()));
-        let mut fields = String::new();
-        for (key, schema) in root["properties"].as_object().into_iter().flatten() {
-            // Each field can repeat all of the schema's definitions. The grammar will be refused as it is.
-            if self.bytes > MAX_GRAMMAR_BYTES {
-                break;
-            }
-            let (head, value) = (self.text(&head(key)), self.bare_value(schema, root, pad, close));
-            self.bytes += value.len();
-            fields += &format!(
-                r#" ({head} {value} "\n"){}"#,
-                if required.contains(key.as_str()) { "" } else { "?" }
-            );
-        }
-        fields
-    }
-
-    fn bare_value(&mut self, schema: &Value, root: &Value, pad: &str, close: &str) -> String {
-        let schema =
-            schema["$ref"].as_str().and_then(|path| root.pointer(path.strip_prefix('#')?)).unwrap_or(schema);
-        let options: Vec<_> =
-            schema["enum"].as_array().into_iter().flatten().chain(schema.get("const")).collect();
-        if !options.is_empty() {
-            let bare = |option: &&Value| option.as_str().map_or_else(|| option.to_string(), str::to_owned);
-            let options: Vec<_> =
-                options.iter().map(|option| self.text(&(bare(option) + pad + close))).collect();
-            return format!("({})", options.join(" | "));
-        }
-        if types(schema, root).contains(&"string") {
-            let most = schema["maxLength"].as_u64().map(|most| most.to_string()).unwrap_or_default();
-            let least = schema["minLength"].as_u64().unwrap_or(0);
-            return self.matching_until(&format!("/(?s:.{{{least},{most}}})/ {}", self.text(pad)), close);
-        }
-        let mut schema = json!({"allOf": [schema]});
-        for key in ["$defs", "definitions"] {
-            if let Some(definitions) = root.get(key) {
-                schema[key] = definitions.clone();
-            }
-        }
-        format!("{} {}", self.json(&schema, true), self.text(&[pad, close].concat()))
+    /// The body of a terminal for items that are all text.
+    pub(super) fn joined(&mut self, items: &[Item]) -> String {
+        let mut items = items.to_vec();
+        items.dedup_by(|a, b| *a == Item::Gap && *b == Item::Gap);
+        let part = |item| match item {
+            Item::Text(expression) | Item::Rule(expression) => expression,
+            Item::Gap => self.gap(),
+        };
+        items.into_iter().map(part).collect::<Vec<_>>().join(" ")
     }
 }
 
-fn count_properties(schema: &Value) -> usize {
-    let listed = schema["properties"].as_object().map_or(0, |properties| properties.len());
-    let own = listed.max(schema["required"].as_array().map_or(0, Vec::len));
-    let parts = schema.as_object().into_iter().flat_map(|object| object.values());
-    own + parts.chain(schema.as_array().into_iter().flatten()).map(count_properties).sum::<usize>()
+pub(super) fn is_plain(items: &[Item]) -> bool {
+    !items.iter().any(|item| matches!(item, Item::Rule(_)))
+}
+
+/// Text that does not hold the `expression` anywhere.
+pub(super) fn text_without(expression: &str) -> String {
+    format!("({ANY_TEXT} & ~({ANY_TEXT} {expression} {ANY_TEXT}))")
 }

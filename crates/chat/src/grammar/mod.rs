@@ -1,32 +1,57 @@
 //! Holds a reply to a grammar, with a mask of the allowed tokens at each step.
 
+mod calls;
+mod check;
+mod fields;
+mod format;
+mod gbnf;
 mod lark;
+mod members;
+mod number;
+mod reply;
+mod string;
+mod string_formats;
+mod value;
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use llguidance::ParserFactory;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
-use serde_json::Value;
 
-pub(crate) use self::lark::{ANY_TEXT, Lark};
+pub use self::check::ReplyCheck;
+pub use self::format::Format;
+pub(crate) use self::reply::{Demands, Thinking};
 use crate::Tokenizer;
 
 /// The most schema text, tools' included, in one grammar.
-const MAX_GRAMMAR_BYTES: usize = 1 << 20;
-/// Compiling a schema takes time in the square of its properties.
+const MAX_SCHEMA_BYTES: usize = 1 << 20;
 const MAX_SCHEMA_PROPERTIES: usize = 1000;
 const MAX_GRAMMAR_PROPERTIES: usize = 5000;
-/// llguidance recurses once for each property and each reference. Only the pages that it touches count.
-const COMPILER_STACK_BYTES: usize = 512 << 20;
+/// Any member of an object may come next, and any tool, and the parser has a few items for each.
+const MAX_PARSER_ITEMS: usize = 16 * MAX_SCHEMA_PROPERTIES;
+/// The libraries recurse once for each property and each reference. Only the pages that they touch count.
+const DEEP_STACK_BYTES: usize = 512 << 20;
 
 /// The replies that a request allows. [`Grammars::start`] enforces it.
 #[derive(Clone, Debug)]
 pub struct Grammar {
-    lark: String,
-    /// How many each of its schemas has.
-    properties: Vec<usize>,
+    /// In Lark, or why it can't be written. The first that compiles is used; a later one asks less of the tools
+    /// that are not strict.
+    versions: Vec<Result<String, String>>,
+    /// The start of the answer, which the prompt already holds.
+    prefill: Vec<u32>,
+    check: ReplyCheck,
+    /// Nothing in it is strict, so the reply goes on freely if it leads to a dead end.
+    is_lenient: bool,
+}
+
+impl Grammar {
+    /// What is left to check once the reply is written.
+    pub fn check(&self) -> &ReplyCheck {
+        &self.check
+    }
 }
 
 /// A model's vocabulary, indexed for grammars. It is slow to build, so keep one for each model.
@@ -54,67 +79,80 @@ impl Grammars {
         let words: Vec<_> = (0..size).map(word).collect();
         let trie = TokTrie::from(&TokRxInfo::new(size, first_end), &words).with_eos_tokens(&ends);
         let mut factory = ParserFactory::new_simple(&(Arc::new(ApproximateTokEnv::new(trie)) as TokEnv))?;
-        factory.quiet().limits_mut().verbose_errors = false;
+        let limits = factory.quiet().limits_mut();
+        (limits.verbose_errors, limits.max_items_in_row) = (false, MAX_PARSER_ITEMS);
         Ok(Self { factory, tokenizer: tokenizer.clone(), width })
     }
 
-    /// Compact JSON that fits a schema, from the first token on: for a raw prompt, which has no template.
-    pub fn json(&self, schema: &Value) -> Grammar {
-        let mut lark = Lark::new(&self.tokenizer);
-        let start = lark.json(schema, false);
-        lark.finish(&start)
+    /// A reply in this format from its first token on: for a raw prompt, which has no template.
+    pub fn raw(&self, format: &Format) -> Grammar {
+        reply::raw(&self.tokenizer, format)
     }
 
-    /// Compiles a grammar for one reply. It fails on a schema that is malformed, too large or impossible.
+    /// Compiles a grammar for one reply. It fails on a strict schema that is malformed, too large or impossible.
     pub fn start(&self, grammar: &Grammar) -> Result<GrammarMatcher> {
-        ensure!(
-            grammar.lark.len() <= MAX_GRAMMAR_BYTES,
-            "the schemas to enforce are over the limit of {MAX_GRAMMAR_BYTES} bytes"
-        );
-        ensure!(
-            grammar.properties.iter().all(|&count| count <= MAX_SCHEMA_PROPERTIES)
-                && grammar.properties.iter().sum::<usize>() <= MAX_GRAMMAR_PROPERTIES,
-            "there are too many properties to enforce; the limit is {MAX_SCHEMA_PROPERTIES} in a schema and \
-             {MAX_GRAMMAR_PROPERTIES} in a request"
-        );
-        let compile = || {
-            let parser = self.factory.create_parser(TopLevelGrammar::from_lark(grammar.lark.clone()))?;
-            let mut matcher = llguidance::Matcher::new(Ok(parser));
+        let compile = |version: &Result<String, String>| {
+            let lark = version.clone().map_err(|reason| anyhow!(reason))?;
+            let mut matcher =
+                llguidance::Matcher::new(Ok(self.factory.create_parser(TopLevelGrammar::from_lark(lark))?));
             // Some impossible schemas compile, and fail only when asked for their first token.
             matcher.compute_mask().map(|_| matcher)
         };
-        let matcher = std::thread::scope(|scope| {
-            let compiler =
-                std::thread::Builder::new().stack_size(COMPILER_STACK_BYTES).spawn_scoped(scope, compile)?;
-            compiler.join().unwrap_or_else(|_| Err(anyhow!("the grammar compiler failed on it")))
+        let matcher = on_deep_stack(|| {
+            let mut versions = grammar.versions.iter();
+            let first = compile(versions.next().context("there is no grammar")?);
+            let matcher = versions.fold(first, |earlier, version| earlier.or_else(|_| compile(version)))?;
+            grammar.check.compile().map(|()| matcher)
         });
-        let matcher = matcher.map_err(|error| explain("the schema cannot be enforced", &error))?;
-        Ok(GrammarMatcher { matcher, width: self.width })
+        let mut matcher = matcher.map_err(|error| explain("the schema cannot be enforced", &error))?;
+        matcher
+            .consume_tokens(&grammar.prefill)
+            .map_err(|_| anyhow!("the reply's given start does not fit the schema"))?;
+        Ok(GrammarMatcher { matcher: Some(matcher), is_lenient: grammar.is_lenient, width: self.width })
     }
+}
+
+/// Runs a library on a schema that a stranger wrote.
+fn on_deep_stack<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    std::thread::scope(|scope| {
+        let worker = std::thread::Builder::new().stack_size(DEEP_STACK_BYTES).spawn_scoped(scope, work)?;
+        worker.join().unwrap_or_else(|_| Err(anyhow!("the schema's compiler failed on it")))
+    })
 }
 
 /// Where one reply stands in its grammar.
 #[derive(Clone)]
 pub struct GrammarMatcher {
-    matcher: llguidance::Matcher,
+    /// Gone once a lenient grammar has met a dead end.
+    matcher: Option<llguidance::Matcher>,
+    is_lenient: bool,
     width: usize,
 }
 
 impl GrammarMatcher {
-    /// The tokens that may come next: bit `t % 32` of word `t / 32` for token `t`.
-    pub fn mask(&mut self) -> Result<Arc<[u32]>> {
-        let mask = self
-            .matcher
-            .compute_mask_or_eos()
-            .map_err(|error| explain("the grammar cannot go on", &error))?;
-        Ok(mask.as_slice().iter().copied().take(self.width.div_ceil(32)).collect())
+    /// The tokens that may come next: bit `t % 32` of word `t / 32` for token `t`. `None` allows all.
+    pub fn mask(&mut self) -> Result<Option<Arc<[u32]>>> {
+        let mask = self.step("the grammar cannot go on", llguidance::Matcher::compute_mask_or_eos)?;
+        Ok(mask.map(|mask| mask.as_slice().iter().copied().take(self.width.div_ceil(32)).collect()))
     }
 
     /// Moves past a token that the mask allowed. The end token needs no report.
     pub fn accept(&mut self, token: u32) -> Result<()> {
-        self.matcher
-            .consume_token(token)
-            .map_err(|error| explain("the grammar does not allow the token", &error))
+        self.step("the grammar does not allow the token", |matcher| matcher.consume_token(token)).map(drop)
+    }
+
+    fn step<T>(
+        &mut self,
+        failure: &str,
+        step: impl FnOnce(&mut llguidance::Matcher) -> Result<T>,
+    ) -> Result<Option<T>> {
+        match self.matcher.as_mut().map(step).transpose() {
+            Err(_) if self.is_lenient => {
+                self.matcher = None;
+                Ok(None)
+            }
+            outcome => outcome.map_err(|error| explain(failure, &error)),
+        }
     }
 }
 

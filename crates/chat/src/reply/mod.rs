@@ -1,78 +1,96 @@
 //! Splits a streamed reply into reasoning, content and tool calls.
 
+mod cursor;
+mod fields;
+pub(crate) mod literal;
 mod output;
-mod tagged;
-mod thinking;
+mod reader;
+mod readings;
+mod series;
 
 use std::sync::Arc;
 
-pub(crate) use self::output::Output;
-pub(crate) use self::thinking::ThinkTags;
-use crate::dialect::{Dialect, harmony};
+use self::cursor::{Cursor, Progress};
+use self::output::Output;
+use self::reader::Reader;
+use crate::dialect::Dialect;
 use crate::tool::{Tool, ToolCall};
 
+/// Text that is held back is read again from its start. To keep that linear, it must first grow by this part.
+const REREAD_FRACTION: usize = 128;
+
 /// A piece of a reply.
+///
+/// A call comes as `CallStarted`, any number of `CallArguments`, and then `ToolCall` or `BrokenCall`, with nothing
+/// else in between. Those last two are all that a reader needs who does not stream.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ReplyEvent {
     Reasoning(String),
     Content(String),
-    /// A whole call, given as soon as the model has closed it.
+    CallStarted {
+        name: String,
+    },
+    /// More of the call's arguments. The pieces join up to those of the whole call.
+    CallArguments(String),
+    /// The whole call, as soon as it is certain where it ends.
     ToolCall(ToolCall),
+    /// The call was cut short, or went on as something that can't be read. This is its text, to show as content.
+    BrokenCall(String),
 }
 
 /// Reads a reply as it streams. However the text is cut into pieces, the events add up to the same.
 ///
-/// White space next to reasoning and calls is dropped. A reply with neither comes through unchanged, and a
-/// call that cannot be read comes through as content.
+/// White space next to reasoning and calls is dropped. A reply with neither comes through unchanged.
 #[derive(Clone)]
 pub struct ReplyParser {
     reader: Reader,
-    /// Text whose meaning depends on what comes next.
-    unread: String,
-    out: Output,
+    /// The model's turn so far, from before the prefill.
+    text: String,
+    /// Its length when it was last read.
+    read_length: usize,
 }
 
-#[derive(Clone)]
-enum Reader {
-    Tagged(tagged::Reader),
-    Channels(harmony::Reader),
+/// What a request tells a parser.
+pub(crate) struct ParserSetup {
+    pub(crate) tools: Arc<[Tool]>,
+    /// What the prompt already holds of the model's turn.
+    pub(crate) opening: String,
+    pub(crate) most_calls: usize,
+    /// White space around the content is no part of it.
+    pub(crate) trims_content: bool,
 }
 
 impl ReplyParser {
-    /// A parser for what follows `prompt`, which may have opened the reasoning already.
-    pub(crate) fn new(
-        dialect: &'static Dialect,
-        tags: &'static ThinkTags,
-        prompt: &str,
-        tools: Arc<[Tool]>,
-        most_calls: usize,
-    ) -> Self {
-        let reader = if dialect.channels {
-            Reader::Channels(harmony::Reader::after(prompt))
-        } else {
-            Reader::Tagged(tagged::Reader::new(dialect, tags, tags.opened_by(prompt), tools))
-        };
-        Self { reader, unread: String::new(), out: Output::new(most_calls) }
+    pub(crate) fn new(dialect: Arc<Dialect>, setup: ParserSetup) -> Self {
+        let out = Output::new(setup.most_calls, setup.trims_content);
+        let reader = Reader::new(dialect, setup.tools, setup.opening.len(), out);
+        Self { reader, text: setup.opening, read_length: 0 }
     }
 
     /// Takes more of the reply, from the [`Prompt`](crate::Prompt)'s detokenizer.
     pub fn push(&mut self, text: &str) -> Vec<ReplyEvent> {
-        self.unread.push_str(text);
-        self.read(false);
-        self.out.take()
+        self.text.push_str(text);
+        let held = self.read_length.saturating_sub(self.reader.at);
+        if self.text.len() - self.read_length >= held / REREAD_FRACTION {
+            self.read(Progress::Growing);
+        }
+        self.reader.out.take()
     }
 
-    /// Ends the reply, and gives whatever was held back.
+    /// Ends a reply that the model ended, and gives whatever was held back.
     pub fn finish(mut self) -> Vec<ReplyEvent> {
-        self.read(true);
-        self.out.finish()
+        self.read(Progress::Ended);
+        self.reader.out.finish()
     }
 
-    fn read(&mut self, last: bool) {
-        let Self { reader, unread, out } = self;
-        while match reader {
-            Reader::Tagged(reader) => reader.step(unread, last, out),
-            Reader::Channels(reader) => reader.step(unread, last, out),
-        } {}
+    /// Ends a reply that was cut short. A call that it leaves open is broken, as arguments may be missing.
+    pub fn cut(mut self) -> Vec<ReplyEvent> {
+        self.read(Progress::Cut);
+        self.reader.out.finish()
+    }
+
+    fn read(&mut self, progress: Progress) {
+        self.read_length = self.text.len();
+        self.reader.read(Cursor { text: &self.text, at: 0, progress });
     }
 }

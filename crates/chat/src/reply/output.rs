@@ -1,14 +1,19 @@
 //! Collects a reader's findings as events, without the white space that only set markup off.
 
 use super::ReplyEvent;
+use super::series::Draft;
 use crate::tool::ToolCall;
 
 #[derive(Clone)]
-pub(crate) struct Output {
+pub(super) struct Output {
     events: Vec<ReplyEvent>,
     reasoning: Spacing,
     content: Spacing,
+    /// White space around the content is no part of it.
+    trims_content: bool,
     calls_left: usize,
+    /// How much of its arguments the call that has started has given.
+    sent_arguments: Option<usize>,
 }
 
 /// Holds white space back until more text shows that it is not at an edge.
@@ -21,7 +26,12 @@ struct Spacing {
 }
 
 impl Spacing {
-    fn pass(&mut self, text: &str) -> Option<String> {
+    /// The first `given` bytes of the text are a prefill, which the client already has.
+    fn pass(&mut self, text: &str, given: usize) -> Option<String> {
+        let (given, text) = text.split_at(given.min(text.len()));
+        if !given.trim().is_empty() {
+            *self = Self { held: String::new(), started: true, after_markup: false };
+        }
         let text = if self.after_markup { text.trim_start() } else { text };
         let (words, space) = text.split_at(text.trim_end().len());
         if words.is_empty() {
@@ -44,29 +54,57 @@ impl Spacing {
 }
 
 impl Output {
-    pub(super) fn new(most_calls: usize) -> Self {
-        let reasoning = Spacing { after_markup: true, ..Spacing::default() };
-        Self { events: Vec::new(), reasoning, content: Spacing::default(), calls_left: most_calls }
+    pub(super) fn new(most_calls: usize, trims_content: bool) -> Self {
+        Self {
+            events: Vec::new(),
+            reasoning: Spacing { after_markup: true, ..Spacing::default() },
+            content: Spacing { after_markup: trims_content, ..Spacing::default() },
+            trims_content,
+            calls_left: most_calls,
+            sent_arguments: None,
+        }
     }
 
-    pub(crate) fn reasoning(&mut self, text: &str) {
-        self.events.extend(self.reasoning.pass(text).map(ReplyEvent::Reasoning));
+    pub(super) fn reasoning(&mut self, text: &str, given: usize) {
+        self.events.extend(self.reasoning.pass(text, given).map(ReplyEvent::Reasoning));
     }
 
-    pub(crate) fn content(&mut self, text: &str) {
-        self.events.extend(self.content.pass(text).map(ReplyEvent::Content));
+    pub(super) fn content(&mut self, text: &str, given: usize) {
+        self.events.extend(self.content.pass(text, given).map(ReplyEvent::Content));
     }
 
-    pub(crate) fn calls(&mut self, calls: impl IntoIterator<Item = ToolCall>) {
-        for call in calls.into_iter().take(self.calls_left) {
+    /// Gives what is new in a call. Each call is passed until it is whole or broken, and then the next.
+    pub(super) fn call(&mut self, draft: &Draft) {
+        let Some(name) = draft.name.as_ref().filter(|_| self.calls_left > 0) else { return };
+        if self.sent_arguments.is_none() {
+            self.events.push(ReplyEvent::CallStarted { name: name.clone() });
+        }
+        // Some clients run a call as soon as its arguments are whole JSON, so the last brace waits for its end.
+        let ready =
+            draft.arguments.strip_suffix('}').filter(|_| draft.end.is_none()).unwrap_or(&draft.arguments);
+        let sent = self.sent_arguments.replace(ready.len()).unwrap_or(0);
+        let more = ready.get(sent..).filter(|more| !more.is_empty());
+        self.events.extend(more.map(|more| ReplyEvent::CallArguments(more.into())));
+        if draft.end.is_some() {
+            let call = ToolCall { name: name.clone(), arguments: draft.arguments.clone() };
             self.events.push(ReplyEvent::ToolCall(call));
             self.calls_left -= 1;
+            self.sent_arguments = None;
+            self.end_message();
         }
-        self.end_message();
+    }
+
+    /// Gives up on the call that has started. This is its text so far.
+    pub(super) fn broken_call(&mut self, text: &str, given: usize) {
+        let text = self.content.pass(text, given);
+        match self.sent_arguments.take() {
+            Some(_) => self.events.push(ReplyEvent::BrokenCall(text.unwrap_or_default())),
+            None => self.events.extend(text.map(ReplyEvent::Content)),
+        }
     }
 
     /// Notes that markup has ended a stretch of reasoning or content.
-    pub(crate) fn end_message(&mut self) {
+    pub(super) fn end_message(&mut self) {
         self.reasoning.markup();
         self.content.markup();
     }
@@ -76,7 +114,7 @@ impl Output {
     }
 
     pub(super) fn finish(mut self) -> Vec<ReplyEvent> {
-        if !self.content.after_markup && !self.content.held.is_empty() {
+        if !self.trims_content && !self.content.after_markup && !self.content.held.is_empty() {
             self.events.push(ReplyEvent::Content(self.content.held));
         }
         self.events

@@ -1,5 +1,7 @@
 //! Runs one Jinja template under transformers' settings, within a budget of work and memory.
 
+use std::fmt;
+
 use anyhow::{Result, anyhow, ensure};
 use jiff::civil::DateTime;
 use minijinja::machinery::{self, CodeGenerator};
@@ -14,6 +16,20 @@ use crate::contain::contain;
 
 const NAME: &str = "chat template";
 const MAX_SOURCE_BYTES: usize = 1 << 20;
+
+/// The template ran out of fuel.
+#[derive(Debug)]
+pub(crate) struct OverBudget {
+    /// Where, in words.
+    line: String,
+}
+
+impl fmt::Display for OverBudget {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let advice = "shorten the conversation, or mend the template";
+        write!(f, "the chat template ran past its limit of time and memory{}; {advice}", self.line)
+    }
+}
 
 pub(super) fn render(
     template: &str,
@@ -59,9 +75,7 @@ fn explain(error: &Error) -> anyhow::Error {
     let root = causes().filter_map(|cause| cause.downcast_ref::<Error>()).last().unwrap_or(error);
     let line = root.line().map(|line| format!(" at line {line}")).unwrap_or_default();
     match (root.kind(), root.detail()) {
-        (ErrorKind::OutOfFuel, _) => anyhow!(
-            "the chat template ran past its limit of time and memory{line}; shorten the conversation, or mend the template"
-        ),
+        (ErrorKind::OutOfFuel, _) => anyhow!(OverBudget { line }),
         (kind, Some(detail)) => anyhow!("the chat template failed{line}: {kind}: {detail}"),
         (kind, None) => anyhow!("the chat template failed{line}: {kind}"),
     }

@@ -17,8 +17,10 @@ use std::str::FromStr;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value};
 
+pub(crate) use self::jinja::OverBudget;
 use crate::config::TokenizerConfig;
 use crate::files::{read_object, read_text};
+use crate::request::REASONING_FIELDS;
 use crate::{ChatRequest, Message};
 
 /// A day for templates that print the date, parsed from `YYYY-MM-DD`.
@@ -41,12 +43,15 @@ pub struct ChatTemplate {
     sources: BTreeMap<String, String>,
     tokens: Map<String, Value>,
     date: Option<Date>,
+    /// How the tokenizer's config says that replies are read.
+    response_template: Option<Value>,
 }
 
 impl ChatTemplate {
     /// A template from its Jinja source.
     pub fn new(source: impl Into<String>) -> Self {
-        Self { sources: [("default".into(), source.into())].into(), tokens: Map::new(), date: None }
+        let sources = [("default".into(), source.into())].into();
+        Self { sources, tokens: Map::new(), date: None, response_template: None }
     }
 
     /// Loads the template in a model's folder, if it has one. It needs no tokenizer.
@@ -69,7 +74,12 @@ impl ChatTemplate {
         }
         let tokens = config.named_tokens().map(|(name, token)| (name.to_owned(), token.into())).collect();
         sources.retain(|_, source| !source.trim().is_empty());
-        Ok((!sources.is_empty()).then_some(Self { sources, tokens, date: None }))
+        let response_template = config.get("response_template").cloned();
+        Ok((!sources.is_empty()).then_some(Self { sources, tokens, date: None, response_template }))
+    }
+
+    pub(crate) fn response_template(&self) -> Option<&Value> {
+        self.response_template.as_ref()
     }
 
     /// Defines a token variable, such as `bos_token`.
@@ -94,15 +104,25 @@ impl ChatTemplate {
         })
     }
 
+    /// All of its Jinja source, to search for markup.
+    pub(crate) fn sources(&self) -> String {
+        [false, true].map(|with_tools| self.source(with_tools).unwrap_or_default()).concat()
+    }
+
     /// Renders the request as it is given, ending with the opening of the model's turn.
     pub fn render(&self, request: &ChatRequest) -> Result<String> {
         request.validate()?;
         let mut messages: Vec<_> = request.messages.iter().map(template_view).collect();
         let continuing = request.continues();
         if continuing {
-            let Some(Value::String(text)) = messages.last_mut().and_then(|last| last.get_mut("content"))
-            else {
-                bail!("continue_final_message needs a last message whose content is a string");
+            let text = match messages.last_mut().and_then(|last| last.get_mut("content")) {
+                Some(Value::Array(parts)) => parts.iter_mut().rev().find_map(|part| part.get_mut("text")),
+                content => content,
+            };
+            let Some(Value::String(text)) = text else {
+                bail!(
+                    "continue_final_message needs a last message whose content is a string or has a text part"
+                );
             };
             text.push_str(CUT);
         }
@@ -133,7 +153,7 @@ fn cut_open(prompt: &str) -> Result<String> {
 fn template_view(message: &Message) -> Map<String, Value> {
     let mut fields = message.0.clone();
     fields.retain(|_, value| !value.is_null());
-    let reasoning = ["reasoning_content", "thinking", "reasoning"].iter().find_map(|name| fields.get(*name));
+    let reasoning = REASONING_FIELDS.iter().find_map(|name| fields.get(*name));
     let Some(reasoning) = reasoning.cloned() else { return fields };
     let mut view = Map::from_iter([("thinking".to_owned(), reasoning.clone())]);
     view.extend(fields);

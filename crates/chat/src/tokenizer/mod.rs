@@ -7,6 +7,7 @@ mod sentencepiece;
 mod stream;
 mod vocabulary;
 
+use std::ops::Range;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
@@ -92,6 +93,11 @@ impl Tokenizer {
     /// The finder of special tokens. It is slow to build and seldom needed, so it waits for its first use.
     pub(crate) fn specials(&self) -> Result<&Controls> {
         self.0.specials.get_or_init(|| Controls::new(self, "")).as_ref().map_err(|error| anyhow!("{error:#}"))
+    }
+
+    /// Where a dialect's markup spells special tokens, and their ids.
+    pub(crate) fn special_spellings(&self, markup: &str) -> Vec<(Range<usize>, u32)> {
+        self.specials().map(|specials| specials.find(markup)).unwrap_or_default()
     }
 
     /// Encodes text and adds nothing. This is the one for a rendered chat, which has its own BOS.

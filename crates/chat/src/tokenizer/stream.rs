@@ -40,17 +40,22 @@ impl Detokenizer {
         Self { keep_special: true, ..self }
     }
 
-    /// Spells out the special tokens that these pieces of markup are, or begin with.
-    pub(crate) fn keep_markup<'a>(self, markup: impl Iterator<Item = &'a str>) -> Self {
-        let tokens = markup.filter_map(|piece| self.tokenizer.token_id(piece.split_inclusive('>').next()?));
-        Self { markup: tokens.collect(), ..self }
+    /// Spells out the special tokens that these pieces of markup hold.
+    pub(crate) fn keep_markup(self, markup: &[&str]) -> Self {
+        let tokens = markup.iter().flat_map(|piece| self.tokenizer.special_spellings(piece));
+        Self { markup: tokens.map(|(_, id)| id).collect(), ..self }
+    }
+
+    /// The spelling of a token that decoding leaves out.
+    pub fn hidden_spelling(&self, id: u32) -> Option<&str> {
+        let is_hidden = self.tokenizer.is_special(id) && !self.keep_special && !self.markup.contains(&id);
+        str::from_utf8(self.tokenizer.token_bytes(id)).ok().filter(|_| is_hidden)
     }
 
     /// The text that this token completes, which may be none.
     pub fn push(&mut self, id: u32) -> String {
         let mut bytes = self.tokenizer.token_bytes(id);
-        let hidden = self.tokenizer.is_special(id) && !self.keep_special && !self.markup.contains(&id);
-        if bytes.is_empty() || hidden {
+        if bytes.is_empty() || self.hidden_spelling(id).is_some() {
             return String::new();
         }
         if std::mem::take(&mut self.strip_space) {

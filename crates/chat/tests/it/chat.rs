@@ -47,9 +47,15 @@ fn system_turns_go_where_the_template_takes_them() {
         || turns(&[("system", "S"), ("developer", "D"), ("user", "a"), ("system", "L"), ("user", "b")]);
     assert_eq!(render("", TURN, codex()).unwrap(), "[system:S\n\nD][user:a][system:L][user:b]");
     let only_first = refusing("m.role == 'system' and not loop.first", TURN);
-    assert_eq!(render("", &only_first, codex()).unwrap(), "[system:S\n\nD\n\nL][user:a][user:b]");
+    assert_eq!(
+        render("", &only_first, codex()).unwrap(),
+        "[system:S\n\nD][user:a][user:<system>\nL\n</system>][user:b]"
+    );
     let alternating = refusing("(m.role == 'user') != (loop.index0 is even)", TURN);
-    assert_eq!(render("", &alternating, codex()).unwrap(), "[user:S\n\nD\n\nL\n\na\n\nb]");
+    assert_eq!(
+        render("", &alternating, codex()).unwrap(),
+        "[user:S\n\nD\n\na\n\n<system>\nL\n</system>\n\nb]"
+    );
     let greeting = turns(&[("assistant", "Hi"), ("user", "a")]);
     assert_eq!(render("", &alternating, greeting).unwrap(), "[user:][assistant:Hi][user:a]");
 }
@@ -74,7 +80,7 @@ fn calls_are_replayed_in_the_form_that_the_template_takes() {
     );
     let strings = r#"{% for c in m.tool_calls %}<tool_call>{{ '{"name": "' + c.function.name + '", "arguments": '
         + c.function.arguments + '}' }}</tool_call>{% endfor %}{{ m.content }}"#;
-    assert_eq!(render(strings), "fa\nb({\"city\":\"Paris\"})({})YX");
+    assert_eq!(render(strings), "fa\nb({\"city\": \"Paris\"})({})YX");
     let short_ids = refusing("m.tool_call_id and m.tool_call_id | length != 9", &turn);
     let named = render(&(short_ids + "{{ [m.name, m.tool_call_id, m.content] | join(' ') if m.name }}"));
     assert!(named.ends_with("[tool:Y]f call00001 Y[tool:X]f call00000 X"), "{named}");
@@ -97,13 +103,12 @@ fn a_template_with_no_place_for_tools_loses_nothing() {
         {\"name\":\"f\",\"description\":\"\",\"parameters\":{\"type\":\"object\",\"properties\":{}}}\n\n\
         To call one, answer in exactly this form, and wait for its result:\n\n\
         <tool_call>\n{\"name\": \"function_name\", \"arguments\": {\"parameter\": \"value\"}}\n</tool_call>]\
-        [user:a\nb][assistant:<tool_call>\n{\"name\": \"f\", \"arguments\": {\"city\":\"Paris\"}}\n</tool_call>\n\
+        [user:a\nb][assistant:<tool_call>\n{\"name\": \"f\", \"arguments\": {\"city\": \"Paris\"}}\n</tool_call>\n\
         <tool_call>\n{\"name\": \"f\", \"arguments\": {}}\n</tool_call>]\
         [user:<tool_response>\nY\n</tool_response>\n<tool_response>\nX\n</tool_response>]";
     assert_eq!(render("", TURN, tool_loop()).unwrap(), expected);
     // A template with a dialect that nothing here can read is treated the same.
-    let foreign =
-        "{% for c in m.tool_calls %}<tool_call>{{ c.function.arguments | dictsort }}</tool_call>{% endfor %}";
+    let foreign = "{% for c in m.tool_calls %}<tool_call>{{ c.function.name }}{{ c.function.arguments | length }}</tool_call>{% endfor %}";
     assert_eq!(render("{{ tools or '' }}", &[TURN, foreign].concat(), tool_loop()).unwrap(), expected);
 }
 

@@ -5,38 +5,85 @@ use serde_json::{Value, json};
 
 use crate::fixtures::byte_level;
 
-/// Each dialect's name, with how its template prints the call `f`.
-pub(crate) const FAMILIES: [(&str, &str); 10] = [
-    ("hermes", "<tool_call>{{ f | tojson }}</tool_call>"),
+/// A family's name, with how its template prints the call `f`. A `|||` parts what it prints before the first call,
+/// for each call, between two and after the last.
+pub(crate) const FAMILIES: [(&str, &str); 18] = [
+    ("hermes", "<tool_call>\n{{ f | tojson }}\n</tool_call>"),
     (
         "qwen-xml",
-        "<tool_call><function={{ f.name }}>{% for k, v in f.arguments | items %}<parameter={{ k }}>{{ v }}\
-         </parameter>{% endfor %}</function></tool_call>",
+        "<tool_call>\n<function={{ f.name }}>\n{% for k, v in f.arguments | items %}<parameter={{ k }}>\n\
+         {{ v | tojson if v is mapping else v }}\n</parameter>\n{% endfor %}</function>\n</tool_call>",
     ),
     (
         "glm",
         "<tool_call>{{ f.name }}{% for k, v in f.arguments | items %}<arg_key>{{ k }}</arg_key>\
-         <arg_value>{{ v }}</arg_value>{% endfor %}</tool_call>",
+         <arg_value>{{ v if v is string else v | tojson }}</arg_value>{% endfor %}</tool_call>",
     ),
-    ("llama3", "{# <|start_header_id|>ipython #}{{ {'name': f.name, 'parameters': f.arguments} | tojson }}"),
-    ("mistral-list", "[TOOL_CALLS]{{ [f] | tojson }}"),
+    (
+        "llama3",
+        "{# <|start_header_id|>ipython #}|||{{ {'name': f.name, 'parameters': f.arguments} | tojson }}|||; |||",
+    ),
+    ("mistral-list", "[TOOL_CALLS][|||{{ (f | tojson)[:-1] }}, \"id\": \"{{ c.id }}\"}|||, |||]"),
     ("mistral", "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}"),
     (
         "deepseek-v3",
-        "<｜tool▁call▁begin｜>function<｜tool▁sep｜>{{ f.name + '\n```json\n' + f.arguments }}```",
+        "<｜tool▁calls▁begin｜>|||<｜tool▁call▁begin｜>function<｜tool▁sep｜>{{ f.name + '\n```json\n' + f.arguments }}\
+         \n```<｜tool▁call▁end｜>|||{{ '\n' }}|||<｜tool▁calls▁end｜>",
     ),
-    ("deepseek-v3.1", "<｜tool▁call▁begin｜>{{ f.name }}<｜tool▁sep｜>{{ f.arguments | tojson }}"),
+    (
+        "deepseek-v3.1",
+        "<｜tool▁calls▁begin｜>|||<｜tool▁call▁begin｜>{{ f.name }}<｜tool▁sep｜>{{ f.arguments | tojson }}\
+         <｜tool▁call▁end｜>||||||<｜tool▁calls▁end｜>",
+    ),
     ("granite", "{# <|start_of_role|> #}"),
     (
         "harmony",
-        " to=functions.{{ f.name }}<|channel|>commentary<|message|>{{ f.arguments | tojson }}<|call|>",
+        "||| to=functions.{{ f.name }}<|channel|>commentary json<|message|>{{ f.arguments | tojson }}\
+         |||<|end|><|start|>assistant|||",
+    ),
+    (
+        "typed-tags",
+        "<calls>|||<invoke name=\"{{ f.name }}\" index=\"{{ loop.index }}\">{% for k, v in f.arguments | items %}\
+         <arg name=\"{{ k }}\" string=\"{{ (v is string) | tojson }}\">{{ v if v is string else v | tojson }}</arg>\
+         {% endfor %}</invoke>||||||</calls>",
+    ),
+    (
+        "cdata",
+        "<function name=\"{{ f.name }}\">{% for k, v in f.arguments | items %}<param name=\"{{ k }}\">\
+         {{ '<![CDATA[' ~ v ~ ']]>' if v is string and '<' in v else v }}</param>{% endfor %}</function>",
+    ),
+    (
+        "delimited",
+        "{% macro show(v) %}{% if v is string %}<|q|>{{ v }}<|q|>{% elif v is mapping %}{{ '{' }}\
+         {% for k, x in v | dictsort %}{{ k }}:{{ show(x) }}{{ ',' if not loop.last }}{% endfor %}}\
+         {% elif v is sequence and v is not none %}[{% for x in v %}{{ show(x) }}{{ ',' if not loop.last }}{% endfor %}]\
+         {% else %}{{ v | tojson }}{% endif %}{% endmacro %}<tool_call>call:{{ f.name }}{{ show(f.arguments) }}</tool_call>",
+    ),
+    (
+        "python",
+        "<tool_call>[|||{{ f.name }}({% for k, v in f.arguments | items %}{{ k }}={{ v | tojson if v is string else v }}\
+         {{ ', ' if not loop.last }}{% endfor %})|||, |||]</tool_call>",
+    ),
+    (
+        "python-unescaped",
+        "<tool_call>[|||{{ f.name }}({% for k, v in f.arguments | items %}{{ k }}={{ \"'\" ~ v ~ \"'\" if v is string else v }}\
+         {{ ', ' if not loop.last }}{% endfor %})|||, |||]</tool_call>",
+    ),
+    ("name-as-key", "<calls>[|||{{ {f.name: f.arguments} | tojson }}|||, |||]</calls>"),
+    (
+        "name-in-id",
+        "<calls>|||<call>{{ c.id }}<args>{{ f.arguments | tojson(ensure_ascii=true) }}</call>||||||</calls>",
+    ),
+    (
+        "indented",
+        "Action:\n```json\n[|||{{ {'id': c.id, 'tool': f.name, 'input': f.arguments} | tojson(indent=4) }}|||,|||]```",
     ),
 ];
 
 pub(crate) const MARKUP: &str = "<think> </think> <tool_call> </tool_call> <arg_key> </arg_key> <arg_value> \
     </arg_value> <|python_tag|> [TOOL_CALLS] [ARGS] [CALL_ID] <｜tool▁calls▁begin｜> <｜tool▁calls▁end｜> \
     <｜tool▁call▁begin｜> <｜tool▁call▁end｜> <｜tool▁sep｜> <|tool_call|> <|start|> <|channel|> <|message|> <|end|> \
-    <|constrain|> <|call|> <|return|>";
+    <|constrain|> <|call|> <|return|> <|q|> <calls> </calls> <call> </call> <args>";
 
 /// Families differ in whether their markup is special tokens, other added tokens or plain text.
 pub(crate) fn tokenizers() -> [Tokenizer; 3] {
@@ -45,13 +92,30 @@ pub(crate) fn tokenizers() -> [Tokenizer; 3] {
 }
 
 /// The template opens the reasoning itself if the request sets `think`.
-pub(crate) fn family(name: &str, tokenizer: &Tokenizer) -> Chat {
-    let (_, call) = FAMILIES.iter().find(|(family, _)| *family == name).unwrap();
+pub(crate) fn template(name: &str) -> ChatTemplate {
+    let (_, markup) = FAMILIES.iter().find(|(family, _)| *family == name).unwrap();
+    let [open, call, separator, close] =
+        Vec::from_iter(markup.split("|||")).try_into().unwrap_or(["", markup, "", ""]);
+    let calls = [
+        "{% for c in m.tool_calls %}{% set f = c.function %}{% if loop.first %}",
+        open,
+        "{% else %}",
+        separator,
+        "{% endif %}",
+        call,
+        "{% if loop.last %}",
+        close,
+        "{% endif %}{% endfor %}",
+    ];
     let source = "{{ tools | tojson if tools }}{% for m in messages %}<|start|>{{ m.role }}{{ m.content }}\
-        {% for c in m.tool_calls %}{% set f = c.function %}CALL{% endfor %}<|im_end|>{% endfor %}\
-        <|start|>assistant{{ '<think>\n' if think }}";
-    let chat = Chat::new(tokenizer.clone(), ChatTemplate::new(source.replace("CALL", call))).unwrap();
-    assert_eq!(chat.dialect(), name);
+        CALLS<|im_end|>{% endfor %}{% if add_generation_prompt %}<|start|>assistant{{ '<think>\n' if think }}{% endif %}";
+    ChatTemplate::new(source.replace("CALLS", &calls.concat()))
+}
+
+pub(crate) fn family(name: &str, tokenizer: &Tokenizer) -> Chat {
+    let chat = Chat::new(tokenizer.clone(), template(name)).unwrap();
+    let is_hand_written = ["llama3", "mistral", "deepseek-v3", "granite", "harmony"].contains(&name);
+    assert_eq!(chat.dialect(), if is_hand_written { name } else { "template" }, "{name}");
     chat
 }
 
@@ -86,13 +150,29 @@ pub(crate) struct Reply {
 pub(crate) fn read(mut parser: ReplyParser, pieces: impl IntoIterator<Item = impl AsRef<str>>) -> Reply {
     let mut events: Vec<_> = pieces.into_iter().flat_map(|piece| parser.push(piece.as_ref())).collect();
     events.extend(parser.finish());
-    let mut reply = Reply::default();
+    collect(events)
+}
+
+/// Adds the events up, and checks that each call streams as what it turns out to be.
+pub(crate) fn collect(events: Vec<ReplyEvent>) -> Reply {
+    let (mut reply, mut streamed) = (Reply::default(), None);
     for event in events {
-        match event {
-            ReplyEvent::Reasoning(text) => reply.reasoning += &text,
-            ReplyEvent::Content(text) => reply.content += &text,
-            ReplyEvent::ToolCall(call) => reply.calls.push(format!("{} {}", call.name, call.arguments)),
+        match (event, &mut streamed) {
+            (ReplyEvent::Reasoning(text), None) => reply.reasoning += &text,
+            (ReplyEvent::Content(text), None) => reply.content += &text,
+            (ReplyEvent::CallStarted { name }, None) => streamed = Some(name + " "),
+            (ReplyEvent::CallArguments(more), Some(call)) => *call += &more,
+            (ReplyEvent::ToolCall(call), Some(_)) => {
+                serde_json::from_str::<serde::de::IgnoredAny>(&call.arguments).unwrap();
+                reply.calls.push(format!("{} {}", call.name, call.arguments));
+                assert_eq!(streamed.take().as_ref(), reply.calls.last());
+            }
+            (ReplyEvent::BrokenCall(text), Some(_)) => {
+                (reply.content, streamed) = (reply.content + &text, None)
+            }
+            (event, _) => panic!("{event:?} is out of order"),
         }
     }
+    assert_eq!(streamed, None);
     reply
 }

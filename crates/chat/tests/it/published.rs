@@ -5,7 +5,7 @@
 
 use std::path::PathBuf;
 
-use celer_chat::{Chat, ChatRequest, ChatTemplate, ReplyRules};
+use celer_chat::{Chat, ChatRequest, ChatTemplate};
 use serde_json::{Value, json};
 
 use crate::fixtures::{byte_level, path, read_json};
@@ -61,49 +61,58 @@ fn published_templates_render_as_in_transformers() {
 
 #[test]
 #[ignore = "needs ../shared/templates"]
-fn published_templates_show_all_of_an_agents_conversation() {
-    let call = |id, city| json!({"id": id, "function": {"name": "weather", "arguments": json!({"city": city}).to_string()}});
-    let parameters =
-        json!({"type": "object", "properties": {"city": {"type": "string", "description": "A city."}}});
-    let conversation = json!({"tools": [{"name": "weather", "description": "DESCRIPTION", "parameters": parameters}], "messages": [
-        {"role": "system", "content": "SYSTEM_1"},
-        {"role": "developer", "content": "SYSTEM_2"},
-        {"role": "user", "content": "USER_1"},
-        {"role": "user", "content": [{"type": "text", "text": "USER_2"}]},
-        {"role": "assistant", "content": null, "tool_calls": [call("call_a", "CITY_1"), call("call_b", "CITY_2")]},
-        {"role": "tool", "tool_call_id": "call_a", "content": "RESULT_1"},
-        {"role": "tool", "tool_call_id": "call_b", "content": "RESULT_2"},
-        {"role": "assistant", "content": "ANSWER"},
-        {"role": "system", "content": "SYSTEM_3"},
-        {"role": "user", "content": "USER_3"},
-    ]});
-    let words =
-        "DESCRIPTION SYSTEM_1 SYSTEM_2 SYSTEM_3 USER_1 USER_2 USER_3 CITY_1 CITY_2 RESULT_1 RESULT_2 ANSWER";
-    let own_dialects = [
-        ("deepseek-r1", "deepseek-v3"),
-        ("gpt-oss", "harmony"),
-        ("llama-3.1", "llama3"),
-        ("llama-3.2", "llama3"),
-        ("mistral-nemo", "mistral-list"),
-        ("qwen3", "hermes"),
-        ("qwen3.5", "qwen-xml"),
-    ];
-    let (tokenizer, mut wrong) = (byte_level(&[], &[]), Vec::new());
-    for (name, template, _) in templates() {
-        let chat = Chat::new(tokenizer.clone(), template).unwrap();
-        println!("{name}: {}", chat.dialect());
-        assert!(own_dialects.iter().all(|&(family, dialect)| family != name || dialect == chat.dialect()));
-        match chat.prepare(serde_json::from_value(conversation.clone()).unwrap(), &ReplyRules::default()) {
-            Ok(prompt) => {
-                wrong.extend(
-                    words
-                        .split(' ')
-                        .filter(|word| !prompt.text.contains(word))
-                        .map(|word| format!("{name} drops {word}")),
-                );
-            }
-            Err(error) => wrong.push(format!("{name}: {error}")),
+fn published_templates_carry_an_agents_conversation() {
+    let faults = templates().into_iter().flat_map(|(name, template, _)| {
+        crate::agents::faults(&template).into_iter().map(move |fault| format!("{name}: {fault}"))
+    });
+    assert_eq!(Vec::from_iter(faults), [""; 0]);
+}
+
+/// `cargo xtask verify --only templates-all` puts them there.
+fn llama_cpp_templates() -> Vec<(String, ChatTemplate)> {
+    let entries = path("target/llama.cpp-templates").read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let sources = entries.filter(|path| path.extension().is_some_and(|extension| extension == "jinja"));
+    let mut sources: Vec<_> = sources
+        .map(|path| {
+            (path.file_stem().unwrap().to_string_lossy().into_owned(), std::fs::read_to_string(path).unwrap())
+        })
+        .collect();
+    sources.retain(|(_, source)| source.contains("tool"));
+    sources.sort();
+    let with_tokens = |source| {
+        ChatTemplate::new(source).with_token("bos_token", "<s>").with_token("eos_token", "<|im_end|>")
+    };
+    let mut templates = Vec::from_iter(sources.into_iter().map(|(name, source)| (name, with_tokens(source))));
+    // One needs variables that no client gives it, and so fails on any conversation.
+    templates.retain(|(name, _)| !name.contains("firefunction"));
+    templates
+}
+
+#[test]
+#[ignore = "needs llama.cpp's templates"]
+fn llama_cpp_templates_round_trip_their_calls() {
+    let (mut rendering, mut passing) = (0, 0);
+    for (name, template) in llama_cpp_templates() {
+        let outcome = crate::round_trip::check(&template);
+        let dialect = Chat::new(byte_level(&[], &[]), template).unwrap().dialect();
+        match &outcome {
+            None => println!("{name} ({dialect}): renders no call"),
+            Some(Ok(())) => println!("{name} ({dialect}): passes"),
+            Some(Err(fault)) => println!("{name} ({dialect}): FAILS: {fault}"),
         }
+        rendering += usize::from(outcome.is_some());
+        passing += usize::from(outcome == Some(Ok(())));
     }
-    assert!(wrong.is_empty(), "{wrong:#?}");
+    println!("{passing} of the {rendering} templates that render a call pass");
+    assert!(passing >= 60);
+}
+
+#[test]
+#[ignore = "needs llama.cpp's templates"]
+fn llama_cpp_templates_carry_an_agents_conversation() {
+    let faults = llama_cpp_templates().into_iter().flat_map(|(name, template)| {
+        crate::agents::faults(&template).into_iter().map(move |fault| format!("{name}: {fault}"))
+    });
+    let faults = Vec::from_iter(faults);
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
 }

@@ -2,12 +2,12 @@
 
 use std::sync::LazyLock;
 
-use celer_chat::{Chat, ChatRequest, ChatTemplate, ReplyEvent, ReplyRules, Tokenizer};
+use celer_chat::{Chat, ChatRequest, ChatTemplate, Message, ReplyEvent, ReplyRules, Tokenizer};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
-use crate::families::{FAMILIES, MARKUP, Reply, family, read, tokenizers, tool_request};
+use crate::families::{FAMILIES, MARKUP, Reply, collect, family, read, tokenizers, tool_request};
 
 static TOKENIZER: LazyLock<Tokenizer> = LazyLock::new(|| tokenizers()[0].clone());
 const BOOK: &str = r#"book {"day":"2026-01-15","seats":2}"#;
@@ -81,6 +81,97 @@ fn what_is_not_a_call_stays_content() {
 }
 
 #[test]
+fn prose_that_mentions_a_call_stays_text() {
+    let json = r#"<tool_call>{"name": "book_now", "arguments": {}}</tool_call>"#;
+    let xml = "<tool_call><function=book_now></function></tool_call>";
+    for (name, call) in [("hermes", json), ("qwen-xml", xml)] {
+        let undeclared = call.replace("book_now", "example");
+        for text in [
+            format!("Write `{call}`"),
+            format!("Write {call} to book, and wait."),
+            format!("It looks like this: {undeclared}"),
+            format!("For example:\n```xml\n{call}\n```"),
+            format!("```\n{call}\n```\nThat is how."),
+            "Write `<function=book>` and then the rest, or <function=book> and <tool_call> tags.".into(),
+            "<function=example></function>".into(),
+            "```json\n{\"name\": \"book\", \"pages\": 3}\n```".into(),
+        ] {
+            check_calls(name, &text, &text, &[]);
+        }
+        check_calls(name, &format!("```sh\nls\n```\nNow: {call}"), "```sh\nls\n```\nNow:", &[NOW]);
+    }
+}
+
+#[test]
+fn a_slip_gives_the_call_that_was_meant() {
+    let object = r#"{"name": "book", "arguments": ARGUMENTS}"#;
+    let fields = "<parameter=day>\n2026-01-15\n</parameter>\n<parameter=seats>\n2\n</parameter>\n";
+    let xml = format!("<tool_call>\n<function=book>\n{fields}</function>\n</tool_call>");
+    for (name, text) in [
+        ("hermes", format!("```json\n{object}\n```\n")),
+        ("hermes", format!("```\n<tool_call>{object}</tool_call>\n```")),
+        ("hermes", format!("<tool_call>\n```json\n{object}\n```\n</tool_call>")),
+        ("hermes", format!("<tool_call>[{object}]</tool_call>")),
+        ("hermes", format!("<tool_call>{object}}}</tool_call>")),
+        ("hermes", format!(r#"<tool_call>{{"type": "function", "function": {object}}}"#)),
+        ("hermes", r#"<tool_call>{"arguments": ARGUMENTS, "name": "book"</tool_call>"#.into()),
+        ("hermes", r#"<tool_call>{"name": "book", "arguments": {"day": "2026-01-15", "seats": 2"#.into()),
+        ("qwen-xml", format!("<tool_call>{object}</tool_call>")),
+        ("qwen-xml", format!("```xml\n{xml}\n```")),
+        ("qwen-xml", xml.replace("</function>", "")),
+        ("qwen-xml", xml.replace("</parameter>\n", "")),
+        ("qwen-xml", xml.replacen("</parameter>\n", "", 1)),
+        ("qwen-xml", xml.replace("</function>\n</tool_call>", "")),
+    ] {
+        check_calls(name, &text, "", &[BOOK]);
+    }
+
+    let chat = family("qwen-xml", &TOKENIZER);
+    check(&chat, tool_request(true), &format!("I will.\n\n{xml}\n"), "I will.", "", &[BOOK]);
+    let drafted = format!("Like {xml}, or <function=book>\n<parameter=day>\nsome day.");
+    check(&chat, tool_request(true), &format!("{drafted}</think>{xml}"), &drafted, "", &[BOOK]);
+}
+
+#[test]
+fn a_limit_leaves_no_call_without_its_end() {
+    let parser =
+        family("qwen-xml", &TOKENIZER).prepare(tool_request(false), &ReplyRules::default()).unwrap().parser;
+    let text = "<tool_call>\n<function=book>\n<parameter=day>\nMon\n</parameter>\n";
+    let (mut cut, mut ended) = (parser.clone(), parser);
+    assert_eq!(
+        collect([cut.push(text), cut.cut()].concat()),
+        Reply { content: text.into(), ..Reply::default() }
+    );
+    assert_eq!(collect([ended.push(text), ended.finish()].concat()).calls, [r#"book {"day":"Mon"}"#]);
+}
+
+#[test]
+fn a_reply_goes_on_from_wherever_its_prefill_leaves_off() {
+    // One template opens the reasoning in every turn of the model's, and the other in none.
+    let turns = "{# </think> <think> #}{% for m in messages %}[{{ m.role }}]OPEN{{ m.content }}{% endfor %}";
+    let chat = |open| Chat::new(TOKENIZER.clone(), ChatTemplate::new(turns.replace("OPEN", open))).unwrap();
+    let (opening, plain) = (chat("{{ '<think>' if m.role == 'assistant' }}"), chat(""));
+    let call = r#"<tool_call>{"name": "book_now"}</tool_call>"#;
+    for (chat, prefill, text, reasoning, content, calls) in [
+        (&plain, "<think>Let me", " see.</think>4", " see.", "4", &[][..]),
+        (&plain, "<think>a</think>It is", " <think>4", "", " <think>4", &[]),
+        (&plain, "<think>a</think>", "\n\n4", "", "4", &[]),
+        (&plain, "<think>a</thi", "nk>4", "", "4", &[]),
+        (&plain, "The tag is", " <think>", "", " <think>", &[]),
+        (&plain, "1 <", " 2", "", " 2", &[]),
+        (&opening, "Let me", " see.</think>4", " see.", "4", &[]),
+        (&opening, "a</think>It is", " 4", "", " 4", &[]),
+        (&plain, &call[..20], &call[20..], "", "", &[NOW]),
+        (&plain, call, "\nDone.", "", "Done.", &[]),
+    ] {
+        let mut request = tool_request(false);
+        request.messages.push(Message::new("assistant", prefill));
+        request.chat_template_kwargs.insert("continue_final_message".into(), true.into());
+        check(chat, request, text, reasoning, content, calls);
+    }
+}
+
+#[test]
 fn qwen_xml_converts_by_the_schema() {
     let function = "<function=book>\n<parameter=day>\n2026-01-15\n</parameter>\n\
                     <parameter=seats>\n2\n</parameter>\n</function>";
@@ -127,7 +218,7 @@ fn the_other_tagged_dialects() {
     ] {
         check_calls(name, text, "", &[BOOK, NOW]);
     }
-    check_calls("mistral", "[TOOL_CALLS]book[ARGS]{day: 1}", "", &["book {day: 1}"]);
+    check_calls("mistral", "[TOOL_CALLS]book[ARGS]{day: 1}", "", &[r#"book {"day":1}"#]);
 }
 
 #[test]
@@ -152,8 +243,14 @@ fn text_and_calls_come_as_soon_as_they_are_certain() {
     let rules = ReplyRules { single_call: true, ..ReplyRules::default() };
     let mut parser = family("hermes", &TOKENIZER).prepare(tool_request(true), &rules).unwrap().parser;
     assert_eq!(parser.push("hmm </"), [ReplyEvent::Reasoning("hmm".into())]);
-    assert_eq!(parser.push("think>{\"x\" <tool"), [ReplyEvent::Content("{\"x\"".into())]);
-    assert!(matches!(parser.push("_call>{\"name\": \"a\"}</tool_call>")[..], [ReplyEvent::ToolCall(_)]));
+    assert_eq!(parser.push("think>{\"x\"\n<tool"), [ReplyEvent::Content("{\"x\"".into())]);
+    let started =
+        [ReplyEvent::CallStarted { name: "book".into() }, ReplyEvent::CallArguments("{\"day\":\"Mo".into())];
+    assert_eq!(parser.push("_call>{\"name\": \"book\", \"arguments\": {\"day\": \"Mo"), started);
+    assert!(matches!(
+        parser.push("n\"}}</tool_call>")[..],
+        [ReplyEvent::CallArguments(_), ReplyEvent::ToolCall(_)]
+    ));
     assert_eq!(parser.push("<tool_call>{\"name\": \"second\"}</tool_call>"), []);
 }
 

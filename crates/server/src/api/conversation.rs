@@ -4,6 +4,7 @@ use celer::{ChatRequest, Message};
 use celer_chat::ReplyRules;
 use serde_json::{Map, Value, json};
 
+use super::format;
 use crate::error::{Error, Result};
 use crate::field::Field;
 use crate::job::Conversation;
@@ -16,7 +17,7 @@ pub(super) fn new(
     body: &Field,
     messages: Vec<Message>,
     tools: Vec<Value>,
-    rules: ReplyRules,
+    mut rules: ReplyRules,
 ) -> Result<Conversation> {
     let variables = body.get("chat_template_kwargs").optional::<&Map<_, _>>()?.cloned().unwrap_or_default();
     // An API may make several messages of one turn, and add a system turn.
@@ -26,11 +27,17 @@ pub(super) fn new(
             "there are {count} messages and tool results, over the limit of {limit}"
         )));
     }
+    if tools.len() > limits::TOOLS {
+        return Err(body
+            .get("tools")
+            .error(format!("and the tools that are added later are over the limit of {}", limits::TOOLS)));
+    }
+    rules.format = format::read(body, rules.format)?;
     let mut request = ChatRequest::new(messages);
     request.tools = Some(tools).filter(|tools| !tools.is_empty());
     request.chat_template_kwargs = variables;
     let mut conversation = Conversation { request, rules };
-    for name in ["add_generation_prompt", "continue_final_message"] {
+    for name in ["add_generation_prompt", "continue_final_message", "enable_thinking"] {
         if let Some(on) = body.get(name).optional::<bool>()? {
             conversation.suggest(name, on);
         }
@@ -61,6 +68,38 @@ pub(super) fn optional_text(content: &Field) -> Result<String> {
     if content.is_set() { text(content) } else { Ok(String::new()) }
 }
 
+/// A tool's result. The client can't take that back, so what the model can't read is named in its place.
+pub(super) fn result_text(content: &Field) -> Result<String> {
+    /// A type is the client's text, and the placeholder is ours.
+    const MAX_TYPE_CHARS: usize = 40;
+    if !content.value.is_array() {
+        return optional_text(content);
+    }
+    let text = |part: Field| {
+        Ok(match (part.get("type").required()?, part_text(&part)) {
+            ("text" | "input_text" | "output_text", text) | (_, text @ Ok(_)) => text?.to_owned(),
+            ("tool_reference", _) => {
+                format!("[The tool {} is available.]", part.get("tool_name").required::<&str>()?)
+            }
+            ("search_result", _) => search_result(&part)?,
+            ("document", _) if part.value["source"]["type"] == "content" => {
+                result_text(&part.get("source").get("content"))?
+            }
+            (kind, _) => {
+                let kind =
+                    kind.trim_start_matches("input_").trim_end_matches("_url").chars().take(MAX_TYPE_CHARS);
+                format!("[{} left out: this model reads only text.]", String::from_iter(kind))
+            }
+        })
+    };
+    Ok(content.items()?.map(text).collect::<Result<Vec<_>>>()?.join("\n"))
+}
+
+fn search_result(block: &Field) -> Result<String> {
+    let (title, source): (&str, &str) = (block.get("title").or("")?, block.get("source").or("")?);
+    Ok(format!("{title} ({source})\n{}", result_text(&block.get("content"))?))
+}
+
 pub(super) fn part_text<'a>(part: &Field<'a>) -> Result<&'a str> {
     let kind = part.get("type");
     match kind.required()? {
@@ -86,6 +125,18 @@ pub(super) fn tool(definition: &Field, parameters: &str) -> Result<Value> {
         function["strict"] = strict.into();
     }
     Ok(json!({"type": "function", "function": function}))
+}
+
+/// Adds a tool, in place of any that has its name.
+pub(super) fn add_tool(tools: &mut Vec<Value>, tool: Value) {
+    match tools
+        .iter()
+        .take(limits::TOOLS + 1)
+        .position(|known| known["function"]["name"] == tool["function"]["name"])
+    {
+        Some(place) => tools[place] = tool,
+        None => tools.push(tool),
+    }
 }
 
 pub(super) fn schema(field: &Field) -> Result<Value> {

@@ -2,9 +2,12 @@
 
 pub(crate) mod anthropic;
 mod conversation;
+mod format;
 pub(crate) mod llama;
 mod logprobs;
 pub(crate) mod models;
 pub(crate) mod openai;
 mod prompt;
 mod sampling;
+mod sealed;
+mod unsupported;

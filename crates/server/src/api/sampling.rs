@@ -3,8 +3,9 @@
 use std::collections::HashSet;
 
 use celer::SamplingOptions;
-use serde_json::{Value, json};
+use serde_json::Value;
 
+use super::{prompt, unsupported};
 use crate::error::{Error, Result};
 use crate::field::Field;
 use crate::job::{Input, Job};
@@ -14,13 +15,20 @@ use crate::service::Service;
 /// A job of one reply, which may fill the context, with these fields over the model's defaults.
 pub(super) fn job(body: &Field, service: &Service, input: Input) -> Result<Job> {
     body.get("model").optional::<&str>()?;
+    unsupported::refuse(body, matches!(input, Input::Chat(_)))?;
+    let stop_tokens =
+        body.get("stop_token_ids").at_most(limits::STOP_TOKENS)?.map(|id| prompt::token_id(&id, service));
     Ok(Job {
         input,
         replies: 1,
         max_tokens: usize::MAX,
-        reasoning_budget: None,
+        min_tokens: body.get("min_tokens").or(0)?,
+        reasoning_budget: reasoning_budget(&body.any(&["thinking_token_budget", "thinking_budget_tokens"]))?,
         sampling: sampling(body, service)?,
         stop: stop_strings(&body.any(&["stop", "stop_sequences"]))?,
+        stop_tokens: stop_tokens.collect::<Result<_>>()?,
+        keeps_stop: body.any(&["include_stop_str_in_output", "no_stop_trim"]).or(false)?,
+        keeps_special: !body.get("skip_special_tokens").or(true)?,
         ignore_eos: body.get("ignore_eos").or(false)?,
         logprobs: None,
         reuse_prefix: body.get("cache_prompt").or(true)?,
@@ -54,24 +62,11 @@ fn sampling(body: &Field, service: &Service) -> Result<SamplingOptions> {
     options.logit_bias.extend(logit_bias(&body.get("logit_bias"), service)?);
     options.seed = seed.map_or(defaults.seed, |seed| (seed != -1).then_some(seed as u64));
     options.check().map_err(Error::invalid)?;
-    refuse_other_samplers(body)?;
     Ok(options)
 }
 
-/// llama-server's clients send these, mostly switched off.
-fn refuse_other_samplers(body: &Field) -> Result<()> {
-    let off = [
-        ("typical_p", 1),
-        ("dynatemp_range", 0),
-        ("mirostat", 0),
-        ("dry_multiplier", 0),
-        ("xtc_probability", 0),
-    ];
-    for (name, value) in off {
-        body.get(name).unsupported(&[value.into()], "use temperature, top_k, top_p and min_p")?;
-    }
-    body.get("grammar").unsupported(&[json!("")], "give a JSON schema")?;
-    body.get("lora").unsupported(&[json!([])], "start the server with --adapter")
+fn reasoning_budget(field: &Field) -> Result<Option<usize>> {
+    Ok(Some(token_limit(field, usize::MAX)?).filter(|&tokens| tokens < usize::MAX))
 }
 
 /// `{"15": -2}`, or llama-server's `[[15, -2], ["text", false]]`.

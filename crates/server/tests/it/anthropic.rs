@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::client::{each, joined, list, with};
+use crate::client::{each, joined, list, parsed, with};
 use crate::fixture::*;
 use crate::script::CONTEXT;
 
@@ -52,7 +52,7 @@ fn blocks_go_back_in_with_their_results() {
     assert_eq!(server.post(MESSAGES, &body)["stop_reason"], "end_turn");
     let (ids, prompt) = script.heard();
     let parts =
-        ["<think>Hmm, 社区.</think>Looking.", r#"{"city":"Oslo"}"#, "Wet", "Error: No signal", "Sum up."];
+        ["<think>Hmm, 社区.</think>Looking.", r#"{"city": "Oslo"}"#, "Wet", "Error: No signal", "Sum up."];
     assert!(parts.map(|part| prompt.find(part).unwrap()).is_sorted(), "{prompt}");
     assert_eq!(server.post("/v1/messages/count_tokens", &body), json!({"input_tokens": ids.len()}));
 }
@@ -135,7 +135,7 @@ fn a_format_and_a_forced_call_are_enforced() {
     let server = Running::of(load("llama", |options| options.context = Some(1024)));
     let config = json!({"output_config": {"format": {"type": "json_schema", "schema": city_schema()}}});
     let reply = server.post(MESSAGES, &with(&asking("Where?", 99), config));
-    assert!(joined([&reply], "/content/0/text").starts_with(r#"{"city":""#), "{reply}");
+    assert!(parsed(&reply["content"][0]["text"])["city"].is_string(), "{reply}");
     for choice in [
         json!({"type": "tool", "name": "weather"}),
         json!({"type": "any", "disable_parallel_tool_use": true}),

@@ -143,3 +143,9 @@ pub(crate) fn with(body: &Value, more: Value) -> Value {
     let fields = [body, &more].into_iter().flat_map(|object| object.as_object().unwrap().clone());
     fields.collect()
 }
+
+/// JSON that a model wrote, with whatever spacing.
+#[track_caller]
+pub(crate) fn parsed(text: &Value) -> Value {
+    serde_json::from_str(text.as_str().unwrap()).unwrap()
+}

@@ -61,14 +61,23 @@ fn a_reader_that_stalls_delays_nobody_and_loses_nothing() {
 }
 
 #[test]
-fn a_stream_has_headers_and_comments_while_the_model_is_silent() {
+fn a_stream_has_headers_and_events_while_the_model_is_silent() {
     let (server, script) = Running::scripted_with(|options| options.keep_alive = Duration::from_millis(5));
-    for path in GENERATING {
+    for (path, event) in [
+        (CHAT, r#""delta":{}"#),
+        (RESPONSES, "event: response.in_progress"),
+        (MESSAGES, "event: ping"),
+        (COMPLETIONS, ""),
+        (LLAMA, ""),
+    ] {
         stick_at(&script, 1);
         let mut call = server.call(path, &with(&asking_at(path, "Hi", 1), json!({"stream": true})));
         let head = call.head();
         let comments = std::iter::repeat_with(|| call.chunk()).filter(|chunk| chunk.starts_with(':'));
-        assert_eq!(comments.take(2).collect::<String>(), ": keep-alive\n\n".repeat(2));
+        for chunk in Vec::from_iter(comments.take(2)) {
+            let rest = chunk.strip_prefix(": keep-alive\n\n").unwrap();
+            assert!(rest.contains(event) && rest.is_empty() == event.is_empty(), "{path}: {chunk}");
+        }
         release(&script);
         assert!(!call.rest(head).events().is_empty());
     }

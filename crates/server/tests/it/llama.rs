@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::client::{each, joined, list, with};
+use crate::client::{each, joined, list, parsed, with};
 use crate::fixture::*;
 use crate::script::CONTEXT;
 
@@ -49,7 +49,9 @@ fn a_completion_takes_mixed_and_several_prompts_and_a_schema() {
     );
 
     let body = json!({"prompt": "Is it?", "json_schema": {"const": [true]}, "response_fields": ["content", "timings/cache_n"]});
-    assert_eq!(server.post(LLAMA, &body), json!({"content": "[true]", "timings/cache_n": 0}));
+    let mut reply = server.post(LLAMA, &body);
+    reply["content"] = parsed(&reply["content"]);
+    assert_eq!(reply, json!({"content": [true], "timings/cache_n": 0}));
 }
 
 #[test]

@@ -1,9 +1,11 @@
 //! The server on a loopback port, with a tiny checkpoint or with a model that says what it is told to.
 
 mod access;
+mod agents;
 mod anthropic;
 mod client;
 mod fixture;
+mod formats;
 mod lifecycle;
 mod llama;
 mod openai;
@@ -11,3 +13,4 @@ mod refusals;
 mod responses;
 mod routing;
 mod script;
+mod stored;

@@ -3,7 +3,7 @@
 use celer::ChatRequest;
 use serde_json::{Value, json};
 
-use crate::client::{each, joined, list, with};
+use crate::client::{each, joined, list, parsed, with};
 use crate::fixture::*;
 
 fn weather() -> Value {
@@ -101,9 +101,16 @@ fn reasoning_text_and_calls_are_told_apart() {
     assert_eq!(joined(&chunks, "/choices/0/delta/reasoning_content"), "Hmm, 社区.");
     assert_eq!(joined(&chunks, "/choices/0/delta/content"), "Looking.");
     let calls = each(&chunks, "/choices/0/delta/tool_calls/0");
-    assert_eq!(each(&calls, "/index"), [0, 1]);
-    assert_eq!(each(&calls, "/function/arguments"), arguments);
-    assert_ne!(calls[0]["id"], calls[1]["id"]);
+    for (index, arguments) in arguments.iter().enumerate() {
+        let own = Vec::from_iter(calls.iter().filter(|call| call["index"] == index).cloned());
+        assert!(own.len() > 2, "{own:?}");
+        assert_eq!(
+            (each(&own, "/function/name"), &own[0]["type"]),
+            (vec![json!("weather")], &json!("function"))
+        );
+        assert_eq!(joined(&own, "/function/arguments"), *arguments);
+    }
+    assert!(matches!(&each(&calls, "/id")[..], [first, second] if first != second));
     assert_eq!(each(&chunks, "/choices/0/finish_reason"), ["tool_calls"]);
     let last = chunks.last().unwrap();
     assert_eq!((&last["choices"], &last["usage"]), (&json!([]), &reply["usage"]));
@@ -129,7 +136,7 @@ fn a_conversation_reaches_the_model_whole() {
     for part in [
         "system\nBe brief.\n\nBe kind.",
         r#""enum":["Paris","Oslo"]"#,
-        r#"{"city":"Oslo"}"#,
+        r#"{"city": "Oslo"}"#,
         "Wet<|im_start|>",
     ] {
         assert!(prompt.contains(part), "{part} in {prompt}");
@@ -168,14 +175,13 @@ fn a_stop_string_is_cut_and_its_false_start_is_not() {
 #[test]
 fn random_weights_keep_to_a_schema_and_to_a_forced_call() {
     let server = Running::of(load("llama", |options| options.context = Some(1024)));
-    let is_city =
-        |text: &Value| [r#"{"city":"Paris"}"#, r#"{"city":"Oslo"}"#].contains(&text.as_str().unwrap());
+    let is_city = |text: &Value| [json!({"city": "Paris"}), json!({"city": "Oslo"})].contains(&parsed(text));
     let format = json!({"type": "json_schema", "json_schema": {"name": "place", "schema": city_schema()}});
     let sampled = with(&asking("Where?", 200), json!({"n": 3, "temperature": 1, "seed": 1}));
     let reply = server.post(CHAT, &with(&sampled, json!({"response_format": format})));
     assert!(list(&reply["choices"]).iter().all(|choice| is_city(&choice["message"]["content"])), "{reply}");
     let reply = server
-        .post(CHAT, &with(&sampled, json!({"response_format": {"type": "json_object"}, "max_tokens": 2})));
+        .post(CHAT, &with(&sampled, json!({"response_format": {"type": "json_object"}, "max_tokens": 3})));
     assert!(
         list(&reply["choices"]).iter().all(|choice| joined([choice], "/message/content").starts_with('{'))
     );

@@ -93,7 +93,7 @@ fn each_routes_own_fields_are_honoured_or_refused() {
         (COMPLETIONS, json!({"best_of": 3}), "best_of"),
         (COMPLETIONS, json!({"echo": true, "logprobs": 1}), "echo"),
         (RESPONSES, json!({"input": 3}), "`input`"),
-        (RESPONSES, json!({"previous_response_id": "resp_1"}), "stores nothing"),
+        (RESPONSES, json!({"previous_response_id": "resp_1"}), "with `store` set to false"),
         (RESPONSES, json!({"truncation": "auto"}), "truncation"),
         (RESPONSES, json!({"tools": [{"type": "web_search"}]}), "web_search"),
         (RESPONSES, json!({"text": "plain"}), "`text` must be an object"),
@@ -103,7 +103,7 @@ fn each_routes_own_fields_are_honoured_or_refused() {
         (MESSAGES, json!({"messages": image}), "must be text"),
         (MESSAGES, json!({"tools": [{"type": "bash_20250124", "name": "bash"}]}), "input_schema"),
         (MESSAGES, json!({"tool_choice": {"type": "tool", "name": "absent"}}), "absent"),
-        (LLAMA, json!({"grammar": "root ::= \"a\""}), "JSON schema"),
+        (LLAMA, json!({"grammar": "root ::= \"a\""}), "structured_outputs.grammar"),
         (LLAMA, json!({"repeat_penalty": 1.1, "repeat_last_n": 64}), "whole context"),
         (LLAMA, json!({"logit_bias": ban_all}), "every token"),
     ];
@@ -166,19 +166,23 @@ fn a_prompt_past_the_context_is_refused_with_both_numbers() {
         (&reply["choices"][0]["finish_reason"], &reply["usage"]["total_tokens"]),
         (&json!("length"), &json!(256))
     );
-    let words = |count| format!("{count} tokens, and the maximum context length is 256");
+    let words = |count: usize| format!("prompt is too long: {count} tokens > {} maximum", 256.min(count - 1));
     for count in [256, 257] {
         refuses(&server, COMPLETIONS, &json!({"prompt": vec![9; count]}), &words(count));
     }
     let frame =
         server.post("/v1/messages/count_tokens", &asking("", 1))["input_tokens"].as_u64().unwrap() as usize;
-    for path in GENERATING {
+    // A stream of the Responses API reports it as an event.
+    for path in [CHAT, COMPLETIONS, MESSAGES, LLAMA] {
         refuses(&server, path, &asking_at(path, &"7".repeat(300), 1), &words(300 + frame));
     }
     let huge = server.call(CHAT, &asking(&"7 ".repeat(1 << 20), 1)).answer().json(400);
     assert_eq!(huge["error"]["code"], "context_length_exceeded");
     assert!(
-        huge["error"]["message"].as_str().unwrap().contains(&format!("about {}", words(2 << 20))),
+        huge["error"]["message"]
+            .as_str()
+            .unwrap()
+            .contains(&format!("{}, by an estimate; the maximum context length is 256", words(2 << 20))),
         "{huge}"
     );
 }

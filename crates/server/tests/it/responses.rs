@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::client::{each, joined, list, with};
+use crate::client::{each, joined, list, parsed, with};
 use crate::fixture::*;
 
 fn weather() -> Value {
@@ -86,7 +86,7 @@ fn a_format_and_a_forced_call_are_enforced() {
     let server = Running::of(load("llama", |options| options.context = Some(1024)));
     let format = json!({"type": "json_schema", "name": "place", "schema": city_schema()});
     let reply = server.post(RESPONSES, &json!({"input": "Where?", "text": {"format": format}}));
-    assert!(joined([&reply], "/output/0/content/0/text").starts_with(r#"{"city":""#), "{reply}");
+    assert!(parsed(&reply["output"][0]["content"][0]["text"])["city"].is_string(), "{reply}");
     let choice = json!({"type": "function", "name": "weather"});
     let reply =
         server.post(RESPONSES, &json!({"input": "Where?", "tools": [weather()], "tool_choice": choice}));

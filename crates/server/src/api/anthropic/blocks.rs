@@ -1,16 +1,17 @@
 //! Writes a reply of `/v1/messages`: content blocks, and the events that build them.
 
 use celer::Finish;
-use celer_chat::{ReplyEvent, ToolCall};
+use celer_chat::ReplyEvent;
 use serde_json::{Value, json};
 
+use crate::api::sealed;
 use crate::delta::{Delta, End};
 use crate::error::{Api, Error};
 use crate::id;
 use crate::respond::{Events, Writer};
 use crate::service::Service;
 
-/// Clients keep only thinking that is signed. The server checks no signature, so any will do.
+/// Clients keep only thinking that is signed. Where the thinking is shown, any signature will do.
 const SIGNATURE: &str = "unsigned";
 
 pub(super) struct Blocks {
@@ -22,18 +23,29 @@ pub(super) struct Blocks {
     closed: usize,
     /// The type of the block that is being written.
     open: Option<&'static str>,
+    /// The text of the open block, if that is thinking which only its signature will carry.
+    hidden_thinking: String,
 }
 
 impl Blocks {
     pub(super) fn new(service: &Service, max_tokens: usize, shows_thinking: bool) -> Self {
         let (model, max_tokens) = (service.options.name.clone(), max_tokens.min(service.options.max_tokens));
-        Self { id: id::fresh("msg_"), model, max_tokens, shows_thinking, closed: 0, open: None }
+        Self {
+            id: id::fresh("msg_"),
+            model,
+            max_tokens,
+            shows_thinking,
+            closed: 0,
+            open: None,
+            hidden_thinking: String::new(),
+        }
     }
 
-    fn message(&self, content: Vec<Value>, mut message: Value, usage: Value) -> Value {
+    /// All of a message but its content.
+    fn message(&self, mut message: Value, usage: Value) -> Value {
         (message["id"], message["model"]) = (self.id.as_str().into(), self.model.as_str().into());
         (message["type"], message["role"]) = ("message".into(), "assistant".into());
-        (message["content"], message["usage"]) = (content.into(), usage);
+        message["usage"] = usage;
         message
     }
 
@@ -54,8 +66,12 @@ impl Blocks {
         if self.shows_thinking { thinking } else { "" }
     }
 
-    /// Sends `delta`, after opening a block like `empty` unless one of its `kind` is open.
-    fn write(&mut self, kind: &'static str, empty: impl FnOnce() -> Value, delta: &Value, out: &mut Events) {
+    fn signature(&self, thinking: &str) -> String {
+        if self.shows_thinking { SIGNATURE.into() } else { sealed::seal(thinking) }
+    }
+
+    /// Opens a block like `empty`, unless one of its `kind` is open.
+    fn open_block(&mut self, kind: &'static str, empty: impl FnOnce() -> Value, out: &mut Events) {
         if self.open != Some(kind) {
             self.close_block(out);
             self.open = Some(kind);
@@ -63,7 +79,6 @@ impl Blocks {
                 &json!({"type": "content_block_start", "index": self.closed, "content_block": empty()}),
             );
         }
-        self.send_delta(delta, out);
     }
 
     fn send_delta(&self, delta: &Value, out: &mut Events) {
@@ -73,7 +88,8 @@ impl Blocks {
     fn close_block(&mut self, out: &mut Events) {
         let Some(kind) = self.open.take() else { return };
         if kind == "thinking" {
-            self.send_delta(&json!({"type": "signature_delta", "signature": SIGNATURE}), out);
+            let thinking = std::mem::take(&mut self.hidden_thinking);
+            self.send_delta(&json!({"type": "signature_delta", "signature": self.signature(&thinking)}), out);
         }
         out.typed(&json!({"type": "content_block_stop", "index": self.closed}));
         self.closed += 1;
@@ -88,14 +104,15 @@ fn thinking(text: &str, signature: &str) -> Value {
     json!({"type": "thinking", "thinking": text, "signature": signature})
 }
 
-fn tool_use(call: &ToolCall, input: &Value) -> Value {
-    json!({"type": "tool_use", "id": id::fresh("toolu_"), "name": call.name, "input": input})
+/// All of a call's block but its input.
+fn tool_use(name: &str) -> Value {
+    json!({"type": "tool_use", "id": id::fresh("toolu_"), "name": name})
 }
 
-/// It must be an object, even if the model wrote something else.
-fn input(call: &ToolCall) -> Value {
-    let parsed = serde_json::from_str(&call.arguments).ok().filter(Value::is_object);
-    parsed.unwrap_or_else(|| json!({"arguments": call.arguments}))
+/// Adds a member that is already JSON. By way of a `Value`, a long number would lose digits.
+fn with_member(object: &Value, key: &str, json: &str) -> String {
+    let text = object.to_string();
+    format!(r#"{},"{key}":{json}}}"#, &text[..text.len() - 1])
 }
 
 /// Here, input tokens are those that the cache did not supply.
@@ -109,37 +126,54 @@ fn usage(End { usage, .. }: &End) -> Value {
 }
 
 impl Writer for Blocks {
-    fn whole(&mut self, replies: Vec<Delta>) -> Value {
-        let [Delta { parts, end: Some(end), .. }] = &replies[..] else { return Value::Null };
+    fn whole(&mut self, replies: Vec<Delta>) -> String {
+        let [Delta { parts, end: Some(end), .. }] = &replies[..] else { return Value::Null.to_string() };
         let block = |part: &ReplyEvent| match part {
-            ReplyEvent::Content(content) => text(content),
-            ReplyEvent::Reasoning(reasoning) => thinking(self.shown(reasoning), SIGNATURE),
-            ReplyEvent::ToolCall(call) => tool_use(call, &input(call)),
+            ReplyEvent::Content(content) => Some(text(content).to_string()),
+            ReplyEvent::Reasoning(reasoning) => {
+                Some(thinking(self.shown(reasoning), &self.signature(reasoning)).to_string())
+            }
+            ReplyEvent::ToolCall(call) => Some(with_member(&tool_use(&call.name), "input", &call.arguments)),
+            _ => None,
         };
-        self.message(parts.iter().map(block).collect(), self.stop(end), usage(end))
+        let blocks: Vec<_> = parts.iter().filter_map(block).collect();
+        with_member(&self.message(self.stop(end), usage(end)), "content", &format!("[{}]", blocks.join(",")))
     }
 
     fn open(&mut self, prompt_tokens: usize, out: &mut Events) {
-        let stop = json!({"stop_reason": null, "stop_sequence": null});
+        let empty = json!({"content": [], "stop_reason": null, "stop_sequence": null});
         let usage = json!({"input_tokens": prompt_tokens, "output_tokens": 0});
-        out.typed(&json!({"type": "message_start", "message": self.message(Vec::new(), stop, usage)}));
+        out.typed(&json!({"type": "message_start", "message": self.message(empty, usage)}));
+    }
+
+    fn heartbeat(&mut self, out: &mut Events) {
+        out.typed(&json!({"type": "ping"}));
     }
 
     fn delta(&mut self, delta: Delta, out: &mut Events) {
         for part in &delta.parts {
             match part {
                 ReplyEvent::Content(content) => {
-                    self.write("text", || text(""), &json!({"type": "text_delta", "text": content}), out);
+                    self.open_block("text", || text(""), out);
+                    self.send_delta(&json!({"type": "text_delta", "text": content}), out);
                 }
                 ReplyEvent::Reasoning(reasoning) => {
-                    let delta = json!({"type": "thinking_delta", "thinking": self.shown(reasoning)});
-                    self.write("thinking", || thinking("", ""), &delta, out);
+                    self.open_block("thinking", || thinking("", ""), out);
+                    if self.shows_thinking {
+                        self.send_delta(&json!({"type": "thinking_delta", "thinking": reasoning}), out);
+                    } else {
+                        self.hidden_thinking += reasoning;
+                    }
                 }
-                ReplyEvent::ToolCall(call) => {
-                    let delta = json!({"type": "input_json_delta", "partial_json": input(call).to_string()});
-                    self.write("tool_use", || tool_use(call, &json!({})), &delta, out);
-                    self.close_block(out);
+                ReplyEvent::CallStarted { name } => {
+                    let mut block = tool_use(name);
+                    block["input"] = json!({});
+                    self.open_block("tool_use", || block, out);
                 }
+                ReplyEvent::CallArguments(more) => {
+                    self.send_delta(&json!({"type": "input_json_delta", "partial_json": more}), out);
+                }
+                ReplyEvent::ToolCall(_) | ReplyEvent::BrokenCall(_) => self.close_block(out),
             }
         }
         if let Some(end) = &delta.end {

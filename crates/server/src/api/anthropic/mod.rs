@@ -2,5 +2,6 @@
 
 mod blocks;
 mod request;
+mod turns;
 
 pub(crate) use self::request::{count_tokens, messages};

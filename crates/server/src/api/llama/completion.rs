@@ -5,7 +5,8 @@ use celer_chat::Detokenizer;
 use serde_json::{Value, json};
 
 use crate::api::logprobs::Scores;
-use crate::api::{conversation, prompt, sampling};
+use crate::api::{format, prompt, sampling};
+use crate::ask::Ask;
 use crate::delta::{Delta, End};
 use crate::error::{Api, Error, Result};
 use crate::field::Field;
@@ -14,7 +15,7 @@ use crate::limits;
 use crate::respond::{Events, Writer};
 use crate::service::Service;
 
-pub(crate) fn completion(body: &Field, service: &Service) -> Result<(Job, Box<dyn Writer>)> {
+pub(crate) fn completion(Ask { body, .. }: &Ask, service: &Service) -> Result<(Job, Box<dyn Writer>)> {
     let prompts = prompt::split(&body.get("prompt"))?;
     let prompts = prompts.iter().map(|field| prompt::ids(field, service)).collect::<Result<Vec<_>>>()?;
     let spell = |ids: &Vec<u32>| {
@@ -22,9 +23,7 @@ pub(crate) fn completion(body: &Field, service: &Service) -> Result<(Job, Box<dy
         ids.iter().map(|&id| text.push(id)).collect::<String>() + &text.finish()
     };
     let texts = prompts.iter().map(spell).collect();
-    let schema =
-        Some(body.get("json_schema")).filter(Field::is_set).map(|field| conversation::schema(&field));
-    let mut job = sampling::job(body, service, Input::Raw { prompts, schema: schema.transpose()? })?;
+    let mut job = sampling::job(body, service, Input::Raw { prompts, format: format::read(body, None)? })?;
     refuse_unsupported(body, &job)?;
     job.replies = sampling::replies(&body.any(&["n_cmpl", "n"]))?;
     job.max_tokens = sampling::token_limit(&body.any(&["n_predict", "max_tokens"]), usize::MAX)?;
@@ -148,11 +147,12 @@ impl Results {
 }
 
 impl Writer for Results {
-    fn whole(&mut self, replies: Vec<Delta>) -> Value {
+    fn whole(&mut self, replies: Vec<Delta>) -> String {
         match &replies[..] {
             [only] => self.result(only, self.returns_tokens),
             _ => replies.iter().map(|reply| self.result(reply, self.returns_tokens)).collect(),
         }
+        .to_string()
     }
 
     fn delta(&mut self, mut delta: Delta, out: &mut Events) {

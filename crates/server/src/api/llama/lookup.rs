@@ -8,12 +8,12 @@ use serde_json::{Value, json};
 
 use super::completion::settings;
 use crate::api::{openai, prompt};
+use crate::ask::Ask;
 use crate::error::Result;
-use crate::field::Field;
 use crate::respond::Json;
 use crate::service::Service;
 
-pub(crate) fn tokenize(body: &Field, service: &Service) -> Result<Value> {
+pub(crate) fn tokenize(Ask { body, .. }: &Ask, service: &Service) -> Result<Value> {
     let (adds, parses) = (body.get("add_special").or(false)?, body.get("parse_special").or(true)?);
     let (tokenizer, with_pieces) = (service.tokenizer(), body.get("with_pieces").or(false)?);
     let ids =
@@ -33,7 +33,7 @@ pub(crate) fn tokenize(body: &Field, service: &Service) -> Result<Value> {
     Ok(Value::from_iter([("tokens", tokens)]))
 }
 
-pub(crate) fn detokenize(body: &Field, service: &Service) -> Result<Value> {
+pub(crate) fn detokenize(Ask { body, .. }: &Ask, service: &Service) -> Result<Value> {
     let (tokens, mut reader) = (body.get("tokens"), Detokenizer::new(service.tokenizer()).keep_special());
     tokens.required::<&Vec<_>>()?;
     let pieces = tokens.items()?.map(|token| Ok(reader.push(prompt::token_id(&token, service)?)));
@@ -41,7 +41,7 @@ pub(crate) fn detokenize(body: &Field, service: &Service) -> Result<Value> {
     Ok(json!({"content": text + &reader.finish()}))
 }
 
-pub(crate) fn apply_template(body: &Field, service: &Service) -> Result<Value> {
+pub(crate) fn apply_template(Ask { body, .. }: &Ask, service: &Service) -> Result<Value> {
     Ok(json!({"prompt": service.prompt(openai::read_conversation(body)?)?.text}))
 }
 

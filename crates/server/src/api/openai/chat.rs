@@ -8,6 +8,7 @@ use super::choices::{Choices, Form};
 use super::rules;
 use crate::api::logprobs::Scores;
 use crate::api::{conversation, sampling};
+use crate::ask::Ask;
 use crate::delta::Delta;
 use crate::error::Result;
 use crate::field::Field;
@@ -16,7 +17,7 @@ use crate::respond::Writer;
 use crate::service::Service;
 use crate::{id, limits};
 
-pub(crate) fn chat(body: &Field, service: &Service) -> Result<(Job, Box<dyn Writer>)> {
+pub(crate) fn chat(Ask { body, .. }: &Ask, service: &Service) -> Result<(Job, Box<dyn Writer>)> {
     refuse_unsupported(body)?;
     let mut job = sampling::job(body, service, Input::Chat(read_conversation(body)?))?;
     job.replies = sampling::replies(&body.get("n"))?;
@@ -38,8 +39,10 @@ fn refuse_unsupported(body: &Field) -> Result<()> {
     body.get("functions").unsupported(&[json!([])], "use `tools`")?;
     body.get("function_call").unsupported(&[json!("none")], "use `tool_choice`")?;
     body.get("modalities").unsupported(&[json!(["text"])], "the model writes only text")?;
-    body.get("store").unsupported(&[json!(false)], "the server stores nothing")?;
-    body.get("verbosity").unsupported(&[json!("medium")], "ask for it in the prompt")?;
+    body.get("store").unsupported(&[json!(false)], "only /v1/responses stores its replies")?;
+    body.get("best_of")
+        .unsupported(&[json!(1), body.value["n"].clone()], "ask for `n` replies and choose one")?;
+    body.get("echo").unsupported(&[json!(false)], "only /v1/completions repeats its prompt")?;
     ["audio", "web_search_options", "moderation"]
         .iter()
         .try_for_each(|name| body.get(name).unsupported(&[], "leave it out"))
@@ -53,13 +56,15 @@ pub(crate) fn read_conversation(body: &Field) -> Result<Conversation> {
         conversation::tool(&tool.get("function"), "parameters")
     };
     let mut tools = body.get("tools").at_most(limits::TOOLS)?.map(tool).collect::<Result<_>>()?;
-    let mut rules = rules::read(body, &body.get("response_format"), &mut tools)?;
-    if body.get("json_schema").is_set() {
-        rules.json_schema = Some(conversation::schema(&body.get("json_schema"))?);
-    }
+    let rules = rules::read(body, &body.get("response_format"), &mut tools)?;
     let mut conversation = conversation::new(body, messages, tools, rules)?;
-    if body.get("reasoning_effort").is_set() {
-        conversation.suggest_reasoning(body.get("reasoning_effort").one_of(&conversation::EFFORTS)?);
+    // The second is OpenRouter's spelling.
+    let efforts = [body.get("reasoning_effort"), body.get("reasoning").get("effort")];
+    if let Some(effort) = efforts.iter().find(|effort| effort.is_set()) {
+        conversation.suggest_reasoning(effort.one_of(&conversation::EFFORTS)?);
+    }
+    if let Some(is_on) = body.get("reasoning").get("enabled").optional::<bool>()? {
+        conversation.suggest("enable_thinking", is_on);
     }
     Ok(conversation)
 }
@@ -74,6 +79,7 @@ fn message(turn: &Field) -> Result<Message> {
     }
     let text = match role {
         "assistant" => conversation::optional_text(&turn.any(&["content", "refusal"]))?,
+        "tool" | "function" => conversation::result_text(&turn.get("content"))?,
         _ => conversation::text(&turn.get("content"))?,
     };
     let mut message = Message::new(role, text);
@@ -90,20 +96,30 @@ struct Chat {
 
 impl Chat {
     /// The fields of a message for which the delta has something.
-    fn fields(&mut self, delta: &Delta, numbers_calls: bool) -> Map<String, Value> {
+    fn fields(&mut self, delta: &Delta, is_chunk: bool) -> Map<String, Value> {
         let texts = [("reasoning_content", delta.reasoning()), ("content", delta.content())];
         let texts = texts.into_iter().filter(|(_, text)| !text.is_empty());
         let mut fields: Map<_, _> = texts.map(|(name, text)| (name.into(), text.into())).collect();
-        let mut calls = Vec::new();
+        let call = |name: &str, arguments: &str| json!({"id": id::fresh("call_"), "type": "function", "function": {"name": name, "arguments": arguments}});
+        let (mut calls, started) = (Vec::<Value>::new(), &mut self.calls[delta.index]);
         for part in &delta.parts {
-            let ReplyEvent::ToolCall(call) = part else { continue };
-            let function = json!({"name": call.name, "arguments": call.arguments});
-            let mut call = json!({"id": id::fresh("call_"), "type": "function", "function": function});
-            if numbers_calls {
-                call["index"] = self.calls[delta.index].into();
-                self.calls[delta.index] += 1;
+            match part {
+                ReplyEvent::ToolCall(whole) if !is_chunk => calls.push(call(&whole.name, &whole.arguments)),
+                ReplyEvent::CallStarted { name } => {
+                    let mut call = call(name, "");
+                    call["index"] = (*started).into();
+                    calls.push(call);
+                    *started += 1;
+                }
+                // A chunk has one entry for a call, since some clients read no second.
+                ReplyEvent::CallArguments(more) => {
+                    match calls.last_mut().map(|call| &mut call["function"]["arguments"]) {
+                        Some(Value::String(arguments)) => arguments.push_str(more),
+                        _ => calls.push(json!({"index": *started - 1, "function": {"arguments": more}})),
+                    }
+                }
+                _ => {}
             }
-            calls.push(call);
         }
         fields.extend((!calls.is_empty()).then(|| ("tool_calls".into(), calls.into())));
         fields
@@ -125,6 +141,10 @@ impl Form for Chat {
 
     fn opening(&mut self) -> Vec<Value> {
         vec![json!({"delta": {"role": "assistant", "content": ""}, "logprobs": null}); self.calls.len()]
+    }
+
+    fn heartbeat(&self) -> Option<Value> {
+        Some(json!({"delta": {}, "logprobs": null}))
     }
 
     fn chunk(&mut self, delta: &Delta) -> Option<Value> {

@@ -24,6 +24,11 @@ pub(super) trait Form: Send + 'static {
 
     /// Nothing, if the delta has nothing to show.
     fn chunk(&mut self, delta: &Delta) -> Option<Value>;
+
+    /// A choice that adds nothing to a reply, if the route's clients need one to know that it goes on.
+    fn heartbeat(&self) -> Option<Value> {
+        None
+    }
 }
 
 pub(super) struct Choices<F> {
@@ -33,6 +38,7 @@ pub(super) struct Choices<F> {
     model: String,
     /// Replies to each prompt.
     replies: usize,
+    ended: Vec<usize>,
     streams_usage: bool,
     totals: Totals,
 }
@@ -60,6 +66,7 @@ impl<F: Form> Choices<F> {
             created: id::now(),
             model: service.options.name.clone(),
             replies,
+            ended: Vec::new(),
             streams_usage: body.get("stream_options").get("include_usage").or(false)?,
             totals: Totals::default(),
         }))
@@ -90,6 +97,7 @@ impl<F: Form> Choices<F> {
         choice["index"] = delta.index.into();
         choice["finish_reason"] = delta.end.as_ref().map(finish_reason).into();
         let Some(end) = &delta.end else { return choice };
+        self.ended.push(delta.index);
         self.totals.generated += end.usage.generated_tokens;
         self.totals.reasoning += end.reasoning_tokens;
         // A prompt counts once, however many replies it has.
@@ -113,13 +121,13 @@ fn finish_reason(end: &End) -> &'static str {
 }
 
 impl<F: Form> Writer for Choices<F> {
-    fn whole(&mut self, replies: Vec<Delta>) -> Value {
+    fn whole(&mut self, replies: Vec<Delta>) -> String {
         let choice = |reply: Delta| {
             let choice = self.form.whole(&reply);
             self.close_choice(choice, &reply)
         };
         let choices = replies.into_iter().map(choice).collect();
-        self.with_totals(self.envelope(F::OBJECTS[0], choices))
+        self.with_totals(self.envelope(F::OBJECTS[0], choices)).to_string()
     }
 
     fn open(&mut self, _: usize, out: &mut Events) {
@@ -132,6 +140,14 @@ impl<F: Form> Writer for Choices<F> {
     fn delta(&mut self, delta: Delta, out: &mut Events) {
         if let Some(choice) = self.form.chunk(&delta) {
             let choice = self.close_choice(choice, &delta);
+            out.data(&self.envelope(F::OBJECTS[1], vec![choice]));
+        }
+    }
+
+    fn heartbeat(&mut self, out: &mut Events) {
+        let running = (0..self.replies).find(|index| !self.ended.contains(index));
+        if let Some((choice, index)) = self.form.heartbeat().zip(running) {
+            let choice = self.close_choice(choice, &Delta { index, ..Delta::default() });
             out.data(&self.envelope(F::OBJECTS[1], vec![choice]));
         }
     }

@@ -7,10 +7,10 @@ use serde_json::{Map, Value, json};
 use super::choices::{Choices, Form};
 use super::rules;
 use crate::api::logprobs::Scores;
-use crate::api::{prompt, sampling};
+use crate::api::{format, prompt, sampling};
+use crate::ask::Ask;
 use crate::delta::Delta;
 use crate::error::Result;
-use crate::field::Field;
 use crate::job::{Input, Job};
 use crate::limits;
 use crate::respond::Writer;
@@ -19,7 +19,7 @@ use crate::service::Service;
 /// OpenAI's default on this route alone.
 const MAX_TOKENS: usize = 16;
 
-pub(crate) fn completions(body: &Field, service: &Service) -> Result<(Job, Box<dyn Writer>)> {
+pub(crate) fn completions(Ask { body, .. }: &Ask, service: &Service) -> Result<(Job, Box<dyn Writer>)> {
     let (replies, echoes) = (sampling::replies(&body.get("n"))?, body.get("echo").or(false)?);
     let logprobs = body.get("logprobs").within(0..=limits::TOP_LOGPROBS)?;
     body.get("suffix").unsupported(&[json!("")], "write the model's fill-in tokens in the prompt")?;
@@ -38,8 +38,8 @@ pub(crate) fn completions(body: &Field, service: &Service) -> Result<(Job, Box<d
         texts.extend(std::iter::repeat_n(state, replies.min(limits::CHOICES + 1 - texts.len())));
         prompts.push(ids);
     }
-    let schema = rules::json_schema(&body.get("response_format"))?;
-    let job = sampling::job(body, service, Input::Raw { prompts, schema })?;
+    let format = format::read(body, rules::format(&body.get("response_format"))?)?;
+    let job = sampling::job(body, service, Input::Raw { prompts, format })?;
     let job = Job {
         replies,
         logprobs,

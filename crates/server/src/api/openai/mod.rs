@@ -3,10 +3,9 @@
 mod chat;
 mod choices;
 mod completions;
-mod items;
 mod responses;
 mod rules;
 
 pub(crate) use self::chat::{chat, read_conversation};
 pub(crate) use self::completions::completions;
-pub(crate) use self::responses::{input_tokens, responses};
+pub(crate) use self::responses::{delete, input_tokens, responses, retrieve};

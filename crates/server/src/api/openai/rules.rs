@@ -1,6 +1,6 @@
 //! What a reply must be, which chat nests one level deeper than the Responses API does.
 
-use celer_chat::{ReplyRules, ToolChoice};
+use celer_chat::{Format, ReplyRules, ToolChoice};
 use serde_json::{Value, json};
 
 use crate::api::conversation;
@@ -13,12 +13,18 @@ pub(super) fn unnest<'a>(field: &Field<'a>, name: &str) -> Field<'a> {
 }
 
 /// Reads the rules, and drops the tools that `tool_choice` does not allow.
-pub(super) fn read(body: &Field, format: &Field, tools: &mut Vec<Value>) -> Result<ReplyRules> {
+pub(super) fn read(body: &Field, format_field: &Field, tools: &mut Vec<Value>) -> Result<ReplyRules> {
     Ok(ReplyRules {
         tool_choice: tool_choice(&body.get("tool_choice"), tools)?,
         single_call: !body.get("parallel_tool_calls").or(true)?,
-        json_schema: json_schema(format)?,
+        format: format(format_field)?,
     })
+}
+
+/// The model sees a namespace's tool as `namespace.name`.
+pub(super) fn qualified_name(tool: &Field) -> Result<String> {
+    let (namespace, name) = (tool.get("namespace").optional::<&str>()?, tool.get("name").required::<&str>()?);
+    Ok(namespace.map_or_else(|| name.to_owned(), |namespace| format!("{namespace}.{name}")))
 }
 
 fn tool_choice(choice: &Field, tools: &mut Vec<Value>) -> Result<ToolChoice> {
@@ -29,10 +35,12 @@ fn tool_choice(choice: &Field, tools: &mut Vec<Value>) -> Result<ToolChoice> {
             _ => ToolChoice::Required,
         })
     };
-    let name = |tool: &Field| unnest(tool, "function").get("name").required::<&str>().map(str::to_owned);
+    let name = |tool: &Field| qualified_name(&unnest(tool, "function"));
     match choice.value {
         Value::Null => Ok(ToolChoice::Auto),
-        Value::Object(_) if choice.get("type").one_of(&["function", "allowed_tools"])? == "function" => {
+        Value::Object(_)
+            if choice.get("type").one_of(&["function", "custom", "allowed_tools"])? != "allowed_tools" =>
+        {
             Ok(ToolChoice::Named(name(choice)?))
         }
         Value::Object(_) => {
@@ -46,15 +54,18 @@ fn tool_choice(choice: &Field, tools: &mut Vec<Value>) -> Result<ToolChoice> {
     }
 }
 
-pub(super) fn json_schema(format: &Field) -> Result<Option<Value>> {
+pub(super) fn format(format: &Field) -> Result<Option<Format>> {
     if !format.is_set() {
         return Ok(None);
     }
     // llama-server lets a schema stand beside `json_object`.
     let schema = unnest(format, "json_schema").get("schema");
+    let strict = unnest(format, "json_schema").get("strict").or(true)?;
     match format.get("type").one_of(&["text", "json_object", "json_schema"])? {
         "text" => Ok(None),
-        "json_object" if !schema.is_set() => Ok(Some(json!({"type": "object"}))),
-        _ => conversation::schema(&schema).map(Some),
+        "json_object" if !schema.is_set() => {
+            Ok(Some(Format::Json { schema: json!({"type": "object"}), strict }))
+        }
+        _ => Ok(Some(Format::Json { schema: conversation::schema(&schema)?, strict })),
     }
 }

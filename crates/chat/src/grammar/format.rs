@@ -1,0 +1,79 @@
+//! The forms that a request may demand of an answer.
+
+use anyhow::{Result, bail, ensure};
+use serde_json::{Value, json};
+
+use super::gbnf;
+use super::lark::{Lark, any_of, quoted};
+use super::string::{Constraints, Quoting};
+use super::value::{Findings, ValueWriter};
+use crate::dialect::Notation;
+
+/// What an answer must be.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Format {
+    /// JSON that fits a schema. `{"type": "object"}` allows any object. Unless it is strict, what can't be enforced
+    /// token by token goes unchecked.
+    Json { schema: Value, strict: bool },
+    /// Exactly one of these texts.
+    Choice(Vec<String>),
+    /// Text that a regular expression matches from its start to its end.
+    Regex(String),
+    /// Text in a grammar, which is in Lark or in GBNF.
+    Grammar(String),
+}
+
+impl Format {
+    /// The answer's expression, and what was found in its schema.
+    pub(super) fn write(&self, lark: &mut Lark) -> Result<(String, Findings)> {
+        let expression = match self {
+            Self::Json { schema, .. } => {
+                let notation = Notation::default();
+                let mut values = ValueWriter::new(lark, schema, &notation);
+                return Ok((values.value(&[schema]), values.finish()));
+            }
+            Self::Choice(texts) => {
+                ensure!(!texts.is_empty(), "there is nothing to choose from");
+                lark.terminal(&any_of(texts.iter().map(|text| quoted(text))))
+            }
+            Self::Regex(source) => match Constraints::matching([whole(source).as_str()]) {
+                constraints if constraints.is_free() => {
+                    bail!("the regular expression is malformed, or can't be followed token by token")
+                }
+                constraints => lark.terminal(&constraints.expression(Quoting::Bare)),
+            },
+            Self::Grammar(source) if gbnf::is_gbnf(source) => {
+                lark.rule(&format!("%lark {{\n{}\n}}", gbnf::to_lark(source)?))
+            }
+            Self::Grammar(source) => lark.rule(&format!("%lark {{\n{source}\n}}")),
+        };
+        Ok((expression, Findings::default()))
+    }
+
+    /// The bytes that the request spent on it.
+    pub(super) fn size(&self) -> usize {
+        match self {
+            Self::Json { schema, .. } => schema.to_string().len(),
+            Self::Choice(texts) => texts.iter().map(String::len).sum(),
+            Self::Regex(source) | Self::Grammar(source) => source.len(),
+        }
+    }
+
+    /// The schema that an answer's text must fit, where the grammar may ask less.
+    pub(super) fn text_schema(&self) -> Option<Value> {
+        if let Self::Regex(source) = self {
+            Some(json!({"pattern": format!("^(?:{source})$")}))
+        } else {
+            None
+        }
+    }
+}
+
+/// Anchors an expression, so that any look-aheads at its start stay there.
+fn whole(source: &str) -> String {
+    if source.contains('|') {
+        format!("^(?:{source})$")
+    } else {
+        format!("^{}$", source.trim_start_matches('^'))
+    }
+}

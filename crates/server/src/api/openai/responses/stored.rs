@@ -1,0 +1,121 @@
+//! What is kept of a response, so that a later request can continue it or refer to its items.
+//!
+//! Each item is kept by itself too. A client that refers to them all on every turn then keeps them in use, while
+//! the much larger responses that they came in are forgotten.
+
+use std::cell::Cell;
+use std::sync::Arc;
+
+use axum::Extension;
+use axum::extract::{Path, State};
+use axum::http::StatusCode;
+use serde_json::{Value, json};
+
+use super::input::History;
+use crate::access::Client;
+use crate::error::{Error, Result};
+use crate::field::Field;
+use crate::limits;
+use crate::respond::Json;
+use crate::service::Service;
+use crate::store::Store;
+
+const FORGOTTEN: &str = "is not among the recent replies that the server keeps in memory for this API key; send the \
+    whole conversation as `input`, with `store` set to false";
+
+/// An item's id and a response's are kept apart, so that neither is read as the other.
+fn key(kind: &str, id: &str) -> String {
+    format!("{kind}/{id}")
+}
+
+/// Keeps a response once it has ended.
+pub(super) struct Keeper {
+    store: Arc<Store>,
+    client: Client,
+    /// What led to it, as JSON.
+    history: String,
+}
+
+impl Keeper {
+    pub(super) fn new(store: Arc<Store>, client: Client, history: &History) -> Self {
+        Self { store, client, history: serde_json::to_string(history).unwrap_or_default() }
+    }
+
+    pub(super) fn keep(self, response: &Value) {
+        let id = |of: &Value| of["id"].as_str().unwrap_or_default().to_owned();
+        for item in response["output"].as_array().into_iter().flatten() {
+            self.store.put(self.client, &key("item", &id(item)), item.to_string());
+        }
+        self.store.put(
+            self.client,
+            &key("response", &id(response)),
+            format!("[{},{response}]", self.history),
+        );
+    }
+}
+
+/// Reads what one request refers to.
+pub(super) struct Lookup<'a> {
+    store: &'a Store,
+    client: Client,
+    /// A small request could otherwise refer to one large item many times.
+    bytes_left: Cell<usize>,
+}
+
+impl<'a> Lookup<'a> {
+    pub(super) fn new(store: &'a Store, client: Client) -> Self {
+        Self { store, client, bytes_left: limits::REFERENCED_BYTES.into() }
+    }
+
+    fn get(&self, kind: &str, id: &Field) -> Result<Arc<str>> {
+        let text =
+            self.store.get(self.client, &key(kind, id.required()?)).ok_or_else(|| id.error(FORGOTTEN))?;
+        let too_much = || {
+            id.error(format!(
+                "brings what the request refers to over the limit of {} bytes",
+                limits::REFERENCED_BYTES
+            ))
+        };
+        self.bytes_left.set(self.bytes_left.get().checked_sub(text.len()).ok_or_else(too_much)?);
+        Ok(text)
+    }
+
+    pub(super) fn item(&self, id: &Field) -> Result<Value> {
+        serde_json::from_str(&self.get("item", id)?).map_err(Error::internal)
+    }
+
+    /// What led to a response, and its output.
+    pub(super) fn response(&self, id: &Field) -> Result<(History, Value)> {
+        let (history, mut response) = parse(&self.get("response", id)?)?;
+        Ok((history, response["output"].take()))
+    }
+}
+
+fn parse<T: serde::de::DeserializeOwned>(text: &str) -> Result<(T, Value)> {
+    serde_json::from_str(text).map_err(Error::internal)
+}
+
+fn response(text: Option<Arc<str>>) -> Result<Value> {
+    let text = text.ok_or_else(|| Error::new(StatusCode::NOT_FOUND, format!("the response {FORGOTTEN}")))?;
+    parse::<serde::de::IgnoredAny>(&text).map(|(_, response)| response)
+}
+
+pub(crate) async fn retrieve(
+    State(service): State<Arc<Service>>,
+    Extension(client): Extension<Client>,
+    Path(id): Path<String>,
+) -> Result<Json> {
+    response(service.store.get(client, &key("response", &id))).map(Json)
+}
+
+pub(crate) async fn delete(
+    State(service): State<Arc<Service>>,
+    Extension(client): Extension<Client>,
+    Path(id): Path<String>,
+) -> Result<Json> {
+    let response = response(service.store.take(client, &key("response", &id)))?;
+    for item in response["output"].as_array().into_iter().flatten() {
+        service.store.take(client, &key("item", item["id"].as_str().unwrap_or_default()));
+    }
+    Ok(Json(json!({"id": id, "object": "response.deleted", "deleted": true})))
+}
