@@ -65,7 +65,7 @@ impl Conversation {
         let Some(grammar) = prompt.grammar else { return true };
         let Ok(mut matcher) = GRAMMARS.start(&grammar) else { return false };
         for _ in 0..24 {
-            let Ok(mask) = matcher.mask() else { return false };
+            let Ok(Some(mask)) = matcher.mask() else { return false };
             let allows = |id: &u32| {
                 mask[*id as usize / 32] >> (id % 32) & 1 == 1 && !TOKENIZER.end_tokens().contains(id)
             };

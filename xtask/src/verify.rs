@@ -6,7 +6,8 @@ use anyhow::{Result, ensure};
 use clap::builder::PossibleValuesParser;
 
 use crate::checks::{
-    Finding, Outcome, at_once, crates, design, env, fuzz, kernels, links, metal, neon, rocm, tidy, tools,
+    Finding, Outcome, agents, at_once, crates, design, env, fuzz, kernels, links, metal, neon, rocm, tidy,
+    tools,
 };
 use crate::workspace::Workspace;
 
@@ -56,6 +57,8 @@ const CHECKS: &[(&str, Check)] = &[
     ("hiprtc-all", Check::Long(rocm::every_variant)),
     ("hip-stand-in-all", Check::Long(rocm::every_case)),
     ("lavapipe-all", Check::Long(metal::every_case)),
+    ("templates-all", Check::Long(agents::templates)),
+    ("agents-all", Check::Long(agents::programs)),
     ("fuzz-all", Check::Long(fuzz::every_target)),
 ];
 

@@ -14,9 +14,44 @@ pub(crate) struct LookAhead {
     pub(crate) is_negative: bool,
 }
 
+/// Respells what JavaScript or Python reads in one way, and Rust's libraries in another or not at all.
+pub(crate) fn portable(source: &str) -> String {
+    let (mut portable, mut rest) = (String::new(), source);
+    while !rest.is_empty() {
+        let unit;
+        (unit, rest) = rest.split_at(unit_length(rest));
+        match (unit, unit.strip_prefix('[')) {
+            (r"\Z", _) => portable.push('$'),
+            ("[^]", _) => portable.push_str(r"[\s\S]"),
+            (_, Some(class)) => portable.extend(["[", &portable_class(class)]),
+            _ => portable.push_str(unit),
+        }
+    }
+    portable
+}
+
+/// A bracket opens no class inside another, and a hyphen beside `\w` makes no range.
+fn portable_class(class: &str) -> String {
+    let is_set = |text: &str| {
+        ["\\w", "\\d", "\\s"]
+            .iter()
+            .any(|set| text.get(..2).is_some_and(|start| start.eq_ignore_ascii_case(set)))
+    };
+    let (mut portable, mut rest, mut previous) = (String::new(), class, "");
+    while !rest.is_empty() {
+        let unit;
+        (unit, rest) = rest.split_at(if rest.starts_with('[') { 1 } else { unit_length(rest) });
+        let is_literal = unit == "[" || (unit == "-" && (is_set(previous) || is_set(rest)));
+        portable.extend([if is_literal { "\\" } else { "" }, unit]);
+        previous = unit;
+    }
+    portable
+}
+
 pub(crate) fn relax(source: &str) -> Relaxed {
     let mut relaxed = Relaxed { source: String::new(), leading: Vec::new() };
-    let mut rest = source;
+    let source = portable(source);
+    let mut rest = source.as_str();
     while !rest.is_empty() {
         let opener = ["(?=", "(?!", "(?<=", "(?<!"].into_iter().find(|opener| rest.starts_with(opener));
         let (part, after) = rest.split_at(opener.map_or_else(|| unit_length(rest), |_| group_length(rest)));
@@ -26,8 +61,6 @@ pub(crate) fn relax(source: &str) -> Relaxed {
                 relaxed.leading.push(LookAhead { source, is_negative: opener == "(?!" });
             }
             Some(_) => {}
-            // Python's spelling of the text's end.
-            None if part == r"\Z" => relaxed.source.push('$'),
             None => relaxed.source.push_str(part),
         }
         rest = after;

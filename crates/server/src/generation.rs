@@ -128,7 +128,7 @@ impl Choice {
             None => vec![ReplyEvent::Content(text)],
         };
         if let Some(parser) = self.reading.parser.take_if(|_| finish.is_some()) {
-            parts.extend(if finish == Some(Finish::Length) { parser.cut() } else { parser.finish() });
+            parts.extend(if finish == Some(Finish::EndToken) { parser.finish() } else { parser.cut() });
         }
         for part in &parts {
             let tokens = std::mem::take(&mut self.unread_tokens);

@@ -1,5 +1,6 @@
 //! The checks that `verify` runs, and what they report.
 
+pub(crate) mod agents;
 pub(crate) mod crates;
 mod cross;
 pub(crate) mod design;

@@ -42,10 +42,10 @@ pub(super) struct Abilities {
 /// Where the opening system turn has to go.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum SystemPlace {
-    OwnTurn,
-    FirstUserTurn,
+    Own,
+    FirstUser,
     /// The template puts it there itself, but forgets it unless that turn is the very last.
-    LastUserTurn,
+    LastUser,
 }
 
 /// When the template shows the text that came before a call.
@@ -77,11 +77,11 @@ impl Abilities {
         let results = !found.is_taught && after_round(&[], &[RESULT]);
 
         let system_place = if !shows(&plain, &[system("system"), question()], &[SYSTEM, QUESTION]) {
-            SystemPlace::FirstUserTurn
+            SystemPlace::FirstUser
         } else if results && !shows(probe, &[&[system("system")], &round[..]].concat(), &[SYSTEM]) {
-            SystemPlace::LastUserTurn
+            SystemPlace::LastUser
         } else {
-            SystemPlace::OwnTurn
+            SystemPlace::Own
         };
         let invitation = probe.after_question(&[], true).unwrap_or_default();
         let later_system = shows(

@@ -85,7 +85,9 @@ impl CallWriter<'_> {
             } else if !self.freedom.text {
                 series.alone.push(format!("{} {call}", lark.sequence(&items)));
             } else {
-                let after_text = [&[Item::Text(BEFORE_CALL.into())], &items[1..]].concat();
+                // A special token that was refused here could not be written at all.
+                let before = if is_plain(&items) { BEFORE_CALL } else { ANY_TEXT };
+                let after_text = [&[Item::Text(before.into())], &items[1..]].concat();
                 series.after_text.push(format!("{} {call}", lark.lazy(&after_text)));
                 if let Item::Rule(token) = &items[1] {
                     series.mentions.push(format!("{ANY_TEXT} {token} {AFTER_MENTION}"));

@@ -7,6 +7,7 @@ use jsonschema::{Draft, Validator};
 use serde_json::{Map, Value};
 
 use super::{Format, on_deep_stack};
+use crate::regex::portable;
 use crate::tool::{Tool, ToolCall};
 
 /// What a reply must be, to be given as a success. Checking can be slow, as a schema's author decides.
@@ -92,6 +93,9 @@ fn modernize(schema: &mut Value) {
         _ => return,
     };
     part.retain(|key, value| !ANNOTATIONS.contains(&key.as_str()) || value.is_object() || value.is_boolean());
+    if let Some(Value::String(pattern)) = part.get_mut("pattern") {
+        *pattern = portable(pattern);
+    }
     if part.get("items").is_some_and(Value::is_array) {
         rename(part, "items", "prefixItems");
         rename(part, "additionalItems", "items");

@@ -6,6 +6,7 @@
 
 use super::lark::{ANY_TEXT, Item, any_of, is_plain, quoted};
 use super::members::{Count, Member, in_any_order};
+use super::number::Range;
 use super::string::{Constraints, Quoting};
 use super::value::{OtherKeys, ValueWriter};
 use crate::dialect::{Fields, Padding, Piece, Syntax, Wrapper};
@@ -123,7 +124,11 @@ impl<'a> FieldWriter<'_, '_, '_, 'a> {
                 None => Constraints::of(shape).expression(Quoting::Bare),
             };
             let text = self.padded(wrapper, text);
-            values.push(self.values.lark.lazy(&[opening, &[text], &close].concat()));
+            let value = self.values.lark.lazy(&[opening, &[text], &close].concat());
+            if Constraints::of(shape).is_roomy() {
+                escapes.extend(self.escapes(&value, opening, &close));
+            }
+            values.push(value);
         }
         let typed = strings
             .iter()
@@ -137,20 +142,10 @@ impl<'a> FieldWriter<'_, '_, '_, 'a> {
         let closing = [&[Item::Gap][..usize::from(!close.is_empty())], &close].concat();
         values
             .push(self.values.lark.sequence(&[opening, &[Item::Gap, Item::Rule(value)], &closing].concat()));
-        if !strings.is_empty() {
-            // The lexer follows a string's terminal for as long as it can, and would lose a value that starts alike.
-            let scalars = [
-                (Types::NULL, "/null|None/"),
-                (Types::BOOLEAN, "/[tT]rue|[fF]alse/"),
-                (Types::NUMBER, "/-?[0-9][0-9.eE+-]{0,40}/"),
-            ];
-            let composite = [(Types::ARRAY, r"/\[(?s:.*)/"), (Types::OBJECT, r"/\{(?s:.*)/")];
-            for (types, text) in scalars.into_iter().chain(composite) {
-                if typed.iter().any(|shape| shape.value_types().has(types)) {
-                    let text = self.padded(wrapper, text.into());
-                    values.push(self.values.lark.lazy(&[opening, &[text], &close].concat()));
-                }
-            }
+        // The lexer follows a string's terminal for as long as it can, and would lose a value that starts alike.
+        if strings.iter().any(|shape| shape.options().is_none()) {
+            let text = self.padded(wrapper, any_of(typed.iter().flat_map(as_text)));
+            values.push(self.values.lark.lazy(&[opening, &[text], &close].concat()));
         }
     }
 
@@ -193,4 +188,13 @@ impl<'a> FieldWriter<'_, '_, '_, 'a> {
         }
         escapes
     }
+}
+
+/// Terminals for a shape's values other than strings. What is inside an array or an object is left free.
+fn as_text(shape: &Shape) -> Vec<String> {
+    let mut texts =
+        vec![(Types::NULL, "/null|None/".to_owned()), (Types::BOOLEAN, "/[tT]rue|[fF]alse/".into())];
+    texts.push((Types::NUMBER, format!("({})", Range::of(shape).terminal())));
+    texts.extend([(Types::ARRAY, r"/\[(?s:.*)\]/".into()), (Types::OBJECT, r"/\{(?s:.*)\}/".into())]);
+    texts.into_iter().filter(|(types, _)| shape.value_types().has(*types)).map(|(_, text)| text).collect()
 }

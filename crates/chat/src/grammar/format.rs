@@ -30,6 +30,7 @@ impl Format {
             Self::Json { schema, .. } => {
                 let notation = Notation::default();
                 let mut values = ValueWriter::new(lark, schema, &notation);
+                values.is_unseen = true;
                 return Ok((values.value(&[schema]), values.finish()));
             }
             Self::Choice(texts) => {

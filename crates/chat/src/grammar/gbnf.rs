@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 
 pub(super) fn is_gbnf(source: &str) -> bool {
     let defines =
@@ -14,17 +14,14 @@ fn is_name_char(c: char) -> bool {
     c.is_ascii_alphanumeric() || "-_".contains(c)
 }
 
-/// Every character becomes a terminal of its own, since GBNF has no lexer that could take too much.
 pub(super) fn to_lark(source: &str) -> Result<String> {
-    let mut writer =
-        Writer { rest: source, lark: String::new(), names: HashMap::from([("root", "start".into())]) };
-    let mut defined = Vec::new();
+    let mut writer = Writer { rest: source, rules: Vec::new(), lark: String::new() };
     while let Some(c) = writer.skip_space() {
         match c {
             '"' => writer.literal()?,
             '[' => writer.class()?,
             '{' => writer.counts()?,
-            c if is_name_char(c) => defined.extend(writer.name()),
+            c if is_name_char(c) => writer.name(),
             '.' => writer.take(1, "/(?s:.)/"),
             '(' | ')' | '|' | '*' | '+' | '?' => {
                 let sign = &writer.rest[..1];
@@ -33,16 +30,54 @@ pub(super) fn to_lark(source: &str) -> Result<String> {
             _ => bail!("the grammar has an unexpected {c:?}"),
         }
     }
-    let missing = writer.names.keys().filter(|name| !defined.contains(name)).min();
-    ensure!(missing.is_none(), "the grammar does not define the rule {}", missing.unwrap_or(&""));
-    Ok(writer.lark)
+    writer.end_stretch(None);
+    join(&writer.rules)
+}
+
+/// A rule's body is stretches of Lark, each of which may be followed by a rule's name.
+struct Rule<'a> {
+    name: &'a str,
+    body: Vec<(String, Option<&'a str>)>,
+}
+
+/// Rules that never lead back to a rule in progress become terminals, which are far quicker to follow.
+fn join(rules: &[Rule]) -> Result<String> {
+    let places: HashMap<_, _> = rules.iter().enumerate().map(|(place, rule)| (rule.name, place)).collect();
+    let place = |name: &str| {
+        places.get(name).copied().with_context(|| format!("the grammar does not define the rule {name}"))
+    };
+    let (mut unresolved, mut users) = (vec![0; rules.len()], vec![Vec::new(); rules.len()]);
+    for (user, rule) in rules.iter().enumerate() {
+        for used in rule.body.iter().filter_map(|(_, name)| *name) {
+            users[place(used)?].push(user);
+            unresolved[user] += 1;
+        }
+    }
+    let mut terminals: Vec<_> = (0..rules.len()).filter(|&rule| unresolved[rule] == 0).collect();
+    while let Some(terminal) = terminals.pop() {
+        for &user in &users[terminal] {
+            unresolved[user] -= 1;
+            terminals.extend((unresolved[user] == 0).then_some(user));
+        }
+    }
+
+    // Lark reads a name in capitals as a terminal's.
+    let own_name = |place: usize| format!("{}_{place}", if unresolved[place] == 0 { "TEXT" } else { "rule" });
+    let mut lark = format!("start: {}", own_name(place("root")?));
+    for (own_place, rule) in rules.iter().enumerate() {
+        lark += &format!("\n{}:", own_name(own_place));
+        for (stretch, name) in &rule.body {
+            lark.extend([stretch, " ", &name.map(place).transpose()?.map(own_name).unwrap_or_default()]);
+        }
+    }
+    Ok(lark)
 }
 
 struct Writer<'a> {
     rest: &'a str,
+    rules: Vec<Rule<'a>>,
+    /// The stretch that is being written.
     lark: String,
-    /// Lark reads capitals as terminals, so each rule gets a name of ours.
-    names: HashMap<&'a str, String>,
 }
 
 impl<'a> Writer<'a> {
@@ -62,16 +97,21 @@ impl<'a> Writer<'a> {
         self.lark.extend([" ", lark]);
     }
 
-    /// Gives the name if it starts a rule.
-    fn name(&mut self) -> Option<&'a str> {
+    fn end_stretch(&mut self, name: Option<&'a str>) {
+        let stretch = std::mem::take(&mut self.lark);
+        if let Some(rule) = self.rules.last_mut() {
+            rule.body.push((stretch, name));
+        }
+    }
+
+    /// Starts a rule, or refers to one.
+    fn name(&mut self) {
         let (name, rest) =
             self.rest.split_at(self.rest.find(|c| !is_name_char(c)).unwrap_or(self.rest.len()));
-        let count = self.names.len();
-        let own = self.names.entry(name).or_insert_with(|| format!("rule_{count}"));
         let body = rest.trim_start().strip_prefix("::=");
-        self.lark += &if body.is_some() { format!("\n{own}:") } else { format!(" {own}") };
+        self.end_stretch(body.is_none().then_some(name));
+        self.rules.extend(body.map(|_| Rule { name, body: Vec::new() }));
         self.rest = body.unwrap_or(rest);
-        body.map(|_| name)
     }
 
     fn literal(&mut self) -> Result<()> {

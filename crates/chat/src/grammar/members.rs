@@ -23,8 +23,7 @@ pub(super) enum Count {
     Optional,
     /// Any number of times.
     Repeated,
-    /// The same, but only once the required ones are there. A model that is not shown the schema would otherwise
-    /// make keys up for ever.
+    /// The same, but only once the required ones are there. A model might otherwise never get to those.
     RepeatedLast,
 }
 

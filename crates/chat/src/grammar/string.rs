@@ -31,6 +31,12 @@ impl Constraints {
         constraints.length = shape.count_range("minLength", "maxLength");
         let formats = shape.all("format").filter_map(|format| string_formats::expression(format.as_str()?));
         constraints.required.extend(formats.filter_map(|expression| regex_syntax::parse(&expression).ok()));
+        if let Some(options) = shape.options() {
+            let texts = options.iter().filter_map(|option| option.as_str());
+            constraints
+                .required
+                .push(Hir::alternation(texts.map(|text| Hir::literal(text.as_bytes())).collect()));
+        }
         constraints
     }
 
@@ -54,6 +60,14 @@ impl Constraints {
     /// Any text that is long enough will do.
     pub(super) fn is_free(&self) -> bool {
         self.required.is_empty() && self.forbidden.is_empty() && self.length.1.is_none()
+    }
+
+    /// Any text will do, up to a length that leaves room to quote markup.
+    pub(super) fn is_roomy(&self) -> bool {
+        const ROOM_CHARS: u64 = 64;
+        self.required.is_empty()
+            && self.forbidden.is_empty()
+            && self.length.1.is_none_or(|most| most > ROOM_CHARS)
     }
 
     pub(super) fn expression(&self, quoting: Quoting) -> String {

@@ -112,6 +112,7 @@ impl<'a> FieldReader<'a> {
 
     fn end(&self, cursor: &mut Cursor<'a>) -> Read<End> {
         let Syntax { tail, close, .. } = self.syntax;
+        let start = cursor.at;
         let has_tail = cursor.eat_markup(tail)?;
         if !has_tail {
             cursor.closers(tail)?;
@@ -124,7 +125,12 @@ impl<'a> FieldReader<'a> {
             return Ok(End::Closed);
         }
         ahead.closers(close)?;
-        if has_tail || ahead.has_ended()? { Ok(End::Unclosed) } else { Err(Halt::Mismatch) }
+        // Once a closer has been written, a limit can't have cut an argument off.
+        if has_tail || ahead.has_ended()? || (cursor.at > start && ahead.rest().trim().is_empty()) {
+            Ok(End::Unclosed)
+        } else {
+            Err(Halt::Mismatch)
+        }
     }
 
     fn another_call_follows(&self, mut cursor: Cursor) -> Read<bool> {
@@ -224,9 +230,8 @@ impl<'a> FieldReader<'a> {
 
     /// What closes a value, and then the other tags that put its end in doubt.
     pub(super) fn tags<'b>(&'b self, wrapper: &'b Wrapper) -> Vec<&'b str> {
-        let others = [&self.fields.open, &self.syntax.tail, &self.syntax.opens[0]]
-            .into_iter()
-            .filter_map(Pattern::marker);
+        let Syntax { opens, head, tail, .. } = self.syntax;
+        let others = [&self.fields.open, tail, &opens[0], head].into_iter().filter_map(Pattern::marker);
         wrapper.close.first_text().into_iter().chain(others).collect()
     }
 

@@ -83,7 +83,7 @@ impl ReplyParser {
         self.reader.out.finish()
     }
 
-    /// Ends a reply that was cut short. A call that it leaves open is broken, as arguments may be missing.
+    /// Ends a reply that a limit or a stop string cut short. A call that it leaves open is broken, as arguments may be missing.
     pub fn cut(mut self) -> Vec<ReplyEvent> {
         self.read(Progress::Cut);
         self.reader.out.finish()

@@ -12,6 +12,8 @@ const FENCE: &str = "```";
 /// What is no call is read again as text. After this many long ones, the rest of the reply is only text.
 const MAX_FALSE_STARTS: usize = 64;
 const LONG_FALSE_START_BYTES: usize = 256;
+/// How far back a line is searched for backticks.
+const LONG_LINE_BYTES: usize = 512;
 
 #[derive(Clone)]
 pub(super) struct Reader {
@@ -171,14 +173,17 @@ impl Reader {
         Ok(State::Answer)
     }
 
-    /// `None` inside inline code, which only ever mentions a call.
+    /// `None` at the start of inline code, which only ever mentions a call.
     fn setting(&self, before: &str) -> Option<Setting> {
-        let line = before.trim_end_matches(' ');
-        match (before.chars().next_back(), line.chars().next_back()) {
+        let recent = &before[before.floor_char_boundary(before.len().saturating_sub(LONG_LINE_BYTES))..];
+        let line = recent.rsplit('\n').next().unwrap_or_default();
+        let is_in_code = line.replace(FENCE, "").matches('`').count() % 2 == 1;
+        match (line.chars().next_back(), line.trim_end_matches(' ').chars().next_back()) {
             _ if self.is_fenced => Some(Setting::InFence),
-            (Some('`'), _) if !before.ends_with(FENCE) => None,
-            (_, None | Some('\n' | '.' | '!' | '?' | '>')) => Some(Setting::Plain),
-            (Some(' ' | '"' | '\'' | '(' | '*'), _) => Some(Setting::InSentence),
+            (Some('`'), _) if is_in_code => None,
+            _ if is_in_code => Some(Setting::InSentence),
+            (_, None | Some('.' | '!' | '?' | '>')) => Some(Setting::Plain),
+            (Some(' ' | '"' | '\'' | '(' | '*' | '`'), _) => Some(Setting::InSentence),
             _ => Some(Setting::Plain),
         }
     }

@@ -1,6 +1,7 @@
 //! A small template in each tool-call dialect, and ways to drive a `Chat` made from one.
 
 use celer_chat::{Chat, ChatRequest, ChatTemplate, ReplyEvent, ReplyParser, Tokenizer};
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use crate::fixtures::byte_level;
@@ -163,7 +164,7 @@ pub(crate) fn collect(events: Vec<ReplyEvent>) -> Reply {
             (ReplyEvent::CallStarted { name }, None) => streamed = Some(name + " "),
             (ReplyEvent::CallArguments(more), Some(call)) => *call += &more,
             (ReplyEvent::ToolCall(call), Some(_)) => {
-                serde_json::from_str::<serde::de::IgnoredAny>(&call.arguments).unwrap();
+                serde_json::from_str::<IgnoredAny>(&call.arguments).unwrap();
                 reply.calls.push(format!("{} {}", call.name, call.arguments));
                 assert_eq!(streamed.take().as_ref(), reply.calls.last());
             }

@@ -7,7 +7,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
-use crate::families::{FAMILIES, MARKUP, Reply, collect, family, read, tokenizers, tool_request};
+use crate::families::{FAMILIES, MARKUP, Reply, collect, family, read, template, tokenizers, tool_request};
 
 static TOKENIZER: LazyLock<Tokenizer> = LazyLock::new(|| tokenizers()[0].clone());
 const BOOK: &str = r#"book {"day":"2026-01-15","seats":2}"#;
@@ -98,6 +98,7 @@ fn prose_that_mentions_a_call_stays_text() {
         ] {
             check_calls(name, &text, &text, &[]);
         }
+        check_calls(name, &format!("I will run `ls`{call}"), "I will run `ls`", &[NOW]);
         check_calls(name, &format!("```sh\nls\n```\nNow: {call}"), "```sh\nls\n```\nNow:", &[NOW]);
     }
 }
@@ -273,6 +274,7 @@ fn any_split_gives_the_same_reply() {
         "book",
         "function",
         "```json",
+        "`",
         "analysis",
         " to=functions.book",
         "<function=book>",
@@ -285,8 +287,13 @@ fn any_split_gives_the_same_reply() {
     for (name, call) in FAMILIES {
         // Mostly the dialect's own markup, so that the texts reach deep into its reader.
         let own = |piece: &&str| piece.contains("think") || call.contains(piece);
-        let likely: Vec<_> = MARKUP.split(' ').filter(own).chain(others).collect();
-        let pieces: Vec<_> = likely.repeat(4).into_iter().chain(MARKUP.split(' ')).collect();
+        // Stretches of a real call take them deeper still.
+        let sample = crate::round_trip::sample(&template(name)).unwrap_or_default();
+        let sample = sample.replace("save", "book").replace("text", "day").replace("path", "seats");
+        let stretches = sample.split_inclusive(['>', '\n', ',', '(']).chain(sample.split_inclusive("VALUE"));
+        let likely: Vec<_> = MARKUP.split(' ').filter(own).chain(others).chain(stretches).collect();
+        let pieces: Vec<_> =
+            likely.repeat(4).into_iter().chain(MARKUP.split(' ')).map(str::to_owned).collect();
         let chat = family(name, &TOKENIZER);
         let parsers = [false, true]
             .map(|think| chat.prepare(tool_request(think), &ReplyRules::default()).unwrap().parser);

@@ -21,7 +21,7 @@ fn tools() -> Value {
     let described = |schema: Value| with(schema, "description", "An argument.".into());
     let text = described(json!({"type": "string"}));
     let point = json!({"type": "object", "properties": {"x": {"type": "number"}, "tags": {"type": "array", "items": text}}});
-    let save = json!({"type": "object", "required": ["text", "path"], "additionalProperties": false, "properties": {"text": text, "path": text}});
+    let save = json!({"type": "object", "required": ["text", "path"], "additionalProperties": false, "properties": {"text": text, "path": with(text.clone(), "maxLength", 4096.into())}});
     let plot = json!({"type": "object", "required": ["count"], "$defs": {"point": point}, "properties": {
         "count": described(json!({"type": "integer", "minimum": 0})),
         "scale": described(json!({"type": "number"})),
@@ -184,9 +184,13 @@ impl<'a> Model<'a> {
         is_same.then_some(()).ok_or_else(|| format!("{reply:?} is read from {text:?}"))
     }
 
+    fn sample(&self) -> Option<String> {
+        self.write(&[("save", json!({"text": "VALUE", "path": "VALUE"}))])
+    }
+
     /// The pieces of the model's markup, and longer stretches of it up to a whole call.
     fn markup(&self) -> Option<Vec<String>> {
-        let sample = self.write(&[("save", json!({"text": "VALUE", "path": "VALUE"}))])?;
+        let sample = self.sample()?;
         let [head, middle, tail] = Vec::from_iter(sample.split("VALUE")).try_into().ok()?;
         let mut pieces = Vec::from_iter(tags(&sample).into_iter().map(str::to_owned));
         pieces.extend(
@@ -241,6 +245,11 @@ fn save(text: &str) -> (&'static str, Value) {
     ("save", json!({"text": text, "path": "a.txt"}))
 }
 
+/// A call with two arguments that are both `VALUE`.
+pub(crate) fn sample(template: &ChatTemplate) -> Option<String> {
+    Model::new(template, &[]).ok()?.sample()
+}
+
 /// `None` if the template renders no call.
 pub(crate) fn check(template: &ChatTemplate) -> Option<Result<(), String>> {
     let plain = match Model::new(template, &[]) {
@@ -276,6 +285,7 @@ pub(crate) fn check(template: &ChatTemplate) -> Option<Result<(), String>> {
         // A strict tool's grammar takes an argument's end at its word.
         for piece in &markup {
             plain.check(&[save(piece)], &plain.matchers[..2])?;
+            plain.check(&[("save", json!({"text": "a", "path": piece}))], &plain.matchers[..1])?;
             plain.check(
                 &[("save", json!({"path": "a.txt", "text": format!("a {piece} b")}))],
                 &plain.matchers[..2],

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use celer_chat::{Grammars, ReplyRules, Tokenizer, ToolChoice};
+use celer_chat::{Format, Grammars, ReplyRules, Tokenizer, ToolChoice};
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
@@ -69,6 +69,18 @@ fn everyday() -> Vec<(Value, Vec<&'static str>, &'static str)> {
             vec![r#""""#, r#""a/8=""#, r#""a""#],
             "yy.",
         ),
+        (text("pattern", r"^[\w-.[]+\/[^]\Z"), vec![r#""a-.[/b""#, r#""a,/b""#], "y."),
+        (
+            json!({"type": "object", "propertyNames": {"enum": ["a"]}}),
+            vec![r#"{"a": 1}"#, r#"{"b": 1}"#],
+            "y.",
+        ),
+        (
+            json!({"type": "object", "properties": {"a": number}}),
+            vec![r#"{"a": 1}"#, r#"{"a": 1, "b": 1}"#],
+            "y.",
+        ),
+        (json!({"type": "object", "maxProperties": 1}), vec![r#"{"a":1}"#, r#"{"a":1,"b":2}"#], "y."),
         (text("format", "path"), vec![r#""C:\\a b""#, "7"], "y."),
         (
             text("format", "uuid4"),
@@ -131,7 +143,7 @@ fn everyday() -> Vec<(Value, Vec<&'static str>, &'static str)> {
         ),
         (
             json!({"allOf": [{"type": "object", "required": ["a"]}, {"properties": {"a": number}}]}),
-            vec![r#"{"a": 1, "b": []}"#, r#"{"a": ""}"#, "{}"],
+            vec![r#"{"a": 1}"#, r#"{"a": ""}"#, "{}"],
             "y..",
         ),
         (
@@ -157,6 +169,8 @@ fn a_model_that_writes_at_random_keeps_to_them_in_every_dialect() {
         ![
             "additionalProperties\":{",
             "patternProperties",
+            "propertyNames",
+            "maxProperties",
             "allOf",
             "prefixItems",
             "path",
@@ -215,6 +229,15 @@ fn members_come_in_any_order_and_with_any_usual_spacing() {
         "properties": Value::from_iter(keys().map(|key| (key, json!({"const": 0}))))});
     let all = |count| Value::from_iter(keys().take(count).map(|key| (key, 0))).to_string();
     assert_eq!(verdicts(&wide, &[&all(70), &all(69)]), "y.");
+}
+
+#[test]
+fn a_grammar_in_gbnf_may_refer_to_itself() {
+    let source = "root ::= item (\",\" ws item)* # A list.\nitem ::= \"(\" root \")\" | word\nword ::= [^,() \\n]+\nws ::= \" \"?";
+    let matcher = GRAMMARS.start(&GRAMMARS.raw(&Format::Grammar(source.into()))).unwrap();
+    let verdicts = ["a, (é,(b))", "(a", "a b"]
+        .map(|text| follows(matcher.clone(), &TOKENIZER.encode(text).unwrap()).is_ok());
+    assert_eq!(verdicts, [true, false, false]);
 }
 
 #[test]

@@ -70,29 +70,39 @@ pub(super) fn optional_text(content: &Field) -> Result<String> {
 
 /// A tool's result. The client can't take that back, so what the model can't read is named in its place.
 pub(super) fn result_text(content: &Field) -> Result<String> {
-    /// A type is the client's text, and the placeholder is ours.
-    const MAX_TYPE_CHARS: usize = 40;
     if !content.value.is_array() {
         return optional_text(content);
     }
-    let text = |part: Field| {
-        Ok(match (part.get("type").required()?, part_text(&part)) {
-            ("text" | "input_text" | "output_text", text) | (_, text @ Ok(_)) => text?.to_owned(),
-            ("tool_reference", _) => {
-                format!("[The tool {} is available.]", part.get("tool_name").required::<&str>()?)
-            }
-            ("search_result", _) => search_result(&part)?,
-            ("document", _) if part.value["source"]["type"] == "content" => {
-                result_text(&part.get("source").get("content"))?
-            }
-            (kind, _) => {
-                let kind =
-                    kind.trim_start_matches("input_").trim_end_matches("_url").chars().take(MAX_TYPE_CHARS);
-                format!("[{} left out: this model reads only text.]", String::from_iter(kind))
-            }
-        })
-    };
-    Ok(content.items()?.map(text).collect::<Result<Vec<_>>>()?.join("\n"))
+    Ok(content.items()?.map(|part| result_part(&part)).collect::<Result<Vec<_>>>()?.join("\n"))
+}
+
+pub(super) fn result_part(part: &Field) -> Result<String> {
+    /// A type is the client's text, and the placeholder is ours.
+    const MAX_TYPE_CHARS: usize = 40;
+    Ok(match (part.get("type").required()?, part_text(part)) {
+        ("text" | "input_text" | "output_text", text) | (_, text @ Ok(_)) => text?.to_owned(),
+        ("tool_reference", _) => {
+            format!("[The tool {} is available.]", part.get("tool_name").required::<&str>()?)
+        }
+        ("search_result", _) => search_result(part)?,
+        ("document", _) if part.value["source"]["type"] == "content" => {
+            result_text(&part.get("source").get("content"))?
+        }
+        (kind, _) => {
+            let kind =
+                kind.trim_start_matches("input_").trim_end_matches("_url").chars().take(MAX_TYPE_CHARS);
+            format!("[{} left out: this model reads only text.]", String::from_iter(kind))
+        }
+    })
+}
+
+/// A user's turn. Agents put a tool's image in one, straight after the result, where that can't hold it.
+pub(super) fn user_text(content: &Field, earlier: &[Message]) -> Result<String> {
+    if follows_result(earlier) && content.is_set() { result_text(content) } else { text(content) }
+}
+
+pub(super) fn follows_result(earlier: &[Message]) -> bool {
+    earlier.last().is_some_and(|last| last.role() == "tool")
 }
 
 fn search_result(block: &Field) -> Result<String> {

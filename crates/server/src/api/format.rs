@@ -29,14 +29,15 @@ pub(super) fn read(body: &Field, standard: Option<Format>) -> Result<Option<Form
         (vec![nested.get("regex"), body.get("guided_regex"), body.get("regex")], |field| {
             source(field).map(Format::Regex)
         }),
-        (vec![nested.get("grammar"), body.get("guided_grammar"), body.get("ebnf")], |field| {
-            source(field).map(Format::Grammar)
-        }),
+        (
+            vec![nested.get("grammar"), body.get("guided_grammar"), body.get("ebnf"), body.get("grammar")],
+            |field| source(field).map(Format::Grammar),
+        ),
         (Vec::from_iter(object), |field| field.required::<bool>().map(|_| any_object())),
     ];
     let mut chosen = standard;
     for (spellings, read) in fields {
-        for field in spellings.iter().filter(|field| field.is_set()) {
+        for field in spellings.iter().filter(|field| field.is_set() && *field.value != "") {
             // A schema says more than a wish for any JSON object, so the two go together.
             let format = read(field)?;
             let narrows = chosen == Some(any_object()) && matches!(format, Format::Json { .. });

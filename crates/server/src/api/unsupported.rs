@@ -8,7 +8,7 @@ use crate::field::Field;
 const SAMPLERS: &str = "use temperature, top_k, top_p and min_p";
 
 pub(super) fn refuse(body: &Field, has_template: bool) -> Result<()> {
-    let fields: [(&str, Value, &str); 27] = [
+    let fields: [(&str, Value, &str); 26] = [
         // llama-server's.
         ("typical_p", json!([1]), SAMPLERS),
         ("dynatemp_range", json!([0]), SAMPLERS),
@@ -16,7 +16,6 @@ pub(super) fn refuse(body: &Field, has_template: bool) -> Result<()> {
         ("dry_multiplier", json!([0]), SAMPLERS),
         ("xtc_probability", json!([0]), SAMPLERS),
         ("top_n_sigma", json!([-1, 0]), SAMPLERS),
-        ("grammar", json!([""]), "give it as `structured_outputs.grammar`"),
         ("lora", json!([[]]), "start the server with --adapter"),
         ("reasoning_format", json!(["auto", "deepseek"]), "reasoning always comes apart from the answer"),
         // vLLM's.

@@ -181,10 +181,15 @@ fn what_the_model_cannot_read_in_a_result_is_named() {
         ),
     ];
     for (path, body) in bodies {
-        server.post(path, &with(&asking("", 1), body));
+        server.post(path, &with(&asking("", 1), body.clone()));
         let expected = "Here.\n[image left out: this model reads only text.]\n[file left out: this model reads only text.]\n\
             [The tool look is available.]\nRain (a.txt)\nHere.";
         assert!(script.heard().1.contains(expected), "{}", script.heard().1);
+
+        let mut turns = list(body.as_object().unwrap().values().next().unwrap()).to_vec();
+        turns.push(json!({"role": "user", "content": [{"type": "audio"}]}));
+        server.post(path, &with(&asking("", 1), json!({"messages": turns, "input": turns})));
+        assert!(script.heard().1.contains("[audio left out"));
     }
 }
 

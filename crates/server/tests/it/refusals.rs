@@ -103,7 +103,7 @@ fn each_routes_own_fields_are_honoured_or_refused() {
         (MESSAGES, json!({"messages": image}), "must be text"),
         (MESSAGES, json!({"tools": [{"type": "bash_20250124", "name": "bash"}]}), "input_schema"),
         (MESSAGES, json!({"tool_choice": {"type": "tool", "name": "absent"}}), "absent"),
-        (LLAMA, json!({"grammar": "root ::= \"a\""}), "structured_outputs.grammar"),
+        (LLAMA, json!({"grammar": "root ::= a"}), "does not define the rule a"),
         (LLAMA, json!({"repeat_penalty": 1.1, "repeat_last_n": 64}), "whole context"),
         (LLAMA, json!({"logit_bias": ban_all}), "every token"),
     ];

@@ -18,9 +18,9 @@ impl Repair<'_> {
         let text = texts.join("\n\n");
         let is_user = |message: &&mut Message| message.role() == "user";
         let user_turn = match self.can.system {
-            SystemPlace::OwnTurn => return messages.insert(0, Message::new("system", text)),
-            SystemPlace::FirstUserTurn => messages.first_mut().filter(is_user),
-            SystemPlace::LastUserTurn => messages.iter_mut().rfind(is_user),
+            SystemPlace::Own => return messages.insert(0, Message::new("system", text)),
+            SystemPlace::FirstUser => messages.first_mut().filter(is_user),
+            SystemPlace::LastUser => messages.iter_mut().rfind(is_user),
         };
         match user_turn {
             Some(turn) => turn.set("content", paragraphs(&text, turn.text())),

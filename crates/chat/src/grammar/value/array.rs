@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{ValueWriter, counts_after};
+use super::{ValueWriter, repeated_after};
 use crate::grammar::members::{Count, Member, in_any_order};
 use crate::schema::Shape;
 
@@ -32,8 +32,7 @@ impl<'a> ValueWriter<'_, '_, 'a> {
         let mut items = String::new();
         if most.is_none_or(|most| most > spelled) {
             let item = self.one_of(&rest);
-            items = self.listed(&item, Count::Repeated).later;
-            items = format!("({items}){}", counts_after(spelled, (least, most)));
+            items = repeated_after(spelled, &self.listed(&item, Count::Repeated).later, (least, most));
         }
         for index in (0..spelled).rev() {
             let value = match leading.get(index as usize) {

@@ -43,6 +43,8 @@ pub(super) struct ValueWriter<'w, 'l, 'a> {
     pub(super) depth: usize,
     /// The objects whose properties have been counted.
     counted: HashSet<Identity>,
+    /// The model is not shown the schema, so it would make keys up for ever wherever that is allowed.
+    pub(super) is_unseen: bool,
     pub(super) findings: Findings,
 }
 
@@ -61,6 +63,7 @@ impl<'w, 'l, 'a> ValueWriter<'w, 'l, 'a> {
             notation,
             rules: HashMap::new(),
             unwritten: Vec::new(),
+            is_unseen: false,
             depth: 0,
             counted: HashSet::new(),
             findings: Findings::default(),
@@ -230,8 +233,13 @@ impl<'w, 'l, 'a> ValueWriter<'w, 'l, 'a> {
     }
 }
 
-/// Lark's `{least,most}` for the entries of a list that follow its first `written`.
-fn counts_after(written: u64, (least, most): (u64, Option<u64>)) -> String {
+/// The entries of a list that follow its first `written`, given the range of its length.
+fn repeated_after(written: u64, entry: &str, (least, most): (u64, Option<u64>)) -> String {
     let rest = |count: u64| count.saturating_sub(written).min(i32::MAX as u64 - 1);
-    format!("{{{},{}}}", rest(least), most.map(|most| rest(most.max(least)).to_string()).unwrap_or_default())
+    match most.map(|most| rest(most.max(least))) {
+        Some(0) => String::new(),
+        most => {
+            format!("({entry}){{{},{}}}", rest(least), most.map(|most| most.to_string()).unwrap_or_default())
+        }
+    }
 }

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{ValueWriter, counts_after};
+use super::{ValueWriter, repeated_after};
 use crate::grammar::MAX_SCHEMA_PROPERTIES;
 use crate::grammar::lark::quoted;
 use crate::grammar::members::{Count, Member, in_any_order};
@@ -32,8 +32,9 @@ impl<'a> ValueWriter<'_, '_, 'a> {
         }
         match (&members[..], shape.count_range("minProperties", "maxProperties")) {
             ([only], (least @ 1.., most)) | ([only], (least, most @ Some(1..))) if listed.is_empty() => {
-                let (counts, optional) = (counts_after(1, (least, most)), if least == 0 { "?" } else { "" });
-                format!(r#""{{" ({} ({}){counts}){optional} {}"#, only.first, only.later, self.bracket("}"))
+                let later = repeated_after(1, &only.later, (least, most));
+                let optional = if least == 0 { "?" } else { "" };
+                format!(r#""{{" ({} {later}){optional} {}"#, only.first, self.bracket("}"))
             }
             _ => format!(r#""{{" {}"#, self.members(members)),
         }
@@ -59,6 +60,7 @@ impl<'a> ValueWriter<'_, '_, 'a> {
     }
 
     /// Nobody who lists a function's parameters wants others made up, so a call has none unless its schema says so.
+    /// Nor has an answer.
     pub(in crate::grammar) fn other_keys(&self, shape: &Shape<'a>, is_call: bool) -> Vec<OtherKeys<'a>> {
         let patterns = shape.all("patternProperties").filter_map(Value::as_object).flatten();
         let by_pattern = |(pattern, schema): (&String, &'a Value)| OtherKeys {
@@ -68,7 +70,11 @@ impl<'a> ValueWriter<'_, '_, 'a> {
         };
         let mut others: Vec<_> = patterns.map(by_pattern).collect();
         let schemas: Vec<_> = shape.all("additionalProperties").collect();
-        if !(is_call && schemas.is_empty() && shape.all("properties").next().is_some()) {
+        let listed =
+            shape.all("properties").filter_map(Value::as_object).map(|listed| listed.len() as u64).max();
+        let least = shape.count_range("minProperties", "maxProperties").0;
+        let is_complete = listed.is_some_and(|listed| is_call || (self.is_unseen && listed >= least.max(1)));
+        if !(is_complete && schemas.is_empty()) {
             let count = if schemas.is_empty() { Count::RepeatedLast } else { Count::Repeated };
             for names in self.shapes(&Vec::from_iter(shape.all("propertyNames"))) {
                 others.push(OtherKeys { keys: Constraints::of(&names), schemas: schemas.clone(), count });

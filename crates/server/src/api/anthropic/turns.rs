@@ -16,7 +16,7 @@ use crate::{body, limits};
 
 pub(super) struct History<'a> {
     pub(super) messages: Vec<Message>,
-    /// Turns may add to them and take from them.
+    /// Turns may add to them.
     pub(super) tools: Vec<Value>,
     bytes: &'a [u8],
     /// For each block of each turn, its `input` as the client wrote it.
@@ -73,7 +73,10 @@ impl<'a> History<'a> {
             match block.get("type").required()? {
                 "tool_result" => self.messages.push(read_result(&block)?),
                 "tool_addition" => texts.extend(self.add_tool(&block.get("tool"))?),
-                "tool_removal" => texts.extend(self.remove_tool(&block.get("tool"))?),
+                "tool_removal" => texts.extend(Self::removal_note(&block.get("tool"))?),
+                _ if conversation::follows_result(&self.messages) => {
+                    texts.push(conversation::result_part(&block)?)
+                }
                 _ => texts.push(conversation::part_text(&block)?.to_owned()),
             }
         }
@@ -95,7 +98,7 @@ impl<'a> History<'a> {
     }
 
     /// The definition stays in the prompt, as its start would change otherwise.
-    fn remove_tool(&mut self, change: &Field) -> Result<Option<String>> {
+    fn removal_note(change: &Field) -> Result<Option<String>> {
         Ok(change
             .get("name")
             .optional::<&str>()?

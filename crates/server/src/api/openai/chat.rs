@@ -49,8 +49,10 @@ fn refuse_unsupported(body: &Field) -> Result<()> {
 }
 
 pub(crate) fn read_conversation(body: &Field) -> Result<Conversation> {
-    let messages =
-        conversation::turns(&body.get("messages"))?.map(|turn| message(&turn)).collect::<Result<_>>()?;
+    let mut messages = Vec::new();
+    for turn in conversation::turns(&body.get("messages"))? {
+        messages.push(message(&turn, &messages)?);
+    }
     let tool = |tool: Field| {
         tool.get("type").unsupported(&[json!("function")], "only function tools are")?;
         conversation::tool(&tool.get("function"), "parameters")
@@ -70,7 +72,7 @@ pub(crate) fn read_conversation(body: &Field) -> Result<Conversation> {
 }
 
 /// Its other fields go to the template as they are.
-fn message(turn: &Field) -> Result<Message> {
+fn message(turn: &Field, earlier: &[Message]) -> Result<Message> {
     let role = turn.get("role").one_of(&["system", "developer", "user", "assistant", "tool", "function"])?;
     turn.get("function_call").unsupported(&[], "use `tool_calls`")?;
     turn.get("audio").unsupported(&[], "the model reads only text")?;
@@ -80,6 +82,7 @@ fn message(turn: &Field) -> Result<Message> {
     let text = match role {
         "assistant" => conversation::optional_text(&turn.any(&["content", "refusal"]))?,
         "tool" | "function" => conversation::result_text(&turn.get("content"))?,
+        "user" => conversation::user_text(&turn.get("content"), earlier)?,
         _ => conversation::text(&turn.get("content"))?,
     };
     let mut message = Message::new(role, text);

@@ -66,9 +66,11 @@ impl History {
         match kind {
             "message" => {
                 let role = item.get("role").one_of(&["system", "developer", "user", "assistant"])?;
-                match conversation::text(&item.get("content"))? {
-                    text if role == "assistant" => Assistant::of(messages).say(&text),
-                    text => messages.push(Message::new(role, text)),
+                let content = item.get("content");
+                match role {
+                    "assistant" => Assistant::of(messages).say(&conversation::text(&content)?),
+                    "user" => messages.push(Message::new(role, conversation::user_text(&content, messages)?)),
+                    _ => messages.push(Message::new(role, conversation::text(&content)?)),
                 }
             }
             "reasoning" => Assistant::of(messages).think(&reasoning(item)?),
