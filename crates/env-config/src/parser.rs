@@ -16,6 +16,8 @@ pub(crate) enum Parser {
     Path,
     Url,
     Secret,
+    /// A secret that is never rejected: a server that ignored its key would be open to everyone.
+    Keys,
     Strict(Strict),
 }
 
@@ -31,6 +33,7 @@ impl Parser {
             Self::Path => "a path".into(),
             Self::Url => "an `http://` or `https://` address".into(),
             Self::Secret => "a token".into(),
+            Self::Keys => "keys separated by commas".into(),
             Self::Strict(strict) => strict.values(),
         }
     }
@@ -57,6 +60,7 @@ impl Parser {
             }
             Self::Url => Value::Text(url(text?)?.into()),
             Self::Secret => Value::Secret(Secret::new(text?)),
+            Self::Keys => Value::Secret(Secret::new(raw.to_string_lossy())),
         }))
     }
 }

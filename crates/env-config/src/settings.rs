@@ -25,6 +25,8 @@ pub struct Settings {
     pub rocm: Rocm,
     pub hub: Hub,
     pub log: LogLevel,
+    /// The server's API keys, separated by commas, exactly as they were given. The server checks them.
+    pub api_key: Option<Secret>,
 }
 
 /// Settings of the CUDA backend.
@@ -94,6 +96,7 @@ impl Settings {
                 offline: env.switch(&var::HF_HUB_OFFLINE).unwrap_or(false),
             },
             log: env.text(&var::CELER_LOG).and_then(LogLevel::named).unwrap_or_default(),
+            api_key: env.secret(&var::CELER_API_KEY),
         }
     }
 }

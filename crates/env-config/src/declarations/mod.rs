@@ -59,6 +59,12 @@ variables! {
             purpose: "Where compiled GPU kernels are kept. The folder is safe to delete.",
             effect: sets!(kernel_cache, |path| path.clone().map(Value::Path)),
         }
+        CELER_API_KEY: Stable, Start {
+            parser: Parser::Keys,
+            default: "unset",
+            purpose: "API keys that `celer serve` accepts, in addition to those of `--api-key`. They are never printed.",
+            effect: sets!(api_key, |keys| keys.clone().map(Value::Secret)),
+        }
         XDG_CACHE_HOME: Stable, Load {
             parser: Parser::Path,
             default: "`~/.cache`",

@@ -95,3 +95,24 @@ fn bytes_that_are_not_unicode_are_a_path_but_not_a_token() {
     let environment = Environment::from_pairs([("HF_TOKEN", raw)]);
     assert!(environment.warnings()[0].starts_with("HF_TOKEN=(hidden) is ignored"));
 }
+
+#[cfg(unix)]
+#[test]
+fn an_api_key_is_handed_on_whatever_it_holds_and_is_never_printed() {
+    use std::ffi::OsStr;
+    use std::os::unix::ffi::OsStrExt;
+
+    let cases: [(&[u8], _); 4] = [
+        (b"sesame-a, sesame-b\r", Some("sesame-a, sesame-b\r")),
+        (b"sesame\xff", Some("sesame\u{fffd}")),
+        (b",", Some(",")),
+        (b" \r", None),
+    ];
+    for (raw, expected) in cases {
+        let pairs = [("CELER_API_KEY", OsStr::from_bytes(raw))];
+        let (settings, environment) = (Settings::from_pairs(pairs), Environment::from_pairs(pairs));
+        assert_eq!(settings.api_key.as_ref().map(|keys| keys.expose()), expected);
+        let printed = format!("{settings:?} {environment:?} {}", environment.describe());
+        assert!(!printed.contains("sesame"), "{printed}");
+    }
+}
