@@ -15,6 +15,7 @@
 //! [`Loader`] gives the stages before that. A crate that adds a model or an op builds on [`plugin`].
 
 mod device;
+mod hub;
 mod limits;
 mod loader;
 mod min_tokens;
@@ -33,6 +34,7 @@ pub use celer_engine::{Constraint, Engine, Logprobs, NothingAllowed, SamplingOpt
 pub use celer_env_config::Settings;
 
 pub use self::device::Device;
+pub use self::hub::hub;
 #[doc(hidden)]
 pub use self::limits::{Bytes, MAX_SEQUENCES};
 pub use self::loader::Loader;

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use celer_checkpoint::{BindOptions, Checkpoint};
 use celer_core::{Graph, Plan, PlanOptions, Value, ops};
 use celer_engine::{DRAFT_ROWS, Drafter, Engine};
-use celer_hub::{Files, Hub};
+use celer_hub::Files;
 
 use crate::limits::Sizing;
 use crate::{Device, KvCache, LoadOptions, Prompter, Speculation, Tokenizer};
@@ -43,7 +43,7 @@ impl Loader {
     ) -> Result<Self> {
         let LoadOptions { synthetic, quantize, .. } = options;
         let files = if synthetic { Files::Config } else { Files::Model };
-        let checkpoint = Checkpoint::open(&Hub::new(&options.settings.hub).resolve(model, files)?)?;
+        let checkpoint = Checkpoint::open(&crate::hub(&options.settings).resolve(model, files)?)?;
         let (mut graph, logits) = checkpoint.graph()?;
         checkpoint
             .bind(&mut graph, &BindOptions { synthetic, quantize, adapter: options.adapter.clone() })?;

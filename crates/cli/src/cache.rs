@@ -5,7 +5,7 @@ use celer::{Bytes, Settings};
 use celer_hub::Hub;
 
 pub(crate) fn pull(model: &str, settings: &Settings) -> Result<()> {
-    outln!("{}", Hub::new(&settings.hub).pull(model)?.display())
+    outln!("{}", celer::hub(settings).pull(model)?.display())
 }
 
 pub(crate) fn list(settings: &Settings) -> Result<()> {

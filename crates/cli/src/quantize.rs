@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Context, Result, ensure};
 use celer::{Quantization, Settings};
 use celer_checkpoint::{Checkpoint, Mode};
-use celer_hub::{Files, Hub};
+use celer_hub::Files;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::args::ModelArg;
@@ -32,7 +32,7 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: Args, settings: &Settings) -> Result<()> {
     let quantization = Quantization::new(args.mode, args.bits, args.group_size).map_err(bad_usage)?;
-    let checkpoint = Checkpoint::open(&Hub::new(&settings.hub).resolve(&args.model.path, Files::Model)?)?;
+    let checkpoint = Checkpoint::open(&celer::hub(settings).resolve(&args.model.path, Files::Model)?)?;
     let style = ProgressStyle::with_template("quantizing {wide_bar} {bytes} of {total_bytes}, {eta} left")?;
     let bar = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
     // Stopping through an error deletes the unfinished copy. A second Ctrl-C does not wait for that.

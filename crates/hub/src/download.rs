@@ -6,10 +6,11 @@ use std::io::{self, ErrorKind, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use anyhow::{Error, Result, anyhow, bail, ensure};
+use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use ring::digest;
 
+use crate::ConfigCheck;
 use crate::cache::RepoCache;
 use crate::client::{Client, RemoteFile};
 use crate::files::{self, Files};
@@ -21,13 +22,23 @@ const CHUNK_BYTES: usize = 1 << 20;
 const BAR: &str = "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
 
 /// Fetches what the cache lacks of the repository's current commit, and returns its snapshot.
-pub(crate) fn fetch(client: &Client, cache: &RepoCache, files: Files) -> Result<PathBuf> {
+pub(crate) fn fetch(
+    client: &Client,
+    cache: &RepoCache,
+    files: Files,
+    check_config: ConfigCheck,
+) -> Result<PathBuf> {
     let (commit, listed) = client.list()?;
     files.check(&client.repo.id, &listed)?;
     let describe = |names: Vec<String>| in_parallel(&names, |name| client.describe(&commit, name));
 
     let mut wanted = describe(files.small(&listed))?;
     if files == Files::Model {
+        for config in wanted.iter().filter(|file| file.name == "config.json") {
+            Transfer { client, cache, bar: ProgressBar::hidden() }.blob(config)?;
+            check_config(&cache.blob(&config.etag))
+                .with_context(|| format!("{} can't run, so its weights were not downloaded", client.repo))?;
+        }
         let index = wanted.iter().find(|file| file.name == files::INDEX);
         if let Some(index) = index {
             Transfer { client, cache, bar: ProgressBar::hidden() }.blob(index)?;

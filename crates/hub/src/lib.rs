@@ -28,11 +28,20 @@ use crate::repo::Repo;
 #[derive(Clone, Debug)]
 pub struct Hub {
     settings: celer_env_config::Hub,
+    check_config: ConfigCheck,
 }
+
+/// Judges a model by the config file at this path.
+pub type ConfigCheck = fn(&Path) -> Result<()>;
 
 impl Hub {
     pub fn new(settings: &celer_env_config::Hub) -> Self {
-        Self { settings: settings.clone() }
+        Self { settings: settings.clone(), check_config: |_| Ok(()) }
+    }
+
+    /// Downloads a model's weights only if its config passes this check.
+    pub fn with_config_check(self, check_config: ConfigCheck) -> Self {
+        Self { check_config, ..self }
     }
 
     /// The folder of a model given as a path or as `owner/name[@revision]`.
@@ -58,7 +67,7 @@ impl Hub {
             }
         };
         ensure!(!self.settings.offline, "{lacks}, and HF_HUB_OFFLINE is set; unset it to download the model");
-        download::fetch(&Client::new(&self.settings, &repo)?, &cache, files)
+        download::fetch(&Client::new(&self.settings, &repo)?, &cache, files, self.check_config)
     }
 
     /// Downloads a model, or brings its cached copy up to date, and returns its folder.
@@ -66,7 +75,7 @@ impl Hub {
         let repo: Repo = model.parse()?;
         ensure!(!self.settings.offline, "cannot download {repo} while HF_HUB_OFFLINE is set; unset it");
         let cache = RepoCache::new(self.cache_root()?, &repo);
-        download::fetch(&Client::new(&self.settings, &repo)?, &cache, Files::Model)
+        download::fetch(&Client::new(&self.settings, &repo)?, &cache, Files::Model, self.check_config)
     }
 
     /// Every model in the cache, by name.

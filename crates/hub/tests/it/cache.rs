@@ -47,7 +47,7 @@ fn a_snapshot_with_a_shard_missing_is_completed() {
 
     mock.settings.offline = false;
     assert_eq!(names_in(&mock.hub().resolve(REPO, Files::Model).unwrap()).len(), 4);
-    assert_eq!(mock.take_log().iter().filter(|line| line.starts_with("GET /owner")).count(), 1);
+    assert_eq!(mock.take_log().iter().filter(|line| line.starts_with("GET /cdn")).count(), 1);
 }
 
 #[test]

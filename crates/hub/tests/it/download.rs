@@ -100,6 +100,16 @@ fn unusable_repositories_are_refused_before_any_download() {
 }
 
 #[test]
+fn a_config_that_fails_its_check_keeps_the_weights_from_being_fetched() {
+    let mock = Mock::new(&MODEL);
+    let hub = mock.hub().with_config_check(|config| anyhow::bail!("it says {}", fs::read_to_string(config)?));
+    assert_fails(hub.pull(REPO), "weights were not downloaded: it says config.json");
+    assert_fails(hub.resolve(REPO, Files::Model), "weights were not downloaded");
+    assert!(!mock.take_log().iter().any(|line| line.contains(WEIGHTS)));
+    assert!(hub.resolve(REPO, Files::Config).is_ok());
+}
+
+#[test]
 fn bad_names_and_servers_are_explained() {
     let mut mock = Mock::new(&MODEL);
     for name in ["tiny", "./owner/tiny", "a/b/c", "owner/..", "owner/tiny@../x", "owner/tiny@", "a--b/c", ""]
@@ -159,7 +169,7 @@ fn a_model_too_large_for_the_disk_is_refused_first() {
     let mock = Mock::new(&MODEL);
     mock.state().claimed_size = Some(u64::MAX);
     assert_fails(mock.hub().pull(REPO), "free some space");
-    assert!(!mock.folder().exists());
+    assert!(!mock.take_log().contains(&format!("GET /cdn/{WEIGHTS}")));
 }
 
 #[test]
