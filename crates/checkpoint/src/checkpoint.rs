@@ -48,15 +48,35 @@ impl Checkpoint {
         let file = json::read(&config_path)?;
         let in_config = || format!("in {}", config_path.display());
         let mut checkpoint = Self::from_config(folder, file).with_context(in_config)?;
-
-        let generation_path = checkpoint.folder.join("generation_config.json");
-        let settings = Config::new(json::read_optional(&generation_path)?.unwrap_or_default());
-        let mut generation =
-            Generation::new(&settings).with_context(|| format!("in {}", generation_path.display()))?;
-        generation.add_end_tokens(&checkpoint.config).with_context(in_config)?;
-        generation.add_end_tokens(&Config::new(checkpoint.file.clone())).with_context(in_config)?;
-        checkpoint.generation = Generation { turn_enders: checkpoint.family.turn_enders, ..generation };
+        checkpoint.generation = checkpoint.read_generation(&config_path)?;
         Ok(checkpoint)
+    }
+
+    fn read_generation(&self, config_path: &Path) -> Result<Generation> {
+        let path = self.folder.join("generation_config.json");
+        let file = json::read_optional(&path)?.map(Config::new);
+        let in_file = || format!("in {}", path.display());
+        let in_config = || format!("in {}", config_path.display());
+        // A wrapper's own keys come last, and so win over its text model's.
+        let configs = [&self.config, &Config::new(self.file.clone())];
+
+        let mut generation =
+            file.as_ref().map(Generation::new).transpose().with_context(in_file)?.unwrap_or_default();
+        generation.turn_enders = self.family.turn_enders;
+        for config in configs {
+            generation.add_end_tokens(config).with_context(in_config)?;
+        }
+        let vocabulary = self.config.maybe("vocab_size", Config::width).with_context(in_config)?;
+        let vocabulary = vocabulary.unwrap_or(usize::MAX);
+        if let Some(file) = &file {
+            generation.read_bans(file, vocabulary).with_context(in_file)?;
+        } else {
+            // transformers looks in the model's config only where there is no generation config.
+            for config in configs {
+                generation.read_bans(config, vocabulary).with_context(in_config)?;
+            }
+        }
+        Ok(generation)
     }
 
     fn from_config(folder: PathBuf, file: Object) -> Result<Self> {

@@ -1,6 +1,6 @@
-//! What a checkpoint says about generating: its end tokens and its sampling defaults.
+//! What a checkpoint says about generating: its end tokens, the tokens that it bans and its sampling defaults.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use celer_core::Config;
 use serde_json::Value;
 
@@ -10,6 +10,13 @@ pub struct Generation {
     pub end_tokens: Vec<u32>,
     /// Spellings of the tokens with which this family ends a reply, whether or not the files list them.
     pub turn_enders: &'static [&'static str],
+    /// Tokens that are never generated. Like the two lists below, it holds only ids in the vocabulary.
+    pub suppress_tokens: Vec<u32>,
+    /// Tokens that are never the first of a reply.
+    pub begin_suppress_tokens: Vec<u32>,
+    /// Sequences whose last token is not generated where the text so far, prompt included, ends with the
+    /// others. None is empty, and none is an end token alone.
+    pub bad_words_ids: Vec<Vec<u32>>,
     /// Zero where the checkpoint turns sampling off.
     pub temperature: Option<f32>,
     pub top_k: Option<usize>,
@@ -53,6 +60,35 @@ impl Generation {
         }
         self.end_tokens.sort_unstable();
         self.end_tokens.dedup();
+        Ok(())
+    }
+
+    /// Takes the bans that `file` states in place of earlier ones. Call it once the end tokens are known.
+    pub(crate) fn read_bans(&mut self, file: &Config, vocabulary: usize) -> Result<()> {
+        let token = |id: i64| u32::try_from(id).ok().filter(|&id| (id as usize) < vocabulary);
+        for (key, tokens) in [
+            ("suppress_tokens", &mut self.suppress_tokens),
+            ("begin_suppress_tokens", &mut self.begin_suppress_tokens),
+        ] {
+            if let Some(ids) = file.optional::<Vec<i64>>(key)? {
+                // As in transformers, an id that no token has suppresses nothing.
+                *tokens = ids.into_iter().filter_map(token).collect();
+            }
+        }
+
+        const KEY: &str = "bad_words_ids";
+        let Some(mut words) = file.optional::<Vec<Vec<u32>>>(KEY)? else { return Ok(()) };
+        ensure!(
+            words.iter().flatten().all(|&id| (id as usize) < vocabulary),
+            file.invalid(KEY, format_args!("lists of token ids below {vocabulary}"))
+        );
+        // transformers exempts the end tokens too, since a reply could not end without them.
+        words.retain(|word| match word[..] {
+            [] => false,
+            [alone] => !self.end_tokens.contains(&alone),
+            _ => true,
+        });
+        self.bad_words_ids = words;
         Ok(())
     }
 }

@@ -264,3 +264,24 @@ fn end_tokens_are_the_union_of_all_files() {
     assert_eq!(generation(json!({"do_sample": true, "top_k": 64})).temperature, Some(1.0));
     assert_eq!(generation(json!({"top_k": 64})).temperature, None);
 }
+
+#[test]
+fn banned_tokens_come_from_the_generation_config_or_else_from_the_config() {
+    const FILE: &str = "generation_config.json";
+    let sample = Sample::of("gemma3");
+    let bans = || {
+        let found = Checkpoint::open(&sample.folder).unwrap().generation().clone();
+        json!([found.suppress_tokens, found.begin_suppress_tokens, found.bad_words_ids])
+    };
+    sample.set(json!({"suppress_tokens": [30]})).edit("config.json", |config| {
+        config["text_config"]["suppress_tokens"] = json!([31]);
+        config["text_config"]["begin_suppress_tokens"] = json!([32]);
+    });
+    let settings = json!({"eos_token_id": 9, "suppress_tokens": [5, -1, 50257], "bad_words_ids": [[9], [], [6], [7, 9]]});
+    sample.write(FILE, settings.to_string());
+    assert_eq!(bans(), json!([[5], [], [[6], [7, 9]]]));
+    sample.remove(FILE);
+    assert_eq!(bans(), json!([[30], [32], []]));
+    sample.write(FILE, r#"{"bad_words_ids": [[5, 320]]}"#).is_refused("token ids below 320");
+    sample.write(FILE, r#"{"bad_words_ids": [5]}"#).is_refused("`bad_words_ids` is not valid");
+}
