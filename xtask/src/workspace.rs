@@ -50,6 +50,7 @@ pub(crate) struct Dependency {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
     EnvConfig,
+    HostMemory,
     Core,
     Checkpoint,
     Hub,
@@ -76,6 +77,7 @@ impl Role {
     pub(crate) fn of(path: &str) -> Self {
         match path.split('/').collect::<Vec<_>>()[..] {
             ["crates", "env-config", ..] => Self::EnvConfig,
+            ["crates", "host-memory", ..] => Self::HostMemory,
             ["crates", "core", ..] => Self::Core,
             ["crates", "checkpoint", ..] => Self::Checkpoint,
             ["crates", "hub", ..] => Self::Hub,

@@ -67,11 +67,7 @@ impl Device for Cpu {
     }
 
     fn free_memory(&self) -> Result<u64> {
-        let mut system = System::new();
-        system.refresh_memory();
-        // A container's page cache can be reclaimed, so only its resident memory counts against its limit.
-        let quota = system.cgroup_limits().map(|limits| limits.total_memory.saturating_sub(limits.rss));
-        Ok(system.available_memory().min(quota.unwrap_or(u64::MAX)))
+        Ok(celer_host_memory::available())
     }
 
     fn load(&self, plan: Plan) -> Result<Box<dyn Program>> {
