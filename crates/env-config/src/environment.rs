@@ -7,8 +7,9 @@ use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 
 use crate::declarations::{HOME, PREFIXES, VARIABLES};
-use crate::parser::{Parser, Rejected, reads_as};
-use crate::value::{HIDDEN, Secret, Value};
+use crate::parser::{Rejected, reads_as};
+use crate::url::Url;
+use crate::value::{Secret, Value};
 use crate::variable::Variable;
 
 /// A parsed snapshot of an environment. A bad value counts as unset and leaves a warning.
@@ -59,8 +60,7 @@ impl Environment {
     fn set(&mut self, variable: &Variable, raw: &OsStr) {
         let name = variable.name;
         let tag = if name.starts_with("MLX_ROCM_") { "[ROCm] " } else { "" };
-        let shown =
-            if matches!(variable.parser, Parser::Secret) { HIDDEN.into() } else { format!("{raw:?}") };
+        let shown = variable.parser.quote(raw);
         let (values, default) = (variable.values(), variable.default);
         match variable.parser.parse(raw) {
             Ok(None) => {}
@@ -111,6 +111,11 @@ impl Environment {
     pub(crate) fn text(&self, variable: &Variable) -> Option<&str> {
         let Value::Text(text) = self.value(variable)? else { return None };
         Some(text)
+    }
+
+    pub(crate) fn url(&self, variable: &Variable) -> Option<Url> {
+        let Value::Url(url) = self.value(variable)? else { return None };
+        Some(url.clone())
     }
 
     pub(crate) fn secret(&self, variable: &Variable) -> Option<Secret> {

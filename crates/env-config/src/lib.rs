@@ -14,18 +14,22 @@
 mod declarations;
 mod describe;
 mod environment;
+mod hub;
 mod nvrtc;
 mod parser;
 mod rocm;
 mod settings;
 mod strict;
+mod url;
 mod value;
 mod variable;
 
 pub use declarations::{PREFIXES, VARIABLES};
 pub use describe::{Description, Entry};
 pub use environment::Environment;
+pub use hub::Hub;
 pub use rocm::Rocm;
-pub use settings::{CpuLevel, Cuda, Hub, LogLevel, Settings};
+pub use settings::{CpuLevel, Cuda, LogLevel, Settings};
+pub use url::Url;
 pub use value::{Secret, Value};
 pub use variable::{Group, Read, Stability, Variable};

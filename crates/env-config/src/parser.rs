@@ -4,7 +4,8 @@ use std::ffi::OsStr;
 use std::fmt::Display;
 
 pub(crate) use crate::strict::Strict;
-use crate::value::{Secret, Value};
+use crate::url::Url;
+use crate::value::{HIDDEN, Secret, Value};
 
 const ON: [&str; 4] = ["1", "true", "on", "yes"];
 const OFF: [&str; 4] = ["0", "false", "off", "no"];
@@ -15,6 +16,9 @@ pub(crate) enum Parser {
     OneOf(&'static [&'static str]),
     Path,
     Url,
+    /// Any text. The download that needs it judges it, and does not go round a proxy that is misspelt.
+    Proxy,
+    Hosts,
     Secret,
     /// A secret that is never rejected: a server that ignored its key would be open to everyone.
     Keys,
@@ -32,6 +36,8 @@ impl Parser {
             Self::OneOf(words) => code_list(words),
             Self::Path => "a path".into(),
             Self::Url => "an `http://` or `https://` address".into(),
+            Self::Proxy => "an `http://`, `https://`, `socks5://` or `socks5h://` address".into(),
+            Self::Hosts => "host names separated by commas, or `*`".into(),
             Self::Secret => "a token".into(),
             Self::Keys => "keys separated by commas".into(),
             Self::Strict(strict) => strict.values(),
@@ -41,6 +47,15 @@ impl Parser {
     /// What an unset variable means, where the parser knows.
     pub(crate) fn unset(self) -> Option<Value> {
         if let Self::Strict(strict) = self { strict.unset() } else { None }
+    }
+
+    /// The text as a warning may quote it.
+    pub(crate) fn quote(self, raw: &OsStr) -> String {
+        match self {
+            Self::Secret | Self::Keys => HIDDEN.into(),
+            Self::Url | Self::Proxy => format!("{:?}", Url::new(raw.to_string_lossy())),
+            Self::Switch | Self::OneOf(_) | Self::Path | Self::Hosts | Self::Strict(_) => format!("{raw:?}"),
+        }
     }
 
     /// `Ok(None)` means that the text states nothing, as if the variable were unset.
@@ -58,9 +73,11 @@ impl Parser {
             Self::Path => {
                 Value::Path(raw.to_str().map_or(raw, |path| path.trim_end_matches('\r').as_ref()).into())
             }
-            Self::Url => Value::Text(url(text?)?.into()),
+            Self::Url => Value::Url(Url::new(url(text?)?)),
+            Self::Proxy => Value::Url(Url::new(text?)),
+            Self::Hosts => Value::Text(text?.into()),
             Self::Secret => Value::Secret(Secret::new(text?)),
-            Self::Keys => Value::Secret(Secret::new(raw.to_string_lossy())),
+            Self::Keys => Value::Secret(Secret::new(raw.to_string_lossy().trim_end_matches('\r'))),
         }))
     }
 }

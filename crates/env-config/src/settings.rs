@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use crate::declarations as var;
 use crate::environment::Environment;
+use crate::hub::Hub;
 use crate::nvrtc;
 use crate::rocm::Rocm;
 use crate::value::Secret;
@@ -25,7 +26,7 @@ pub struct Settings {
     pub rocm: Rocm,
     pub hub: Hub,
     pub log: LogLevel,
-    /// The server's API keys, separated by commas, exactly as they were given. The server checks them.
+    /// The server's API keys, separated by commas, as they were given. The server checks them.
     pub api_key: Option<Secret>,
 }
 
@@ -36,27 +37,6 @@ pub struct Cuda {
     pub nvrtc_dirs: Vec<PathBuf>,
     /// Use only the kernels that sm_80 has.
     pub portable: bool,
-}
-
-/// Hugging Face settings, resolved as `huggingface_hub` resolves them.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Hub {
-    /// The folder of `models--owner--name` folders; `None` when not even a home folder is known.
-    pub cache: Option<PathBuf>,
-    /// The folder whose `token` file stands in for a missing [`Hub::token`].
-    pub home: Option<PathBuf>,
-    /// The hub's address, with no slash at the end.
-    pub endpoint: String,
-    pub token: Option<Secret>,
-    pub offline: bool,
-}
-
-const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
-
-impl Default for Hub {
-    fn default() -> Self {
-        Self { cache: None, home: None, endpoint: DEFAULT_ENDPOINT.into(), token: None, offline: false }
-    }
 }
 
 impl Settings {
@@ -74,7 +54,6 @@ impl Settings {
         let user_cache =
             env.path(&var::XDG_CACHE_HOME).or_else(|| Some(env.path(&var::HOME)?.join(".cache")));
         let in_user_cache = |folder| Some(user_cache.as_ref()?.join(folder));
-        let hub_home = env.path(&var::HF_HOME).or_else(|| in_user_cache("huggingface"));
         Self {
             fused_add_rms_norm: env.switch(&var::MLXCEL_FUSED_ADD_RMSNORM),
             fused_rope_append: env.switch(&var::MLXCEL_FUSED_ROPE_APPEND),
@@ -85,16 +64,7 @@ impl Settings {
                 portable: env.text(&var::CELER_CUDA_ARCH) == Some("sm_80"),
             },
             rocm: Rocm::resolve(env),
-            hub: Hub {
-                cache: env
-                    .path(&var::HF_HUB_CACHE)
-                    .or_else(|| env.path(&var::HUGGINGFACE_HUB_CACHE))
-                    .or_else(|| Some(hub_home.as_ref()?.join("hub"))),
-                home: hub_home,
-                endpoint: env.text(&var::HF_ENDPOINT).unwrap_or(DEFAULT_ENDPOINT).into(),
-                token: env.secret(&var::HF_TOKEN),
-                offline: env.switch(&var::HF_HUB_OFFLINE).unwrap_or(false),
-            },
+            hub: Hub::resolve(env, in_user_cache("huggingface")),
             log: env.text(&var::CELER_LOG).and_then(LogLevel::named).unwrap_or_default(),
             api_key: env.secret(&var::CELER_API_KEY),
         }

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 
 use serde::{Serialize, Serializer};
 
+use crate::url::Url;
+
 /// A parsed value. In JSON a switch is a boolean, a number is one, and everything else is its printed form.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -13,6 +15,7 @@ pub enum Value {
     Number(u64),
     Text(String),
     Path(PathBuf),
+    Url(Url),
     Secret(Secret),
 }
 
@@ -23,6 +26,7 @@ impl fmt::Display for Value {
             Self::Number(number) => number.fmt(f),
             Self::Text(text) => f.write_str(text),
             Self::Path(path) => path.display().fmt(f),
+            Self::Url(url) => url.fmt(f),
             Self::Secret(_) => f.write_str(HIDDEN),
         }
     }

@@ -54,6 +54,7 @@ pub enum Group {
     Cpu,
     Cuda,
     Hub,
+    Proxy,
     RocmGather,
     RocmQmv,
     RocmDequantize,
@@ -71,6 +72,7 @@ impl Group {
             Self::Cpu => "CPU backend",
             Self::Cuda => "CUDA backend",
             Self::Hub => "Hugging Face",
+            Self::Proxy => "Proxy",
             _ => "ROCm backend",
         }
     }

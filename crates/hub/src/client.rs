@@ -2,74 +2,71 @@
 //!
 //! Files come over plain HTTP, which the hub offers for Xet storage too and which mirrors can serve.
 
-use std::collections::BTreeSet;
 use std::io::Read;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context, Error, Result, anyhow, ensure};
+use anyhow::{Context, Error, Result, anyhow};
+use celer_env_config::Secret;
 use serde::Deserialize;
-use ureq::config::RedirectAuthHeaders;
 use ureq::http::{Response, StatusCode};
-use ureq::tls::{RootCerts, TlsConfig};
+use ureq::typestate::WithoutBody;
 use ureq::{Agent, Body, RequestBuilder};
 
-use crate::cache::is_commit;
-use crate::repo::{Repo, is_plain};
+use crate::files::Names;
+use crate::repo::{Repo, is_commit, is_plain};
+use crate::retry::{self, Failure, Transient};
+use crate::token;
+use crate::transport::{self, API_TIMEOUT, Fault};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// A mirror may fetch a whole file before it answers.
-const READ_TIMEOUT: Duration = Duration::from_secs(300);
-const LIST_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_LISTING_BYTES: u64 = 32 << 20;
+/// A machine with no network should hear so at once.
+const RETRIES_BEFORE_CONTACT: u32 = 2;
+
+/// The commit that a revision stands for now, and the names of its files.
+pub(crate) struct Listing {
+    pub(crate) commit: String,
+    pub(crate) names: Names,
+}
 
 /// A file of one commit.
 pub(crate) struct RemoteFile {
     pub(crate) name: String,
-    /// The name of its blob: a SHA-256 for large files, a Git hash for small ones.
+    /// Its checksum, and the name of its blob.
     pub(crate) etag: String,
     pub(crate) size: u64,
-    url: String,
+    /// Its name in Xet storage, if it is held there.
+    pub(crate) xet_hash: Option<String>,
 }
 
 /// Talks to the hub about one repository.
 pub(crate) struct Client<'a> {
     agent: Agent,
-    endpoint: &'a str,
-    token: Option<String>,
+    settings: &'a celer_env_config::Hub,
+    token: Option<Secret>,
+    first_retry_delay: Duration,
+    has_had_contact: AtomicBool,
     pub(crate) repo: &'a Repo,
 }
 
 impl<'a> Client<'a> {
-    pub(crate) fn new(settings: &'a celer_env_config::Hub, repo: &'a Repo) -> Result<Self> {
-        let saved = || std::fs::read_to_string(settings.home.as_ref()?.join("token")).ok();
-        let token = settings.token.as_ref().map(|token| token.expose().to_owned()).or_else(saved);
-        let token = token.map(|token| token.trim_start_matches('\u{FEFF}').trim().to_owned());
-        let token = token.filter(|token| !token.is_empty());
-        ensure!(
-            token.iter().flat_map(|token| token.chars()).all(|c| c.is_ascii_graphic()),
-            "the Hugging Face token has spaces or odd characters in it; check HF_TOKEN or log in again"
-        );
-        #[allow(deprecated, reason = "the post-quantum provider is a large C library that slows every build")]
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
-        let config = Agent::config_builder()
-            .tls_config(tls.build())
-            .user_agent(concat!("celer/", env!("CARGO_PKG_VERSION")))
-            .http_status_as_error(false)
-            // A renamed repository redirects within the hub. The token never follows to a CDN.
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
-            .timeout_resolve(Some(CONNECT_TIMEOUT))
-            .timeout_connect(Some(CONNECT_TIMEOUT))
-            .timeout_per_read(Some(READ_TIMEOUT));
-        Ok(Self { agent: config.build().into(), endpoint: &settings.endpoint, token, repo })
+    pub(crate) fn new(
+        settings: &'a celer_env_config::Hub,
+        repo: &'a Repo,
+        first_retry_delay: Duration,
+    ) -> Result<Self> {
+        let agent = transport::agent(settings)?;
+        let token = token::find(settings, &agent)?;
+        Ok(Self { agent, settings, token, first_retry_delay, has_had_contact: AtomicBool::new(false), repo })
     }
 
-    /// The commit that the revision stands for now, and the names of its files.
-    pub(crate) fn list(&self) -> Result<(String, BTreeSet<String>)> {
+    pub(crate) fn retrying<T>(&self, attempt: impl FnMut() -> Result<T, Failure>) -> Result<T> {
+        retry::with_backoff(self.first_retry_delay, attempt)
+    }
+
+    pub(crate) fn list(&self) -> Result<Listing> {
         #[derive(Deserialize)]
-        struct Listing {
+        struct ModelInfo {
             sha: String,
             siblings: Vec<Sibling>,
         }
@@ -78,37 +75,49 @@ impl<'a> Client<'a> {
             rfilename: String,
         }
         let revision = self.repo.revision().replace('/', "%2F");
-        let url = format!("{}/api/models/{}/revision/{revision}", self.endpoint, self.repo.id);
-        let mut response =
-            self.send(self.agent.get(url).config().timeout_global(Some(LIST_TIMEOUT)).build())?;
-        let body = response.body_mut().with_config().limit(MAX_LISTING_BYTES).read_to_vec();
-        let listing =
-            serde_json::from_slice::<Listing>(&body.map_err(|error| self.unreachable(&error))?).ok();
-        let listing = listing.filter(|listing| is_commit(&listing.sha)).with_context(|| self.not_a_hub())?;
-        Ok((listing.sha, listing.siblings.into_iter().map(|file| file.rfilename).collect()))
+        let url =
+            format!("{}/api/models/{}/revision/{revision}", self.settings.endpoint.expose(), self.repo.id);
+        let body = self.retrying(|| {
+            let mut response =
+                self.send(self.agent.get(&url).config().timeout_global(Some(API_TIMEOUT)).build())?;
+            let body = response.body_mut().with_config().limit(MAX_LISTING_BYTES).read_to_vec();
+            body.map_err(|error| self.unreachable(&error))
+        })?;
+        let info = serde_json::from_slice::<ModelInfo>(&body).ok();
+        let info = info.filter(|info| is_commit(&info.sha)).with_context(|| self.not_a_hub())?;
+        Ok(Listing {
+            commit: info.sha,
+            names: info.siblings.into_iter().map(|file| file.rfilename).collect(),
+        })
     }
 
     /// Asks for a file's hash and size.
     pub(crate) fn describe(&self, commit: &str, name: &str) -> Result<RemoteFile> {
-        let url = format!("{}/{}/resolve/{commit}/{name}", self.endpoint, self.repo.id);
+        let url = self.file_url(commit, name);
         // The hub describes a large file in its redirect; the CDN's own ETag is something else.
-        let first = self.send(self.agent.head(&url).config().max_redirects(0).build())?;
+        let first = self.retrying(|| self.send(self.agent.head(&url).config().max_redirects(0).build()))?;
         let (mut etag, mut size) = (header(&first, "x-linked-etag"), header(&first, "x-linked-size"));
+        let xet_hash = header(&first, "x-xet-hash");
         if etag.is_none() || size.is_none() {
-            let last =
-                if first.status().is_redirection() { self.send(self.agent.head(&url))? } else { first };
+            let follow = || self.retrying(|| self.send(self.agent.head(&url)));
+            let last = if first.status().is_redirection() { follow()? } else { first };
             etag = etag.or_else(|| header(&last, "etag"));
             size = size.or_else(|| header(&last, "content-length"));
         }
         let etag = etag.map(|etag| etag.trim_start_matches("W/").trim_matches('"').to_owned());
         let described = etag.filter(|etag| is_plain(etag)).zip(size.and_then(|size| size.parse().ok()));
         let (etag, size) = described.with_context(|| self.not_a_hub())?;
-        Ok(RemoteFile { name: name.to_owned(), etag, size, url })
+        Ok(RemoteFile { name: name.to_owned(), etag, size, xet_hash })
     }
 
-    /// Reads a file from `offset`, or from 0 if the server cannot skip. Returns where it starts.
-    pub(crate) fn open(&self, file: &RemoteFile, offset: u64) -> Result<(u64, impl Read + use<>)> {
-        let mut request = self.agent.get(&file.url);
+    /// Tries once to read a file from `offset`, or from 0 if the server cannot skip. Returns where it starts.
+    pub(crate) fn open(
+        &self,
+        commit: &str,
+        name: &str,
+        offset: u64,
+    ) -> Result<(u64, impl Read + use<>), Failure> {
+        let mut request = self.agent.get(self.file_url(commit, name));
         if offset > 0 {
             request = request.header("range", format!("bytes={offset}-"));
         }
@@ -117,41 +126,55 @@ impl<'a> Client<'a> {
         Ok((start, response.into_body().into_reader()))
     }
 
-    fn send(&self, mut request: RequestBuilder<ureq::typestate::WithoutBody>) -> Result<Response<Body>> {
+    fn file_url(&self, commit: &str, name: &str) -> String {
+        format!("{}/{}/resolve/{commit}/{name}", self.settings.endpoint.expose(), self.repo.id)
+    }
+
+    fn send(&self, mut request: RequestBuilder<WithoutBody>) -> Result<Response<Body>, Failure> {
         if let Some(token) = &self.token {
-            request = request.header("authorization", format!("Bearer {token}"));
+            request = request.header("authorization", format!("Bearer {}", token.expose()));
         }
         let response = request.call().map_err(|error| self.unreachable(&error))?;
-        if response.status().as_u16() >= 400 {
-            return Err(self.refusal(&response));
+        self.has_had_contact.store(true, Ordering::Relaxed);
+        let status = response.status();
+        if retry::is_transient(status) {
+            let cause = format!("{} answered {status} for {}", self.settings.endpoint, self.repo.id);
+            let retry_after = retry::retry_after(response.headers());
+            return Err(Transient { retry_after, ..Transient::new(cause, "try again in a while") }.into());
+        }
+        if status.is_client_error() {
+            return Err(self.refusal(&response).into());
         }
         Ok(response)
     }
 
-    /// The endpoint without any password in it, for messages.
-    fn address(&self) -> &str {
-        self.endpoint.rsplit_once('@').map_or(self.endpoint, |(_, host)| host)
-    }
-
-    fn unreachable(&self, error: &ureq::Error) -> Error {
-        anyhow!(
-            "cannot reach {} to download {} ({error}); check the network and HF_ENDPOINT, or give a local folder",
-            self.address(),
-            self.repo
-        )
+    fn unreachable(&self, error: &ureq::Error) -> Failure {
+        const ADVICE: &str = "check the network and HF_ENDPOINT, or give a local folder";
+        let (address, reason) = (&self.settings.endpoint, transport::explain(error));
+        let proxy =
+            self.settings.proxy.as_ref().map_or(String::new(), |url| format!(", with the proxy {url}"));
+        let cause = format!("cannot reach {address} to download {} ({reason}){proxy}", self.repo);
+        match Fault::of(error) {
+            Fault::Setup => anyhow!("{cause}; {ADVICE}").into(),
+            Fault::NoConnection if !self.has_had_contact.load(Ordering::Relaxed) => {
+                Transient { retries: RETRIES_BEFORE_CONTACT, ..Transient::new(cause, ADVICE) }.into()
+            }
+            Fault::NoConnection | Fault::BrokenConnection => Transient::new(cause, ADVICE).into(),
+        }
     }
 
     fn not_a_hub(&self) -> String {
-        format!(
-            "{} does not answer as a Hugging Face hub does; check HF_ENDPOINT and any proxy",
-            self.address()
-        )
+        let address = &self.settings.endpoint;
+        format!("{address} does not answer as a Hugging Face hub does; check HF_ENDPOINT and any proxy")
     }
 
     fn refusal(&self, response: &Response<Body>) -> Error {
-        let (id, address, status) = (&self.repo.id, self.address(), response.status());
+        let (id, address, status) = (&self.repo.id, &self.settings.endpoint, response.status());
         let token = match self.token {
             Some(_) => "check that your token (HF_TOKEN, or the saved one) is valid and may read it",
+            None if self.settings.anonymous => {
+                "unset HF_HUB_DISABLE_IMPLICIT_TOKEN, so that your token is sent"
+            }
             None => "set HF_TOKEN to a token that may read it",
         };
         match (header(response, "x-error-code").as_deref(), status.as_u16()) {
@@ -168,7 +191,7 @@ impl<'a> Client<'a> {
                  or if it is private or gated, {token}",
                 self.repo
             ),
-            _ => anyhow!("{address} answered {status} for {id}; try again in a while"),
+            _ => anyhow!("{address} answered {status} for {id}; check HF_ENDPOINT and any proxy"),
         }
     }
 }

@@ -1,200 +1,148 @@
-//! Downloads a snapshot. Blobs are resumed and checked, and are linked only when all have arrived.
+//! Brings a snapshot up to date. What the cache holds is checked, and files are linked only when all are there.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read, Seek, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Mutex;
 
-use anyhow::{Context, Error, Result, anyhow, bail, ensure};
-use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
-use ring::digest;
+use anyhow::{Context, Result, bail, ensure};
+use indicatif::{DecimalBytes, HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::ConfigCheck;
 use crate::cache::RepoCache;
+use crate::checksum::is_intact;
 use crate::client::{Client, RemoteFile};
+use crate::disk;
 use crate::files::{self, Files};
+use crate::transfer::Transfer;
 
 const CONNECTIONS: usize = 4;
-/// How many times in a row a connection may break with nothing gained.
-const ATTEMPTS: usize = 3;
-const CHUNK_BYTES: usize = 1 << 20;
+/// The hub serves a larger file only through Xet's own protocol.
+const MAX_HTTP_BYTES: u64 = 50_000_000_000;
 const BAR: &str = "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
 
-/// Fetches what the cache lacks of the repository's current commit, and returns its snapshot.
-pub(crate) fn fetch(
-    client: &Client,
-    cache: &RepoCache,
-    files: Files,
-    check_config: ConfigCheck,
-) -> Result<PathBuf> {
-    let (commit, listed) = client.list()?;
-    files.check(&client.repo.id, &listed)?;
-    let describe = |names: Vec<String>| in_parallel(&names, |name| client.describe(&commit, name));
+pub(crate) struct Download<'a> {
+    pub(crate) client: &'a Client<'a>,
+    pub(crate) cache: &'a RepoCache,
+    pub(crate) commit: &'a str,
+    pub(crate) reuse_shared_blobs: bool,
+}
 
-    let mut wanted = describe(files.small(&listed))?;
-    if files == Files::Model {
-        for config in wanted.iter().filter(|file| file.name == "config.json") {
-            Transfer { client, cache, bar: ProgressBar::hidden() }.blob(config)?;
-            check_config(&cache.blob(&config.etag))
-                .with_context(|| format!("{} can't run, so its weights were not downloaded", client.repo))?;
+impl Download<'_> {
+    /// Fetches those of the listed files that the job needs and that the cache lacks or holds damaged.
+    pub(crate) fn run(
+        &self,
+        listed: &files::Names,
+        files: Files,
+        check_config: ConfigCheck,
+    ) -> Result<PathBuf> {
+        let (cache, repo) = (self.cache, self.client.repo);
+        files.check(&repo.id, listed)?;
+        let mut wanted = self.describe(files.small(listed))?;
+        if files == Files::Model {
+            let fetch_first =
+                |name| wanted.iter().find(|file| file.name == name).map(|file| self.fetch_one(file));
+            if let Some(config) = fetch_first(files::CONFIG) {
+                check_config(&config?)
+                    .with_context(|| format!("{repo} can't run, so its weights were not downloaded"))?;
+            }
+            let index = fetch_first(files::INDEX).transpose()?;
+            wanted.extend(self.describe(files::weights(listed, index.as_deref()).into_iter().collect())?);
         }
-        let index = wanted.iter().find(|file| file.name == files::INDEX);
-        if let Some(index) = index {
-            Transfer { client, cache, bar: ProgressBar::hidden() }.blob(index)?;
+        let copies = in_parallel(&wanted, |file| Ok(self.intact_copy(file)))?;
+        let copies: Vec<_> = wanted.iter().zip(copies).collect();
+        self.fetch_all(copies.iter().filter(|(_, copy)| copy.is_none()).map(|&(file, _)| file))?;
+
+        for (file, _) in copies.iter().filter(|(file, copy)| *copy != Some(self.entry(file))) {
+            cache.link(self.commit, &file.name, &file.etag).map_err(|error| cache.write_error(&error))?;
         }
-        let index = index.map(|index| cache.blob(&index.etag));
-        wanted.extend(describe(files::weights(&listed, index.as_deref()).into_iter().collect())?);
+        cache.set_commit(repo.revision(), self.commit).map_err(|error| cache.write_error(&error))?;
+        Ok(cache.snapshot(self.commit))
     }
-    // A cache that was copied without its links has the files in the snapshot itself.
-    wanted.retain(|file| size_of(&cache.snapshot(&commit).join(&file.name)) != Some(file.size));
-    download_all(client, cache, &wanted)?;
 
-    let linked = wanted.iter().try_for_each(|file| cache.link(&commit, &file.name, &file.etag));
-    linked
-        .and_then(|()| cache.set_commit(client.repo.revision(), &commit))
-        .map_err(|e| disk_error(cache, &e))?;
-    Ok(cache.snapshot(&commit))
-}
-
-fn download_all(client: &Client, cache: &RepoCache, files: &[RemoteFile]) -> Result<()> {
-    let missing = files.iter().filter(|file| size_of(&cache.blob(&file.etag)) != Some(file.size));
-    let missing: Vec<_> =
-        missing.map(|file| (&file.etag, file)).collect::<BTreeMap<_, _>>().into_values().collect();
-    if missing.is_empty() {
-        return Ok(());
+    fn describe(&self, names: Vec<String>) -> Result<Vec<RemoteFile>> {
+        in_parallel(&names, |name| self.client.describe(self.commit, name))
     }
-    let left = |file: &&RemoteFile| file.size.saturating_sub(size_of(&partial(cache, file)).unwrap_or(0));
-    let needed = missing.iter().map(left).fold(0, u64::saturating_add);
-    // Some network file systems report no room at all, whatever they have.
-    let free = cache.folder.ancestors().find_map(|folder| fs4::statvfs(folder).ok());
-    if let Some(free) = free.filter(|disk| disk.total_space() > 0).map(|disk| disk.available_space()) {
-        ensure!(
-            needed <= free,
-            "{} needs {} but the disk of {} has {} free; free some space or set HF_HOME to another disk",
-            client.repo,
-            HumanBytes(needed),
-            cache.folder.display(),
-            HumanBytes(free)
-        );
+
+    /// The file's place in the snapshot.
+    fn entry(&self, file: &RemoteFile) -> PathBuf {
+        self.cache.snapshot(self.commit).join(&file.name)
     }
-    tracing::info!("downloading {} ({})", client.repo, HumanBytes(needed));
-    let bar = ProgressBar::new(needed)
-        .with_style(ProgressStyle::with_template(BAR)?)
-        .with_message(client.repo.to_string())
-        .with_finish(ProgressFinish::AndClear);
-    let transfer = Transfer { client, cache, bar };
-    in_parallel(&missing, |file| transfer.blob(file)).map(drop)
-}
 
-struct Transfer<'a> {
-    client: &'a Client<'a>,
-    cache: &'a RepoCache,
-    bar: ProgressBar,
-}
+    /// Where the cache has the right bytes: at the snapshot's entry, or else at the blob.
+    fn intact_copy(&self, file: &RemoteFile) -> Option<PathBuf> {
+        // A cache that was copied without its links has the files in the snapshot itself.
+        let (entry, blob) = (self.entry(file), self.cache.blob(&file.etag));
+        if is_intact(&entry, &file.etag, file.size) {
+            return Some(entry);
+        }
+        if entry.exists() {
+            tracing::warn!("the cached {} differs from the hub's, so it will be replaced", file.name);
+        }
+        let has_blob = !disk::is_same(&entry, &blob) && is_intact(&blob, &file.etag, file.size);
+        (has_blob || self.reuse_shared_blobs && self.cache.link_shared_blob(file)).then_some(blob)
+    }
 
-impl Transfer<'_> {
-    fn blob(&self, file: &RemoteFile) -> Result<()> {
-        let disk = |error| disk_error(self.cache, &error);
-        let _lock = self.cache.lock(&file.etag).map_err(disk)?;
-        let (blob, partial) = (self.cache.blob(&file.etag), partial(self.cache, file));
-        if size_of(&blob) == Some(file.size) {
+    /// Returns where the file can be read.
+    fn fetch_one(&self, file: &RemoteFile) -> Result<PathBuf> {
+        let entry = self.entry(file);
+        if is_intact(&entry, &file.etag, file.size) {
+            return Ok(entry);
+        }
+        self.check_size(file)?;
+        self.transfer(file, &ProgressBar::hidden())?;
+        Ok(self.cache.blob(&file.etag))
+    }
+
+    fn fetch_all<'f>(&self, files: impl Iterator<Item = &'f RemoteFile>) -> Result<()> {
+        let by_blob: BTreeMap<_, _> = files.map(|file| (&file.etag, file)).collect();
+        let files: Vec<_> = by_blob.into_values().collect();
+        if files.is_empty() {
             return Ok(());
         }
-        let mut out = Partial::open(&partial, file.size).map_err(disk)?;
-        let mut fruitless = 0;
-        while out.len < file.size {
-            let before = out.len;
-            let Some(broken) = self.receive(file, &mut out)? else { break };
-            fruitless = if out.len > before { 0 } else { fruitless + 1 };
-            ensure!(
-                fruitless < ATTEMPTS,
-                "the download of {} from {} broke off ({broken}); run the command again to resume it",
-                file.name,
-                self.client.repo
-            );
-        }
-        out.file.sync_all().map_err(disk)?;
-        let hash: String = out.hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
-        if file.etag.len() == hash.len() && file.etag != hash {
-            fs::remove_file(&partial).map_err(disk)?;
-            bail!(
-                "{} from {} arrived damaged, with a wrong checksum; try again",
-                file.name,
-                self.client.repo
-            );
-        }
-        fs::rename(partial, blob).map_err(disk)
+        files.iter().try_for_each(|file| self.check_size(file))?;
+        let begun = |file: &RemoteFile| disk::own_size(&self.cache.partial_blob(&file.etag)).unwrap_or(0);
+        let needed = files.iter().map(|file| file.size.saturating_sub(begun(file))).sum();
+        self.check_room(needed)?;
+        tracing::info!("downloading {} ({})", self.client.repo, HumanBytes(needed));
+        let bar = ProgressBar::new(needed)
+            .with_style(ProgressStyle::with_template(BAR)?)
+            .with_message(self.client.repo.to_string())
+            .with_finish(ProgressFinish::AndClear);
+        in_parallel(&files, |file| self.transfer(file, &bar)).map(drop)
     }
 
-    /// Appends what one connection gives, and returns why it stopped if that was before the end.
-    fn receive(&self, file: &RemoteFile, out: &mut Partial) -> Result<Option<io::Error>> {
-        let disk = |error| disk_error(self.cache, &error);
-        let (start, body) = self.client.open(file, out.len)?;
-        let mut body = body.take(file.size - start);
-        // A server that cannot skip sends again what is already here.
-        if let Err(broken) = io::copy(&mut body.by_ref().take(out.len - start), &mut io::sink()) {
-            return Ok(Some(broken));
-        }
-        let mut chunk = vec![0; CHUNK_BYTES];
-        while out.len < file.size {
-            match body.read(&mut chunk) {
-                Ok(0) => return Ok(Some(ErrorKind::UnexpectedEof.into())),
-                Ok(count) => {
-                    out.append(&chunk[..count]).map_err(disk)?;
-                    self.bar.inc(count as u64);
-                }
-                Err(broken) => return Ok(Some(broken)),
-            }
-        }
-        Ok(None)
-    }
-}
-
-/// An unfinished blob, with the hash of what it holds so far.
-struct Partial {
-    file: File,
-    len: u64,
-    hash: digest::Context,
-}
-
-impl Partial {
-    fn open(path: &Path, size: u64) -> io::Result<Self> {
-        let mut file = File::options().read(true).append(true).create(true).open(path)?;
-        if file.metadata()?.len() > size {
-            file.set_len(0)?;
-        }
-        let (len, mut hash) = (file.metadata()?.len(), digest::Context::new(&digest::SHA256));
-        file.rewind()?;
-        let (mut earlier, mut chunk) = ((&file).take(len), vec![0; CHUNK_BYTES]);
-        while let count @ 1.. = earlier.read(&mut chunk)? {
-            hash.update(&chunk[..count]);
-        }
-        Ok(Self { file, len, hash })
+    fn transfer(&self, file: &RemoteFile, bar: &ProgressBar) -> Result<()> {
+        Transfer { client: self.client, cache: self.cache, commit: self.commit, file, bar }.run()
     }
 
-    fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
-        self.hash.update(bytes);
-        self.len += bytes.len() as u64;
-        self.file.write_all(bytes)
+    fn check_size(&self, file: &RemoteFile) -> Result<()> {
+        if file.size <= MAX_HTTP_BYTES {
+            return Ok(());
+        }
+        let repo = self.client.repo;
+        let revision = repo.revision.as_ref().map_or(String::new(), |name| format!(" --revision {name}"));
+        bail!(
+            "{} of {repo} is {}, and the hub serves a file over 50 GB only through Xet, which celer does not use; \
+             run `pip install huggingface_hub hf_xet` and `hf download {}{revision}`, and celer will find it in the cache",
+            file.name,
+            DecimalBytes(file.size),
+            repo.id
+        )
     }
-}
 
-fn partial(cache: &RepoCache, file: &RemoteFile) -> PathBuf {
-    cache.blob(&format!("{}.incomplete", file.etag))
-}
-
-fn size_of(path: &Path) -> Option<u64> {
-    path.metadata().ok().map(|metadata| metadata.len())
-}
-
-fn disk_error(cache: &RepoCache, error: &io::Error) -> Error {
-    let folder = cache.folder.display();
-    match error.kind() {
-        ErrorKind::StorageFull | ErrorKind::QuotaExceeded => anyhow!(
-            "the disk of {folder} is full; free some space and run the command again, or set HF_HOME to another disk"
-        ),
-        _ => anyhow!("cannot write to {folder} ({error}); set HF_HOME to a folder that you can write to"),
+    fn check_room(&self, needed: u64) -> Result<()> {
+        let disk = self.cache.folder.ancestors().find_map(|folder| fs4::statvfs(folder).ok());
+        // Some network file systems report no room at all, whatever they have.
+        let Some(disk) = disk.filter(|disk| disk.total_space() > 0) else { return Ok(()) };
+        ensure!(
+            needed <= disk.available_space(),
+            "{} needs {} but the disk of {} has {} free; free some space or set HF_HOME to another disk",
+            self.client.repo,
+            HumanBytes(needed),
+            self.cache.folder.display(),
+            HumanBytes(disk.available_space())
+        );
+        Ok(())
     }
 }
 

@@ -21,6 +21,10 @@ pub enum Files {
     Model,
 }
 
+/// The names of a repository's or a folder's files.
+pub(crate) type Names = BTreeSet<String>;
+
+pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
 const TEMPLATES: [&str; 3] = ["chat_template.jinja", "chat_template.json", "tokenizer_config.json"];
 /// Best first.
@@ -29,8 +33,8 @@ const TOKENIZERS: [&str; 2] = ["tokenizer.json", "tokenizer.model"];
 impl Files {
     /// The files wanted other than weights. Those that [`Self::lacking`] looks for come after their
     /// companions, so a snapshot that is linked in this order never looks more complete than it is.
-    pub(crate) fn small(self, listed: &BTreeSet<String>) -> Vec<String> {
-        let mut names = vec!["generation_config.json", "config.json"];
+    pub(crate) fn small(self, listed: &Names) -> Vec<String> {
+        let mut names = vec!["generation_config.json", CONFIG];
         if self >= Self::Template {
             names.extend(["special_tokens_map.json", "additional_chat_templates/tool_use.jinja"]);
             names.extend(TEMPLATES);
@@ -46,11 +50,11 @@ impl Files {
     }
 
     /// Refuses, before anything is downloaded, a repository that cannot serve this job.
-    pub(crate) fn check(self, repo: &str, listed: &BTreeSet<String>) -> Result<()> {
+    pub(crate) fn check(self, repo: &str, listed: &Names) -> Result<()> {
         let has =
             |suffixes: &[&str]| listed.iter().any(|name| suffixes.iter().any(|end| name.ends_with(end)));
         let needs_config = matches!(self, Self::Config | Self::Model) || self.small(listed).is_empty();
-        let no_config = needs_config && !listed.contains("config.json");
+        let no_config = needs_config && !listed.contains(CONFIG);
         let no_weights = self == Self::Model && weights(listed, None).is_empty();
         if (no_config || no_weights) && has(&[".gguf"]) {
             bail!("{repo} has only GGUF weights; use the safetensors repository that it was converted from");
@@ -70,7 +74,7 @@ impl Files {
     pub(crate) fn lacking(self, folder: &Path) -> Option<&'static str> {
         let has_any = |names: &[&str]| names.iter().any(|name| folder.join(name).is_file());
         match self {
-            Self::Config | Self::Model if !has_any(&["config.json"]) => Some("config.json"),
+            Self::Config | Self::Model if !has_any(&[CONFIG]) => Some(CONFIG),
             Self::Template if !has_any(&TEMPLATES) => Some("its chat template"),
             Self::Tokenizer | Self::Model if !has_any(&TOKENIZERS) => Some("its tokenizer"),
             Self::Model if !has_weights(folder) => Some("some of its weights"),
@@ -80,7 +84,7 @@ impl Files {
 }
 
 /// The shards that an index names; none if it cannot be read.
-fn indexed(index: &Path) -> BTreeSet<String> {
+fn indexed(index: &Path) -> Names {
     #[derive(Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, String>,
@@ -91,7 +95,7 @@ fn indexed(index: &Path) -> BTreeSet<String> {
 }
 
 /// The weight files among those that exist. An index counts only if all that it names is there.
-pub(crate) fn weights(existing: &BTreeSet<String>, index: Option<&Path>) -> BTreeSet<String> {
+pub(crate) fn weights(existing: &Names, index: Option<&Path>) -> Names {
     let mut all = existing.clone();
     all.retain(|name| name.ends_with(".safetensors") && is_plain(name));
     let named = index.map(indexed).unwrap_or_default();

@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use anyhow::{Context, Error, Result};
+use celer_env_config::Url;
 
 /// `owner/name[@revision]`. Every part is safe to use in a path and in a URL.
 #[derive(Clone, Debug)]
@@ -26,6 +27,19 @@ pub(crate) fn is_plain(part: &str) -> bool {
     (1..=200).contains(&part.len()) && !part.starts_with('.') && part.chars().all(allowed)
 }
 
+pub(crate) fn is_hex(text: &str, digits: usize) -> bool {
+    text.len() == digits && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+pub(crate) fn is_commit(text: &str) -> bool {
+    is_hex(text, 40)
+}
+
+/// What a user gave as a model, for a message. An address that was pasted may hold a token.
+pub(crate) fn quote(model: &str) -> String {
+    if model.contains("://") { format!("{:?}", Url::new(model)) } else { format!("{model:?}") }
+}
+
 impl FromStr for Repo {
     type Err = Error;
 
@@ -33,12 +47,12 @@ impl FromStr for Repo {
         // People paste the address of a model's page, or a name that the shell completed with a slash.
         let name = text.trim_start_matches("https://huggingface.co/").trim_end_matches('/');
         let (id, revision) = name.split_once('@').map_or((name, None), |(id, revision)| (id, Some(revision)));
-        // The cache's folder names use "--" for the slash, and so the hub forbids it.
+        // The cache's folder names use "--" for the slash, so with these, two names could share a folder.
         let valid = id.split('/').count() == 2
-            && !id.contains("--")
+            && !["--", "-/", "/-"].iter().any(|dashes| id.contains(dashes))
             && id.split('/').chain(revision.iter().flat_map(|revision| revision.split('/'))).all(is_plain);
         valid.then(|| Self { id: id.to_owned(), revision: revision.map(str::to_owned) }).with_context(|| {
-            format!("{text:?} is not a Hugging Face name like owner/name or owner/name@revision")
+            format!("{} is not a Hugging Face name like owner/name or owner/name@revision", quote(text))
         })
     }
 }

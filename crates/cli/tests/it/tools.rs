@@ -93,7 +93,7 @@ fn a_cached_model_runs_offline_by_name_and_can_be_listed_and_removed() {
         place.run("generate -m model -p A -n 3").ok()
     );
     assert!(place.run("list").ok().starts_with("owner/tiny "));
-    place.run("pull owner/tiny").fails(1, &["HF_HUB_OFFLINE"]);
+    assert!(place.run("pull owner/tiny").ok().ends_with(&format!("{repo}/snapshots/{commit}\n")));
     place.run("rm owner/tiny").ok();
     assert_eq!(place.run("list").ok(), "");
     place.run("rm owner/tiny").fails(1, &["not in the cache"]);

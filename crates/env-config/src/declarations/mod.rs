@@ -18,7 +18,8 @@ pub static VARIABLES: LazyLock<Vec<Variable>> = LazyLock::new(|| [LIST, rocm::LI
 /// Makes a constant of each declaration, named as the variable is, and the list of them all.
 macro_rules! variables {
     ($($group:ident { $($name:ident: $stability:ident, $read:ident { $($field:ident: $value:expr,)* })* })*) => {
-        $($(pub(crate) const $name: Variable = Variable {
+        $($(#[allow(non_upper_case_globals, reason = "some variables have lower-case names")]
+        pub(crate) const $name: Variable = Variable {
             name: stringify!($name),
             group: Group::$group,
             stability: Stability::$stability,
@@ -185,20 +186,95 @@ variables! {
         HF_ENDPOINT: Stable, Load {
             parser: Parser::Url,
             default: "`https://huggingface.co`",
-            purpose: "The hub, or a mirror of it.",
-            effect: sets!(hub.endpoint, |url| Some(Value::Text(url.clone()))),
+            purpose: "The hub, or a mirror of it. A user name and password in it are never printed.",
+            effect: sets!(hub.endpoint, |url| Some(Value::Url(url.clone()))),
         }
         HF_TOKEN: Stable, Load {
             parser: Parser::Secret,
-            default: "the `token` file in `HF_HOME`",
+            default: "the token in `HF_TOKEN_PATH`",
             purpose: "Gives access to gated and private models. It is never printed.",
             effect: sets!(hub.token, |token| token.clone().map(Value::Secret)),
+        }
+        HUGGING_FACE_HUB_TOKEN: Stable, Load {
+            parser: Parser::Secret,
+            default: "unset",
+            purpose: "The older name of `HF_TOKEN`, which outranks it.",
+            effect: Effect::Informs { field: "hub.token" },
+        }
+        HF_TOKEN_PATH: Stable, Load {
+            parser: Parser::Path,
+            default: "`token` in `HF_HOME`",
+            purpose: "The file where `hf auth login` saves its token. One from a browser login is refreshed \
+                      when it has less than a day left.",
+            effect: sets!(hub.token_path, |path| path.clone().map(Value::Path)),
+        }
+        HF_HUB_DISABLE_IMPLICIT_TOKEN: Stable, Load {
+            parser: Parser::Switch,
+            default: "off",
+            purpose: "Sends no token to the hub, from a variable or from a file.",
+            effect: sets!(hub.anonymous, |on| Some(Value::Switch(*on))),
+        }
+        HF_HUB_DISABLE_SHARED_BLOBS: Stable, Load {
+            parser: Parser::Switch,
+            default: "off",
+            purpose: "Downloads a file even if another repository in the cache shares it.",
+            effect: sets!(hub.reuse_shared_blobs, |reuse| Some(Value::Switch(!reuse))),
         }
         HF_HUB_OFFLINE: Stable, Load {
             parser: Parser::Switch,
             default: "off",
             purpose: "Uses only the models already in the cache, and makes no request.",
             effect: sets!(hub.offline, |on| Some(Value::Switch(*on))),
+        }
+    }
+    Proxy {
+        HTTPS_PROXY: Stable, Load {
+            parser: Parser::Proxy,
+            default: "`ALL_PROXY`, or else `HTTP_PROXY`",
+            purpose: "The proxy for a hub with an `https://` address. No proxy's password is ever printed.",
+            effect: Effect::Informs { field: "hub.proxy" },
+        }
+        https_proxy: Stable, Load {
+            parser: Parser::Proxy,
+            default: "unset",
+            purpose: "The same as `HTTPS_PROXY`, which it outranks.",
+            effect: Effect::Informs { field: "hub.proxy" },
+        }
+        HTTP_PROXY: Stable, Load {
+            parser: Parser::Proxy,
+            default: "`ALL_PROXY`",
+            purpose: "The proxy for a hub with an `http://` address.",
+            effect: Effect::Informs { field: "hub.proxy" },
+        }
+        http_proxy: Stable, Load {
+            parser: Parser::Proxy,
+            default: "unset",
+            purpose: "The same as `HTTP_PROXY`, which it outranks.",
+            effect: Effect::Informs { field: "hub.proxy" },
+        }
+        ALL_PROXY: Stable, Load {
+            parser: Parser::Proxy,
+            default: "unset",
+            purpose: "The proxy for any hub. A SOCKS5 proxy looks up host names itself.",
+            effect: Effect::Informs { field: "hub.proxy" },
+        }
+        all_proxy: Stable, Load {
+            parser: Parser::Proxy,
+            default: "unset",
+            purpose: "The same as `ALL_PROXY`, which it outranks.",
+            effect: Effect::Informs { field: "hub.proxy" },
+        }
+        NO_PROXY: Stable, Load {
+            parser: Parser::Hosts,
+            default: "unset",
+            purpose: "Hosts that are reached directly, each with its subdomains.",
+            effect: Effect::Informs { field: "hub.no_proxy" },
+        }
+        no_proxy: Stable, Load {
+            parser: Parser::Hosts,
+            default: "unset",
+            purpose: "The same as `NO_PROXY`, which it outranks.",
+            effect: Effect::Informs { field: "hub.no_proxy" },
         }
     }
 }

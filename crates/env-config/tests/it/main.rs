@@ -2,5 +2,6 @@
 
 mod describe;
 mod folders;
+mod hub;
 mod rocm;
 mod values;

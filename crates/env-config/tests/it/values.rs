@@ -65,7 +65,7 @@ fn a_misspelt_name_of_ours_is_named() {
 #[test]
 fn the_endpoint_loses_its_last_slash_and_needs_a_scheme() {
     let endpoint = |text| Settings::from_pairs([("HF_ENDPOINT", text)]).hub.endpoint;
-    assert_eq!(endpoint("http://localhost:9/"), "http://localhost:9");
+    assert_eq!(endpoint("http://localhost:9/").expose(), "http://localhost:9");
     for bad in ["mirror.example", "ftp://mirror.example", "https://"] {
         assert_eq!(Environment::from_pairs([("HF_ENDPOINT", bad)]).warnings().len(), 1, "{bad}");
     }
@@ -103,7 +103,7 @@ fn an_api_key_is_handed_on_whatever_it_holds_and_is_never_printed() {
     use std::os::unix::ffi::OsStrExt;
 
     let cases: [(&[u8], _); 4] = [
-        (b"sesame-a, sesame-b\r", Some("sesame-a, sesame-b\r")),
+        (b"sesame-a, sesame-b\r", Some("sesame-a, sesame-b")),
         (b"sesame\xff", Some("sesame\u{fffd}")),
         (b",", Some(",")),
         (b" \r", None),

@@ -28,7 +28,8 @@ fn a_cached_model_or_a_folder_needs_no_network() {
     }
     assert_eq!(mock.hub().resolve(mock.home.path(), Files::Model).unwrap(), mock.home.path());
     assert_fails(mock.hub().resolve("owner/other", Files::Model), "HF_HUB_OFFLINE");
-    assert_fails(mock.hub().pull(REPO), "HF_HUB_OFFLINE");
+    assert_fails(mock.hub().pull("owner/other"), "HF_HUB_OFFLINE");
+    assert!(mock.hub().pull(REPO).unwrap().ends_with(COMMIT));
     assert!(mock.take_log().is_empty());
 }
 
@@ -47,7 +48,7 @@ fn a_snapshot_with_a_shard_missing_is_completed() {
 
     mock.settings.offline = false;
     assert_eq!(names_in(&mock.hub().resolve(REPO, Files::Model).unwrap()).len(), 4);
-    assert_eq!(mock.take_log().iter().filter(|line| line.starts_with("GET /cdn")).count(), 1);
+    assert_eq!(mock.take_log().iter().filter(|line| line.starts_with("GET /owner")).count(), 1);
 }
 
 #[test]

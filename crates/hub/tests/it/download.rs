@@ -2,13 +2,11 @@
 
 use std::fs;
 
-use celer_env_config::Secret;
+use celer_env_config::{Secret, Url};
 use celer_hub::{Files, Hub};
 
 use crate::mock::{COMMIT, Mock, REPO, sha256};
-use crate::{MODEL, assert_fails, names_in};
-
-const WEIGHTS: &str = "model.safetensors";
+use crate::{MODEL, WEIGHTS, assert_fails, names_in};
 
 fn assert_has_weights(mock: &Mock) {
     let folder = mock.hub().resolve(REPO, Files::Model).unwrap();
@@ -112,7 +110,8 @@ fn a_config_that_fails_its_check_keeps_the_weights_from_being_fetched() {
 #[test]
 fn bad_names_and_servers_are_explained() {
     let mut mock = Mock::new(&MODEL);
-    for name in ["tiny", "./owner/tiny", "a/b/c", "owner/..", "owner/tiny@../x", "owner/tiny@", "a--b/c", ""]
+    for name in
+        ["tiny", "./owner/tiny", "a/b/c", "owner/..", "owner/tiny@../x", "owner/tiny@", "a--b/c", "a-/b", ""]
     {
         assert_fails(mock.hub().resolve(name, Files::Model), "there is no model at");
         assert_fails(mock.hub().remove(name), "is not a Hugging Face name");
@@ -125,7 +124,7 @@ fn bad_names_and_servers_are_explained() {
 
     // A server of the test's own that hangs up on everyone.
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    mock.settings.endpoint = format!("http://{}", listener.local_addr().unwrap());
+    mock.settings.endpoint = Url::new(format!("http://{}", listener.local_addr().unwrap()));
     std::thread::spawn(move || listener.incoming().for_each(drop));
     assert_fails(mock.hub().pull(REPO), "cannot reach");
 }
@@ -156,20 +155,22 @@ fn an_interrupted_download_leaves_nothing_complete_and_resumes() {
 }
 
 #[test]
-fn damaged_weights_are_thrown_away() {
+fn a_file_that_only_xet_serves_is_refused_with_advice() {
     let mock = Mock::new(&MODEL);
-    mock.state().corrupt = true;
-    assert_fails(mock.hub().pull(REPO), "wrong checksum");
-    mock.state().corrupt = false;
-    assert_has_weights(&mock);
+    mock.state().claimed_size = Some(50_000_000_001);
+    assert_fails(mock.hub().pull("owner/tiny@refs/pr/1"), "`hf download owner/tiny --revision refs/pr/1`");
+    assert!(!mock.take_log().iter().any(|line| line.starts_with("GET /cdn")));
 }
 
 #[test]
 fn a_model_too_large_for_the_disk_is_refused_first() {
-    let mock = Mock::new(&MODEL);
-    mock.state().claimed_size = Some(u64::MAX);
+    let (mock, shard_bytes) = (Mock::new(&["config.json"]), 50_000_000_000);
+    let shards = fs4::available_space(mock.home.path()).unwrap() / shard_bytes + 2;
+    let shard = |number| (format!("model-{number}.safetensors"), format!("{number}").into_bytes());
+    mock.state().files.extend((0..shards).map(shard));
+    mock.state().claimed_size = Some(shard_bytes);
     assert_fails(mock.hub().pull(REPO), "free some space");
-    assert!(!mock.take_log().contains(&format!("GET /cdn/{WEIGHTS}")));
+    assert!(!mock.take_log().iter().any(|line| line.starts_with("GET /cdn")));
 }
 
 #[test]

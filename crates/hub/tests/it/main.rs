@@ -1,12 +1,17 @@
 //! Downloads and the cache, against a mock hub.
 
 mod cache;
+mod checksums;
 mod download;
 mod mock;
+mod network;
+mod remove;
+mod tokens;
 
 use std::path::Path;
 
-const MODEL: [&str; 4] = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"];
+const WEIGHTS: &str = "model.safetensors";
+const MODEL: [&str; 4] = ["config.json", WEIGHTS, "tokenizer.json", "tokenizer_config.json"];
 
 fn names_in(folder: &Path) -> Vec<String> {
     let mut names: Vec<_> =

@@ -1,0 +1,64 @@
+//! What the cache holds.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use super::RepoCache;
+use crate::repo::is_commit;
+use crate::{Files, disk};
+
+/// One model in the cache.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CachedModel {
+    /// `owner/name`.
+    pub name: String,
+    /// Its size on disk, over all revisions and unfinished downloads. A file that models share counts for each.
+    pub bytes: u64,
+    /// Its branches and tags, and the commits that have neither.
+    pub revisions: Vec<String>,
+    /// Whether some revision has a config, a tokenizer and all its weights.
+    pub complete: bool,
+}
+
+pub(crate) fn list(root: &Path) -> Result<Vec<CachedModel>> {
+    let entries =
+        disk::entries(root).with_context(|| format!("cannot read the cache at {}", root.display()))?;
+    let describe = |path: &PathBuf| {
+        let folder = disk::name_of(path).filter(|_| path.is_dir())?;
+        let described =
+            RepoCache::named(root, folder).describe(folder.strip_prefix("models--")?.replace("--", "/"));
+        described.inspect_err(|error| tracing::warn!("cannot read {} ({error})", path.display())).ok()
+    };
+    let mut models: Vec<_> = entries.iter().filter_map(describe).collect();
+    models.sort_by(|a, b| a.name.cmp(&b.name));
+    Ok(models)
+}
+
+impl RepoCache {
+    fn describe(&self, name: String) -> io::Result<CachedModel> {
+        let (refs, snapshots) = (self.refs()?, disk::entries(&self.snapshots())?);
+        let commits = Vec::from_iter(
+            snapshots.iter().filter_map(|path| disk::name_of(path)).filter(|name| is_commit(name)),
+        );
+        let unnamed =
+            commits.iter().copied().filter(|&commit| refs.iter().all(|(_, target)| target != commit));
+        let mut revisions: Vec<_> =
+            refs.iter().map(|(name, _)| name.as_str()).chain(unnamed).map(str::to_owned).collect();
+        revisions.sort();
+        let complete = commits.iter().any(|commit| Files::Model.lacking(&self.snapshot(commit)).is_none());
+        Ok(CachedModel { name, bytes: self.bytes()?, revisions, complete })
+    }
+
+    fn bytes(&self) -> io::Result<u64> {
+        let size = |path: PathBuf| {
+            let stored = self.shared_blob(&path).map_or(path, |shared| shared.path().to_owned());
+            disk::own_size(&stored).map(|size| (stored, size))
+        };
+        let sizes: BTreeMap<_, _> = disk::files_under(&self.folder)?.into_iter().filter_map(size).collect();
+        Ok(sizes.values().sum())
+    }
+}
