@@ -19,5 +19,5 @@ mod transpose;
 
 pub use checkpoint::{BindOptions, Checkpoint};
 pub use generation::Generation;
-pub use quantize::{Mode, Quantization};
+pub use quantize::{Mode, Quantization, check_output_folder};
 pub use summary::Summary;

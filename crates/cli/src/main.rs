@@ -10,10 +10,12 @@ mod chat;
 mod doctor;
 mod files;
 mod generate;
+mod inputs;
 mod inspect;
 mod log;
 mod quantize;
 mod serve;
+mod stop;
 mod template;
 mod trace;
 
@@ -54,7 +56,7 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Download a model into the Hugging Face cache, and print its folder
+    /// Download a model into the Hugging Face cache, or check and update it, and print its folder
     Pull {
         /// owner/name[@revision]
         model: String,

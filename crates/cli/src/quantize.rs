@@ -3,20 +3,21 @@
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use celer::{Quantization, Settings};
-use celer_checkpoint::{Checkpoint, Mode};
+use celer_checkpoint::{Checkpoint, Mode, check_output_folder};
 use celer_hub::Files;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::args::ModelArg;
 use crate::output::bad_usage;
+use crate::stop;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     #[command(flatten)]
     model: ModelArg,
-    /// The folder to create
+    /// A new or empty folder
     #[arg(short, long, value_name = "DIR")]
     output: PathBuf,
     /// Bits a weight: 2, 3, 4, 5, 6 or 8 [default: 4, or the mode's own]
@@ -32,17 +33,14 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: Args, settings: &Settings) -> Result<()> {
     let quantization = Quantization::new(args.mode, args.bits, args.group_size).map_err(bad_usage)?;
+    // Before the model is downloaded.
+    check_output_folder(&args.output)?;
     let checkpoint = Checkpoint::open(&celer::hub(settings).resolve(&args.model.path, Files::Model)?)?;
     let style = ProgressStyle::with_template("quantizing {wide_bar} {bytes} of {total_bytes}, {eta} left")?;
     let bar = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
-    // Stopping through an error deletes the unfinished copy. A second Ctrl-C does not wait for that.
+    // Stopping through an error deletes the unfinished copy.
     static INTERRUPTED: AtomicBool = AtomicBool::new(false);
-    let interrupt = || {
-        if INTERRUPTED.swap(true, Ordering::Relaxed) {
-            std::process::exit(1);
-        }
-    };
-    ctrlc::set_handler(interrupt).context("cannot catch Ctrl-C")?;
+    stop::on_signal(|| INTERRUPTED.store(true, Ordering::Relaxed))?;
     checkpoint.write_quantized(&args.output, quantization, move |done, total| {
         bar.set_length(total);
         bar.set_position(done);

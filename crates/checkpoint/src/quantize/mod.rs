@@ -15,6 +15,7 @@ use anyhow::{Context, Result, ensure};
 use celer_core::{Code, DType, Declared, Format, Quantized, Role, ScaleType, Slab, Weight};
 
 pub(crate) use self::encode::push_scale;
+pub use self::partial::check_output_folder;
 
 pub(crate) const AFFINE_BITS: [u8; 6] = [2, 3, 4, 5, 6, 8];
 pub(crate) const AFFINE_GROUPS: [usize; 3] = [32, 64, 128];

@@ -49,11 +49,11 @@ impl Entry {
     }
 }
 
-/// Calls `wrote` with each entry's bytes, once it is written.
+/// Calls `wrote` with the bytes of each run of rows, so that an error from it stops even a huge tensor at once.
 pub(super) fn write(
     path: &Path,
     entries: &[Entry],
-    mut wrote: impl FnMut(usize) -> Result<()>,
+    wrote: impl FnMut(usize) -> Result<()> + Send,
 ) -> Result<()> {
     let mut tensors: Vec<_> = entries.iter().flat_map(Entry::tensors).collect();
     // Wider elements go first, which keeps every tensor aligned.
@@ -72,30 +72,35 @@ pub(super) fn write(
     let mut file = File::create_new(path)?;
     file.write_all(&(header.len() as u64).to_le_bytes())?;
     file.write_all(&header)?;
-    let shared = Mutex::new(&file);
+    let shared = Mutex::new((&file, wrote));
     for entry in entries {
         let offsets: Vec<_> =
             entry.tensors().iter().map(|(name, ..)| 8 + header.len() + starts[name]).collect();
         write_weight(&shared, &entry.weight, &offsets)?;
-        wrote(entry.weight.bytes())?;
     }
     Ok(file.sync_all()?)
 }
 
 /// `offsets` says where in the file the codes, the scales and the biases start.
-fn write_weight(file: &Mutex<&File>, weight: &Weight, offsets: &[usize]) -> Result<()> {
+fn write_weight(
+    shared: &Mutex<(&File, impl FnMut(usize) -> Result<()> + Send)>,
+    weight: &Weight,
+    offsets: &[usize],
+) -> Result<()> {
     let (run, sizes) = (RUN_VALUES.div_ceil(weight.cols), weight.format.row_parts(weight.cols));
     let threads = thread::available_parallelism().map_or(1, usize::from).min(weight.rows.div_ceil(run));
     let share = |first_run: usize| -> Result<()> {
         for start in (first_run * run..weight.rows).step_by(threads * run) {
             let slab = weight.read(start..weight.rows.min(start + run))?;
-            let mut file = file.lock().unwrap_or_else(PoisonError::into_inner);
+            let run_bytes = slab.codes.len() + slab.scales.len() + slab.biases.len();
+            let (file, wrote) = &mut *shared.lock().unwrap_or_else(PoisonError::into_inner);
             for ((offset, size), bytes) in
                 offsets.iter().zip(sizes).zip([slab.codes, slab.scales, slab.biases])
             {
                 file.seek(SeekFrom::Start((offset + start * size) as u64))?;
                 file.write_all(&bytes)?;
             }
+            wrote(run_bytes)?;
         }
         Ok(())
     };

@@ -1,7 +1,8 @@
 //! Writes a quantized copy of a checkpoint, with the tensor names and the layout that mlx-lm expects.
 
 use std::collections::HashSet;
-use std::fs;
+use std::fs::{self, File};
+use std::io::Write;
 use std::ops::Range;
 use std::path::Path;
 
@@ -10,7 +11,7 @@ use celer_core::{DType, Declared, Format, Graph, Origin, Slab, Weight};
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
-use super::partial::Partial;
+use super::partial::{Partial, check_output_folder};
 use super::shard::{self, Entry};
 use super::{Quantization, lazily, mlx_config};
 use crate::formats::Scheme;
@@ -20,6 +21,8 @@ use crate::{Checkpoint, files, tied};
 
 /// As in mlx-lm.
 const SHARD_BYTES: usize = 5 << 30;
+
+pub(super) const CONFIG: &str = "config.json";
 
 /// The files that are copied as they are, by the start of their names.
 const COMPANIONS: [&str; 10] = [
@@ -36,28 +39,25 @@ const COMPANIONS: [&str; 10] = [
 ];
 
 impl Checkpoint {
-    /// Writes the text model to the folder `out`, which must be new or empty. It is built under another name
-    /// and renamed when whole. `progress` gets the bytes written so far, and the total, and can stop the work
-    /// with an error.
+    /// Writes the text model to the folder `out`, which must be new or empty, and stays so unless the model is
+    /// whole. `progress` gets the bytes written so far, and the total, and can stop the work with an error.
     pub fn write_quantized(
         &self,
         out: &Path,
         to: Quantization,
-        progress: impl FnMut(u64, u64) -> Result<()>,
+        progress: impl FnMut(u64, u64) -> Result<()> + Send,
     ) -> Result<()> {
-        let vacant =
-            out.symlink_metadata().is_err() || out.read_dir().is_ok_and(|mut names| names.next().is_none());
-        ensure!(vacant, "{} already exists; choose a new folder, or remove that one", out.display());
+        check_output_folder(out)?;
         let (mut graph, _) = self.graph()?;
         let mut entries = self.entries(&mut graph, to)?;
         let config = mlx_config::convert(self, &graph, to, &mut entries)?;
 
         let write = || {
-            let partial = Partial::beside(out)?;
+            let partial = Partial::start(out)?;
             write_weights(partial.path(), &entries, progress)?;
             self.copy_companions(partial.path())?;
             // Last of all, so that what a kill leaves behind does not load.
-            write_json(&partial.path().join("config.json"), &config.into())?;
+            write_json(&partial.path().join(CONFIG), &config.into())?;
             partial.finish()
         };
         write().with_context(|| format!("can't write {}", out.display()))
@@ -101,14 +101,23 @@ impl Checkpoint {
     fn copy_companions(&self, to: &Path) -> Result<()> {
         for name in files::names(self.folder())? {
             let source = self.folder().join(&name);
-            if COMPANIONS.iter().any(|start| name.starts_with(start)) && source.is_file() {
+            if is_companion(&name) && source.is_file() {
                 // Not `fs::copy`, which would carry over a cache's read-only permissions.
                 let bytes = fs::read(&source).with_context(|| format!("can't read {}", source.display()))?;
-                fs::write(to.join(name), bytes)?;
+                write_file(&to.join(name), &bytes)?;
             }
         }
         Ok(())
     }
+}
+
+fn is_companion(name: &str) -> bool {
+    COMPANIONS.iter().any(|start| name.starts_with(start))
+}
+
+/// Whether an unfinished copy may have a file of this name.
+pub(super) fn is_written_before_config(name: &str) -> bool {
+    is_companion(name) || name == files::INDEX || name.starts_with("model") && name.ends_with(".safetensors")
 }
 
 /// The whole tensor that holds a weight in MLX's spelling, with its name and shape.
@@ -139,7 +148,7 @@ fn narrowed(source: Weight, dtype: DType) -> Weight {
 fn write_weights(
     folder: &Path,
     entries: &[Entry],
-    mut progress: impl FnMut(u64, u64) -> Result<()>,
+    mut progress: impl FnMut(u64, u64) -> Result<()> + Send,
 ) -> Result<()> {
     let total: usize = entries.iter().map(|entry| entry.weight.bytes()).sum();
     let shards = split(entries, SHARD_BYTES);
@@ -179,7 +188,14 @@ fn split(mut entries: &[Entry], limit: usize) -> Vec<&[Entry]> {
 }
 
 fn write_json(path: &Path, value: &Value) -> Result<()> {
-    Ok(fs::write(path, format!("{value:#}\n"))?)
+    write_file(path, format!("{value:#}\n").as_bytes())
+}
+
+/// It is on the disk before the folder takes its name, so that a power cut can't leave a model with an empty file.
+fn write_file(path: &Path, bytes: &[u8]) -> Result<()> {
+    let mut file = File::create_new(path)?;
+    file.write_all(bytes)?;
+    Ok(file.sync_all()?)
 }
 
 #[cfg(test)]

@@ -1,8 +1,10 @@
 //! Writing quantized copies, and quantizing at load.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
-use celer_checkpoint::{Checkpoint, Mode, Quantization};
+use celer_checkpoint::{Checkpoint, Mode, Quantization, check_output_folder};
 
 use crate::sample::{ORACLE, Sample, WEIGHTS, assert_close, cases_in, errors};
 
@@ -14,6 +16,13 @@ fn write(sample: &Sample, to: Quantization) -> anyhow::Result<()> {
     })?;
     assert_eq!(last.0, last.1);
     Ok(())
+}
+
+fn names_in(folder: &Path) -> Vec<String> {
+    let entries = fs::read_dir(folder).unwrap();
+    let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+    names.sort();
+    names
 }
 
 #[test]
@@ -96,24 +105,65 @@ fn a_failure_halfway_leaves_nothing() {
 }
 
 #[test]
-#[cfg(unix)]
-fn a_run_clears_what_a_killed_one_left_and_spares_a_live_one() {
+fn a_run_that_is_stopped_takes_back_the_folders_that_it_made() {
     let (sample, to) = (Sample::of("llama"), Quantization::affine(4).unwrap());
-    for folder in ["out.partial-celer-killed", "out.partial-backup", "other.partial-celer-killed"] {
-        fs::create_dir(sample.path(folder)).unwrap();
-        sample.write(&format!("{folder}/{WEIGHTS}"), "half");
+    fs::create_dir(sample.path("empty")).unwrap();
+    for out in ["empty", "empty/new/deeper/out", "empty/new/.."] {
+        let checkpoint = Checkpoint::open(&sample.folder).unwrap();
+        assert!(checkpoint.write_quantized(&sample.path(out), to, |_, _| anyhow::bail!("stopped")).is_err());
+        assert_eq!(names_in(&sample.path("empty")), [""; 0], "{out}");
     }
-    let partials = || {
-        let names = fs::read_dir(&sample.folder).unwrap().map(|entry| entry.unwrap().file_name());
-        names.filter(|name| name.to_string_lossy().contains(".partial-")).count()
+}
+
+#[test]
+fn an_empty_folder_is_filled_in_place() {
+    let (sample, to) = (Sample::of("llama"), Quantization::affine(4).unwrap());
+    write(&sample, to).unwrap();
+    fs::create_dir_all(sample.path("mount/disk/lost+found")).unwrap();
+    std::os::unix::fs::symlink("mount/disk", sample.path("link")).unwrap();
+    let (checkpoint, disk) = (Checkpoint::open(&sample.folder).unwrap(), sample.path("mount/disk"));
+    let inode = disk.metadata().unwrap().ino();
+    let parent_is_untouched = |_, _| {
+        assert_eq!(names_in(&sample.path("mount")), ["disk"]);
+        Ok(())
     };
+    checkpoint.write_quantized(&sample.path("link"), to, parent_is_untouched).unwrap();
+    assert!(disk.metadata().unwrap().ino() == inode && sample.path("link").is_symlink());
+    fs::remove_dir(disk.join("lost+found")).unwrap();
+    assert_eq!(names_in(&disk), names_in(&sample.path("out")));
+    assert_eq!(sample.read("link/model.safetensors"), sample.read("out/model.safetensors"));
+}
+
+#[test]
+fn a_run_clears_what_a_killed_one_left_and_nothing_else() {
+    let (sample, to) = (Sample::of("llama"), Quantization::affine(4).unwrap());
+    let plant = |folder: &str, names: &[&str]| {
+        fs::create_dir_all(sample.path(folder)).unwrap();
+        for name in names {
+            sample.write(&format!("{folder}/{name}"), "half");
+        }
+    };
+    let left_by_a_kill = [".celer-unfinished", WEIGHTS];
+    plant("out.partial-celer-killed", &left_by_a_kill);
+    plant("other.partial-celer-killed", &left_by_a_kill);
+    plant("out.partial-celer-backup", &[WEIGHTS]);
+    plant("out.partial-celer-in-use", &[".celer-unfinished", WEIGHTS, "notes.txt"]);
+    let partials = || names_in(&sample.folder).iter().filter(|name| name.contains(".partial-")).count();
     let (checkpoint, out) = (Checkpoint::open(&sample.folder).unwrap(), sample.path("out"));
     let stopped = checkpoint.write_quantized(&out, to, |_, _| {
         assert!(!sample.path("out.partial-celer-killed").exists());
         checkpoint.write_quantized(&out, to, |_, _| anyhow::bail!("stopped with {}", partials()))
     });
-    assert!(format!("{:#}", stopped.unwrap_err()).ends_with("stopped with 4"));
-    assert_eq!((partials(), out.exists()), (2, false));
+    assert!(format!("{:#}", stopped.unwrap_err()).ends_with("stopped with 5"));
+    assert_eq!((partials(), out.exists()), (3, false));
+
+    plant("out/.partial-celer-killed", &left_by_a_kill);
+    let second_run_is_refused = |_, _| {
+        assert!(check_output_folder(&out).is_err());
+        Ok(())
+    };
+    checkpoint.write_quantized(&out, to, second_run_is_refused).unwrap();
+    assert!(names_in(&out).iter().all(|name| !name.starts_with('.')));
 }
 
 #[test]

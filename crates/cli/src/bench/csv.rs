@@ -11,6 +11,7 @@ use celer_env_config::Environment;
 use self::file::CsvFile;
 use super::Run;
 use super::report::{Report, peak_host_bytes};
+use crate::files::read_text;
 
 /// The first column. It changes whenever the others do.
 const FORMAT_VERSION: &str = "1";
@@ -26,6 +27,14 @@ impl Csv {
     /// Checks that rows can be added, before any time is spent on measuring them.
     pub(super) fn open(path: &Path) -> Result<Self> {
         CsvFile::open(path, HEADER).map(Self)
+    }
+
+    /// Whether the file at `path` is a log, or an empty file that is named as one.
+    pub(super) fn is_at(path: &Path) -> bool {
+        let is_log = |text: String| text.replace('"', "").trim_start().starts_with(HEADER);
+        let is_named_csv =
+            path.canonicalize().is_ok_and(|real| real.extension().is_some_and(|end| end == "csv"));
+        path.is_file() && (is_named_csv || read_text(path).is_ok_and(is_log))
     }
 
     pub(super) fn append(self, report: &Report) -> Result<()> {

@@ -13,6 +13,7 @@ use celer_engine::{Request, Update};
 use self::csv::Csv;
 use self::report::Report;
 use crate::args::{DraftArgs, LoadArgs, ModelArg, SamplingArgs, count, count_or_zero, sequences};
+use crate::inputs::Inputs;
 
 /// Enough decode steps to reach a steady state.
 const WARM_UP_TOKENS: usize = 20;
@@ -65,6 +66,10 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
     // Prefill draws one token, and each decode step another. The last is never fed.
     let fed = args.pp + args.tg;
     options.context = options.context.map(|context| context + usize::from(context == fed));
+    if let Some(log) = &args.csv {
+        let is_earlier_log = Csv::is_at(log);
+        Inputs::of_model(&args.model.path, &options)?.protect_from("--csv", log, is_earlier_log)?;
+    }
 
     let start = Instant::now();
     let loader = Loader::open(&args.model.path, options.clone())?;

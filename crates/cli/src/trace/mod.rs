@@ -13,6 +13,7 @@ use self::dump::Dump;
 use self::rows::Row;
 use crate::args::{LoadArgs, count};
 use crate::files::read_text;
+use crate::inputs::Inputs;
 
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("input").required(true)))]
@@ -56,6 +57,10 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
     let text = args.text.as_deref().map(read_text).transpose()?;
     let mut options = args.load.options(settings);
     options.score_width = args.width;
+    if let Some(dump) = &args.dump {
+        let inputs = Inputs::of_model(model, &options)?.and_file(args.text.as_deref());
+        inputs.protect_from("--dump", dump, Dump::is_at(dump))?;
+    }
     let loader = Loader::open(model, options)?;
     let mut tokens = match text {
         Some(text) => loader.prompter()?.text(&text)?.prompt,

@@ -3,6 +3,7 @@
 mod bad_input;
 mod bench;
 mod doctor;
+mod files;
 mod fixture;
 mod generate;
 mod serve;

@@ -50,6 +50,8 @@ impl CsvFile {
         rows.into_iter().try_for_each(|row| text.write_record(row.map(inert)))?;
         let text = text.into_inner()?;
         let written = File::options().append(true).create(true).open(&self.path).and_then(|mut file| {
+            // Taking back a failed write must not take another run's rows with it. A pipe can't be locked.
+            _ = file.lock();
             let length = file.metadata()?.len();
             // Half a row would spoil the rows that are appended later.
             file.write_all(&text).inspect_err(|_| _ = file.set_len(length))
