@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use celer_core::{Architecture, Config, Graph, Value, Weights};
+use celer_core::{Architecture, Config, Declared, Graph, Value, Weight, Weights};
 
+use crate::context::context;
 use crate::files::{self, Tensors};
-use crate::formats::{Scheme, is_stored};
+use crate::formats::Scheme;
 use crate::json::{self, Object};
 use crate::resolve::Resolver;
 use crate::{Generation, Quantization, adapter, synthetic, tied};
@@ -129,6 +130,13 @@ impl Checkpoint {
     /// Gives each of the graph's weights its source, after checking every name, shape and format.
     pub fn bind(&self, graph: &mut Graph, options: &BindOptions) -> Result<()> {
         let scheme = Scheme::new(&self.config)?;
+        let quantized = |declared: &Declared, weight: Weight| match options
+            .quantize
+            .and_then(|to| to.target(declared, weight.format, scheme.dtype))
+        {
+            Some(target) => crate::quantize::lazily(weight, target),
+            None => weight,
+        };
         if options.synthetic {
             graph.bind(|declared| {
                 Ok(synthetic::weight(declared, scheme.format(declared, options.quantize)?))
@@ -139,10 +147,10 @@ impl Checkpoint {
             tied::untie_if_different(graph, &resolver)?;
             let mut changed = false;
             graph.bind(|declared| {
-                let weight = resolver.weight(declared)?;
-                let target = options.quantize.and_then(|to| to.target(declared, weight.format, scheme.dtype));
-                changed |= target.is_some();
-                Ok(target.map_or(weight.clone(), |target| crate::quantize::lazily(weight, target)))
+                let stored = resolver.weight(declared)?;
+                let weight = quantized(declared, stored.clone());
+                changed |= weight.format != stored.format;
+                Ok(weight)
             })?;
             if options.quantize.is_some() && !changed {
                 tracing::info!("nothing was quantized, as no matrix has more bits than were asked for");
@@ -150,55 +158,12 @@ impl Checkpoint {
             self.check_coverage(&tensors)?;
         }
         let Some(folder) = &options.adapter else { return Ok(()) };
-        adapter::apply(folder, graph).with_context(|| format!("can't apply the adapter {}", folder.display()))
+        adapter::apply(folder, graph, quantized)
+            .with_context(|| format!("can't apply the adapter {}", folder.display()))
     }
 
     pub(crate) fn tensors(&self) -> Result<Tensors> {
-        if self.is_wrapper() {
-            tracing::info!("loading the text model of `{}`; its other parts are skipped", self.model_type);
-        }
         Tensors::of_model(&self.folder)
-    }
-
-    /// Looks for what would go unnoticed in the logits: a lost head, or tensors that nothing has taken.
-    pub(crate) fn check_coverage(&self, tensors: &Tensors) -> Result<()> {
-        // Without this key, a model that has no `lm_head` counts as tied.
-        let guessed =
-            !self.config.states("tie_word_embeddings") && !self.config.flag("tie_word_embeddings")?;
-        if guessed && tensors.may_be_partial() && !is_stored(tensors, "lm_head.weight") {
-            return Err(tensors.lacks("lm_head.weight"));
-        }
-        tensors.warn_of_stale_index();
-
-        const HARMLESS: [&str; 4] = ["inv_freq", "input_scale", "k_scale", "v_scale"];
-        let Ok(depth) = self.config.count("num_hidden_layers") else { return Ok(()) };
-        let layer_of =
-            |name: &str| name.strip_prefix("model.layers.")?.split('.').next()?.parse::<usize>().ok();
-        let mut unused = tensors.unused().filter_map(|name| Some((layer_of(name)?, name)));
-        // A layer that predicts further tokens follows the last, and has its own `eh_proj`.
-        let has_predictor =
-            tensors.unused().any(|name| layer_of(name) == Some(depth) && name.contains("eh_proj"));
-        let matters = |&(layer, name): &(usize, &str)| match layer < depth {
-            true => !HARMLESS.iter().any(|end| name.ends_with(end)) && !tensors.is_zero_bias(name),
-            false => !has_predictor,
-        };
-        match unused.find(matters) {
-            Some((layer, name)) if layer >= depth => {
-                bail!(
-                    "the checkpoint has the tensor `{name}`, but the config's `num_hidden_layers` is {depth}"
-                )
-            }
-            Some((_, name)) => {
-                tracing::warn!("the config has no use for the tensor `{name}`, which is left out")
-            }
-            None => {}
-        }
-        Ok(())
-    }
-
-    /// Whether the text model is one part of a multimodal one.
-    pub(crate) fn is_wrapper(&self) -> bool {
-        self.file.get("text_config").is_some_and(serde_json::Value::is_object)
     }
 }
 
@@ -216,21 +181,4 @@ fn locate(path: &Path) -> Result<(PathBuf, PathBuf)> {
     files::refuse_weight_file(path)?;
     let folder = path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
     Ok((folder.into(), path.into()))
-}
-
-/// Users turn YaRN on by adding a section to the config, and leave `max_position_embeddings` as it was.
-fn context(config: &Config) -> Result<usize> {
-    let stated = config.length("max_position_embeddings")?;
-    let Some(rope) = config.section("rope_scaling")?.or(config.section("rope_parameters")?) else {
-        return Ok(stated);
-    };
-    let is_yarn =
-        ["rope_type", "type"].iter().any(|key| rope.get::<String>(key).is_ok_and(|kind| kind == "yarn"));
-    let original = rope.maybe("original_max_position_embeddings", Config::length)?;
-    Ok(match (original, rope.maybe("factor", Config::positive)?) {
-        (Some(original), Some(factor)) if is_yarn && original == stated => {
-            stated.max((f64::from(factor) * original as f64) as i32 as usize)
-        }
-        _ => stated,
-    })
 }

@@ -6,6 +6,8 @@
 
 mod adapter;
 mod checkpoint;
+mod context;
+mod coverage;
 mod files;
 mod formats;
 mod generation;
@@ -15,6 +17,7 @@ mod resolve;
 mod summary;
 mod synthetic;
 mod tied;
+mod towers;
 mod transpose;
 
 pub use checkpoint::{BindOptions, Checkpoint};

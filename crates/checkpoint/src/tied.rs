@@ -6,6 +6,9 @@ use celer_core::{Graph, Weight, Weights};
 
 use crate::resolve::Resolver;
 
+/// Matrices are compared about this many values at a time.
+const RUN_VALUES: usize = 1 << 18;
+
 /// Most such heads are copies, and are left out. One that was trained apart is used, as in transformers.
 pub(crate) fn untie_if_different(graph: &mut Graph, resolver: &Resolver) -> Result<()> {
     let Some(table) = graph.nodes.iter().find_map(|node| node.attrs(ops::EMBED)).map(|embed| embed.table)
@@ -21,7 +24,7 @@ pub(crate) fn untie_if_different(graph: &mut Graph, resolver: &Resolver) -> Resu
     else {
         return Ok(());
     };
-    if alike(&resolver.weight(declared)?, &resolver.weight(&head)?)? {
+    if same_values(&resolver.weight(declared)?, &resolver.weight(&head)?)? {
         return Ok(());
     }
     tracing::warn!(
@@ -33,11 +36,14 @@ pub(crate) fn untie_if_different(graph: &mut Graph, resolver: &Resolver) -> Resu
     Ok(())
 }
 
-/// Whether rows from all over two matrices differ by no more than rounding to 16 bits would explain.
-fn alike(a: &Weight, b: &Weight) -> Result<bool> {
-    for row in (0..a.rows).rev().step_by(a.rows.div_ceil(64)) {
-        let (a, b) = (a.read(row..row + 1)?.to_f32(), b.read(row..row + 1)?.to_f32());
-        if a.iter().zip(b).any(|(a, b)| (a - b).abs() > a.abs() / 128.0 + 1e-7) {
+/// Whether two matrices of one shape hold exactly the same values, in whatever formats.
+pub(crate) fn same_values(a: &Weight, b: &Weight) -> Result<bool> {
+    let run = RUN_VALUES.div_ceil(a.cols);
+    for start in (0..a.rows).step_by(run) {
+        let rows = start..a.rows.min(start + run);
+        let (a, b) = (a.read(rows.clone())?, b.read(rows)?);
+        // A true copy is told by its bytes, with no decoding.
+        if a != b && a.to_f32() != b.to_f32() {
             return Ok(false);
         }
     }

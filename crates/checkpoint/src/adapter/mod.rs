@@ -2,22 +2,31 @@
 //! low-rank path beside it.
 
 mod folder;
+mod peft;
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use celer_core::ops::{self, Embed, ExpertLinear, Linear};
-use celer_core::{Graph, Kind, Node, Origin, Param, Value, Weight, Weights};
+use celer_core::{Declared, Graph, Kind, Node, Origin, Param, Value, Weight, Weights};
 
 use self::folder::{Adapter, Factors};
+use crate::formats::module_of;
+use crate::tied::same_values;
 
-pub(crate) fn apply(folder: &Path, graph: &mut Graph) -> Result<()> {
+/// `quantized` does to a matrix that the adapter brings whatever was done to the base's own.
+pub(crate) fn apply(
+    folder: &Path,
+    graph: &mut Graph,
+    quantized: impl Fn(&Declared, Weight) -> Weight,
+) -> Result<()> {
+    let adapter = Adapter::open(folder)?;
+    use_saved_matrices(&adapter, graph, quantized)?;
     let origins =
         graph.declared().iter().map(|(param, declared)| (*param, declared.origin.clone())).collect();
-    let mut rewriter =
-        Rewriter { adapter: Adapter::open(folder)?, origins, table: None, added: HashMap::new() };
+    let mut rewriter = Rewriter { adapter, origins, table: None, added: HashMap::new() };
     // A sum is exact where the projection that it replaces may not be, so its readers get a new value.
     let mut renamed = HashMap::new();
     for mut node in std::mem::take(&mut graph.nodes) {
@@ -42,6 +51,41 @@ pub(crate) fn apply(folder: &Path, graph: &mut Graph) -> Result<()> {
         }
     }
     rewriter.adapter.expect_all_used()
+}
+
+/// PEFT loads an adapter's saved table or head over the base's. They differ where training changed some rows,
+/// as it does for new tokens.
+fn use_saved_matrices(
+    adapter: &Adapter,
+    graph: &mut Graph,
+    quantized: impl Fn(&Declared, Weight) -> Weight,
+) -> Result<()> {
+    let table = graph.nodes.iter().find_map(|node| node.attrs(ops::EMBED)).map(|embed| embed.table);
+    let is_tied =
+        graph.nodes.iter().filter_map(|node| node.attrs(ops::LINEAR)).any(|op| Some(op.weight) == table);
+    let mut weights = HashMap::new();
+    for (param, declared) in graph.declared() {
+        let mut saved = adapter.saved_matrix(module_of(declared.origin.name()), *param)?;
+        if is_tied && Some(*param) == table {
+            let head = adapter.saved_matrix("lm_head", *param)?;
+            if let (Some(table), Some(head)) = (&saved, &head) {
+                ensure!(
+                    same_values(table, head)?,
+                    "its tensor `{}` differs from its `{}`, but this model ties the two",
+                    head.name,
+                    table.name
+                );
+            }
+            saved = saved.or(head);
+        }
+        let base = graph.weight(*param)?;
+        let weight = match saved {
+            Some(saved) if !same_values(base, &saved)? => quantized(declared, saved),
+            _ => base.clone(),
+        };
+        weights.insert(declared.clone(), weight);
+    }
+    graph.bind(|declared| Ok(weights[declared].clone()))
 }
 
 /// The two factors, and what multiplies their product.

@@ -17,6 +17,8 @@ pub(super) struct Listing {
     pub(super) suspicion: Option<anyhow::Error>,
     /// A file that the index names and the folder lacks.
     pub(super) absent: Option<String>,
+    /// Whether these are simply all the files there are, so that some may be no part of the model.
+    pub(super) is_guess: bool,
 }
 
 /// An index wins if its files are there. Otherwise the names decide: a whole set of shards, or
@@ -38,6 +40,7 @@ pub(super) fn weight_files(folder: &Path) -> Result<Listing> {
         indexed(folder)?.into_iter().partition(|name| folder.join(name).exists());
     let absent = absent.into_iter().next();
     let mut suspicion = absent.as_ref().map(lost);
+    let mut is_guess = false;
     let chosen = if !found.is_empty() {
         // Even with some gone, a stray file must not stand in for the index's own.
         let own = sets.iter().map(members).filter(|set| set.iter().any(|name| found.contains(name)));
@@ -51,9 +54,10 @@ pub(super) fn weight_files(folder: &Path) -> Result<Listing> {
     } else {
         let none = || anyhow!("{} has no {SINGLE}; download the whole model", folder.display());
         suspicion = Some(refuse_other_kinds(folder).err().or(suspicion).unwrap_or_else(none));
+        is_guess = true;
         present.clone()
     };
-    Ok(Listing { files: chosen.iter().map(|name| folder.join(name)).collect(), suspicion, absent })
+    Ok(Listing { files: chosen.iter().map(|name| folder.join(name)).collect(), suspicion, absent, is_guess })
 }
 
 /// The files that the index names, if there is one.

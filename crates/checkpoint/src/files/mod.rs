@@ -5,7 +5,7 @@ mod mapped;
 mod tensor;
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail};
@@ -14,18 +14,22 @@ pub(crate) use self::folder::{INDEX, names, refuse_lfs_pointer, refuse_other_kin
 use self::folder::{Listing, Shards};
 pub(crate) use self::tensor::Tensor;
 
+/// What PEFT puts before the name of each module in an adapter's file.
+pub(crate) const PEFT_PREFIX: &str = "base_model.model.";
+
 pub(crate) struct Tensors {
     /// Each with whether anything has taken it.
     by_name: BTreeMap<String, (Tensor, Cell<bool>)>,
     folder: PathBuf,
     suspicion: Option<anyhow::Error>,
     absent: Option<String>,
+    is_guess: bool,
 }
 
 impl Tensors {
     pub(crate) fn of_model(folder: &Path) -> Result<Self> {
-        let Listing { files, suspicion, absent } = folder::weight_files(folder)?;
-        Ok(Self { suspicion, absent, ..Self::read(folder, &files)? })
+        let Listing { files, suspicion, absent, is_guess } = folder::weight_files(folder)?;
+        Ok(Self { suspicion, absent, is_guess, ..Self::read(folder, &files)? })
     }
 
     pub(crate) fn read(folder: &Path, files: &[PathBuf]) -> Result<Self> {
@@ -37,7 +41,7 @@ impl Tensors {
                 }
             }
         }
-        Ok(Self { by_name, folder: folder.into(), suspicion: None, absent: None })
+        Ok(Self { by_name, folder: folder.into(), suspicion: None, absent: None, is_guess: false })
     }
 
     /// Whether the files are shards of a set that has a gap, so that a tensor's absence proves nothing.
@@ -85,21 +89,27 @@ impl Tensors {
         }
     }
 
-    /// GPTQ's packers give every projection a bias, of zeros where the model has none.
-    pub(crate) fn is_zero_bias(&self, name: &str) -> bool {
-        name.ends_with(".bias")
-            && self.peek(name).is_some_and(|bias| bias.bytes().iter().all(|&byte| byte == 0))
+    /// The tensors that nothing has taken, with their canonical names.
+    pub(crate) fn unused(&self) -> impl Iterator<Item = (&str, &Tensor)> {
+        let files = self.own_files();
+        let unused = self.by_name.iter().filter(|(_, (_, taken))| !taken.get());
+        unused
+            .map(|(name, (tensor, _))| (name.as_str(), tensor))
+            .filter(move |(_, tensor)| files.contains(&*tensor.path))
     }
 
-    /// The names of the tensors that nothing has taken.
-    pub(crate) fn unused(&self) -> impl Iterator<Item = &str> {
-        self.by_name.iter().filter(|(_, (_, taken))| !taken.get()).map(|(name, _)| name.as_str())
+    /// Where nothing says which files are the model's, one that has none of a model's tensors is a stray.
+    fn own_files(&self) -> HashSet<&Path> {
+        let is_models = |name: &str| name.starts_with("model.") || name.starts_with("lm_head.");
+        let own =
+            self.by_name.iter().filter(|(name, (_, taken))| !self.is_guess || taken.get() || is_models(name));
+        own.map(|(_, (tensor, _))| &*tensor.path).collect()
     }
 }
 
 /// A name without the prefixes that multimodal wrappers and PEFT put before it.
 pub(crate) fn canonical(name: &str) -> String {
-    let name = name.strip_prefix("base_model.model.").unwrap_or(name);
+    let name = name.strip_prefix(PEFT_PREFIX).unwrap_or(name);
     match name.strip_prefix("model.language_model.") {
         Some(rest) => format!("model.{rest}"),
         None => name.strip_prefix("language_model.").unwrap_or(name).to_owned(),

@@ -4,9 +4,14 @@
 //! be asked for more than shapes can't tell.
 
 mod fp8;
+mod gptq;
 mod integer;
 mod mlx;
+#[cfg(test)]
+mod packers;
 mod scheme;
+mod settings;
+mod zero_points;
 
 use std::ops::Range;
 

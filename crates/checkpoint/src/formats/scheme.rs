@@ -2,13 +2,19 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use celer_core::{Code, Config, DType, Declared, Format, Role, ScaleType};
 use serde_json::Value;
 
+use super::gptq::Writer;
+use super::settings::{Setting, Settings};
 use super::{module_of, supported_group};
 use crate::files::canonical;
 use crate::{Mode, Quantization};
+
+/// Sections that ask for activations to be rotated at run time, to match weights that were rotated.
+const ROTATIONS: [&str; 5] =
+    ["hadamard_config", "rotation", "rotation_config", "spinquant_config", "transform_config"];
 
 pub(crate) struct Scheme {
     /// The type of dense weights.
@@ -27,27 +33,17 @@ pub(super) enum Method {
     },
     Mxfp4,
     Awq {
-        group: Option<usize>,
+        settings: Settings,
         has_zeros: bool,
     },
     Gptq {
-        bits: u8,
-        group: Option<usize>,
-        symmetric: bool,
-        zero_offset: u8,
+        settings: Settings,
+        writer: Writer,
     },
-    Compressed(Vec<Rule>),
+    Compressed(Settings),
     Fp8 {
         block: Option<[usize; 2]>,
     },
-}
-
-/// How compressed-tensors quantized some of the modules.
-pub(super) struct Rule {
-    targets: Vec<String>,
-    bits: u8,
-    group: Option<usize>,
-    pub(super) symmetric: bool,
 }
 
 impl Scheme {
@@ -78,12 +74,13 @@ impl Scheme {
 
     fn packed(&self, declared: &Declared) -> Result<Option<Format>> {
         let (module, cols) = (module_of(declared.origin.name()), declared.cols);
-        // Outside MLX, only the layers' own projections are quantized.
+        // Outside MLX, only the layers' own projections are quantized, and what the config names.
+        let is_named = self.method.settings().is_some_and(|settings| settings.names(module));
         let converted = declared.role == Role::Matrix
-            && module.contains(".layers.")
+            && (module.contains(".layers.") || is_named)
             && !self.skipped.iter().any(|pattern| matches(pattern, module));
-        let group_of = |stated: Option<usize>| supported_group(stated.unwrap_or(cols), cols);
-        let affine = |bits, group, symmetric| {
+        let group_of = |stated: Option<usize>| supported_group(stated.unwrap_or(cols).min(cols), cols);
+        let affine = |Setting { bits, group, symmetric }| {
             Some(Format::affine(bits, group_of(group)?, if symmetric { self.dtype } else { DType::F32 }))
         };
         Ok(match self.method {
@@ -94,10 +91,8 @@ impl Scheme {
             _ if !converted => None,
             Method::Dense | Method::Mlx { .. } => None,
             Method::Mxfp4 => (module.contains("experts") && cols.is_multiple_of(32)).then_some(Format::MXFP4),
-            Method::Awq { group, has_zeros } => affine(4, group, !has_zeros),
-            Method::Gptq { bits, group, symmetric, .. } => affine(bits, group, symmetric),
-            Method::Compressed(_) => {
-                self.method.rule_for(module).and_then(|rule| affine(rule.bits, rule.group, rule.symmetric))
+            Method::Awq { .. } | Method::Gptq { .. } | Method::Compressed(_) => {
+                self.method.setting(module)?.and_then(affine)
             }
             Method::Fp8 { block } => group_of(block.map(|[_, across]| across))
                 .map(|group| Format::quantized(Code::E4m3, group, ScaleType::Float(DType::F32))),
@@ -116,6 +111,11 @@ impl Method {
             }
             return Ok(Self::Mlx { section, keys });
         };
+        for key in ROTATIONS {
+            let is_off =
+                |value: Value| value == false || value.as_object().is_some_and(|keys| keys.is_empty());
+            ensure!(section.optional(key)?.is_none_or(is_off), section.invalid(key, "empty"));
+        }
         match method.to_lowercase().as_str() {
             "mxfp4" => Ok(Self::Mxfp4),
             "fp8" => {
@@ -125,55 +125,75 @@ impl Method {
             "awq" => {
                 section.only("bits", 4)?;
                 one_of(&section, &["version", "format"], &["gemm"])?;
-                Ok(Self::Awq {
-                    group: group(&section)?,
-                    has_zeros: section.optional("zero_point")?.unwrap_or(true),
-                })
+                let has_zeros = section.optional("zero_point")?.unwrap_or(true);
+                Ok(Self::Awq { settings: Settings::awq(&section, !has_zeros)?, has_zeros })
             }
             "gptq" => {
                 section.only("is_marlin_format", false)?;
-                let version = one_of(&section, &["checkpoint_format", "format"], &["gptq", "gptq_v2"])?;
-                Ok(Self::Gptq {
-                    bits: bits(&section, "bits")?,
-                    group: group(&section)?,
-                    symmetric: section.optional("sym")?.unwrap_or(true),
-                    zero_offset: u8::from(version == 0),
-                })
+                let is_v2 = one_of(&section, &["checkpoint_format", "format"], &["gptq", "gptq_v2"])? == 1;
+                let writer = if is_v2 { Writer::PLAIN } else { Writer::of_gptq(&section)? };
+                Ok(Self::Gptq { settings: Settings::gptq(&section)?, writer })
             }
+            "auto-round" => Self::auto_round(&section),
             "compressed-tensors" => Self::compressed(&section),
-            _ => Err(section.invalid("quant_method", "awq, gptq, compressed-tensors, fp8 or mxfp4")),
+            _ => {
+                Err(section
+                    .invalid("quant_method", "auto-round, awq, gptq, compressed-tensors, fp8 or mxfp4"))
+            }
+        }
+    }
+
+    /// AutoRound chooses the codes, and packs them as GPTQ or AWQ does.
+    fn auto_round(section: &Config) -> Result<Self> {
+        const KEY: &str = "packing_format";
+        // It has several names for integers, such as `int_sym`, and `mx_int` is none of them.
+        let is_integer = |name: String| name.contains("int") && !name.contains("mx");
+        ensure!(section.optional("data_type")?.is_none_or(is_integer), section.invalid("data_type", "int"));
+        let settings = Settings::auto_round(section)?;
+        let stated = section.optional::<String>(KEY)?.unwrap_or_else(|| "auto".into());
+        match stated.strip_prefix("auto_round:").unwrap_or(&stated) {
+            "auto" | "auto_gptq" | "gptq" => {
+                Ok(Self::Gptq { settings, writer: Writer::of_auto_round(section)? })
+            }
+            "auto_round" | "gptqmodel" => Ok(Self::Gptq { settings, writer: Writer::PLAIN }),
+            "auto_awq" | "awq" => {
+                section.only("bits", 4)?;
+                Ok(Self::Awq { settings, has_zeros: true })
+            }
+            _ => Err(section.invalid(
+                KEY,
+                "auto_round, auto_round:auto_gptq, auto_round:gptqmodel or auto_round:auto_awq",
+            )),
         }
     }
 
     fn compressed(section: &Config) -> Result<Self> {
-        if section.section("transform_config")?.is_some() {
-            return Err(section.invalid("transform_config", "empty"));
-        }
         let is_float = one_of(section, &["format"], &["pack-quantized", "float-quantized"])? == 1;
-        let groups = section.section("config_groups")?.unwrap_or_default();
-        let mut rules = Vec::new();
-        for name in groups.keys() {
-            let entry = groups.section(name)?.unwrap_or_default();
+        let all = section.section("config_groups")?.unwrap_or_default();
+        let mut groups = Vec::new();
+        for name in all.keys() {
+            let entry = all.section(name)?.unwrap_or_default();
             let Some(weights) = entry.section("weights")? else { continue };
             if is_float {
                 return Ok(Self::Fp8 { block: block(&weights, "block_structure")? });
             }
-            weights.only("type", "int")?;
-            rules.push(Rule {
-                targets: entry.optional("targets")?.unwrap_or_default(),
-                bits: bits(&weights, "num_bits")?,
-                group: group(&weights)?,
-                symmetric: weights.optional("symmetric")?.unwrap_or(true),
-            });
+            groups.push((entry.optional("targets")?.unwrap_or_default(), weights));
         }
-        Ok(Self::Compressed(rules))
+        Ok(Self::Compressed(Settings::compressed(&groups)?))
     }
 
-    /// The compressed-tensors rule for a module. One that names it wins over one for its class.
-    pub(super) fn rule_for(&self, module: &str) -> Option<&Rule> {
-        let Self::Compressed(rules) = self else { return None };
-        let named = rules.iter().find(|rule| rule.targets.iter().any(|target| matches(target, module)));
-        named.or_else(|| rules.iter().find(|rule| rule.targets.iter().any(|target| target == "Linear")))
+    fn settings(&self) -> Option<&Settings> {
+        match self {
+            Self::Awq { settings, .. } | Self::Gptq { settings, .. } | Self::Compressed(settings) => {
+                Some(settings)
+            }
+            Self::Dense | Self::Mlx { .. } | Self::Mxfp4 | Self::Fp8 { .. } => None,
+        }
+    }
+
+    /// What the config says of a module's integer codes, if it gives it any.
+    pub(super) fn setting(&self, module: &str) -> Result<Option<Setting>> {
+        self.settings().map_or(Ok(None), |settings| settings.of(module))
     }
 }
 
@@ -202,19 +222,6 @@ fn one_of(section: &Config, keys: &[&str], allowed: &[&str]) -> Result<usize> {
     let value: String = section.get(key)?;
     let found = allowed.iter().position(|name| name.eq_ignore_ascii_case(&value));
     found.ok_or_else(|| section.invalid(key, allowed.join(" or ")))
-}
-
-fn bits(section: &Config, key: &str) -> Result<u8> {
-    let bits = section.get(key)?;
-    Quantization::affine(bits).map(|_| bits).map_err(|_| section.invalid(key, "2, 3, 4, 5, 6 or 8"))
-}
-
-/// None where a whole row is one group, which is written as -1.
-fn group(section: &Config) -> Result<Option<usize>> {
-    Ok(section
-        .optional::<i64>("group_size")?
-        .and_then(|group| group.try_into().ok())
-        .filter(|&group| group > 0))
 }
 
 fn block(section: &Config, key: &str) -> Result<Option<[usize; 2]>> {

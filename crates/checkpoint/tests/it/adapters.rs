@@ -73,6 +73,111 @@ fn peft_scales_may_differ_by_module_and_use_the_root_of_the_rank() {
 }
 
 #[test]
+fn the_first_pattern_that_matches_a_whole_tail_of_the_name_gives_the_scale() {
+    let patterns = json!({
+        "^layers.*": 400,
+        "up": 400,
+        r"layers\.[01]\.self_attn\.(q|v)_proj": 8,
+        "q.proj": 12,
+        r"^model\.(?!.*attn).*\.1\..*": 16,
+        r".*\.up_proj": 20,
+    });
+    let config = json!({"r": 99, "rank_pattern": {".*": RANK}, "lora_alpha": 4, "alpha_pattern": patterns});
+    check("llama", &config, |module| match module.split('.').collect::<Vec<_>>()[..] {
+        [.., "0" | "1", _, "q_proj" | "v_proj"] => 2.0,
+        [.., "q_proj"] => 3.0,
+        [.., "1", "mlp", _] => 4.0,
+        [.., "up_proj"] => 5.0,
+        _ => 1.0,
+    });
+}
+
+#[test]
+fn patterns_see_a_module_under_its_wrappers_prefix() {
+    let sample = Sample::of("llama_lora");
+    let alpha = sample.json(CONFIG)["lora_alpha"].clone();
+    let wrapped =
+        |(name, tensor): (String, Tensor)| (name.replace(".layers.", ".language_model.layers."), tensor);
+    sample.save(FACTORS, &sample.tensors(FACTORS).into_iter().map(wrapped).collect());
+    sample.edit(CONFIG, |config| {
+        config["lora_alpha"] = 1000.into();
+        config["alpha_pattern"] = json!({r"^model\.language_model\..*": alpha});
+    });
+    sample.gives_the_reference();
+}
+
+#[test]
+fn patterns_that_cannot_be_right_are_refused() {
+    let with = |key: &str, patterns: Value, words: &str| {
+        Sample::of("llama_lora").edit(CONFIG, |config| config[key] = patterns).is_refused(words)
+    };
+    with("alpha_pattern", json!({"*proj[": 2}), "`*proj[` of `alpha_pattern` is no regular expression");
+    with("rank_pattern", json!({"(q|k)_proj": 99}), "`rank_pattern.(q|k)_proj` is 99");
+}
+
+#[test]
+fn a_saved_table_takes_the_place_of_the_bases() {
+    const TABLE: &str = "model.embed_tokens.weight";
+    let (sample, merged) = (Sample::of("llama_lora"), Sample::of("llama_lora"));
+    let table = sample.tensors(WEIGHTS).remove(TABLE).unwrap();
+    let changed = factor(table.shape[0], table.shape[1], 7);
+    let clean = sample.tensors(FACTORS);
+    let save = |copies: &[(&str, &Tensor)]| {
+        let mut factors = clean.clone();
+        for &(module, copy) in copies {
+            factors.insert(format!("base_model.model.{module}.base_layer.weight"), copy.clone());
+        }
+        sample.save(FACTORS, &factors)
+    };
+    save(&[("model.embed_tokens", &table), ("lm_head", &table)]).gives_the_reference();
+    merged.edit_tensors(|all| drop(all.insert(TABLE.into(), changed.clone())));
+    for module in ["model.embed_tokens", "lm_head"] {
+        assert_close(&save(&[(module, &changed)]).logits(), &merged.logits());
+    }
+    save(&[("model.embed_tokens", &table), ("lm_head", &changed)]).is_refused("this model ties the two");
+    save(&[("model.embed_tokens", &factor(321, 128, 0))]).is_refused("has the shape [321, 128]");
+}
+
+#[test]
+fn an_adapters_other_tensors_are_refused_unless_they_are_a_towers() {
+    let sample = Sample::of("llama_lora");
+    let with = |name: &str| {
+        let mut factors = Sample::of("llama_lora").tensors(FACTORS);
+        factors.insert(format!("base_model.model.{name}"), factor(1, 128, 0));
+        sample.save(FACTORS, &factors)
+    };
+    for name in [
+        "lm_head.weight",
+        "model.embed_tokens.token_adapter.trainable_tokens_delta",
+        "model.layers.0.self_attn.q_proj.lora_B.bias",
+        "model.layers.0.self_attn.q_proj.base_layer.bias",
+        "model.layers.0.self_attn.q_proj.lora_magnitude_vector",
+        "model.layers.0.vision_gate.lora_A.weight",
+    ] {
+        with(name).is_refused(&format!("`{name}` is no LoRA factor"));
+    }
+    with("model.vision_tower.layers.0.q_proj.lora_A.weight").gives_the_reference();
+}
+
+#[test]
+fn peft_adapts_a_tied_head_with_its_table_if_asked() {
+    let sample = Sample::of("llama_lora");
+    let rank = sample.json(CONFIG)["r"].as_u64().unwrap() as usize;
+    let (a, b) = (factor(rank, 320, 1), factor(128, rank, 2));
+    let mut factors = sample.tensors(FACTORS);
+    factors.insert("model.embed_tokens.lora_embedding_A".into(), a.clone());
+    factors.insert("model.embed_tokens.lora_embedding_B".into(), b.clone());
+    let tied = sample
+        .save(FACTORS, &factors)
+        .edit(CONFIG, |config| config["ensure_weight_tying"] = true.into())
+        .logits();
+    factors.insert("lm_head.lora_A.weight".into(), b.transposed());
+    factors.insert("lm_head.lora_B.weight".into(), a.transposed());
+    sample.save(FACTORS, &factors).edit(CONFIG, |config| config["ensure_weight_tying"] = false.into());
+    assert_close(&tied, &sample.logits());
+}
+
+#[test]
 fn mlx_lm_adapts_a_tied_head_with_its_table() {
     for case in ["llama", "phi3"] {
         check(
@@ -89,7 +194,7 @@ fn variants_of_lora_are_refused_by_name() {
         ("use_dora", json!(true)),
         ("peft_type", json!("IA3")),
         ("init_lora_weights", json!("pissa")),
-        ("alpha_pattern", json!({".*proj": 2})),
+        ("trainable_token_indices", json!([5])),
         ("r", json!(16)),
     ] {
         Sample::of("llama_lora")

@@ -124,6 +124,26 @@ fn settings_that_are_not_understood() {
         ("llama", method(json!({"quant_method": "bitsandbytes"})), "bitsandbytes"),
         ("llama_awq", method(json!({"quant_method": "awq", "version": "gemv"})), "gemv"),
         (
+            "llama_gptq",
+            method(json!({"quant_method": "gptq", "bits": 4, "rotation": "hadamard"})),
+            "rotation` is",
+        ),
+        (
+            "llama_gptq",
+            method(json!({"quant_method": "gptq", "bits": 4, "dynamic": {"+:(": {}}})),
+            "no regular",
+        ),
+        (
+            "llama_gptq",
+            method(json!({"quant_method": "auto-round", "bits": 4, "data_type": "mx_fp"})),
+            "mx_fp",
+        ),
+        (
+            "llama_gptq",
+            method(json!({"quant_method": "auto-round", "bits": 4, "packing_format": "auto_round:fake"})),
+            "auto_round:fake",
+        ),
+        (
             "llama_compressed",
             method(json!({"quant_method": "compressed-tensors", "format": "marlin-24"})),
             "marlin-24",

@@ -6,7 +6,7 @@ use std::fs;
 use celer::Loader;
 use celer_checkpoint::{BindOptions, Checkpoint, Quantization};
 use celer_core::{Architecture, inventory, ops};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::sample::{ORACLE, Sample, WEIGHTS, assert_close, cases_in};
 
@@ -123,11 +123,21 @@ fn synthetic_routers_still_spread_tokens_at_depth() {
 
 #[test]
 fn adding_yarn_to_a_config_lengthens_its_context() {
-    let sample = Sample::of("qwen2");
-    sample.set(
-        json!({"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}}),
-    );
-    assert_eq!(Checkpoint::open(&sample.folder).unwrap().context(), 1024);
+    let context = |stated: usize, rope: Value| {
+        let sample = Sample::of("qwen3");
+        sample.set(json!({"max_position_embeddings": stated, "rope_scaling": rope}));
+        Checkpoint::open(&sample.folder).unwrap().context()
+    };
+    let yarn = |factor: f32| json!({"rope_type": "yarn", "factor": factor, "original_max_position_embeddings": 32768});
+    for stated in [32768, 40960, 131_072] {
+        assert_eq!(context(stated, yarn(4.0)), 131_072);
+    }
+    assert_eq!(context(40960, yarn(2.0)), 65536);
+    assert_eq!(context(131_072, yarn(2.0)), 131_072);
+    assert_eq!(context(40960, json!({"full_attention": yarn(4.0)})), 131_072);
+    assert_eq!(context(32768, json!({"type": "yarn", "factor": 4})), 131_072);
+    assert_eq!(context(4096, json!({"type": "yarn", "factor": 4, "long_factor": []})), 4096);
+    assert_eq!(context(4096, json!({"type": "linear", "factor": 4})), 4096);
 }
 
 #[test]

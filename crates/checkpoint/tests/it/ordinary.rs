@@ -177,6 +177,37 @@ fn the_second_gptq_format_stores_zero_points_as_they_are() {
 }
 
 #[test]
+fn auto_round_packs_as_gptq_or_awq_does() {
+    for (case, packing, symmetric) in [
+        ("llama_gptq", json!("auto_round:auto_gptq"), true),
+        ("llama_gptq", json!(null), true),
+        ("llama_awq", json!("auto_round:auto_awq"), false),
+    ] {
+        let section = json!({"quant_method": "auto-round", "packing_format": packing, "data_type": "int",
+            "bits": 4, "group_size": 64, "sym": symmetric});
+        Sample::of(case).set(json!({"quantization_config": section})).gives_the_reference();
+    }
+}
+
+#[test]
+fn a_modules_own_setting_counts_in_the_models_size() {
+    let bytes = |method: &str, key: &str, entries: Value| {
+        let sample = Sample::of("llama_gptq");
+        sample.set(json!({"quantization_config": {"quant_method": method, "bits": 4, "group_size": 64, key: entries}}));
+        Checkpoint::open(&sample.folder).unwrap().summary(None).unwrap().weight_bytes
+    };
+    let (usual, values) = (bytes("gptq", "dynamic", json!(null)), 64 * 128);
+    let (wider, dense) = (values / 2, values * 3 / 2 - values / 64 * 4);
+    for name in ["model.layers.1.mlp.up_proj", "model.language_model.layers.1.mlp.up_proj", r".*\.1\.mlp\.up"]
+    {
+        assert_eq!(bytes("auto-round", "extra_config", json!({name: {"bits": 8}})) - usual, wider);
+        assert_eq!(bytes("auto-round", "extra_config", json!({name: {"bits": 16}})) - usual, dense);
+        assert_eq!(bytes("gptq", "dynamic", json!({format!("+:{name}"): {"bits": 8}})) - usual, wider);
+        assert_eq!(bytes("gptq", "dynamic", json!({format!("-:{name}"): {}})) - usual, dense);
+    }
+}
+
+#[test]
 fn fp8_scales_may_be_for_each_row_or_the_whole_tensor() {
     let logits = |shape_of: fn(&[usize]) -> Vec<usize>, leaf: &str| {
         let sample = Sample::of("llama_fp8");
@@ -229,14 +260,6 @@ fn shards_may_count_from_zero_or_have_any_name() {
         }
         sample.remove(INDEX).gives_the_reference();
     }
-}
-
-#[test]
-fn a_layer_that_predicts_further_tokens_is_skipped() {
-    let add = |all: &mut Tensors| {
-        drop(all.insert("model.layers.2.eh_proj.weight".into(), Tensor::new(&[1], &[1.0])))
-    };
-    Sample::of("glm4_moe").edit_tensors(add).gives_the_reference();
 }
 
 #[cfg(unix)]

@@ -1,0 +1,125 @@
+//! What PEFT's `adapter_config.json` says about each module.
+
+use anyhow::{Context, Result, ensure};
+use celer_core::Config;
+use fancy_regex::Regex;
+use serde_json::Value;
+
+/// Settings that turn LoRA into something else.
+const VARIANTS: [&str; 9] = [
+    "alora_invocation_tokens",
+    "arrow_config",
+    "kasa_config",
+    "layer_replication",
+    "target_parameters",
+    "trainable_token_indices",
+    "use_bdlora",
+    "use_dora",
+    "use_qalora",
+];
+
+/// The ways to start training that leave the base weights as they are.
+const PLAIN_STARTS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
+
+pub(super) struct PeftConfig {
+    config: Config,
+    ranks: Patterns,
+    alphas: Patterns,
+}
+
+impl PeftConfig {
+    pub(super) fn new(config: Config) -> Result<Self> {
+        config.only("peft_type", "LORA")?;
+        for key in VARIANTS {
+            let off = |value: Value| value == false || value.as_array().is_some_and(Vec::is_empty);
+            ensure!(
+                config.optional(key)?.is_none_or(off),
+                config.invalid(key, "off; merge such an adapter first")
+            );
+        }
+        let start = config.optional::<Value>("init_lora_weights")?;
+        ensure!(
+            start.as_ref().and_then(Value::as_str).is_none_or(|name| PLAIN_STARTS.contains(&name)),
+            config.invalid("init_lora_weights", "true; have PEFT convert the adapter to plain LoRA")
+        );
+        let (ranks, alphas) =
+            (Patterns::new(&config, "rank_pattern")?, Patterns::new(&config, "alpha_pattern")?);
+        Ok(Self { config, ranks, alphas })
+    }
+
+    /// Whether a change to the embedding table also changes a head that is tied to it.
+    pub(super) fn ties_head(&self) -> Result<bool> {
+        self.config.flag("ensure_weight_tying")
+    }
+
+    /// The scale of factors of rank `rank`. `module` is spelt as PEFT saw it, with any wrapper's prefix.
+    pub(super) fn scale(&self, module: &str, rank: usize) -> Result<f32> {
+        let (holder, key) = self.ranks.find(module)?.unwrap_or((&self.config, "r"));
+        ensure!(
+            holder.get::<usize>(key)? == rank,
+            holder.invalid(key, format_args!("{rank}, the rank of the factors for `{module}`"))
+        );
+        let (holder, key) = self.alphas.find(module)?.unwrap_or((&self.config, "lora_alpha"));
+        let divisor = if self.config.flag("use_rslora")? { (rank as f32).sqrt() } else { rank as f32 };
+        Ok(finite(holder, key)? / divisor)
+    }
+}
+
+pub(super) fn finite(config: &Config, key: &str) -> Result<f32> {
+    let value: f32 = config.get(key)?;
+    value.is_finite().then_some(value).ok_or_else(|| config.invalid(key, "finite"))
+}
+
+/// A section whose keys are regular expressions. One covers a module if it matches the whole name, or all that
+/// follows one of its dots, and the first that does so wins.
+struct Patterns {
+    section: Config,
+    keys: Vec<Key>,
+}
+
+struct Key {
+    text: String,
+    /// None for a plain name. Some adapters list every module, which is too many to compile.
+    regex: Option<Regex>,
+}
+
+impl Patterns {
+    fn new(config: &Config, name: &str) -> Result<Self> {
+        let section = config.section(name)?.unwrap_or_default();
+        let parse = |text| {
+            Key::new(text).with_context(|| format!("the key `{text}` of `{name}` is no regular expression"))
+        };
+        let keys = section.keys().map(parse).collect::<Result<_>>()?;
+        Ok(Self { section, keys })
+    }
+
+    /// The section, and the key of it that covers `module`.
+    fn find(&self, module: &str) -> Result<Option<(&Config, &str)>> {
+        for key in &self.keys {
+            if key.covers(module).with_context(|| format!("can't match `{}` with `{module}`", key.text))? {
+                return Ok(Some((&self.section, &key.text)));
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl Key {
+    fn new(text: &str) -> Result<Self> {
+        let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._".contains(&byte));
+        let regex =
+            (!is_plain).then(|| format!(r"^(.*\.)?({text})$")).as_deref().map(Regex::new).transpose()?;
+        Ok(Self { text: text.into(), regex })
+    }
+
+    fn covers(&self, module: &str) -> Result<bool> {
+        if let Some(regex) = &self.regex {
+            return Ok(regex.is_match(module)?);
+        }
+        let Some(start) = module.len().checked_sub(self.text.len()) else { return Ok(false) };
+        let (before, tail) = module.as_bytes().split_at(start);
+        // Even in a plain name, a dot stands for any character.
+        let fits = |(wanted, found): (u8, &u8)| wanted == b'.' || wanted == *found;
+        Ok(before.last().is_none_or(|&last| last == b'.') && self.text.bytes().zip(tail).all(fits))
+    }
+}

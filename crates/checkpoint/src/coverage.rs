@@ -1,0 +1,126 @@
+//! Holds a checkpoint to the rule that every tensor is used, or is known by name to be safe to skip.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, bail};
+
+use crate::Checkpoint;
+use crate::files::{Tensor, Tensors};
+use crate::formats::is_stored;
+use crate::towers::{self, tower_of};
+
+/// The last parts of the names of tensors that say nothing about the weights' values.
+const INERT: [&str; 21] = [
+    // Calibration for activations and for a KV cache in eight bits. celer keeps both at a higher precision,
+    // or finds scales of its own.
+    "act_scale",
+    "activation_scale",
+    "down_proj_activation_scale",
+    "gate_up_proj_activation_scale",
+    "input_global_scale",
+    "input_scale",
+    "input_zero_point",
+    "output_scale",
+    "output_zero_point",
+    "k_scale",
+    "k_zero_point",
+    "kv_scale",
+    "prob_scale",
+    "q_scale",
+    "q_zero_point",
+    "v_scale",
+    "v_zero_point",
+    // Buffers that only repeat what the config says.
+    "position_ids",
+    "weight_shape",
+    // The shifts with which some releases of GPTQModel unpack a word.
+    "wf_unsqueeze_neg_one",
+    "wf_unsqueeze_zero",
+];
+
+/// Tensors that change nothing while they hold only zeros. GPTQ's packers give every projection such a bias,
+/// and compressed-tensors has saved such zero points beside symmetric weights.
+const INERT_IF_ZERO: [&str; 2] = ["bias", "weight_zero_point"];
+
+/// Modules that only a layer for multi-token prediction has.
+const MTP_MODULES: [&str; 4] = ["eh_proj", "enorm", "hnorm", "shared_head"];
+
+/// How many unused tensors an error names after the first.
+const MORE_NAMES: usize = 3;
+
+impl Checkpoint {
+    /// Refuses what would go unnoticed in the logits: a lost head, or tensors that nothing has taken.
+    pub(crate) fn check_coverage(&self, tensors: &Tensors) -> Result<()> {
+        // Without this key, a model that has no `lm_head` counts as tied.
+        let guessed =
+            !self.config.states("tie_word_embeddings") && !self.config.flag("tie_word_embeddings")?;
+        if guessed && tensors.may_be_partial() && !is_stored(tensors, "lm_head.weight") {
+            return Err(tensors.lacks("lm_head.weight"));
+        }
+        tensors.warn_of_stale_index();
+
+        // A family outside the workspace need not have this key.
+        let depth = self.config.count("num_hidden_layers").unwrap_or(usize::MAX);
+        let mtp_layers = mtp_layers(tensors, depth);
+        let (mut skipped, mut unknown) = (BTreeSet::new(), Vec::new());
+        for (name, tensor) in tensors.unused() {
+            let layer = layer_of(name).map(|(layer, _)| layer);
+            if let Some(tower) = tower_of(name) {
+                skipped.insert(tower.to_owned());
+            } else if let Some(layer) = layer.filter(|layer| mtp_layers.contains(layer)) {
+                skipped.insert(format!("model.layers.{layer}"));
+            } else if layer.is_some_and(|layer| layer >= depth) {
+                bail!("the checkpoint has {tensor}, but the config's `num_hidden_layers` is {depth}");
+            } else if !is_inert(name, tensor) {
+                unknown.push(tensor);
+            }
+        }
+        if let [first, others @ ..] = &unknown[..] {
+            bail!(
+                "a `{}` model with this config has no use for {first}{}, and would give other results than \
+                 the checkpoint's maker got; check that the config and the weights belong together",
+                self.model_type(),
+                list_others(others)
+            );
+        }
+        towers::note_skipped("checkpoint", &skipped);
+        Ok(())
+    }
+}
+
+/// DeepSeek and GLM store their multi-token prediction heads as further layers.
+fn mtp_layers(tensors: &Tensors, depth: usize) -> BTreeSet<usize> {
+    let modules = tensors.unused().filter_map(|(name, _)| layer_of(name));
+    modules
+        .filter(|(layer, module)| *layer >= depth && MTP_MODULES.contains(module))
+        .map(|(layer, _)| layer)
+        .collect()
+}
+
+/// The index of a tensor's layer, and its module within that layer.
+fn layer_of(name: &str) -> Option<(usize, &str)> {
+    let mut parts = name.strip_prefix("model.layers.")?.split('.');
+    Some((parts.next()?.parse().ok()?, parts.next()?))
+}
+
+fn is_inert(name: &str, tensor: &Tensor) -> bool {
+    let (module, leaf) = name.rsplit_once('.').unwrap_or(("", name));
+    INERT.contains(&leaf)
+        || is_rope_table(module, leaf)
+        || INERT_IF_ZERO.contains(&leaf) && tensor.bytes().iter().all(|&byte| byte == 0)
+}
+
+/// Older savers kept RoPE's tables. Like transformers, celer computes them from the config.
+fn is_rope_table(module: &str, leaf: &str) -> bool {
+    let in_rope = module.rsplit('.').next().is_some_and(|last| last.starts_with("rotary_emb"));
+    in_rope && (leaf.ends_with("inv_freq") || ["cos_cached", "sin_cached"].contains(&leaf))
+}
+
+fn list_others(others: &[&Tensor]) -> String {
+    let names: Vec<_> = others.iter().take(MORE_NAMES).map(|tensor| format!("`{}`", tensor.name)).collect();
+    match others.len() {
+        0 => String::new(),
+        1..=MORE_NAMES => format!(" (nor for {})", names.join(", ")),
+        count => format!(" (nor for {} and {} more)", names.join(", "), count - MORE_NAMES),
+    }
+}

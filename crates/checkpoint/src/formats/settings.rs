@@ -1,0 +1,187 @@
+//! The width and the groups that a config gives each module's integer codes.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result};
+use celer_core::Config;
+use fancy_regex::Regex;
+
+use crate::Quantization;
+use crate::files::canonical;
+use crate::towers::tower_of;
+
+#[derive(Clone, Copy)]
+pub(super) struct Setting {
+    pub(super) bits: u8,
+    /// None where a whole row is one group.
+    pub(super) group: Option<usize>,
+    pub(super) symmetric: bool,
+}
+
+/// A setting for every module. None leaves a module dense.
+#[derive(Default)]
+pub(super) struct Settings {
+    usual: Option<Setting>,
+    /// Kept apart from the patterns because a model with experts may name tens of thousands of modules.
+    named: HashMap<String, Option<Setting>>,
+    patterns: Vec<(Regex, Option<Setting>)>,
+}
+
+/// Where in a module's name a pattern must match.
+#[derive(Clone, Copy)]
+enum Anchor {
+    /// As with Python's `re.match`.
+    Start,
+    /// As with `re.search`.
+    Anywhere,
+}
+
+impl Setting {
+    /// Under the keys that GPTQ and AutoRound share.
+    fn new(section: &Config) -> Result<Self> {
+        let symmetric = section.optional("sym")?.unwrap_or(true);
+        Ok(Self { bits: bits(section, "bits")?, group: group(section)?, symmetric })
+    }
+
+    /// This setting with whatever one module's entry changes.
+    fn overridden(self, entry: &Config) -> Result<Option<Self>> {
+        if entry.optional::<u64>("bits")?.is_some_and(|bits| bits >= 16) {
+            return Ok(None);
+        }
+        Ok(Some(Self {
+            bits: entry.maybe("bits", bits)?.unwrap_or(self.bits),
+            group: if entry.states("group_size") { group(entry)? } else { self.group },
+            symmetric: entry.optional("sym")?.unwrap_or(self.symmetric),
+        }))
+    }
+}
+
+impl Settings {
+    pub(super) fn awq(section: &Config, symmetric: bool) -> Result<Self> {
+        Ok(Self::uniform(Setting { bits: 4, group: group(section)?, symmetric }))
+    }
+
+    /// In GPTQModel's `dynamic`, a pattern after `-:` leaves its modules dense, and any other changes them.
+    pub(super) fn gptq(section: &Config) -> Result<Self> {
+        let usual = Setting::new(section)?;
+        let mut settings = Self::uniform(usual);
+        if section.flag("lm_head")? {
+            settings.named.insert("lm_head".into(), Some(usual));
+        }
+        let dynamic = section.section("dynamic")?.unwrap_or_default();
+        for key in dynamic.keys() {
+            let (pattern, setting) = match key.strip_prefix("-:") {
+                Some(pattern) => (pattern, None),
+                None => {
+                    let entry = dynamic.section(key)?.unwrap_or_default();
+                    (key.strip_prefix("+:").unwrap_or(key), usual.overridden(&entry)?)
+                }
+            };
+            settings.add(pattern, Anchor::Start, setting).context("in the config's `dynamic`")?;
+        }
+        Ok(settings)
+    }
+
+    pub(super) fn auto_round(section: &Config) -> Result<Self> {
+        let usual = Setting::new(section)?;
+        let mut settings = Self::uniform(usual);
+        let extra = section.section("extra_config")?.unwrap_or_default();
+        for key in extra.keys() {
+            let setting = usual.overridden(&extra.section(key)?.unwrap_or_default())?;
+            settings.add(key, Anchor::Anywhere, setting).context("in the config's `extra_config`")?;
+        }
+        Ok(settings)
+    }
+
+    /// From each of compressed-tensors' groups: its targets, and its `weights` section.
+    pub(super) fn compressed(groups: &[(Vec<String>, Config)]) -> Result<Self> {
+        let mut targets = Vec::new();
+        for (names, weights) in groups {
+            weights.only("type", "int")?;
+            let symmetric = weights.optional("symmetric")?.unwrap_or(true);
+            let setting = Setting { bits: bits(weights, "num_bits")?, group: group(weights)?, symmetric };
+            targets.extend(names.iter().map(|name| (name.as_str(), Some(setting))));
+        }
+        // compressed-tensors tries its patterns in alphabetical order.
+        targets.sort_by_key(|&(target, _)| target);
+        let mut settings = Self::default();
+        for (target, setting) in targets {
+            if target == "Linear" {
+                settings.usual = setting;
+            } else {
+                let pattern = target.strip_prefix("re:").unwrap_or(target);
+                settings.add(pattern, Anchor::Start, setting).context("in the config's `targets`")?;
+            }
+        }
+        Ok(settings)
+    }
+
+    fn uniform(setting: Setting) -> Self {
+        Self { usual: Some(setting), ..Self::default() }
+    }
+
+    fn add(&mut self, pattern: &str, anchor: Anchor, setting: Option<Setting>) -> Result<()> {
+        let name = canonical(&without_pattern_syntax(pattern));
+        let is_plain = name.chars().all(|letter| letter.is_ascii_alphanumeric() || "._".contains(letter));
+        let is_whole = name.starts_with("model.") || name == "lm_head" || tower_of(&name).is_some();
+        if is_plain && is_whole {
+            self.named.entry(name).or_insert(setting);
+            return Ok(());
+        }
+        let regex = match anchor {
+            Anchor::Start => Regex::new(&format!("^(?:{pattern})")),
+            Anchor::Anywhere => Regex::new(pattern),
+        };
+        self.patterns
+            .push((regex.with_context(|| format!("`{pattern}` is no regular expression"))?, setting));
+        Ok(())
+    }
+
+    /// Whether the config lists this module by its whole name.
+    pub(super) fn names(&self, module: &str) -> bool {
+        self.named.contains_key(module)
+    }
+
+    /// An entry that names the module, or one that holds it, wins over a pattern, and that over the usual.
+    pub(super) fn of(&self, module: &str) -> Result<Option<Setting>> {
+        let mut holders = std::iter::successors(Some(module), |name| Some(name.rsplit_once('.')?.0));
+        if let Some(setting) = holders.find_map(|name| self.named.get(name)) {
+            return Ok(*setting);
+        }
+        for (pattern, setting) in &self.patterns {
+            for name in spellings(module) {
+                if pattern
+                    .is_match(&name)
+                    .with_context(|| format!("can't match `{pattern}` with `{name}`"))?
+                {
+                    return Ok(*setting);
+                }
+            }
+        }
+        Ok(self.usual)
+    }
+}
+
+/// Writers that list modules one by one dress each name as a pattern, with escapes, anchors or wildcards.
+fn without_pattern_syntax(pattern: &str) -> String {
+    let bare = pattern.trim_start_matches('^').trim_start_matches(".*").trim_end_matches('$');
+    // After any other word, a wildcard may stand for more of it: `layers.1.*` covers layer 10 too.
+    let bare = bare.strip_suffix(".*").filter(|rest| rest.ends_with("_proj")).unwrap_or(bare);
+    bare.replace("\\.", ".")
+}
+
+/// A canonical name, and what the two kinds of multimodal wrapper make of it.
+fn spellings(module: &str) -> [String; 3] {
+    [module.into(), format!("language_model.{module}"), module.replacen("model.", "model.language_model.", 1)]
+}
+
+fn bits(section: &Config, key: &str) -> Result<u8> {
+    let bits = section.get(key)?;
+    Quantization::affine(bits).map(|_| bits).map_err(|_| section.invalid(key, "2, 3, 4, 5, 6 or 8"))
+}
+
+/// A whole row as one group is written as -1.
+fn group(section: &Config) -> Result<Option<usize>> {
+    let stated = section.optional::<i64>("group_size")?;
+    Ok(stated.and_then(|group| group.try_into().ok()).filter(|&group| group > 0))
+}

@@ -1,0 +1,40 @@
+//! The parts of a checkpoint that text does not pass through, and that are skipped as a whole.
+
+use std::collections::BTreeSet;
+
+/// Words in the name of a top-level module that reads or writes another medium, joins such a module to the
+/// text model, or drafts tokens.
+const WORDS: [&str; 15] = [
+    "acoustic",
+    "aligner",
+    "audio",
+    "connector",
+    "encoder",
+    "image",
+    "medusa",
+    "merger",
+    "mtp",
+    "projector",
+    "resampler",
+    "speech",
+    "video",
+    "vision",
+    "visual",
+];
+
+/// Such modules whose names have none of those words: Janus's, InternVL's and MiniCPM-V's.
+const NAMES: [&str; 5] = ["generation_embeddings", "generation_head", "vqmodel", "mlp1", "vpm"];
+
+/// The tower that holds the tensor or module with this canonical name, if the text model does not.
+pub(crate) fn tower_of(name: &str) -> Option<&str> {
+    let top = name.strip_prefix("model.").unwrap_or(name).split('.').next()?;
+    (NAMES.contains(&top) || top.split('_').any(|word| WORDS.contains(&word))).then_some(top)
+}
+
+/// Says once which towers of a checkpoint or an adapter were skipped.
+pub(crate) fn note_skipped(owner: &str, towers: &BTreeSet<String>) {
+    if !towers.is_empty() {
+        let names: Vec<_> = towers.iter().map(|name| format!("`{name}`")).collect();
+        tracing::info!("only the text model is run; skipped the {owner}'s {}", names.join(", "));
+    }
+}
