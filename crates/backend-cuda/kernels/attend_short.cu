@@ -66,7 +66,7 @@ DEVICE Split find_split(const Work& work, int index) {
 
 struct Memory {
   union {
-    struct { KV keys[KEYS * KV_PITCH], values[KEYS * KV_PITCH]; };
+    struct { KV keys[KEYS * KV_PITCH], values[KEYS * KV_PITCH]; } tile;
     struct { float sums[KEY_DIM], top, total; } parts[SHARERS];
   } warps[WARPS];
   bf16 queries[SHARERS * Q_PITCH];
@@ -97,8 +97,8 @@ template <int TEAMS> DEVICE void prepare(const Work& work, int index, Memory& me
 #pragma unroll 1
     for (int warp = team, at = split.begin + team * KEYS; warp < WARPS && at <= split.last; warp += TEAMS, at += TEAMS * KEYS) {
       const u32 block = __shfl_sync(~0u, first_blocks, warp);
-      fetch(memory.warps[warp].keys, work, split, KEY_SCALE, block, at, last_old);
-      fetch(memory.warps[warp].values, work, split, VALUE_SCALE, block, at, last_old);
+      fetch(memory.warps[warp].tile.keys, work, split, KEY_SCALE, block, at, last_old);
+      fetch(memory.warps[warp].tile.values, work, split, VALUE_SCALE, block, at, last_old);
     }
   }
   if (team == 0 && lane_id() == 0) memory.split = split;
@@ -137,7 +137,7 @@ DEVICE void take_new_heads(const Work& work, const Split& split, Memory& memory)
     if (APPEND && SCALED && lane_id() == 0) *cached.scales = scale;
     if (position - split.begin >= ROUND) continue;
     auto& fetched = memory.warps[(position - split.begin) / KEYS];
-    KV* rows = is_key ? fetched.keys : fetched.values;
+    KV* rows = is_key ? fetched.tile.keys : fetched.tile.values;
     head.store(rows + position % KEYS * KV_PITCH);
     if (SCALED && lane_id() == 0) *scale_in(rows, position % KEYS) = scale;
   }
@@ -156,16 +156,16 @@ DEVICE void attend_warp(const Work& work, const Split& split, Memory& memory) {
     const u32 next_block = block_after(2);
     await_copy_groups<1>();
     __syncwarp();
-    flash.score([&](int query) { return memory.queries + min(query, SHARERS - 1) * Q_PITCH; }, own.keys);
+    flash.score([&](int query) { return memory.queries + min(query, SHARERS - 1) * Q_PITCH; }, own.tile.keys);
     __syncwarp();
-    if (next <= split.last) fetch(own.keys, work, split, KEY_SCALE, block, next, split.last);
+    if (next <= split.last) fetch(own.tile.keys, work, split, KEY_SCALE, block, next, split.last);
     end_copy_group();
     flash.weigh(scoring, false, [&](int, int key) { return start + key >= split.first_key && start + key <= split.last; });
     await_copy_groups<1>();
     __syncwarp();
-    flash.add_values(own.values);
+    flash.add_values(own.tile.values);
     __syncwarp();
-    if (next <= split.last) fetch(own.values, work, split, VALUE_SCALE, block, next, split.last);
+    if (next <= split.last) fetch(own.tile.values, work, split, VALUE_SCALE, block, next, split.last);
     end_copy_group();
     block = next_block;
   }
