@@ -12,7 +12,7 @@ use cudarc::driver::{CudaContext, DriverError};
 
 use crate::stream::CudaStream;
 
-const OLDEST_ARCHITECTURE: u32 = 80;
+pub(crate) const OLDEST_ARCHITECTURE: u32 = 80;
 const OLDEST_DRIVER: i32 = 12_010;
 
 /// Turns a driver status into an error that reads well.
@@ -59,6 +59,8 @@ pub(crate) struct Cuda {
     pub(crate) architecture: u32,
     context: Context,
     hardware: Hardware,
+    /// It has no memory but the host's, as in a DGX Spark or a Jetson.
+    integrated: bool,
     most_shared_per_block: i32,
     overlap: bool,
     modules: Mutex<Vec<Handle>>,
@@ -100,6 +102,7 @@ impl Cuda {
                 shared_memory: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)?
                     as usize,
             },
+            integrated: attribute(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
             most_shared_per_block: attribute(
                 Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
             )?,
@@ -117,7 +120,8 @@ impl Driver for Cuda {
 
     fn free_memory(&self) -> Result<u64> {
         self.context.bind()?;
-        Ok(cudarc::driver::result::mem_get_info().map_err(explain)?.0 as u64)
+        let (free, total) = cudarc::driver::result::mem_get_info().map_err(explain)?;
+        Ok(usable_memory(free as u64, total as u64, self.integrated.then(celer_host_memory::available)))
     }
 
     fn allocate(&self, bytes: usize) -> Result<Address> {
@@ -153,8 +157,8 @@ impl Driver for Cuda {
     fn load(&self, code: &[u8], entry: &str) -> Result<Handle> {
         self.context.bind()?;
         let entry = CString::new(entry)?;
-        // SAFETY: `code` is a whole cubin, straight from the compiler or checked against its hash, and each
-        // call writes its result.
+        // SAFETY: `code` is a whole cubin, or PTX with its closing NUL, straight from the compiler or checked
+        // against its hash, and each call writes its result.
         unsafe {
             let module = output(|module| sys::cuModuleLoadData(module, code.as_ptr().cast()))?;
             self.modules.lock().unwrap_or_else(PoisonError::into_inner).push(Handle(module as usize));
@@ -177,6 +181,12 @@ impl Driver for Cuda {
     }
 }
 
+/// Where the GPU shares the host's memory, the driver counts the page cache as used, and so the model's own files
+/// too. The kernel gives those pages up on demand, so the host's figure is the true one.
+fn usable_memory(free: u64, total: u64, shared_with_host: Option<u64>) -> u64 {
+    shared_with_host.map_or(free, |available| available.min(total))
+}
+
 impl Drop for Cuda {
     fn drop(&mut self) {
         if self.context.bind().is_ok() {
@@ -185,5 +195,16 @@ impl Drop for Cuda {
                 unsafe { sys::cuModuleUnload(module.0 as sys::CUmodule) };
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn on_unified_memory_the_page_cache_counts_as_free() {
+        let usable = |host| usable_memory(2, 120, host);
+        assert_eq!([None, Some(100), Some(1), Some(128)].map(usable), [2, 100, 1, 120]);
     }
 }

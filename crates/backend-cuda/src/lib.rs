@@ -16,6 +16,7 @@ mod nvrtc;
 mod product;
 mod split_norm;
 mod stream;
+mod target;
 
 use anyhow::Result;
 use celer_core::{Abilities, Backend, DType, Device, DeviceOptions, Precision, inventory};

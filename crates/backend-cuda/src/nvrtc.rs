@@ -8,6 +8,8 @@ use anyhow::{Context, Result, ensure};
 use celer_gpu_kernels::{Compiler, File, kernel_file};
 use libloading::Library;
 
+use crate::target::{Code, Target};
+
 pub(crate) const HEADERS: &[File] = &[
     kernel_file!("flash.cuh"),
     kernel_file!("job.cuh"),
@@ -50,7 +52,7 @@ fn releases_for(driver: Option<i32>) -> &'static [Release] {
 
 fn how_to_install(Release { major, file, wheel }: &Release) -> String {
     format!(
-        "NVRTC, NVIDIA's run-time compiler, was not found in a version that suits the driver. Install it with \
+        "NVRTC, NVIDIA's run-time compiler, was not found in a version that suits the driver and the GPU. Install it with \
          `pip install --target ~/.local/share/celer {wheel}` or `conda install -c conda-forge \
          cuda-nvrtc={major}`, or set CELER_NVRTC_DIR to the folder that holds {file}"
     )
@@ -62,10 +64,9 @@ type Strings = *const *const c_char;
 pub(crate) struct Nvrtc {
     library: Library,
     /// NVRTC opens these by name, which finds them in a folder off the loader's path only if they are loaded.
-    _builtins: Vec<Library>,
+    _builtins: Option<Library>,
     version: [c_int; 2],
-    architecture: u32,
-    hopper: bool,
+    target: Target,
 }
 
 /// Calls the function of nvrtc.h with this name and these parameters, and checks its status.
@@ -86,12 +87,55 @@ impl Nvrtc {
         let releases = releases_for(crate::driver::version().ok());
         let usual = [Path::new(""), Path::new("/usr/local/cuda/lib64")];
         let folders = folders.iter().map(PathBuf::as_path).chain(usual);
-        let mut places = folders.flat_map(|folder| releases.iter().map(move |release| (folder, release)));
-        let found =
-            places.find_map(|(folder, release)| Some((folder, load_usable(&folder.join(release.file))?)));
-        let (folder, (library, version)) = found.with_context(|| how_to_install(&releases[0]))?;
-        let builtins = load(&folder.join(format!("libnvrtc-builtins.so.{}.{}", version[0], version[1])));
-        Ok(Self { library, _builtins: Vec::from_iter(builtins), version, architecture, hopper })
+        let paths = folders.flat_map(|folder| releases.iter().map(move |release| folder.join(release.file)));
+        // No library is held while the search goes on, or the loader would give it again for its bare name.
+        let open = |path: &Path| Self::open_at(path, architecture, hopper);
+        let mut first_for_ptx = None;
+        for path in paths {
+            match open(&path) {
+                Some(nvrtc) if nvrtc.target.code == Code::Cubin => return Ok(nvrtc.in_use(&path)),
+                Some(nvrtc) => {
+                    let (path_shown, version) = (path.display(), nvrtc.version());
+                    tracing::info!("passing over {path_shown}: {version} lacks sm_{architecture}");
+                    first_for_ptx.get_or_insert(path);
+                }
+                None => {}
+            }
+        }
+        let nvrtc = first_for_ptx.and_then(|path| Some(open(&path)?.in_use(&path)));
+        let nvrtc = nvrtc.with_context(|| how_to_install(&releases[0]))?;
+        tracing::info!(
+            "no NVRTC here has sm_{architecture}, so {} compiles to PTX for {} and the driver does the rest; with \
+             a newer NVRTC, models start sooner",
+            nvrtc.version(),
+            nvrtc.target
+        );
+        Ok(nvrtc)
+    }
+
+    /// The library at `path`, unless it is missing or of no use to this GPU. A better one may be further on.
+    fn open_at(path: &Path, architecture: u32, hopper: bool) -> Option<Self> {
+        let library = load(path)?;
+        let examine = || {
+            let version @ [major, minor] = version_of(&library)?;
+            ensure!(version >= OLDEST, "NVRTC {major}.{minor} is too old");
+            let target = Target::choose(architecture, hopper, &architectures_of(&library)?);
+            Ok((version, target.with_context(|| format!("NVRTC {major}.{minor} lacks sm_{architecture}"))?))
+        };
+        let pass_over =
+            |reason: &anyhow::Error| tracing::info!("passing over {}: {reason:#}", path.display());
+        let (version, target) = examine().inspect_err(pass_over).ok()?;
+        Some(Self { library, _builtins: None, version, target })
+    }
+
+    /// Readies the library that the search has settled on.
+    fn in_use(self, path: &Path) -> Self {
+        let [major, minor] = self.version;
+        tracing::debug!("NVRTC {major}.{minor} is {}", path.display());
+        Self {
+            _builtins: load(&path.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}"))),
+            ..self
+        }
     }
 
     /// Compiles a program that has been created, and gives its code.
@@ -116,9 +160,20 @@ impl Nvrtc {
             if !log.is_empty() {
                 tracing::debug!("{log}");
             }
-            call!(self.library, nvrtcGetCUBINSize(program => Program, &mut size => *mut usize))?;
+            match self.target.code {
+                Code::Cubin => {
+                    call!(self.library, nvrtcGetCUBINSize(program => Program, &mut size => *mut usize))?
+                }
+                Code::Ptx => {
+                    call!(self.library, nvrtcGetPTXSize(program => Program, &mut size => *mut usize))?
+                }
+            }
             let mut code = vec![0; size];
-            call!(self.library, nvrtcGetCUBIN(program => Program, code.as_mut_ptr() => *mut u8))?;
+            let start = code.as_mut_ptr();
+            match self.target.code {
+                Code::Cubin => call!(self.library, nvrtcGetCUBIN(program => Program, start => *mut u8))?,
+                Code::Ptx => call!(self.library, nvrtcGetPTX(program => Program, start => *mut u8))?,
+            }
             Ok(code)
         }
     }
@@ -126,13 +181,13 @@ impl Nvrtc {
 
 impl Compiler for Nvrtc {
     fn version(&self) -> String {
-        format!("nvrtc {}.{}", self.version[0], self.version[1])
+        format!("NVRTC {}.{}", self.version[0], self.version[1])
     }
 
     fn options(&self) -> Vec<String> {
         vec![
-            format!("--gpu-architecture=sm_{}{}", self.architecture, if self.hopper { "a" } else { "" }),
-            format!("-DHOPPER={}", u8::from(self.hopper)),
+            format!("--gpu-architecture={}", self.target),
+            format!("-DHOPPER={}", u8::from(self.target.hopper)),
             "--std=c++17".into(),
             // A variant leaves some of a header's constants unused.
             "--diag-suppress=177".into(),
@@ -167,17 +222,23 @@ impl Compiler for Nvrtc {
     }
 }
 
-/// NVRTC and its version. One that is too old is passed over, since a newer one may be further on.
-fn load_usable(path: &Path) -> Option<(Library, [c_int; 2])> {
-    let (library, [mut major, mut minor]) = (load(path)?, [0; 2]);
+fn version_of(library: &Library) -> Result<[c_int; 2]> {
+    let [mut major, mut minor] = [0; 2];
     // SAFETY: the signature is nvrtc.h's.
-    unsafe { call!(library, nvrtcVersion(&mut major => *mut c_int, &mut minor => *mut c_int)) }.ok()?;
-    if [major, minor] < OLDEST {
-        tracing::info!("passing over {}: NVRTC {major}.{minor} is too old", path.display());
-        return None;
+    unsafe { call!(library, nvrtcVersion(&mut major => *mut c_int, &mut minor => *mut c_int)) }?;
+    Ok([major, minor])
+}
+
+/// The compute capabilities that it compiles for, such as 90.
+fn architectures_of(library: &Library) -> Result<Vec<u32>> {
+    let mut count = 0;
+    // SAFETY: the signatures are nvrtc.h's, and the list has the length that was just asked for.
+    unsafe {
+        call!(library, nvrtcGetNumSupportedArchs(&mut count => *mut c_int))?;
+        let mut architectures = vec![0u32; usize::try_from(count)?];
+        call!(library, nvrtcGetSupportedArchs(architectures.as_mut_ptr().cast() => *mut c_int))?;
+        Ok(architectures)
     }
-    tracing::debug!("NVRTC {major}.{minor} is {}", path.display());
-    Some((library, [major, minor]))
 }
 
 fn load(path: &Path) -> Option<Library> {

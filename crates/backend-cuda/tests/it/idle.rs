@@ -36,7 +36,9 @@ impl Driver for Idle {
     }
     unsafe fn release_pinned(&self, _: NonNull<u8>) {}
     fn load(&self, code: &[u8], entry: &str) -> Result<Handle> {
-        assert!(code.starts_with(b"\x7fELF"), "{entry} is no code object");
+        let is_ptx =
+            code.ends_with(b"\0") && String::from_utf8_lossy(code).contains(&format!(".entry {entry}("));
+        assert!(code.starts_with(b"\x7fELF") || is_ptx, "{entry} is neither a cubin nor PTX");
         self.0.lock().unwrap().insert(entry.into());
         Ok(Handle(0))
     }

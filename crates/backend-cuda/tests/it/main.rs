@@ -69,6 +69,8 @@ fn every_kernel_compiles() {
     for tuned in ["chain", "gemm", "attend_short", "attend_long"] {
         assert!(ampere.contains(tuned), "{tuned} was not compiled for sm_80");
     }
+    // No NVRTC knows this architecture, so its kernels are PTX.
+    assert!(compile(990, &["rms_norm/96"]).contains("rms_norm"));
 }
 
 #[test]
