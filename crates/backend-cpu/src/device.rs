@@ -31,10 +31,11 @@ fn open(options: &DeviceOptions) -> Result<Box<dyn Device>> {
     }
     let cap = options.settings.cpu_level;
     let level = Level::detect(cap);
-    let features = level.features();
+    let mut features = level.features();
     if let Some(cap) = cap.map(|cap| cap.name()).filter(|cap| !features.contains(cap)) {
         tracing::info!("this processor lacks what the {cap} kernels need; using the {} ones", features[0]);
     }
+    features.push(Abilities::REFERENCE);
     let abilities = Abilities {
         kernel_sets: &[SET],
         features,
@@ -55,11 +56,11 @@ impl Device for Cpu {
         system.refresh_cpu_list(CpuRefreshKind::nothing());
         let brand = system.cpus().first().map(|cpu| cpu.brand().trim()).filter(|brand| !brand.is_empty());
         let threads = if self.threads == 1 { "1 thread".into() } else { format!("{} threads", self.threads) };
-        format!(
-            "{}, {threads}, {}",
-            brand.unwrap_or(std::env::consts::ARCH),
-            self.abilities.features.join(" ")
-        )
+        format!("{}, {threads}, {}", brand.unwrap_or(std::env::consts::ARCH), self.level.features().join(" "))
+    }
+
+    fn fingerprint(&self) -> String {
+        self.describe()
     }
 
     fn abilities(&self) -> &Abilities {

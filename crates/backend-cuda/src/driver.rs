@@ -1,6 +1,7 @@
 //! NVIDIA's driver: finding a GPU, its memory and its modules.
 
 use std::ffi::{CStr, CString};
+use std::fs;
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -116,6 +117,12 @@ impl Cuda {
 impl Driver for Cuda {
     fn hardware(&self) -> &Hardware {
         &self.hardware
+    }
+
+    fn fingerprint(&self) -> String {
+        // Many releases of the driver support one version of CUDA.
+        let release = fs::read_to_string("/proc/driver/nvidia/version").unwrap_or_default();
+        format!("CUDA {}; {}", version().unwrap_or_default(), release.trim())
     }
 
     fn free_memory(&self) -> Result<u64> {

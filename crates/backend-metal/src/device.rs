@@ -122,6 +122,10 @@ impl Device for Gpu {
         format!("{} ({software}{matrices} matrix instructions)", info.name)
     }
 
+    fn fingerprint(&self) -> String {
+        format!("{:?} {:?}", self.adapter.get_info(), self.hardware)
+    }
+
     fn abilities(&self) -> &Abilities {
         &self.abilities
     }

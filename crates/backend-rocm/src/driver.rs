@@ -5,8 +5,8 @@ use std::path::Path;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{fs, thread};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use celer_env_config::Rocm as Settings;
@@ -134,6 +134,12 @@ impl Rocm {
 impl Driver for Rocm {
     fn hardware(&self) -> &Hardware {
         &self.hardware
+    }
+
+    fn fingerprint(&self) -> String {
+        // Only AMD's own package of the module has a version. HIP's is part of the compiler's.
+        let module = fs::read_to_string("/sys/module/amdgpu/version").unwrap_or_default();
+        format!("amdgpu {}; {:?}", module.trim(), self.context.settings)
     }
 
     fn free_memory(&self) -> Result<u64> {

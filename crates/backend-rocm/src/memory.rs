@@ -60,7 +60,7 @@ pub(crate) fn free_bytes(context: &Context) -> Result<u64> {
         return Ok(free);
     }
     if !context.integrated {
-        return Ok(free + host_available(root).unwrap_or(0));
+        return Ok(free + celer_host_memory::available());
     }
     // SAFETY: the buffer is this long.
     api.check(unsafe {

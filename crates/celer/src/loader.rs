@@ -4,9 +4,11 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use celer_checkpoint::{BindOptions, Checkpoint};
+use celer_conformance::SpotCheck;
 use celer_core::{Graph, Plan, PlanOptions, Value, ops};
 use celer_engine::{DRAFT_ROWS, Drafter, Engine};
 use celer_hub::Files;
+use tracing::subscriber::{NoSubscriber, with_default};
 
 use crate::limits::Sizing;
 use crate::{Device, KvCache, LoadOptions, Prompter, Speculation, Tokenizer};
@@ -23,12 +25,26 @@ pub struct Loader {
     device: Device,
     options: LoadOptions,
     longest: Option<usize>,
+    /// The device has passed the check of this model's kernels.
+    checked: bool,
 }
 
 impl Loader {
     /// Opens a folder, or a Hugging Face `owner/name[@revision]`, which is downloaded unless it is cached.
+    ///
+    /// If the options name no backend, it takes the best one that starts and computes this model's kernels rightly.
     pub fn open(model: impl AsRef<Path>, options: LoadOptions) -> Result<Self> {
-        Self::open_with(model.as_ref(), options, Device::choose)
+        if options.backend.is_some() {
+            return Self::open_with(model.as_ref(), options, Device::choose);
+        }
+        let mut loader =
+            Self::open_with(model.as_ref(), options, |options| Device::best_below(None, options))?;
+        while let Err(reason) = loader.check_candidate() {
+            tracing::warn!("passing over {}: {reason:#}", loader.device.backend().name);
+            loader.device = Device::best_below(Some(&loader.device), &loader.options)?;
+        }
+        loader.device.announce();
+        Ok(loader)
     }
 
     /// Like [`open`](Self::open), on a device that has already started.
@@ -63,7 +79,15 @@ impl Loader {
                 checkpoint.context()
             );
         }
-        Ok(Self { checkpoint, graph, logits, device: device(&options)?, options, longest: None })
+        Ok(Self {
+            checkpoint,
+            graph,
+            logits,
+            device: device(&options)?,
+            options,
+            longest: None,
+            checked: false,
+        })
     }
 
     /// Promises that no prompt and its reply will be longer than this, so that no more memory is taken.
@@ -106,12 +130,11 @@ impl Loader {
     /// Each op with its kernel. The model need not fit in memory.
     #[doc(hidden)]
     pub fn plan(&self) -> Result<Plan> {
-        let LoadOptions { settings, no_fuse, .. } = &self.options;
-        let options = PlanOptions { settings: settings.clone(), no_fuse: *no_fuse, prefer: None };
+        let options = self.plan_options();
         Plan::new(self.graph.clone(), self.logits, self.device.abilities(), self.sizing().wanted()?, &options)
     }
 
-    /// Reads the weights into the device, unless they would not fit.
+    /// Reads the weights into the device, unless they would not fit or a GPU fails the check of their kernels.
     pub fn engine(mut self) -> Result<Engine> {
         let drafter = match self.options.speculation.clone() {
             None => None,
@@ -125,6 +148,8 @@ impl Loader {
         let (weights, scratch) = (self.weight_bytes()?, plan.scratch_bytes as u64);
         // Scratch depends only on the sizes of a step, which fitting leaves as they are.
         plan.limits = self.sizing().fit(&plan.limits, weights, scratch, self.device.free_memory()?)?;
+        let backend = self.device.backend().name;
+        self.check_kernels(&plan).with_context(|| format!("the {backend} backend can't run this model"))?;
         let options = celer_engine::Options {
             states: self.graph.states.clone(),
             limits: plan.limits.clone(),
@@ -133,6 +158,29 @@ impl Loader {
         };
         let engine = Engine::new(self.device.load(plan)?, options)?;
         Ok(drafter.into_iter().fold(engine, Engine::with_drafter))
+    }
+
+    fn plan_options(&self) -> PlanOptions {
+        PlanOptions { settings: self.options.settings.clone(), no_fuse: self.options.no_fuse, prefer: None }
+    }
+
+    /// Checks a device that automatic choice has come to.
+    fn check_candidate(&mut self) -> Result<()> {
+        if !self.device.needs_check() {
+            return Ok(());
+        }
+        // `engine` plans again, with the final sizes. It gives the planner's notes, and any error: an op with no
+        // kernel is no reason to move to a slower backend unasked.
+        with_default(NoSubscriber::new(), || self.plan()).map_or(Ok(()), |plan| self.check_kernels(&plan))
+    }
+
+    fn check_kernels(&mut self, plan: &Plan) -> Result<()> {
+        if !self.checked && self.device.needs_check() {
+            let options = self.plan_options();
+            self.device.pass(&SpotCheck::new(&self.graph, self.logits, plan, &options)?, &self.options)?;
+            self.checked = true;
+        }
+        Ok(())
     }
 
     fn weight_bytes(&self) -> Result<u64> {

@@ -5,15 +5,21 @@
 //! suite needs no model and names no backend.
 //!
 //! A provider that no case reaches is a failure, unless it declines with a reason that begins "needs a device".
+//!
+//! A [`SpotCheck`] is the few seconds of it that bear on one model.
 
 mod cases;
 mod compare;
 mod graph;
+mod miniature;
 mod random;
 mod report;
 mod sampling;
 mod script;
+mod spot_check;
 mod suite;
+mod trial;
 
 pub use report::{Outcome, Report, Verdict};
+pub use spot_check::SpotCheck;
 pub use suite::{Level, Options, run};

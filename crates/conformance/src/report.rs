@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+const UNREACHED: &str = "the model's miniature does not reach this kernel";
+
 /// How one case went with one provider.
 #[derive(Clone, Debug)]
 pub struct Outcome {
@@ -21,6 +23,8 @@ pub enum Verdict {
     Failed(String),
     /// The device lacks something that it need not have.
     Skipped(String),
+    /// A model uses this provider, but its [spot check](crate::SpotCheck) can't.
+    Unreached,
 }
 
 impl Outcome {
@@ -29,7 +33,7 @@ impl Outcome {
     }
 
     pub fn skipped(&self) -> bool {
-        matches!(self.verdict, Verdict::Skipped(_))
+        matches!(self.verdict, Verdict::Skipped(_) | Verdict::Unreached)
     }
 }
 
@@ -45,6 +49,7 @@ impl fmt::Display for Outcome {
             }
             Verdict::Failed(reason) => write!(f, "FAILED  {case} [{provider}]: {reason}"),
             Verdict::Skipped(reason) => write!(f, "skipped {case} [{provider}]: {reason}"),
+            Verdict::Unreached => write!(f, "skipped {case} [{provider}]: {UNREACHED}"),
         }
     }
 }
@@ -66,8 +71,10 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut skips = BTreeMap::<_, Vec<_>>::new();
         for outcome in &self.outcomes {
-            if let Verdict::Skipped(reason) = &outcome.verdict {
-                skips.entry(reason).or_default().push(outcome);
+            match &outcome.verdict {
+                Verdict::Skipped(reason) => skips.entry(reason.as_str()).or_default().push(outcome),
+                Verdict::Unreached => skips.entry(UNREACHED).or_default().push(outcome),
+                _ => {}
             }
         }
         for (reason, outcomes) in &skips {

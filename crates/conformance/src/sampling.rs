@@ -31,6 +31,12 @@ pub(crate) fn checks(level: Level) -> Vec<(String, Check)> {
     draws.chain([("no-token".into(), Check::NoToken), ("chained".into(), Check::Chained)]).collect()
 }
 
+/// The checks that bear on a model with this many tokens.
+pub(crate) fn checks_for(vocab: usize) -> [(String, Check); 2] {
+    let size = if vocab < 4096 { 325 } else { 49_152 };
+    [(format!("draws/{size}"), Check::Draws(size)), ("chained".into(), Check::Chained)]
+}
+
 pub(crate) fn run(check: Check, device: &dyn Device, name: &str) -> Result<Verdict> {
     let mut random = Random::from_name(name);
     let (tokens, vocab) = if let Check::Draws(vocab) = check { (ROWS, vocab) } else { (67, 67) };

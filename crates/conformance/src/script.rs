@@ -17,6 +17,12 @@ pub(crate) enum Steps {
     Decoding,
     /// As `Varied`, in blocks and slots that a failed request has filled with NaN.
     Stale,
+    /// A long prompt, a short one beside a sequence that is decoding, and a token far into the context.
+    Prompts,
+    /// The first tokens of a sequence, one at a time.
+    OneRow,
+    /// Steps of a few rows, in one sequence and in several.
+    FewRows,
 }
 
 /// All that decides a row's bytes.
@@ -69,6 +75,9 @@ impl Script {
             Steps::Varied => script.varied(level),
             Steps::Far(end) => script.far(end, level),
             Steps::Decoding => script.decoding(level),
+            Steps::Prompts => script.prompts(),
+            Steps::OneRow => script.one_row(),
+            Steps::FewRows => script.few_rows(),
             Steps::Stale => {
                 script.poison();
                 script.varied(level);
@@ -145,6 +154,30 @@ impl Script {
         self.step(&crowd);
         crowd[1].1 = 41;
         self.step(&crowd[..5]);
+    }
+
+    fn prompts(&mut self) {
+        /// Whole blocks, and more than the 128 rows at which backends turn to their kernels for long prompts.
+        const LONG: usize = 5 * BLOCK_TOKENS;
+        let [long, short] = [0, 1].map(|text| self.start(text));
+        self.step_wanting(&[(long, LONG)], &Vec::from_iter((0..LONG).step_by(3)));
+        let decoding = self.fork(long);
+        self.step(&[(short, 19), (decoding, 1)]);
+        self.jump(long, 1000);
+        let far = self.fork(long);
+        self.step(&[(far, 1)]);
+    }
+
+    fn one_row(&mut self) {
+        let sequence = self.start(0);
+        (0..4).for_each(|_| self.step(&[(sequence, 1)]));
+    }
+
+    fn few_rows(&mut self) {
+        let first = self.start(0);
+        self.step(&[(first, 5)]);
+        let [twin, other] = [self.fork(first), self.start(1)];
+        self.step(&[(first, 1), (other, 3), (twin, 1)]);
     }
 
     /// A sequence of three full blocks.

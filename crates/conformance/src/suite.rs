@@ -2,22 +2,19 @@
 
 use std::collections::HashSet;
 use std::num::NonZero;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError, mpsc};
 use std::thread;
 
-use anyhow::{Context, Result, anyhow};
-use celer_core::{Device, Graph, Plan, PlanOptions, Provider, Value, ops};
+use anyhow::Result;
+use celer_core::{Device, MissingKernels, Plan, Provider, ops};
 
 use crate::cases::{self, Case, Subject};
 use crate::compare::Trace;
 use crate::graph::Builder;
 use crate::script::Script;
+use crate::trial::{Trial, failure, guard, plan_options, unfused};
 use crate::{Outcome, Report, Verdict, sampling};
-
-/// What the reference device calls its plain providers.
-const REFERENCE: &str = "reference";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Level {
@@ -91,21 +88,13 @@ struct Suite<'a> {
     reached: Mutex<HashSet<(&'static str, &'static str)>>,
 }
 
-/// A case that is ready to run.
-struct Trial<'a> {
-    case: &'a Case,
-    graph: Graph,
-    logits: Value,
-    script: Script,
-}
-
 /// A provider's name, and how it fared.
 type Verdicts = Vec<(&'static str, Verdict)>;
 
 impl Suite<'_> {
     fn run_case(&self, case: &Case) -> Vec<Outcome> {
         let verdicts = guard(|| match case.subject {
-            Subject::Op(op) => self.check_providers(&self.prepare(case)?, op),
+            Subject::Op(op) => self.check_providers(&self.prepare(case)?, op, case.optional),
             Subject::Model => self.check_model(&self.prepare(case)?),
             Subject::Choice(check) => Ok(vec![("program", sampling::run(check, self.device, &case.name)?)]),
         });
@@ -115,24 +104,26 @@ impl Suite<'_> {
         verdicts.into_iter().map(outcome).collect()
     }
 
-    fn prepare<'a>(&self, case: &'a Case) -> Result<Trial<'a>> {
+    fn prepare(&self, case: &Case) -> Result<Trial> {
         let mut builder = Builder::new(&case.name);
         let (result, mut graph) = ((case.build)(&mut builder)?, builder.graph);
         let selected = graph.shape(result).rows == celer_core::Rows::Outputs;
         let logits = if selected { result } else { graph.op(ops::SELECT_ROWS, [result], ())? };
         let script = Script::new(case.steps, &graph.states, self.options.level, self.options.equal_rows);
-        Ok(Trial { case, graph, logits, script })
+        Ok(Trial { graph, logits, script, tolerance: case.tolerance })
     }
 
-    fn check_providers(&self, trial: &Trial, op: &str) -> Result<Verdicts> {
-        if let Err(error) = trial.plan(self.device, &unfused(None)) {
-            let reason = format!("{error:#}");
-            return Ok(vec![(
-                "-",
-                if trial.case.optional { Verdict::Skipped(reason) } else { Verdict::Failed(reason) },
-            )]);
+    fn check_providers(&self, trial: &Trial, op: &str, optional: bool) -> Result<Verdicts> {
+        match trial.plan(self.device, &unfused(None)) {
+            Err(error) if optional && error.is::<MissingKernels>() => {
+                return Ok(vec![(
+                    "-",
+                    Verdict::Skipped("it is optional, and this backend does without it".into()),
+                )]);
+            }
+            planned => _ = planned?,
         }
-        let (expected, mut verdicts) = (self.expected(trial)?, Vec::new());
+        let (expected, mut verdicts) = (trial.expected(self.reference)?, Vec::new());
         for provider in
             Provider::all_for(self.device.abilities()).into_iter().filter(|provider| provider.op == op)
         {
@@ -141,7 +132,7 @@ impl Suite<'_> {
                 self.reach(provider);
                 verdicts.push((
                     provider.name,
-                    guard(|| Ok(self.check(trial, plan, &expected)?.1)).unwrap_or_else(failure),
+                    guard(|| Ok(trial.check(self.device, plan, || Ok(&expected))?.1)).unwrap_or_else(failure),
                 ));
             }
         }
@@ -150,12 +141,13 @@ impl Suite<'_> {
 
     /// A whole model must be right with every kind of fusion, and the switched ones must change no byte.
     fn check_model(&self, trial: &Trial) -> Result<Verdicts> {
-        let (expected, mut verdicts) = (self.expected(trial)?, Vec::new());
+        let (expected, mut verdicts) = (trial.expected(self.reference)?, Vec::new());
         let arms = [("fused", false, false), ("fused, switches on", false, true), ("unfused", true, false)];
         for (name, no_fuse, on) in arms {
             let plan = |switches| trial.plan(self.device, &plan_options(no_fuse, switches, None));
             let verdict = guard(|| {
-                let (trace, verdict) = self.check(trial, self.counted(plan([on; 2])?), &expected)?;
+                let (trace, verdict) =
+                    trial.check(self.device, self.counted(plan([on; 2])?), || Ok(&expected))?;
                 if !on
                     && matches!(verdict, Verdict::Passed { .. })
                     && (no_fuse || self.options.exact_with_fusion)
@@ -187,32 +179,6 @@ impl Suite<'_> {
         self.reached.lock().unwrap_or_else(PoisonError::into_inner).insert((provider.op, provider.name));
     }
 
-    fn expected(&self, trial: &Trial) -> Result<Trace> {
-        let mut graph = trial.graph.clone();
-        graph.states.int8.clear();
-        let (abilities, options) = (self.reference.abilities(), unfused(Some(REFERENCE)));
-        Plan::new(graph, trial.logits, abilities, trial.script.limits(), &options)
-            .and_then(|plan| self.reference.load(plan))
-            .and_then(|mut program| Trace::record(&mut *program, &trial.script))
-            .context("on the reference")
-    }
-
-    fn check(
-        &self,
-        Trial { case, script, .. }: &Trial,
-        plan: Plan,
-        expected: &Trace,
-    ) -> Result<(Trace, Verdict)> {
-        let mut program = self.device.load(plan)?;
-        let trace = Trace::record(&mut *program, script)?;
-        let verdict = trace.judge(expected, case.tolerance.limit(self.device.abilities()), script);
-        if matches!(verdict, Verdict::Passed { .. }) {
-            trace.expect_invariant(script)?;
-            trace.expect_same(&Trace::record(&mut *program, script)?, "a second run", script)?;
-        }
-        Ok((trace, verdict))
-    }
-
     /// A provider that no case reached is a hole in the suite, unless the device can't run it at all.
     fn unreached(&self, provider: &Provider) -> Outcome {
         let verdict = match cases::lacking(provider, self.device.abilities()) {
@@ -221,35 +187,4 @@ impl Suite<'_> {
         };
         Outcome { case: provider.op.into(), provider: provider.name.into(), verdict }
     }
-}
-
-impl Trial<'_> {
-    fn plan(&self, device: &dyn Device, options: &PlanOptions) -> Result<Plan> {
-        Plan::new(self.graph.clone(), self.logits, device.abilities(), self.script.limits(), options)
-    }
-}
-
-fn plan_options(
-    no_fuse: bool,
-    [add_norm, rope_append]: [bool; 2],
-    prefer: Option<&'static str>,
-) -> PlanOptions {
-    let mut options = PlanOptions { no_fuse, prefer, ..PlanOptions::default() };
-    options.settings.fused_add_rms_norm = Some(add_norm);
-    options.settings.fused_rope_append = Some(rope_append);
-    options
-}
-
-/// Plans the graph as it is written.
-fn unfused(prefer: Option<&'static str>) -> PlanOptions {
-    plan_options(true, [false; 2], prefer)
-}
-
-fn failure(error: anyhow::Error) -> Verdict {
-    Verdict::Failed(format!("{error:#}"))
-}
-
-/// Makes a panic one case's failure, rather than the end of the run.
-fn guard<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(anyhow!("it panicked")))
 }

@@ -70,6 +70,10 @@ pub struct Abilities {
 }
 
 impl Abilities {
+    /// The feature of the device whose plain kernels define every op. Any other is held against it before it is
+    /// trusted with a model.
+    pub const REFERENCE: &str = "reference";
+
     pub fn has(&self, feature: &str) -> bool {
         self.features.contains(&feature)
     }
@@ -79,6 +83,10 @@ impl Abilities {
 pub trait Device: Send + Sync {
     /// The hardware, in words.
     fn describe(&self) -> String;
+
+    /// All that decides what its kernels compute, beside its abilities and celer itself: the hardware, the
+    /// driver, the kernel compiler and the settings that steer them. A check holds for as long as this does.
+    fn fingerprint(&self) -> String;
 
     fn abilities(&self) -> &Abilities;
 

@@ -28,7 +28,7 @@ pub use fusion::{FusionRule, Rewrite, Site, Switch};
 pub use graph::{Graph, Kind, Node, Op, Rows, Shape, Value};
 pub use inventory;
 pub use model::Architecture;
-pub use plan::{Call, Plan, PlanOptions, View};
+pub use plan::{Call, MissingKernels, Plan, PlanOptions, View};
 pub use provider::{Provider, Query, Support, require};
 pub use sampling::Sampling;
 pub use state::{BLOCK_TOKENS, Paged, PagedId, Pool, RecurrentId, States, Storage, Values};

@@ -28,6 +28,11 @@ impl KernelCache {
         Self { compiler, headers, folder, loaded: DashMap::new() }
     }
 
+    /// The compiler, and what it compiles for.
+    pub(crate) fn fingerprint(&self) -> String {
+        format!("{} {}", self.compiler.version(), self.compiler.options().join(" "))
+    }
+
     /// Each kernel's function. Those that are new are compiled side by side.
     pub(crate) fn functions(&self, driver: &dyn Driver, kernels: &[&Kernel]) -> Result<Vec<Handle>> {
         let cell = |kernel: &Kernel| {

@@ -49,6 +49,10 @@ impl Device for Gpu {
         self.driver.hardware().name.clone()
     }
 
+    fn fingerprint(&self) -> String {
+        format!("{:?}; {}; {}", self.driver.hardware(), self.driver.fingerprint(), self.kernels.fingerprint())
+    }
+
     fn abilities(&self) -> &Abilities {
         &self.abilities
     }

@@ -59,6 +59,9 @@ pub trait Compiler: Send + Sync {
 pub trait Driver: Send + Sync {
     fn hardware(&self) -> &Hardware;
 
+    /// The driver's version, and any settings that steer the backend's kernels.
+    fn fingerprint(&self) -> String;
+
     fn free_memory(&self) -> Result<u64>;
 
     fn allocate(&self, bytes: usize) -> Result<Address>;

@@ -10,7 +10,7 @@
 #define API extern "C" __attribute__((visibility("default")))
 
 struct Card {
-  std::string target, hangs_in;
+  std::string target, hangs_in, skips;
   bool integrated, logs;
   int compute_units;
   uint64_t memory, grants;
@@ -28,7 +28,7 @@ inline const Card& card() {
     card->folder = std::filesystem::path(self.dli_fname).parent_path();
     std::ifstream file(card->folder / "card");
     file >> std::boolalpha >> card->target >> card->integrated >> card->compute_units >> card->memory >> card->grants;
-    std::getline(file >> card->hangs_in >> card->logs >> std::ws, card->built);
+    std::getline(file >> card->hangs_in >> card->skips >> card->logs >> std::ws, card->built);
     return card;
   }();
   return card;

@@ -129,6 +129,7 @@ API Status hipModuleLaunchKernel(Function* function, unsigned x, unsigned y, uns
   }
   return STREAM->add([=]() mutable {
     if (function->name == card().hangs_in) return NOT_READY;
+    if (function->name == card().skips) return SUCCESS;
     void* pointers[std::size(function->entry->sizes)];
     for (size_t i = 0; i < copies.size(); i++) pointers[i] = copies[i].data();
     return run_grid(*function, {x, y, z}, threads, shared, pointers);

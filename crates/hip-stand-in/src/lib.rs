@@ -47,6 +47,8 @@ pub struct Card {
     pub grants: u64,
     /// A stream that reaches the kernel with this name never gets past it.
     pub hangs_in: Option<String>,
+    /// The kernel with this name does nothing, so what follows it is wrong.
+    pub skips: Option<String>,
     /// Writes each allocation, launch and wait to `calls.log` beside the libraries.
     pub logs: bool,
 }
@@ -60,6 +62,7 @@ impl Card {
             memory: 8 << 30,
             grants: 8 << 30,
             hangs_in: None,
+            skips: None,
             logs: false,
         }
     }
@@ -83,10 +86,12 @@ impl Card {
         for (library, _) in LIBRARIES {
             fs::copy(built.join(library), folder.join(library))?;
         }
-        let Self { target, integrated, compute_units, memory, grants, hangs_in, logs } = self;
-        let (hangs_in, built) = (hangs_in.as_deref().unwrap_or("-"), built.display());
-        let card =
-            format!("{target} {integrated} {compute_units} {memory} {grants} {hangs_in} {logs}\n{built}\n");
+        let Self { target, integrated, compute_units, memory, grants, hangs_in, skips, logs } = self;
+        let [hangs_in, skips] = [hangs_in, skips].map(|kernel| kernel.as_deref().unwrap_or("-"));
+        let built = built.display();
+        let card = format!(
+            "{target} {integrated} {compute_units} {memory} {grants} {hangs_in} {skips} {logs}\n{built}\n"
+        );
         Ok(fs::write(folder.join("card"), card)?)
     }
 }

@@ -24,6 +24,9 @@ impl Driver for Idle {
     fn hardware(&self) -> &Hardware {
         &H100
     }
+    fn fingerprint(&self) -> String {
+        "idle".into()
+    }
     fn free_memory(&self) -> Result<u64> {
         Ok(u64::MAX)
     }

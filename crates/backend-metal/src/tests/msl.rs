@@ -43,6 +43,10 @@ impl Device for Gatherer {
         "no GPU".into()
     }
 
+    fn fingerprint(&self) -> String {
+        self.describe()
+    }
+
     fn abilities(&self) -> &Abilities {
         &self.abilities
     }

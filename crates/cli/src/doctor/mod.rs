@@ -5,8 +5,8 @@ mod oracle;
 use std::fmt::Display;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
-use celer::{Bytes, Device, LoadOptions, Precision, Settings};
+use anyhow::{Result, bail, ensure};
+use celer::{Bytes, Device, LoadOptions, Settings};
 use celer_conformance::{Level, Options};
 use celer_core::{Architecture, Backend, FusionRule};
 use indicatif::{ProgressBar, ProgressFinish};
@@ -59,6 +59,8 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
         args.filter.iter().any(|words| words.split_whitespace().all(|word| case.name.contains(word)))
     });
     let device = survey(&options)?;
+    // Whoever runs this doubts the device, or has just mended it.
+    device.forget_checks();
 
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let jobs = args.jobs.unwrap_or(cores).min(cores);
@@ -98,10 +100,7 @@ fn check_kernels(
     jobs: usize,
     tally: &mut Tally,
 ) -> Result<()> {
-    let mut exact = options.clone();
-    exact.precision = Precision::F32;
-    // The backend of last resort is the one that has a plain kernel for every op.
-    let reference = Device::open(Backend::all().last().context("no backend is linked")?, &exact)?;
+    let reference = Device::reference(options)?;
     let level = if args.quick { Level::Quick } else { Level::Full };
     for filter in &args.filter {
         // Where the switched fusions are the default, no other rule may make them change a byte.

@@ -62,7 +62,7 @@ pub(super) fn run(
             let next = &next;
             scope.spawn(move || {
                 // Each job has a device of its own, and so its own threads or stream.
-                let device = Device::open(backend, options);
+                let device = Device::open(backend, options).map(Device::unchecked);
                 while let Some(case) = cases.get(next.fetch_add(1, Ordering::Relaxed)) {
                     let device = device.as_ref().map_err(|error| anyhow!("{error:#}"));
                     let outcome = device.and_then(|device| check(case, device, options.clone(), quick));

@@ -85,8 +85,19 @@ fn routes(cases: &mut Cases) {
     }
 }
 
-/// Routes random logits, on which no rounding can change a decision: two scores tie exactly or lie well apart.
-pub(super) fn route(b: &mut Builder, experts: usize, mut op: Route, biased: bool) -> Result<[Value; 2]> {
+pub(super) fn route(b: &mut Builder, experts: usize, op: Route, biased: bool) -> Result<[Value; 2]> {
+    let (logits, op) = steady_logits(b, experts, op, biased)?;
+    b.graph.op_n(ops::ROUTE, [logits], op)
+}
+
+/// Random logits on which no rounding can change a decision: two scores tie exactly or lie well apart. If `biased`,
+/// the op comes back with the bias for which that holds.
+pub(crate) fn steady_logits(
+    b: &mut Builder,
+    experts: usize,
+    mut op: Route,
+    biased: bool,
+) -> Result<(Value, Route)> {
     let mut logits = Vec::new();
     if biased {
         let bias = b.random.values(experts, 0.1);
@@ -107,8 +118,7 @@ pub(super) fn route(b: &mut Builder, experts: usize, mut op: Route, biased: bool
     } else {
         logits.extend((0..TOKENS * experts).map(|_| (b.random.normal() * 8.0).round() / 4.0 + 0.125));
     }
-    let logits = b.input_of(logits, Form::Exact)?;
-    b.graph.op_n(ops::ROUTE, [logits], op)
+    Ok((b.input_of(logits, Form::Exact)?, op))
 }
 
 fn descending(values: &[f32]) -> Vec<f32> {

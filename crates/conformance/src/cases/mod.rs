@@ -10,6 +10,7 @@ mod recurrent;
 use anyhow::{Result, bail};
 use celer_core::{Abilities, Op, Provider, Query, Value};
 
+pub(crate) use self::experts::steady_logits;
 use crate::compare::Tolerance;
 use crate::graph::Builder;
 use crate::script::Steps;

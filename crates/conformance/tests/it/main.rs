@@ -39,6 +39,10 @@ impl Device for Faulty<Box<dyn Device>> {
         self.0.describe()
     }
 
+    fn fingerprint(&self) -> String {
+        self.0.fingerprint()
+    }
+
     fn abilities(&self) -> &Abilities {
         self.0.abilities()
     }
@@ -173,4 +177,40 @@ fn draws_that_ignore_the_temperature_are_found() {
 #[test]
 fn a_panic_fails_its_case_alone() {
     assert_found("rms_norm/96", Fault::Batch(|_| panic!("planted")), "it panicked");
+}
+
+/// A device with no kernels at all.
+struct Bare(Abilities);
+
+impl Device for Bare {
+    fn describe(&self) -> String {
+        "bare".into()
+    }
+
+    fn fingerprint(&self) -> String {
+        self.describe()
+    }
+
+    fn abilities(&self) -> &Abilities {
+        &self.0
+    }
+
+    fn free_memory(&self) -> Result<u64> {
+        Ok(0)
+    }
+
+    fn load(&self, _: Plan) -> Result<Box<dyn Program>> {
+        anyhow::bail!("nothing can be planned for it")
+    }
+}
+
+#[test]
+fn a_missing_kernel_is_a_plain_skip_only_where_it_is_optional() {
+    let bare = Bare(Abilities { kernel_sets: &[], ..cpu().abilities().clone() });
+    let line = |filter| run(&bare, filter).outcomes[0].to_string();
+    assert_eq!(
+        line("fused_add_rms_norm/96/sum"),
+        "skipped fused_add_rms_norm/96/sum [-]: it is optional, and this backend does without it"
+    );
+    assert!(line("rms_norm/huge").starts_with("FAILED  rms_norm/huge [-]: this backend has no kernel for"));
 }

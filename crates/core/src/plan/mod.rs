@@ -5,7 +5,7 @@ mod scratch;
 use std::collections::BTreeSet;
 use std::fmt;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use celer_env_config::Settings;
 
 pub use self::scratch::View;
@@ -47,6 +47,18 @@ pub struct Plan {
     token_ids: usize,
 }
 
+/// Why a plan fails when no provider takes some of its ops. It lists each, with the providers' reasons.
+#[derive(Debug)]
+pub struct MissingKernels(Vec<String>);
+
+impl fmt::Display for MissingKernels {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "this backend has no kernel for: {}. Try another backend", self.0.join(", "))
+    }
+}
+
+impl std::error::Error for MissingKernels {}
+
 impl Plan {
     /// Plans a graph whose weights are bound.
     pub fn new(
@@ -86,10 +98,7 @@ impl Plan {
                 missing.insert(format!("{} ({})", node.op, declined.join("; ")));
             }
         }
-        if !missing.is_empty() {
-            let list = Vec::from_iter(missing).join(", ");
-            bail!("this backend has no kernel for: {list}. Try another backend");
-        }
+        ensure!(missing.is_empty(), MissingKernels(Vec::from_iter(missing)));
         let tables = calls.iter().filter_map(|call| call.node.attrs(ops::EMBED));
         let token_ids = tables.map(|embed| embed.table.rows).min().unwrap_or(shape.width);
         Ok(Self { graph, calls, logits: views[&logits], scratch_bytes, limits, token_ids })

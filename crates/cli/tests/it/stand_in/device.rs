@@ -2,7 +2,7 @@
 
 use celer_hip_stand_in::Card;
 
-use super::Machine;
+use super::{Machine, turn_check_off};
 
 const CASE: &str = "mlx_llama3_q4";
 
@@ -98,7 +98,10 @@ fn the_watchdog_turns_a_hung_stream_into_an_error() {
 #[ignore = "needs the stand-in's C++ compiler"]
 fn other_targets_are_compiled_ahead_into_the_cache() {
     let (here, there) = (Machine::new(CASE), Machine::with(CASE, Card::new("gfx1100")));
-    let entries = |machine: &Machine| machine.0.path("cache").read_dir().unwrap().count();
+    turn_check_off(&here.0.path("cache"));
+    let entries = |machine: &Machine| {
+        machine.0.path("cache").read_dir().unwrap().flatten().filter(|entry| entry.path().is_file()).count()
+    };
     here.step("CELER_CACHE_DIR=cache", 1);
     let own = entries(&here);
     let seen = here.step("CELER_CACHE_DIR=cache MLX_ROCM_ARCHITECTURES=gfx1151;gfx1100:xnack-;gfx9999", 1);

@@ -1,8 +1,10 @@
 //! The ROCm backend as its users meet it, with the stand-in HIP runtime for a GPU.
 
 mod device;
+mod first_use;
 mod fusions;
 mod kernels;
+mod pretend_gpu;
 
 use std::fs;
 use std::path::Path;
@@ -37,7 +39,9 @@ impl Machine {
     fn run(&self, variables: &str, args: &str) -> Seen {
         let mut command = self.0.command(&format!("{args} --backend rocm"));
         command.env("PATH", env!("PATH")).env("CELER_HIP_DIR", self.0.path("hip"));
-        command.env("CELER_CACHE_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")).join("kernels"));
+        let kernels = Path::new(env!("CARGO_TARGET_TMPDIR")).join("kernels");
+        turn_check_off(&kernels);
+        command.env("CELER_CACHE_DIR", kernels);
         command.envs(variables.split_whitespace().map(|pair| pair.split_once('=').unwrap()));
         self.0.write("hip/calls.log", "");
         let run = Run::of(&mut command);
@@ -63,6 +67,12 @@ impl Machine {
         self.try_score(variables, rows, width).run.ok();
         self.0.read("dump")
     }
+}
+
+/// The check at first use would add its own launches to those that a test looks for.
+fn turn_check_off(cache: &Path) {
+    fs::create_dir_all(cache.join("gpu-checks")).unwrap();
+    fs::write(cache.join("gpu-checks/off"), "").unwrap();
 }
 
 impl Seen {

@@ -1,5 +1,8 @@
 //! The choice of a backend.
 
+mod check;
+mod records;
+
 use std::ops::Deref;
 use std::sync::Arc;
 
@@ -13,6 +16,8 @@ use crate::LoadOptions;
 pub struct Device {
     backend: &'static Backend,
     device: Arc<dyn celer_core::Device>,
+    /// Models run on it with no check of their kernels.
+    exempt: bool,
 }
 
 impl Device {
@@ -20,10 +25,14 @@ impl Device {
     pub fn choose(options: &LoadOptions) -> Result<Self> {
         let device = match &options.backend {
             Some(name) => Self::named(name, options)?,
-            None => Self::best(options)?,
+            None => Self::best_below(None, options)?,
         };
-        tracing::info!("using {}: {}", device.backend.name, device.describe());
+        device.announce();
         Ok(device)
+    }
+
+    pub(crate) fn announce(&self) {
+        tracing::info!("using {}: {}", self.backend.name, self.describe());
     }
 
     /// The hardware, in a line.
@@ -38,7 +47,13 @@ impl Device {
         let (settings, by_name) =
             (options.settings.clone(), options.backend.as_deref() == Some(backend.name));
         let device = (backend.open)(&DeviceOptions { settings, precision, threads, by_name })?;
-        Ok(Self { backend, device: device.into() })
+        Ok(Self { backend, device: device.into(), exempt: false })
+    }
+
+    /// The same device, for a caller that judges the results itself and so needs no check beforehand.
+    #[doc(hidden)]
+    pub fn unchecked(self) -> Self {
+        Self { exempt: true, ..self }
     }
 
     #[doc(hidden)]
@@ -55,8 +70,11 @@ impl Device {
         Self::open(backend, options).with_context(|| format!("the {name} backend can't start"))
     }
 
-    fn best(options: &LoadOptions) -> Result<Self> {
-        for backend in Backend::all() {
+    /// Starts the best backend that can start, of those that rank below a `rejected` one.
+    pub(crate) fn best_below(rejected: Option<&Self>, options: &LoadOptions) -> Result<Self> {
+        let all = Backend::all();
+        let rank_of = |device: &Self| all.iter().position(|&backend| std::ptr::eq(backend, device.backend));
+        for &backend in &all[rejected.and_then(rank_of).map_or(0, |rank| rank + 1)..] {
             match Self::open(backend, options) {
                 Ok(device) => return Ok(device),
                 Err(reason) => tracing::info!("passing over {}: {reason:#}", backend.name),

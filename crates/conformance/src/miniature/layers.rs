@@ -1,0 +1,110 @@
+//! Which of a model's nodes its miniature keeps: all but the residual branches that only repeat earlier ones.
+
+use std::collections::{HashMap, HashSet};
+
+use anyhow::Result;
+use celer_core::ops::{self, Route};
+use celer_core::{Graph, Node, Value};
+
+use super::{linear_of, matrix_of};
+
+pub(super) enum Part<'a> {
+    Kept(&'a [Node]),
+    /// A residual branch. Without it, the stream's `output` is its `input`.
+    LeftOut {
+        input: Value,
+        output: Value,
+    },
+}
+
+pub(super) struct Selection<'a> {
+    pub(super) parts: Vec<Part<'a>>,
+    /// One for each node that is kept.
+    pub(super) signatures: Vec<String>,
+}
+
+impl<'a> Selection<'a> {
+    pub(super) fn of(model: &'a Graph, logits: Value) -> Result<Self> {
+        let mut selection = Self { parts: Vec::new(), signatures: Vec::new() };
+        let sections = sections(model, logits);
+        for (index, section) in sections.iter().enumerate() {
+            let Section { nodes, output, .. } = *section;
+            let signatures = nodes.iter().map(|node| signature(model, node)).collect::<Result<Vec<_>>>()?;
+            let repeats = signatures.iter().all(|signature| selection.signatures.contains(signature));
+            // Fusion rules reach from one branch into the next, so the last of a run has kernels of its own.
+            let ends_run = sections.get(index + 1).is_none_or(|next| next.residual.is_none());
+            match section.residual {
+                Some(input) if repeats && !ends_run => {
+                    selection.parts.push(Part::LeftOut { input, output });
+                }
+                _ => {
+                    selection.parts.push(Part::Kept(nodes));
+                    selection.signatures.extend(signatures);
+                }
+            }
+        }
+        Ok(selection)
+    }
+}
+
+/// The nodes between two places at which only one value lives on, as the residual stream does.
+struct Section<'a> {
+    nodes: &'a [Node],
+    output: Value,
+    /// Its input, if it is a residual branch, which ends by adding to that.
+    residual: Option<Value>,
+}
+
+fn sections(model: &Graph, logits: Value) -> Vec<Section<'_>> {
+    let mut last_reader = HashMap::new();
+    for (index, node) in model.nodes.iter().enumerate() {
+        last_reader.extend(node.inputs.iter().map(|&input| (input, index)));
+    }
+    last_reader.insert(logits, model.nodes.len());
+
+    let (mut sections, mut start, mut live) = (Vec::new(), 0, HashSet::new());
+    for (index, node) in model.nodes.iter().enumerate() {
+        live.extend(node.outputs.iter().copied());
+        live.retain(|value| last_reader.get(value).is_some_and(|&reader| reader > index));
+        if let (1, Some(&output)) = (live.len(), live.iter().next()) {
+            let input = sections.last().map(|before: &Section| before.output);
+            let residual = input.filter(|&input| node.op == ops::ADD.name && node.inputs[0] == input);
+            sections.push(Section { nodes: &model.nodes[start..=index], output, residual });
+            start = index + 1;
+        }
+    }
+    sections
+}
+
+/// All that may decide a node's kernel, without the handles that tell one layer from another.
+fn signature(model: &Graph, node: &Node) -> Result<String> {
+    let shapes = node.inputs.iter().chain(&node.outputs).map(|&value| model.shape(value));
+    let shapes: Vec<_> = shapes.collect();
+    let attributes = if let Some(matrix) = matrix_of(node) {
+        let biased = linear_of(node).is_some_and(|linear| linear.bias.is_some());
+        format!("{:?} bias {biased}", model.weight(matrix)?.format)
+    } else if let Some(op) = node.attrs(ops::ATTENTION) {
+        let int8 = model.states.int8.contains(&op.cache.index);
+        format!("{:?} int8 {int8} cap {} sinks {}", op.cache.layout, op.cap.is_some(), op.sinks.is_some())
+    } else if let Some(op) = node.attrs(ops::ROPE) {
+        format!(
+            "{:?}",
+            (op.head_dim, op.start, op.frequencies.len(), op.interleaved, op.long_frequencies.is_some())
+        )
+    } else if let Some(op) = node.attrs(ops::ROUTE) {
+        format!("{:?} bias {}", Route { bias: None, ..*op }, op.bias.is_some())
+    } else if let Some(op) = node.attrs(ops::RMS_NORM) {
+        format!("{:?}", (op.gain.rows, op.offset))
+    } else if let Some(activation) = node.attrs(ops::GATED) {
+        format!("{activation:?}")
+    } else if let Some(op) = node.attrs(ops::SCALE) {
+        format!("cap {}", op.cap.is_some())
+    } else if let Some(op) = node.attrs(ops::CAUSAL_CONV) {
+        format!("{} taps", op.taps.cols)
+    } else if let Some(op) = node.attrs(ops::DELTA_RULE) {
+        format!("{:?}", (op.key_dim, op.value_dim))
+    } else {
+        String::new()
+    };
+    Ok(format!("{} {shapes:?} {attributes}", node.op))
+}

@@ -1,0 +1,57 @@
+//! A small model that uses the same kernels as a large one.
+//!
+//! It has the large one's ops in their order, so the same fusion rules fire, and its weight formats, heads, experts
+//! and kinds of cache. It leaves out the layers that repeat, its hidden size, MLPs and vocabulary are narrow, and its
+//! weights are random. So the reference runs it in a moment, whatever the model's size.
+
+mod layers;
+mod rebuild;
+mod widths;
+
+use anyhow::Result;
+use celer_core::ops::{self, Linear};
+use celer_core::{Graph, Node, Param, Value};
+
+use self::layers::{Part, Selection};
+use self::rebuild::Rebuilder;
+use self::widths::Widths;
+
+pub(crate) struct Miniature<'a> {
+    model: &'a Graph,
+    logits: Value,
+    selection: Selection<'a>,
+}
+
+impl<'a> Miniature<'a> {
+    /// Chooses what to keep of a model whose weights are bound. It reads none of them.
+    pub(crate) fn of(model: &'a Graph, logits: Value) -> Result<Self> {
+        Ok(Self { model, logits, selection: Selection::of(model, logits)? })
+    }
+
+    /// A line for each op that is kept, with all that may decide its kernel.
+    pub(crate) fn outline(&self) -> String {
+        self.selection.signatures.join("\n")
+    }
+
+    /// The small graph, and its logits.
+    pub(crate) fn build(&self) -> Result<(Graph, Value)> {
+        let mut rebuilder = Rebuilder::new(self.model, Widths::of(self.model)?);
+        for part in &self.selection.parts {
+            match *part {
+                Part::Kept(nodes) => nodes.iter().try_for_each(|node| rebuilder.copy(node))?,
+                Part::LeftOut { input, output } => rebuilder.pass_through(input, output)?,
+            }
+        }
+        rebuilder.finish(self.logits)
+    }
+}
+
+/// The matrix that a node reads, if it is an embedding or a projection.
+fn matrix_of(node: &Node) -> Option<Param> {
+    node.attrs(ops::EMBED).map(|embed| embed.table).or(linear_of(node).map(|linear| linear.weight))
+}
+
+fn linear_of(node: &Node) -> Option<&Linear> {
+    let experts = node.attrs(ops::EXPERT_LINEAR).map(|op| &op.linear);
+    node.attrs(ops::LINEAR).or(node.attrs(ops::HEAD_LINEAR)).or(experts)
+}

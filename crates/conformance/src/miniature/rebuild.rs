@@ -1,0 +1,228 @@
+//! Copies a model's nodes into its miniature, with random weights.
+//!
+//! Factors and scales that suit trained weights are replaced by ones that keep every value's spread near one. Then
+//! a wrong kernel shows in the logits, and a right one's rounding is not blown up.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result};
+use celer_core::ops::{
+    self, Attention, CausalConv, DeltaRule, Embed, ExpertLinear, Linear, RmsNorm, Rope, Route, Scale,
+};
+use celer_core::{DType, Graph, Kind, Node, Paged, PagedId, Rows, Value};
+
+use super::widths::Widths;
+use crate::cases::steady_logits;
+use crate::graph::{Builder, Form, TOKENS};
+
+/// A window that the scripts' sequences outgrow.
+const LONGEST_WINDOW: usize = 45;
+/// A soft cap that values of the usual spread feel.
+const CAP: f32 = 3.0;
+/// The spread of attention scores. A few keys then dominate, so that a misplaced one shows.
+const SCORE_SPREAD: f32 = 1.5;
+/// RoPE's magnitude multiplies the scores twice over.
+const MOST_MAGNITUDE: f32 = 1.1;
+/// With more experts than this, random biased scores are hardly ever all well apart.
+const MOST_BIASED_EXPERTS: usize = 1024;
+
+pub(super) struct Rebuilder<'a> {
+    model: &'a Graph,
+    widths: Widths,
+    b: Builder,
+    /// The miniature's value for each of the model's.
+    values: HashMap<Value, Value>,
+    /// The latest cache of each layout, and whether it is int8. Attention may read one whose own layer is left out.
+    caches: HashMap<(Paged, bool), PagedId>,
+    /// The miniature's values whose spread is far below one, each with that spread.
+    faint: HashMap<Value, f32>,
+}
+
+impl<'a> Rebuilder<'a> {
+    pub(super) fn new(model: &'a Graph, widths: Widths) -> Self {
+        let (values, caches, faint) = Default::default();
+        Self { model, widths, b: Builder::new("miniature"), values, caches, faint }
+    }
+
+    pub(super) fn copy(&mut self, node: &Node) -> Result<()> {
+        let inputs = node.inputs.iter().map(|&input| self.value(input)).collect::<Result<Vec<_>>>()?;
+        let outputs = if let Some(&cache) = node.attrs(ops::KV_APPEND) {
+            self.append(cache, &inputs)?;
+            Vec::new()
+        } else if let Some(&route) = node.attrs(ops::ROUTE) {
+            self.route(route, inputs[0])?.to_vec()
+        } else if let Some(output) = self.copy_single(node, &inputs)? {
+            vec![output]
+        } else {
+            node.outputs.iter().map(|&output| self.random_like(output)).collect::<Result<_>>()?
+        };
+        self.values.extend(node.outputs.iter().copied().zip(outputs));
+        Ok(())
+    }
+
+    pub(super) fn pass_through(&mut self, input: Value, output: Value) -> Result<()> {
+        self.values.insert(output, self.value(input)?);
+        Ok(())
+    }
+
+    pub(super) fn finish(self, logits: Value) -> Result<(Graph, Value)> {
+        let logits = self.value(logits)?;
+        Ok((self.b.graph, logits))
+    }
+
+    fn value(&self, of_model: Value) -> Result<Value> {
+        self.values.get(&of_model).copied().context("an op reads a value that no earlier op gives")
+    }
+
+    fn width(&self, value: Value) -> usize {
+        self.b.graph.shape(value).width
+    }
+
+    /// Copies an op that has one output. It gives `None` for an op that is not built in.
+    fn copy_single(&mut self, node: &Node, inputs: &[Value]) -> Result<Option<Value>> {
+        let output = if let Some(&embed) = node.attrs(ops::EMBED) {
+            self.embed(embed, node.outputs[0])
+        } else if let Some(&linear) = node.attrs(ops::LINEAR) {
+            let rows = self.widths.narrowed(node.outputs[0], linear.weight.rows);
+            let linear = self.linear(linear, rows, self.width(inputs[0]))?;
+            self.b.graph.op(ops::LINEAR, inputs, linear)
+        } else if let Some(&linear) = node.attrs(ops::HEAD_LINEAR) {
+            let linear = self.linear(linear, linear.weight.rows, linear.weight.cols)?;
+            self.b.graph.op(ops::HEAD_LINEAR, inputs, linear)
+        } else if let Some(&op) = node.attrs(ops::EXPERT_LINEAR) {
+            self.expert_linear(op, node, inputs)
+        } else if let Some(&norm) = node.attrs(ops::RMS_NORM) {
+            self.norm(norm, node, inputs[0])
+        } else if let Some(&attention) = node.attrs(ops::ATTENTION) {
+            self.attention(attention, inputs[0])
+        } else if let Some(&conv) = node.attrs(ops::CAUSAL_CONV) {
+            self.causal_conv(conv, inputs[0])
+        } else if let Some(&rule) = node.attrs(ops::DELTA_RULE) {
+            self.delta_rule(rule, inputs)
+        } else if let Some(&factor) = node.attrs(ops::ADD) {
+            self.b.graph.op(ops::ADD, inputs, moderate(factor))
+        } else if let Some(&Scale { factor, cap }) = node.attrs(ops::SCALE) {
+            self.b.graph.op(ops::SCALE, inputs, Scale { factor: moderate(factor), cap: cap.and(Some(CAP)) })
+        } else if let Some(rope) = node.attrs(ops::ROPE) {
+            self.b.graph.op(
+                ops::ROPE,
+                inputs,
+                Rope { magnitude: rope.magnitude.min(MOST_MAGNITUDE), ..rope.clone() },
+            )
+        } else if let Some(&activation) = node.attrs(ops::GATED) {
+            self.b.graph.op(ops::GATED, inputs, activation)
+        } else if let Some(columns) = node.attrs(ops::SLICE) {
+            self.b.graph.op(ops::SLICE, inputs, columns.clone())
+        } else if let Some(&heads) = node.attrs(ops::CONCAT) {
+            self.b.graph.op(ops::CONCAT, inputs, heads)
+        } else if node.op == ops::EXPERT_SUM.name {
+            self.b.graph.op(ops::EXPERT_SUM, inputs, ())
+        } else if node.op == ops::SELECT_ROWS.name {
+            self.b.graph.op(ops::SELECT_ROWS, inputs, ())
+        } else {
+            return Ok(None);
+        };
+        output.map(Some)
+    }
+
+    /// Stands in for the result of an op that can't be copied, so that the rest is still checked.
+    fn random_like(&mut self, of_model: Value) -> Result<Value> {
+        let shape = self.model.shape(of_model);
+        let value =
+            self.b.input(shape.width, if shape.kind == Kind::Exact { Form::Exact } else { Form::Narrow })?;
+        self.with_rows(value, shape.rows)
+    }
+
+    /// A value that has a row for each token, cut down to these rows.
+    fn with_rows(&mut self, value: Value, rows: Rows) -> Result<Value> {
+        if rows == Rows::Outputs { self.b.graph.op(ops::SELECT_ROWS, [value], ()) } else { Ok(value) }
+    }
+
+    fn embed(&mut self, like: Embed, output: Value) -> Result<Value> {
+        let width = self.widths.narrowed(output, like.table.cols);
+        let table = self.b.matrix(TOKENS + 1, width, self.model.weight(like.table)?.format);
+        self.b.graph.op(ops::EMBED, [], Embed { table, scale: (width as f32).sqrt() })
+    }
+
+    fn linear(&mut self, like: Linear, rows: usize, cols: usize) -> Result<Linear> {
+        let format = self.model.weight(like.weight)?.format;
+        Ok(Linear { kind: like.kind, ..self.b.linear(rows, cols, format, like.bias.is_some()) })
+    }
+
+    fn expert_linear(&mut self, like: ExpertLinear, node: &Node, inputs: &[Value]) -> Result<Value> {
+        let ExpertLinear { linear, experts } = like;
+        let rows = self.widths.narrowed(node.outputs[0], linear.rows_of_each(experts)?);
+        let inputs_in_row = self.model.shape(node.inputs[0]).width / linear.weight.cols;
+        let linear = self.linear(linear, experts * rows, self.width(inputs[0]) / inputs_in_row)?;
+        self.b.graph.op(ops::EXPERT_LINEAR, inputs, ExpertLinear { linear, experts })
+    }
+
+    fn norm(&mut self, like: RmsNorm, node: &Node, x: Value) -> Result<Value> {
+        let runs = self.model.shape(node.inputs[0]).width / like.gain.rows;
+        let norm = self.b.norm(self.width(x) / runs, like.offset);
+        // The usual epsilon would drown a faint input, and hide the kernel that gave it.
+        let eps = self.faint.get(&x).map_or(norm.eps, |spread| spread * spread);
+        self.b.graph.op(ops::RMS_NORM, [x], RmsNorm { eps, ..norm })
+    }
+
+    fn kind_of(&self, cache: PagedId) -> (Paged, bool) {
+        (cache.layout, self.model.states.int8.contains(&cache.index))
+    }
+
+    fn append(&mut self, like: PagedId, inputs: &[Value]) -> Result<()> {
+        let kind @ (layout, int8) = self.kind_of(like);
+        let window = layout.window.map(|window| window.min(LONGEST_WINDOW));
+        let cache = self.b.graph.states.add_paged(Paged { window, ..layout });
+        self.b.graph.states.int8.extend(int8.then_some(cache.index));
+        self.caches.insert(kind, cache);
+        self.b.graph.op_n(ops::KV_APPEND, inputs, cache).map(|[]| ())
+    }
+
+    fn attention(&mut self, like: Attention, q: Value) -> Result<Value> {
+        let cache = *self
+            .caches
+            .get(&self.kind_of(like.cache))
+            .context("attention reads a cache that nothing fills")?;
+        let scale = SCORE_SPREAD / (cache.layout.key_dim as f32).sqrt();
+        let sinks = like.sinks.map(|sinks| self.b.vector(sinks.rows, SCORE_SPREAD));
+        self.b.graph.op(ops::ATTENTION, [q], Attention { cache, scale, cap: like.cap.and(Some(CAP)), sinks })
+    }
+
+    /// Rounding could flip a router's choice, and with it a whole row. So the ids follow from the token alone. The
+    /// router still has its say in the shares, since its best scores, in order, change only as little as it does.
+    fn route(&mut self, like: Route, router: Value) -> Result<[Value; 2]> {
+        let (experts, rows) = (self.width(router), self.b.graph.shape(router).rows);
+        let plain = Route { bias: None, groups: None, scale: moderate(like.scale), ..like };
+        let biased = like.bias.is_some() && experts <= MOST_BIASED_EXPERTS;
+        let groups = like.groups.filter(|_| biased);
+        let (logits, op) = steady_logits(&mut self.b, experts, Route { groups, ..plain }, biased)?;
+        let logits = self.with_rows(logits, rows)?;
+        let [ids, steady_shares] = self.b.graph.op_n(ops::ROUTE, [logits], op)?;
+        let [_, router_shares] = self.b.graph.op_n(ops::ROUTE, [router], plain)?;
+        Ok([ids, self.b.graph.op(ops::ADD, [steady_shares, router_shares], 1.0)?])
+    }
+
+    fn causal_conv(&mut self, like: CausalConv, x: Value) -> Result<Value> {
+        let values = self.b.random.values(like.taps.rows * like.taps.cols, 0.5);
+        let taps = self.b.dense(DType::Bf16, like.taps.cols, &values);
+        let state = self.b.graph.states.add_recurrent(like.state.len);
+        self.b.graph.op(ops::CAUSAL_CONV, [x], CausalConv { taps, state })
+    }
+
+    fn delta_rule(&mut self, like: DeltaRule, inputs: &[Value]) -> Result<Value> {
+        let heads = like.a_log.rows;
+        // Some heads forget slowly, so that old tokens still count.
+        let a_log: Vec<_> = (0..heads).map(|head| (head % 5) as f32 - 4.0).collect();
+        let (a_log, dt_bias) = (self.b.dense(DType::F32, 1, &a_log), self.b.vector(heads, 1.0));
+        let state = self.b.graph.states.add_recurrent(like.state.len);
+        let output = self.b.graph.op(ops::DELTA_RULE, inputs, DeltaRule { a_log, dt_bias, state, ..like })?;
+        // The product of two unit vectors is about the inverse root of their length, and the op divides by that root.
+        self.faint.insert(output, (like.key_dim as f32).recip());
+        Ok(output)
+    }
+}
+
+/// A factor that neither drowns nor hides what it multiplies. Fusion rules may look for a factor of one.
+fn moderate(factor: f32) -> f32 {
+    if factor.abs() == 1.0 { factor } else { 0.5 }
+}

@@ -1,0 +1,130 @@
+//! The few seconds of the suite that bear on one model: its miniature, and the choice of tokens.
+
+use std::collections::BTreeSet;
+use std::panic::resume_unwind;
+use std::sync::OnceLock;
+use std::thread;
+
+use anyhow::{Result, anyhow};
+use celer_core::{Device, Graph, Plan, PlanOptions, Value};
+
+use crate::compare::{Tolerance, Trace};
+use crate::miniature::Miniature;
+use crate::script::{Script, Steps};
+use crate::trial::{Trial, failure, guard};
+use crate::{Level, Options, Outcome, Report, Verdict, sampling};
+
+/// A backend picks its kernels by the row count. Each script is a case, so that their kernels compile side by side.
+const SCRIPTS: [(&str, Steps); 3] =
+    [("one-row", Steps::OneRow), ("few-rows", Steps::FewRows), ("prompts", Steps::Prompts)];
+
+/// Providers, each as its op and its name.
+type Providers = BTreeSet<(&'static str, &'static str)>;
+
+/// A check of the kernels that one model uses. Making one costs little; the work is in [`run`](Self::run).
+pub struct SpotCheck<'a> {
+    miniature: Miniature<'a>,
+    providers: Providers,
+    options: &'a PlanOptions,
+    vocab: usize,
+}
+
+impl<'a> SpotCheck<'a> {
+    /// For a model whose weights are bound, and the `plan` that `options` made of it for the device.
+    pub fn new(graph: &'a Graph, logits: Value, plan: &Plan, options: &'a PlanOptions) -> Result<Self> {
+        let miniature = Miniature::of(graph, logits)?;
+        Ok(Self { miniature, providers: providers_of(plan), options, vocab: plan.logits.width })
+    }
+
+    /// What it checks, as text. On one device, two checks with the same subject have the same result.
+    pub fn subject(&self) -> String {
+        format!("{}\n{:?}\n{}", self.miniature.outline(), self.providers, self.options.no_fuse)
+    }
+
+    /// Holds `device` against `reference`, which should be a CPU that was opened for f32.
+    ///
+    /// A provider of the model's that it can't reach, such as one of an op from another crate, is [`Verdict::Unreached`].
+    pub fn run(&self, device: &dyn Device, reference: &dyn Device) -> Result<Report> {
+        let trials = self.trials()?;
+        let (plannings, unreached) = self.plannings(&trials[0].1, device)?;
+        let references = trials.each_ref().map(|_| OnceLock::<Result<Trace>>::new());
+        let mut jobs = Vec::new();
+        for ((name, trial), from_reference) in trials.iter().zip(&references) {
+            for (planning, options) in &plannings {
+                let plan = trial.plan(device, options)?;
+                let expected = || from_reference.wait().as_ref().map_err(|error| anyhow!("{error:#}"));
+                let work = move || Ok(trial.check(device, plan, expected)?.1);
+                jobs.push(move || outcome(&format!("miniature/{name}"), planning, work));
+            }
+        }
+        let mut outcomes = thread::scope(|scope| {
+            // A thread that fails to start must not stop this one, for whose results the others wait.
+            let mut running: Vec<_> =
+                jobs.into_iter().map(|job| thread::Builder::new().spawn_scoped(scope, job)).collect();
+            for (name, check) in sampling::checks_for(self.vocab) {
+                let name = format!("sampling/{name}");
+                let job = move || outcome(&name, "program", || sampling::run(check, device, &name));
+                running.push(thread::Builder::new().spawn_scoped(scope, job));
+            }
+            // The reference takes the trials in turn, so that the host holds only one copy of their weights.
+            for ((_, trial), from_reference) in trials.iter().zip(&references) {
+                from_reference.get_or_init(|| guard(|| trial.expected(reference)));
+            }
+            let finished = running
+                .into_iter()
+                .map(|thread| Ok(thread?.join().unwrap_or_else(|panic| resume_unwind(panic))));
+            finished.collect::<Result<Vec<_>>>()
+        })?;
+        outcomes.extend(unreached.into_iter().map(|(op, provider)| Outcome {
+            case: op.into(),
+            provider: provider.into(),
+            verdict: Verdict::Unreached,
+        }));
+        Ok(Report { outcomes })
+    }
+
+    fn trials(&self) -> Result<[(&'static str, Trial); SCRIPTS.len()]> {
+        let (graph, logits) = self.miniature.build()?;
+        let tolerance = if graph.states.int8.is_empty() { Tolerance::Chain } else { Tolerance::Int8Cache };
+        Ok(SCRIPTS.map(|(name, steps)| {
+            let script = Script::new(steps, &graph.states, Level::Quick, Options::default().equal_rows);
+            (name, Trial { graph: graph.clone(), logits, script, tolerance })
+        }))
+    }
+
+    /// The ways to plan the miniature so that it uses the model's providers, and those that no way reaches.
+    ///
+    /// The model's own options nearly always do. But a fused or tuned kernel may take the miniature's sizes and
+    /// decline the model's, which then uses a plainer one.
+    fn plannings(
+        &self,
+        trial: &Trial,
+        device: &dyn Device,
+    ) -> Result<(Vec<(&'static str, PlanOptions)>, Providers)> {
+        let own = self.options.clone();
+        let mut unreached = &self.providers - &providers_of(&trial.plan(device, &own)?);
+        let mut others = vec![("unfused", PlanOptions { no_fuse: true, ..own.clone() })];
+        for &(_, provider) in &unreached {
+            let preferring =
+                |no_fuse| (provider, PlanOptions { no_fuse, prefer: Some(provider), ..own.clone() });
+            others.extend([false, true].map(preferring));
+        }
+        let mut plannings = vec![("as the model", own)];
+        for (name, options) in others {
+            let reached = providers_of(&trial.plan(device, &options)?);
+            if !reached.is_disjoint(&unreached) {
+                unreached = &unreached - &reached;
+                plannings.push((name, options));
+            }
+        }
+        Ok((plannings, unreached))
+    }
+}
+
+fn providers_of(plan: &Plan) -> Providers {
+    plan.calls.iter().map(|call| (call.provider.op, call.provider.name)).collect()
+}
+
+fn outcome(case: &str, planning: &str, work: impl FnOnce() -> Result<Verdict>) -> Outcome {
+    Outcome { case: case.into(), provider: planning.into(), verdict: guard(work).unwrap_or_else(failure) }
+}
