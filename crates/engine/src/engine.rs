@@ -88,7 +88,8 @@ impl Engine {
         request.check(self.context(), self.vocab())?;
         let id = RequestId(self.next_id);
         self.next_id += 1;
-        let sequence = Sequence::new(id, request, self.context())?;
+        let lease = self.scheduler.memory.empty_lease(request.reuse_prefix.then_some(request.cache_salt.as_str()));
+        let sequence = Sequence::new(id, request, lease, self.context())?;
         if sequence.len() == sequence.limit {
             self.early.push(Event {
                 id,
@@ -96,7 +97,7 @@ impl Engine {
                 usage: sequence.usage,
             });
         } else {
-            self.scheduler.waiting.push_back(sequence);
+            self.scheduler.enqueue(sequence);
         }
         Ok(id)
     }

@@ -3,7 +3,7 @@
 //! Steps run in the order of submission, so state counts as written as soon as its step is submitted, and a
 //! place may be leased again while a step that uses it is still running.
 
-use std::hash::{BuildHasher, RandomState};
+use std::hash::{BuildHasher, Hash, RandomState};
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
@@ -42,6 +42,8 @@ pub(crate) struct Lease {
     slot: Option<u32>,
     /// A position to go back to, and a slot with the recurrent state there.
     saved: Option<(usize, u32)>,
+    /// What its keys are chained from. Without one, it has no part in the prefix cache.
+    root: Option<Key>,
     /// One for each whole block of tokens that has been looked at.
     keys: Vec<Key>,
     published: usize,
@@ -100,12 +102,21 @@ impl Memory {
         (sum(Pool::held), sum(Pool::capacity), self.slots.as_ref().map_or(0, Pool::held))
     }
 
-    /// Starts an empty lease from the longest cached prefix, if there is room for the rest of `tokens`. The
-    /// last token is never supplied, since its logits are needed.
-    pub(crate) fn admit(&mut self, lease: &mut Lease, tokens: &[u32], reuse: bool) -> bool {
+    /// A lease that holds nothing yet. It shares prefixes with those that have the same salt, if it has one.
+    pub(crate) fn empty_lease(&self, salt: Option<&str>) -> Lease {
+        Lease { root: self.hashers.as_ref().zip(salt).map(|(hashers, salt)| key(hashers, salt)), ..Lease::default() }
+    }
+
+    /// How many of `tokens` an empty lease could start from now.
+    pub(crate) fn cached_tokens(&self, lease: &mut Lease, tokens: &[u32]) -> usize {
         self.prepare(lease, tokens);
-        let reusable = if reuse { (tokens.len() - 1) / BLOCK_TOKENS } else { 0 };
-        let keys = &lease.keys[..lease.keys.len().min(reusable)];
+        self.longest_hits(reusable(&lease.keys, tokens)).1 * BLOCK_TOKENS
+    }
+
+    /// Starts an empty lease from the longest cached prefix, if there is room for the rest of `tokens`.
+    pub(crate) fn admit(&mut self, lease: &mut Lease, tokens: &[u32]) -> bool {
+        self.prepare(lease, tokens);
+        let keys = reusable(&lease.keys, tokens);
         let (paged_hit, hit) = self.longest_hits(keys);
         lease.fed = hit * BLOCK_TOKENS;
         lease.published = hit;
@@ -145,7 +156,7 @@ impl Memory {
     }
 
     /// Readies an empty lease for comparing with others and with the cache.
-    pub(crate) fn prepare(&self, lease: &mut Lease, tokens: &[u32]) {
+    fn prepare(&self, lease: &mut Lease, tokens: &[u32]) {
         if lease.long != self.is_long(tokens.len()) {
             lease.long = !lease.long;
             lease.keys.clear();
@@ -154,11 +165,10 @@ impl Memory {
     }
 
     fn extend_keys(&self, lease: &mut Lease, tokens: &[u32]) {
-        let Some(hashers) = &self.hashers else { return };
+        let (Some(hashers), Some(root)) = (&self.hashers, lease.root) else { return };
         for block in tokens.as_chunks::<BLOCK_TOKENS>().0.iter().skip(lease.keys.len()) {
-            let before = lease.keys.last().copied().unwrap_or(lease.long.into());
-            let [high, low] = hashers.each_ref().map(|hasher| Key::from(hasher.hash_one((before, block))));
-            lease.keys.push(high << 64 | low);
+            let before = lease.keys.last().copied().unwrap_or(root);
+            lease.keys.push(key(hashers, (before, lease.long, block)));
         }
     }
 
@@ -197,7 +207,7 @@ impl Memory {
     /// Makes the newly filled blocks findable, and says whether there were any.
     fn publish(&mut self, lease: &mut Lease, tokens: &[u32]) -> bool {
         let new = lease.published..lease.fed.min(tokens.len()) / BLOCK_TOKENS;
-        if new.is_empty() || self.hashers.is_none() {
+        if new.is_empty() || lease.root.is_none() {
             return false;
         }
         self.extend_keys(lease, tokens);
@@ -226,7 +236,7 @@ impl Memory {
     /// Finds room for up to `wanted` more tokens, and says for how many.
     pub(crate) fn reserve(&mut self, lease: &mut Lease, wanted: usize) -> usize {
         let mut end = lease.fed + wanted;
-        if self.slots.is_some() && self.hashers.is_some() {
+        if self.slots.is_some() && lease.root.is_some() {
             // Recurrent state can be copied only between steps.
             end = lease.landmarks.into_iter().filter(|&at| at > lease.fed).fold(end, usize::min);
         }
@@ -272,8 +282,18 @@ impl Memory {
             let saved = lease.saved.map(|(_, slot)| slot);
             lease.slot.into_iter().chain(saved).for_each(|slot| slots.release(slot));
         }
-        *lease = Lease { long: lease.long, keys: std::mem::take(&mut lease.keys), ..Lease::default() };
+        *lease = Lease { long: lease.long, root: lease.root, keys: std::mem::take(&mut lease.keys), ..Lease::default() };
     }
+}
+
+fn key(hashers: &[RandomState; 2], content: impl Hash) -> Key {
+    let [high, low] = hashers.each_ref().map(|hasher| Key::from(hasher.hash_one(&content)));
+    high << 64 | low
+}
+
+/// The keys of the blocks that the cache may supply. The last token is never among them, since its logits are needed.
+fn reusable<'a>(keys: &'a [Key], tokens: &[u32]) -> &'a [Key] {
+    &keys[..keys.len().min((tokens.len() - 1) / BLOCK_TOKENS)]
 }
 
 impl Lease {
@@ -286,6 +306,11 @@ impl Lease {
         span.tables.iter_mut().zip(&self.tables).for_each(|(out, table)| out.clone_from(&table.blocks));
         self.fed += rows.len();
         span.rows = rows;
+    }
+
+    /// Whether this running lease has whole blocks of known tokens still to compute.
+    pub(crate) fn will_publish(&self) -> bool {
+        self.published < self.keys.len()
     }
 
     /// Whether this running lease is about to publish a block that `other` would otherwise compute again.

@@ -15,8 +15,12 @@ pub struct Request {
     /// Reports each token's log-probability, and those of this many of the likeliest.
     pub logprobs: Option<usize>,
     pub constraint: Option<Box<dyn Constraint>>,
-    /// Whether it may start from the prefix cache. It adds to the cache either way.
+    /// Whether it uses the prefix cache. If not, it takes nothing from there and leaves nothing.
     pub reuse_prefix: bool,
+    /// Requests share cached prefixes only if they have the same salt.
+    pub cache_salt: String,
+    /// Requests with the same number are one caller's, and take turns with other callers'.
+    pub group: Option<u64>,
 }
 
 /// How tokens are drawn. Biases apply first, then penalties, then the rest in the order of the fields.
@@ -50,6 +54,11 @@ pub trait Constraint: Send {
 
     /// Moves past a token that the last mask allowed. The token that ends a reply is not reported.
     fn accept(&mut self, token: u32) -> Result<()>;
+
+    /// Whether the last mask holds for all the rest of the reply. Steps then need not wait for each other.
+    fn is_fixed(&self) -> bool {
+        false
+    }
 }
 
 impl Request {
@@ -64,6 +73,8 @@ impl Request {
             logprobs: None,
             constraint: None,
             reuse_prefix: true,
+ cache_salt: String::new(),
+ group: None,
         }
     }
 

@@ -50,6 +50,7 @@ impl Sampler {
         if let Some(constraint) = &mut constraint {
             next.mask = constraint.mask()?;
         }
+        constraint.take_if(|constraint| constraint.is_fixed());
         let penalties = [options.repetition_penalty, options.presence_penalty, options.frequency_penalty];
         Ok(Self {
             seed: options.seed.unwrap_or_else(|| RandomState::new().hash_one(())),
@@ -123,6 +124,7 @@ impl Sampler {
             constraint.accept(token)?;
             self.next.mask = constraint.mask()?;
         }
+        self.constraint.take_if(|constraint| constraint.is_fixed());
         Ok(())
     }
 }

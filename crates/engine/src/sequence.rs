@@ -24,12 +24,18 @@ pub(crate) struct Sequence {
     pub(crate) usage: Usage,
     /// It has been admitted before.
     pub(crate) started: bool,
-    pub(crate) reuse_prefix: bool,
+    pub(crate) group: Option<u64>,
+    /// Its place in the queue.
+    pub(crate) turn: u64,
+    /// The tokens that the prefix cache had when it last joined the queue.
+    pub(crate) cached: usize,
+    /// Shorter prompts may overtake it in the queue until they add up to about its own length. This is what is left.
+    pub(crate) patience: usize,
     end_tokens: Vec<u32>,
 }
 
 impl Sequence {
-    pub(crate) fn new(id: RequestId, mut request: Request, context: usize) -> Result<Self> {
+    pub(crate) fn new(id: RequestId, mut request: Request, lease: Lease, context: usize) -> Result<Self> {
         Ok(Self {
             id,
             sampler: Sampler::new(&mut request)?,
@@ -38,10 +44,13 @@ impl Sequence {
             tokens: request.prompt,
             awaited: 0,
             output: 0,
-            lease: Lease::default(),
+            lease,
             record: Record::default(),
             started: false,
-            reuse_prefix: request.reuse_prefix,
+            group: request.group,
+ turn: 0,
+ cached: 0,
+ patience: 0,
             end_tokens: request.end_tokens,
         })
     }
@@ -49,6 +58,16 @@ impl Sequence {
     /// Its length once the submitted steps are collected.
     pub(crate) fn len(&self) -> usize {
         self.tokens.len() + self.awaited
+    }
+
+    /// The tokens that a running sequence must feed before it gives its next one.
+    pub(crate) fn unfed(&self) -> usize {
+        self.len() - self.lease.fed
+    }
+
+    /// The same for a waiting one, if the cache keeps what it had.
+    pub(crate) fn uncached(&self) -> usize {
+        self.len() - self.cached
     }
 
     pub(crate) fn is_replying(&self) -> bool {

@@ -30,6 +30,7 @@ struct Client {
     prompt: Vec<u32>,
     max_tokens: usize,
     style: u8,
+    group: Option<u64>,
     steps_before: usize,
     cancels: Option<usize>,
 }
@@ -39,6 +40,7 @@ impl Client {
         let mut request =
             Request::new(self.prompt[..self.prompt.len().min(context - 1)].into(), self.max_tokens);
         request.sampling.seed = Some(7);
+        request.group = self.group;
         match self.style {
             0 => request.sampling.temperature = 0.8,
             1 => request.sampling.frequency_penalty = 0.1,
@@ -46,6 +48,7 @@ impl Client {
             3 => request.constraint = Some(Box::new(Alternate(0))),
             4 | 5 => request.end_tokens = vec![7, 9],
             6 => request.reuse_prefix = false,
+            7 => request.cache_salt = "salt".into(),
             _ => {}
         }
         request
@@ -56,10 +59,11 @@ prop_compose! {
     fn client()(
         (family, shared, own) in (0..2u8, 1..140usize, select(vec![0, 0, 3, 40])),
         (max_tokens, style, steps_before) in (0..70usize, 0..12u8, select(vec![0, 0, 1, 5, 80])),
+        group in prop::option::weighted(0.6, 0..2u64),
         cancels in prop::option::weighted(0.2, 0..8usize),
     ) -> Client {
         let prompt = [prompt(family, shared), prompt(style + 2, own)].concat();
-        Client { prompt, max_tokens, style, steps_before, cancels }
+        Client { prompt, max_tokens, style, group, steps_before, cancels }
     }
 }
 

@@ -1,8 +1,10 @@
 //! Decides which tokens of which sequences make up the next step.
 //!
-//! Older requests come first. Each running sequence gets at least a row in every step, and prompts share
-//! what is left. When memory runs out, the youngest sequence gives up its state and queues again, so the
-//! oldest always makes progress.
+//! Each running sequence gets at least a row in every step, and prompts share what is left. When memory runs out,
+//! a young sequence gives up its state and queues again, so the oldest always makes progress.
+
+mod admission;
+mod rows;
 
 use std::collections::VecDeque;
 
@@ -12,11 +14,6 @@ use celer_core::{Batch, Limits, Output, Program, Span, Token, Want};
 use crate::memory::Memory;
 use crate::sequence::Sequence;
 use crate::{DRAFT_ROWS, Drafter, RequestId, Stats};
-
-/// While replies are streaming, prompts get this fraction of a step, so that the pauses stay short.
-const MIXED_SHARE: usize = 4;
-/// But no fewer rows than this, below which a prompt is read much more slowly.
-const MIN_MIXED_ROWS: usize = 64;
 
 /// What the engine must remember of a submitted step.
 #[derive(Default)]
@@ -39,6 +36,8 @@ pub(crate) struct Scheduler {
     pub(crate) vocab: usize,
     pub(crate) totals: Stats,
     pub(crate) batch: Batch,
+    /// The turns in the queue that have been given out.
+    turns: u64,
     /// Spans of earlier batches, kept for their tables' allocations.
     spare_spans: Vec<Span>,
 }
@@ -56,6 +55,7 @@ impl Scheduler {
             vocab,
             totals,
             batch,
+            turns: 0,
             spare_spans,
         }
     }
@@ -89,22 +89,27 @@ impl Scheduler {
         step.blocking = false;
 
         self.settle();
+        self.admit_early();
         let (rows, preemptions) = (self.row_budget(), self.totals.preemptions);
-        let mut index = 0;
+        let mut shares = self.share_rows(rows);
+        let (mut index, mut set_aside) = (0, shares.iter().sum::<usize>());
         while index < self.running.len() {
-            let younger = self.running.len() - index - 1;
-            if self.place(index, rows - self.batch.tokens.len() - younger, program, step)? {
+            // Rows that earlier sequences left unused go to this one.
+            let free = rows - self.batch.tokens.len() - (set_aside - shares[index]);
+            if self.place(index, free, program, step)? {
+                set_aside -= shares[index];
                 index += 1;
             } else {
-                self.requeue(self.running.len() - 1);
-                self.totals.preemptions += 1;
+                let preempted = self.least_entitled(index);
+                self.preempt(preempted);
+                set_aside -= shares.remove(preempted);
             }
         }
         while self.totals.preemptions == preemptions
             && self.batch.tokens.len() < rows
             && self.batch.outputs.len() < self.limits.outputs
         {
-            let Some(index) = self.admit() else { break };
+            let Some(index) = self.admit_next() else { break };
             self.place(index, rows - self.batch.tokens.len(), program, step)?;
         }
         if self.batch.tokens.is_empty() {
@@ -124,40 +129,6 @@ impl Scheduler {
                 self.requeue(index);
             }
         }
-    }
-
-    fn row_budget(&self) -> usize {
-        let streaming = !self.hold_replies && self.running.iter().any(Sequence::is_replying);
-        let mixed = (self.limits.rows / MIXED_SHARE).max(MIN_MIXED_ROWS) + self.running.len();
-        if streaming { mixed.min(self.limits.rows) } else { self.limits.rows }
-    }
-
-    fn requeue(&mut self, index: usize) {
-        if let Some(sequence) = self.remove(self.running[index].id) {
-            insert(&mut self.waiting, sequence);
-        }
-    }
-
-    /// Moves the oldest waiting sequence to the running ones if it can start, and gives its index there.
-    fn admit(&mut self) -> Option<usize> {
-        let Limits { rows, outputs, spans, .. } = self.limits;
-        let next = self.waiting.front_mut().filter(|_| self.running.len() < spans.min(outputs).min(rows))?;
-        if next.awaited > 0 {
-            return None;
-        }
-        // Requests with one prompt often arrive together, and it need be read only once.
-        self.memory.prepare(&mut next.lease, &next.tokens);
-        let supplied =
-            next.reuse_prefix && self.running.iter().any(|other| other.lease.will_supply(&next.lease));
-        if supplied || !self.memory.admit(&mut next.lease, &next.tokens, next.reuse_prefix) {
-            return None;
-        }
-        if !std::mem::replace(&mut next.started, true) {
-            next.usage.cached_tokens = next.lease.fed;
-            self.totals.prompt_tokens += next.tokens.len() as u64;
-            self.totals.cached_tokens += next.lease.fed as u64;
-        }
-        Some(insert(&mut self.running, self.waiting.pop_front()?))
     }
 
     /// Adds up to `rows` tokens of a running sequence to the batch. False means that memory is short.
@@ -203,12 +174,17 @@ impl Scheduler {
         Ok(true)
     }
 
+    /// The most guesses for each sequence. Under load the spare rows are gone, and with them the gain.
+    fn draft_rows(&self) -> usize {
+        // Those that wait may yet join this step.
+        let sharers = (self.running.len() + self.waiting.len()).min(self.limits.spans);
+        self.drafter.as_ref().map_or(0, |_| (DRAFT_ROWS.min(self.limits.outputs) / sharers).saturating_sub(1))
+    }
+
     /// Appends up to `rows` guesses for a sequence that has one token to feed, and reserves room for them.
     fn draft(&mut self, index: usize, rows: usize, step: &mut Step) -> Result<()> {
+        let share = self.draft_rows();
         let Some(Drafter(guesser)) = &mut self.drafter else { return Ok(()) };
-        // Under load the spare rows are gone, and with them the gain. Those that wait may yet join this step.
-        let sharers = (self.running.len() + self.waiting.len()).min(self.limits.spans);
-        let share = (DRAFT_ROWS.min(self.limits.outputs) / sharers).saturating_sub(1);
         let sequence = &mut self.running[index];
         let length = sequence.len();
         let mut count = sequence.record.next_length().min(share).min(rows).min(sequence.limit - length - 1);
