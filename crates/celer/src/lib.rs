@@ -14,11 +14,11 @@
 //! A [`Model`] runs on a thread of its own, and batches the requests of every thread and task that shares it.
 //! [`Loader`] gives the stages before that. A crate that adds a model or an op builds on [`plugin`].
 
+mod bans;
 mod device;
 mod hub;
 mod limits;
 mod loader;
-mod min_tokens;
 mod model;
 mod options;
 mod plugins;

@@ -111,7 +111,7 @@ impl Loader {
 
     /// Reads the tokenizer and the chat template.
     pub fn prompter(&self) -> Result<Prompter> {
-        Prompter::load(&self.checkpoint)
+        Prompter::load(&self.checkpoint, self.options.adapter.as_deref())
     }
 
     /// The bytes of projections that a step of this many tokens reads, if they choose experts evenly.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use celer_chat::StopStrings;
 
-use crate::min_tokens::MinTokens;
+use crate::bans::Censor;
 use crate::worker::Worker;
 use crate::{Engine, LoadOptions, Loader, Prompter, Reply, Request, Stats};
 
@@ -17,6 +17,7 @@ pub struct Model {
     worker: Arc<Worker>,
     context: usize,
     vocab: usize,
+    uncommitted_bytes: u64,
 }
 
 impl Model {
@@ -32,8 +33,15 @@ impl Model {
 
     /// Moves an engine to a thread of its own.
     pub fn start(prompter: Prompter, engine: Engine) -> Result<Self> {
-        let (context, vocab) = (engine.context(), engine.vocab());
-        Ok(Self { prompter: prompter.into(), worker: Worker::spawn(engine)?.into(), context, vocab })
+        let (context, vocab, uncommitted_bytes) =
+            (engine.context(), engine.vocab(), engine.uncommitted_bytes);
+        Ok(Self {
+            prompter: prompter.into(),
+            worker: Worker::spawn(engine)?.into(),
+            context,
+            vocab,
+            uncommitted_bytes,
+        })
     }
 
     pub fn prompter(&self) -> &Prompter {
@@ -50,12 +58,37 @@ impl Model {
         self.vocab
     }
 
+    /// Host memory that the cache has reserved, and will take only as it fills.
+    #[doc(hidden)]
+    pub fn uncommitted_bytes(&self) -> u64 {
+        self.uncommitted_bytes
+    }
+
     /// Queues a request, without blocking. An error here is the request's fault; any other comes in the reply.
     pub fn generate(&self, request: Request) -> Result<Reply> {
-        let Request { prompt, max_tokens, sampling, logprobs, constraint, reuse_prefix, .. } = request;
+        let Request {
+            prompt,
+            max_tokens,
+            sampling,
+            logprobs,
+            constraint,
+            reuse_prefix,
+            cache_salt,
+            group,
+            ..
+        } = request;
         let mut end_tokens = request.stop_tokens;
         end_tokens.extend(self.prompter.end_tokens.iter().filter(|_| !request.ignore_eos));
-        let constraint = MinTokens::around(constraint, request.min_tokens, &end_tokens, self.vocab);
+        let censor = Censor {
+            inner: constraint,
+            bans: self.prompter.bans.clone(),
+            min_tokens: request.min_tokens,
+            end_tokens: end_tokens.clone(),
+            vocab: self.vocab,
+            recent: Vec::new(),
+            generated: 0,
+        };
+        let constraint = censor.after(&prompt);
         let job = celer_engine::Request {
             prompt,
             max_tokens,
@@ -64,6 +97,8 @@ impl Model {
             logprobs,
             constraint,
             reuse_prefix,
+            cache_salt,
+            group,
         };
         job.check(self.context, self.vocab)?;
         Ok(Reply::new(

@@ -1,9 +1,13 @@
 //! Turns conversations and text into requests, with the model's own defaults.
 
+use std::path::Path;
+use std::sync::Arc;
+
 use anyhow::{Context, Result};
 use celer_chat::{Chat, ReplyRules};
 use celer_checkpoint::Checkpoint;
 
+use crate::bans::Bans;
 use crate::{ChatRequest, ChatTemplate, Constraint, Detokenizer, SamplingOptions, Tokenizer};
 
 /// A model's tokenizer, chat template, end tokens and sampling defaults.
@@ -15,6 +19,7 @@ pub struct Prompter {
     pub sampling: SamplingOptions,
     /// All that the config, the generation config, the tokenizer or the family names.
     pub end_tokens: Vec<u32>,
+    pub(crate) bans: Arc<Bans>,
 }
 
 /// One reply to generate. A [`Prompter`] makes it; then set what differs.
@@ -35,8 +40,12 @@ pub struct Request {
     /// Reports each token's log-probability, and those of this many of the likeliest.
     pub logprobs: Option<usize>,
     pub constraint: Option<Box<dyn Constraint>>,
-    /// Whether it may start from the prefix cache. It adds to the cache either way.
+    /// Whether it uses the prefix cache. If not, it takes nothing from there and leaves nothing.
     pub reuse_prefix: bool,
+    /// Requests share cached prefixes only if they have the same salt. Give each user their own.
+    pub cache_salt: String,
+    /// Requests with the same number count as one caller's, who takes turns with the others.
+    pub group: Option<u64>,
     /// Turns the reply into text. It decides about special tokens and a leading space.
     pub detokenizer: Detokenizer,
 }
@@ -44,14 +53,23 @@ pub struct Request {
 impl Prompter {
     /// One that is greedy, and has no template and no end token. [`Loader`](crate::Loader) gives a model's own.
     pub fn new(tokenizer: Tokenizer) -> Self {
-        Self { tokenizer, template: None, sampling: SamplingOptions::default(), end_tokens: Vec::new() }
+        Self {
+            tokenizer,
+            template: None,
+            sampling: SamplingOptions::default(),
+            end_tokens: Vec::new(),
+            bans: Arc::default(),
+        }
     }
 
-    pub(crate) fn load(checkpoint: &Checkpoint) -> Result<Self> {
+    pub(crate) fn load(checkpoint: &Checkpoint, adapter: Option<&Path>) -> Result<Self> {
         let (folder, generation) = (checkpoint.folder(), checkpoint.generation());
         let tokenizer = Tokenizer::load(folder)?;
         let mut end_tokens = [&generation.end_tokens[..], tokenizer.end_tokens()].concat();
         end_tokens.extend(generation.turn_enders.iter().filter_map(|spelling| tokenizer.token_id(spelling)));
+        // A fine-tune with a template of its own may end its turns with another token too.
+        let adapted_end = adapter.map(Tokenizer::end_spelling).transpose()?.flatten();
+        end_tokens.extend(adapted_end.and_then(|spelling| tokenizer.token_id(&spelling)));
         end_tokens.sort_unstable();
         end_tokens.dedup();
 
@@ -61,7 +79,11 @@ impl Prompter {
         sampling.top_p = generation.top_p.unwrap_or(sampling.top_p);
         sampling.min_p = generation.min_p.unwrap_or(sampling.min_p);
         sampling.repetition_penalty = generation.repetition_penalty.unwrap_or(sampling.repetition_penalty);
-        Ok(Self { tokenizer, template: ChatTemplate::load(folder)?, sampling, end_tokens })
+        let template = match adapter {
+            Some(adapter) => ChatTemplate::load_over(adapter, folder)?,
+            None => ChatTemplate::load(folder)?,
+        };
+        Ok(Self { tokenizer, template, sampling, end_tokens, bans: Bans::of(generation).into() })
     }
 
     /// Asks for the next turn of a conversation. Its roles are brought to a form that the template takes, and a
@@ -100,6 +122,8 @@ impl Prompter {
             logprobs: None,
             constraint: None,
             reuse_prefix: true,
+            cache_salt: String::new(),
+            group: None,
             detokenizer: Detokenizer::new(&self.tokenizer).continuing(),
         }
     }

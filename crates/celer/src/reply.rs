@@ -99,6 +99,12 @@ impl Reply {
         })
     }
 
+    /// The pieces that are ready, and have not been read.
+    #[doc(hidden)]
+    pub fn unread(&self) -> usize {
+        self.ticket.as_ref().map_or(0, |ticket| ticket.reports.len())
+    }
+
     /// Waits for the rest of the text.
     pub fn text(self) -> Result<String> {
         self.map(|piece| Ok(piece?.text)).collect()

@@ -21,12 +21,14 @@
 //! That renders a conversation exactly as it is given. A server wants [`Chat`], which takes whatever
 //! clients send and also gives a [`ReplyParser`] for reasoning and tool calls, and a [`Grammar`].
 
+pub mod allowance;
 mod chat;
 mod config;
 mod contain;
 mod dialect;
 mod files;
 mod grammar;
+mod json_size;
 mod probe;
 mod regex;
 mod reply;
@@ -41,6 +43,7 @@ mod tool;
 pub use chat::{Chat, Prompt, ReasoningMarks, ReplyRules, ToolChoice};
 pub use files::decode_text;
 pub use grammar::{Format, Grammar, GrammarMatcher, Grammars, ReplyCheck};
+pub use json_size::JsonSize;
 pub use reply::{ReplyEvent, ReplyParser};
 pub use request::{ChatRequest, Message};
 pub use stop::StopStrings;

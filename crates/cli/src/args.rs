@@ -9,6 +9,7 @@ use clap::builder::{PossibleValuesParser, RangedU64ValueParser};
 use clap::{Args, ValueEnum};
 
 use crate::output::bad_usage;
+use crate::request_file::RequestFile;
 
 /// The names that scripts may pass to any build, whether or not it has that backend.
 const BACKEND_NAMES: [&str; 6] = ["auto", "cpu", "cuda", "rocm", "metal", "vulkan"];
@@ -170,6 +171,23 @@ impl SamplingArgs {
         self.over(&SamplingOptions::default()).check().map_err(bad_usage)
     }
 
+    /// Takes from a request file the settings that no flag has given.
+    pub(crate) fn fill_from(&mut self, file: &mut RequestFile) -> Result<()> {
+        for (name, flag) in [
+            ("temperature", &mut self.temp),
+            ("top_p", &mut self.top_p),
+            ("min_p", &mut self.min_p),
+            ("repetition_penalty", &mut self.repetition_penalty),
+            ("presence_penalty", &mut self.presence_penalty),
+            ("frequency_penalty", &mut self.frequency_penalty),
+        ] {
+            *flag = flag.or(file.take(&[name])?);
+        }
+        self.top_k = self.top_k.or(file.take(&["top_k"])?);
+        self.seed = self.seed.or(file.take(&["seed"])?);
+        Ok(())
+    }
+
     /// The flags that were given, and `defaults` for the rest.
     pub(crate) fn over(&self, defaults: &SamplingOptions) -> SamplingOptions {
         let mut options = defaults.clone();
@@ -214,7 +232,7 @@ fn parse_bias(text: &str) -> Result<(u32, f32)> {
 }
 
 /// Bytes, or a number with K, M, G or T, which are powers of 1024 with or without `B` or `iB`.
-fn parse_size(text: &str) -> Result<u64> {
+pub(crate) fn parse_size(text: &str) -> Result<u64> {
     const FORM: &str = "write a size like 512M or 4G";
     let text = text.to_ascii_uppercase();
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));

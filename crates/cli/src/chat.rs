@@ -73,9 +73,9 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
                     Ok((model.generate(request)?, prompt.parser))
                 });
                 match started {
-                    Ok((reply, parser)) => {
-                        conversation.messages.push(Message::new("assistant", stream(reply, parser)?))
-                    }
+                    Ok((reply, parser)) => conversation
+                        .messages
+                        .push(Message::new("assistant", stream(reply, parser, &args.reply)?)),
                     // The conversation so far is worth more than this one message.
                     Err(error) if interactive => {
                         conversation.messages.pop();
@@ -89,7 +89,7 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
 }
 
 /// Prints a reply until it ends or is interrupted, with its reasoning on stderr, and gives its answer.
-fn stream(mut reply: Reply, mut parser: ReplyParser) -> Result<String> {
+fn stream(mut reply: Reply, mut parser: ReplyParser, args: &ReplyArgs) -> Result<String> {
     INTERRUPTED.store(false, Ordering::Relaxed);
     let (mut answer, mut reasoning) = (String::new(), false);
     let mut show = |event| {
@@ -110,12 +110,15 @@ fn stream(mut reply: Reply, mut parser: ReplyParser) -> Result<String> {
         }
         anyhow::Ok(())
     };
+    let mut finish = None;
     while !INTERRUPTED.load(Ordering::Relaxed) {
         let Some(piece) = reply.next_within(POLL_INTERVAL).transpose()? else { break };
         parser.push(&piece.text).into_iter().try_for_each(&mut show)?;
+        finish = piece.finish;
     }
     parser.finish().into_iter().try_for_each(show)?;
     outln!("")?;
+    args.report_cut(&reply, finish.as_ref(), "/clear starts over, and --ctx-size gives more room");
     report_speed(&reply);
     Ok(answer)
 }

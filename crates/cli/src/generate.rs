@@ -1,23 +1,25 @@
 //! `celer generate`: one reply.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use celer::{ChatRequest, Finish, Loader, Model, Prompter, Reply, Request, Settings};
 use celer_chat::Date;
 use serde_json::json;
 
 use crate::args::{DraftArgs, LoadArgs, ModelArg, SamplingArgs};
+use crate::files;
+use crate::request_file::RequestFile;
 
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("input").required(true)))]
 pub(crate) struct Args {
     #[command(flatten)]
     model: ModelArg,
-    /// The user's message
+    /// The user's message, or - to read it from stdin
     #[arg(short, long, value_name = "TEXT", group = "input", allow_hyphen_values = true)]
     prompt: Option<String>,
-    /// A JSON file: {"messages", "tools", "chat_template_kwargs"}
+    /// A JSON file, or - for stdin: {"messages", "tools", "chat_template_kwargs"}, and any sampling fields
     #[arg(long, value_name = "FILE", group = "input")]
     request: Option<PathBuf>,
     /// Continue the prompt as it is, with no chat template
@@ -67,19 +69,57 @@ impl ReplyArgs {
         request.stop = self.stop.clone();
         request
     }
+
+    /// Says so if the context has ended a reply before its own limit did.
+    pub(crate) fn report_cut(&self, reply: &Reply, finish: Option<&Finish>, advice: &str) {
+        let usage = reply.usage();
+        if finish == Some(&Finish::Length)
+            && self.max_tokens.is_none_or(|limit| usage.generated_tokens < limit)
+        {
+            let context = usage.prompt_tokens + usage.generated_tokens;
+            tracing::warn!("the reply was cut short, as the context of {context} tokens is full; {advice}");
+        }
+    }
+
+    /// Takes from a request file what no flag has set, and refuses what is left of it.
+    fn fill_from(&mut self, file: &mut RequestFile) -> Result<()> {
+        self.max_tokens = self.max_tokens.or(file.max_tokens()?);
+        self.stop.extend(file.stop()?);
+        self.sampling.fill_from(file)?;
+        file.refuse_unused()?;
+        file.refuse_media()
+    }
 }
 
-pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
+/// The text of `-p`. Only `-` reads stdin, since a script's loop may be reading its own lines from there.
+fn read_prompt(prompt: String) -> Result<String> {
+    if prompt != files::STDIN {
+        if files::is_stdin_piped() {
+            tracing::info!("stdin is a pipe, and is not read; use `-p -` to take the prompt from it");
+        }
+        return Ok(prompt);
+    }
+    let text = files::read_input(Path::new(files::STDIN), files::MAX_TEXT_BYTES)?;
+    ensure!(!text.trim().is_empty(), "stdin holds no prompt");
+    // The line end that closes the last line is no part of the text.
+    Ok(text.strip_suffix('\n').unwrap_or(&text).to_owned())
+}
+
+pub(crate) fn run(mut args: Args, settings: Settings) -> Result<()> {
+    let mut file = args.request.as_deref().map(RequestFile::read).transpose()?;
+    file.iter_mut().try_for_each(|file| args.reply.fill_from(file))?;
     args.reply.sampling.check()?;
-    let text = args.prompt.unwrap_or_default();
-    let conversation = args.request.map(ChatRequest::load).transpose()?;
+    let text = args.prompt.map(read_prompt).transpose()?.unwrap_or_default();
     let mut options = args.load.options(settings);
     options.speculation = args.draft.speculation();
     let loader = Loader::open(&args.model.path, options)?;
 
     let prompter = args.reply.prompter(&loader)?;
-    let mut request = args.reply.bound(match conversation {
-        Some(conversation) => prompter.chat_verbatim(&conversation)?,
+    let mut request = args.reply.bound(match file {
+        Some(file) => {
+            prompter.template.iter().try_for_each(|template| file.refuse_dropped(template))?;
+            prompter.chat_verbatim(&file.conversation)?
+        }
         None if args.raw => prompter.text(&text)?,
         None => prompter.chat(&ChatRequest::user(text))?,
     });
@@ -101,6 +141,9 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
     }
     if !args.json {
         outln!("")?;
+    }
+    args.reply.report_cut(&reply, finish.as_ref(), "shorten the prompt or raise --ctx-size");
+    if !args.json {
         report_speed(&reply);
         return Ok(());
     }

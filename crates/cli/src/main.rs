@@ -3,6 +3,7 @@
 #[macro_use]
 mod output;
 
+mod api_keys;
 mod args;
 mod bench;
 mod cache;
@@ -14,6 +15,7 @@ mod inputs;
 mod inspect;
 mod log;
 mod quantize;
+mod request_file;
 mod serve;
 mod stop;
 mod template;

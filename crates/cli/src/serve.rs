@@ -5,12 +5,13 @@ use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use celer::{Loader, Model, Settings};
-use celer_server::{ApiKey, Options, Origin, Server};
+use celer_server::{Options, Origin, Server};
 
-use crate::args::{DraftArgs, LoadArgs, ModelArg, SamplingArgs, count, count_or_zero, sequences};
-use crate::files;
+use crate::api_keys;
+use crate::args::{DraftArgs, LoadArgs, ModelArg, SamplingArgs, count, count_or_zero, parse_size, sequences};
+use crate::output::bad_usage;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -22,12 +23,13 @@ pub(crate) struct Args {
     /// 0 takes any free port
     #[arg(long, default_value_t = 8080)]
     port: u16,
-    /// The model's name in the API [default: its repository or its folder]
+    /// The model's name in the API [default: its repository or its folder]. Repeat it to answer to more
     #[arg(short, long, value_name = "NAME")]
-    alias: Option<String>,
-    /// Require one of these keys on every route but /health
-    #[arg(long, value_name = "KEY,...", value_delimiter = ',')]
-    api_key: Vec<ApiKey>,
+    alias: Vec<String>,
+    /// Require one of these keys on every route but /health. CELER_API_KEY gives more
+    // Parsed later, since clap would print a key that is not valid.
+    #[arg(long, value_name = "KEY,...")]
+    api_key: Vec<String>,
     /// More keys, one a line, which keeps them out of the process list
     #[arg(long, value_name = "FILE")]
     api_key_file: Option<PathBuf>,
@@ -43,6 +45,9 @@ pub(crate) struct Args {
     /// The most tokens in any reply [default: until the context is full]
     #[arg(short = 'n', long, value_name = "N", visible_alias = "n-predict", value_parser = count())]
     max_tokens: Option<usize>,
+    /// Memory for requests beside the model and its cache [default: 1G for each 64 of --parallel, if it is free]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    request_memory: Option<u64>,
     /// How long running requests may go on after SIGTERM or Ctrl-C
     #[arg(long, value_name = "SECONDS", default_value_t = defaults().drain_timeout.as_secs())]
     drain_timeout: u64,
@@ -66,9 +71,21 @@ pub(crate) fn arguments() -> impl Iterator<Item = OsString> {
 
 pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
     args.sampling.check()?;
-    let mut options = Options::new(args.alias.unwrap_or_else(|| name_of(&args.model.path)));
-    options.api_keys = args.api_key;
-    options.api_keys.extend(args.api_key_file.as_deref().map(read_keys).transpose()?.unwrap_or_default());
+    let mut names = [args.alias, names_of(&args.model.path)].concat();
+    let mut options = Options::new(names.remove(0));
+    options.aliases = names;
+    for list in &args.api_key {
+        options
+            .api_keys
+            .extend(api_keys::from_list(list).context("--api-key is not valid").map_err(bad_usage)?);
+    }
+    if let Some(list) = &settings.api_key {
+        options.api_keys.extend(api_keys::from_list(list.expose()).context("CELER_API_KEY is not valid")?);
+    }
+    options
+        .api_keys
+        .extend(args.api_key_file.as_deref().map(api_keys::from_file).transpose()?.unwrap_or_default());
+    options.request_memory = args.request_memory;
     options.origins = args.allow_origin;
     (options.parallel, options.queue) = (args.parallel, args.queue);
     options.max_tokens = args.max_tokens.unwrap_or(usize::MAX);
@@ -91,21 +108,21 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
     Server::new(Model::start(prompter, loader.engine()?)?, listener, options)?.run()
 }
 
-/// A folder goes by its own name, so that clients don't learn where it is.
-fn name_of(model: &Path) -> String {
-    let folder = model.exists().then(|| std::path::absolute(model).ok()).flatten();
-    let name = folder.as_deref().and_then(Path::file_name).unwrap_or(model.as_os_str());
-    name.to_string_lossy().into_owned()
-}
-
-fn read_keys(path: &Path) -> Result<Vec<ApiKey>> {
-    let read = || {
-        let text = files::read_text(path)?;
-        let lines = text.lines().map(str::trim);
-        let keys = lines.filter(|line| !line.is_empty() && !line.starts_with('#')).map(str::parse);
-        let keys = keys.collect::<Result<Vec<_>>>()?;
-        ensure!(!keys.is_empty(), "it holds none");
-        Ok(keys)
+/// The names that the model has by itself. A folder goes first by its own, so that clients don't learn where it is.
+fn names_of(model: &Path) -> Vec<String> {
+    let given = model.to_string_lossy().into_owned();
+    let Some(folder) = model.exists().then(|| std::path::absolute(model).ok()).flatten() else {
+        let repository = given.split_once('@').map(|(repository, _)| repository.to_owned());
+        return [given].into_iter().chain(repository).collect();
     };
-    read().with_context(|| format!("can't read API keys from {}", path.display()))
+    let parts = Vec::from_iter(folder.iter().rev().map(|part| part.to_string_lossy()));
+    // A folder is often kept under its owner's name, or is a snapshot in the hub's cache.
+    let repository = match &parts[..] {
+        [_, snapshots, cached, ..] if snapshots == "snapshots" => {
+            cached.strip_prefix("models--").map(|repository| repository.replacen("--", "/", 1))
+        }
+        [name, owner, ..] => Some(format!("{owner}/{name}")),
+        _ => None,
+    };
+    parts.first().map(|name| name.to_string()).into_iter().chain(repository).chain([given]).collect()
 }

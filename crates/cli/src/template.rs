@@ -3,17 +3,18 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use celer::{ChatRequest, ChatTemplate, Settings};
+use celer::{ChatTemplate, Settings};
 use celer_chat::Date;
 use celer_hub::{Files, Hub};
 
 use crate::args::ModelArg;
+use crate::request_file::RequestFile;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     #[command(flatten)]
     model: ModelArg,
-    /// A JSON file: {"messages", "tools", "chat_template_kwargs"}
+    /// A JSON file, or - for stdin: {"messages", "tools", "chat_template_kwargs"}
     #[arg(long, value_name = "FILE")]
     request: PathBuf,
     /// The date that the template sees [default: today]
@@ -22,7 +23,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args, settings: &Settings) -> Result<()> {
-    let conversation = ChatRequest::load(&args.request)?;
+    let conversation = RequestFile::read(&args.request)?.conversation;
     let folder = Hub::new(&settings.hub).resolve(&args.model.path, Files::Template)?;
     let template = ChatTemplate::load(&folder)?.with_context(|| {
         format!("{} has no chat template; use an instruction-tuned model", args.model.path.display())

@@ -24,6 +24,9 @@ pub struct Options {
 
 /// Runs requests through a program, many in each step.
 pub struct Engine {
+    /// Host memory that the cache has reserved, and will take only as it fills. Whoever sized it says so.
+    #[doc(hidden)]
+    pub uncommitted_bytes: u64,
     pub(crate) program: Box<dyn Program>,
     pub(crate) scheduler: Scheduler,
     /// Running ahead of a program that computes on the host would only delay its tokens.
@@ -48,6 +51,7 @@ impl Engine {
         let scheduler = Scheduler::new(limits, memory, vocab);
         let (submitted, spare, early, scratch) = Default::default();
         Ok(Self {
+            uncommitted_bytes: 0,
             runs_ahead: program.device_bytes() > 0,
             program,
             scheduler,
@@ -88,7 +92,8 @@ impl Engine {
         request.check(self.context(), self.vocab())?;
         let id = RequestId(self.next_id);
         self.next_id += 1;
-        let lease = self.scheduler.memory.empty_lease(request.reuse_prefix.then_some(request.cache_salt.as_str()));
+        let lease =
+            self.scheduler.memory.empty_lease(request.reuse_prefix.then_some(request.cache_salt.as_str()));
         let sequence = Sequence::new(id, request, lease, self.context())?;
         if sequence.len() == sequence.limit {
             self.early.push(Event {

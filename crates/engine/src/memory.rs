@@ -104,7 +104,10 @@ impl Memory {
 
     /// A lease that holds nothing yet. It shares prefixes with those that have the same salt, if it has one.
     pub(crate) fn empty_lease(&self, salt: Option<&str>) -> Lease {
-        Lease { root: self.hashers.as_ref().zip(salt).map(|(hashers, salt)| key(hashers, salt)), ..Lease::default() }
+        Lease {
+            root: self.hashers.as_ref().zip(salt).map(|(hashers, salt)| key(hashers, salt)),
+            ..Lease::default()
+        }
     }
 
     /// How many of `tokens` an empty lease could start from now.
@@ -282,7 +285,12 @@ impl Memory {
             let saved = lease.saved.map(|(_, slot)| slot);
             lease.slot.into_iter().chain(saved).for_each(|slot| slots.release(slot));
         }
-        *lease = Lease { long: lease.long, root: lease.root, keys: std::mem::take(&mut lease.keys), ..Lease::default() };
+        *lease = Lease {
+            long: lease.long,
+            root: lease.root,
+            keys: std::mem::take(&mut lease.keys),
+            ..Lease::default()
+        };
     }
 }
 

@@ -73,8 +73,8 @@ impl Request {
             logprobs: None,
             constraint: None,
             reuse_prefix: true,
- cache_salt: String::new(),
- group: None,
+            cache_salt: String::new(),
+            group: None,
         }
     }
 

@@ -48,9 +48,9 @@ impl Sequence {
             record: Record::default(),
             started: false,
             group: request.group,
- turn: 0,
- cached: 0,
- patience: 0,
+            turn: 0,
+            cached: 0,
+            patience: 0,
             end_tokens: request.end_tokens,
         })
     }

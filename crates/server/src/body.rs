@@ -1,32 +1,45 @@
-//! Takes in a request's body, within the limits of size and time.
+//! Takes in a request's body, within the limits of size, time and memory.
+
+use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
 use axum::http::StatusCode;
+use celer_chat::{JsonSize, allowance};
 use futures_util::StreamExt;
 use serde_json::Value;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout, timeout_at};
 
+use crate::budget::Reservation;
 use crate::error::{Error, Result};
 use crate::limits::{BODY_BYTES, BODY_TIME};
 
-pub(crate) async fn read(body: Body) -> Result<Vec<u8>> {
-    let late =
-        |_| Error::new(StatusCode::REQUEST_TIMEOUT, format!("the body took over {BODY_TIME:?} to arrive"));
-    timeout(BODY_TIME, gather(body)).await.map_err(late)?
-}
-
-async fn gather(body: Body) -> Result<Vec<u8>> {
-    let declared = body.size_hint().lower();
+/// The reservation grows as the bytes come, so a client that only promises them holds nothing.
+pub(crate) async fn read(
+    body: Body,
+    reservation: &mut Reservation,
+    stall_timeout: Duration,
+) -> Result<Vec<u8>> {
+    let (declared, deadline) = (body.size_hint().lower(), Instant::now() + BODY_TIME);
     let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
-    while declared <= BODY_BYTES as u64 && bytes.len() <= BODY_BYTES {
-        let Some(chunk) = chunks.next().await else { return Ok(bytes) };
-        bytes.extend_from_slice(
-            &chunk.map_err(|error| Error::invalid(format!("the body is cut off: {error}")))?,
-        );
-    }
+    let late = |_| {
+        let message = format!("the body stalled for {stall_timeout:?}, or took over {BODY_TIME:?} to arrive");
+        Error::new(StatusCode::REQUEST_TIMEOUT, message)
+    };
+    let refusal = loop {
+        if declared.max(bytes.len() as u64) > BODY_BYTES as u64 {
+            let message = format!("the body is over the limit of {BODY_BYTES} bytes; send less");
+            break Error::new(StatusCode::PAYLOAD_TOO_LARGE, message);
+        }
+        let next = timeout_at(deadline.min(Instant::now() + stall_timeout), chunks.next());
+        let Some(chunk) = next.await.map_err(late)? else { return Ok(bytes) };
+        let chunk = chunk.map_err(|error| Error::invalid(format!("the body is cut off: {error}")))?;
+        if !reservation.admit(bytes.len() + chunk.len()) {
+            break Error::out_of_memory();
+        }
+        bytes.extend_from_slice(&chunk);
+    };
     discard(Body::from_stream(chunks));
-    let message = format!("the body is over the limit of {BODY_BYTES} bytes; send less");
-    Err(Error::new(StatusCode::PAYLOAD_TOO_LARGE, message))
+    Err(refusal)
 }
 
 /// Reads on behind a refusal. Many clients send everything before they listen, and would see only a reset.
@@ -40,7 +53,14 @@ pub(crate) fn without_mark(bytes: &[u8]) -> &[u8] {
     bytes.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(bytes)
 }
 
+/// Pays for JSON as values, and for the copy that a translation makes of them.
+pub(crate) fn spend_on_parsing(json: &[u8]) -> Result<()> {
+    let size = JsonSize::of_text(json);
+    Ok(allowance::spend(size.parsed() + size.copied())?)
+}
+
 pub(crate) fn parse(bytes: &[u8]) -> Result<Value> {
+    spend_on_parsing(bytes)?;
     match serde_json::from_slice(without_mark(bytes)) {
         Ok(object @ Value::Object(_)) => Ok(object),
         Ok(_) => Err(Error::invalid("the body must be a JSON object")),

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result};
 use celer::{Constraint, Model, Tokenizer};
@@ -21,7 +22,9 @@ impl fmt::Display for GrammarFailure {
 #[derive(Clone)]
 pub(crate) struct Restraints {
     pub(crate) grammar: Option<GrammarMatcher>,
-    pub(crate) budget: Option<Budget>,
+    /// Where the grammar's size is reported. The replies to one request share most of it.
+    pub(crate) grammar_bytes: Arc<AtomicUsize>,
+    pub(crate) budget: Option<ReasoningBudget>,
 }
 
 impl Restraints {
@@ -35,7 +38,9 @@ impl Constraint for Restraints {
     fn mask(&mut self) -> Result<Option<Arc<[u32]>>> {
         let allowed =
             self.grammar.as_mut().map(GrammarMatcher::mask).transpose().context(GrammarFailure)?.flatten();
-        let forced = self.budget.as_ref().and_then(Budget::mask);
+        self.grammar_bytes
+            .fetch_max(self.grammar.as_ref().map_or(0, GrammarMatcher::bytes), Ordering::Relaxed);
+        let forced = self.budget.as_ref().and_then(ReasoningBudget::mask);
         // A grammar won't let the reasoning close inside a character, so that waits a token.
         let agrees = |forced: &Arc<[u32]>| {
             allowed.as_ref().is_none_or(|allowed| allowed.iter().zip(forced.iter()).any(|(a, b)| a & b != 0))
@@ -51,7 +56,7 @@ impl Constraint for Restraints {
 
 /// Closes the reasoning once it has had its tokens.
 #[derive(Clone)]
-pub(crate) struct Budget {
+pub(crate) struct ReasoningBudget {
     marks: ReasoningMarks,
     left: usize,
     /// The tokens of the closing mark that are still to be forced.
@@ -62,7 +67,7 @@ pub(crate) struct Budget {
     vocab: usize,
 }
 
-impl Budget {
+impl ReasoningBudget {
     pub(crate) fn new(tokens: usize, marks: ReasoningMarks, model: &Model) -> Result<Self> {
         let tokenizer = model.prompter().tokenizer.clone();
         let closing = tokenizer.encode(&marks.close)?.into();

@@ -45,6 +45,17 @@ impl Delta {
         }
     }
 
+    /// The size of the text that it adds to its reply.
+    pub(crate) fn text_bytes(&self) -> usize {
+        let bytes = |part: &ReplyEvent| match part {
+            ReplyEvent::Reasoning(text) | ReplyEvent::Content(text) | ReplyEvent::CallArguments(text) => {
+                text.len()
+            }
+            _ => 0,
+        };
+        self.parts.iter().map(bytes).sum()
+    }
+
     pub(crate) fn content(&self) -> String {
         self.parts.iter().map(|part| if let ReplyEvent::Content(text) = part { text } else { "" }).collect()
     }

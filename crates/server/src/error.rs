@@ -4,6 +4,7 @@ use std::fmt::Display;
 
 use axum::http::{HeaderValue, Request, StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use celer_chat::allowance::Stopped;
 use serde_json::{Value, json};
 
 use crate::respond::Json;
@@ -16,6 +17,8 @@ pub(crate) struct Error {
     pub(crate) message: String,
     /// The field at fault.
     param: Option<String>,
+    /// OpenAI's name for it, where its status does not say.
+    code: Option<&'static str>,
     /// The tokens of a prompt that does not fit, and of the context.
     overflow: Option<(usize, usize)>,
 }
@@ -43,7 +46,7 @@ impl Api {
 
 impl Error {
     pub(crate) fn new(status: StatusCode, message: impl Display) -> Self {
-        Self { status, message: format!("{message:#}"), param: None, overflow: None }
+        Self { status, message: format!("{message:#}"), param: None, code: None, overflow: None }
     }
 
     /// The request is at fault.
@@ -57,6 +60,19 @@ impl Error {
 
     pub(crate) fn in_field(path: &str, complaint: impl Display) -> Self {
         Self { param: Some(path.into()), ..Self::invalid(format!("`{path}` {complaint}")) }
+    }
+
+    #[must_use]
+    pub(crate) fn with_code(self, status: StatusCode, code: &'static str) -> Self {
+        Self { status, code: Some(code), ..self }
+    }
+
+    /// Other requests hold the memory that this one needs.
+    pub(crate) fn out_of_memory() -> Self {
+        Self::new(
+            StatusCode::TOO_MANY_REQUESTS,
+            "the server's memory for requests is in use; try again shortly",
+        )
     }
 
     /// Agents look for "N tokens > M maximum" or "maximum context length", and then shorten their history.
@@ -91,7 +107,7 @@ impl Error {
         };
         match (api, self.overflow) {
             (Api::OpenAi, overflow) => {
-                let code = overflow.map(|_| "context_length_exceeded");
+                let code = overflow.map(|_| "context_length_exceeded").or(self.code);
                 let code = code.or((status == 401).then_some("invalid_api_key"));
                 json!({"error": {"message": message, "type": kind, "param": param, "code": code}})
             }
@@ -113,6 +129,13 @@ impl Error {
             response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from(1));
         }
         response
+    }
+}
+
+/// The lane that runs the work has seen this too, and gives the error that the client gets.
+impl From<Stopped> for Error {
+    fn from(stopped: Stopped) -> Self {
+        Self::internal(stopped)
     }
 }
 

@@ -7,30 +7,46 @@ use celer::{Finish, NothingAllowed, Piece, Reply};
 use celer_chat::{ReplyCheck, ReplyEvent, ReplyParser};
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream, SelectAll};
+use tokio::task::coop;
 
+use crate::budget::{Account, Workers};
 use crate::constraint::GrammarFailure;
 use crate::delta::{Delta, End, Token};
 use crate::error::{Error, Result};
 use crate::metrics::Metrics;
+use crate::service::Service;
+
+/// A token that the engine has reported and that has not been read yet, with the most log-probabilities.
+const UNREAD_TOKEN_BYTES: usize = 320;
 
 /// Dropping it cancels the replies.
 pub(crate) struct Generation {
-    deltas: SelectAll<BoxStream<'static, Result<Delta>>>,
+    /// Each comes with the number of tokens that wait behind it in its reply.
+    deltas: SelectAll<BoxStream<'static, (Result<Delta>, usize)>>,
+    pub(crate) account: Account,
     pub(crate) count: usize,
     /// The length of the first prompt.
     pub(crate) prompt_tokens: usize,
 }
 
 impl Generation {
-    pub(crate) fn new(choices: impl Iterator<Item = Choice>, prompt_tokens: usize) -> Self {
-        let next = |mut choice: Choice| async { Some((choice.next().await?, choice)) };
+    pub(crate) fn new(choices: impl Iterator<Item = Choice>, account: Account, prompt_tokens: usize) -> Self {
+        let next =
+            |mut choice: Choice| async { Some(((choice.next().await?, choice.reply.unread()), choice)) };
         let deltas = stream::select_all(choices.map(|choice| stream::unfold(choice, next).boxed()));
-        Self { count: deltas.len(), deltas, prompt_tokens }
+        Self { count: deltas.len(), deltas, account, prompt_tokens }
     }
 
-    /// The next delta of any reply. Dropping the future loses nothing.
-    pub(crate) async fn next(&mut self) -> Option<Result<Delta>> {
-        self.deltas.next().await
+    /// The next delta of any reply, if there is memory for it beside the `unsent` bytes of earlier ones. Dropping the
+    /// future loses nothing.
+    pub(crate) async fn next(&mut self, unsent: usize) -> Result<Option<Delta>> {
+        // Tokens may always be ready, and the other connections need the thread too.
+        coop::consume_budget().await;
+        let Some((delta, unread)) = self.deltas.next().await else { return Ok(None) };
+        let delta = delta?;
+        self.account.add_token(delta.text_bytes());
+        self.account.settle(unsent + unread * self.count * UNREAD_TOKEN_BYTES)?;
+        Ok(Some(delta))
     }
 }
 
@@ -51,6 +67,7 @@ pub(crate) struct Choice {
     /// The content so far, if it is to be checked.
     answer: String,
     metrics: Arc<Metrics>,
+    workers: Arc<Workers>,
     /// When its latest token was drawn.
     latest: Option<Duration>,
     /// Tokens that have given no part yet. They count towards the next.
@@ -60,13 +77,14 @@ pub(crate) struct Choice {
 }
 
 impl Choice {
-    pub(crate) fn new(index: usize, reply: Reply, reading: Reading, metrics: Arc<Metrics>) -> Self {
+    pub(crate) fn new(index: usize, reply: Reply, reading: Reading, service: &Service) -> Self {
         Self {
             index,
             reply,
             reading,
             answer: String::new(),
-            metrics,
+            metrics: service.metrics.clone(),
+            workers: service.budget.workers.clone(),
             latest: None,
             unread_tokens: 0,
             reasoning_tokens: 0,
@@ -107,10 +125,10 @@ impl Choice {
             return Ok(());
         }
         let run = move || {
-            calls.iter().try_for_each(|call| check.call(call))?;
-            answer.map_or(Ok(()), |answer| check.answer(&answer))
+            calls.iter().try_for_each(|call| check.call(call)).map_err(Error::invalid)?;
+            answer.map_or(Ok(()), |answer| check.answer(&answer)).map_err(Error::invalid)
         };
-        tokio::task::spawn_blocking(run).await.map_err(Error::internal)?.map_err(Error::invalid)
+        self.workers.schemas.run(run).await
     }
 
     fn read(&mut self, Piece { token, mut text, logprobs, finish, .. }: Piece) -> Delta {

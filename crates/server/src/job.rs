@@ -1,7 +1,7 @@
 //! The one request that every API is translated to.
 
 use celer::{ChatRequest, SamplingOptions};
-use celer_chat::{Format, ReplyRules, ToolChoice};
+use celer_chat::{Format, JsonSize, ReplyRules, ToolChoice};
 use serde_json::{Map, Value};
 
 pub(crate) struct Job {
@@ -23,6 +23,8 @@ pub(crate) struct Job {
     /// Reports each token's log-probability, and those of this many of the likeliest.
     pub(crate) logprobs: Option<usize>,
     pub(crate) reuse_prefix: bool,
+    /// Keeps its prefixes apart from those of the same client's other requests.
+    pub(crate) cache_salt: String,
 }
 
 pub(crate) enum Input {
@@ -32,6 +34,18 @@ pub(crate) enum Input {
         prompts: Vec<Vec<u32>>,
         format: Option<Format>,
     },
+}
+
+impl Input {
+    /// The size of its tools and its format, which are kept to read and check the replies.
+    pub(crate) fn rules_bytes(&self) -> usize {
+        let (tools, format) = match self {
+            Self::Chat(Conversation { request, rules }) => (&request.tools, &rules.format),
+            Self::Raw { format, .. } => (&None, format),
+        };
+        let schema = if let Some(Format::Json { schema, .. }) = format { Some(schema) } else { None };
+        JsonSize::of(&(tools, schema)).copied()
+    }
 }
 
 #[derive(Default)]

@@ -7,6 +7,8 @@ pub(crate) const BODY_BYTES: usize = 8 << 20;
 pub(crate) const BODY_TIME: Duration = Duration::from_secs(120);
 /// Time to send the headers. It also closes an idle connection, later than clients' pools give one up.
 pub(crate) const HEADER_TIME: Duration = Duration::from_secs(120);
+/// A request's line and headers. It is also the most that a connection buffers in either direction.
+pub(crate) const HEADER_BYTES: usize = 64 << 10;
 /// Replies to one request: `n` times its prompts.
 pub(crate) const CHOICES: usize = 128;
 pub(crate) const MESSAGES: usize = 10_000;
@@ -20,7 +22,5 @@ pub(crate) const TOP_LOGPROBS: usize = 20;
 pub(crate) const LOGIT_BIASES: usize = 4096;
 /// A reply's schema, or one tool's, as compact JSON.
 pub(crate) const SCHEMA_BYTES: usize = 128 << 10;
-/// What `/v1/responses` keeps of recent replies, for all clients together.
-pub(crate) const STORED_BYTES: usize = 128 << 20;
-/// What one request may take from that.
+/// What one request may take from the stored responses.
 pub(crate) const REFERENCED_BYTES: usize = 2 * BODY_BYTES;

@@ -51,15 +51,16 @@ impl Metrics {
         self.failed.fetch_add(1, Relaxed);
     }
 
-    pub(crate) fn render(&self, stats: &Stats) -> String {
+    pub(crate) fn render(&self, stats: &Stats, reserved_bytes: usize) -> String {
         let gauges = [
             ("requests_running", "Replies that hold a place in the batch.", stats.running),
             ("requests_waiting", "Replies in the queue.", stats.waiting),
             ("kv_blocks_used", "KV blocks that running replies hold.", stats.blocks_used),
             ("kv_blocks", "KV blocks in all.", stats.blocks_total),
+            ("request_memory_bytes", "Memory that uploads and replies have reserved.", reserved_bytes),
         ];
         let counters = [
-            ("requests_refused_total", "Requests that met a full queue.", self.refused.load(Relaxed)),
+            ("requests_refused_total", "Requests that got a 429.", self.refused.load(Relaxed)),
             ("requests_failed_total", "Replies that the engine could not finish.", self.failed.load(Relaxed)),
             ("prompt_tokens_total", "Prompt tokens, cached ones included.", stats.prompt_tokens),
             ("cached_tokens_total", "Prompt tokens that the prefix cache supplied.", stats.cached_tokens),

@@ -11,8 +11,10 @@ use subtle::ConstantTimeEq;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
-    /// The model's name in lists and replies. A request may give any.
+    /// The model's name in lists and replies.
     pub name: String,
+    /// More names that it answers to. A request for any other `owner/name` gets a 404, and any other label will do.
+    pub aliases: Vec<String>,
     /// With any, every route but `/health` needs one of them.
     pub api_keys: Vec<ApiKey>,
     /// Other sites whose pages may call the server.
@@ -25,6 +27,11 @@ pub struct Options {
     pub max_tokens: usize,
     /// A stream that has been silent for this long gets a comment, and an event if its API has one for that.
     pub keep_alive: Duration,
+    /// A client that sends none of its body, or reads none of its response, for this long is cut off.
+    pub stall_timeout: Duration,
+    /// The bytes that requests may take beside the model and its cache. By default, 1 GiB for each 64 of `parallel`,
+    /// or what the process has to spare if that is less.
+    pub request_memory: Option<u64>,
     /// How long running requests may go on after the signal to stop.
     pub drain_timeout: Duration,
 }
@@ -33,12 +40,15 @@ impl Options {
     pub fn new(name: impl Into<String>) -> Self {
         Self {
             name: name.into(),
+            aliases: Vec::new(),
             api_keys: Vec::new(),
             origins: Vec::new(),
             parallel: 64,
             queue: 512,
             max_tokens: usize::MAX,
             keep_alive: Duration::from_secs(2),
+            stall_timeout: Duration::from_secs(60),
+            request_memory: None,
             drain_timeout: Duration::from_secs(600),
         }
     }

@@ -1,30 +1,28 @@
-//! Sends a generation to its client, whole or as server-sent events.
+//! How replies are worded, and how a response that is not streamed is sent.
 
-use std::convert::Infallible;
-use std::time::Duration;
+use std::io;
 
-use axum::body::Body;
+use axum::body::Bytes;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
-use futures_util::{FutureExt, StreamExt, stream};
+use celer_chat::allowance;
+use serde::Serialize;
 use serde_json::Value;
-use tokio::time::timeout;
 
+use crate::budget::{Footprint, Reservation, Workers};
 use crate::delta::Delta;
 use crate::error::{Error, Result};
 use crate::generation::Generation;
 
-/// Deltas that are ready go out together, up to about this size.
-const WRITE_BYTES: usize = 32 << 10;
-
-/// The last asks a proxy not to hold events back.
-const STREAM_HEADERS: [(&str, &str); 3] =
-    [("content-type", "text/event-stream"), ("cache-control", "no-cache"), ("x-accel-buffering", "no")];
-
 /// Words a reply for one API.
 pub(crate) trait Writer: Send {
     /// The JSON for a request that does not stream, from one delta for each reply.
-    fn whole(&mut self, replies: Vec<Delta>) -> String;
+    fn whole(&mut self, replies: Vec<Delta>) -> serde_json::Result<String>;
+
+    /// What it keeps of the request and the replies.
+    fn footprint(&self, streams: bool) -> Footprint {
+        Footprint::usual(streams)
+    }
 
     /// What a stream starts with, before the model has run.
     fn open(&mut self, _prompt_tokens: usize, _out: &mut Events) {}
@@ -48,10 +46,10 @@ pub(crate) trait Writer: Send {
 
 /// Server-sent events. Compact JSON has no line break, so no text can end one early.
 #[derive(Default)]
-pub(crate) struct Events(Vec<u8>);
+pub(crate) struct Events(pub(crate) Vec<u8>);
 
 impl Events {
-    pub(crate) fn data(&mut self, value: &Value) {
+    pub(crate) fn data(&mut self, value: &impl Serialize) {
         self.0.extend_from_slice(b"data: ");
         _ = serde_json::to_writer(&mut self.0, value);
         self.0.extend_from_slice(b"\n\n");
@@ -69,84 +67,69 @@ impl Events {
     }
 }
 
+/// A small response.
 pub(crate) struct Json(pub(crate) Value);
 
 impl IntoResponse for Json {
     fn into_response(self) -> Response {
-        json_text(self.0.to_string())
+        (JSON_HEADERS, self.0.to_string()).into_response()
     }
 }
 
-pub(crate) fn json_text(json: String) -> Response {
-    ([(header::CONTENT_TYPE, "application/json")], json).into_response()
+pub(crate) const JSON_HEADERS: [(header::HeaderName, &str); 1] = [(header::CONTENT_TYPE, "application/json")];
+
+/// A body that keeps its reservation until its client has read it, or has gone.
+pub(crate) fn reserved(bytes: Vec<u8>, mut reservation: Reservation) -> Result<Bytes> {
+    struct Reserved(Vec<u8>, #[expect(dead_code, reason = "it is held to be dropped")] Reservation);
+
+    impl AsRef<[u8]> for Reserved {
+        fn as_ref(&self) -> &[u8] {
+            &self.0
+        }
+    }
+
+    if !reservation.grow(bytes.len()) {
+        return Err(Error::out_of_memory());
+    }
+    Ok(Bytes::from_owner(Reserved(bytes, reservation)))
 }
 
-pub(crate) async fn whole(mut generation: Generation, mut writer: Box<dyn Writer>) -> Result<Response> {
+/// Writes JSON whose size the request decides, within the allowance of the thread.
+pub(crate) fn to_json(value: &impl Serialize) -> Result<Vec<u8>> {
+    struct Paying(Vec<u8>);
+
+    impl io::Write for Paying {
+        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+            allowance::spend(bytes.len()).map_err(io::Error::other)?;
+            self.0.write(bytes)
+        }
+
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+
+    let mut out = Paying(Vec::new());
+    serde_json::to_writer(&mut out, value).map_err(Error::internal)?;
+    Ok(out.0)
+}
+
+pub(crate) async fn whole(
+    mut generation: Generation,
+    mut writer: Box<dyn Writer>,
+    workers: &Workers,
+) -> Result<Response> {
     let mut replies: Vec<_> = (0..generation.count).map(|_| Delta::default()).collect();
-    while let Some(delta) = generation.next().await.transpose()? {
+    while let Some(delta) = generation.next(0).await? {
         replies[delta.index].absorb(delta);
     }
-    // With log-probabilities it can be megabytes.
-    let write = move || json_text(writer.whole(replies));
-    tokio::task::spawn_blocking(write).await.map_err(Error::internal)
-}
-
-/// Nothing runs apart from the body, so dropping that cancels the replies.
-pub(crate) fn stream(generation: Generation, mut writer: Box<dyn Writer>, keep_alive: Duration) -> Response {
-    let mut opening = Events::default();
-    writer.open(generation.prompt_tokens, &mut opening);
-    let sender = Sender { generation: Some(generation), writer, keep_alive };
-    let rest = stream::unfold(sender, |mut sender| async { Some((sender.next().await?, sender)) });
-    let chunks = stream::iter([opening]).chain(rest).map(|events| Ok::<_, Infallible>(events.0));
-    (STREAM_HEADERS, Body::from_stream(chunks)).into_response()
-}
-
-/// A stream that fails as soon as it has begun.
-pub(crate) fn refusal(error: &Error, mut writer: Box<dyn Writer>) -> Response {
-    let mut events = Events::default();
-    writer.open(0, &mut events);
-    writer.fail(error, &mut events);
-    (STREAM_HEADERS, events.0).into_response()
-}
-
-struct Sender {
-    /// Gone once the stream has ended.
-    generation: Option<Generation>,
-    writer: Box<dyn Writer>,
-    keep_alive: Duration,
-}
-
-impl Sender {
-    async fn next(&mut self) -> Option<Events> {
-        let mut out = Events::default();
-        self.generation.as_ref()?;
-        if timeout(self.keep_alive, self.fill(&mut out)).await.is_err() {
-            out.0.extend_from_slice(b": keep-alive\n\n");
-            self.writer.heartbeat(&mut out);
-        }
-        Some(out)
-    }
-
-    /// Waits until there is something to send, and adds whatever else is ready.
-    async fn fill(&mut self, out: &mut Events) {
-        while let Some(generation) = self.generation.as_mut().filter(|_| out.0.len() < WRITE_BYTES) {
-            let next = if out.0.is_empty() {
-                Some(generation.next().await)
-            } else {
-                generation.next().now_or_never()
-            };
-            match next {
-                None => return,
-                Some(Some(Ok(delta))) => self.writer.delta(delta, out),
-                Some(Some(Err(error))) => {
-                    self.generation = None;
-                    self.writer.fail(&error, out);
-                }
-                Some(None) => {
-                    self.generation = None;
-                    self.writer.close(out);
-                }
-            }
-        }
-    }
+    let account = generation.account;
+    // Writing a byte takes far less time than preparing one.
+    let lane = workers.lane_for(account.replied() / 64);
+    let write = move || {
+        let json = writer.whole(replies).map_err(Error::internal)?.into_bytes();
+        let reservation = account.close(json.len());
+        reserved(json, reservation)
+    };
+    Ok((JSON_HEADERS, lane.run(write).await?).into_response())
 }

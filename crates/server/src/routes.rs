@@ -3,22 +3,27 @@
 use std::sync::Arc;
 
 use axum::Router;
+use axum::body::Bytes;
 use axum::extract::{Request, State};
 use axum::http::{Method, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::json;
+use tokio::sync::OwnedSemaphorePermit;
 
 use crate::access::{self, Access, Client};
 use crate::api::{anthropic, llama, models, openai};
 use crate::ask::Ask;
+use crate::connection::{Activity, Working};
 use crate::error::{Api, Error, Result};
 use crate::field::Field;
 use crate::job::{Input, Job};
+use crate::prepare::Prepared;
 use crate::respond::{self, Json, Writer};
 use crate::service::Service;
-use crate::{body, page};
+use crate::{body, names, page, stream};
 
 type Shared = Arc<Service>;
 /// Reads an API's request, and says how to write its reply.
@@ -54,67 +59,116 @@ pub(crate) fn router(service: Shared, access: Access) -> Router {
         .route("/", get(async || page::response()))
         .fallback(async |request| no_route(StatusCode::NOT_FOUND, request))
         .method_not_allowed_fallback(async |request| no_route(StatusCode::METHOD_NOT_ALLOWED, request))
-        .layer(middleware::from_fn_with_state(Arc::new(access), gate))
+        .layer(middleware::from_fn_with_state((Arc::new(access), service.clone()), gate))
         .with_state(service)
 }
 
 /// A route that runs the model.
 fn generating(translate: Translate) -> MethodRouter<Shared> {
     post(async move |State(service): State<Shared>, request: Request| {
-        let prepare = move |ask: &Ask, service: &Service| {
-            let streams = ask.body.get("stream").or(false)?;
-            let (job, writer) = translate(ask, service)?;
-            Ok((service.prepare(job), writer, streams))
+        let Received { job: (outcome, streams), working, place } =
+            receive(&service, request, move |ask, service| prepare(translate, ask, service)).await?;
+        let (mut prepared, writer) = match outcome {
+            Outcome::Prepared(prepared, writer) => (*prepared, writer),
+            Outcome::Refused(events) => return Ok((stream::HEADERS, events).into_response()),
         };
-        let (prepared, writer, streams) = with_body(service.clone(), request, prepare).await?;
-        let generation = match prepared {
-            Err(error) if streams && writer.streams_refusal(&error) => {
-                return Ok(respond::refusal(&error, writer));
-            }
-            prepared => service.admit(prepared?)?,
-        };
+        service.constrain(&mut prepared).await?;
+        let generation = service.admit(prepared)?;
+        drop(place);
         if streams {
-            Ok(respond::stream(generation, writer, service.options.keep_alive))
+            Ok(stream::respond(generation, writer, service.options.keep_alive, working))
         } else {
-            respond::whole(generation, writer).await
+            respond::whole(generation, writer, &service.budget.workers).await
         }
     })
 }
 
+enum Outcome {
+    Prepared(Box<Prepared>, Box<dyn Writer>),
+    /// A refusal that the API gives as the events of a stream.
+    Refused(Bytes),
+}
+
+/// Also says whether the request wants a stream.
+fn prepare(translate: Translate, ask: &Ask, service: &Service) -> Result<(Outcome, bool)> {
+    let streams = ask.body.get("stream").or(false)?;
+    let (job, writer) = translate(ask, service)?;
+    let outcome = match service.prepare(job, ask.client, writer.footprint(streams)) {
+        Err(error) if streams && writer.streams_refusal(&error) => Outcome::Refused(respond::reserved(
+            stream::refusal(&error, writer),
+            service.budget.replies.empty_reservation(),
+        )?),
+        prepared => Outcome::Prepared(prepared?.into(), writer),
+    };
+    Ok((outcome, streams))
+}
+
 /// The tokens that a generating route would run, in vLLM's form. A router compares them to find a warm cache.
 fn rendering(translate: Translate) -> MethodRouter<Shared> {
+    #[derive(Serialize)]
+    #[serde(untagged)]
+    enum Rendered {
+        One { token_ids: Vec<u32> },
+        List(Vec<Self>),
+    }
+
     answering(move |ask, service| {
         let input = translate(ask, service)?.0.input;
         let is_list = matches!(input, Input::Raw { .. });
-        let mut prompts =
-            service.token_ids(input)?.into_iter().map(|ids| Value::from_iter([("token_ids", ids)]));
-        Ok(if is_list { prompts.collect() } else { prompts.next().into() })
+        let mut prompts = Vec::from_iter(
+            service.token_ids(input)?.into_iter().map(|token_ids| Rendered::One { token_ids }),
+        );
+        Ok(if is_list { Rendered::List(prompts) } else { prompts.swap_remove(0) })
     })
 }
 
 /// A route that needs only the tokenizer and the template.
-fn answering(
-    answer: impl Fn(&Ask, &Service) -> Result<Value> + Copy + Send + Sync + 'static,
+fn answering<T: Serialize>(
+    answer: impl Fn(&Ask, &Service) -> Result<T> + Copy + Send + Sync + 'static,
 ) -> MethodRouter<Shared> {
     post(async move |State(service): State<Shared>, request: Request| {
-        with_body(service, request, move |ask, service| Ok(Json(answer(ask, service)?).into_response())).await
+        let write = move |ask: &Ask, service: &Service| {
+            respond::reserved(
+                respond::to_json(&answer(ask, service)?)?,
+                service.budget.replies.empty_reservation(),
+            )
+        };
+        receive(&service, request, write).await.map(|received| (respond::JSON_HEADERS, received.job))
     })
 }
 
-/// Does a request's slow work off the thread that serves the streams.
-async fn with_body<T: Send + 'static>(
-    service: Shared,
+/// What was made of a request's body, and what the request holds meanwhile.
+struct Received<T> {
+    job: T,
+    working: Working,
+    /// Its place among the requests that are being prepared.
+    place: OwnedSemaphorePermit,
+}
+
+/// Reads a request's body, and does the slow work on it off the thread that serves the streams.
+async fn receive<T: Send + 'static>(
+    service: &Shared,
     request: Request,
-    work: impl FnOnce(&Ask, &Service) -> Result<T> + Send + 'static,
-) -> Result<T> {
-    let client = request.extensions().get::<Client>().copied().unwrap_or_default();
-    let bytes = body::read(request.into_body()).await?;
-    let place = service.enter()?;
+    work: impl Fn(&Ask, &Service) -> Result<T> + Send + Sync + 'static,
+) -> Result<Received<T>> {
+    let (mut head, body) = request.into_parts();
+    let client = head.extensions.remove::<Client>().unwrap_or_default();
+    let activity = head
+        .extensions
+        .remove::<Arc<Activity>>()
+        .ok_or_else(|| Error::internal("the request has no connection"))?;
+    let mut upload = service.budget.uploads.empty_reservation();
+    let bytes = body::read(body, &mut upload, service.options.stall_timeout).await?;
+    let (working, place, size, shared) = (activity.work(), service.enter()?, bytes.len(), service.clone());
     let task = move || {
-        let _place = place;
-        work(&Ask { body: Field::root(&body::parse(&bytes)?), bytes: &bytes, client }, &service)
+        // The bytes outlive a client that hangs up, until the work on them has stopped.
+        let _held = &upload;
+        let parsed = body::parse(&bytes)?;
+        let body = Field::root(&parsed);
+        names::check(&body.get("model"), &shared.options)?;
+        work(&Ask { body, bytes: &bytes, client }, &shared)
     };
-    tokio::task::spawn_blocking(task).await.map_err(Error::internal)?
+    Ok(Received { job: service.budget.workers.run(size, task).await?, working, place })
 }
 
 async fn health(State(service): State<Shared>) -> Result<Json> {
@@ -122,7 +176,9 @@ async fn health(State(service): State<Shared>) -> Result<Json> {
 }
 
 async fn metrics(State(service): State<Shared>) -> impl IntoResponse {
-    let text = service.metrics.render(&service.model.stats());
+    let text = service
+        .metrics
+        .render(&service.model.stats(), service.budget.uploads.used() + service.budget.replies.used());
     ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)
 }
 
@@ -134,7 +190,11 @@ fn no_route(status: StatusCode, request: Request) -> Error {
 }
 
 /// Turns away those who may not call, and gives every error the shape of its API.
-async fn gate(State(access): State<Arc<Access>>, mut request: Request, next: Next) -> Response {
+async fn gate(
+    State((access, service)): State<(Arc<Access>, Shared)>,
+    mut request: Request,
+    next: Next,
+) -> Response {
     let (api, method, uri) = (Api::of(&request), request.method().clone(), request.uri().clone());
     let asked = request.headers().get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();
     let site = access.check_site(request.headers());
@@ -159,6 +219,9 @@ async fn gate(State(access): State<Arc<Access>>, mut request: Request, next: Nex
         None => next.run(request).await,
     };
     if let Some(error) = response.extensions_mut().remove::<Error>() {
+        if error.status == StatusCode::TOO_MANY_REQUESTS {
+            service.metrics.refused();
+        }
         response = error.to_response(api);
     }
     if let Ok(Some(origin)) = site {

@@ -8,10 +8,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use axum::Router;
+use axum::http::Request;
 use celer::Model;
-use futures_util::future::{Either, select};
+use futures_util::future::{Either, FutureExt, select};
 use futures_util::stream::{self, Stream, StreamExt};
 use hyper::server::conn::http1;
+use hyper::service::{Service as _, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
 use hyper_util::service::TowerToHyperService;
@@ -20,38 +22,41 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::time::{sleep, timeout};
 
 use crate::access::Access;
+use crate::connection::{Connections, Socket};
 use crate::service::Service;
 use crate::{Options, limits, routes};
 
-/// Templates and grammars recurse as deep as a body nests.
-const STACK_BYTES: usize = 16 << 20;
-/// Threads that parse, render and tokenize. Each may hold a parsed body, so they bound that memory too.
-const PREPARERS: usize = 8;
+/// Files that the rest of the process may have open.
+const OTHER_FILES: u64 = 128;
 
 /// A server that is ready to run. It brings its own runtime, so call it from plain threads.
+///
+/// Making one raises the process's soft limit on open files to what its connections need.
 pub struct Server {
     listener: TcpListener,
     address: SocketAddr,
     router: Router,
-    drain_timeout: Duration,
+    connections: Connections,
+    options: Options,
     runtime: Runtime,
 }
 
 impl Server {
     pub fn new(model: Model, listener: std::net::TcpListener, options: Options) -> Result<Self> {
         // One thread moves every stream's bytes, which leaves the other cores to the model.
-        let mut runtime = Builder::new_current_thread();
-        runtime.enable_all().max_blocking_threads(PREPARERS).thread_stack_size(STACK_BYTES);
-        let runtime = runtime.build().context("the server's runtime can't start")?;
+        let runtime =
+            Builder::new_current_thread().enable_all().build().context("the server's runtime can't start")?;
         listener.set_nonblocking(true)?;
         let address = listener.local_addr()?;
         let listener = runtime.block_on(async { TcpListener::from_std(listener) })?;
-        let (access, drain_timeout) = (Access::new(&options, address.ip()), options.drain_timeout);
+        let access = Access::new(&options, address.ip());
         if access.is_open() {
             tracing::warn!("anyone who can reach {address} can use this server; set --api-key");
         }
-        let router = routes::router(Arc::new(Service::new(model, options)?), access);
-        Ok(Self { listener, address, router, drain_timeout, runtime })
+        let service = Service::new(model, options.clone())?;
+        let connections = Connections::new(connection_limit(&service)?);
+        let router = routes::router(Arc::new(service), access);
+        Ok(Self { listener, address, router, connections, options, runtime })
     }
 
     /// Serves until SIGTERM or Ctrl-C, and then lets running requests finish. A second signal cuts them off.
@@ -67,34 +72,59 @@ impl Server {
     }
 
     fn serve(self, stops: impl Stream<Item = ()>) {
-        let Self { listener, address, router, drain_timeout, runtime } = self;
+        let Self { listener, address, router, connections, options, runtime } = self;
         tracing::info!("listening on http://{address}");
         runtime.block_on(async {
-            let (connections, mut stops) = (GracefulShutdown::new(), pin!(stops));
-            select(pin!(accept(listener, router, &connections)), stops.next()).await;
+            let (draining, mut stops) = (GracefulShutdown::new(), pin!(stops));
+            select(
+                pin!(accept(listener, router, connections, &draining, options.stall_timeout)),
+                stops.next(),
+            )
+            .await;
             tracing::info!("finishing the running requests; signal again to cut them off");
-            let drained = pin!(timeout(drain_timeout, connections.shutdown()));
+            let drained = pin!(timeout(options.drain_timeout, draining.shutdown()));
             if !matches!(select(drained, stops.next()).await, Either::Left((Ok(()), _))) {
                 tracing::warn!("stopped with requests unfinished");
             }
         });
-        // Dropping it would wait for every prompt that is still being prepared.
-        runtime.shutdown_timeout(Duration::from_secs(1));
     }
 }
 
+/// As many as the budget has, or as a full queue needs, unless the process can't open that many files.
+fn connection_limit(service: &Service) -> Result<usize> {
+    let wanted = service.budget.connections.max(service.capacity().saturating_mul(2)) as u64;
+    // With room to spare, in case the program has other servers.
+    let files = rlimit::increase_nofile_limit(wanted.saturating_mul(4))
+        .context("can't raise the limit on open files")?;
+    Ok(wanted.min(files - OTHER_FILES.min(files / 2)) as usize)
+}
+
 /// Runs until it is dropped, which closes the port.
-async fn accept(listener: TcpListener, router: Router, connections: &GracefulShutdown) {
+async fn accept(
+    listener: TcpListener,
+    router: Router,
+    mut connections: Connections,
+    draining: &GracefulShutdown,
+    stall_timeout: Duration,
+) {
     let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(limits::HEADER_TIME);
+    http.timer(TokioTimer::new()).header_read_timeout(limits::HEADER_TIME).max_buf_size(limits::HEADER_BYTES);
     loop {
         match listener.accept().await {
-            Ok((socket, _)) => {
-                // A token is a small write that must not wait for the next.
-                _ = socket.set_nodelay(true);
-                let service = TowerToHyperService::new(router.clone());
-                // When a client hangs up, this drops its handler or its stream, and that cancels its replies.
-                tokio::spawn(connections.watch(http.serve_connection(TokioIo::new(socket), service)));
+            Ok((stream, _)) => {
+                if !connections.make_room().await {
+                    continue;
+                }
+                let (socket, routes) =
+                    (Socket::new(stream, stall_timeout), TowerToHyperService::new(router.clone()));
+                let [activity, for_routes] = [(); 2].map(|()| socket.activity.clone());
+                let service = service_fn(move |mut request: Request<_>| {
+                    request.extensions_mut().insert(for_routes.clone());
+                    routes.call(request)
+                });
+                // When a client hangs up, this drops its handler or its stream, and that cancels its work.
+                let serving = draining.watch(http.serve_connection(TokioIo::new(socket), service));
+                connections.add(tokio::spawn(serving.map(drop)), activity);
             }
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
             Err(error) => {

@@ -1,23 +1,26 @@
-//! What every route shares: the model, and the way from a job to running replies.
+//! What every route shares: the model, the queue and the budget.
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use axum::http::StatusCode;
-use celer::{ChatRequest, Detokenizer, Model, Request, Tokenizer};
-use celer_chat::{Chat, Grammar, GrammarMatcher, Grammars, Prompt, ReasoningMarks, ReplyParser, ReplyRules};
+use celer::{ChatRequest, Model, Tokenizer};
+use celer_chat::{Chat, Grammars, Prompt, ReplyRules};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::constraint::{Budget, Restraints};
+use crate::budget::Budget;
 use crate::error::{Error, Result};
-use crate::generation::{Choice, Generation, Reading};
-use crate::job::{Conversation, Input, Job};
+use crate::generation::{Choice, Generation};
+use crate::job::Conversation;
 use crate::metrics::Metrics;
+use crate::prepare::Prepared;
 use crate::store::Store;
-use crate::{Options, id, limits};
+use crate::{Options, id};
 
 pub(crate) struct Service {
     pub(crate) model: Model,
     pub(crate) options: Options,
+    pub(crate) budget: Budget,
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) started: u64,
     /// Recent replies of `/v1/responses`.
@@ -27,21 +30,7 @@ pub(crate) struct Service {
     grammars: OnceLock<anyhow::Result<Grammars>>,
     /// Places for requests that are being parsed and tokenized.
     preparing: Arc<Semaphore>,
-}
-
-/// A job that has passed every check, and lacks only a place in the queue.
-pub(crate) struct Prepared {
-    requests: Vec<Request>,
-    reading: Reading,
-}
-
-/// A job's prompts as tokens, with the means to hold and to read their replies.
-struct Encoded {
-    prompts: Vec<Vec<u32>>,
-    detokenizer: Detokenizer,
-    parser: Option<ReplyParser>,
-    grammar: Option<Grammar>,
-    reasoning: Option<ReasoningMarks>,
+    groups: AtomicU64,
 }
 
 impl Service {
@@ -57,13 +46,16 @@ impl Service {
             tracing::warn!("{note}");
         }
         let places = options.parallel.saturating_add(options.queue).min(Semaphore::MAX_PERMITS);
+        let budget = Budget::new(&model, &options)?;
         Ok(Self {
             chat,
             model,
             options,
             metrics: Arc::default(),
             started: id::now(),
-            store: Store::new(limits::STORED_BYTES).into(),
+            store: Store::new(budget.store_bytes).into(),
+            budget,
+            groups: AtomicU64::new(0),
             grammars: OnceLock::new(),
             preparing: Semaphore::new(places).into(),
         })
@@ -85,7 +77,6 @@ impl Service {
     }
 
     fn busy(&self) -> Error {
-        self.metrics.refused();
         let message =
             format!("the queue is at its limit of {} requests; try again shortly", self.options.queue);
         Error::new(StatusCode::TOO_MANY_REQUESTS, message)
@@ -123,36 +114,11 @@ impl Service {
         Ok(())
     }
 
-    /// Checks and encodes a job, which can be slow.
-    pub(crate) fn prepare(&self, mut job: Job) -> Result<Prepared> {
-        self.check_alive()?;
-        let Encoded { prompts, detokenizer, parser, grammar, reasoning } = self.encode(&mut job.input)?;
-        let count = self.check_fit(&prompts, job.replies)?;
-        let room = job.max_tokens.min(self.model.context() - prompts[0].len());
-        let budget = job.reasoning_budget.filter(|&tokens| tokens < room).zip(reasoning);
-        let budget = budget.map(|(tokens, marks)| Budget::new(tokens, marks, &self.model));
-        let check = grammar.as_ref().map(|grammar| Arc::new(grammar.check().clone()));
-        let detokenizer = if job.keeps_special { detokenizer.keep_special() } else { detokenizer };
-        let restraints = Restraints {
-            grammar: grammar.map(|grammar| self.matcher(&grammar, &job)).transpose()?,
-            budget: budget.transpose().map_err(Error::invalid)?,
-        };
-        let requests = (0..count).map(|index| {
-            let mut request = self.request(&job, prompts[index / job.replies].clone(), index % job.replies);
-            (request.detokenizer, request.constraint) = (detokenizer.clone(), restraints.boxed());
-            request
-        });
-        Ok(Prepared {
-            requests: requests.collect(),
-            reading: Reading { parser, check, keeps_stop: job.keeps_stop },
-        })
-    }
-
     /// Queues a job's replies, or gives the last refusal that can come before a response begins.
     ///
     /// Only the thread that serves the connections calls it. So a connection owns its replies from the start,
     /// and cancels them as it closes, and nobody else adds to the load between counting it and joining it.
-    pub(crate) fn admit(&self, Prepared { requests, reading }: Prepared) -> Result<Generation> {
+    pub(crate) fn admit(&self, Prepared { requests, reading, account, .. }: Prepared) -> Result<Generation> {
         // The load is the engine's own count, so a finished reply that is read slowly holds no place.
         let (stats, prompt_tokens) = (self.model.stats(), requests[0].prompt.len());
         if stats.running + stats.waiting + requests.len() > self.capacity() {
@@ -160,83 +126,23 @@ impl Service {
         }
         let choice = |(index, request)| {
             let reply = self.model.generate(request).map_err(Error::invalid)?;
-            Ok(Choice::new(index, reply, reading.clone(), self.metrics.clone()))
+            Ok(Choice::new(index, reply, reading.clone(), self))
         };
         let choices = requests.into_iter().enumerate().map(choice).collect::<Result<Vec<_>>>()?;
-        Ok(Generation::new(choices.into_iter(), prompt_tokens))
+        Ok(Generation::new(choices.into_iter(), account, prompt_tokens))
     }
 
-    pub(crate) fn token_ids(&self, mut input: Input) -> Result<Vec<Vec<u32>>> {
-        Ok(self.encode(&mut input)?.prompts)
+    /// A number for the replies to one request, which the engine treats as one caller's.
+    pub(crate) fn fresh_group(&self) -> u64 {
+        self.groups.fetch_add(1, Ordering::Relaxed)
     }
 
-    fn encode(&self, input: &mut Input) -> Result<Encoded> {
-        match input {
-            Input::Chat(conversation) => {
-                self.check_size(conversation.texts().into_iter())?;
-                let Prompt { ids, detokenizer, parser, grammar, reasoning, .. } =
-                    self.prompt(std::mem::take(conversation))?;
-                Ok(Encoded { prompts: vec![ids], detokenizer, parser: Some(parser), grammar, reasoning })
-            }
-            Input::Raw { prompts, format } => Ok(Encoded {
-                prompts: std::mem::take(prompts),
-                detokenizer: Detokenizer::new(self.tokenizer()).continuing(),
-                parser: None,
-                grammar: format
-                    .as_ref()
-                    .map(|format| self.grammars().map(|all| all.raw(format)))
-                    .transpose()?,
-                reasoning: None,
-            }),
-        }
-    }
-
-    /// Gives the number of replies.
-    fn check_fit(&self, prompts: &[Vec<u32>], replies: usize) -> Result<usize> {
-        let (count, context) = (prompts.len() * replies, self.model.context());
-        let limit = limits::CHOICES.min(self.capacity());
-        if !(1..=limit).contains(&count) {
-            return Err(Error::in_field(
-                "n",
-                format!("times the prompts must be from 1 to {limit}, not {count}"),
-            ));
-        }
-        match prompts.iter().find(|prompt| prompt.len() >= context) {
-            Some(prompt) => Err(Error::too_long(prompt.len(), true, context)),
-            None => Ok(count),
-        }
-    }
-
-    fn request(&self, job: &Job, prompt: Vec<u32>, reply: usize) -> Request {
-        let mut request = self.model.prompter().tokens(prompt);
-        request.max_tokens = job.max_tokens.min(self.options.max_tokens);
-        request.sampling = job.sampling.clone();
-        request.sampling.seed = job.sampling.seed.map(|seed| seed.wrapping_add(reply as u64));
-        request.min_tokens = job.min_tokens;
-        request.stop = job.stop.clone();
-        request.stop_tokens = job.stop_tokens.clone();
-        request.ignore_eos = job.ignore_eos;
-        request.logprobs = job.logprobs;
-        request.reuse_prefix = job.reuse_prefix;
-        request
-    }
-
-    fn capacity(&self) -> usize {
+    pub(crate) fn capacity(&self) -> usize {
         self.options.parallel.saturating_add(self.options.queue)
     }
 
-    fn grammars(&self) -> Result<&Grammars> {
+    pub(crate) fn grammars(&self) -> Result<&Grammars> {
         let build = || Grammars::new(self.tokenizer(), self.model.vocab(), &self.model.prompter().end_tokens);
         self.grammars.get_or_init(build).as_ref().map_err(Error::invalid)
-    }
-
-    fn matcher(&self, grammar: &Grammar, job: &Job) -> Result<GrammarMatcher> {
-        if job.ignore_eos {
-            return Err(Error::in_field(
-                "ignore_eos",
-                "can't go with a schema or a forced call, which must end",
-            ));
-        }
-        self.grammars()?.start(grammar).map_err(Error::invalid)
     }
 }

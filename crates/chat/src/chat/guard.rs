@@ -10,7 +10,10 @@ use aho_corasick::AhoCorasick;
 use anyhow::{Context, Result};
 use serde_json::{Map, Value};
 
-use crate::{ChatRequest, Tokenizer};
+use crate::{ChatRequest, Tokenizer, allowance};
+
+/// What marking a text takes, as a multiple of its size.
+const MARKING_COPIES: usize = 4;
 
 /// The spellings that steer a model.
 pub(crate) struct Controls {
@@ -49,6 +52,7 @@ impl Controls {
 impl Tokenizer {
     /// Encodes text in which the spelling of a special token is only text. Nothing is added.
     pub fn encode_as_text(&self, text: &str) -> Result<Vec<u32>> {
+        allowance::spend(MARKING_COPIES * text.len())?;
         let mut request = ChatRequest::user(text);
         let guard = Guard::protect(self.specials()?, &mut request, &[])?;
         guard.encode(self, request.messages[0].text()).map(|(_, ids)| ids)
@@ -114,11 +118,12 @@ impl<'a> Guard<'a> {
 
     /// The prompt without its marks, and its ids.
     pub(super) fn encode(&self, tokenizer: &Tokenizer, prompt: &str) -> Result<(String, Vec<u32>)> {
+        allowance::spend(2 * prompt.len())?;
         let prompt = prompt.replace(&escaped(self.mark), &self.mark.to_string());
         if !prompt.contains(self.mark) {
             return tokenizer.encode(&prompt).map(|ids| (prompt, ids));
         }
-        let ids = tokenizer.encode_marked(&prompt, self.mark, &self.controls.ids)?;
+        let ids = tokenizer.encode_marked(&prompt, Some(self.mark), &self.controls.ids)?;
         Ok((prompt.replace(self.mark, ""), ids))
     }
 }

@@ -24,7 +24,13 @@ use crate::grammar::{Demands, Thinking};
 use crate::probe::{Probe, answer, question};
 use crate::reply::ParserSetup;
 use crate::template::OverBudget;
-use crate::{ChatRequest, ChatTemplate, Detokenizer, Format, Grammar, Message, ReplyParser, Tokenizer};
+use crate::{
+    ChatRequest, ChatTemplate, Detokenizer, Format, Grammar, JsonSize, Message, ReplyParser, Tokenizer,
+    allowance,
+};
+
+/// How many copies of a conversation are alive while its template runs.
+const RENDERING_COPIES: usize = 6;
 
 /// A model's tokenizer and template, with what was learned by trying the template out. Keep one a model.
 pub struct Chat {
@@ -109,6 +115,8 @@ impl Chat {
             request.messages.last().filter(|_| request.continues()).map(|last| last.text().to_owned());
         let guard =
             Guard::protect(&self.controls, &mut request, &[&frame.reasoning_open, &frame.reasoning_close])?;
+        let size = JsonSize::of(&request);
+        allowance::spend(RENDERING_COPIES * size.copied() + size.indented())?;
         let (text, ids) = guard.encode(&self.tokenizer, &self.render(&request, &stand_ins)?)?;
 
         let opening = Opening::of(&text, prefill.as_deref(), frame, &self.abilities.open_invitation);
@@ -159,7 +167,7 @@ impl Chat {
         };
         render(&self.abilities).or_else(|error| {
             // Running out of the budget takes long, and a plainer conversation is no shorter.
-            if error.is::<OverBudget>() {
+            if error.is::<OverBudget>() || allowance::check().is_err() {
                 return Err(error);
             }
             self.abilities.fallbacks().iter().find_map(|abilities| render(abilities).ok()).ok_or(error)

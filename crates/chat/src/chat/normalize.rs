@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::stand_ins::StandIns;
 use crate::reply::literal;
 use crate::tool::Tool;
-use crate::{ChatRequest, Message};
+use crate::{ChatRequest, JsonSize, Message, allowance};
 
 /// Afterwards all content is a string, and each call has an id, a name and an object of arguments.
 pub(super) fn normalize(request: &mut ChatRequest, stand_ins: &mut StandIns) -> Result<Vec<Tool>> {
@@ -70,6 +70,9 @@ fn normalize_call(call: &Value, default_id: String, stand_ins: &mut StandIns) ->
         Value::String(text) if text.trim().is_empty() => Value::Null,
         Value::String(text) => {
             let json = literal::parse(text).map(|json| stand_ins.for_long_numbers(&json));
+            allowance::spend(
+                json.as_ref().map_or(0, |json| JsonSize::of_text(json.as_bytes()).parsed() * 2),
+            )?;
             json.and_then(|json| serde_json::from_str(&json).ok()).unwrap_or_else(|| text.as_str().into())
         }
         other => other.clone(),

@@ -7,8 +7,8 @@ use std::collections::HashMap;
 
 use serde_json::json;
 
-use crate::Tokenizer;
 use crate::dialect::{Pattern, Piece};
+use crate::{Tokenizer, allowance};
 
 pub(super) const ANY_TEXT: &str = "/(?s:.*)/";
 /// White space as models lay their calls out, with a bound so that a reply can't go on with it for ever.
@@ -54,7 +54,8 @@ impl<'a> Lark<'a> {
 
     /// The grammar will be refused, so there is no use in writing more of it.
     pub(super) fn is_full(&self) -> bool {
-        self.rules.len() > MAX_GRAMMAR_BYTES
+        // Each definition is held among the names too, and a request may have two versions of its grammar.
+        self.rules.len() > MAX_GRAMMAR_BYTES || allowance::afford(4 * self.rules.len()).is_err()
     }
 
     /// A name for a rule that is to be defined later.

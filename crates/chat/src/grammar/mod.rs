@@ -2,6 +2,7 @@
 
 mod calls;
 mod check;
+mod drafts;
 mod fields;
 mod format;
 mod gbnf;
@@ -9,8 +10,10 @@ mod lark;
 mod members;
 mod number;
 mod reply;
+mod stack;
 mod string;
 mod string_formats;
+mod validator;
 mod value;
 
 use std::sync::Arc;
@@ -23,7 +26,8 @@ use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 pub use self::check::ReplyCheck;
 pub use self::format::Format;
 pub(crate) use self::reply::{Demands, Thinking};
-use crate::Tokenizer;
+use self::stack::on_deep_stack;
+use crate::{Tokenizer, allowance};
 
 /// The most schema text, tools' included, in one grammar.
 const MAX_SCHEMA_BYTES: usize = 1 << 20;
@@ -31,8 +35,11 @@ const MAX_SCHEMA_PROPERTIES: usize = 1000;
 const MAX_GRAMMAR_PROPERTIES: usize = 5000;
 /// Any member of an object may come next, and any tool, and the parser has a few items for each.
 const MAX_PARSER_ITEMS: usize = 16 * MAX_SCHEMA_PROPERTIES;
-/// The libraries recurse once for each property and each reference. Only the pages that they touch count.
-const DEEP_STACK_BYTES: usize = 512 << 20;
+/// What a compiled grammar holds for each byte of its source.
+const BYTES_PER_SOURCE_BYTE: usize = 24;
+/// What its lexer keeps for each unit of the work that llguidance counts, and its parser for each item.
+const BYTES_PER_LEXER_COST: usize = 24;
+const BYTES_PER_PARSER_ITEM: usize = 16;
 
 /// The replies that a request allows. [`Grammars::start`] enforces it.
 #[derive(Clone, Debug)]
@@ -48,6 +55,11 @@ pub struct Grammar {
 }
 
 impl Grammar {
+    /// The size of its text, before it is compiled.
+    pub fn source_bytes(&self) -> usize {
+        self.versions.iter().flatten().map(String::len).sum()
+    }
+
     /// What is left to check once the reply is written.
     pub fn check(&self) -> &ReplyCheck {
         &self.check
@@ -91,33 +103,38 @@ impl Grammars {
 
     /// Compiles a grammar for one reply. It fails on a strict schema that is malformed, too large or impossible.
     pub fn start(&self, grammar: &Grammar) -> Result<GrammarMatcher> {
-        let compile = |version: &Result<String, String>| {
-            let lark = version.clone().map_err(|reason| anyhow!(reason))?;
-            let mut matcher =
-                llguidance::Matcher::new(Ok(self.factory.create_parser(TopLevelGrammar::from_lark(lark))?));
-            // Some impossible schemas compile, and fail only when asked for their first token.
-            matcher.compute_mask().map(|_| matcher)
-        };
-        let matcher = on_deep_stack(|| {
-            let mut versions = grammar.versions.iter();
-            let first = compile(versions.next().context("there is no grammar")?);
-            let matcher = versions.fold(first, |earlier, version| earlier.or_else(|_| compile(version)))?;
-            grammar.check.compile().map(|()| matcher)
-        });
-        let mut matcher = matcher.map_err(|error| explain("the schema cannot be enforced", &error))?;
+        let mut versions = grammar.versions.iter();
+        let first = self.compile(versions.next().context("there is no grammar")?);
+        let compiled = versions.fold(first, |earlier, version| earlier.or_else(|_| self.compile(version)));
+        let (mut matcher, bytes) = compiled
+            .and_then(|compiled| grammar.check.compile().map(|()| compiled))
+            .map_err(|error| explain("the schema cannot be enforced", &error))?;
         matcher
             .consume_tokens(&grammar.prefill)
             .map_err(|_| anyhow!("the reply's given start does not fit the schema"))?;
-        Ok(GrammarMatcher { matcher: Some(matcher), is_lenient: grammar.is_lenient, width: self.width })
+        Ok(GrammarMatcher {
+            matcher: Some(matcher),
+            is_lenient: grammar.is_lenient,
+            width: self.width,
+            bytes,
+        })
     }
-}
 
-/// Runs a library on a schema that a stranger wrote.
-fn on_deep_stack<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-    std::thread::scope(|scope| {
-        let worker = std::thread::Builder::new().stack_size(DEEP_STACK_BYTES).spawn_scoped(scope, work)?;
-        worker.join().unwrap_or_else(|_| Err(anyhow!("the schema's compiler failed on it")))
-    })
+    /// A matcher, and about how many bytes it holds.
+    fn compile(&self, version: &Result<String, String>) -> Result<(llguidance::Matcher, usize)> {
+        allowance::check()?;
+        let lark = version.clone().map_err(|reason| anyhow!(reason))?;
+        let source_bytes = lark.len() * BYTES_PER_SOURCE_BYTE;
+        // The compiler goes a level deeper for each rule that it has not met yet, and for each bracket.
+        on_deep_stack(lark.matches(['\n', '(', '[', '{']).count(), || {
+            let parser = self.factory.create_parser(TopLevelGrammar::from_lark(lark))?;
+            let lexer_bytes = parser.parser_stats().lexer_cost as usize * BYTES_PER_LEXER_COST;
+            let mut matcher = llguidance::Matcher::new(Ok(parser));
+            // Some impossible schemas compile, and fail only when asked for their first token.
+            matcher.compute_mask()?;
+            Ok((matcher, source_bytes + lexer_bytes))
+        })
+    }
 }
 
 /// Where one reply stands in its grammar.
@@ -127,12 +144,22 @@ pub struct GrammarMatcher {
     matcher: Option<llguidance::Matcher>,
     is_lenient: bool,
     width: usize,
+    bytes: usize,
 }
 
 impl GrammarMatcher {
+    /// About how much memory it holds, which grows with each mask. Clones share what it held when they were made.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     /// The tokens that may come next: bit `t % 32` of word `t / 32` for token `t`. `None` allows all.
     pub fn mask(&mut self) -> Result<Option<Arc<[u32]>>> {
         let mask = self.step("the grammar cannot go on", llguidance::Matcher::compute_mask_or_eos)?;
+        if let Some(stats) = self.matcher.as_ref().and_then(|matcher| matcher.last_step_stats().ok()) {
+            self.bytes += stats.lexer_cost as usize * BYTES_PER_LEXER_COST
+                + stats.all_items.min(MAX_PARSER_ITEMS) * BYTES_PER_PARSER_ITEM;
+        }
         Ok(mask.map(|mask| mask.as_slice().iter().copied().take(self.width.div_ceil(32)).collect()))
     }
 

@@ -67,6 +67,11 @@ impl ReplyParser {
         Self { reader, text: setup.opening, read_length: 0 }
     }
 
+    /// The size of the text that it holds, which each clone has its own copy of.
+    pub fn held_bytes(&self) -> usize {
+        self.text.len()
+    }
+
     /// Takes more of the reply, from the [`Prompt`](crate::Prompt)'s detokenizer.
     pub fn push(&mut self, text: &str) -> Vec<ReplyEvent> {
         self.text.push_str(text);

@@ -12,6 +12,7 @@ use serde_json::Map;
 
 use super::jinja::invalid;
 use super::repr::{MAX_DEPTH, children};
+use crate::allowance;
 
 /// A unit of fuel pays for one instruction or this many bytes of new data.
 const FUEL_BYTES: usize = 64;
@@ -38,7 +39,7 @@ impl Budget {
         env.set_fuel(Some(self.fuel));
         env.set_recursion_limit(200);
         let deadline = Instant::now() + self.time;
-        env.add_filter("(clock)", move || match Instant::now() < deadline {
+        env.add_filter("(clock)", move || match Instant::now() < deadline && allowance::check().is_ok() {
             true => Ok(()),
             false => Err(Error::from(ErrorKind::OutOfFuel)),
         });
@@ -64,7 +65,9 @@ impl Budget {
 
 /// Pays for `count` pieces of `bytes` each, before they are made or read.
 pub(super) fn pay(state: &State, count: usize, bytes: usize) -> Result<(), Error> {
-    state.consume_fuel((count.saturating_mul(bytes) / FUEL_BYTES) as u64)
+    let bytes = count.saturating_mul(bytes);
+    allowance::afford(bytes).map_err(|_| Error::from(ErrorKind::OutOfFuel))?;
+    state.consume_fuel((bytes / FUEL_BYTES) as u64)
 }
 
 /// Pays for a value and all its parts, and gives that cost in bytes. It refuses a value so deep that dropping

@@ -78,6 +78,16 @@ impl ChatTemplate {
         Ok((!sources.is_empty()).then_some(Self { sources, tokens, date: None, response_template }))
     }
 
+    /// Loads the template that an adapter was saved with, or else its base model's. Special tokens that the adapter
+    /// does not name are the base's.
+    pub fn load_over(adapter: &Path, base: &Path) -> Result<Option<Self>> {
+        let Some(mut template) = Self::load(adapter)? else { return Self::load(base) };
+        for (name, token) in TokenizerConfig::load(base)?.named_tokens() {
+            template.tokens.entry(name).or_insert_with(|| token.into());
+        }
+        Ok(Some(template))
+    }
+
     pub(crate) fn response_template(&self) -> Option<&Value> {
         self.response_template.as_ref()
     }

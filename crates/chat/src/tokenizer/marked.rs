@@ -5,21 +5,24 @@ use std::collections::HashMap;
 use anyhow::Result;
 use tokenizers::{Model, OffsetType, PreTokenizer, Token};
 
-use super::{Tokenizer, ids_from};
+use super::{Tokenizer, encoded, windows};
 
 impl Tokenizer {
-    /// The library's own steps, with the marks taken out once added tokens have been matched. Only that
+    /// The library's own steps, with any marks taken out once added tokens have been matched. Only that
     /// match can give one of the sorted `controls`.
-    pub(crate) fn encode_marked(&self, text: &str, mark: char, controls: &[u32]) -> Result<Vec<u32>> {
+    pub(crate) fn encode_marked(&self, text: &str, mark: Option<char>, controls: &[u32]) -> Result<Vec<u32>> {
         let encoder = &self.0.encoder;
-        ids_from(|| {
+        let encode = |window: &str| {
             let mut pieces =
-                encoder.get_added_vocabulary().extract_and_normalize(encoder.get_normalizer(), text);
-            pieces.normalize(|piece| piece.replace(mark, ""))?;
+                encoder.get_added_vocabulary().extract_and_normalize(encoder.get_normalizer(), window);
+            if let Some(mark) = mark {
+                pieces.normalize(|piece| piece.replace(mark, ""))?;
+            }
             encoder.get_pre_tokenizer().map_or(Ok(()), |splitter| splitter.pre_tokenize(&mut pieces))?;
             pieces.tokenize(|piece| plain_tokens(encoder.get_model(), piece.get(), controls))?;
-            pieces.into_encoding(None, 0, OffsetType::None)
-        })
+            pieces.into_encoding(None, 0, OffsetType::Byte)
+        };
+        windows::encode(text, |window| encoded(|| encode(window)))
     }
 }
 
@@ -34,7 +37,8 @@ fn plain_tokens(model: &impl Model, text: &str, controls: &[u32]) -> tokenizers:
             continue;
         }
         for letter in token.value.chars() {
-            tokens.extend(model.tokenize(&letter.to_string())?);
+            let parts = model.tokenize(&letter.to_string())?;
+            tokens.extend(parts.into_iter().map(|part| Token { offsets: token.offsets, ..part }));
         }
     }
     Ok(tokens)

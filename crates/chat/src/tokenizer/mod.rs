@@ -6,15 +6,18 @@ mod proto;
 mod sentencepiece;
 mod stream;
 mod vocabulary;
+mod windows;
 
 use std::ops::Range;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, anyhow, bail};
+use tokenizers::{Encoding, Token};
 
 pub use self::stream::Detokenizer;
 use self::vocabulary::{Kind, Vocabulary};
+use crate::allowance;
 use crate::chat::Controls;
 use crate::config::TokenizerConfig;
 use crate::contain::contain;
@@ -73,6 +76,11 @@ impl Tokenizer {
         tokenizer.with_context(|| format!("cannot load the tokenizer {}", path.display()))
     }
 
+    /// The spelling of the end token that a folder's tokenizer config names, if it has one.
+    pub fn end_spelling(dir: &Path) -> Result<Option<String>> {
+        Ok(TokenizerConfig::load(dir)?.token("eos_token").map(str::to_owned))
+    }
+
     fn new(mut encoder: tokenizers::Tokenizer, config: &TokenizerConfig) -> Result<Self> {
         // Settings left over from training would cut or pad prompts without a word.
         encoder.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
@@ -117,7 +125,21 @@ impl Tokenizer {
     }
 
     fn run_encoder(&self, text: &str, add_specials: bool) -> Result<Vec<u32>> {
-        ids_from(|| self.0.encoder.encode_fast(text, add_specials))
+        let encoder = &self.0.encoder;
+        if text.len() <= windows::WINDOW_BYTES {
+            allowance::afford(text.len() * windows::LIBRARY_BYTES_PER_BYTE)?;
+            let ids = encoded(|| encoder.encode_fast(text, add_specials))?.get_ids().to_vec();
+            allowance::spend(size_of_val(&ids[..]))?;
+            return Ok(ids);
+        }
+        let mut ids = self.encode_marked(text, None, &[])?;
+        // The tokens that go around a text do not depend on it.
+        let stand_in = Encoding::from_tokens(vec![Token::new(u32::MAX, String::new(), (0, 0))], 0);
+        let framed = encoded(|| encoder.post_process(stand_in, None, add_specials))?;
+        let mut sides = framed.get_ids().split(|&id| id == u32::MAX);
+        ids.splice(..0, sides.next().unwrap_or_default().iter().copied());
+        ids.extend(sides.flatten());
+        Ok(ids)
     }
 
     /// The text of some tokens, without the special ones. Broken UTF-8 becomes U+FFFD.
@@ -163,7 +185,6 @@ impl Tokenizer {
     }
 }
 
-fn ids_from(encode: impl FnOnce() -> tokenizers::Result<tokenizers::Encoding>) -> Result<Vec<u32>> {
-    let encoding = contain("the tokenizer", encode)?;
-    Ok(encoding.map_err(|error| anyhow!("cannot tokenize the text: {error}"))?.get_ids().to_vec())
+fn encoded(encode: impl FnOnce() -> tokenizers::Result<Encoding>) -> Result<Encoding> {
+    contain("the tokenizer", encode)?.map_err(|error| anyhow!("cannot tokenize the text: {error}"))
 }

@@ -1,6 +1,7 @@
 //! The chat crate, through its public API.
 
 mod agents;
+mod bounds;
 mod chat;
 mod declared;
 mod families;

@@ -6,6 +6,7 @@ mod doctor;
 mod files;
 mod fixture;
 mod generate;
+mod inputs;
 mod serve;
 mod stand_in;
 mod tools;

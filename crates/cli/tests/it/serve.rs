@@ -69,6 +69,46 @@ fn llama_servers_flags_take_effect() {
     assert_eq!(reply["tokens_predicted"], 5);
 }
 
+#[test]
+fn keys_come_from_the_environment_and_from_lines_with_comments() {
+    let place = Place::with("llama");
+    place.write("keys", "key-a  # alice\n\tkey#b\t#bob\n");
+    let server =
+        Serving::start(place.command("serve -m model --api-key-file keys").env("CELER_API_KEY", "c, d"));
+    let is_taken = |key| server.json("GET /version", key, &json!({}))["version"].is_string();
+    assert_eq!(["key-a", "key#b", "c", "d"].map(is_taken), [true; 4]);
+    assert_eq!(["key-a  # alice", "key", ""].map(is_taken), [false; 3]);
+}
+
+#[test]
+fn a_key_that_could_be_misread_is_refused_and_not_printed() {
+    let place = Place::with("llama");
+    for line in ["secret alice", "secret,other", "\"secret\"", "CELER_API_KEY=secret", "secreté"] {
+        place.write("keys", format!("first\n{line}\n"));
+        let run = place.run("serve -m model --api-key-file keys");
+        run.fails(1, &["line 2"]);
+        assert!(!run.stderr.contains("secret"), "{run:?}");
+    }
+    let run = place.run("serve -m model --api-key secreté");
+    assert!(run.code == Some(2) && !run.stderr.contains("secret"), "{run:?}");
+}
+
+#[test]
+fn a_folder_answers_to_its_repository_and_to_each_alias() {
+    let place = Place::with("llama");
+    place.copy("llama", "models--owner--tiny/snapshots/abc");
+    let server =
+        Serving::start(&mut place.command("serve -m models--owner--tiny/snapshots/abc -a one -a team/two"));
+    let answerer = |name| {
+        server.json("POST /completion", "", &json!({"model": name, "prompt": "Hi", "n_predict": 1}))["model"]
+            .take()
+    };
+    assert_eq!(
+        ["owner/tiny", "team/two", "team/three"].map(answerer),
+        [json!("one"), json!("one"), Value::Null]
+    );
+}
+
 #[cfg(unix)]
 #[test]
 fn sigterm_drains_and_no_prompt_is_logged() {

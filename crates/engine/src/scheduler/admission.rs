@@ -100,7 +100,9 @@ impl Scheduler {
     fn next_in_turn(&self) -> Option<usize> {
         self.waiting.front()?;
         let groups = self.groups();
-        self.candidates().min_by_key(|(_, next)| (groups.running_beside(next), next.turn)).map(|(index, _)| index)
+        self.candidates()
+            .min_by_key(|(_, next)| (groups.running_beside(next), next.turn))
+            .map(|(index, _)| index)
     }
 
     /// A prompt that is much shorter than one that is being read, or than the one whose turn it is.
@@ -115,7 +117,8 @@ impl Scheduler {
 
     /// The sequence whose turn it is, if a group holds more than its share of the places.
     fn crowded_out(&self) -> Option<usize> {
-        self.next_in_turn().filter(|&index| self.crowder(index).is_some() && self.has_rows_for(&self.waiting[index]))
+        self.next_in_turn()
+            .filter(|&index| self.crowder(index).is_some() && self.has_rows_for(&self.waiting[index]))
     }
 
     /// A running sequence that owes its place to this waiting one. The other way round would then not hold.
@@ -137,7 +140,10 @@ impl Scheduler {
     fn start(&mut self, index: usize) -> Option<usize> {
         let places = self.limits.spans.min(self.limits.outputs).min(self.limits.rows);
         let next = &mut self.waiting[index];
-        if self.running.len() >= places || next.awaited > 0 || !self.memory.admit(&mut next.lease, &next.tokens) {
+        if self.running.len() >= places
+            || next.awaited > 0
+            || !self.memory.admit(&mut next.lease, &next.tokens)
+        {
             return None;
         }
         let mut next = self.waiting.remove(index)?;
@@ -149,7 +155,10 @@ impl Scheduler {
         if next.group.is_some() {
             // The group has had its turn, so the rest of it goes to the back.
             let turn = self.next_turn();
-            self.waiting.iter_mut().filter(|other| other.group == next.group).for_each(|other| other.turn = turn);
+            self.waiting
+                .iter_mut()
+                .filter(|other| other.group == next.group)
+                .for_each(|other| other.turn = turn);
         }
         Some(insert(&mut self.running, next))
     }

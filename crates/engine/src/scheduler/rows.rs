@@ -18,7 +18,11 @@ impl Scheduler {
         let any_unfed = |test: &dyn Fn(usize) -> bool| self.running.iter().map(Sequence::unfed).any(test);
         let is_overtaking = any_unfed(&|unfed| unfed <= mixed / 2) && any_unfed(&|unfed| unfed > full);
         let is_streaming = self.running.iter().any(Sequence::is_replying);
-        if (is_streaming || is_overtaking) && !self.hold_replies { full.min(mixed + self.running.len()) } else { full }
+        if (is_streaming || is_overtaking) && !self.hold_replies {
+            full.min(mixed + self.running.len())
+        } else {
+            full
+        }
     }
 
     /// The rows that are set aside for each running sequence. Each has at least one, and after the oldest

@@ -115,7 +115,8 @@ fn prefixes_are_shared_only_under_one_salt_and_only_by_those_that_use_the_cache(
         let mut engine = model.engine(model.limits(64, 2, 64), true);
         let visits = [("a", false), ("a", true), ("a", false), ("a", true), ("b", true), ("", true)];
         let cached = visits.map(|(salt, reuse_prefix)| {
-            let request = Request { cache_salt: salt.into(), reuse_prefix, ..Request::new(prompt(0, 128), 2) };
+            let request =
+                Request { cache_salt: salt.into(), reuse_prefix, ..Request::new(prompt(0, 128), 2) };
             run(&mut engine, request).usage.cached_tokens
         });
         assert_eq!(cached, [0, 0, 0, 96, 0, 0]);

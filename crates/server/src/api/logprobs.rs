@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use celer::{Logprobs, Tokenizer};
-use serde_json::{Value, json};
+use serde::{Serialize, Serializer};
 
 use crate::delta::Delta;
 use crate::service::Service;
@@ -32,14 +32,13 @@ impl Scores {
         shown.filter_map(|token| Some((token.id, token.logprobs.as_ref()?)))
     }
 
-    pub(super) fn list(&self, delta: &Delta) -> Vec<Value> {
-        let with_top = |(id, logprobs): (u32, &Logprobs)| {
-            let mut entry = self.entry(id, logprobs.chosen);
-            entry["top_logprobs"] =
-                logprobs.top.iter().map(|&(id, logprob)| self.entry(id, logprob)).collect();
-            entry
-        };
-        self.tokens(delta).map(with_top).collect()
+    pub(super) fn has_any(&self, delta: &Delta) -> bool {
+        self.tokens(delta).next().is_some()
+    }
+
+    /// The list is made as it is written. As values, it would take ten times the memory of its text.
+    pub(super) fn list<'a>(&'a self, delta: &'a Delta) -> List<'a> {
+        List { scores: self, delta }
     }
 
     /// A part of a character is spelled `bytes:\xe7`, so that no two tokens read the same.
@@ -48,12 +47,34 @@ impl Scores {
         str::from_utf8(bytes).map_or_else(|_| format!("bytes:{}", bytes.escape_ascii()).into(), Cow::from)
     }
 
-    fn entry(&self, id: u32, logprob: f32) -> Value {
-        let mut entry =
-            json!({"token": self.spelling(id), "logprob": logprob, "bytes": self.tokenizer.token_bytes(id)});
-        if self.with_ids {
-            entry["id"] = id.into();
-        }
-        entry
+    fn entry(&self, id: u32, logprob: f32) -> Entry<'_> {
+        let (token, bytes) = (self.spelling(id), self.tokenizer.token_bytes(id));
+        Entry { token, logprob: logprob.into(), bytes, id: self.with_ids.then_some(id), top_logprobs: None }
+    }
+}
+
+pub(super) struct List<'a> {
+    scores: &'a Scores,
+    delta: &'a Delta,
+}
+
+#[derive(Serialize)]
+struct Entry<'a> {
+    token: Cow<'a, str>,
+    logprob: f64,
+    bytes: &'a [u8],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    id: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    top_logprobs: Option<Vec<Self>>,
+}
+
+impl Serialize for List<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Self { scores, delta } = self;
+        serializer.collect_seq(scores.tokens(delta).map(|(id, logprobs)| {
+            let top = logprobs.top.iter().map(|&(id, logprob)| scores.entry(id, logprob));
+            Entry { top_logprobs: Some(top.collect()), ..scores.entry(id, logprobs.chosen) }
+        }))
     }
 }

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
-use axum::http::StatusCode;
 use serde_json::{Value, json};
 
-use crate::error::{Error, Result};
+use crate::error::Result;
+use crate::names;
 use crate::respond::Json;
 use crate::service::Service;
 
@@ -22,12 +22,8 @@ pub(crate) async fn one(
     State(service): State<Arc<Service>>,
     name: Result<Path<String>, PathRejection>,
 ) -> Result<Json> {
-    let served = &service.options.name;
-    if !name.is_ok_and(|name| *name == *served) {
-        return Err(Error::new(
-            StatusCode::NOT_FOUND,
-            format!("there is no such model; this server has {served}"),
-        ));
+    if !name.is_ok_and(|name| names::is_served(&name, &service.options)) {
+        return Err(names::unknown(&service.options));
     }
     Ok(Json(describe(&service)))
 }

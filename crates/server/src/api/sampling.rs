@@ -14,7 +14,6 @@ use crate::service::Service;
 
 /// A job of one reply, which may fill the context, with these fields over the model's defaults.
 pub(super) fn job(body: &Field, service: &Service, input: Input) -> Result<Job> {
-    body.get("model").optional::<&str>()?;
     unsupported::refuse(body, matches!(input, Input::Chat(_)))?;
     let stop_tokens =
         body.get("stop_token_ids").at_most(limits::STOP_TOKENS)?.map(|id| prompt::token_id(&id, service));
@@ -32,6 +31,11 @@ pub(super) fn job(body: &Field, service: &Service, input: Input) -> Result<Job> 
         ignore_eos: body.get("ignore_eos").or(false)?,
         logprobs: None,
         reuse_prefix: body.get("cache_prompt").or(true)?,
+        cache_salt: Some(body.get("cache_salt"))
+            .filter(Field::is_set)
+            .as_ref()
+            .map_or(Ok(""), short_text)?
+            .into(),
     })
 }
 
@@ -49,7 +53,7 @@ fn sampling(body: &Field, service: &Service) -> Result<SamplingOptions> {
     // vLLM and llama-server both take -1 for "off" and for "any seed".
     let top_k = body.get("top_k").within(-1..=i128::from(u32::MAX))?;
     let seed = body.get("seed").within(i128::from(i64::MIN)..=i128::from(u64::MAX))?;
-    let penalty = |name, default| Ok(body.get(name).within(-2.0..=2.0)?.unwrap_or(default));
+    let penalty = |name, default| body.get(name).within(-2.0..=2.0).map(|given| given.unwrap_or(default));
     let mut options = defaults.clone();
     options.temperature = body.get("temperature").or(defaults.temperature)?;
     options.top_k = top_k.map_or(defaults.top_k, |k| k.max(0) as u32);

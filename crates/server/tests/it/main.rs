@@ -3,9 +3,11 @@
 mod access;
 mod agents;
 mod anthropic;
+mod bounds;
 mod client;
 mod fixture;
 mod formats;
+mod isolation;
 mod lifecycle;
 mod llama;
 mod openai;

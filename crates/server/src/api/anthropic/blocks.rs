@@ -126,8 +126,8 @@ fn usage(End { usage, .. }: &End) -> Value {
 }
 
 impl Writer for Blocks {
-    fn whole(&mut self, replies: Vec<Delta>) -> String {
-        let [Delta { parts, end: Some(end), .. }] = &replies[..] else { return Value::Null.to_string() };
+    fn whole(&mut self, replies: Vec<Delta>) -> serde_json::Result<String> {
+        let [Delta { parts, end: Some(end), .. }] = &replies[..] else { return Ok(Value::Null.to_string()) };
         let block = |part: &ReplyEvent| match part {
             ReplyEvent::Content(content) => Some(text(content).to_string()),
             ReplyEvent::Reasoning(reasoning) => {
@@ -137,7 +137,11 @@ impl Writer for Blocks {
             _ => None,
         };
         let blocks: Vec<_> = parts.iter().filter_map(block).collect();
-        with_member(&self.message(self.stop(end), usage(end)), "content", &format!("[{}]", blocks.join(",")))
+        Ok(with_member(
+            &self.message(self.stop(end), usage(end)),
+            "content",
+            &format!("[{}]", blocks.join(",")),
+        ))
     }
 
     fn open(&mut self, prompt_tokens: usize, out: &mut Events) {

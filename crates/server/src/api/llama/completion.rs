@@ -1,12 +1,14 @@
 //! `/completion`.
 
 use celer::{Finish, SamplingOptions};
-use celer_chat::Detokenizer;
+use celer_chat::{Detokenizer, JsonSize, allowance};
+use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::api::logprobs::Scores;
+use crate::api::logprobs::{List, Scores};
 use crate::api::{format, prompt, sampling};
 use crate::ask::Ask;
+use crate::budget::Footprint;
 use crate::delta::{Delta, End};
 use crate::error::{Api, Error, Result};
 use crate::field::Field;
@@ -19,10 +21,11 @@ pub(crate) fn completion(Ask { body, .. }: &Ask, service: &Service) -> Result<(J
     let prompts = prompt::split(&body.get("prompt"))?;
     let prompts = prompts.iter().map(|field| prompt::ids(field, service)).collect::<Result<Vec<_>>>()?;
     let spell = |ids: &Vec<u32>| {
-        let mut text = Detokenizer::new(service.tokenizer()).keep_special();
-        ids.iter().map(|&id| text.push(id)).collect::<String>() + &text.finish()
+        let mut reader = Detokenizer::new(service.tokenizer()).keep_special();
+        let text = ids.iter().map(|&id| reader.push(id)).collect::<String>() + &reader.finish();
+        allowance::spend(text.len()).map(|()| text)
     };
-    let texts = prompts.iter().map(spell).collect();
+    let texts = prompts.iter().map(spell).collect::<Result<_, _>>()?;
     let mut job = sampling::job(body, service, Input::Raw { prompts, format: format::read(body, None)? })?;
     refuse_unsupported(body, &job)?;
     job.replies = sampling::replies(&body.any(&["n_cmpl", "n"]))?;
@@ -107,14 +110,32 @@ struct Results {
     wanted: Vec<String>,
 }
 
+const PROBABILITIES: &str = "completion_probabilities";
+
+#[derive(Serialize)]
+struct Outcome<'a> {
+    #[serde(flatten)]
+    fields: Value,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    completion_probabilities: Option<List<'a>>,
+}
+
 impl Results {
-    fn result(&self, delta: &Delta, with_tokens: bool) -> Value {
+    fn result<'a>(&'a self, delta: &'a Delta, with_tokens: bool) -> Outcome<'a> {
+        let is_wanted = delta.end.is_none()
+            || self.wanted.is_empty()
+            || self.wanted.iter().any(|path| path == PROBABILITIES);
+        let scores = self.scores.as_ref().filter(|_| is_wanted && !delta.tokens.is_empty());
+        Outcome {
+            fields: self.fields(delta, with_tokens),
+            completion_probabilities: scores.map(|scores| scores.list(delta)),
+        }
+    }
+
+    fn fields(&self, delta: &Delta, with_tokens: bool) -> Value {
         let ids: Vec<_> = delta.tokens.iter().filter(|_| with_tokens).map(|token| token.id).collect();
         let mut result =
             json!({"index": delta.index, "content": delta.content(), "tokens": ids, "stop": false});
-        if let Some(scores) = self.scores.as_ref().filter(|_| !delta.tokens.is_empty()) {
-            result["completion_probabilities"] = scores.list(delta).into();
-        }
         let Some(end @ End { finish, usage, .. }) = &delta.end else { return result };
         let (stop_type, word) = match finish {
             Finish::Length => ("limit", ""),
@@ -147,12 +168,22 @@ impl Results {
 }
 
 impl Writer for Results {
-    fn whole(&mut self, replies: Vec<Delta>) -> String {
-        match &replies[..] {
-            [only] => self.result(only, self.returns_tokens),
-            _ => replies.iter().map(|reply| self.result(reply, self.returns_tokens)).collect(),
+    fn whole(&mut self, replies: Vec<Delta>) -> serde_json::Result<String> {
+        let results = Vec::from_iter(replies.iter().map(|reply| self.result(reply, self.returns_tokens)));
+        match &results[..] {
+            [only] => serde_json::to_string(only),
+            all => serde_json::to_string(all),
         }
-        .to_string()
+    }
+
+    fn footprint(&self, streams: bool) -> Footprint {
+        let mut footprint = Footprint::usual(streams);
+        footprint.per_token += usize::from(self.returns_tokens && !streams) * size_of::<Value>();
+        let settings = JsonSize::of(&(&self.settings, &self.wanted)).copied();
+        let repeated =
+            self.prompts.iter().map(|prompt| prompt.len() + settings).sum::<usize>() * self.replies;
+        // Once as values, and once as text.
+        footprint.plus(2 * repeated)
     }
 
     fn delta(&mut self, mut delta: Delta, out: &mut Events) {

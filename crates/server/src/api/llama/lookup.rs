@@ -1,9 +1,11 @@
 //! The routes that don't run the model: `/tokenize`, `/detokenize`, `/apply-template` and `/props`.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use axum::extract::State;
-use celer_chat::Detokenizer;
+use celer_chat::{Detokenizer, Tokenizer, allowance};
+use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
 use super::completion::settings;
@@ -13,7 +15,7 @@ use crate::error::Result;
 use crate::respond::Json;
 use crate::service::Service;
 
-pub(crate) fn tokenize(Ask { body, .. }: &Ask, service: &Service) -> Result<Value> {
+pub(crate) fn tokenize(Ask { body, .. }: &Ask, service: &Service) -> Result<BTreeMap<&'static str, Tokens>> {
     let (adds, parses) = (body.get("add_special").or(false)?, body.get("parse_special").or(true)?);
     let (tokenizer, with_pieces) = (service.tokenizer(), body.get("with_pieces").or(false)?);
     let ids =
@@ -25,20 +27,34 @@ pub(crate) fn tokenize(Ask { body, .. }: &Ask, service: &Service) -> Result<Valu
             }
             (false, false) => tokenizer.encode_as_text(text),
         })?;
-    let token = |id: u32| {
-        let bytes = tokenizer.token_bytes(id);
-        json!({"id": id, "piece": str::from_utf8(bytes).map_or_else(|_| Value::from(bytes), Value::from)})
-    };
-    let tokens: Value = if with_pieces { ids.into_iter().map(token).collect() } else { ids.into() };
-    Ok(Value::from_iter([("tokens", tokens)]))
+    Ok(BTreeMap::from([("tokens", Tokens { ids, pieces_from: with_pieces.then(|| tokenizer.clone()) })]))
+}
+
+/// Ids, perhaps each with its piece, which are spelled only as they are written.
+pub(crate) struct Tokens {
+    ids: Vec<u32>,
+    pieces_from: Option<Tokenizer>,
+}
+
+impl Serialize for Tokens {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Some(tokenizer) = &self.pieces_from else { return self.ids.serialize(serializer) };
+        serializer.collect_seq(self.ids.iter().map(|&id| {
+            let bytes = tokenizer.token_bytes(id);
+            json!({"id": id, "piece": str::from_utf8(bytes).map_or_else(|_| Value::from(bytes), Value::from)})
+        }))
+    }
 }
 
 pub(crate) fn detokenize(Ask { body, .. }: &Ask, service: &Service) -> Result<Value> {
     let (tokens, mut reader) = (body.get("tokens"), Detokenizer::new(service.tokenizer()).keep_special());
     tokens.required::<&Vec<_>>()?;
-    let pieces = tokens.items()?.map(|token| Ok(reader.push(prompt::token_id(&token, service)?)));
+    let pieces = tokens.items()?.map(|token| {
+        let piece = reader.push(prompt::token_id(&token, service)?);
+        Ok(allowance::spend(piece.len()).map(|()| piece)?)
+    });
     let text = pieces.collect::<Result<String>>()?;
-    Ok(json!({"content": text + &reader.finish()}))
+    Ok(Value::from_iter([("content", text + &reader.finish())]))
 }
 
 pub(crate) fn apply_template(Ask { body, .. }: &Ask, service: &Service) -> Result<Value> {

@@ -1,7 +1,10 @@
 //! `/v1/chat/completions`.
 
+use std::collections::BTreeMap;
+
 use celer::Message;
 use celer_chat::ReplyEvent;
+use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Map, Value, json};
 
 use super::choices::{Choices, Form};
@@ -138,22 +141,25 @@ impl Form for Chat {
         message.extend(self.fields(reply, false));
         let no_content = if message.contains_key("tool_calls") { Value::Null } else { "".into() };
         message.entry("content").or_insert(no_content);
-        let logprobs = self.scores.as_ref().map(|scores| json!({"content": scores.list(reply)}));
-        json!({"message": message, "logprobs": logprobs})
+        json!({"message": message})
+    }
+
+    fn logprobs(&mut self, delta: &Delta, is_chunk: bool) -> Option<Box<RawValue>> {
+        let scores = self.scores.as_ref().filter(|scores| !is_chunk || scores.has_any(delta))?;
+        to_raw_value(&BTreeMap::from([("content", scores.list(delta))])).ok()
     }
 
     fn opening(&mut self) -> Vec<Value> {
-        vec![json!({"delta": {"role": "assistant", "content": ""}, "logprobs": null}); self.calls.len()]
+        vec![json!({"delta": {"role": "assistant", "content": ""}}); self.calls.len()]
     }
 
     fn heartbeat(&self) -> Option<Value> {
-        Some(json!({"delta": {}, "logprobs": null}))
+        Some(json!({"delta": {}}))
     }
 
     fn chunk(&mut self, delta: &Delta) -> Option<Value> {
         let fields = self.fields(delta, true);
-        let scored = self.scores.as_ref().map(|scores| scores.list(delta)).filter(|list| !list.is_empty());
-        let is_empty = fields.is_empty() && scored.is_none() && delta.end.is_none();
-        (!is_empty).then(|| json!({"delta": fields, "logprobs": scored.map(|list| json!({"content": list}))}))
+        let is_scored = self.scores.as_ref().is_some_and(|scores| scores.has_any(delta));
+        (!fields.is_empty() || is_scored || delta.end.is_some()).then(|| json!({"delta": fields}))
     }
 }

@@ -1,9 +1,12 @@
 //! The envelope of `choices` and `usage` that chat and text completions share.
 
 use celer::Finish;
+use serde::Serialize;
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use crate::api::llama;
+use crate::budget::Footprint;
 use crate::delta::{Delta, End};
 use crate::error::{Api, Error, Result};
 use crate::field::Field;
@@ -18,6 +21,14 @@ pub(super) trait Form: Send + 'static {
     const OBJECTS: [&'static str; 2];
 
     fn whole(&mut self, reply: &Delta) -> Value;
+
+    /// A choice's `logprobs`, which are written at once, since they can be most of a response.
+    fn logprobs(&mut self, delta: &Delta, is_chunk: bool) -> Option<Box<RawValue>>;
+
+    /// The bytes of the request that its choices repeat.
+    fn echoed_bytes(&self) -> usize {
+        0
+    }
 
     /// The choices that a stream starts with.
     fn opening(&mut self) -> Vec<Value>;
@@ -41,6 +52,20 @@ pub(super) struct Choices<F> {
     ended: Vec<usize>,
     streams_usage: bool,
     totals: Totals,
+}
+
+#[derive(Serialize)]
+struct Envelope {
+    #[serde(flatten)]
+    fields: Value,
+    choices: Vec<Choice>,
+}
+
+#[derive(Serialize)]
+struct Choice {
+    #[serde(flatten)]
+    fields: Value,
+    logprobs: Option<Box<RawValue>>,
 }
 
 #[derive(Default)]
@@ -72,30 +97,31 @@ impl<F: Form> Choices<F> {
         }))
     }
 
-    fn envelope(&self, object: &str, choices: Vec<Value>) -> Value {
-        let mut envelope =
-            json!({"id": self.id, "object": object, "created": self.created, "model": self.model});
-        envelope["choices"] = choices.into();
-        envelope
+    fn envelope(&self, object: &str, choices: Vec<Choice>) -> Envelope {
+        Envelope {
+            fields: json!({"id": self.id, "object": object, "created": self.created, "model": self.model}),
+            choices,
+        }
     }
 
-    fn with_totals(&self, mut envelope: Value) -> Value {
+    fn with_totals(&self, mut envelope: Envelope) -> Envelope {
         let Totals { prompt, cached, generated, reasoning, timings } = &self.totals;
-        envelope["usage"] = json!({
+        envelope.fields["usage"] = json!({
             "prompt_tokens": prompt,
             "completion_tokens": generated,
             "total_tokens": prompt + generated,
             "prompt_tokens_details": {"cached_tokens": cached},
             "completion_tokens_details": {"reasoning_tokens": reasoning},
         });
-        envelope["timings"] = timings.clone();
+        envelope.fields["timings"] = timings.clone();
         envelope
     }
 
     /// Completes a choice, and counts its reply if that has ended.
-    fn close_choice(&mut self, mut choice: Value, delta: &Delta) -> Value {
-        choice["index"] = delta.index.into();
-        choice["finish_reason"] = delta.end.as_ref().map(finish_reason).into();
+    fn close_choice(&mut self, mut fields: Value, delta: &Delta, is_chunk: bool) -> Choice {
+        fields["index"] = delta.index.into();
+        fields["finish_reason"] = delta.end.as_ref().map(finish_reason).into();
+        let choice = Choice { fields, logprobs: self.form.logprobs(delta, is_chunk) };
         let Some(end) = &delta.end else { return choice };
         self.ended.push(delta.index);
         self.totals.generated += end.usage.generated_tokens;
@@ -121,25 +147,30 @@ fn finish_reason(end: &End) -> &'static str {
 }
 
 impl<F: Form> Writer for Choices<F> {
-    fn whole(&mut self, replies: Vec<Delta>) -> String {
+    fn whole(&mut self, replies: Vec<Delta>) -> serde_json::Result<String> {
         let choice = |reply: Delta| {
             let choice = self.form.whole(&reply);
-            self.close_choice(choice, &reply)
+            self.close_choice(choice, &reply, false)
         };
         let choices = replies.into_iter().map(choice).collect();
-        self.with_totals(self.envelope(F::OBJECTS[0], choices)).to_string()
+        serde_json::to_string(&self.with_totals(self.envelope(F::OBJECTS[0], choices)))
+    }
+
+    fn footprint(&self, streams: bool) -> Footprint {
+        let usual = Footprint::usual(streams);
+        usual.plus(usual.per_text_byte * self.form.echoed_bytes())
     }
 
     fn open(&mut self, _: usize, out: &mut Events) {
         for (index, choice) in self.form.opening().into_iter().enumerate() {
-            let choice = self.close_choice(choice, &Delta { index, ..Delta::default() });
+            let choice = self.close_choice(choice, &Delta { index, ..Delta::default() }, true);
             out.data(&self.envelope(F::OBJECTS[1], vec![choice]));
         }
     }
 
     fn delta(&mut self, delta: Delta, out: &mut Events) {
         if let Some(choice) = self.form.chunk(&delta) {
-            let choice = self.close_choice(choice, &delta);
+            let choice = self.close_choice(choice, &delta, true);
             out.data(&self.envelope(F::OBJECTS[1], vec![choice]));
         }
     }
@@ -147,7 +178,7 @@ impl<F: Form> Writer for Choices<F> {
     fn heartbeat(&mut self, out: &mut Events) {
         let running = (0..self.replies).find(|index| !self.ended.contains(index));
         if let Some((choice, index)) = self.form.heartbeat().zip(running) {
-            let choice = self.close_choice(choice, &Delta { index, ..Delta::default() });
+            let choice = self.close_choice(choice, &Delta { index, ..Delta::default() }, true);
             out.data(&self.envelope(F::OBJECTS[1], vec![choice]));
         }
     }

@@ -1,7 +1,8 @@
 //! `/v1/completions`.
 
 use celer::Logprobs;
-use celer_chat::Detokenizer;
+use celer_chat::{Detokenizer, allowance};
+use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Map, Value, json};
 
 use super::choices::{Choices, Form};
@@ -35,6 +36,7 @@ pub(crate) fn completions(Ask { body, .. }: &Ask, service: &Service) -> Result<(
         let reader = Detokenizer::new(service.tokenizer()).continuing();
         let state =
             Text { offset: text.chars().count(), echo: if echoes { text } else { String::new() }, reader };
+        allowance::spend(state.echo.len() * replies)?;
         texts.extend(std::iter::repeat_n(state, replies.min(limits::CHOICES + 1 - texts.len())));
         prompts.push(ids);
     }
@@ -79,12 +81,13 @@ impl Text {
             self.offset += self.reader.push(id).chars().count();
             start
         };
-        json!({
-            "tokens": scores.tokens(delta).map(|(id, _)| scores.spelling(id)).collect::<Value>(),
-            "token_logprobs": scores.tokens(delta).map(|(_, logprobs)| logprobs.chosen).collect::<Value>(),
-            "top_logprobs": scores.tokens(delta).map(top).collect::<Value>(),
-            "text_offset": scores.tokens(delta).map(offset).collect::<Value>(),
-        })
+        // Not with `json!`, which would copy each list.
+        Value::from_iter([
+            ("tokens", scores.tokens(delta).map(|(id, _)| scores.spelling(id)).collect::<Value>()),
+            ("token_logprobs", scores.tokens(delta).map(|(_, logprobs)| logprobs.chosen).collect()),
+            ("top_logprobs", scores.tokens(delta).map(top).collect()),
+            ("text_offset", scores.tokens(delta).map(offset).collect()),
+        ])
     }
 }
 
@@ -93,9 +96,15 @@ impl Form for Completion {
     const OBJECTS: [&'static str; 2] = ["text_completion"; 2];
 
     fn whole(&mut self, reply: &Delta) -> Value {
-        let text = &mut self.texts[reply.index];
-        let logprobs = self.scores.as_ref().map(|scores| text.logprobs(scores, reply));
-        json!({"text": std::mem::take(&mut text.echo) + &reply.content(), "logprobs": logprobs})
+        json!({"text": std::mem::take(&mut self.texts[reply.index].echo) + &reply.content()})
+    }
+
+    fn logprobs(&mut self, delta: &Delta, _: bool) -> Option<Box<RawValue>> {
+        to_raw_value(&self.texts[delta.index].logprobs(self.scores.as_ref()?, delta)).ok()
+    }
+
+    fn echoed_bytes(&self) -> usize {
+        self.texts.iter().map(|text| text.echo.len()).sum()
     }
 
     fn opening(&mut self) -> Vec<Value> {

@@ -1,13 +1,14 @@
 //! Writes a reply of `/v1/responses`: output items, and the numbered events that build them.
 
 use celer::Finish;
-use celer_chat::ReplyEvent;
+use celer_chat::{JsonSize, ReplyEvent};
 use serde_json::{Value, json};
 
 use super::call::OpenCall;
 use super::stored::Keeper;
 use crate::api::logprobs::Scores;
 use crate::api::sealed;
+use crate::budget::Footprint;
 use crate::delta::{Delta, End};
 use crate::error::Error;
 use crate::id;
@@ -102,22 +103,25 @@ impl Items {
         }
     }
 
-    fn send(&mut self, name: &str, mut fields: Value, out: &mut Events) {
+    fn send(&mut self, name: &str, fields: &mut Value, out: &mut Events) {
         fields["type"] = format!("response.{name}").into();
         fields["sequence_number"] = self.sequence.into();
         self.sequence += 1;
-        out.typed(&fields);
+        out.typed(fields);
     }
 
     /// Sends an event about the item that is being written.
     fn send_item(&mut self, name: &str, mut fields: Value, out: &mut Events) {
         fields["output_index"] = self.output.len().into();
-        self.send(name, fields, out);
+        self.send(name, &mut fields, out);
     }
 
     fn send_response(&mut self, name: &str, out: &mut Events) {
         self.response["output"] = self.output.clone().into();
-        self.send(name, json!({"response": self.response}), out);
+        // It repeats the request's tools and instructions, which are too large to copy for each heartbeat.
+        let mut fields = Value::from_iter([("response", self.response.take())]);
+        self.send(name, &mut fields, out);
+        self.response = fields["response"].take();
     }
 
     fn start(&mut self, kind: Kind, out: &mut Events) -> Open {
@@ -204,9 +208,23 @@ impl Items {
 }
 
 impl Writer for Items {
-    fn whole(&mut self, replies: Vec<Delta>) -> String {
+    fn whole(&mut self, replies: Vec<Delta>) -> serde_json::Result<String> {
         replies.into_iter().for_each(|reply| self.delta(reply, &mut Events::default()));
-        self.response.to_string()
+        serde_json::to_string(&self.response)
+    }
+
+    /// Even a stream ends with the whole response, and gives its text in three events before that.
+    fn footprint(&self, _: bool) -> Footprint {
+        /// A log-probability as values, in each of those.
+        const LOGPROB_BYTES: usize = 4 << 10;
+        let repeated = JsonSize::of(&(&self.response, &self.declared_tools)).copied();
+        let held = 2 * (repeated + self.keeper.as_ref().map_or(0, Keeper::bytes));
+        Footprint {
+            per_token: 96,
+            per_text_byte: 16,
+            per_logprob: LOGPROB_BYTES,
+            ..Footprint::usual(true).plus(held)
+        }
     }
 
     fn open(&mut self, _: usize, out: &mut Events) {
@@ -224,7 +242,9 @@ impl Writer for Items {
     }
 
     fn delta(&mut self, delta: Delta, out: &mut Events) {
-        self.pending.extend(self.scores.list(&delta));
+        if let Value::Array(scored) = json!(self.scores.list(&delta)) {
+            self.pending.extend(scored);
+        }
         for part in &delta.parts {
             match part {
                 ReplyEvent::Reasoning(text) => self.write(Kind::Reasoning, text, out),

@@ -9,16 +9,20 @@ use std::sync::Arc;
 use axum::Extension;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
+use axum::response::IntoResponse;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::input::History;
 use crate::access::Client;
 use crate::error::{Error, Result};
 use crate::field::Field;
-use crate::limits;
-use crate::respond::Json;
+use crate::respond::{self, Json};
 use crate::service::Service;
 use crate::store::Store;
+use crate::{body, limits};
 
 const FORGOTTEN: &str = "is not among the recent replies that the server keeps in memory for this API key; send the \
     whole conversation as `input`, with `store` set to false";
@@ -39,6 +43,10 @@ pub(super) struct Keeper {
 impl Keeper {
     pub(super) fn new(store: Arc<Store>, client: Client, history: &History) -> Self {
         Self { store, client, history: serde_json::to_string(history).unwrap_or_default() }
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.history.len()
     }
 
     pub(super) fn keep(self, response: &Value) {
@@ -77,6 +85,7 @@ impl<'a> Lookup<'a> {
             ))
         };
         self.bytes_left.set(self.bytes_left.get().checked_sub(text.len()).ok_or_else(too_much)?);
+        body::spend_on_parsing(text.as_bytes())?;
         Ok(text)
     }
 
@@ -86,26 +95,31 @@ impl<'a> Lookup<'a> {
 
     /// What led to a response, and its output.
     pub(super) fn response(&self, id: &Field) -> Result<(History, Value)> {
-        let (history, mut response) = parse(&self.get("response", id)?)?;
+        let (history, mut response): (_, Value) = parse(&self.get("response", id)?)?;
         Ok((history, response["output"].take()))
     }
 }
 
-fn parse<T: serde::de::DeserializeOwned>(text: &str) -> Result<(T, Value)> {
+fn parse<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T> {
     serde_json::from_str(text).map_err(Error::internal)
 }
 
-fn response(text: Option<Arc<str>>) -> Result<Value> {
-    let text = text.ok_or_else(|| Error::new(StatusCode::NOT_FOUND, format!("the response {FORGOTTEN}")))?;
-    parse::<serde::de::IgnoredAny>(&text).map(|(_, response)| response)
+fn found(text: Option<Arc<str>>) -> Result<Arc<str>> {
+    text.ok_or_else(|| Error::new(StatusCode::NOT_FOUND, format!("the response {FORGOTTEN}")))
 }
 
 pub(crate) async fn retrieve(
     State(service): State<Arc<Service>>,
     Extension(client): Extension<Client>,
     Path(id): Path<String>,
-) -> Result<Json> {
-    response(service.store.get(client, &key("response", &id))).map(Json)
+) -> Result<impl IntoResponse> {
+    let (text, budget) = (found(service.store.get(client, &key("response", &id)))?, &service.budget);
+    let (lane, reservation) = (budget.workers.lane_for(text.len()), budget.replies.empty_reservation());
+    let copy = move || {
+        let (IgnoredAny, response): (_, &RawValue) = parse(&text)?;
+        respond::reserved(response.get().into(), reservation)
+    };
+    Ok((respond::JSON_HEADERS, lane.run(copy).await?))
 }
 
 pub(crate) async fn delete(
@@ -113,9 +127,18 @@ pub(crate) async fn delete(
     Extension(client): Extension<Client>,
     Path(id): Path<String>,
 ) -> Result<Json> {
-    let response = response(service.store.take(client, &key("response", &id)))?;
-    for item in response["output"].as_array().into_iter().flatten() {
-        service.store.take(client, &key("item", item["id"].as_str().unwrap_or_default()));
+    #[derive(Deserialize)]
+    struct Response {
+        output: Vec<Item>,
     }
+    #[derive(Deserialize)]
+    struct Item {
+        id: String,
+    }
+
+    // At once, since work in a lane would stop if the client hung up, and leave the items behind.
+    let (IgnoredAny, Response { output }) =
+        parse(&found(service.store.take(client, &key("response", &id)))?)?;
+    output.iter().for_each(|item| _ = service.store.take(client, &key("item", &item.id)));
     Ok(Json(json!({"id": id, "object": "response.deleted", "deleted": true})))
 }

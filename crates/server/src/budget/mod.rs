@@ -1,0 +1,85 @@
+//! The memory that requests may take beside the model and its cache, and how it is shared out.
+//!
+//! A request passes through stages, and each stage has its own share. So a stage that is full never holds what an
+//! earlier request needs in order to finish.
+//!
+//! | Stage | Its share goes to | When that is used up |
+//! |---|---|---|
+//! | Connection | Read and write buffers | The connection that has been quiet longest is closed |
+//! | Upload | Bodies, until they are prepared | 429 |
+//! | Preparation | Parsing, templates, tokenizing and schemas, on a few threads | It waits; 413 if it would never fit |
+//! | Reply | Prompts, grammars, and replies until they are sent | 429; 400 if it would never fit |
+//! | Store | Responses that can be continued | The least recently used go |
+
+mod pool;
+mod reply;
+mod workers;
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use celer::{Bytes, Model};
+
+pub(crate) use self::pool::{Pool, Reservation};
+pub(crate) use self::reply::{Account, Footprint};
+use self::workers::Lane;
+pub(crate) use self::workers::Workers;
+use crate::Options;
+
+const MIB: usize = 1 << 20;
+/// The budget for which the shares below are given. They leave a tenth of it to the allocator's own waste.
+const USUAL_BYTES: usize = 1024 * MIB;
+/// A server that runs more replies than this at once gets a budget that is larger in proportion.
+const USUAL_PARALLEL: usize = 64;
+const LEAST_BYTES: usize = 192 * MIB;
+
+const CONNECTIONS: usize = 2048;
+const UPLOAD_BYTES: usize = 96 * MIB;
+const REPLY_BYTES: usize = 256 * MIB;
+const STORE_BYTES: usize = 128 * MIB;
+
+pub(crate) struct Budget {
+    pub(crate) connections: usize,
+    pub(crate) uploads: Arc<Pool>,
+    pub(crate) workers: Arc<Workers>,
+    pub(crate) replies: Arc<Pool>,
+    pub(crate) store_bytes: usize,
+}
+
+impl Budget {
+    pub(crate) fn new(model: &Model, options: &Options) -> Result<Self> {
+        let wanted = USUAL_BYTES * options.parallel.max(USUAL_PARALLEL) / USUAL_PARALLEL;
+        let total = options.request_memory.unwrap_or_else(|| spare_memory(model).min(wanted as u64));
+        let total = (total as usize).max(LEAST_BYTES);
+        if options.request_memory.is_none() && total < USUAL_BYTES {
+            tracing::info!(
+                "memory is short, so requests may take only {} beside the model",
+                Bytes(total as u64)
+            );
+        }
+        let share = |usual: usize| (usual * (total / MIB) / (USUAL_BYTES / MIB)).max(1);
+        let workers = Workers {
+            by_size: [
+                (16 << 10, Lane::new("small", share(4), 8 * MIB)?),
+                (MIB, Lane::new("medium", share(3), 32 * MIB)?),
+                (usize::MAX, Lane::new("large", 1, share(176 * MIB))?),
+            ],
+            schemas: Lane::new("schemas", share(2), 40 * MIB)?,
+        };
+        Ok(Self {
+            connections: share(CONNECTIONS),
+            uploads: Pool::new(share(UPLOAD_BYTES)),
+            workers: workers.into(),
+            replies: Pool::new(share(REPLY_BYTES)),
+            store_bytes: share(STORE_BYTES),
+        })
+    }
+}
+
+/// What the process can still take, once the model's cache has filled.
+fn spare_memory(model: &Model) -> u64 {
+    let resident = celer_host_memory::available().saturating_sub(model.uncommitted_bytes());
+    // These limits count threads' stacks and vectors' spare capacity, which take no real memory.
+    let mappable = celer_host_memory::address_space_left().map_or(u64::MAX, |bytes| bytes / 2);
+    resident.min(mappable)
+}

@@ -1,0 +1,158 @@
+//! The threads that do a request's slow work, away from the one that serves the connections.
+//!
+//! They are in lanes by the size of the work, so a short request never queues behind a long one. Each thread has a
+//! fixed allowance of memory, which bounds what all of them take together.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::Context;
+use axum::http::StatusCode;
+use celer::Bytes;
+use celer_chat::allowance::{self, Stopped};
+use rayon_core::{ThreadPool, ThreadPoolBuilder};
+use tokio::sync::{Semaphore, oneshot};
+
+use crate::error::{Error, Result};
+
+/// Templates recurse as deep as a body nests.
+const STACK_BYTES: usize = 16 << 20;
+
+pub(crate) struct Workers {
+    /// Each with the most bytes of input that start in it.
+    pub(super) by_size: [(usize, Lane); 3],
+    /// For compiling schemas and checking replies against them, whose cost their size does not show.
+    pub(crate) schemas: Lane,
+}
+
+impl Workers {
+    /// Runs work on this many bytes of input. If that proves to need more memory, it starts again in a larger lane.
+    pub(crate) async fn run<T: Send + 'static>(
+        &self,
+        input_bytes: usize,
+        work: impl Fn() -> Result<T> + Send + Sync + 'static,
+    ) -> Result<T> {
+        let work = Arc::new(work);
+        for lane in self.lanes_for(input_bytes) {
+            let work = work.clone();
+            if let Ok(result) = lane.attempt(move || work()).await {
+                return result;
+            }
+        }
+        Err(self.lane_for(usize::MAX).too_large())
+    }
+
+    pub(crate) fn lane_for(&self, input_bytes: usize) -> &Lane {
+        self.lanes_for(input_bytes).next().unwrap_or(&self.schemas)
+    }
+
+    fn lanes_for(&self, input_bytes: usize) -> impl Iterator<Item = &Lane> {
+        self.by_size.iter().filter(move |(most, _)| input_bytes <= *most).map(|(_, lane)| lane)
+    }
+}
+
+pub(crate) struct Lane {
+    threads: ThreadPool,
+    /// Work waits for one of these and not in the pool's queue, so that it can be dropped while it waits.
+    idle: Arc<Semaphore>,
+    allowance: usize,
+}
+
+impl Lane {
+    pub(super) fn new(name: &'static str, count: usize, allowance: usize) -> anyhow::Result<Self> {
+        let builder = ThreadPoolBuilder::new().num_threads(count).stack_size(STACK_BYTES);
+        // A panic closes its request's channel, which is reported there. With no handler it would end the process.
+        let threads = builder.thread_name(move |_| format!("celer-{name}")).panic_handler(drop).build();
+        let threads = threads.context("the server's threads can't start")?;
+        Ok(Self { threads, idle: Semaphore::new(count).into(), allowance })
+    }
+
+    /// Dropping the future stops the work, as when a client hangs up.
+    pub(crate) async fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.attempt(work).await.map_err(|_| self.too_large())?
+    }
+
+    async fn attempt<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<Result<T>, Stopped> {
+        let thread = self.idle.clone().acquire_owned().await;
+        let (cancel, (sender, receiver)) = (CancelOnDrop::default(), oneshot::channel());
+        let (bytes, cancelled) = (self.allowance, cancel.0.clone());
+        self.threads.spawn(move || {
+            _ = sender.send(allowance::within(bytes, &cancelled, work));
+            drop(thread);
+        });
+        receiver.await.unwrap_or_else(|_| Ok(Err(Error::internal("the server failed on this request"))))
+    }
+
+    fn too_large(&self) -> Error {
+        let limit = Bytes(self.allowance as u64);
+        let message =
+            format!("preparing the request would take over the limit of {limit} of memory; send less");
+        Error::new(StatusCode::PAYLOAD_TOO_LARGE, message)
+    }
+}
+
+#[derive(Default)]
+struct CancelOnDrop(Arc<AtomicBool>);
+
+impl Drop for CancelOnDrop {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::pin::pin;
+
+    use futures_util::future::select;
+
+    use super::*;
+
+    fn block_on<T>(future: impl Future<Output = T>) -> T {
+        tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(future)
+    }
+
+    fn workers() -> Workers {
+        let lane = |name, allowance| Lane::new(name, 1, allowance).unwrap();
+        let by_size = [(1, lane("small", 10)), (2, lane("medium", 20)), (usize::MAX, lane("large", 30))];
+        Workers { by_size, schemas: lane("schemas", 0) }
+    }
+
+    #[test]
+    fn work_moves_up_to_the_lane_that_has_its_memory() {
+        let lane_of = |input, bytes| {
+            let work = move || {
+                allowance::spend(bytes)?;
+                Ok(std::thread::current().name().unwrap().to_owned())
+            };
+            block_on(workers().run(input, work)).unwrap_or_else(|error| error.status.as_str().into())
+        };
+        assert_eq!(
+            [lane_of(1, 10), lane_of(2, 0), lane_of(1, 21)],
+            ["celer-small", "celer-medium", "celer-large"]
+        );
+        assert_eq!(lane_of(1, 31), "413");
+    }
+
+    #[test]
+    fn abandoned_or_panicking_work_frees_its_thread() {
+        let (workers, (started, has_started)) = (workers(), oneshot::channel());
+        let lane = workers.lane_for(1);
+        let endless = move || {
+            started.send(()).unwrap();
+            while allowance::check().is_ok() {}
+            Ok(())
+        };
+        block_on(async {
+            select(pin!(lane.run(endless)), has_started).await;
+        });
+        assert_eq!(block_on(lane.run::<()>(|| panic!("a bug"))).unwrap_err().status, 500);
+        assert_eq!(block_on(lane.run(|| Ok(7))).unwrap(), 7);
+    }
+}
