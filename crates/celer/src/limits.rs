@@ -167,7 +167,8 @@ impl Sizing<'_> {
         self.bytes(&Limits { slots: limits.slots.min(1), ..self.with_blocks(limits, blocks.unwrap_or(0)) })
     }
 
-    fn bytes(&self, limits: &Limits) -> u64 {
+    /// The size of the cache.
+    pub(crate) fn bytes(&self, limits: &Limits) -> u64 {
         let paged = self.states.paged.iter().map(|&id| {
             let block_bytes = BLOCK_TOKENS * self.states.token_bytes(id, self.abilities.cache);
             (block_bytes as u64).saturating_mul(limits.blocks[id.pool] as u64)

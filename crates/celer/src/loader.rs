@@ -156,7 +156,10 @@ impl Loader {
             vocab: self.vocab(),
             prefix_cache: self.options.prefix_cache,
         };
-        let engine = Engine::new(self.device.load(plan)?, options)?;
+        let mut engine = Engine::new(self.device.load(plan)?, options.clone())?;
+        if self.device.abilities().lazy_state {
+            engine.uncommitted_bytes = self.sizing().bytes(&options.limits);
+        }
         Ok(drafter.into_iter().fold(engine, Engine::with_drafter))
     }
 
