@@ -34,9 +34,11 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(args: argparse.Namespace, *flags: str) -> Iterator[Server]:
+def serve(args: argparse.Namespace, *flags: str, data_mib: int | None = None) -> Iterator[Server]:
     """Runs celer serve on a free loopback port. Unless it is waited for, it must stop cleanly on SIGTERM."""
     command = [args.celer, "serve", "-m", args.model, "--port", "0", *flags, *args.flags]
+    if data_mib:
+        command = ["sh", "-c", f'ulimit -d {data_mib << 10} && exec "$@"', "sh", *command]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         assert process.stderr
         try:
@@ -77,17 +79,18 @@ class Response:
 
 
 @contextlib.asynccontextmanager
-async def request(url: str, path: str, body: dict[str, Any] | None = None) -> AsyncIterator[Response]:
-    """Sends a request on a connection of its own. Leaving the block hangs up."""
+async def request(url: str, path: str, body: dict[str, Any] | bytes | None = None, withheld: int = 0) -> AsyncIterator[Response]:
+    """Sends a request, less `withheld` bytes that it promises, on a connection of its own. Leaving the block hangs up."""
     address = urlsplit(url)
     reader, writer = await asyncio.open_connection(address.hostname, address.port)
-    method, data = ("GET", "") if body is None else ("POST", json.dumps(body))
+    data = json.dumps(body).encode() if isinstance(body, dict) else body or b""
+    method = "GET" if body is None else "POST"
     head = f"{method} {path} HTTP/1.1\r\nhost: {address.netloc}\r\ncontent-type: application/json\r\n"
-    writer.write(f"{head}content-length: {len(data)}\r\n\r\n{data}".encode())
+    writer.write(f"{head}content-length: {len(data) + withheld}\r\n\r\n".encode() + data)
     try:
         yield Response(reader)
     finally:
-        writer.close()
+        writer.transport.abort()
 
 
 async def fetch(url: str, path: str, body: dict[str, Any] | None = None) -> str:

@@ -3,10 +3,10 @@
 use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
 
-use super::gbnf;
 use super::lark::{Lark, any_of, quoted};
 use super::string::{Constraints, Quoting};
 use super::value::{Findings, ValueWriter};
+use super::{cost, gbnf};
 use crate::dialect::Notation;
 
 /// What an answer must be.
@@ -43,20 +43,21 @@ impl Format {
                 }
                 constraints => lark.terminal(&constraints.expression(Quoting::Bare)),
             },
-            Self::Grammar(source) if gbnf::is_gbnf(source) => {
-                lark.rule(&format!("%lark {{\n{}\n}}", gbnf::to_lark(source)?))
+            Self::Grammar(source) => {
+                let source = if gbnf::is_gbnf(source) { gbnf::to_lark(source)? } else { source.clone() };
+                cost::check_terminals(&source)?;
+                lark.rule(&format!("%lark {{\n{source}\n}}"))
             }
-            Self::Grammar(source) => lark.rule(&format!("%lark {{\n{source}\n}}")),
         };
         Ok((expression, Findings::default()))
     }
 
-    /// The bytes that the request spent on it.
-    pub(super) fn size(&self) -> usize {
+    /// The text that the request spent on it.
+    pub(super) fn source(&self) -> String {
         match self {
-            Self::Json { schema, .. } => schema.to_string().len(),
-            Self::Choice(texts) => texts.iter().map(String::len).sum(),
-            Self::Regex(source) | Self::Grammar(source) => source.len(),
+            Self::Json { schema, .. } => schema.to_string(),
+            Self::Choice(texts) => texts.concat(),
+            Self::Regex(source) | Self::Grammar(source) => source.clone(),
         }
     }
 

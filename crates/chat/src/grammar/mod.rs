@@ -2,6 +2,7 @@
 
 mod calls;
 mod check;
+mod cost;
 mod drafts;
 mod fields;
 mod format;
@@ -125,8 +126,7 @@ impl Grammars {
         allowance::check()?;
         let lark = version.clone().map_err(|reason| anyhow!(reason))?;
         let source_bytes = lark.len() * BYTES_PER_SOURCE_BYTE;
-        // The compiler goes a level deeper for each rule that it has not met yet, and for each bracket.
-        on_deep_stack(lark.matches(['\n', '(', '[', '{']).count(), || {
+        on_deep_stack(cost::stack_levels(&lark), || {
             let parser = self.factory.create_parser(TopLevelGrammar::from_lark(lark))?;
             let lexer_bytes = parser.parser_stats().lexer_cost as usize * BYTES_PER_LEXER_COST;
             let mut matcher = llguidance::Matcher::new(Ok(parser));

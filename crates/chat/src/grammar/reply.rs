@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail, ensure};
 
 use super::calls::{CallWriter, Freedom, Series};
+use super::cost;
 use super::lark::{ANY_TEXT, Item, Lark, any_of, is_plain, quoted, text_without};
 use super::value::Findings;
 use super::{Format, Grammar, MAX_GRAMMAR_PROPERTIES, MAX_SCHEMA_BYTES, MAX_SCHEMA_PROPERTIES, ReplyCheck};
@@ -68,8 +69,7 @@ impl Demands<'_> {
         tools: &[Tool],
         format: Option<&Format>,
     ) -> Result<String> {
-        let bytes = tools.iter().map(|tool| tool.schema.to_string().len()).chain(format.map(Format::size));
-        check_size(bytes.sum())?;
+        check_sources(tools.iter().map(|tool| tool.schema.to_string()).chain(format.map(Format::source)))?;
         let freedom = Freedom { several: self.several_calls, text: !self.forces_call && format.is_none() };
         let (mut series, mut properties) = (Series::default(), 0);
         for syntax in dialect.syntaxes.iter().filter(|_| !tools.is_empty()) {
@@ -149,7 +149,7 @@ impl Demands<'_> {
 /// For a prompt with no template.
 pub(super) fn raw(tokenizer: &Tokenizer, format: &Format) -> Grammar {
     let write = || {
-        check_size(format.size())?;
+        check_sources([format.source()])?;
         let mut lark = Lark::new(tokenizer);
         let (answer, found) = format.write(&mut lark)?;
         // Most tokens that start a word start with a space.
@@ -171,7 +171,9 @@ fn repeated(options: impl IntoIterator<Item = String>, operator: &str) -> String
     if options.peek().is_some() { any_of(options) + operator } else { String::new() }
 }
 
-fn check_size(bytes: usize) -> Result<()> {
+fn check_sources(sources: impl IntoIterator<Item = String>) -> Result<()> {
+    let sizes = sources.into_iter().map(|source| cost::check_classes(&source).map(|()| source.len()));
+    let bytes = sizes.sum::<Result<usize>>()?;
     ensure!(
         bytes <= MAX_SCHEMA_BYTES,
         "the schemas to enforce are over the limit of {MAX_SCHEMA_BYTES} bytes"

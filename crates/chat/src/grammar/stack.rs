@@ -4,13 +4,14 @@ use anyhow::{Result, anyhow, ensure};
 
 /// Enough for JSON that is nested as deeply as it may be.
 const BASE_BYTES: usize = 4 << 20;
-const BYTES_PER_LEVEL: usize = 2 << 10;
+/// In a debug build, llguidance takes about 2 KiB.
+const BYTES_PER_LEVEL: usize = 2560;
 /// Schemas of the largest size stay below this. Only the pages that are touched take memory.
-const MAX_BYTES: usize = 128 << 20;
+const MAX_BYTES: usize = 160 << 20;
 
 /// How far work that checks its own depth may go into a stack for this many levels.
 pub(super) fn usable_bytes(levels: usize) -> usize {
-    BASE_BYTES / 2 + levels * BYTES_PER_LEVEL
+    (BASE_BYTES + levels * BYTES_PER_LEVEL) / 2
 }
 
 /// About where the top of the stack is.

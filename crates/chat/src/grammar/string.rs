@@ -4,7 +4,7 @@ use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, Hir, HirKind, Lo
 use serde_json::Value;
 
 use super::lark::ANY_TEXT;
-use super::string_formats;
+use super::{cost, string_formats};
 use crate::regex::relax;
 use crate::schema::Shape;
 
@@ -43,7 +43,7 @@ impl Constraints {
     /// Text in which each of the patterns is found.
     pub(super) fn matching<'a>(patterns: impl IntoIterator<Item = &'a str>) -> Self {
         let mut constraints = Self { required: Vec::new(), forbidden: Vec::new(), length: (0, None) };
-        for pattern in patterns {
+        for pattern in patterns.into_iter().filter(|pattern| cost::is_affordable_pattern(pattern)) {
             let relaxed = relax(pattern);
             let Some(parsed) = parse(&relaxed.source) else { continue };
             constraints.required.extend(search(&parsed));

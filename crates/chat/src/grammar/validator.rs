@@ -1,13 +1,14 @@
 //! Holds a value against a JSON schema, within bounds on time and memory.
 //!
-//! References let a small schema double its work at each level. So each one is given a keyword of ours, which
+//! References let a small schema double its work at each level, or recurse far deeper than it nests. So each one is given a keyword of ours, which
 //! counts the times that it is followed.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicIsize, Ordering};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use jsonschema::error::ValidationErrorKind;
 use jsonschema::{Draft, Keyword, PatternOptions, ValidationError, Validator};
 use serde_json::{Value, json};
 
@@ -21,9 +22,14 @@ const VERDICT_FUEL: isize = 1_000_000;
 /// And to explain a failure, which keeps an error for each.
 const EXPLANATION_FUEL: isize = 10_000;
 /// All of a schema's regular expressions, compiled.
-const PATTERN_BYTES: usize = 32 << 20;
-/// A reference takes this many times the stack that a grammar's rule does.
-const LEVELS_PER_REFERENCE: usize = 8;
+const PATTERN_BYTES: usize = 64 << 20;
+/// The most that the rest of a compiled schema may take.
+const SCHEMA_BYTES: usize = 96 << 20;
+/// The levels of stack for each object in a schema. References can put them all in one chain.
+const LEVELS_PER_OBJECT: usize = 4;
+/// The keywords that look at what all the others have evaluated take far more.
+const UNEVALUATED: [&str; 2] = ["unevaluatedProperties", "unevaluatedItems"];
+const UNEVALUATED_LEVELS_PER_OBJECT: usize = 32;
 
 /// Refuses a schema that is malformed, or that is already too costly on the smallest values.
 pub(super) fn check_schema(schema: Value) -> Result<()> {
@@ -49,9 +55,11 @@ pub(super) fn validate(schema: Value, value: &Value) -> Result<()> {
 fn with_validator(mut schema: Value, work: impl FnOnce(&Metered) -> Result<()> + Send) -> Result<()> {
     modernize(&mut schema);
     let mut census = Census::default();
-    census.count(&schema);
+    census.count(&schema, Place::default());
+    ensure!(census.bytes <= SCHEMA_BYTES, "too much of it is nested deeply; flatten it");
     add_meters(&mut schema, census.refers_to_data);
-    let levels = census.references * LEVELS_PER_REFERENCE;
+    let levels = census.objects
+        * if census.has_unevaluated { UNEVALUATED_LEVELS_PER_OBJECT } else { LEVELS_PER_OBJECT };
     on_deep_stack(levels, || {
         let meter = Meter {
             fuel: Arc::default(),
@@ -64,22 +72,37 @@ fn with_validator(mut schema: Value, work: impl FnOnce(&Metered) -> Result<()> +
 
 #[derive(Default)]
 struct Census {
-    references: usize,
+    objects: usize,
+    /// The most that the library takes. It keeps each part's path, and some keywords keep a copy of all below them.
+    bytes: usize,
+    has_unevaluated: bool,
     patterns: usize,
     /// A reference may lead into a keyword's data, which is then read as a schema.
     refers_to_data: bool,
 }
 
+#[derive(Clone, Copy, Default)]
+struct Place {
+    depth: usize,
+    path_bytes: usize,
+}
+
 impl Census {
-    fn count(&mut self, schema: &Value) {
+    fn count(&mut self, schema: &Value, Place { depth, path_bytes }: Place) {
+        let copy_bytes = size_of::<Value>() * if schema.is_object() { 6 } else { 1 };
+        self.bytes += 2 * path_bytes + depth * (copy_bytes + schema.as_str().map_or(0, str::len));
         for target in REFERENCES.iter().filter_map(|&keyword| schema[keyword].as_str()) {
-            self.references += 1;
             self.refers_to_data |= target.contains('%') || target.split('/').any(|step| DATA.contains(&step));
         }
+        self.objects += usize::from(schema.is_object());
+        self.has_unevaluated |= UNEVALUATED.iter().any(|&keyword| schema.get(keyword).is_some());
         self.patterns += usize::from(schema["pattern"].is_string());
         self.patterns += schema["patternProperties"].as_object().map_or(0, |patterns| patterns.len());
-        let members = schema.as_object().into_iter().flat_map(|part| part.values());
-        members.chain(schema.as_array().into_iter().flatten()).for_each(|part| self.count(part));
+        let members = schema.as_object().into_iter().flatten().map(|(key, part)| (key.len(), part));
+        for (key_bytes, part) in members.chain(schema.as_array().into_iter().flatten().map(|part| (0, part)))
+        {
+            self.count(part, Place { depth: depth + 1, path_bytes: path_bytes + key_bytes });
+        }
     }
 }
 
@@ -116,8 +139,12 @@ impl Metered {
                 PatternOptions::fancy_regex().size_limit(pattern_bytes).dfa_size_limit(pattern_bytes),
             )
             .with_keyword(METER, move |_, _, _| Ok(Box::new(keyword.clone())));
-        let validator =
-            options.build(schema).map_err(|error| anyhow!("at \"{}\", {error}", error.instance_path()))?;
+        let validator = options.build(schema).map_err(|error| {
+            let is_pattern =
+                matches!(error.kind(), ValidationErrorKind::Format { format } if format == "regex");
+            let or_size = if is_pattern { ", or is too large once it is compiled" } else { "" };
+            anyhow!("at \"{}\", {error}{or_size}", error.instance_path())
+        })?;
         Ok(Self { validator, meter })
     }
 

@@ -69,13 +69,32 @@ fn chain(length: usize, link: impl Fn(Value) -> Value, last: Value) -> Value {
 }
 
 #[test]
-fn a_schema_that_doubles_its_work_is_refused_or_its_check_ends() {
-    let (grammars, doubling) =
-        (grammars(), chain(60, |next| json!({"allOf": [next, next]}), json!({"minimum": -1})));
-    let at_root = json_format(json!({"$ref": "#/$defs/0", "$defs": doubling}));
-    assert_fails(grammars.start(&grammars.raw(&at_root)), "too many references");
-    let in_member = json_format(json!({"properties": {"a": {"$ref": "#/$defs/0"}}, "$defs": doubling}));
-    assert_fails(grammars.raw(&in_member).check().answer(r#"{"a": 1}"#), "too many references");
+fn the_check_of_a_schema_that_doubles_its_work_ends() {
+    let doubling =
+        chain(60, |next| json!({"anyOf": [next, {"allOf": [next]}]}), json!({"not": {"const": 1}}));
+    let format = json_format(json!({"properties": {"a": {"$ref": "#/$defs/0"}}, "$defs": doubling}));
+    let grammar = grammars().raw(&format);
+    grammar.check().answer(r#"{"a": 2}"#).unwrap();
+    assert_fails(grammar.check().answer(r#"{"a": 1}"#), "none of the alternatives");
+}
+
+#[test]
+fn expressions_that_would_take_minutes_or_gigabytes_are_refused() {
+    let (grammars, doubling) = (grammars(), (0..15).map(|at| format!("r{} ::= r{at} r{at}\n", at + 1)));
+    let negations = chain(135, |next| (0..110).fold(next, |inner, _| json!({"not": inner})), json!({}));
+    for (format, expected) in [
+        (json_format(json!({"$ref": "#/$defs/0", "$defs": negations})), "nested deeply"),
+        (Format::Regex("a?".repeat(30_000)), "token by token"),
+        (Format::Regex(r"\p{L}".repeat(20_000)), "Unicode classes"),
+        (Format::Regex("(((ab){1000}){1000}){1000}".into()), "too large"),
+        (Format::Grammar(format!("start: T\nT: {}", r#""a"? "#.repeat(20_000))), "optional parts"),
+        (
+            Format::Grammar(format!("root ::= r15\nr0 ::= \"a\"?\n{}", String::from_iter(doubling))),
+            "optional parts",
+        ),
+    ] {
+        assert_fails(grammars.start(&grammars.raw(&format)), expected);
+    }
 }
 
 #[test]
@@ -97,6 +116,13 @@ fn the_deepest_schemas_and_grammars_do_not_overflow_the_stack() {
         let source = format!("start: {name}0\n{}{name}9000: \"a\"", String::from_iter(rules));
         assert_eq!(starts(&Format::Grammar(source)), Ok(()));
     }
+    let wrapped = chain(10, |next| (0..55).fold(next, |inner, _| json!({"allOf": [inner]})), json!({}));
+    let unevaluated = json!({"$ref": "#/$defs/0", "unevaluatedProperties": false, "$defs": wrapped});
+    assert_eq!(starts(&json_format(unevaluated)), Ok(()));
+    let embedded =
+        json!({"$ref": "#/$defs/0", "$defs": chain(1900, |next| json!({"items": next}), json!({}))});
+    assert_eq!(starts(&Format::Grammar(format!("start: %json {embedded}"))), Ok(()));
+
     let bracketed =
         |depth| Format::Grammar(format!("start: {}\"a\"{}", "(".repeat(depth), ")".repeat(depth)));
     assert_eq!(starts(&bracketed(20)), Ok(()));

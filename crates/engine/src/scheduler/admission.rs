@@ -6,6 +6,8 @@
 
 use std::collections::HashMap;
 
+use celer_core::BLOCK_TOKENS;
+
 use super::{Scheduler, insert};
 use crate::sequence::Sequence;
 
@@ -56,7 +58,9 @@ impl Scheduler {
         while let Some(index) = self.crowded_out().or_else(|| self.overtaker()) {
             let (length, passed) = (self.waiting[index].uncached(), self.next_in_turn());
             let passed = passed.filter(|&other| other != index).map(|other| self.waiting[other].id);
-            if self.start(index).is_some() {
+            if let Some(started) = self.start(index) {
+                // Older sequences are placed first, and would take the blocks that were freed for it.
+                self.memory.reserve(&mut self.running[started].lease, length.min(BLOCK_TOKENS));
                 if let Some((passed, _)) = passed.and_then(|id| self.find(id)) {
                     passed.patience = passed.patience.saturating_sub(length);
                 }

@@ -82,7 +82,8 @@ fn a_large_group_gives_up_places_and_memory_to_each_newcomer() {
         for _ in 0..40 {
             (0..3).for_each(|_| step(&mut engine, &mut replies));
             let short = engine.add(Request::new(prompt(1, 20), 2)).unwrap();
-            assert!(wait_for(short, &mut engine, &mut replies) <= 3);
+            let steps = wait_for(short, &mut engine, &mut replies);
+            assert!(steps <= 3, "{steps} steps, then {:?}", engine.stats());
         }
         finish(&mut engine, &mut replies);
         let alone = Model::plain().alone(Request::new(prompt(0, 20), 200), 512);
