@@ -56,6 +56,9 @@ async def read_answer(response: Response, path: str, is_bad: bool) -> str:
     if status == 200 and not is_bad:
         assert ENDINGS[path] in text and '"error":{' not in text, text
         return "answered"
+    if status == 200 and path == "/v1/responses":
+        assert "event: response.failed" in text and "context_length_exceeded" in text, text
+        return "refused in its stream"
     assert status in ((400, 429) if is_bad else (429,)) and json.loads(text)["error"]["message"], text
     return f"refused with {status}"
 
