@@ -142,6 +142,7 @@ async def soak(server: Server, seconds: float, clients: int) -> None:
     until = time.monotonic() + seconds
     load = asyncio.gather(*(client(server.url, seed, until, outcomes) for seed in range(clients)))
     memory = await under_load(server, load, seconds)
+    await asyncio.sleep(1)
     files_left, end = open_files(), await metrics(server.url)
 
     quarter = len(memory) // 4

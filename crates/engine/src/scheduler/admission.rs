@@ -55,7 +55,11 @@ impl Scheduler {
 
     /// Before rows are shared out: starts the sequences that should not have to wait for rows to be left over.
     pub(super) fn admit_early(&mut self) {
-        while let Some(index) = self.crowded_out().or_else(|| self.overtaker()) {
+        // None of these starts again in this step, so two can't take each other's place for ever.
+        let mut displaced = Vec::new();
+        while let Some(index) = self.crowded_out().or_else(|| self.overtaker())
+            && !displaced.contains(&self.waiting[index].id)
+        {
             let (length, passed) = (self.waiting[index].uncached(), self.next_in_turn());
             let passed = passed.filter(|&other| other != index).map(|other| self.waiting[other].id);
             if let Some(started) = self.start(index) {
@@ -65,6 +69,7 @@ impl Scheduler {
                     passed.patience = passed.patience.saturating_sub(length);
                 }
             } else if let Some(crowder) = self.crowder(index) {
+                displaced.push(self.running[crowder].id);
                 self.preempt(crowder);
             } else {
                 return;
@@ -111,11 +116,12 @@ impl Scheduler {
 
     /// A prompt that is much shorter than one that is being read, or than the one whose turn it is.
     fn overtaker(&self) -> Option<usize> {
-        let patience = self.waiting[self.next_in_turn()?].patience;
-        let longest = self.running.iter().map(Sequence::unfed).fold(patience, usize::max);
-        let groups = self.groups();
-        let short = self.candidates().filter(|(_, next)| next.uncached() * OVERTAKING_RATIO < longest);
-        let (index, next) = short.min_by_key(|(_, next)| (groups.running_beside(next), next.uncached()))?;
+        let (in_turn, groups) = (&self.waiting[self.next_in_turn()?], self.groups());
+        let longest = self.running.iter().map(Sequence::unfed).fold(in_turn.patience, usize::max);
+        let is_short = |next: &Sequence| next.uncached() * OVERTAKING_RATIO < longest;
+        let has_no_more = |next: &Sequence| groups.running_beside(next) <= groups.running_beside(in_turn);
+        let eligible = self.candidates().filter(|(_, next)| is_short(next) && has_no_more(next));
+        let (index, next) = eligible.min_by_key(|(_, next)| next.uncached())?;
         self.has_rows_for(next).then_some(index)
     }
 

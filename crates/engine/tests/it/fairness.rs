@@ -2,6 +2,7 @@
 
 use celer_core::Limits;
 use celer_engine::{Engine, Request, RequestId};
+use proptest::prelude::*;
 
 use crate::fake::{Model, Replies, finish, prompt, run, step};
 
@@ -121,5 +122,26 @@ fn prefixes_are_shared_only_under_one_salt_and_only_by_those_that_use_the_cache(
             run(&mut engine, request).usage.cached_tokens
         });
         assert_eq!(cached, [0, 0, 0, 96, 0, 0]);
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(100))]
+
+    #[test]
+    fn a_crowd_of_groups_in_a_small_cache_is_served_to_the_end(
+        (sequences, blocks) in (2..16usize, 12..30usize),
+        arrivals in prop::collection::vec((0..3u8, 1..300usize, 1..40usize, 1..4usize, 0..3usize), 20..40),
+    ) {
+        let model = Model::plain();
+        let (mut engine, mut replies) = (model.engine(model.limits(64, sequences, blocks), true), Replies::new());
+        let mut lengths = Vec::new();
+        for (group, (family, prompt_length, tokens, size, pause)) in (0..).zip(arrivals) {
+            let member = || Request { group: Some(group), ..Request::new(prompt(family, prompt_length), tokens) };
+            lengths.extend((0..size).map(|_| (engine.add(member()).unwrap(), tokens)));
+            (0..pause).for_each(|_| step(&mut engine, &mut replies));
+        }
+        finish(&mut engine, &mut replies);
+        prop_assert!(lengths.iter().all(|(id, tokens)| replies[id].tokens.len() == *tokens));
     }
 }
