@@ -7,6 +7,7 @@ use axum::http::StatusCode;
 use celer_chat::{JsonSize, allowance};
 use futures_util::StreamExt;
 use serde_json::Value;
+use tokio::task::yield_now;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::budget::Reservation;
@@ -37,6 +38,10 @@ pub(crate) async fn read(
             break Error::out_of_memory();
         }
         bytes.extend_from_slice(&chunk);
+        // A fast client always has more, and the other connections need the thread too.
+        if bytes.len() as u64 != declared {
+            yield_now().await;
+        }
     };
     discard(Body::from_stream(chunks));
     Err(refusal)
@@ -45,7 +50,11 @@ pub(crate) async fn read(
 /// Reads on behind a refusal. Many clients send everything before they listen, and would see only a reset.
 pub(crate) fn discard(body: Body) {
     let mut chunks = body.into_data_stream();
-    tokio::spawn(timeout(BODY_TIME, async move { while let Some(Ok(_)) = chunks.next().await {} }));
+    tokio::spawn(timeout(BODY_TIME, async move {
+        while let Some(Ok(_)) = chunks.next().await {
+            yield_now().await;
+        }
+    }));
 }
 
 /// Without its byte-order mark.

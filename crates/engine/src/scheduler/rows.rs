@@ -3,10 +3,10 @@
 use super::Scheduler;
 use crate::sequence::Sequence;
 
-/// While someone waits for a token, prompts get this fraction of a step, so that the pauses stay short.
-const MIXED_SHARE: usize = 4;
+/// While someone waits for a token, steps are cut to this fraction of the rows, so that the pauses stay short.
+const SHORT_STEP: usize = 2;
 /// But no fewer rows than this, below which a prompt is read much more slowly.
-const MIN_MIXED_ROWS: usize = 64;
+const MIN_SHORT_ROWS: usize = 64;
 /// The oldest prompt is sure of this fraction of the rows, so that shorter ones can't starve it.
 const OLDEST_SHARE: usize = 4;
 
@@ -14,12 +14,14 @@ impl Scheduler {
     /// The most rows in the next step.
     pub(super) fn row_budget(&self) -> usize {
         let full = self.limits.rows;
-        let mixed = (full / MIXED_SHARE).max(MIN_MIXED_ROWS);
+        let short = (full / SHORT_STEP).max(MIN_SHORT_ROWS);
         let any_unfed = |test: &dyn Fn(usize) -> bool| self.running.iter().map(Sequence::unfed).any(test);
-        let is_overtaking = any_unfed(&|unfed| unfed <= mixed / 2) && any_unfed(&|unfed| unfed > full);
+        let is_overtaking = any_unfed(&|unfed| unfed <= short / 2) && any_unfed(&|unfed| unfed > full);
         let is_streaming = self.running.iter().any(Sequence::is_replying);
-        if (is_streaming || is_overtaking) && !self.hold_replies {
-            full.min(mixed + self.running.len())
+        // The replies' rows come out of the short step: on a GPU, one row past a round number costs a whole tile.
+        let leaves_prompts_half = self.running.len() <= short / 2;
+        if (is_streaming || is_overtaking) && leaves_prompts_half && !self.hold_replies {
+            short.min(full)
         } else {
             full
         }
