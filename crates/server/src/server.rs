@@ -54,7 +54,12 @@ impl Server {
             tracing::warn!("anyone who can reach {address} can use this server; set --api-key");
         }
         let service = Service::new(model, options.clone())?;
-        let connections = Connections::new(connection_limit(&service)?);
+        let limit = connection_limit(&service)?;
+        // Linux stalls the thread that outgrows the table of files, for 300 ms if the cores are busy. Opening a file
+        // at its far end makes it grow now.
+        #[cfg(target_os = "linux")]
+        drop(rustix::io::fcntl_dupfd_cloexec(&listener, limit.try_into()?));
+        let connections = Connections::new(limit);
         let router = routes::router(Arc::new(service), access);
         Ok(Self { listener, address, router, connections, options, runtime })
     }
