@@ -61,10 +61,10 @@ impl Budget {
         let workers = Workers {
             by_size: [
                 (16 << 10, Lane::new("small", share(4), 8 * MIB)?),
-                (MIB, Lane::new("medium", share(3), 32 * MIB)?),
-                (usize::MAX, Lane::new("large", 1, share(176 * MIB))?),
+                (MIB, Lane::new("medium", share(3), 32 * MIB)?.in_background()),
+                (usize::MAX, Lane::new("large", 1, share(176 * MIB))?.in_background()),
             ],
-            schemas: Lane::new("schemas", share(2), 40 * MIB)?,
+            schemas: Lane::new("schemas", share(2), 40 * MIB)?.in_background(),
         };
         Ok(Self {
             connections: share(CONNECTIONS),

@@ -67,6 +67,14 @@ impl Lane {
         Ok(Self { threads, idle: Semaphore::new(count).into(), allowance })
     }
 
+    /// Lets the model and the connections have the cores first. Only Linux gives each thread a priority of its own.
+    #[must_use]
+    pub(super) fn in_background(self) -> Self {
+        #[cfg(target_os = "linux")]
+        self.threads.broadcast(|_| _ = rustix::process::nice(5));
+        self
+    }
+
     /// Dropping the future stops the work, as when a client hangs up.
     pub(crate) async fn run<T: Send + 'static>(
         &self,
