@@ -65,7 +65,8 @@ impl JsonSize {
         2 * INDENT * self.depths
     }
 
-    fn scan(&mut self, json: &[u8]) {
+    /// Counts the next piece of the text.
+    pub fn scan(&mut self, json: &[u8]) {
         self.text += json.len();
         for &byte in json {
             match byte {

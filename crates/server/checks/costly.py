@@ -1,4 +1,4 @@
-"""Legal requests that cost the most for their size, one kind for each place where a request makes work grow."""
+"""Legal requests that cost the most for their size: one for each place where a request makes work grow."""
 
 import json
 import random
@@ -21,8 +21,14 @@ def in_format(schema: Body) -> Body:
 def costly_requests() -> dict[str, tuple[str, bytes]]:
     """A route and a body, by name."""
     rng = random.Random(1)
-    digits = "".join(f"{rng.randrange(10**6)},{rng.random():.4f};" for _ in range(BODY_BYTES // 13))[:BODY_BYTES]
-    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": json.dumps({"a": [0] * 2_000_000})}}
+    digits = "".join(f"{rng.randrange(10**6)},{rng.random():.4f};" for _ in range(BODY_BYTES // 13))[
+        :BODY_BYTES
+    ]
+    call = {
+        "id": "1",
+        "type": "function",
+        "function": {"name": "f", "arguments": json.dumps({"a": [0] * 2_000_000})},
+    }
     turns = [{"role": role, "content": "word " * 150} for _ in range(4999) for role in ("user", "assistant")]
     fields = {f"field_{number}": {"type": "string"} for number in range(1000)}
     tool = {"description": "word " * 1000, "input_schema": {"properties": dict(list(fields.items())[:20])}}
@@ -34,7 +40,10 @@ def costly_requests() -> dict[str, tuple[str, bytes]]:
         "count control tokens": (COUNT, saying("<|im_end|>" * (BODY_BYTES // 10))),
         "count ligatures": (COUNT, saying("\ufdfa" * (BODY_BYTES // 6))),
         "count messages": (COUNT, {"messages": turns}),
-        "count tools": (COUNT, saying("Go.", tools=[tool | {"name": f"f{number}"} for number in range(1024)])),
+        "count tools": (
+            COUNT,
+            saying("Go.", tools=[tool | {"name": f"f{number}"} for number in range(1024)]),
+        ),
         "count 1 MB": (COUNT, saying(digits[:1_000_000])),
         "tokenize": ("/tokenize", {"content": digits}),
         "tokenize with pieces": ("/tokenize", {"content": digits, "with_pieces": True}),
@@ -42,7 +51,10 @@ def costly_requests() -> dict[str, tuple[str, bytes]]:
         "empty lists": (CHAT, saying("Go.", unknown=[[]] * 2_000_000)),
         "arguments in a string": (CHAT, {"messages": [{"role": "assistant", "tool_calls": [call]}]}),
         "long prompt": (CHAT, saying(digits)),
-        "echoed metadata": ("/v1/responses", {"input": "Go.", "max_output_tokens": 8, "metadata": {"a": digits}}),
+        "echoed metadata": (
+            "/v1/responses",
+            {"input": "Go.", "max_output_tokens": 8, "metadata": {"a": digits}},
+        ),
         "logprobs with no limit": (CHAT, saying("Go.", n=32, max_tokens=None, **scored)),
         "logprobs": (CHAT, saying("Go.", n=32, max_tokens=40, **scored)),
         "streamed logprobs": (CHAT, saying("Go.", n=32, max_tokens=40, stream=True, **scored)),

@@ -79,8 +79,10 @@ class Response:
 
 
 @contextlib.asynccontextmanager
-async def request(url: str, path: str, body: dict[str, Any] | bytes | None = None, withheld: int = 0) -> AsyncIterator[Response]:
-    """Sends a request, less `withheld` bytes that it promises, on a connection of its own. Leaving the block hangs up."""
+async def request(
+    url: str, path: str, body: dict[str, Any] | bytes | None = None, withheld: int = 0
+) -> AsyncIterator[Response]:
+    """Sends a request, less `withheld` bytes, on a connection of its own. Leaving the block hangs up."""
     address = urlsplit(url)
     reader, writer = await asyncio.open_connection(address.hostname, address.port)
     data = json.dumps(body).encode() if isinstance(body, dict) else body or b""

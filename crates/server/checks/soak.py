@@ -1,6 +1,6 @@
 """Many clients, random disconnects and a small KV cache: nothing may hang, leak or grow. Needs Linux.
 
-Then the same clients send the costliest legal requests and stall at random, while the server's memory is capped.
+Then as many clients send the costliest legal requests and stall at random, under a cap on memory.
 """
 
 import asyncio
@@ -80,7 +80,9 @@ async def client(url: str, seed: int, until: float, outcomes: Counter[str]) -> N
             await asyncio.sleep(rng.uniform(1, 3))
 
 
-async def costly_client(url: str, seed: int, until: float, requests: dict[str, tuple[str, bytes]], outcomes: Counter[str]) -> None:
+async def costly_client(
+    url: str, seed: int, until: float, requests: dict[str, tuple[str, bytes]], outcomes: Counter[str]
+) -> None:
     rng = random.Random(seed)
     while time.monotonic() < until:
         path, body = rng.choice(list(requests.values()))
@@ -88,7 +90,8 @@ async def costly_client(url: str, seed: int, until: float, requests: dict[str, t
         async with request(url, path, body, withheld=manner == "never ends its body") as response:
             if manner == "reads":
                 status, text = await response.status(), await response.text()
-                assert status == 200 or status in (400, 413, 429) and json.loads(text)["error"]["message"], text
+                assert status in (200, 400, 413, 429), text
+                assert status == 200 or json.loads(text)["error"]["message"], text
                 manner = f"got a {status}"
             else:
                 await asyncio.sleep(rng.uniform(0, 1 if manner == "leaves" else 10))
@@ -112,7 +115,7 @@ def health_delays(url: str, seconds: float) -> list[float]:
 
 
 async def under_load(server: Server, load: asyncio.Future[Any], seconds: float) -> list[float]:
-    """Checks that the server answers throughout and holds nothing afterwards, and gives samples of its memory."""
+    """Checks that the server answers throughout and then holds nothing, and gives samples of its memory."""
     memory = []
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         probe = pool.submit(health_delays, server.url, seconds)
@@ -124,7 +127,13 @@ async def under_load(server: Server, load: asyncio.Future[Any], seconds: float) 
     await asyncio.sleep(2)
     end = await metrics(server.url)
     print(f"/health: median {1000 * statistics.median(delays):.1f} ms, worst {1000 * max(delays):.0f} ms")
-    for name in ("requests_running", "requests_waiting", "kv_blocks_used", "request_memory_bytes", "requests_failed_total"):
+    for name in (
+        "requests_running",
+        "requests_waiting",
+        "kv_blocks_used",
+        "request_memory_bytes",
+        "requests_failed_total",
+    ):
         assert end[name] == 0, name
     assert max(delays) < HEALTH_SECONDS, "/health was slow"
     return memory
@@ -160,7 +169,9 @@ async def strain(server: Server, seconds: float, clients: int) -> None:
     requests, idle = costly_requests(), resident_mib(server.pid)
     outcomes: Counter[str] = Counter()
     until = time.monotonic() + seconds
-    load = asyncio.gather(*(costly_client(server.url, seed, until, requests, outcomes) for seed in range(clients)))
+    load = asyncio.gather(
+        *(costly_client(server.url, seed, until, requests, outcomes) for seed in range(clients))
+    )
     await under_load(server, load, seconds)
     added = resident_mib(server.pid, "VmHWM") - idle
     print(f"costly requests: {dict(outcomes)}")

@@ -14,14 +14,30 @@ use crate::budget::Reservation;
 use crate::error::{Error, Result};
 use crate::limits::{BODY_BYTES, BODY_TIME};
 
+/// About how many copies of a body's values are made as it is prepared.
+const PREPARING_COPIES: usize = 12;
+
+pub(crate) struct Upload {
+    pub(crate) bytes: Vec<u8>,
+    size: JsonSize,
+}
+
+impl Upload {
+    /// The memory that preparing it is likely to take.
+    pub(crate) fn expected_cost(&self) -> usize {
+        PREPARING_COPIES * self.size.copied()
+    }
+}
+
 /// The reservation grows as the bytes come, so a client that only promises them holds nothing.
 pub(crate) async fn read(
     body: Body,
     reservation: &mut Reservation,
     stall_timeout: Duration,
-) -> Result<Vec<u8>> {
+) -> Result<Upload> {
     let (declared, deadline) = (body.size_hint().lower(), Instant::now() + BODY_TIME);
     let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
+    let mut size = JsonSize::default();
     let late = |_| {
         let message = format!("the body stalled for {stall_timeout:?}, or took over {BODY_TIME:?} to arrive");
         Error::new(StatusCode::REQUEST_TIMEOUT, message)
@@ -32,12 +48,13 @@ pub(crate) async fn read(
             break Error::new(StatusCode::PAYLOAD_TOO_LARGE, message);
         }
         let next = timeout_at(deadline.min(Instant::now() + stall_timeout), chunks.next());
-        let Some(chunk) = next.await.map_err(late)? else { return Ok(bytes) };
+        let Some(chunk) = next.await.map_err(late)? else { return Ok(Upload { bytes, size }) };
         let chunk = chunk.map_err(|error| Error::invalid(format!("the body is cut off: {error}")))?;
         if !reservation.admit(bytes.len() + chunk.len()) {
             break Error::out_of_memory();
         }
         bytes.extend_from_slice(&chunk);
+        size.scan(&chunk);
         // A fast client always has more, and the other connections need the thread too.
         if bytes.len() as u64 != declared {
             yield_now().await;

@@ -157,18 +157,19 @@ async fn receive<T: Send + 'static>(
         .extensions
         .remove::<Arc<Activity>>()
         .ok_or_else(|| Error::internal("the request has no connection"))?;
-    let mut upload = service.budget.uploads.empty_reservation();
-    let bytes = body::read(body, &mut upload, service.options.stall_timeout).await?;
-    let (working, place, size, shared) = (activity.work(), service.enter()?, bytes.len(), service.clone());
+    let mut reservation = service.budget.uploads.empty_reservation();
+    let upload = body::read(body, &mut reservation, service.options.stall_timeout).await?;
+    let (working, place, shared) = (activity.work(), service.enter()?, service.clone());
+    let (size, cost) = (upload.bytes.len(), upload.expected_cost());
     let task = move || {
         // The bytes outlive a client that hangs up, until the work on them has stopped.
-        let _held = &upload;
-        let parsed = body::parse(&bytes)?;
+        let _held = &reservation;
+        let parsed = body::parse(&upload.bytes)?;
         let body = Field::root(&parsed);
         names::check(&body.get("model"), &shared.options)?;
-        work(&Ask { body, bytes: &bytes, client }, &shared)
+        work(&Ask { body, bytes: &upload.bytes, client }, &shared)
     };
-    Ok(Received { job: service.budget.workers.run(size, task).await?, working, place })
+    Ok(Received { job: service.budget.workers.run(size, cost, task).await?, working, place })
 }
 
 async fn health(State(service): State<Shared>) -> Result<Json> {

@@ -107,8 +107,6 @@ impl Chat {
     /// for is written into the turns that it does show. A control token's spelling stays text everywhere
     /// but in system turns.
     pub fn prepare(&self, mut request: ChatRequest, rules: &ReplyRules) -> Result<Prompt> {
-        // Work that will run out of its allowance should do so before it has begun.
-        allowance::afford(RENDERING_COPIES * JsonSize::of(&request).copied())?;
         let frame = &self.dialect.frame;
         let mut stand_ins = StandIns::new(&request)?;
         let tools: Arc<[_]> = rules.callable(normalize::normalize(&mut request, &mut stand_ins)?)?.into();

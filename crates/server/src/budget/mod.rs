@@ -59,11 +59,11 @@ impl Budget {
         }
         let share = |usual: usize| (usual * (total / MIB) / (USUAL_BYTES / MIB)).max(1);
         let workers = Workers {
-            by_size: [
+            smaller: [
                 (16 << 10, Lane::new("small", share(4), 8 * MIB)?),
                 (MIB, Lane::new("medium", share(3), 32 * MIB)?.in_background()),
-                (usize::MAX, Lane::new("large", 1, share(176 * MIB))?.in_background()),
             ],
+            large: Lane::new("large", 1, share(176 * MIB))?.in_background(),
             schemas: Lane::new("schemas", share(2), 40 * MIB)?.in_background(),
         };
         Ok(Self {

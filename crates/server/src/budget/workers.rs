@@ -20,34 +20,37 @@ const STACK_BYTES: usize = 16 << 20;
 
 pub(crate) struct Workers {
     /// Each with the most bytes of input that start in it.
-    pub(super) by_size: [(usize, Lane); 3],
+    pub(super) smaller: [(usize, Lane); 2],
+    pub(super) large: Lane,
     /// For compiling schemas and checking replies against them, whose cost their size does not show.
     pub(crate) schemas: Lane,
 }
 
 impl Workers {
-    /// Runs work on this many bytes of input. If that proves to need more memory, it starts again in a larger lane.
+    /// Runs work on this many bytes of input, in the first lane that has the memory that it is `expected` to need. If
+    /// it proves to need more, it starts again in a larger one.
     pub(crate) async fn run<T: Send + 'static>(
         &self,
         input_bytes: usize,
+        expected: usize,
         work: impl Fn() -> Result<T> + Send + Sync + 'static,
     ) -> Result<T> {
         let work = Arc::new(work);
-        for lane in self.lanes_for(input_bytes) {
+        for lane in self.smaller_lanes(input_bytes).filter(|lane| expected <= lane.allowance) {
             let work = work.clone();
             if let Ok(result) = lane.attempt(move || work()).await {
                 return result;
             }
         }
-        Err(self.lane_for(usize::MAX).too_large())
+        self.large.run(move || work()).await
     }
 
     pub(crate) fn lane_for(&self, input_bytes: usize) -> &Lane {
-        self.lanes_for(input_bytes).next().unwrap_or(&self.schemas)
+        self.smaller_lanes(input_bytes).next().unwrap_or(&self.large)
     }
 
-    fn lanes_for(&self, input_bytes: usize) -> impl Iterator<Item = &Lane> {
-        self.by_size.iter().filter(move |(most, _)| input_bytes <= *most).map(|(_, lane)| lane)
+    fn smaller_lanes(&self, input_bytes: usize) -> impl Iterator<Item = &Lane> {
+        self.smaller.iter().filter(move |(most, _)| input_bytes <= *most).map(|(_, lane)| lane)
     }
 }
 
@@ -128,8 +131,8 @@ mod tests {
 
     fn workers() -> Workers {
         let lane = |name, allowance| Lane::new(name, 1, allowance).unwrap();
-        let by_size = [(1, lane("small", 10)), (2, lane("medium", 20)), (usize::MAX, lane("large", 30))];
-        Workers { by_size, schemas: lane("schemas", 0) }
+        let smaller = [(1, lane("small", 10)), (2, lane("medium", 20))];
+        Workers { smaller, large: lane("large", 30), schemas: lane("schemas", 0) }
     }
 
     #[test]
@@ -139,7 +142,7 @@ mod tests {
                 allowance::spend(bytes)?;
                 Ok(std::thread::current().name().unwrap().to_owned())
             };
-            block_on(workers().run(input, work)).unwrap_or_else(|error| error.status.as_str().into())
+            block_on(workers().run(input, 0, work)).unwrap_or_else(|error| error.status.as_str().into())
         };
         assert_eq!(
             [lane_of(1, 10), lane_of(2, 0), lane_of(1, 21)],
