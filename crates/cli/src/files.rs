@@ -1,6 +1,5 @@
 //! Reading the files that commands are given.
 
-use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::Path;
@@ -11,41 +10,17 @@ use safetensors::{Dtype, SafeTensors};
 
 /// Far more than any context holds.
 pub(crate) const MAX_TEXT_BYTES: u64 = 64 << 20;
-pub(crate) const STDIN: &str = "-";
 
 /// A text file, with no byte-order mark and with `\n` for each line end.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
     read_file(path, MAX_TEXT_BYTES)
 }
 
-/// The same, but `-` stands for stdin.
-pub(crate) fn read_input(path: &Path, limit: u64) -> Result<String> {
-    if path == STDIN { decode(std::io::stdin(), Path::new("stdin"), limit) } else { read_file(path, limit) }
-}
-
-pub(crate) fn input_name(path: &Path) -> impl Display {
-    if path == STDIN { Path::new("stdin").display() } else { path.display() }
-}
-
-/// Whether another program's output is connected to stdin.
-pub(crate) fn is_stdin_piped() -> bool {
-    #[cfg(unix)]
-    {
-        use std::os::fd::AsFd;
-        use std::os::unix::fs::FileTypeExt;
-
-        let metadata = std::io::stdin().as_fd().try_clone_to_owned().and_then(|fd| File::from(fd).metadata());
-        metadata.is_ok_and(|metadata| metadata.file_type().is_fifo())
-    }
-    #[cfg(not(unix))]
-    false
-}
-
-fn read_file(path: &Path, limit: u64) -> Result<String> {
+pub(crate) fn read_file(path: &Path, limit: u64) -> Result<String> {
     decode(File::open(path).with_context(|| format!("cannot read {}", path.display()))?, path, limit)
 }
 
-fn decode(source: impl Read, name: &Path, limit: u64) -> Result<String> {
+pub(crate) fn decode(source: impl Read, name: &Path, limit: u64) -> Result<String> {
     let mut bytes = Vec::new();
     source
         .take(limit + 1)

@@ -1,14 +1,14 @@
 //! `celer generate`: one reply.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use celer::{ChatRequest, Finish, Loader, Model, Prompter, Reply, Request, Settings};
 use celer_chat::Date;
 use serde_json::json;
 
 use crate::args::{DraftArgs, LoadArgs, ModelArg, SamplingArgs};
-use crate::files;
+use crate::input;
 use crate::request_file::RequestFile;
 
 #[derive(clap::Args)]
@@ -91,25 +91,11 @@ impl ReplyArgs {
     }
 }
 
-/// The text of `-p`. Only `-` reads stdin, since a script's loop may be reading its own lines from there.
-fn read_prompt(prompt: String) -> Result<String> {
-    if prompt != files::STDIN {
-        if files::is_stdin_piped() {
-            tracing::info!("stdin is a pipe, and is not read; use `-p -` to take the prompt from it");
-        }
-        return Ok(prompt);
-    }
-    let text = files::read_input(Path::new(files::STDIN), files::MAX_TEXT_BYTES)?;
-    ensure!(!text.trim().is_empty(), "stdin holds no prompt");
-    // The line end that closes the last line is no part of the text.
-    Ok(text.strip_suffix('\n').unwrap_or(&text).to_owned())
-}
-
 pub(crate) fn run(mut args: Args, settings: Settings) -> Result<()> {
     let mut file = args.request.as_deref().map(RequestFile::read).transpose()?;
     file.iter_mut().try_for_each(|file| args.reply.fill_from(file))?;
     args.reply.sampling.check()?;
-    let text = args.prompt.map(read_prompt).transpose()?.unwrap_or_default();
+    let text = args.prompt.map(input::prompt).transpose()?.unwrap_or_default();
     let mut options = args.load.options(settings);
     options.speculation = args.draft.speculation();
     let loader = Loader::open(&args.model.path, options)?;

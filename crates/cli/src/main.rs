@@ -11,6 +11,7 @@ mod chat;
 mod doctor;
 mod files;
 mod generate;
+mod input;
 mod inputs;
 mod inspect;
 mod log;

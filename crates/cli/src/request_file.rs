@@ -7,7 +7,7 @@ use celer::{ChatRequest, ChatTemplate, Message};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
-use crate::files;
+use crate::input;
 
 const MAX_BYTES: u64 = 256 << 20;
 /// These say how a server should deliver a reply, or to whom, and not what it is.
@@ -23,7 +23,7 @@ pub(crate) struct RequestFile {
 impl RequestFile {
     /// Reads a file, or stdin for `-`.
     pub(crate) fn read(path: &Path) -> Result<Self> {
-        let text = files::read_input(path, MAX_BYTES)?;
+        let text = input::read(path, MAX_BYTES)?;
         let parse = || {
             let mut file =
                 Self { conversation: ChatRequest::default(), fields: serde_json::from_str(&text)? };
@@ -31,7 +31,7 @@ impl RequestFile {
             file.read_conversation().map(|()| file)
         };
         let example = r#"{"messages": [{"role": "user", "content": "Hello"}]}"#;
-        parse().with_context(|| format!("{} is not a request like {example}", files::input_name(path)))
+        parse().with_context(|| format!("{} is not a request like {example}", input::name(path).display()))
     }
 
     fn read_conversation(&mut self) -> Result<()> {

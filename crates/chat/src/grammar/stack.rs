@@ -16,7 +16,8 @@ pub(super) fn usable_bytes(levels: usize) -> usize {
 
 /// About where the top of the stack is.
 pub(super) fn top() -> usize {
-    std::ptr::from_ref(std::hint::black_box(&mut 0u8)).addr()
+    let local = 0u8;
+    std::hint::black_box(&raw const local).addr()
 }
 
 /// Runs `work`, which goes at most `levels` deep.

@@ -82,8 +82,9 @@ fn a_long_prompt_does_not_stall_a_running_reply() {
     let running = engine.add(Request::new(prompt(0, 5), 50)).unwrap();
     step(&mut engine, &mut replies);
     let long = engine.add(Request::new(prompt(1, 400), 5)).unwrap();
-    (0..5).for_each(|_| step(&mut engine, &mut replies));
-    assert_eq!((replies[&running].tokens.len(), replies.contains_key(&long)), (6, false));
+    // Two full steps would read it all.
+    (0..3).for_each(|_| step(&mut engine, &mut replies));
+    assert_eq!((replies[&running].tokens.len(), replies.contains_key(&long)), (4, false));
 }
 
 #[test]
