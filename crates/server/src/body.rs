@@ -7,6 +7,7 @@ use axum::http::StatusCode;
 use celer_chat::{JsonSize, allowance};
 use futures_util::StreamExt;
 use serde_json::Value;
+use tokio::sync::Semaphore;
 use tokio::task::yield_now;
 use tokio::time::{Instant, timeout, timeout_at};
 
@@ -55,13 +56,20 @@ pub(crate) async fn read(
         }
         bytes.extend_from_slice(&chunk);
         size.scan(&chunk);
-        // A fast client always has more, and the other connections need the thread too.
         if bytes.len() as u64 != declared {
-            yield_now().await;
+            take_turn().await;
         }
     };
     discard(Body::from_stream(chunks));
     Err(refusal)
+}
+
+/// A fast client always has more to send. So of all the uploads, only one goes on each time that the thread looks at
+/// its other connections.
+async fn take_turn() {
+    static TURN: Semaphore = Semaphore::const_new(1);
+    let _turn = TURN.acquire().await;
+    yield_now().await;
 }
 
 /// Reads on behind a refusal. Many clients send everything before they listen, and would see only a reset.
@@ -69,7 +77,7 @@ pub(crate) fn discard(body: Body) {
     let mut chunks = body.into_data_stream();
     tokio::spawn(timeout(BODY_TIME, async move {
         while let Some(Ok(_)) = chunks.next().await {
-            yield_now().await;
+            take_turn().await;
         }
     }));
 }
