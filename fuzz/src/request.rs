@@ -6,8 +6,9 @@ use std::sync::LazyLock;
 
 use anyhow::Result;
 use arbitrary::{Arbitrary, Unstructured};
-use celer::{Engine, LoadOptions, Loader, Model, Settings};
+use celer::{LoadOptions, Loader, Model, Settings};
 use celer_core::{Batch, KernelTime, Limits, Paged, Program, Sampling, States, StepResult, Values};
+use celer_engine::EngineCore;
 use celer_server::{Options, Server};
 use serde_json::Value;
 
@@ -79,8 +80,8 @@ fn start() -> Result<SocketAddr> {
     let limits =
         Limits { rows: CONTEXT, outputs: 4, spans: 4, context: CONTEXT, blocks: vec![512], slots: 0 };
     let parrot = Parrot { tokens: prompter.tokenizer.encode(REPLY)?, vocab, next: 0, outputs: 0 };
-    let engine =
-        Engine::new(Box::new(parrot), celer_engine::Options { states, limits, vocab, prefix_cache: true })?;
+    let options = celer_engine::Options { states, limits, vocab, prefix_cache: true, uncommitted_bytes: 0 };
+    let engine = EngineCore::new(Box::new(parrot), options)?.into();
 
     let listener = TcpListener::bind("127.0.0.1:0")?;
     let (address, mut options) = (listener.local_addr()?, Options::new("parrot"));

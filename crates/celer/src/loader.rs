@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use celer_checkpoint::{BindOptions, Checkpoint};
 use celer_conformance::SpotCheck;
 use celer_core::{Graph, Plan, PlanOptions, Value, ops};
-use celer_engine::{DRAFT_ROWS, Drafter, Engine};
+use celer_engine::{DRAFT_ROWS, Drafter, Engine, EngineCore};
 use celer_hub::Files;
 use tracing::subscriber::{NoSubscriber, with_default};
 
@@ -141,7 +141,7 @@ impl Loader {
             Some(Speculation::PromptLookup) => Some(Drafter::prompt_lookup()),
             Some(Speculation::DraftModel { model, quantize }) => {
                 let engine = self.draft_loader(&model, quantize).and_then(Self::engine);
-                Some(Drafter::model(engine.context("the draft model can't be used")?))
+                Some(Drafter::model(engine.context("the draft model can't be used")?.into()))
             }
         };
         let mut plan = self.plan()?;
@@ -150,17 +150,19 @@ impl Loader {
         plan.limits = self.sizing().fit(&plan.limits, weights, scratch, self.device.free_memory()?)?;
         let backend = self.device.backend().name;
         self.check_kernels(&plan).with_context(|| format!("the {backend} backend can't run this model"))?;
+        let lazy_state = self.device.abilities().lazy_state;
         let options = celer_engine::Options {
             states: self.graph.states.clone(),
             limits: plan.limits.clone(),
             vocab: self.vocab(),
             prefix_cache: self.options.prefix_cache,
+            uncommitted_bytes: if lazy_state { self.sizing().bytes(&plan.limits) } else { 0 },
         };
-        let mut engine = Engine::new(self.device.load(plan)?, options.clone())?;
-        if self.device.abilities().lazy_state {
-            engine.uncommitted_bytes = self.sizing().bytes(&options.limits);
+        let mut engine = EngineCore::new(self.device.load(plan)?, options)?;
+        if let Some(drafter) = drafter {
+            engine = engine.with_drafter(drafter);
         }
-        Ok(drafter.into_iter().fold(engine, Engine::with_drafter))
+        Ok(engine.into())
     }
 
     fn plan_options(&self) -> PlanOptions {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use celer_chat::StopStrings;
+use celer_engine::EngineCore;
 
 use crate::bans::Censor;
 use crate::worker::Worker;
@@ -33,8 +34,9 @@ impl Model {
 
     /// Moves an engine to a thread of its own.
     pub fn start(prompter: Prompter, engine: Engine) -> Result<Self> {
+        let engine = EngineCore::from(engine);
         let (context, vocab, uncommitted_bytes) =
-            (engine.context(), engine.vocab(), engine.uncommitted_bytes);
+            (engine.context(), engine.vocab(), engine.uncommitted_bytes());
         Ok(Self {
             prompter: prompter.into(),
             worker: Worker::spawn(engine)?.into(),

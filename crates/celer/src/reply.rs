@@ -156,6 +156,7 @@ impl Reply {
                 text += &self.stops.finish();
                 Ok(Piece { text, finish: Some(finish), ..Piece::default() })
             }
+            Update::Logits { .. } => Err(anyhow!("the engine gave logits in place of a token")),
             Update::Failed(error) => Err(error),
         }
     }

@@ -7,7 +7,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow};
-use celer_engine::{Engine, Event, Request, RequestId, Stats, Update, Usage};
+use celer_engine::{EngineCore, Event, Request, RequestId, Stats, Update, Usage};
 use flume::{Receiver, Sender};
 
 /// An update to one request, and when the engine made it.
@@ -45,7 +45,7 @@ pub(crate) struct Ticket {
 }
 
 impl Worker {
-    pub(crate) fn spawn(engine: Engine) -> Result<Self> {
+    pub(crate) fn spawn(engine: EngineCore) -> Result<Self> {
         let (commands, inbox) = mpsc::channel();
         let published = Arc::new(Mutex::new((engine.stats(), 0)));
         let alive = Arc::new(AtomicBool::new(true));
@@ -102,7 +102,7 @@ impl Drop for Ticket {
 }
 
 struct Loop {
-    engine: Engine,
+    engine: EngineCore,
     inbox: mpsc::Receiver<Command>,
     /// Each request's ticket number and reader.
     clients: HashMap<RequestId, (u64, Sender<Report>)>,
@@ -139,7 +139,7 @@ impl Loop {
             *self.published.lock().unwrap_or_else(PoisonError::into_inner) =
                 (self.engine.stats(), self.taken);
             for Event { id, update, usage } in events.drain(..) {
-                let is_last = !matches!(update, Update::Token { .. });
+                let is_last = matches!(update, Update::Finished(_) | Update::Failed(_));
                 // A reader that has gone has sent its cancellation.
                 _ = self.clients.get(&id).map(|(_, client)| client.send(Report { update, usage, at }));
                 if is_last {

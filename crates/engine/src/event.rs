@@ -20,6 +20,11 @@ pub enum Update {
         token: u32,
         logprobs: Option<Logprobs>,
     },
+    /// The logits that follow the token at `position`. Only a request for scoring gives these.
+    Logits {
+        position: usize,
+        logits: Vec<f32>,
+    },
     Finished(FinishReason),
     /// Only this request has failed.
     Failed(anyhow::Error),

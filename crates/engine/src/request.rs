@@ -118,6 +118,11 @@ impl Default for SamplingOptions {
 }
 
 impl SamplingOptions {
+    /// Whether a repetition, presence or frequency penalty applies.
+    pub fn has_penalties(&self) -> bool {
+        self.repetition_penalty != 1.0 || self.presence_penalty != 0.0 || self.frequency_penalty != 0.0
+    }
+
     /// Refuses values that describe no distribution.
     pub fn check(&self) -> Result<()> {
         let rules = [

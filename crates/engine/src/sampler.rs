@@ -51,10 +51,9 @@ impl Sampler {
             next.mask = constraint.mask()?;
         }
         constraint.take_if(|constraint| constraint.is_fixed());
-        let penalties = [options.repetition_penalty, options.presence_penalty, options.frequency_penalty];
         Ok(Self {
             seed: options.seed.unwrap_or_else(|| RandomState::new().hash_one(())),
-            seen: (penalties != [1.0, 0.0, 0.0]).then(|| request.prompt.iter().map(|&id| (id, 0)).collect()),
+            seen: options.has_penalties().then(|| request.prompt.iter().map(|&id| (id, 0)).collect()),
             logprobs: request.logprobs,
             options,
             next,

@@ -3,14 +3,14 @@
 use anyhow::{Result, bail, ensure};
 use celer_core::{Batch, Output, Span, StepResult, Token, Want};
 
-use crate::Engine;
+use crate::EngineCore;
 use crate::memory::Lease;
 use crate::request::check_ids;
 use crate::sampler::{NOT_FINITE, all_finite};
 
 const NO_ROOM: &str = "the sequences don't fit the KV cache together; give it more memory";
 
-impl Engine {
+impl EngineCore {
     /// Feeds `width` tokens of each sequence a step, all in one batch, and calls `visit` with each row's
     /// sequence, position and logits. The prefix cache takes no part, and no request may be in progress.
     pub fn score(

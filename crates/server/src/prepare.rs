@@ -143,8 +143,7 @@ impl Service {
     /// What one reply to this prompt holds before it has any token.
     fn reply_bytes(&self, job: &Job, prompt: &[u32]) -> usize {
         let (sampling, vocab) = (&job.sampling, self.model.vocab());
-        let penalties = [sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty];
-        let seen = if penalties == [1.0, 0.0, 0.0] { 0 } else { prompt.len().min(vocab) };
+        let seen = if sampling.has_penalties() { prompt.len().min(vocab) } else { 0 };
         let stops = job.stop.iter().map(String::len).sum::<usize>();
         let masks = 2 * vocab / 8;
         REPLY_BYTES

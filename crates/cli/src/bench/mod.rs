@@ -7,8 +7,8 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use celer::{Engine, Loader, SamplingOptions, Settings};
-use celer_engine::{Request, Update};
+use celer::{Loader, SamplingOptions, Settings};
+use celer_engine::{EngineCore, Request, Update};
 
 use self::csv::Csv;
 use self::report::Report;
@@ -79,7 +79,7 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
         "--pp and --tg make {fed} tokens, too many for a context of {context}; raise --ctx-size"
     );
     let (device, bytes_per_step) = (loader.device().clone(), loader.bytes_per_step(args.batch)?);
-    let mut engine = loader.for_length(fed + 1).engine()?;
+    let mut engine = EngineCore::from(loader.for_length(fed + 1).engine()?);
     let load = start.elapsed();
     ensure!(fed < engine.context(), NO_ROOM);
 
@@ -108,7 +108,7 @@ const NO_ROOM: &str =
     "the KV cache can't hold the whole batch; lower --batch, --pp or --tg, or raise --kv-memory";
 
 struct Bench<'a> {
-    engine: &'a mut Engine,
+    engine: &'a mut EngineCore,
     args: &'a Args,
 }
 
@@ -162,7 +162,7 @@ impl Bench<'_> {
             for event in events.drain(..) {
                 match event.update {
                     Update::Token { .. } => tokens -= 1,
-                    Update::Finished(_) => {}
+                    Update::Logits { .. } | Update::Finished(_) => {}
                     Update::Failed(error) => return Err(error),
                 }
             }

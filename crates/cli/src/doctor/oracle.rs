@@ -6,9 +6,9 @@ use std::sync::mpsc;
 use std::thread;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use celer::{Device, Engine, LoadOptions, Loader, Precision};
+use celer::{Device, LoadOptions, Loader, Precision};
 use celer_core::Backend;
-use celer_engine::{Request, Update};
+use celer_engine::{EngineCore, Request, Update};
 
 use crate::files::Logits;
 
@@ -80,7 +80,8 @@ fn check(case: &Case, device: &Device, mut options: LoadOptions, quick: bool) ->
     options.adapter = Some(case.folder.join("adapter")).filter(|adapter| adapter.is_dir());
     (options.sequences, options.score_width) = (3, length.max(3 * EXACT_ROWS));
     let precision = options.precision;
-    let mut engine = Loader::open_on(device, &case.model, options)?.for_length(length).engine()?;
+    let mut engine =
+        EngineCore::from(Loader::open_on(device, &case.model, options)?.for_length(length).engine()?);
     ensure!(
         engine.vocab() == expected[0].len(),
         "the model has {} logits, not {}",
@@ -115,7 +116,7 @@ fn check(case: &Case, device: &Device, mut options: LoadOptions, quick: bool) ->
 }
 
 /// The logits of the middle sequence.
-fn score(engine: &mut Engine, sequences: &[&[u32]], width: usize) -> Result<Vec<Vec<f32>>> {
+fn score(engine: &mut EngineCore, sequences: &[&[u32]], width: usize) -> Result<Vec<Vec<f32>>> {
     let mut rows = Vec::new();
     let scored = engine.score(sequences, width, |sequence, _, logits| {
         rows.extend((sequence == sequences.len() / 2).then_some(logits));
@@ -126,7 +127,7 @@ fn score(engine: &mut Engine, sequences: &[&[u32]], width: usize) -> Result<Vec<
 }
 
 /// The pipelined path, where the device chooses, must take the greatest of the logits that it would give.
-fn check_greedy(engine: &mut Engine, first: u32) -> Result<()> {
+fn check_greedy(engine: &mut EngineCore, first: u32) -> Result<()> {
     let (mut tokens, mut events) = (vec![first], Vec::new());
     engine.add(Request::new(tokens.clone(), GREEDY_TOKENS))?;
     while !engine.is_idle() {
@@ -135,7 +136,7 @@ fn check_greedy(engine: &mut Engine, first: u32) -> Result<()> {
     for event in events {
         match event.update {
             Update::Token { token, .. } => tokens.push(token),
-            Update::Finished(_) => {}
+            Update::Logits { .. } | Update::Finished(_) => {}
             Update::Failed(error) => return Err(error),
         }
     }

@@ -11,7 +11,7 @@ use anyhow::Result;
 use self::lookup::Lookup;
 use self::model::DraftModel;
 use crate::sequence::Sequence;
-use crate::{Engine, RequestId};
+use crate::{EngineCore, RequestId};
 
 /// The most rows in a step with guesses. Up to here, every backend gives a row the bytes that it has alone.
 pub const DRAFT_ROWS: usize = 8;
@@ -33,7 +33,7 @@ impl Drafter {
     }
 
     /// Guesses with a smaller model that has the same tokenizer.
-    pub fn model(engine: Engine) -> Self {
+    pub fn model(engine: EngineCore) -> Self {
         Self(Box::new(DraftModel::new(engine)))
     }
 }

@@ -10,10 +10,10 @@ use crate::memory::Lease;
 use crate::sample::draw;
 use crate::sampler::all_finite;
 use crate::sequence::Sequence;
-use crate::{Engine, RequestId};
+use crate::{EngineCore, RequestId};
 
 pub(super) struct DraftModel {
-    engine: Engine,
+    engine: EngineCore,
     /// `None` for a sequence that the model can't follow: it lacks the room or a token.
     followers: HashMap<RequestId, Option<Follower>>,
     scratch: Vec<f32>,
@@ -28,7 +28,7 @@ struct Follower {
 }
 
 impl DraftModel {
-    pub(super) fn new(engine: Engine) -> Self {
+    pub(super) fn new(engine: EngineCore) -> Self {
         Self { engine, followers: HashMap::new(), scratch: Vec::new() }
     }
 

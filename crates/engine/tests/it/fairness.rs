@@ -1,18 +1,18 @@
 //! That no request holds the others up, or learns what they have sent.
 
 use celer_core::Limits;
-use celer_engine::{Engine, Request, RequestId};
+use celer_engine::{EngineCore, Request, RequestId};
 use proptest::prelude::*;
 
 use crate::fake::{Model, Replies, finish, prompt, run, step};
 
-fn engine(sequences: usize, blocks: usize) -> Engine {
+fn engine(sequences: usize, blocks: usize) -> EngineCore {
     let model = Model::plain();
     model.engine(Limits { context: 8192, ..model.limits(256, sequences, blocks) }, true)
 }
 
 /// The steps from now to a request's first token.
-fn wait_for(id: RequestId, engine: &mut Engine, replies: &mut Replies) -> usize {
+fn wait_for(id: RequestId, engine: &mut EngineCore, replies: &mut Replies) -> usize {
     let steps = (1..5000).find(|_| {
         step(engine, replies);
         replies.contains_key(&id)
@@ -20,7 +20,7 @@ fn wait_for(id: RequestId, engine: &mut Engine, replies: &mut Replies) -> usize 
     steps.unwrap()
 }
 
-fn add_group(engine: &mut Engine, size: usize, prompt_length: usize, tokens: usize) -> Vec<RequestId> {
+fn add_group(engine: &mut EngineCore, size: usize, prompt_length: usize, tokens: usize) -> Vec<RequestId> {
     let member = || Request { group: Some(7), ..Request::new(prompt(0, prompt_length), tokens) };
     (0..size).map(|_| engine.add(member()).unwrap()).collect()
 }

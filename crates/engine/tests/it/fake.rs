@@ -8,7 +8,7 @@ use celer_core::{
     BLOCK_TOKENS, Batch, KernelTime, Limits, Paged, Program, Sampling, Span, StateCopy, States, StepResult,
     Token, Values, Want,
 };
-use celer_engine::{Engine, FinishReason, Options, Request, RequestId, Update, Usage};
+use celer_engine::{EngineCore, FinishReason, Options, Request, RequestId, Update, Usage};
 
 pub(crate) const VOCAB: usize = 12;
 /// The logits after this token are NaN, and the model never chooses it.
@@ -43,7 +43,7 @@ impl Model {
         Limits { rows, outputs: spans.max(8), spans, context: 512, blocks, slots: spans + 2 }
     }
 
-    pub(crate) fn engine(&self, limits: Limits, prefix_cache: bool) -> Engine {
+    pub(crate) fn engine(&self, limits: Limits, prefix_cache: bool) -> EngineCore {
         let mut states = States { short_limit: self.short_limit, ..States::default() };
         for &window in &self.windows {
             states.add_paged(Paged { heads: 1, key_dim: 1, values: Values::Own(1), window });
@@ -59,7 +59,11 @@ impl Model {
             chosen: Vec::new(),
             results: VecDeque::new(),
         };
-        Engine::new(Box::new(program), Options { states, limits, vocab: VOCAB, prefix_cache }).unwrap()
+        EngineCore::new(
+            Box::new(program),
+            Options { states, limits, vocab: VOCAB, prefix_cache, uncommitted_bytes: 0 },
+        )
+        .unwrap()
     }
 
     /// Writes one token's state and gives its logits. Each pool's entry depends on all that the pools before
@@ -225,7 +229,7 @@ pub(crate) struct Reply {
 
 pub(crate) type Replies = HashMap<RequestId, Reply>;
 
-pub(crate) fn step(engine: &mut Engine, replies: &mut Replies) {
+pub(crate) fn step(engine: &mut EngineCore, replies: &mut Replies) {
     let mut events = Vec::new();
     engine.step(&mut events).unwrap();
     for event in events {
@@ -236,13 +240,14 @@ pub(crate) fn step(engine: &mut Engine, replies: &mut Replies) {
                 reply.tokens.push(token);
                 reply.logprobs.extend(logprobs.map(|logprobs| logprobs.chosen));
             }
+            Update::Logits { .. } => panic!("a reply gave logits"),
             Update::Finished(reason) => (reply.end, reply.usage) = (Some(Ok(reason)), event.usage),
             Update::Failed(error) => reply.end = Some(Err(error.to_string())),
         }
     }
 }
 
-pub(crate) fn finish(engine: &mut Engine, replies: &mut Replies) {
+pub(crate) fn finish(engine: &mut EngineCore, replies: &mut Replies) {
     for _ in 0..100_000 {
         if engine.is_idle() {
             return;
@@ -252,7 +257,7 @@ pub(crate) fn finish(engine: &mut Engine, replies: &mut Replies) {
     panic!("the engine makes no progress: {:?}", engine.stats());
 }
 
-pub(crate) fn run(engine: &mut Engine, request: Request) -> Reply {
+pub(crate) fn run(engine: &mut EngineCore, request: Request) -> Reply {
     let (id, mut replies) = (engine.add(request).unwrap(), Replies::new());
     finish(engine, &mut replies);
     replies.remove(&id).unwrap()

@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex};
 
 use anyhow::{Result, ensure};
-use celer::{ChatTemplate, Engine, Model, Prompter, Tokenizer};
+use celer::{ChatTemplate, Model, Prompter, Tokenizer};
 use celer_core::{Batch, KernelTime, Limits, Paged, Program, Sampling, States, StepResult, Token, Values};
-use celer_engine::Options;
+use celer_engine::{EngineCore, Options};
 
 use crate::client::PATIENCE;
 use crate::fixture::tiny;
@@ -59,13 +59,13 @@ impl Script {
             blocks: vec![1024],
             slots: 0,
         };
-        let engine = Engine::new(
+        let engine = EngineCore::new(
             Box::new(self.clone()),
-            Options { states, limits, vocab: VOCAB, prefix_cache: false },
+            Options { states, limits, vocab: VOCAB, prefix_cache: false, uncommitted_bytes: 0 },
         );
         let mut prompter = Prompter::new(self.tokenizer.clone());
         (prompter.template, prompter.end_tokens) = (Some(ChatTemplate::new(TEMPLATE)), vec![END]);
-        Model::start(prompter, engine.unwrap()).unwrap()
+        Model::start(prompter, engine.unwrap().into()).unwrap()
     }
 
     /// Sets the next reply.
