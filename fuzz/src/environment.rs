@@ -50,7 +50,7 @@ impl Environment {
         assert!(environment.warnings().iter().all(|warning| !warning.contains('\n')));
         let settings = Settings::from_pairs([(name, value)]);
         assert_eq!(Settings::from_pairs([(name, format!("{value}\r"))]), settings);
-        if environment.given().next().is_none() {
+        if environment.values().is_empty() {
             assert_eq!(settings, Settings::default());
         }
         assert_eq!(

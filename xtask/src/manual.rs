@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::{Context, Result};
-use celer_env_config::{Group, Read, Stability, VARIABLES, Variable};
+use celer_env_config::{Effect, Read, Stability, VARIABLES, Variable, rocm};
 
 use crate::workspace::Workspace;
 
@@ -32,7 +32,7 @@ pub(crate) fn fresh(workspace: &Workspace) -> Result<String> {
     let (before, rest) =
         page.split_once(BEGIN).with_context(|| format!("the page lacks the line {BEGIN}"))?;
     let (_, after) = rest.split_once(END).with_context(|| format!("the page lacks the line {END}"))?;
-    let tables: String = VARIABLES.chunk_by(|a, b| a.group.title() == b.group.title()).map(section).collect();
+    let tables: String = VARIABLES.chunk_by(|a, b| a.section.title == b.section.title).map(section).collect();
     Ok(format!("{before}{BEGIN}\n{tables}\n{END}{after}"))
 }
 
@@ -41,15 +41,15 @@ pub(crate) fn rewrite(workspace: &Workspace) -> Result<()> {
 }
 
 fn section(variables: &[Variable]) -> String {
-    let first = variables[0].group;
-    let preface = if first == Group::RocmGather { ROCM_PREFACE } else { "" };
-    let tables: String = variables.chunk_by(|a, b| a.group == b.group).map(table).collect();
-    format!("\n## {} variables\n{preface}{tables}", first.title())
+    let title = variables[0].section.title;
+    let preface = if title == rocm::SECTION_TITLE { ROCM_PREFACE } else { "" };
+    let tables: String = variables.chunk_by(|a, b| a.section == b.section).map(table).collect();
+    format!("\n## {title} variables\n{preface}{tables}")
 }
 
 fn table(group: &[Variable]) -> String {
     let rows: String = group.iter().map(row).collect();
-    let heading = group[0].group.subtitle().map_or(String::new(), |title| format!("\n### {title}\n"));
+    let heading = group[0].section.subtitle.map_or(String::new(), |title| format!("\n### {title}\n"));
     format!("{heading}\n| Variable | Values | Default | Purpose |\n|---|---|---|---|\n{rows}")
 }
 
@@ -61,7 +61,7 @@ fn row(variable: &Variable) -> String {
     if variable.read == Read::Start {
         purpose += " It is read once, as the command starts.";
     }
-    if let Err(reason) = variable.field() {
+    if let Effect::None(reason) = variable.effect {
         purpose += &format!(" **No effect:** {reason}.");
     }
     let cells = [format!("`{}`", variable.name), variable.values(), variable.default.into(), purpose];

@@ -20,6 +20,7 @@ mod target;
 
 use anyhow::Result;
 use celer_core::{Abilities, Backend, DType, Device, DeviceOptions, Precision, inventory};
+use celer_env_config::cuda::CudaSettings;
 use celer_gpu_kernels::{Driver, Gpu, PORTABLE};
 
 use crate::driver::Cuda;
@@ -33,7 +34,7 @@ const HOPPER: &str = "hopper";
 inventory::submit!(Backend { name: "cuda", priority: 100, open });
 
 fn open(options: &DeviceOptions) -> Result<Box<dyn Device>> {
-    let driver = Cuda::open(options.settings.cuda.portable)?;
+    let driver = Cuda::open(options.settings.backend::<CudaSettings>().portable)?;
     let architecture = driver.architecture;
     Ok(Box::new(device(driver, architecture, options)?))
 }
@@ -42,8 +43,9 @@ fn open(options: &DeviceOptions) -> Result<Box<dyn Device>> {
 /// runs nothing, to compile the kernels on a machine with no GPU.
 #[doc(hidden)]
 pub fn device(driver: impl Driver + 'static, architecture: u32, options: &DeviceOptions) -> Result<Gpu> {
-    let hopper = is_hopper(architecture, options.settings.cuda.portable);
-    let compiler = Nvrtc::open(&options.settings.cuda.nvrtc_dirs, architecture, hopper)?;
+    let settings = options.settings.backend::<CudaSettings>();
+    let hopper = is_hopper(architecture, settings.portable);
+    let compiler = Nvrtc::open(&settings.nvrtc_dirs, architecture, hopper)?;
     let dtype = if options.precision == Precision::Fast { DType::Bf16 } else { DType::F32 };
     let abilities = Abilities {
         kernel_sets: if options.precision == Precision::Fast { &[TUNED, PORTABLE] } else { &[PORTABLE] },

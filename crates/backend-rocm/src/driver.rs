@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use anyhow::{Context as _, Result, bail, ensure};
-use celer_env_config::Rocm as Settings;
+use celer_env_config::rocm::RocmSettings as Settings;
 use celer_gpu_kernels::{Address, Driver, Handle, Hardware, Stream};
 
 use crate::hip::{self, Api, Status};

@@ -1,6 +1,7 @@
 //! Launches of the matrix-core product.
 
 use celer_core::{DType, Format};
+use celer_env_config::rocm::RocmSettings;
 use celer_gpu_kernels::{Address, Launch, Matrix, Operands, TILE_ROWS, kernel_file};
 
 use crate::product::{Tuned, Work};
@@ -45,7 +46,7 @@ fn multiply(name: &'static str, product: &Tuned, work: &Work, matrix: Matrix, sk
         _ if work.length <= 64 || product.abilities.has(LOW_CU) => (4, 64),
         _ => (8, 128),
     };
-    if product.abilities.settings.rocm.gemm_debug {
+    if product.abilities.settings.backend::<RocmSettings>().gemm_debug {
         let (m, n, k, runs, format) = (work.length, matrix.rows, matrix.cols, work.runs, matrix.format);
         let (tile, bias, gate) = (tiles * TILE_ROWS, stages.linear.bias.is_some(), stages.gate);
         tracing::info!(

@@ -1,5 +1,6 @@
 //! Launches of the wide-load kernel.
 
+use celer_env_config::rocm::RocmSettings;
 use celer_gpu_kernels::{Kernel, Launch, Operands, TILE_ROWS, kernel_file};
 
 use crate::product::{Tuned, Work};
@@ -20,7 +21,8 @@ pub(crate) struct Block {
 impl Block {
     /// The lanes give way to a variable. They decide the order of each sum, so they never follow the step.
     pub(crate) fn new(product: &Tuned, lanes: usize, pairs: usize) -> Self {
-        let (settings, wave) = (&product.abilities.settings.rocm, target::wave(&product.abilities));
+        let (settings, wave) =
+            (product.abilities.settings.backend::<RocmSettings>(), target::wave(&product.abilities));
         let asked = [settings.gather_lanes.filter(|_| product.has_experts()), settings.qmv_lanes];
         let lanes = asked.into_iter().flatten().find(|&lanes| lanes == 16 || lanes == wave).unwrap_or(lanes);
         Self { lanes, pairs: pairs.min(MOST_THREADS / lanes) }
@@ -28,7 +30,7 @@ impl Block {
 
     fn usual(product: &Tuned) -> Self {
         let (abilities, matrix) = (&product.abilities, &product.operands.matrix);
-        let settings = &abilities.settings.rocm;
+        let settings = abilities.settings.backend::<RocmSettings>();
         let tile = settings.qmv_tile.and_then(|tile| {
             std::iter::successors(Some(tile), |tile| Some(tile / 2))
                 .find(|&tile| matrix.rows.is_multiple_of(tile))

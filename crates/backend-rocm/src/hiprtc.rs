@@ -6,7 +6,7 @@ use std::ffi::{CString, c_char, c_int, c_uint, c_void};
 use std::ptr;
 
 use anyhow::{Context, Result, anyhow};
-use celer_env_config::Rocm as Settings;
+use celer_env_config::rocm::RocmSettings as Settings;
 use celer_gpu_kernels::{Compiler, File, kernel_file};
 
 use crate::library::{self, calls};

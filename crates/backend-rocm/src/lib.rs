@@ -27,6 +27,7 @@ mod tests;
 
 use anyhow::Result;
 use celer_core::{Abilities, Backend, DType, Device, DeviceOptions, Precision, inventory};
+use celer_env_config::rocm::RocmSettings;
 use celer_gpu_kernels::{Compiler, Gpu, PORTABLE};
 
 use crate::driver::Rocm;
@@ -41,9 +42,11 @@ inventory::submit!(Backend { name: "rocm", priority: 90, open });
 
 fn open(options: &DeviceOptions) -> Result<Box<dyn Device>> {
     let settings = &options.settings;
-    let driver = Rocm::open(&settings.rocm, options.by_name)?;
-    let (compiler, abilities) =
-        (Hiprtc::open(&settings.rocm, &driver.target)?, abilities(&driver.target, options));
+    let driver = Rocm::open(settings.backend::<RocmSettings>(), options.by_name)?;
+    let (compiler, abilities) = (
+        Hiprtc::open(settings.backend::<RocmSettings>(), &driver.target)?,
+        abilities(&driver.target, options),
+    );
     Ok(Box::new(Gpu::new(driver, compiler, abilities, settings.kernel_cache.clone())))
 }
 
@@ -53,7 +56,7 @@ fn open(options: &DeviceOptions) -> Result<Box<dyn Device>> {
 pub fn compiling_for(processor: &str, options: &DeviceOptions) -> Result<(impl Compiler + use<>, Abilities)> {
     const MULTIPROCESSORS: usize = 20;
     let target = Target::new(processor, MULTIPROCESSORS);
-    Ok((Hiprtc::open(&options.settings.rocm, &target)?, abilities(&target, options)))
+    Ok((Hiprtc::open(options.settings.backend::<RocmSettings>(), &target)?, abilities(&target, options)))
 }
 
 fn abilities(target: &Target, options: &DeviceOptions) -> Abilities {
@@ -62,7 +65,7 @@ fn abilities(target: &Target, options: &DeviceOptions) -> Abilities {
     let dtype = if fast { DType::Bf16 } else { DType::F32 };
     Abilities {
         kernel_sets: if fast { &[TUNED, PORTABLE] } else { &[PORTABLE] },
-        features: target.features(&settings.rocm),
+        features: target.features(settings.backend::<RocmSettings>()),
         precision: options.precision,
         activation: dtype,
         cache: dtype,

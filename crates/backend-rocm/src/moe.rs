@@ -3,6 +3,7 @@
 use anyhow::{Context, Result};
 use celer_core::ops::{self, ExpertLinear};
 use celer_core::{Call, FusionRule, Op, Provider, Query, Rewrite, Site, Support, inventory, require};
+use celer_env_config::rocm::RocmSettings;
 use celer_gpu_kernels::{Build, Builder, Launcher, Matrix, Operands, Product, Stack, kernel_file};
 
 use crate::TUNED;
@@ -65,7 +66,7 @@ fn propose(site: &mut Site) -> Result<Option<Rewrite>> {
 
 /// `width` is that of an expert's hidden layer.
 fn supports(query: &Query, op: &ExpertLinear, width: usize) -> Support {
-    let settings = &query.abilities.settings.rocm;
+    let settings = query.abilities.settings.backend::<RocmSettings>();
     require(settings.fused_moe, "MLXCEL_FUSED_MOE is off")?;
     require(settings.gather_wide, "MLX_ROCM_GATHER_QMV_USE_WARP is off")?;
     require(width <= settings.fused_moe_width, "the experts are wider than MLXCEL_FUSED_MOE_MAX_DFF")?;
@@ -73,7 +74,7 @@ fn supports(query: &Query, op: &ExpertLinear, width: usize) -> Support {
 }
 
 fn block(product: &Tuned) -> Block {
-    Block::new(product, 32, product.abilities.settings.rocm.fused_moe_groups)
+    Block::new(product, 32, product.abilities.settings.backend::<RocmSettings>().fused_moe_groups)
 }
 
 fn gate_and_up(builder: &mut Builder, call: &Call) -> Result<Launcher> {

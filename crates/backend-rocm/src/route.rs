@@ -1,6 +1,7 @@
 //! The choice of a kernel for a matrix product in a step of so many rows.
 
 use celer_core::{Abilities, DType, Format};
+use celer_env_config::rocm::RocmSettings;
 use celer_gpu_kernels::{Operands, Stack};
 
 use crate::target::{LOW_CU, MATRIX_CORES, STRIX};
@@ -29,7 +30,7 @@ pub(crate) enum Route {
 
 impl Route {
     pub(crate) fn choose(abilities: &Abilities, operands: &Operands, rows: usize) -> Self {
-        let (format, settings) = (operands.matrix.format, &abilities.settings.rocm);
+        let (format, settings) = (operands.matrix.format, abilities.settings.backend::<RocmSettings>());
         let quantized = matches!(format, Format::Quantized(_));
         // The matrix cores would round f32 weights to bf16.
         let matrix_cores = abilities.has(MATRIX_CORES) && format != Format::Dense(DType::F32);
@@ -63,7 +64,7 @@ impl Route {
     }
 
     fn quantized_gemm(abilities: &Abilities, stack: Stack, rows: usize) -> Option<Self> {
-        let settings = &abilities.settings.rocm;
+        let settings = abilities.settings.backend::<RocmSettings>();
         let fused = settings.wmma_qmm.unwrap_or(!abilities.has(LOW_CU)) && rows > FEW_ROWS;
         let dequant_from = if fused {
             let most_fused = settings.wmma_qmm_rows.or(abilities.has(STRIX).then_some(STRIX_FUSED_ROWS));

@@ -1,7 +1,7 @@
 //! What an AMD processor can do, as the features that providers ask about.
 
 use celer_core::Abilities;
-use celer_env_config::Rocm as Settings;
+use celer_env_config::rocm::RocmSettings as Settings;
 
 /// WMMA or MFMA for bf16, as matrix.cuh has them.
 pub(crate) const MATRIX_CORES: &str = "matrix-cores";

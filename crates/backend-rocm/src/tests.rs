@@ -4,6 +4,7 @@ use std::mem::offset_of;
 use std::process::Command;
 
 use celer_env_config::Settings;
+use celer_env_config::rocm::RocmSettings;
 
 use crate::hip::{self, Properties};
 use crate::{comgr, hiprtc};
@@ -51,7 +52,13 @@ fn check(calls: &[(&str, &[&str])]) -> Result<(), String> {
         "-I",
     ]);
     compiler.arg(folder.path());
-    for libraries in Settings::from_env().rocm.library_dirs.into_iter().chain(["/opt/rocm/lib".into()]) {
+    for libraries in Settings::from_env()
+        .backend::<RocmSettings>()
+        .library_dirs
+        .clone()
+        .into_iter()
+        .chain(["/opt/rocm/lib".into()])
+    {
         compiler.arg("-I").arg(libraries.with_file_name("include"));
     }
     let output = compiler.output().unwrap();

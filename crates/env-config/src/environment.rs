@@ -1,21 +1,21 @@
 //! The declared variables as one environment sets them, with what was wrong with it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::io::Write;
-use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 
-use crate::declarations::{HOME, PREFIXES, VARIABLES};
-use crate::parser::{Rejected, reads_as};
-use crate::url::Url;
-use crate::value::{Secret, Value};
-use crate::variable::Variable;
+use crate::parser::reads_as;
+use crate::registry::{self, PREFIXES, VARIABLES};
+use crate::shared::HOME;
+use crate::value::{Rejected, Value};
+use crate::values::Values;
+use crate::variable::{Effect, Variable};
 
 /// A parsed snapshot of an environment. A bad value counts as unset and leaves a warning.
 #[derive(Clone, Debug, Default)]
 pub struct Environment {
-    values: BTreeMap<&'static str, Value>,
+    values: Values,
     warnings: Vec<String>,
 }
 
@@ -41,7 +41,7 @@ impl Environment {
             if let Some(variable) = VARIABLES.iter().find(|variable| variable.name == name) {
                 environment.set(variable, raw.as_ref());
             } else if PREFIXES.iter().any(|prefix| name.starts_with(prefix)) {
-                environment.warnings.push(unknown(&name));
+                environment.warnings.push(unknown_name_warning(&name));
             }
         }
         environment
@@ -52,95 +52,76 @@ impl Environment {
         &self.warnings
     }
 
-    /// The variables that were given a value that they take, by name.
-    pub fn given(&self) -> impl Iterator<Item = (&'static str, &Value)> {
-        self.values.iter().map(|(&name, value)| (name, value))
+    pub fn values(&self) -> &Values {
+        &self.values
+    }
+
+    /// `NAME=value` for each variable that is set and that a backend wants in the benchmark log. The value is
+    /// shown as it was understood.
+    pub fn benchmark_entries(&self) -> Vec<String> {
+        let mut entries = Vec::new();
+        for variable in registry::benchmark_variables() {
+            if let Some(value) = self.values.given(variable) {
+                entries.push(format!("{}={value}", variable.name));
+            }
+        }
+        entries
     }
 
     fn set(&mut self, variable: &Variable, raw: &OsStr) {
         let name = variable.name;
-        let tag = if name.starts_with("MLX_ROCM_") { "[ROCm] " } else { "" };
         let shown = variable.parser.quote(raw);
-        let (values, default) = (variable.values(), variable.default);
+        let accepted = variable.values();
+        let mut warn = |warning: String| {
+            self.warnings.push(format!("{}{warning}", registry::warning_tag(variable)));
+        };
         match variable.parser.parse(raw) {
             Ok(None) => {}
             Ok(Some(value)) => {
-                let meant = raw.to_str().and_then(|text| reads_as(text.trim()));
-                if matches!(value, Value::Switch(on) if meant == Some(!on)) {
-                    self.warnings.push(format!(
-                        "{tag}{name}={shown} means {value}, the opposite of how it reads: it takes {values}"
+                if reads_as_its_opposite(raw, &value) {
+                    warn(format!(
+                        "{name}={shown} means {value}, the opposite of how it reads: it takes {accepted}"
                     ));
                 }
-                if let Err(reason) = variable.field() {
-                    self.warnings.push(format!("{tag}{name} has no effect: {reason}"));
+                if let Effect::None(reason) = variable.effect {
+                    warn(format!("{name} has no effect: {reason}"));
                 }
-                self.values.insert(name, value);
+                self.values.insert(variable, value);
             }
-            Err(Rejected) => self
-                .warnings
-                .push(format!("{tag}{name}={shown} is ignored: it takes {values} (default: {default})")),
+            Err(Rejected) => {
+                let default = variable.default;
+                warn(format!("{name}={shown} is ignored: it takes {accepted} (default: {default})"));
+            }
         }
     }
 
     fn report(&self, reported: &mut BTreeSet<String>, out: &mut impl Write) {
-        for warning in self.warnings.iter().filter(|&warning| reported.insert(warning.clone())) {
-            // A closed stderr is no reason to stop.
-            let _ = writeln!(out, "warning: {warning}");
-        }
-    }
-
-    pub(crate) fn value(&self, variable: &Variable) -> Option<&Value> {
-        self.values.get(variable.name)
-    }
-
-    /// Its value, or else what its parser takes an unset variable to mean.
-    pub(crate) fn in_force(&self, variable: &Variable) -> Option<Value> {
-        self.value(variable).cloned().or_else(|| variable.parser.unset())
-    }
-
-    pub(crate) fn switch(&self, variable: &Variable) -> Option<bool> {
-        let Value::Switch(on) = self.in_force(variable)? else { return None };
-        Some(on)
-    }
-
-    pub(crate) fn number(&self, variable: &Variable) -> Option<usize> {
-        let Value::Number(number) = self.in_force(variable)? else { return None };
-        Some(number.try_into().unwrap_or(usize::MAX))
-    }
-
-    pub(crate) fn text(&self, variable: &Variable) -> Option<&str> {
-        let Value::Text(text) = self.value(variable)? else { return None };
-        Some(text)
-    }
-
-    pub(crate) fn url(&self, variable: &Variable) -> Option<Url> {
-        let Value::Url(url) = self.value(variable)? else { return None };
-        Some(url.clone())
-    }
-
-    pub(crate) fn secret(&self, variable: &Variable) -> Option<Secret> {
-        let Value::Secret(secret) = self.value(variable)? else { return None };
-        Some(secret.clone())
-    }
-
-    /// Expands a leading `~`, which env files and service units leave as it is.
-    pub(crate) fn path(&self, variable: &Variable) -> Option<PathBuf> {
-        let Value::Path(path) = self.value(variable)? else { return None };
-        match (path.strip_prefix("~"), self.value(&HOME)) {
-            (Ok(rest), Some(Value::Path(home))) => Some(home.join(rest)),
-            _ => Some(path.clone()),
+        for warning in &self.warnings {
+            if reported.insert(warning.clone()) {
+                // A closed stderr is no reason to stop.
+                let _ = writeln!(out, "warning: {warning}");
+            }
         }
     }
 }
 
+/// Whether a switch was turned on by a word such as `off`, or off by a word such as `true`.
+fn reads_as_its_opposite(raw: &OsStr, value: &Value) -> bool {
+    let Value::Switch(on) = value else { return false };
+    let Some(text) = raw.to_str() else { return false };
+    reads_as(text.trim()) == Some(!on)
+}
+
 /// The warning for a name that is not declared, with the likeliest one that is.
-fn unknown(name: &str) -> String {
+fn unknown_name_warning(name: &str) -> String {
     // Comparing takes time in the product of the lengths.
     let start = &name[..name.floor_char_boundary(64)];
-    let likeness = |variable: &&Variable| strsim::normalized_damerau_levenshtein(start, variable.name);
-    let nearest = VARIABLES.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
-    let guess = nearest.map_or(String::new(), |variable| format!("did you mean {}? ", variable.name));
-    format!("{} is not a variable of celer; {guess}`celer env` lists them", name.escape_debug())
+    let likeness = |variable: &Variable| strsim::normalized_damerau_levenshtein(start, variable.name);
+    let suggestion = match VARIABLES.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
+        Some(nearest) => format!("did you mean {}? ", nearest.name),
+        None => String::new(),
+    };
+    format!("{} is not a variable of celer; {suggestion}`celer env` lists them", name.escape_debug())
 }
 
 #[cfg(test)]

@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use crate::declarations as var;
-use crate::environment::Environment;
+use crate::secret::Secret;
+use crate::shared as var;
 use crate::url::Url;
-use crate::value::Secret;
+use crate::values::Values;
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 
@@ -34,28 +34,29 @@ pub struct Hub {
 
 impl Default for Hub {
     fn default() -> Self {
-        Self::resolve(&Environment::default(), None)
+        Self::resolve(&Values::default(), None)
     }
 }
 
 impl Hub {
-    pub(crate) fn resolve(env: &Environment, default_home: Option<PathBuf>) -> Self {
-        let home = env.path(&var::HF_HOME).or(default_home);
-        let endpoint = env.url(&var::HF_ENDPOINT).unwrap_or_else(|| Url::new(DEFAULT_ENDPOINT));
-        let no_proxy = env.text(&var::no_proxy).or_else(|| env.text(&var::NO_PROXY)).unwrap_or_default();
+    pub(crate) fn resolve(values: &Values, default_home: Option<PathBuf>) -> Self {
+        let home = values.path(&var::HF_HOME).or(default_home);
+        let named_cache =
+            values.path(&var::HF_HUB_CACHE).or_else(|| values.path(&var::HUGGINGFACE_HUB_CACHE));
+        let default_cache = home.as_ref().map(|home| home.join("hub"));
+        let endpoint = values.url(&var::HF_ENDPOINT).unwrap_or_else(|| Url::new(DEFAULT_ENDPOINT));
+        let no_proxy =
+            values.text(&var::no_proxy).or_else(|| values.text(&var::NO_PROXY)).unwrap_or_default();
         let no_proxy = no_proxy.split(',').map(str::trim).filter(|host| !host.is_empty());
         Self {
-            cache: env
-                .path(&var::HF_HUB_CACHE)
-                .or_else(|| env.path(&var::HUGGINGFACE_HUB_CACHE))
-                .or_else(|| Some(home.as_ref()?.join("hub"))),
+            cache: named_cache.or(default_cache),
             home,
-            token: env.secret(&var::HF_TOKEN).or_else(|| env.secret(&var::HUGGING_FACE_HUB_TOKEN)),
-            token_path: env.path(&var::HF_TOKEN_PATH),
-            anonymous: env.switch(&var::HF_HUB_DISABLE_IMPLICIT_TOKEN).unwrap_or(false),
-            offline: env.switch(&var::HF_HUB_OFFLINE).unwrap_or(false),
-            reuse_shared_blobs: !env.switch(&var::HF_HUB_DISABLE_SHARED_BLOBS).unwrap_or(false),
-            proxy: proxy_for(&endpoint, env),
+            token: values.secret(&var::HF_TOKEN).or_else(|| values.secret(&var::HUGGING_FACE_HUB_TOKEN)),
+            token_path: values.path(&var::HF_TOKEN_PATH),
+            anonymous: values.is_on(&var::HF_HUB_DISABLE_IMPLICIT_TOKEN),
+            offline: values.is_on(&var::HF_HUB_OFFLINE),
+            reuse_shared_blobs: !values.is_on(&var::HF_HUB_DISABLE_SHARED_BLOBS),
+            proxy: proxy_for(&endpoint, values),
             no_proxy: no_proxy.map(str::to_owned).collect(),
             endpoint,
         }
@@ -63,11 +64,11 @@ impl Hub {
 }
 
 /// As in curl and Python, a scheme's own variable outranks `ALL_PROXY`, and lower case outranks upper case.
-fn proxy_for(endpoint: &Url, env: &Environment) -> Option<Url> {
+fn proxy_for(endpoint: &Url, values: &Values) -> Option<Url> {
     let https = [var::https_proxy, var::HTTPS_PROXY];
     let http = [var::http_proxy, var::HTTP_PROXY];
     let all = [var::all_proxy, var::ALL_PROXY];
     let is_https = endpoint.expose().to_ascii_lowercase().starts_with("https:");
     let ranked: &[_] = if is_https { &[https, all, http] } else { &[http, all] };
-    ranked.iter().flatten().find_map(|variable| env.url(variable))
+    ranked.iter().flatten().find_map(|variable| values.url(variable))
 }

@@ -10,26 +10,38 @@
 //! assert_eq!(settings.fused_rope_append, Some(false));
 //! assert_eq!(settings.fused_add_rms_norm, None);
 //! ```
+//!
+//! A backend's own settings are a type that it registers; see [`BackendSettings`].
 
-mod declarations;
+mod backends;
 mod describe;
 mod environment;
 mod hub;
-mod nvrtc;
+mod level;
+mod markdown;
 mod parser;
-mod rocm;
+mod registry;
+mod secret;
 mod settings;
+mod shared;
 mod strict;
 mod url;
 mod value;
+mod values;
 mod variable;
 
-pub use declarations::{PREFIXES, VARIABLES};
+pub use backends::{cuda, rocm};
 pub use describe::{Description, Entry};
 pub use environment::Environment;
 pub use hub::Hub;
-pub use rocm::Rocm;
-pub use settings::{CpuLevel, Cuda, LogLevel, Settings};
+pub use inventory;
+pub use level::{CpuLevel, LogLevel};
+pub use parser::Parser;
+pub use registry::{BackendSettings, PREFIXES, Prefix, Registration, VARIABLES};
+pub use secret::Secret;
+pub use settings::Settings;
+pub use strict::Strict;
 pub use url::Url;
-pub use value::{Secret, Value};
-pub use variable::{Group, Read, Stability, Variable};
+pub use value::Value;
+pub use values::Values;
+pub use variable::{Effect, Read, Section, Stability, Variable};

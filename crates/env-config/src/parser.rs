@@ -1,19 +1,31 @@
 //! The ways a variable's text is read. Each one also says what it accepts, so the two can't drift.
 
 use std::ffi::OsStr;
-use std::fmt::Display;
+use std::path::PathBuf;
 
-pub(crate) use crate::strict::Strict;
+use crate::markdown::code_list;
+use crate::secret::{HIDDEN, Secret};
+use crate::strict::Strict;
 use crate::url::Url;
-use crate::value::{HIDDEN, Secret, Value};
+use crate::value::{Rejected, Value};
 
 const ON: [&str; 4] = ["1", "true", "on", "yes"];
 const OFF: [&str; 4] = ["0", "false", "off", "no"];
 
+/// How a variable's text is read. Except for [`Parser::Strict`], an empty value counts as unset, and the case and
+/// the surrounding space of a word are ignored.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Parser {
-    Switch,
-    OneOf(&'static [&'static str]),
+#[non_exhaustive]
+pub enum Parser {
+    /// On or off. `unset` is the default, or `None` where the choice is made later.
+    Switch {
+        unset: Option<bool>,
+    },
+    /// One of these words. `unset` is as for a switch.
+    OneOf {
+        words: &'static [&'static str],
+        unset: Option<&'static str>,
+    },
     Path,
     Url,
     /// Any text. The download that needs it judges it, and does not go round a proxy that is misspelt.
@@ -25,15 +37,12 @@ pub(crate) enum Parser {
     Strict(Strict),
 }
 
-/// The text is not among the parser's values.
-pub(crate) struct Rejected;
-
 impl Parser {
     /// What the parser accepts, as Markdown.
     pub(crate) fn values(self) -> String {
         match self {
-            Self::Switch => format!("{}; {}", code_list(ON), code_list(OFF)),
-            Self::OneOf(words) => code_list(words),
+            Self::Switch { .. } => format!("{}; {}", code_list(ON), code_list(OFF)),
+            Self::OneOf { words, .. } => code_list(words),
             Self::Path => "a path".into(),
             Self::Url => "an `http://` or `https://` address".into(),
             Self::Proxy => "an `http://`, `https://`, `socks5://` or `socks5h://` address".into(),
@@ -46,7 +55,12 @@ impl Parser {
 
     /// What an unset variable means, where the parser knows.
     pub(crate) fn unset(self) -> Option<Value> {
-        if let Self::Strict(strict) = self { strict.unset() } else { None }
+        match self {
+            Self::Switch { unset } => unset.map(Value::Switch),
+            Self::OneOf { unset, .. } => unset.map(|word| Value::Text(word.into())),
+            Self::Strict(strict) => strict.unset(),
+            Self::Path | Self::Url | Self::Proxy | Self::Hosts | Self::Secret | Self::Keys => None,
+        }
     }
 
     /// The text as a warning may quote it.
@@ -54,7 +68,9 @@ impl Parser {
         match self {
             Self::Secret | Self::Keys => HIDDEN.into(),
             Self::Url | Self::Proxy => format!("{:?}", Url::new(raw.to_string_lossy())),
-            Self::Switch | Self::OneOf(_) | Self::Path | Self::Hosts | Self::Strict(_) => format!("{raw:?}"),
+            Self::Switch { .. } | Self::OneOf { .. } | Self::Path | Self::Hosts | Self::Strict(_) => {
+                format!("{raw:?}")
+            }
         }
     }
 
@@ -65,38 +81,47 @@ impl Parser {
         if matches!(text, Ok("")) && !matches!(self, Self::Strict(_)) {
             return Ok(None);
         }
-        Ok(Some(match self {
+        let value = match self {
             Self::Strict(strict) => return strict.parse(raw.to_string_lossy().trim_end_matches('\r')),
-            Self::Switch => Value::Switch(reads_as(text?).ok_or(Rejected)?),
-            Self::OneOf(words) => Value::Text(find(words, text?)?.into()),
-            // A path needn't be Unicode, and its spaces are its own.
-            Self::Path => {
-                Value::Path(raw.to_str().map_or(raw, |path| path.trim_end_matches('\r').as_ref()).into())
-            }
-            Self::Url => Value::Url(Url::new(url(text?)?)),
+            Self::Switch { .. } => Value::Switch(reads_as(text?).ok_or(Rejected)?),
+            Self::OneOf { words, .. } => Value::Text(find(words, text?).ok_or(Rejected)?.into()),
+            Self::Path => Value::Path(path(raw)),
+            Self::Url => Value::Url(http_url(text?)?),
             Self::Proxy => Value::Url(Url::new(text?)),
             Self::Hosts => Value::Text(text?.into()),
             Self::Secret => Value::Secret(Secret::new(text?)),
             Self::Keys => Value::Secret(Secret::new(raw.to_string_lossy().trim_end_matches('\r'))),
-        }))
+        };
+        Ok(Some(value))
     }
 }
 
 /// Whether a person would take the text for on or for off.
 pub(crate) fn reads_as(text: &str) -> Option<bool> {
-    find(&ON, text).map(|_| true).or_else(|_| find(&OFF, text).map(|_| false)).ok()
+    if find(&ON, text).is_some() {
+        Some(true)
+    } else if find(&OFF, text).is_some() {
+        Some(false)
+    } else {
+        None
+    }
 }
 
-fn find(words: &[&'static str], text: &str) -> Result<&'static str, Rejected> {
-    words.iter().copied().find(|word| word.eq_ignore_ascii_case(text)).ok_or(Rejected)
+fn find(words: &[&'static str], text: &str) -> Option<&'static str> {
+    words.iter().copied().find(|word| word.eq_ignore_ascii_case(text))
 }
 
-fn url(text: &str) -> Result<&str, Rejected> {
+/// A path needn't be Unicode, and its spaces are its own.
+fn path(raw: &OsStr) -> PathBuf {
+    match raw.to_str() {
+        Some(text) => text.trim_end_matches('\r').into(),
+        None => raw.into(),
+    }
+}
+
+fn http_url(text: &str) -> Result<Url, Rejected> {
     let url = text.trim_end_matches('/');
     let (scheme, _) = url.split_once("://").ok_or(Rejected)?;
-    find(&["http", "https"], scheme).map(|_| url)
-}
-
-pub(crate) fn code_list(words: impl IntoIterator<Item = impl Display>) -> String {
-    Vec::from_iter(words.into_iter().map(|word| format!("`{word}`"))).join(", ")
+    find(&["http", "https"], scheme).ok_or(Rejected)?;
+    Ok(Url::new(url))
 }

@@ -3,15 +3,16 @@
 use std::ffi::OsStr;
 use std::path::PathBuf;
 
-use crate::declarations as var;
 use crate::environment::Environment;
 use crate::hub::Hub;
-use crate::nvrtc;
-use crate::rocm::Rocm;
-use crate::value::Secret;
+use crate::level::{CpuLevel, LogLevel};
+use crate::registry::{BackendSettings, Backends};
+use crate::secret::Secret;
+use crate::shared as var;
+use crate::values::Values;
 
 /// Everything that the environment can set. The default is what an empty environment gives.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Settings {
     /// `None` leaves the choice to the backend.
@@ -22,97 +23,67 @@ pub struct Settings {
     pub kernel_cache: Option<PathBuf>,
     /// The highest SIMD level to use. `None` is the best that the processor has.
     pub cpu_level: Option<CpuLevel>,
-    pub cuda: Cuda,
-    pub rocm: Rocm,
     pub hub: Hub,
     pub log: LogLevel,
     /// The server's API keys, separated by commas, as they were given. The server checks them.
     pub api_key: Option<Secret>,
+    backends: Backends,
 }
 
-/// Settings of the CUDA backend.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Cuda {
-    /// Folders to look for NVRTC in, best first.
-    pub nvrtc_dirs: Vec<PathBuf>,
-    /// Use only the kernels that sm_80 has.
-    pub portable: bool,
+impl Default for Settings {
+    fn default() -> Self {
+        Self::resolve(&Values::default())
+    }
 }
 
 impl Settings {
     /// Reads the process's environment. A bad value is reported on stderr, once a process.
     pub fn from_env() -> Self {
-        Self::resolve(&Environment::current())
+        Self::resolve(Environment::current().values())
     }
 
     /// The settings of an environment that holds only these names and values.
     pub fn from_pairs(pairs: impl IntoIterator<Item = (impl AsRef<OsStr>, impl AsRef<OsStr>)>) -> Self {
-        Self::resolve(&Environment::from_pairs(pairs))
+        Self::resolve(Environment::from_pairs(pairs).values())
     }
 
-    pub(crate) fn resolve(env: &Environment) -> Self {
-        let user_cache =
-            env.path(&var::XDG_CACHE_HOME).or_else(|| Some(env.path(&var::HOME)?.join(".cache")));
-        let in_user_cache = |folder| Some(user_cache.as_ref()?.join(folder));
+    /// One backend's own settings.
+    ///
+    /// # Panics
+    /// If the type was never registered, as [`BackendSettings`] describes.
+    pub fn backend<T: BackendSettings>(&self) -> &T {
+        self.backends.get()
+    }
+
+    /// The same as [`Settings::backend`], for changing them.
+    pub fn backend_mut<T: BackendSettings>(&mut self) -> &mut T {
+        self.backends.get_mut()
+    }
+
+    /// Every backend's [`BackendSettings::benchmark_entries`].
+    pub fn benchmark_entries(&self) -> Vec<String> {
+        self.backends.benchmark_entries()
+    }
+
+    pub(crate) fn resolve(values: &Values) -> Self {
         Self {
-            fused_add_rms_norm: env.switch(&var::MLXCEL_FUSED_ADD_RMSNORM),
-            fused_rope_append: env.switch(&var::MLXCEL_FUSED_ROPE_APPEND),
-            kernel_cache: env.path(&var::CELER_CACHE_DIR).or_else(|| in_user_cache("celer/kernels")),
-            cpu_level: env.text(&var::CELER_CPU_LEVEL).and_then(CpuLevel::named),
-            cuda: Cuda {
-                nvrtc_dirs: nvrtc::search_path(env),
-                portable: env.text(&var::CELER_CUDA_ARCH) == Some("sm_80"),
-            },
-            rocm: Rocm::resolve(env),
-            hub: Hub::resolve(env, in_user_cache("huggingface")),
-            log: env.text(&var::CELER_LOG).and_then(LogLevel::named).unwrap_or_default(),
-            api_key: env.secret(&var::CELER_API_KEY),
+            fused_add_rms_norm: values.switch(&var::MLXCEL_FUSED_ADD_RMSNORM),
+            fused_rope_append: values.switch(&var::MLXCEL_FUSED_ROPE_APPEND),
+            kernel_cache: values.path(&var::CELER_CACHE_DIR).or(in_user_cache(values, "celer/kernels")),
+            cpu_level: values.text(&var::CELER_CPU_LEVEL).and_then(CpuLevel::named),
+            hub: Hub::resolve(values, in_user_cache(values, "huggingface")),
+            log: values.text(&var::CELER_LOG).and_then(LogLevel::named).unwrap_or_default(),
+            api_key: values.secret(&var::CELER_API_KEY),
+            backends: Backends::resolve(values),
         }
     }
 }
 
-/// Declares an enum together with the word that selects each variant.
-macro_rules! words {
-    ($(#[$meta:meta])* $name:ident { $($(#[$variant_meta:meta])* $variant:ident = $word:literal,)* }) => {
-        $(#[$meta])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub enum $name { $($(#[$variant_meta])* $variant,)* }
-
-        impl $name {
-            pub(crate) const NAMES: &[&str] = &[$($word),*];
-
-            /// The word that selects it.
-            pub fn name(self) -> &'static str {
-                match self { $(Self::$variant => $word,)* }
-            }
-
-            fn named(word: &str) -> Option<Self> {
-                match word { $($word => Some(Self::$variant),)* _ => None }
-            }
-        }
+/// A folder in the user's cache folder, if that or the home folder is known.
+fn in_user_cache(values: &Values, folder: &str) -> Option<PathBuf> {
+    let user_cache = match values.path(&var::XDG_CACHE_HOME) {
+        Some(path) => path,
+        None => values.path(&var::HOME)?.join(".cache"),
     };
-}
-
-words! {
-    /// A set of SIMD instructions.
-    CpuLevel {
-        Portable = "portable",
-        Avx2 = "avx2",
-        Avx512 = "avx512",
-        Neon = "neon",
-    }
-}
-
-words! {
-    /// How much is logged. The names are those that `tracing`'s `LevelFilter` parses.
-    #[derive(Default, PartialOrd, Ord)]
-    LogLevel {
-        Off = "off",
-        Error = "error",
-        Warn = "warn",
-        #[default]
-        Info = "info",
-        Debug = "debug",
-        Trace = "trace",
-    }
+    Some(user_cache.join(folder))
 }

@@ -1,10 +1,12 @@
 //! mlxcel's parsers, traps and all, so that its users' scripts mean here what they mean there.
 
-use crate::parser::{Rejected, code_list};
-use crate::value::Value;
+use crate::markdown::code_list;
+use crate::value::{Rejected, Value};
 
+/// A parser for which case and spaces count. Each `unset` is what an unset variable means.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Strict {
+#[non_exhaustive]
+pub enum Strict {
     /// On whenever the variable exists.
     Presence,
     /// `0` or `1`, and on by default.
@@ -14,21 +16,14 @@ pub(crate) enum Strict {
     /// Off only at exactly `0`.
     UnlessZero,
     /// The first character decides.
-    First {
-        on: &'static str,
-        off: &'static str,
-        otherwise: Option<bool>,
-    },
+    First { on: &'static str, off: &'static str, otherwise: Option<bool> },
     /// On if C's `atoi` gives anything but zero.
-    Atoi {
-        unset: Option<bool>,
-    },
-    Integer {
-        range: (u64, u64),
-        unset: Option<u64>,
-    },
+    Atoi { unset: Option<bool> },
+    /// A whole number in base 10, from the least to the greatest of `range`.
+    Integer { range: (u64, u64), unset: Option<u64> },
     /// Another parser, for which an empty value is bad rather than unset.
     NonEmpty(&'static Strict),
+    /// One of these numbers.
     Among(&'static [u64]),
     /// Three modes, by the first character.
     PadMode,
@@ -38,12 +33,21 @@ pub(crate) enum Strict {
     Unread,
 }
 
-const PAD_MODES: [(&str, &str); 2] = [("0nNfF", "heuristic"), ("aA2", "always")];
+/// What a value means if it starts with one of some characters.
+struct Initials {
+    characters: &'static str,
+    meaning: &'static str,
+}
+
+const PAD_MODES: [Initials; 2] = [
+    Initials { characters: "0nNfF", meaning: "heuristic" },
+    Initials { characters: "aA2", meaning: "always" },
+];
 const PAD_DEFAULT: &str = "cached";
 
 impl Strict {
     /// The greatest C `int`.
-    pub(crate) const MAX: u64 = i32::MAX as u64;
+    pub const MAX: u64 = i32::MAX as u64;
 
     /// What the parser accepts, as Markdown.
     pub(crate) fn values(self) -> String {
@@ -52,15 +56,15 @@ impl Strict {
             Self::ZeroOrOne => "`0`, `1`".into(),
             Self::OnlyOne => "exactly `1` for on; anything else, even empty, is off".into(),
             Self::UnlessZero => "exactly `0` for off; anything else is on".into(),
-            Self::First { on, off, .. } => {
-                let sets = [(on, "on"), (off, "off")].into_iter().filter(|(set, _)| !set.is_empty());
-                first_characters(sets)
-            }
+            Self::First { on, off, .. } => describe_initials(&[
+                Initials { characters: on, meaning: "on" },
+                Initials { characters: off, meaning: "off" },
+            ]),
             Self::Atoi { .. } => "a number, on unless zero; other text, even `true`, is off".into(),
             Self::Integer { range: (least, most), .. } => format!("an integer from {least} to {most}"),
             Self::NonEmpty(parser) => parser.values(),
             Self::Among(numbers) => code_list(numbers),
-            Self::PadMode => first_characters(PAD_MODES),
+            Self::PadMode => describe_initials(&PAD_MODES),
             Self::Targets => "target ids with `;` between them, as in `gfx1151;gfx942`".into(),
             Self::Unread => "none".into(),
         }
@@ -79,39 +83,61 @@ impl Strict {
         }
     }
 
+    /// `Ok(None)` means that the text states nothing, as if the variable were unset.
     pub(crate) fn parse(self, text: &str) -> Result<Option<Value>, Rejected> {
-        let starts_in = |set: &str| text.starts_with(|first| set.contains(first));
-        Ok(Some(match self {
+        let value = match self {
+            // To these parsers, an empty value is a value like any other.
             Self::Presence => Value::Switch(true),
             Self::OnlyOne => Value::Switch(text == "1"),
             Self::UnlessZero => Value::Switch(text != "0"),
             Self::Atoi { .. } => Value::Switch(atoi_is_nonzero(text)),
             Self::NonEmpty(parser) => parser.parse(text)?.ok_or(Rejected)?,
             Self::Unread => Value::Text(text.into()),
+
             _ if text.is_empty() => return Ok(None),
             Self::ZeroOrOne => Value::Switch(among(&[0, 1], text)? == 1),
-            Self::First { on, .. } if starts_in(on) => Value::Switch(true),
-            Self::First { off, .. } if starts_in(off) => Value::Switch(false),
+            Self::First { on, .. } if starts_with_any(text, on) => Value::Switch(true),
+            Self::First { off, .. } if starts_with_any(text, off) => Value::Switch(false),
             Self::First { otherwise, .. } => Value::Switch(otherwise.ok_or(Rejected)?),
-            Self::Integer { range: (least, most), .. } => {
-                Value::Number(text.parse().ok().filter(|n| (least..=most).contains(n)).ok_or(Rejected)?)
-            }
+            Self::Integer { range: (least, most), .. } => Value::Number(integer(least, most, text)?),
             Self::Among(numbers) => Value::Number(among(numbers, text)?),
-            Self::PadMode => {
-                let mode = PAD_MODES.into_iter().find(|(set, _)| starts_in(set));
-                Value::Text(mode.map_or(PAD_DEFAULT, |(_, mode)| mode).into())
-            }
-            Self::Targets => {
-                let ids: Vec<_> = text.split(';').map(str::trim).filter(|id| !id.is_empty()).collect();
-                Value::Text(ids.iter().all(|id| is_target(id)).then(|| ids.join(";")).ok_or(Rejected)?)
-            }
-        }))
+            Self::PadMode => Value::Text(pad_mode(text).into()),
+            Self::Targets => Value::Text(targets(text)?),
+        };
+        Ok(Some(value))
     }
 }
 
-fn first_characters<'a>(sets: impl IntoIterator<Item = (&'a str, &'a str)>) -> String {
-    let sets = sets.into_iter().map(|(set, meaning)| format!("{} for {meaning}", code_list(set.chars())));
-    format!("first character {}", Vec::from_iter(sets).join("; "))
+fn describe_initials(choices: &[Initials]) -> String {
+    let mut phrases = Vec::new();
+    for choice in choices {
+        if !choice.characters.is_empty() {
+            phrases.push(format!("{} for {}", code_list(choice.characters.chars()), choice.meaning));
+        }
+    }
+    format!("first character {}", phrases.join("; "))
+}
+
+fn starts_with_any(text: &str, characters: &str) -> bool {
+    text.starts_with(|first| characters.contains(first))
+}
+
+fn integer(least: u64, most: u64, text: &str) -> Result<u64, Rejected> {
+    match text.parse() {
+        Ok(number) if (least..=most).contains(&number) => Ok(number),
+        _ => Err(Rejected),
+    }
+}
+
+fn pad_mode(text: &str) -> &'static str {
+    let mode = PAD_MODES.iter().find(|mode| starts_with_any(text, mode.characters));
+    mode.map_or(PAD_DEFAULT, |mode| mode.meaning)
+}
+
+/// The list without its spaces and empty entries.
+fn targets(text: &str) -> Result<String, Rejected> {
+    let ids: Vec<_> = text.split(';').map(str::trim).filter(|id| !id.is_empty()).collect();
+    if ids.iter().all(|id| is_target(id)) { Ok(ids.join(";")) } else { Err(Rejected) }
 }
 
 fn among(numbers: &[u64], text: &str) -> Result<u64, Rejected> {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::value::HIDDEN;
+use crate::secret::HIDDEN;
 
 /// An address. It prints without its user name, password and query, any of which may be a credential.
 #[derive(Clone, PartialEq, Eq)]

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Serialize, Serializer};
 
+use crate::secret::{HIDDEN, Secret};
 use crate::url::Url;
 
 /// A parsed value. In JSON a switch is a boolean, a number is one, and everything else is its printed form.
@@ -42,26 +43,5 @@ impl Serialize for Value {
     }
 }
 
-/// What is printed in place of a secret.
-pub(crate) const HIDDEN: &str = "(hidden)";
-
-/// A credential, which no formatting or serialisation reveals.
-#[derive(Clone, PartialEq, Eq)]
-pub struct Secret(String);
-
-impl Secret {
-    pub fn new(secret: impl Into<String>) -> Self {
-        Self(secret.into())
-    }
-
-    /// The credential itself, for the request that needs it.
-    pub fn expose(&self) -> &str {
-        &self.0
-    }
-}
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(HIDDEN)
-    }
-}
+/// The text is not among the values that a parser accepts.
+pub(crate) struct Rejected;

@@ -1,22 +1,20 @@
-//! What is declared about each variable.
+//! What is declared about each variable, and the macro that declares it.
 
 use crate::parser::Parser;
-use crate::settings::Settings;
-use crate::value::Value;
 
 /// One environment variable. The help, the manual's tables and the checks are all made from these.
 #[derive(Clone, Copy, Debug)]
 pub struct Variable {
     pub name: &'static str,
-    pub group: Group,
+    pub section: Section,
     pub stability: Stability,
     pub read: Read,
     /// What holds when it is unset, as Markdown.
     pub default: &'static str,
     /// What it is for, as Markdown.
     pub purpose: &'static str,
-    pub(crate) parser: Parser,
-    pub(crate) effect: Effect,
+    pub parser: Parser,
+    pub effect: Effect,
 }
 
 impl Variable {
@@ -25,71 +23,41 @@ impl Variable {
         self.parser.values()
     }
 
-    /// The field of [`Settings`] that it acts on, such as `hub.cache`, or else why it has no effect.
-    pub fn field(&self) -> Result<&'static str, &'static str> {
+    /// The field that it acts on, unless it has no effect.
+    pub fn field(&self) -> Option<&'static str> {
         match self.effect {
-            Effect::Sets { field, .. } | Effect::Informs { field } => Ok(field),
-            Effect::None { reason } => Err(reason),
+            Effect::Sets(field) => Some(field),
+            Effect::None(_) => None,
         }
     }
 }
 
-/// How a variable reaches [`Settings`].
+/// What setting a variable does.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Effect {
-    /// The field is this variable's setting, so its value in force is read back from there.
-    Sets { field: &'static str, in_force: fn(&Settings) -> Option<Value> },
-    /// The field is derived from this variable, perhaps with others.
-    Informs { field: &'static str },
-    /// The name is recognised, and setting it earns a warning.
-    None { reason: &'static str },
+pub enum Effect {
+    /// It decides this field, perhaps together with other variables. The field is one of the shared settings, such
+    /// as `hub.cache`, or one of its backend's.
+    Sets(&'static str),
+    /// The name is only recognised. Setting it earns a warning that gives this reason.
+    None(&'static str),
 }
 
-/// A section of the manual.
+/// A section of the manual and of `celer env`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Group {
-    General,
-    Fusion,
-    Cpu,
-    Cuda,
-    Hub,
-    Proxy,
-    RocmGather,
-    RocmQmv,
-    RocmDequantize,
-    RocmGemm,
-    RocmDenseMoe,
-    RocmDevice,
-    RocmLibraries,
+pub struct Section {
+    pub title: &'static str,
+    /// Its part of the section, where that has several.
+    pub subtitle: Option<&'static str>,
+    /// Lower numbers come first, and equal ones in the order of their declarations. celer's own are below 100.
+    pub order: u32,
 }
 
-impl Group {
-    pub fn title(self) -> &'static str {
-        match self {
-            Self::General => "General",
-            Self::Fusion => "Fused kernels",
-            Self::Cpu => "CPU backend",
-            Self::Cuda => "CUDA backend",
-            Self::Hub => "Hugging Face",
-            Self::Proxy => "Proxy",
-            _ => "ROCm backend",
-        }
-    }
-
-    /// Its part of the section, where that has several.
-    pub fn subtitle(self) -> Option<&'static str> {
-        Some(match self {
-            Self::RocmGather => "MoE gather qmv",
-            Self::RocmQmv => "Dense qmv",
-            Self::RocmDequantize => "Dequantize + GEMM",
-            Self::RocmGemm => "GEMM libraries",
-            Self::RocmDenseMoe => "Unquantized MoE",
-            Self::RocmDevice => "Allocator and device",
-            Self::RocmLibraries => "Finding ROCm",
-            _ => return None,
-        })
-    }
+impl Section {
+    pub const GENERAL: Self = Self { title: "General", subtitle: None, order: 10 };
+    pub const FUSION: Self = Self { title: "Fused kernels", subtitle: None, order: 20 };
+    pub const CPU: Self = Self { title: "CPU backend", subtitle: None, order: 30 };
+    pub const HUB: Self = Self { title: "Hugging Face", subtitle: None, order: 50 };
+    pub const PROXY: Self = Self { title: "Proxy", subtitle: None, order: 60 };
 }
 
 /// How far a deployment may rely on a variable.
@@ -114,4 +82,28 @@ pub enum Read {
     /// At each model load.
     Load,
     Never,
+}
+
+/// Makes a constant of each declaration, named as its variable is, and the list of them all as `VARIABLES`.
+/// [`BackendSettings`](crate::BackendSettings) has an example.
+#[macro_export]
+macro_rules! variables {
+    ($(
+        $section:expr => {
+            $($name:ident: $stability:ident, $read:ident { $($field:ident: $value:expr,)* })*
+        }
+    )*) => {
+        $($(
+            #[allow(non_upper_case_globals, reason = "some variables have lower-case names")]
+            pub(crate) const $name: $crate::Variable = $crate::Variable {
+                name: stringify!($name),
+                section: $section,
+                stability: $crate::Stability::$stability,
+                read: $crate::Read::$read,
+                $($field: $value,)*
+            };
+        )*)*
+
+        pub(crate) const VARIABLES: &[$crate::Variable] = &[$($($name,)*)*];
+    };
 }

@@ -78,11 +78,10 @@ fn unread(workspace: &Workspace) -> Vec<Finding> {
         .map(|three| three[1].text.as_str())
         .collect();
     let unread = VARIABLES.iter().filter_map(|variable| {
-        let field =
-            variable.field().ok().filter(|field| !field.split('.').all(|part| accessed.contains(part)))?;
+        let field = variable.field().filter(|field| !field.split('.').all(|part| accessed.contains(part)))?;
         let message =
             format!("{} is declared effective, but no other crate reads `settings.{field}`", variable.name);
-        Some(Finding::within("crates/env-config/src/declarations", message))
+        Some(Finding::within("crates/env-config/src", message))
     });
     unread.collect()
 }

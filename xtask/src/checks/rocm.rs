@@ -6,6 +6,7 @@ use std::process::Command;
 
 use anyhow::Result;
 use celer_env_config::Settings;
+use celer_env_config::rocm::RocmSettings;
 
 use super::tools::{has_library, ignored_test, run_ignored};
 use super::{Outcome, side_by_side};
@@ -80,7 +81,8 @@ pub(crate) fn every_case(workspace: &Workspace) -> Result<Outcome> {
 }
 
 fn library_dirs() -> impl Iterator<Item = PathBuf> {
-    Settings::from_env().rocm.library_dirs.into_iter().chain(["/opt/rocm/lib".into()])
+    let named = Settings::from_env().backend::<RocmSettings>().library_dirs.clone();
+    named.into_iter().chain(["/opt/rocm/lib".into()])
 }
 
 fn can_emulate() -> bool {

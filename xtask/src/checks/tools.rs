@@ -5,6 +5,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 use celer_env_config::Settings;
+use celer_env_config::cuda::CudaSettings;
 
 use super::Outcome;
 use crate::process;
@@ -53,7 +54,7 @@ pub(crate) fn python_checkers(workspace: &Workspace) -> Result<Outcome> {
 }
 
 pub(crate) fn nvrtc(workspace: &Workspace) -> Result<Outcome> {
-    if !has_library("libnvrtc.so", Settings::from_env().cuda.nvrtc_dirs) {
+    if !has_library("libnvrtc.so", Settings::from_env().backend::<CudaSettings>().nvrtc_dirs.clone()) {
         return Ok(Outcome::Skipped("needs NVRTC: pip install nvidia-cuda-nvrtc, or set CELER_NVRTC_DIR"));
     }
     ignored_test(workspace, "every_kernel_compiles")

@@ -79,7 +79,7 @@ impl Fixture {
             fixture.append("crates/celer/Cargo.toml", &format!("{plugin}.workspace = true\n"));
             fixture.append("crates/celer/src/lib.rs", &format!("use {} as _;\n", plugin.replace('-', "_")));
         }
-        let fields = VARIABLES.iter().filter_map(|variable| variable.field().ok());
+        let fields = VARIABLES.iter().filter_map(|variable| variable.field());
         let reads: String = fields.map(|field| format!("    apply(settings.{field});\n")).collect();
         fixture
             .write("crates/core/src/apply.rs", &format!("//! Reads each setting.\nfn all() {{\n{reads}}}\n"));

@@ -6,6 +6,7 @@ use celer_backend_cpu as _;
 use celer_backend_rocm as _;
 use celer_core::{Backend, Device, DeviceOptions, Precision};
 use celer_env_config::Settings;
+use celer_env_config::rocm::RocmSettings;
 use celer_hip_stand_in::Card;
 
 pub(crate) type Variables<'a> = &'a [(&'a str, &'a str)];
@@ -21,7 +22,8 @@ pub(crate) fn kept(name: &str) -> PathBuf {
 
 pub(crate) fn options(variables: Variables, library_dirs: Vec<PathBuf>) -> DeviceOptions {
     let mut settings = Settings::from_pairs(variables.iter().copied());
-    (settings.rocm.library_dirs, settings.kernel_cache) = (library_dirs, Some(kept("kernels")));
+    settings.backend_mut::<RocmSettings>().library_dirs = library_dirs;
+    settings.kernel_cache = Some(kept("kernels"));
     DeviceOptions { settings, by_name: true, ..DeviceOptions::default() }
 }
 

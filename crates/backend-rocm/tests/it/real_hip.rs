@@ -6,6 +6,7 @@ use std::path::Path;
 use celer_conformance::{Level, Options};
 use celer_core::{DeviceOptions, Precision};
 use celer_env_config::Settings;
+use celer_env_config::rocm::RocmSettings;
 use celer_gpu_kernels::{Compiler, Gpu};
 
 use crate::code_object;
@@ -21,7 +22,7 @@ const KERNELS: &str = "add attention causal_conv concat delta_rule dequantize em
      narrow pack pick product rms_norm rope_append route scale select_rows weigh_experts";
 
 fn options(variables: Variables) -> DeviceOptions {
-    fixture::options(variables, Settings::from_env().rocm.library_dirs)
+    fixture::options(variables, Settings::from_env().backend::<RocmSettings>().library_dirs.clone())
 }
 
 /// The variants of the full conformance suite, by every route and with every width of wave.

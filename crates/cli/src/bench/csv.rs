@@ -81,7 +81,7 @@ fn settings(report: &Report) -> String {
         Speculation::DraftModel { model, .. } => model.display().to_string(),
         _ => "prompt-lookup".into(),
     });
-    let all = [
+    let of_loading = [
         ("precision", Some(format!("{:?}", options.precision).to_lowercase())),
         ("threads", shown(options.threads)),
         ("quantize", options.quantize.map(|to| format!("{to:?}"))),
@@ -94,38 +94,18 @@ fn settings(report: &Report) -> String {
         ("fused_add_rms_norm", shown(environment.fused_add_rms_norm)),
         ("fused_rope_append", shown(environment.fused_rope_append)),
         ("cpu_level", shown(environment.cpu_level.map(|level| level.name()))),
-        ("portable_kernels", flag(environment.cuda.portable)),
+    ];
+    let of_generating = [
         ("speculation", speculation),
         (
             "sampling",
             sampling.filter(|used| *used != SamplingOptions::default()).map(|used| format!("{used:?}")),
         ),
     ];
-    let given = all.into_iter().filter_map(|(name, value)| Some(format!("{name}={}", value?)));
-    given.chain(rocm_variables(&Environment::current())).collect::<Vec<_>>().join("; ")
-}
-
-/// `NAME=value` for each of the ROCm backend's tuning variables that is set, as it was understood.
-fn rocm_variables(environment: &Environment) -> impl Iterator<Item = String> {
-    let tunes = |name: &str| name.starts_with("MLX_ROCM_") || name.starts_with("MLXCEL_FUSED_MOE");
-    environment.given().filter(move |(name, _)| tunes(name)).map(|(name, value)| format!("{name}={value}"))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_the_rocm_variables_that_are_set_are_recorded() {
-        let environment = Environment::from_pairs([
-            ("MLX_ROCM_WMMA_QMM", "0"),
-            ("MLX_ROCM_MAX_INFLIGHT_MB", "512"),
-            ("MLX_ROCM_FORCE_WARP_SIZE", "ignored"),
-            ("HF_TOKEN", "secret"),
-        ]);
-        assert_eq!(
-            Vec::from_iter(rocm_variables(&environment)),
-            ["MLX_ROCM_MAX_INFLIGHT_MB=512", "MLX_ROCM_WMMA_QMM=off"]
-        );
-    }
+    let entry = |(name, value): (&str, Option<String>)| Some(format!("{name}={}", value?));
+    let mut entries: Vec<_> = of_loading.into_iter().filter_map(entry).collect();
+    entries.extend(environment.benchmark_entries());
+    entries.extend(of_generating.into_iter().filter_map(entry));
+    entries.extend(Environment::current().benchmark_entries());
+    entries.join("; ")
 }

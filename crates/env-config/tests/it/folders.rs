@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use celer_env_config::Settings;
+use celer_env_config::cuda::CudaSettings;
 
 #[test]
 fn each_cache_variable_outranks_those_before_it() {
@@ -49,7 +50,8 @@ fn nvrtc_is_sought_in_the_named_folder_and_then_the_usual_ones_that_exist() {
     ];
     // The system's own Python comes last, and may have NVRTC too.
     let planted = |settings: Settings| {
-        Vec::from_iter(settings.cuda.nvrtc_dirs.into_iter().take_while(|folder| folder.starts_with(&root)))
+        let folders = settings.backend::<CudaSettings>().nvrtc_dirs.clone();
+        Vec::from_iter(folders.into_iter().take_while(|folder| folder.starts_with(&root)))
     };
     let folders = planted(Settings::from_pairs(pairs));
     assert_eq!((&folders[0], &folders[1..]), (&at("missing"), &usual[..]));

@@ -1,6 +1,6 @@
 //! mlxcel's parsers, with their traps.
 
-use celer_env_config::{Environment, Settings, VARIABLES};
+use celer_env_config::{Effect, Environment, Settings, VARIABLES};
 use serde_json::{Value, json};
 
 /// The value that `celer env --json` gives, and the warnings.
@@ -15,7 +15,7 @@ fn read(short_name: &str, text: Option<&str>) -> (Value, Vec<String>) {
 fn all_51_names_are_declared_and_the_promised_rows_take_effect() {
     let rows: Vec<_> = VARIABLES.iter().filter(|variable| variable.name.starts_with("MLX_ROCM_")).collect();
     assert_eq!(rows.len(), 51);
-    let effective: Vec<_> = (1..=51).filter(|row| rows[row - 1].field().is_ok()).collect();
+    let effective: Vec<_> = (1..=51).filter(|row| rows[row - 1].field().is_some()).collect();
     assert_eq!(
         effective,
         [1, 2, 3, 5, 6, 7, 8, 9, 10, 11, 14, 15, 16, 17, 18, 27, 29, 30, 41, 42, 43, 47, 48, 49, 50]
@@ -86,7 +86,7 @@ fn a_value_that_reads_as_its_opposite_gets_a_warning() {
 #[test]
 fn a_row_without_effect_says_so_and_changes_no_setting() {
     for variable in VARIABLES.iter() {
-        let Err(reason) = variable.field() else { continue };
+        let Effect::None(reason) = variable.effect else { continue };
         let pairs = [(variable.name, "1")];
         assert_eq!(
             Environment::from_pairs(pairs).warnings(),

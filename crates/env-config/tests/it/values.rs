@@ -1,5 +1,6 @@
 //! Parsing, and the warnings that bad values earn.
 
+use celer_env_config::cuda::CudaSettings;
 use celer_env_config::{CpuLevel, Environment, LogLevel, Settings, VARIABLES};
 
 #[test]
@@ -39,8 +40,8 @@ fn words_select_their_variants() {
     ]);
     assert_eq!(settings.cpu_level, Some(CpuLevel::Avx2));
     assert_eq!(settings.log, LogLevel::Debug);
-    assert!(settings.cuda.portable);
-    assert!(!Settings::from_pairs([("CELER_CUDA_ARCH", "native")]).cuda.portable);
+    assert!(settings.backend::<CudaSettings>().portable);
+    assert!(!Settings::from_pairs([("CELER_CUDA_ARCH", "native")]).backend::<CudaSettings>().portable);
 }
 
 #[test]
