@@ -3,11 +3,13 @@
 use std::sync::LazyLock;
 
 use arbitrary::{Arbitrary, Unstructured};
-use celer_chat::{ChatRequest, Grammars, ReplyRules, ToolChoice};
+use celer_chat::{ReplyRules, ToolChoice};
+use celer_template::ChatRequest;
+use celer_text_fixtures::families::tool_request;
+use celer_tools::Grammars;
 use serde_json::{Value, json};
 
 use crate::edit::Samples;
-use crate::families::tool_request;
 use crate::fixtures::{CHATS, TOKENIZER};
 
 /// No template here prints it, so its id could only come from a message.

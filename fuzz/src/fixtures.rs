@@ -3,11 +3,10 @@
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use celer_chat::{Chat, Tokenizer};
-use serde_json::{Value, json};
-
-use crate::families::{FAMILIES, family, tokenizers};
-use crate::folder::Folder;
+use celer_chat::Chat;
+use celer_text_fixtures::families::{FAMILIES, family, tokenizers};
+use celer_tokenizer::Tokenizer;
+use serde_json::Value;
 
 /// The markup of every dialect is a special token in it.
 pub(crate) static TOKENIZER: LazyLock<Tokenizer> = LazyLock::new(|| tokenizers()[0].clone());
@@ -34,18 +33,4 @@ pub(crate) fn names(folder: &Path) -> Vec<String> {
 
 pub(crate) fn read_json(path: &Path) -> Value {
     serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
-}
-
-/// The reference checkpoints' tokenizer, with more added tokens.
-pub(crate) fn byte_level(special: &[&str], plain: &[&str]) -> Tokenizer {
-    let first = Tokenizer::load(tiny("llama")).unwrap().vocab_size();
-    let entry = |(id, text): (usize, &&str)| {
-        (id.to_string(), json!({"content": text, "special": special.contains(text)}))
-    };
-    let added: Value = (first..).zip(special.iter().chain(plain)).map(entry).collect();
-    let folder = Folder::of(&json!({
-        "tokenizer.json": read_json(&tiny("llama/tokenizer.json")),
-        "tokenizer_config.json": {"eos_token": "<|im_end|>", "added_tokens_decoder": added},
-    }));
-    Tokenizer::load(folder.path()).unwrap()
 }

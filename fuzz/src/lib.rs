@@ -24,9 +24,6 @@ mod files;
 #[path = "../../crates/cli/src/trace/rows.rs"]
 mod trace_rows;
 
-#[path = "../../crates/chat/tests/it/families.rs"]
-mod families;
-
 pub use self::checkpoint::{Adapter, Config, Weights};
 pub use self::conversation::Conversation;
 pub use self::environment::Environment;

@@ -3,10 +3,12 @@
 use std::sync::LazyLock;
 
 use arbitrary::{Arbitrary, Unstructured};
-use celer_chat::{Detokenizer, ReplyParser, ReplyRules, StopStrings};
+use celer_chat::ReplyRules;
+use celer_text_fixtures::families::{MARKUP, read, tool_request};
+use celer_tokenizer::{Detokenizer, StopStrings};
+use celer_tools::ReplyParser;
 
 use crate::edit::{edit_text, repeat};
-use crate::families::{MARKUP, read, tool_request};
 use crate::fixtures::{CHATS, TOKENIZER};
 
 /// A reply in each dialect, one to a line.

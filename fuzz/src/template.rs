@@ -3,12 +3,12 @@
 use std::sync::LazyLock;
 
 use arbitrary::{Arbitrary, Unstructured};
-use celer_chat::{ChatRequest, ChatTemplate};
+use celer_template::{ChatRequest, ChatTemplate};
 
 use crate::edit::{edit_text, repeat};
 use crate::fixtures::{path, read_json};
 
-const SNIPPETS: &str = include_str!("../../crates/chat/tests/data/snippets.txt");
+const SNIPPETS: &str = include_str!("../../crates/template/tests/data/snippets.txt");
 /// Pieces of the language, one to a line.
 const WORDS: &str = include_str!("../seeds/template-words.txt");
 
@@ -81,8 +81,10 @@ impl Template {
     /// It ends within the fuzzer's limits of time and memory, and with the same prompt each time.
     pub fn check(&self) -> bool {
         static REQUEST: LazyLock<ChatRequest> = LazyLock::new(|| {
-            serde_json::from_value(read_json(&path("crates/chat/tests/data/snippets.json"))["request"].take())
-                .unwrap()
+            serde_json::from_value(
+                read_json(&path("crates/template/tests/data/snippets.json"))["request"].take(),
+            )
+            .unwrap()
         });
         let template = ChatTemplate::new(&self.0).with_date("2026-01-15".parse().ok());
         template.render(&REQUEST).is_ok_and(|prompt| {

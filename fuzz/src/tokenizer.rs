@@ -9,7 +9,7 @@ use crate::edit::{Samples, edit_bytes, repeat};
 use crate::fixtures::{path, read_json};
 use crate::folder::Folder;
 
-const DATA: &str = "crates/chat/tests/data";
+const DATA: &str = "crates/tokenizer/tests/data";
 const TEXT: &str = " the  café <s>ﬁne</s><|im_end|>\n社区 😀\u{0}";
 
 /// A `tokenizer.model`, and the JSON files beside it.
@@ -45,7 +45,7 @@ impl Tokenizer {
     pub fn check(&self) -> bool {
         let folder = Folder::of(&self.files);
         folder.write("tokenizer.model", &self.model);
-        let Ok(tokenizer) = celer_chat::Tokenizer::load(folder.path()) else { return false };
+        let Ok(tokenizer) = celer_tokenizer::Tokenizer::load(folder.path()) else { return false };
         for ids in
             [tokenizer.encode_with_specials(TEXT), tokenizer.encode_as_text(TEXT)].into_iter().flatten()
         {

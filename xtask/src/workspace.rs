@@ -60,6 +60,10 @@ pub(crate) enum Role {
     Backend,
     Conformance,
     Engine,
+    Allowance,
+    Tokenizer,
+    Template,
+    Tools,
     Chat,
     Front,
     Server,
@@ -68,6 +72,8 @@ pub(crate) enum Role {
     Fuzz,
     /// A test tool, which never ships.
     StandIn,
+    /// What the tests of the text crates share. It never ships.
+    TextFixtures,
     /// Any other crate, such as one that adds an op and its kernels.
     Extension,
 }
@@ -87,6 +93,11 @@ impl Role {
             ["crates", name, ..] if name.starts_with("backend-") => Self::Backend,
             ["crates", "conformance", ..] => Self::Conformance,
             ["crates", "engine", ..] => Self::Engine,
+            ["crates", "allowance", ..] => Self::Allowance,
+            ["crates", "tokenizer", ..] => Self::Tokenizer,
+            ["crates", "template", ..] => Self::Template,
+            ["crates", "tools", ..] => Self::Tools,
+            ["crates", "text-fixtures", ..] => Self::TextFixtures,
             ["crates", "chat", ..] => Self::Chat,
             ["crates", "celer", ..] => Self::Front,
             ["crates", "server", ..] => Self::Server,

@@ -27,11 +27,12 @@ mod reply;
 mod worker;
 
 pub use anyhow::{Error, Result};
-pub use celer_chat::{ChatRequest, ChatTemplate, Date, Detokenizer, Message, Tokenizer};
 pub use celer_checkpoint::{Mode as QuantizationMode, Quantization};
 pub use celer_core::Precision;
 pub use celer_engine::{Constraint, Engine, Logprobs, NothingAllowed, SamplingOptions, Stats, Usage};
 pub use celer_env_config::Settings;
+pub use celer_template::{ChatRequest, ChatTemplate, Date, Message};
+pub use celer_tokenizer::{Detokenizer, Tokenizer};
 
 pub use self::device::Device;
 pub use self::hub::hub;

@@ -4,8 +4,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use celer_chat::StopStrings;
 use celer_engine::EngineCore;
+use celer_tokenizer::StopStrings;
 
 use crate::bans::Censor;
 use crate::worker::Worker;

@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
-use celer_chat::{Detokenizer, StopStrings};
 use celer_engine::{FinishReason, Update};
+use celer_tokenizer::{Detokenizer, StopStrings};
 use flume::RecvTimeoutError;
 
 use crate::worker::{Report, Ticket};

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use celer::{ChatRequest, Loader, Message, Model, Reply, Settings};
-use celer_chat::{Chat, ReplyEvent, ReplyParser, ReplyRules};
+use celer_chat::{Chat, ReplyRules};
+use celer_tools::{ReplyEvent, ReplyParser};
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use celer::{ChatRequest, Finish, Loader, Model, Prompter, Reply, Request, Settings};
-use celer_chat::Date;
+use celer_template::Date;
 use serde_json::json;
 
 use crate::args::{DraftArgs, LoadArgs, ModelArg, SamplingArgs};

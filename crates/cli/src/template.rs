@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use celer::{ChatTemplate, Settings};
-use celer_chat::Date;
 use celer_hub::{Files, Hub};
+use celer_template::Date;
 
 use crate::args::ModelArg;
 use crate::request_file::RequestFile;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
 use axum::http::StatusCode;
-use celer_chat::{JsonSize, allowance};
+use celer_allowance::JsonSize;
 use futures_util::StreamExt;
 use serde_json::Value;
 use tokio::sync::Semaphore;
@@ -90,7 +90,7 @@ pub(crate) fn without_mark(bytes: &[u8]) -> &[u8] {
 /// Pays for JSON as values, and for the copy that a translation makes of them.
 pub(crate) fn spend_on_parsing(json: &[u8]) -> Result<()> {
     let size = JsonSize::of_text(json);
-    Ok(allowance::spend(size.parsed() + size.copied())?)
+    Ok(celer_allowance::spend(size.parsed() + size.copied())?)
 }
 
 pub(crate) fn parse(bytes: &[u8]) -> Result<Value> {

@@ -7,7 +7,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result};
 use celer::{Constraint, Model, Tokenizer};
-use celer_chat::{GrammarMatcher, ReasoningMarks};
+use celer_chat::ReasoningMarks;
+use celer_tools::GrammarMatcher;
 
 /// Marks a failure that the request's own schema caused.
 #[derive(Debug)]

@@ -1,7 +1,7 @@
 //! The one reply that every API is translated from.
 
 use celer::{Finish, Logprobs, Speed, Usage};
-use celer_chat::ReplyEvent;
+use celer_tools::ReplyEvent;
 
 /// A stretch of one reply: a token's worth in a stream, and otherwise all of it.
 #[derive(Default)]

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use axum::http::{HeaderValue, Request, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use celer_chat::allowance::Stopped;
+use celer_allowance::Stopped;
 use serde_json::{Value, json};
 
 use crate::respond::Json;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use celer::{Finish, NothingAllowed, Piece, Reply};
-use celer_chat::{ReplyCheck, ReplyEvent, ReplyParser};
+use celer_tools::{ReplyCheck, ReplyEvent, ReplyParser};
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream, SelectAll};
 use tokio::task::coop;

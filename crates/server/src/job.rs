@@ -1,7 +1,9 @@
 //! The one request that every API is translated to.
 
 use celer::{ChatRequest, SamplingOptions};
-use celer_chat::{Format, JsonSize, ReplyRules, ToolChoice};
+use celer_allowance::JsonSize;
+use celer_chat::{ReplyRules, ToolChoice};
+use celer_tools::Format;
 use serde_json::{Map, Value};
 
 pub(crate) struct Job {

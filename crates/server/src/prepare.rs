@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use celer::{Bytes, Detokenizer, Request};
-use celer_chat::{Grammar, Prompt, ReasoningMarks, ReplyParser};
+use celer_chat::{Prompt, ReasoningMarks};
+use celer_tools::{Grammar, ReplyParser};
 
 use crate::access::Client;
 use crate::budget::{Account, Footprint};

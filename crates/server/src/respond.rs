@@ -5,7 +5,6 @@ use std::io;
 use axum::body::Bytes;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
-use celer_chat::allowance;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -100,7 +99,7 @@ pub(crate) fn to_json(value: &impl Serialize) -> Result<Vec<u8>> {
 
     impl io::Write for Paying {
         fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-            allowance::spend(bytes.len()).map_err(io::Error::other)?;
+            celer_allowance::spend(bytes.len()).map_err(io::Error::other)?;
             self.0.write(bytes)
         }
 

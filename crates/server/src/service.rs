@@ -5,7 +5,8 @@ use std::sync::{Arc, OnceLock};
 
 use axum::http::StatusCode;
 use celer::{ChatRequest, Model, Tokenizer};
-use celer_chat::{Chat, Grammars, Prompt, ReplyRules};
+use celer_chat::{Chat, Prompt, ReplyRules};
+use celer_tools::Grammars;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::budget::Budget;

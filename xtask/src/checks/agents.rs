@@ -31,7 +31,8 @@ pub(crate) fn templates(workspace: &Workspace) -> Result<Outcome> {
         process::run(Command::new("tar").current_dir(&folder).args(extract))?;
         fs::remove_file(folder.join(archive))?;
     }
-    let mut test = workspace.cargo(&["test", "--package=celer-chat", "--test=it", "--"]);
+    let mut test =
+        workspace.cargo(&["test", "--package=celer-tools", "--package=celer-chat", "--test=it", "--"]);
     process::run(test.args(["--ignored", "--nocapture", "llama_cpp_templates"])).map(|()| Outcome::Passed)
 }
 

@@ -1,10 +1,10 @@
 //! Whatever an agent sends back is taken, all of it reaches the prompt, and the prompt's start stays the same.
 
-use celer_chat::{Chat, ChatTemplate, ReplyRules};
+use celer_chat::{Chat, ReplyRules};
+use celer_template::ChatTemplate;
+use celer_text_fixtures::byte_level;
+use celer_text_fixtures::families::{FAMILIES, request, template};
 use serde_json::{Value, json};
-
-use crate::families::{FAMILIES, request, template};
-use crate::fixtures::byte_level;
 
 fn said(role: &str, text: &str) -> Value {
     json!({"role": role, "content": text})

@@ -1,13 +1,14 @@
 //! Repairing a client's conversation, and keeping its text as text.
 
-use celer_chat::{Chat, ChatRequest, ChatTemplate, Message, Prompt, ReplyRules, Tokenizer, ToolChoice};
+use celer_chat::{Chat, Prompt, ReplyRules, ToolChoice};
+use celer_template::{ChatRequest, ChatTemplate, Message};
+use celer_text_fixtures::families::{family, request, tool_request};
+use celer_text_fixtures::{assert_fails, byte_level, folder};
+use celer_tokenizer::Tokenizer;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 use serde_json::{Value, json};
-
-use crate::families::{family, request, tool_request};
-use crate::fixtures::{assert_fails, byte_level, folder};
 
 const TURN: &str = "[{{ m.role }}:{{ m.content }}]";
 const CALLS: &str = "{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}";
@@ -166,9 +167,9 @@ fn a_control_token_in_a_message_stays_text() {
 }
 
 fn byte_level_without_controls() -> Tokenizer {
-    let mut json = crate::fixtures::byte_level_json(&[], &[]);
+    let mut json = celer_text_fixtures::byte_level_json(&[], &[]);
     json["added_tokens"] = json!([]);
-    crate::fixtures::load(&json, &json!({}))
+    celer_text_fixtures::load(&json, &json!({}))
 }
 
 #[test]
@@ -195,7 +196,11 @@ fn only_the_system_turn_and_the_template_may_use_control_tokens() {
 fn a_control_token_that_the_model_would_reach_by_itself_is_split() {
     let config = r#"{"eos_token": "<sep>"}"#;
     let dir = folder(&[("tokenizer_config.json", config)]);
-    std::fs::write(dir.path().join("tokenizer.model"), include_bytes!("../data/bpe.model")).unwrap();
+    std::fs::write(
+        dir.path().join("tokenizer.model"),
+        include_bytes!("../../../tokenizer/tests/data/bpe.model"),
+    )
+    .unwrap();
     let tokenizer = Tokenizer::load(&dir).unwrap();
     let prompt = prepare(&tokenizer, "{{ messages[0].content }}<sep>", ChatRequest::user("a<sep>b")).unwrap();
     assert_eq!(prompt.ids.iter().filter(|&&id| tokenizer.is_special(id)).count(), 1);

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::Context;
 use axum::http::StatusCode;
 use celer::Bytes;
-use celer_chat::allowance::{self, Stopped};
+use celer_allowance::Stopped;
 use rayon_core::{ThreadPool, ThreadPoolBuilder};
 use tokio::sync::{Semaphore, oneshot};
 
@@ -94,7 +94,7 @@ impl Lane {
         let (cancel, (sender, receiver)) = (CancelOnDrop::default(), oneshot::channel());
         let (bytes, cancelled) = (self.allowance, cancel.0.clone());
         self.threads.spawn(move || {
-            _ = sender.send(allowance::within(bytes, &cancelled, work));
+            _ = sender.send(celer_allowance::within(bytes, &cancelled, work));
             drop(thread);
         });
         receiver.await.unwrap_or_else(|_| Ok(Err(Error::internal("the server failed on this request"))))
@@ -139,7 +139,7 @@ mod tests {
     fn work_moves_up_to_the_lane_that_has_its_memory() {
         let lane_of = |input, bytes| {
             let work = move || {
-                allowance::spend(bytes)?;
+                celer_allowance::spend(bytes)?;
                 Ok(std::thread::current().name().unwrap().to_owned())
             };
             block_on(workers().run(input, 0, work)).unwrap_or_else(|error| error.status.as_str().into())
@@ -157,7 +157,7 @@ mod tests {
         let lane = workers.lane_for(1);
         let endless = move || {
             started.send(()).unwrap();
-            while allowance::check().is_ok() {}
+            while celer_allowance::check().is_ok() {}
             Ok(())
         };
         block_on(async {

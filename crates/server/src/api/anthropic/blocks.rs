@@ -1,7 +1,7 @@
 //! Writes a reply of `/v1/messages`: content blocks, and the events that build them.
 
 use celer::Finish;
-use celer_chat::ReplyEvent;
+use celer_tools::ReplyEvent;
 use serde_json::{Value, json};
 
 use crate::api::sealed;

@@ -1,7 +1,8 @@
 //! Reads a request to `/v1/messages`.
 
 use celer::Message;
-use celer_chat::{Format, ReplyRules, ToolChoice};
+use celer_chat::{ReplyRules, ToolChoice};
+use celer_tools::Format;
 use serde_json::{Value, json};
 
 use super::blocks::Blocks;

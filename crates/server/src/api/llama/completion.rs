@@ -1,7 +1,8 @@
 //! `/completion`.
 
 use celer::{Finish, SamplingOptions};
-use celer_chat::{Detokenizer, JsonSize, allowance};
+use celer_allowance::JsonSize;
+use celer_tokenizer::Detokenizer;
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -23,7 +24,7 @@ pub(crate) fn completion(Ask { body, .. }: &Ask, service: &Service) -> Result<(J
     let spell = |ids: &Vec<u32>| {
         let mut reader = Detokenizer::new(service.tokenizer()).keep_special();
         let text = ids.iter().map(|&id| reader.push(id)).collect::<String>() + &reader.finish();
-        allowance::spend(text.len()).map(|()| text)
+        celer_allowance::spend(text.len()).map(|()| text)
     };
     let texts = prompts.iter().map(spell).collect::<Result<_, _>>()?;
     let mut job = sampling::job(body, service, Input::Raw { prompts, format: format::read(body, None)? })?;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use axum::extract::State;
-use celer_chat::{Detokenizer, Tokenizer, allowance};
+use celer_tokenizer::{Detokenizer, Tokenizer};
 use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
@@ -51,7 +51,7 @@ pub(crate) fn detokenize(Ask { body, .. }: &Ask, service: &Service) -> Result<Va
     tokens.required::<&Vec<_>>()?;
     let pieces = tokens.items()?.map(|token| {
         let piece = reader.push(prompt::token_id(&token, service)?);
-        Ok(allowance::spend(piece.len()).map(|()| piece)?)
+        Ok(celer_allowance::spend(piece.len()).map(|()| piece)?)
     });
     let text = pieces.collect::<Result<String>>()?;
     Ok(Value::from_iter([("content", text + &reader.finish())]))

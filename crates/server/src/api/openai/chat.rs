@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use celer::Message;
-use celer_chat::ReplyEvent;
+use celer_tools::ReplyEvent;
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Map, Value, json};
 

@@ -1,7 +1,7 @@
 //! `/v1/completions`.
 
 use celer::Logprobs;
-use celer_chat::{Detokenizer, allowance};
+use celer_tokenizer::Detokenizer;
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Map, Value, json};
 
@@ -36,7 +36,7 @@ pub(crate) fn completions(Ask { body, .. }: &Ask, service: &Service) -> Result<(
         let reader = Detokenizer::new(service.tokenizer()).continuing();
         let state =
             Text { offset: text.chars().count(), echo: if echoes { text } else { String::new() }, reader };
-        allowance::spend(state.echo.len() * replies)?;
+        celer_allowance::spend(state.echo.len() * replies)?;
         texts.extend(std::iter::repeat_n(state, replies.min(limits::CHOICES + 1 - texts.len())));
         prompts.push(ids);
     }

@@ -1,6 +1,7 @@
 //! What a reply must be, which chat nests one level deeper than the Responses API does.
 
-use celer_chat::{Format, ReplyRules, ToolChoice};
+use celer_chat::{ReplyRules, ToolChoice};
+use celer_tools::Format;
 use serde_json::{Value, json};
 
 use crate::api::conversation;

@@ -1,7 +1,8 @@
 //! Writes a reply of `/v1/responses`: output items, and the numbered events that build them.
 
 use celer::Finish;
-use celer_chat::{JsonSize, ReplyEvent};
+use celer_allowance::JsonSize;
+use celer_tools::ReplyEvent;
 use serde_json::{Value, json};
 
 use super::call::OpenCall;

@@ -1,0 +1,163 @@
+//! The steps from a conversation to a prompt, in order.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use celer_allowance::JsonSize;
+use celer_template::{ChatRequest, ChatTemplate, Message, OverBudget};
+use celer_tokenizer::{Controls, Detokenizer, Tokenizer};
+use celer_tools::probe::{Probe, answer, question};
+use celer_tools::{Demands, Dialect, Format, Grammar, ParserSetup, ReplyParser, Thinking};
+
+use crate::abilities::Abilities;
+use crate::opening::Opening;
+use crate::repair::Repair;
+use crate::rules::ReplyRules;
+use crate::stand_ins::StandIns;
+use crate::{guard, normalize};
+
+/// How many copies of a conversation are alive while its template runs.
+const RENDERING_COPIES: usize = 6;
+
+/// A model's tokenizer and template, with what was learned by trying the template out. Keep one a model.
+pub struct Chat {
+    tokenizer: Tokenizer,
+    template: ChatTemplate,
+    dialect: Arc<Dialect>,
+    abilities: Abilities,
+    controls: Controls,
+    notes: Vec<String>,
+}
+
+/// A conversation that is ready to run. Clone the readers for each reply to it.
+#[non_exhaustive]
+pub struct Prompt {
+    /// The prompt, for showing. Encoding it again would make control tokens of what `ids` keeps as text.
+    pub text: String,
+    pub ids: Vec<u32>,
+    /// Decodes the reply, spelling out just the special tokens that `parser` needs.
+    pub detokenizer: Detokenizer,
+    pub parser: ReplyParser,
+    /// What the rules allow, unless that is anything.
+    pub grammar: Option<Grammar>,
+    /// What encloses the reply's reasoning, if it may have any.
+    pub reasoning: Option<ReasoningMarks>,
+}
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ReasoningMarks {
+    pub open: String,
+    pub close: String,
+    /// The reply starts inside the reasoning.
+    pub is_open: bool,
+}
+
+impl Chat {
+    pub fn new(tokenizer: Tokenizer, template: ChatTemplate) -> Result<Self> {
+        let probe = Probe::new(&template);
+        let found = Dialect::find(&probe, &tokenizer);
+        let abilities = Abilities::of(&probe, &found);
+        let mut notes = Vec::from_iter(found.declared_error.map(|error| {
+            format!("the tokenizer's response_template is not used, so replies are read by the chat template: {error:#}")
+        }));
+        notes.extend(found.is_taught.then(|| {
+            "no syntax for tool calls was found in the chat template, so a request with tools teaches the model \
+             Hermes's; a model that was not trained on that may call them badly"
+                .to_owned()
+        }));
+
+        // A template may put a role's token together from parts, so its output counts as well.
+        let turns = [Message::new("system", "."), question(), answer(), question()];
+        let mut markup = vec![template.sources(), probe.render(&turns), probe.render(&turns[1..])];
+        markup.extend(
+            [found.dialect.call_texts(), found.dialect.frame.texts()].concat().into_iter().map(str::to_owned),
+        );
+        let controls = Controls::new(&tokenizer, &markup.concat())?;
+        Ok(Self { tokenizer, template, dialect: found.dialect.into(), abilities, controls, notes })
+    }
+
+    /// Where the way of writing tool calls comes from: `response_template`, `template`, or a hand-written
+    /// dialect's name, such as `harmony`.
+    pub fn dialect(&self) -> &'static str {
+        self.dialect.name
+    }
+
+    /// What someone who serves this model should be told once.
+    pub fn notes(&self) -> &[String] {
+        &self.notes
+    }
+
+    /// Repairs, renders and encodes a conversation. Any error is the request's to mend.
+    ///
+    /// Roles and replayed calls are brought to a form that the template takes, and what it has no place
+    /// for is written into the turns that it does show. A control token's spelling stays text everywhere
+    /// but in system turns.
+    pub fn prepare(&self, mut request: ChatRequest, rules: &ReplyRules) -> Result<Prompt> {
+        let frame = &self.dialect.frame;
+        let mut stand_ins = StandIns::new(&request)?;
+        let tools: Arc<[_]> = rules.callable(normalize::normalize(&mut request, &mut stand_ins)?)?.into();
+        request.tools.take_if(|_| tools.is_empty());
+        let prefill =
+            request.messages.last().filter(|_| request.continues()).map(|last| last.text().to_owned());
+        let guard =
+            guard::protect(&self.controls, &mut request, &[&frame.reasoning_open, &frame.reasoning_close])?;
+        let size = JsonSize::of(&request);
+        celer_allowance::spend(RENDERING_COPIES * size.copied() + size.indented())?;
+        let (text, ids) = guard.encode(&self.tokenizer, &self.render(&request, &stand_ins)?)?;
+
+        let opening = Opening::of(&text, prefill.as_deref(), frame, &self.abilities.open_invitation);
+        let demands = Demands {
+            tools: &tools,
+            forces_call: rules.forces_call(),
+            several_calls: rules.several_calls(),
+            format: rules.format.as_ref(),
+            thinking: opening.thinking,
+            answer_start: &opening.answer_start,
+        };
+        let grammar = demands.grammar(&self.tokenizer, &self.dialect)?;
+        let reasoning = (opening.thinking != Thinking::Never).then(|| ReasoningMarks {
+            open: frame.reasoning_open.clone(),
+            close: frame.reasoning_close.clone(),
+            is_open: opening.thinking == Thinking::Open,
+        });
+        let call_texts = if tools.is_empty() { Vec::new() } else { self.dialect.call_texts() };
+        let mut detokenizer =
+            Detokenizer::new(&self.tokenizer).keep_markup(&[frame.texts(), call_texts].concat());
+        if request.continues() {
+            detokenizer = detokenizer.continuing();
+        }
+        let setup = ParserSetup {
+            tools,
+            opening: opening.text,
+            most_calls: if rules.several_calls() { usize::MAX } else { 1 },
+            trims_content: matches!(rules.format, Some(Format::Json { .. })) && prefill.is_none(),
+        };
+        Ok(Prompt {
+            text,
+            ids,
+            detokenizer,
+            parser: ReplyParser::new(self.dialect.clone(), setup),
+            grammar,
+            reasoning,
+        })
+    }
+
+    /// A template that fails on a conversation would fail on all that continue it. So it is asked for less and
+    /// less, down to plain turns of text. If it refuses even those, its first complaint is the error.
+    fn render(&self, request: &ChatRequest, stand_ins: &StandIns) -> Result<String> {
+        let render = |abilities: &Abilities| {
+            let mut stand_ins = stand_ins.clone();
+            let request = Repair { can: abilities, dialect: &self.dialect, stand_ins: &mut stand_ins }
+                .apply(request.clone());
+            self.template.render(&request).map(|prompt| stand_ins.resolve(&prompt))
+        };
+        render(&self.abilities).or_else(|error| {
+            // Running out of the budget takes long, and a plainer conversation is no shorter.
+            if error.is::<OverBudget>() || celer_allowance::check().is_err() {
+                return Err(error);
+            }
+            self.abilities.fallbacks().iter().find_map(|abilities| render(abilities).ok()).ok_or(error)
+        })
+    }
+}

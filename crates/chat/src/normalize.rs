@@ -1,0 +1,110 @@
+//! Brings the many shapes in which clients send a conversation to one.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+
+use anyhow::{Context, Result, bail, ensure};
+use celer_allowance::JsonSize;
+use celer_template::{ChatRequest, Message};
+use celer_tools::{Tool, parse_literal};
+use serde_json::{Value, json};
+
+use crate::stand_ins::StandIns;
+
+/// Afterwards all content is a string, and each call has an id, a name and an object of arguments.
+pub(crate) fn normalize(request: &mut ChatRequest, stand_ins: &mut StandIns) -> Result<Vec<Tool>> {
+    request.validate()?;
+    for (index, message) in request.messages.iter_mut().enumerate() {
+        normalize_message(message, index, stand_ins)
+            .with_context(|| format!("messages[{index}] is not valid"))?;
+    }
+    name_results(&mut request.messages);
+
+    request.tools.take_if(|tools| tools.is_empty());
+    let complete =
+        |(index, tool)| Tool::complete(tool).with_context(|| format!("tools[{index}] is not valid"));
+    request.tools.iter_mut().flatten().enumerate().map(complete).collect()
+}
+
+fn normalize_message(message: &mut Message, index: usize, stand_ins: &mut StandIns) -> Result<()> {
+    let role = match message.role() {
+        "developer" => "system",
+        "function" => "tool",
+        role => role,
+    };
+    let role = Value::from(role);
+    let fields = &mut message.0;
+    fields.retain(|name, value| !value.is_null() && (name != "tool_calls" || *value != json!([])));
+    fields.insert("role".into(), role);
+    fields.insert("content".into(), text(fields.get("content"))?.into());
+    if let Some(calls) = fields.get_mut("tool_calls") {
+        let calls = calls.as_array_mut().context("its tool_calls must be a list")?;
+        for (place, call) in calls.iter_mut().enumerate() {
+            *call = normalize_call(call, format!("call_{index}_{place}"), stand_ins)?;
+        }
+    }
+    Ok(())
+}
+
+fn text(content: Option<&Value>) -> Result<String> {
+    let part = |part: &Value| match ["text", "refusal"]
+        .iter()
+        .find_map(|key| part[key].as_str())
+        .or(part.as_str())
+    {
+        Some(text) => Ok(text.to_owned()),
+        None => bail!("it has a part of type {}, and only text is supported", part["type"]),
+    };
+    match content {
+        None => Ok(String::new()),
+        Some(Value::String(text)) => Ok(text.clone()),
+        Some(Value::Array(parts)) => Ok(parts.iter().map(part).collect::<Result<Vec<_>>>()?.join("\n")),
+        Some(_) => bail!("its content must be a string or a list of text parts"),
+    }
+}
+
+fn normalize_call(call: &Value, default_id: String, stand_ins: &mut StandIns) -> Result<Value> {
+    let function = call.get("function").unwrap_or(call);
+    let name = function["name"].as_str().unwrap_or_default();
+    ensure!(!name.is_empty(), "one of its tool_calls has no function name");
+    let arguments = match &function["arguments"] {
+        Value::String(text) if text.trim().is_empty() => Value::Null,
+        Value::String(text) => {
+            let json = parse_literal(text).map(|json| stand_ins.for_long_numbers(&json));
+            celer_allowance::spend(
+                json.as_ref().map_or(0, |json| JsonSize::of_text(json.as_bytes()).parsed() * 2),
+            )?;
+            json.and_then(|json| serde_json::from_str(&json).ok()).unwrap_or_else(|| text.as_str().into())
+        }
+        other => other.clone(),
+    };
+    let arguments = match arguments {
+        Value::Object(_) => arguments,
+        Value::Null => json!({}),
+        // The model wrote something broken once. Refusing it now would end the conversation for good.
+        other => json!({"arguments": other}),
+    };
+    let id = call["id"].as_str().map_or(default_id, str::to_owned);
+    Ok(json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}))
+}
+
+/// Gives each result the id and the name of its call, which is the next unanswered one unless it says.
+fn name_results(messages: &mut [Message]) {
+    // The calls by their place in the turn, and the places of each id.
+    let mut unanswered: BTreeMap<usize, Value> = BTreeMap::new();
+    let mut places: HashMap<Value, VecDeque<usize>> = HashMap::new();
+    for message in messages {
+        if let Some(calls) = message.0.get("tool_calls").and_then(Value::as_array) {
+            (unanswered, places) = (calls.iter().cloned().enumerate().collect(), HashMap::new());
+            for (place, call) in calls.iter().enumerate() {
+                places.entry(call["id"].clone()).or_default().push_back(place);
+            }
+        } else if message.role() == "tool" {
+            let id =
+                message.0.get("tool_call_id").or_else(|| unanswered.values().next().map(|call| &call["id"]));
+            let place = id.and_then(|id| places.get_mut(id)?.pop_front());
+            let Some(call) = place.and_then(|place| unanswered.remove(&place)) else { continue };
+            message.0.insert("tool_call_id".into(), call["id"].clone());
+            message.0.entry("name").or_insert_with(|| call["function"]["name"].clone());
+        }
+    }
+}

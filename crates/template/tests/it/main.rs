@@ -1,0 +1,4 @@
+//! The template crate, through its public API.
+
+mod published;
+mod template;

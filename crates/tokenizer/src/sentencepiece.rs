@@ -1,0 +1,205 @@
+//! Builds a tokenizer from a SentencePiece `tokenizer.model`, so that it gives transformers' ids.
+//!
+//! transformers has two recipes. Its Llama and Gemma classes take only the pieces from the file and fix
+//! everything else; any other class follows the file's own settings.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use serde_json::{Value, json};
+use tokenizers::normalizers::Precompiled;
+use tokenizers::{AddedToken, Result, Tokenizer};
+
+use crate::config::TokenizerConfig;
+use crate::proto::{CONTROL, Model, NORMAL, UNKNOWN, USER_DEFINED};
+
+/// Families for which transformers overrules a config that names the Llama class.
+const NOT_LLAMA: [&str; 8] =
+    ["mistral", "mixtral", "phi3", "phimoe", "granite", "granitemoe", "qwen2", "iquestcoder"];
+
+/// Finding a piece's merges takes time in the square of its length.
+const MAX_PIECE_BYTES: usize = 512;
+
+/// Also brings `declared` in line with the model, ready to be added to the result.
+pub(crate) fn convert(
+    bytes: &[u8],
+    family: &str,
+    config: &TokenizerConfig,
+    declared: &mut BTreeMap<u32, AddedToken>,
+) -> Result<Tokenizer> {
+    let model =
+        Model::parse(bytes).ok_or("it is cut short or not a SentencePiece model; use a tokenizer.json")?;
+    if model.pieces.iter().any(|piece| piece.text.len() > MAX_PIECE_BYTES) {
+        return Err(format!("one of its pieces is over the limit of {MAX_PIECE_BYTES} bytes").into());
+    }
+    let flag = |name| config.get(name).and_then(Value::as_bool);
+    let is_gemma =
+        config.class() == "GemmaTokenizer" || (config.class().is_empty() && family.starts_with("gemma"));
+    let is_llama = config.class() == "LlamaTokenizer" && !NOT_LLAMA.contains(&family);
+    let fixed = is_gemma || is_llama;
+
+    let mut json = if fixed {
+        let prefix = match (is_llama && flag("add_prefix_space") != Some(false), flag("legacy")) {
+            (false, _) => "never",
+            (true, Some(true)) => "always",
+            (true, _) => "first",
+        };
+        fixed_recipe(&model, prefix, config.token("unk_token").filter(|_| is_gemma))
+    } else {
+        // Otherwise the space before the text would become part of each token's spelling.
+        declared.values_mut().for_each(|token| token.normalized &= !model.dummy_prefix);
+        own_recipe(&model, declared, flag("legacy").unwrap_or(true))?
+    };
+    // A config's own list of special tokens takes the place of the model's.
+    let unlisted = config.token_lists().next().is_none();
+    for (id, piece) in (0..).zip(&model.pieces) {
+        if unlisted && (piece.kind == CONTROL || (fixed && piece.kind == USER_DEFINED)) {
+            declared
+                .entry(id)
+                .or_insert_with(|| AddedToken::from(piece.text, piece.kind == CONTROL).normalized(false));
+        }
+    }
+
+    let marker = |wanted, name| {
+        let token = config.token(name).filter(|_| flag(wanted) == Some(true))?;
+        let added = declared.iter().find(|(_, added)| added.content == token).map(|(&id, _)| id as usize);
+        Some((token, added.or_else(|| model.pieces.iter().position(|piece| piece.text == token))?))
+    };
+    json["post_processor"] =
+        around(marker("add_bos_token", "bos_token"), marker("add_eos_token", "eos_token"));
+    json.to_string().parse()
+}
+
+fn fixed_recipe(model: &Model, prefix: &str, unknown: Option<&str>) -> Value {
+    let names: Vec<&str> = model.pieces.iter().map(|piece| piece.text).collect();
+    let mut merges = splits(&names, |_| true);
+    merges.sort_by_key(|&(id, left, _)| (id, left.len()));
+    json!({
+        "pre_tokenizer": metaspace(prefix),
+        "model": bpe(&names, &merges, unknown, true, false),
+        "decoder": decoder(true, prefix != "never"),
+    })
+}
+
+fn own_recipe(model: &Model, declared: &BTreeMap<u32, AddedToken>, legacy: bool) -> Result<Value> {
+    let pieces = &model.pieces;
+    // A config may give a placeholder piece its real name.
+    let taken: HashSet<&str> = pieces.iter().map(|piece| piece.text).collect();
+    let renamed =
+        |id| declared.get(&id).map(|token| token.content.as_str()).filter(|name| !taken.contains(name));
+    let names: Vec<&str> = (0..).zip(pieces).map(|(id, piece)| renamed(id).unwrap_or(piece.text)).collect();
+    let unknown = pieces.iter().position(|piece| piece.kind == UNKNOWN);
+    let mut whole: Vec<&str> =
+        (0..names.len()).filter(|&id| pieces[id].kind == USER_DEFINED).map(|id| names[id]).collect();
+    whole.sort_by_key(|piece| std::cmp::Reverse(piece.len()));
+
+    let replace =
+        |pattern, content| json!({"type": "Replace", "pattern": {"Regex": pattern}, "content": content});
+    let (mut normalizers, mut splitters) = (Vec::new(), Vec::new());
+    if !model.charsmap.is_empty() {
+        check_charsmap(model.charsmap).ok_or("its character map is damaged")?;
+        normalizers.push(serde_json::to_value(Precompiled::from(model.charsmap)?)?);
+    }
+    if model.collapse_spaces {
+        normalizers.extend([replace(r"\A +| +\z", ""), replace(" {2,}", " ")]);
+    }
+    if model.escape_spaces {
+        normalizers.push(replace(" ", "▁"));
+    }
+    if model.dummy_prefix {
+        // SentencePiece adds its space even before another, and `Metaspace` does not.
+        normalizers.extend(legacy.then(|| replace(r"\A▁", "▁▁")));
+        splitters.push(metaspace(if legacy { "always" } else { "first" }));
+    }
+    if !whole.is_empty() {
+        let escape = |c: char| if c.is_ascii() { format!(r"\x{:02x}", c as u8) } else { c.to_string() };
+        let options: Vec<String> = whole.iter().map(|piece| piece.chars().map(escape).collect()).collect();
+        let pattern = json!({"Regex": options.join("|")});
+        splitters.push(json!({"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": false}));
+    }
+
+    let encoder = if model.unigram {
+        let vocab: Vec<_> = names.iter().zip(pieces).map(|(name, piece)| (name, piece.score)).collect();
+        json!({"type": "Unigram", "vocab": vocab, "unk_id": unknown, "byte_fallback": model.byte_fallback})
+    } else {
+        let mut merges = splits(&names, |id| pieces[id].kind == NORMAL);
+        merges.sort_by(|a, b| (pieces[b.0].score + 0.0).total_cmp(&(pieces[a.0].score + 0.0)).then(a.cmp(b)));
+        bpe(&names, &merges, unknown.map(|id| names[id]), model.byte_fallback, !whole.is_empty())
+    };
+    Ok(json!({
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitters},
+        "model": encoder,
+        "decoder": decoder(model.byte_fallback, model.dummy_prefix),
+    }))
+}
+
+/// A piece's id, and two pieces that join into it.
+type Merge<'a> = (usize, &'a str, &'a str);
+
+/// SentencePiece stores no merges: any two pieces that spell a third are one.
+fn splits<'a>(names: &[&'a str], merges: impl Fn(usize) -> bool) -> Vec<Merge<'a>> {
+    let ids: HashMap<&str, usize> = names.iter().copied().zip(0..).filter(|&(_, id)| merges(id)).collect();
+    let halves = ids
+        .iter()
+        .flat_map(|(name, &id)| name.char_indices().map(move |(at, _)| (id, &name[..at], &name[at..])));
+    halves.filter(|(_, left, right)| ids.contains_key(left) && ids.contains_key(right)).collect()
+}
+
+fn bpe(
+    names: &[&str],
+    merges: &[Merge],
+    unknown: Option<&str>,
+    byte_fallback: bool,
+    keep_whole: bool,
+) -> Value {
+    json!({
+        "type": "BPE",
+        "vocab": names.iter().zip(0..).collect::<HashMap<_, u32>>(),
+        "merges": merges.iter().map(|&(_, left, right)| [left, right]).collect::<Vec<_>>(),
+        "unk_token": unknown,
+        "fuse_unk": true,
+        "byte_fallback": byte_fallback,
+        "ignore_merges": keep_whole,
+    })
+}
+
+fn metaspace(prefix: &str) -> Value {
+    json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": prefix, "split": false})
+}
+
+fn decoder(byte_fallback: bool, strip_space: bool) -> Value {
+    let mut steps = vec![json!({"type": "Replace", "pattern": {"String": "▁"}, "content": " "})];
+    steps.extend(byte_fallback.then(|| json!({"type": "ByteFallback"})));
+    steps.extend(strip_space.then(|| json!({"type": "Strip", "content": " ", "start": 1, "stop": 0})));
+    json!({"type": "Sequence", "decoders": steps})
+}
+
+/// The post-processor that puts these tokens around a raw prompt.
+fn around(before: Option<(&str, usize)>, after: Option<(&str, usize)>) -> Value {
+    let special = |(token, _)| json!({"SpecialToken": {"id": token, "type_id": 0}});
+    let text = json!({"Sequence": {"id": "A", "type_id": 0}});
+    let single: Vec<_> =
+        [before.map(special), Some(text), after.map(special)].into_iter().flatten().collect();
+    let entry = |(token, id)| (token, json!({"id": token, "ids": [id], "tokens": [token]}));
+    let tokens: HashMap<_, _> = before.into_iter().chain(after).map(entry).collect();
+    json!({"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": tokens})
+}
+
+/// The map is a darts-clone trie, in blocks of 256 units, and then the texts that its leaves point into. The library
+/// follows its links unchecked.
+fn check_charsmap(map: &[u8]) -> Option<()> {
+    const IS_VALUE: usize = 1 << 31;
+    const HAS_LEAF: usize = 1 << 8;
+    let (size, rest) = map.split_first_chunk()?;
+    let (trie, texts) = rest.split_at_checked(u32::from_le_bytes(*size) as usize)?;
+    let units = Vec::from_iter(trie.as_chunks().0.iter().map(|&unit| u32::from_le_bytes(unit) as usize));
+    let texts =
+        str::from_utf8(texts).ok().filter(|_| !trie.is_empty() && trie.len().is_multiple_of(4 * 256))?;
+    for (at, &unit) in units.iter().enumerate().filter(|&(at, unit)| at == 0 || unit & IS_VALUE == 0) {
+        let first_child = units.get(at ^ (unit >> 10 << ((unit & 1 << 9) >> 6)))?;
+        if unit & HAS_LEAF != 0 {
+            texts.get(first_child & !IS_VALUE..)?;
+        }
+    }
+    Some(())
+}

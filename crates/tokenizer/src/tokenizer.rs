@@ -1,0 +1,189 @@
+//! A model's tokenizer: loading it, and encoding and decoding whole texts.
+
+use std::ops::Range;
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Context, Result, anyhow, bail};
+use tokenizers::{Encoding, Token};
+
+use crate::config::TokenizerConfig;
+use crate::files::{contain, read_bytes, read_object, read_text};
+use crate::guard::Controls;
+use crate::stream::Detokenizer;
+use crate::vocabulary::{Kind, Vocabulary};
+use crate::{added, sentencepiece, windows};
+
+/// Tokens that end a turn in some family. Published configs often leave them out of their end tokens.
+const TURN_ENDERS: [&str; 9] = [
+    "<end_of_turn>",
+    "<turn|>",
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|eot|>",
+    "<|END_OF_TURN_TOKEN|>",
+    "<|return|>",
+    "<|call|>",
+];
+
+/// A model's tokenizer. Clones share one copy.
+#[derive(Clone)]
+pub struct Tokenizer(Arc<Shared>);
+
+struct Shared {
+    encoder: tokenizers::Tokenizer,
+    vocabulary: Vocabulary,
+    bos: Option<u32>,
+    end_tokens: Vec<u32>,
+    specials: OnceLock<Result<Controls>>,
+}
+
+impl Tokenizer {
+    /// Loads a model folder's `tokenizer.json`, or else its SentencePiece `tokenizer.model`.
+    pub fn load(dir: impl AsRef<Path>) -> Result<Self> {
+        let dir = dir.as_ref();
+        let config = TokenizerConfig::load(dir)?;
+        let mut declared = added::declared(dir, &config)?;
+        let (json, model) = (dir.join("tokenizer.json"), dir.join("tokenizer.model"));
+        let (path, encoder) = if let Some(text) = read_text(&json)? {
+            (json, contain("tokenizer.json", || text.parse())?)
+        } else if let Some(bytes) = read_bytes(&model)? {
+            let family = read_object(&dir.join("config.json"))?.remove("model_type").unwrap_or_default();
+            (
+                model,
+                sentencepiece::convert(&bytes, family.as_str().unwrap_or_default(), &config, &mut declared),
+            )
+        } else {
+            bail!(
+                "{} has no tokenizer.json or tokenizer.model; copy them from the original model",
+                dir.display()
+            );
+        };
+        let encoder = encoder
+            .and_then(|mut encoder| added::complete(&mut encoder, &declared, &config).map(|()| encoder));
+        let tokenizer =
+            encoder.map_err(|error| anyhow!(error)).and_then(|encoder| Self::new(encoder, &config));
+        tokenizer.with_context(|| format!("cannot load the tokenizer {}", path.display()))
+    }
+
+    /// The spelling of the end token that a folder's tokenizer config names, if it has one.
+    pub fn end_spelling(dir: &Path) -> Result<Option<String>> {
+        Ok(TokenizerConfig::load(dir)?.token("eos_token").map(str::to_owned))
+    }
+
+    fn new(mut encoder: tokenizers::Tokenizer, config: &TokenizerConfig) -> Result<Self> {
+        // Settings left over from training would cut or pad prompts without a word.
+        encoder.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
+        let named = |name| encoder.token_to_id(config.token(name)?);
+        let added = |spelling| encoder.get_added_vocabulary().get_vocab().get(spelling).copied();
+
+        let mut end_tokens: Vec<u32> = ["eos_token", "eot_token"].into_iter().filter_map(named).collect();
+        end_tokens.extend(TURN_ENDERS.into_iter().filter_map(added));
+        // `<|end|>` ends a turn for Phi, but only one message of several for gpt-oss.
+        end_tokens.extend(added("<|end|>").filter(|_| added("<|channel|>").is_none()));
+        end_tokens.sort_unstable();
+        end_tokens.dedup();
+
+        let (bos, vocabulary) = (named("bos_token"), Vocabulary::new(&encoder)?);
+        Ok(Self(Arc::new(Shared { encoder, vocabulary, bos, end_tokens, specials: OnceLock::new() })))
+    }
+
+    pub(crate) fn encoder(&self) -> &tokenizers::Tokenizer {
+        &self.0.encoder
+    }
+
+    pub(crate) fn vocabulary(&self) -> &Vocabulary {
+        &self.0.vocabulary
+    }
+
+    /// The finder of special tokens. It is slow to build and seldom needed, so it waits for its first use.
+    pub(crate) fn specials(&self) -> Result<&Controls> {
+        self.0.specials.get_or_init(|| Controls::new(self, "")).as_ref().map_err(|error| anyhow!("{error:#}"))
+    }
+
+    /// Where a dialect's markup spells special tokens, and their ids.
+    pub fn special_spellings(&self, markup: &str) -> Vec<(Range<usize>, u32)> {
+        self.specials().map(|specials| specials.find(markup)).unwrap_or_default()
+    }
+
+    /// Encodes text and adds nothing. This is the one for a rendered chat, which has its own BOS.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        self.run_encoder(text, false)
+    }
+
+    /// Encodes a raw prompt with the tokens that the tokenizer puts around it, usually a BOS.
+    /// A prompt that spells that BOS itself does not get a second.
+    pub fn encode_with_specials(&self, text: &str) -> Result<Vec<u32>> {
+        let mut ids = self.run_encoder(text, true)?;
+        let doubled = matches!(ids[..], [first, second, ..] if first == second && self.is_special(first));
+        if doubled && self.run_encoder("", true)?.first() == ids.first() {
+            ids.remove(0);
+        }
+        Ok(ids)
+    }
+
+    fn run_encoder(&self, text: &str, add_specials: bool) -> Result<Vec<u32>> {
+        let encoder = &self.0.encoder;
+        if text.len() <= windows::WINDOW_BYTES {
+            celer_allowance::afford(text.len() * windows::LIBRARY_BYTES_PER_BYTE)?;
+            let ids = encoded(|| encoder.encode_fast(text, add_specials))?.get_ids().to_vec();
+            celer_allowance::spend(size_of_val(&ids[..]))?;
+            return Ok(ids);
+        }
+        let mut ids = self.encode_marked(text, None, &[])?;
+        // The tokens that go around a text do not depend on it.
+        let stand_in = Encoding::from_tokens(vec![Token::new(u32::MAX, String::new(), (0, 0))], 0);
+        let framed = encoded(|| encoder.post_process(stand_in, None, add_specials))?;
+        let mut sides = framed.get_ids().split(|&id| id == u32::MAX);
+        ids.splice(..0, sides.next().unwrap_or_default().iter().copied());
+        ids.extend(sides.flatten());
+        Ok(ids)
+    }
+
+    /// The text of some tokens, without the special ones. Broken UTF-8 becomes U+FFFD.
+    pub fn decode(&self, ids: &[u32]) -> String {
+        let mut stream = Detokenizer::new(self);
+        let text: String = ids.iter().map(|&id| stream.push(id)).collect();
+        text + &stream.finish()
+    }
+
+    /// The bytes that a token stands for. There are none for an id that is only padding in the model.
+    pub fn token_bytes(&self, id: u32) -> &[u8] {
+        self.0.vocabulary.bytes(id)
+    }
+
+    /// The id of the token with this spelling in the vocabulary, such as `<|im_end|>`.
+    pub fn token_id(&self, spelling: &str) -> Option<u32> {
+        self.0.encoder.token_to_id(spelling)
+    }
+
+    /// Whether decoding leaves this token out.
+    pub fn is_special(&self, id: u32) -> bool {
+        self.0.vocabulary.kind(id) == Kind::Special
+    }
+
+    /// The tokens that are matched whole, by id and spelling.
+    pub(crate) fn added_tokens(&self) -> impl Iterator<Item = (u32, &str)> {
+        self.0.encoder.get_added_vocabulary().get_vocab().iter().map(|(text, &id)| (id, text.as_str()))
+    }
+
+    /// One more than the highest id. A model's logits may be wider.
+    pub fn vocab_size(&self) -> usize {
+        self.0.vocabulary.len()
+    }
+
+    /// The token that begins a text, if the tokenizer names one.
+    pub fn bos(&self) -> Option<u32> {
+        self.0.bos
+    }
+
+    /// The end tokens that the tokenizer knows of. Stop on these and on those of the model's configs.
+    pub fn end_tokens(&self) -> &[u32] {
+        &self.0.end_tokens
+    }
+}
+
+pub(crate) fn encoded(encode: impl FnOnce() -> tokenizers::Result<Encoding>) -> Result<Encoding> {
+    contain("the tokenizer", encode)?.map_err(|error| anyhow!("cannot tokenize the text: {error}"))
+}

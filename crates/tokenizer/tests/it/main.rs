@@ -1,0 +1,4 @@
+//! The tokenizer crate, through its public API.
+
+mod tokenizer;
+mod windows;
