@@ -3,7 +3,7 @@
 // Defines: those of flash.cuh; QUERY_TILES, the tiles of 16 queries that a warp has; STEP_KEYS, one or two pages.
 #include "flash.cuh"
 
-constexpr int QUERIES = 128, THREADS = QUERIES / (16 * QUERY_TILES) * TEAM;
+constexpr int QUERIES = 128, THREADS = QUERIES / (16 * QUERY_TILES) * WARP_SIZE;
 constexpr int PAGES = STEP_KEYS / BLOCK_TOKENS;
 
 struct RowRun { int first, count; };
@@ -53,7 +53,7 @@ KERNEL(THREADS, KEY_DIM > 128 ? 1 : 2) attend_long(const Row* rows, const RowRun
   copy_pages(keys, start);
 
   Flash<QUERY_TILES, STEP_KEYS> flash;
-  const int own = team_id() * 16 * QUERY_TILES, own_first = row.position + own, own_last = own_first + 16 * QUERY_TILES - 1;
+  const int own = warp_id() * 16 * QUERY_TILES, own_first = row.position + own, own_last = own_first + 16 * QUERY_TILES - 1;
   for (; start <= last_key; start += STEP_KEYS) {
     const bool needed = own < run.count && start <= own_last;
     await_copies();
@@ -72,7 +72,7 @@ KERNEL(THREADS, KEY_DIM > 128 ? 1 : 2) attend_long(const Row* rows, const RowRun
 #pragma unroll
   for (int i = 0; i < 2 * QUERY_TILES; i++) {
     const int t = i / 2, half = i % 2, query = own + 8 * i + lane_id() / 4;
-    const float total = lanes_sum<4>(flash.total[t][half]) + fast_exp2(scoring.sink(head) * LOG2_E - flash.top[t][half]);
+    const float total = warp_reduce_sum<4>(flash.total[t][half]) + fast_exp2(scoring.sink(head) * LOG2_E - flash.top[t][half]);
     if (query >= run.count) continue;
     u32* result = (u32*)(y[run.first + query] + head * KEY_DIM);
     const float inverse = 1.0f / total;

@@ -4,14 +4,14 @@
 // Where the splits lie depends on the row's position alone. Warps take KEYS keys in turn, and their first are
 // fetched before the queries exist. The block of the last split merges the others.
 //
-// Defines: those of flash.cuh and rope.cuh; Q, K and V, the types; SHARERS, the query heads for a cache head; WARPS;
+// Defines: those of flash.cuh and rope.cuh; Q, K and V, the types; GQA_GROUP, the query heads for a cache head; WARPS;
 // APPEND; HEAD_NORM; MEMORY_BYTES, the shared memory that the launch has.
 #include "flash.cuh"
 #include "merge.cuh"
 #include "rope.cuh"
 
 // The same bytes are in flight for either type of cache.
-constexpr int KEYS = 32 / sizeof(KV), ROUND = WARPS * KEYS, THREADS = WARPS * TEAM;
+constexpr int KEYS = 32 / sizeof(KV), ROUND = WARPS * KEYS, THREADS = WARPS * WARP_SIZE;
 constexpr int SHORT_SPAN = 8;
 
 struct Work {
@@ -20,9 +20,9 @@ struct Work {
   int row_count, most_splits;
   Rope rope;
   Rows<Q> q;
-  HeadNorm q_norm;
+  Norm q_norm;
   Rows<K> k;
-  HeadNorm k_norm;
+  Norm k_norm;
   Rows<V> v;
   KvCache cache;
   Scoring scoring;
@@ -67,22 +67,22 @@ DEVICE Split find_split(const Work& work, int index) {
 struct Memory {
   union {
     struct { KV keys[KEYS * KV_PITCH], values[KEYS * KV_PITCH]; } tile;
-    struct { float sums[KEY_DIM], top, total; } parts[SHARERS];
+    struct { float sums[KEY_DIM], top, total; } parts[GQA_GROUP];
   } warps[WARPS];
-  bf16 queries[SHARERS * Q_PITCH];
+  bf16 queries[GQA_GROUP * Q_PITCH];
   // For this row, then for each before it in its span.
-  Turn turns[SHORT_SPAN][ROPE_PAIRS + 1];
+  Rotation rotations[SHORT_SPAN][ROPE_PAIRS + 1];
   Split split;
 };
 static_assert(sizeof(Memory) <= MEMORY_BYTES);
 
 // Starts a warp's copy of its keys or values from position `at` up to `last`.
 DEVICE void fetch(KV* to, const Work& work, const Split& split, ScaleOf which, u32 block, int at, int last) {
-  Cached(work.cache, which, block, split.kv_head, at).copy<KEYS, TEAM>(to, 0, last - at);
+  Cached(work.cache, which, block, split.kv_head, at).copy<KEYS, WARP_SIZE>(to, 0, last - at);
 }
 
-// Does all that needs no value of this step, with TEAMS warps of which this is number `team`.
-template <int TEAMS> DEVICE void prepare(const Work& work, int index, Memory& memory, int team) {
+// Does all that needs no value of this step, with PREPARING_WARPS warps of which this is number `own_warp`.
+template <int PREPARING_WARPS> DEVICE void prepare(const Work& work, int index, Memory& memory, int own_warp) {
   Split split = find_split(work, index);
   if (split.number < split.count) {
     // Keys that are written in this step are left as zero, and are put in later.
@@ -90,18 +90,18 @@ template <int TEAMS> DEVICE void prepare(const Work& work, int index, Memory& me
     const u32 first_blocks = split.block_at(min(split.begin + lane_id() * KEYS, split.last));
     split.new_blocks[0] = split.block_at(min(split.first_new, split.last));
     split.new_blocks[1] = split.block_at(split.last);
-    for (int i = team * TEAM + lane_id(); i < (1 + max(0, split.position - split.first_new)) * ROPE_PAIRS; i += TEAMS * TEAM) {
+    for (int i = own_warp * WARP_SIZE + lane_id(); i < (1 + max(0, split.position - split.first_new)) * ROPE_PAIRS; i += PREPARING_WARPS * WARP_SIZE) {
       const int back = i / max(ROPE_PAIRS, 1), pair = i - back * ROPE_PAIRS;
-      memory.turns[back][pair] = work.rope.turn(work.rows[split.r - back], pair);
+      memory.rotations[back][pair] = work.rope.rotation(work.rows[split.r - back], pair);
     }
 #pragma unroll 1
-    for (int warp = team, at = split.begin + team * KEYS; warp < WARPS && at <= split.last; warp += TEAMS, at += TEAMS * KEYS) {
+    for (int warp = own_warp, at = split.begin + own_warp * KEYS; warp < WARPS && at <= split.last; warp += PREPARING_WARPS, at += PREPARING_WARPS * KEYS) {
       const u32 block = __shfl_sync(~0u, first_blocks, warp);
       fetch(memory.warps[warp].tile.keys, work, split, KEY_SCALE, block, at, last_old);
       fetch(memory.warps[warp].tile.values, work, split, VALUE_SCALE, block, at, last_old);
     }
   }
-  if (team == 0 && lane_id() == 0) memory.split = split;
+  if (own_warp == 0 && lane_id() == 0) memory.split = split;
   end_copy_group();
   await_copy_groups<0>();
 }
@@ -110,17 +110,17 @@ template <int TEAMS> DEVICE void prepare(const Work& work, int index, Memory& me
 // same key.
 DEVICE void take_new_heads(const Work& work, const Split& split, Memory& memory) {
   const int new_keys = max(0, split.last + 1 - split.first_new);
-  for (int task = team_id(); task < SHARERS + 2 * new_keys; task += WARPS) {
+  for (int task = warp_id(); task < GQA_GROUP + 2 * new_keys; task += WARPS) {
     Head head;
-    if (task < SHARERS) {
-      head.load(work.q[split.r] + (split.kv_head * SHARERS + task) * KEY_DIM);
+    if (task < GQA_GROUP) {
+      head.load(work.q[split.r] + (split.kv_head * GQA_GROUP + task) * KEY_DIM);
       if (HEAD_NORM) head.normalise(work.q_norm);
-      head.turn(memory.turns[0]);
+      head.rotate(memory.rotations[0]);
       head.store(memory.queries + task * Q_PITCH);
       continue;
     }
-    const bool is_key = (task - SHARERS) % 2 == 0;
-    const int position = split.first_new + (task - SHARERS) / 2, back = split.position - position;
+    const bool is_key = (task - GQA_GROUP) % 2 == 0;
+    const int position = split.first_new + (task - GQA_GROUP) / 2, back = split.position - position;
     const u32 block = position / BLOCK_TOKENS == split.first_new / BLOCK_TOKENS ? split.new_blocks[0] : split.new_blocks[1];
     const Cached cached(work.cache, is_key ? KEY_SCALE : VALUE_SCALE, block, split.kv_head, position);
     if (!APPEND) {
@@ -128,7 +128,7 @@ DEVICE void take_new_heads(const Work& work, const Split& split, Memory& memory)
     } else if (is_key) {
       head.load(work.k[split.r - back] + split.kv_head * KEY_DIM);
       if (HEAD_NORM) head.normalise(work.k_norm);
-      head.turn(memory.turns[back]);
+      head.rotate(memory.rotations[back]);
     } else {
       head.load(work.v[split.r - back] + split.kv_head * KEY_DIM);
     }
@@ -147,16 +147,16 @@ DEVICE void take_new_heads(const Work& work, const Split& split, Memory& memory)
 DEVICE void attend_warp(const Work& work, const Split& split, Memory& memory) {
   const int lane = lane_id();
   const Scoring scoring = work.scoring;
-  auto& own = memory.warps[team_id()];
+  auto& own = memory.warps[warp_id()];
   Flash<1, KEYS> flash;
-  int start = split.begin + team_id() * KEYS;
+  int start = split.begin + warp_id() * KEYS;
   const auto block_after = [&](int rounds) { return start + rounds * ROUND <= split.last ? split.block_at(start + rounds * ROUND) : 0; };
   for (u32 block = block_after(1); start <= split.last; start += ROUND) {
     const int next = start + ROUND;
     const u32 next_block = block_after(2);
     await_copy_groups<1>();
     __syncwarp();
-    flash.score([&](int query) { return memory.queries + min(query, SHARERS - 1) * Q_PITCH; }, own.tile.keys);
+    flash.score([&](int query) { return memory.queries + min(query, GQA_GROUP - 1) * Q_PITCH; }, own.tile.keys);
     __syncwarp();
     if (next <= split.last) fetch(own.tile.keys, work, split, KEY_SCALE, block, next, split.last);
     end_copy_group();
@@ -170,9 +170,9 @@ DEVICE void attend_warp(const Work& work, const Split& split, Memory& memory) {
     block = next_block;
   }
 #pragma unroll
-  for (int half = 0; half < ceil_div(SHARERS, 8); half++) {
-    const float total = lanes_sum<4>(flash.total[0][half]);
-    if (lane / 4 + 8 * half >= SHARERS) continue;
+  for (int half = 0; half < ceil_div(GQA_GROUP, 8); half++) {
+    const float total = warp_reduce_sum<4>(flash.total[0][half]);
+    if (lane / 4 + 8 * half >= GQA_GROUP) continue;
     auto& part = own.parts[lane / 4 + 8 * half];
     if (lane % 4 == 0) part.top = flash.top[0][half], part.total = total;
     flash.each_pair(0, half, [&](int pair, float a, float b) { ((float2*)part.sums)[pair] = {a, b}; });
@@ -181,15 +181,15 @@ DEVICE void attend_warp(const Work& work, const Split& split, Memory& memory) {
 
 // Merges the warps' parts, a pair of elements a thread, and sends them on or merges the other splits' too.
 DEVICE void merge_parts(const Work& work, const Split& split, int index, const Memory& memory) {
-  constexpr int PAIRS_IN_ALL = SHARERS * KEY_DIM / 2;
+  constexpr int PAIRS_IN_ALL = GQA_GROUP * KEY_DIM / 2;
   const bool is_last = split.number + 1 == split.count;
 #pragma unroll 1
   for (int pair = threadIdx.x; pair < PAIRS_IN_ALL; pair += THREADS) {
-    const int sharer = 2 * pair / KEY_DIM, head = split.kv_head * SHARERS + sharer;
+    const int group_head = 2 * pair / KEY_DIM, head = split.kv_head * GQA_GROUP + group_head;
     Part parts[WARPS + 1];
 #pragma unroll
     for (int warp = 0; warp < WARPS; warp++) {
-      const auto& part = memory.warps[warp].parts[sharer];
+      const auto& part = memory.warps[warp].parts[group_head];
       parts[warp] = {part.top, part.total, ((const float2*)part.sums)[pair % (KEY_DIM / 2)]};
     }
     if (is_last) parts[WARPS] = {work.scoring.sink(head) * LOG2_E, 1.0f};
@@ -233,7 +233,7 @@ struct Phase : BasePhase {
     for (int index = blockIdx.x; threadIdx.x < THREADS && index < record.grid[0]; index += gridDim.x) {
       if (index != blockIdx.x) {
         sync_first(THREADS);
-        prepare<WARPS>(work, index, memory, team_id());
+        prepare<WARPS>(work, index, memory, warp_id());
         sync_first(THREADS);
       }
       attend(work, index, memory);
@@ -243,7 +243,7 @@ struct Phase : BasePhase {
 #else
 KERNEL(THREADS, 2) attend_short(const __grid_constant__ Work work) {
   DYNAMIC_SHARED(shared);
-  prepare<WARPS>(work, blockIdx.x, *(Memory*)shared, team_id());
+  prepare<WARPS>(work, blockIdx.x, *(Memory*)shared, warp_id());
   __syncthreads();
   await_inputs();
   start_next_kernel();

@@ -31,8 +31,8 @@ struct GridBarrier {
 };
 
 // The leader and one other warp wait for each other.
-DEVICE void meet_streamer() { asm volatile("bar.sync 14, %0;" :: "n"(2 * TEAM) : "memory"); }
-DEVICE void meet_scout() { asm volatile("bar.sync 15, %0;" :: "n"(2 * TEAM) : "memory"); }
+DEVICE void meet_streamer() { asm volatile("bar.sync 14, %0;" :: "n"(2 * WARP_SIZE) : "memory"); }
+DEVICE void meet_scout() { asm volatile("bar.sync 15, %0;" :: "n"(2 * WARP_SIZE) : "memory"); }
 
 // Calls `visit` with a value of the record's phase type.
 template <class Visit> DEVICE void with_phase(const Record& record, Visit visit) {
@@ -117,12 +117,12 @@ DEVICE void lead(const Records& records, int phases, GridBarrier& barrier) {
   barrier.leave();
 }
 
-KERNEL(WORKERS + 3 * TEAM, 1) chain(GridBarrier* barrier, int phases, Layout sizes, const __grid_constant__ Records records) {
+KERNEL(WORKERS + 3 * WARP_SIZE, 1) chain(GridBarrier* barrier, int phases, Layout sizes, const __grid_constant__ Records records) {
   if (threadIdx.x == 0) layout = sizes;
-  if (team_id() == 1) stage_record(records, 0);
+  if (warp_id() == 1) stage_record(records, 0);
   ring.init(WORKER_WARPS);
-  if (warp_id() < WORKER_WARPS) work(phases);
-  else if (warp_id() == WORKER_WARPS) stream(records, phases);
-  else if (warp_id() == WORKER_WARPS + 1) scout(records, phases);
+  if (uniform_warp_id() < WORKER_WARPS) work(phases);
+  else if (uniform_warp_id() == WORKER_WARPS) stream(records, phases);
+  else if (uniform_warp_id() == WORKER_WARPS + 1) scout(records, phases);
   else lead(records, phases, *barrier);
 }

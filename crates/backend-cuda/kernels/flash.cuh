@@ -96,7 +96,7 @@ template <int TILES, int KEYS> struct Flash {
         float best = scores[t][0][2 * half];
 #pragma unroll
         for (int i = 1; i < KEYS / 4; i++) best = fmaxf(best, scores[t][i / 2][2 * half + i % 2]);
-        best = fmaxf(top[t][half], lanes_max<4>(best) * factor);
+        best = fmaxf(top[t][half], warp_reduce_max<4>(best) * factor);
         const float fade = fast_exp2(top[t][half] - best);
         top[t][half] = best;
         total[t][half] *= fade;

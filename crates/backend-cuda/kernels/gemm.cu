@@ -4,14 +4,14 @@
 // more warps fill a ring with one column of tiles and the inputs that meet it. On Hopper, a cluster of blocks
 // along the grid's z may share the columns out, and add up their sums through each other's shared memory.
 //
-// Defines: those of product.cuh; WARPGROUPS, TOKENS and BLOCKS_PER_SM; on Hopper, the operand lists
+// Defines: those of matmul.cuh; WARPGROUPS, TOKENS and BLOCKS_PER_SM; on Hopper, the operand lists
 // WGMMA_TEXT and WGMMA_SUMS, which the preprocessor can't count out.
 #include "job.cuh"
 #include "operand.cuh"
-#include "product.cuh"
+#include "matmul.cuh"
 #include "ring.cuh"
 
-constexpr int WARPS = 4 * WARPGROUPS, CONSUMERS = WARPS * TEAM;
+constexpr int WARPS = 4 * WARPGROUPS, CONSUMERS = WARPS * WARP_SIZE;
 constexpr int BLOCK_ROWS = WARPS * TILE_ROWS;
 // A token's 64 inputs are eight 16-byte pieces, and piece i is stored at i ^ token % 8.
 constexpr int TOKEN_BYTES = TILE_COLS * sizeof(bf16), INPUT_BYTES = TOKENS * TOKEN_BYTES;
@@ -32,7 +32,7 @@ struct Stages {
 
 // What one block multiplies.
 struct Share {
-  Matrix w;
+  TiledMatrix w;
   Job job;
   int tile_row, first_chunk, chunks;
 };
@@ -88,7 +88,7 @@ DEVICE void fill_weights(Ring& ring, int stage, u8* to, int tile_rows, const Sha
 
 DEVICE void fill_inputs(Ring& ring, int stage, u8* to, const Rows<bf16>& x, const Share& share, int chunk) {
   const int piece = lane_id() % 8;
-  for (int token = lane_id() / 8; token < share.job.count; token += TEAM / 8) {
+  for (int token = lane_id() / 8; token < share.job.count; token += WARP_SIZE / 8) {
     copy_16(to + token * TOKEN_BYTES + (piece ^ token % 8) * 16, x[share.job.first + token] + chunk * TILE_COLS + piece * 8);
   }
   ring.mark_full(INPUTS, stage);
@@ -131,7 +131,7 @@ DEVICE void consume(Ring& ring, Stages stages, int chunks) {
   int previous = -1;
   const auto take = [&](u32 (&operand)[PAIRS]) {
     ring.await_full(at);
-    dequantize(stages.weights(at.stage) + team_id() * TILE_BYTES, operand);
+    dequantize(stages.weights(at.stage) + warp_id() * TILE_BYTES, operand);
     multiply(sums, operand, stages.input(at.stage));
     if (previous >= 0) ring.mark_empty(previous);
     previous = at.stage;
@@ -145,25 +145,25 @@ DEVICE void consume(Ring& ring, Stages stages, int chunks) {
 #pragma unroll
   for (int i = 0; i < TOKENS / 2; i++) {
     const int token = 8 * (i / 4) + 2 * (lane_id() % 4) + i % 2;
-    ((float*)stages.start)[token * SUMS_PITCH + team_id() * TILE_ROWS + pair_row(lane_id(), i / 2)] = sums[i];
+    ((float*)stages.start)[token * SUMS_PITCH + warp_id() * TILE_ROWS + pair_row(lane_id(), i / 2)] = sums[i];
   }
 }
 
 // A thread takes four features of every eighth token, and the blocks of a cluster take such eights in turn.
 DEVICE void finish_sums(const float* sums, const Job& job, const Jobs& jobs, const Slots& slots,
-                        const float* rescales, const Finish& finish) {
+                        const float* rescales, const Epilogue& epilogue) {
   // Tokens whose loads overlap.
   constexpr int RUN = TOKENS >= 64 ? 4 : 2;
   const int feature = threadIdx.x % (BLOCK_ROWS / 4) * 4, apart = 8 * gridDim.z;
   for (int first = 8 * blockIdx.z; first < job.count; first += RUN * apart) {
     const auto token_of = [&](int i) { return first + i * apart + (int)threadIdx.x / (BLOCK_ROWS / 4); };
-    Finisher<4> finishers[RUN];
+    OutputFragment<4> outputs[RUN];
     float rescale[RUN], totals[RUN][4] = {};
 #pragma unroll
     for (int i = 0; i < RUN; i++) {
       const int item = jobs.item(job.first + min(token_of(i), job.count - 1));
       const int row = slots.row(item);
-      finishers[i].load(finish, {row, slots.slot(item), job.matrix, (int)blockIdx.y * BLOCK_ROWS + feature, token_of(i) < job.count});
+      outputs[i].load(epilogue, {row, slots.slot(item), job.matrix, (int)blockIdx.y * BLOCK_ROWS + feature, token_of(i) < job.count});
       rescale[i] = RESCALE ? rescales[row] : 1.0f;
     }
     for (int block = 0; block < gridDim.z; block++) {
@@ -176,14 +176,14 @@ DEVICE void finish_sums(const float* sums, const Job& job, const Jobs& jobs, con
       }
     }
 #pragma unroll
-    for (int i = 0; i < RUN; i++) finishers[i].store(finish, totals[i], rescale[i]);
+    for (int i = 0; i < RUN; i++) outputs[i].store(epilogue, totals[i], rescale[i]);
   }
 }
 
 // The grid is jobs, runs of weight rows, and shares of the columns.
-KERNEL(CONSUMERS + (SHARE_REGISTERS ? 4 : 2) * TEAM, BLOCKS_PER_SM)
-gemm(const __grid_constant__ WeightSource weights, const __grid_constant__ InputSource x, Matrix w, Slots slots,
-     Jobs jobs, const float* rescales, int stage_count, Finish finish) {
+KERNEL(CONSUMERS + (SHARE_REGISTERS ? 4 : 2) * WARP_SIZE, BLOCKS_PER_SM)
+gemm(const __grid_constant__ WeightSource weights, const __grid_constant__ InputSource x, TiledMatrix w, Slots slots,
+     Jobs jobs, const float* rescales, int stage_count, Epilogue epilogue) {
   DYNAMIC_SHARED(shared);
   __shared__ Ring ring;
   ring.init(WARPS);
@@ -197,11 +197,11 @@ gemm(const __grid_constant__ WeightSource weights, const __grid_constant__ Input
   share.first_chunk = w.chunks * blockIdx.z / gridDim.z;
   share.chunks = w.chunks * (blockIdx.z + 1) / gridDim.z - share.first_chunk;
 
-  if (warp_id() >= WARPS) {
+  if (uniform_warp_id() >= WARPS) {
     if constexpr (SHARE_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (warp_id() == WARPS) {
+    if (uniform_warp_id() == WARPS) {
       each_stage(ring, stages, share, [&](int stage, int chunk) { fill_weights(ring, stage, stages.weights(stage), weights, share, chunk); });
-    } else if (warp_id() == WARPS + 1) {
+    } else if (uniform_warp_id() == WARPS + 1) {
       await_inputs();
       each_stage(ring, stages, share, [&](int stage, int chunk) { fill_inputs(ring, stage, stages.input(stage), x, share, chunk); });
       start_next_kernel();
@@ -211,7 +211,7 @@ gemm(const __grid_constant__ WeightSource weights, const __grid_constant__ Input
     consume(ring, stages, share.chunks);
     await_inputs();
     sync_sharers();
-    finish_sums((const float*)stages.start, share.job, jobs, slots, rescales, finish);
+    finish_sums((const float*)stages.start, share.job, jobs, slots, rescales, epilogue);
     // Others may still be reading this block's sums.
     if (gridDim.z > 1) sync_sharers();
   }

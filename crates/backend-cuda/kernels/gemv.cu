@@ -3,10 +3,10 @@
 // The workers take a stage's tiles in turn and multiply raw codes on the tensor cores, where 8 rows cost what one
 // does; scale and bias are applied once a group. A row's sums run in the same order whatever rows are beside it.
 //
-// Defines: those of product.cuh; TILES, the rows of tiles in a pass; DEPTH, the tiles of each that one warp
+// Defines: those of matmul.cuh; TILES, the rows of tiles in a pass; DEPTH, the tiles of each that one warp
 // takes from a stage.
 #include "operand.cuh"
-#include "product.cuh"
+#include "matmul.cuh"
 
 constexpr int MAX_ROWS = 8;
 constexpr int STAGE_CHUNKS = WORKER_WARPS * DEPTH;
@@ -84,11 +84,11 @@ template <int COUNT> DEVICE void multiply(const u8* first_tile, const u8* first_
 
 // The work is passes over the whole input, each for TILES rows of tiles of one matrix. Blocks take them in turn.
 struct Work {
-  Matrix w;
+  TiledMatrix w;
   Rows<bf16> x;
   Slots slots;
   int rows;
-  Finish finish;
+  Epilogue epilogue;
 
   // A stack's matrices each meet one row; a lone matrix meets them all.
   DEVICE int inputs() const { return STACK == ONE_MATRIX ? rows : 1; }
@@ -113,7 +113,7 @@ struct Phase : BasePhase {
 
   DEVICE static void stream_weights(const Record& record, Feed& feed) {
     const Work& work = *(const Work*)record.args;
-    const Matrix w = work.w;
+    const TiledMatrix w = work.w;
     for (int pass = blockIdx.x; pass < work.passes(); pass += gridDim.x) {
       const u8* tiles = w.tile(work.slots.matrix(work.first_item(pass)) * w.tile_rows() + work.first_tile(pass), 0);
       const int tile_rows = min(TILES, w.tile_rows() - work.first_tile(pass));
@@ -139,7 +139,7 @@ struct Phase : BasePhase {
 
   // This warp's share of one pass.
   DEVICE static void sum_pass(const Work& work, Feed& feed, float (&sums)[TILES][4]) {
-    const int lane = lane_id(), warp = team_id(), chunks = work.w.chunks;
+    const int lane = lane_id(), warp = warp_id(), chunks = work.w.chunks;
     // Lanes with no row of their own repeat the last.
     const int input = WEIGHT_BYTES + min(lane % 8, work.inputs() - 1) * INPUT_PITCH + warp * CHUNK_BYTES + lane / 8 * 16;
 #pragma unroll 1
@@ -170,22 +170,22 @@ struct Phase : BasePhase {
     DYNAMIC_SHARED(shared);
     Memory& memory = *(Memory*)shared;
     const Work& work = *(const Work*)record.args;
-    const int lane = lane_id(), warp = team_id(), results = work.inputs() * PASS_ROWS;
+    const int lane = lane_id(), warp = warp_id(), results = work.inputs() * PASS_ROWS;
     await_phase();
     // The last warps do this, since the first have results to prepare.
     const int own_row = WORKER_WARPS - 1 - warp;
-    if (RESCALE && own_row < work.rows && blockIdx.x < work.passes()) memory.rescales[own_row] = work.finish.rescale(own_row);
+    if (RESCALE && own_row < work.rows && blockIdx.x < work.passes()) memory.rescales[own_row] = work.epilogue.rescale(own_row);
 
     for (int pass = blockIdx.x; pass < work.passes(); pass += gridDim.x) {
       const auto each_result = [&](auto visit) {
 #pragma unroll
-        for (int i = 0; i < RESULTS && i * WORKERS + warp * TEAM < results; i++) visit(i, i * WORKERS + (int)threadIdx.x);
+        for (int i = 0; i < RESULTS && i * WORKERS + warp * WARP_SIZE < results; i++) visit(i, i * WORKERS + (int)threadIdx.x);
       };
-      Finisher<1> finishers[RESULTS];
+      OutputFragment<1> outputs[RESULTS];
       each_result([&](int i, int result) {
         const int item = work.first_item(pass) + min(result, results - 1) / PASS_ROWS;
         const int feature = work.first_tile(pass) * TILE_ROWS + result % PASS_ROWS;
-        finishers[i].load(work.finish, {work.slots.row(item), work.slots.slot(item), work.slots.matrix(item), feature, result < results});
+        outputs[i].load(work.epilogue, {work.slots.row(item), work.slots.slot(item), work.slots.matrix(item), feature, result < results});
       });
 
       float sums[TILES][4] = {};
@@ -205,7 +205,7 @@ struct Phase : BasePhase {
         for (int from = 0; from < WORKER_WARPS; from++) {
           sum[0] += memory.partials[min(result, results - 1) / PASS_ROWS][from][result % PASS_ROWS];
         }
-        finishers[i].store(work.finish, sum, RESCALE ? memory.rescales[finishers[i].place.row] : 1.0f);
+        outputs[i].store(work.epilogue, sum, RESCALE ? memory.rescales[outputs[i].place.row] : 1.0f);
       });
     }
   }

@@ -1,6 +1,6 @@
 // How the items of a many-row product are dealt to blocks.
 #pragma once
-#include "product.cuh"
+#include "matmul.cuh"
 
 // Neighbouring inputs that meet the same matrix.
 struct alignas(16) Job { int matrix, first, count, unused; };

@@ -9,7 +9,7 @@
 #include "ring.cuh"
 #include "step.cuh"
 
-constexpr int WORKERS = WORKER_WARPS * TEAM;
+constexpr int WORKERS = WORKER_WARPS * WARP_SIZE;
 
 // A launch that has become a phase.
 struct alignas(16) Record {
@@ -19,9 +19,9 @@ struct alignas(16) Record {
 };
 
 // The workers and the warp that leads them meet at these.
-DEVICE void end_phase() { asm volatile("bar.sync 12, %0;" :: "n"(WORKERS + TEAM) : "memory"); }
-DEVICE void open_phase() { asm volatile("bar.arrive 13, %0;" :: "n"(WORKERS + TEAM) : "memory"); }
-DEVICE void await_phase() { asm volatile("bar.sync 13, %0;" :: "n"(WORKERS + TEAM) : "memory"); }
+DEVICE void end_phase() { asm volatile("bar.sync 12, %0;" :: "n"(WORKERS + WARP_SIZE) : "memory"); }
+DEVICE void open_phase() { asm volatile("bar.arrive 13, %0;" :: "n"(WORKERS + WARP_SIZE) : "memory"); }
+DEVICE void await_phase() { asm volatile("bar.sync 13, %0;" :: "n"(WORKERS + WARP_SIZE) : "memory"); }
 
 // One warp's place in the ring, which runs on from phase to phase.
 struct Feed {

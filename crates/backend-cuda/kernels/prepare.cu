@@ -1,6 +1,6 @@
 // What may have to happen before a tensor-core product can read its inputs.
 //
-// Defines: those of product.cuh; X, the input's type.
+// Defines: those of matmul.cuh; X, the input's type.
 #include "job.cuh"
 
 // Sorts the items by matrix and cuts them into jobs of at most `size`; the other jobs up to `most_jobs` are
@@ -12,7 +12,7 @@ KERNEL(1024) sort_items(Slots slots, int matrices, int size, int most_jobs, Jobs
   u32* places = counts + ceil_div(matrices, 4) * 4;
   for (int m = threadIdx.x; m < matrices; m += blockDim.x) counts[m] = 0;
   __syncthreads();
-  take_turn();
+  await_previous_kernel();
   for (int item = threadIdx.x; item < jobs.items; item += blockDim.x) atomicAdd(&counts[slots.matrix(item)], 1);
   for (int job = threadIdx.x; job < most_jobs; job += blockDim.x) jobs.list[job] = {};
   __syncthreads();
@@ -30,7 +30,7 @@ KERNEL(1024) sort_items(Slots slots, int matrices, int size, int most_jobs, Jobs
 // Gives each item an aligned bf16 row that is padded with zeros to whole tiles, in sorted order if there is one.
 KERNEL(128) gather_inputs(Rows<X> x, int cols, Slots slots, const u32* order, Rows<bf16> gathered) {
   typedef Pack<bf16, 8> Piece;
-  take_turn();
+  await_previous_kernel();
   const X* input = slots.input(x, order ? order[blockIdx.x] : blockIdx.x);
   const bool copyable = sizeof(X) == sizeof(bf16) && (u64)input % sizeof(Piece) == 0;
   for (int col = threadIdx.x * 8; col < gathered.width; col += blockDim.x * 8) {
@@ -46,8 +46,8 @@ KERNEL(128) gather_inputs(Rows<X> x, int cols, Slots slots, const u32* order, Ro
 }
 
 // The second half of a split norm, once for each row rather than in every block that meets the row.
-KERNEL(128) find_rescales(Finish finish, int rows, float* rescales) {
-  take_turn();
-  const int row = blockIdx.x * (blockDim.x / TEAM) + team_id();
-  if (row < rows) rescales[row] = finish.rescale(row);
+KERNEL(128) find_rescales(Epilogue epilogue, int rows, float* rescales) {
+  await_previous_kernel();
+  const int row = blockIdx.x * (blockDim.x / WARP_SIZE) + warp_id();
+  if (row < rows) rescales[row] = epilogue.rescale(row);
 }

@@ -12,7 +12,7 @@ template <class T> DEVICE T* pinned(T* pointer) {
 
 // The warp's number, in a way that tells the compiler that all its lanes agree. Branches on it then keep
 // their counters and addresses in the warp's scalar registers.
-DEVICE int warp_id() { return __shfl_sync(~0u, team_id(), 0); }
+DEVICE int uniform_warp_id() { return __shfl_sync(~0u, warp_id(), 0); }
 
 // Two bf16 values in a word, the first in its low half.
 DEVICE u32 to_pair(float first, float second) {

@@ -22,8 +22,8 @@ struct Ring {
   // The whole block calls this. `consumers` counts warps.
   DEVICE void init(int consumers) {
     if (threadIdx.x < MAX_STAGES) {
-      init(full[WEIGHTS] + threadIdx.x, HOPPER ? 1 : TEAM);
-      init(full[INPUTS] + threadIdx.x, HOPPER ? 1 : TEAM);
+      init(full[WEIGHTS] + threadIdx.x, HOPPER ? 1 : WARP_SIZE);
+      init(full[INPUTS] + threadIdx.x, HOPPER ? 1 : WARP_SIZE);
       init(empty + threadIdx.x, consumers);
 #if HOPPER
       asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -68,7 +68,7 @@ struct Ring {
 #else
   DEVICE void fill(Half half, int stage, u8* to, int to_pitch, const void* from, int from_pitch, int count, int bytes) {
     for (int run = 0; run < count; run++) {
-      for (int at = lane_id() * 16; at < bytes; at += TEAM * 16) {
+      for (int at = lane_id() * 16; at < bytes; at += WARP_SIZE * 16) {
         copy_16(to + run * to_pitch + at, (const u8*)from + run * from_pitch + at);
       }
     }

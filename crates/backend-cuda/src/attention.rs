@@ -127,7 +127,7 @@ fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let short = (prepare.kernel.sibling(kernel_file!("attend_short.cu"), "attend_short"))
         .define("KV", storage)
         .define("MEMORY_BYTES", short_shared)
-        .define("SHARERS", heads / kv_heads)
+        .define("GQA_GROUP", heads / kv_heads)
         .define("WARPS", warps)
         .define("APPEND", append)
         .define("HEAD_NORM", norms[0].is_some());

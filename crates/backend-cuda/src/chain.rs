@@ -4,7 +4,9 @@ use std::fmt::Write;
 
 use anyhow::{Context, Result, ensure};
 use bytemuck::{Pod, Zeroable};
-use celer_gpu_kernels::{Address, Arg, Builder, File, Hardware, Kernel, Launch, Linker, kernel_file};
+use celer_gpu_kernels::{
+    Address, Arg, Builder, Hardware, KernelSource, Launch, Linker, SourceFile, kernel_file,
+};
 
 use crate::nvrtc;
 
@@ -110,7 +112,7 @@ impl Chainer {
 
         // Sorted, so that chains with the same variants share one compiled kernel.
         let mut variants: Vec<_> = phases.iter().map(|phase| &phase.kernel).collect();
-        variants.sort_by_key(|kernel| (kernel.entry, kernel.defines()));
+        variants.sort_by_cached_key(|kernel| (kernel.entry, kernel.defines().collect::<Vec<_>>()));
         variants.dedup();
         let mut records = vec![Record::zeroed(); RECORDS[usize::from(phases.len() > RECORDS[0])]];
         for (record, phase) in records.iter_mut().zip(phases) {
@@ -123,7 +125,7 @@ impl Chainer {
             record.grid[..3].copy_from_slice(&phase.grid.map(|blocks| blocks as u16));
         }
 
-        let kernel = Kernel::new(kernel_file!("chain.cu"), "chain")
+        let kernel = KernelSource::new(kernel_file!("chain.cu"), "chain")
             .define("WORKER_WARPS", WORKER_WARPS)
             .define("RECORDS", records.len())
             .preceded_by(&source(&variants)?);
@@ -141,7 +143,7 @@ fn is_scouted(launch: &Launch) -> bool {
 }
 
 /// Each variant in a namespace of its own, with its own macros and its own copy of the headers that use them.
-fn source(variants: &[&Kernel]) -> Result<String> {
+fn source(variants: &[&KernelSource]) -> Result<String> {
     let mut text = "#include \"phase.cuh\"\n#define IN_CHAIN\n#undef KERNEL\n".to_owned();
     text += "#define KERNEL(...) DEVICE void\n";
     let mut list = String::new();
@@ -153,12 +155,12 @@ fn source(variants: &[&Kernel]) -> Result<String> {
         if !guest {
             included.extend(["common.cuh", "gate.cuh", "ptx.cuh", "step.cuh"]);
         }
-        write!(text, "namespace {namespace} {{\n{}", kernel.defines())?;
+        write!(text, "namespace {namespace} {{\n{}", kernel.prelude())?;
         inline(kernel.file, &mut included, &mut text)?;
         if guest {
             writeln!(text, "struct Phase : Guest<{}> {{}};", kernel.entry)?;
         }
-        for name in kernel.defines().lines().filter_map(|line| line.split(' ').nth(1)) {
+        for (name, _) in kernel.defines() {
             writeln!(text, "#undef {name}")?;
         }
         text += "}\n";
@@ -168,7 +170,7 @@ fn source(variants: &[&Kernel]) -> Result<String> {
 }
 
 /// Appends a file with its headers written out, except those that are `included` already.
-fn inline(file: File, included: &mut Vec<&'static str>, text: &mut String) -> Result<()> {
+fn inline(file: SourceFile, included: &mut Vec<&'static str>, text: &mut String) -> Result<()> {
     for line in file.text.lines().filter(|&line| line != "#pragma once") {
         match line.strip_prefix("#include \"").and_then(|rest| rest.strip_suffix('"')) {
             Some(name) if included.contains(&name) => {}

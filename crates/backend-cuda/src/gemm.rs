@@ -2,7 +2,9 @@
 
 use std::ptr;
 
-use celer_gpu_kernels::{Address, Arg, Kernel, Launch, Operands, TILE_COLS, TILE_ROWS, Tensor, kernel_file};
+use celer_gpu_kernels::{
+    Address, Arg, KernelSource, Launch, Operands, TILE_COLS, TILE_ROWS, Tensor, kernel_file,
+};
 use cudarc::driver::sys::{self, CUtensorMapDataType as DataType, CUtensorMapSwizzle as Swizzle};
 
 use crate::chain::MOST_STAGES;
@@ -93,7 +95,7 @@ pub(crate) fn launch(
     jobs: JobsArg,
     rescales: Address,
 ) -> Launch {
-    let Operands { matrix, slots, finish, .. } = product.operands;
+    let Operands { matrix, slots, epilogue, .. } = product.operands;
     let Tiling { warpgroups, tokens, split, .. } = tiling;
     let mut kernel = (product.operands.kernel.sibling(kernel_file!("gemm.cu"), "gemm"))
         .define("WARPGROUPS", warpgroups)
@@ -132,11 +134,11 @@ pub(crate) fn launch(
     let mut launch =
         kernel.launch(grid, 128 * warpgroups + if tokens > 128 { 128 } else { 64 }).shared(shared);
     launch.clustered = split > 1;
-    launch.arg(weights).arg(inputs).arg(matrix).arg(slots).arg(jobs).arg(rescales).int(stages).arg(finish)
+    launch.arg(weights).arg(inputs).arg(matrix).arg(slots).arg(jobs).arg(rescales).int(stages).arg(epilogue)
 }
 
 /// Spells out the instruction and its operands, of which there is one for every two tokens.
-fn with_wgmma(kernel: Kernel, tokens: usize) -> Kernel {
+fn with_wgmma(kernel: KernelSource, tokens: usize) -> KernelSource {
     let sums = tokens / 2;
     let list = |range: std::ops::Range<usize>, item: fn(usize) -> String| {
         range.map(item).collect::<Vec<_>>().join(",")

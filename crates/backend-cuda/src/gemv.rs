@@ -11,7 +11,7 @@ const STAGE_BYTES: usize = 20_000;
 
 /// A launch that only [a chain](crate::chain) can run.
 pub(crate) fn phase(product: &TensorProduct, x: Tensor, slots: SlotsArg, rows: usize) -> Launch {
-    let Operands { matrix, finish, .. } = product.operands;
+    let Operands { matrix, epilogue, .. } = product.operands;
     let (warps, processors) = (WORKER_WARPS, product.hardware.processors);
     let inputs = if product.is_stack() { 1 } else { rows };
 
@@ -31,5 +31,5 @@ pub(crate) fn phase(product: &TensorProduct, x: Tensor, slots: SlotsArg, rows: u
     launch.stage_bytes =
         (warps * depth * (tiles * matrix.tile_bytes() + inputs * TILE_COLS * 2) + inputs * 16) as u32;
     let rescales_and_partials = 4 * (MOST_ROWS + inputs * warps * tiles * TILE_ROWS);
-    launch.shared(rescales_and_partials).arg(matrix).arg(x).arg(slots).int(rows).arg(finish)
+    launch.shared(rescales_and_partials).arg(matrix).arg(x).arg(slots).int(rows).arg(epilogue)
 }

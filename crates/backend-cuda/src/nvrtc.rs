@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 use std::ptr;
 
 use anyhow::{Context, Result, ensure};
-use celer_gpu_kernels::{Compiler, File, kernel_file};
+use celer_gpu_kernels::{Compiler, SourceFile, kernel_file};
 use libloading::Library;
 
 use crate::target::{Code, Target};
 
-pub(crate) const HEADERS: &[File] = &[
+pub(crate) const HEADERS: &[SourceFile] = &[
     kernel_file!("flash.cuh"),
     kernel_file!("job.cuh"),
     kernel_file!("merge.cuh"),
@@ -196,11 +196,11 @@ impl Compiler for Nvrtc {
         ]
     }
 
-    fn headers(&self) -> &'static [File] {
+    fn headers(&self) -> &'static [SourceFile] {
         HEADERS
     }
 
-    fn compile(&self, name: &str, text: &str, headers: &[File], options: &[String]) -> Result<Vec<u8>> {
+    fn compile(&self, name: &str, text: &str, headers: &[SourceFile], options: &[String]) -> Result<Vec<u8>> {
         let (name, text) = (CString::new(name)?, CString::new(text)?);
         let (_text_owner, texts) = c_strings(headers.iter().map(|header| header.text))?;
         let (_name_owner, names) = c_strings(headers.iter().map(|header| header.name))?;

@@ -1,11 +1,10 @@
 //! The provider of matrix products on the tensor cores, which picks a kernel by the step's row count.
 
 use anyhow::Result;
-use bytemuck::{Pod, Zeroable};
 use celer_core::{Call, DType, Provider, inventory, ops};
 use celer_gpu_kernels::{
-    Address, Build, Builder, Hardware, Kernel, Launch, Launcher, Operands, Product, SPLIT_NORM_LINEAR, Stack,
-    Step, TILE_COLS, Tensor, kernel_file,
+    Address, Build, Builder, DeviceStep, Hardware, KernelSource, Launch, Launcher, Operands, Product,
+    SPLIT_NORM_LINEAR, Stack, TILE_COLS, Tensor, kernel_file, kernel_struct,
 };
 
 use crate::gemm::{self, Tiling};
@@ -23,13 +22,12 @@ inventory::submit!(provider(ops::EXPERT_LINEAR.name));
 inventory::submit!(provider(ops::GATED_EXPERT_LINEAR.name));
 inventory::submit!(provider(SPLIT_NORM_LINEAR.name));
 
-/// `Jobs` of job.cuh.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(crate) struct JobsArg {
-    list: Address,
-    order: Address,
-    items: [u32; 2],
+kernel_struct! {
+    pub(crate) struct JobsArg as Jobs {
+        list: Address,
+        order: Address,
+        items: i32,
+    }
 }
 
 /// One call, ready to launch.
@@ -83,12 +81,12 @@ impl TensorProduct {
         Tensor::packed(at, self.operands.matrix.chunks() * TILE_COLS, DType::Bf16)
     }
 
-    fn helper(&self, entry: &'static str) -> Kernel {
+    fn helper(&self, entry: &'static str) -> KernelSource {
         self.operands.kernel.sibling(kernel_file!("prepare.cu"), entry)
     }
 
     /// Copies each item's input to a row of its own, in `order` unless that is null.
-    fn gather(&self, step: &Step, items: usize, order: Address, out: &mut Vec<Launch>) -> Tensor {
+    fn gather(&self, step: &DeviceStep, items: usize, order: Address, out: &mut Vec<Launch>) -> Tensor {
         let Operands { x, matrix, slots, .. } = self.operands;
         let gathered = self.gathered(step.workspace.plus(self.sections[3]));
         let launch = self.helper("gather_inputs").launch([items, 1, 1], 128);
@@ -96,24 +94,24 @@ impl TensorProduct {
         gathered
     }
 
-    fn few_rows(&self, step: &Step, rows: usize, out: &mut Vec<Launch>) {
+    fn few_rows(&self, step: &DeviceStep, rows: usize, out: &mut Vec<Launch>) {
         let Operands { mut x, mut slots, .. } = self.operands;
         if !self.reads_in_place() {
             x = self.gather(step, self.items(rows), Address::NULL, out);
-            slots.x_step = x.width as u32;
+            slots.x_step = x.width as i32;
             x.stride *= slots.count as usize;
         }
         out.push(gemv::phase(self, x, slots, rows));
     }
 
-    fn many_rows(&self, step: &Step, rows: usize, out: &mut Vec<Launch>) {
-        let Operands { mut x, matrix, slots, finish, .. } = self.operands;
+    fn many_rows(&self, step: &DeviceStep, rows: usize, out: &mut Vec<Launch>) {
+        let Operands { mut x, matrix, slots, epilogue, .. } = self.operands;
         let [rescales, list, order, _] = self.sections.map(|start| step.workspace.plus(start));
         let (items, tiling) = (self.items(rows), Tiling::choose(self, rows));
-        let jobs = JobsArg { list, order, items: [items as u32, 0] };
+        let jobs = JobsArg { list, order, items: items as i32 };
         if self.operands.product.rescale.is_some() {
             let launch = self.helper("find_rescales").launch([rows.div_ceil(4), 1, 1], 128);
-            out.push(launch.arg(finish).int(rows).arg(rescales));
+            out.push(launch.arg(epilogue).int(rows).arg(rescales));
         }
         if self.is_stack() {
             let launch = self

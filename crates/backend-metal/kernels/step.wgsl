@@ -1,4 +1,4 @@
-// What the host says about a step, in the encoding of `celer-gpu-kernels`.
+// What the host says about a step, in the encoding of `celer-gpu-runtime`.
 
 const BLOCK_TOKENS = 32u;
 // In `Row.token`, marks the rest as an output of the step before.

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, ensure};
 use celer_core::{Abilities, BLOCK_TOKENS, Call, Paged, PagedId, Param, Plan, Rows, Storage, View};
-use celer_gpu_kernels::step;
+use celer_gpu_runtime::step;
 
 use crate::adapter::Hardware;
 use crate::kernel::{Kernel, Step};

@@ -3,7 +3,9 @@
 use std::fmt::Display;
 
 use celer_core::{DType, View};
-use celer_gpu_kernels::{Gate, Shape};
+use celer_gpu_kernels::Gate;
+use celer_gpu_runtime::StepShape;
+use celer_gpu_runtime::step::Sections;
 
 use crate::blueprint::{BATCH, BufferId, SCRATCH, Sliced};
 use crate::source::Source;
@@ -17,7 +19,7 @@ const STEP_ARGS: [&str; 5] = ["rows", "draws", "selected", "short_rows", "runs"]
 /// What a dispatch's size may depend on.
 #[derive(Clone, Copy)]
 pub(crate) struct Step {
-    pub(crate) shape: Shape,
+    pub(crate) shape: StepShape,
     /// The rows of the dispatch's op: tokens or outputs.
     pub(crate) rows: usize,
     /// The most positions that any of the sequences has.
@@ -27,7 +29,7 @@ pub(crate) struct Step {
 impl Step {
     /// The values of [`STEP_ARGS`].
     pub(crate) fn args(&self) -> [u32; STEP_ARGS.len()] {
-        let [draws, selected, short_rows, runs, _] = self.shape.sections();
+        let Sections { draws, selected, short_rows, runs, .. } = self.shape.sections();
         [self.rows, draws, selected, short_rows, runs].map(|value| value as u32)
     }
 }

@@ -5,7 +5,7 @@ use std::sync::mpsc;
 
 use anyhow::{Context, Result, ensure};
 use celer_core::{Batch, KernelTime, Plan, Program, Sampling, StateCopy, StepResult, Want};
-use celer_gpu_kernels::{Shape, step};
+use celer_gpu_runtime::{StepShape, step};
 use wgpu::BufferUsages;
 
 use crate::blueprint::{BATCH, Blueprint, CHOSEN, PASSES, SCRATCH, Sliced};
@@ -133,7 +133,7 @@ impl GpuProgram {
     }
 
     fn queue(&mut self, batch: &Batch) -> Result<Flight> {
-        let shape = Shape::of(batch);
+        let shape = StepShape::of(batch);
         let len = step::encode(batch, shape, self.plan.logits.width, &mut self.words);
         self.gpu.queue.write_buffer(&self.buffers[BATCH], 0, bytemuck::cast_slice(&self.words[..len]));
         let mut encoder = self.gpu.device.create_command_encoder(&Default::default());

@@ -8,7 +8,7 @@ use std::thread;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use celer_core::Rows;
-use celer_gpu_kernels::Shape;
+use celer_gpu_runtime::StepShape;
 use wgpu::BufferUsages;
 
 use crate::blueprint::{Blueprint, BufferId, Dispatch, Grid};
@@ -165,7 +165,7 @@ impl Command {
     }
 
     /// Its part in a step, if it has one.
-    pub(crate) fn in_step(&self, shape: Shape, longest: usize) -> Option<Work<'_>> {
+    pub(crate) fn in_step(&self, shape: StepShape, longest: usize) -> Option<Work<'_>> {
         let step =
             Step { shape, longest, rows: if self.rows == Rows::Tokens { shape.rows } else { shape.outputs } };
         let grid = (step.rows > 0).then(|| (self.grid)(&step)).filter(|grid| !grid.contains(&0))?;

@@ -1,9 +1,9 @@
-// Expands quantized tiles into bf16 ones. A team takes a tile.
+// Expands quantized tiles into bf16 ones. A warp takes a tile.
 #include "share.cuh"
 
-KERNEL(256) dequantize(Matrix w, int first_tile_row, int tiles, Piece* expanded) {
+KERNEL(256) dequantize(TiledMatrix w, int first_tile_row, int tiles, Piece* expanded) {
   constexpr int WORDS = PIECE / 2, PIECES = PAIRS / WORDS;
-  const int tile = blockIdx.x * (blockDim.x / TEAM) + team_id();
+  const int tile = blockIdx.x * (blockDim.x / WARP_SIZE) + warp_id();
   if (tile >= tiles) return;
   Share share;
   share.load(w.tile(first_tile_row, tile), lane_id());
@@ -12,6 +12,6 @@ KERNEL(256) dequantize(Matrix w, int first_tile_row, int tiles, Piece* expanded)
     Piece piece;
 #pragma unroll
     for (int word = 0; word < WORDS; word++) piece.at[word] = share.pair(i * WORDS + word);
-    expanded[((u64)tile * PIECES + i) * TEAM + lane_id()] = piece;
+    expanded[((u64)tile * PIECES + i) * WARP_SIZE + lane_id()] = piece;
   }
 }

@@ -1,4 +1,4 @@
-// A matrix product on the matrix cores. A block takes TILES rows of tiles and TOKENS items. Each team decodes one
+// A matrix product on the matrix cores. A block takes TILES rows of tiles and TOKENS items. Each warp decodes one
 // tile into shared memory, and each wave multiplies two of them, while the next column of tiles is being loaded.
 //
 // Defines: those of work.cuh; X and WIDE, as in gemv.cuh; TILES; TOKENS; NAME, which tells its uses apart in a profile.
@@ -6,7 +6,7 @@
 #include "share.cuh"
 #include "work.cuh"
 
-constexpr int THREADS = TILES * TEAM, WAVES = THREADS / WAVE, PITCH = TILE_COLS + PIECE;
+constexpr int THREADS = TILES * WARP_SIZE, WAVES = THREADS / WAVE, PITCH = TILE_COLS + PIECE;
 constexpr int WAVE_TILES = 2, WAVE_FEATURES = WAVE_TILES * SIDE, WAVES_ACROSS = TILES / WAVE_TILES;
 // Runs of 16 items that a wave takes, and pieces of the input that a thread copies.
 constexpr int RUNS = TOKENS / SIDE / (WAVES / WAVES_ACROSS);
@@ -50,14 +50,14 @@ DEVICE void multiply_staged(const Staging& staging, Sums (&sums)[RUNS][WAVE_TILE
 }
 
 // `w` holds the matrix's rows from `skipped` on.
-KERNEL(THREADS) NAME(Matrix w, int skipped, Rows<X> x, int cols, Slots slots, Work work, Finish finish) {
+KERNEL(THREADS) NAME(TiledMatrix w, int skipped, Rows<X> x, int cols, Slots slots, Work work, Epilogue epilogue) {
   __shared__ Staging staging;
   const int end = work.count(), copied_row = threadIdx.x / ROW_PIECES, copied_col = threadIdx.x % ROW_PIECES * PIECE;
   for (int first = blockIdx.y * TOKENS; first < end; first += gridDim.y * TOKENS) {
     // What lies past an edge repeats the last row or item, and is never stored.
     const auto item_at = [&](int token) { return work.item(slots, min(first + token, end - 1)); };
     const int matrix = work.matrix(slots, first);
-    const int tile_row = matrix * w.tile_rows() + min(int(blockIdx.x) * TILES + team_id(), w.tile_rows() - 1);
+    const int tile_row = matrix * w.tile_rows() + min(int(blockIdx.x) * TILES + warp_id(), w.tile_rows() - 1);
     const X* inputs[COPIES];
 #pragma unroll
     for (int i = 0; i < COPIES; i++) inputs[i] = slots.input(x, item_at(i * ROWS_A_PASS + copied_row));
@@ -75,7 +75,7 @@ KERNEL(THREADS) NAME(Matrix w, int skipped, Rows<X> x, int cols, Slots slots, Wo
       __syncthreads();
 #pragma unroll
       for (int p = 0; p < PAIRS; p++) {
-        *(u32*)&staging.weights[team_id() * TILE_ROWS + pair_row(lane_id(), p)][pair_col(lane_id(), p)] = share.pair(p);
+        *(u32*)&staging.weights[warp_id() * TILE_ROWS + pair_row(lane_id(), p)][pair_col(lane_id(), p)] = share.pair(p);
       }
 #pragma unroll
       for (int i = 0; i < COPIES; i++) *(Piece*)&staging.inputs[i * ROWS_A_PASS + copied_row][copied_col] = pieces[i];
@@ -100,9 +100,9 @@ KERNEL(THREADS) NAME(Matrix w, int skipped, Rows<X> x, int cols, Slots slots, Wo
         const int feature = blockIdx.x * TILES * TILE_ROWS + first_feature() + at % WAVE_FEATURES;
         Pack<float, 4> four = *(const Pack<float, 4>*)&results[at / WAVE_FEATURES][at % WAVE_FEATURES];
         const bool exists = first + token < end && feature < w.rows;
-        Finisher<4> finisher;
-        finisher.load(finish, {slots.row(item), slots.slot(item), matrix, skipped + feature, exists});
-        finisher.store(finish, four.at, 1.0f);
+        OutputFragment<4> output;
+        output.load(epilogue, {slots.row(item), slots.slot(item), matrix, skipped + feature, exists});
+        output.store(epilogue, four.at, 1.0f);
       }
     }
   }

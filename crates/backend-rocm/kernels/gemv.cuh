@@ -4,10 +4,10 @@
 // neighbouring threads take a pair, four of them to a tile, and each loads its whole share at once. A sum's order
 // depends on LANES alone, so it has the same bytes whatever else is in the step or the block.
 //
-// Defines: those of product.cuh; X, the input's type; WIDE, when the input is aligned and whole tiles wide;
+// Defines: those of matmul.cuh; X, the input's type; WIDE, when the input is aligned and whole tiles wide;
 // LANES; ITEMS, the most inputs; MOST_THREADS, in a block.
 #pragma once
-#include "product.cuh"
+#include "matmul.cuh"
 #include "share.cuh"
 
 constexpr int TILE_PAIRS = TILE_ROWS / 2;
@@ -41,7 +41,7 @@ struct PairSums {
   float sums[ITEMS][2];
 
   // Adds TILES of this thread's tiles, from `chunk` on.
-  template <int TILES> DEVICE void add(Matrix w, int tile_row, int chunk, int cols, int count) {
+  template <int TILES> DEVICE void add(TiledMatrix w, int tile_row, int chunk, int cols, int count) {
     const int lane = own_pair() % TILE_PAIRS * 4 + threadIdx.x % 4;
     Share shares[TILES];
 #pragma unroll
@@ -64,7 +64,7 @@ struct PairSums {
   }
 
   // Every lane of the pair gets the sums of the first `count` inputs with its upper and its lower row.
-  DEVICE void find(Matrix w, int matrix, int cols, int count) {
+  DEVICE void find(TiledMatrix w, int matrix, int cols, int count) {
     const int tile_row = matrix * w.tile_rows() + own_pair() / TILE_PAIRS;
     int chunk = threadIdx.x % LANES / 4;
 #pragma unroll 1
@@ -75,7 +75,7 @@ struct PairSums {
     for (; chunk < w.chunks; chunk += STRIDE) add<1>(w, tile_row, chunk, cols, count);
 #pragma unroll
     for (int i = 0; i < ITEMS; i++) {
-      if (i < count) sums[i][0] = lanes_sum<LANES>(sums[i][0]), sums[i][1] = lanes_sum<LANES>(sums[i][1]);
+      if (i < count) sums[i][0] = warp_reduce_sum<LANES>(sums[i][0]), sums[i][1] = warp_reduce_sum<LANES>(sums[i][1]);
     }
   }
 

@@ -4,7 +4,7 @@
 #include "gemv.cuh"
 #include "work.cuh"
 
-KERNEL(MOST_THREADS) NAME(Matrix w, Rows<X> x, int cols, Slots slots, Work work, Finish finish) {
+KERNEL(MOST_THREADS) NAME(TiledMatrix w, Rows<X> x, int cols, Slots slots, Work work, Epilogue epilogue) {
   if (own_pair() >= w.tile_rows() * TILE_PAIRS) return;
   const int end = work.count();
   for (int first = blockIdx.y * ITEMS; first < end; first += gridDim.y * ITEMS) {
@@ -20,8 +20,8 @@ KERNEL(MOST_THREADS) NAME(Matrix w, Rows<X> x, int cols, Slots slots, Work work,
 #pragma unroll
     for (int i = 0; i < ITEMS; i++) sum[0] = i != own ? sum[0] : pair.of(i, half);
     const bool exists = own < count && threadIdx.x % LANES < 16;
-    Finisher<1> finisher;
-    finisher.load(finish, {slots.row(item), slots.slot(item), matrix, feature_of(own_pair(), half), exists});
-    finisher.store(finish, sum, 1.0f);
+    OutputFragment<1> output;
+    output.load(epilogue, {slots.row(item), slots.slot(item), matrix, feature_of(own_pair(), half), exists});
+    output.store(epilogue, sum, 1.0f);
   }
 }

@@ -1,9 +1,9 @@
 // Which items a block of a product takes. The grid's z picks a run of items that meet the same matrix, and its y
 // steps through that run.
 //
-// Defines: those of product.cuh; LISTED, when z is an expert whose items have been listed, rather than a slot.
+// Defines: those of matmul.cuh; LISTED, when z is an expert whose items have been listed, rather than a slot.
 #pragma once
-#include "product.cuh"
+#include "matmul.cuh"
 
 struct Work {
   u32* lists;  // for each expert, a count and then room for an item of every row

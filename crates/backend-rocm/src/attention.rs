@@ -3,7 +3,7 @@
 use anyhow::Result;
 use celer_core::{Call, DType, Paged, Provider, Query, Support, inventory, ops, require};
 use celer_gpu_kernels::{
-    Build, Builder, CacheArg, Kernel, Launcher, QUERY_RUN, ScoringArg, kernel_file, portable_attention,
+    Build, Builder, CacheArg, KernelSource, Launcher, QUERY_RUN, ScoringArg, kernel_file, portable_attention,
     with_cache,
 };
 
@@ -48,7 +48,7 @@ fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     }
     let (layout, short_rows) = (attention.cache.layout, portable_attention(builder, call, true)?);
     let kernel =
-        with_cache(Kernel::new(kernel_file!("flash.hip"), "flash_attention"), builder, attention.cache)
+        with_cache(KernelSource::new(kernel_file!("flash.hip"), "flash_attention"), builder, attention.cache)
             .define("Y", y.dtype)
             .define("PART", part(layout))
             .define("RUN_BLOCKS", RUN_BLOCKS);

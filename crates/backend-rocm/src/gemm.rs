@@ -2,7 +2,7 @@
 
 use celer_core::{DType, Format};
 use celer_env_config::rocm::RocmSettings;
-use celer_gpu_kernels::{Address, Launch, Matrix, Operands, TILE_ROWS, kernel_file};
+use celer_gpu_kernels::{Address, Launch, Operands, TILE_ROWS, TiledMatrix, kernel_file};
 
 use crate::product::{Tuned, Work};
 use crate::target::LOW_CU;
@@ -17,8 +17,8 @@ pub(crate) fn launch(product: &Tuned, work: &Work) -> Launch {
 }
 
 /// The rows of a matrix that are expanded at once, and the bytes that they take.
-pub(crate) fn slab(matrix: &Matrix) -> (usize, usize) {
-    let tile_row_bytes = matrix.chunks() * Matrix { format: EXPANDED, ..*matrix }.tile_bytes();
+pub(crate) fn slab(matrix: &TiledMatrix) -> (usize, usize) {
+    let tile_row_bytes = matrix.chunks() * TiledMatrix { format: EXPANDED, ..*matrix }.tile_bytes();
     let tile_rows = (SLAB_BYTES / tile_row_bytes).clamp(1, matrix.tile_rows());
     (tile_rows * TILE_ROWS, tile_rows * tile_row_bytes)
 }
@@ -30,7 +30,7 @@ pub(crate) fn launch_expanded(product: &Tuned, work: &Work, workspace: Address, 
     let dequantize = matrix.kernel(kernel_file!("dequantize.hip"), "dequantize");
     for first in (0..matrix.rows).step_by(rows) {
         let slab =
-            Matrix { tiles: workspace, format: EXPANDED, rows: rows.min(matrix.rows - first), ..matrix };
+            TiledMatrix { tiles: workspace, format: EXPANDED, rows: rows.min(matrix.rows - first), ..matrix };
         let tiles = slab.tile_rows() * slab.chunks();
         let launch = dequantize.launch([tiles.div_ceil(8), 1, 1], 256);
         out.push(launch.arg(matrix).int(first / TILE_ROWS).int(tiles).arg(workspace));
@@ -39,8 +39,8 @@ pub(crate) fn launch_expanded(product: &Tuned, work: &Work, workspace: Address, 
 }
 
 /// `matrix` holds the weight's rows from `skipped` on.
-fn multiply(name: &'static str, product: &Tuned, work: &Work, matrix: Matrix, skipped: usize) -> Launch {
-    let Operands { x, slots, finish, product: stages, .. } = product.operands;
+fn multiply(name: &'static str, product: &Tuned, work: &Work, matrix: TiledMatrix, skipped: usize) -> Launch {
+    let Operands { x, slots, epilogue, product: stages, .. } = product.operands;
     let (tiles, tokens) = match work.length {
         ..=32 => (4, 32),
         _ if work.length <= 64 || product.abilities.has(LOW_CU) => (4, 64),
@@ -58,5 +58,5 @@ fn multiply(name: &'static str, product: &Tuned, work: &Work, matrix: Matrix, sk
         .define("TOKENS", tokens);
     let grid = [matrix.tile_rows().div_ceil(tiles), work.length.div_ceil(tokens), work.runs];
     let launch = kernel.launch(grid, 32 * tiles).arg(matrix).int(skipped).arg(x).int(matrix.cols);
-    launch.arg(slots).arg(work.arg).arg(finish)
+    launch.arg(slots).arg(work.arg).arg(epilogue)
 }

@@ -1,7 +1,7 @@
 //! Launches of the wide-load kernel.
 
 use celer_env_config::rocm::RocmSettings;
-use celer_gpu_kernels::{Kernel, Launch, Operands, TILE_ROWS, kernel_file};
+use celer_gpu_kernels::{KernelSource, Launch, Operands, TILE_ROWS, kernel_file};
 
 use crate::product::{Tuned, Work};
 use crate::route::FEW_ROWS;
@@ -41,7 +41,13 @@ impl Block {
     }
 
     /// A launch that covers the matrix, with the arguments that all such kernels start with.
-    pub(crate) fn launch(self, product: &Tuned, kernel: Kernel, items: usize, [y, z]: [usize; 2]) -> Launch {
+    pub(crate) fn launch(
+        self,
+        product: &Tuned,
+        kernel: KernelSource,
+        items: usize,
+        [y, z]: [usize; 2],
+    ) -> Launch {
         let Operands { matrix, x, slots, .. } = product.operands;
         let blocks = (matrix.tile_rows() * TILE_ROWS / 2).div_ceil(self.pairs);
         let threads = self.lanes * self.pairs;
@@ -66,5 +72,5 @@ pub(crate) fn launch_as(name: &'static str, block: Block, product: &Tuned, work:
     let items = if shares_weights { FEW_ROWS } else { 1 };
     let kernel = product.kernel(kernel_file!("gemv.hip"), name, work.listed);
     let launch = block.launch(product, kernel, items, [work.length.div_ceil(items), work.runs]);
-    launch.arg(work.arg).arg(product.operands.finish)
+    launch.arg(work.arg).arg(product.operands.epilogue)
 }

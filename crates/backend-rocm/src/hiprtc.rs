@@ -7,13 +7,13 @@ use std::ptr;
 
 use anyhow::{Context, Result, anyhow};
 use celer_env_config::rocm::RocmSettings as Settings;
-use celer_gpu_kernels::{Compiler, File, kernel_file};
+use celer_gpu_kernels::{Compiler, SourceFile, kernel_file};
 
 use crate::library::{self, calls};
 use crate::target::{self, Target};
 use crate::{comgr, hip};
 
-const HEADERS: &[File] = &[
+const HEADERS: &[SourceFile] = &[
     kernel_file!("gemv.cuh"),
     kernel_file!("matrix.cuh"),
     kernel_file!("piece.cuh"),
@@ -136,11 +136,11 @@ impl Compiler for Hiprtc {
         self.ahead.iter().map(|processor| options(processor)).collect()
     }
 
-    fn headers(&self) -> &'static [File] {
+    fn headers(&self) -> &'static [SourceFile] {
         HEADERS
     }
 
-    fn compile(&self, name: &str, text: &str, headers: &[File], options: &[String]) -> Result<Vec<u8>> {
+    fn compile(&self, name: &str, text: &str, headers: &[SourceFile], options: &[String]) -> Result<Vec<u8>> {
         let (name, text) = (CString::new(name)?, CString::new(text)?);
         let texts = CStrings::new(headers.iter().map(|header| header.text))?;
         let names = CStrings::new(headers.iter().map(|header| header.name))?;

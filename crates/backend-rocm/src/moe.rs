@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use celer_core::ops::{self, ExpertLinear};
 use celer_core::{Call, FusionRule, Op, Provider, Query, Rewrite, Site, Support, inventory, require};
 use celer_env_config::rocm::RocmSettings;
-use celer_gpu_kernels::{Build, Builder, Launcher, Matrix, Operands, Product, Stack, kernel_file};
+use celer_gpu_kernels::{Build, Builder, Launcher, Operands, Product, Stack, TiledMatrix, kernel_file};
 
 use crate::TUNED;
 use crate::gemv::{self, Block};
@@ -70,7 +70,7 @@ fn supports(query: &Query, op: &ExpertLinear, width: usize) -> Support {
     require(settings.fused_moe, "MLXCEL_FUSED_MOE is off")?;
     require(settings.gather_wide, "MLX_ROCM_GATHER_QMV_USE_WARP is off")?;
     require(width <= settings.fused_moe_width, "the experts are wider than MLXCEL_FUSED_MOE_MAX_DFF")?;
-    Matrix::supports(query.graph.weight(op.linear.weight)?)
+    TiledMatrix::supports(query.graph.weight(op.linear.weight)?)
 }
 
 fn block(product: &Tuned) -> Block {
@@ -103,6 +103,6 @@ fn down(builder: &mut Builder, call: &Call) -> Result<Launcher> {
             let kernel = product.kernel(kernel_file!("weigh.hip"), "weigh_experts", false);
             kernel.launch([sum.width.div_ceil(256), rows, 1], 256)
         };
-        out.push(launch.arg(product.operands.finish).arg(shares).arg(sum));
+        out.push(launch.arg(product.operands.epilogue).arg(shares).arg(sum));
     }))
 }

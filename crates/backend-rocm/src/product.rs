@@ -1,11 +1,10 @@
 //! The provider of matrix products, which takes each step's [`Route`].
 
 use anyhow::Result;
-use bytemuck::{Pod, Zeroable};
 use celer_core::{Abilities, Call, Provider, inventory, ops};
 use celer_gpu_kernels::{
-    Address, Build, Builder, File, Kernel, Launch, Launcher, Matrix, Operands, Product, Stack, Step,
-    TILE_COLS, kernel_file,
+    Address, Build, Builder, DeviceStep, KernelSource, Launch, Launcher, Operands, Product, SourceFile,
+    Stack, TILE_COLS, TiledMatrix, kernel_file, kernel_struct,
 };
 
 use crate::route::Route;
@@ -28,10 +27,12 @@ fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     Ok(Box::new(move |step, out| product.launch(step, out)))
 }
 
-/// `Work` of work.cuh.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(crate) struct WorkArg(Address, [u32; 2]);
+kernel_struct! {
+    pub(crate) struct WorkArg as Work {
+        lists: Address,
+        rows: i32,
+    }
+}
 
 /// A step's items, in runs that each meet one matrix.
 pub(crate) struct Work {
@@ -60,7 +61,7 @@ impl Tuned {
         Self { operands, abilities }
     }
 
-    pub(crate) fn rows(&self, step: &Step) -> usize {
+    pub(crate) fn rows(&self, step: &DeviceStep) -> usize {
         step.count(self.operands.x.rows)
     }
 
@@ -69,20 +70,25 @@ impl Tuned {
     }
 
     /// A kernel with the macros that every product here needs.
-    pub(crate) fn kernel(&self, file: File, entry: &'static str, listed: bool) -> Kernel {
+    pub(crate) fn kernel(&self, file: SourceFile, entry: &'static str, listed: bool) -> KernelSource {
         self.kernel_for(&self.operands.matrix, file, entry, listed)
     }
 
     /// The same for a copy of the weight in another format, so that every format's copy shares a kernel.
-    pub(crate) fn kernel_for(&self, copy: &Matrix, file: File, entry: &'static str, listed: bool) -> Kernel {
+    pub(crate) fn kernel_for(
+        &self,
+        copy: &TiledMatrix,
+        file: SourceFile,
+        entry: &'static str,
+        listed: bool,
+    ) -> KernelSource {
         let Operands { kernel, x, matrix, .. } = &self.operands;
-        let stages = kernel.defines().replace(matrix.kernel(file, entry).defines(), "");
         let wide = x.is_aligned() && matrix.cols.is_multiple_of(TILE_COLS);
-        let kernel = copy.kernel(file, entry).preceded_by(&stages);
+        let kernel = kernel.sibling(file, entry).with_format_of(copy);
         kernel.define("NAME", entry).define("WIDE", wide).define("LISTED", listed)
     }
 
-    pub(crate) fn launch(&self, step: &Step, out: &mut Vec<Launch>) {
+    pub(crate) fn launch(&self, step: &DeviceStep, out: &mut Vec<Launch>) {
         let rows = self.rows(step);
         match Route::choose(&self.abilities, &self.operands, rows) {
             Route::Portable => out.push(self.operands.portable_launch(rows)),
@@ -99,15 +105,15 @@ impl Tuned {
         }
     }
 
-    pub(crate) fn by_slot(&self, step: &Step) -> Work {
+    pub(crate) fn by_slot(&self, step: &DeviceStep) -> Work {
         let (runs, length) = (self.operands.slots.count as usize, self.rows(step));
-        Work { arg: WorkArg(Address::NULL, [length as u32, 0]), listed: false, runs, length }
+        Work { arg: WorkArg { lists: Address::NULL, rows: length as i32 }, listed: false, runs, length }
     }
 
     /// Adds the launch that lists each expert's items in the workspace.
-    fn by_expert(&self, step: &Step, out: &mut Vec<Launch>) -> Work {
+    fn by_expert(&self, step: &DeviceStep, out: &mut Vec<Launch>) -> Work {
         let (rows, Operands { slots, matrix, .. }) = (self.rows(step), &self.operands);
-        let arg = WorkArg(step.workspace, [rows as u32, 0]);
+        let arg = WorkArg { lists: step.workspace, rows: rows as i32 };
         let list = self.kernel(kernel_file!("list.hip"), "list_items", true);
         out.push(list.launch([matrix.count, 1, 1], 256).arg(*slots).arg(arg));
         Work {

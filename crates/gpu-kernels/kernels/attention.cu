@@ -1,25 +1,25 @@
 // Attention for any head size, without matrix instructions. A block takes one split of one row's keys, for some query
-// heads that share them. Its teams take keys in turn, each with its own running softmax, and are merged at the end.
+// heads that share them. Its warps take keys in turn, each with its own running softmax, and are merged at the end.
 //
-// Defines: Q, Y and CACHE, the types; KEY_DIM, VALUE_DIM, OWN_VALUE_DIM and SHARED_DIM; SHARERS, a block's heads.
+// Defines: Q, Y and CACHE, the types; KEY_DIM, VALUE_DIM, OWN_VALUE_DIM and SHARED_DIM; GQA_GROUP, a block's heads.
 #include "splits.cuh"
 
 typedef Cache<CACHE, KEY_DIM, OWN_VALUE_DIM> KvCache;
 
-constexpr int TEAMS = 8;
-// Keys that a team takes at once, so that their loads overlap.
+constexpr int WARPS = 8;
+// Keys that a warp takes at once, so that their loads overlap.
 constexpr int RUN = KEY_DIM > 256 ? 2 : 4;
 // Neighbouring elements that a lane loads together.
-constexpr int WIDE = (KEY_DIM | VALUE_DIM) % (4 * TEAM) == 0 ? 4 : (KEY_DIM | VALUE_DIM) % (2 * TEAM) == 0 ? 2 : 1;
-constexpr int KEY_EACH = ceil_div(KEY_DIM, TEAM), VALUE_EACH = ceil_div(VALUE_DIM, TEAM);
+constexpr int WIDE = (KEY_DIM | VALUE_DIM) % (4 * WARP_SIZE) == 0 ? 4 : (KEY_DIM | VALUE_DIM) % (2 * WARP_SIZE) == 0 ? 2 : 1;
+constexpr int KEY_EACH = ceil_div(KEY_DIM, WARP_SIZE), VALUE_EACH = ceil_div(VALUE_DIM, WARP_SIZE);
 
 // Where a lane's element `i` lies in a head.
-DEVICE int element(int i) { return (i / WIDE * TEAM + lane_id()) * WIDE + i % WIDE; }
+DEVICE int element(int i) { return (i / WIDE * WARP_SIZE + lane_id()) * WIDE + i % WIDE; }
 
 // A lane's share of a cached head of DIM elements.
 template <int DIM> DEVICE void load_share(float* to, const CACHE* head) {
 #pragma unroll
-  for (int first = 0; first < ceil_div(DIM, TEAM); first += WIDE) {
+  for (int first = 0; first < ceil_div(DIM, WARP_SIZE); first += WIDE) {
     Pack<CACHE, WIDE> pack = {};
     if (element(first) < DIM) pack = *(const Pack<CACHE, WIDE>*)(head + element(first));
 #pragma unroll
@@ -56,7 +56,7 @@ struct Softmax {
       float dot = 0;
 #pragma unroll
       for (int i = 0; i < KEY_EACH; i++) dot = fmaf(query[i], tokens[j].key[i], dot);
-      scores[j] = scoring(lanes_sum(dot));
+      scores[j] = scoring(warp_reduce_sum(dot));
       new_top = fmaxf(new_top, scores[j]);
     }
     const float fade = expf(top - new_top);
@@ -82,27 +82,27 @@ struct Softmax {
   }
 };
 
-// The grid is rows, runs of SHARERS heads, and splits. `listed` picks the rows, unless it is null.
-KERNEL(TEAMS * TEAM) attention(const Row* rows, const u32* listed, Splits splits, Rows<Q> q, KvCache cache,
+// The grid is rows, runs of GQA_GROUP heads, and splits. `listed` picks the rows, unless it is null.
+KERNEL(WARPS * WARP_SIZE) attention(const Row* rows, const u32* listed, Splits splits, Rows<Q> q, KvCache cache,
                                Scoring scoring, Rows<Y> y) {
-  __shared__ Partial of_team[TEAMS];
-  take_turn();
+  __shared__ Partial of_warp[WARPS];
+  await_previous_kernel();
   const int r = listed ? listed[blockIdx.x] : blockIdx.x, split = blockIdx.z;
   const Row row = rows[r];
   const int start = cache.window_start(row.position), used = splits.used(row.position + 1 - start);
   if (split >= used) return;
   const u32* table = block_table(rows, row, cache.pool);
-  const int first_head = blockIdx.y * SHARERS, kv_head = blockIdx.y / (gridDim.y / cache.heads);
+  const int first_head = blockIdx.y * GQA_GROUP, kv_head = blockIdx.y / (gridDim.y / cache.heads);
 
-  Softmax heads[SHARERS];
+  Softmax heads[GQA_GROUP];
 #pragma unroll
-  for (int h = 0; h < SHARERS; h++) {
+  for (int h = 0; h < GQA_GROUP; h++) {
 #pragma unroll
     for (int i = 0; i < KEY_EACH; i++) {
       heads[h].query[i] = element(i) < KEY_DIM ? widen(q[r][(first_head + h) * KEY_DIM + element(i)]) : 0.0f;
     }
   }
-  for (int first = start + (split * TEAMS + team_id()) * RUN; first <= row.position; first += used * TEAMS * RUN) {
+  for (int first = start + (split * WARPS + warp_id()) * RUN; first <= row.position; first += used * WARPS * RUN) {
     Token tokens[RUN];
 #pragma unroll
     for (int j = 0; j < RUN; j++) {
@@ -111,22 +111,22 @@ KERNEL(TEAMS * TEAM) attention(const Row* rows, const u32* listed, Splits splits
       tokens[j].load(cache, table[position / BLOCK_TOKENS], kv_head, position);
     }
 #pragma unroll
-    for (int h = 0; h < SHARERS; h++) heads[h].add(tokens, row.position + 1 - first, scoring);
+    for (int h = 0; h < GQA_GROUP; h++) heads[h].add(tokens, row.position + 1 - first, scoring);
   }
 
 #pragma unroll
-  for (int h = 0; h < SHARERS; h++) {
+  for (int h = 0; h < GQA_GROUP; h++) {
     const int head = first_head + h;
     if (h > 0) __syncthreads();
-    heads[h].store(of_team[team_id()]);
+    heads[h].store(of_warp[warp_id()]);
     __syncthreads();
-    for (int i = threadIdx.x; i < VALUE_DIM; i += TEAMS * TEAM) {
-      const Merged whole = merge(of_team, TEAMS, i, splits.partials ? NO_SCORE : scoring.sink(head));
+    for (int i = threadIdx.x; i < VALUE_DIM; i += WARPS * WARP_SIZE) {
+      const Merged whole = merge(of_warp, WARPS, i, splits.partials ? NO_SCORE : scoring.sink(head));
       if (!splits.partials) {
         assign(y[r][head * VALUE_DIM + i], whole.sum / whole.total);
         continue;
       }
-      Partial& part = splits.of(blockIdx.x, head, gridDim.y * SHARERS)[split];
+      Partial& part = splits.of(blockIdx.x, head, gridDim.y * GQA_GROUP)[split];
       part.sums[i] = whole.sum;
       if (i == 0) part.top = whole.top, part.total = whole.total;
     }

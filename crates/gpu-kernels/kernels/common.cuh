@@ -1,6 +1,6 @@
 // Types and helpers for every kernel, on any vendor's GPU.
 //
-// No wave width is assumed. Threads cooperate in teams of 32 neighbours, which is a whole wave on some GPUs
+// No wave width is assumed. Threads cooperate in warps of 32 neighbours, which is a whole wave on some GPUs
 // and half of one on others. Products and sums are never contracted: a fused multiply-add is written as
 // `fmaf`, so two kernels that share a function give the same bytes.
 #pragma once
@@ -8,6 +8,7 @@
 typedef signed char i8;
 typedef unsigned char u8;
 typedef unsigned short u16;
+typedef int i32;
 typedef unsigned int u32;
 typedef unsigned long long u64;
 typedef float f32;
@@ -16,19 +17,33 @@ typedef float f32;
 // f32_to_bf16_bits, await_inputs and start_next_kernel.
 #include "vendor.cuh"
 
+// A struct that the host fills in is declared in Rust, with `kernel_struct!`, and its fields are documented there.
+// HOST_STRUCT declares it here. A struct that needs methods or template parameters has HOST_FIELDS in its body.
+#define HOST_FIELDS(name) FIELDS_OF_##name
+#define HOST_STRUCT(name) struct name { HOST_FIELDS(name); }
+
+// The generated fields come with one of these each. NVRTC has no offsetof, but its front end has this equivalent.
+#ifdef __CUDACC_RTC__
+#define OFFSET_OF(type, field) __INTADDR__(&((type*)0)->field)
+#else
+#define OFFSET_OF(type, field) __builtin_offsetof(type, field)
+#endif
+#define CHECK_FIELD(type, field, offset, size) \
+  static_assert(OFFSET_OF(type, field) == offset && sizeof(field) == size, "the host lays out " #field " otherwise")
+
 struct bf16 { u16 bits; };
 struct f16 { u16 bits; };
 struct e8m0 { u8 bits; };
 struct e4m3 { u8 bits; };
 
-constexpr int TEAM = 32;
+constexpr int WARP_SIZE = 32;
 // Below any real score, and finite, so that the difference of two is never NaN.
 constexpr float NO_SCORE = -1e30f;
 
 // HIP evaluates a constant outside any function as host code.
 __host__ DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
-DEVICE int lane_id() { return threadIdx.x % TEAM; }
-DEVICE int team_id() { return threadIdx.x / TEAM; }
+DEVICE int lane_id() { return threadIdx.x % WARP_SIZE; }
+DEVICE int warp_id() { return threadIdx.x / WARP_SIZE; }
 
 DEVICE float widen(float x) { return x; }
 DEVICE float widen(i8 x) { return x; }
@@ -56,38 +71,39 @@ template <class T, int N> struct alignas(sizeof(T) * N > 16 ? 16 : sizeof(T) * N
 
 // A value in scratch memory. Its data is null where an optional one is absent.
 template <class T> struct Rows {
-  T* data;
-  int stride, width;
+  HOST_FIELDS(Rows);
   DEVICE T* operator[](int row) const { return data + (u64)row * stride; }
 };
 
+HOST_STRUCT(Norm);
+
 // Where a kernel has nothing to do before its inputs exist.
-DEVICE void take_turn() {
+DEVICE void await_previous_kernel() {
   start_next_kernel();
   await_inputs();
 }
 
 // Every one of N neighbouring lanes gets the same sum.
-template <int N = TEAM> DEVICE float lanes_sum(float x) {
+template <int N = WARP_SIZE> DEVICE float warp_reduce_sum(float x) {
 #pragma unroll
   for (int step = N / 2; step > 0; step /= 2) x += shuffle_xor(x, step);
   return x;
 }
 
-template <int N = TEAM> DEVICE float lanes_max(float x) {
+template <int N = WARP_SIZE> DEVICE float warp_reduce_max(float x) {
 #pragma unroll
   for (int step = N / 2; step > 0; step /= 2) x = fmaxf(x, shuffle_xor(x, step));
   return x;
 }
 
 // Every thread of the block gets the same sum.
-DEVICE float block_sum(float x) {
-  __shared__ float of_team[TEAM];
-  x = lanes_sum(x);
+DEVICE float block_reduce_sum(float x) {
+  __shared__ float of_warp[WARP_SIZE];
+  x = warp_reduce_sum(x);
   __syncthreads();
-  if (lane_id() == 0) of_team[team_id()] = x;
+  if (lane_id() == 0) of_warp[warp_id()] = x;
   __syncthreads();
-  return lanes_sum(lane_id() < blockDim.x / TEAM ? of_team[lane_id()] : 0.0f);
+  return warp_reduce_sum(lane_id() < blockDim.x / WARP_SIZE ? of_warp[lane_id()] : 0.0f);
 }
 
 // True in the last of `blocks` blocks to get here, which then sees what the others wrote. The counter is

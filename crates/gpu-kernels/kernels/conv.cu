@@ -5,7 +5,7 @@
 #include "step.cuh"
 
 KERNEL(128) causal_conv(const Row* rows, Rows<X> x, const float* taps, float* states, Rows<Y> y) {
-  take_turn();
+  await_previous_kernel();
   const Row row = rows[blockIdx.x];
   const int channel = blockIdx.y * blockDim.x + threadIdx.x;
   if (row.position != row.span_position || channel >= x.width) return;

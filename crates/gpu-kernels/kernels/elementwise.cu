@@ -5,7 +5,7 @@
 
 // Calls `element(row, col)` for this thread's place in `y`.
 template <class Element> DEVICE void fill(Rows<Y> y, Element element) {
-  take_turn();
+  await_previous_kernel();
   const int col = blockIdx.y * blockDim.x + threadIdx.x;
   if (col < y.width) assign(y[blockIdx.x][col], element(blockIdx.x, col));
 }

@@ -2,8 +2,8 @@
 #include "step.cuh"
 #include "tile.cuh"
 
-KERNEL(256) embed(const Row* rows, const u32* chosen, Matrix table, float scale, Rows<float> y) {
-  take_turn();
+KERNEL(256) embed(const Row* rows, const u32* chosen, TiledMatrix table, float scale, Rows<float> y) {
+  await_previous_kernel();
   u32 token = rows[blockIdx.x].token;
   if (token & CHOSEN) token = chosen[token & ~CHOSEN];
   if (token >= table.rows) token = 0;

@@ -4,7 +4,7 @@
 #include "splits.cuh"
 
 KERNEL(128) merge_splits(const Row* rows, const u32* listed, Splits splits, int window, Scoring scoring, Rows<Y> y) {
-  take_turn();
+  await_previous_kernel();
   const int r = listed ? listed[blockIdx.x] : blockIdx.x, head = blockIdx.y;
   const int used = splits.used(min(window, rows[r].position + 1));
   for (int i = threadIdx.x; i < VALUE_DIM; i += blockDim.x) {

@@ -7,11 +7,6 @@
 // holds; and the stages EXPERTS (how many to sum, if any), NORM_BRANCH, ADD and NORM, which run in that order.
 #include "common.cuh"
 
-struct Norm {
-  const float* gain;  // with its offset added
-  float eps, unused;
-};
-
 DEVICE int element(int i) { return i * blockDim.x + threadIdx.x; }
 
 struct Gains {
@@ -26,7 +21,7 @@ DEVICE void normalise(float (&values)[EACH], const Gains& gains, int len, float 
   float squares = 0;
 #pragma unroll
   for (int i = 0; i < EACH; i++) squares = fmaf(values[i], values[i], squares);
-  const float factor = inverse_rms(block_sum(squares), len, eps);
+  const float factor = inverse_rms(block_reduce_sum(squares), len, eps);
 #pragma unroll
   for (int i = 0; i < EACH; i++) values[i] = rounded<Y>(values[i] * factor * gains.at[i]);
 }
@@ -36,7 +31,7 @@ KERNEL(256) rms_norm(Rows<X> x, Rows<float> shares, Norm branch_norm, Rows<R> re
   Gains branch_gains, gains;
   if (NORM_BRANCH) branch_gains.load(branch_norm, len);
   if (NORM) gains.load(norm, len);
-  take_turn();
+  await_previous_kernel();
 
   // Threads past the end read the last element, so that no load is behind a branch and all of them overlap.
   const int row = blockIdx.x, first = blockIdx.y * len;

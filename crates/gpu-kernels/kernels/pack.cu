@@ -1,4 +1,4 @@
-// Turns rows as a checkpoint stores them into tiles. A team packs one tile; what lies past the edge is zero.
+// Turns rows as a checkpoint stores them into tiles. A warp packs one tile; what lies past the edge is zero.
 #include "tile.cuh"
 
 struct Slab {
@@ -18,9 +18,9 @@ DEVICE u32 stored_code(const Slab& slab, int row, int col) {
   return (stream[byte] | next << 8) >> shift & Codes::mask(BITS) & 0xff;
 }
 
-KERNEL(256) pack(Slab slab, Matrix matrix, int tiles) {
-  take_turn();
-  const int index = blockIdx.x * (blockDim.x / TEAM) + team_id(), lane = lane_id();
+KERNEL(256) pack(Slab slab, TiledMatrix matrix, int tiles) {
+  await_previous_kernel();
+  const int index = blockIdx.x * (blockDim.x / WARP_SIZE) + warp_id(), lane = lane_id();
   if (index >= tiles) return;
   const int tile_row = index / matrix.chunks, chunk = index % matrix.chunks;
   const int matrix_start = tile_row / matrix.tile_rows() * matrix.rows;

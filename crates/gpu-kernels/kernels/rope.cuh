@@ -4,30 +4,24 @@
 #pragma once
 #include "step.cuh"
 
-struct Turn { float cos, sin; };
+struct Rotation { float cos, sin; };
 
 struct Rope {
-  const float* frequencies;  // the short table, then the long one
-  float magnitude, unused;
+  HOST_FIELDS(Rope);
 
-  DEVICE Turn turn(const Row& row, int pair) const {
-    Turn turn;
+  DEVICE Rotation rotation(const Row& row, int pair) const {
+    Rotation turn;
     sincosf(row.position * frequencies[row.is_long * ROPE_PAIRS + pair], &turn.sin, &turn.cos);
     return {turn.cos * magnitude, turn.sin * magnitude};
   }
 };
 
-struct HeadNorm {
-  const float* gain;  // null for none
-  float eps, unused;
-};
-
-// One head, spread over a team. Each element comes with its partner, so lanes exchange nothing.
+// One head, spread over a warp. Each element comes with its partner, so lanes exchange nothing.
 struct Head {
-  static constexpr int EACH = (KEY_DIM + TEAM - 1) / TEAM;
+  static constexpr int EACH = (KEY_DIM + WARP_SIZE - 1) / WARP_SIZE;
   float own[EACH], partner[EACH];
 
-  DEVICE static int element(int i) { return i * TEAM + lane_id(); }
+  DEVICE static int element(int i) { return i * WARP_SIZE + lane_id(); }
   DEVICE static bool turns(int e) { return e >= ROPE_START && e < ROPE_START + 2 * ROPE_PAIRS; }
   DEVICE static bool is_second(int e) { return ROPE_INTERLEAVED ? (e - ROPE_START) % 2 : e - ROPE_START >= ROPE_PAIRS; }
   DEVICE static int pair_of(int e) { return ROPE_INTERLEAVED ? (e - ROPE_START) / 2 : e - ROPE_START - is_second(e) * ROPE_PAIRS; }
@@ -45,14 +39,14 @@ struct Head {
     }
   }
 
-  DEVICE void normalise(HeadNorm norm) {
+  DEVICE void normalise(Norm norm) {
     if (!norm.gain) return;
     Head gain;
     gain.load(norm.gain);
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < EACH; i++) squares = fmaf(own[i], own[i], squares);
-    const float factor = inverse_rms(lanes_sum(squares), KEY_DIM, norm.eps);
+    const float factor = inverse_rms(warp_reduce_sum(squares), KEY_DIM, norm.eps);
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
       own[i] = own[i] * factor * gain.own[i];
@@ -60,12 +54,12 @@ struct Head {
     }
   }
 
-  DEVICE void turn(const Turn* by) {
+  DEVICE void rotate(const Rotation* by) {
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
       const int e = element(i);
       if (!turns(e)) continue;
-      const Turn turn = by[pair_of(e)];
+      const Rotation turn = by[pair_of(e)];
       own[i] = fmaf(own[i], turn.cos, (is_second(e) ? partner[i] : -partner[i]) * turn.sin);
     }
   }

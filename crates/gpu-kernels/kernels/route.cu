@@ -19,20 +19,20 @@ KERNEL(256) route(Rows<X> logits, const float* bias, int groups, int kept_groups
   DYNAMIC_SHARED(shared);
   float *scores = (float*)shared, *biased = scores + EXPERTS, *chosen = biased + EXPERTS;
   u32 *keys = (u32*)(chosen + EXPERTS), *group_keys = keys + EXPERTS;
-  take_turn();
+  await_previous_kernel();
   const int row = blockIdx.x, group_size = EXPERTS / groups;
 
   for (int e = threadIdx.x; e < EXPERTS; e += blockDim.x) chosen[e] = widen(logits[row][e]);
   __syncthreads();
   const float* loaded = chosen;
 
-  // Each team finds the softmax's terms for itself, which is cheaper than a barrier.
+  // Each warp finds the softmax's terms for itself, which is cheaper than a barrier.
   float top = NO_SCORE, total = 0;
   if (SOFTMAX) {
-    for (int e = lane_id(); e < EXPERTS; e += TEAM) top = fmaxf(top, loaded[e]);
-    top = lanes_max(top);
-    for (int e = lane_id(); e < EXPERTS; e += TEAM) total += expf(loaded[e] - top);
-    total = lanes_sum(total);
+    for (int e = lane_id(); e < EXPERTS; e += WARP_SIZE) top = fmaxf(top, loaded[e]);
+    top = warp_reduce_max(top);
+    for (int e = lane_id(); e < EXPERTS; e += WARP_SIZE) total += expf(loaded[e] - top);
+    total = warp_reduce_sum(total);
   }
   for (int e = threadIdx.x; e < EXPERTS; e += blockDim.x) {
     const float logit = loaded[e];

@@ -8,13 +8,7 @@
 constexpr int THREADS = 256, EACH = 8;
 constexpr int BINS = THREADS * EACH;
 
-struct Draw {
-  float temperature;
-  u32 top_k;
-  float top_p, min_p;
-  u32 key[2];
-  int mask, mask_words;  // the first is in words from the first Row; a negative count is no mask
-};
+HOST_STRUCT(Draw);
 
 // A row's progress. `best`, `bins` and `arrivals` are zero between launches.
 struct Search {
@@ -52,7 +46,7 @@ DEVICE float gumbel(const Draw& draw, int token) {
 KERNEL(THREADS) pick(const Row* rows, const Draw* draws, Rows<float> logits, Search* searches, u32* chosen, int noisy) {
   constexpr u64 NOT_FINITE = ~0ull;
   const Draw draw = draws[blockIdx.x];
-  take_turn();
+  await_previous_kernel();
   Search& search = searches[blockIdx.x];
   if (noisy && (draw.temperature == 0 || chosen[blockIdx.x] == NO_TOKEN)) return;
   const float top = search.top, least = logf(draw.min_p);
@@ -67,7 +61,7 @@ KERNEL(THREADS) pick(const Row* rows, const Draw* draws, Rows<float> logits, Sea
     best = max(best, (u64)ordered(noisy ? scaled + gumbel(draw, token) : logit) << 32 | ~u32(token));
   });
 #pragma unroll
-  for (int step = TEAM / 2; step > 0; step /= 2) {
+  for (int step = WARP_SIZE / 2; step > 0; step /= 2) {
     best = max(best, (u64)shuffle_xor(u32(best >> 32), step) << 32 | shuffle_xor(u32(best), step));
   }
   if (lane_id() == 0) atomicMax(&search.best, best);
@@ -86,11 +80,11 @@ KERNEL(THREADS) narrow(const Row* rows, const Draw* draws, Rows<float> logits, S
   // A mass has 40 bits, kept as two halves so that a block's sums fit the fast 32-bit atomics.
   constexpr int HALF = 20;
   __shared__ u32 low[BINS], high[BINS];
-  __shared__ u64 of_thread[THREADS], of_team[THREADS / TEAM];
+  __shared__ u64 of_thread[THREADS], of_warp[THREADS / WARP_SIZE];
   const Draw draw = draws[blockIdx.x];
   for (int bin = threadIdx.x; bin < BINS; bin += THREADS) low[bin] = high[bin] = 0;
   __syncthreads();
-  take_turn();
+  await_previous_kernel();
   Search& search = searches[blockIdx.x];
   const bool filtered = by_mass ? draw.top_p < 1 : draw.top_k > 0;
   if (!filtered || draw.temperature == 0 || chosen[blockIdx.x] == NO_TOKEN) return;
@@ -120,10 +114,10 @@ KERNEL(THREADS) narrow(const Row* rows, const Draw* draws, Rows<float> logits, S
   for (int i = 0; i < EACH; i++) own += amounts[i] = atomicExch(&search.bins[first_bin - i], 0ull);
   of_thread[threadIdx.x] = own;
   __syncthreads();
-  for (int lane = 0; lane < lane_id(); lane++) above += of_thread[team_id() * TEAM + lane];
-  if (lane_id() == TEAM - 1) of_team[team_id()] = above + own;
+  for (int lane = 0; lane < lane_id(); lane++) above += of_thread[warp_id() * WARP_SIZE + lane];
+  if (lane_id() == WARP_SIZE - 1) of_warp[warp_id()] = above + own;
   __syncthreads();
-  for (int team = 0; team < THREADS / TEAM; team++) total += of_team[team], above += team < team_id() ? of_team[team] : 0;
+  for (int warp = 0; warp < THREADS / WARP_SIZE; warp++) total += of_warp[warp], above += warp < warp_id() ? of_warp[warp] : 0;
 
   if (level == 0) wanted = min(total, by_mass ? max(1ull, u64(ceil(double(draw.top_p) * total))) : (u64)draw.top_k);
 #pragma unroll

@@ -11,8 +11,7 @@ struct Splits {
   // Fewer keys than this are not worth a block.
   static constexpr int LEAST_KEYS = 128;
 
-  Partial* partials;  // for each listed row, head and split; null if the keys are not split
-  int most, unused;
+  HOST_FIELDS(Splits);
 
   // This follows from a row's position alone, and so does the order of its sums.
   DEVICE int used(int keys) const { return min(most, ceil_div(keys, LEAST_KEYS)); }

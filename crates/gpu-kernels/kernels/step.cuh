@@ -8,14 +8,7 @@ constexpr u32 CHOSEN = 0x80000000u;
 constexpr u32 NO_TOKEN = 0xffffffffu;
 
 struct alignas(16) Row {
-  u32 token;
-  int position;
-  int span_position;  // of its span's first row
-  int span_rows;
-  int tables;         // where its block tables are, in words from the first Row
-  int table_len;
-  int slot;
-  int is_long;
+  HOST_FIELDS(Row);
 };
 
 DEVICE const u32* block_table(const Row* rows, const Row& row, int pool) {
@@ -25,8 +18,8 @@ DEVICE const u32* block_table(const Row* rows, const Row& row, int pool) {
 // A token's scales in an int8 cache. The second is for the elements that serve as values, which may be part of the key.
 enum ScaleOf { KEY_SCALE, VALUE_SCALE };
 
-// The scale that brings the greatest of a team's magnitudes to 127.
-DEVICE float int8_scale(float magnitude) { return fmaxf(lanes_max(magnitude), 1e-30f) / 127; }
+// The scale that brings the greatest of a warp's magnitudes to 127.
+DEVICE float int8_scale(float magnitude) { return fmaxf(warp_reduce_max(magnitude), 1e-30f) / 127; }
 
 // A paged state. For each block and head it holds the keys of all the block's tokens, then their values, and in int8
 // then their scales.
@@ -34,9 +27,7 @@ template <class T, int KEY, int OWN_VALUE> struct Cache {
   static constexpr bool SCALED = sizeof(T) == 1;
   static constexpr int ELEMENTS = BLOCK_TOKENS * (KEY + OWN_VALUE);
 
-  T* data;
-  int pool, heads;
-  int window, unused;
+  HOST_FIELDS(Cache);
 
   DEVICE T* page(u32 block, int head) const {
     return data + ((u64)block * heads + head) * (ELEMENTS + SCALED * 2 * BLOCK_TOKENS * sizeof(float));
@@ -57,8 +48,7 @@ template <class T, int KEY, int OWN_VALUE> struct Cache {
 
 // What turns `q . k` into a softmax.
 struct Scoring {
-  const float* sinks;
-  float scale, cap;  // a cap of zero is none
+  HOST_FIELDS(Scoring);
 
   DEVICE float operator()(float dot) const { return cap > 0 ? cap * tanhf(dot * scale / cap) : dot * scale; }
   DEVICE float sink(int head) const { return sinks ? sinks[head] : NO_SCORE; }

@@ -29,10 +29,8 @@ DEVICE constexpr int pair_col(int lane, int pair) { return 8 * (pair / 2) + 2 * 
 // A width such as 6 bits is kept as two planes, of 4 and 2 bits, so that no code straddles a word.
 constexpr int LOW_BITS = BITS == 3 ? 2 : BITS == 5 || BITS == 6 ? 4 : BITS, HIGH_BITS = BITS - LOW_BITS;
 
-struct Matrix {
-  u8* tiles;
-  int rows;    // of one matrix, where several are stacked; each starts a new row of tiles
-  int chunks;  // tiles in a row of tiles
+struct TiledMatrix {
+  HOST_FIELDS(TiledMatrix);
 
   DEVICE int tile_rows() const { return ceil_div(rows, TILE_ROWS); }
   DEVICE u8* tile(int tile_row, int chunk) const { return tiles + ((u64)tile_row * chunks + chunk) * TILE_BYTES; }
@@ -46,11 +44,11 @@ struct Codes {
 
   DEVICE void load(const u8* tile, int lane) {
 #pragma unroll
-    for (int i = 0; i < BITS / RUN; i++) runs[i] = ((const Run*)tile)[i * TEAM + lane];
+    for (int i = 0; i < BITS / RUN; i++) runs[i] = ((const Run*)tile)[i * WARP_SIZE + lane];
   }
   DEVICE void store(u8* tile, int lane) const {
 #pragma unroll
-    for (int i = 0; i < BITS / RUN; i++) ((Run*)tile)[i * TEAM + lane] = runs[i];
+    for (int i = 0; i < BITS / RUN; i++) ((Run*)tile)[i * WARP_SIZE + lane] = runs[i];
   }
   DEVICE u32& word(int i) { return runs[i / RUN].at[i % RUN]; }
 

@@ -3,17 +3,16 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result};
-use bytemuck::{Pod, Zeroable};
 use celer_core::ops::RmsNorm;
 use celer_core::{
     Abilities, BLOCK_TOKENS, Call, DType, PagedId, Param, Plan, RecurrentId, Rows, Storage, View, Weight,
 };
 
 use crate::memory::Allocations;
-use crate::{Address, Arg, Gpu, Hardware, Launch, Matrix, Step, Stream, matrix};
+use crate::{Address, Arg, DeviceStep, Gpu, Hardware, Launch, RowsArg, Stream, TiledMatrix, matrix};
 
 /// Adds one call's launches for a step. It isn't asked when the call has no rows.
-pub type Launcher = Box<dyn Fn(&Step, &mut Vec<Launch>) + Send>;
+pub type Launcher = Box<dyn Fn(&DeviceStep, &mut Vec<Launch>) + Send>;
 
 /// The type of [`Provider::build`](celer_core::Provider::build) for GPU kernels.
 pub type Build = fn(&mut Builder, &Call) -> Result<Launcher>;
@@ -31,11 +30,6 @@ pub struct Tensor {
     pub rows: Rows,
 }
 
-/// `Rows` of common.cuh.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(crate) struct RowsArg(Address, u32, u32);
-
 impl Tensor {
     /// Stands for an optional value that is absent.
     pub const NONE: Self =
@@ -51,14 +45,15 @@ impl Tensor {
         self.data.0.is_multiple_of(16) && (self.stride * self.dtype.bytes()).is_multiple_of(16)
     }
 
-    pub(crate) fn rows_arg(self) -> RowsArg {
-        RowsArg(self.data, self.stride as u32, self.width as u32)
+    /// The tensor as a field of a kernel's arguments.
+    pub fn arg(self) -> RowsArg {
+        RowsArg { data: self.data, stride: self.stride as i32, width: self.width as i32 }
     }
 }
 
 impl From<Tensor> for Arg {
     fn from(tensor: Tensor) -> Self {
-        tensor.rows_arg().into()
+        tensor.arg().into()
     }
 }
 
@@ -77,8 +72,8 @@ pub struct Builder<'a> {
     scratch: Address,
     states: StateMemory,
     workspace_bytes: usize,
-    matrices: HashMap<(Param, usize), Matrix>,
-    unpacked: Vec<(Matrix, Weight)>,
+    matrices: HashMap<(Param, usize), TiledMatrix>,
+    unpacked: Vec<(TiledMatrix, Weight)>,
     constants: HashMap<Vec<u32>, Address>,
     shared: HashMap<(&'static str, usize), Address>,
 }
@@ -154,13 +149,13 @@ impl<'a> Builder<'a> {
     }
 
     /// A weight as a stack of `count` matrices. Every caller gets the same copy.
-    pub fn matrix(&mut self, param: Param, count: usize) -> Result<Matrix> {
+    pub fn matrix(&mut self, param: Param, count: usize) -> Result<TiledMatrix> {
         if let Some(&matrix) = self.matrices.get(&(param, count)) {
             return Ok(matrix);
         }
         let weight = self.plan.graph.weight(param)?;
         let (format, rows, cols) = (weight.format, weight.rows / count, weight.cols);
-        let mut matrix = Matrix { tiles: Address::NULL, format, count, rows, cols };
+        let mut matrix = TiledMatrix { tiles: Address::NULL, format, count, rows, cols };
         matrix.tiles = self.memory.add(matrix.bytes())?;
         self.matrices.insert((param, count), matrix);
         self.unpacked.push((matrix, weight.clone()));

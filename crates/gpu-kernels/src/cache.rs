@@ -11,15 +11,15 @@ use dashmap::DashMap;
 use sha2::{Digest, Sha256};
 
 use crate::source::HEADERS;
-use crate::{Compiler, Driver, File, Handle, Kernel};
+use crate::{Compiler, Driver, Handle, KernelSource, SourceFile};
 
 type Loaded = OnceLock<Result<Handle, String>>;
 
 pub(crate) struct KernelCache {
     compiler: Box<dyn Compiler>,
-    headers: Vec<File>,
+    headers: Vec<SourceFile>,
     folder: Option<PathBuf>,
-    loaded: DashMap<Kernel, Arc<Loaded>>,
+    loaded: DashMap<KernelSource, Arc<Loaded>>,
 }
 
 impl KernelCache {
@@ -34,8 +34,8 @@ impl KernelCache {
     }
 
     /// Each kernel's function. Those that are new are compiled side by side.
-    pub(crate) fn functions(&self, driver: &dyn Driver, kernels: &[&Kernel]) -> Result<Vec<Handle>> {
-        let cell = |kernel: &Kernel| {
+    pub(crate) fn functions(&self, driver: &dyn Driver, kernels: &[&KernelSource]) -> Result<Vec<Handle>> {
+        let cell = |kernel: &KernelSource| {
             let known = self.loaded.get(kernel).map(|cell| cell.clone());
             known.unwrap_or_else(|| self.loaded.entry(kernel.clone()).or_default().clone())
         };
@@ -63,7 +63,7 @@ impl KernelCache {
         (0..cells.len()).map(|index| load(index).clone().map_err(|error| anyhow!(error))).collect()
     }
 
-    fn code(&self, kernel: &Kernel) -> Result<Vec<u8>> {
+    fn code(&self, kernel: &KernelSource) -> Result<Vec<u8>> {
         for options in self.compiler.options_ahead().iter().filter(|_| self.folder.is_some()) {
             self.code_with(kernel, options).with_context(|| format!("compiling ahead with {options:?}"))?;
         }
@@ -71,7 +71,7 @@ impl KernelCache {
     }
 
     /// The key is a hash of exactly what the compiler is given, so it can't leave anything out.
-    fn code_with(&self, kernel: &Kernel, options: &[String]) -> Result<Vec<u8>> {
+    fn code_with(&self, kernel: &KernelSource, options: &[String]) -> Result<Vec<u8>> {
         let (name, text) = (kernel.file.name, kernel.text());
         let version = self.compiler.version();
         let headers = self.headers.iter().flat_map(|header| [header.name, header.text]);
@@ -129,10 +129,10 @@ mod tests {
         fn options(&self) -> Vec<String> {
             vec![self.1.into()]
         }
-        fn headers(&self) -> &'static [File] {
+        fn headers(&self) -> &'static [SourceFile] {
             &[]
         }
-        fn compile(&self, _: &str, _: &str, _: &[File], _: &[String]) -> Result<Vec<u8>> {
+        fn compile(&self, _: &str, _: &str, _: &[SourceFile], _: &[String]) -> Result<Vec<u8>> {
             Ok(vec![self.0.fetch_add(1, Ordering::Relaxed) as u8])
         }
     }
@@ -143,7 +143,8 @@ mod tests {
         let code = |target, text, dtype| {
             let cache =
                 KernelCache::new(Box::new(Counting(Arc::clone(&runs), target)), Some(folder.path().into()));
-            cache.code(&Kernel::new(File { name: "k.cu", text }, "k").define("X", dtype)).unwrap()[0]
+            cache.code(&KernelSource::new(SourceFile { name: "k.cu", text }, "k").define("X", dtype)).unwrap()
+                [0]
         };
         assert_eq!([code("a", "one", "f32"), code("a", "one", "f32")], [0, 0]);
         assert_eq!([code("b", "one", "f32"), code("a", "two", "f32"), code("a", "one", "bf16")], [1, 2, 3]);

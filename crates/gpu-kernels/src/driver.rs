@@ -4,22 +4,8 @@ use std::ptr::NonNull;
 use std::time::Duration;
 
 use anyhow::Result;
-use bytemuck::{Pod, Zeroable};
 
-use crate::{File, Launch};
-
-/// A place in device memory.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-#[repr(transparent)]
-pub struct Address(pub u64);
-
-impl Address {
-    pub const NULL: Self = Self(0);
-
-    pub fn plus(self, bytes: usize) -> Self {
-        Self(self.0 + bytes as u64)
-    }
-}
+use crate::{Address, Launch, SourceFile};
 
 /// A driver's own name for a function, a graph or an event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,10 +35,10 @@ pub trait Compiler: Send + Sync {
     }
 
     /// The backend's own headers, which must include `vendor.cuh`.
-    fn headers(&self) -> &'static [File];
+    fn headers(&self) -> &'static [SourceFile];
 
     /// Gives a code object. It must depend on nothing but the arguments and the version.
-    fn compile(&self, name: &str, text: &str, headers: &[File], options: &[String]) -> Result<Vec<u8>>;
+    fn compile(&self, name: &str, text: &str, headers: &[SourceFile], options: &[String]) -> Result<Vec<u8>>;
 }
 
 /// One device. Any thread may call it.

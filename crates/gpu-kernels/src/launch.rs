@@ -3,12 +3,12 @@
 use std::borrow::Cow;
 
 use anyhow::Result;
-use bytemuck::Pod;
+use celer_gpu_runtime::layout::{KernelStruct, KernelValue};
 
-use crate::Kernel;
+use crate::KernelSource;
 
 pub struct Launch {
-    pub kernel: Kernel,
+    pub kernel: KernelSource,
     pub grid: [u32; 3],
     pub threads: u32,
     /// Bytes of dynamic shared memory.
@@ -39,13 +39,13 @@ impl Arg {
     }
 }
 
-impl<T: Pod> From<T> for Arg {
+impl<T: KernelValue> From<T> for Arg {
     fn from(value: T) -> Self {
-        Self::Bytes(bytemuck::bytes_of(&value).to_vec())
+        Self::Bytes(value.to_bytes())
     }
 }
 
-impl Kernel {
+impl KernelSource {
     pub fn launch(&self, grid: [usize; 3], threads: usize) -> Launch {
         let (grid, threads) = (grid.map(|blocks| blocks as u32), threads as u32);
         Launch {
@@ -65,6 +65,11 @@ impl Kernel {
 impl Launch {
     pub fn shared(self, bytes: usize) -> Self {
         Self { shared: bytes as u32, ..self }
+    }
+
+    /// Passes the kernel's argument struct, and declares that struct to the compiler.
+    pub fn args<T: KernelStruct>(self, args: T) -> Self {
+        Self { kernel: self.kernel.declare::<T>(), ..self }.arg(args)
     }
 
     /// Adds the next argument, whose layout must be that of the kernel's parameter.

@@ -7,8 +7,10 @@
 // Copies to and from pinned memory outlive the calls that start them.
 #![allow(unsafe_code)]
 
+mod address;
 mod builder;
 mod cache;
+mod declaration;
 mod device;
 mod driver;
 mod launch;
@@ -19,19 +21,24 @@ mod providers;
 mod recording;
 mod sampler;
 mod source;
-pub mod step;
+mod step;
+mod structs;
 
+pub use address::Address;
 pub use builder::{Build, Builder, Launcher, Linker, Tensor};
+pub use celer_gpu_runtime::layout::{KernelStruct, KernelValue};
+pub use celer_gpu_runtime::{QUERY_RUN, SHORT_SPAN, StepShape, kernel_struct};
 pub use device::Gpu;
-pub use driver::{Address, Compiler, Driver, Handle, Hardware, Stream};
+pub use driver::{Compiler, Driver, Handle, Hardware, Stream};
 pub use launch::{Arg, Launch};
-pub use matrix::{Matrix, TILE_COLS, TILE_ROWS};
-pub use providers::attention::{CacheArg, ScoringArg, portable_attention, with_cache};
+pub use matrix::{TILE_COLS, TILE_ROWS, TiledMatrix};
+pub use providers::attention::{portable_attention, with_cache};
 pub use providers::elementwise::Gate;
-pub use providers::product::{Operands, Product, SPLIT_NORM_LINEAR, SlotsArg, Stack};
+pub use providers::product::{Operands, Product, SPLIT_NORM_LINEAR, Stack};
 pub use providers::rope::RopeAppend;
-pub use source::{File, HEADERS, Kernel};
-pub use step::{QUERY_RUN, SHORT_SPAN, Shape, Step};
+pub use source::{HEADERS, KernelSource, SourceFile};
+pub use step::DeviceStep;
+pub use structs::{CacheArg, EpilogueArg, NormArg, RopeArg, RowsArg, ScoringArg, SlotsArg, TiledMatrixArg};
 
 /// The [set](celer_core::Provider::set) of this crate's providers.
 pub const PORTABLE: &str = "gpu";

@@ -6,11 +6,12 @@ use std::sync::mpsc;
 use std::thread;
 
 use anyhow::{Result, ensure};
-use bytemuck::{Pod, Zeroable};
 use celer_core::{Code, DType, Format, Quantized, ScaleType, Slab, Weight};
 
 use crate::memory::Allocations;
-use crate::{Address, Arg, File, Gpu, Kernel, Launch, Stream, kernel_file};
+use crate::{
+    Address, Arg, Gpu, KernelSource, Launch, SourceFile, Stream, TiledMatrixArg, kernel_file, kernel_struct,
+};
 
 pub const TILE_ROWS: usize = 16;
 pub const TILE_COLS: usize = 64;
@@ -22,7 +23,7 @@ const READERS: usize = 8;
 
 /// A weight in device memory: one matrix, or a stack of them.
 #[derive(Clone, Copy, Debug)]
-pub struct Matrix {
+pub struct TiledMatrix {
     pub tiles: Address,
     pub format: Format,
     pub count: usize,
@@ -31,18 +32,13 @@ pub struct Matrix {
     pub cols: usize,
 }
 
-/// `Matrix` of tile.cuh.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct MatrixArg(Address, u32, u32);
-
-impl From<Matrix> for Arg {
-    fn from(matrix: Matrix) -> Self {
-        MatrixArg(matrix.tiles, matrix.rows as u32, matrix.chunks() as u32).into()
+impl From<TiledMatrix> for Arg {
+    fn from(matrix: TiledMatrix) -> Self {
+        matrix.arg().into()
     }
 }
 
-impl Matrix {
+impl TiledMatrix {
     /// Whether the layout can hold this weight, or why not.
     pub fn supports(weight: &Weight) -> Result<()> {
         let fits = match weight.format {
@@ -81,9 +77,51 @@ impl Matrix {
         }
     }
 
+    /// The matrix as a field of a kernel's arguments.
+    pub fn arg(&self) -> TiledMatrixArg {
+        TiledMatrixArg { tiles: self.tiles, rows: self.rows as i32, chunks: self.chunks() as i32 }
+    }
+
     /// A kernel with the macros that tile.cuh needs.
-    pub fn kernel(&self, file: File, entry: &'static str) -> Kernel {
-        let (code, bits, group, scale) = match self.tile_format() {
+    pub fn kernel(&self, file: SourceFile, entry: &'static str) -> KernelSource {
+        KernelSource::new(file, entry).with_format_of(self)
+    }
+
+    /// Runs of the weight's rows that are whole matrices, or whole rows of tiles within one.
+    fn slabs(&self) -> Vec<Range<usize>> {
+        let most = (SLAB_BYTES / self.format.row_bytes(self.cols)).max(1).next_multiple_of(TILE_ROWS);
+        let cut =
+            |rows: Range<usize>, size| rows.clone().step_by(size).map(move |at| at..rows.end.min(at + size));
+        if self.rows <= most {
+            return cut(0..self.count * self.rows, most / self.rows * self.rows).collect();
+        }
+        cut(0..self.count * self.rows, self.rows).flat_map(|matrix| cut(matrix, most)).collect()
+    }
+
+    /// Packs `rows`, whose codes, scales and biases are at `parts`.
+    fn pack(&self, rows: &Range<usize>, parts: [Address; 3]) -> Launch {
+        kernel_struct! {
+            struct SlabArg { parts: [Address; 3], sizes: [u32; 4] }
+        }
+
+        let tile_row =
+            |row: usize| row / self.rows * self.tile_rows() + (row % self.rows).div_ceil(TILE_ROWS);
+        let tiles = (tile_row(rows.end) - tile_row(rows.start)) * self.chunks();
+        let group = if let Format::Quantized(q) = self.format { q.group } else { 1 };
+        let slab =
+            SlabArg { parts, sizes: [rows.len(), self.cols, group, tile_row(rows.start)].map(|n| n as u32) };
+        self.kernel(kernel_file!("pack.cu"), "pack")
+            .launch([tiles.div_ceil(8), 1, 1], 256)
+            .arg(slab)
+            .arg(*self)
+            .int(tiles)
+    }
+}
+
+impl KernelSource {
+    /// Sets the macros that tile.cuh needs to read this matrix.
+    pub fn with_format_of(self, matrix: &TiledMatrix) -> Self {
+        let (code, bits, group, scale) = match matrix.tile_format() {
             Format::Dense(dtype) => {
                 (format!("DENSE_{dtype}").to_uppercase(), 8 * dtype.bytes(), TILE_COLS, "f32".into())
             }
@@ -101,47 +139,13 @@ impl Matrix {
                 (code.into(), q.code.bits(), q.group, scale)
             }
         };
-        Kernel::new(file, entry)
-            .define("CODE", code)
-            .define("BITS", bits)
-            .define("GROUP", group)
-            .define("SCALE", scale)
-    }
-
-    /// Runs of the weight's rows that are whole matrices, or whole rows of tiles within one.
-    fn slabs(&self) -> Vec<Range<usize>> {
-        let most = (SLAB_BYTES / self.format.row_bytes(self.cols)).max(1).next_multiple_of(TILE_ROWS);
-        let cut =
-            |rows: Range<usize>, size| rows.clone().step_by(size).map(move |at| at..rows.end.min(at + size));
-        if self.rows <= most {
-            return cut(0..self.count * self.rows, most / self.rows * self.rows).collect();
-        }
-        cut(0..self.count * self.rows, self.rows).flat_map(|matrix| cut(matrix, most)).collect()
-    }
-
-    /// Packs `rows`, whose codes, scales and biases are at `parts`.
-    fn pack(&self, rows: &Range<usize>, parts: [Address; 3]) -> Launch {
-        /// `Slab` of pack.cu.
-        #[derive(Clone, Copy, Pod, Zeroable)]
-        #[repr(C)]
-        struct SlabArg([Address; 3], [u32; 4]);
-
-        let tile_row =
-            |row: usize| row / self.rows * self.tile_rows() + (row % self.rows).div_ceil(TILE_ROWS);
-        let tiles = (tile_row(rows.end) - tile_row(rows.start)) * self.chunks();
-        let group = if let Format::Quantized(q) = self.format { q.group } else { 1 };
-        let slab = SlabArg(parts, [rows.len(), self.cols, group, tile_row(rows.start)].map(|n| n as u32));
-        self.kernel(kernel_file!("pack.cu"), "pack")
-            .launch([tiles.div_ceil(8), 1, 1], 256)
-            .arg(slab)
-            .arg(*self)
-            .int(tiles)
+        self.define("CODE", code).define("BITS", bits).define("GROUP", group).define("SCALE", scale)
     }
 }
 
 /// Fills each matrix from its weight. Threads read slabs while this one uploads them, and the device
 /// rearranges them, so the host never holds more than a few.
-pub(crate) fn pack_all(gpu: &Gpu, stream: &mut dyn Stream, weights: &[(Matrix, Weight)]) -> Result<()> {
+pub(crate) fn pack_all(gpu: &Gpu, stream: &mut dyn Stream, weights: &[(TiledMatrix, Weight)]) -> Result<()> {
     let jobs: Vec<_> = weights
         .iter()
         .flat_map(|(matrix, weight)| matrix.slabs().into_iter().map(move |rows| (matrix, weight, rows)))

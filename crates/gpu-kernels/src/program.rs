@@ -4,13 +4,14 @@ use std::collections::VecDeque;
 
 use anyhow::{Context, Result, ensure};
 use celer_core::{Batch, KernelTime, Plan, Program, Sampling, StateCopy, StepResult, Want};
+use celer_gpu_runtime::step::{self, NO_TOKEN};
 
 use crate::builder::StateMemory;
 use crate::memory::{Allocations, Pinned};
 use crate::recording::Recordings;
-use crate::step::{self, NO_TOKEN};
 use crate::{
-    Address, Build, Builder, Gpu, Handle, Launch, Launcher, Linker, Shape, Step, Stream, Tensor, sampler,
+    Address, Build, Builder, DeviceStep, Gpu, Handle, Launch, Launcher, Linker, StepShape, Stream, Tensor,
+    sampler,
 };
 
 /// Steps that may wait for collection.
@@ -103,7 +104,7 @@ impl GpuProgram {
 
     fn queue(&mut self, batch: &Batch) -> Result<()> {
         batch.copies.iter().try_for_each(|&copy| self.copy_state(copy))?;
-        let (shape, vocab) = (Shape::of(batch), self.logits.width);
+        let (shape, vocab) = (StepShape::of(batch), self.logits.width);
         let flight = &mut self.flights[self.waiting];
         let words = step::encode(batch, shape, vocab, flight.upload.words());
         // SAFETY: a flight's buffers are touched again only after its `done` event, or after the stream has
@@ -111,7 +112,7 @@ impl GpuProgram {
         unsafe { self.stream.start_upload(self.words, flight.upload.raw(0, words))? };
 
         self.recordings.run(&mut *self.stream, shape, |profiled| {
-            let step = Step::new(shape, self.words, self.workspace, self.chosen);
+            let step = DeviceStep::new(shape, self.words, self.workspace, self.chosen);
             let mut launches = launches(&self.plan, &self.launchers, &self.linker, &step, profiled)?;
             (self.sampler)(&step, &mut launches);
             self.gpu.resolve(launches)
@@ -138,7 +139,7 @@ fn launches(
     plan: &Plan,
     launchers: &[Launcher],
     linker: &Linker,
-    step: &Step,
+    step: &DeviceStep,
     profiled: bool,
 ) -> Result<Vec<Launch>> {
     let mut launches = Vec::new();

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashMap};
 use anyhow::Result;
 use celer_core::KernelTime;
 
-use crate::{Handle, Launch, Shape, Stream};
+use crate::{Handle, Launch, StepShape, Stream};
 
 /// Shapes that are remembered. A server meets many once, and a few again and again.
 const MOST_SHAPES: usize = 96;
@@ -22,7 +22,7 @@ struct Recording {
 #[derive(Default)]
 pub(crate) struct Recordings {
     /// A profiled step's launches are not merged, so they are remembered apart.
-    by_shape: HashMap<(Shape, bool), Recording>,
+    by_shape: HashMap<(StepShape, bool), Recording>,
     steps: u64,
     /// Totals by kernel, while profiling.
     profile: Option<BTreeMap<String, KernelTime>>,
@@ -34,7 +34,7 @@ impl Recordings {
     pub(crate) fn run(
         &mut self,
         stream: &mut dyn Stream,
-        shape: Shape,
+        shape: StepShape,
         describe: impl FnOnce(bool) -> Result<Vec<(Handle, Launch)>>,
     ) -> Result<()> {
         self.steps += 1;

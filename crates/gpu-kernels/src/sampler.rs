@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::{Builder, Kernel, Launcher, kernel_file};
+use crate::{Builder, KernelSource, Launcher, kernel_file};
 
 /// Tokens that one block of sample.cu takes, and bins in its histogram.
 const BINS: usize = 2048;
@@ -14,10 +14,10 @@ const LEVELS: usize = 3;
 pub(crate) fn build(builder: &mut Builder) -> Result<Launcher> {
     let logits = builder.tensor(&builder.plan.logits);
     let searches = builder.zeroed(builder.plan.limits.outputs * SEARCH_BYTES)?;
-    let [pick, narrow] = ["pick", "narrow"].map(|entry| Kernel::new(kernel_file!("sample.cu"), entry));
+    let [pick, narrow] = ["pick", "narrow"].map(|entry| KernelSource::new(kernel_file!("sample.cu"), entry));
     Ok(Box::new(move |step, out| {
         let draws = step.shape.sampling;
-        let launch = |kernel: &Kernel| {
+        let launch = |kernel: &KernelSource| {
             let launch = kernel.launch([step.shape.outputs, logits.width.div_ceil(BINS), 1], 256);
             launch.arg(step.rows).arg(step.draws).arg(logits).arg(searches).arg(step.chosen)
         };

@@ -17,12 +17,13 @@ fn may_use(user: Role, used: Role) -> bool {
         EnvConfig | HostMemory | Allowance | StandIn => false,
         _ if used == HostMemory => !matches!(user, Layers | Model),
         Core | Hub | Xtask => matches!(used, EnvConfig),
-        Checkpoint | GpuKernels | Engine => matches!(used, EnvConfig | Core),
+        Checkpoint | GpuRuntime | Engine => matches!(used, EnvConfig | Core),
+        GpuKernels => matches!(used, EnvConfig | Core | GpuRuntime),
         Layers => matches!(used, Core | Checkpoint),
         Model => matches!(used, Core | Checkpoint | Layers | Model),
-        Backend => matches!(used, EnvConfig | Core | GpuKernels),
+        Backend => matches!(used, EnvConfig | Core | GpuRuntime | GpuKernels),
         Conformance => matches!(used, EnvConfig | Core | Checkpoint | Backend),
-        Extension => matches!(used, EnvConfig | Core | GpuKernels | Backend),
+        Extension => matches!(used, EnvConfig | Core | GpuRuntime | GpuKernels | Backend),
         Tokenizer => matches!(used, Allowance),
         Template => matches!(used, Allowance | Tokenizer),
         Tools => matches!(used, Allowance | Tokenizer | Template),
@@ -30,7 +31,9 @@ fn may_use(user: Role, used: Role) -> bool {
         TextFixtures => matches!(used, Tokenizer | Template | Tools | Chat),
         Front => !matches!(used, Server | Cli | Xtask),
         // Plugins reach these two through the front alone, so there is one list of them.
-        Server | Cli => !matches!(used, Layers | Model | GpuKernels | Backend | Extension | Cli | Xtask),
+        Server | Cli => {
+            !matches!(used, Layers | Model | GpuRuntime | GpuKernels | Backend | Extension | Cli | Xtask)
+        }
     }
 }
 

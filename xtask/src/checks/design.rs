@@ -112,7 +112,7 @@ pub(crate) fn open_core(workspace: &Workspace) -> Vec<Finding> {
 pub(crate) fn unsafe_code(workspace: &Workspace) -> Vec<Finding> {
     let maps_files = |source: &Source| source.tokens.iter().any(|token| token.text == "memmap2");
     let may_be_unsafe = |source: &Source| match source.role() {
-        Role::Backend | Role::GpuKernels => true,
+        Role::Backend | Role::GpuRuntime | Role::GpuKernels => true,
         Role::Checkpoint => maps_files(source),
         _ => false,
     };

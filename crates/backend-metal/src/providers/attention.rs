@@ -5,7 +5,7 @@ use celer_core::ops::{self, Attention, Rope};
 use celer_core::{
     BLOCK_TOKENS, Call, DType, Paged, PagedId, Query, Rows, Storage, Support, Values, View, require,
 };
-use celer_gpu_kernels::{QUERY_RUN, SHORT_SPAN};
+use celer_gpu_runtime::{QUERY_RUN, SHORT_SPAN};
 
 use super::{THREADS, has_matrices, provide};
 use crate::blueprint::{Blueprint, SCRATCH, Sliced, entry_parts};

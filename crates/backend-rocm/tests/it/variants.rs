@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::Result;
 use celer_conformance::{Level, Options};
 use celer_core::Abilities;
-use celer_gpu_kernels::{Compiler, File, Gpu};
+use celer_gpu_kernels::{Compiler, Gpu, SourceFile};
 
 use crate::idle::Idle;
 
@@ -32,7 +32,7 @@ impl Variant {
 /// A compiler that only notes what it is given. Clones share their notes.
 #[derive(Clone)]
 pub(crate) struct Gatherer {
-    headers: &'static [File],
+    headers: &'static [SourceFile],
     variants: Arc<Mutex<BTreeSet<Variant>>>,
     pub(crate) driver: Idle,
 }
@@ -63,11 +63,11 @@ impl Compiler for Gatherer {
         Vec::new()
     }
 
-    fn headers(&self) -> &'static [File] {
+    fn headers(&self) -> &'static [SourceFile] {
         self.headers
     }
 
-    fn compile(&self, file: &str, text: &str, headers: &[File], _: &[String]) -> Result<Vec<u8>> {
+    fn compile(&self, file: &str, text: &str, headers: &[SourceFile], _: &[String]) -> Result<Vec<u8>> {
         let text = flatten(text, &mut headers.to_vec());
         self.variants.lock().unwrap().insert(Variant { file: file.into(), text });
         Ok(b"\x7fELF".into())
@@ -75,7 +75,7 @@ impl Compiler for Gatherer {
 }
 
 /// Writes each header in where it is first included.
-fn flatten(text: &str, unused: &mut Vec<File>) -> String {
+fn flatten(text: &str, unused: &mut Vec<SourceFile>) -> String {
     let lines = text.lines().map(|line| match line.strip_prefix("#include ") {
         Some(name) => match unused.iter().position(|header| header.name == name.trim_matches('"')) {
             Some(index) => flatten(unused.swap_remove(index).text, unused),

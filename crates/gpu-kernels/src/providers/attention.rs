@@ -1,41 +1,35 @@
 //! Attention for any head size.
 
 use anyhow::Result;
-use bytemuck::{Pod, Zeroable};
 use celer_core::ops::{self, Attention};
 use celer_core::{Call, PagedId};
 
 use super::provide;
-use crate::{Address, Builder, Kernel, Launcher, SHORT_SPAN, kernel_file};
+use crate::structs::SplitsArg;
+use crate::{Address, Builder, CacheArg, KernelSource, Launcher, SHORT_SPAN, ScoringArg, kernel_file};
 
 provide!(ops::ATTENTION, |builder, call| portable_attention(builder, call, false));
 
-/// `Cache` of step.cuh.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct CacheArg(Address, [u32; 4]);
-
 impl CacheArg {
     pub fn new(builder: &Builder, cache: PagedId) -> Result<Self> {
-        Ok(Self(builder.paged(cache)?, [cache.pool, cache.layout.heads, window(cache), 0].map(|n| n as u32)))
+        Ok(Self {
+            data: builder.paged(cache)?,
+            pool: cache.pool as i32,
+            heads: cache.layout.heads as i32,
+            window: window(cache) as i32,
+        })
     }
 }
-
-/// `Scoring` of step.cuh.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct ScoringArg(Address, f32, f32);
 
 impl ScoringArg {
     pub fn new(builder: &mut Builder, attention: &Attention) -> Result<Self> {
-        Ok(Self(builder.vector(attention.sinks)?, attention.scale, attention.cap.unwrap_or(0.0)))
+        Ok(Self {
+            sinks: builder.vector(attention.sinks)?,
+            scale: attention.scale,
+            cap: attention.cap.unwrap_or(0.0),
+        })
     }
 }
-
-/// `Splits` of splits.cuh.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct SplitsArg(Address, [u32; 2]);
 
 /// The elements of queries and of sums that a team can keep in registers.
 const TEAM_ELEMENTS: usize = 2304;
@@ -43,7 +37,7 @@ const MOST_SHARERS: usize = 8;
 const MOST_SPLITS: usize = 32;
 
 /// Gives a kernel the macros that describe a cache.
-pub fn with_cache(kernel: Kernel, builder: &Builder, cache: PagedId) -> Kernel {
+pub fn with_cache(kernel: KernelSource, builder: &Builder, cache: PagedId) -> KernelSource {
     let layout = cache.layout;
     kernel
         .define("CACHE", builder.storage(cache))
@@ -62,11 +56,12 @@ pub fn portable_attention(builder: &mut Builder, call: &Call, short_only: bool) 
     let most_sharers = (TEAM_ELEMENTS / (layout.key_dim + value_dim)).min(MOST_SHARERS);
     let sharers =
         (1..=most_sharers).rfind(|&count| (heads / layout.heads).is_multiple_of(count)).unwrap_or(1);
-    let kernel = with_cache(Kernel::new(kernel_file!("attention.cu"), "attention"), builder, attention.cache)
-        .define("Q", q.dtype)
-        .define("Y", y.dtype)
-        .define("SHARERS", sharers);
-    let merge = Kernel::new(kernel_file!("merge_splits.cu"), "merge_splits")
+    let kernel =
+        with_cache(KernelSource::new(kernel_file!("attention.cu"), "attention"), builder, attention.cache)
+            .define("Q", q.dtype)
+            .define("Y", y.dtype)
+            .define("GQA_GROUP", sharers);
+    let merge = KernelSource::new(kernel_file!("merge_splits.cu"), "merge_splits")
         .define("VALUE_DIM", value_dim)
         .define("Y", y.dtype);
     let (cache, scoring) = (CacheArg::new(builder, attention.cache)?, ScoringArg::new(builder, attention)?);
@@ -90,7 +85,10 @@ pub fn portable_attention(builder: &mut Builder, call: &Call, short_only: bool) 
             return;
         };
         let count = splits(rows);
-        let splits = SplitsArg(if count > 1 { step.workspace } else { Address::NULL }, [count as u32, 0]);
+        let splits = SplitsArg {
+            partials: if count > 1 { step.workspace } else { Address::NULL },
+            most: count as i32,
+        };
         let launch =
             kernel.launch([rows, heads / sharers, count], 256).arg(step.rows).arg(listed).arg(splits);
         out.push(launch.arg(q).arg(cache).arg(scoring).arg(y));

@@ -5,7 +5,7 @@ use celer_core::Call;
 use celer_core::ops::{self, Activation};
 
 use super::provide;
-use crate::{Builder, Kernel, Launch, Launcher, Step, kernel_file};
+use crate::{Builder, DeviceStep, KernelSource, Launch, Launcher, kernel_file};
 
 provide!(ops::ADD, |builder, call| {
     let factor = *call.node.expect(ops::ADD)?;
@@ -65,11 +65,11 @@ fn elementwise(
     call: &Call,
     entry: &'static str,
     activation: Option<Activation>,
-    more: impl Fn(Launch, &Step) -> Launch + Send + 'static,
+    more: impl Fn(Launch, &DeviceStep) -> Launch + Send + 'static,
 ) -> Result<Launcher> {
     const THREADS: usize = 256;
     let ([a, b], [y]) = (builder.tensors(&call.inputs), builder.tensors(&call.outputs));
-    let kernel = Kernel::new(kernel_file!("elementwise.cu"), entry)
+    let kernel = KernelSource::new(kernel_file!("elementwise.cu"), entry)
         .define("A", a.dtype)
         .define("B", b.dtype)
         .define("Y", y.dtype)

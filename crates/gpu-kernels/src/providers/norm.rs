@@ -1,12 +1,11 @@
 //! RMS norm, alone and with the ops that join a branch to the residual stream.
 
 use anyhow::Result;
-use bytemuck::{Pod, Zeroable};
 use celer_core::ops::{self, RmsNorm};
 use celer_core::{Call, FusionRule, Op, Rewrite, Site, inventory};
 
 use super::provide;
-use crate::{Address, Builder, Kernel, Launcher, Tensor, kernel_file};
+use crate::{Builder, KernelSource, Launcher, NormArg, Tensor, kernel_file};
 
 /// `[residual, branch]`, then the shares if there are experts: gives `[sum]`, and its norm if there is one.
 const JOIN: Op<Join> = Op {
@@ -65,14 +64,9 @@ fn propose(site: &mut Site) -> Result<Option<Rewrite>> {
     Ok(site.rewrite(vec![fused], absorbed))
 }
 
-/// `Norm` of norm.cu, and `HeadNorm` of rope.cuh.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct NormArg(Address, f32, f32);
-
 impl NormArg {
     pub(super) fn new(builder: &mut Builder, norm: Option<RmsNorm>) -> Result<Self> {
-        Ok(Self(builder.gain(norm)?, norm.map_or(0.0, |norm| norm.eps), 0.0))
+        Ok(Self { gain: builder.gain(norm)?, eps: norm.map_or(0.0, |norm| norm.eps) })
     }
 }
 
@@ -87,7 +81,7 @@ fn build(builder: &mut Builder, call: &Call, join: Join) -> Result<Launcher> {
     let runs = if add { 1 } else { x.width / len };
     // The order of the sum follows from the thread count, so that must depend on the length alone.
     let threads = len.div_ceil(4).next_multiple_of(64).min(256);
-    let kernel = Kernel::new(kernel_file!("norm.cu"), "rms_norm")
+    let kernel = KernelSource::new(kernel_file!("norm.cu"), "rms_norm")
         .define("X", x.dtype)
         .define("R", residual.dtype)
         .define("Y", builder.abilities().activation)

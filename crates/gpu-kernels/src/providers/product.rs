@@ -1,25 +1,26 @@
 //! Every op that reads a weight matrix, in one description that all product kernels take.
 
 use anyhow::{Context, Result};
-use bytemuck::{Pod, Zeroable};
 use celer_core::ops::{self, Activation, ExpertLinear, Linear, RmsNorm};
 use celer_core::{Call, Graph, Kind, Node, Op, Query, Support, require};
 
 use super::elementwise::Gate;
 use super::provide;
-use crate::builder::RowsArg;
-use crate::{Address, Builder, Kernel, Launch, Launcher, Matrix, TILE_ROWS, Tensor, kernel_file};
+use crate::{
+    Builder, EpilogueArg, KernelSource, Launch, Launcher, SlotsArg, TILE_ROWS, Tensor, TiledMatrix,
+    kernel_file,
+};
 
 provide!(ops::LINEAR, portable, Product::supported);
 provide!(ops::FUSED_LINEAR, portable, Product::supported);
 provide!(ops::HEAD_LINEAR, portable, Product::supported);
 provide!(ops::EXPERT_LINEAR, portable, Product::supported);
 provide!(ops::GATED_EXPERT_LINEAR, portable, Product::supported);
-provide!(ops::EMBED, embed, |query| Matrix::supports(
+provide!(ops::EMBED, embed, |query| TiledMatrix::supports(
     query.graph.weight(query.node.expect(ops::EMBED)?.table)?
 ));
 
-/// A product that does half of a norm's work, as `Finish` in product.cuh describes.
+/// A product that does half of a norm's work, as `Finish` in matmul.cuh describes.
 ///
 /// Its inputs are `x`, then whichever it needs of the experts' ids, the residual and the sums of squares.
 /// It gives `[y]`, or `[y, gained, squares]` with a next gain.
@@ -101,43 +102,19 @@ impl Product {
             !query.abilities.switched_fusions || product.is_some_and(|product| product.residual.is_none()),
             "adding the residual here would round differently from `fused_add_rms_norm`",
         )?;
-        product.map_or(Ok(()), |product| Matrix::supports(query.graph.weight(product.linear.weight)?))
+        product.map_or(Ok(()), |product| TiledMatrix::supports(query.graph.weight(product.linear.weight)?))
     }
-}
-
-/// `Slots` of product.cuh.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct SlotsArg {
-    ids: RowsArg,
-    pub count: u32,
-    pub x_step: u32,
-}
-
-/// `Finish` of product.cuh.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct FinishArg {
-    squares: RowsArg,
-    bias: Address,
-    residual: RowsArg,
-    y: RowsArg,
-    next_gain: Address,
-    gained: RowsArg,
-    next_squares: RowsArg,
-    eps_alpha_limit_factor: [f32; 4],
-    features: [u32; 2],
 }
 
 /// A product's arguments in device memory.
 pub struct Operands {
     pub product: Product,
-    /// The portable kernel. Its macros suit any that includes product.cuh.
-    pub kernel: Kernel,
-    pub matrix: Matrix,
+    /// The portable kernel. Its macros suit any that includes matmul.cuh.
+    pub kernel: KernelSource,
+    pub matrix: TiledMatrix,
     pub x: Tensor,
     pub slots: SlotsArg,
-    pub finish: FinishArg,
+    pub epilogue: EpilogueArg,
 }
 
 impl Operands {
@@ -161,7 +138,7 @@ impl Operands {
         };
         let matrix = builder.matrix(product.linear.weight, matrices)?;
         let gate = Gate::new(product.gate);
-        let kernel = (matrix.kernel(kernel_file!("product.cu"), "product"))
+        let kernel = (matrix.kernel(kernel_file!("matmul.cu"), "matmul"))
             .define("STACK", stack)
             .define("X", x.dtype)
             .define("Y", y.dtype)
@@ -173,34 +150,32 @@ impl Operands {
             .define("NEXT_GAIN", product.next_gain.is_some())
             .define("ALIGNED", matrix.rows.is_multiple_of(TILE_ROWS) && residual.is_aligned());
         let x_step = if x.width == matrix.cols { 0 } else { matrix.cols };
-        let finish = FinishArg {
-            squares: squares.rows_arg(),
+        let epilogue = EpilogueArg {
+            squares: squares.arg(),
             bias: builder.vector(product.linear.bias)?,
-            residual: residual.rows_arg(),
-            y: y.rows_arg(),
+            residual: residual.arg(),
+            y: y.arg(),
             next_gain: builder.gain(product.next_gain)?,
-            gained: gained.rows_arg(),
-            next_squares: next_squares.rows_arg(),
-            eps_alpha_limit_factor: [
-                product.rescale.unwrap_or(0.0),
-                gate.alpha,
-                gate.limit,
-                product.residual.unwrap_or(0.0),
-            ],
-            features: [matrix.rows as u32, 0],
+            gained: gained.arg(),
+            next_squares: next_squares.arg(),
+            eps: product.rescale.unwrap_or(0.0),
+            alpha: gate.alpha,
+            limit: gate.limit,
+            factor: product.residual.unwrap_or(0.0),
+            features: matrix.rows as i32,
         };
-        let slots = SlotsArg { ids: ids.rows_arg(), count: slots as u32, x_step: x_step as u32 };
-        Ok(Self { product, kernel, matrix, x, slots, finish })
+        let slots = SlotsArg { ids: ids.arg(), count: slots as i32, x_step: x_step as i32 };
+        Ok(Self { product, kernel, matrix, x, slots, epilogue })
     }
 
     /// The portable kernel's launch for a step of this many rows.
     pub fn portable_launch(&self, rows: usize) -> Launch {
-        let &Self { product, matrix, x, slots, finish, .. } = self;
+        let &Self { product, matrix, x, slots, epilogue, .. } = self;
         // Rows that share a matrix share its decoding.
         let together = if product.stack == Stack::One { 8 } else { 1 };
         let (kernel, items) = (self.kernel.clone().define("ITEMS", together), rows * slots.count as usize);
         let launch = kernel.launch([matrix.tile_rows() * items.div_ceil(together), 1, 1], 256);
-        launch.arg(matrix).arg(x).int(matrix.cols).arg(slots).int(items).arg(finish)
+        launch.arg(matrix).arg(x).int(matrix.cols).arg(slots).int(items).arg(epilogue)
     }
 }
 

@@ -4,7 +4,7 @@ use anyhow::Result;
 use celer_core::{Call, ops};
 
 use super::provide;
-use crate::{Builder, Kernel, Launcher, kernel_file};
+use crate::{Builder, KernelSource, Launcher, kernel_file};
 
 provide!(ops::CAUSAL_CONV, causal_conv);
 provide!(ops::DELTA_RULE, delta_rule);
@@ -14,7 +14,7 @@ const THREADS: usize = 128;
 fn causal_conv(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let conv = call.node.expect(ops::CAUSAL_CONV)?;
     let ([x], [y]) = (builder.tensors(&call.inputs), builder.tensors(&call.outputs));
-    let kernel = Kernel::new(kernel_file!("conv.cu"), "causal_conv")
+    let kernel = KernelSource::new(kernel_file!("conv.cu"), "causal_conv")
         .define("X", x.dtype)
         .define("Y", y.dtype)
         .define("TAPS", conv.taps.cols);
@@ -30,7 +30,7 @@ fn delta_rule(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     const COLUMNS: usize = 16;
     let rule = *call.node.expect(ops::DELTA_RULE)?;
     let ([q, k, v, a, b], [y]) = (builder.tensors(&call.inputs), builder.tensors(&call.outputs));
-    let kernel = Kernel::new(kernel_file!("delta_rule.cu"), "delta_rule")
+    let kernel = KernelSource::new(kernel_file!("delta_rule.cu"), "delta_rule")
         .define("KEY_DIM", rule.key_dim)
         .define("VALUE_DIM", rule.value_dim);
     let typed = [("Q", q), ("K", k), ("V", v), ("A", a), ("B", b), ("Y", y)];

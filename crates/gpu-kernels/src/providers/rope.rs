@@ -1,13 +1,13 @@
 //! Rotary positions and the cache append, apart and together.
 
 use anyhow::Result;
-use bytemuck::{Pod, Zeroable};
 use celer_core::ops::{self, RmsNorm, Rope};
 use celer_core::{PagedId, Rows, Storage, require};
 
-use super::norm::NormArg;
 use super::provide;
-use crate::{Address, Builder, CacheArg, Kernel, Launch, Launcher, Step, Tensor, kernel_file};
+use crate::{
+    Builder, CacheArg, DeviceStep, KernelSource, Launch, Launcher, NormArg, RopeArg, Tensor, kernel_file,
+};
 
 provide!(
     ops::ROPE,
@@ -37,16 +37,11 @@ provide!(ops::FUSED_ROPE_QK_APPEND, |builder, call| {
         .into_launcher(y))
 });
 
-/// `Rope` of rope.cuh.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct RopeArg(Address, f32, f32);
-
 /// What rope.cu works on: each head of `q` and `k` is normalised and turned, and `k` and `v` are cached.
 /// Any of those parts may be absent.
 pub struct RopeAppend {
     /// Its macros suit any kernel that includes rope.cuh.
-    pub kernel: Kernel,
+    pub kernel: KernelSource,
     pub q: Tensor,
     pub k: Tensor,
     pub v: Tensor,
@@ -68,7 +63,7 @@ impl RopeAppend {
     ) -> Result<Self> {
         let tables =
             rope.map_or(Vec::new(), |rope| [rope.frequencies(false), rope.frequencies(true)].concat());
-        let kernel = Kernel::new(kernel_file!("rope.cu"), "rope_append")
+        let kernel = KernelSource::new(kernel_file!("rope.cu"), "rope_append")
             .define("KEY_DIM", head_dim)
             .define("OWN_VALUE_DIM", cache.map_or(0, |cache| cache.layout.head_width() - head_dim))
             .define("SHARED_DIM", cache.map_or(0, |cache| cache.layout.shared_dim()))
@@ -90,14 +85,17 @@ impl RopeAppend {
             v,
             q_norm: NormArg::new(builder, q_norm)?,
             k_norm: NormArg::new(builder, k_norm)?,
-            rope: RopeArg(builder.floats(&tables)?, rope.map_or(1.0, |rope| rope.magnitude), 0.0),
-            cache: cache.map_or(Ok(CacheArg::zeroed()), |cache| CacheArg::new(builder, cache))?,
+            rope: RopeArg {
+                frequencies: builder.floats(&tables)?,
+                magnitude: rope.map_or(1.0, |rope| rope.magnitude),
+            },
+            cache: cache.map_or(Ok(CacheArg::default()), |cache| CacheArg::new(builder, cache))?,
             threads: (32 * (q.width + k.width) / head_dim).next_multiple_of(64).min(256),
         })
     }
 
     /// Does every row of the step, with the turned queries going to `turned`.
-    pub fn launch(&self, step: &Step, turned: Tensor) -> Launch {
+    pub fn launch(&self, step: &DeviceStep, turned: Tensor) -> Launch {
         let launch = self.kernel.launch([step.shape.rows, 1, 1], self.threads).arg(step.rows).arg(self.rope);
         launch
             .arg(self.q)

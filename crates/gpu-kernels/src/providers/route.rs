@@ -5,7 +5,7 @@ use celer_core::ops::{self, ExpertGroups, Scoring};
 use celer_core::{Call, require};
 
 use super::provide;
-use crate::{Builder, Kernel, Launcher, kernel_file};
+use crate::{Builder, KernelSource, Launcher, kernel_file};
 
 provide!(ops::ROUTE, build, |query| {
     require(
@@ -17,7 +17,7 @@ provide!(ops::ROUTE, build, |query| {
 fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let route = *call.node.expect(ops::ROUTE)?;
     let ([logits], [ids, shares]) = (builder.tensors(&call.inputs), builder.tensors(&call.outputs));
-    let kernel = Kernel::new(kernel_file!("route.cu"), "route")
+    let kernel = KernelSource::new(kernel_file!("route.cu"), "route")
         .define("X", logits.dtype)
         .define("EXPERTS", logits.width)
         .define("SOFTMAX", route.scoring == Scoring::Softmax);

@@ -1,7 +1,7 @@
 //! The stand-in must catch a kernel's mistakes, or passing on it would mean little.
 
 use celer_core::{Abilities, DType, Graph, Plan, PlanOptions, Provider, StepResult, inventory, ops};
-use celer_gpu_kernels::{Build, File, Kernel, PORTABLE};
+use celer_gpu_kernels::{Build, KernelSource, PORTABLE, SourceFile};
 
 use super::{batch, input, limits};
 use crate::fixture::stand_in;
@@ -20,8 +20,10 @@ KERNEL(64) faulty(Rows<float> y, const float* four, int fault) {
 
 const BUILD: Build = |builder, call| {
     let (fault, [y]) = (call.node.expect(ops::SCALE)?.factor as usize, builder.tensors(&call.outputs));
-    let (kernel, four) =
-        (Kernel::new(File { name: "faulty.hip", text: TEXT }, "faulty"), builder.floats(&[7.0; 4])?);
+    let (kernel, four) = (
+        KernelSource::new(SourceFile { name: "faulty.hip", text: TEXT }, "faulty"),
+        builder.floats(&[7.0; 4])?,
+    );
     Ok(Box::new(move |_, out| out.push(kernel.launch([1, 1, 1], 64).arg(y).arg(four).int(fault))))
 };
 

@@ -27,7 +27,7 @@ fn quantized_experts() {
         ("", 32, "expert_batched_gemv"),
         ("", 31, "gather_gemv"),
         ("GATHER_QMV_EXPERT_BATCHED=0", 32, "gather_gemv"),
-        ("GATHER_QMV_USE_WARP=0", 1, "product"),
+        ("GATHER_QMV_USE_WARP=0", 1, "matmul"),
         ("GATHER_QMV_USE_WARP=0", 32, "expert_batched_gemv"),
         ("GROUPED_PREFILL=1", 32, "grouped_gemm"),
         ("GROUPED_PREFILL=1 GROUPED_PREFILL_MIN_B=65", 32, "expert_batched_gemv"),
@@ -76,7 +76,7 @@ fn unquantized_experts() {
 fn dense_products() {
     let cases = [
         ("", 8, "gemv"),
-        ("QMV_USE_WARP=0", 1, "product"),
+        ("QMV_USE_WARP=0", 1, "matmul"),
         ("", 9, "gemm"),
         ("WMMA_QMM=0", 9, "gemv"),
         ("WMMA_QMM=0", 32, "dequantize gemm"),

@@ -10,9 +10,7 @@ enum Stack { ONE_MATRIX, PER_HEAD, PER_EXPERT };
 
 // With a stack of matrices, a row has several slots. Each pair of a row and a slot is an item.
 struct Slots {
-  Rows<u32> ids;
-  int count;
-  int x_step;  // elements from one slot's input to the next; zero if they share one
+  HOST_FIELDS(Slots);
 
   DEVICE int row(int item) const { return STACK == ONE_MATRIX ? item : item / count; }
   DEVICE int slot(int item) const { return STACK == ONE_MATRIX ? 0 : item % count; }
@@ -31,58 +29,50 @@ struct Place {
 //
 // A norm between two products is split in two. NEXT_GAIN also stores the result times the norm's gain, with
 // each tile's sum of squares. The next product reads the former, and RESCALE applies the rest to its sums.
-struct Finish {
-  Rows<float> squares;
-  const float* bias;
-  Rows<R> residual;
-  Rows<Y> y;
-  const float* next_gain;
-  Rows<bf16> gained;
-  Rows<float> next_squares;
-  float eps, alpha, limit, factor;
-  int features, unused;
+struct Epilogue {
+  HOST_FIELDS(Epilogue);
 
-  // What RESCALE multiplies a row by. A whole team calls this.
+  // What RESCALE multiplies a row by. A whole warp calls this.
   DEVICE float rescale(int row) const {
     float sum = 0;
 #pragma unroll 8
-    for (int i = lane_id(); i < squares.width; i += TEAM) sum += squares[row][i];
-    return inverse_rms(lanes_sum(sum), squares.width * TILE_ROWS, eps);
+    for (int i = lane_id(); i < squares.width; i += WARP_SIZE) sum += squares[row][i];
+    return inverse_rms(warp_reduce_sum(sum), squares.width * TILE_ROWS, eps);
   }
 };
 
 // Finishes N neighbouring sums. The 16 / N lanes that hold a tile's sums are neighbours, and call together.
 // Loading is apart from storing, so that a kernel can load before it has the sums.
-template <int N> struct Finisher {
+template <int N> struct OutputFragment {
   Place place;
   float bias[N], residual[N], gain[N];
 
-  DEVICE void load(const Finish& finish, Place at) {
+  DEVICE void load(const Epilogue& epilogue, Place at) {
     place = at;
-    place.exists &= at.feature < finish.features;
-    const int count = finish.features - at.feature;
-    if (BIAS) read(finish.bias + at.matrix * finish.features + at.feature, count, bias);
-    if (RESIDUAL) read(finish.residual[at.row] + column(), GATE == UNGATED ? count : holds_gates() * N, residual);
-    if (NEXT_GAIN) read(finish.next_gain + at.feature, count, gain);
+    place.exists &= at.feature < epilogue.features;
+    const int count = epilogue.features - at.feature;
+    if (BIAS) read(epilogue.bias + at.matrix * epilogue.features + at.feature, count, bias);
+    if (RESIDUAL) read(epilogue.residual[at.row] + column(), GATE == UNGATED ? count : holds_gates() * N, residual);
+    if (NEXT_GAIN) read(epilogue.next_gain + at.feature, count, gain);
   }
 
-  DEVICE void store(const Finish& finish, float (&sums)[N], float rescale) const {
+  DEVICE void store(const Epilogue& epilogue, float (&sums)[N], float rescale) const {
     float squares = 0, gained[N];
 #pragma unroll
     for (int i = 0; i < N; i++) {
       if (RESCALE) sums[i] *= rescale;
       if (BIAS) sums[i] += bias[i];
-      if (GATE != UNGATED) sums[i] = gated<GATE>(sums[i], shuffle_xor(sums[i], 8 / N), finish.alpha, finish.limit);
-      if (RESIDUAL) sums[i] = fmaf(finish.factor, sums[i], residual[i]);
+      if (GATE != UNGATED) sums[i] = gated<GATE>(sums[i], shuffle_xor(sums[i], 8 / N), epilogue.alpha, epilogue.limit);
+      if (RESIDUAL) sums[i] = fmaf(epilogue.factor, sums[i], residual[i]);
       if (NEXT_GAIN) gained[i] = sums[i] * gain[i], squares = fmaf(sums[i], sums[i], squares);
     }
-    if (NEXT_GAIN) squares = lanes_sum<TILE_ROWS / N>(squares);
+    if (NEXT_GAIN) squares = warp_reduce_sum<TILE_ROWS / N>(squares);
     if (!place.exists || (GATE != UNGATED && !holds_gates())) return;
-    const int width = GATE == UNGATED ? finish.features : finish.features / 2;
-    write(finish.y[place.row] + place.slot * width + column(), width - column(), sums);
+    const int width = GATE == UNGATED ? epilogue.features : epilogue.features / 2;
+    write(epilogue.y[place.row] + place.slot * width + column(), width - column(), sums);
     if (!NEXT_GAIN) return;
-    write(finish.gained[place.row] + place.feature, N, gained);
-    if (place.feature % TILE_ROWS == 0) finish.next_squares[place.row][place.feature / TILE_ROWS] = squares;
+    write(epilogue.gained[place.row] + place.feature, N, gained);
+    if (place.feature % TILE_ROWS == 0) epilogue.next_squares[place.row][place.feature / TILE_ROWS] = squares;
   }
 
  private:

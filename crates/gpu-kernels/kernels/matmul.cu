@@ -1,20 +1,20 @@
-// A matrix product in plain f32 arithmetic. A block takes one row of tiles and a few items, and its teams take
+// A matrix product in plain f32 arithmetic. A block takes one row of tiles and a few items, and its warps take
 // that row's tiles in turn.
 //
-// Defines: those of product.cuh; X, the input's type; ITEMS, which is 1 for a stack.
-#include "product.cuh"
+// Defines: those of matmul.cuh; X, the input's type; ITEMS, which is 1 for a stack.
+#include "matmul.cuh"
 
-constexpr int TEAMS = 8;
+constexpr int WARPS = 8;
 
-KERNEL(TEAMS * TEAM) product(Matrix w, Rows<X> x, int cols, Slots slots, int items, Finish finish) {
-  __shared__ float of_team[TEAMS][ITEMS][TILE_ROWS];
-  take_turn();
+KERNEL(WARPS * WARP_SIZE) matmul(TiledMatrix w, Rows<X> x, int cols, Slots slots, int items, Epilogue epilogue) {
+  __shared__ float of_warp[WARPS][ITEMS][TILE_ROWS];
+  await_previous_kernel();
   const int groups = ceil_div(items, ITEMS), lane = lane_id();
   const int tile_row = blockIdx.x / groups, first_item = blockIdx.x % groups * ITEMS;
   const int matrix = slots.matrix(first_item);
 
   float sums[ITEMS][2] = {};
-  for (int chunk = team_id(); chunk < w.chunks; chunk += TEAMS) {
+  for (int chunk = warp_id(); chunk < w.chunks; chunk += WARPS) {
     float values[PAIRS][2];
     decode(w.tile(matrix * w.tile_rows() + tile_row, chunk), lane, values);
 #pragma unroll
@@ -35,16 +35,16 @@ KERNEL(TEAMS * TEAM) product(Matrix w, Rows<X> x, int cols, Slots slots, int ite
   for (int i = 0; i < ITEMS; i++) {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      const float sum = lanes_sum<4>(sums[i][half]);
-      if (lane % 4 == 0) of_team[team_id()][i][pair_row(lane, half)] = sum;
+      const float sum = warp_reduce_sum<4>(sums[i][half]);
+      if (lane % 4 == 0) of_warp[warp_id()][i][pair_row(lane, half)] = sum;
     }
   }
   __syncthreads();
 
   const int i = threadIdx.x / TILE_ROWS, item = first_item + i, feature = threadIdx.x % TILE_ROWS;
   float sum[1] = {};
-  for (int team = 0; i < ITEMS && team < TEAMS; team++) sum[0] += of_team[team][i][feature];
-  Finisher<1> finisher;
-  finisher.load(finish, {slots.row(item), slots.slot(item), matrix, tile_row * TILE_ROWS + feature, i < ITEMS && item < items});
-  finisher.store(finish, sum, 1.0f);
+  for (int warp = 0; i < ITEMS && warp < WARPS; warp++) sum[0] += of_warp[warp][i][feature];
+  OutputFragment<1> output;
+  output.load(epilogue, {slots.row(item), slots.slot(item), matrix, tile_row * TILE_ROWS + feature, i < ITEMS && item < items});
+  output.store(epilogue, sum, 1.0f);
 }

@@ -1,0 +1,120 @@
+//! The structs that the shared headers take from the host. Every kernel is compiled with their declarations.
+
+use celer_gpu_runtime::kernel_struct;
+use celer_gpu_runtime::layout::{KernelStruct, StructLayout};
+use celer_gpu_runtime::step::{Draw, Row};
+
+use crate::address::Address;
+
+pub(crate) const SHARED_STRUCTS: &[&StructLayout] = &[
+    Row::LAYOUT,
+    Draw::LAYOUT,
+    RowsArg::LAYOUT,
+    NormArg::LAYOUT,
+    TiledMatrixArg::LAYOUT,
+    SlotsArg::LAYOUT,
+    EpilogueArg::LAYOUT,
+    RopeArg::LAYOUT,
+    CacheArg::LAYOUT,
+    ScoringArg::LAYOUT,
+    SplitsArg::LAYOUT,
+];
+
+kernel_struct! {
+    /// A value's rows. In a kernel this is `Rows<T>` of common.cuh, where `x[row][column]` is an element.
+    pub struct RowsArg as Rows {
+        /// Null where an optional value is absent.
+        pub data: Address as "T*",
+        /// Elements from the start of one row to the start of the next.
+        pub stride: i32,
+        pub width: i32,
+    }
+
+    /// An RMS norm. See common.cuh.
+    pub struct NormArg as Norm {
+        /// The gain with its offset added, or null for no norm.
+        pub gain: Address as "const float*",
+        pub eps: f32,
+    }
+
+    /// A weight in the layout of tile.cuh.
+    pub struct TiledMatrixArg as TiledMatrix {
+        pub tiles: Address as "u8*",
+        /// The rows of one matrix. Where several are stacked, each starts a new row of tiles.
+        pub rows: i32,
+        /// The tiles in a row of tiles.
+        pub chunks: i32,
+    }
+
+    /// Which matrices of a stack each row is multiplied by. See matmul.cuh.
+    pub struct SlotsArg as Slots {
+        /// The expert of each slot, if the stack is of experts.
+        pub ids: RowsArg as "Rows<u32>",
+        /// The slots in a row.
+        pub count: i32,
+        /// Elements from one slot's input to the next, or zero if they share one input.
+        pub x_step: i32,
+    }
+
+    /// What a matmul does with its sums, and where it stores them. See matmul.cuh.
+    pub struct EpilogueArg as Epilogue {
+        /// For `RESCALE`: the sum of squares of each tile of the input, from the matmul that made it.
+        pub squares: RowsArg as "Rows<float>",
+        pub bias: Address as "const float*",
+        pub residual: RowsArg as "Rows<R>",
+        pub y: RowsArg as "Rows<Y>",
+        /// For `NEXT_GAIN`: the gain of the norm that follows.
+        pub next_gain: Address as "const float*",
+        /// For `NEXT_GAIN`: where the result times that gain goes.
+        pub gained: RowsArg as "Rows<bf16>",
+        /// For `NEXT_GAIN`: where the sum of squares of each tile of the result goes.
+        pub next_squares: RowsArg as "Rows<float>",
+        /// For `RESCALE`: the norm's epsilon.
+        pub eps: f32,
+        /// For `CLAMPED_SILU`: the slope of its sigmoid.
+        pub alpha: f32,
+        /// For `CLAMPED_SILU`: the bound on its inputs.
+        pub limit: f32,
+        /// For `RESIDUAL`: what a sum is multiplied by before it is added.
+        pub factor: f32,
+        /// The rows of one matrix.
+        pub features: i32,
+    }
+
+    /// A rotary position embedding. See rope.cuh.
+    pub struct RopeArg as Rope {
+        /// The frequency of each pair for a short context, and then for a long one.
+        pub frequencies: Address as "const float*",
+        /// What the sines and cosines are multiplied by.
+        pub magnitude: f32,
+    }
+
+    /// One layer's paged KV cache. In a kernel this is `Cache<T, KEY, OWN_VALUE>` of step.cuh.
+    #[derive(Default)]
+    pub struct CacheArg as Cache {
+        pub data: Address as "T*",
+        /// Which of a row's block tables it uses.
+        pub pool: i32,
+        /// Its KV heads.
+        pub heads: i32,
+        /// The most positions that a query sees.
+        pub window: i32,
+    }
+
+    /// What turns the dot product of a query and a key into a score. See step.cuh.
+    pub struct ScoringArg as Scoring {
+        /// The attention sink of each head, or null.
+        pub sinks: Address as "const float*",
+        pub scale: f32,
+        /// The soft cap on a score, or zero for none.
+        pub cap: f32,
+    }
+
+    /// How a row's keys are split among blocks. See splits.cuh.
+    pub(crate) struct SplitsArg as Splits {
+        /// One for each listed row, head and split, or null if the keys are not split.
+        pub(crate) partials: Address as "Partial*",
+        /// The most splits that a row has.
+        pub(crate) most: i32,
+    }
+}

@@ -1,0 +1,223 @@
+//! The step table: a batch as kernels read it, in one run of 32-bit words that is uploaded in one copy.
+//!
+//! ```text
+//! | rows       | draws       | selected   | short rows | runs         | block tables, then masks |
+//!   a `Row`      a `Draw` for  the row of   an index     a first row    their lengths vary
+//!   for each     each output   each output  for each     and a count    within a shape
+//!   token                                                for each
+//! ```
+
+use celer_core::{BLOCK_TOKENS, Batch, Plan, Sampling, Span, Token, Want};
+
+use crate::kernel_struct;
+use crate::layout::KernelValue;
+
+/// The rows of a span up to this long attend one by one; longer spans attend in runs.
+pub const SHORT_SPAN: usize = 8;
+/// The most rows in such a run.
+pub const QUERY_RUN: usize = 128;
+
+/// In a [`Row`]'s token, this bit says that the other bits are the index of an output of the step before.
+pub const CHOSEN: u32 = 1 << 31;
+/// What a device writes for an output that has no token.
+pub const NO_TOKEN: u32 = u32::MAX;
+
+kernel_struct! {
+    /// One token of the step.
+    pub struct Row {
+        /// A token id, or [`CHOSEN`] with the index of an output.
+        token: u32,
+        position: i32,
+        /// The position of its span's first row.
+        span_position: i32,
+        span_rows: i32,
+        /// The word of the step table at which its block tables start. There is one for each pool.
+        tables: i32,
+        /// The blocks in each of those tables.
+        table_len: i32,
+        /// Its sequence's slot in the recurrent states.
+        slot: i32,
+        /// One if RoPE uses its long-context frequencies, and otherwise zero.
+        is_long: i32,
+    }
+
+    /// How one output's token is sampled.
+    pub struct Draw {
+        temperature: f32,
+        top_k: u32,
+        top_p: f32,
+        min_p: f32,
+        /// The low and the high word of the key that the noise is made from.
+        key: [u32; 2],
+        /// The word of the step table at which the mask of allowed tokens starts.
+        mask: i32,
+        /// The mask's length, or -1 if every token is allowed.
+        mask_words: i32,
+    }
+}
+
+const ROW_WORDS: usize = size_of::<Row>() / size_of::<u32>();
+const DRAW_WORDS: usize = size_of::<Draw>() / size_of::<u32>();
+const RUN_WORDS: usize = 2;
+
+/// All that a step's launches may depend on, so that steps of one shape can replay one graph.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct StepShape {
+    pub rows: usize,
+    pub outputs: usize,
+    /// Rows of short spans.
+    pub short_rows: usize,
+    /// Runs of the other spans' rows.
+    pub runs: usize,
+    pub sampling: SamplingStages,
+}
+
+/// The stages of sampling that at least one of a step's outputs needs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct SamplingStages {
+    /// An output wants a token rather than logits.
+    pub token: bool,
+    /// An output has a temperature above zero.
+    pub noise: bool,
+    pub top_k: bool,
+    pub top_p: bool,
+}
+
+/// The word at which each section of the step table starts. The rows start at zero.
+#[derive(Clone, Copy, Debug)]
+pub struct Sections {
+    pub draws: usize,
+    pub selected: usize,
+    pub short_rows: usize,
+    pub runs: usize,
+    /// The block tables and the masks.
+    pub tail: usize,
+}
+
+impl StepShape {
+    pub fn of(batch: &Batch) -> Self {
+        let mut shape = Self { rows: batch.tokens.len(), outputs: batch.outputs.len(), ..Self::default() };
+        for span in &batch.spans {
+            match span.rows.len() {
+                rows @ ..=SHORT_SPAN => shape.short_rows += rows,
+                rows => shape.runs += rows.div_ceil(QUERY_RUN),
+            }
+        }
+        for output in &batch.outputs {
+            let Want::Token(sampling) = &output.want else { continue };
+            let noise = sampling.temperature > 0.0;
+            shape.sampling.token = true;
+            shape.sampling.noise |= noise;
+            shape.sampling.top_k |= noise && sampling.top_k > 0;
+            shape.sampling.top_p |= noise && sampling.top_p < 1.0;
+        }
+        shape
+    }
+
+    pub fn sections(&self) -> Sections {
+        let draws = self.rows * ROW_WORDS;
+        let selected = draws + self.outputs * DRAW_WORDS;
+        let short_rows = selected + self.outputs;
+        let runs = short_rows + self.short_rows;
+        let tail = runs + self.runs * RUN_WORDS;
+        Sections { draws, selected, short_rows, runs, tail }
+    }
+}
+
+/// The most words that the table of one of the plan's steps can take.
+pub fn most_words(plan: &Plan) -> usize {
+    let limits = &plan.limits;
+    let largest = StepShape {
+        rows: limits.rows,
+        outputs: limits.outputs,
+        short_rows: limits.rows,
+        runs: limits.rows,
+        sampling: SamplingStages::default(),
+    };
+    let tables = limits.spans * limits.blocks.len() * limits.context.div_ceil(BLOCK_TOKENS);
+    let masks = limits.outputs * mask_words(plan.logits.width);
+    largest.sections().tail + tables + masks
+}
+
+/// Writes the table of a checked batch into `words`, and says how many it took.
+pub fn encode(batch: &Batch, shape: StepShape, vocab: usize, words: &mut [u32]) -> usize {
+    let mut encoder = Encoder { words, next: shape.sections() };
+    for span in &batch.spans {
+        encoder.add_span(span, &batch.tokens);
+    }
+    let greedy = Sampling::GREEDY;
+    for output in &batch.outputs {
+        let sampling = match &output.want {
+            Want::Token(sampling) => sampling,
+            _ => &greedy,
+        };
+        encoder.add_output(output.row, sampling, vocab);
+    }
+    encoder.next.tail
+}
+
+/// A mask has a bit for each token.
+fn mask_words(vocab: usize) -> usize {
+    vocab.div_ceil(u32::BITS as usize)
+}
+
+struct Encoder<'a> {
+    words: &'a mut [u32],
+    /// The first unwritten word of each section.
+    next: Sections,
+}
+
+impl Encoder<'_> {
+    fn add_span(&mut self, span: &Span, tokens: &[Token]) {
+        let tables = self.next.tail;
+        let table_len = (span.position + span.rows.len()).div_ceil(BLOCK_TOKENS);
+        for table in &span.tables {
+            append(self.words, &mut self.next.tail, &table[..table_len]);
+        }
+        for (offset, index) in span.rows.clone().enumerate() {
+            let row = Row {
+                token: match tokens[index] {
+                    Token::Id(id) => id,
+                    Token::Chosen(output) => CHOSEN | output as u32,
+                },
+                position: (span.position + offset) as i32,
+                span_position: span.position as i32,
+                span_rows: span.rows.len() as i32,
+                tables: tables as i32,
+                table_len: table_len as i32,
+                slot: span.slot as i32,
+                is_long: span.long.into(),
+            };
+            row.write(bytemuck::cast_slice_mut(&mut self.words[index * ROW_WORDS..]));
+            if span.rows.len() <= SHORT_SPAN {
+                append(self.words, &mut self.next.short_rows, &[index as u32]);
+            } else if offset.is_multiple_of(QUERY_RUN) {
+                let count = (span.rows.end - index).min(QUERY_RUN);
+                append(self.words, &mut self.next.runs, &[index as u32, count as u32]);
+            }
+        }
+    }
+
+    fn add_output(&mut self, row: usize, sampling: &Sampling, vocab: usize) {
+        let mask = sampling.mask.as_deref().map(|mask| &mask[..mask.len().min(mask_words(vocab))]);
+        let draw = Draw {
+            temperature: sampling.temperature,
+            top_k: sampling.top_k,
+            top_p: sampling.top_p,
+            min_p: sampling.min_p,
+            key: [sampling.key as u32, (sampling.key >> u32::BITS) as u32],
+            mask: self.next.tail as i32,
+            mask_words: mask.map_or(-1, |mask| mask.len() as i32),
+        };
+        draw.write(bytemuck::cast_slice_mut(&mut self.words[self.next.draws..]));
+        self.next.draws += DRAW_WORDS;
+        append(self.words, &mut self.next.tail, mask.unwrap_or_default());
+        append(self.words, &mut self.next.selected, &[row as u32]);
+    }
+}
+
+/// Writes `items` at `end`, and moves that past them.
+fn append(words: &mut [u32], end: &mut usize, items: &[u32]) {
+    words[*end..][..items.len()].copy_from_slice(items);
+    *end += items.len();
+}
