@@ -1,4 +1,11 @@
-//! DeepSeek V3 and R1: latent attention, and balanced experts after the first few layers.
+//! DeepSeek V3 and R1. They use multi-head latent attention (MLA), and all but the first few layers have a
+//! mixture of experts.
+//!
+//! References:
+//!
+//! - [DeepSeek-V3 Technical Report](https://arxiv.org/abs/2412.19437)
+//! - [DeepSeek-V2](https://arxiv.org/abs/2405.04434), which introduced MLA
+//! - [`modeling_deepseek_v3.py`](https://github.com/huggingface/transformers/blob/main/src/transformers/models/deepseek_v3/modeling_deepseek_v3.py)
 
 use std::ops::Range;
 
@@ -29,15 +36,15 @@ fn build(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
     decoder.head(g, x)
 }
 
-/// Attention whose keys and values are all projections of one small vector a token, the latent. Only that
-/// is cached, with one rotary key for all heads. The projections move to the other side: each query goes
-/// into the latent space, and each result comes back out of it.
+/// Multi-head latent attention, in its absorbed form. A token's keys and values are all projections of one
+/// small vector, the latent. The KV cache holds only that, and one RoPE key that all the heads share. Keys
+/// and values are never expanded: each query is projected into the latent space, and each result out of it.
 struct LatentAttention {
     heads: usize,
     /// The width of a bottleneck before the queries, if there is one.
     query_rank: Option<usize>,
     latent: usize,
-    /// The part of a query head that does not turn.
+    /// The size of the part of a query head that RoPE does not rotate.
     plain_dim: usize,
     value_dim: usize,
     rotary: Rotary,
@@ -57,7 +64,7 @@ impl LatentAttention {
             value_dim: config.count("v_head_dim")?,
             rotary,
             bias: config.flag("attention_bias")?,
-            // The inner norms take no notice of `rms_norm_eps`.
+            // The norms inside attention do not use `rms_norm_eps`.
             norm: Norm::with_eps(1e-6),
         })
     }
@@ -66,7 +73,7 @@ impl LatentAttention {
         self.plain_dim + self.rotary.rope.head_dim
     }
 
-    /// For each head, its query in the latent space and then its turned part.
+    /// For each head, its query in the latent space and then its RoPE part.
     fn queries(&self, g: &mut Graph, mut x: Value, w: &Weights) -> Result<Value> {
         let mut module = w.at("q_proj");
         if let Some(rank) = self.query_rank {
@@ -87,7 +94,7 @@ impl LatentAttention {
         g.op(ops::CONCAT, [plain, turned], heads)
     }
 
-    /// The latent, and then the turned key.
+    /// The latent, and then the RoPE key.
     fn keys(&self, g: &mut Graph, x: Value, w: &Weights) -> Result<Value> {
         let width = self.latent + self.rotary.rope.head_dim;
         let both = linear(g, x, w.at("kv_a_proj_with_mqa"), width, self.bias)?;
@@ -98,8 +105,8 @@ impl LatentAttention {
         g.op(ops::CONCAT, [latent, turned], 1)
     }
 
-    /// Some rows of each head of `kv_b_proj`, which gives a head's key and then its value. MLX stores the
-    /// two apart.
+    /// The given rows of each head of `kv_b_proj`, in which a head's key rows come before its value rows. MLX
+    /// stores the two as separate tensors.
     fn expansion(&self, w: &Weights, rows: Range<usize>) -> Origin {
         let period = self.plain_dim + self.value_dim;
         w.at("kv_b_proj").weight(&[self.heads * period, self.latent]).rows(rows, period)

@@ -1,5 +1,14 @@
-//! Gemma 1, 2 and 3. All scale their embeddings and store each gain as its distance from one. From Gemma 2
-//! on, a block's result is normalised too, and most layers have a window.
+//! Gemma 1, 2 and 3. All of them scale their embeddings, and their RMSNorm multiplies by `1 + weight`. From
+//! Gemma 2 on, each block's output is normalised as well as its input, and some layers use a sliding window.
+//!
+//! References:
+//!
+//! - [Gemma: Open Models Based on Gemini Research and Technology](https://arxiv.org/abs/2403.08295)
+//! - [Gemma 2: Improving Open Language Models at a Practical Size](https://arxiv.org/abs/2408.00118)
+//! - [Gemma 3 Technical Report](https://arxiv.org/abs/2503.19786)
+//! - [`modeling_gemma.py`](https://github.com/huggingface/transformers/blob/main/src/transformers/models/gemma/modeling_gemma.py)
+//! - [`modeling_gemma2.py`](https://github.com/huggingface/transformers/blob/main/src/transformers/models/gemma2/modeling_gemma2.py)
+//! - [`modeling_gemma3.py`](https://github.com/huggingface/transformers/blob/main/src/transformers/models/gemma3/modeling_gemma3.py)
 
 use celer_core::ops::{self, Activation, Scale};
 use celer_core::{Architecture, Config, Graph, Value, Weights, inventory};
@@ -33,7 +42,7 @@ inventory::submit! {
 
 fn gemma1(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
     let (decoder, attention, mut mlp) = (decoder(config, w)?, Attention::new(config)?, Mlp::new(config)?);
-    // The first releases say `gelu` and mean its approximation.
+    // The first configs say `gelu`, but mean its tanh approximation.
     if mlp.activation == Activation::Gelu {
         mlp.activation = Activation::GeluTanh;
     }
@@ -66,7 +75,7 @@ fn decoder(config: &Config, w: Weights) -> Result<Decoder> {
     Ok(decoder)
 }
 
-/// Layers with a norm on either side of each block. The last of every `period` has no window.
+/// Layers with a norm before and after each block. The last layer of every `period` has full attention.
 fn sandwiched(
     g: &mut Graph,
     config: &Config,

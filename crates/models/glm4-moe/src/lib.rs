@@ -1,4 +1,10 @@
-//! GLM-4.5: attention that turns half of each head, and DeepSeek's experts after the first few layers.
+//! GLM-4.5. Its RoPE rotates only half of each head, and all but the first few layers have DeepSeek V3's
+//! mixture of experts.
+//!
+//! References:
+//!
+//! - [GLM-4.5: Agentic, Reasoning, and Coding (ARC) Foundation Models](https://arxiv.org/abs/2508.06471)
+//! - [`modeling_glm4_moe.py`](https://github.com/huggingface/transformers/blob/main/src/transformers/models/glm4_moe/modeling_glm4_moe.py)
 
 use celer_core::{Architecture, Config, Graph, Value, Weights, inventory};
 use celer_layers::{Attention, Decoder, Experts, Mlp, Result};

@@ -1,4 +1,10 @@
-//! gpt-oss: attention with sinks and a window on every other layer, and clamped experts with biases.
+//! gpt-oss. It has attention sinks, a sliding window in every other layer, and experts with biases and a
+//! clamped SwiGLU.
+//!
+//! References:
+//!
+//! - [gpt-oss-120b & gpt-oss-20b Model Card](https://arxiv.org/abs/2508.10925)
+//! - [`modeling_gpt_oss.py`](https://github.com/huggingface/transformers/blob/main/src/transformers/models/gpt_oss/modeling_gpt_oss.py)
 
 use celer_core::ops::Activation;
 use celer_core::{Architecture, Config, Graph, Origin, Value, Weights, inventory};
@@ -33,7 +39,8 @@ fn build(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
     decoder.head(g, x)
 }
 
-/// MLX has a module for each projection. The release has `_blocks`, which transformers saves transposed.
+/// MLX has a module for each projection. OpenAI's checkpoints have `_blocks` tensors, and transformers saves
+/// the same weights transposed.
 fn weights(each: &Projection) -> Origin {
     let (w, [count, _, cols]) = (each.module.at("experts"), each.shape);
     let mlx = w.at(each.name).weight(&each.shape);
@@ -47,7 +54,7 @@ fn biases(each: &Projection) -> Origin {
     mlx.or(woven(each, |name, rows| w.at(format_args!("{name}_bias")).tensor(&[count, rows])))
 }
 
-/// Outside MLX, the rows of the gate and of the other input alternate in one tensor.
+/// Outside MLX, the rows of the gate and up projections are interleaved in one tensor.
 fn woven(each: &Projection, tensor: impl Fn(&str, usize) -> Origin) -> Origin {
     match each.half {
         Some(half) => tensor("gate_up_proj", 2 * each.shape[1]).rows(half..half + 1, 2),

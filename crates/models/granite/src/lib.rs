@@ -1,4 +1,11 @@
-//! Granite, dense and with experts: Llama with four constant multipliers.
+//! Granite, dense and with experts. It is Llama with constant multipliers on the embeddings, the attention
+//! scores, the residual branches and the logits.
+//!
+//! References:
+//!
+//! - [Granite 3.0 Language Models](https://github.com/ibm-granite/granite-3.0-language-models/blob/main/paper.pdf)
+//! - [`modeling_granite.py`](https://github.com/huggingface/transformers/blob/main/src/transformers/models/granite/modeling_granite.py)
+//! - [`modeling_granitemoe.py`](https://github.com/huggingface/transformers/blob/main/src/transformers/models/granitemoe/modeling_granitemoe.py)
 
 use celer_core::ops::Scale;
 use celer_core::{Architecture, Config, Graph, Value, Weights, inventory};

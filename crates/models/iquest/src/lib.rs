@@ -1,5 +1,11 @@
-//! IQuest Loop Coder: Llama's layers, run twice. On the second pass each head blends attention over the
-//! first pass's keys with attention over a short window of its own.
+//! IQuest Loop Coder, which runs Llama's layers twice. On the second pass, each head blends attention over
+//! the first pass's keys with attention over a short sliding window of the second pass's own keys.
+//!
+//! References:
+//!
+//! - [IQuest-Coder-V1 Technical Report](https://arxiv.org/abs/2603.16733)
+//! - [`modeling_iquestloopcoder.py`](https://huggingface.co/IQuestLab/IQuest-Coder-V1-40B-Loop-Instruct/blob/main/modeling_iquestloopcoder.py),
+//!   which comes with the checkpoint
 
 use celer_core::ops::{self, Activation, Linear};
 use celer_core::{Architecture, Config, Graph, PagedId, Role, Value, Weights, inventory};
@@ -24,7 +30,7 @@ fn build(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
     for layer in decoder.layers() {
         x = decoder.early_pass().layer(g, x, &layer, &global, &mlp)?;
     }
-    // The first pass declared one cache a layer, in order.
+    // The first pass declared one KV cache for each layer, in order.
     let caches = g.states.paged.clone();
     for ((layer, gate), first_pass) in decoder.layers().zip(gates.each()).zip(caches) {
         x = decoder.layer(g, x, &layer, &SecondPass { local: &local, first_pass, gate }, &mlp)?;

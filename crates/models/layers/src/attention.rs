@@ -1,4 +1,11 @@
-//! Grouped-query attention with rotary positions, and which layers have a window.
+//! Grouped-query attention (GQA) with RoPE, and the choice of which layers use a sliding window.
+//!
+//! References:
+//!
+//! - [GQA](https://arxiv.org/abs/2305.13245)
+//! - [Attention sinks](https://arxiv.org/abs/2309.17453), in the learned form that
+//!   [gpt-oss](https://arxiv.org/abs/2508.10925) uses
+//! - [Gated attention](https://arxiv.org/abs/2505.06708)
 
 use anyhow::{Result, ensure};
 use celer_core::ops::{self, Activation};
@@ -13,19 +20,19 @@ pub struct Attention {
     pub kv_heads: usize,
     pub head_dim: usize,
     pub rotary: Rotary,
-    /// What [`with_window`](Self::with_window) uses instead, if windowed layers turn differently.
+    /// The RoPE of sliding-window layers, if it differs. [`with_window`](Self::with_window) switches to it.
     pub local_rotary: Option<Rotary>,
     pub window: Option<usize>,
     /// Multiplies each `q · k`.
     pub scale: f32,
-    /// A soft limit on the scaled scores.
+    /// The soft cap on the scaled scores, which become `cap * tanh(score / cap)`.
     pub cap: Option<f32>,
     pub qkv: Qkv,
     pub qkv_bias: bool,
     pub out_bias: bool,
-    /// Normalises each head of the queries and keys before they turn.
+    /// Normalises each head of the queries and keys before RoPE.
     pub qk_norm: Option<Norm>,
-    /// Each head has a learned score that takes part in the softmax.
+    /// Whether each head has an attention sink: a learned score that joins the softmax but has no value.
     pub sinks: bool,
 }
 
@@ -80,7 +87,7 @@ impl Attention {
         Self { window, rotary, ..self.clone() }
     }
 
-    /// The queries and keys, already turned, and the values.
+    /// The queries and keys after RoPE, and the values.
     pub fn project(&self, g: &mut Graph, x: Value, w: &Weights) -> Result<[Value; 3]> {
         let (dim, bias) = (self.head_dim, self.qkv_bias);
         let (q_width, kv_width) = (self.heads * dim, self.kv_heads * dim);
@@ -100,7 +107,7 @@ impl Attention {
         Ok([self.rotary.apply(g, q)?, self.rotary.apply(g, k)?, v])
     }
 
-    /// Stores the keys and values in a new cache.
+    /// Appends the keys and values to a new KV cache.
     pub fn remember(&self, g: &mut Graph, k: Value, v: Value) -> Result<PagedId> {
         let (heads, key_dim, window) = (self.kv_heads, self.head_dim, self.window);
         let cache = g.states.add_paged(Paged { heads, key_dim, values: Values::Own(key_dim), window });
@@ -151,7 +158,7 @@ pub fn layer_types(config: &Config, kind: &str, usual: impl Fn(usize) -> bool) -
     types.iter().map(check).collect()
 }
 
-/// Each layer's window. Without `layer_types`, `slides` says which layers have one.
+/// Each layer's sliding window. Without `layer_types`, `slides` says which layers have one.
 pub fn windows(config: &Config, slides: impl Fn(usize) -> bool) -> Result<Vec<Option<usize>>> {
     let window = |slides| if slides { config.maybe("sliding_window", Config::length) } else { Ok(None) };
     layer_types(config, SLIDING, slides)?.into_iter().map(window).collect()

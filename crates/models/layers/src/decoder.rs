@@ -30,7 +30,7 @@ impl Decoder {
         let mut table = root.at("model.embed_tokens").matrix(vocab, hidden);
         let mut head = root.at("lm_head").matrix(vocab, hidden);
         if config.flag("tie_word_embeddings")? {
-            // A saver keeps one of two tied names, and not always the same one.
+            // A checkpoint stores only one of the two tied tensors, and libraries differ in which.
             table.origin = table.origin.or(head.origin);
             head = table.clone();
         } else if !config.states("tie_word_embeddings") {
@@ -88,7 +88,7 @@ impl Decoder {
         if self.last.as_ref() == Some(layer) { g.op(ops::SELECT_ROWS, [x], ()) } else { Ok(x) }
     }
 
-    /// For a pass over the layers that another follows, and that so keeps every row.
+    /// A decoder for any pass over the layers but the last. It keeps every row, which the next pass needs.
     pub fn early_pass(&self) -> Self {
         Self { last: None, ..self.clone() }
     }

@@ -1,4 +1,10 @@
-//! A mixture of gated MLPs, of which a router picks a few for each token.
+//! A mixture of experts (MoE): many gated MLPs, of which a router picks a few for each token.
+//!
+//! References:
+//!
+//! - [The sparsely-gated mixture of experts](https://arxiv.org/abs/1701.06538), for top-k softmax routing
+//! - [Auxiliary-loss-free load balancing](https://arxiv.org/abs/2408.15664), for the selection bias
+//! - [DeepSeek-V3](https://arxiv.org/abs/2412.19437), for sigmoid scores, expert groups and shared experts
 
 use anyhow::{Result, ensure};
 use celer_core::ops::{self, Activation, ExpertGroups, ExpertLinear, Linear, Route, Scoring};
@@ -13,7 +19,7 @@ pub struct Experts {
     /// The router's module within that one.
     pub router: &'static str,
     pub count: usize,
-    /// The inner width of one expert.
+    /// The intermediate size of one expert.
     pub width: usize,
     pub activation: Activation,
     /// Sigmoid scoring comes with a selection bias, which is declared here.
@@ -40,7 +46,7 @@ pub struct Projection {
     pub module: Weights,
     /// `gate_proj`, `up_proj` or `down_proj`.
     pub name: &'static str,
-    /// Which half of a fused tensor it is: 0 for the gate, 1 for the other input, none for the way down.
+    /// Which half of a fused tensor it is: 0 for `gate_proj`, 1 for `up_proj`, and none for `down_proj`.
     pub half: Option<usize>,
     /// Experts, and the rows and columns of each.
     pub shape: [usize; 3],
@@ -57,7 +63,7 @@ impl Projection {
         self.module.at("experts.#").at(name).weight(&self.shape[1..]).numbered(self.shape[0])
     }
 
-    /// Two tensors for all experts. In the first, each expert's gate rows come before its other rows.
+    /// Two tensors for all experts. In the first, each expert's gate rows come before its up rows.
     pub fn fused(&self, gate_up: &str, down: &str) -> Origin {
         let [count, rows, cols] = self.shape;
         let Some(half) = self.half else { return self.module.at(down).tensor(&self.shape) };
@@ -67,7 +73,7 @@ impl Projection {
             .rows(half * rows..(half + 1) * rows, 2 * rows)
     }
 
-    /// The spellings that most families have.
+    /// The tensor names and layouts that most families use.
     pub fn usual(&self) -> Origin {
         self.stacked()
             .or(self.one_by_one(self.name))
@@ -76,7 +82,7 @@ impl Projection {
 }
 
 impl Experts {
-    /// Softmax routing, with shares that add up to one. `width_key` gives an expert's inner width.
+    /// Softmax routing, with weights that add up to one. `width_key` gives an expert's intermediate size.
     pub fn new(config: &Config, width_key: &str) -> Result<Self> {
         let keys = ["n_routed_experts", "num_experts", "num_local_experts"];
         let count = config.count(keys.into_iter().find(|key| config.states(key)).unwrap_or("num_experts"))?;
@@ -102,7 +108,7 @@ impl Experts {
         })
     }
 
-    /// DeepSeek's mixture: sigmoid scores, a bias that evens out the load, groups and shared experts.
+    /// DeepSeek V3's mixture: sigmoid scores, a load-balancing bias, expert groups and shared experts.
     pub fn balanced(config: &Config) -> Result<Self> {
         config.only("scoring_func", "sigmoid")?;
         config.only("topk_method", "noaux_tc")?;
@@ -129,7 +135,7 @@ impl Experts {
         Ok(experts)
     }
 
-    /// Each token's experts, and the share of each.
+    /// Each token's experts, and the routing weight of each.
     fn choose(&self, g: &mut Graph, x: Value, router: Weights) -> Result<[Value; 2]> {
         let (mut route, mut role) = (self.route, Role::Router);
         if route.scoring == Scoring::Sigmoid {

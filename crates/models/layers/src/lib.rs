@@ -22,7 +22,7 @@ pub use mlp::Mlp;
 pub use norm::Norm;
 pub use rope::Rotary;
 
-/// One half of a decoder layer: it mixes either the tokens or the channels.
+/// One half of a decoder layer: either its attention or its MLP, or whatever a family has in their place.
 pub trait Block {
     /// Transforms the normalised `x`, with the weights under `layer`.
     fn apply(&self, g: &mut Graph, x: Value, layer: &Weights) -> Result<Value>;

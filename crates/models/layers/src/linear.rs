@@ -11,7 +11,7 @@ pub fn linear(g: &mut Graph, x: Value, module: Weights, rows: usize, bias: bool)
     project(g, x, module, rows, bias, |whole| whole)
 }
 
-/// As [`linear`], for a module that holds several projections: uses the rows at `pick` within every `period`.
+/// Like [`linear`], for a module with several projections. It uses the rows at `pick` in every `period`.
 /// The planner merges the parts again, in whatever order suits the kernels.
 pub fn linear_part(
     g: &mut Graph,

@@ -1,4 +1,6 @@
-//! The gated MLP.
+//! The gated MLP, `down(activation(gate(x)) * up(x))`. With SiLU it is SwiGLU, and with GELU it is GeGLU.
+//!
+//! Reference: [GLU Variants Improve Transformer](https://arxiv.org/abs/2002.05202).
 
 use anyhow::Result;
 use celer_core::ops::{self, Activation};
@@ -13,7 +15,7 @@ pub struct Mlp {
     pub width: usize,
     pub activation: Activation,
     pub bias: bool,
-    /// One `gate_up_proj` holds the gate's rows and then the other projection's.
+    /// Whether one `gate_up_proj` holds the gate projection's rows and then the up projection's.
     pub fused: bool,
 }
 
@@ -28,7 +30,7 @@ impl Mlp {
         Self { name, width, activation, bias: false, fused: false }
     }
 
-    /// The activation that `key` names. SiLU, if neither the file nor the family has one.
+    /// The activation that `key` names, or SiLU if neither the config nor the family's defaults have it.
     pub fn activation(config: &Config, key: &str) -> Result<Activation> {
         match config.optional::<String>(key)?.or_else(|| config.get(key).ok()).as_deref() {
             None | Some("silu" | "swish") => Ok(Activation::Silu),

@@ -1,4 +1,4 @@
-//! RMS normalisation.
+//! [RMSNorm](https://arxiv.org/abs/1910.07467), over a whole row or over each head.
 
 use anyhow::Result;
 use celer_core::ops::{self, RmsNorm};
@@ -7,10 +7,10 @@ use celer_core::{Config, Declared, Graph, Value, Weights};
 #[derive(Clone, Debug)]
 pub struct Norm {
     pub eps: f32,
-    /// 1 for families that store a gain as its distance from one, else 0.
+    /// Added to the stored weight. It is 1 for families that multiply by `1 + weight`, and otherwise 0.
     pub offset: f32,
-    /// For families where that depends on the checkpoint: a tensor, with its shape, that only those with
-    /// whole gains have.
+    /// For a family whose checkpoints differ in whether the 1 has already been added to the weights: the name
+    /// and shape of a tensor that is found only in the checkpoints where it has.
     pub whole_beside: Option<(Weights, Vec<usize>)>,
 }
 
@@ -32,7 +32,7 @@ impl Norm {
         self.per_head(g, x, module, g.shape(x).width)
     }
 
-    /// Normalises each head apart, all with one gain.
+    /// Normalises each head separately. All the heads share one weight vector.
     pub fn per_head(&self, g: &mut Graph, x: Value, module: Weights, head_dim: usize) -> Result<Value> {
         let mut gain = module.gain(head_dim);
         if let Some((witness, shape)) = &self.whole_beside {

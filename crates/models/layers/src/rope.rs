@@ -1,4 +1,15 @@
-//! Rotary frequencies, from either spelling of the config and for each way of stretching the context.
+//! Rotary position embedding (RoPE): its frequencies, and the scalings that extend a model's context.
+//!
+//! A config may describe these under `rope_scaling` or under `rope_parameters`.
+//!
+//! References:
+//!
+//! - [RoPE](https://arxiv.org/abs/2104.09864)
+//! - [Linear scaling](https://arxiv.org/abs/2306.15595), or position interpolation
+//! - [YaRN](https://arxiv.org/abs/2309.00071)
+//! - [LongRoPE](https://arxiv.org/abs/2402.13753)
+//! - [Llama 3](https://arxiv.org/abs/2407.21783), whose scaling formula is in transformers'
+//!   [`modeling_rope_utils.py`](https://github.com/huggingface/transformers/blob/main/src/transformers/modeling_rope_utils.py)
 
 use std::f32::consts::TAU;
 
@@ -14,7 +25,7 @@ pub struct Rotary {
     pub rope: Rope,
     /// What YaRN's `mscale_all_dim` asks latent attention to multiply its scores by.
     pub score_scale: f32,
-    /// The longest sequence that the short frequencies serve, where there are two tables.
+    /// With LongRoPE, the longest sequence that uses the short factors.
     short_limit: Option<usize>,
 }
 
@@ -23,7 +34,8 @@ impl Rotary {
         Self::read(config, &sections(config, "full_attention")?, "rope_theta", head_dim)
     }
 
-    /// For windowed layers: their own section of the config, or else the base under `theta_key`, unscaled.
+    /// The RoPE of sliding-window layers: from their own section of the config, or else unscaled, with the
+    /// base under `theta_key`.
     pub fn local(config: &Config, head_dim: usize, theta_key: &str) -> Result<Self> {
         Self::read(config, &sections(config, SLIDING)?, theta_key, head_dim)
     }
@@ -51,7 +63,7 @@ impl Rotary {
             pairs > 0 && share <= 1.0,
             partial.invalid("partial_rotary_factor", format_args!("a share of a head of {head_dim} values"))
         );
-        // In f32 and in this order, as transformers does it: far positions magnify the last bit.
+        // This uses f32 in the same order as transformers, because large positions magnify any rounding.
         let frequencies = (0..pairs).map(|pair| theta.powf(pair as f32 / pairs as f32).recip()).collect();
         let rope = Rope {
             head_dim,
@@ -85,7 +97,7 @@ fn sections(config: &Config, kind: &str) -> Result<Vec<Config>> {
     ["rope_scaling", "rope_parameters"].into_iter().filter_map(|key| section(key).transpose()).collect()
 }
 
-/// A section of the config that says how to stretch the context.
+/// A section of the config that describes a RoPE scaling.
 struct Scaling<'a> {
     config: &'a Config,
     section: &'a Config,
@@ -135,7 +147,8 @@ impl Scaling<'_> {
         }
     }
 
-    /// Slows the pairs that turn few times within the original context, and blends a band between.
+    /// Llama 3's scaling divides the frequencies that complete few rotations within the original context by
+    /// `factor`. It keeps the high frequencies, and interpolates over a band between the two.
     fn llama3(&self, rotary: &mut Rotary) -> Result<()> {
         let (low, high) =
             (self.section.positive("low_freq_factor")?, self.section.positive("high_freq_factor")?);
@@ -147,7 +160,8 @@ impl Scaling<'_> {
         Ok(())
     }
 
-    /// The same idea with a band that is linear in the pair's index, and a change of magnitude.
+    /// YaRN also divides only the low frequencies, but its ramp is linear in the pair's index. It scales the
+    /// rotated values too, which acts as a temperature on attention.
     fn yarn(&self, rotary: &mut Rotary) -> Result<()> {
         let (factor, context) = (self.factor()?, self.original_context()? as f32);
         let pairs = rotary.rope.frequencies.len() as f32;
@@ -172,7 +186,8 @@ impl Scaling<'_> {
         Ok(())
     }
 
-    /// A divisor for each pair, from one list for short sequences and another for long ones.
+    /// LongRoPE divides each frequency by its own factor, from one list for short sequences and another for
+    /// long ones.
     fn longrope(&self, rotary: &mut Rotary) -> Result<()> {
         let plain = rotary.rope.frequencies.clone();
         let divided = |key| {

@@ -1,4 +1,12 @@
-//! Llama 1 to 3, and Mistral, which is Llama with a sliding window.
+//! Llama 1 to 3, and Mistral, which is Llama with sliding-window attention.
+//!
+//! References:
+//!
+//! - [LLaMA: Open and Efficient Foundation Language Models](https://arxiv.org/abs/2302.13971)
+//! - [The Llama 3 Herd of Models](https://arxiv.org/abs/2407.21783)
+//! - [Mistral 7B](https://arxiv.org/abs/2310.06825)
+//! - [`modeling_llama.py`](https://github.com/huggingface/transformers/blob/main/src/transformers/models/llama/modeling_llama.py)
+//! - [`modeling_mistral.py`](https://github.com/huggingface/transformers/blob/main/src/transformers/models/mistral/modeling_mistral.py)
 
 use celer_core::{Architecture, Config, Graph, Value, Weights, inventory};
 use celer_layers::{Attention, Decoder, Mlp, Result, windows};

@@ -1,4 +1,9 @@
-//! Mixtral: Mistral with experts in place of each MLP.
+//! Mixtral, which is Mistral with a mixture of experts in place of each MLP.
+//!
+//! References:
+//!
+//! - [Mixtral of Experts](https://arxiv.org/abs/2401.04088)
+//! - [`modeling_mixtral.py`](https://github.com/huggingface/transformers/blob/main/src/transformers/models/mixtral/modeling_mixtral.py)
 
 use celer_core::{Architecture, Config, Graph, Origin, Value, Weights, inventory};
 use celer_layers::{Attention, Decoder, Experts, Projection, Result, windows};

@@ -1,4 +1,10 @@
-//! Phi-3 and Phi-4: Llama with its projections stored fused.
+//! Phi-3 and Phi-4, which are Llama with fused `qkv_proj` and `gate_up_proj` tensors.
+//!
+//! References:
+//!
+//! - [Phi-3 Technical Report](https://arxiv.org/abs/2404.14219)
+//! - [Phi-4 Technical Report](https://arxiv.org/abs/2412.08905)
+//! - [`modeling_phi3.py`](https://github.com/huggingface/transformers/blob/main/src/transformers/models/phi3/modeling_phi3.py)
 
 use celer_core::{Architecture, Config, Graph, Value, Weights, inventory};
 use celer_layers::{Attention, Decoder, Mlp, Qkv, Result, windows};

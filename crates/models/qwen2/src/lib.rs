@@ -1,4 +1,9 @@
-//! Qwen2 and Qwen2.5: Llama with biases on the queries, keys and values.
+//! Qwen2 and Qwen2.5, which are Llama with biases on the query, key and value projections.
+//!
+//! References:
+//!
+//! - [Qwen2 Technical Report](https://arxiv.org/abs/2407.10671)
+//! - [`modeling_qwen2.py`](https://github.com/huggingface/transformers/blob/main/src/transformers/models/qwen2/modeling_qwen2.py)
 
 use celer_core::{Architecture, Config, Graph, Value, Weights, inventory};
 use celer_layers::{Attention, Decoder, Mlp, Result, windows};

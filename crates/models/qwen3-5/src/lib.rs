@@ -1,5 +1,12 @@
-//! Qwen3.5's text model, dense and with experts. Most layers mix tokens through a gated delta net, whose
-//! state has a fixed size, and the rest through gated attention.
+//! Qwen3.5's text model, dense and with experts. Most layers use Gated DeltaNet, a linear attention whose
+//! recurrent state has a fixed size. The others use full attention with an output gate.
+//!
+//! References:
+//!
+//! - [Qwen3.5: Towards Native Multimodal Agents](https://qwen.ai/blog?id=qwen3.5)
+//! - [Gated Delta Networks: Improving Mamba2 with Delta Rule](https://arxiv.org/abs/2412.06464)
+//! - [`modeling_qwen3_5.py`](https://github.com/huggingface/transformers/blob/main/src/transformers/models/qwen3_5/modeling_qwen3_5.py)
+//! - [`modeling_qwen3_5_moe.py`](https://github.com/huggingface/transformers/blob/main/src/transformers/models/qwen3_5_moe/modeling_qwen3_5_moe.py)
 
 use celer_core::ops::{self, Activation, CausalConv, DeltaRule};
 use celer_core::{Architecture, Config, Declared, Graph, Role, Value, Weights, inventory};
@@ -50,7 +57,8 @@ fn build(g: &mut Graph, config: &Config, w: Weights, mlp: &dyn Block) -> Result<
     let recurrent = layer_types(config, "linear_attention", |index| (index + 1) % interval > 0)?;
     let delta_net = DeltaNet::new(config)?;
 
-    // Gains are published as their distance from one. MLX adds the one, and reorders the convolution's axes.
+    // The published norms multiply by `1 + weight`, but MLX's checkpoints have the 1 already added. MLX also
+    // reorders the convolution's axes, so that tensor's shape tells the two kinds apart.
     let mut decoder = Decoder::new(config, w)?;
     let first_recurrent = decoder.layers().zip(&recurrent).find(|(_, recurrent)| **recurrent);
     let Some((layer, _)) = first_recurrent else {

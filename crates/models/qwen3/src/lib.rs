@@ -1,4 +1,10 @@
-//! Qwen3, dense and with experts: Llama with a norm on each head of the queries and keys.
+//! Qwen3, dense and with experts. It is Llama with QK norm: an RMSNorm on each head of the queries and keys.
+//!
+//! References:
+//!
+//! - [Qwen3 Technical Report](https://arxiv.org/abs/2505.09388)
+//! - [`modeling_qwen3.py`](https://github.com/huggingface/transformers/blob/main/src/transformers/models/qwen3/modeling_qwen3.py)
+//! - [`modeling_qwen3_moe.py`](https://github.com/huggingface/transformers/blob/main/src/transformers/models/qwen3_moe/modeling_qwen3_moe.py)
 
 use celer_core::{Architecture, Config, Graph, Value, Weights, inventory};
 use celer_layers::{Attention, Block, Decoder, Experts, Mlp, Norm, Result, windows};
