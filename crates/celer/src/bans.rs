@@ -1,92 +1,124 @@
-//! Keeps tokens out of a reply: those that the checkpoint bans, and its end before it has its least length.
+//! Keeps tokens out of a reply: those that the checkpoint bans, and the end tokens until it is long enough.
 
 use std::sync::Arc;
 
 use anyhow::Result;
 use celer_checkpoint::Generation;
 
-use crate::Constraint;
+use crate::{Constraint, mask};
 
 /// What a checkpoint's generation config bans.
 #[derive(Default)]
 pub(crate) struct Bans {
+    /// These can't be the first token of a reply.
     at_start: Vec<u32>,
     /// The last token of each is banned wherever the others come just before it.
     sequences: Vec<Vec<u32>>,
+    /// How many of the latest tokens a ban can depend on.
+    reach: usize,
 }
 
 impl Bans {
     pub(crate) fn of(generation: &Generation) -> Self {
-        let suppressed = generation.suppress_tokens.iter().map(|&token| vec![token]);
-        let sequences = suppressed.chain(generation.bad_words_ids.iter().cloned()).collect();
-        Self { at_start: generation.begin_suppress_tokens.clone(), sequences }
-    }
-
-    /// How many of the latest tokens a ban can depend on.
-    fn reach(&self) -> usize {
-        self.sequences.iter().map(|sequence| sequence.len() - 1).max().unwrap_or(0)
+        let mut sequences = Vec::from_iter(generation.suppress_tokens.iter().map(|&token| vec![token]));
+        sequences.extend_from_slice(&generation.bad_words_ids);
+        let reach = sequences.iter().map(|sequence| sequence.len().saturating_sub(1)).max().unwrap_or(0);
+        Self { at_start: generation.begin_suppress_tokens.clone(), sequences, reach }
     }
 }
 
-/// Applies the bans to one reply, within its own constraint.
+/// Applies the bans to one reply, on top of the reply's own constraint.
 pub(crate) struct Censor {
-    pub(crate) inner: Option<Box<dyn Constraint>>,
-    pub(crate) bans: Arc<Bans>,
-    pub(crate) min_tokens: usize,
-    pub(crate) end_tokens: Vec<u32>,
-    pub(crate) vocab: usize,
-    /// The latest tokens of the prompt and the reply.
-    pub(crate) recent: Vec<u32>,
-    pub(crate) generated: usize,
+    inner: Option<Box<dyn Constraint>>,
+    bans: Arc<Bans>,
+    /// The end tokens are banned until the reply has this many tokens.
+    min_tokens: usize,
+    end_tokens: Vec<u32>,
+    vocab: usize,
+    /// The latest tokens of the prompt and the reply, as far back as the bans reach.
+    recent: Vec<u32>,
+    generated: usize,
 }
 
 impl Censor {
-    /// The constraint of a reply to `prompt`, which is only the inner one if nothing is banned.
-    pub(crate) fn after(mut self, prompt: &[u32]) -> Option<Box<dyn Constraint>> {
-        if self.bans.sequences.is_empty() && self.banned().next().is_none() {
-            return self.inner;
-        }
-        self.recent = prompt[prompt.len().saturating_sub(self.bans.reach())..].into();
-        Some(Box::new(self))
+    pub(crate) fn new(
+        bans: Arc<Bans>,
+        prompt: &[u32],
+        min_tokens: usize,
+        end_tokens: Vec<u32>,
+        vocab: usize,
+    ) -> Self {
+        let recent = prompt[prompt.len().saturating_sub(bans.reach)..].to_vec();
+        Self { inner: None, bans, min_tokens, end_tokens, vocab, recent, generated: 0 }
     }
 
-    fn banned(&self) -> impl Iterator<Item = u32> {
-        let sequences = self.bans.sequences.iter().filter_map(|sequence| sequence.split_last());
-        let completing = sequences.filter(|(_, before)| self.recent.ends_with(before)).map(|(last, _)| last);
-        let first = self.bans.at_start.iter().filter(|_| self.generated == 0);
-        let ending = self.end_tokens.iter().filter(|_| self.generated < self.min_tokens);
-        completing.chain(first).chain(ending).copied()
+    /// The reply's whole constraint. If nothing will ever be banned, that is just `inner`.
+    pub(crate) fn around(self, inner: Option<Box<dyn Constraint>>) -> Option<Box<dyn Constraint>> {
+        if self.bans.sequences.is_empty() && self.banned().is_empty() {
+            return inner;
+        }
+        Some(Box::new(Self { inner, ..self }))
+    }
+
+    /// The tokens that can't come next.
+    fn banned(&self) -> Vec<u32> {
+        let mut banned = Vec::new();
+        for sequence in &self.bans.sequences {
+            if let Some((&last, before)) = sequence.split_last()
+                && self.recent.ends_with(before)
+            {
+                banned.push(last);
+            }
+        }
+        if self.generated == 0 {
+            banned.extend(&self.bans.at_start);
+        }
+        if self.generated < self.min_tokens {
+            banned.extend(&self.end_tokens);
+        }
+        banned
     }
 }
 
 impl Constraint for Censor {
     fn mask(&mut self) -> Result<Option<Arc<[u32]>>> {
-        let allowed = self.inner.as_mut().map(|inner| inner.mask()).transpose()?.flatten();
-        if self.banned().next().is_none() {
+        let allowed = match &mut self.inner {
+            Some(inner) => inner.mask()?,
+            None => None,
+        };
+        let banned = self.banned();
+        if banned.is_empty() {
             return Ok(allowed);
         }
-        let mut mask = allowed.as_deref().map_or_else(|| vec![u32::MAX; self.vocab.div_ceil(32)], Vec::from);
-        for token in
-            self.banned().map(|token| token as usize).chain(self.vocab..self.vocab.next_multiple_of(32))
-        {
-            if let Some(word) = mask.get_mut(token / 32) {
-                *word &= !(1 << (token % 32));
-            }
+        let mut remaining = match &allowed {
+            Some(allowed) => allowed.to_vec(),
+            None => mask::all(self.vocab),
+        };
+        mask::ban_padding(&mut remaining, self.vocab);
+        for token in banned {
+            mask::ban(&mut remaining, token);
         }
-        // A grammar may have nothing else left, as when it is complete and can only end.
-        let is_empty = mask.iter().all(|&word| word == 0);
-        Ok(allowed.filter(|_| is_empty).or_else(|| Some(mask.into())))
+        // A grammar wins if the bans would leave it nothing, as when it is complete and can only end.
+        if allowed.is_some() && remaining.iter().all(|&word| word == 0) {
+            return Ok(allowed);
+        }
+        Ok(Some(remaining.into()))
     }
 
     fn accept(&mut self, token: u32) -> Result<()> {
         self.generated += 1;
         self.recent.push(token);
-        self.recent.drain(..self.recent.len().saturating_sub(self.bans.reach()));
-        self.inner.as_mut().map_or(Ok(()), |inner| inner.accept(token))
+        self.recent.drain(..self.recent.len().saturating_sub(self.bans.reach));
+        match &mut self.inner {
+            Some(inner) => inner.accept(token),
+            None => Ok(()),
+        }
     }
 
     fn is_fixed(&self) -> bool {
-        let is_past_start = self.generated >= self.min_tokens.max(self.bans.at_start.len().min(1));
-        is_past_start && self.bans.reach() == 0 && self.inner.as_ref().is_none_or(|inner| inner.is_fixed())
+        let is_past_start = self.generated > 0 || self.bans.at_start.is_empty();
+        let may_end = self.generated >= self.min_tokens;
+        let is_inner_fixed = self.inner.as_ref().is_none_or(|inner| inner.is_fixed());
+        is_past_start && may_end && self.bans.reach == 0 && is_inner_fixed
     }
 }

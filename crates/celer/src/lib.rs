@@ -1,24 +1,29 @@
 //! Runs Hugging Face and MLX language models on GPUs and CPUs.
 //!
 //! ```no_run
-//! use celer::{ChatRequest, Model};
+//! use celer::{ChatEvent, Conversation, Model};
 //!
 //! let model = Model::load("HuggingFaceTB/SmolLM2-135M-Instruct")?;
-//! let request = model.prompter().chat(&ChatRequest::user("Why is the sky blue?"))?;
-//! for piece in model.generate(request)? {
-//!     print!("{}", piece?.text);
+//! for event in model.chat(&Conversation::user("Why is the sky blue?"))? {
+//!     if let ChatEvent::Text(text) = event? {
+//!         print!("{text}");
+//!     }
 //! }
 //! # anyhow::Ok(())
 //! ```
 //!
 //! A [`Model`] runs on a thread of its own, and batches the requests of every thread and task that shares it.
-//! [`Loader`] gives the stages before that. A crate that adds a model or an op builds on [`plugin`].
+//! [`Model::chat`] answers a conversation, with tools, reasoning and response formats. [`Model::generate`] is the layer
+//! below it, which continues any prompt and gives unparsed text. [`Loader`] offers the stages of loading one by one. A
+//! crate that adds a model or an op builds on [`plugin`].
 
 mod bans;
+mod chat;
 mod device;
 mod hub;
 mod limits;
 mod loader;
+mod mask;
 mod model;
 mod options;
 mod plugins;
@@ -27,16 +32,23 @@ mod reply;
 mod worker;
 
 pub use anyhow::{Error, Result};
+pub use celer_chat::ToolChoice;
 pub use celer_checkpoint::{Mode as QuantizationMode, Quantization};
 pub use celer_core::Precision;
 pub use celer_engine::{Constraint, Engine, Logprobs, NothingAllowed, SamplingOptions, Stats, Usage};
 pub use celer_env_config::Settings;
 pub use celer_template::{ChatRequest, ChatTemplate, Date, Message};
 pub use celer_tokenizer::{Detokenizer, Tokenizer};
+pub use celer_tools::{Format, ToolCall};
+/// Messages, tools and schemas are JSON values, so a program can build them without a dependency of its own.
+pub use serde_json;
 
+pub use self::chat::{
+    AssistantTurn, ChatDelta, ChatEvent, ChatReply, Conversation, GrammarFailure, PreparedChat, ReplyEnd,
+    ReplyOptions, ReplySetup, UncheckedDelta,
+};
 pub use self::device::Device;
 pub use self::hub::hub;
-#[doc(hidden)]
 pub use self::limits::{Bytes, MAX_SEQUENCES};
 pub use self::loader::Loader;
 pub use self::model::Model;

@@ -1,6 +1,7 @@
 //! Sizes a program's steps and its cache, from what is asked for and the memory that there is.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 
 use anyhow::{Result, ensure};
 use celer_core::{Abilities, BLOCK_TOKENS, Limits, States};
@@ -10,11 +11,12 @@ use crate::LoadOptions;
 
 /// Positions are exact in f32 up to here.
 const MAX_CONTEXT: usize = 1 << 24;
+/// The most that [`LoadOptions::sequences`] can be.
 pub const MAX_SEQUENCES: usize = 4096;
 /// With no size given, the cache holds one whole context, or this many tokens a sequence if that is more.
 const USUAL_LENGTH: usize = 4096;
 
-/// A size, which displays in binary units.
+/// A number of bytes, which displays in binary units, such as `1.5 GiB`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Bytes(pub u64);
 
@@ -86,15 +88,7 @@ impl Sizing<'_> {
             limits.slots = wanted.slots.min(affordable.max(1) as usize);
         }
         let most = wanted.blocks.iter().copied().max().unwrap_or(1);
-        let (mut fits, mut too_many) = (1, most + 1);
-        while fits + 1 < too_many {
-            let middle = fits.midpoint(too_many);
-            *if self.bytes(&self.with_blocks(&limits, middle)) <= budget {
-                &mut fits
-            } else {
-                &mut too_many
-            } = middle;
-        }
+        let fits = largest_where(1..=most, |blocks| self.bytes(&self.with_blocks(&limits, blocks)) <= budget);
         let mut limits = self.with_blocks(&limits, fits);
 
         if self.states.pools.iter().any(|pool| fits < blocks_read(pool.window, wanted.context)) {
@@ -175,6 +169,21 @@ impl Sizing<'_> {
         });
         paged.fold((limits.slots * self.states.bytes_per_slot()) as u64, u64::saturating_add)
     }
+}
+
+/// The largest number in the range that `fits`, or else the range's start. Every number below one that fits must fit too.
+fn largest_where(range: RangeInclusive<usize>, fits: impl Fn(usize) -> bool) -> usize {
+    let mut largest = *range.start();
+    let mut too_large = range.end() + 1;
+    while largest + 1 < too_large {
+        let middle = largest.midpoint(too_large);
+        if fits(middle) {
+            largest = middle;
+        } else {
+            too_large = middle;
+        }
+    }
+    largest
 }
 
 /// The most blocks that one token reads.

@@ -1,11 +1,13 @@
 //! A loaded model that any number of threads and tasks can share.
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
+use celer_chat::Chat;
 use celer_engine::EngineCore;
 use celer_tokenizer::StopStrings;
+use celer_tools::Grammars;
 
 use crate::bans::Censor;
 use crate::worker::Worker;
@@ -16,6 +18,9 @@ use crate::{Engine, LoadOptions, Loader, Prompter, Reply, Request, Stats};
 pub struct Model {
     prompter: Arc<Prompter>,
     worker: Arc<Worker>,
+    /// These two are built on first use, because they take time and memory that many programs never need.
+    chat_adapter: Arc<OnceLock<Result<Chat>>>,
+    grammars: Arc<OnceLock<Result<Grammars>>>,
     context: usize,
     vocab: usize,
     uncommitted_bytes: u64,
@@ -27,6 +32,7 @@ impl Model {
         Self::load_with(model, LoadOptions::default())
     }
 
+    /// Like [`load`](Self::load), with options.
     pub fn load_with(model: impl AsRef<Path>, options: LoadOptions) -> Result<Self> {
         let loader = Loader::open(model, options)?;
         Self::start(loader.prompter()?, loader.engine()?)
@@ -40,12 +46,15 @@ impl Model {
         Ok(Self {
             prompter: prompter.into(),
             worker: Worker::spawn(engine)?.into(),
+            chat_adapter: Arc::default(),
+            grammars: Arc::default(),
             context,
             vocab,
             uncommitted_bytes,
         })
     }
 
+    /// The tokenizer, the chat template and the sampling defaults.
     pub fn prompter(&self) -> &Prompter {
         &self.prompter
     }
@@ -60,47 +69,30 @@ impl Model {
         self.vocab
     }
 
-    /// Host memory that the cache has reserved, and will take only as it fills.
-    #[doc(hidden)]
+    /// Host memory that the KV cache has reserved, and will take only as it fills. A program that sizes its own memory
+    /// by what is free should subtract this.
     pub fn uncommitted_bytes(&self) -> u64 {
         self.uncommitted_bytes
     }
 
     /// Queues a request, without blocking. An error here is the request's fault; any other comes in the reply.
     pub fn generate(&self, request: Request) -> Result<Reply> {
-        let Request {
-            prompt,
-            max_tokens,
-            sampling,
-            logprobs,
-            constraint,
-            reuse_prefix,
-            cache_salt,
-            group,
-            ..
-        } = request;
         let mut end_tokens = request.stop_tokens;
-        end_tokens.extend(self.prompter.end_tokens.iter().filter(|_| !request.ignore_eos));
-        let censor = Censor {
-            inner: constraint,
-            bans: self.prompter.bans.clone(),
-            min_tokens: request.min_tokens,
-            end_tokens: end_tokens.clone(),
-            vocab: self.vocab,
-            recent: Vec::new(),
-            generated: 0,
-        };
-        let constraint = censor.after(&prompt);
+        if !request.ignore_eos {
+            end_tokens.extend(&self.prompter.end_tokens);
+        }
+        let bans = self.prompter.bans.clone();
+        let censor = Censor::new(bans, &request.prompt, request.min_tokens, end_tokens.clone(), self.vocab);
         let job = celer_engine::Request {
-            prompt,
-            max_tokens,
-            sampling,
+            prompt: request.prompt,
+            max_tokens: request.max_tokens,
+            sampling: request.sampling,
             end_tokens: end_tokens.clone(),
-            logprobs,
-            constraint,
-            reuse_prefix,
-            cache_salt,
-            group,
+            logprobs: request.logprobs,
+            constraint: censor.around(request.constraint),
+            reuse_prefix: request.reuse_prefix,
+            cache_salt: request.cache_salt,
+            group: request.group,
         };
         job.check(self.context, self.vocab)?;
         Ok(Reply::new(
@@ -121,4 +113,20 @@ impl Model {
     pub fn is_alive(&self) -> bool {
         self.worker.is_alive()
     }
+
+    /// The chat template, with what trying it out has shown about its roles, its reasoning and its tool calls.
+    pub(crate) fn chat_adapter(&self) -> Result<&Chat> {
+        get_or_build(&self.chat_adapter, || self.prompter.chat_adapter())
+    }
+
+    /// The vocabulary, indexed for grammars.
+    pub(crate) fn grammars(&self) -> Result<&Grammars> {
+        let Prompter { tokenizer, end_tokens, .. } = &*self.prompter;
+        get_or_build(&self.grammars, || Grammars::new(tokenizer, self.vocab, end_tokens))
+    }
+}
+
+/// A failure is kept too, since building again would only repeat it.
+fn get_or_build<T>(cell: &OnceLock<Result<T>>, build: impl FnOnce() -> Result<T>) -> Result<&T> {
+    cell.get_or_init(build).as_ref().map_err(|error| anyhow!("{error:#}"))
 }

@@ -86,11 +86,13 @@ impl Prompter {
         Ok(Self { tokenizer, template, sampling, end_tokens, bans: Bans::of(generation).into() })
     }
 
-    /// Asks for the next turn of a conversation. Its roles are brought to a form that the template takes, and a
-    /// control token's spelling stays text everywhere but in a system turn.
+    /// Asks for the next turn of a conversation, as unparsed text. [`Model::chat`](crate::Model::chat) also parses the
+    /// reply and enforces schemas.
+    ///
+    /// Roles are rewritten into a form that the template accepts. Outside system messages, the spelling of a special
+    /// token is encoded as ordinary text.
     pub fn chat(&self, conversation: &ChatRequest) -> Result<Request> {
-        let chat = Chat::new(self.tokenizer.clone(), self.chat_template()?.clone())?;
-        let prompt = chat.prepare(conversation.clone(), &ReplyRules::default())?;
+        let prompt = self.chat_adapter()?.prepare(conversation.clone(), &ReplyRules::default())?;
         Ok(Request { detokenizer: prompt.detokenizer, ..self.tokens(prompt.ids) })
     }
 
@@ -98,6 +100,10 @@ impl Prompter {
     pub fn chat_verbatim(&self, conversation: &ChatRequest) -> Result<Request> {
         let prompt = self.tokenizer.encode(&self.chat_template()?.render(conversation)?)?;
         Ok(Request { detokenizer: Detokenizer::new(&self.tokenizer), ..self.tokens(prompt) })
+    }
+
+    pub(crate) fn chat_adapter(&self) -> Result<Chat> {
+        Chat::new(self.tokenizer.clone(), self.chat_template()?.clone())
     }
 
     fn chat_template(&self) -> Result<&ChatTemplate> {

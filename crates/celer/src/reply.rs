@@ -99,8 +99,13 @@ impl Reply {
         })
     }
 
-    /// The pieces that are ready, and have not been read.
-    #[doc(hidden)]
+    /// Stops generating, and gives no more pieces.
+    pub(crate) fn cancel(&mut self) {
+        self.ticket = None;
+        self.last = None;
+    }
+
+    /// How many pieces the engine has generated that have not been read yet. They wait in memory.
     pub fn unread(&self) -> usize {
         self.ticket.as_ref().map_or(0, |ticket| ticket.reports.len())
     }

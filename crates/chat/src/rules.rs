@@ -5,6 +5,7 @@ use celer_tools::{Format, Tool};
 
 /// Whether the model must call a tool.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum ToolChoice {
     /// It decides.
     #[default]

@@ -4,10 +4,8 @@ use std::io::{IsTerminal, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use celer::{ChatRequest, Loader, Message, Model, Reply, Settings};
-use celer_chat::{Chat, ReplyRules};
-use celer_tools::{ReplyEvent, ReplyParser};
+use anyhow::{Context, Result, ensure};
+use celer::{ChatEvent, ChatReply, Conversation, Loader, Model, Settings};
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
 
@@ -38,13 +36,13 @@ pub(crate) struct Args {
 pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
     args.reply.sampling.check()?;
     let mut options = args.load.options(settings);
-    (options.prefix_cache, options.speculation) = (true, args.draft.speculation());
+    options.prefix_cache = true;
+    options.speculation = args.draft.speculation();
     let loader = Loader::open(&args.model.path, options)?;
     let prompter = args.reply.prompter(&loader)?;
-    let template =
-        prompter.template.clone().context("the model has no chat template; use `celer generate --raw`")?;
-    let chat = Chat::new(prompter.tokenizer.clone(), template)?;
+    ensure!(prompter.template.is_some(), "the model has no chat template; use `celer generate --raw`");
     let model = Model::start(prompter, loader.engine()?)?;
+    let reply_options = args.reply.options(&model);
 
     let mut editor = DefaultEditor::new()?;
     ctrlc::set_handler(|| INTERRUPTED.store(true, Ordering::Relaxed)).context("cannot catch Ctrl-C")?;
@@ -52,7 +50,10 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
     if interactive {
         notice!("{HELP}");
     }
-    let opening = ChatRequest::new(args.system.iter().map(|text| Message::new("system", text)).collect());
+    let mut opening = Conversation::default();
+    if let Some(text) = &args.system {
+        opening.push("system", text);
+    }
     let mut conversation = opening.clone();
     loop {
         let line = match editor.readline(if interactive { "> " } else { "" }) {
@@ -67,19 +68,12 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
             "/help" => notice!("{HELP}"),
             "/clear" => conversation = opening.clone(),
             text => {
-                conversation.messages.push(Message::new("user", text));
-                let started = chat.prepare(conversation.clone(), &ReplyRules::default()).and_then(|prompt| {
-                    let mut request = args.reply.bound(model.prompter().tokens(prompt.ids));
-                    request.detokenizer = prompt.detokenizer;
-                    Ok((model.generate(request)?, prompt.parser))
-                });
-                match started {
-                    Ok((reply, parser)) => conversation
-                        .messages
-                        .push(Message::new("assistant", stream(reply, parser, &args.reply)?)),
+                conversation.push("user", text);
+                match model.chat_with(&conversation, &reply_options) {
+                    Ok(reply) => conversation.push("assistant", stream(reply, &args.reply)?),
                     // The conversation so far is worth more than this one message.
                     Err(error) if interactive => {
-                        conversation.messages.pop();
+                        conversation.request.messages.pop();
                         notice!("error: {error:#}\n{HELP}");
                     }
                     Err(error) => return Err(error),
@@ -90,36 +84,44 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
 }
 
 /// Prints a reply until it ends or is interrupted, with its reasoning on stderr, and gives its answer.
-fn stream(mut reply: Reply, mut parser: ReplyParser, args: &ReplyArgs) -> Result<String> {
+fn stream(mut reply: ChatReply, args: &ReplyArgs) -> Result<String> {
     INTERRUPTED.store(false, Ordering::Relaxed);
-    let (mut answer, mut reasoning) = (String::new(), false);
-    let mut show = |event| {
-        match event {
-            ReplyEvent::Reasoning(text) => {
-                reasoning = true;
+    let mut answer = String::new();
+    let mut is_reasoning = false;
+    let mut finish = None;
+    while let Some(event) = next_event(&mut reply) {
+        match event? {
+            ChatEvent::Reasoning(text) => {
+                is_reasoning = true;
                 _ = write!(std::io::stderr(), "{text}");
             }
-            ReplyEvent::Content(text) => {
-                if std::mem::take(&mut reasoning) {
+            ChatEvent::Text(text) => {
+                if is_reasoning {
+                    is_reasoning = false;
                     notice!("\n");
                 }
                 out!("{text}")?;
                 answer += &text;
             }
-            // No tool is offered, so no text is read as a call.
+            ChatEvent::Finished(end) => finish = Some(end.finish),
+            // No tool is offered, so there are no calls.
             _ => {}
         }
-        anyhow::Ok(())
-    };
-    let mut finish = None;
-    while !INTERRUPTED.load(Ordering::Relaxed) {
-        let Some(piece) = reply.next_within(POLL_INTERVAL).transpose()? else { break };
-        parser.push(&piece.text).into_iter().try_for_each(&mut show)?;
-        finish = piece.finish;
     }
-    parser.finish().into_iter().try_for_each(show)?;
     outln!("")?;
-    args.report_cut(&reply, finish.as_ref(), "/clear starts over, and --ctx-size gives more room");
-    report_speed(&reply);
+    args.report_cut(reply.usage(), finish.as_ref(), "/clear starts over, and --ctx-size gives more room");
+    report_speed(reply.usage(), reply.speed());
     Ok(answer)
+}
+
+/// Waits for the next event, and cancels the reply at Ctrl-C.
+fn next_event(reply: &mut ChatReply) -> Option<Result<ChatEvent>> {
+    loop {
+        if INTERRUPTED.load(Ordering::Relaxed) {
+            reply.cancel();
+        }
+        if reply.wait(POLL_INTERVAL) {
+            return reply.next();
+        }
+    }
 }

@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use celer::{ChatRequest, Finish, Loader, Model, Prompter, Reply, Request, Settings};
-use celer_template::Date;
+use celer::{
+    ChatRequest, Date, Finish, Loader, Model, Prompter, ReplyOptions, Request, Settings, Speed, Usage,
+};
 use serde_json::json;
 
 use crate::args::{DraftArgs, LoadArgs, ModelArg, SamplingArgs};
@@ -64,15 +65,22 @@ impl ReplyArgs {
         Ok(prompter)
     }
 
-    pub(crate) fn bound(&self, mut request: Request) -> Request {
+    /// The options for a chat reply. The model's prompter already has the sampling flags.
+    pub(crate) fn options(&self, model: &Model) -> ReplyOptions {
+        let mut options = model.reply_options();
+        options.max_tokens = self.max_tokens.unwrap_or(usize::MAX);
+        options.stop = self.stop.clone();
+        options
+    }
+
+    fn bound(&self, mut request: Request) -> Request {
         request.max_tokens = self.max_tokens.unwrap_or(usize::MAX);
         request.stop = self.stop.clone();
         request
     }
 
     /// Says so if the context has ended a reply before its own limit did.
-    pub(crate) fn report_cut(&self, reply: &Reply, finish: Option<&Finish>, advice: &str) {
-        let usage = reply.usage();
+    pub(crate) fn report_cut(&self, usage: Usage, finish: Option<&Finish>, advice: &str) {
         if finish == Some(&Finish::Length)
             && self.max_tokens.is_none_or(|limit| usage.generated_tokens < limit)
         {
@@ -128,9 +136,9 @@ pub(crate) fn run(mut args: Args, settings: Settings) -> Result<()> {
     if !args.json {
         outln!("")?;
     }
-    args.reply.report_cut(&reply, finish.as_ref(), "shorten the prompt or raise --ctx-size");
+    args.reply.report_cut(reply.usage(), finish.as_ref(), "shorten the prompt or raise --ctx-size");
     if !args.json {
-        report_speed(&reply);
+        report_speed(reply.usage(), reply.speed());
         return Ok(());
     }
     let result = json!({
@@ -144,8 +152,7 @@ pub(crate) fn run(mut args: Args, settings: Settings) -> Result<()> {
     outln!("{result}")
 }
 
-pub(crate) fn report_speed(reply: &Reply) {
-    let (usage, speed) = (reply.usage(), reply.speed());
+pub(crate) fn report_speed(usage: Usage, speed: Speed) {
     let mut line = format!("prompt: {} tokens", usage.prompt_tokens);
     if usage.cached_tokens > 0 {
         line += &format!(" ({} cached)", usage.cached_tokens);

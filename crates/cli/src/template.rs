@@ -3,9 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use celer::{ChatTemplate, Settings};
+use celer::{ChatTemplate, Date, Settings};
 use celer_hub::{Files, Hub};
-use celer_template::Date;
 
 use crate::args::ModelArg;
 use crate::request_file::RequestFile;

@@ -28,6 +28,18 @@ impl Upload {
     pub(crate) fn expected_cost(&self) -> usize {
         PREPARING_COPIES * self.size.copied()
     }
+
+    pub(crate) fn parse(&self) -> Result<Value> {
+        spend_on_parsing(&self.size)?;
+        match serde_json::from_slice(without_mark(&self.bytes)) {
+            Ok(object @ Value::Object(_)) => Ok(object),
+            Ok(_) => Err(Error::invalid("the body must be a JSON object")),
+            Err(error) if error.to_string().starts_with("recursion limit") => {
+                Err(Error::invalid("the body is nested over the limit of 127 levels"))
+            }
+            Err(error) => Err(Error::invalid(format!("the body is not valid JSON: {error}"))),
+        }
+    }
 }
 
 /// The reservation grows as the bytes come, so a client that only promises them holds nothing.
@@ -88,19 +100,6 @@ pub(crate) fn without_mark(bytes: &[u8]) -> &[u8] {
 }
 
 /// Pays for JSON as values, and for the copy that a translation makes of them.
-pub(crate) fn spend_on_parsing(json: &[u8]) -> Result<()> {
-    let size = JsonSize::of_text(json);
+pub(crate) fn spend_on_parsing(size: &JsonSize) -> Result<()> {
     Ok(celer_allowance::spend(size.parsed() + size.copied())?)
-}
-
-pub(crate) fn parse(bytes: &[u8]) -> Result<Value> {
-    spend_on_parsing(bytes)?;
-    match serde_json::from_slice(without_mark(bytes)) {
-        Ok(object @ Value::Object(_)) => Ok(object),
-        Ok(_) => Err(Error::invalid("the body must be a JSON object")),
-        Err(error) if error.to_string().starts_with("recursion limit") => {
-            Err(Error::invalid("the body is nested over the limit of 127 levels"))
-        }
-        Err(error) => Err(Error::invalid(format!("the body is not valid JSON: {error}"))),
-    }
 }

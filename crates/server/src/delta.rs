@@ -1,7 +1,6 @@
 //! The one reply that every API is translated from.
 
-use celer::{Finish, Logprobs, Speed, Usage};
-use celer_tools::ReplyEvent;
+use celer::{ChatDelta, ChatEvent, Logprobs, ReplyEnd};
 
 /// A stretch of one reply: a token's worth in a stream, and otherwise all of it.
 #[derive(Default)]
@@ -9,9 +8,8 @@ pub(crate) struct Delta {
     /// Which of the request's replies.
     pub(crate) index: usize,
     pub(crate) tokens: Vec<Token>,
-    /// Text can lag behind its tokens, while it may yet prove to be markup or a stop string.
-    pub(crate) parts: Vec<ReplyEvent>,
-    pub(crate) end: Option<End>,
+    pub(crate) events: Vec<ChatEvent>,
+    pub(crate) end: Option<ReplyEnd>,
 }
 
 pub(crate) struct Token {
@@ -19,48 +17,52 @@ pub(crate) struct Token {
     pub(crate) logprobs: Option<Logprobs>,
 }
 
-#[derive(Clone)]
-pub(crate) struct End {
-    pub(crate) finish: Finish,
-    pub(crate) called_tools: bool,
-    pub(crate) usage: Usage,
-    pub(crate) reasoning_tokens: usize,
-    pub(crate) speed: Speed,
-}
-
 impl Delta {
-    /// Appends what came next. Of a call, it keeps only what that turns out to be.
+    pub(crate) fn new(index: usize, delta: ChatDelta) -> Self {
+        let token = delta.token.map(|id| Token { id, logprobs: delta.logprobs });
+        Self { index, tokens: Vec::from_iter(token), events: delta.events, end: delta.end }
+    }
+
+    /// Appends what came next. Of a call, it keeps only the whole call, or its text if it is broken.
     pub(crate) fn absorb(&mut self, next: Self) {
         self.index = next.index;
         self.tokens.extend(next.tokens);
         self.end = next.end;
-        for part in next.parts {
-            let part = if let ReplyEvent::BrokenCall(text) = part { ReplyEvent::Content(text) } else { part };
-            match (self.parts.last_mut(), part) {
-                (_, ReplyEvent::CallStarted { .. } | ReplyEvent::CallArguments(_)) => {}
-                (Some(ReplyEvent::Content(text)), ReplyEvent::Content(more))
-                | (Some(ReplyEvent::Reasoning(text)), ReplyEvent::Reasoning(more)) => *text += &more,
-                (_, part) => self.parts.push(part),
+        for event in next.events {
+            match event {
+                ChatEvent::CallStarted { .. } | ChatEvent::CallArguments(_) => {}
+                ChatEvent::BrokenCall(text) => self.push_joined(ChatEvent::Text(text)),
+                event => self.push_joined(event),
             }
+        }
+    }
+
+    /// Appends an event, or adds its text to the last one if that is of the same kind.
+    fn push_joined(&mut self, event: ChatEvent) {
+        match (self.events.last_mut(), event) {
+            (Some(ChatEvent::Text(text)), ChatEvent::Text(more))
+            | (Some(ChatEvent::Reasoning(text)), ChatEvent::Reasoning(more)) => *text += &more,
+            (_, event) => self.events.push(event),
         }
     }
 
     /// The size of the text that it adds to its reply.
     pub(crate) fn text_bytes(&self) -> usize {
-        let bytes = |part: &ReplyEvent| match part {
-            ReplyEvent::Reasoning(text) | ReplyEvent::Content(text) | ReplyEvent::CallArguments(text) => {
-                text.len()
-            }
+        let bytes = |event: &ChatEvent| match event {
+            ChatEvent::Reasoning(text) | ChatEvent::Text(text) | ChatEvent::CallArguments(text) => text.len(),
             _ => 0,
         };
-        self.parts.iter().map(bytes).sum()
+        self.events.iter().map(bytes).sum()
     }
 
     pub(crate) fn content(&self) -> String {
-        self.parts.iter().map(|part| if let ReplyEvent::Content(text) = part { text } else { "" }).collect()
+        self.events.iter().map(|event| if let ChatEvent::Text(text) = event { text } else { "" }).collect()
     }
 
     pub(crate) fn reasoning(&self) -> String {
-        self.parts.iter().map(|part| if let ReplyEvent::Reasoning(text) = part { text } else { "" }).collect()
+        self.events
+            .iter()
+            .map(|event| if let ChatEvent::Reasoning(text) = event { text } else { "" })
+            .collect()
     }
 }

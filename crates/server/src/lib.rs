@@ -10,7 +10,8 @@
 //! ```
 //!
 //! Each API is a translation, in `api`: it reads a body into a `Job`, and writes that job's `Delta`s back in
-//! its own words. What lies between, from the template to the stream's keep-alives, is shared.
+//! its own words. The chat itself is the library's, which the server calls stage by stage
+//! within its memory budget.
 
 mod access;
 mod api;
@@ -18,7 +19,6 @@ mod ask;
 mod body;
 mod budget;
 mod connection;
-mod constraint;
 mod delta;
 mod error;
 mod field;

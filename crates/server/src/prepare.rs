@@ -1,16 +1,11 @@
-//! Turns a job into requests for the engine, once it is known to fit the context and the memory.
+//! Takes a job through the library's stages, checking at each that it fits the context, the memory and the queue.
 
-use std::sync::Arc;
-
-use celer::{Bytes, Detokenizer, Request};
-use celer_chat::{Prompt, ReasoningMarks};
-use celer_tools::{Grammar, ReplyParser};
+use celer::{Bytes, ReplyOptions, ReplySetup};
 
 use crate::access::Client;
 use crate::budget::{Account, Footprint};
-use crate::constraint::{ReasoningBudget, Restraints};
 use crate::error::{Error, Result};
-use crate::generation::Reading;
+use crate::generation::{Choice, Generation};
 use crate::job::{Input, Job};
 use crate::limits;
 use crate::service::Service;
@@ -23,105 +18,104 @@ const PROMPT_TOKEN_BYTES: usize = 6;
 const SEEN_TOKEN_BYTES: usize = 16;
 
 /// A job that has passed every check but its grammar's, and has its memory.
-pub(crate) struct Prepared {
-    pub(crate) requests: Vec<Request>,
-    pub(crate) reading: Reading,
-    pub(crate) account: Account,
-    grammar: Option<Grammar>,
-    reasoning: Option<ReasoningBudget>,
+pub(crate) struct PreparedJob {
+    prompts: Vec<Vec<u32>>,
+    /// Replies to each prompt.
+    replies: usize,
+    setup: ReplySetup,
+    options: ReplyOptions,
+    account: Account,
 }
 
-/// A job's prompts as tokens, with the means to hold and to read their replies.
-struct Encoded {
-    prompts: Vec<Vec<u32>>,
-    detokenizer: Detokenizer,
-    parser: Option<ReplyParser>,
-    grammar: Option<Grammar>,
-    reasoning: Option<ReasoningMarks>,
+/// A job's prompts as tokens, and how their replies are constrained and parsed.
+pub(crate) struct Encoded {
+    pub(crate) prompts: Vec<Vec<u32>>,
+    setup: ReplySetup,
 }
 
 impl Service {
     /// Checks and encodes a job, which can be slow. `footprint` is that of the writer of its replies.
-    pub(crate) fn prepare(&self, mut job: Job, client: Client, footprint: Footprint) -> Result<Prepared> {
+    pub(crate) fn prepare(&self, job: Job, client: Client, footprint: Footprint) -> Result<PreparedJob> {
+        let Job { input, replies, mut options } = job;
         self.check_alive()?;
-        let rules_bytes = job.input.rules_bytes();
-        let Encoded { prompts, detokenizer, parser, grammar, reasoning } = self.encode(&mut job.input)?;
-        let count = self.check_fit(&prompts, job.replies)?;
-        if job.ignore_eos && grammar.is_some() {
+        let rules_bytes = input.rules_bytes();
+        let Encoded { prompts, setup } = self.encode(input)?;
+        let count = self.check_fit(&prompts, replies)?;
+        if options.ignore_eos && setup.has_grammar() {
             return Err(Error::in_field(
                 "ignore_eos",
                 "can't go with a schema or a forced call, which must end",
             ));
         }
 
-        let opening_bytes = parser.as_ref().map_or(0, ReplyParser::held_bytes);
-        let each = prompts.iter().map(|prompt| self.reply_bytes(&job, prompt) + opening_bytes);
-        let held = job.replies * each.sum::<usize>()
-            + rules_bytes
-            + grammar.as_ref().map_or(0, Grammar::source_bytes);
-        let mut account = Account::new(&self.budget.replies, footprint.plus(held), job.logprobs);
+        let each = prompts.iter().map(|prompt| self.reply_bytes(&options, prompt) + setup.parser_bytes());
+        let held = replies * each.sum::<usize>() + rules_bytes + setup.grammar_bytes();
+        let mut account = Account::new(&self.budget.replies, footprint.plus(held), options.logprobs);
         let room = self.model.context() - prompts.iter().map(Vec::len).min().unwrap_or(0);
-        job.max_tokens = self.token_limit(&job, room, count, &account)?;
-        account.open(count, job.max_tokens, job.ignore_eos)?;
+        options.max_tokens = self.token_limit(&options, room, count, &account)?;
+        account.open(count, options.max_tokens, options.ignore_eos)?;
 
-        let budget = job.reasoning_budget.filter(|&tokens| tokens < job.max_tokens).zip(reasoning);
-        let budget = budget.map(|(tokens, marks)| ReasoningBudget::new(tokens, marks, &self.model));
-        let check = grammar.as_ref().map(|grammar| Arc::new(grammar.check().clone()));
-        let detokenizer = if job.keeps_special { detokenizer.keep_special() } else { detokenizer };
-        let group = (count > 1).then(|| self.fresh_group());
-        let requests = (0..count).map(|index| {
-            let mut request = self.request(&job, prompts[index / job.replies].clone(), index % job.replies);
-            request.cache_salt = format!("{client:?} {}", job.cache_salt);
-            (request.detokenizer, request.group) = (detokenizer.clone(), group);
-            request
-        });
-        Ok(Prepared {
-            requests: requests.collect(),
-            reading: Reading { parser, check, keeps_stop: job.keeps_stop },
-            account,
-            grammar,
-            reasoning: budget.transpose().map_err(Error::invalid)?,
-        })
-    }
-
-    /// Gives each request its constraint. A grammar is compiled in a lane of its own, since that can take seconds.
-    pub(crate) async fn constrain(self: &Arc<Self>, prepared: &mut Prepared) -> Result<()> {
-        let mut matcher = None;
-        if let Some(grammar) = prepared.grammar.take() {
-            let service = self.clone();
-            let compile = move || service.grammars()?.start(&grammar).map_err(Error::invalid);
-            let compiled = self.budget.workers.schemas.run(compile).await?;
-            prepared.account.add_grammar(compiled.bytes())?;
-            matcher = Some(compiled);
+        // The client is part of the salt, so that no client can find out what another has sent.
+        options.cache_salt = format!("{client:?} {}", options.cache_salt);
+        if count > 1 {
+            options.group = Some(self.fresh_group());
         }
-        let grammar_bytes = prepared.account.grammar_bytes.clone();
-        let restraints = Restraints { grammar: matcher, grammar_bytes, budget: prepared.reasoning.take() };
-        prepared.requests.iter_mut().for_each(|request| request.constraint = restraints.boxed());
-        Ok(())
+        Ok(PreparedJob { prompts, replies, setup, options, account })
     }
 
-    pub(crate) fn token_ids(&self, mut input: Input) -> Result<Vec<Vec<u32>>> {
-        Ok(self.encode(&mut input)?.prompts)
+    /// Compiles the job's grammar in a lane of its own, since that can take seconds.
+    pub(crate) async fn compile_grammar(&self, mut job: PreparedJob) -> Result<PreparedJob> {
+        if job.setup.has_grammar() {
+            let model = self.model.clone();
+            let setup = job.setup;
+            let compile = move || model.compile_grammar(setup).map_err(Error::invalid);
+            job.setup = self.budget.workers.schemas.run(compile).await?;
+            job.account.add_grammar(job.setup.grammar_bytes())?;
+        }
+        Ok(job)
     }
 
-    fn encode(&self, input: &mut Input) -> Result<Encoded> {
+    /// Queues a job's replies, or gives the last refusal that can come before a response begins.
+    ///
+    /// Only the thread that serves the connections calls it. So a connection owns its replies from the start,
+    /// and cancels them as it closes, and nobody else adds to the load between counting it and joining it.
+    pub(crate) fn admit(&self, job: PreparedJob) -> Result<Generation> {
+        let PreparedJob { prompts, replies, setup, mut options, account } = job;
+        // The load is the engine's own count, so a finished reply that is read slowly holds no place.
+        let stats = self.model.stats();
+        if stats.running + stats.waiting + prompts.len() * replies > self.capacity() {
+            return Err(self.busy());
+        }
+        let prompt_tokens = prompts[0].len();
+        let first_seed = options.sampling.seed;
+        let mut choices = Vec::new();
+        for prompt in prompts {
+            for (number, prompt) in (0..).zip(std::iter::repeat_n(prompt, replies)) {
+                // With one seed, all the replies to a prompt would be the same.
+                options.sampling.seed = first_seed.map(|seed| seed.wrapping_add(number));
+                let reply = self.model.start_reply(prompt, &setup, &options).map_err(Error::invalid)?;
+                choices.push(Choice::new(
+                    choices.len(),
+                    reply,
+                    self.metrics.clone(),
+                    self.budget.workers.clone(),
+                ));
+            }
+        }
+        Ok(Generation::new(choices, account, prompt_tokens))
+    }
+
+    pub(crate) fn encode(&self, input: Input) -> Result<Encoded> {
         match input {
             Input::Chat(conversation) => {
-                self.check_size(conversation.texts().into_iter())?;
-                let Prompt { ids, detokenizer, parser, grammar, reasoning, .. } =
-                    self.prompt(std::mem::take(conversation))?;
-                Ok(Encoded { prompts: vec![ids], detokenizer, parser: Some(parser), grammar, reasoning })
+                self.check_size(conversation.visible_texts().into_iter())?;
+                let chat = self.prepare_chat(conversation)?;
+                Ok(Encoded { prompts: vec![chat.ids], setup: chat.setup })
             }
-            Input::Raw { prompts, format } => Ok(Encoded {
-                prompts: std::mem::take(prompts),
-                detokenizer: Detokenizer::new(self.tokenizer()).continuing(),
-                parser: None,
-                grammar: format
-                    .as_ref()
-                    .map(|format| self.grammars().map(|all| all.raw(format)))
-                    .transpose()?,
-                reasoning: None,
-            }),
+            Input::Raw { prompts, format } => {
+                let setup = self.model.prepare_completion(format.as_ref()).map_err(Error::invalid)?;
+                Ok(Encoded { prompts, setup })
+            }
         }
     }
 
@@ -142,10 +136,10 @@ impl Service {
     }
 
     /// What one reply to this prompt holds before it has any token.
-    fn reply_bytes(&self, job: &Job, prompt: &[u32]) -> usize {
-        let (sampling, vocab) = (&job.sampling, self.model.vocab());
+    fn reply_bytes(&self, options: &ReplyOptions, prompt: &[u32]) -> usize {
+        let (sampling, vocab) = (&options.sampling, self.model.vocab());
         let seen = if sampling.has_penalties() { prompt.len().min(vocab) } else { 0 };
-        let stops = job.stop.iter().map(String::len).sum::<usize>();
+        let stops = options.stop.iter().map(String::len).sum::<usize>();
         let masks = 2 * vocab / 8;
         REPLY_BYTES
             + prompt.len() * PROMPT_TOKEN_BYTES
@@ -156,10 +150,16 @@ impl Service {
     }
 
     /// The most tokens in each reply. A request that leaves that open gets as many as there could be memory for.
-    fn token_limit(&self, job: &Job, room: usize, replies: usize, account: &Account) -> Result<usize> {
-        let (wanted, most) =
-            (job.max_tokens.min(self.options.max_tokens).min(room), account.most_tokens(replies));
-        let is_open = job.max_tokens >= room && !job.ignore_eos && job.min_tokens < most;
+    fn token_limit(
+        &self,
+        asked: &ReplyOptions,
+        room: usize,
+        replies: usize,
+        account: &Account,
+    ) -> Result<usize> {
+        let wanted = asked.max_tokens.min(self.options.max_tokens).min(room);
+        let most = account.most_tokens(replies);
+        let is_open = asked.max_tokens >= room && !asked.ignore_eos && asked.min_tokens < most;
         if wanted <= most || is_open {
             return Ok(wanted.min(most));
         }
@@ -168,19 +168,5 @@ impl Service {
              limit, `n` or the number of log-probabilities, or ask for a stream",
             Bytes(account.limit() as u64)
         )))
-    }
-
-    fn request(&self, job: &Job, prompt: Vec<u32>, reply: usize) -> Request {
-        let mut request = self.model.prompter().tokens(prompt);
-        request.max_tokens = job.max_tokens;
-        request.sampling = job.sampling.clone();
-        request.sampling.seed = job.sampling.seed.map(|seed| seed.wrapping_add(reply as u64));
-        request.min_tokens = job.min_tokens;
-        request.stop = job.stop.clone();
-        request.stop_tokens = job.stop_tokens.clone();
-        request.ignore_eos = job.ignore_eos;
-        request.logprobs = job.logprobs;
-        request.reuse_prefix = job.reuse_prefix;
-        request
     }
 }

@@ -20,7 +20,7 @@ use crate::connection::{Activity, Working};
 use crate::error::{Api, Error, Result};
 use crate::field::Field;
 use crate::job::{Input, Job};
-use crate::prepare::Prepared;
+use crate::prepare::PreparedJob;
 use crate::respond::{self, Json, Writer};
 use crate::service::Service;
 use crate::{body, names, page, stream};
@@ -66,14 +66,13 @@ pub(crate) fn router(service: Shared, access: Access) -> Router {
 /// A route that runs the model.
 fn generating(translate: Translate) -> MethodRouter<Shared> {
     post(async move |State(service): State<Shared>, request: Request| {
-        let Received { job: (outcome, streams), working, place } =
+        let Received { outcome, working, place } =
             receive(&service, request, move |ask, service| prepare(translate, ask, service)).await?;
-        let (mut prepared, writer) = match outcome {
-            Outcome::Prepared(prepared, writer) => (*prepared, writer),
+        let Accepted { job, writer, streams } = match outcome {
+            Outcome::Accepted(accepted) => *accepted,
             Outcome::Refused(events) => return Ok((stream::HEADERS, events).into_response()),
         };
-        service.constrain(&mut prepared).await?;
-        let generation = service.admit(prepared)?;
+        let generation = service.admit(service.compile_grammar(job).await?)?;
         drop(place);
         if streams {
             Ok(stream::respond(generation, writer, service.options.keep_alive, working))
@@ -84,23 +83,28 @@ fn generating(translate: Translate) -> MethodRouter<Shared> {
 }
 
 enum Outcome {
-    Prepared(Box<Prepared>, Box<dyn Writer>),
+    Accepted(Box<Accepted>),
     /// A refusal that the API gives as the events of a stream.
     Refused(Bytes),
 }
 
-/// Also says whether the request wants a stream.
-fn prepare(translate: Translate, ask: &Ask, service: &Service) -> Result<(Outcome, bool)> {
+struct Accepted {
+    job: PreparedJob,
+    writer: Box<dyn Writer>,
+    streams: bool,
+}
+
+fn prepare(translate: Translate, ask: &Ask, service: &Service) -> Result<Outcome> {
     let streams = ask.body.get("stream").or(false)?;
     let (job, writer) = translate(ask, service)?;
-    let outcome = match service.prepare(job, ask.client, writer.footprint(streams)) {
-        Err(error) if streams && writer.streams_refusal(&error) => Outcome::Refused(respond::reserved(
-            stream::refusal(&error, writer),
-            service.budget.replies.empty_reservation(),
-        )?),
-        prepared => Outcome::Prepared(prepared?.into(), writer),
-    };
-    Ok((outcome, streams))
+    match service.prepare(job, ask.client, writer.footprint(streams)) {
+        Ok(job) => Ok(Outcome::Accepted(Box::new(Accepted { job, writer, streams }))),
+        Err(error) if streams && writer.streams_refusal(&error) => {
+            let events = stream::refusal(&error, writer);
+            respond::reserved(events, service.budget.replies.empty_reservation()).map(Outcome::Refused)
+        }
+        Err(error) => Err(error),
+    }
 }
 
 /// The tokens that a generating route would run, in vLLM's form. A router compares them to find a warm cache.
@@ -113,12 +117,11 @@ fn rendering(translate: Translate) -> MethodRouter<Shared> {
     }
 
     answering(move |ask, service| {
-        let input = translate(ask, service)?.0.input;
+        let (Job { input, .. }, _) = translate(ask, service)?;
         let is_list = matches!(input, Input::Raw { .. });
-        let mut prompts = Vec::from_iter(
-            service.token_ids(input)?.into_iter().map(|token_ids| Rendered::One { token_ids }),
-        );
-        Ok(if is_list { Rendered::List(prompts) } else { prompts.swap_remove(0) })
+        let prompts = service.encode(input)?.prompts;
+        let mut rendered = Vec::from_iter(prompts.into_iter().map(|token_ids| Rendered::One { token_ids }));
+        Ok(if is_list { Rendered::List(rendered) } else { rendered.swap_remove(0) })
     })
 }
 
@@ -133,13 +136,13 @@ fn answering<T: Serialize>(
                 service.budget.replies.empty_reservation(),
             )
         };
-        receive(&service, request, write).await.map(|received| (respond::JSON_HEADERS, received.job))
+        receive(&service, request, write).await.map(|received| (respond::JSON_HEADERS, received.outcome))
     })
 }
 
 /// What was made of a request's body, and what the request holds meanwhile.
 struct Received<T> {
-    job: T,
+    outcome: T,
     working: Working,
     /// Its place among the requests that are being prepared.
     place: OwnedSemaphorePermit,
@@ -164,12 +167,12 @@ async fn receive<T: Send + 'static>(
     let task = move || {
         // The bytes outlive a client that hangs up, until the work on them has stopped.
         let _held = &reservation;
-        let parsed = body::parse(&upload.bytes)?;
+        let parsed = upload.parse()?;
         let body = Field::root(&parsed);
         names::check(&body.get("model"), &shared.options)?;
         work(&Ask { body, bytes: &upload.bytes, client }, &shared)
     };
-    Ok(Received { job: service.budget.workers.run(size, cost, task).await?, working, place })
+    Ok(Received { outcome: service.budget.workers.run(size, cost, task).await?, working, place })
 }
 
 async fn health(State(service): State<Shared>) -> Result<Json> {

@@ -1,23 +1,29 @@
 //! The parts of a conversation that the APIs write alike.
 
-use celer::{ChatRequest, Message};
-use celer_chat::ReplyRules;
+use celer::{ChatRequest, Conversation, Format, Message, ToolChoice};
 use serde_json::{Map, Value, json};
 
 use super::format;
 use crate::error::{Error, Result};
 use crate::field::Field;
-use crate::job::Conversation;
 use crate::limits;
 
 pub(super) const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
+
+/// What an API's standard fields demand of the reply.
+#[derive(Default)]
+pub(super) struct Rules {
+    pub(super) tool_choice: ToolChoice,
+    pub(super) single_call: bool,
+    pub(super) format: Option<Format>,
+}
 
 /// Adds the template variables of `body`.
 pub(super) fn new(
     body: &Field,
     messages: Vec<Message>,
     tools: Vec<Value>,
-    mut rules: ReplyRules,
+    rules: Rules,
 ) -> Result<Conversation> {
     let variables = body.get("chat_template_kwargs").optional::<&Map<_, _>>()?.cloned().unwrap_or_default();
     // An API may make several messages of one turn, and add a system turn.
@@ -32,11 +38,14 @@ pub(super) fn new(
             .get("tools")
             .error(format!("and the tools that are added later are over the limit of {}", limits::TOOLS)));
     }
-    rules.format = format::read(body, rules.format)?;
+    let format = format::read(body, rules.format)?;
     let mut request = ChatRequest::new(messages);
     request.tools = Some(tools).filter(|tools| !tools.is_empty());
     request.chat_template_kwargs = variables;
-    let mut conversation = Conversation { request, rules };
+    let mut conversation = Conversation::from(request);
+    conversation.tool_choice = rules.tool_choice;
+    conversation.single_call = rules.single_call;
+    conversation.format = format;
     for name in ["add_generation_prompt", "continue_final_message", "enable_thinking"] {
         if let Some(on) = body.get(name).optional::<bool>()? {
             conversation.suggest(name, on);

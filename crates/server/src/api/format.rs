@@ -1,6 +1,6 @@
 //! The fields with which the clients of vLLM, SGLang and llama-server say what form an answer must have.
 
-use celer_tools::Format;
+use celer::Format;
 use serde_json::{Value, json};
 
 use super::conversation;

@@ -15,28 +15,23 @@ use crate::service::Service;
 /// A job of one reply, which may fill the context, with these fields over the model's defaults.
 pub(super) fn job(body: &Field, service: &Service, input: Input) -> Result<Job> {
     unsupported::refuse(body, matches!(input, Input::Chat(_)))?;
-    let stop_tokens =
-        body.get("stop_token_ids").at_most(limits::STOP_TOKENS)?.map(|id| prompt::token_id(&id, service));
-    Ok(Job {
-        input,
-        replies: 1,
-        max_tokens: usize::MAX,
-        min_tokens: body.get("min_tokens").or(0)?,
-        reasoning_budget: reasoning_budget(&body.any(&["thinking_token_budget", "thinking_budget_tokens"]))?,
-        sampling: sampling(body, service)?,
-        stop: stop_strings(&body.any(&["stop", "stop_sequences"]))?,
-        stop_tokens: stop_tokens.collect::<Result<_>>()?,
-        keeps_stop: body.any(&["include_stop_str_in_output", "no_stop_trim"]).or(false)?,
-        keeps_special: !body.get("skip_special_tokens").or(true)?,
-        ignore_eos: body.get("ignore_eos").or(false)?,
-        logprobs: None,
-        reuse_prefix: body.get("cache_prompt").or(true)?,
-        cache_salt: Some(body.get("cache_salt"))
-            .filter(Field::is_set)
-            .as_ref()
-            .map_or(Ok(""), short_text)?
-            .into(),
-    })
+    let stop_tokens = body.get("stop_token_ids").at_most(limits::STOP_TOKENS)?;
+    let mut options = service.model.reply_options();
+    options.min_tokens = body.get("min_tokens").or(0)?;
+    options.reasoning_budget =
+        reasoning_budget(&body.any(&["thinking_token_budget", "thinking_budget_tokens"]))?;
+    options.sampling = sampling(body, service)?;
+    options.stop = stop_strings(&body.any(&["stop", "stop_sequences"]))?;
+    options.stop_tokens = stop_tokens.map(|id| prompt::token_id(&id, service)).collect::<Result<_>>()?;
+    options.keeps_stop = body.any(&["include_stop_str_in_output", "no_stop_trim"]).or(false)?;
+    options.keeps_special = !body.get("skip_special_tokens").or(true)?;
+    options.ignore_eos = body.get("ignore_eos").or(false)?;
+    options.reuse_prefix = body.get("cache_prompt").or(true)?;
+    let salt = body.get("cache_salt");
+    if salt.is_set() {
+        options.cache_salt = short_text(&salt)?.into();
+    }
+    Ok(Job { input, replies: 1, options })
 }
 
 pub(super) fn replies(field: &Field) -> Result<usize> {

@@ -1,7 +1,6 @@
 //! What a request's replies take, from the moment that they are admitted until their last byte is sent.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use celer::Bytes;
 
@@ -49,20 +48,12 @@ pub(crate) struct Account {
     logprobs: usize,
     /// What the tokens so far take.
     replied: usize,
-    /// What the request's grammar holds, as the engine's thread last saw.
-    pub(crate) grammar_bytes: Arc<AtomicUsize>,
 }
 
 impl Account {
     pub(crate) fn new(pool: &Arc<Pool>, footprint: Footprint, top_logprobs: Option<usize>) -> Self {
         let logprobs = top_logprobs.map_or(0, |top| top + 1);
-        Self {
-            reservation: pool.empty_reservation(),
-            footprint,
-            logprobs,
-            replied: 0,
-            grammar_bytes: Arc::default(),
-        }
+        Self { reservation: pool.empty_reservation(), footprint, logprobs, replied: 0 }
     }
 
     /// The most tokens in each of `replies` that a request could ever have memory for.
@@ -79,7 +70,6 @@ impl Account {
 
     /// Adds what a compiled grammar holds to the reservation.
     pub(crate) fn add_grammar(&mut self, bytes: usize) -> Result<()> {
-        self.grammar_bytes.store(bytes, Ordering::Relaxed);
         self.reserve(self.reservation.bytes() + bytes, Reservation::admit)
     }
 
@@ -87,9 +77,10 @@ impl Account {
         self.replied += self.token_bytes(text_bytes);
     }
 
-    /// Reserves for what is held now, with `passing` bytes that are on their way to the client.
-    pub(crate) fn settle(&mut self, passing: usize) -> Result<()> {
-        let held = self.footprint.fixed + self.replied + self.grammar_bytes.load(Ordering::Relaxed);
+    /// Reserves for what is held now, with the grammar's current size and the `passing` bytes that are on their way to
+    /// the client.
+    pub(crate) fn settle(&mut self, grammar_bytes: usize, passing: usize) -> Result<()> {
+        let held = self.footprint.fixed + self.replied + grammar_bytes;
         self.reserve(held + passing.saturating_sub(BACKLOG_BYTES), Reservation::grow)
     }
 

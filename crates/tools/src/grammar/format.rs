@@ -11,6 +11,7 @@ use crate::dialect::Notation;
 
 /// What an answer must be.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub enum Format {
     /// JSON that fits a schema. `{"type": "object"}` allows any object. Unless it is strict, what can't be enforced
     /// token by token goes unchecked.

@@ -1,11 +1,10 @@
 //! Writes a reply of `/v1/messages`: content blocks, and the events that build them.
 
-use celer::Finish;
-use celer_tools::ReplyEvent;
+use celer::{ChatEvent, Finish, ReplyEnd};
 use serde_json::{Value, json};
 
 use crate::api::sealed;
-use crate::delta::{Delta, End};
+use crate::delta::Delta;
 use crate::error::{Api, Error};
 use crate::id;
 use crate::respond::{Events, Writer};
@@ -49,7 +48,7 @@ impl Blocks {
         message
     }
 
-    fn stop(&self, end: &End) -> Value {
+    fn stop(&self, end: &ReplyEnd) -> Value {
         let (reason, sequence) = match &end.finish {
             Finish::Length if end.usage.generated_tokens < self.max_tokens => {
                 ("model_context_window_exceeded", None)
@@ -116,7 +115,7 @@ fn with_member(object: &Value, key: &str, json: &str) -> String {
 }
 
 /// Here, input tokens are those that the cache did not supply.
-fn usage(End { usage, .. }: &End) -> Value {
+fn usage(ReplyEnd { usage, .. }: &ReplyEnd) -> Value {
     json!({
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,
         "cache_read_input_tokens": usage.cached_tokens,
@@ -127,16 +126,16 @@ fn usage(End { usage, .. }: &End) -> Value {
 
 impl Writer for Blocks {
     fn whole(&mut self, replies: Vec<Delta>) -> serde_json::Result<String> {
-        let [Delta { parts, end: Some(end), .. }] = &replies[..] else { return Ok(Value::Null.to_string()) };
-        let block = |part: &ReplyEvent| match part {
-            ReplyEvent::Content(content) => Some(text(content).to_string()),
-            ReplyEvent::Reasoning(reasoning) => {
+        let [Delta { events, end: Some(end), .. }] = &replies[..] else { return Ok(Value::Null.to_string()) };
+        let block = |event: &ChatEvent| match event {
+            ChatEvent::Text(content) => Some(text(content).to_string()),
+            ChatEvent::Reasoning(reasoning) => {
                 Some(thinking(self.shown(reasoning), &self.signature(reasoning)).to_string())
             }
-            ReplyEvent::ToolCall(call) => Some(with_member(&tool_use(&call.name), "input", &call.arguments)),
+            ChatEvent::ToolCall(call) => Some(with_member(&tool_use(&call.name), "input", &call.arguments)),
             _ => None,
         };
-        let blocks: Vec<_> = parts.iter().filter_map(block).collect();
+        let blocks: Vec<_> = events.iter().filter_map(block).collect();
         Ok(with_member(
             &self.message(self.stop(end), usage(end)),
             "content",
@@ -155,13 +154,13 @@ impl Writer for Blocks {
     }
 
     fn delta(&mut self, delta: Delta, out: &mut Events) {
-        for part in &delta.parts {
-            match part {
-                ReplyEvent::Content(content) => {
+        for event in &delta.events {
+            match event {
+                ChatEvent::Text(content) => {
                     self.open_block("text", || text(""), out);
                     self.send_delta(&json!({"type": "text_delta", "text": content}), out);
                 }
-                ReplyEvent::Reasoning(reasoning) => {
+                ChatEvent::Reasoning(reasoning) => {
                     self.open_block("thinking", || thinking("", ""), out);
                     if self.shows_thinking {
                         self.send_delta(&json!({"type": "thinking_delta", "thinking": reasoning}), out);
@@ -169,15 +168,16 @@ impl Writer for Blocks {
                         self.hidden_thinking += reasoning;
                     }
                 }
-                ReplyEvent::CallStarted { name } => {
+                ChatEvent::CallStarted { name } => {
                     let mut block = tool_use(name);
                     block["input"] = json!({});
                     self.open_block("tool_use", || block, out);
                 }
-                ReplyEvent::CallArguments(more) => {
+                ChatEvent::CallArguments(more) => {
                     self.send_delta(&json!({"type": "input_json_delta", "partial_json": more}), out);
                 }
-                ReplyEvent::ToolCall(_) | ReplyEvent::BrokenCall(_) => self.close_block(out),
+                ChatEvent::ToolCall(_) | ChatEvent::BrokenCall(_) => self.close_block(out),
+                _ => {}
             }
         }
         if let Some(end) = &delta.end {

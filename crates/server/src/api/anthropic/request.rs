@@ -1,17 +1,16 @@
 //! Reads a request to `/v1/messages`.
 
-use celer::Message;
-use celer_chat::{ReplyRules, ToolChoice};
-use celer_tools::Format;
+use celer::{Conversation, Format, Message, ToolChoice};
 use serde_json::{Value, json};
 
 use super::blocks::Blocks;
 use super::turns::{self, History};
+use crate::api::conversation::Rules;
 use crate::api::{conversation, sampling};
 use crate::ask::Ask;
 use crate::error::Result;
 use crate::field::Field;
-use crate::job::{Conversation, Input, Job};
+use crate::job::{Input, Job};
 use crate::limits;
 use crate::respond::Writer;
 use crate::service::Service;
@@ -22,15 +21,15 @@ const BILLING_HEADER: &str = "x-anthropic-billing-header:";
 pub(crate) fn messages(ask: &Ask, service: &Service) -> Result<(Job, Box<dyn Writer>)> {
     let (body, thinking) = (&ask.body, ask.body.get("thinking"));
     let mut job = sampling::job(body, service, Input::Chat(read_conversation(ask)?))?;
-    job.max_tokens = body.get("max_tokens").required()?;
-    job.reasoning_budget = thinking.get("budget_tokens").optional()?.or(job.reasoning_budget);
+    job.options.max_tokens = body.get("max_tokens").required()?;
+    job.options.reasoning_budget = thinking.get("budget_tokens").optional()?.or(job.options.reasoning_budget);
     let shows_thinking = thinking.get("display").optional::<&str>()? != Some("omitted");
-    let writer = Blocks::new(service, job.max_tokens, shows_thinking);
+    let writer = Blocks::new(service, job.options.max_tokens, shows_thinking);
     Ok((job, Box::new(writer)))
 }
 
 pub(crate) fn count_tokens(ask: &Ask, service: &Service) -> Result<Value> {
-    Ok(json!({"input_tokens": service.prompt(read_conversation(ask)?)?.ids.len()}))
+    Ok(json!({"input_tokens": service.prepare_chat(read_conversation(ask)?)?.ids.len()}))
 }
 
 fn read_conversation(ask: &Ask) -> Result<Conversation> {
@@ -79,8 +78,8 @@ fn system_text(system: &Field) -> Result<String> {
     Ok(texts.join("\n"))
 }
 
-fn read_rules(body: &Field) -> Result<ReplyRules> {
-    let mut rules = ReplyRules::default();
+fn read_rules(body: &Field) -> Result<Rules> {
+    let mut rules = Rules::default();
     let choice = body.get("tool_choice");
     if choice.is_set() {
         rules.tool_choice = match choice.get("type").one_of(&["auto", "none", "any", "tool"])? {

@@ -1,8 +1,7 @@
 //! `/completion`.
 
-use celer::{Finish, SamplingOptions};
+use celer::{Detokenizer, Finish, ReplyEnd, SamplingOptions};
 use celer_allowance::JsonSize;
-use celer_tokenizer::Detokenizer;
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -10,7 +9,7 @@ use crate::api::logprobs::{List, Scores};
 use crate::api::{format, prompt, sampling};
 use crate::ask::Ask;
 use crate::budget::Footprint;
-use crate::delta::{Delta, End};
+use crate::delta::Delta;
 use crate::error::{Api, Error, Result};
 use crate::field::Field;
 use crate::job::{Input, Job};
@@ -30,18 +29,18 @@ pub(crate) fn completion(Ask { body, .. }: &Ask, service: &Service) -> Result<(J
     let mut job = sampling::job(body, service, Input::Raw { prompts, format: format::read(body, None)? })?;
     refuse_unsupported(body, &job)?;
     job.replies = sampling::replies(&body.any(&["n_cmpl", "n"]))?;
-    job.max_tokens = sampling::token_limit(&body.any(&["n_predict", "max_tokens"]), usize::MAX)?;
-    job.logprobs = body.get("n_probs").within(0..=limits::TOP_LOGPROBS)?.filter(|&count| count > 0);
+    job.options.max_tokens = sampling::token_limit(&body.any(&["n_predict", "max_tokens"]), usize::MAX)?;
+    job.options.logprobs = body.get("n_probs").within(0..=limits::TOP_LOGPROBS)?.filter(|&count| count > 0);
 
     let wanted =
         body.get("response_fields").at_most(64)?.map(|name| name.required::<&str>().map(str::to_owned));
     let writer = Results {
         model: service.options.name.clone(),
         context: service.model.context(),
-        settings: settings(&job.sampling, job.max_tokens, &job.stop),
+        settings: settings(&job.options.sampling, job.options.max_tokens, &job.options.stop),
         prompts: texts,
         replies: job.replies,
-        scores: job.logprobs.map(|_| Scores::of_ids(service)),
+        scores: job.options.logprobs.map(|_| Scores::of_ids(service)),
         returns_tokens: body.get("return_tokens").or(false)?,
         wanted: wanted.collect::<Result<_>>()?,
     };
@@ -57,7 +56,7 @@ fn refuse_unsupported(body: &Field, job: &Job) -> Result<()> {
     }
     body.get("min_keep").unsupported(&[json!(0), json!(1)], "one token is always kept")?;
     body.get("samplers").unsupported(&[], "they run in a fixed order")?;
-    if job.sampling.repetition_penalty != 1.0 {
+    if job.options.sampling.repetition_penalty != 1.0 {
         body.get("repeat_last_n")
             .unsupported(&[json!(-1)], "the penalty covers the whole context, which is -1")?;
     }
@@ -81,7 +80,7 @@ pub(super) fn settings(sampling: &SamplingOptions, max_tokens: usize, stop: &[St
 }
 
 /// The prompt's time runs from queueing to the first token, and the reply's from there to the last.
-pub(crate) fn timings(End { usage, speed, .. }: &End) -> Value {
+pub(crate) fn timings(ReplyEnd { usage, speed, .. }: &ReplyEnd) -> Value {
     let milliseconds =
         |tokens: usize, rate: f64| if rate > 0.0 { tokens as f64 * 1000.0 / rate } else { 0.0 };
     let uncached = usage.prompt_tokens - usage.cached_tokens;
@@ -137,7 +136,7 @@ impl Results {
         let ids: Vec<_> = delta.tokens.iter().filter(|_| with_tokens).map(|token| token.id).collect();
         let mut result =
             json!({"index": delta.index, "content": delta.content(), "tokens": ids, "stop": false});
-        let Some(end @ End { finish, usage, .. }) = &delta.end else { return result };
+        let Some(end @ ReplyEnd { finish, usage, .. }) = &delta.end else { return result };
         let (stop_type, word) = match finish {
             Finish::Length => ("limit", ""),
             Finish::StopString(word) => ("word", word.as_str()),
@@ -190,7 +189,7 @@ impl Writer for Results {
     fn delta(&mut self, mut delta: Delta, out: &mut Events) {
         // Clients take no text from the last event, so any that was held back goes before it.
         let end = delta.end.take();
-        if !delta.tokens.is_empty() || !delta.parts.is_empty() {
+        if !delta.tokens.is_empty() || !delta.events.is_empty() {
             out.data(&self.result(&delta, true));
         }
         if end.is_some() {

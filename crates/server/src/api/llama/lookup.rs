@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use axum::extract::State;
-use celer_tokenizer::{Detokenizer, Tokenizer};
+use celer::{Detokenizer, Tokenizer};
 use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
@@ -58,7 +58,7 @@ pub(crate) fn detokenize(Ask { body, .. }: &Ask, service: &Service) -> Result<Va
 }
 
 pub(crate) fn apply_template(Ask { body, .. }: &Ask, service: &Service) -> Result<Value> {
-    Ok(json!({"prompt": service.prompt(openai::read_conversation(body)?)?.text}))
+    Ok(json!({"prompt": service.prepare_chat(openai::read_conversation(body)?)?.text}))
 }
 
 pub(crate) async fn props(State(service): State<Arc<Service>>) -> Json {

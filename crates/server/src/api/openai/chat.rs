@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use celer::Message;
-use celer_tools::ReplyEvent;
+use celer::{ChatEvent, Conversation, Message};
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Map, Value, json};
 
@@ -15,7 +14,7 @@ use crate::ask::Ask;
 use crate::delta::Delta;
 use crate::error::Result;
 use crate::field::Field;
-use crate::job::{Conversation, Input, Job};
+use crate::job::{Input, Job};
 use crate::respond::Writer;
 use crate::service::Service;
 use crate::{id, limits};
@@ -25,15 +24,17 @@ pub(crate) fn chat(Ask { body, .. }: &Ask, service: &Service) -> Result<(Job, Bo
     let mut job = sampling::job(body, service, Input::Chat(read_conversation(body)?))?;
     job.replies = sampling::replies(&body.get("n"))?;
     let limit = body.any(&["max_tokens", "n_predict"]);
-    job.max_tokens = body.get("max_completion_tokens").or(sampling::token_limit(&limit, usize::MAX)?)?;
+    job.options.max_tokens =
+        body.get("max_completion_tokens").or(sampling::token_limit(&limit, usize::MAX)?)?;
     let top = body.get("top_logprobs");
-    job.logprobs = match (body.get("logprobs").or(false)?, top.within(0..=limits::TOP_LOGPROBS)?.unwrap_or(0))
-    {
-        (true, count) => Some(count),
-        (false, 0) => None,
-        (false, _) => return Err(top.error("needs `logprobs` to be true")),
-    };
-    let form = Chat { scores: job.logprobs.map(|_| Scores::of_text(service)), calls: vec![0; job.replies] };
+    job.options.logprobs =
+        match (body.get("logprobs").or(false)?, top.within(0..=limits::TOP_LOGPROBS)?.unwrap_or(0)) {
+            (true, count) => Some(count),
+            (false, 0) => None,
+            (false, _) => return Err(top.error("needs `logprobs` to be true")),
+        };
+    let form =
+        Chat { scores: job.options.logprobs.map(|_| Scores::of_text(service)), calls: vec![0; job.replies] };
     let writer = Choices::writer(form, body, service, job.replies)?;
     Ok((job, writer))
 }
@@ -108,17 +109,17 @@ impl Chat {
         let mut fields: Map<_, _> = texts.map(|(name, text)| (name.into(), text.into())).collect();
         let call = |name: &str, arguments: &str| json!({"id": id::fresh("call_"), "type": "function", "function": {"name": name, "arguments": arguments}});
         let (mut calls, started) = (Vec::<Value>::new(), &mut self.calls[delta.index]);
-        for part in &delta.parts {
-            match part {
-                ReplyEvent::ToolCall(whole) if !is_chunk => calls.push(call(&whole.name, &whole.arguments)),
-                ReplyEvent::CallStarted { name } => {
+        for event in &delta.events {
+            match event {
+                ChatEvent::ToolCall(whole) if !is_chunk => calls.push(call(&whole.name, &whole.arguments)),
+                ChatEvent::CallStarted { name } => {
                     let mut call = call(name, "");
                     call["index"] = (*started).into();
                     calls.push(call);
                     *started += 1;
                 }
                 // A chunk has one entry for a call, since some clients read no second.
-                ReplyEvent::CallArguments(more) => {
+                ChatEvent::CallArguments(more) => {
                     match calls.last_mut().map(|call| &mut call["function"]["arguments"]) {
                         Some(Value::String(arguments)) => arguments.push_str(more),
                         _ => calls.push(json!({"index": *started - 1, "function": {"arguments": more}})),

@@ -1,13 +1,13 @@
 //! The envelope of `choices` and `usage` that chat and text completions share.
 
-use celer::Finish;
+use celer::{Finish, ReplyEnd};
 use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use crate::api::llama;
 use crate::budget::Footprint;
-use crate::delta::{Delta, End};
+use crate::delta::Delta;
 use crate::error::{Api, Error, Result};
 use crate::field::Field;
 use crate::id;
@@ -138,7 +138,7 @@ impl<F: Form> Choices<F> {
     }
 }
 
-fn finish_reason(end: &End) -> &'static str {
+fn finish_reason(end: &ReplyEnd) -> &'static str {
     match end.finish {
         Finish::Length => "length",
         _ if end.called_tools => "tool_calls",

@@ -1,7 +1,6 @@
 //! `/v1/completions`.
 
-use celer::Logprobs;
-use celer_tokenizer::Detokenizer;
+use celer::{Detokenizer, Logprobs};
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Map, Value, json};
 
@@ -41,16 +40,11 @@ pub(crate) fn completions(Ask { body, .. }: &Ask, service: &Service) -> Result<(
         prompts.push(ids);
     }
     let format = format::read(body, rules::format(&body.get("response_format"))?)?;
-    let job = sampling::job(body, service, Input::Raw { prompts, format })?;
-    let job = Job {
-        replies,
-        logprobs,
-        max_tokens: sampling::token_limit(
-            &body.any(&["max_tokens", "max_completion_tokens", "n_predict"]),
-            MAX_TOKENS,
-        )?,
-        ..job
-    };
+    let mut job = sampling::job(body, service, Input::Raw { prompts, format })?;
+    job.replies = replies;
+    job.options.logprobs = logprobs;
+    let limit = body.any(&["max_tokens", "max_completion_tokens", "n_predict"]);
+    job.options.max_tokens = sampling::token_limit(&limit, MAX_TOKENS)?;
     let form = Completion { scores: logprobs.map(|_| Scores::of_text(service)), texts };
     Ok((job, Choices::writer(form, body, service, replies)?))
 }

@@ -1,10 +1,9 @@
 //! What a reply must be, which chat nests one level deeper than the Responses API does.
 
-use celer_chat::{ReplyRules, ToolChoice};
-use celer_tools::Format;
+use celer::{Format, ToolChoice};
 use serde_json::{Value, json};
 
-use crate::api::conversation;
+use crate::api::conversation::{self, Rules};
 use crate::error::Result;
 use crate::field::Field;
 
@@ -14,8 +13,8 @@ pub(super) fn unnest<'a>(field: &Field<'a>, name: &str) -> Field<'a> {
 }
 
 /// Reads the rules, and drops the tools that `tool_choice` does not allow.
-pub(super) fn read(body: &Field, format_field: &Field, tools: &mut Vec<Value>) -> Result<ReplyRules> {
-    Ok(ReplyRules {
+pub(super) fn read(body: &Field, format_field: &Field, tools: &mut Vec<Value>) -> Result<Rules> {
+    Ok(Rules {
         tool_choice: tool_choice(&body.get("tool_choice"), tools)?,
         single_call: !body.get("parallel_tool_calls").or(true)?,
         format: format(format_field)?,

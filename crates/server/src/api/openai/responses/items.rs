@@ -1,8 +1,7 @@
 //! Writes a reply of `/v1/responses`: output items, and the numbered events that build them.
 
-use celer::Finish;
+use celer::{ChatEvent, Finish, ReplyEnd};
 use celer_allowance::JsonSize;
-use celer_tools::ReplyEvent;
 use serde_json::{Value, json};
 
 use super::call::OpenCall;
@@ -10,7 +9,7 @@ use super::stored::Keeper;
 use crate::api::logprobs::Scores;
 use crate::api::sealed;
 use crate::budget::Footprint;
-use crate::delta::{Delta, End};
+use crate::delta::Delta;
 use crate::error::Error;
 use crate::id;
 use crate::respond::{Events, Writer};
@@ -183,7 +182,7 @@ impl Items {
         self.finish_item(call.item(status), out);
     }
 
-    fn end(&mut self, End { finish, usage, reasoning_tokens, .. }: &End, out: &mut Events) {
+    fn end(&mut self, ReplyEnd { finish, usage, reasoning_tokens, .. }: &ReplyEnd, out: &mut Events) {
         let status = if *finish == Finish::Length { "incomplete" } else { "completed" };
         if self.output.is_empty() && self.open.is_none() {
             self.open = Some(self.start(Kind::Message, out));
@@ -246,13 +245,13 @@ impl Writer for Items {
         if let Value::Array(scored) = json!(self.scores.list(&delta)) {
             self.pending.extend(scored);
         }
-        for part in &delta.parts {
-            match part {
-                ReplyEvent::Reasoning(text) => self.write(Kind::Reasoning, text, out),
-                ReplyEvent::Content(text) => self.write(Kind::Message, text, out),
-                ReplyEvent::CallStarted { name } => self.call = Some(self.start_call(name, out)),
-                ReplyEvent::CallArguments(more) => self.write_call(more, out),
-                ReplyEvent::ToolCall(call) => {
+        for event in &delta.events {
+            match event {
+                ChatEvent::Reasoning(text) => self.write(Kind::Reasoning, text, out),
+                ChatEvent::Text(text) => self.write(Kind::Message, text, out),
+                ChatEvent::CallStarted { name } => self.call = Some(self.start_call(name, out)),
+                ChatEvent::CallArguments(more) => self.write_call(more, out),
+                ChatEvent::ToolCall(call) => {
                     // A reply that is not streamed has only whole calls.
                     if self.call.is_none() {
                         self.call = Some(self.start_call(&call.name, out));
@@ -260,7 +259,8 @@ impl Writer for Items {
                     }
                     self.finish_call("completed", out);
                 }
-                ReplyEvent::BrokenCall(_) => self.finish_call("incomplete", out),
+                ChatEvent::BrokenCall(_) => self.finish_call("incomplete", out),
+                _ => {}
             }
         }
         if let Some(end) = &delta.end {

@@ -6,7 +6,7 @@ mod items;
 mod stored;
 mod tools;
 
-use celer::Message;
+use celer::{Conversation, Message};
 use serde_json::{Value, json};
 
 use self::input::History;
@@ -19,7 +19,7 @@ use crate::api::{conversation, sampling};
 use crate::ask::Ask;
 use crate::error::Result;
 use crate::field::Field;
-use crate::job::{Conversation, Input, Job};
+use crate::job::{Input, Job};
 use crate::respond::Writer;
 use crate::service::Service;
 use crate::{id, limits};
@@ -31,11 +31,11 @@ pub(crate) fn responses(ask: &Ask, service: &Service) -> Result<(Job, Box<dyn Wr
     let keeper = stores.then(|| Keeper::new(service.store.clone(), ask.client, &history));
     let declared = history.declared_tools(body);
     let mut job = sampling::job(body, service, Input::Chat(conversation(body, history)?))?;
-    job.max_tokens = body.get("max_output_tokens").or(usize::MAX)?;
+    job.options.max_tokens = body.get("max_output_tokens").or(usize::MAX)?;
     // The rest of `include` adds to items that are never made here.
     let included = body.get("include").items()?.map(|name| name.required()).collect::<Result<Vec<&str>>>()?;
     let top = body.get("top_logprobs").within(0..=limits::TOP_LOGPROBS)?.unwrap_or(0);
-    job.logprobs = (top > 0 || included.contains(&"message.output_text.logprobs")).then_some(top);
+    job.options.logprobs = (top > 0 || included.contains(&"message.output_text.logprobs")).then_some(top);
     let seals_reasoning = included.contains(&"reasoning.encrypted_content");
     let writer =
         Items::new(opening(body, service, &job), Scores::of_text(service), declared, seals_reasoning, keeper);
@@ -43,7 +43,7 @@ pub(crate) fn responses(ask: &Ask, service: &Service) -> Result<(Job, Box<dyn Wr
 }
 
 pub(crate) fn input_tokens(ask: &Ask, service: &Service) -> Result<Value> {
-    let count = service.prompt(conversation(&ask.body, read_history(ask, service)?)?)?.ids.len();
+    let count = service.prepare_chat(conversation(&ask.body, read_history(ask, service)?)?)?.ids.len();
     Ok(json!({"object": "response.input_tokens", "input_tokens": count}))
 }
 
@@ -62,8 +62,8 @@ fn opening(body: &Field, service: &Service, job: &Job) -> Value {
         "output": [],
         "usage": null,
         "truncation": "disabled",
-        "temperature": short(job.sampling.temperature),
-        "top_p": short(job.sampling.top_p),
+        "temperature": short(job.options.sampling.temperature),
+        "top_p": short(job.options.sampling.top_p),
     });
     let repeated = [
         ("instructions", Value::Null),

@@ -10,6 +10,7 @@ use axum::Extension;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use axum::response::IntoResponse;
+use celer_allowance::JsonSize;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
@@ -85,7 +86,7 @@ impl<'a> Lookup<'a> {
             ))
         };
         self.bytes_left.set(self.bytes_left.get().checked_sub(text.len()).ok_or_else(too_much)?);
-        body::spend_on_parsing(text.as_bytes())?;
+        body::spend_on_parsing(&JsonSize::of_text(text.as_bytes()))?;
         Ok(text)
     }
 
