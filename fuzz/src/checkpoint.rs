@@ -95,10 +95,8 @@ impl Adapter {
         let Ok(graph) = bind(&tiny(self.base), &options) else { return false };
         for node in &graph.nodes {
             assert!(node.attrs(ops::ADD).is_none_or(|scale| scale.is_finite()));
-            if let Some(linear) =
-                node.attrs(ops::LINEAR).or(node.attrs(ops::EXPERT_LINEAR).map(|op| &op.linear))
-            {
-                read_in_pieces(graph.weight(linear.weight).unwrap());
+            if let Some(matmul) = node.attrs(ops::MATMUL) {
+                read_in_pieces(graph.weight(matmul.weight).unwrap());
             }
         }
         true

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use anyhow::Result;
 use arbitrary::{Arbitrary, Unstructured};
 use celer::{LoadOptions, Loader, Model, Settings};
-use celer_core::{Batch, KernelTime, Limits, Paged, Program, Sampling, States, StepResult, Values};
+use celer_core::{Batch, Limits, Paged, Program, Sampling, States, StepResult, Values};
 use celer_engine::EngineCore;
 use celer_server::{Options, Server};
 use serde_json::Value;
@@ -80,7 +80,14 @@ fn start() -> Result<SocketAddr> {
     let limits =
         Limits { rows: CONTEXT, outputs: 4, spans: 4, context: CONTEXT, blocks: vec![512], slots: 0 };
     let parrot = Parrot { tokens: prompter.tokenizer.encode(REPLY)?, vocab, next: 0, outputs: 0 };
-    let options = celer_engine::Options { states, limits, vocab, prefix_cache: true, uncommitted_bytes: 0 };
+    let options = celer_engine::Options {
+        states,
+        limits,
+        vocab,
+        prefix_cache: true,
+        uncommitted_bytes: 0,
+        asynchronous: false,
+    };
     let engine = EngineCore::new(Box::new(parrot), options)?.into();
 
     let listener = TcpListener::bind("127.0.0.1:0")?;
@@ -114,15 +121,5 @@ impl Program for Parrot {
 
     fn can_sample(&self, _: &Sampling) -> bool {
         false
-    }
-
-    fn start_profile(&mut self) {}
-
-    fn finish_profile(&mut self) -> Result<Vec<KernelTime>> {
-        Ok(Vec::new())
-    }
-
-    fn device_bytes(&self) -> u64 {
-        0
     }
 }

@@ -154,8 +154,4 @@ impl Program for CpuProgram {
         });
         Ok(named.collect())
     }
-
-    fn device_bytes(&self) -> u64 {
-        0
-    }
 }

@@ -5,7 +5,7 @@ use celer_gpu_kernels::{Launch, Operands, SlotsArg, TILE_COLS, TILE_ROWS, Tensor
 use crate::chain::WORKER_WARPS;
 use crate::product::TensorProduct;
 
-pub(crate) const MOST_ROWS: usize = 8;
+pub(crate) const MOST_ROWS: usize = celer_core::BATCH_INVARIANT_ROWS;
 /// A stage should be large enough to keep the warps busy, and small enough that the ring holds several.
 const STAGE_BYTES: usize = 20_000;
 

@@ -14,7 +14,6 @@ mod gemm;
 mod gemv;
 mod nvrtc;
 mod product;
-mod split_norm;
 mod stream;
 mod target;
 
@@ -53,7 +52,10 @@ pub fn device(driver: impl Driver + 'static, architecture: u32, options: &Device
         precision: options.precision,
         activation: dtype,
         cache: dtype,
-        switched_fusions: false,
+        default_switches: &[],
+        bit_identical_switches: false,
+        batch_invariant_rows: celer_core::BATCH_INVARIANT_ROWS,
+        asynchronous: true,
         step_rows: 2048,
         lazy_state: false,
         settings: options.settings.clone(),

@@ -1,26 +1,24 @@
 //! The provider of matrix products on the tensor cores, which picks a kernel by the step's row count.
 
 use anyhow::Result;
+use celer_core::ops::Stack;
 use celer_core::{Call, DType, Provider, inventory, ops};
 use celer_gpu_kernels::{
-    Address, Build, Builder, DeviceStep, Hardware, KernelSource, Launch, Launcher, Operands, Product,
-    SPLIT_NORM_LINEAR, Stack, TILE_COLS, Tensor, kernel_file, kernel_struct,
+    Address, Build, Builder, DeviceStep, Hardware, KernelSource, Launch, Launcher, Operands, TILE_COLS,
+    Tensor, kernel_file, kernel_struct, supports_matmul_with_split_norm,
 };
 
 use crate::gemm::{self, Tiling};
 use crate::{HOPPER, TUNED, gemv};
 
-const fn provider(op: &'static str) -> Provider {
-    let build = &(build as Build);
-    Provider { set: TUNED, op, name: "cuda-tensor-core", priority: 10, supports: Product::supported, build }
-}
-
-inventory::submit!(provider(ops::LINEAR.name));
-inventory::submit!(provider(ops::FUSED_LINEAR.name));
-inventory::submit!(provider(ops::HEAD_LINEAR.name));
-inventory::submit!(provider(ops::EXPERT_LINEAR.name));
-inventory::submit!(provider(ops::GATED_EXPERT_LINEAR.name));
-inventory::submit!(provider(SPLIT_NORM_LINEAR.name));
+inventory::submit!(Provider {
+    set: TUNED,
+    op: ops::MATMUL.name,
+    name: "cuda-tensor-core",
+    priority: 10,
+    supports: supports_matmul_with_split_norm,
+    build: &(build as Build),
+});
 
 kernel_struct! {
     pub(crate) struct JobsArg as Jobs {
@@ -63,7 +61,7 @@ fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
 
 impl TensorProduct {
     pub(crate) fn is_stack(&self) -> bool {
-        self.operands.product.stack != Stack::One
+        self.operands.matmul.stack != Stack::One
     }
 
     /// Pairs of a row and a slot.
@@ -109,7 +107,7 @@ impl TensorProduct {
         let [rescales, list, order, _] = self.sections.map(|start| step.workspace.plus(start));
         let (items, tiling) = (self.items(rows), Tiling::choose(self, rows));
         let jobs = JobsArg { list, order, items: items as i32 };
-        if self.operands.product.rescale.is_some() {
+        if self.operands.matmul.rescale_eps().is_some() {
             let launch = self.helper("find_rescales").launch([rows.div_ceil(4), 1, 1], 128);
             out.push(launch.arg(epilogue).int(rows).arg(rescales));
         }

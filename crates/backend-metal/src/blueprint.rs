@@ -109,7 +109,7 @@ impl<'a> Blueprint<'a> {
                 [&call.inputs, &call.outputs].map(|views| views.first().map_or(0, |view| view.width));
             let views = || call.outputs.iter().chain(&call.inputs);
             this.current = (
-                format!("{} {from}->{to}", call.node.op),
+                format!("{} {from}->{to}", call.node.label()),
                 views().next().map_or(Rows::Tokens, |view| view.rows),
             );
             let built = views().try_for_each(|view| this.check_fit(view));

@@ -40,7 +40,7 @@ pub(crate) fn launch_expanded(product: &Tuned, work: &Work, workspace: Address, 
 
 /// `matrix` holds the weight's rows from `skipped` on.
 fn multiply(name: &'static str, product: &Tuned, work: &Work, matrix: TiledMatrix, skipped: usize) -> Launch {
-    let Operands { x, slots, epilogue, product: stages, .. } = product.operands;
+    let Operands { x, slots, epilogue, matmul, .. } = product.operands;
     let (tiles, tokens) = match work.length {
         ..=32 => (4, 32),
         _ if work.length <= 64 || product.abilities.has(LOW_CU) => (4, 64),
@@ -48,7 +48,7 @@ fn multiply(name: &'static str, product: &Tuned, work: &Work, matrix: TiledMatri
     };
     if product.abilities.settings.backend::<RocmSettings>().gemm_debug {
         let (m, n, k, runs, format) = (work.length, matrix.rows, matrix.cols, work.runs, matrix.format);
-        let (tile, bias, gate) = (tiles * TILE_ROWS, stages.linear.bias.is_some(), stages.gate);
+        let (tile, bias, gate) = (tiles * TILE_ROWS, matmul.bias.is_some(), matmul.epilogue.gate);
         tracing::info!(
             "[ROCm] {name}: M={m} N={n} K={k} batch={runs}, {format}, tile {tokens}x{tile}, bias {bias}, gate {gate:?}"
         );

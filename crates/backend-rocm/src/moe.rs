@@ -1,23 +1,23 @@
 //! Fused expert decode: an expert block in two kernels, the second of which also weighs and sums the experts.
 
 use anyhow::{Context, Result};
-use celer_core::ops::{self, ExpertLinear};
+use celer_core::ops::{self, Matmul, Stack};
 use celer_core::{Call, FusionRule, Op, Provider, Query, Rewrite, Site, Support, inventory, require};
 use celer_env_config::rocm::RocmSettings;
-use celer_gpu_kernels::{Build, Builder, Launcher, Operands, Product, Stack, TiledMatrix, kernel_file};
+use celer_gpu_kernels::{Build, Builder, Launcher, Operands, TiledMatrix, kernel_file, supports_matmul};
 
 use crate::TUNED;
 use crate::gemv::{self, Block};
 use crate::product::Tuned;
 use crate::route::FEW_ROWS;
 
-/// `[x, ids, shares]`: gives `[results, sum]`, as `expert_linear` and then `expert_sum` do. The results are
+/// `[x, ids, shares]`: gives `[results, sum]`, as `matmul` and then `expert_sum` do. The results are
 /// only room to work in.
-const WEIGHTED_EXPERTS: Op<ExpertLinear> = Op {
+const WEIGHTED_EXPERTS: Op<Matmul> = Op {
     name: "fused_moe",
     shapes: |op, shapes| {
         let (&shares, inputs) = shapes.split_last().context("the inputs are missing")?;
-        let results = (ops::EXPERT_LINEAR.shapes)(op, inputs)?[0];
+        let results = (ops::MATMUL.shapes)(op, inputs)?[0];
         Ok(vec![results, (ops::EXPERT_SUM.shapes)(&(), &[results, shares])?[0]])
     },
 };
@@ -29,12 +29,15 @@ inventory::submit!(FusionRule { name: WEIGHTED_EXPERTS.name, priority: 8, switch
 
 inventory::submit!(Provider {
     set: TUNED,
-    op: ops::GATED_EXPERT_LINEAR.name,
+    op: ops::MATMUL.name,
     name: NAME,
     priority: 20,
     supports: |query| {
-        let op = query.node.expect(ops::GATED_EXPERT_LINEAR)?.experts;
-        supports(query, &op, op.linear.weight.rows / op.experts / 2)
+        let op = query.node.expect(ops::MATMUL)?;
+        let gates_experts = matches!(op.stack, Stack::PerExpert(_)) && op.epilogue.gate.is_some();
+        require(gates_experts, "it is for the gate and up projections of experts")?;
+        supports_matmul(query)?;
+        supports(query, op, op.matrix_rows() / 2)
     },
     build: &(gate_and_up as Build),
 });
@@ -46,31 +49,34 @@ inventory::submit!(Provider {
     priority: 20,
     supports: |query| {
         let op = query.node.expect(WEIGHTED_EXPERTS)?;
-        supports(query, op, op.linear.weight.cols)
+        supports(query, op, op.weight.cols)
     },
     build: &(down as Build),
 });
 
 fn propose(site: &mut Site) -> Result<Option<Rewrite>> {
-    let found = (|| {
-        let sum = site.node();
-        sum.attrs(ops::EXPERT_SUM)?;
-        let (at, down) = site.sole_producer(sum.inputs[0])?;
-        let inputs = [&down.inputs[..], &sum.inputs[1..]].concat();
-        Some((at, inputs, *down.attrs(ops::EXPERT_LINEAR)?, [sum.inputs[0], sum.outputs[0]]))
-    })();
-    let Some((at, inputs, op, outputs)) = found else { return Ok(None) };
+    let sum = site.node();
+    if sum.op != ops::EXPERT_SUM.name {
+        return Ok(None);
+    }
+    let Some((at, down)) = site.sole_producer(sum.inputs[0]) else { return Ok(None) };
+    let Some(&op) = down.attrs(ops::MATMUL) else { return Ok(None) };
+    if !op.is_plain() || !matches!(op.stack, Stack::PerExpert(_)) {
+        return Ok(None);
+    }
+    let inputs = [&down.inputs[..], &sum.inputs[1..]].concat();
+    let outputs = [sum.inputs[0], sum.outputs[0]];
     let fused = site.replacement(WEIGHTED_EXPERTS, &inputs, op, &outputs)?;
     Ok(site.rewrite(vec![fused], [at]))
 }
 
 /// `width` is that of an expert's hidden layer.
-fn supports(query: &Query, op: &ExpertLinear, width: usize) -> Support {
+fn supports(query: &Query, op: &Matmul, width: usize) -> Support {
     let settings = query.abilities.settings.backend::<RocmSettings>();
     require(settings.fused_moe, "MLXCEL_FUSED_MOE is off")?;
     require(settings.gather_wide, "MLX_ROCM_GATHER_QMV_USE_WARP is off")?;
     require(width <= settings.fused_moe_width, "the experts are wider than MLXCEL_FUSED_MOE_MAX_DFF")?;
-    TiledMatrix::supports(query.graph.weight(op.linear.weight)?)
+    TiledMatrix::supports(query.graph.weight(op.weight)?)
 }
 
 fn block(product: &Tuned) -> Block {
@@ -89,8 +95,8 @@ fn gate_and_up(builder: &mut Builder, call: &Call) -> Result<Launcher> {
 }
 
 fn down(builder: &mut Builder, call: &Call) -> Result<Launcher> {
-    let &ExpertLinear { linear, experts } = call.node.expect(WEIGHTED_EXPERTS)?;
-    let operands = Operands::with_product(builder, call, Product::plain(Stack::PerExpert(experts), linear))?;
+    let matmul = *call.node.expect(WEIGHTED_EXPERTS)?;
+    let operands = Operands::with_matmul(builder, &call.inputs[..2], &call.outputs, matmul)?;
     let ([_, _, shares], [_, sum]) = (builder.tensors(&call.inputs), builder.tensors(&call.outputs));
     let product = Tuned::new(builder, operands);
     Ok(Box::new(move |step, out| {

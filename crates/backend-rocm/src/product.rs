@@ -1,25 +1,24 @@
 //! The provider of matrix products, which takes each step's [`Route`].
 
 use anyhow::Result;
+use celer_core::ops::Stack;
 use celer_core::{Abilities, Call, Provider, inventory, ops};
 use celer_gpu_kernels::{
-    Address, Build, Builder, DeviceStep, KernelSource, Launch, Launcher, Operands, Product, SourceFile,
-    Stack, TILE_COLS, TiledMatrix, kernel_file, kernel_struct,
+    Address, Build, Builder, DeviceStep, KernelSource, Launch, Launcher, Operands, SourceFile, TILE_COLS,
+    TiledMatrix, kernel_file, kernel_struct, supports_matmul,
 };
 
 use crate::route::Route;
 use crate::{TUNED, gemm, gemv};
 
-const fn provider(op: &'static str) -> Provider {
-    let build = &(build as Build);
-    Provider { set: TUNED, op, name: "rocm-product", priority: 10, supports: Product::supported, build }
-}
-
-inventory::submit!(provider(ops::LINEAR.name));
-inventory::submit!(provider(ops::FUSED_LINEAR.name));
-inventory::submit!(provider(ops::HEAD_LINEAR.name));
-inventory::submit!(provider(ops::EXPERT_LINEAR.name));
-inventory::submit!(provider(ops::GATED_EXPERT_LINEAR.name));
+inventory::submit!(Provider {
+    set: TUNED,
+    op: ops::MATMUL.name,
+    name: "rocm-matmul",
+    priority: 10,
+    supports: supports_matmul,
+    build: &(build as Build),
+});
 
 fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let operands = Operands::new(builder, call)?;
@@ -52,7 +51,7 @@ pub(crate) struct Tuned {
 impl Tuned {
     pub(crate) fn new(builder: &mut Builder, operands: Operands) -> Self {
         let (abilities, rows) = (builder.abilities().clone(), builder.most(operands.x.rows));
-        builder.need_workspace(match (operands.product.stack, Route::choose(&abilities, &operands, rows)) {
+        builder.need_workspace(match (operands.matmul.stack, Route::choose(&abilities, &operands, rows)) {
             (Stack::PerExpert(experts), _) => experts * (rows + 1) * size_of::<u32>(),
             // A route that dequantizes in some step also does in every longer one.
             (_, Route::DequantGemm) => gemm::slab(&operands.matrix).1,
@@ -66,7 +65,7 @@ impl Tuned {
     }
 
     pub(crate) fn has_experts(&self) -> bool {
-        matches!(self.operands.product.stack, Stack::PerExpert(_))
+        matches!(self.operands.matmul.stack, Stack::PerExpert(_))
     }
 
     /// A kernel with the macros that every product here needs.

@@ -1,13 +1,14 @@
 //! The choice of a kernel for a matrix product in a step of so many rows.
 
+use celer_core::ops::Stack;
 use celer_core::{Abilities, DType, Format};
 use celer_env_config::rocm::RocmSettings;
-use celer_gpu_kernels::{Operands, Stack};
+use celer_gpu_kernels::Operands;
 
 use crate::target::{LOW_CU, MATRIX_CORES, STRIX};
 
 /// Steps of up to this many rows must agree as bytes, so they all take one kernel.
-pub(crate) const FEW_ROWS: usize = 8;
+pub(crate) const FEW_ROWS: usize = celer_core::BATCH_INVARIANT_ROWS;
 /// Listing each expert's rows pays from this many items, and this many for each expert.
 const BATCHED_ITEMS: usize = 64;
 const BATCHED_RUN: usize = 4;
@@ -36,10 +37,10 @@ impl Route {
         let matrix_cores = abilities.has(MATRIX_CORES) && format != Format::Dense(DType::F32);
         let gemv = |wide| if wide { Self::Gemv } else { Self::Portable };
 
-        let Stack::PerExpert(experts) = operands.product.stack else {
+        let Stack::PerExpert(experts) = operands.matmul.stack else {
             let gemm = match quantized {
                 _ if !matrix_cores => None,
-                true => Self::quantized_gemm(abilities, operands.product.stack, rows),
+                true => Self::quantized_gemm(abilities, operands.matmul.stack, rows),
                 false => (rows > FEW_ROWS).then_some(Self::Gemm),
             };
             return gemm.unwrap_or(gemv(settings.qmv_wide));

@@ -117,14 +117,17 @@ impl Loader {
     /// The bytes of projections that a step of this many tokens reads, if they choose experts evenly.
     #[doc(hidden)]
     pub fn bytes_per_step(&self, tokens: usize) -> Result<f64> {
-        let reads = self.graph.nodes.iter().filter_map(|node| match node.attrs(ops::EXPERT_LINEAR) {
-            Some(op) => {
-                let chosen = self.graph.shape(node.inputs[1]).width as f64 / op.experts as f64;
-                Some((op.linear.weight, 1.0 - (1.0 - chosen).powf(tokens as f64)))
+        let mut bytes = 0.0;
+        for node in &self.graph.nodes {
+            let Some(matmul) = node.attrs(ops::MATMUL) else { continue };
+            let mut share_read = 1.0;
+            if let Some(ids) = matmul.inputs(&node.inputs)?.expert_ids {
+                let share_chosen = self.graph.shape(ids).width as f64 / matmul.stack.matrices() as f64;
+                share_read -= (1.0 - share_chosen).powf(tokens as f64);
             }
-            None => node.attrs(ops::LINEAR).or(node.attrs(ops::HEAD_LINEAR)).map(|op| (op.weight, 1.0)),
-        });
-        reads.map(|(weight, share)| Ok(self.graph.weight(weight)?.bytes() as f64 * share)).sum()
+            bytes += self.graph.weight(matmul.weight)?.bytes() as f64 * share_read;
+        }
+        Ok(bytes)
     }
 
     /// Each op with its kernel. The model need not fit in memory.
@@ -156,6 +159,7 @@ impl Loader {
             limits: plan.limits.clone(),
             vocab: self.vocab(),
             prefix_cache: self.options.prefix_cache,
+            asynchronous: self.device.abilities().asynchronous,
             uncommitted_bytes: if lazy_state { self.sizing().bytes(&plan.limits) } else { 0 },
         };
         let mut engine = EngineCore::new(self.device.load(plan)?, options)?;

@@ -1,7 +1,7 @@
 //! Checkpoints whose config ties the head to the embedding table, and whose files have a head too.
 
 use anyhow::Result;
-use celer_core::ops::{self, Linear};
+use celer_core::ops::{self, Matmul};
 use celer_core::{Graph, Weight, Weights};
 
 use crate::resolve::Resolver;
@@ -18,9 +18,9 @@ pub(crate) fn untie_if_different(graph: &mut Graph, resolver: &Resolver) -> Resu
     let head = Weights::default().at("lm_head").matrix(table.rows, table.cols);
     let mut nodes = graph.nodes.iter().enumerate();
     let tied =
-        nodes.find_map(|(at, node)| Some((at, *node.attrs(ops::LINEAR).filter(|op| op.weight == table)?)));
+        nodes.find_map(|(at, node)| Some((at, *node.attrs(ops::MATMUL).filter(|op| op.weight == table)?)));
     let declared = graph.declared().iter().find(|(param, _)| *param == table);
-    let Some(((at, linear), (_, declared))) = tied.zip(declared).filter(|_| resolver.has(&head.origin))
+    let Some(((at, matmul), (_, declared))) = tied.zip(declared).filter(|_| resolver.has(&head.origin))
     else {
         return Ok(());
     };
@@ -31,7 +31,7 @@ pub(crate) fn untie_if_different(graph: &mut Graph, resolver: &Resolver) -> Resu
         "the config sets `tie_word_embeddings`, but `lm_head` differs from the table; using `lm_head`"
     );
     let (weight, old) = (graph.declare(head), graph.nodes[at].clone());
-    graph.nodes[at] = graph.node(ops::LINEAR, old.inputs, Linear { weight, ..linear })?;
+    graph.nodes[at] = graph.node(ops::MATMUL, old.inputs, Matmul { weight, ..matmul })?;
     graph.nodes[at].outputs = old.outputs;
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! Builds a case's graph, with random inputs and weights.
 
 use anyhow::Result;
-use celer_core::ops::{self, Embed, Linear, RmsNorm};
+use celer_core::ops::{self, Embed, Matmul, RmsNorm};
 use celer_core::{DType, Format, Graph, Param, Slab, Value, Weight};
 
 use crate::random::Random;
@@ -100,9 +100,9 @@ impl Builder {
         self.weight(slab)
     }
 
-    pub(crate) fn linear(&mut self, rows: usize, cols: usize, format: Format, bias: bool) -> Linear {
+    pub(crate) fn matmul(&mut self, rows: usize, cols: usize, format: Format, bias: bool) -> Matmul {
         let bias = bias.then(|| self.vector(rows, 0.5));
-        Linear { bias, ..Linear::new(self.matrix(rows, cols, format)) }
+        Matmul { bias, ..Matmul::new(self.matrix(rows, cols, format)) }
     }
 
     /// A norm whose whole gain is about one, and whose epsilon is large enough to matter.

@@ -6,13 +6,13 @@ use std::sync::OnceLock;
 use std::thread;
 
 use anyhow::{Result, anyhow};
-use celer_core::{Device, Graph, Plan, PlanOptions, Value};
+use celer_core::{BATCH_INVARIANT_ROWS, Device, Graph, Plan, PlanOptions, Value};
 
 use crate::compare::{Tolerance, Trace};
 use crate::miniature::Miniature;
 use crate::script::{Script, Steps};
 use crate::trial::{Trial, failure, guard};
-use crate::{Level, Options, Outcome, Report, Verdict, sampling};
+use crate::{Level, Outcome, Report, Verdict, sampling};
 
 /// A backend picks its kernels by the row count. Each script is a case, so that their kernels compile side by side.
 const SCRIPTS: [(&str, Steps); 3] =
@@ -87,7 +87,7 @@ impl<'a> SpotCheck<'a> {
         let (graph, logits) = self.miniature.build()?;
         let tolerance = if graph.states.int8.is_empty() { Tolerance::Chain } else { Tolerance::Int8Cache };
         Ok(SCRIPTS.map(|(name, steps)| {
-            let script = Script::new(steps, &graph.states, Level::Quick, Options::default().equal_rows);
+            let script = Script::new(steps, &graph.states, Level::Quick, BATCH_INVARIANT_ROWS);
             (name, Trial { graph: graph.clone(), logits, script, tolerance })
         }))
     }

@@ -32,16 +32,12 @@ pub struct Options {
     pub filter: String,
     /// How many cases run at once.
     pub jobs: usize,
-    /// In steps of up to this many rows, a row must have the same bytes however its sequence is cut.
-    pub equal_rows: usize,
-    /// The two switched fusions must change no byte while the other rules are on, too.
-    pub exact_with_fusion: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
         let jobs = thread::available_parallelism().map_or(1, NonZero::get);
-        Self { level: Level::default(), filter: String::new(), jobs, equal_rows: 8, exact_with_fusion: false }
+        Self { level: Level::default(), filter: String::new(), jobs }
     }
 }
 
@@ -109,7 +105,12 @@ impl Suite<'_> {
         let (result, mut graph) = ((case.build)(&mut builder)?, builder.graph);
         let selected = graph.shape(result).rows == celer_core::Rows::Outputs;
         let logits = if selected { result } else { graph.op(ops::SELECT_ROWS, [result], ())? };
-        let script = Script::new(case.steps, &graph.states, self.options.level, self.options.equal_rows);
+        let script = Script::new(
+            case.steps,
+            &graph.states,
+            self.options.level,
+            self.device.abilities().batch_invariant_rows,
+        );
         Ok(Trial { graph, logits, script, tolerance: case.tolerance })
     }
 
@@ -150,7 +151,7 @@ impl Suite<'_> {
                     trial.check(self.device, self.counted(plan([on; 2])?), || Ok(&expected))?;
                 if !on
                     && matches!(verdict, Verdict::Passed { .. })
-                    && (no_fuse || self.options.exact_with_fusion)
+                    && (no_fuse || self.device.abilities().bit_identical_switches)
                 {
                     let switches = [
                         ([true, false], ops::FUSED_ADD_RMS_NORM.name),

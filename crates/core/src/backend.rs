@@ -7,6 +7,12 @@ use celer_env_config::Settings;
 
 use crate::{Batch, DType, Plan, Sampling, StepResult};
 
+/// Every backend gives bit-identical results for a row in all steps of up to this many rows.
+///
+/// Speculation relies on it: checking draft tokens in such a step gives exactly the logits that decoding them one at
+/// a time would. So a GPU takes the same kernel for all these row counts, and its faster ones only above them.
+pub const BATCH_INVARIANT_ROWS: usize = 8;
+
 /// A way to run models. Register one with `inventory::submit!`.
 pub struct Backend {
     /// What `--backend` calls it.
@@ -59,8 +65,16 @@ pub struct Abilities {
     pub activation: DType,
     /// The type of paged state that is not [int8](crate::Storage::Int8).
     pub cache: DType,
-    /// Whether fusion rules with a [switch](crate::Switch) are on when the user has not said.
-    pub switched_fusions: bool,
+    /// The fusion rules with a [switch](crate::Switch) that are on unless the user turns them off, by name.
+    pub default_switches: &'static [&'static str],
+    /// It promises that no switch changes a bit of the logits, even while the other fusion rules are on. Its
+    /// providers must then decline any fusion that would round differently from a switched one.
+    pub bit_identical_switches: bool,
+    /// In steps of up to this many rows, a row's results are bit-identical whatever else is in the step. It is at
+    /// least [`BATCH_INVARIANT_ROWS`].
+    pub batch_invariant_rows: usize,
+    /// Whether [`Program::submit`] returns before the step has run, so that the host gains by preparing the next.
+    pub asynchronous: bool,
     /// The most rows in a step that are worth the scratch memory.
     pub step_rows: usize,
     /// Whether state takes up memory only once it is written.
@@ -109,13 +123,17 @@ pub trait Program: Send {
     fn can_sample(&self, sampling: &Sampling) -> bool;
 
     /// Times the kernels of later steps, which may slow them.
-    fn start_profile(&mut self);
+    fn start_profile(&mut self) {}
 
     /// Stops timing, and gives the totals by kernel name.
-    fn finish_profile(&mut self) -> Result<Vec<KernelTime>>;
+    fn finish_profile(&mut self) -> Result<Vec<KernelTime>> {
+        Ok(Vec::new())
+    }
 
-    /// Memory that it holds outside the host's.
-    fn device_bytes(&self) -> u64;
+    /// Memory that it holds outside the host's, for reports.
+    fn device_bytes(&self) -> u64 {
+        0
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

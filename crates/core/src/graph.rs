@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use crate::{Declared, Param, States, Weight};
+use crate::{Declared, Param, States, Weight, ops};
 
 /// An op's name and shape rule. `A` holds its attributes, weights among them.
 ///
@@ -71,6 +71,11 @@ impl Node {
     /// The attributes, if this is a use of `op`.
     pub fn attrs<A: Any>(&self, op: Op<A>) -> Option<&A> {
         (&*self.attrs as &dyn Any).downcast_ref().filter(|_| self.op == op.name)
+    }
+
+    /// Its name in a plan or a profile. A matmul's says what has been fused into it.
+    pub fn label(&self) -> String {
+        self.attrs(ops::MATMUL).map_or_else(|| self.op.to_owned(), ToString::to_string)
     }
 
     /// The attributes, for a provider that registered under `op`'s name.

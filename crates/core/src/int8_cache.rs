@@ -6,7 +6,7 @@
 
 use anyhow::Result;
 
-use crate::ops::{self, Linear};
+use crate::ops::{self, Matmul, Stack};
 use crate::{Graph, Value, Values};
 
 /// How many times larger than its head's median a channel may be. The median channel's rounding error is then at most
@@ -38,8 +38,8 @@ impl Graph {
             return Ok(even);
         };
         let input = || self.channel_sizes(node.inputs[0]);
-        if let Some(linear) = node.attrs(ops::LINEAR) {
-            self.projected_sizes(linear, &input()?)
+        if let Some(matmul) = node.attrs(ops::MATMUL).filter(|matmul| matmul.stack == Stack::One) {
+            self.projected_sizes(matmul, &input()?)
         } else if let Some(norm) = node.attrs(ops::RMS_NORM) {
             let gain = self.weight(norm.gain)?.to_f32()?;
             let is_residual =
@@ -58,9 +58,9 @@ impl Graph {
     }
 
     /// The sizes of a projection's results, if its inputs are independent.
-    fn projected_sizes(&self, linear: &Linear, inputs: &[f32]) -> Result<Vec<f32>> {
-        let weight = self.weight(linear.weight)?;
-        let mut sizes = match linear.bias {
+    fn projected_sizes(&self, matmul: &Matmul, inputs: &[f32]) -> Result<Vec<f32>> {
+        let weight = self.weight(matmul.weight)?;
+        let mut sizes = match matmul.bias {
             Some(bias) => self.weight(bias)?.to_f32()?,
             None => vec![0.0; weight.rows],
         };

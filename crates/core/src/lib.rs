@@ -20,7 +20,9 @@ mod sampling;
 mod state;
 mod weights;
 
-pub use backend::{Abilities, Backend, Device, DeviceOptions, KernelTime, Precision, Program};
+pub use backend::{
+    Abilities, BATCH_INVARIANT_ROWS, Backend, Device, DeviceOptions, KernelTime, Precision, Program,
+};
 pub use batch::{Batch, Limits, Output, Span, StateCopy, StepResult, Token, Want};
 pub use config::Config;
 pub use dtype::DType;

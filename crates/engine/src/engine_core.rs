@@ -20,6 +20,8 @@ pub struct Options {
     pub vocab: usize,
     /// Lets a request start from state that an earlier one computed.
     pub prefix_cache: bool,
+    /// Whether the device is [asynchronous](celer_core::Abilities::asynchronous).
+    pub asynchronous: bool,
     /// Host memory that the KV cache has reserved, and will take only as it fills.
     pub uncommitted_bytes: u64,
 }
@@ -43,7 +45,7 @@ pub struct EngineCore {
 
 impl EngineCore {
     pub fn new(program: Box<dyn Program>, options: Options) -> Result<Self> {
-        let Options { states, mut limits, vocab, prefix_cache, uncommitted_bytes } = options;
+        let Options { states, mut limits, vocab, prefix_cache, uncommitted_bytes, asynchronous } = options;
         ensure!(limits.rows.min(limits.outputs).min(limits.spans) > 0, "a step must have room for one token");
         let memory = Memory::new(&states, &limits, prefix_cache)?;
         limits.context = limits.context.min(memory.longest());
@@ -51,7 +53,7 @@ impl EngineCore {
         let (submitted, spare, early, scratch) = Default::default();
         Ok(Self {
             uncommitted_bytes,
-            runs_ahead: program.device_bytes() > 0,
+            runs_ahead: asynchronous,
             program,
             scheduler,
             next_id: 0,

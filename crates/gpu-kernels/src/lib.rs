@@ -34,7 +34,7 @@ pub use launch::{Arg, Launch};
 pub use matrix::{TILE_COLS, TILE_ROWS, TiledMatrix};
 pub use providers::attention::{portable_attention, with_cache};
 pub use providers::elementwise::Gate;
-pub use providers::product::{Operands, Product, SPLIT_NORM_LINEAR, Stack};
+pub use providers::product::{Operands, supports_matmul, supports_matmul_with_split_norm};
 pub use providers::rope::RopeAppend;
 pub use source::{HEADERS, KernelSource, SourceFile};
 pub use step::DeviceStep;

@@ -152,7 +152,7 @@ fn launches(
         for launch in if profiled { launches.split_off(first) } else { Vec::new() } {
             let [from, to] =
                 [&call.inputs, &call.outputs].map(|views| views.first().map_or(0, |view| view.width));
-            let label = format!("{} {from}->{to} ({})", call.node.op, launch.kernel.entry);
+            let label = format!("{} {from}->{to} ({})", call.node.label(), launch.kernel.entry);
             let linked = linker(vec![launch])?.into_iter();
             launches.extend(linked.map(|launch| Launch { label: Some(label.clone()), ..launch }));
         }

@@ -13,7 +13,7 @@ use crate::kernel_struct;
 use crate::layout::KernelValue;
 
 /// The rows of a span up to this long attend one by one; longer spans attend in runs.
-pub const SHORT_SPAN: usize = 8;
+pub const SHORT_SPAN: usize = celer_core::BATCH_INVARIANT_ROWS;
 /// The most rows in such a run.
 pub const QUERY_RUN: usize = 128;
 

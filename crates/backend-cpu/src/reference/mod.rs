@@ -4,7 +4,7 @@ pub(crate) mod attention;
 pub(crate) mod elementwise;
 mod experts;
 mod layout;
-mod linear;
+mod matmul;
 pub(crate) mod recurrent;
 
 const NAME: &str = "reference";

@@ -5,11 +5,11 @@
 
 mod attention;
 mod elementwise;
-mod linear;
+mod matmul;
 mod recurrent;
 
 use self::attention::Angles;
-use self::linear::Schedule;
+use self::matmul::Schedule;
 use crate::workspace::Buffer;
 
 const NAME: &str = "simd";

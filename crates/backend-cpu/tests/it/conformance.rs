@@ -9,13 +9,7 @@ use crate::open;
 fn conform(level: Option<CpuLevel>, precision: Precision, suite: Level, filter: &str) {
     let (device, reference) = (open(level, precision, 2), open(Some(CpuLevel::Portable), Precision::F32, 1));
     println!("{}, {precision:?}", device.describe());
-    let options = Options {
-        level: suite,
-        filter: filter.into(),
-        equal_rows: usize::MAX,
-        exact_with_fusion: true,
-        jobs: 1,
-    };
+    let options = Options { level: suite, filter: filter.into(), jobs: 1 };
     let report =
         celer_conformance::run(&*device, &*reference, &options, |outcome, _, _| println!("{outcome}"));
     assert!(report.passed() && !report.outcomes.is_empty(), "{precision:?}:\n{report}");
@@ -41,7 +35,7 @@ fn the_best_level_conforms_in_f32() {
 #[test]
 #[cfg(target_arch = "aarch64")]
 fn integer_products_conform() {
-    for filter in ["linear/q4g64", "linear/q8"] {
+    for filter in ["matmul/q4g64", "matmul/q8"] {
         conform(None, Precision::Fast, Level::Quick, filter);
     }
 }

@@ -53,19 +53,19 @@ const COVERING: &[&str] = &[
     "sampling/draws",
     "attention/3-on-1x24",
     "attention/2-on-2x128/int8",
-    "head_linear/bf16",
-    "linear/nvfp4/75x384",
-    "linear/mxfp8/80x384",
-    "linear/q3g64-bf16/80x384",
-    "linear/q8g64-bf16/80x384",
-    "linear/f16/75x384",
+    "head_matmul/bf16",
+    "matmul/nvfp4/75x384",
+    "matmul/mxfp8/80x384",
+    "matmul/q3g64-bf16/80x384",
+    "matmul/q8g64-bf16/80x384",
+    "matmul/f16/75x384",
 ];
 
 #[test]
 #[ignore = "needs NVRTC"]
 fn every_kernel_compiles() {
     assert_eq!(compile(90, COVERING), kernel_names());
-    let ampere = compile(80, &["expert_linear/q4g64", "attention/2-on-2x128"]);
+    let ampere = compile(80, &["expert_matmul/q4g64", "attention/2-on-2x128"]);
     for tuned in ["chain", "gemm", "attend_short", "attend_long"] {
         assert!(ampere.contains(tuned), "{tuned} was not compiled for sm_80");
     }

@@ -1,33 +1,22 @@
 //! Every op that reads a weight matrix.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use celer_core::ops::{Matmul, Stack};
 use celer_core::{Call, Format, Query, Support, View, ops, require};
-use celer_gpu_kernels::{Gate, Product, Stack};
+use celer_gpu_kernels::Gate;
 
 use super::{THREADS, has_matrices, provide};
 use crate::blueprint::{Blueprint, BufferId, CHOSEN};
 use crate::kernel::Kernel;
 use crate::matrix::{BAND, Matrix};
 
-macro_rules! provide_products {
-    ($($op:expr),*) => {$(
-        provide!($op, |blueprint, call| build(blueprint, call, None), supported);
-        provide!(
-            $op,
-            |blueprint, call| build(blueprint, call, blueprint.hardware.matrix_side),
-            |query| has_matrices(query).and_then(|()| supported(query)),
-            "wgsl-matrices",
-            10
-        );
-    )*};
-}
-
-provide_products!(
-    ops::LINEAR,
-    ops::FUSED_LINEAR,
-    ops::HEAD_LINEAR,
-    ops::EXPERT_LINEAR,
-    ops::GATED_EXPERT_LINEAR
+provide!(ops::MATMUL, |blueprint, call| build(blueprint, call, None), supported);
+provide!(
+    ops::MATMUL,
+    |blueprint, call| build(blueprint, call, blueprint.hardware.matrix_side),
+    |query| has_matrices(query).and_then(|()| supported(query)),
+    "wgsl-matrices",
+    10
 );
 provide!(ops::EMBED, embed, |query| Matrix::supports(
     query.graph.weight(query.node.expect(ops::EMBED)?.table)?
@@ -45,9 +34,10 @@ const TILE: usize = 64;
 const TILE_BANDS: usize = 8;
 
 fn supported(query: &Query) -> Support {
-    let product = Product::of(query.graph, query.node);
-    require(product.is_some(), "every workgroup would have to normalise the input again")?;
-    product.map_or(Ok(()), |product| Matrix::supports(query.graph.weight(product.linear.weight)?))
+    let matmul = query.node.expect(ops::MATMUL)?;
+    require(matmul.input_norm().is_none(), "every workgroup would have to normalise the input again")?;
+    require(!matmul.has_split_norm(), "its kernels don't split a norm")?;
+    Matrix::supports(query.graph.weight(matmul.weight)?)
 }
 
 /// How a product's work depends on the step's rows.
@@ -74,7 +64,7 @@ impl Items {
 /// One use of a product.
 struct Operands<'a> {
     call: &'a Call,
-    product: Product,
+    matmul: Matmul,
     items: Items,
     matrix: Matrix,
     ids: Option<&'a View>,
@@ -83,23 +73,21 @@ struct Operands<'a> {
 
 impl<'a> Operands<'a> {
     fn new(blueprint: &mut Blueprint, call: &'a Call) -> Result<Self> {
-        let product =
-            Product::of(&blueprint.plan.graph, &call.node).context("the op is no matrix product")?;
-        let (ids, slots, matrices) = match product.stack {
+        let matmul = *call.node.expect(ops::MATMUL)?;
+        let (ids, slots, matrices) = match matmul.stack {
             Stack::One => (None, 1, 1),
             Stack::PerHead(heads) => (None, heads, heads),
             Stack::PerExpert(experts) => (call.inputs.get(1), call.inputs[1].width, experts),
         };
-        let (matrix, bias) =
-            (blueprint.matrix(product.linear.weight, matrices)?, blueprint.vector(product.linear.bias)?);
-        Ok(Self { call, product, items: Items { stack: product.stack, slots }, matrix, ids, bias })
+        let (matrix, bias) = (blueprint.matrix(matmul.weight, matrices)?, blueprint.vector(matmul.bias)?);
+        Ok(Self { call, matmul, items: Items { stack: matmul.stack, slots }, matrix, ids, bias })
     }
 
     /// A kernel with what product.wgsl needs.
     fn kernel(&self, file: &'static str, threads: usize) -> Kernel {
         let (x, cols) = (&self.call.inputs[0], self.matrix.weight.cols);
         let x_step = if x.width == cols { 0 } else { cols };
-        let stack = match self.product.stack {
+        let stack = match self.matmul.stack {
             Stack::One => "ONE_MATRIX",
             Stack::PerHead(_) => "PER_HEAD",
             Stack::PerExpert(_) => "PER_EXPERT",
@@ -107,16 +95,16 @@ impl<'a> Operands<'a> {
         (self.matrix.bind(Kernel::new(file, threads)))
             .define("STACK", stack)
             .define("RAGGED", cols < self.matrix.padded_cols())
-            .gate(Gate::new(self.product.gate))
+            .gate(Gate::new(self.matmul.epilogue.gate))
             .int("cols", cols)
             .int("features", self.matrix.rows())
             .int("slots", self.items.slots)
             .int("x_step", x_step)
-            .float("factor", self.product.residual.unwrap_or(0.0))
+            .float("factor", self.matmul.epilogue.residual.unwrap_or(0.0))
             .table("bias", self.bias)
             .wide_value("x", x, x.offset.is_multiple_of(16) && x_step.is_multiple_of(4))
             .indices("ids", self.ids)
-            .value("residual", self.product.residual.and(self.call.inputs.last()))
+            .value("residual", self.matmul.epilogue.residual.and(self.call.inputs.last()))
             .value("y", &self.call.outputs[0])
     }
 

@@ -6,9 +6,7 @@ use std::thread;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use celer_conformance::{Level, Options};
-use celer_core::{
-    Abilities, Batch, Device, DeviceOptions, KernelTime, Plan, Precision, Program, Sampling, StepResult,
-};
+use celer_core::{Abilities, Batch, Device, DeviceOptions, Plan, Precision, Program, Sampling, StepResult};
 use dashmap::DashSet;
 use naga::back::msl;
 use naga::valid::{Capabilities, ValidationFlags, Validator};
@@ -80,16 +78,6 @@ impl Program for Idle {
 
     fn can_sample(&self, _: &Sampling) -> bool {
         false
-    }
-
-    fn start_profile(&mut self) {}
-
-    fn finish_profile(&mut self) -> Result<Vec<KernelTime>> {
-        Ok(Vec::new())
-    }
-
-    fn device_bytes(&self) -> u64 {
-        0
     }
 }
 

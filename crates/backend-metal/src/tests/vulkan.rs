@@ -18,17 +18,15 @@ fn open(precision: Precision, change: impl FnOnce(Hardware) -> Hardware) -> Gpu 
 }
 
 fn conforms(gpu: &Gpu, filters: &[&str]) {
+    // The backend makes no such promise, but it holds for the suite's models, and a change should be noticed.
+    let mut gpu = gpu.clone();
+    gpu.abilities.bit_identical_switches = true;
     let exact = DeviceOptions { precision: Precision::F32, ..DeviceOptions::default() };
     let reference = (Backend::all().last().unwrap().open)(&exact).unwrap();
     for &filter in filters {
-        let options = Options {
-            level: Level::Quick,
-            filter: filter.into(),
-            exact_with_fusion: true,
-            ..Options::default()
-        };
+        let options = Options { level: Level::Quick, filter: filter.into(), ..Options::default() };
         let report =
-            celer_conformance::run(gpu, &*reference, &options, |outcome, _, _| println!("{outcome}"));
+            celer_conformance::run(&gpu, &*reference, &options, |outcome, _, _| println!("{outcome}"));
         assert!(report.passed() && !report.outcomes.is_empty(), "{filter}: {report}");
     }
 }
@@ -46,7 +44,7 @@ fn the_subgroup_size_may_be_another_than_expected() {
         likely_subgroup: 2 * hardware.likely_subgroup,
         ..hardware
     });
-    conforms(&gpu, &["linear/q4g64-bf16/528x64", "attention/14-on-2x32"]);
+    conforms(&gpu, &["matmul/q4g64-bf16/528x64", "attention/14-on-2x32"]);
 }
 
 #[test]

@@ -30,10 +30,10 @@ fn gather(compiler: &dyn Compiler) -> Vec<Variant> {
     let exact = DeviceOptions { precision: Precision::F32, ..options(&[]) };
     let arms = [
         ("gfx1151", options(&[]), Level::Full, ""),
-        ("gfx1151", options(GROUPED), Level::Full, "expert_linear/"),
-        ("gfx1151", options(DEQUANTIZE), Level::Quick, "linear/"),
-        ("gfx1151", options(&[("MLX_ROCM_QMV_THREADS_PER_COL", "32")]), Level::Quick, "linear/q4"),
-        ("gfx942", options(&[("MLX_ROCM_QMV_THREADS_PER_COL", "64")]), Level::Quick, "linear/q4"),
+        ("gfx1151", options(GROUPED), Level::Full, "expert_matmul/"),
+        ("gfx1151", options(DEQUANTIZE), Level::Quick, "matmul/"),
+        ("gfx1151", options(&[("MLX_ROCM_QMV_THREADS_PER_COL", "32")]), Level::Quick, "matmul/q4"),
+        ("gfx942", options(&[("MLX_ROCM_QMV_THREADS_PER_COL", "64")]), Level::Quick, "matmul/q4"),
         ("gfx1151", options(&[("MLXCEL_FUSED_MOE_SGY", "32")]), Level::Quick, "model/experts"),
         ("gfx1151", exact, Level::Quick, "model/"),
     ];

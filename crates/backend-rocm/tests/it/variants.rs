@@ -45,7 +45,7 @@ impl Gatherer {
     /// Takes cases through the real providers. Nothing runs, so their results mean nothing.
     pub(crate) fn run(&self, abilities: Abilities, level: Level, filter: &str) {
         let device = Gpu::new(self.driver.clone(), self.clone(), abilities, None);
-        let options = Options { level, filter: filter.into(), jobs: 1, ..Options::default() };
+        let options = Options { level, filter: filter.into(), jobs: 1 };
         celer_conformance::run(&device, &device, &options, |_, _, _| {});
     }
 

@@ -9,7 +9,7 @@ use std::collections::hash_map::Entry;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use celer_core::ops::{self, Embed, ExpertLinear, Linear};
+use celer_core::ops::{self, Embed, Matmul};
 use celer_core::{Declared, Graph, Kind, Node, Origin, Param, Value, Weight, Weights};
 
 use self::folder::{Adapter, Factors};
@@ -62,7 +62,7 @@ fn use_saved_matrices(
 ) -> Result<()> {
     let table = graph.nodes.iter().find_map(|node| node.attrs(ops::EMBED)).map(|embed| embed.table);
     let is_tied =
-        graph.nodes.iter().filter_map(|node| node.attrs(ops::LINEAR)).any(|op| Some(op.weight) == table);
+        graph.nodes.iter().filter_map(|node| node.attrs(ops::MATMUL)).any(|op| Some(op.weight) == table);
     let mut weights = HashMap::new();
     for (param, declared) in graph.declared() {
         let mut saved = adapter.saved_matrix(module_of(declared.origin.name()), *param)?;
@@ -106,21 +106,12 @@ impl Rewriter {
         if let Some(&embed) = node.attrs(ops::EMBED) {
             return self.embedding_path(g, embed);
         }
-        let (linear, stack) =
-            match (node.attrs(ops::LINEAR), node.attrs(ops::HEAD_LINEAR), node.attrs(ops::EXPERT_LINEAR)) {
-                (Some(linear), ..) => (linear, 1),
-                (_, Some(linear), _) => (linear, g.shape(node.inputs[0]).width / linear.weight.cols),
-                (.., Some(op)) => (&op.linear, op.experts),
-                _ => return Ok(None),
-            };
-        let Some((down, up, scale)) = self.factors(g, linear.weight, stack)? else { return Ok(None) };
-        let mut x = node.inputs[0];
-        for linear in [Linear::new(down), Linear { weight: up, bias: None, kind: linear.kind }] {
-            x = match node.inputs[..] {
-                [_, ids] => g.op(ops::EXPERT_LINEAR, [x, ids], ExpertLinear { linear, experts: stack })?,
-                _ => g.op(if stack == 1 { ops::LINEAR } else { ops::HEAD_LINEAR }, [x], linear)?,
-            };
-        }
+        let Some(&Matmul { weight, kind, stack, .. }) = node.attrs(ops::MATMUL) else { return Ok(None) };
+        let Some((down, up, scale)) = self.factors(g, weight, stack.matrices())? else { return Ok(None) };
+        // The factors are stacked as the weight is, so they take its other inputs, such as the experts' ids.
+        let mut inputs = node.inputs.clone();
+        inputs[0] = g.op(ops::MATMUL, &inputs, Matmul { stack, ..Matmul::new(down) })?;
+        let x = g.op(ops::MATMUL, &inputs, Matmul { stack, kind, ..Matmul::new(up) })?;
         Ok(Some((x, scale)))
     }
 
@@ -133,7 +124,7 @@ impl Rewriter {
         };
         let (table, weight) = (g.add_weight(down), g.add_weight(up));
         let rows = g.op(ops::EMBED, [], Embed { table, ..embed })?;
-        Ok(Some((g.op(ops::LINEAR, [rows], Linear { weight, bias: None, kind: Kind::Exact })?, scale)))
+        Ok(Some((g.op(ops::MATMUL, [rows], Matmul { kind: Kind::Exact, ..Matmul::new(weight) })?, scale)))
     }
 
     /// The factors for a weight that is a stack of `stack` matrices, each stacked likewise.

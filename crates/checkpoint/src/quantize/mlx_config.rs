@@ -71,8 +71,12 @@ fn spell_out(text: &mut Object, source: &Checkpoint, graph: &Graph, tied: bool) 
     }
     implied.shift_remove("rope_parameters");
     implied.shift_remove("num_experts");
-    if let Some(op) = graph.nodes.iter().find_map(|node| node.attrs(ops::EXPERT_LINEAR)) {
-        implied.extend(["num_experts", "num_local_experts"].map(|key| (key.to_owned(), op.experts.into())));
+    let experts = graph.nodes.iter().find_map(|node| match node.attrs(ops::MATMUL)?.stack {
+        ops::Stack::PerExpert(experts) => Some(experts),
+        _ => None,
+    });
+    if let Some(experts) = experts {
+        implied.extend(["num_experts", "num_local_experts"].map(|key| (key.to_owned(), experts.into())));
     }
     // A list of layer types stands in for the period that mlx-lm wants.
     let types = text.get("layer_types").and_then(Value::as_array);

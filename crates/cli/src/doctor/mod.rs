@@ -103,10 +103,7 @@ fn check_kernels(
     let reference = Device::reference(options)?;
     let level = if args.quick { Level::Quick } else { Level::Full };
     for filter in &args.filter {
-        // Where the switched fusions are the default, no other rule may make them change a byte.
-        let exact_with_fusion = device.abilities().switched_fusions;
-        let options =
-            Options { level, filter: filter.clone(), jobs, exact_with_fusion, ..Options::default() };
+        let options = Options { level, filter: filter.clone(), jobs };
         celer_conformance::run(&**device, &*reference, &options, |outcome, done, total| {
             tally.bar.set_length(total as u64);
             tally.bar.set_position(done as u64);

@@ -13,8 +13,6 @@ use celer_engine::{EngineCore, Request, Update};
 use crate::files::Logits;
 
 const EXPECTED: &str = "expected.safetensors";
-/// Up to this many rows in a step, every backend must give the same bytes.
-const EXACT_ROWS: usize = 8;
 const GREEDY_TOKENS: usize = 8;
 
 pub(super) struct Case {
@@ -78,7 +76,7 @@ fn check(case: &Case, device: &Device, mut options: LoadOptions, quick: bool) ->
     let Logits { tokens, rows: expected } = Logits::read(&case.folder.join(EXPECTED))?;
     let length = tokens.len();
     options.adapter = Some(case.folder.join("adapter")).filter(|adapter| adapter.is_dir());
-    (options.sequences, options.score_width) = (3, length.max(3 * EXACT_ROWS));
+    (options.sequences, options.score_width) = (3, length.max(3 * celer_core::BATCH_INVARIANT_ROWS));
     let precision = options.precision;
     let mut engine =
         EngineCore::from(Loader::open_on(device, &case.model, options)?.for_length(length).engine()?);
@@ -99,7 +97,7 @@ fn check(case: &Case, device: &Device, mut options: LoadOptions, quick: bool) ->
     let single = score(&mut engine, &[&tokens], 1)?;
     accept(&single, "at width 1")?;
     accept(&score(&mut engine, &[&tokens], length)?, &format!("at width {length}"))?;
-    for width in (2..=EXACT_ROWS).filter(|&width| !quick || width == 5) {
+    for width in (2..=celer_core::BATCH_INVARIANT_ROWS).filter(|&width| !quick || width == 5) {
         let logits = score(&mut engine, &[&tokens], width)?;
         accept(&logits, &format!("at width {width}"))?;
         same_bytes(&logits, &single).with_context(|| format!("at widths 1 and {width}"))?;

@@ -44,8 +44,8 @@ fn inspect_needs_only_a_config() {
         assert_eq!(summary["kv_bytes_per_token"], 3 * 2 * 2 * (32 + 4), "{model}");
     }
     let plan = |flags: &str| place.run(&format!("inspect -m bare/shape.json --plan {flags}")).ok();
-    assert!(plan("").contains("attention") && plan("").contains("fused_linear"));
-    assert!(!plan("--no-fuse").contains("fused_linear"));
+    assert!(plan("").contains("attention") && plan("").contains("norm+matmul"));
+    assert!(!plan("--no-fuse").contains("norm+matmul"));
 }
 
 #[test]

@@ -1,12 +1,12 @@
 //! Routing, the experts' projections and the sum of their results.
 
 use anyhow::Result;
-use celer_core::ops::{self, ExpertGroups, ExpertLinear, GatedExpertLinear, Linear, Route, Scoring};
+use celer_core::ops::{self, ExpertGroups, Matmul, Route, Scoring, Stack};
 use celer_core::{DType, Format, Value};
 
 use super::Cases;
 use super::elementwise::ACTIVATIONS;
-use super::linear::{BF16, Q4, Q8, every_format};
+use super::matmul::{BF16, Q4, Q8, every_format};
 use crate::compare::Tolerance::{Chain, Exact, Sum};
 use crate::graph::{Builder, Form, TOKENS};
 use crate::random::label;
@@ -34,19 +34,23 @@ pub(super) fn add(cases: &mut Cases) {
                 (b.input(inputs * cols, Form::Narrow)?, route(b, experts, Route { top_k, ..PLAIN }, false)?);
             Ok((
                 [x, ids],
-                ExpertLinear { linear: b.linear(experts * rows, cols, format, index % 2 == 0), experts },
+                Matmul {
+                    stack: Stack::PerExpert(experts),
+                    ..b.matmul(experts * rows, cols, format, index % 2 == 0)
+                },
             ))
         };
         // Some cases share one input among a row's experts, and half of the cases leave a partly filled tile.
         let (inputs, plain_rows) = (if index % 3 == 1 { 1 } else { top_k }, rows + index % 2 * 8);
-        cases.add(ops::EXPERT_LINEAR, &detail, Sum, move |b| {
+        cases.add_matmul("expert_matmul", &detail, Sum, move |b| {
             let (inputs, op) = parts(b, inputs, plain_rows)?;
-            b.graph.op(ops::EXPERT_LINEAR, inputs, op)
+            b.graph.op(ops::MATMUL, inputs, op)
         });
         let (name, gate) = ACTIVATIONS[[0, 0, 4, 2][index % 4]];
-        let case = cases.add(ops::GATED_EXPERT_LINEAR, format!("{detail}/{name}"), Chain, move |b| {
-            let (inputs, experts) = parts(b, 1, 2 * rows)?;
-            b.graph.op(ops::GATED_EXPERT_LINEAR, inputs, GatedExpertLinear { experts, gate })
+        let case = cases.add_matmul("gated_expert_matmul", format!("{detail}/{name}"), Chain, move |b| {
+            let (inputs, mut op) = parts(b, 1, 2 * rows)?;
+            op.epilogue.gate = Some(gate);
+            b.graph.op(ops::MATMUL, inputs, op)
         });
         case.optional(true);
     }
@@ -79,8 +83,8 @@ fn routes(cases: &mut Cases) {
         // Each expert answers in its own way, which shows the ids and their order.
         cases.add(ops::ROUTE, format!("{detail}/ids"), Sum, move |b| {
             let (x, [ids, _]) = (b.input(64, Form::Narrow)?, route(b, experts, op, biased)?);
-            let linear = Linear::new(b.matrix(experts * 16, 64, BF16));
-            b.graph.op(ops::EXPERT_LINEAR, [x, ids], ExpertLinear { linear, experts })
+            let matmul = Matmul::new(b.matrix(experts * 16, 64, BF16));
+            b.graph.op(ops::MATMUL, [x, ids], Matmul { stack: Stack::PerExpert(experts), ..matmul })
         });
     }
 }

@@ -3,12 +3,12 @@
 mod attention;
 mod elementwise;
 mod experts;
-mod linear;
+mod matmul;
 mod model;
 mod recurrent;
 
 use anyhow::{Result, bail};
-use celer_core::{Abilities, Op, Provider, Query, Value};
+use celer_core::{Abilities, Op, Provider, Query, Value, ops};
 
 pub(crate) use self::experts::steady_logits;
 use crate::compare::Tolerance;
@@ -76,6 +76,18 @@ impl Cases {
         )
     }
 
+    /// A case of the matmul op. Its `variant`, such as `expert_matmul`, begins the name, so that a filter can pick it.
+    fn add_matmul(
+        &mut self,
+        variant: &str,
+        detail: impl AsRef<str>,
+        tolerance: Tolerance,
+        build: impl Fn(&mut Builder) -> Result<Value> + Sync + 'static,
+    ) -> &mut Case {
+        let name = format!("{variant}/{}", detail.as_ref());
+        self.push(name, Subject::Op(ops::MATMUL.name), tolerance, Box::new(build))
+    }
+
     fn push(&mut self, name: String, subject: Subject, tolerance: Tolerance, build: Build) -> &mut Case {
         let index = self.list.len();
         self.list.push(Case { name, subject, build, tolerance, steps: Steps::Varied, optional: false });
@@ -90,7 +102,7 @@ impl Cases {
 
 pub(crate) fn all(level: Level) -> Vec<Case> {
     let mut cases = Cases { level, list: Vec::new() };
-    for add in [elementwise::add, linear::add, attention::add, experts::add, recurrent::add, model::add] {
+    for add in [elementwise::add, matmul::add, attention::add, experts::add, recurrent::add, model::add] {
         add(&mut cases);
     }
     for (name, check) in sampling::checks(level) {

@@ -1,12 +1,12 @@
 //! Small decoders, in which the fusion rules fire and each kernel reads what the one before it wrote.
 
 use anyhow::Result;
-use celer_core::ops::{self, Activation, Attention, ExpertLinear, Linear, Route};
+use celer_core::ops::{self, Activation, Attention, Matmul, Route, Stack};
 use celer_core::{Format, Kind, Paged, Value, Values};
 
 use super::attention::rope;
 use super::experts::{PLAIN, route};
-use super::linear::{BF16, Q4};
+use super::matmul::{BF16, Q4};
 use super::{Cases, Subject};
 use crate::compare::Tolerance::{Chain, Int8Cache};
 use crate::graph::{Builder, Form};
@@ -92,8 +92,8 @@ impl Decoder {
             x = self.join(b, x, h, 1.0)?;
         }
         let x = b.graph.op(ops::SELECT_ROWS, [x], ())?;
-        let (x, head) = (norm(b, x, self.hidden)?, b.linear(203, self.hidden, self.format, false));
-        b.graph.op(ops::LINEAR, [x], Linear { kind: Kind::Exact, ..head })
+        let (x, head) = (norm(b, x, self.hidden)?, b.matmul(203, self.hidden, self.format, false));
+        b.graph.op(ops::MATMUL, [x], Matmul { kind: Kind::Exact, ..head })
     }
 
     fn join(self, b: &mut Builder, x: Value, result: Value, factor: f32) -> Result<Value> {
@@ -102,8 +102,8 @@ impl Decoder {
     }
 
     fn project(self, b: &mut Builder, x: Value, rows: usize, bias: bool) -> Result<Value> {
-        let linear = b.linear(rows, b.graph.shape(x).width, self.format, bias);
-        b.graph.op(ops::LINEAR, [x], linear)
+        let matmul = b.matmul(rows, b.graph.shape(x).width, self.format, bias);
+        b.graph.op(ops::MATMUL, [x], matmul)
     }
 
     fn attention(self, b: &mut Builder, x: Value, window: Option<usize>) -> Result<Value> {
@@ -137,12 +137,12 @@ impl Decoder {
         // Rounding could flip a real router's choice. So the ids follow from the token alone, and a router
         // that reads `x`, and keeps every one of its few outputs, gives the shares.
         let [ids, _] = route(b, experts, Route { top_k, ..PLAIN }, false)?;
-        let router = Linear { kind: Kind::Exact, ..b.linear(top_k, self.hidden, self.format, false) };
-        let logits = b.graph.op(ops::LINEAR, [x], router)?;
+        let router = Matmul { kind: Kind::Exact, ..b.matmul(top_k, self.hidden, self.format, false) };
+        let logits = b.graph.op(ops::MATMUL, [x], router)?;
         let [_, shares] = b.graph.op_n(ops::ROUTE, [logits], Route { top_k, ..PLAIN })?;
         let project = |b: &mut Builder, x: Value, rows: usize, cols: usize| {
-            let linear = b.linear(experts * rows, cols, self.format, self.biases);
-            b.graph.op(ops::EXPERT_LINEAR, [x, ids], ExpertLinear { linear, experts })
+            let matmul = b.matmul(experts * rows, cols, self.format, self.biases);
+            b.graph.op(ops::MATMUL, [x, ids], Matmul { stack: Stack::PerExpert(experts), ..matmul })
         };
         let parts = [project(b, x, inner, self.hidden)?, project(b, x, inner, self.hidden)?];
         let gated = b.graph.op(ops::GATED, parts, activation)?;

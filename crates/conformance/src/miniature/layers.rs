@@ -6,7 +6,7 @@ use anyhow::Result;
 use celer_core::ops::{self, Route};
 use celer_core::{Graph, Node, Value};
 
-use super::{linear_of, matrix_of};
+use super::matrix_of;
 
 pub(super) enum Part<'a> {
     Kept(&'a [Node]),
@@ -81,7 +81,7 @@ fn signature(model: &Graph, node: &Node) -> Result<String> {
     let shapes = node.inputs.iter().chain(&node.outputs).map(|&value| model.shape(value));
     let shapes: Vec<_> = shapes.collect();
     let attributes = if let Some(matrix) = matrix_of(node) {
-        let biased = linear_of(node).is_some_and(|linear| linear.bias.is_some());
+        let biased = node.attrs(ops::MATMUL).is_some_and(|matmul| matmul.bias.is_some());
         format!("{:?} bias {biased}", model.weight(matrix)?.format)
     } else if let Some(op) = node.attrs(ops::ATTENTION) {
         let int8 = model.states.int8.contains(&op.cache.index);
@@ -106,5 +106,5 @@ fn signature(model: &Graph, node: &Node) -> Result<String> {
     } else {
         String::new()
     };
-    Ok(format!("{} {shapes:?} {attributes}", node.op))
+    Ok(format!("{} {shapes:?} {attributes}", node.label()))
 }

@@ -9,8 +9,7 @@ mod rebuild;
 mod widths;
 
 use anyhow::Result;
-use celer_core::ops::{self, Linear};
-use celer_core::{Graph, Node, Param, Value};
+use celer_core::{Graph, Node, Param, Value, ops};
 
 use self::layers::{Part, Selection};
 use self::rebuild::Rebuilder;
@@ -46,12 +45,8 @@ impl<'a> Miniature<'a> {
     }
 }
 
-/// The matrix that a node reads, if it is an embedding or a projection.
+/// The matrix that a node reads, if it is an embedding or a matmul.
 fn matrix_of(node: &Node) -> Option<Param> {
-    node.attrs(ops::EMBED).map(|embed| embed.table).or(linear_of(node).map(|linear| linear.weight))
-}
-
-fn linear_of(node: &Node) -> Option<&Linear> {
-    let experts = node.attrs(ops::EXPERT_LINEAR).map(|op| &op.linear);
-    node.attrs(ops::LINEAR).or(node.attrs(ops::HEAD_LINEAR)).or(experts)
+    let table = node.attrs(ops::EMBED).map(|embed| embed.table);
+    table.or(node.attrs(ops::MATMUL).map(|matmul| matmul.weight))
 }

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result};
 use celer_core::ops::{
-    self, Attention, CausalConv, DeltaRule, Embed, ExpertLinear, Linear, RmsNorm, Rope, Route, Scale,
+    self, Attention, CausalConv, DeltaRule, Embed, Matmul, RmsNorm, Rope, Route, Scale, Stack,
 };
 use celer_core::{DType, Graph, Kind, Node, Paged, PagedId, Rows, Value};
 
@@ -82,15 +82,8 @@ impl<'a> Rebuilder<'a> {
     fn copy_single(&mut self, node: &Node, inputs: &[Value]) -> Result<Option<Value>> {
         let output = if let Some(&embed) = node.attrs(ops::EMBED) {
             self.embed(embed, node.outputs[0])
-        } else if let Some(&linear) = node.attrs(ops::LINEAR) {
-            let rows = self.widths.narrowed(node.outputs[0], linear.weight.rows);
-            let linear = self.linear(linear, rows, self.width(inputs[0]))?;
-            self.b.graph.op(ops::LINEAR, inputs, linear)
-        } else if let Some(&linear) = node.attrs(ops::HEAD_LINEAR) {
-            let linear = self.linear(linear, linear.weight.rows, linear.weight.cols)?;
-            self.b.graph.op(ops::HEAD_LINEAR, inputs, linear)
-        } else if let Some(&op) = node.attrs(ops::EXPERT_LINEAR) {
-            self.expert_linear(op, node, inputs)
+        } else if let Some(&matmul) = node.attrs(ops::MATMUL).filter(|matmul| matmul.is_plain()) {
+            self.matmul(matmul, node, inputs)
         } else if let Some(&norm) = node.attrs(ops::RMS_NORM) {
             self.norm(norm, node, inputs[0])
         } else if let Some(&attention) = node.attrs(ops::ATTENTION) {
@@ -144,17 +137,17 @@ impl<'a> Rebuilder<'a> {
         self.b.graph.op(ops::EMBED, [], Embed { table, scale: (width as f32).sqrt() })
     }
 
-    fn linear(&mut self, like: Linear, rows: usize, cols: usize) -> Result<Linear> {
+    fn matmul(&mut self, like: Matmul, node: &Node, inputs: &[Value]) -> Result<Value> {
+        let Matmul { kind, stack, .. } = like;
+        let rows = match stack {
+            Stack::PerHead(_) => like.matrix_rows(),
+            Stack::One | Stack::PerExpert(_) => self.widths.narrowed(node.outputs[0], like.matrix_rows()),
+        };
+        let inputs_in_row = self.model.shape(node.inputs[0]).width / like.weight.cols;
+        let cols = self.width(inputs[0]) / inputs_in_row;
         let format = self.model.weight(like.weight)?.format;
-        Ok(Linear { kind: like.kind, ..self.b.linear(rows, cols, format, like.bias.is_some()) })
-    }
-
-    fn expert_linear(&mut self, like: ExpertLinear, node: &Node, inputs: &[Value]) -> Result<Value> {
-        let ExpertLinear { linear, experts } = like;
-        let rows = self.widths.narrowed(node.outputs[0], linear.rows_of_each(experts)?);
-        let inputs_in_row = self.model.shape(node.inputs[0]).width / linear.weight.cols;
-        let linear = self.linear(linear, experts * rows, self.width(inputs[0]) / inputs_in_row)?;
-        self.b.graph.op(ops::EXPERT_LINEAR, inputs, ExpertLinear { linear, experts })
+        let random = self.b.matmul(stack.matrices() * rows, cols, format, like.bias.is_some());
+        self.b.graph.op(ops::MATMUL, inputs, Matmul { kind, stack, ..random })
     }
 
     fn norm(&mut self, like: RmsNorm, node: &Node, x: Value) -> Result<Value> {

@@ -3,7 +3,8 @@
 use std::collections::HashSet;
 
 use anyhow::Result;
-use celer_core::{Format, Graph, Node, Value, ops};
+use celer_core::ops::{self, Matmul, Stack};
+use celer_core::{Format, Graph, Node, Value};
 
 use super::matrix_of;
 
@@ -52,7 +53,8 @@ fn same_widths(model: &Graph, node: &Node) -> Option<Vec<Value>> {
     let is = |names: &[&str]| names.contains(&node.op);
     let width = |input: usize| model.shape(node.inputs[input]).width;
     let with_outputs = |inputs: &[Value]| Some([inputs, &node.outputs].concat());
-    if is(&[ops::EMBED.name, ops::LINEAR.name, ops::EXPERT_LINEAR.name]) {
+    let has_no_heads = |matmul: &Matmul| !matches!(matmul.stack, Stack::PerHead(_));
+    if is(&[ops::EMBED.name]) || node.attrs(ops::MATMUL).is_some_and(has_no_heads) {
         Some(Vec::new())
     } else if is(&[ops::ADD.name, ops::SCALE.name, ops::SELECT_ROWS.name])
         || is(&[ops::GATED.name]) && width(0) == width(1)

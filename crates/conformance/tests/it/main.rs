@@ -6,8 +6,8 @@ use anyhow::Result;
 use celer_backend_cpu::{Kernel, Loader, provide};
 use celer_conformance::{Level, Options, Outcome, Report};
 use celer_core::{
-    Abilities, Backend, Batch, Call, Device, DeviceOptions, KernelTime, Op, Plan, Precision, Program,
-    Sampling, StepResult, Want, ops, require,
+    Abilities, Backend, Batch, Call, Device, DeviceOptions, Op, Plan, Precision, Program, Sampling,
+    StepResult, Want, ops, require,
 };
 
 const UNTESTED: Op<()> = Op { name: "untested", shapes: |(), inputs| Ok(inputs.to_vec()) };
@@ -76,16 +76,6 @@ impl Program for Faulty<Box<dyn Program>> {
     /// It claims more than the CPU can do, so that faults can be planted in warm draws too.
     fn can_sample(&self, _: &Sampling) -> bool {
         true
-    }
-
-    fn start_profile(&mut self) {}
-
-    fn finish_profile(&mut self) -> Result<Vec<KernelTime>> {
-        Ok(Vec::new())
-    }
-
-    fn device_bytes(&self) -> u64 {
-        0
     }
 }
 

@@ -3,9 +3,10 @@
 //! A rule proposes a rewrite, and the planner takes it only if the backend has a provider for every new
 //! node. So rules know nothing of backends, and a fused kernel is always optional.
 
-mod exact;
-mod linear;
+mod matmul;
 mod site;
+mod split_norm;
+mod switched;
 
 use anyhow::Result;
 use celer_env_config::Settings;
@@ -56,7 +57,10 @@ pub(crate) fn apply(
     let mut site = Site::new(graph, logits);
     for rule in FusionRule::all() {
         let asked = rule.switch.as_ref().and_then(|switch| (switch.setting)(&options.settings));
-        let default = if rule.switch.is_some() { abilities.switched_fusions } else { !options.no_fuse };
+        let default = match rule.switch {
+            Some(_) => abilities.default_switches.contains(&rule.name),
+            None => !options.no_fuse,
+        };
         if !asked.unwrap_or(default) {
             continue;
         }

@@ -1,8 +1,8 @@
-//! Mixtures of experts: choosing them, running them and adding up their results.
+//! Mixtures of experts: choosing them, and adding up their results. A [`MATMUL`](super::MATMUL) runs them.
 
 use anyhow::ensure;
 
-use super::{Linear, count_of, expect_width, inputs};
+use super::{count_of, expect_width, inputs};
 use crate::{Kind, Op, Param};
 
 /// `[logits]`: gives `[ids, shares]`, each row's `top_k` experts, best first, and the weight of each. A tie
@@ -49,27 +49,6 @@ pub enum Scoring {
 pub struct ExpertGroups {
     pub count: usize,
     pub keep: usize,
-}
-
-/// `[x, ids]`: for each of a row's experts, that expert's projection, side by side. `x` holds either one
-/// input for all of them or one for each.
-pub const EXPERT_LINEAR: Op<ExpertLinear> = Op {
-    name: "expert_linear",
-    shapes: |op, shapes| {
-        let [x, ids] = inputs(shapes)?;
-        ensure!(ids.kind == Kind::Index, "the second input must come from a router");
-        if x.width != op.linear.weight.cols {
-            expect_width("the input", x.width, ids.width * op.linear.weight.cols)?;
-        }
-        Ok(vec![x.with(ids.width * op.linear.rows_of_each(op.experts)?, op.linear.kind)])
-    },
-};
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct ExpertLinear {
-    /// The experts' matrices, stacked.
-    pub linear: Linear,
-    pub experts: usize,
 }
 
 /// `[results, shares]`: the sum of each expert's result times its share, taken in order.

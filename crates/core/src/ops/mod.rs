@@ -5,27 +5,34 @@
 
 mod attention;
 mod elementwise;
+mod embed;
 mod experts;
 mod fused;
 mod layout;
-mod linear;
+mod matmul;
 mod recurrent;
 
 use anyhow::{Result, anyhow, ensure};
 
 pub use self::attention::*;
 pub use self::elementwise::*;
+pub use self::embed::*;
 pub use self::experts::*;
 pub use self::fused::*;
 pub use self::layout::*;
-pub use self::linear::*;
+pub use self::matmul::*;
 pub use self::recurrent::*;
 use crate::Shape;
 
 /// Exactly `N` input shapes, all with the same rows.
 fn inputs<const N: usize>(shapes: &[Shape]) -> Result<[Shape; N]> {
-    ensure!(shapes.windows(2).all(|pair| pair[0].rows == pair[1].rows), "the inputs have different rows");
+    expect_same_rows(shapes)?;
     shapes.try_into().map_err(|_| anyhow!("it takes {N} inputs, not {}", shapes.len()))
+}
+
+fn expect_same_rows(shapes: &[Shape]) -> Result<()> {
+    ensure!(shapes.windows(2).all(|pair| pair[0].rows == pair[1].rows), "the inputs have different rows");
+    Ok(())
 }
 
 fn expect_width(what: &str, found: usize, expected: usize) -> Result<()> {

@@ -122,7 +122,7 @@ impl fmt::Display for Plan {
             |views: &[View]| views.iter().map(|view| view.width.to_string()).collect::<Vec<_>>().join(",");
         for (index, Call { node, provider, inputs, outputs, declined }) in self.calls.iter().enumerate() {
             let shape = format!("[{}] -> [{}]", widths(inputs), widths(outputs));
-            write!(f, "{index:>4}  {:<21} {shape:<28} {:<18} ", node.op, provider.name)?;
+            write!(f, "{index:>4}  {:<26} {shape:<28} {:<18} ", node.label(), provider.name)?;
             write!(f, "highest priority ({}) that supports it", provider.priority)?;
             declined.iter().try_for_each(|reason| write!(f, "; not {reason}"))?;
             writeln!(f)?;

@@ -4,12 +4,10 @@ use std::fmt::Debug;
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
-use celer_core::ops::{
-    self, Activation, Attention, Embed, ExpertLinear, Linear, RmsNorm, Rope, Route, Scoring,
-};
+use celer_core::ops::{self, Activation, Attention, Embed, Matmul, RmsNorm, Rope, Route, Scoring, Stack};
 use celer_core::{
     Abilities, DType, Graph, Limits, Paged, Plan, PlanOptions, Precision, Slab, Value, Values, Weight,
-    Weights,
+    Weights, require,
 };
 use tracing::field::Field;
 use tracing::span::{Attributes, Id, Record};
@@ -30,12 +28,8 @@ macro_rules! provide {
 }
 pub(crate) use provide;
 
-provide!(
-    "plain",
-    0,
-    |_| Ok(()),
-    [EMBED, RMS_NORM, LINEAR, ADD, SELECT_ROWS, ROUTE, EXPERT_LINEAR, EXPERT_SUM]
-);
+provide!("plain", 0, |_| Ok(()), [EMBED, RMS_NORM, ADD, SELECT_ROWS, ROUTE, EXPERT_SUM]);
+provide!("plain", 0, |query| require(query.node.expect(ops::MATMUL)?.is_plain(), "it is fused"), [MATMUL]);
 provide!("mixing", 0, |_| Ok(()), [ROPE, KV_APPEND, ATTENTION, GATED]);
 
 const WIDTH: usize = 16;
@@ -55,12 +49,12 @@ impl Model {
         let matrix = |g: &mut Graph, name, rows| g.declare(w.at(name).matrix(rows, WIDTH));
         let project = |g: &mut Graph, name, x, ids: Option<Value>| match ids {
             None => {
-                let linear = Linear::new(matrix(g, name, WIDTH));
-                g.op(ops::LINEAR, [x], linear)
+                let matmul = Matmul::new(matrix(g, name, WIDTH));
+                g.op(ops::MATMUL, [x], matmul)
             }
             Some(ids) => {
-                let linear = Linear::new(matrix(g, name, WIDTH * WIDTH));
-                g.op(ops::EXPERT_LINEAR, [x, ids], ExpertLinear { linear, experts: WIDTH })
+                let matmul = Matmul::new(matrix(g, name, WIDTH * WIDTH));
+                g.op(ops::MATMUL, [x, ids], Matmul { stack: Stack::PerExpert(WIDTH), ..matmul })
             }
         };
         let norm = RmsNorm { gain: g.declare(w.at("norm").gain(WIDTH)), eps: 1e-6, offset: 0.0 };
@@ -129,7 +123,10 @@ pub(crate) fn abilities(kernel_sets: &'static [&'static str]) -> Abilities {
         precision: Precision::F32,
         activation: DType::F32,
         cache: DType::F32,
-        switched_fusions: false,
+        default_switches: &[],
+        bit_identical_switches: true,
+        batch_invariant_rows: usize::MAX,
+        asynchronous: false,
         step_rows: 4,
         lazy_state: true,
         settings: Default::default(),

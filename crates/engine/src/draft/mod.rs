@@ -14,7 +14,7 @@ use crate::sequence::Sequence;
 use crate::{EngineCore, RequestId};
 
 /// The most rows in a step with guesses. Up to here, every backend gives a row the bytes that it has alone.
-pub const DRAFT_ROWS: usize = 8;
+pub const DRAFT_ROWS: usize = celer_core::BATCH_INVARIANT_ROWS;
 
 /// A guess earns its row if it is at least this likely to be kept.
 const WORTHWHILE: f32 = 0.35;

@@ -5,8 +5,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use anyhow::Result;
 use celer_core::{
-    BLOCK_TOKENS, Batch, KernelTime, Limits, Paged, Program, Sampling, Span, StateCopy, States, StepResult,
-    Token, Values, Want,
+    BLOCK_TOKENS, Batch, Limits, Paged, Program, Sampling, Span, StateCopy, States, StepResult, Token,
+    Values, Want,
 };
 use celer_engine::{EngineCore, FinishReason, Options, Request, RequestId, Update, Usage};
 
@@ -61,7 +61,14 @@ impl Model {
         };
         EngineCore::new(
             Box::new(program),
-            Options { states, limits, vocab: VOCAB, prefix_cache, uncommitted_bytes: 0 },
+            Options {
+                states,
+                limits,
+                vocab: VOCAB,
+                prefix_cache,
+                uncommitted_bytes: 0,
+                asynchronous: self.on_device,
+            },
         )
         .unwrap()
     }
@@ -205,16 +212,6 @@ impl Program for Fake {
 
     fn can_sample(&self, sampling: &Sampling) -> bool {
         self.model.samples_on_device && (sampling.top_k, sampling.top_p, sampling.min_p) == (0, 1.0, 0.0)
-    }
-
-    fn start_profile(&mut self) {}
-
-    fn finish_profile(&mut self) -> Result<Vec<KernelTime>> {
-        Ok(Vec::new())
-    }
-
-    fn device_bytes(&self) -> u64 {
-        self.model.on_device.into()
     }
 }
 

@@ -9,7 +9,7 @@
 
 use std::ops::Range;
 
-use celer_core::ops::{self, Linear};
+use celer_core::ops::{self, Matmul, Stack};
 use celer_core::{Architecture, Config, Declared, Graph, Origin, Paged, Value, Values, Weights, inventory};
 use celer_layers::{Block, Decoder, Experts, Mlp, Norm, Result, Rotary, linear, linear_part};
 
@@ -89,7 +89,8 @@ impl LatentAttention {
         let origin = w.at("embed_q").weight(&[heads, latent, plain_dim]);
         let origin = origin.or(self.expansion(w, 0..plain_dim).transposed(latent));
         let weight = g.declare(Declared::matrix(heads * latent, plain_dim, origin));
-        let plain = g.op(ops::HEAD_LINEAR, [plain], Linear::new(weight))?;
+        let plain =
+            g.op(ops::MATMUL, [plain], Matmul { stack: Stack::PerHead(heads), ..Matmul::new(weight) })?;
         let turned = self.rotary.apply(g, turned)?;
         g.op(ops::CONCAT, [plain, turned], heads)
     }
@@ -129,7 +130,7 @@ impl Block for LatentAttention {
         let origin = w.at("unembed_out").weight(&[heads, value_dim, latent]);
         let origin = origin.or(self.expansion(&w, plain_dim..plain_dim + value_dim));
         let weight = g.declare(Declared::matrix(heads * value_dim, latent, origin));
-        let h = g.op(ops::HEAD_LINEAR, [h], Linear::new(weight))?;
+        let h = g.op(ops::MATMUL, [h], Matmul { stack: Stack::PerHead(heads), ..Matmul::new(weight) })?;
         linear(g, h, w.at("o_proj"), g.shape(x).width, self.bias)
     }
 }

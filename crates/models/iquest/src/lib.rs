@@ -7,7 +7,7 @@
 //! - [`modeling_iquestloopcoder.py`](https://huggingface.co/IQuestLab/IQuest-Coder-V1-40B-Loop-Instruct/blob/main/modeling_iquestloopcoder.py),
 //!   which comes with the checkpoint
 
-use celer_core::ops::{self, Activation, Linear};
+use celer_core::ops::{self, Activation, Matmul, Stack};
 use celer_core::{Architecture, Config, Graph, PagedId, Role, Value, Weights, inventory};
 use celer_layers::{Attention, Block, Decoder, Mlp, Result, linear};
 
@@ -54,7 +54,8 @@ impl Block for SecondPass<'_> {
 
         let weight = g.declare(self.gate.matrix(attention.heads, attention.head_dim).with_role(Role::Small));
         let bias = Some(g.declare(self.gate.at("bias").vector(attention.heads)));
-        let gate = g.op(ops::HEAD_LINEAR, [q], Linear { bias, ..Linear::new(weight) })?;
+        let stack = Stack::PerHead(attention.heads);
+        let gate = g.op(ops::MATMUL, [q], Matmul { bias, stack, ..Matmul::new(weight) })?;
 
         // local + sigmoid(gate) * (global - local)
         let difference = g.op(ops::ADD, [global, local], -1.0)?;

@@ -1,7 +1,7 @@
 //! What surrounds the blocks: the embedding, the residual stream and the output head.
 
 use anyhow::Result;
-use celer_core::ops::{self, Embed, Linear, Scale};
+use celer_core::ops::{self, Embed, Matmul, Scale};
 use celer_core::{Config, Declared, Graph, Kind, Rows, Value, Weights};
 
 use crate::{Block, Norm};
@@ -100,7 +100,7 @@ impl Decoder {
         }
         let x = self.norm.apply(g, x, self.root.at("model.norm"))?;
         let weight = g.declare(self.head.clone());
-        let logits = g.op(ops::LINEAR, [x], Linear { weight, bias: None, kind: Kind::Exact })?;
+        let logits = g.op(ops::MATMUL, [x], Matmul { kind: Kind::Exact, ..Matmul::new(weight) })?;
         self.logit_scale.map_or(Ok(logits), |scale| g.op(ops::SCALE, [logits], scale))
     }
 }

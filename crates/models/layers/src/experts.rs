@@ -7,7 +7,7 @@
 //! - [DeepSeek-V3](https://arxiv.org/abs/2412.19437), for sigmoid scores, expert groups and shared experts
 
 use anyhow::{Result, ensure};
-use celer_core::ops::{self, Activation, ExpertGroups, ExpertLinear, Linear, Route, Scoring};
+use celer_core::ops::{self, Activation, ExpertGroups, Matmul, Route, Scoring, Stack};
 use celer_core::{Config, Declared, Graph, Kind, Origin, Role, Value, Weights};
 
 use crate::{Block, Mlp};
@@ -146,7 +146,7 @@ impl Experts {
         }
         let weight = g.declare(router.matrix(self.count, g.shape(x).width).with_role(role));
         let bias = self.biases.map(|_| g.declare(router.at("bias").vector(self.count)));
-        let scores = g.op(ops::LINEAR, [x], Linear { weight, bias, kind: Kind::Exact })?;
+        let scores = g.op(ops::MATMUL, [x], Matmul { bias, kind: Kind::Exact, ..Matmul::new(weight) })?;
         g.op_n(ops::ROUTE, [scores], route)
     }
 
@@ -154,11 +154,7 @@ impl Experts {
         let [experts, rows, cols] = projection.shape;
         let weight = g.declare(Declared::matrix(experts * rows, cols, (self.weights)(projection)));
         let bias = self.biases.map(|origin| g.declare(Declared::vector(experts * rows, origin(projection))));
-        g.op(
-            ops::EXPERT_LINEAR,
-            inputs,
-            ExpertLinear { linear: Linear { bias, ..Linear::new(weight) }, experts },
-        )
+        g.op(ops::MATMUL, inputs, Matmul { bias, stack: Stack::PerExpert(experts), ..Matmul::new(weight) })
     }
 }
 
@@ -182,7 +178,7 @@ impl Block for Experts {
         let mut shared = mlp.apply(g, x, &w)?;
         if let Some(name) = gate {
             let weight = g.declare(w.at(name).matrix(1, hidden).with_role(Role::Router));
-            let gate = g.op(ops::LINEAR, [x], Linear::new(weight))?;
+            let gate = g.op(ops::MATMUL, [x], Matmul::new(weight))?;
             shared = g.op(ops::GATED, [gate, shared], Activation::Sigmoid)?;
         }
         g.op(ops::ADD, [routed, shared], 1.0)

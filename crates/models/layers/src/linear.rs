@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use celer_core::ops::{self, Linear};
+use celer_core::ops::{self, Matmul};
 use celer_core::{Declared, Graph, Value, Weights};
 
 /// Projects `x` to `rows` values through the module's `weight`, and its `bias` if it has one.
@@ -34,5 +34,5 @@ fn project(
 ) -> Result<Value> {
     let weight = g.declare(part(module.matrix(rows, g.shape(x).width)));
     let bias = bias.then(|| g.declare(part(module.at("bias").vector(rows))));
-    g.op(ops::LINEAR, [x], Linear { bias, ..Linear::new(weight) })
+    g.op(ops::MATMUL, [x], Matmul { bias, ..Matmul::new(weight) })
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Condvar, Mutex};
 
 use anyhow::{Result, ensure};
 use celer::{ChatTemplate, Model, Prompter, Tokenizer};
-use celer_core::{Batch, KernelTime, Limits, Paged, Program, Sampling, States, StepResult, Token, Values};
+use celer_core::{Batch, Limits, Paged, Program, Sampling, States, StepResult, Token, Values};
 use celer_engine::{EngineCore, Options};
 
 use crate::client::PATIENCE;
@@ -61,7 +61,14 @@ impl Script {
         };
         let engine = EngineCore::new(
             Box::new(self.clone()),
-            Options { states, limits, vocab: VOCAB, prefix_cache: false, uncommitted_bytes: 0 },
+            Options {
+                states,
+                limits,
+                vocab: VOCAB,
+                prefix_cache: false,
+                uncommitted_bytes: 0,
+                asynchronous: false,
+            },
         );
         let mut prompter = Prompter::new(self.tokenizer.clone());
         (prompter.template, prompter.end_tokens) = (Some(ChatTemplate::new(TEMPLATE)), vec![END]);
@@ -123,15 +130,5 @@ impl Program for Script {
 
     fn can_sample(&self, _: &Sampling) -> bool {
         false
-    }
-
-    fn start_profile(&mut self) {}
-
-    fn finish_profile(&mut self) -> Result<Vec<KernelTime>> {
-        Ok(Vec::new())
-    }
-
-    fn device_bytes(&self) -> u64 {
-        0
     }
 }

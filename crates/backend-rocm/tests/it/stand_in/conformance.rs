@@ -9,14 +9,14 @@ fn conforms(target: &str, variables: Variables, filters: &[&str]) {
     let (device, reference) = (stand_in(target, variables), cpu(Precision::F32));
     for filter in filters {
         let (level, filter) = (Level::Quick, filter.to_string());
-        let options = Options { level, filter, jobs: 1, exact_with_fusion: true, ..Options::default() };
+        let options = Options { level, filter, jobs: 1 };
         let report = celer_conformance::run(&*device, &*reference, &options, |_, _, _| {});
         assert!(report.passed(), "`{}` on {target} with {variables:?}:\n{report}", options.filter);
     }
 }
 
 const MATRIX_CASES: &[&str] =
-    &["linear/ 75x384 q4", "expert_linear/bf16", "attention/ sinks/stale", "attention/ cap"];
+    &["matmul/ 75x384 q4", "expert_matmul/bf16", "attention/ sinks/stale", "attention/ cap"];
 
 #[test]
 #[ignore = "needs the stand-in's C++ compiler"]
@@ -24,14 +24,14 @@ fn gfx11() {
     conforms(
         "gfx1151",
         &[],
-        &[MATRIX_CASES, &["model/experts", "linear/q3", "linear/nvfp4", "unaligned"]].concat(),
+        &[MATRIX_CASES, &["model/experts", "matmul/q3", "matmul/nvfp4", "unaligned"]].concat(),
     );
 }
 
 #[test]
 #[ignore = "needs the stand-in's C++ compiler"]
 fn gfx12() {
-    conforms("gfx1201", &[], &[MATRIX_CASES, &["head_linear/"]].concat());
+    conforms("gfx1201", &[], &[MATRIX_CASES, &["head_matmul/"]].concat());
 }
 
 #[test]
@@ -39,20 +39,20 @@ fn gfx12() {
 fn gfx942_with_waves_of_64() {
     let others = ["model/gemma", "route/grouped", "causal_conv/", "delta_rule/", "sampling/"];
     conforms("gfx942", &[], &[MATRIX_CASES, &others].concat());
-    conforms("gfx942", &[("MLX_ROCM_QMV_THREADS_PER_COL", "64")], &["expert_linear/q4"]);
+    conforms("gfx942", &[("MLX_ROCM_QMV_THREADS_PER_COL", "64")], &["expert_matmul/q4"]);
 }
 
 #[test]
 #[ignore = "needs the stand-in's C++ compiler"]
 fn no_matrix_cores() {
-    conforms("gfx1030", &[], &["linear/ 75x384 q4", "expert_linear/bf16"]);
+    conforms("gfx1030", &[], &["matmul/ 75x384 q4", "expert_matmul/bf16"]);
 }
 
 #[test]
 #[ignore = "needs the stand-in's C++ compiler"]
 fn the_routes_that_variables_choose() {
-    conforms("gfx1151", DEQUANTIZE, &["linear/ 75x384 q4", "fused_linear/ 112x192/gelu"]);
-    conforms("gfx1151", GROUPED, &["expert_linear/q4"]);
+    conforms("gfx1151", DEQUANTIZE, &["matmul/ 75x384 q4", "fused_matmul/ 112x192/gelu"]);
+    conforms("gfx1151", GROUPED, &["expert_matmul/q4"]);
     // Blocks that hold part of a tile, and that straddle two.
-    conforms("gfx1151", &[("MLX_ROCM_QMV_TILE_N", "5")], &["expert_linear/q4"]);
+    conforms("gfx1151", &[("MLX_ROCM_QMV_TILE_N", "5")], &["expert_matmul/q4"]);
 }

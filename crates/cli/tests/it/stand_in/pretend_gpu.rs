@@ -8,8 +8,8 @@ use celer::{KvCache, LoadOptions, Loader, Precision, Settings};
 use celer_checkpoint::{BindOptions, Checkpoint};
 use celer_conformance::{SpotCheck, Verdict};
 use celer_core::{
-    Abilities, Backend, Batch, Device, DeviceOptions, KernelTime, Plan, PlanOptions, Program, Sampling,
-    StepResult, inventory,
+    Abilities, Backend, Batch, Device, DeviceOptions, Plan, PlanOptions, Program, Sampling, StepResult,
+    inventory,
 };
 
 use crate::fixture::{Place, tiny};
@@ -99,16 +99,6 @@ impl Program for Skewed {
 
     fn can_sample(&self, _: &Sampling) -> bool {
         false
-    }
-
-    fn start_profile(&mut self) {}
-
-    fn finish_profile(&mut self) -> Result<Vec<KernelTime>> {
-        Ok(Vec::new())
-    }
-
-    fn device_bytes(&self) -> u64 {
-        0
     }
 }
 

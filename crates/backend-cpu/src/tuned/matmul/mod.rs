@@ -1,4 +1,4 @@
-//! Projections, for one row or thousands, with or without experts.
+//! Matmuls, for one row or thousands, with or without experts.
 //!
 //! The inputs are first *staged*: cut into tiles of a few rows, and converted to the form that a [`Method`]
 //! multiplies. Each task then takes one strip of the weights through a band of tiles, with the sums in
@@ -14,11 +14,10 @@ mod rounding;
 mod schedule;
 
 use anyhow::Result;
-use celer_core::{Format, Kind, Precision, Query, require};
+use celer_core::{Format, Kind, Precision, Query, ops, require};
 
 pub(super) use self::schedule::Schedule;
 use crate::matrix::Layout;
-use crate::projection;
 use crate::simd::Simd;
 
 /// Columns that every method takes at a time.
@@ -51,21 +50,10 @@ trait Method<S: Simd>: Send + Sync + 'static {
     );
 }
 
-/// Registers a method's [`Build`](crate::Build) function for all five projecting ops.
-macro_rules! provide_projections {
-    ($name:expr, $build:expr, $priority:expr, $supports:expr) => {
-        $crate::provide!(celer_core::ops::LINEAR, $name, $build, $priority, $supports);
-        $crate::provide!(celer_core::ops::FUSED_LINEAR, $name, $build, $priority, $supports);
-        $crate::provide!(celer_core::ops::HEAD_LINEAR, $name, $build, $priority, $supports);
-        $crate::provide!(celer_core::ops::EXPERT_LINEAR, $name, $build, $priority, $supports);
-        $crate::provide!(celer_core::ops::GATED_EXPERT_LINEAR, $name, $build, $priority, $supports);
-    };
-}
-use provide_projections;
-
-/// The format of a node's weight, provided that its groups are whole chunks.
+/// The format of a matmul's weight, provided that the tuned kernels can take it.
 fn format_of(query: &Query) -> Result<Format> {
-    let weight = query.graph.weight(projection::describe(query.node, query.graph)?.0.linear.weight)?;
+    crate::matmul::supported(query)?;
+    let weight = query.graph.weight(query.node.expect(ops::MATMUL)?.weight)?;
     let whole =
         matches!(weight.format, Format::Dense(_)) || Layout::new(weight.format, weight.cols).is_unpadded();
     require(whole, "needs groups of a multiple of 32 weights")?;
@@ -78,7 +66,6 @@ fn may_round(query: &Query) -> Result<()> {
     const NARROW: usize = 512;
     require(query.abilities.precision == Precision::Fast, "needs a device that is set to fast precision")?;
     let shape = query.graph.shape(query.node.outputs[0]);
-    let linear = projection::describe(query.node, query.graph)?.0.linear;
-    let router = linear.kind == Kind::Exact && shape.width <= NARROW;
+    let router = query.node.expect(ops::MATMUL)?.kind == Kind::Exact && shape.width <= NARROW;
     require(!router, "a router's choices must not hang on rounding")
 }

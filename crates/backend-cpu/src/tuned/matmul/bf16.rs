@@ -6,13 +6,13 @@ use anyhow::{Context, Result};
 use celer_core::{Call, DType, Format, Query, Support, require};
 
 use super::codes::fetch_ahead;
-use super::{Method, RUN, driver, format_of, may_round, provide_projections};
+use super::{Method, RUN, driver, format_of, may_round};
 use crate::matrix::VECTOR_BYTES;
 use crate::simd::avx512::{Avx512, Avx512Bf16};
 use crate::simd::{Level, Math, Simd};
 use crate::{Kernel, Loader};
 
-provide_projections!("bf16", build, 20, supports);
+crate::provide!(celer_core::ops::MATMUL, "bf16", build, 20, supports);
 
 /// Pairs of columns in a run.
 const PAIRS: usize = RUN / 2;

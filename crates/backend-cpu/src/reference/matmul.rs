@@ -6,15 +6,11 @@ use celer_core::ops::{self, GATE_RUN};
 
 use super::elementwise::activate;
 use super::{NAME, dot};
-use crate::projection::Projection;
+use crate::matmul::LoadedMatmul;
 use crate::{Kernel, Loader, provide};
 
 provide!(ops::EMBED, NAME, embed);
-provide!(ops::LINEAR, NAME, project);
-provide!(ops::FUSED_LINEAR, NAME, project);
-provide!(ops::HEAD_LINEAR, NAME, project);
-provide!(ops::EXPERT_LINEAR, NAME, project);
-provide!(ops::GATED_EXPERT_LINEAR, NAME, project);
+provide!(ops::MATMUL, NAME, matmul, 0, crate::matmul::supported);
 
 fn embed(loader: &mut Loader, call: &Call) -> Result<Kernel> {
     let op = *call.node.expect(ops::EMBED)?;
@@ -28,37 +24,36 @@ fn embed(loader: &mut Loader, call: &Call) -> Result<Kernel> {
     }))
 }
 
-fn project(loader: &mut Loader, call: &Call) -> Result<Kernel> {
-    let op = Projection::load(loader, call)?;
+fn matmul(loader: &mut Loader, call: &Call) -> Result<Kernel> {
+    let op = LoadedMatmul::load(loader, call)?;
     Ok(Box::new(move |step, inputs, outputs| {
-        let mut products = Vec::new();
-        op.list_products(inputs, &mut products);
-        for products in products.chunk_by(|a, b| a.matrix == b.matrix) {
-            let xs: Vec<_> =
-                products.iter().map(|product| normalised(&op, op.input(inputs, product))).collect();
+        let mut items = Vec::new();
+        op.list_items(inputs, &mut items);
+        for items in items.chunk_by(|a, b| a.matrix == b.matrix) {
+            let xs: Vec<_> = items.iter().map(|item| normalised(&op, op.input(inputs, item))).collect();
             // A task decodes the weights behind one column of the results, and uses them for every input.
             step.pool.run(op.width(), &|col| {
-                let column = column(&op, products[0].matrix, col);
-                for (product, x) in products.iter().zip(&xs) {
+                let column = column(&op, items[0].matrix, col);
+                for (item, x) in items.iter().zip(&xs) {
                     let y = column(x);
-                    let y = op.residual.map_or(y, |factor| inputs[1].row(product.row)[col] + factor * y);
-                    let at = product.slot * op.width() + col;
+                    let y = op.residual.map_or(y, |factor| inputs[1].row(item.row)[col] + factor * y);
+                    let at = item.slot * op.width() + col;
                     // SAFETY: each task takes a different column.
-                    unsafe { outputs[0].part(product.row, at..at + 1)[0] = y };
+                    unsafe { outputs[0].part(item.row, at..at + 1)[0] = y };
                 }
             });
         }
     }))
 }
 
-fn normalised(op: &Projection, x: &[f32]) -> Vec<f32> {
+fn normalised(op: &LoadedMatmul, x: &[f32]) -> Vec<f32> {
     let mut normed = x.to_vec();
     op.norm.iter().for_each(|norm| norm.apply(x, &mut normed));
     normed
 }
 
 /// One column of one matrix's result, as a function of the input.
-fn column(op: &Projection, matrix: usize, col: usize) -> impl Fn(&[f32]) -> f32 {
+fn column(op: &LoadedMatmul, matrix: usize, col: usize) -> impl Fn(&[f32]) -> f32 {
     let affine = |row: usize| {
         let mut weights = vec![0.0; op.matrix.layout.cols];
         op.matrix.decode_row(matrix, row, &mut weights);

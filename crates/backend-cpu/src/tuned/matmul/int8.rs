@@ -8,13 +8,12 @@ use celer_core::{Call, Code, Format, Quantized, Query, Support, require};
 
 use super::codes::{decode, fetch_ahead, headers, quad, quad_of_group, top};
 use super::rounding::Rounding;
-use super::{Method, RUN, driver, format_of, may_round, provide_projections};
+use super::{Method, RUN, driver, format_of, may_round};
 use crate::matrix::{Layout, PANEL_ROWS, chunk_cols};
-use crate::projection;
 use crate::simd::{Simd, with_simd};
 use crate::{Kernel, Loader};
 
-provide_projections!("int8", with_simd!(build), 30, supports);
+crate::provide!(celer_core::ops::MATMUL, "int8", with_simd!(build), 30, supports);
 
 fn supports(query: &Query) -> Support {
     may_round(query)?;
@@ -23,7 +22,7 @@ fn supports(query: &Query) -> Support {
 }
 
 fn build<S: Simd>(s: S, loader: &mut Loader, call: &Call) -> Result<Kernel> {
-    let weight = loader.graph.weight(projection::describe(&call.node, loader.graph)?.0.linear.weight)?;
+    let weight = loader.graph.weight(call.node.expect(celer_core::ops::MATMUL)?.weight)?;
     let Format::Quantized(q) = weight.format else { bail!("{weight:?} has no codes") };
     match q.code {
         Code::Affine(2) => driver::build(s, loader, call, |layout| Int8::<2>::new(layout, q)),

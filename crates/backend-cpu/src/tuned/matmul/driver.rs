@@ -1,4 +1,4 @@
-//! Runs a projection by any method: stages the inputs, shares out the strips and finishes the results.
+//! Runs a matmul by any method: stages the inputs, shares out the strips and runs the epilogue.
 
 use std::ops::Range;
 
@@ -7,8 +7,8 @@ use celer_core::Call;
 use celer_core::ops::GATE_RUN;
 
 use super::{Method, TILE_ROWS};
+use crate::matmul::{Item, LoadedMatmul};
 use crate::matrix::{Layout, STRIP_ROWS};
-use crate::projection::{Product, Projection};
 use crate::simd::{LANES, Math, Simd, prefetch, vectorize};
 use crate::tuned::Shared;
 use crate::workspace::{Buffer, Parts};
@@ -20,14 +20,14 @@ const BAND_BYTES: usize = 768 << 10;
 /// One input's results for one strip.
 type Sums = [[f32; LANES]; 2];
 
-/// Builds the kernel of any projecting op, around a method for its weight's layout.
+/// Builds the kernel of any matmul, around a method for its weight's layout.
 pub(super) fn build<S: Simd, M: Method<S>>(
     s: S,
     loader: &mut Loader,
     call: &Call,
     method: impl FnOnce(Layout) -> M,
 ) -> Result<Kernel> {
-    let op = Projection::load(loader, call)?;
+    let op = LoadedMatmul::load(loader, call)?;
     let driver = Driver { s, method: Box::new(method(op.matrix.layout)), op };
     Ok(driver.into_kernel())
 }
@@ -105,76 +105,76 @@ fn multiply<S: Simd, const P: usize, const R: usize>(
 
 struct Driver<S> {
     s: S,
-    op: Projection,
+    op: LoadedMatmul,
     method: Box<dyn AnyHeight<S>>,
 }
 
 impl<S: Simd> Driver<S> {
     fn into_kernel(self) -> Kernel {
-        Box::new(move |step, inputs, outputs| self.project(step, inputs, &outputs[0]))
+        Box::new(move |step, inputs, outputs| self.multiply_all(step, inputs, &outputs[0]))
     }
 
-    fn project(&self, step: &mut Step, inputs: &[Input], output: &Output) {
+    fn multiply_all(&self, step: &mut Step, inputs: &[Input], output: &Output) {
         let Shared { buffer, schedule, .. } = step.shared;
         let (words, strips, cols) =
             (self.method.words(), self.op.matrix.strips(), self.op.matrix.layout.cols);
-        self.op.list_products(inputs, &mut schedule.products);
+        self.op.list_items(inputs, &mut schedule.items);
         // A narrow matrix has too few strips to keep many threads busy, so its rows are split further.
-        let for_threads = (schedule.products.len() * strips).div_ceil(4 * step.pool.threads());
+        let for_threads = (schedule.items.len() * strips).div_ceil(4 * step.pool.threads());
         schedule.cut(tile_rows::<S>(), (BAND_BYTES / (4 * words)).min(for_threads).max(4 * TILE_ROWS));
 
-        let staged = buffer.get(schedule.products.len() * words);
+        let staged = buffer.get(schedule.items.len() * words);
         let parts = Parts::new(staged);
         step.pool.run_small(schedule.tiles.len(), schedule.tiles[0].len() * cols, &|tile| {
             let tile = schedule.tiles[tile].clone();
             // SAFETY: tiles don't overlap.
             let staged = unsafe { parts.part(tile.start * words..tile.end * words) };
-            self.stage(inputs, &schedule.products[tile], staged);
+            self.stage(inputs, &schedule.items[tile], staged);
         });
 
         step.pool.run(schedule.bands.len() * strips, &|task| {
             let (band, strip) = (schedule.bands[task / strips].clone(), task % strips);
             let mut sums = [Sums::default(); TILE_ROWS];
             for tile in &schedule.tiles[band] {
-                let (products, sums) = (&schedule.products[tile.clone()], &mut sums[..tile.len()]);
-                let weights = self.op.matrix.strip(products[0].matrix, strip);
-                self.fetch_results(strip, products, inputs, output);
+                let (items, sums) = (&schedule.items[tile.clone()], &mut sums[..tile.len()]);
+                let weights = self.op.matrix.strip(items[0].matrix, strip);
+                self.fetch_results(strip, items, inputs, output);
                 self.method.multiply(self.s, weights, &staged[tile.start * words..tile.end * words], sums);
-                // SAFETY: no other task has this strip of these products.
-                unsafe { self.finish(strip, products, sums, inputs, output) };
+                // SAFETY: no other task has this strip of these items.
+                unsafe { self.epilogue(strip, items, sums, inputs, output) };
             }
         });
     }
 
-    fn stage(&self, inputs: &[Input], products: &[Product], tile: &mut [u32]) {
+    fn stage(&self, inputs: &[Input], items: &[Item], tile: &mut [u32]) {
         let cols = self.op.matrix.layout.cols;
-        Buffer::local(if self.op.norm.is_some() { products.len() * cols } else { 0 }, |normed| {
+        Buffer::local(if self.op.norm.is_some() { items.len() * cols } else { 0 }, |normed| {
             let mut rows = [&[][..]; TILE_ROWS];
-            rows.iter_mut().zip(products).for_each(|(row, product)| *row = self.op.input(inputs, product));
+            rows.iter_mut().zip(items).for_each(|(row, item)| *row = self.op.input(inputs, item));
             if let Some(norm) = &self.op.norm {
                 for (row, normed) in rows.iter_mut().zip(normed.chunks_mut(cols)) {
                     vectorize!(self.s, norm.apply(row, normed));
                     *row = normed;
                 }
             }
-            self.method.stage(self.s, &rows[..products.len()], tile);
+            self.method.stage(self.s, &rows[..items.len()], tile);
         });
     }
 
-    /// The columns of a product's result that one strip gives.
+    /// The columns of an item's result that one strip gives.
     #[inline]
     fn columns(&self, strip: usize) -> Range<usize> {
         let each = if self.op.gate.is_some() { LANES } else { STRIP_ROWS };
         strip * each..self.op.width().min((strip + 1) * each)
     }
 
-    /// Asks for the lines that `finish` will touch, which lie too far apart for the hardware to guess.
-    fn fetch_results(&self, strip: usize, products: &[Product], inputs: &[Input], output: &Output) {
-        for product in products {
+    /// Asks for the lines that `epilogue` will touch, which lie too far apart for the hardware to guess.
+    fn fetch_results(&self, strip: usize, items: &[Item], inputs: &[Input], output: &Output) {
+        for item in items {
             for col in self.columns(strip).step_by(LANES) {
-                prefetch(output.address(product.row, product.slot * self.op.width() + col));
+                prefetch(output.address(item.row, item.slot * self.op.width() + col));
                 if self.op.residual.is_some() {
-                    prefetch(&inputs[1].row(product.row)[col]);
+                    prefetch(&inputs[1].row(item.row)[col]);
                 }
             }
         }
@@ -183,20 +183,20 @@ impl<S: Simd> Driver<S> {
     /// Applies the bias, the gate and the residual to one strip's sums, and stores them.
     ///
     /// # Safety
-    /// Nothing else may be using this strip of these products' results.
-    unsafe fn finish(
+    /// Nothing else may be using this strip of these items' results.
+    unsafe fn epilogue(
         &self,
         strip: usize,
-        products: &[Product],
+        items: &[Item],
         sums: &mut [Sums],
         inputs: &[Input],
         output: &Output,
     ) {
         let (s, op) = (self.s, &self.op);
         let cols = self.columns(strip);
-        let bias = op.bias(products[0].matrix).map_or(&[][..], |bias| &bias[strip * STRIP_ROWS..]);
+        let bias = op.bias(items[0].matrix).map_or(&[][..], |bias| &bias[strip * STRIP_ROWS..]);
         vectorize!(s, {
-            for (product, sums) in products.iter().zip(sums) {
+            for (item, sums) in items.iter().zip(sums) {
                 for (sums, bias) in sums.iter_mut().zip(bias.chunks(LANES)) {
                     *sums = s.to_array(s.add(s.load(sums), s.load_some(bias)));
                 }
@@ -205,14 +205,14 @@ impl<S: Simd> Driver<S> {
                     let [gate, up]: Sums = bytemuck::cast([a, c, b, d]);
                     sums[0] = s.to_array(s.activate(activation, s.load(&gate), s.load(&up)));
                 }
-                let start = product.slot * op.width() + cols.start;
+                let start = item.slot * op.width() + cols.start;
                 // SAFETY: the caller rules out aliases.
-                let out = unsafe { output.part(product.row, start..start + cols.len()) };
+                let out = unsafe { output.part(item.row, start..start + cols.len()) };
                 for (half, out) in out.chunks_mut(LANES).enumerate() {
                     let mut y = s.load(&sums[half]);
                     if let Some(factor) = op.residual {
                         // Not fused into one rounding, so that it gives the bytes of a separate sum.
-                        let residual = s.load_some(&inputs[1].row(product.row)[cols.start + half * LANES..]);
+                        let residual = s.load_some(&inputs[1].row(item.row)[cols.start + half * LANES..]);
                         y = s.add(residual, s.mul(s.splat(factor), y));
                     }
                     s.store_some(y, out);

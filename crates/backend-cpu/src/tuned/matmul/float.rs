@@ -4,19 +4,18 @@ use anyhow::Result;
 use celer_core::{Call, Code, DType, Format, Quantized, ScaleType};
 
 use super::codes::{decode, fetch_ahead, headers, numbers, quad_of_group};
-use super::{Method, RUN, driver, format_of, provide_projections};
+use super::{Method, RUN, driver, format_of};
 use crate::matrix::{Layout, PANEL_ROWS, VECTOR_BYTES};
-use crate::projection;
 use crate::simd::{Math, Simd, with_simd};
 use crate::{Kernel, Loader};
 
-provide_projections!("float", with_simd!(build), 10, |query| format_of(query).map(drop));
+crate::provide!(celer_core::ops::MATMUL, "float", with_simd!(build), 10, |query| format_of(query).map(drop));
 
 /// Runs that are summed from zero before they join the total. Short sums round less, and overlap in time.
 const BLOCK_RUNS: usize = 4;
 
 fn build<S: Simd>(s: S, loader: &mut Loader, call: &Call) -> Result<Kernel> {
-    match loader.graph.weight(projection::describe(&call.node, loader.graph)?.0.linear.weight)?.format {
+    match loader.graph.weight(call.node.expect(celer_core::ops::MATMUL)?.weight)?.format {
         Format::Dense(DType::Bf16) => driver::build(s, loader, call, |layout| Float(layout, Bf16)),
         Format::Dense(DType::F16) => driver::build(s, loader, call, |layout| Float(layout, F16)),
         Format::Dense(_) => driver::build(s, loader, call, |layout| Float(layout, F32)),

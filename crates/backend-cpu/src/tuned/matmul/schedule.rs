@@ -1,25 +1,25 @@
-//! Cuts a step's products into tiles and bands.
+//! Cuts a step's items into tiles and bands.
 
 use std::ops::Range;
 
-use crate::projection::Product;
+use crate::matmul::Item;
 
 #[derive(Default)]
 pub(crate) struct Schedule {
-    pub(super) products: Vec<Product>,
-    /// Runs of products that share a matrix. Each is a power of two long.
+    pub(super) items: Vec<Item>,
+    /// Runs of items that share a matrix. Each is a power of two long.
     pub(super) tiles: Vec<Range<usize>>,
     /// Runs of tiles that share a matrix.
     pub(super) bands: Vec<Range<usize>>,
 }
 
 impl Schedule {
-    /// Fills `tiles` and `bands`, with at most `tile_rows` and about `band_rows` products in each.
+    /// Fills `tiles` and `bands`, with at most `tile_rows` and about `band_rows` items in each.
     pub(super) fn cut(&mut self, tile_rows: usize, band_rows: usize) {
         self.tiles.clear();
         self.bands.clear();
         let mut next = 0;
-        for same_matrix in self.products.chunk_by(|a, b| a.matrix == b.matrix) {
+        for same_matrix in self.items.chunk_by(|a, b| a.matrix == b.matrix) {
             let even = same_matrix.len().div_ceil(same_matrix.len().div_ceil(band_rows));
             for band in same_matrix.chunks(even.next_multiple_of(tile_rows)) {
                 let (first, end) = (self.tiles.len(), next + band.len());

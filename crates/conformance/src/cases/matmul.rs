@@ -1,6 +1,6 @@
-//! Embeddings and projections, in every weight format.
+//! Embeddings and matmuls, in every weight format.
 
-use celer_core::ops::{self, Embed, FusedLinear, Linear};
+use celer_core::ops::{self, Embed, Epilogue, Matmul, Prologue, Stack};
 use celer_core::{DType, Format, Kind, Slab};
 
 use super::Cases;
@@ -50,11 +50,15 @@ pub(super) fn add(cases: &mut Cases) {
 /// The low two bits of `variant` choose a bias and an exact result.
 fn plain(cases: &mut Cases, format: Format, rows: usize, cols: usize, form: Form, variant: usize) {
     let (bias, kind) = (variant & 1 == 1, if variant & 2 == 0 { Kind::Activation } else { Kind::Exact });
-    let case =
-        cases.add(ops::LINEAR, format!("{}/{rows}x{cols}/{}", label(format), form.label()), Sum, move |b| {
-            let (x, linear) = (b.input(cols, form)?, b.linear(rows, cols, format, bias));
-            b.graph.op(ops::LINEAR, [x], Linear { kind, ..linear })
-        });
+    let case = cases.add_matmul(
+        "matmul",
+        format!("{}/{rows}x{cols}/{}", label(format), form.label()),
+        Sum,
+        move |b| {
+            let (x, matmul) = (b.input(cols, form)?, b.matmul(rows, cols, format, bias));
+            b.graph.op(ops::MATMUL, [x], Matmul { kind, ..matmul })
+        },
+    );
     case.optional(form == Form::Unaligned);
 }
 
@@ -65,13 +69,13 @@ fn outliers(cases: &mut Cases) {
     const HUGE: [usize; 3] = [70, 71, 301];
     for (format, ignored) in [(Q4, true), (Q4, false), (Format::MXFP4, true), (BF16, true)] {
         let detail = format!("{}/outliers{}", label(format), if ignored { "/ignored" } else { "" });
-        cases.add(ops::LINEAR, detail, Sum, move |b| {
+        cases.add_matmul("matmul", detail, Sum, move |b| {
             let mut values = b.random.values(TOKENS * COLS, 1.0);
             values.chunks_mut(COLS).for_each(|row| HUGE.iter().for_each(|&col| row[col] *= 2048.0));
             let mut slab = b.random.matrix(48, COLS, format);
             HUGE.iter().filter(|_| ignored).for_each(|&col| clear_column(&mut slab, col));
             let (x, weight) = (b.input_of(values, Form::Narrow)?, b.weight(slab));
-            b.graph.op(ops::LINEAR, [x], Linear::new(weight))
+            b.graph.op(ops::MATMUL, [x], Matmul::new(weight))
         });
     }
 }
@@ -95,10 +99,10 @@ fn heads(cases: &mut Cases) {
         &[(BF16, 16, 512, 128), (Q4, 16, 128, 512), (Q8, 5, 1, 64)],
     );
     for ((format, heads, rows, cols), bias) in shapes.into_iter().zip([false, true].into_iter().cycle()) {
-        cases.add(ops::HEAD_LINEAR, format!("{}/{heads}x{rows}x{cols}", label(format)), Sum, move |b| {
-            let (x, linear) =
-                (b.input(heads * cols, Form::Sliced)?, b.linear(heads * rows, cols, format, bias));
-            b.graph.op(ops::HEAD_LINEAR, [x], linear)
+        cases.add_matmul("head_matmul", format!("{}/{heads}x{rows}x{cols}", label(format)), Sum, move |b| {
+            let (x, matmul) =
+                (b.input(heads * cols, Form::Sliced)?, b.matmul(heads * rows, cols, format, bias));
+            b.graph.op(ops::MATMUL, [x], Matmul { stack: Stack::PerHead(heads), ..matmul })
         });
     }
 }
@@ -133,23 +137,25 @@ fn fused(cases: &mut Cases) {
             label(format),
             Vec::from_iter(names.into_iter().flatten()).join("+")
         );
-        let case = cases.add(ops::FUSED_LINEAR, detail, if gate.is_some() { Chain } else { Sum }, move |b| {
-            let mut inputs = vec![if normed {
-                b.scaled_input(cols, 3.0, Form::Exact)?
-            } else {
-                b.input(cols, Form::Narrow)?
-            }];
-            if residual.is_some() {
-                inputs.push(b.input(if gate.is_some() { rows / 2 } else { rows }, Form::Exact)?);
-            }
-            let norm = normed.then(|| b.norm(cols, (index % 2) as f32));
-            let linear = b.linear(rows, cols, format, index % 3 == 0);
-            b.graph.op(
-                ops::FUSED_LINEAR,
-                inputs,
-                FusedLinear { norm, linear, gate: gate.map(|(_, gate)| gate), residual },
-            )
-        });
+        let case =
+            cases.add_matmul("fused_matmul", detail, if gate.is_some() { Chain } else { Sum }, move |b| {
+                let mut inputs = vec![if normed {
+                    b.scaled_input(cols, 3.0, Form::Exact)?
+                } else {
+                    b.input(cols, Form::Narrow)?
+                }];
+                if residual.is_some() {
+                    inputs.push(b.input(if gate.is_some() { rows / 2 } else { rows }, Form::Exact)?);
+                }
+                let norm = normed.then(|| b.norm(cols, (index % 2) as f32));
+                let matmul = b.matmul(rows, cols, format, index % 3 == 0);
+                let epilogue = Epilogue { gate: gate.map(|(_, gate)| gate), residual, next_norm: None };
+                b.graph.op(
+                    ops::MATMUL,
+                    inputs,
+                    Matmul { prologue: norm.map(Prologue::RmsNorm), epilogue, ..matmul },
+                )
+            });
         case.optional(true);
     }
 }

@@ -1,0 +1,87 @@
+//! A matmul with its weights loaded, as the reference and the tuned kernels both see it.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use celer_core::ops::{self, Activation, Stack};
+use celer_core::{Call, Query, Support, require};
+
+use crate::matrix::Matrix;
+use crate::reference::elementwise::Norm;
+use crate::{Input, Loader};
+
+/// Declines what no CPU kernel does.
+pub(crate) fn supported(query: &Query) -> Support {
+    let matmul = query.node.expect(ops::MATMUL)?;
+    require(!matmul.has_split_norm(), "the CPU normalises a whole row as it stages it")?;
+    let adds_to_stack = matmul.stack != Stack::One && matmul.epilogue.residual.is_some();
+    require(!adds_to_stack, "it adds a residual only to the result of one matrix")
+}
+
+/// The unit of work: one input times one matrix of the stack.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Item {
+    pub(crate) matrix: usize,
+    pub(crate) row: usize,
+    /// Its place among the results of its row.
+    pub(crate) slot: usize,
+}
+
+pub(crate) struct LoadedMatmul {
+    pub(crate) norm: Option<Norm>,
+    pub(crate) matrix: Arc<Matrix>,
+    bias: Option<Vec<f32>>,
+    pub(crate) gate: Option<Activation>,
+    pub(crate) residual: Option<f32>,
+    stack: Stack,
+}
+
+impl LoadedMatmul {
+    pub(crate) fn load(loader: &mut Loader, call: &Call) -> Result<Self> {
+        let matmul = call.node.expect(ops::MATMUL)?;
+        Ok(Self {
+            norm: matmul.input_norm().map(|norm| Norm::load(loader, &norm)).transpose()?,
+            matrix: loader.matrix(matmul.weight, matmul.stack.matrices())?,
+            bias: loader.optional(matmul.bias)?,
+            gate: matmul.epilogue.gate,
+            residual: matmul.epilogue.residual,
+            stack: matmul.stack,
+        })
+    }
+
+    /// The width of one item's result.
+    pub(crate) fn width(&self) -> usize {
+        if self.gate.is_some() { self.matrix.rows / 2 } else { self.matrix.rows }
+    }
+
+    pub(crate) fn bias(&self, matrix: usize) -> Option<&[f32]> {
+        self.bias.as_ref().map(|bias| &bias[matrix * self.matrix.rows..][..self.matrix.rows])
+    }
+
+    /// Lists a step's items, with those of one matrix together.
+    pub(crate) fn list_items(&self, inputs: &[Input], items: &mut Vec<Item>) {
+        items.clear();
+        let rows = 0..inputs[0].rows();
+        match self.stack {
+            Stack::One | Stack::PerHead(_) => {
+                for head in 0..self.stack.matrices() {
+                    items.extend(rows.clone().map(|row| Item { matrix: head, row, slot: head }));
+                }
+            }
+            Stack::PerExpert(_) => {
+                for row in rows {
+                    let chosen = inputs[1].indices(row).iter().enumerate();
+                    items.extend(chosen.map(|(slot, &id)| Item { matrix: id as usize, row, slot }));
+                }
+                items.sort_unstable();
+            }
+        }
+    }
+
+    /// An item's input, before any norm.
+    #[inline]
+    pub(crate) fn input<'a>(&self, inputs: &[Input<'a>], item: &Item) -> &'a [f32] {
+        let (row, cols) = (inputs[0].row(item.row), self.matrix.layout.cols);
+        if row.len() == cols { row } else { &row[item.slot * cols..][..cols] }
+    }
+}
