@@ -50,7 +50,7 @@ pub(crate) struct Token {
 
 impl Source {
     pub(crate) fn new(path: String, language: Language, text: &str) -> Result<Self> {
-        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        let text = text.replace("\r\n", "\n");
         let mut source = Self { path, language, text, tokens: Vec::new(), product: Vec::new() };
         if language == Language::Rust {
             let stream = source

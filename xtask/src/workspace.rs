@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
 use crate::process;
@@ -160,7 +160,7 @@ impl Workspace {
             if kind.is_dir() && !self.is_foreign(&path) {
                 self.read_folder(&path)?;
             } else if let Some(language) = Language::of(&name).filter(|_| kind.is_file()) {
-                let text = fs::read_to_string(&path).with_context(|| format!("cannot read {name}"))?;
+                let text = read_text(&path).with_context(|| format!("cannot read {name}"))?;
                 self.sources.push(Source::new(name, language, &text)?);
             }
         }
@@ -205,6 +205,14 @@ impl Workspace {
     pub(crate) fn other_target(&self) -> PathBuf {
         self.target.join("other-rust")
     }
+}
+
+/// A file's text, without its byte-order mark.
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    let bytes = fs::read(path)?;
+    let (text, is_malformed) = encoding_rs::UTF_8.decode_with_bom_removal(&bytes);
+    ensure!(!is_malformed, "it is not valid UTF-8");
+    Ok(text.into_owned())
 }
 
 fn relative(root: &Path, path: &Path) -> String {

@@ -31,22 +31,12 @@ pub(crate) fn read_optional(path: &Path) -> Result<Option<Object>> {
 
 pub(crate) fn parse(bytes: &[u8]) -> Result<Object> {
     crate::files::refuse_lfs_pointer(bytes)?;
-    let value = serde_json::from_str(&quote_non_finite(&decode(bytes))).context("it is not valid JSON")?;
+    // A byte-order mark may say UTF-16, which PowerShell writes. The keys and values that matter are ASCII, so a
+    // stray byte in some other string does no harm.
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+    let value = serde_json::from_str(&quote_non_finite(&text)).context("it is not valid JSON")?;
     let Value::Object(object) = value else { bail!("it must hold a JSON object") };
     Ok(object)
-}
-
-/// UTF-8, or the UTF-16 that PowerShell writes. Keys and values that matter are ASCII, so a stray byte in
-/// some other string does no harm.
-fn decode(bytes: &[u8]) -> String {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
-    }
 }
 
 /// Turns Python's `NaN` and `Infinity` into strings: harmless under a key that nobody reads, and an error

@@ -62,7 +62,9 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
             line => line.context("cannot read the next message")?,
         };
         editor.add_history_entry(&line)?;
-        match line.trim_start_matches('\u{feff}').trim() {
+        // A piped file may start with a byte-order mark.
+        let (line, ..) = encoding_rs::UTF_8.decode(line.as_bytes());
+        match line.trim() {
             "" => {}
             "/exit" | "/quit" => return Ok(()),
             "/help" => notice!("{HELP}"),

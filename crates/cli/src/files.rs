@@ -27,7 +27,9 @@ pub(crate) fn decode(source: impl Read, name: &Path, limit: u64) -> Result<Strin
         .read_to_end(&mut bytes)
         .with_context(|| format!("cannot read {}", name.display()))?;
     ensure!(bytes.len() as u64 <= limit, "{} is over the limit of {}", name.display(), Bytes(limit));
-    Ok(celer_tokenizer::files::decode_text(bytes, name)?.replace("\r\n", "\n").replace('\r', "\n"))
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!is_malformed, "{} is not valid text; save it as UTF-8", name.display());
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 /// Tokens, and the logits that follow each: what `logit-trace --dump` writes and the reference cases hold.

@@ -89,8 +89,9 @@ fn indexed(index: &Path) -> Names {
     struct Index {
         weight_map: BTreeMap<String, String>,
     }
-    let text = std::fs::read_to_string(index).unwrap_or_default();
-    let index = serde_json::from_str::<Index>(text.trim_start_matches('\u{FEFF}'));
+    let bytes = std::fs::read(index).unwrap_or_default();
+    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+    let index = serde_json::from_str::<Index>(&text);
     index.map(|index| index.weight_map.into_values().collect()).unwrap_or_default()
 }
 

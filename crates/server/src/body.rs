@@ -96,7 +96,7 @@ pub(crate) fn discard(body: Body) {
 
 /// Without its byte-order mark.
 pub(crate) fn without_mark(bytes: &[u8]) -> &[u8] {
-    bytes.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(bytes)
+    encoding_rs::Encoding::for_bom(bytes).map_or(bytes, |(_, length)| &bytes[length..])
 }
 
 /// Pays for JSON as values, and for the copy that a translation makes of them.

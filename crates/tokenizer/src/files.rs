@@ -37,26 +37,13 @@ pub(crate) fn read_bytes(path: &Path) -> Result<Option<Vec<u8>>> {
     Ok(Some(bytes))
 }
 
-/// The file's text without its byte-order mark, or `None` if there is no such file.
+/// The file's text, or `None` if there is no such file. It may be UTF-8, or UTF-16 with a byte-order mark, which is
+/// what Windows PowerShell's `>` writes.
 pub fn read_text(path: &Path) -> Result<Option<String>> {
-    read_bytes(path)?.map(|bytes| decode_text(bytes, path)).transpose()
-}
-
-/// The text of the file at `path`, from UTF-8 or marked UTF-16, without its byte-order mark.
-pub fn decode_text(bytes: Vec<u8>, path: &Path) -> Result<String> {
-    // Windows PowerShell's `>` writes UTF-16.
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = rest.as_chunks::<2>();
-        let units: Vec<u16> = pairs.iter().map(|&pair| unit(pair)).collect();
-        String::from_utf16(&units).ok().filter(|_| odd.is_empty())
-    };
-    let text = match bytes.as_slice() {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xEF, 0xBB, 0xBF, rest @ ..] => String::from_utf8(rest.to_vec()).ok(),
-        _ => String::from_utf8(bytes).ok(),
-    };
-    text.with_context(|| format!("{} is not valid text; save it as UTF-8", path.display()))
+    let Some(bytes) = read_bytes(path)? else { return Ok(None) };
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!is_malformed, "{} is not valid text; save it as UTF-8", path.display());
+    Ok(Some(text.into_owned()))
 }
 
 /// The JSON object in a file, which is empty if there is no such file.

@@ -1,92 +1,83 @@
-//! Reads the fields that encoding needs from SentencePiece's `ModelProto`.
+//! The fields of a SentencePiece `tokenizer.model` that encoding needs.
+//!
+//! The names, numbers and defaults are those of its schema:
+//! <https://github.com/google/sentencepiece/blob/master/src/sentencepiece_model.proto>
 
-// A piece's kinds, by their numbers in `sentencepiece_model.proto`.
-pub(crate) const NORMAL: u64 = 1;
-pub(crate) const UNKNOWN: u64 = 2;
-pub(crate) const CONTROL: u64 = 3;
-pub(crate) const USER_DEFINED: u64 = 4;
+use prost::{Enumeration, Message};
 
-pub(crate) struct Piece<'a> {
-    pub(crate) text: &'a str,
+#[derive(Message)]
+struct ModelProto {
+    #[prost(message, repeated, tag = "1")]
+    pieces: Vec<Piece>,
+    #[prost(message, optional, tag = "2")]
+    trainer_spec: Option<TrainerSpec>,
+    #[prost(message, optional, tag = "3")]
+    normalizer_spec: Option<NormalizerSpec>,
+}
+
+#[derive(Message)]
+pub(crate) struct Piece {
+    #[prost(string, tag = "1")]
+    pub(crate) text: String,
+    #[prost(float, tag = "2")]
     pub(crate) score: f32,
-    pub(crate) kind: u64,
+    #[prost(enumeration = "PieceKind", optional, tag = "3", default = "Normal")]
+    pub(crate) kind: Option<i32>,
 }
 
-pub(crate) struct Model<'a> {
-    pub(crate) pieces: Vec<Piece<'a>>,
-    pub(crate) unigram: bool,
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Enumeration)]
+pub(crate) enum PieceKind {
+    Normal = 1,
+    Unknown = 2,
+    Control = 3,
+    UserDefined = 4,
+    Unused = 5,
+    Byte = 6,
+}
+
+#[derive(Message)]
+pub(crate) struct TrainerSpec {
+    #[prost(enumeration = "ModelType", optional, tag = "3", default = "Unigram")]
+    pub(crate) model_type: Option<i32>,
+    #[prost(bool, tag = "35")]
     pub(crate) byte_fallback: bool,
-    pub(crate) charsmap: &'a [u8],
-    pub(crate) dummy_prefix: bool,
-    pub(crate) collapse_spaces: bool,
-    pub(crate) escape_spaces: bool,
 }
 
-impl<'a> Model<'a> {
-    /// `None` if the bytes are cut short or are something else. The defaults are the schema's.
-    pub(crate) fn parse(bytes: &'a [u8]) -> Option<Self> {
-        let model = Message::parse(bytes)?;
-        let (trainer, normalizer) = (Message::parse(model.bytes(2)?)?, Message::parse(model.bytes(3)?)?);
-        let piece = |field: &Field<'a>| {
-            let piece = Message::parse(field.bytes)?;
-            Some(Piece {
-                text: std::str::from_utf8(piece.bytes(1)?).ok().filter(|text| !text.is_empty())?,
-                score: f32::from_le_bytes(piece.bytes(2).unwrap_or(&[0; 4]).try_into().ok()?),
-                kind: piece.integer(3, NORMAL),
-            })
-        };
-        Some(Self {
-            pieces: model.0.iter().filter(|field| field.number == 1).map(piece).collect::<Option<_>>()?,
-            unigram: trainer.integer(3, 1) == 1,
-            byte_fallback: trainer.integer(35, 0) != 0,
-            charsmap: normalizer.bytes(2).unwrap_or_default(),
-            dummy_prefix: normalizer.integer(3, 1) != 0,
-            collapse_spaces: normalizer.integer(4, 1) != 0,
-            escape_spaces: normalizer.integer(5, 1) != 0,
-        })
-    }
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Enumeration)]
+pub(crate) enum ModelType {
+    Unigram = 1,
+    Bpe = 2,
+    Word = 3,
+    Char = 4,
 }
 
-struct Field<'a> {
-    number: u64,
-    integer: u64,
-    bytes: &'a [u8],
+#[derive(Message)]
+pub(crate) struct NormalizerSpec {
+    #[prost(bytes = "vec", tag = "2")]
+    pub(crate) precompiled_charsmap: Vec<u8>,
+    #[prost(bool, optional, tag = "3", default = "true")]
+    pub(crate) add_dummy_prefix: Option<bool>,
+    #[prost(bool, optional, tag = "4", default = "true")]
+    pub(crate) remove_extra_whitespaces: Option<bool>,
+    #[prost(bool, optional, tag = "5", default = "true")]
+    pub(crate) escape_whitespaces: Option<bool>,
 }
 
-/// One level of the protobuf wire format.
-struct Message<'a>(Vec<Field<'a>>);
+/// A model that has all of its parts.
+pub(crate) struct Model {
+    pub(crate) pieces: Vec<Piece>,
+    pub(crate) trainer: TrainerSpec,
+    pub(crate) normalizer: NormalizerSpec,
+}
 
-impl<'a> Message<'a> {
-    fn parse(mut input: &'a [u8]) -> Option<Self> {
-        let mut fields = Vec::new();
-        while !input.is_empty() {
-            let key = varint(&mut input)?;
-            let (integer, len) = match key & 7 {
-                0 => (varint(&mut input)?, 0),
-                1 => (0, 8),
-                2 => (0, varint(&mut input)?.try_into().ok()?),
-                5 => (0, 4),
-                _ => return None,
-            };
-            fields.push(Field { number: key >> 3, integer, bytes: input.split_off(..len)? });
+impl Model {
+    /// `None` if the bytes are cut short or are something else. The two specs come last in a file, so one that was
+    /// cut between two pieces lacks them.
+    pub(crate) fn parse(bytes: &[u8]) -> Option<Self> {
+        let model = ModelProto::decode(bytes).ok()?;
+        if model.pieces.iter().any(|piece| piece.text.is_empty()) {
+            return None;
         }
-        Some(Self(fields))
+        Some(Self { pieces: model.pieces, trainer: model.trainer_spec?, normalizer: model.normalizer_spec? })
     }
-
-    fn field(&self, number: u64) -> Option<&Field<'a>> {
-        self.0.iter().rfind(|field| field.number == number)
-    }
-
-    fn bytes(&self, number: u64) -> Option<&'a [u8]> {
-        self.field(number).map(|field| field.bytes)
-    }
-
-    fn integer(&self, number: u64, default: u64) -> u64 {
-        self.field(number).map_or(default, |field| field.integer)
-    }
-}
-
-fn varint(input: &mut &[u8]) -> Option<u64> {
-    let last = input.iter().take(10).position(|byte| byte & 0x80 == 0)?;
-    Some(input.split_off(..=last)?.iter().rfold(0, |value, byte| value << 7 | u64::from(byte & 0x7F)))
 }

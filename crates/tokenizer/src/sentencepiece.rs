@@ -10,7 +10,7 @@ use tokenizers::normalizers::Precompiled;
 use tokenizers::{AddedToken, Result, Tokenizer};
 
 use crate::config::TokenizerConfig;
-use crate::proto::{CONTROL, Model, NORMAL, UNKNOWN, USER_DEFINED};
+use crate::proto::{Model, ModelType, PieceKind};
 
 /// Families for which transformers overrules a config that names the Llama class.
 const NOT_LLAMA: [&str; 8] =
@@ -46,16 +46,18 @@ pub(crate) fn convert(
         fixed_recipe(&model, prefix, config.token("unk_token").filter(|_| is_gemma))
     } else {
         // Otherwise the space before the text would become part of each token's spelling.
-        declared.values_mut().for_each(|token| token.normalized &= !model.dummy_prefix);
+        declared.values_mut().for_each(|token| token.normalized &= !model.normalizer.add_dummy_prefix());
         own_recipe(&model, declared, flag("legacy").unwrap_or(true))?
     };
     // A config's own list of special tokens takes the place of the model's.
     let unlisted = config.token_lists().next().is_none();
     for (id, piece) in (0..).zip(&model.pieces) {
-        if unlisted && (piece.kind == CONTROL || (fixed && piece.kind == USER_DEFINED)) {
-            declared
-                .entry(id)
-                .or_insert_with(|| AddedToken::from(piece.text, piece.kind == CONTROL).normalized(false));
+        if unlisted
+            && (piece.kind() == PieceKind::Control || (fixed && piece.kind() == PieceKind::UserDefined))
+        {
+            declared.entry(id).or_insert_with(|| {
+                AddedToken::from(&piece.text, piece.kind() == PieceKind::Control).normalized(false)
+            });
         }
     }
 
@@ -70,7 +72,7 @@ pub(crate) fn convert(
 }
 
 fn fixed_recipe(model: &Model, prefix: &str, unknown: Option<&str>) -> Value {
-    let names: Vec<&str> = model.pieces.iter().map(|piece| piece.text).collect();
+    let names: Vec<&str> = model.pieces.iter().map(|piece| piece.text.as_str()).collect();
     let mut merges = splits(&names, |_| true);
     merges.sort_by_key(|&(id, left, _)| (id, left.len()));
     json!({
@@ -83,29 +85,32 @@ fn fixed_recipe(model: &Model, prefix: &str, unknown: Option<&str>) -> Value {
 fn own_recipe(model: &Model, declared: &BTreeMap<u32, AddedToken>, legacy: bool) -> Result<Value> {
     let pieces = &model.pieces;
     // A config may give a placeholder piece its real name.
-    let taken: HashSet<&str> = pieces.iter().map(|piece| piece.text).collect();
+    let taken: HashSet<&str> = pieces.iter().map(|piece| piece.text.as_str()).collect();
     let renamed =
         |id| declared.get(&id).map(|token| token.content.as_str()).filter(|name| !taken.contains(name));
-    let names: Vec<&str> = (0..).zip(pieces).map(|(id, piece)| renamed(id).unwrap_or(piece.text)).collect();
-    let unknown = pieces.iter().position(|piece| piece.kind == UNKNOWN);
-    let mut whole: Vec<&str> =
-        (0..names.len()).filter(|&id| pieces[id].kind == USER_DEFINED).map(|id| names[id]).collect();
+    let names: Vec<&str> = (0..).zip(pieces).map(|(id, piece)| renamed(id).unwrap_or(&piece.text)).collect();
+    let unknown = pieces.iter().position(|piece| piece.kind() == PieceKind::Unknown);
+    let mut whole: Vec<&str> = (0..names.len())
+        .filter(|&id| pieces[id].kind() == PieceKind::UserDefined)
+        .map(|id| names[id])
+        .collect();
     whole.sort_by_key(|piece| std::cmp::Reverse(piece.len()));
 
     let replace =
         |pattern, content| json!({"type": "Replace", "pattern": {"Regex": pattern}, "content": content});
     let (mut normalizers, mut splitters) = (Vec::new(), Vec::new());
-    if !model.charsmap.is_empty() {
-        check_charsmap(model.charsmap).ok_or("its character map is damaged")?;
-        normalizers.push(serde_json::to_value(Precompiled::from(model.charsmap)?)?);
+    let charsmap = &model.normalizer.precompiled_charsmap;
+    if !charsmap.is_empty() {
+        check_charsmap(charsmap).ok_or("its character map is damaged")?;
+        normalizers.push(serde_json::to_value(Precompiled::from(charsmap)?)?);
     }
-    if model.collapse_spaces {
+    if model.normalizer.remove_extra_whitespaces() {
         normalizers.extend([replace(r"\A +| +\z", ""), replace(" {2,}", " ")]);
     }
-    if model.escape_spaces {
+    if model.normalizer.escape_whitespaces() {
         normalizers.push(replace(" ", "▁"));
     }
-    if model.dummy_prefix {
+    if model.normalizer.add_dummy_prefix() {
         // SentencePiece adds its space even before another, and `Metaspace` does not.
         normalizers.extend(legacy.then(|| replace(r"\A▁", "▁▁")));
         splitters.push(metaspace(if legacy { "always" } else { "first" }));
@@ -117,19 +122,19 @@ fn own_recipe(model: &Model, declared: &BTreeMap<u32, AddedToken>, legacy: bool)
         splitters.push(json!({"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": false}));
     }
 
-    let encoder = if model.unigram {
+    let encoder = if model.trainer.model_type() == ModelType::Unigram {
         let vocab: Vec<_> = names.iter().zip(pieces).map(|(name, piece)| (name, piece.score)).collect();
-        json!({"type": "Unigram", "vocab": vocab, "unk_id": unknown, "byte_fallback": model.byte_fallback})
+        json!({"type": "Unigram", "vocab": vocab, "unk_id": unknown, "byte_fallback": model.trainer.byte_fallback})
     } else {
-        let mut merges = splits(&names, |id| pieces[id].kind == NORMAL);
+        let mut merges = splits(&names, |id| pieces[id].kind() == PieceKind::Normal);
         merges.sort_by(|a, b| (pieces[b.0].score + 0.0).total_cmp(&(pieces[a.0].score + 0.0)).then(a.cmp(b)));
-        bpe(&names, &merges, unknown.map(|id| names[id]), model.byte_fallback, !whole.is_empty())
+        bpe(&names, &merges, unknown.map(|id| names[id]), model.trainer.byte_fallback, !whole.is_empty())
     };
     Ok(json!({
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitters},
         "model": encoder,
-        "decoder": decoder(model.byte_fallback, model.dummy_prefix),
+        "decoder": decoder(model.trainer.byte_fallback, model.normalizer.add_dummy_prefix()),
     }))
 }
 

@@ -112,8 +112,8 @@ fn open_csv(path: Option<&Path>) -> Result<Box<dyn Write>> {
     };
     let cannot = || format!("cannot append to {}", path.display());
     let mut file = File::options().create(true).append(true).open(path).with_context(cannot)?;
-    let old = fs::read_to_string(path).with_context(cannot)?;
-    match old.trim_start_matches('\u{feff}').lines().next() {
+    let old = crate::workspace::read_text(path).with_context(cannot)?;
+    match old.lines().next() {
         None => writeln!(file, "{CSV_HEADER}")?,
         Some(header) => {
             ensure!(header == CSV_HEADER, "{} has other columns: name a new file", path.display())

@@ -46,6 +46,7 @@ fn read(path: &Path) -> io::Result<Option<Secret>> {
 }
 
 fn clean(text: &str) -> Option<Secret> {
-    let token = text.replace(['\r', '\n', '\u{FEFF}'], "");
+    let (text, _) = encoding_rs::UTF_8.decode_with_bom_removal(text.as_bytes());
+    let token = text.replace(['\r', '\n'], "");
     Some(token.trim()).filter(|token| !token.is_empty()).map(Secret::new)
 }
