@@ -2,9 +2,11 @@
 
 use anyhow::Result;
 
-use crate::{EngineCore, Stats};
+use crate::engine_core::EngineCore;
+use crate::event::Stats;
 
-/// A loaded model with its KV cache. It can score tokens by itself, or be given to `Model::start` to generate.
+/// A loaded model with its KV cache. It can score tokens by itself, or be given to `Model::start` to
+/// generate.
 pub struct Engine {
     core: EngineCore,
 }
@@ -27,9 +29,9 @@ impl Engine {
 
     /// Computes the logits at every position of the given sequences.
     ///
-    /// Each step takes the next `width` tokens of every sequence, all in one batch. `visit` is called for each
-    /// of those tokens with the index of its sequence, its position and its logits. The prefix cache is neither
-    /// read nor written.
+    /// Each step takes the next `width` tokens of every sequence, all in one batch. `visit` is called for
+    /// each of those tokens with the index of its sequence, its position and its logits. The prefix cache is
+    /// neither read nor written.
     pub fn score(
         &mut self,
         sequences: &[&[u32]],

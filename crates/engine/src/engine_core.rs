@@ -1,71 +1,52 @@
-//! The loop: plan a step, submit it, and hand out the results of the one before.
+//! The engine's loop: take requests, submit a step, and hand out the results of the step before it.
 
 use std::collections::VecDeque;
 
-use anyhow::{Result, ensure};
-use celer_core::{Limits, Program, States, StepResult};
+use anyhow::Result;
+use celer_core::Program;
 
-use crate::memory::Memory;
-use crate::scheduler::{Scheduler, Step};
+use crate::draft::Drafter;
+use crate::event::{Event, FinishReason, RequestId, Stats, Update};
+use crate::options::Options;
+use crate::request::{Request, ScoreRequest};
+use crate::runner::Runner;
+use crate::sampling::Sampler;
+use crate::scheduler::{ScheduledStep, Scheduler};
 use crate::sequence::Sequence;
-use crate::{Drafter, Event, FinishReason, Request, RequestId, Stats, Update};
+use crate::task::{GenerationTask, ScoringTask, Task, TaskKind};
 
-/// What an engine must know of its program, and how to run it.
-#[derive(Clone, Debug)]
-pub struct Options {
-    pub states: States,
-    /// Those that the program was planned with.
-    pub limits: Limits,
-    /// Token ids are below this.
-    pub vocab: usize,
-    /// Lets a request start from state that an earlier one computed.
-    pub prefix_cache: bool,
-    /// Whether the device is [asynchronous](celer_core::Abilities::asynchronous).
-    pub asynchronous: bool,
-    /// Host memory that the KV cache has reserved, and will take only as it fills.
-    pub uncommitted_bytes: u64,
-}
-
-/// Runs requests through a program, many in each step.
+/// Runs requests through a program, many in each step. Its owner adds requests and calls
+/// [`step`](Self::step).
 pub struct EngineCore {
-    uncommitted_bytes: u64,
-    pub(crate) program: Box<dyn Program>,
-    pub(crate) scheduler: Scheduler,
-    /// Running ahead of a program that computes on the host would only delay its tokens.
+    scheduler: Scheduler,
+    /// Whether a step may be submitted before the last is collected. With a program that computes on the
+    /// host, that would only delay its tokens.
     runs_ahead: bool,
+    uncommitted_bytes: u64,
     next_id: u64,
-    /// Oldest first.
-    submitted: VecDeque<Step>,
-    /// A collected step, kept for its allocations.
-    spare: Step,
-    /// Events that arose outside a step.
-    early: Vec<Event>,
-    scratch: Vec<f32>,
+    /// The steps that have been submitted and not yet collected, oldest first.
+    in_flight: VecDeque<ScheduledStep>,
+    /// A collected step, which is kept so that the next needs no new allocation.
+    spare_step: ScheduledStep,
+    /// The events of requests that finished without needing a step.
+    early_events: Vec<Event>,
 }
 
 impl EngineCore {
     pub fn new(program: Box<dyn Program>, options: Options) -> Result<Self> {
-        let Options { states, mut limits, vocab, prefix_cache, uncommitted_bytes, asynchronous } = options;
-        ensure!(limits.rows.min(limits.outputs).min(limits.spans) > 0, "a step must have room for one token");
-        let memory = Memory::new(&states, &limits, prefix_cache)?;
-        limits.context = limits.context.min(memory.longest());
-        let scheduler = Scheduler::new(limits, memory, vocab);
-        let (submitted, spare, early, scratch) = Default::default();
         Ok(Self {
-            uncommitted_bytes,
-            runs_ahead: asynchronous,
-            program,
-            scheduler,
+            runs_ahead: options.asynchronous,
+            scheduler: Scheduler::new(Runner::new(program, &options)?),
+            uncommitted_bytes: options.uncommitted_bytes,
             next_id: 0,
-            submitted,
-            spare,
-            early,
-            scratch,
+            in_flight: VecDeque::new(),
+            spare_step: ScheduledStep::default(),
+            early_events: Vec::new(),
         })
     }
 
-    /// Lets replies be guessed ahead. The limits should allow [`DRAFT_ROWS`](crate::DRAFT_ROWS) outputs, and
-    /// a recurrent model needs a spare slot for each sequence that drafts.
+    /// Turns on speculative decoding. The limits should allow [`DRAFT_ROWS`](crate::DRAFT_ROWS) outputs, and
+    /// a recurrent model needs a spare slot for each sequence that has a draft.
     pub fn with_drafter(mut self, drafter: Drafter) -> Self {
         self.scheduler.drafter = Some(drafter);
         self
@@ -73,11 +54,12 @@ impl EngineCore {
 
     /// The most tokens in a prompt and its reply together.
     pub fn context(&self) -> usize {
-        self.scheduler.limits.context
+        self.runner().limits().context
     }
 
+    /// The size of the vocabulary. Every token id is below it.
     pub fn vocab(&self) -> usize {
-        self.scheduler.vocab
+        self.runner().vocab()
     }
 
     /// See [`Options::uncommitted_bytes`].
@@ -85,134 +67,111 @@ impl EngineCore {
         self.uncommitted_bytes
     }
 
-    /// For profiling and memory figures. Submitting a step through it confuses the engine.
+    /// The program, for profiling and memory figures. Only the engine may submit steps to it.
     pub fn program(&mut self) -> &mut dyn Program {
-        &mut *self.program
+        self.scheduler.runner.program()
     }
 
-    /// Queues a request, or says what is wrong with it.
+    pub(crate) fn runner(&self) -> &Runner {
+        &self.scheduler.runner
+    }
+
+    pub fn stats(&self) -> Stats {
+        self.scheduler.stats()
+    }
+
+    /// Queues a request to continue a prompt, or says what is wrong with it.
     pub fn add(&mut self, request: Request) -> Result<RequestId> {
         request.check(self.context(), self.vocab())?;
-        let id = RequestId(self.next_id);
-        self.next_id += 1;
-        let lease =
-            self.scheduler.memory.empty_lease(request.reuse_prefix.then_some(request.cache_salt.as_str()));
-        let sequence = Sequence::new(id, request, lease, self.context())?;
-        if sequence.len() == sequence.limit {
-            self.early.push(Event {
-                id,
-                update: Update::Finished(FinishReason::Length),
-                usage: sequence.usage,
-            });
-        } else {
-            self.scheduler.enqueue(sequence);
-        }
-        Ok(id)
+        let sampler = Sampler::new(request.sampling, request.constraint, request.logprobs, &request.prompt)?;
+        let max_length = request.prompt.len().saturating_add(request.max_tokens).min(self.context());
+        let kind = TaskKind::Generation(GenerationTask::new(sampler, request.end_tokens, max_length));
+        let salt = request.reuse_prefix.then_some(request.cache_salt.as_str());
+        Ok(self.add_task(request.prompt, kind, salt, request.group))
     }
 
-    /// Frees a request's place at once; it gives no further event. False means that it had already ended.
+    /// Queues a request to score tokens, or says what is wrong with it.
+    pub fn add_scoring(&mut self, request: ScoreRequest) -> Result<RequestId> {
+        request.check(self.context(), self.vocab())?;
+        let kind = TaskKind::Scoring(ScoringTask::new(request.chunk_size));
+        // The prefix cache holds no logits, so it could not spare this request any position.
+        Ok(self.add_task(request.tokens, kind, None, request.group))
+    }
+
+    fn add_task(
+        &mut self,
+        tokens: Vec<u32>,
+        kind: TaskKind,
+        salt: Option<&str>,
+        group: Option<u64>,
+    ) -> RequestId {
+        let id = RequestId(self.next_id);
+        self.next_id += 1;
+        let task = Task::new(Sequence::new(id, tokens, self.runner().new_lease(salt)), kind, group);
+        if task.needs_steps() {
+            self.scheduler.enqueue(task);
+        } else {
+            self.early_events.push(task.sequence.event(Update::Finished(FinishReason::Length)));
+        }
+        id
+    }
+
+    /// Frees a request's place at once, and it gives no further event. Returns false if it had already ended.
     pub fn cancel(&mut self, id: RequestId) -> bool {
-        self.early.retain(|event| event.id != id);
+        self.early_events.retain(|event| event.id != id);
         self.scheduler.remove(id).is_some()
     }
 
-    /// While this is on, each request stops after its first token, so that prompts can be timed apart.
+    /// While this is on, each request pauses after its first token, so that prefill can be timed by itself.
     pub fn hold_replies(&mut self, hold: bool) {
         self.scheduler.hold_replies = hold;
     }
 
+    /// Whether any request has yet to give its last event.
+    pub(crate) fn has_requests(&self) -> bool {
+        self.scheduler.has_tasks() || !self.early_events.is_empty()
+    }
+
     /// Whether [`step`](Self::step) has nothing left to do.
     pub fn is_idle(&self) -> bool {
-        let Scheduler { running, waiting, .. } = &self.scheduler;
-        running.is_empty() && waiting.is_empty() && self.submitted.is_empty() && self.early.is_empty()
+        !self.has_requests() && self.in_flight.is_empty()
     }
 
-    pub fn stats(&self) -> Stats {
-        let Scheduler { running, waiting, memory, totals, .. } = &self.scheduler;
-        let (blocks_used, blocks_total, slots_used) = memory.usage();
-        Stats {
-            running: running.len(),
-            waiting: waiting.len(),
-            blocks_used,
-            blocks_total,
-            slots_used,
-            ..*totals
-        }
-    }
-
-    /// Completes one step and appends its events. Where the device chooses every token, the next step is
-    /// submitted first, so that the device never waits for the host.
+    /// Completes one step and appends its events. If the device chooses every token of that step, the next
+    /// step is submitted first, so that the device never waits for the host.
     ///
-    /// An error is the program's, and the engine is of no further use.
+    /// An error is the program's, and after one the engine is of no further use.
     pub fn step(&mut self, events: &mut Vec<Event>) -> Result<()> {
-        events.append(&mut self.early);
-        if self.submitted.is_empty() {
+        events.append(&mut self.early_events);
+        if self.in_flight.is_empty() {
             self.submit()?;
         }
-        if self.runs_ahead && self.submitted.back().is_some_and(|step| !step.blocking) {
+        if self.runs_ahead && self.in_flight.back().is_some_and(|step| !step.is_blocking) {
             self.submit()?;
         }
-        let Some(step) = self.submitted.pop_front() else { return Ok(()) };
-        let mut results = self.program.collect()?.into_iter();
-        let outputs = step.owners.len() + step.guesses.len();
-        ensure!(results.len() == outputs, "the backend did not answer each output of a step");
-        let mut guesses = &step.guesses[..];
-        for &(id, guessed) in &step.owners {
-            let (own_guesses, rest) = guesses.split_at(guessed);
-            let mut own_results = results.by_ref().take(1 + guessed);
-            self.deliver(id, &mut own_results, own_guesses, events);
-            own_results.for_each(drop);
-            guesses = rest;
+        if let Some(step) = self.in_flight.pop_front() {
+            let results = self.scheduler.runner.collect()?;
+            self.scheduler.deliver(&step, results, events);
+            self.spare_step = step;
         }
-        self.spare = step;
         Ok(())
     }
 
+    /// Plans a step and submits it, unless there is nothing to run.
     fn submit(&mut self) -> Result<()> {
-        if self.scheduler.plan(&*self.program, &mut self.spare)? {
-            self.program.submit(&self.scheduler.batch)?;
+        if self.scheduler.plan(&mut self.spare_step)? {
+            self.scheduler.runner.submit()?;
             self.scheduler.totals.steps += 1;
-            self.scheduler.totals.pipelined_steps += self.submitted.len() as u64;
-            self.submitted.push_back(std::mem::take(&mut self.spare));
+            self.scheduler.totals.pipelined_steps += self.in_flight.len() as u64;
+            self.in_flight.push_back(std::mem::take(&mut self.spare_step));
         }
         Ok(())
     }
+}
 
-    fn deliver(
-        &mut self,
-        id: RequestId,
-        results: impl Iterator<Item = StepResult>,
-        guesses: &[u32],
-        events: &mut Vec<Event>,
-    ) {
-        // It may have ended or been cancelled since the step was submitted.
-        let Some((sequence, memory)) = self.scheduler.find(id) else { return };
-        let before = sequence.usage;
-        let outcome = sequence.deliver(results, guesses, &mut self.scratch, events);
-        if !guesses.is_empty() {
-            memory.rewind(&mut sequence.lease, sequence.tokens.len() - 1);
-        }
-        let usage = sequence.usage;
-        let totals = &mut self.scheduler.totals;
-        totals.generated_tokens += (usage.generated_tokens - before.generated_tokens) as u64;
-        totals.accepted_tokens += (usage.accepted_tokens - before.accepted_tokens) as u64;
-        totals.drafted_tokens += guesses.len() as u64;
-        let update = match outcome {
-            Ok(None) => return,
-            Ok(Some(reason)) => Update::Finished(reason),
-            Err(error) => Update::Failed(error),
-        };
-        events.push(Event { id, update, usage });
-        self.scheduler.remove(id);
-    }
-
-    /// Collects what is left of requests that have ended, and says whether the engine is then idle.
-    pub(crate) fn drain(&mut self) -> Result<bool> {
-        if self.scheduler.running.is_empty() && self.scheduler.waiting.is_empty() {
-            while self.submitted.pop_front().is_some() {
-                self.program.collect()?;
-            }
-        }
-        Ok(self.is_idle())
+impl Drafter {
+    /// Drafts with a smaller model that has the same tokenizer. Its engine must be idle.
+    pub fn model(engine: EngineCore) -> Self {
+        Self::from_runner(engine.scheduler.runner)
     }
 }

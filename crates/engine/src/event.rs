@@ -1,9 +1,12 @@
 //! What the engine reports: the progress of each request, and its own counters.
 
+use crate::sampling::Logprobs;
+
 /// Names a request within its engine. Earlier requests have lower ids.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RequestId(pub(crate) u64);
 
+/// Something that has happened to one request.
 #[derive(Debug)]
 pub struct Event {
     pub id: RequestId,
@@ -12,10 +15,10 @@ pub struct Event {
     pub usage: Usage,
 }
 
-/// A request gives any number of tokens, and then finishes or fails.
+/// A request gives any number of tokens or rows of logits, and then it finishes or fails.
 #[derive(Debug)]
 pub enum Update {
-    /// The next token. An end token is reported too.
+    /// The next token of a reply. An end token is reported too.
     Token {
         token: u32,
         logprobs: Option<Logprobs>,
@@ -26,36 +29,31 @@ pub enum Update {
         logits: Vec<f32>,
     },
     Finished(FinishReason),
-    /// Only this request has failed.
+    /// This request has failed. The others go on.
     Failed(anyhow::Error),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FinishReason {
+    /// The model gave one of the request's end tokens.
     EndToken,
-    /// The reply reached its limit or the end of the context.
+    /// The reply reached its limit or the end of the context, or the last position has been scored.
     Length,
 }
 
-/// Natural-log probabilities under the model itself: before biases, penalties, masks and temperature.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Logprobs {
-    pub chosen: f32,
-    /// The likeliest tokens, best first.
-    pub top: Vec<(u32, f32)>,
-}
-
-/// Token counts of one request.
+/// The token counts of one request.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Usage {
+    /// The tokens in the prompt.
     pub prompt_tokens: usize,
-    /// Prompt tokens that the prefix cache supplied.
+    /// The prompt tokens that the prefix cache supplied.
     pub cached_tokens: usize,
+    /// The tokens in the reply.
     pub generated_tokens: usize,
-    /// Tokens that were guessed ahead, and how many of the guesses were right.
+    /// The draft tokens that the model verified.
     pub drafted_tokens: usize,
+    /// The draft tokens that the model accepted.
     pub accepted_tokens: usize,
 }
 
@@ -63,20 +61,31 @@ pub struct Usage {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
+    /// The requests that take part in steps.
     pub running: usize,
+    /// The requests that wait for a place or for memory.
     pub waiting: usize,
-    /// Blocks that running sequences hold, over all pools. Those that only the prefix cache keeps are free.
+    /// The KV cache blocks that running requests hold, over all pools. A block that only the prefix cache
+    /// keeps counts as free.
     pub blocks_used: usize,
+    /// The KV cache blocks in all pools.
     pub blocks_total: usize,
+    /// The slots of recurrent state that running requests hold.
     pub slots_used: usize,
+    /// The steps that the model has run, not counting those of a draft model.
     pub steps: u64,
-    /// Steps that were submitted before the one ahead of them was collected.
+    /// The steps that were submitted before the one ahead of them was collected.
     pub pipelined_steps: u64,
+    /// The prompt tokens of the requests that have started, and the tokens given for scoring.
     pub prompt_tokens: u64,
+    /// The prompt tokens that the prefix cache supplied.
     pub cached_tokens: u64,
+    /// The tokens in all replies.
     pub generated_tokens: u64,
+    /// The draft tokens that the model verified.
     pub drafted_tokens: u64,
+    /// The draft tokens that the model accepted.
     pub accepted_tokens: u64,
-    /// Times that a sequence gave up its state to an older one.
+    /// The times that a request gave up its state to make room for another.
     pub preemptions: u64,
 }

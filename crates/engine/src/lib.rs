@@ -1,25 +1,37 @@
 //! Runs many requests through one [`Program`](celer_core::Program). It sees integers, never a device or text.
 //!
-//! [`EngineCore::step`] packs the running sequences into one batch, submits it and turns the results into
-//! [`Event`]s. Sequences lease their state from fixed pools, which double as the prefix cache. Each draw
-//! follows from the request's seed and position alone, so batching, preemption and drafting change no token.
+//! | Module | Its job |
+//! |---|---|
+//! | `engine_core` | Takes requests, and turns each step's results into [`Event`]s |
+//! | `scheduler` | Plans each step: continuous batching, chunked prefill and preemption |
+//! | `task` | Says what each kind of request needs from a step: generation and scoring |
+//! | `runner` | Owns the program, the block allocator and the prefix cache, and builds batches |
+//! | `draft` | Proposes draft tokens for speculative decoding |
+//! | `sampling` | Chooses tokens |
+//!
+//! Each draw follows from the request's seed and position alone, so batching, preemption and drafting change
+//! no token.
+//!
+//! The workspace drives an [`EngineCore`]. Programs outside it get an [`Engine`], which shows only what is
+//! stable.
 
 mod draft;
 mod engine;
 mod engine_core;
 mod event;
-mod memory;
-mod pool;
+mod options;
 mod request;
-mod sample;
-mod sampler;
+mod runner;
+mod sampling;
 mod scheduler;
 mod score;
 mod sequence;
+mod task;
 
-pub use draft::{DRAFT_ROWS, Drafter};
-pub use engine::Engine;
-pub use engine_core::{EngineCore, Options};
-pub use event::{Event, FinishReason, Logprobs, RequestId, Stats, Update, Usage};
-pub use request::{Constraint, Request, SamplingOptions};
-pub use sampler::NothingAllowed;
+pub use self::draft::{DRAFT_ROWS, Drafter};
+pub use self::engine::Engine;
+pub use self::engine_core::EngineCore;
+pub use self::event::{Event, FinishReason, RequestId, Stats, Update, Usage};
+pub use self::options::Options;
+pub use self::request::{Request, ScoreRequest};
+pub use self::sampling::{Constraint, Logprobs, NothingAllowed, SamplingOptions};

@@ -1,127 +1,131 @@
-//! That no request holds the others up, or learns what they have sent.
+//! No request, and no group of requests, holds the others up.
 
 use celer_core::Limits;
-use celer_engine::{EngineCore, Request, RequestId};
+use celer_engine::{Request, RequestId};
 use proptest::prelude::*;
 
-use crate::fake::{Model, Replies, finish, prompt, run, step};
+use crate::fake_model::{FakeModel, prompt};
+use crate::harness::{Harness, run_alone};
 
-fn engine(sequences: usize, blocks: usize) -> EngineCore {
-    let model = Model::plain();
-    model.engine(Limits { context: 8192, ..model.limits(256, sequences, blocks) }, true)
+fn long_context_harness(sequences: usize, blocks: usize) -> Harness {
+    let model = FakeModel::plain();
+    Harness::new(&model, Limits { context: 8192, ..model.limits(256, sequences, blocks) })
 }
 
-/// The steps from now to a request's first token.
-fn wait_for(id: RequestId, engine: &mut EngineCore, replies: &mut Replies) -> usize {
-    let steps = (1..5000).find(|_| {
-        step(engine, replies);
-        replies.contains_key(&id)
-    });
-    steps.unwrap()
-}
-
-fn add_group(engine: &mut EngineCore, size: usize, prompt_length: usize, tokens: usize) -> Vec<RequestId> {
-    let member = || Request { group: Some(7), ..Request::new(prompt(0, prompt_length), tokens) };
-    (0..size).map(|_| engine.add(member()).unwrap()).collect()
+/// Adds 16 requests of one group, which all have the same prompt.
+fn add_group(harness: &mut Harness, prompt_length: usize, max_tokens: usize) -> Vec<RequestId> {
+    let member = || Request { group: Some(7), ..Request::new(prompt(0, prompt_length), max_tokens) };
+    (0..16).map(|_| harness.add(member())).collect()
 }
 
 #[test]
 fn a_short_prompt_overtakes_long_ones_and_hardly_delays_them() {
-    let steps_of_long = |with_short: bool| {
-        let (mut engine, mut replies) = (engine(8, 1024), Replies::new());
-        let long = [0, 1, 2].map(|family| engine.add(Request::new(prompt(family, 6000), 1)).unwrap());
-        (0..3).for_each(|_| step(&mut engine, &mut replies));
+    let steps_for_first_long_prompt = |with_short: bool| {
+        let mut harness = long_context_harness(8, 1024);
+        let long: Vec<_> = (0..3).map(|family| harness.add(Request::new(prompt(family, 6000), 1))).collect();
+        harness.steps(3);
         if with_short {
-            let short = engine.add(Request::new(prompt(3, 30), 1)).unwrap();
-            assert!(wait_for(short, &mut engine, &mut replies) <= 2);
+            let short = harness.add(Request::new(prompt(3, 30), 1));
+            assert!(harness.wait_for(short) <= 2);
         }
-        wait_for(long[0], &mut engine, &mut replies);
-        engine.stats().steps
+        harness.wait_for(long[0]);
+        harness.stats().steps
     };
-    assert!(steps_of_long(true) <= steps_of_long(false) + 1);
+    assert!(steps_for_first_long_prompt(true) <= steps_for_first_long_prompt(false) + 1);
 }
 
 #[test]
-fn a_cached_history_counts_as_short() {
-    let (mut engine, mut replies) = (engine(8, 1024), Replies::new());
-    run(&mut engine, Request::new(prompt(0, 7000), 1));
-    engine.add(Request::new(prompt(1, 6000), 1)).unwrap();
-    step(&mut engine, &mut replies);
-    let next_turn = engine.add(Request::new(prompt(0, 7020), 1)).unwrap();
-    assert!(wait_for(next_turn, &mut engine, &mut replies) <= 2);
+fn a_prompt_with_a_cached_history_counts_as_short() {
+    let mut harness = long_context_harness(8, 1024);
+    harness.run(Request::new(prompt(0, 7000), 1));
+    harness.add(Request::new(prompt(1, 6000), 1));
+    harness.step();
+    let next_turn = harness.add(Request::new(prompt(0, 7020), 1));
+    assert!(harness.wait_for(next_turn) <= 2);
 }
 
 #[test]
 fn a_short_prompt_passes_one_that_waits_for_memory() {
-    let (mut engine, mut replies) = (engine(8, 64), Replies::new());
-    let first = engine.add(Request::new(prompt(0, 1500), 300)).unwrap();
-    engine.add(Request::new(prompt(1, 1500), 1)).unwrap();
-    wait_for(first, &mut engine, &mut replies);
-    let short = engine.add(Request::new(prompt(2, 10), 1)).unwrap();
-    assert!(wait_for(short, &mut engine, &mut replies) <= 2);
+    let mut harness = long_context_harness(8, 64);
+    let first = harness.add(Request::new(prompt(0, 1500), 300));
+    harness.add(Request::new(prompt(1, 1500), 1));
+    harness.wait_for(first);
+    let short = harness.add(Request::new(prompt(2, 10), 1));
+    assert!(harness.wait_for(short) <= 2);
 }
 
 #[test]
 fn endless_short_requests_do_not_starve_a_long_one() {
     for sequences in [1, 8] {
-        let (mut engine, mut replies) = (engine(sequences, 1024), Replies::new());
-        let long = engine.add(Request::new(prompt(0, 2000), 1)).unwrap();
-        let is_answered = (0..1000).any(|_| {
-            (0..3).for_each(|_| _ = engine.add(Request::new(prompt(1, 30), 2)).unwrap());
-            step(&mut engine, &mut replies);
-            replies.contains_key(&long)
-        });
-        assert!(is_answered);
+        let mut harness = long_context_harness(sequences, 1024);
+        let long = harness.add(Request::new(prompt(0, 2000), 1));
+        while harness.tokens(long).is_empty() {
+            assert!(harness.stats().steps < 1000, "the long request is starved");
+            for _ in 0..3 {
+                harness.add(Request::new(prompt(1, 30), 2));
+            }
+            harness.step();
+        }
     }
 }
 
 #[test]
 fn a_large_group_gives_up_places_and_memory_to_each_newcomer() {
-    for (sequences, blocks) in [(4, 1024), (64, 12)] {
-        let (mut engine, mut replies) = (engine(sequences, blocks), Replies::new());
-        let group = add_group(&mut engine, 16, 20, 200);
+    let short_of_places = long_context_harness(4, 1024);
+    let short_of_memory = long_context_harness(64, 12);
+    for mut harness in [short_of_places, short_of_memory] {
+        let group = add_group(&mut harness, 20, 200);
         for _ in 0..40 {
-            (0..3).for_each(|_| step(&mut engine, &mut replies));
-            let short = engine.add(Request::new(prompt(1, 20), 2)).unwrap();
-            let steps = wait_for(short, &mut engine, &mut replies);
-            assert!(steps <= 3, "{steps} steps, then {:?}", engine.stats());
+            harness.steps(3);
+            let newcomer = harness.add(Request::new(prompt(1, 20), 2));
+            let steps = harness.wait_for(newcomer);
+            assert!(steps <= 3, "{steps} steps, then {:?}", harness.stats());
         }
-        finish(&mut engine, &mut replies);
-        let alone = Model::plain().alone(Request::new(prompt(0, 20), 200), 512);
-        assert!(group.iter().all(|id| replies[id].tokens == alone.tokens));
+        harness.finish();
+        let alone = run_alone(&FakeModel::plain(), Request::new(prompt(0, 20), 200));
+        for id in group {
+            assert_eq!(harness.tokens(id), alone.tokens);
+        }
     }
 }
 
 #[test]
 fn a_group_that_waits_for_its_prompt_blocks_nobody() {
-    let (mut engine, mut replies) = (engine(8, 1024), Replies::new());
-    add_group(&mut engine, 16, 6000, 5);
-    step(&mut engine, &mut replies);
-    let short = engine.add(Request::new(prompt(1, 20), 1)).unwrap();
-    assert!(wait_for(short, &mut engine, &mut replies) <= 2);
+    let mut harness = long_context_harness(8, 1024);
+    add_group(&mut harness, 6000, 5);
+    harness.step();
+    let short = harness.add(Request::new(prompt(1, 20), 1));
+    assert!(harness.wait_for(short) <= 2);
 }
 
 #[test]
 fn with_one_place_a_group_takes_turns_with_others() {
-    let (mut engine, mut replies) = (engine(1, 64), Replies::new());
-    let group = add_group(&mut engine, 16, 20, 10);
-    step(&mut engine, &mut replies);
-    let other = engine.add(Request::new(prompt(1, 20), 1)).unwrap();
-    wait_for(other, &mut engine, &mut replies);
-    assert!(!replies.contains_key(&group[2]));
+    let mut harness = long_context_harness(1, 64);
+    let group = add_group(&mut harness, 20, 10);
+    harness.step();
+    let other = harness.add(Request::new(prompt(1, 20), 1));
+    harness.wait_for(other);
+    assert!(harness.tokens(group[2]).is_empty());
 }
 
-#[test]
-fn prefixes_are_shared_only_under_one_salt_and_only_by_those_that_use_the_cache() {
-    for model in [Model::plain(), Model { recurrent: true, ..Model::plain() }] {
-        let mut engine = model.engine(model.limits(64, 2, 64), true);
-        let visits = [("a", false), ("a", true), ("a", false), ("a", true), ("b", true), ("", true)];
-        let cached = visits.map(|(salt, reuse_prefix)| {
-            let request =
-                Request { cache_salt: salt.into(), reuse_prefix, ..Request::new(prompt(0, 128), 2) };
-            run(&mut engine, request).usage.cached_tokens
-        });
-        assert_eq!(cached, [0, 0, 0, 96, 0, 0]);
+/// A group of equal requests, and the steps that pass before the next group arrives.
+#[derive(Clone, Debug)]
+struct Arrival {
+    prompt: Vec<u32>,
+    max_tokens: usize,
+    size: usize,
+    steps_after: usize,
+}
+
+prop_compose! {
+    fn arrival()(
+        family in 0..3u8,
+        prompt_length in 1..300usize,
+        max_tokens in 1..40usize,
+        size in 1..4usize,
+        steps_after in 0..3usize,
+    ) -> Arrival {
+        Arrival { prompt: prompt(family, prompt_length), max_tokens, size, steps_after }
     }
 }
 
@@ -130,18 +134,23 @@ proptest! {
 
     #[test]
     fn a_crowd_of_groups_in_a_small_cache_is_served_to_the_end(
-        (sequences, blocks) in (2..16usize, 12..30usize),
-        arrivals in prop::collection::vec((0..3u8, 1..300usize, 1..40usize, 1..4usize, 0..3usize), 20..40),
+        sequences in 2..16usize,
+        blocks in 12..30usize,
+        arrivals in prop::collection::vec(arrival(), 20..40),
     ) {
-        let model = Model::plain();
-        let (mut engine, mut replies) = (model.engine(model.limits(64, sequences, blocks), true), Replies::new());
-        let mut lengths = Vec::new();
-        for (group, (family, prompt_length, tokens, size, pause)) in (0..).zip(arrivals) {
-            let member = || Request { group: Some(group), ..Request::new(prompt(family, prompt_length), tokens) };
-            lengths.extend((0..size).map(|_| (engine.add(member()).unwrap(), tokens)));
-            (0..pause).for_each(|_| step(&mut engine, &mut replies));
+        let mut harness = Harness::plain(64, sequences, blocks);
+        let mut expected_lengths = Vec::new();
+        for (group, arrival) in (0..).zip(arrivals) {
+            for _ in 0..arrival.size {
+                let request = Request::new(arrival.prompt.clone(), arrival.max_tokens);
+                let id = harness.add(Request { group: Some(group), ..request });
+                expected_lengths.push((id, arrival.max_tokens));
+            }
+            harness.steps(arrival.steps_after);
         }
-        finish(&mut engine, &mut replies);
-        prop_assert!(lengths.iter().all(|(id, tokens)| replies[id].tokens.len() == *tokens));
+        harness.finish();
+        for (id, length) in expected_lengths {
+            prop_assert_eq!(harness.tokens(id).len(), length);
+        }
     }
 }

@@ -1,7 +1,12 @@
-//! The engine against a fake model whose logits depend on exactly the state that it reads.
+//! Tests of the engine against a fake model, whose logits depend on exactly the state that it reads.
 
-mod behaviour;
+mod drafting;
 mod fairness;
-mod fake;
+mod fake_model;
+mod fake_program;
+mod harness;
+mod prefix_cache;
 mod properties;
 mod sampling;
+mod scheduling;
+mod scoring;

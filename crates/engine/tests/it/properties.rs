@@ -1,68 +1,136 @@
-//! Whatever the load, the memory and the drafter, each request gets the reply that it would get alone.
+//! Whatever the load, the memory and the drafter, each request gets what it would get alone.
 
 use std::sync::Arc;
 
 use anyhow::Result;
 use celer_core::{Limits, Sampling};
-use celer_engine::{Constraint, Drafter, Request};
+use celer_engine::{Constraint, Drafter, FinishReason, Request, RequestId, ScoreRequest};
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use crate::fake::{Model, Replies, draw, finish, prompt, run, step};
+use crate::fake_model::{FakeModel, draw, prompt};
+use crate::harness::{Harness, Outcome, run_alone_in_context};
 
 /// Allows even and odd tokens in turn.
-struct Alternate(u32);
+struct Alternating {
+    parity: u32,
+}
 
-impl Constraint for Alternate {
+impl Constraint for Alternating {
     fn mask(&mut self) -> Result<Option<Arc<[u32]>>> {
-        Ok(Some([0x155 << self.0].into()))
+        const EVEN_TOKENS: u32 = 0b1_0101_0101;
+        Ok(Some([EVEN_TOKENS << self.parity].into()))
     }
 
     fn accept(&mut self, token: u32) -> Result<()> {
-        assert_eq!(token % 2, self.0);
-        self.0 ^= 1;
+        assert_eq!(token % 2, self.parity);
+        self.parity ^= 1;
         Ok(())
     }
+}
+
+/// What sets a client's request apart from a plain greedy one.
+#[derive(Clone, Copy, Debug)]
+enum Style {
+    Greedy,
+    Sampled,
+    Penalized,
+    WithLogprobs,
+    Constrained,
+    WithEndTokens,
+    Uncached,
+    Salted,
+    Scoring { chunk_size: usize },
 }
 
 #[derive(Clone, Debug)]
 struct Client {
     prompt: Vec<u32>,
     max_tokens: usize,
-    style: u8,
+    style: Style,
     group: Option<u64>,
+    /// The steps that pass before it arrives.
     steps_before: usize,
+    /// Picks one of the requests so far, which is cancelled when this one has been added.
     cancels: Option<usize>,
 }
 
 impl Client {
+    fn prompt(&self, context: usize) -> Vec<u32> {
+        self.prompt.iter().copied().take(context - 1).collect()
+    }
+
     fn request(&self, context: usize) -> Request {
-        let mut request =
-            Request::new(self.prompt[..self.prompt.len().min(context - 1)].into(), self.max_tokens);
+        let mut request = Request::new(self.prompt(context), self.max_tokens);
         request.sampling.seed = Some(7);
         request.group = self.group;
         match self.style {
-            0 => request.sampling.temperature = 0.8,
-            1 => request.sampling.frequency_penalty = 0.1,
-            2 => request.logprobs = Some(1),
-            3 => request.constraint = Some(Box::new(Alternate(0))),
-            4 | 5 => request.end_tokens = vec![7, 9],
-            6 => request.reuse_prefix = false,
-            7 => request.cache_salt = "salt".into(),
-            _ => {}
+            Style::Sampled => request.sampling.temperature = 0.8,
+            Style::Penalized => request.sampling.frequency_penalty = 0.1,
+            Style::WithLogprobs => request.logprobs = Some(1),
+            Style::Constrained => request.constraint = Some(Box::new(Alternating { parity: 0 })),
+            Style::WithEndTokens => request.end_tokens = vec![7, 9],
+            Style::Uncached => request.reuse_prefix = false,
+            Style::Salted => request.cache_salt = "salt".into(),
+            Style::Greedy | Style::Scoring { .. } => {}
         }
         request
     }
+
+    fn add_to(&self, harness: &mut Harness) -> RequestId {
+        let context = harness.engine.context();
+        match self.style {
+            Style::Scoring { chunk_size } => harness.add_scoring(ScoreRequest {
+                tokens: self.prompt(context),
+                chunk_size,
+                group: self.group,
+            }),
+            _ => harness.add(self.request(context)),
+        }
+    }
+
+    fn expected(&self, model: &FakeModel, context: usize) -> Outcome {
+        match self.style {
+            Style::Scoring { .. } => Outcome {
+                logits: model.logits(&self.prompt(context)),
+                end: Some(Ok(FinishReason::Length)),
+                ..Outcome::default()
+            },
+            _ => run_alone_in_context(model, self.request(context), context),
+        }
+    }
+}
+
+fn style() -> impl Strategy<Value = Style> {
+    let rare_styles = vec![
+        Style::Sampled,
+        Style::Penalized,
+        Style::WithLogprobs,
+        Style::Constrained,
+        Style::Uncached,
+        Style::Salted,
+    ];
+    prop_oneof![
+        4 => Just(Style::Greedy),
+        2 => Just(Style::WithEndTokens),
+        6 => select(rare_styles),
+        2 => select(vec![1, 5, usize::MAX]).prop_map(|chunk_size| Style::Scoring { chunk_size }),
+    ]
 }
 
 prop_compose! {
     fn client()(
-        (family, shared, own) in (0..2u8, 1..140usize, select(vec![0, 0, 3, 40])),
-        (max_tokens, style, steps_before) in (0..70usize, 0..12u8, select(vec![0, 0, 1, 5, 80])),
+        shared_family in 0..2u8,
+        shared_length in 1..140usize,
+        own_family in 2..14u8,
+        own_length in select(vec![0, 0, 3, 40]),
+        max_tokens in 0..70usize,
+        style in style(),
         group in prop::option::weighted(0.6, 0..2u64),
+        steps_before in select(vec![0, 0, 1, 5, 80]),
         cancels in prop::option::weighted(0.2, 0..8usize),
     ) -> Client {
-        let prompt = [prompt(family, shared), prompt(style + 2, own)].concat();
+        let prompt = [prompt(shared_family, shared_length), prompt(own_family, own_length)].concat();
         Client { prompt, max_tokens, style, group, steps_before, cancels }
     }
 }
@@ -70,96 +138,138 @@ prop_compose! {
 prop_compose! {
     fn model()(
         windows in select(vec![
-            vec![None], vec![Some(1)], vec![Some(8)], vec![Some(33), None], vec![None, Some(64)], vec![],
+            vec![], vec![None], vec![Some(1)], vec![Some(8)], vec![Some(33), None], vec![None, Some(64)],
         ]),
+        recurrent in any::<bool>(),
         short_limit in prop::option::weighted(0.3, 20..150usize),
-        (recurrent, samples_on_device, predictable) in (any::<bool>(), prop::bool::weighted(0.8), 0..4u64),
-    ) -> Model {
-        Model { windows, recurrent, short_limit, on_device: true, samples_on_device, predictable }
+        samples_on_device in prop::bool::weighted(0.8),
+        predictable in 0..4u64,
+    ) -> FakeModel {
+        FakeModel { windows, recurrent, short_limit, asynchronous: true, samples_on_device, predictable }
     }
+}
+
+/// A model with limits that are often far too tight for it.
+#[derive(Clone, Debug)]
+struct Setup {
+    model: FakeModel,
+    limits: Limits,
 }
 
 prop_compose! {
-    fn limits()(
+    fn setup()(
+        model in model(),
         rows in select(vec![1, 3, 8, 32, 50, 300]),
-        (outputs, spans, slots) in (1..12usize, 1..6usize, 1..8usize),
+        outputs in 1..12usize,
+        spans in 1..6usize,
+        slots in 1..8usize,
         blocks in prop::collection::vec(1..14usize, 2),
-    ) -> Limits {
-        Limits { rows, outputs, spans, context: 200, blocks, slots }
+    ) -> Setup {
+        let blocks = blocks[..model.windows.len()].to_vec();
+        Setup { model, limits: Limits { rows, outputs, spans, context: 200, blocks, slots } }
     }
 }
 
-fn fitted(limits: &Limits, model: &Model) -> Limits {
-    Limits { blocks: limits.blocks[..model.windows.len()].into(), ..limits.clone() }
+#[derive(Clone, Debug)]
+enum Speculation {
+    Off,
+    PromptLookup,
+    DraftModel(Setup),
+}
+
+fn speculation() -> impl Strategy<Value = Speculation> {
+    prop_oneof![
+        2 => Just(Speculation::Off),
+        1 => Just(Speculation::PromptLookup),
+        1 => setup().prop_map(Speculation::DraftModel),
+    ]
+}
+
+impl Speculation {
+    fn apply_to(self, harness: Harness) -> Harness {
+        match self {
+            Self::Off => harness,
+            Self::PromptLookup => harness.with_drafter(Drafter::prompt_lookup()),
+            Self::DraftModel(Setup { model, limits }) => {
+                harness.with_drafter(Harness::uncached(&model, limits).into_drafter())
+            }
+        }
+    }
 }
 
 proptest! {
     #![proptest_config(ProptestConfig::with_cases(1000))]
 
     #[test]
-    fn every_request_gets_its_own_reply_and_nothing_leaks(
-        (model, limits, prefix_cache) in (model(), limits(), prop::bool::weighted(0.8)),
-        (drafting, small, small_limits) in (0..4u8, model(), limits()),
+    fn every_request_gets_its_own_results_and_nothing_leaks(
+        Setup { model, limits } in setup(),
+        prefix_cache in prop::bool::weighted(0.8),
+        speculation in speculation(),
         clients in prop::collection::vec(client(), 1..8),
     ) {
-        let engine = model.engine(fitted(&limits, &model), prefix_cache);
-        let mut engine = match drafting {
-            0 => engine.with_drafter(Drafter::prompt_lookup()),
-            1 => engine.with_drafter(Drafter::model(small.engine(fitted(&small_limits, &small), false))),
-            _ => engine,
-        };
-        let (context, mut ids, mut cancelled, mut replies) = (engine.context(), vec![], vec![], Replies::new());
+        let mut harness = speculation.apply_to(Harness::with_prefix_cache(&model, limits, prefix_cache));
+        let mut ids = Vec::new();
+        let mut cancelled = Vec::new();
         for client in &clients {
-            (0..client.steps_before).for_each(|_| step(&mut engine, &mut replies));
-            ids.push(engine.add(client.request(context)).unwrap());
-            if let Some(pick) = client.cancels {
-                engine.cancel(ids[pick % ids.len()]);
-                cancelled.push(ids[pick % ids.len()]);
+            harness.steps(client.steps_before);
+            ids.push(client.add_to(&mut harness));
+            if let Some(choice) = client.cancels {
+                let id = ids[choice % ids.len()];
+                harness.engine.cancel(id);
+                cancelled.push(id);
             }
         }
-        finish(&mut engine, &mut replies);
+        harness.finish();
 
         for (client, id) in clients.iter().zip(ids) {
-            let expected = model.alone(client.request(context), context);
-            let reply = replies.remove(&id).unwrap_or_default();
+            let expected = client.expected(&model, harness.engine.context());
+            let outcome = harness.outcome(id);
             if cancelled.contains(&id) {
-                prop_assert!(expected.tokens.starts_with(&reply.tokens));
+                prop_assert!(expected.tokens.starts_with(&outcome.tokens));
+                prop_assert!(expected.logits.starts_with(&outcome.logits));
             } else {
-                prop_assert_eq!(reply.tokens, expected.tokens);
-                prop_assert_eq!((reply.logprobs, reply.end), (expected.logprobs, expected.end));
-                prop_assert!(reply.usage.cached_tokens < reply.usage.prompt_tokens);
+                prop_assert_eq!(&outcome.tokens, &expected.tokens);
+                prop_assert_eq!(&outcome.logprobs, &expected.logprobs);
+                prop_assert_eq!(&outcome.logits, &expected.logits);
+                prop_assert_eq!(&outcome.end, &expected.end);
+                prop_assert!(outcome.usage.cached_tokens < outcome.usage.prompt_tokens);
             }
         }
-        let stats = engine.stats();
-        prop_assert_eq!((stats.blocks_used, stats.slots_used), (0, 0));
+        prop_assert_eq!(harness.stats().blocks_used, 0);
+        prop_assert_eq!(harness.stats().slots_used, 0);
     }
 
     #[test]
     fn a_greedy_reply_is_that_of_a_model_with_no_cache(model in model(), length in 1..150usize) {
         let mut tokens = prompt(0, length);
-        let reply = run(&mut model.engine(model.limits(32, 2, 8), true), Request::new(tokens.clone(), 6));
+        let outcome = Harness::new(&model, model.limits(32, 2, 8)).run(Request::new(tokens.clone(), 6));
         for _ in 0..6 {
-            tokens.extend(draw(model.logits(&tokens).last().unwrap(), &Sampling::GREEDY));
+            tokens.extend(draw(&model.next_logits(&tokens), &Sampling::GREEDY));
         }
-        prop_assert_eq!(&reply.tokens[..], &tokens[length..]);
+        prop_assert_eq!(&outcome.tokens[..], &tokens[length..]);
     }
 
     #[test]
     fn scoring_at_any_width_gives_the_logits_of_one_pass(
-        (model, width) in (model(), 1..50usize),
+        model in model(),
+        width in 1..50usize,
         lengths in prop::collection::vec(0..120usize, 1..3),
     ) {
-        let mut engine = model.engine(Limits { outputs: 100, ..model.limits(100, 2, 8) }, true);
-        run(&mut engine, Request::new(prompt(0, 70), 3));
+        let mut harness = Harness::new(&model, Limits { outputs: 100, ..model.limits(100, 2, 8) });
+        // This leaves blocks in the prefix cache, which scoring must not use.
+        harness.run(Request::new(prompt(0, 70), 3));
         let sequences: Vec<_> = (0..).zip(lengths).map(|(family, length)| prompt(family, length)).collect();
-        let mut found = vec![Vec::new(); sequences.len()];
         let slices: Vec<_> = sequences.iter().map(Vec::as_slice).collect();
-        engine.score(&slices, width, |sequence, position, logits| {
+
+        let mut found = vec![Vec::new(); sequences.len()];
+        let scored = harness.engine.score(&slices, width, |sequence, position, logits| {
             assert_eq!(position, found[sequence].len());
             found[sequence].push(logits);
             Ok(())
-        }).unwrap();
-        prop_assert_eq!(found, sequences.iter().map(|tokens| model.logits(tokens)).collect::<Vec<_>>());
-        prop_assert_eq!(engine.stats().blocks_used, 0);
+        });
+        scored.unwrap();
+        let expected: Vec<_> = sequences.iter().map(|tokens| model.logits(tokens)).collect();
+        prop_assert_eq!(found, expected);
+        prop_assert_eq!(harness.stats().blocks_used, 0);
     }
 }

@@ -1,11 +1,21 @@
-//! Requests' sampling options, from the outside.
+//! The sampling options of a request do what they are documented to do.
 
-use celer_engine::{Drafter, FinishReason, Request, SamplingOptions};
+use celer_engine::{FinishReason, Request, SamplingOptions};
 
-use crate::fake::{Model, POISON, VOCAB, prompt, run};
+use crate::fake_model::{FakeModel, POISON, VOCAB, prompt};
+use crate::harness::{Harness, run_alone};
+
+const PROMPT_LENGTH: usize = 4;
+/// The 99.9th percentile of chi-squared with ten degrees of freedom, one fewer than the tokens that can be
+/// drawn.
+const CHI_SQUARED_LIMIT: f64 = 29.6;
+
+fn the_prompt() -> Vec<u32> {
+    prompt(0, PROMPT_LENGTH)
+}
 
 fn request(sampling: SamplingOptions, max_tokens: usize) -> Request {
-    Request { sampling, ..Request::new(prompt(0, 4), max_tokens) }
+    Request { sampling, ..Request::new(the_prompt(), max_tokens) }
 }
 
 fn greedy_but(change: impl FnOnce(&mut SamplingOptions)) -> SamplingOptions {
@@ -14,44 +24,62 @@ fn greedy_but(change: impl FnOnce(&mut SamplingOptions)) -> SamplingOptions {
     options
 }
 
-fn warm(seed: Option<u64>) -> SamplingOptions {
-    greedy_but(|options| (options.temperature, options.seed) = (1.0, seed))
+fn sampled(seed: Option<u64>) -> SamplingOptions {
+    greedy_but(|options| {
+        options.temperature = 1.0;
+        options.seed = seed;
+    })
+}
+
+fn softmax(logits: &[f32]) -> Vec<f64> {
+    let weights: Vec<_> = logits.iter().map(|&logit| f64::from(logit).exp()).collect();
+    let sum: f64 = weights.iter().sum();
+    weights.iter().map(|weight| weight / sum).collect()
+}
+
+/// The probability of each token as the second of a reply, which is the first that can be drafted.
+fn second_token_probabilities(model: &FakeModel) -> [f64; VOCAB] {
+    let mut probabilities = [0.0; VOCAB];
+    for (first, first_probability) in (0..POISON).zip(softmax(&model.next_logits(&the_prompt()))) {
+        let tokens = [the_prompt(), vec![first]].concat();
+        for (second, probability) in softmax(&model.next_logits(&tokens)).into_iter().enumerate() {
+            probabilities[second] += first_probability * probability;
+        }
+    }
+    probabilities
 }
 
 #[test]
 fn draws_follow_the_softmax_with_and_without_drafting() {
     const DRAWS: u64 = 6000;
-    let model = Model::plain();
-    let engine = || model.engine(model.limits(16, 1, 2), false);
-    let softmax = |tokens: &[u32]| {
-        let weights: Vec<_> =
-            model.logits(tokens).pop().unwrap().iter().map(|&x| f64::from(x).exp()).collect();
-        weights.iter().map(|weight| weight / weights.iter().sum::<f64>()).collect::<Vec<_>>()
-    };
-    // The second token is the first that can be guessed.
-    let mut expected = [0.0; VOCAB];
-    for (first, share) in (0..POISON).zip(softmax(&prompt(0, 4))) {
-        let second = softmax(&[prompt(0, 4), vec![first]].concat());
-        expected.iter_mut().zip(second).for_each(|(count, p)| *count += share * p * DRAWS as f64);
-    }
-    let other = Model { recurrent: true, ..Model::plain() };
-    let drafter = Drafter::model(other.engine(other.limits(16, 1, 2), false));
-    for (mut engine, drafts) in [(engine(), false), (engine().with_drafter(drafter), true)] {
+    let model = FakeModel::plain();
+    let probabilities = second_token_probabilities(&model);
+    for is_drafting in [false, true] {
+        let mut harness = Harness::uncached(&model, model.limits(16, 1, 2));
+        if is_drafting {
+            let unrelated = FakeModel::recurrent();
+            harness = harness
+                .with_drafter(Harness::uncached(&unrelated, unrelated.limits(16, 1, 2)).into_drafter());
+        }
         let mut counts = [0.0; VOCAB];
         for seed in 0..DRAWS {
-            counts[run(&mut engine, request(warm(Some(seed)), 3)).tokens[1] as usize] += 1.0;
+            let second_token = harness.run(request(sampled(Some(seed)), 3)).tokens[1];
+            counts[second_token as usize] += 1.0;
         }
-        let cells = counts.iter().zip(expected).take(POISON as usize);
-        let chi_squared: f64 = cells.map(|(count, expected)| (count - expected).powi(2) / expected).sum();
-        // The 99.9th percentile for ten degrees of freedom.
-        assert!(chi_squared < 29.6, "{chi_squared}");
-        assert_eq!(engine.stats().accepted_tokens > 0, drafts);
+
+        let mut chi_squared = 0.0;
+        for token in 0..POISON as usize {
+            let expected = probabilities[token] * DRAWS as f64;
+            chi_squared += (counts[token] - expected).powi(2) / expected;
+        }
+        assert!(chi_squared < CHI_SQUARED_LIMIT, "{chi_squared}");
+        assert_eq!(harness.stats().accepted_tokens > 0, is_drafting);
     }
 }
 
 #[test]
 fn a_seed_fixes_the_reply_and_no_seed_does_not() {
-    let reply = |seed| Model::plain().alone(request(warm(seed), 60), 512).tokens;
+    let reply = |seed| run_alone(&FakeModel::plain(), request(sampled(seed), 60)).tokens;
     assert_eq!(reply(Some(1)), reply(Some(1)));
     assert_ne!(reply(Some(1)), reply(Some(2)));
     assert_ne!(reply(None), reply(None));
@@ -59,32 +87,50 @@ fn a_seed_fixes_the_reply_and_no_seed_does_not() {
 
 #[test]
 fn penalties_and_biases_move_the_logits_as_defined() {
+    const FAVOURED: u32 = 2;
+    const BANNED: u32 = 3;
+    let model = FakeModel::plain();
     let sampling = greedy_but(|options| {
-        (options.repetition_penalty, options.presence_penalty, options.frequency_penalty) = (1.3, 0.4, 0.2);
-        options.logit_bias = vec![(2, 1.0), (3, f32::NEG_INFINITY)];
+        options.repetition_penalty = 1.3;
+        options.presence_penalty = 0.4;
+        options.frequency_penalty = 0.2;
+        options.logit_bias = vec![(FAVOURED, 1.0), (BANNED, f32::NEG_INFINITY)];
     });
-    let mut tokens = prompt(0, 4);
+
+    let mut tokens = the_prompt();
     for _ in 0..60 {
-        let logits = Model::plain().logits(&tokens).pop().unwrap();
+        let logits = model.next_logits(&tokens);
         let score = |token: u32| {
-            let logit = logits[token as usize] + f32::from(token == 2);
-            let count = tokens[4..].iter().filter(|&&other| other == token).count() as f32;
-            let scaled = if tokens.contains(&token) { logit / 1.3 } else { logit };
+            let biased = logits[token as usize] + f32::from(token == FAVOURED);
+            let scaled = if tokens.contains(&token) { biased / 1.3 } else { biased };
+            let count = tokens[PROMPT_LENGTH..].iter().filter(|&&other| other == token).count() as f32;
             scaled - (0.4 * count.min(1.0) + 0.2 * count)
         };
-        let best = (0..POISON).filter(|&token| token != 3).min_by(|&a, &b| score(b).total_cmp(&score(a)));
-        tokens.extend(best);
+        let allowed = (0..POISON).filter(|&token| token != BANNED);
+        let best = allowed.min_by(|&a, &b| score(b).total_cmp(&score(a))).unwrap();
+        tokens.push(best);
     }
-    assert_eq!(Model::plain().alone(request(sampling, 60), 512).tokens, tokens[4..]);
+    assert_eq!(run_alone(&model, request(sampling, 60)).tokens, tokens[PROMPT_LENGTH..]);
+}
+
+#[test]
+fn each_penalty_counts_as_one_and_a_bias_does_not() {
+    assert!(greedy_but(|options| options.repetition_penalty = 1.1).has_penalties());
+    assert!(greedy_but(|options| options.presence_penalty = -0.5).has_penalties());
+    assert!(greedy_but(|options| options.frequency_penalty = 0.5).has_penalties());
+    assert!(!greedy_but(|options| options.logit_bias = vec![(0, 1.0)]).has_penalties());
 }
 
 #[test]
 fn any_end_token_ends_a_reply() {
-    let free = Model::plain().alone(Request::new(prompt(0, 4), 9), 512).tokens;
-    let end = free.iter().position(|&token| token == free[4]).unwrap();
-    let request = Request { end_tokens: vec![POISON, free[4]], ..Request::new(prompt(0, 4), 9) };
-    let reply = Model::plain().alone(request, 512);
-    assert_eq!((&reply.tokens[..], reply.end), (&free[..=end], Some(Ok(FinishReason::EndToken))));
+    let model = FakeModel::plain();
+    let unended = run_alone(&model, Request::new(the_prompt(), 9)).tokens;
+    let end_token = unended[4];
+    let end = unended.iter().position(|&token| token == end_token).unwrap();
+    let outcome =
+        run_alone(&model, Request { end_tokens: vec![POISON, end_token], ..Request::new(the_prompt(), 9) });
+    assert_eq!(outcome.tokens, unended[..=end]);
+    assert_eq!(outcome.end, Some(Ok(FinishReason::EndToken)));
 }
 
 #[test]

@@ -1,0 +1,56 @@
+//! The state memory that one sequence holds.
+
+use super::paged::BlockTable;
+use super::prefix::PrefixIndex;
+use super::recurrent::RecurrentState;
+use super::snapshots::Snapshots;
+
+/// One sequence's share of a runner's memory. Only that runner can change it.
+///
+/// A lease holds nothing until it is admitted, and again once it is released. It keeps its block hashes in
+/// between, so that a sequence that waits in the queue is hashed only once.
+pub(crate) struct Lease {
+    pub(super) computed: usize,
+    /// Whether the state is that of a sequence past the model's short limit.
+    pub(super) long: bool,
+    /// One table for each pool of the KV cache.
+    pub(super) tables: Vec<BlockTable>,
+    pub(super) recurrent: Option<RecurrentState>,
+    /// This is `None` if the sequence takes no part in the prefix cache.
+    pub(super) prefix: Option<PrefixIndex>,
+    pub(super) snapshots: Snapshots,
+}
+
+impl Lease {
+    pub(super) fn new(prefix: Option<PrefixIndex>) -> Self {
+        Self {
+            computed: 0,
+            long: false,
+            tables: Vec::new(),
+            recurrent: None,
+            prefix,
+            snapshots: Snapshots::default(),
+        }
+    }
+
+    /// How many tokens have their state in memory.
+    ///
+    /// A token counts as soon as it is in a batch. Steps run in order, so every later step will find its
+    /// state.
+    pub(crate) fn computed(&self) -> usize {
+        self.computed
+    }
+
+    /// Whether this running lease will put more of its known tokens in the prefix cache.
+    pub(crate) fn will_publish(&self) -> bool {
+        self.prefix.as_ref().is_some_and(PrefixIndex::has_unpublished)
+    }
+
+    /// Whether this running lease is about to publish a block that `other` would otherwise compute again.
+    pub(crate) fn will_supply(&self, other: &Self) -> bool {
+        match (&self.prefix, &other.prefix) {
+            (Some(ours), Some(theirs)) => ours.next_block_is_in(theirs),
+            _ => false,
+        }
+    }
+}

@@ -1,0 +1,209 @@
+//! How a runner leases its blocks and slots to sequences, and finds those that an earlier sequence has
+//! filled.
+//!
+//! Steps run in the order of submission. A block or a slot may therefore be leased again while a step that
+//! uses it is still running.
+
+use celer_core::BLOCK_TOKENS;
+
+use super::Runner;
+use super::lease::Lease;
+use super::prefix::{BlockHash, PrefixIndex};
+use super::recurrent::RecurrentState;
+use super::snapshots::Snapshots;
+
+/// How many of a sequence's first blocks the prefix cache can supply.
+#[derive(Default)]
+struct PrefixHit {
+    /// The blocks after which the KV cache could resume.
+    paged_blocks: usize,
+    /// The blocks after which all state could resume. For a recurrent model, that takes a snapshot too.
+    blocks: usize,
+}
+
+impl Runner {
+    /// The blocks that sequences hold, over all pools.
+    pub(crate) fn blocks_used(&self) -> usize {
+        self.paged.iter().map(|cache| cache.allocator().held()).sum()
+    }
+
+    pub(crate) fn blocks_total(&self) -> usize {
+        self.paged.iter().map(|cache| cache.allocator().capacity()).sum()
+    }
+
+    pub(crate) fn slots_used(&self) -> usize {
+        self.slots.as_ref().map_or(0, |slots| slots.held())
+    }
+
+    /// A lease that holds nothing yet. It shares prefixes with the leases that have the same salt. Without a
+    /// salt, it neither reads nor writes the prefix cache.
+    pub(crate) fn new_lease(&self, salt: Option<&str>) -> Lease {
+        match (&self.hasher, salt) {
+            (Some(hasher), Some(salt)) => Lease::new(Some(PrefixIndex::new(hasher, salt))),
+            _ => Lease::new(None),
+        }
+    }
+
+    /// Whether a lease's state is still of use when its sequence has `length` tokens. State from the short
+    /// side of the model's limit is of no use on the long side.
+    pub(crate) fn is_valid_at(&self, lease: &Lease, length: usize) -> bool {
+        lease.long == self.is_long(length)
+    }
+
+    fn is_long(&self, length: usize) -> bool {
+        self.short_limit.is_some_and(|limit| length > limit)
+    }
+
+    /// How many of `tokens` the prefix cache would supply if this empty lease were admitted now.
+    pub(crate) fn cached_tokens(&self, lease: &mut Lease, tokens: &[u32]) -> usize {
+        self.look_up(lease, tokens).blocks * BLOCK_TOKENS
+    }
+
+    /// Starts an empty lease from the longest cached prefix of `tokens`. If there is no room for the rest of
+    /// them, the lease stays empty and this returns false.
+    pub(crate) fn admit(&mut self, lease: &mut Lease, tokens: &[u32]) -> bool {
+        let hit = self.look_up(lease, tokens);
+        lease.computed = hit.blocks * BLOCK_TOKENS;
+        let mut shared: &[BlockHash] = &[];
+        if let Some(prefix) = &mut lease.prefix {
+            prefix.start_after(hit.blocks);
+            shared = &prefix.hashes()[..hit.blocks];
+            if self.slots.is_some() {
+                lease.snapshots = Snapshots::new(tokens.len(), hit.paged_blocks);
+            }
+        }
+
+        let mut fits = true;
+        for cache in &mut self.paged {
+            let table = cache.share_prefix(shared);
+            fits &= cache.has_room(&table, tokens.len());
+            lease.tables.push(table);
+        }
+        if fits && let Some(slots) = &mut self.slots {
+            lease.recurrent = RecurrentState::start(shared.last().copied(), slots, &mut self.batch.copies);
+            fits = lease.recurrent.is_some();
+        }
+        if !fits {
+            self.release(lease, tokens);
+        }
+        fits
+    }
+
+    /// Brings an empty lease's hashes up to date with `tokens`, and looks them up in the prefix cache.
+    fn look_up(&self, lease: &mut Lease, tokens: &[u32]) -> PrefixHit {
+        let has_changed_sides = !self.is_valid_at(lease, tokens.len());
+        lease.long = self.is_long(tokens.len());
+        let Some(prefix) = &mut lease.prefix else { return PrefixHit::default() };
+        if has_changed_sides {
+            prefix.clear();
+        }
+        prefix.extend(tokens, lease.long);
+        self.longest_hit(prefix.reusable(tokens.len()))
+    }
+
+    /// A pool with a window needs only the last few blocks of a prefix, so a miss does not end the search.
+    fn longest_hit(&self, hashes: &[BlockHash]) -> PrefixHit {
+        let mut hit = PrefixHit::default();
+        // For each pool, the number of cached blocks in a row that end at the current one.
+        let mut runs = vec![0; self.paged.len()];
+        for (index, &hash) in hashes.iter().enumerate() {
+            let blocks = index + 1;
+            let mut can_resume = true;
+            for (cache, run) in self.paged.iter().zip(&mut runs) {
+                *run = if cache.allocator().contains(hash) { *run + 1 } else { 0 };
+                let visible_blocks = blocks - cache.first_visible_block(blocks * BLOCK_TOKENS);
+                can_resume &= *run >= visible_blocks;
+            }
+            if can_resume {
+                hit.paged_blocks = blocks;
+                if self.slots.as_ref().is_none_or(|slots| slots.contains(hash)) {
+                    hit.blocks = blocks;
+                }
+            }
+        }
+        hit
+    }
+
+    /// Finds room for up to `wanted` more tokens, and returns for how many.
+    pub(crate) fn reserve(&mut self, lease: &mut Lease, wanted: usize) -> usize {
+        let mut length = lease.computed + wanted;
+        if let Some(landmark) = lease.snapshots.next_landmark(lease.computed) {
+            length = length.min(landmark);
+        }
+        for (cache, table) in self.paged.iter().zip(&lease.tables) {
+            length = length.min(cache.reachable_length(table));
+        }
+        for (cache, table) in self.paged.iter_mut().zip(&mut lease.tables) {
+            cache.grow(table, length);
+        }
+        length - lease.computed
+    }
+
+    /// Declares that the computed tokens will not be [rewound](Self::rewind). What is new goes to the prefix
+    /// cache, and blocks that have left their window are given back. Call it between a sequence's steps.
+    pub(crate) fn commit(&mut self, lease: &mut Lease, tokens: &[u32]) {
+        if self.publish(lease, tokens) {
+            self.snapshot(lease);
+        }
+        for (cache, table) in self.paged.iter_mut().zip(&mut lease.tables) {
+            cache.slide_window(table, lease.computed);
+        }
+    }
+
+    /// Offers the newly filled blocks to the prefix cache, and returns whether there were any.
+    fn publish(&mut self, lease: &mut Lease, tokens: &[u32]) -> bool {
+        let Some(prefix) = &mut lease.prefix else { return false };
+        // The last computed token may be one that the device has chosen and the host has not seen yet.
+        let computed_tokens = &tokens[..lease.computed.min(tokens.len())];
+        let filled = prefix.take_filled(computed_tokens, lease.long);
+        for (cache, table) in self.paged.iter_mut().zip(&lease.tables) {
+            cache.publish(table, filled.clone(), prefix.hashes());
+        }
+        !filled.is_empty()
+    }
+
+    /// Caches the recurrent state, if there is any and it stands exactly at the end of the published blocks.
+    fn snapshot(&mut self, lease: &mut Lease) {
+        if let Some(slots) = &mut self.slots
+            && let Some(state) = &lease.recurrent
+            && let Some(prefix) = &lease.prefix
+            && let Some(hash) = prefix.published_up_to(lease.computed)
+        {
+            lease.snapshots.take(state, lease.computed, hash, slots, &mut self.batch.copies);
+        }
+    }
+
+    /// Makes it possible to [rewind](Self::rewind) the tokens that are fed from now on. Returns false if that
+    /// takes a slot and none is free.
+    pub(crate) fn prepare_rewind(&mut self, lease: &mut Lease) -> bool {
+        match (&mut self.slots, &mut lease.recurrent) {
+            (Some(slots), Some(state)) => state.back_up(lease.computed, slots, &mut self.batch.copies),
+            _ => true,
+        }
+    }
+
+    /// Forgets the tokens from `position` on. If there are any, recurrent state goes all the way back to
+    /// where the rewind was prepared, and the tokens between there and `position` must be fed again.
+    pub(crate) fn rewind(&mut self, lease: &mut Lease, mut position: usize) {
+        if let (Some(slots), Some(state)) = (&mut self.slots, &mut lease.recurrent) {
+            if position < lease.computed {
+                position = state.restore(slots).unwrap_or(position);
+            } else {
+                state.drop_backup(slots);
+            }
+        }
+        lease.computed = lease.computed.min(position);
+    }
+
+    /// Gives back all that a lease holds. Its filled blocks stay in the prefix cache until they are evicted.
+    pub(crate) fn release(&mut self, lease: &mut Lease, tokens: &[u32]) {
+        self.publish(lease, tokens);
+        for (cache, table) in self.paged.iter_mut().zip(lease.tables.drain(..)) {
+            cache.release(table);
+        }
+        if let (Some(slots), Some(state)) = (&mut self.slots, lease.recurrent.take()) {
+            state.release(slots);
+        }
+        lease.computed = 0;
+    }
+}

@@ -1,0 +1,163 @@
+//! The runner: one program, the memory that holds its state, and the batch that it will run next.
+//!
+//! Everything that needs a forward pass goes through a [`Runner`], in the same four moves:
+//!
+//! 1. [`admit`](Runner::admit) starts a sequence's [`Lease`], from the prefix cache if it can.
+//! 2. [`reserve`](Runner::reserve) finds room for the sequence's next tokens.
+//! 3. [`feed`](Runner::feed) adds those tokens to the batch, and [`add_output`](Runner::add_output) asks for
+//!    a result at one of their rows.
+//! 4. [`submit`](Runner::submit) starts the batch, and [`collect`](Runner::collect) waits for its results.
+//!
+//! The runner decides nothing. Which sequences run, and with how many tokens, is up to its owner.
+
+mod block_allocator;
+mod lease;
+mod leasing;
+mod paged;
+mod prefix;
+mod recurrent;
+mod snapshots;
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use anyhow::{Result, ensure};
+use celer_core::{Batch, Limits, Output, Program, Sampling, Span, StepResult, Token, Want};
+
+use self::block_allocator::BlockAllocator;
+pub(crate) use self::lease::Lease;
+use self::paged::PagedCache;
+use self::prefix::BlockHasher;
+use crate::options::Options;
+
+pub(crate) struct Runner {
+    program: Box<dyn Program>,
+    limits: Limits,
+    vocab: usize,
+
+    /// The KV cache, with one entry for each of the model's pools.
+    paged: Vec<PagedCache>,
+    /// The slots of recurrent state, if the model has any.
+    slots: Option<BlockAllocator>,
+    /// This is `None` if the prefix cache is off.
+    hasher: Option<BlockHasher>,
+    /// The length past which the model treats every position of a sequence differently, as LongRoPE does.
+    short_limit: Option<usize>,
+
+    /// The step that is being built.
+    batch: Batch,
+    /// The spans of earlier batches, which are kept so that their block tables need no new allocations.
+    spare_spans: Vec<Span>,
+    /// The number of outputs in each step that has been submitted and not yet collected, oldest first.
+    uncollected: VecDeque<usize>,
+}
+
+impl Runner {
+    pub(crate) fn new(program: Box<dyn Program>, options: &Options) -> Result<Self> {
+        let states = &options.states;
+        let mut limits = options.limits.clone();
+        let is_recurrent = !states.recurrent.is_empty();
+        ensure!(limits.rows.min(limits.outputs).min(limits.spans) > 0, "a step must have room for one token");
+        ensure!(limits.blocks.len() == states.pools.len(), "the limits need a block count for each pool");
+        ensure!(!is_recurrent || limits.slots > 0, "a recurrent model needs at least one slot");
+
+        let mut paged = Vec::new();
+        for (pool, &blocks) in states.pools.iter().zip(&limits.blocks) {
+            let cache = PagedCache::new(blocks, pool.window);
+            // A sequence that runs alone must always fit, or preempting the others would not help it.
+            limits.context = limits.context.min(cache.longest_sequence());
+            paged.push(cache);
+        }
+        Ok(Self {
+            program,
+            vocab: options.vocab,
+            paged,
+            slots: is_recurrent.then(|| BlockAllocator::new(limits.slots)),
+            hasher: options.prefix_cache.then(BlockHasher::default),
+            short_limit: states.short_limit,
+            limits,
+            batch: Batch::default(),
+            spare_spans: Vec::new(),
+            uncollected: VecDeque::new(),
+        })
+    }
+
+    /// The program's limits, with the context cut down to what the KV cache can hold.
+    pub(crate) fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    pub(crate) fn vocab(&self) -> usize {
+        self.vocab
+    }
+
+    pub(crate) fn program(&mut self) -> &mut dyn Program {
+        &mut *self.program
+    }
+
+    /// Whether the program can make this draw itself. If it can't, the host must ask for the logits.
+    pub(crate) fn can_sample(&self, sampling: &Sampling) -> bool {
+        self.program.can_sample(sampling)
+    }
+
+    /// The most sequences in a step, such that each can have a row and an output.
+    pub(crate) fn max_sequences(&self) -> usize {
+        self.limits.spans.min(self.limits.outputs).min(self.limits.rows)
+    }
+
+    /// The rows in the batch so far.
+    pub(crate) fn batch_rows(&self) -> usize {
+        self.batch.tokens.len()
+    }
+
+    /// The outputs in the batch so far.
+    pub(crate) fn batch_outputs(&self) -> usize {
+        self.batch.outputs.len()
+    }
+
+    /// Adds a sequence's next tokens to the batch and returns their rows. Room for them must have been
+    /// reserved.
+    pub(crate) fn feed(&mut self, lease: &mut Lease, tokens: impl Iterator<Item = Token>) -> Range<usize> {
+        let first_row = self.batch.tokens.len();
+        self.batch.tokens.extend(tokens);
+        let rows = first_row..self.batch.tokens.len();
+
+        let mut span = self.spare_spans.pop().unwrap_or_default();
+        span.rows = rows.clone();
+        span.position = lease.computed;
+        span.slot = lease.recurrent.as_ref().map_or(0, |state| state.slot());
+        span.long = lease.long;
+        span.tables.resize_with(lease.tables.len(), Vec::new);
+        for (blocks, table) in span.tables.iter_mut().zip(&lease.tables) {
+            table.blocks().clone_into(blocks);
+        }
+        self.batch.spans.push(span);
+
+        lease.computed += rows.len();
+        rows
+    }
+
+    /// Asks for a result at one row of the batch. Results come back in the order of these calls.
+    pub(crate) fn add_output(&mut self, row: usize, want: Want) {
+        self.batch.outputs.push(Output { row, want });
+    }
+
+    /// Starts the batch, which must have a token, and begins an empty one.
+    pub(crate) fn submit(&mut self) -> Result<()> {
+        self.program.submit(&self.batch)?;
+        self.uncollected.push_back(self.batch.outputs.len());
+        self.batch.copies.clear();
+        self.batch.tokens.clear();
+        self.batch.outputs.clear();
+        self.spare_spans.append(&mut self.batch.spans);
+        Ok(())
+    }
+
+    /// Waits for the oldest submitted step, and returns a result for each of its outputs.
+    pub(crate) fn collect(&mut self) -> Result<Vec<StepResult>> {
+        let outputs = self.uncollected.pop_front();
+        let results = self.program.collect()?;
+        ensure!(Some(results.len()) == outputs, "the backend did not answer each output of a step");
+        Ok(results)
+    }
+}

@@ -1,0 +1,111 @@
+//! The names under which the prefix cache knows a sequence's blocks.
+//!
+//! A block's state depends on every token up to its end, so its hash covers its own tokens and the hash of
+//! the block before it:
+//!
+//! ```text
+//!   salt ──► root ──► hash 0 ──► hash 1 ──► hash 2
+//!                       ▲          ▲          ▲
+//!                     tokens     tokens     tokens
+//!                     0..32      32..64     64..96
+//! ```
+//!
+//! Two sequences can therefore share a block exactly when they have the same hash for it. This is vLLM's
+//! [automatic prefix caching](https://docs.vllm.ai/en/latest/design/prefix_caching/).
+
+use std::hash::{BuildHasher, Hash, RandomState};
+use std::ops::Range;
+
+use celer_core::BLOCK_TOKENS;
+
+/// Stands for every token up to the end of one block.
+pub(super) type BlockHash = u128;
+
+/// Makes 128-bit hashes. Its keys are random, so nobody can craft a prompt that collides with another's.
+#[derive(Clone, Default)]
+pub(super) struct BlockHasher {
+    high: RandomState,
+    low: RandomState,
+}
+
+impl BlockHasher {
+    fn hash(&self, content: impl Hash) -> BlockHash {
+        let high = BlockHash::from(self.high.hash_one(&content));
+        let low = BlockHash::from(self.low.hash_one(&content));
+        high << 64 | low
+    }
+}
+
+/// The hashes of one sequence's blocks, and how many of those blocks the prefix cache has been offered.
+pub(super) struct PrefixIndex {
+    hasher: BlockHasher,
+    /// The hash of the salt, which starts the chain.
+    root: BlockHash,
+    hashes: Vec<BlockHash>,
+    published: usize,
+}
+
+impl PrefixIndex {
+    pub(super) fn new(hasher: &BlockHasher, salt: &str) -> Self {
+        Self { hasher: hasher.clone(), root: hasher.hash(salt), hashes: Vec::new(), published: 0 }
+    }
+
+    /// Hashes the whole blocks of `tokens` that have no hash yet. The same tokens give other state once a
+    /// sequence is `long`, so that is part of each hash.
+    pub(super) fn extend(&mut self, tokens: &[u32], long: bool) {
+        let (blocks, _) = tokens.as_chunks::<BLOCK_TOKENS>();
+        for block in blocks.iter().skip(self.hashes.len()) {
+            let parent = self.hashes.last().copied().unwrap_or(self.root);
+            self.hashes.push(self.hasher.hash((parent, long, block)));
+        }
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.hashes.clear();
+    }
+
+    pub(super) fn hashes(&self) -> &[BlockHash] {
+        &self.hashes
+    }
+
+    /// The hashes of the blocks that the cache may supply to a sequence of this length. The last token is
+    /// always left out, because it must be computed to give its logits.
+    pub(super) fn reusable(&self, length: usize) -> &[BlockHash] {
+        let blocks = (length - 1) / BLOCK_TOKENS;
+        &self.hashes[..blocks.min(self.hashes.len())]
+    }
+
+    /// Records that the sequence starts with this many blocks from the cache.
+    pub(super) fn start_after(&mut self, blocks: usize) {
+        self.published = blocks;
+    }
+
+    /// The blocks that have been filled since the last call. They have their hashes, and now count as
+    /// published.
+    pub(super) fn take_filled(&mut self, computed_tokens: &[u32], long: bool) -> Range<usize> {
+        let filled = self.published..computed_tokens.len() / BLOCK_TOKENS;
+        if !filled.is_empty() {
+            self.extend(computed_tokens, long);
+            self.published = filled.end;
+        }
+        filled
+    }
+
+    /// The hash of the published blocks, if they end exactly at `position`.
+    pub(super) fn published_up_to(&self, position: usize) -> Option<BlockHash> {
+        if position != self.published * BLOCK_TOKENS {
+            return None;
+        }
+        self.hashes[..self.published].last().copied()
+    }
+
+    pub(super) fn has_unpublished(&self) -> bool {
+        self.published < self.hashes.len()
+    }
+
+    /// Whether the next block that this sequence will publish is one of `other`'s too.
+    pub(super) fn next_block_is_in(&self, other: &Self) -> bool {
+        let next = self.hashes.get(self.published);
+        next.is_some() && next == other.hashes.get(self.published)
+    }
+}

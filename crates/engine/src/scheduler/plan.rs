@@ -1,0 +1,146 @@
+//! Builds the next step in the runner's batch.
+
+use anyhow::Result;
+
+use super::{Recipient, ScheduledStep, Scheduler};
+use crate::task::TaskKind;
+
+/// How much of a step one task may take.
+#[derive(Clone, Copy)]
+struct Room {
+    rows: usize,
+    outputs: usize,
+}
+
+impl Scheduler {
+    /// Fills the runner's batch, describes it in `step`, and returns whether there is anything to run.
+    pub(crate) fn plan(&mut self, step: &mut ScheduledStep) -> Result<bool> {
+        step.recipients.clear();
+        step.is_blocking = false;
+
+        self.commit_running();
+        self.admit_urgent();
+        let budget = self.token_budget();
+        let shares = self.share_rows(budget);
+        let draft_tokens = self.propose_drafts(&shares, step)?;
+
+        let preemptions = self.totals.preemptions;
+        self.place_running(budget, shares, draft_tokens, step);
+        // After a preemption memory is short, and a newcomer would only cause another.
+        if self.totals.preemptions == preemptions {
+            self.place_waiting(budget, step);
+        }
+        Ok(self.runner.batch_rows() > 0)
+    }
+
+    /// Commits what the running tasks have computed, and restarts those that have outgrown their state.
+    fn commit_running(&mut self) {
+        for index in (0..self.running.len()).rev() {
+            let task = &mut self.running[index];
+            self.runner.commit(&mut task.sequence.lease, &task.sequence.tokens);
+            if !self.runner.is_valid_at(&task.sequence.lease, task.sequence.len()) && task.needs_steps() {
+                self.requeue(index);
+            }
+        }
+    }
+
+    /// Asks the drafter, once, for the draft tokens of every sequence that is decoding. Returns how many it
+    /// gave.
+    fn propose_drafts(&mut self, shares: &[usize], step: &mut ScheduledStep) -> Result<usize> {
+        let tokens_each = self.draft_tokens_each();
+        let Some(drafter) = &mut self.drafter else { return Ok(0) };
+        if self.hold_replies {
+            return Ok(0);
+        }
+        let mut requests = Vec::new();
+        for (task, &share) in self.running.iter_mut().zip(shares) {
+            let TaskKind::Generation(generation) = &mut task.kind else { continue };
+            let most = tokens_each.min(share - 1);
+            let Some(request) = generation.draft_request(&task.sequence, most, &self.runner) else {
+                continue;
+            };
+            if !drafter.is_promising(&request) {
+                continue;
+            }
+            // A drafter needs the last token. If that is still pending, the engine stops running ahead now,
+            // so that the next step can have a draft.
+            step.is_blocking = true;
+            if task.sequence.pending_tokens == 0 {
+                requests.push(request);
+            }
+        }
+        drafter.propose(&mut requests)?;
+        Ok(requests.iter().map(|request| request.draft.len()).sum())
+    }
+
+    /// Places every running task, oldest first. Where memory is short, it preempts one that is not placed
+    /// yet.
+    fn place_running(
+        &mut self,
+        budget: usize,
+        mut shares: Vec<usize>,
+        draft_tokens: usize,
+        step: &mut ScheduledStep,
+    ) {
+        let mut unplaced_shares: usize = shares.iter().sum();
+        let mut index = 0;
+        while index < self.running.len() {
+            // Whatever is not set aside for a later task is this one's, including rows that earlier ones left
+            // unused.
+            let later_rows = unplaced_shares - shares[index];
+            let later_tasks = self.running.len() - index - 1;
+            let room = Room {
+                rows: budget - self.runner.batch_rows() - later_rows,
+                outputs: self.spare_outputs(later_tasks + draft_tokens),
+            };
+            if self.place(index, room, step) {
+                unplaced_shares -= shares[index];
+                index += 1;
+            } else {
+                let victim = self.fairness().preemption_victim(index);
+                self.preempt(victim);
+                unplaced_shares -= shares.remove(victim);
+            }
+        }
+    }
+
+    /// Fills what is left of the step with tasks that are waiting.
+    fn place_waiting(&mut self, budget: usize, step: &mut ScheduledStep) {
+        while self.runner.batch_rows() < budget && self.runner.batch_outputs() < self.runner.limits().outputs
+        {
+            let Some(index) = self.admit_next() else { return };
+            let room = Room { rows: budget - self.runner.batch_rows(), outputs: self.spare_outputs(0) };
+            self.place(index, room, step);
+        }
+    }
+
+    /// The outputs that the next task may take, if `promised` of them belong to running tasks. Each waiting
+    /// task that has a place to go to is left one as well, so that scoring can't keep it out.
+    fn spare_outputs(&self, promised: usize) -> usize {
+        let free_places = self.runner.max_sequences() - self.running.len();
+        let taken = self.runner.batch_outputs() + promised + self.waiting.len().min(free_places);
+        self.runner.limits().outputs.saturating_sub(taken).max(1)
+    }
+
+    /// Adds the next chunk of a running task to the batch. Returns false if there is no memory for any of it.
+    fn place(&mut self, index: usize, room: Room, step: &mut ScheduledStep) -> bool {
+        let task = &mut self.running[index];
+        let is_held = self.hold_replies && task.sequence.is_replying();
+        if is_held || !task.needs_steps() {
+            return true;
+        }
+        let wanted = task.longest_chunk(room.outputs).min(room.rows);
+        let chunk = self.runner.reserve(&mut task.sequence.lease, wanted);
+        if chunk == 0 {
+            return false;
+        }
+
+        let first_output = self.runner.batch_outputs();
+        step.is_blocking |= task.schedule(chunk, &mut self.runner);
+        let outputs = self.runner.batch_outputs() - first_output;
+        if outputs > 0 {
+            step.recipients.push(Recipient { id: task.sequence.id, outputs });
+        }
+        true
+    }
+}

@@ -1,0 +1,185 @@
+//! Generation: continuing a prompt one token at a time, or several at a time when draft tokens are accepted.
+
+use anyhow::Result;
+use celer_core::{StepResult, Token, Want};
+
+use crate::draft::{Acceptance, DraftRequest};
+use crate::event::{Event, FinishReason, Update};
+use crate::runner::Runner;
+use crate::sampling::Sampler;
+use crate::sequence::Sequence;
+
+pub(crate) struct GenerationTask {
+    sampler: Sampler,
+    end_tokens: Vec<u32>,
+    /// The length of the sequence at which it finishes.
+    max_length: usize,
+    /// The output of the last step that chooses its pending token.
+    pending_output: usize,
+    /// The draft tokens that follow its last token, from when they are proposed until they are verified.
+    draft: Vec<u32>,
+    acceptance: Acceptance,
+}
+
+impl GenerationTask {
+    pub(crate) fn new(sampler: Sampler, end_tokens: Vec<u32>, max_length: usize) -> Self {
+        Self {
+            sampler,
+            end_tokens,
+            max_length,
+            pending_output: 0,
+            draft: Vec::new(),
+            acceptance: Acceptance::default(),
+        }
+    }
+
+    pub(super) fn needs_steps(&self, sequence: &Sequence) -> bool {
+        sequence.len() < self.max_length
+    }
+
+    /// What to ask a drafter for in this step, if up to `most` draft tokens are allowed and any are worth
+    /// trying.
+    pub(crate) fn draft_request<'a>(
+        &'a mut self,
+        sequence: &'a Sequence,
+        most: usize,
+        runner: &Runner,
+    ) -> Option<DraftRequest<'a>> {
+        let is_decoding = sequence.is_replying() && sequence.uncomputed() == 1;
+        if !is_decoding || !self.needs_steps(sequence) {
+            return None;
+        }
+        // The model adds a token of its own after the last draft token.
+        let room = self.max_length - sequence.len() - 1;
+        let max_tokens = self.acceptance.next_draft_length().min(most).min(room);
+        if max_tokens == 0 || !runner.is_valid_at(&sequence.lease, sequence.len() + max_tokens) {
+            return None;
+        }
+        Some(DraftRequest {
+            id: sequence.id,
+            tokens: &sequence.tokens,
+            sampler: &self.sampler,
+            max_tokens,
+            draft: &mut self.draft,
+        })
+    }
+
+    pub(super) fn drop_draft(&mut self) {
+        self.draft.clear();
+    }
+
+    pub(super) fn schedule(&mut self, sequence: &mut Sequence, chunk: usize, runner: &mut Runner) -> bool {
+        if !self.draft.is_empty() {
+            self.reserve_draft(sequence, runner);
+        }
+        let positions = sequence.lease.computed()..sequence.lease.computed() + chunk;
+        let reaches_end = positions.end == sequence.len();
+        let own_tokens = positions.map(|position| match sequence.tokens.get(position) {
+            Some(&token) => Token::Id(token),
+            None => Token::Chosen(self.pending_output),
+        });
+        let draft_tokens = self.draft.iter().copied().map(Token::Id);
+        let rows = runner.feed(&mut sequence.lease, own_tokens.chain(draft_tokens));
+        if !reaches_end {
+            return false;
+        }
+
+        let on_device = self.can_sample_on_device(sequence, runner);
+        // The first token of a reply is not kept waiting behind another step.
+        let is_blocking = !on_device || self.sampler.is_constrained() || !sequence.is_replying();
+        self.pending_output = runner.batch_outputs();
+        let last_own_row = rows.start + chunk - 1;
+        for (row, position) in (last_own_row..rows.end).zip(sequence.len()..) {
+            let want = if on_device { Want::Token(self.sampler.sampling(position)) } else { Want::Logits };
+            runner.add_output(row, want);
+        }
+        sequence.pending_tokens += 1;
+        is_blocking
+    }
+
+    /// Finds memory for the draft tokens, and drops those that can't be verified.
+    fn reserve_draft(&mut self, sequence: &mut Sequence, runner: &mut Runner) {
+        // A draft model may have a few more tokens than this model.
+        let known = self.draft.iter().take_while(|&&token| (token as usize) < runner.vocab()).count();
+        let fitting = runner.reserve(&mut sequence.lease, 1 + known) - 1;
+        let can_rewind = fitting > 0 && runner.prepare_rewind(&mut sequence.lease);
+        self.draft.truncate(if can_rewind { fitting } else { 0 });
+    }
+
+    fn can_sample_on_device(&self, sequence: &Sequence, runner: &Runner) -> bool {
+        // The mask that follows a draft token is not known until that token has been accepted.
+        let lacks_masks = self.sampler.is_constrained() && !self.draft.is_empty();
+        !self.sampler.needs_logits()
+            && !lacks_masks
+            && runner.can_sample(&self.sampler.sampling(sequence.len()))
+    }
+
+    /// Takes one result for the sequence's own last token, and one for each draft token after it.
+    pub(super) fn deliver(
+        &mut self,
+        sequence: &mut Sequence,
+        results: impl Iterator<Item = StepResult>,
+        runner: &mut Runner,
+        scratch: &mut Vec<f32>,
+        events: &mut Vec<Event>,
+    ) -> Result<Option<FinishReason>> {
+        sequence.pending_tokens -= 1;
+        sequence.usage.drafted_tokens += self.draft.len();
+        let outcome = self.verify(sequence, results, scratch, events);
+        if !self.draft.is_empty() {
+            // This forgets the rejected draft tokens. The newest token has yet to be fed.
+            runner.rewind(&mut sequence.lease, sequence.tokens.len() - 1);
+            self.draft.clear();
+        }
+        outcome
+    }
+
+    /// Appends the model's own tokens for as long as each equals the draft token that the next result
+    /// assumed.
+    fn verify(
+        &mut self,
+        sequence: &mut Sequence,
+        results: impl Iterator<Item = StepResult>,
+        scratch: &mut Vec<f32>,
+        events: &mut Vec<Event>,
+    ) -> Result<Option<FinishReason>> {
+        for (index, result) in results.enumerate() {
+            let finish = self.append_token(sequence, result, scratch, events)?;
+            let Some(draft_token) = self.draft.get(index) else { return Ok(finish) };
+            let is_accepted = sequence.tokens.last() == Some(draft_token);
+            self.acceptance.record(is_accepted);
+            sequence.usage.accepted_tokens += usize::from(is_accepted);
+            if finish.is_some() || !is_accepted {
+                return Ok(finish);
+            }
+        }
+        Ok(None)
+    }
+
+    /// Appends the token that a result gives, and returns why the reply ends with it, if it does.
+    fn append_token(
+        &mut self,
+        sequence: &mut Sequence,
+        result: StepResult,
+        scratch: &mut Vec<f32>,
+        events: &mut Vec<Event>,
+    ) -> Result<Option<FinishReason>> {
+        let (token, logprobs) = match result {
+            StepResult::Token(token) => (token, None),
+            StepResult::Logits(logits) => self.sampler.choose(logits, sequence.tokens.len(), scratch)?,
+            StepResult::NoToken => return Err(self.sampler.why_no_token()),
+        };
+        sequence.tokens.push(token);
+        sequence.usage.generated_tokens += 1;
+        events.push(sequence.event(Update::Token { token, logprobs }));
+
+        if self.end_tokens.contains(&token) {
+            return Ok(Some(FinishReason::EndToken));
+        }
+        if sequence.tokens.len() == self.max_length {
+            return Ok(Some(FinishReason::Length));
+        }
+        self.sampler.advance(token)?;
+        Ok(None)
+    }
+}

@@ -1,0 +1,130 @@
+//! A program that runs the fake model, checks the rules that a device relies on, and logs the shape of each
+//! step.
+
+use std::collections::{HashSet, VecDeque};
+use std::sync::{Arc, Mutex};
+
+use anyhow::Result;
+use celer_core::{BLOCK_TOKENS, Batch, Limits, Program, Sampling, Span, StateCopy, StepResult, Token, Want};
+
+use crate::fake_model::{FakeModel, FakeState, draw};
+
+/// For each step that a program has run, the rows of each of its spans. Clones share one log.
+#[derive(Clone, Default)]
+pub(crate) struct StepLog(Arc<Mutex<Vec<Vec<usize>>>>);
+
+impl StepLog {
+    pub(crate) fn steps(&self) -> Vec<Vec<usize>> {
+        self.0.lock().unwrap().clone()
+    }
+
+    fn record(&self, batch: &Batch) {
+        self.0.lock().unwrap().push(batch.spans.iter().map(|span| span.rows.len()).collect());
+    }
+}
+
+pub(crate) struct FakeProgram {
+    model: FakeModel,
+    limits: Limits,
+    state: FakeState,
+    log: StepLog,
+    /// The results of the step that was submitted last, which [`Token::Chosen`] refers to.
+    last_results: Vec<StepResult>,
+    uncollected: VecDeque<Vec<StepResult>>,
+}
+
+impl FakeProgram {
+    pub(crate) fn new(model: FakeModel, limits: Limits, log: StepLog) -> Self {
+        let state = FakeState::new(&limits.blocks, limits.slots);
+        Self { model, limits, state, log, last_results: Vec::new(), uncollected: VecDeque::new() }
+    }
+
+    /// A device runs a step's rows together, so no sequence may write a block that another uses.
+    fn assert_blocks_disjoint(&self, pool: usize, spans: &[Span]) {
+        let mut written = HashSet::new();
+        for span in spans {
+            let last_position = span.position + span.rows.len() - 1;
+            for block in &span.tables[pool][span.position / BLOCK_TOKENS..=last_position / BLOCK_TOKENS] {
+                assert!(written.insert(block), "block {block} is written twice");
+            }
+        }
+        for span in spans {
+            let first_position = self.model.first_visible(pool, span.position);
+            for block in &span.tables[pool][first_position / BLOCK_TOKENS..span.position / BLOCK_TOKENS] {
+                assert!(!written.contains(block), "block {block} is read while it is written");
+            }
+        }
+    }
+
+    fn assert_valid(&self, batch: &Batch) {
+        assert!(self.uncollected.len() < 2, "at most two steps may wait for collection");
+        assert!((1..=self.limits.rows).contains(&batch.tokens.len()));
+        assert!(batch.outputs.len() <= self.limits.outputs);
+        assert!(batch.spans.len() <= self.limits.spans);
+        for pool in 0..self.model.windows.len() {
+            self.assert_blocks_disjoint(pool, &batch.spans);
+        }
+        if self.model.recurrent {
+            let slots: HashSet<_> = batch.spans.iter().map(|span| span.slot).collect();
+            assert_eq!(slots.len(), batch.spans.len(), "two sequences share a slot");
+        }
+    }
+
+    fn copy(&mut self, copy: StateCopy) {
+        let FakeState { pools, slots } = &mut self.state;
+        match copy {
+            StateCopy::Slot { from, to } => slots[to as usize] = slots[from as usize],
+            StateCopy::Block { pool, from, to } => pools[pool][to as usize] = pools[pool][from as usize],
+        }
+    }
+
+    fn token_id(&self, token: Token) -> u32 {
+        match token {
+            Token::Id(id) => id,
+            Token::Chosen(output) => match self.last_results[output] {
+                StepResult::Token(id) => id,
+                StepResult::NoToken => 0,
+                StepResult::Logits(_) => panic!("output {output} chose no token"),
+            },
+        }
+    }
+
+    fn answer(&self, want: &Want, logits: &[f32]) -> StepResult {
+        match want {
+            Want::Logits => StepResult::Logits(logits.to_vec()),
+            Want::Token(sampling) => {
+                assert!(self.can_sample(sampling));
+                draw(logits, sampling).map_or(StepResult::NoToken, StepResult::Token)
+            }
+        }
+    }
+}
+
+impl Program for FakeProgram {
+    fn submit(&mut self, batch: &Batch) -> Result<()> {
+        self.assert_valid(batch);
+        self.log.record(batch);
+        for &copy in &batch.copies {
+            self.copy(copy);
+        }
+        let mut logits = Vec::new();
+        for (row, (span, position)) in batch.rows().enumerate() {
+            assert!(span.rows.contains(&row) && position < self.limits.context);
+            let token = self.token_id(batch.tokens[row]);
+            logits.push(self.model.forward(token, position, span, &mut self.state));
+        }
+        self.last_results =
+            batch.outputs.iter().map(|output| self.answer(&output.want, &logits[output.row])).collect();
+        self.uncollected.push_back(self.last_results.clone());
+        Ok(())
+    }
+
+    fn collect(&mut self) -> Result<Vec<StepResult>> {
+        Ok(self.uncollected.pop_front().expect("a step was submitted"))
+    }
+
+    fn can_sample(&self, sampling: &Sampling) -> bool {
+        let keeps_every_token = sampling.top_k == 0 && sampling.top_p == 1.0 && sampling.min_p == 0.0;
+        self.model.samples_on_device && keeps_every_token
+    }
+}
