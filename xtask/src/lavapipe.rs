@@ -6,6 +6,7 @@ use std::{env, fs};
 
 use anyhow::Result;
 
+use crate::runner::Inputs;
 use crate::workspace::Workspace;
 
 pub(crate) const MISSING: &str = "needs lavapipe and the validation layer: micromamba create --prefix \
@@ -54,6 +55,16 @@ impl Lavapipe {
     pub(crate) fn layer(&self) -> Option<String> {
         fs::read_to_string(self.prefix.join("share/vulkan/explicit_layer.d/VkLayer_khronos_validation.json"))
             .ok()
+    }
+
+    /// What changes when the driver, the loader or the layer does.
+    pub(crate) fn inputs(&self) -> Inputs {
+        let mut inputs = Inputs::default();
+        inputs.file(&self.manifest);
+        for folder in ["lib", "lib64", "share/vulkan/explicit_layer.d"] {
+            inputs.installation(&self.prefix.join(folder));
+        }
+        inputs
     }
 
     /// Makes it the only Vulkan driver that a command sees.

@@ -30,7 +30,7 @@ pub(crate) fn run(workspace: &Workspace, args: &Args) -> Result<()> {
         found.trim()
     );
 
-    let mut cargo = process::cargo_at(toolchain.join("bin/cargo"));
+    let mut cargo = process::outside_xtask(toolchain.join("bin/cargo"));
     cargo.current_dir(&workspace.root).env("RUSTC", rustc);
     cargo.args(["check", "--workspace", "--all-targets", "--target-dir"]).arg(workspace.other_target());
     process::run(&mut cargo)?;

@@ -31,7 +31,9 @@ safetensors.workspace = true
 workspace = true
 "#;
 
-const LIBRARY: &str = r##"//! The `MODEL_TYPE` family.
+const LIBRARY: &str = r##"//! The `MODEL_TYPE` family. It starts out as Llama, so replace this link with the family's own paper.
+//!
+//! Paper: <https://arxiv.org/abs/2302.13971>
 
 use celer_core::{Architecture, Config, Graph, Value, Weights, inventory};
 use celer_layers::{Attention, Decoder, Mlp, Result};

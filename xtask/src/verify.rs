@@ -1,14 +1,16 @@
 //! `cargo xtask verify`: the list of checks, and the summary of a run.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use clap::builder::PossibleValuesParser;
 
 use crate::checks::{
-    Finding, Outcome, agents, at_once, crates, design, env, fuzz, kernels, links, metal, neon, rocm, tidy,
-    tools,
+    Finding, agents, crates, cuda, design, env, fuzz, kernels, links, metal, neon, rocm, suites, tidy, tools,
 };
+use crate::outcome::Outcome;
+use crate::process::at_once;
+use crate::runner::Runner;
 use crate::workspace::Workspace;
 
 pub(crate) const ENV: &str = "env";
@@ -18,9 +20,9 @@ enum Check {
     /// Reads the sources, and takes no time.
     Scan(fn(&Workspace) -> Vec<Finding>),
     /// Runs another program.
-    Tool(fn(&Workspace) -> Result<Outcome>),
+    Tool(fn(&Runner) -> Result<Outcome>),
     /// Too slow for CI, so it runs only when it is named.
-    Long(fn(&Workspace) -> Result<Outcome>),
+    Long(fn(&Runner) -> Result<Outcome>),
 }
 
 /// Quickest first, so that a slip shows before anything is compiled.
@@ -38,14 +40,15 @@ const CHECKS: &[(&str, Check)] = &[
     (ENV, Check::Scan(env::variables)),
     ("links", Check::Scan(links::links)),
     ("rustfmt", Check::Tool(tools::rustfmt)),
+    ("clang-format", Check::Tool(tools::clang_format)),
     ("ruff", Check::Tool(tools::ruff)),
     ("mypy", Check::Tool(tools::mypy)),
     ("clippy", Check::Tool(tools::clippy)),
-    ("fuzz-targets", Check::Tool(fuzz::entry_points)),
     ("rustdoc", Check::Tool(tools::rustdoc)),
-    ("tests", Check::Tool(tools::tests)),
-    ("python-checkers", Check::Tool(tools::python_checkers)),
-    ("nvrtc", Check::Tool(tools::nvrtc)),
+    ("tests", Check::Tool(suites::tests)),
+    ("rust-checkers", Check::Tool(tools::rust_checkers)),
+    ("pypi-checkers", Check::Tool(tools::pypi_checkers)),
+    ("nvrtc", Check::Tool(cuda::nvrtc)),
     ("hip-sys", Check::Tool(rocm::hip_sys)),
     ("hip-headers", Check::Tool(rocm::headers)),
     ("hiprtc", Check::Tool(rocm::hiprtc)),
@@ -70,6 +73,9 @@ pub(crate) struct Args {
     /// Fail where a check would be skipped for want of a tool
     #[arg(long)]
     no_skip: bool,
+    /// Also run the tests that have passed before, and whose inputs have not changed since
+    #[arg(long)]
+    rerun: bool,
     /// Run only the checks that read the sources, which compile nothing
     #[arg(long, conflicts_with = "only")]
     quick: bool,
@@ -93,50 +99,69 @@ impl Args {
     }
 }
 
-pub(crate) fn run(workspace: &Workspace, args: &Args) -> Result<()> {
-    let mut summary = String::new();
-    let (mut passed, mut failed, mut skipped) = (0, Vec::new(), Vec::new());
-    let chosen = Vec::from_iter(CHECKS.iter().copied().filter(|&(name, check)| args.selects(name, check)));
-    let groups = chosen.chunk_by(|first, second| (first.0, second.0) == TOGETHER);
-    let timed = |&(name, check): &(&'static str, Check)| {
-        let start = Instant::now();
-        (name, perform(workspace, name, check), start.elapsed())
-    };
-    for (name, outcome, took) in groups.flat_map(|group| at_once(group, timed)) {
-        let (verdict, remark) = match outcome {
-            Ok(Outcome::Passed) => {
-                passed += 1;
-                ("passed", format!("{:.1} s", took.as_secs_f32()))
-            }
-            Ok(Outcome::Skipped(reason)) => {
-                skipped.push(name);
-                ("skipped", reason.into())
-            }
-            Err(error) => {
-                eprintln!("{name}: {error:#}");
-                failed.push(name);
-                ("FAILED", error.to_string().lines().next().unwrap_or_default().into())
-            }
-        };
-        summary += &format!("{verdict:8} {name:17} {remark}\n");
-    }
-    println!("\n{summary}verify: {passed} passed, {} failed, {} skipped", failed.len(), skipped.len());
-    ensure!(failed.is_empty(), "to run the failures again: cargo xtask verify --only {}", failed.join(","));
-    ensure!(!args.no_skip || skipped.is_empty(), "--no-skip was given, but skipped: {}", skipped.join(", "));
-    Ok(())
+/// How one check went.
+struct Report {
+    name: &'static str,
+    outcome: Result<Outcome>,
+    took: Duration,
 }
 
-fn perform(workspace: &Workspace, name: &str, check: Check) -> Result<Outcome> {
+pub(crate) fn run(workspace: &Workspace, args: &Args) -> Result<()> {
+    let runner = Runner::new(workspace, args.rerun);
+    let chosen = Vec::from_iter(CHECKS.iter().copied().filter(|&(name, check)| args.selects(name, check)));
+    let mut reports = Vec::new();
+    for group in chosen.chunk_by(|(first, _), (second, _)| (*first, *second) == TOGETHER) {
+        reports.extend(at_once(group, |&(name, check)| report(&runner, name, check)));
+    }
+    summarize(&reports, args)
+}
+
+fn report(runner: &Runner, name: &'static str, check: Check) -> Report {
+    let start = Instant::now();
+    let outcome = perform(runner, name, check);
+    if let Err(error) = &outcome {
+        eprintln!("{name}: {error:#}");
+    }
+    Report { name, outcome, took: start.elapsed() }
+}
+
+fn perform(runner: &Runner, name: &str, check: Check) -> Result<Outcome> {
     match check {
         Check::Scan(scan) => {
-            let findings = scan(workspace);
+            let findings = scan(runner.workspace);
             findings.iter().for_each(|finding| eprintln!("{finding}"));
             ensure!(findings.is_empty(), "{} to fix, listed above", findings.len());
             Ok(Outcome::Passed)
         }
         Check::Tool(tool) | Check::Long(tool) => {
             eprintln!("== {name}");
-            tool(workspace)
+            tool(runner)
         }
     }
+}
+
+/// Prints a line for each check, and fails if any did.
+fn summarize(reports: &[Report], args: &Args) -> Result<()> {
+    let mut failed = Vec::new();
+    let mut skipped = Vec::new();
+    println!();
+    for Report { name, outcome, took } in reports {
+        match outcome {
+            Ok(Outcome::Passed) => println!("passed   {name:17} {:.1} s", took.as_secs_f32()),
+            Ok(Outcome::Unchanged) => println!("passed   {name:17} earlier, and unchanged since"),
+            Ok(Outcome::Skipped(reason)) => {
+                skipped.push(*name);
+                println!("skipped  {name:17} {reason}");
+            }
+            Err(error) => {
+                failed.push(*name);
+                println!("FAILED   {name:17} {}", error.to_string().lines().next().unwrap_or_default());
+            }
+        }
+    }
+    let passed = reports.len() - failed.len() - skipped.len();
+    println!("verify: {passed} passed, {} failed, {} skipped", failed.len(), skipped.len());
+    ensure!(failed.is_empty(), "to run the failures again: cargo xtask verify --only {}", failed.join(","));
+    ensure!(!args.no_skip || skipped.is_empty(), "--no-skip was given, but skipped: {}", skipped.join(", "));
+    Ok(())
 }

@@ -14,6 +14,9 @@ pub(crate) struct Workspace {
     pub(crate) root: PathBuf,
     pub(crate) target: PathBuf,
     pub(crate) packages: Vec<Package>,
+    /// The path of every file, from the root.
+    pub(crate) files: Vec<String>,
+    /// Those that hold code, settings or docs.
     pub(crate) sources: Vec<Source>,
 }
 
@@ -31,7 +34,7 @@ pub(crate) struct Package {
     pub(crate) version: String,
     pub(crate) rust_version: Option<String>,
     pub(crate) dependencies: Vec<Dependency>,
-    manifest_path: PathBuf,
+    pub(crate) manifest_path: PathBuf,
     /// From the workspace's root, such as `crates/core`.
     #[serde(skip)]
     pub(crate) folder: String,
@@ -145,8 +148,10 @@ impl Workspace {
         for package in &mut packages {
             package.folder = relative(&root, &package.manifest_path).trim_end_matches("/Cargo.toml").into();
         }
-        let mut workspace = Self { root: root.clone(), target, packages, sources: Vec::new() };
+        let mut workspace =
+            Self { root: root.clone(), target, packages, files: Vec::new(), sources: Vec::new() };
         workspace.read_folder(&root)?;
+        workspace.files.sort();
         workspace.sources.sort_by(|a, b| a.path.cmp(&b.path));
         Ok(workspace)
     }
@@ -157,9 +162,14 @@ impl Workspace {
             let entry = entry?;
             let (path, kind) = (entry.path(), entry.file_type()?);
             let name = relative(&self.root, &path);
-            if kind.is_dir() && !self.is_foreign(&path) {
-                self.read_folder(&path)?;
-            } else if let Some(language) = Language::of(&name).filter(|_| kind.is_file()) {
+            if kind.is_dir() {
+                if !self.is_foreign(&path) {
+                    self.read_folder(&path)?;
+                }
+                continue;
+            }
+            self.files.push(name.clone());
+            if let Some(language) = Language::of(&name).filter(|_| kind.is_file()) {
                 let text = read_text(&path).with_context(|| format!("cannot read {name}"))?;
                 self.sources.push(Source::new(name, language, &text)?);
             }

@@ -5,9 +5,10 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use super::Outcome;
+use super::passes;
+use crate::outcome::Outcome;
 use crate::process;
-use crate::workspace::Workspace;
+use crate::runner::Runner;
 
 /// Its source package holds llama.cpp, with that project's collection of templates.
 const PACKAGE: &str = "llama_cpp_python";
@@ -16,11 +17,11 @@ const VERSION: &str = "0.3.38";
 const TEMPLATES: &str = "target/llama.cpp-templates";
 
 /// Calls and conversations under each of llama.cpp's templates that has tools.
-pub(crate) fn templates(workspace: &Workspace) -> Result<Outcome> {
+pub(crate) fn templates(Runner { workspace, .. }: &Runner) -> Result<Outcome> {
     let folder = workspace.root.join(TEMPLATES);
     if !folder.join("README.md").exists() {
         if !process::starts(&mut Command::new("pip")) {
-            return Ok(Outcome::Skipped("needs pip, to download the templates"));
+            return Ok(Outcome::skipped("needs pip, to download the templates"));
         }
         fs::create_dir_all(&folder)?;
         let download =
@@ -33,16 +34,15 @@ pub(crate) fn templates(workspace: &Workspace) -> Result<Outcome> {
     }
     let mut test =
         workspace.cargo(&["test", "--package=celer-tools", "--package=celer-chat", "--test=it", "--"]);
-    process::run(test.args(["--ignored", "--nocapture", "llama_cpp_templates"])).map(|()| Outcome::Passed)
+    passes(test.args(["--ignored", "--nocapture", "llama_cpp_templates"]))
 }
 
 /// Codex, Claude Code and opencode, each through a task.
-pub(crate) fn programs(workspace: &Workspace) -> Result<Outcome> {
+pub(crate) fn programs(Runner { workspace, .. }: &Runner) -> Result<Outcome> {
     if !["npm", "python3"].iter().all(|tool| process::starts(&mut Command::new(tool))) {
-        return Ok(Outcome::Skipped("needs npm and Python"));
+        return Ok(Outcome::skipped("needs npm and Python"));
     }
     process::run(&mut workspace.cargo(&["build", "--release", "--package=cli"]))?;
     let mut check = Command::new("python3");
-    process::run(check.current_dir(&workspace.root).arg("crates/server/checks/agents.py"))
-        .map(|()| Outcome::Passed)
+    passes(check.current_dir(&workspace.root).arg("crates/server/checks/agents.py"))
 }

@@ -1,46 +1,71 @@
 //! The CPU backend's NEON kernels, on an emulated Arm processor.
 
+use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result};
 
-use super::{Outcome, cross, side_by_side};
+use super::cross;
+use crate::outcome::Outcome;
 use crate::process;
+use crate::runner::{Job, Runner, TestBinary};
 use crate::workspace::Workspace;
 
+const QEMU: &str = "qemu-aarch64";
+/// Where Debian's cross toolchain keeps Arm's C library.
+const SYSROOT: &str = "/usr/aarch64-linux-gnu";
 const ARM: &str = "aarch64-unknown-linux-gnu";
 const LINKER: &str = "aarch64-linux-gnu-gcc";
 const MISSING: &str = "needs qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross, and `rustup target add \
      aarch64-unknown-linux-gnu`";
 
-/// qemu's processors, how the backend must describe each, and its tests. SVE and signed pointers would only slow
-/// qemu down.
-const PROCESSORS: [(&str, &str, &[&str]); 2] = [
-    ("max,sve=off,pauth=off", "i8mm", &["the_best_level_conforms"]),
-    ("neoverse-n1", "dotprod", &["the_best_level_conforms_in_f32", "integer_products_conform"]),
+struct Processor {
+    /// As qemu names it.
+    model: &'static str,
+    /// How the backend must describe it.
+    feature: &'static str,
+    tests: &'static [&'static str],
+}
+
+const PROCESSORS: [Processor; 2] = [
+    // SVE and signed pointers would only slow qemu down.
+    Processor { model: "max,sve=off,pauth=off", feature: "i8mm", tests: &["the_best_level_conforms"] },
+    Processor {
+        model: "neoverse-n1",
+        feature: "dotprod",
+        tests: &["the_best_level_conforms_in_f32", "integer_products_conform"],
+    },
 ];
 
-/// The quick conformance suite at both precisions, and integer products with and without the i8mm instructions.
-pub(crate) fn under_qemu(workspace: &Workspace) -> Result<Outcome> {
-    let has_tools = ["qemu-aarch64", LINKER].iter().all(|tool| process::starts(&mut Command::new(tool)));
-    let Some(toolchain) = cross::toolchain(workspace, ARM).filter(|_| has_tools) else {
-        return Ok(Outcome::Skipped(MISSING));
+/// The quick conformance suite at both precisions, and integer matmuls with and without the i8mm instructions.
+pub(crate) fn under_qemu(runner: &Runner) -> Result<Outcome> {
+    let has_tools = process::starts(&mut Command::new(QEMU))
+        && process::starts(&mut Command::new(LINKER))
+        && Path::new(SYSROOT).join("lib/libc.so").is_file();
+    let Some(toolchain) = cross::toolchain(runner.workspace, ARM).filter(|_| has_tools) else {
+        return Ok(Outcome::skipped(MISSING));
     };
-    side_by_side(PROCESSORS, |(processor, feature, tests)| {
-        let mut test = process::cargo_at(toolchain.join("bin/cargo"));
-        test.current_dir(&workspace.root).env("RUSTC", toolchain.join("bin/rustc"));
-        test.env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", LINKER);
-        let runner = format!("qemu-aarch64 -cpu {processor} -L /usr/aarch64-linux-gnu");
-        test.env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER", runner);
-        test.args(["test", "--package", "celer-backend-cpu", "--test", "it", "--target", ARM]);
-        test.arg("--target-dir").arg(workspace.other_target());
-        test.args(["--", "--show-output", "--exact"]);
-        test.args(tests.iter().map(|name| format!("conformance::{name}")));
-        let output = process::read(&mut test)?;
-        ensure!(
-            output.contains(&format!("ok. {} passed", tests.len())) && output.contains(feature),
-            "{feature} was not tested:\n{output}"
-        );
-        Ok(Outcome::Passed)
-    })
+    let binary = build(runner.workspace, &toolchain)?;
+    let mut inputs = runner.inputs_of(&binary);
+    inputs.version(&mut Command::new(QEMU));
+    inputs.installation(&Path::new(SYSROOT).join("lib"));
+
+    let mut jobs = Vec::new();
+    for Processor { model, feature, tests } in PROCESSORS {
+        let mut qemu = Command::new(QEMU);
+        qemu.current_dir(&binary.folder).args(["-cpu", model, "-L", SYSROOT]).arg(&binary.path);
+        qemu.args(["--show-output", "--exact"]).args(tests.iter().map(|name| format!("conformance::{name}")));
+        let job = Job::new(format!("neon with {feature}"), qemu, inputs.clone());
+        jobs.push(job.must_print(format!("ok. {} passed", tests.len())).must_print(feature));
+    }
+    runner.run(jobs)
+}
+
+fn build(workspace: &Workspace, toolchain: &Path) -> Result<TestBinary> {
+    let mut test = process::outside_xtask(toolchain.join("bin/cargo"));
+    test.current_dir(&workspace.root).env("RUSTC", toolchain.join("bin/rustc"));
+    test.env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", LINKER);
+    test.args(["test", "--package", "celer-backend-cpu", "--test", "it", "--target", ARM]);
+    test.arg("--target-dir").arg(workspace.other_target());
+    TestBinary::build(workspace, &mut test)?.pop().context("cargo built no tests")
 }

@@ -8,70 +8,72 @@ use anyhow::Result;
 use celer_env_config::Settings;
 use celer_env_config::rocm::RocmSettings;
 
-use super::tools::{has_library, ignored_test, run_ignored};
-use super::{Outcome, side_by_side};
+use super::{library, passes};
+use crate::outcome::Outcome;
 use crate::process;
-use crate::workspace::Workspace;
+use crate::runner::{Inputs, Job, Runner};
 
 const NO_HIP: &str = "needs HIP: install ROCm or conda-forge's hip-runtime-amd, and set ROCM_PATH";
 const NO_HEADERS: &str = "needs the headers of HIP and comgr: install ROCm, and set ROCM_PATH";
 const NO_COMPILER: &str = "needs x86-64 Linux and a C++ compiler";
 
 /// The backend's signatures and constants against hip-sys.
-pub(crate) fn hip_sys(workspace: &Workspace) -> Result<Outcome> {
+pub(crate) fn hip_sys(Runner { workspace, .. }: &Runner) -> Result<Outcome> {
     // Nothing is linked, and hip-sys's build script asks only that the header exists.
     let prefix = workspace.target.join("tmp/hip-sys");
     fs::create_dir_all(prefix.join("include/hip"))?;
     fs::write(prefix.join("include/hip/hip_runtime_api.h"), "")?;
     let mut check = workspace.cargo(&["check", "--package", "celer-backend-rocm", "--features", "hip-sys"]);
-    process::run(check.env("HIP_PATH", prefix)).map(|()| Outcome::Passed)
+    passes(check.env("HIP_PATH", prefix))
 }
 
 /// The backend's declarations, and the stand-in's, against AMD's headers.
-pub(crate) fn headers(workspace: &Workspace) -> Result<Outcome> {
-    let has = |header| library_dirs().any(|folder| folder.with_file_name("include").join(header).is_file());
-    if !["hip/hiprtc.h", "amd_comgr/amd_comgr.h"].into_iter().all(has) {
-        return Ok(Outcome::Skipped(NO_HEADERS));
+pub(crate) fn headers(runner: &Runner) -> Result<Outcome> {
+    let mut tools = Inputs::default();
+    for (folder, header) in [("hip", "hiprtc.h"), ("amd_comgr", "amd_comgr.h")] {
+        let mut folders = library_dirs().map(|libraries| libraries.with_file_name("include").join(folder));
+        let Some(found) = folders.find(|folder| folder.join(header).is_file()) else {
+            return Ok(Outcome::skipped(NO_HEADERS));
+        };
+        tools.installation(&found);
     }
-    if !can_emulate() {
-        return Ok(Outcome::Skipped(NO_COMPILER));
-    }
-    run_ignored(workspace.cargo(&["test", "--workspace", "--lib"]), "declarations_agree")
+    let Some(compiler) = stand_in_compiler() else { return Ok(Outcome::skipped(NO_COMPILER)) };
+    tools.include(&compiler);
+    runner.run(runner.ignored_tests("declarations_agree", &tools)?)
 }
 
 /// Every kernel and macro value through AMD's compiler for four targets, and AMD's runtime opened.
-pub(crate) fn hiprtc(workspace: &Workspace) -> Result<Outcome> {
-    match for_each_target(workspace, "each_macro_value")? {
-        Outcome::Passed => ignored_test(workspace, "real_hip::the_runtime"),
-        skipped => Ok(skipped),
-    }
+pub(crate) fn hiprtc(runner: &Runner) -> Result<Outcome> {
+    let Some(hip) = find_hip() else { return Ok(Outcome::skipped(NO_HIP)) };
+    let mut jobs = for_each_target(runner, "each_macro_value", &hip)?;
+    jobs.extend(runner.ignored_tests("real_hip::the_runtime", &hip)?);
+    runner.run(jobs)
 }
 
-pub(crate) fn every_variant(workspace: &Workspace) -> Result<Outcome> {
-    for_each_target(workspace, "every_variant")
+pub(crate) fn every_variant(runner: &Runner) -> Result<Outcome> {
+    let Some(hip) = find_hip() else { return Ok(Outcome::skipped(NO_HIP)) };
+    runner.run(for_each_target(runner, "every_variant", &hip)?)
 }
 
 /// Each has a process, because hipRTC compiles one program at a time.
-fn for_each_target(workspace: &Workspace, test: &str) -> Result<Outcome> {
-    if !has_library("libhiprtc.so", library_dirs()) {
-        return Ok(Outcome::Skipped(NO_HIP));
+fn for_each_target(runner: &Runner, test: &str, hip: &Inputs) -> Result<Vec<Job>> {
+    let mut jobs = Vec::new();
+    for target in ["gfx1100", "gfx1151", "gfx1201", "gfx942"] {
+        jobs.extend(runner.ignored_tests(&format!("real_hip::{target}::{test}"), hip)?);
     }
-    side_by_side(["gfx1100", "gfx1151", "gfx1201", "gfx942"], |target| {
-        ignored_test(workspace, &format!("real_hip::{target}::{test}"))
-    })
+    Ok(jobs)
 }
 
-pub(crate) fn stand_in(workspace: &Workspace) -> Result<Outcome> {
-    if !can_emulate() {
-        return Ok(Outcome::Skipped(NO_COMPILER));
-    }
-    ignored_test(workspace, "stand_in::")
+/// The backend and the command, on the stand-in runtime.
+pub(crate) fn stand_in(runner: &Runner) -> Result<Outcome> {
+    let Some(compiler) = stand_in_compiler() else { return Ok(Outcome::skipped(NO_COMPILER)) };
+    runner.run(runner.ignored_tests("stand_in::", &compiler)?)
 }
 
 /// The quick conformance suite and every oracle case, on each matrix layout.
-pub(crate) fn every_case(workspace: &Workspace) -> Result<Outcome> {
-    if !can_emulate() {
-        return Ok(Outcome::Skipped(NO_COMPILER));
+pub(crate) fn every_case(Runner { workspace, .. }: &Runner) -> Result<Outcome> {
+    if stand_in_compiler().is_none() {
+        return Ok(Outcome::skipped(NO_COMPILER));
     }
     for target in ["gfx1151", "gfx1201", "gfx942"] {
         let mut emulate = workspace.cargo(&["xtask", "emulate", "rocm", "--target", target, "--"]);
@@ -85,6 +87,19 @@ fn library_dirs() -> impl Iterator<Item = PathBuf> {
     named.into_iter().chain(["/opt/rocm/lib".into()])
 }
 
-fn can_emulate() -> bool {
-    cfg!(all(target_os = "linux", target_arch = "x86_64")) && process::starts(&mut Command::new("c++"))
+/// The compiler and the runtime, which some distributions package apart.
+fn find_hip() -> Option<Inputs> {
+    let mut hip = library::find("libhiprtc.so", library_dirs())?;
+    hip.include(&library::find("libamdhip64.so", library_dirs())?);
+    Some(hip)
+}
+
+/// The C++ compiler, on a machine where the stand-in can run.
+fn stand_in_compiler() -> Option<Inputs> {
+    if !cfg!(all(target_os = "linux", target_arch = "x86_64")) || !process::starts(&mut Command::new("c++")) {
+        return None;
+    }
+    let mut compiler = Inputs::default();
+    compiler.version(&mut Command::new("c++"));
+    Some(compiler)
 }

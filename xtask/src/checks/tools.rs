@@ -1,101 +1,107 @@
-//! The checks that another program performs. Each is skipped where its program is missing.
+//! The formatters and linters. Each is skipped where its program is missing.
 
-use std::path::PathBuf;
+use std::fs;
 use std::process::Command;
 
-use anyhow::{Result, ensure};
-use celer_env_config::Settings;
-use celer_env_config::cuda::CudaSettings;
+use anyhow::Result;
 
-use super::Outcome;
+use super::{fuzz, passes};
+use crate::outcome::Outcome;
 use crate::process;
+use crate::runner::{Inputs, Runner};
 use crate::source::Language;
 use crate::workspace::Workspace;
 
-pub(crate) fn rustfmt(workspace: &Workspace) -> Result<Outcome> {
+pub(super) const NO_CLIPPY: &str = "needs clippy: rustup component add clippy";
+const NO_RUSTFMT: &str = "needs rustfmt: rustup component add rustfmt";
+/// Pins the tools that come from PyPI.
+const REQUIREMENTS: &str = ".ci/requirements.txt";
+const CLANG_FORMATTED: [&str; 3] = [".cu", ".cuh", ".hip"];
+
+pub(crate) fn rustfmt(Runner { workspace, .. }: &Runner) -> Result<Outcome> {
     if !process::starts(&mut workspace.cargo(&["fmt"])) {
-        return Ok(Outcome::Skipped("needs rustfmt: rustup component add rustfmt"));
+        return Ok(Outcome::skipped(NO_RUSTFMT));
     }
-    run(&mut workspace.cargo(&["fmt", "--all", "--check"]))
+    passes(&mut workspace.cargo(&["fmt", "--all", "--check"]))
 }
 
-pub(crate) fn clippy(workspace: &Workspace) -> Result<Outcome> {
+pub(crate) fn clippy(Runner { workspace, .. }: &Runner) -> Result<Outcome> {
     if !process::starts(&mut workspace.cargo(&["clippy"])) {
-        return Ok(Outcome::Skipped("needs clippy: rustup component add clippy"));
+        return Ok(Outcome::skipped(NO_CLIPPY));
     }
-    run(&mut workspace.cargo(&["clippy", "--workspace", "--all-targets", "--keep-going", "--", "-Dwarnings"]))
+    let mut clippy = workspace.cargo(&["clippy", "--workspace", "--all-targets", "--keep-going"]);
+    clippy.args(fuzz::entry_points_flag(workspace));
+    passes(clippy.args(["--", "-Dwarnings"]))
 }
 
 /// It follows clippy, whose work on the dependencies it shares.
-pub(crate) fn rustdoc(workspace: &Workspace) -> Result<Outcome> {
-    run(workspace
-        .cargo(&["doc", "--workspace", "--no-deps", "--keep-going"])
-        .env("RUSTDOCFLAGS", "-Dwarnings"))
+pub(crate) fn rustdoc(Runner { workspace, .. }: &Runner) -> Result<Outcome> {
+    let mut doc = workspace.cargo(&["doc", "--workspace", "--no-deps", "--keep-going"]);
+    passes(doc.env("RUSTDOCFLAGS", "-Dwarnings"))
 }
 
-pub(crate) fn tests(workspace: &Workspace) -> Result<Outcome> {
-    run(&mut workspace.cargo(&["test", "--workspace", "--no-fail-fast"]))
+pub(crate) fn clang_format(Runner { workspace, .. }: &Runner) -> Result<Outcome> {
+    let is_kernel = |file: &&str| CLANG_FORMATTED.iter().any(|extension| file.ends_with(extension));
+    let files = workspace.files.iter().map(String::as_str).filter(is_kernel).collect();
+    run_pinned(workspace, "clang-format", &["--dry-run", "--Werror"], files)
 }
 
-pub(crate) fn ruff(workspace: &Workspace) -> Result<Outcome> {
-    python(workspace, "ruff", &["check"], "needs ruff: pip install ruff")
+pub(crate) fn ruff(Runner { workspace, .. }: &Runner) -> Result<Outcome> {
+    run_pinned(workspace, "ruff", &["check"], python_files(workspace))
 }
 
-pub(crate) fn mypy(workspace: &Workspace) -> Result<Outcome> {
-    python(workspace, "mypy", &[], "needs mypy: pip install mypy")
+pub(crate) fn mypy(Runner { workspace, .. }: &Runner) -> Result<Outcome> {
+    run_pinned(workspace, "mypy", &[], python_files(workspace))
 }
 
-/// Plants a fault for ruff and for mypy, which the ordinary tests can't count on having.
-pub(crate) fn python_checkers(workspace: &Workspace) -> Result<Outcome> {
-    if !["ruff", "mypy"].iter().all(|tool| process::starts(&mut Command::new(tool))) {
-        return Ok(Outcome::Skipped("needs ruff and mypy: pip install ruff mypy"));
+/// Plants a fault for rustfmt and for clippy, which the ordinary tests can't count on having.
+pub(crate) fn rust_checkers(runner: &Runner) -> Result<Outcome> {
+    let mut tools = Inputs::default();
+    for (tool, missing) in [("fmt", NO_RUSTFMT), ("clippy", NO_CLIPPY)] {
+        if !process::starts(&mut runner.workspace.cargo(&[tool])) {
+            return Ok(Outcome::skipped(missing));
+        }
+        tools.version(&mut runner.workspace.cargo(&[tool]));
     }
-    ignored_test(workspace, "python_faults_are_found")
+    runner.run(runner.ignored_tests("rust_faults_are_found", &tools)?)
 }
 
-pub(crate) fn nvrtc(workspace: &Workspace) -> Result<Outcome> {
-    if !has_library("libnvrtc.so", Settings::from_env().backend::<CudaSettings>().nvrtc_dirs.clone()) {
-        return Ok(Outcome::Skipped("needs NVRTC: pip install nvidia-cuda-nvrtc, or set CELER_NVRTC_DIR"));
+/// Does the same for ruff, mypy and clang-format.
+pub(crate) fn pypi_checkers(runner: &Runner) -> Result<Outcome> {
+    let mut tools = Inputs::default();
+    for tool in ["ruff", "mypy", "clang-format"] {
+        if let Some(skipped) = skip_unless_pinned(runner.workspace, tool) {
+            return Ok(skipped);
+        }
+        tools.version(&mut Command::new(tool));
     }
-    ignored_test(workspace, "every_kernel_compiles")
+    runner.run(runner.ignored_tests("python_and_kernel_faults_are_found", &tools)?)
 }
 
-fn run(command: &mut Command) -> Result<Outcome> {
-    process::run(command).map(|()| Outcome::Passed)
+fn python_files(workspace: &Workspace) -> Vec<&str> {
+    workspace.written_in(Language::Python).map(|source| source.path.as_str()).collect()
 }
 
-fn python(workspace: &Workspace, tool: &str, args: &[&str], missing: &'static str) -> Result<Outcome> {
-    if !process::starts(&mut Command::new(tool)) {
-        return Ok(Outcome::Skipped(missing));
+fn run_pinned(workspace: &Workspace, tool: &str, args: &[&str], files: Vec<&str>) -> Result<Outcome> {
+    if let Some(skipped) = skip_unless_pinned(workspace, tool) {
+        return Ok(skipped);
     }
-    let files = workspace.written_in(Language::Python).map(|source| &source.path);
-    run(Command::new(tool).current_dir(&workspace.root).args(args).args(files))
+    if files.is_empty() {
+        return Ok(Outcome::Passed);
+    }
+    passes(Command::new(tool).current_dir(&workspace.root).args(args).args(files))
 }
 
-/// Runs an integration test that is ignored because it needs a tool.
-pub(super) fn ignored_test(workspace: &Workspace, name: &str) -> Result<Outcome> {
-    // Naming one package would resolve other features than `tests` did, and compile it all again.
-    run_ignored(workspace.cargo(&["test", "--workspace", "--test", "it"]), name)
-}
-
-/// Runs the ignored tests of a `cargo test` command whose names hold `name`.
-pub(super) fn run_ignored(mut test: Command, name: &str) -> Result<Outcome> {
-    let output = process::read(test.args(["--", "--ignored", "--format=pretty", "--color=never", name]))?;
-    let ran: Vec<_> =
-        output.lines().filter(|line| line.starts_with("test ") && line.contains(name)).collect();
-    ensure!(!ran.is_empty(), "no ignored test is named {name}");
-    eprintln!("{}", ran.join("\n"));
-    Ok(Outcome::Passed)
-}
-
-/// Whether a library is in one of these folders, or where the loader looks.
-pub(super) fn has_library(library: &str, folders: impl IntoIterator<Item = PathBuf>) -> bool {
-    let holds_it = |folder: PathBuf| {
-        let mut entries = folder.read_dir().into_iter().flatten().flatten();
-        entries.any(|entry| entry.file_name().to_string_lossy().starts_with(library))
-    };
-    let loader_path = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
-    let mut folders = folders.into_iter().chain(std::env::split_paths(&loader_path));
-    folders.any(holds_it)
-        || process::read(Command::new("/sbin/ldconfig").arg("-p")).is_ok_and(|cache| cache.contains(library))
+/// Another version than the pinned one has other rules, and would fail on code that is right. So it counts as missing.
+fn skip_unless_pinned(workspace: &Workspace, tool: &str) -> Option<Outcome> {
+    let requirements = fs::read_to_string(workspace.root.join(REQUIREMENTS)).unwrap_or_default();
+    let pinned = requirements.lines().find_map(|line| line.strip_prefix(tool)?.strip_prefix("=="));
+    match (process::version(&mut Command::new(tool)), pinned) {
+        (Some(_), None) => None,
+        (Some(found), Some(pinned)) if found.split_whitespace().any(|word| word == pinned) => None,
+        (_, Some(pinned)) => {
+            Some(Outcome::Skipped(format!("needs {tool} {pinned}: pip install {tool}=={pinned}")))
+        }
+        (None, None) => Some(Outcome::Skipped(format!("needs {tool}: pip install {tool}"))),
+    }
 }

@@ -9,3 +9,4 @@ mod fixture;
 mod invariants;
 mod new_model;
 mod tools;
+mod unchanged;

@@ -25,6 +25,7 @@ fn a_new_family_is_linked_and_listed_in_order() {
         ("crates/celer/Cargo.toml", "\nceler-glm4-moe.workspace = true\n"),
         ("docs/models.md", "|---|\n| `glm4_moe` | | |\n| `llama`"),
         ("crates/models/glm4-moe/src/lib.rs", "\"glm4_moe\""),
+        ("crates/models/glm4-moe/src/lib.rs", "//! Paper: <https://"),
         ("crates/models/glm4-moe/tests/it/main.rs", "tiny/glm4_moe"),
     ] {
         assert!(fixture.read(file).contains(text), "{file} lacks {text}");

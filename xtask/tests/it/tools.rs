@@ -10,14 +10,16 @@ fn one_crate() -> Fixture {
 }
 
 #[test]
-fn rustfmt_finds_unformatted_code() {
+#[ignore = "needs rustfmt"]
+fn rust_faults_are_found_by_rustfmt() {
     let fixture = one_crate();
     fixture.check("rustfmt").succeeds();
     fixture.check_with("rustfmt", LIB, "fn  f( ) {}").fails("FAILED   rustfmt");
 }
 
 #[test]
-fn clippy_denies_a_warning_even_in_a_test() {
+#[ignore = "needs clippy"]
+fn rust_faults_are_found_by_clippy_even_in_a_test() {
     let fixture = one_crate();
     fixture.check("clippy").succeeds();
     fixture.check_with("clippy", TESTS, "#[test] fn t() { return; }").fails("needless_return");
@@ -64,8 +66,8 @@ fn a_missing_tool_is_a_skip_that_no_skip_refuses() {
 }
 
 #[test]
-#[ignore = "needs ruff and mypy"]
-fn python_faults_are_found() {
+#[ignore = "needs ruff, mypy and clang-format"]
+fn python_and_kernel_faults_are_found() {
     let fixture = one_crate();
     fixture.write("ruff.toml", include_str!("../../../ruff.toml"));
     fixture.write("mypy.ini", include_str!("../../../mypy.ini"));
@@ -73,6 +75,28 @@ fn python_faults_are_found() {
     fixture.check("ruff,mypy").succeeds();
     fixture.check_with("ruff", "tool.py", "import os\n").fails("F401");
     fixture.check_with("mypy", "tool.py", "def f(x):\n    return x\n").fails("no-untyped-def");
+
+    fixture.write(".clang-format", include_str!("../../../.clang-format"));
+    for kernel in ["kernels/a.cu", "kernels/b.cuh", "kernels/c.hip"] {
+        fixture.write(kernel, "int f() {\n    return 1;\n}\n");
+        fixture.check("clang-format").succeeds();
+        fixture.check_with("clang-format", kernel, "int  g( ) { }").fails(kernel);
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn a_tool_of_another_version_than_the_pinned_one_is_a_skip() {
+    let fixture = one_crate();
+    fixture.write(".ci/requirements.txt", "clang-format==23.1.8\n");
+    fixture.write("kernel.cu", "");
+    let check = |version: &str| {
+        fixture.script("bin/clang-format", &format!("echo version {version}; [ $1 = --version ]"));
+        let mut verify = fixture.command(&["verify", "--only", "clang-format"]);
+        Run::of(verify.env("CARGO", env!("CARGO")).env("PATH", fixture.path("bin")))
+    };
+    check("14.0.6").succeeds().says("pip install clang-format==23.1.8");
+    check("23.1.8").fails("FAILED   clang-format");
 }
 
 #[cfg(unix)]
