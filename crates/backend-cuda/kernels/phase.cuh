@@ -1,100 +1,90 @@
-// What a phase of chain.cu is, and what it may use.
+// What a phase of the megakernel is, and what it may use. megakernel.cu describes the warps that run it.
 //
-// A phase is a struct with a function for each kind of warp. `run` must call `await_phase` exactly
-// once in every worker thread, and until then may touch nothing that this step computes.
-//
-// Defines: WORKER_WARPS.
-#pragma once
-#include "gate.cuh"
+// Defines: those of ring.cuh; CONSUMER_WARPS.
+#ifndef PHASE_CUH
+#define PHASE_CUH
 #include "ring.cuh"
-#include "step.cuh"
 
-constexpr int WORKERS = WORKER_WARPS * WARP_SIZE;
+constexpr int CONSUMER_THREADS = CONSUMER_WARPS * WARP_SIZE;
 
 // A launch that has become a phase.
-struct alignas(16) Record {
-  u16 variant, threads;
-  u16 grid[3];
-  alignas(16) u8 args[192];
+struct alignas(16) PhaseDescriptor {
+    HOST_FIELDS(PhaseDescriptor);
 };
 
-// The workers and the warp that leads them meet at these.
-DEVICE void end_phase() { asm volatile("bar.sync 12, %0;" :: "n"(WORKERS + WARP_SIZE) : "memory"); }
-DEVICE void open_phase() { asm volatile("bar.arrive 13, %0;" :: "n"(WORKERS + WARP_SIZE) : "memory"); }
-DEVICE void await_phase() { asm volatile("bar.sync 13, %0;" :: "n"(WORKERS + WARP_SIZE) : "memory"); }
+template <class Args>
+DEVICE const Args& args_of(const PhaseDescriptor& descriptor) {
+    static_assert(sizeof(Args) <= sizeof(descriptor.args));
+    return *(const Args*)descriptor.args;
+}
 
-// One warp's place in the ring, which runs on from phase to phase.
-struct Feed {
-  Ring& ring;
-  // Shared memory that only the scout and scouted phases use.
-  u8* kept;
-  u8* start;
-  int stages, stage_bytes;
-  Cursor at;
+// The named barriers at which the control warp meets the others.
+enum MegakernelBarrier { PHASE_END = 12, PHASE_START = 13, WEIGHTS_KNOWN = 14, PREFETCH_HANDOVER = 15 };
+constexpr int CONSUMER_AND_CONTROL_THREADS = CONSUMER_THREADS + WARP_SIZE;
 
-  DEVICE u8* stage() const { return start + at.stage * stage_bytes; }
-  DEVICE void advance() { at.advance(stages); }
+// Waits until every block has finished every earlier phase.
+DEVICE void wait_for_phase_start() {
+    barrier_sync<PHASE_START, CONSUMER_AND_CONTROL_THREADS>();
+}
 
-  // Waits until at most one earlier stage of weights is on its way. Two keep the memory busy, and more only make
-  // a queue, in which the barriers and the inputs then wait.
-  DEVICE void pace() const {
-    const int in_flight = min(2, stages);
-    const bool last_lap = at.stage < in_flight;
-    ring.await_full(WEIGHTS, {at.stage - in_flight + last_lap * stages, at.lap ^ last_lap});
-  }
-};
+// One warp's view of the ring and of the prefetch buffer. Its cursor carries on from one phase to the next.
+struct Pipeline {
+    Ring& ring;
+    u8* prefetch_buffer;
+    u8* stages;
+    int stage_count, stage_bytes;
+    RingCursor cursor;
 
-// What a phase need not define.
-struct BasePhase {
-  // Whether `stream_weights` must wait for the phases before, rather than run ahead of them.
-  static constexpr bool WEIGHTS_DEPEND = false;
-  // Whether `scout` has anything to do. It may start as soon as the last such phase has ended.
-  static constexpr bool SCOUTED = false;
-  DEVICE static void scout(const Record&, u8* kept) {}
-  DEVICE static void stream_weights(const Record&, Feed&) {}
-  DEVICE static void stream_inputs(const Record&, Feed&) {}
-};
-
-// An ordinary kernel that is compiled in this namespace sees these in place of the built-in names, and so can
-// run as a phase unchanged. No thread of it may return while others still have a barrier to reach.
-namespace guest {
-__shared__ uint3 blockIdx, blockDim, gridDim;
-DEVICE void __syncthreads() { sync_first(blockDim.x); }
-DEVICE void await_inputs() {}
-DEVICE void start_next_kernel() {}
-
-// Reads a kernel's parameters, each at its natural alignment.
-struct Reader {
-  const u8* args;
-  int at = 0;
-  template <class T> DEVICE const T& next() {
-    at = (at + alignof(T) - 1) / alignof(T) * alignof(T) + sizeof(T);
-    return *(const T*)(args + at - sizeof(T));
-  }
-};
-
-template <auto ENTRY> struct Guest : BasePhase {
-  // Braces evaluate in order, which a call's parentheses need not.
-  struct Call {
-    template <class... P> DEVICE Call(const P&... parameters) { ENTRY(parameters...); }
-  };
-  template <class... P> DEVICE static void call(void (*)(P...), Reader reader) { Call{reader.next<P>()...}; }
-
-  DEVICE static void run(const Record& record, Feed&) {
-    const u32 x = record.grid[0], y = record.grid[1], z = record.grid[2];
-    const auto become = [&](u32 block) {
-      if (threadIdx.x == 0) blockIdx = {block % x, block / x % y, block / x / y}, blockDim = {record.threads, 1, 1}, gridDim = {x, y, z};
-    };
-    become(::blockIdx.x);
-    await_phase();
-    for (u32 block = ::blockIdx.x; block < x * y * z; block += ::gridDim.x) {
-      if (block != ::blockIdx.x) {
-        sync_first(WORKERS);
-        become(block);
-        sync_first(WORKERS);
-      }
-      if (threadIdx.x < record.threads) call(ENTRY, Reader{record.args});
+    DEVICE u8* stage() const {
+        return stages + cursor.stage * stage_bytes;
     }
-  }
+
+    DEVICE void advance() {
+        cursor.advance(stage_count);
+    }
+
+    // Waits until another copy of weights may start. Two at a time keep the memory busy. More would only form
+    // a queue, in which the grid barrier and the inputs would then have to wait.
+    DEVICE void throttle_weights() const {
+        constexpr int MAX_IN_FLIGHT = 2;
+        const int back = min(MAX_IN_FLIGHT, stage_count);
+        const bool wraps = cursor.stage < back;
+        ring.wait_full(WEIGHTS, {cursor.stage - back + wraps * stage_count, cursor.parity ^ wraps});
+    }
 };
-}  // namespace guest
+
+// A phase is a type with a function for each kind of warp. It derives from this one, which gives the
+// defaults, and adds the consumers' function:
+//
+//   DEVICE static void run(const PhaseDescriptor&, Pipeline&);
+//
+// Every consumer thread must call `wait_for_phase_start` exactly once in `run`. Until then it may not touch
+// anything that this step computes.
+struct BasePhase {
+    // Whether earlier phases decide which weights to read, so that `produce_weights` can't run ahead of them.
+    static constexpr bool DYNAMIC_WEIGHTS = false;
+    // Whether `prefetch` does anything. It may start as soon as the previous phase that prefetches has ended.
+    static constexpr bool PREFETCHES = false;
+
+    DEVICE static void prefetch(const PhaseDescriptor&, u8* buffer) {}
+    DEVICE static void produce_weights(const PhaseDescriptor&, Pipeline&) {}
+    DEVICE static void produce_inputs(const PhaseDescriptor&, Pipeline&) {}
+};
+
+// The phase types of one megakernel, in the order of `PhaseDescriptor::variant`.
+template <class... Phases>
+struct VariantList {
+    // Calls `visit` with a value of the descriptor's phase type.
+    template <class Visit>
+    DEVICE static void dispatch(const PhaseDescriptor& descriptor, Visit visit) {
+        dispatch_from<0, Phases...>(descriptor, visit);
+    }
+
+private:
+    template <int VARIANT, class Phase, class... Rest, class Visit>
+    DEVICE static void dispatch_from(const PhaseDescriptor& descriptor, Visit visit) {
+        if (descriptor.variant == VARIANT) return visit(Phase{});
+        if constexpr (sizeof...(Rest) > 0) dispatch_from<VARIANT + 1, Rest...>(descriptor, visit);
+    }
+};
+#endif

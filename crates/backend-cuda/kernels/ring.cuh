@@ -1,103 +1,146 @@
-// A ring of stages in shared memory, which two warps fill, one with weights and one with inputs, while the others
-// consume them.
-#pragma once
-#include "ptx.cuh"
+// The barriers of a ring buffer in shared memory, which is what CUTLASS calls a pipeline.
+//
+// Each stage of the ring has two parts, weights and inputs. One producer warp fills each part, and the
+// consumer warps read both. The parts have separate barriers because the weights may arrive long before the
+// inputs have been computed.
+//
+//   weight producer ---- copy ----> full[WEIGHTS][stage] --+
+//          ^                                               +--> consumers wait, multiply and release
+//   input producer ----- copy ----> full[INPUTS][stage] ---+                              |
+//          ^                                                                              |
+//          +---------- both wait -- empty[stage] <------- one arrival for each warp ------+
+//
+// On Hopper the copies are done by the Tensor Memory Accelerator (TMA), and elsewhere by `cp_async`.
+//
+// Defines: MAX_STAGES.
+#ifndef RING_CUH
+#define RING_CUH
+#include "mbarrier.cuh"
 
-constexpr int MAX_STAGES = 24;
+// A warp's position in the ring.
+struct RingCursor {
+    int stage = 0;
+    // Of the number of times that the warp has gone round.
+    int parity = 0;
 
-// A stage, and the parity of the laps made so far.
-struct Cursor {
-  int stage = 0, lap = 0;
-  DEVICE void advance(int stages) {
-    if (++stage == stages) stage = 0, lap ^= 1;
-  }
+    DEVICE void advance(int stage_count) {
+        if (++stage == stage_count) {
+            stage = 0;
+            parity ^= 1;
+        }
+    }
 };
 
-// The two halves of a stage.
-enum Half { WEIGHTS, INPUTS };
+enum StagePart { WEIGHTS, INPUTS };
 
+// Some rows of bytes to copy from global to shared memory. A pitch is the bytes from one row to the next.
+struct RowCopy {
+    u8* to;
+    int to_pitch;
+    const void* from;
+    int from_pitch;
+    int rows;
+    int row_bytes;
+};
+
+// The whole block calls `init`. Every other function is called by a whole warp.
 struct Ring {
-  u64 full[2][MAX_STAGES], empty[MAX_STAGES];
+    MBarrier full[2][MAX_STAGES];
+    MBarrier empty[MAX_STAGES];
 
-  // The whole block calls this. `consumers` counts warps.
-  DEVICE void init(int consumers) {
-    if (threadIdx.x < MAX_STAGES) {
-      init(full[WEIGHTS] + threadIdx.x, HOPPER ? 1 : WARP_SIZE);
-      init(full[INPUTS] + threadIdx.x, HOPPER ? 1 : WARP_SIZE);
-      init(empty + threadIdx.x, consumers);
+    DEVICE void init(int consumer_warps) {
+        // With the TMA one lane speaks for a producer. With `cp_async` each lane reports its own copies.
+        constexpr int PRODUCER_ARRIVALS = HOPPER ? 1 : WARP_SIZE;
+        if (threadIdx.x < MAX_STAGES) {
+            full[WEIGHTS][threadIdx.x].init(PRODUCER_ARRIVALS);
+            full[INPUTS][threadIdx.x].init(PRODUCER_ARRIVALS);
+            empty[threadIdx.x].init(consumer_warps);
 #if HOPPER
-      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+            // Makes the barriers visible to the TMA.
+            asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
+        }
+        __syncthreads();
     }
-    __syncthreads();
-  }
 
-  // The rest are called by whole warps.
-  DEVICE void await_full(Half half, Cursor at) { await(full[half] + at.stage, at.lap); }
-  DEVICE void await_full(Cursor at) { await_full(WEIGHTS, at), await_full(INPUTS, at); }
-  // On the first lap this returns at once.
-  DEVICE void await_empty(Cursor at) { await(empty + at.stage, at.lap ^ 1); }
-
-  DEVICE void mark_empty(int stage) {
-    __syncwarp();
-    if (lane_id() != 0) return;
-    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" :: "r"(shared_address(empty + stage)) : "memory");
-  }
-
-#if HOPPER
-  // Fills half of a stage with `count` runs of `bytes`, a lane each. Weights are read once, so they should be the
-  // first to leave the L2 cache.
-  DEVICE void fill(Half half, int stage, u8* to, int to_pitch, const void* from, int from_pitch, int count, int bytes) {
-    arrive_expecting(full[half] + stage, count * bytes);
-    if (lane_id() >= count) return;
-    u64 policy;
-    if (half == WEIGHTS) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-                 :: "r"(shared_address(to) + lane_id() * to_pitch), "l"((const u8*)from + lane_id() * from_pitch),
-                    "r"(bytes), "r"(shared_address(full[half] + stage)), "l"(policy) : "memory");
-  }
-
-  // The same with the box of a tensor map whose corner is at (0, col, row).
-  DEVICE void fill_from_map(Half half, int stage, u8* to, const void* map, int col, int row, int bytes) {
-    arrive_expecting(full[half] + stage, bytes);
-    if (lane_id() != 0) return;
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {0, %2, %3}], [%4];"
-                 :: "r"(shared_address(to)), "l"(map), "r"(col), "r"(row), "r"(shared_address(full[half] + stage)) : "memory");
-  }
-#else
-  DEVICE void fill(Half half, int stage, u8* to, int to_pitch, const void* from, int from_pitch, int count, int bytes) {
-    for (int run = 0; run < count; run++) {
-      for (int at = lane_id() * 16; at < bytes; at += WARP_SIZE * 16) {
-        copy_16(to + run * to_pitch + at, (const u8*)from + run * from_pitch + at);
-      }
+    DEVICE void wait_full(StagePart part, RingCursor at) {
+        full[part][at.stage].wait(at.parity);
     }
-    mark_full(half, stage);
-  }
 
-  // That half is full as soon as the copies that this warp has started have landed.
-  DEVICE void mark_full(Half half, int stage) {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" :: "r"(shared_address(full[half] + stage)) : "memory");
-  }
-#endif
+    DEVICE void wait_full(RingCursor at) {
+        wait_full(WEIGHTS, at);
+        wait_full(INPUTS, at);
+    }
 
- private:
-  DEVICE static void init(u64* barrier, int arrivals) {
-    asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(shared_address(barrier)), "r"(arrivals) : "memory");
-  }
+    // Waits until the consumers have released what the stage held. The first time round it returns at once.
+    DEVICE void wait_empty(RingCursor at) {
+        empty[at.stage].wait(at.parity ^ 1);
+    }
+
+    // Says that this consumer warp has finished reading a stage.
+    DEVICE void release(int stage) {
+        __syncwarp();
+        if (lane_id() == 0) empty[stage].arrive();
+    }
 
 #if HOPPER
-  DEVICE static void arrive_expecting(u64* barrier, int bytes) {
-    if (lane_id() != 0) return;
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" :: "r"(shared_address(barrier)), "r"(bytes) : "memory");
-  }
-#define MBARRIER_POLL "mbarrier.try_wait"
-#else
-#define MBARRIER_POLL "mbarrier.test_wait"
-#endif
+    // Fills one part of a stage. Each lane starts the copy of one row, so there can be at most 32.
+    DEVICE void fill(StagePart part, int stage, RowCopy copy) {
+        MBarrier& barrier = full[part][stage];
+        if (lane_id() == 0) barrier.arrive_and_expect(copy.rows * copy.row_bytes);
+        if (lane_id() >= copy.rows) return;
+        const u64 policy = l2_policy(part);
+        const u32 to = shared_address(copy.to) + lane_id() * copy.to_pitch;
+        const u8* from = (const u8*)copy.from + lane_id() * copy.from_pitch;
+        asm volatile(
+            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+            "[%0], [%1], %2, [%3], %4;"
+            :
+            : "r"(to), "l"(from), "r"(copy.row_bytes), "r"(barrier.address()), "l"(policy)
+            : "memory");
+    }
 
-  DEVICE static void await(u64* barrier, int parity) {
-    asm volatile("{ .reg .pred done; again: " MBARRIER_POLL ".parity.shared.b64 done, [%0], %1; @!done bra again; }"
-                 :: "r"(shared_address(barrier)), "r"(parity) : "memory");
-  }
+    // Fills one part of a stage with the box of a tensor map whose corner is at (0, col, row).
+    DEVICE void fill_from_map(StagePart part, int stage, u8* to, const void* map, int col, int row,
+                              int bytes) {
+        MBarrier& barrier = full[part][stage];
+        if (lane_id() == 0) barrier.arrive_and_expect(bytes);
+        if (lane_id() != 0) return;
+        asm volatile(
+            "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
+            "[%0], [%1, {0, %2, %3}], [%4];"
+            :
+            : "r"(shared_address(to)), "l"(map), "r"(col), "r"(row), "r"(barrier.address())
+            : "memory");
+    }
+
+private:
+    // Weights are read only once, so they should be the first to leave the L2 cache.
+    DEVICE static u64 l2_policy(StagePart part) {
+        u64 policy;
+        if (part == WEIGHTS) {
+            asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+        } else {
+            asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+        }
+        return policy;
+    }
+#else
+    // Fills one part of a stage.
+    DEVICE void fill(StagePart part, int stage, RowCopy copy) {
+        for (int row = 0; row < copy.rows; row++) {
+            for (int at = lane_id() * CP_ASYNC_BYTES; at < copy.row_bytes; at += WARP_SIZE * CP_ASYNC_BYTES) {
+                cp_async(copy.to + row * copy.to_pitch + at,
+                         (const u8*)copy.from + row * copy.from_pitch + at);
+            }
+        }
+        commit(part, stage);
+    }
+
+    // Makes one part of a stage full as soon as the copies that this warp has started are done.
+    DEVICE void commit(StagePart part, int stage) {
+        full[part][stage].arrive_after_copies();
+    }
+#endif
 };
+#endif

@@ -1,44 +1,58 @@
-// What the shared kernels need from NVIDIA's compiler.
+// What the portable kernels need from NVIDIA's compiler.
 //
-// Defines: HOPPER, where kernels may use sm_90a's instructions.
+// Unlike every other header, this one is read only once in the megakernel, outside the phases' namespaces.
+//
+// Defines: HOPPER, where kernels may use sm_90a's instructions; IN_MEGAKERNEL.
 #pragma once
 
-// Takes the most threads a block has, then optionally how many blocks must fit an SM.
-#define LAUNCHED_KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
-#define KERNEL LAUNCHED_KERNEL
+// Takes the most threads that a block has, and then optionally how many blocks must fit an SM.
+#define GLOBAL_KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
+#ifdef IN_MEGAKERNEL
+#define KERNEL(...) DEVICE void
+#else
+#define KERNEL GLOBAL_KERNEL
+#endif
+
 #define DEVICE __device__ __forceinline__
-// Bulk copies to addresses that are less aligned than this lose a third of their speed.
+
+// TMA copies to addresses that are less aligned than this lose a third of their speed.
 #define DYNAMIC_SHARED(name) extern __shared__ __align__(128) u8 name[]
 
-template <class T> DEVICE T shuffle_xor(T x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
+template <class T>
+DEVICE T shuffle_xor(T x, int lanes) {
+    return __shfl_xor_sync(~0u, x, lanes);
+}
 
-// Within a few units in the last place. A full division would double the time of a gated product's last stage.
-DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
+// This is within a few units in the last place. A full division would double the time of a gated epilogue.
+DEVICE float sigmoid(float x) {
+    return __fdividef(1.0f, 1.0f + __expf(-x));
+}
 #define VENDOR_SIGMOID
 
 DEVICE float f16_bits_to_f32(u16 bits) {
-  float x;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
-  return x;
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+    return x;
 }
 
 DEVICE u16 f32_to_bf16_bits(float x) {
-  u16 bits;
-  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
-  return bits;
+    u16 bits;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+    return bits;
 }
 
-// A kernel may start while the one before it still runs. Until this returns it may read only what no kernel
-// of this step writes, and may write nothing. At least one block of every kernel must call it.
+// With programmatic dependent launch, a kernel may start while the one before it still runs. Until this
+// returns, it may read only what no kernel of this step writes, and may write nothing. At least one block of
+// every kernel must call it.
 DEVICE void await_inputs() {
 #if HOPPER
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
 // Lets the next kernel start, once every block of this one has said so or ended.
 DEVICE void start_next_kernel() {
 #if HOPPER
-  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }

@@ -7,11 +7,40 @@ use celer_core::{
     inventory, require,
 };
 use celer_gpu_kernels::{
-    Address, Build, Builder, CacheArg, Launcher, QUERY_RUN, RopeAppend, SHORT_SPAN, ScoringArg, Tensor,
-    kernel_file,
+    Address, Build, Builder, CacheArg, Launcher, NormArg, QUERY_RUN, RopeAppend, RopeArg, RowsArg,
+    SHORT_SPAN, ScoringArg, Tensor, kernel_file, kernel_struct,
 };
 
-use crate::TUNED;
+use crate::KERNEL_SET;
+use crate::megakernel::Phase;
+
+kernel_struct! {
+    struct PrefillAttentionArgs {
+        rows: Address as "const Row*",
+        runs: Address as "const RowRun*",
+        q: RowsArg as "Rows<bf16>",
+        cache: CacheArg as "KvCache",
+        scoring: ScoringArg,
+        y: RowsArg as "Rows<bf16>",
+    }
+
+    struct DecodeAttentionArgs {
+        rows: Address as "const Row*",
+        short_rows: Address as "const u32*",
+        row_count: i32,
+        max_splits: i32,
+        rope: RopeArg,
+        q: RowsArg as "Rows<Q>",
+        q_norm: NormArg,
+        k: RowsArg as "Rows<K>",
+        k_norm: NormArg,
+        v: RowsArg as "Rows<V>",
+        cache: CacheArg as "KvCache",
+        scoring: ScoringArg,
+        published: Address as "PublishedState*",
+        y: RowsArg as "Rows<bf16>",
+    }
+}
 
 /// `[q, k, v]`: normalises and turns the heads of `q` and `k`, caches `k` and `v`, and attends.
 const ROPE_ATTENTION: Op<RopeAttention> = Op {
@@ -40,7 +69,7 @@ impl RopeAttention {
 }
 
 const fn provider(op: &'static str) -> Provider {
-    Provider { set: TUNED, op, name: "cuda-flash", priority: 10, supports, build: &(build as Build) }
+    Provider { set: KERNEL_SET, op, name: "cuda-flash", priority: 10, supports, build: &(build as Build) }
 }
 
 inventory::submit!(provider(ops::ATTENTION.name));
@@ -106,27 +135,29 @@ fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let (cache, scoring) = (CacheArg::new(builder, attention.cache)?, ScoringArg::new(builder, &attention)?);
     let storage = builder.storage(attention.cache);
     let element_bytes = if storage == Storage::Int8 { 1 } else { 2 };
-    // Bytes of one head in shared memory, as flash.cuh pads it.
+    // Bytes of one head in shared memory, as kv_tile.cuh pads it.
     let (query_bytes, cached_bytes) = (2 * dim + 16, element_bytes * dim + 16);
 
     // As much as the registers hold. Widening int8 takes some of them.
     let (tiles, keys) = if dim > 128 { (1, 32) } else { (2, 32 * element_bytes) };
-    let long = (prepare.kernel.sibling(kernel_file!("attend_long.cu"), "attend_long"))
+    let long = (prepare.kernel.sibling(kernel_file!("prefill_attention.cu"), "prefill_attention"))
         .define("KV", storage)
-        .define("QUERY_TILES", tiles)
-        .define("STEP_KEYS", keys);
+        .define("BLOCK_QUERIES", QUERY_RUN)
+        .define("WARP_Q_TILES", tiles)
+        .define("KV_TILE_KEYS", keys);
     let reads_in_place = !append && q.dtype == DType::Bf16 && q.is_aligned();
 
     let warps = if dim > 128 { 4 } else { 8 };
     let pairs = rope.map_or(0, |rope| rope.frequencies.len());
-    // The size of `Memory` in attend_short.cu, which checks it.
+    // The size of `SharedMemory` in decode_attention.cu, which checks it.
     let short_shared = warps * 64 / element_bytes * cached_bytes
         + heads / kv_heads * query_bytes
         + SHORT_SPAN * (pairs + 1) * 8
         + 64;
-    let short = (prepare.kernel.sibling(kernel_file!("attend_short.cu"), "attend_short"))
+    let short = (prepare.kernel.sibling(kernel_file!("decode_attention.cu"), "decode_attention"))
         .define("KV", storage)
-        .define("MEMORY_BYTES", short_shared)
+        .define("MAX_SPAN_ROWS", SHORT_SPAN)
+        .define("SHARED_BYTES", short_shared)
         .define("GQA_GROUP", heads / kv_heads)
         .define("WARPS", warps)
         .define("APPEND", append)
@@ -152,19 +183,36 @@ fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
                 if reads_in_place { q } else { Tensor::packed(step.workspace, q.width, DType::Bf16) };
             out.extend((!reads_in_place).then(|| prepare.launch(step, turned)));
             let launch = long.launch([heads, step.shape.runs, 1], 2 * QUERY_RUN / tiles);
-            let launch = launch
-                .shared(QUERY_RUN * query_bytes + 2 * keys * cached_bytes)
-                .arg(step.rows)
-                .arg(step.runs);
-            out.push(launch.arg(turned).arg(cache).arg(scoring).arg(y));
+            let launch = launch.shared(QUERY_RUN * query_bytes + 2 * keys * cached_bytes);
+            out.push(launch.args(PrefillAttentionArgs {
+                rows: step.rows,
+                runs: step.runs,
+                q: turned.arg(),
+                cache,
+                scoring,
+                y: y.arg(),
+            }));
         }
         if let rows @ 1.. = step.shape.short_rows {
             let short_rows = if step.shape.runs == 0 { Address::NULL } else { step.short_rows };
             let blocks = kv_heads * splits(rows) * rows;
             let launch = short.launch([blocks, 1, 1], 32 * warps).shared(short_shared);
-            let launch = launch.arg(step.rows).arg(short_rows).int(rows).int(splits(rows)).arg(prepare.rope);
-            let launch = launch.arg(q).arg(prepare.q_norm).arg(prepare.k).arg(prepare.k_norm).arg(prepare.v);
-            out.push(launch.arg(cache).arg(scoring).arg(mailboxes).arg(y).packed());
+            out.push(launch.attach(Phase::Prefetching).args(DecodeAttentionArgs {
+                rows: step.rows,
+                short_rows,
+                row_count: rows as i32,
+                max_splits: splits(rows) as i32,
+                rope: prepare.rope,
+                q: q.arg(),
+                q_norm: prepare.q_norm,
+                k: prepare.k.arg(),
+                k_norm: prepare.k_norm,
+                v: prepare.v.arg(),
+                cache,
+                scoring,
+                published: mailboxes,
+                y: y.arg(),
+            }));
         }
     }))
 }

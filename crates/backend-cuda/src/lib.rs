@@ -2,38 +2,41 @@
 //!
 //! NVIDIA's driver and its run-time compiler are loaded when a device is opened, so the binary starts
 //! without either. The portable kernels of `celer-gpu-kernels` serve every op; this crate adds tensor-core
-//! kernels for matrix products and attention.
+//! kernels for matmuls and attention:
+//!
+//! | Rows in a step | Matmul | Attention |
+//! |---|---|---|
+//! | A few (decode) | gemv.cu, a phase of megakernel.cu | decode_attention.cu, usually a phase too |
+//! | More (prefill, large batches) | gemm.cu | prefill_attention.cu for long spans, and decode_attention.cu for short ones |
 
 // The driver and the compiler are C libraries.
 #![allow(unsafe_code)]
 
 mod attention;
-mod chain;
 mod driver;
-mod gemm;
-mod gemv;
+mod hardware;
+mod headers;
+mod matmul;
+mod megakernel;
 mod nvrtc;
-mod product;
-mod stream;
-mod target;
+mod ring;
 
 use anyhow::Result;
 use celer_core::{Abilities, Backend, DType, Device, DeviceOptions, Precision, inventory};
 use celer_env_config::cuda::CudaSettings;
 use celer_gpu_kernels::{Driver, Gpu, PORTABLE};
 
-use crate::driver::Cuda;
+use crate::driver::CudaDriver;
+use crate::hardware::{HOPPER, is_hopper};
 use crate::nvrtc::Nvrtc;
 
 /// The [set](celer_core::Provider::set) of this crate's providers.
-const TUNED: &str = "cuda";
-/// The feature that allows sm_90a's instructions: `wgmma`, bulk copies, clusters and overlapping launches.
-const HOPPER: &str = "hopper";
+const KERNEL_SET: &str = "cuda";
 
 inventory::submit!(Backend { name: "cuda", priority: 100, open });
 
 fn open(options: &DeviceOptions) -> Result<Box<dyn Device>> {
-    let driver = Cuda::open(options.settings.backend::<CudaSettings>().portable)?;
+    let driver = CudaDriver::open(options.settings.backend::<CudaSettings>().portable)?;
     let architecture = driver.architecture;
     Ok(Box::new(device(driver, architecture, options)?))
 }
@@ -45,9 +48,11 @@ pub fn device(driver: impl Driver + 'static, architecture: u32, options: &Device
     let settings = options.settings.backend::<CudaSettings>();
     let hopper = is_hopper(architecture, settings.portable);
     let compiler = Nvrtc::open(&settings.nvrtc_dirs, architecture, hopper)?;
-    let dtype = if options.precision == Precision::Fast { DType::Bf16 } else { DType::F32 };
+    // The tensor-core kernels work in bf16, so full precision leaves them out.
+    let fast = options.precision == Precision::Fast;
+    let dtype = if fast { DType::Bf16 } else { DType::F32 };
     let abilities = Abilities {
-        kernel_sets: if options.precision == Precision::Fast { &[TUNED, PORTABLE] } else { &[PORTABLE] },
+        kernel_sets: if fast { &[KERNEL_SET, PORTABLE] } else { &[PORTABLE] },
         features: if hopper { vec![HOPPER] } else { Vec::new() },
         precision: options.precision,
         activation: dtype,
@@ -61,10 +66,5 @@ pub fn device(driver: impl Driver + 'static, architecture: u32, options: &Device
         settings: options.settings.clone(),
     };
     Ok(Gpu::new(driver, compiler, abilities, options.settings.kernel_cache.clone())
-        .with_linker(chain::linker))
-}
-
-/// Later architectures dropped `wgmma`, so they take the sm_80 kernels.
-fn is_hopper(architecture: u32, portable: bool) -> bool {
-    architecture == 90 && !portable
+        .with_linker(megakernel::linker))
 }

@@ -3,7 +3,8 @@
 // No wave width is assumed. Threads cooperate in warps of 32 neighbours, which is a whole wave on some GPUs
 // and half of one on others. Products and sums are never contracted: a fused multiply-add is written as
 // `fmaf`, so two kernels that share a function give the same bytes.
-#pragma once
+#ifndef COMMON_CUH
+#define COMMON_CUH
 
 typedef signed char i8;
 typedef unsigned char u8;
@@ -130,3 +131,4 @@ DEVICE u32 ordered(float x) {
 DEVICE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
 #endif
 DEVICE float inverse_rms(float squares, int count, float eps) { return 1.0f / sqrtf(squares / count + eps); }
+#endif

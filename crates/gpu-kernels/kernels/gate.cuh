@@ -1,5 +1,6 @@
 // Gated activations.
-#pragma once
+#ifndef GATE_CUH
+#define GATE_CUH
 #include "common.cuh"
 
 enum Activation { UNGATED, SILU, GELU, GELU_TANH, SIGMOID, CLAMPED_SILU };
@@ -14,3 +15,4 @@ template <Activation KIND> DEVICE float gated(float gate, float up, float alpha,
   gate = fminf(gate, limit);
   return gate * sigmoid(alpha * gate) * (fminf(fmaxf(up, -limit), limit) + 1.0f);
 }
+#endif

@@ -2,7 +2,8 @@
 //
 // Defines: those of tile.cuh; STACK; Y and R, the types of the result and the residual; the stages RESCALE,
 // BIAS, GATE, RESIDUAL and NEXT_GAIN; ALIGNED, when a matrix is whole tiles high and the residual is aligned.
-#pragma once
+#ifndef MATMUL_CUH
+#define MATMUL_CUH
 #include "gate.cuh"
 #include "tile.cuh"
 
@@ -97,3 +98,4 @@ template <int N> struct OutputFragment {
     if (ALIGNED) *(Pack<T, N>*)to = pack;
   }
 };
+#endif

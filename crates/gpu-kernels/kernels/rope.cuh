@@ -1,7 +1,8 @@
 // Rotary positions, with the norm of each head that some families put first.
 //
 // Defines: KEY_DIM, the head size; ROPE_START, ROPE_PAIRS and ROPE_INTERLEAVED.
-#pragma once
+#ifndef ROPE_CUH
+#define ROPE_CUH
 #include "step.cuh"
 
 struct Rotation { float cos, sin; };
@@ -84,3 +85,4 @@ struct Head {
     }
   }
 };
+#endif

@@ -1,7 +1,8 @@
 // How a row's keys are split among blocks, and where each block leaves its part of the softmax.
 //
 // Defines: VALUE_DIM.
-#pragma once
+#ifndef SPLITS_CUH
+#define SPLITS_CUH
 #include "step.cuh"
 
 // A sum of weighted values, the score that the weights are relative to, and their total.
@@ -32,3 +33,4 @@ DEVICE Merged merge(const Partial* parts, int count, int i, float sink) {
   }
   return {sum, top, total};
 }
+#endif

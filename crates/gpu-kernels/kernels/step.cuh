@@ -1,5 +1,6 @@
 // What the host says about a step. It is there before the first kernel starts, so it may be read at any time.
-#pragma once
+#ifndef STEP_CUH
+#define STEP_CUH
 #include "common.cuh"
 
 constexpr int BLOCK_TOKENS = 32;
@@ -53,3 +54,4 @@ struct Scoring {
   DEVICE float operator()(float dot) const { return cap > 0 ? cap * tanhf(dot * scale / cap) : dot * scale; }
   DEVICE float sink(int head) const { return sinks ? sinks[head] : NO_SCORE; }
 };
+#endif

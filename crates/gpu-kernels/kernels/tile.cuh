@@ -6,7 +6,8 @@
 // its codes.
 //
 // Defines: CODE, BITS, and for quantized weights GROUP (the columns of a tile that share a scale) and SCALE.
-#pragma once
+#ifndef TILE_CUH
+#define TILE_CUH
 #include "common.cuh"
 
 enum Code { DENSE_F32, DENSE_F16, DENSE_BF16, AFFINE, E2M1, E4M3 };
@@ -109,3 +110,4 @@ DEVICE void decode(const u8* tile, int lane, float (&values)[PAIRS][2]) {
     }
   }
 }
+#endif

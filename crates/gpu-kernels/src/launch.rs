@@ -1,5 +1,6 @@
 //! One launch of a kernel, described before anything is compiled.
 
+use std::any::Any;
 use std::borrow::Cow;
 
 use anyhow::Result;
@@ -17,11 +18,12 @@ pub struct Launch {
     pub clustered: bool,
     /// All the blocks run at once, so they may wait for each other.
     pub cooperative: bool,
-    /// For a kernel that streams weights through a ring which a [linker](crate::Linker) supplies, the size of a stage.
-    pub stage_bytes: u32,
+    /// A [linker](crate::Linker) may run the kernel as a function inside another one. See [`Self::inlinable`].
+    pub inlinable: bool,
     pub args: Vec<Arg>,
     /// Its name in a profile, if that is more than its kernel's.
     pub(crate) label: Option<String>,
+    pub(crate) attachment: Option<Box<dyn Any + Send>>,
 }
 
 pub enum Arg {
@@ -55,9 +57,10 @@ impl KernelSource {
             shared: 0,
             clustered: false,
             cooperative: false,
-            stage_bytes: 0,
+            inlinable: false,
             args: Vec::new(),
             label: None,
+            attachment: None,
         }
     }
 }
@@ -65,6 +68,23 @@ impl KernelSource {
 impl Launch {
     pub fn shared(self, bytes: usize) -> Self {
         Self { shared: bytes as u32, ..self }
+    }
+
+    /// Lets a [linker](crate::Linker) run the kernel as a function inside another one. That suits a short kernel
+    /// with little shared memory, whose blocks never wait for each other, and in which no thread returns while
+    /// others still have a barrier to reach.
+    pub fn inlinable(self) -> Self {
+        Self { inlinable: true, ..self }
+    }
+
+    /// Leaves a value for the backend's own linker, which this crate doesn't look at.
+    pub fn attach(self, attachment: impl Any + Send) -> Self {
+        Self { attachment: Some(Box::new(attachment)), ..self }
+    }
+
+    /// What was attached, if it has this type.
+    pub fn attachment<T: Any>(&self) -> Option<&T> {
+        self.attachment.as_ref()?.downcast_ref()
     }
 
     /// Passes the kernel's argument struct, and declares that struct to the compiler.
@@ -87,12 +107,6 @@ impl Launch {
             packed.extend_from_slice(&bytes);
         }
         Ok(packed)
-    }
-
-    /// For a kernel whose one parameter is such a struct.
-    pub fn packed(self) -> Self {
-        let whole = Self { args: Vec::new(), kernel: self.kernel.clone(), label: None, ..self };
-        whole.arg(Arg::Deferred(Box::new(move || self.packed_args())))
     }
 
     /// Adds an `int`.

@@ -18,6 +18,16 @@ pub struct SourceFile {
     pub text: &'static str,
 }
 
+impl SourceFile {
+    /// The macro that keeps a header from being read twice, such as `TILE_CUH`.
+    ///
+    /// Headers have such a guard in place of `#pragma once`, because a guard can be cleared. A linker that puts
+    /// several kernels in one source does that, so that each reads the headers with its own macros.
+    pub fn include_guard(&self) -> String {
+        self.name.to_uppercase().replace('.', "_")
+    }
+}
+
 /// The [`SourceFile`] with this name in the calling crate's `kernels` folder.
 #[macro_export]
 macro_rules! kernel_file {
@@ -153,6 +163,14 @@ mod tests {
         let kernel = empty().define("B", 1).define("A", 2).define("B", 3);
         assert_eq!(kernel.prelude(), "#define A 2\n#define B 3\n");
         assert_eq!(kernel, empty().define("A", 2).define("B", 3));
+    }
+
+    #[test]
+    fn every_header_has_its_include_guard() {
+        for header in HEADERS {
+            let guard = header.include_guard();
+            assert!(header.text.contains(&format!("#ifndef {guard}\n#define {guard}\n")), "{}", header.name);
+        }
     }
 
     #[test]

@@ -15,18 +15,25 @@ use celer_env_config::Settings;
 
 use crate::idle::Idle;
 
-/// The name of every `KERNEL` in both crates' source.
+/// The name of every kernel in both crates' source.
 fn kernel_names() -> BTreeSet<String> {
     let here = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let files = ["kernels", "../gpu-kernels/kernels"].map(|folder| fs::read_dir(here.join(folder)).unwrap());
     let mut names = BTreeSet::new();
-    for file in files.into_iter().flatten() {
-        for kernel in fs::read_to_string(file.unwrap().path()).unwrap().split("\nKERNEL(").skip(1) {
-            let mut words = kernel.split_whitespace().filter_map(|word| Some(word.split_once('(')?.0));
-            names.insert(words.find(|name| name.starts_with(char::is_lowercase)).unwrap().to_owned());
+    for folder in ["kernels", "../gpu-kernels/kernels"] {
+        for file in fs::read_dir(here.join(folder)).unwrap() {
+            let text = fs::read_to_string(file.unwrap().path()).unwrap();
+            for marker in ["\nKERNEL(", "\nGLOBAL_KERNEL("] {
+                names.extend(text.split(marker).skip(1).map(first_function_name));
+            }
         }
     }
     names
+}
+
+/// The first lower-case word that a parenthesis follows.
+fn first_function_name(source: &str) -> String {
+    let mut called = source.split_whitespace().filter_map(|word| Some(word.split_once('(')?.0));
+    called.find(|name| name.starts_with(char::is_lowercase)).unwrap().to_owned()
 }
 
 /// Takes the conformance cases that match `filters` through the real providers and compiler.
@@ -66,7 +73,7 @@ const COVERING: &[&str] = &[
 fn every_kernel_compiles() {
     assert_eq!(compile(90, COVERING), kernel_names());
     let ampere = compile(80, &["expert_matmul/q4g64", "attention/2-on-2x128"]);
-    for tuned in ["chain", "gemm", "attend_short", "attend_long"] {
+    for tuned in ["megakernel", "gemm", "decode_attention", "prefill_attention"] {
         assert!(ampere.contains(tuned), "{tuned} was not compiled for sm_80");
     }
     // No NVRTC knows this architecture, so its kernels are PTX.
@@ -77,6 +84,6 @@ fn every_kernel_compiles() {
 #[ignore = "needs NVRTC, and takes some minutes"]
 fn all_variants_of_the_quick_suite_compile() {
     for architecture in [80, 90] {
-        assert!(compile(architecture, &[""]).contains("chain"));
+        assert!(compile(architecture, &[""]).contains("megakernel"));
     }
 }

@@ -76,7 +76,8 @@ fn elementwise(
         .define("GATE", Gate::new(activation).name);
     let binary = call.inputs.len() == 2;
     Ok(Box::new(move |step, out| {
-        let launch = kernel.launch([step.count(y.rows), y.width.div_ceil(THREADS), 1], THREADS).arg(a);
+        let launch =
+            kernel.launch([step.count(y.rows), y.width.div_ceil(THREADS), 1], THREADS).inlinable().arg(a);
         out.push(more(if binary { launch.arg(b) } else { launch }.arg(y), step));
     }))
 }

@@ -92,8 +92,12 @@ fn build(builder: &mut Builder, call: &Call, join: Join) -> Result<Launcher> {
         .define("NORM", join.norm.is_some());
     let (branch_norm, norm) = (NormArg::new(builder, join.branch_norm)?, NormArg::new(builder, join.norm)?);
     Ok(Box::new(move |step, out| {
-        let launch =
-            kernel.launch([step.count(x.rows), runs, 1], threads).arg(x).arg(shares).arg(branch_norm);
+        let launch = kernel
+            .launch([step.count(x.rows), runs, 1], threads)
+            .inlinable()
+            .arg(x)
+            .arg(shares)
+            .arg(branch_norm);
         out.push(launch.arg(residual).arg(join.factor).arg(sum).arg(norm).arg(y).int(len));
     }))
 }

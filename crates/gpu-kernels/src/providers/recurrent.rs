@@ -21,7 +21,7 @@ fn causal_conv(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let (taps, states) = (builder.vector(conv.taps)?, builder.recurrent(conv.state)?);
     Ok(Box::new(move |step, out| {
         let launch = kernel.launch([step.shape.rows, x.width.div_ceil(THREADS), 1], THREADS);
-        out.push(launch.arg(step.rows).arg(x).arg(taps).arg(states).arg(y));
+        out.push(launch.inlinable().arg(step.rows).arg(x).arg(taps).arg(states).arg(y));
     }))
 }
 

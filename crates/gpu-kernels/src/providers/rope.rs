@@ -96,7 +96,12 @@ impl RopeAppend {
 
     /// Does every row of the step, with the turned queries going to `turned`.
     pub fn launch(&self, step: &DeviceStep, turned: Tensor) -> Launch {
-        let launch = self.kernel.launch([step.shape.rows, 1, 1], self.threads).arg(step.rows).arg(self.rope);
+        let launch = self
+            .kernel
+            .launch([step.shape.rows, 1, 1], self.threads)
+            .inlinable()
+            .arg(step.rows)
+            .arg(self.rope);
         launch
             .arg(self.q)
             .arg(self.q_norm)

@@ -26,8 +26,13 @@ fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     Ok(Box::new(move |step, out| {
         let launch =
             kernel.launch([step.count(logits.rows), 1, 1], logits.width.next_multiple_of(64).min(256));
-        let launch =
-            launch.shared(20 * logits.width).arg(logits).arg(bias).int(groups.count).int(groups.keep);
+        let launch = launch
+            .inlinable()
+            .shared(20 * logits.width)
+            .arg(logits)
+            .arg(bias)
+            .int(groups.count)
+            .int(groups.keep);
         out.push(launch.int(route.normalize.into()).arg(route.scale).arg(ids).arg(shares));
     }))
 }

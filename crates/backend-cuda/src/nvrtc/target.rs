@@ -2,10 +2,10 @@
 
 use std::fmt;
 
-use crate::driver::OLDEST_ARCHITECTURE;
+use crate::hardware::OLDEST_ARCHITECTURE;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Code {
+pub(super) enum Code {
     /// Machine code for the GPU's own architecture.
     Cubin,
     /// Assembly for an earlier architecture, which the driver compiles for any later one as it loads it.
@@ -14,22 +14,24 @@ pub(crate) enum Code {
 
 /// It displays as the value of `--gpu-architecture`.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Target {
-    pub(crate) code: Code,
+pub(super) struct Target {
+    pub(super) code: Code,
     /// The kernels use sm_90a's instructions.
-    pub(crate) hopper: bool,
+    pub(super) hopper: bool,
     architecture: u32,
 }
 
 impl Target {
     /// The best target for a GPU of the compute capability `gpu`, if any of the `supported` ones can run on it.
-    pub(crate) fn choose(gpu: u32, hopper: bool, supported: &[u32]) -> Option<Self> {
+    pub(super) fn choose(gpu: u32, hopper: bool, supported: &[u32]) -> Option<Self> {
         if supported.contains(&gpu) {
             return Some(Self { code: Code::Cubin, hopper, architecture: gpu });
         }
         // No earlier architecture has sm_90a's instructions.
-        let earlier =
-            supported.iter().copied().filter(|known| !hopper && (OLDEST_ARCHITECTURE..gpu).contains(known));
+        if hopper {
+            return None;
+        }
+        let earlier = supported.iter().copied().filter(|known| (OLDEST_ARCHITECTURE..gpu).contains(known));
         Some(Self { code: Code::Ptx, hopper, architecture: earlier.max()? })
     }
 }
@@ -52,8 +54,8 @@ mod tests {
         let target = |gpu, hopper, supported: &[u32]| {
             Target::choose(gpu, hopper, supported).map(|found| found.to_string())
         };
-        let (before_blackwell, with_blackwell) =
-            (&[75, 80, 86, 89, 90], &[75, 80, 86, 89, 90, 100, 101, 120]);
+        let before_blackwell = &[75, 80, 86, 89, 90];
+        let with_blackwell = &[75, 80, 86, 89, 90, 100, 101, 120];
         assert_eq!(target(90, true, before_blackwell).unwrap(), "sm_90a");
         assert_eq!(target(120, false, with_blackwell).unwrap(), "sm_120");
         assert_eq!(target(120, false, before_blackwell).unwrap(), "compute_90");

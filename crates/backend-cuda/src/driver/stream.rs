@@ -8,9 +8,9 @@ use anyhow::{Context as _, Result};
 use celer_gpu_kernels::{Address, Arg, Handle, Launch, Stream};
 use cudarc::driver::sys::{self, CUlaunchAttributeID as AttributeId};
 
-use crate::driver::{Context, check, output};
+use super::api::{Context, check, output};
 
-pub(crate) struct CudaStream {
+pub(super) struct CudaStream {
     context: Context,
     stream: Handle,
     /// Lets each kernel start while the one before still runs.
@@ -20,7 +20,7 @@ pub(crate) struct CudaStream {
 }
 
 impl CudaStream {
-    pub(crate) fn new(context: Context, overlap: bool) -> Result<Self> {
+    pub(super) fn new(context: Context, overlap: bool) -> Result<Self> {
         context.bind()?;
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: it writes the stream.
@@ -35,28 +35,34 @@ impl CudaStream {
     }
 
     fn attributes(&self, launch: &Launch) -> Vec<sys::CUlaunchAttribute> {
-        let attribute = |id, words: [u32; 3]| {
-            // SAFETY: the value is a union of plain integers. The members that are used here start it
-            // with one and with three 32-bit words.
-            let value = unsafe {
-                let mut value: sys::CUlaunchAttributeValue = std::mem::zeroed();
-                ptr::from_mut(&mut value).cast::<[u32; 3]>().write(words);
-                value
-            };
-            sys::CUlaunchAttribute { id, pad: [0; 4], value }
-        };
-        let overlap =
-            attribute(AttributeId::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, [1, 0, 0]);
-        let cluster = attribute(AttributeId::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, [1, 1, launch.grid[2]]);
-        let cooperative = attribute(AttributeId::CU_LAUNCH_ATTRIBUTE_COOPERATIVE, [1, 0, 0]);
+        let mut attributes = Vec::new();
         // A cooperative kernel needs the whole device, so there is nothing for it to overlap.
-        let wanted = [self.overlap && !launch.cooperative, launch.clustered, launch.cooperative];
-        [overlap, cluster, cooperative]
-            .into_iter()
-            .zip(wanted)
-            .filter_map(|(it, wanted)| wanted.then_some(it))
-            .collect()
+        if launch.cooperative {
+            attributes.push(attribute(AttributeId::CU_LAUNCH_ATTRIBUTE_COOPERATIVE, ENABLED));
+        } else if self.overlap {
+            attributes
+                .push(attribute(AttributeId::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, ENABLED));
+        }
+        if launch.clustered {
+            attributes
+                .push(attribute(AttributeId::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, [1, 1, launch.grid[2]]));
+        }
+        attributes
     }
+}
+
+/// The value of an attribute that is a flag.
+const ENABLED: [u32; 3] = [1, 0, 0];
+
+/// A launch attribute whose value starts with these words.
+fn attribute(id: AttributeId, words: [u32; 3]) -> sys::CUlaunchAttribute {
+    // SAFETY: the value is a union of plain integers, which is larger than three words.
+    let value = unsafe {
+        let mut value: sys::CUlaunchAttributeValue = std::mem::zeroed();
+        ptr::from_mut(&mut value).cast::<[u32; 3]>().write(words);
+        value
+    };
+    sys::CUlaunchAttribute { id, pad: [0; 4], value }
 }
 
 impl Stream for CudaStream {
@@ -135,7 +141,8 @@ impl Stream for CudaStream {
     }
 
     fn forget_graph(&mut self, graph: Handle) {
-        if let (Some(index), Ok(_)) = (self.graphs.iter().position(|&own| own == graph), self.bound()) {
+        let Some(index) = self.graphs.iter().position(|&own| own == graph) else { return };
+        if self.context.bind().is_ok() {
             // SAFETY: the graph is one of ours, and the driver lets a replay that is under way finish.
             unsafe { sys::cuGraphExecDestroy(self.graphs.swap_remove(index).0 as _) };
         }

@@ -1,61 +1,22 @@
-//! NVIDIA's driver: finding a GPU, its memory and its modules.
+//! One GPU: finding it, its memory and its modules.
 
-use std::ffi::{CStr, CString};
+use std::ffi::CString;
 use std::fs;
-use std::mem::MaybeUninit;
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context as _, Result, anyhow, ensure};
 use celer_gpu_kernels::{Address, Driver, Handle, Hardware, Stream};
+use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute as FunctionAttribute};
-use cudarc::driver::{CudaContext, DriverError};
 
-use crate::stream::CudaStream;
+use super::api::{Context, check, explain, major_of, output, version};
+use super::stream::CudaStream;
+use crate::hardware::{OLDEST_ARCHITECTURE, is_hopper};
 
-pub(crate) const OLDEST_ARCHITECTURE: u32 = 80;
 const OLDEST_DRIVER: i32 = 12_010;
 
-/// Turns a driver status into an error that reads well.
-pub(crate) fn check(status: sys::CUresult) -> Result<()> {
-    status.result().map_err(explain)
-}
-
-fn explain(error: DriverError) -> anyhow::Error {
-    let text = error.error_string().map_or("unknown error".into(), CStr::to_string_lossy);
-    anyhow!("{text} ({:?})", error.0)
-}
-
-/// What a call writes through its pointer.
-///
-/// # Safety
-/// `call` writes the value whenever it succeeds.
-pub(crate) unsafe fn output<T>(call: impl FnOnce(*mut T) -> sys::CUresult) -> Result<T> {
-    let mut value = MaybeUninit::uninit();
-    check(call(value.as_mut_ptr()))?;
-    // SAFETY: the call succeeded.
-    Ok(unsafe { value.assume_init() })
-}
-
-/// The newest CUDA that the driver supports, such as 12010 for 12.1.
-pub(crate) fn version() -> Result<i32> {
-    // SAFETY: loading the driver runs only its own initialisers.
-    ensure!(unsafe { sys::is_culib_present() }, "no NVIDIA driver is installed (libcuda was not found)");
-    // SAFETY: it writes the version.
-    unsafe { output(|version| sys::cuDriverGetVersion(version)) }
-}
-
-/// A device's context. Calls act on the thread's current one, so each caller binds it first.
-#[derive(Clone)]
-pub(crate) struct Context(Arc<CudaContext>);
-
-impl Context {
-    pub(crate) fn bind(&self) -> Result<()> {
-        self.0.bind_to_thread().map_err(explain)
-    }
-}
-
-pub(crate) struct Cuda {
+pub(crate) struct CudaDriver {
     /// The compute capability, such as 90.
     pub(crate) architecture: u32,
     context: Context,
@@ -63,18 +24,19 @@ pub(crate) struct Cuda {
     /// It has no memory but the host's, as in a DGX Spark or a Jetson.
     integrated: bool,
     most_shared_per_block: i32,
+    /// Kernels use programmatic dependent launch, so each may start while the one before it still runs.
     overlap: bool,
     modules: Mutex<Vec<Handle>>,
 }
 
-impl Cuda {
+impl CudaDriver {
     /// Opens the first GPU that is new enough. The driver lists the fastest first.
     pub(crate) fn open(portable: bool) -> Result<Self> {
         let version = version()?;
         ensure!(
             version >= OLDEST_DRIVER,
             "the NVIDIA driver is for CUDA {}; update it to 12.1 or later",
-            version / 1000
+            major_of(version)
         );
         let count =
             CudaContext::device_count().map_err(explain).context("the NVIDIA driver did not start")?;
@@ -107,14 +69,40 @@ impl Cuda {
             most_shared_per_block: attribute(
                 Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
             )?,
-            overlap: crate::is_hopper(architecture, portable),
+            overlap: is_hopper(architecture, portable),
             context: Context(context),
             modules: Mutex::default(),
         })
     }
+
+    /// Lets a kernel have all the shared memory that a block can.
+    ///
+    /// # Safety
+    /// `function` belongs to a module that is loaded.
+    unsafe fn allow_all_shared_memory(&self, function: sys::CUfunction) -> Result<()> {
+        const STATIC_BYTES: FunctionAttribute = FunctionAttribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES;
+        const DYNAMIC_BYTES: FunctionAttribute =
+            FunctionAttribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        const CARVEOUT_PERCENT: FunctionAttribute =
+            FunctionAttribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+        // SAFETY: the function is live, and the first call writes its result.
+        unsafe {
+            let static_bytes = output(|bytes| sys::cuFuncGetAttribute(bytes, STATIC_BYTES, function))?;
+            check(sys::cuFuncSetAttribute(
+                function,
+                DYNAMIC_BYTES,
+                self.most_shared_per_block - static_bytes,
+            ))?;
+            // Kernels can overlap on an SM only if they agree on how much of its cache is shared memory.
+            if self.overlap {
+                check(sys::cuFuncSetAttribute(function, CARVEOUT_PERCENT, 100))?;
+            }
+        }
+        Ok(())
+    }
 }
 
-impl Driver for Cuda {
+impl Driver for CudaDriver {
     fn hardware(&self) -> &Hardware {
         &self.hardware
     }
@@ -128,7 +116,8 @@ impl Driver for Cuda {
     fn free_memory(&self) -> Result<u64> {
         self.context.bind()?;
         let (free, total) = cudarc::driver::result::mem_get_info().map_err(explain)?;
-        Ok(usable_memory(free as u64, total as u64, self.integrated.then(celer_host_memory::available)))
+        let host_available = if self.integrated { Some(celer_host_memory::available()) } else { None };
+        Ok(usable_memory(free as u64, total as u64, host_available))
     }
 
     fn allocate(&self, bytes: usize) -> Result<Address> {
@@ -170,15 +159,7 @@ impl Driver for Cuda {
             let module = output(|module| sys::cuModuleLoadData(module, code.as_ptr().cast()))?;
             self.modules.lock().unwrap_or_else(PoisonError::into_inner).push(Handle(module as usize));
             let function = output(|function| sys::cuModuleGetFunction(function, module, entry.as_ptr()))?;
-            let fixed = FunctionAttribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES;
-            let fixed = output(|bytes| sys::cuFuncGetAttribute(bytes, fixed, function))?;
-            let dynamic = FunctionAttribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-            check(sys::cuFuncSetAttribute(function, dynamic, self.most_shared_per_block - fixed))?;
-            // Kernels can overlap on an SM only if they agree on how much of its cache is shared memory.
-            if self.overlap {
-                let carveout = FunctionAttribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
-                check(sys::cuFuncSetAttribute(function, carveout, 100))?;
-            }
+            self.allow_all_shared_memory(function)?;
             Ok(Handle(function as usize))
         }
     }
@@ -194,7 +175,7 @@ fn usable_memory(free: u64, total: u64, shared_with_host: Option<u64>) -> u64 {
     shared_with_host.map_or(free, |available| available.min(total))
 }
 
-impl Drop for Cuda {
+impl Drop for CudaDriver {
     fn drop(&mut self) {
         if self.context.bind().is_ok() {
             for module in self.modules.get_mut().unwrap_or_else(PoisonError::into_inner) {
@@ -211,7 +192,9 @@ mod tests {
 
     #[test]
     fn on_unified_memory_the_page_cache_counts_as_free() {
-        let usable = |host| usable_memory(2, 120, host);
-        assert_eq!([None, Some(100), Some(1), Some(128)].map(usable), [2, 100, 1, 120]);
+        assert_eq!(usable_memory(2, 120, None), 2);
+        assert_eq!(usable_memory(2, 120, Some(100)), 100);
+        assert_eq!(usable_memory(2, 120, Some(1)), 1);
+        assert_eq!(usable_memory(2, 120, Some(128)), 120);
     }
 }

@@ -1,0 +1,61 @@
+// How the attention kernels hold queries, keys and values in shared memory, and copy them from the KV cache.
+//
+// Each head is a row, followed by 16 bytes of padding that put neighbouring rows in different banks. The
+// scale of an int8 key or value lies in that padding.
+//
+//   +--------------------------------+-------+--------+
+//   | KEY_DIM elements               | scale | unused |   KV_PITCH elements in all
+//   +--------------------------------+-------+--------+
+//
+// Defines: KEY_DIM, which is the values' size too; KV, the cache's type.
+#ifndef KV_TILE_CUH
+#define KV_TILE_CUH
+#include "ptx.cuh"
+#include "step.cuh"
+
+typedef Cache<KV, KEY_DIM, KEY_DIM> KvCache;
+constexpr bool INT8_CACHE = KvCache::SCALED;
+
+// The elements that one `cp_async` moves.
+constexpr int Q_VECTOR_LEN = CP_ASYNC_BYTES / sizeof(bf16);
+constexpr int KV_VECTOR_LEN = CP_ASYNC_BYTES / sizeof(KV);
+constexpr int Q_PITCH = KEY_DIM + Q_VECTOR_LEN;
+constexpr int KV_PITCH = KEY_DIM + KV_VECTOR_LEN;
+
+DEVICE float* scale_of_row(const void* tile, int row) {
+    return (float*)((KV*)tile + row * KV_PITCH + KEY_DIM);
+}
+
+enum KvPart { KEYS, VALUES };
+
+// The keys or the values of one head in one page of the cache, from some position on.
+struct CachedRows {
+    KV* elements;
+    // Only an int8 cache has these.
+    float* scales;
+
+    DEVICE CachedRows(const KvCache& cache, KvPart part, u32 page, int head, int position)
+        : elements(part == KEYS ? cache.key(page, head, position) : cache.value(page, head, position)),
+          scales(cache.scale(page, head, position, part == KEYS ? KEY_SCALE : VALUE_SCALE)) {}
+
+    // Starts copying ROWS rows to a tile, with THREADS threads. The rows outside `first..=last` become zero,
+    // because the cache may hold a stale NaN there, which a probability of zero would not cancel.
+    template <int ROWS, int THREADS>
+    DEVICE void copy_to(KV* tile, int first, int last) const {
+        constexpr int ROW_VECTORS = KEY_DIM / KV_VECTOR_LEN;
+        constexpr int VECTORS = ROWS * ROW_VECTORS;
+#pragma unroll
+        for (int i = 0; i < ceil_div(VECTORS, THREADS); i++) {
+            const int vector = i * THREADS + threadIdx.x % THREADS;
+            const int row = vector / ROW_VECTORS;
+            if (VECTORS % THREADS != 0 && row >= ROWS) break;
+            KV* to = tile + row * KV_PITCH + vector % ROW_VECTORS * KV_VECTOR_LEN;
+            cp_async(to, elements + vector * KV_VECTOR_LEN, row >= first && row <= last);
+        }
+        const int row = threadIdx.x % THREADS;
+        if (INT8_CACHE && row < ROWS) {
+            cp_async_float(scale_of_row(tile, row), scales + row, row >= first && row <= last);
+        }
+    }
+};
+#endif

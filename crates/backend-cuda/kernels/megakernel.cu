@@ -1,0 +1,185 @@
+// Runs a step of a few rows as one persistent kernel, with one block on every SM. What would have been
+// launches are its phases, and a barrier across the whole grid separates each from the next.
+//
+// Such a step is bound by memory bandwidth, so the aim is that the memory never rests. Most weights don't
+// depend on the step, so a producer warp copies them into a ring in shared memory without waiting for the
+// grid barriers, and the consumers catch up after each one. For the idea, see "Look Ma, No Bubbles!"
+// (https://hazyresearch.stanford.edu/blog/2025-05-27-no-bubbles).
+//
+// A block has four kinds of warp. This is one phase, with time running downwards. A barrier in brackets is
+// used only by the phases that need it.
+//
+//   consumers            control warp              prefetch warp         weight producer
+//   (CONSUMER_WARPS)          |                         |                       |
+//       |                grid barrier              `prefetch`           `produce_weights`,
+//   `run` begins              |                         |               as many phases ahead
+//       |                     +--[PREFETCH_HANDOVER]----+               as the ring can hold
+//       +<--- PHASE_START ----+                         .                       |
+//       |                     +--[WEIGHTS_KNOWN]--------------------------------+
+//   reads the ring <---- `produce_inputs`               .                       |
+//       |                loads the next descriptor      .                       |
+//       +----- PHASE_END -----+                         .                       |
+//       |                     +--[PREFETCH_HANDOVER]----+                       |
+//       v                     v                         v                       v
+//
+// Dynamic shared memory holds these, each as large as the most that any phase needs:
+//
+//   0                     prefetch_start      ring_start
+//   +---------------------+-------------------+---------+---------+-----+---------+
+//   | the running phase's | prefetch buffer   | stage 0 | stage 1 | ... |         |
+//   +---------------------+-------------------+---------+---------+-----+---------+
+//
+// A variant is a phase's source with one set of macros, and many phases share each. The host puts the
+// variants before this file, each in a namespace of its own, and lists their types as `Variants`.
+//
+// Defines: those of phase.cuh; MAX_PHASES.
+
+HOST_STRUCT(SharedLayout);
+
+struct PhaseList {
+    PhaseDescriptor at[MAX_PHASES];
+};
+
+// A barrier in global memory for the control warps of all the blocks.
+struct GridBarrier {
+    HOST_FIELDS(GridBarrier);
+
+    // Waits until every block has arrived `times` times.
+    DEVICE void sync(u32 times) {
+        if (lane_id() == 0) {
+            asm volatile("red.release.gpu.global.add.u32 [%0], 1;" : : "l"(&arrivals) : "memory");
+            u32 seen = 0;
+            while (seen < times * gridDim.x) {
+                asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(&arrivals) : "memory");
+            }
+        }
+        __syncwarp();
+    }
+
+    // Each block calls this when it has no more use for the barrier, and the last one resets it.
+    DEVICE void depart() {
+        if (lane_id() != 0) return;
+        const u32 last = gridDim.x - 1;
+        if (atomicInc(&departures, last) == last) arrivals = 0;
+    }
+};
+
+HOST_STRUCT(MegakernelArgs);
+
+// The warps that follow the consumers in a block.
+enum WarpRole { WEIGHT_PRODUCER_WARP = CONSUMER_WARPS, PREFETCH_WARP, CONTROL_WARP, BLOCK_WARPS };
+
+__shared__ Ring ring;
+__shared__ SharedLayout layout;
+// The consumers' copies of the descriptors of this phase and the next.
+__shared__ PhaseDescriptor staged_descriptors[2];
+
+DEVICE PhaseDescriptor& staged_descriptor(int phase) {
+    return staged_descriptors[phase % 2];
+}
+
+// A whole warp calls this.
+DEVICE void stage_descriptor(const PhaseList& phases, int phase) {
+    typedef Pack<u32, 4> Vector;
+    if (lane_id() >= sizeof(PhaseDescriptor) / sizeof(Vector)) return;
+    ((Vector*)&staged_descriptor(phase))[lane_id()] = ((const Vector*)&phases.at[phase])[lane_id()];
+}
+
+DEVICE Pipeline pipeline_at(RingCursor cursor) {
+    DYNAMIC_SHARED(shared);
+    return {
+        *keep_in_register(&ring),
+        keep_in_register(shared + layout.prefetch_start),
+        keep_in_register(shared + layout.ring_start),
+        layout.stage_count,
+        layout.stage_bytes,
+        cursor,
+    };
+}
+
+// The control warp and one other warp wait for each other.
+template <MegakernelBarrier BARRIER>
+DEVICE void rendezvous() {
+    barrier_sync<BARRIER, 2 * WARP_SIZE>();
+}
+
+// If this were inlined, the invariants of every variant would be hoisted out of the loop over phases, and
+// would leave no registers to work in.
+template <class Phase>
+__device__ __noinline__ RingCursor run_phase(int phase, RingCursor cursor) {
+    Pipeline pipeline = pipeline_at(cursor);
+    Phase::run(staged_descriptor(phase), pipeline);
+    return pipeline.cursor;
+}
+
+DEVICE void consumer_loop(int phase_count) {
+    RingCursor cursor;
+    for (int i = 0; i < phase_count; i++) {
+        Variants::dispatch(staged_descriptor(i),
+                           [&](auto phase) { cursor = run_phase<decltype(phase)>(i, cursor); });
+        barrier_sync<PHASE_END, CONSUMER_AND_CONTROL_THREADS>();
+    }
+}
+
+DEVICE void weight_producer_loop(const PhaseList& phases, int phase_count) {
+    Pipeline pipeline = pipeline_at({});
+    for (int i = 0; i < phase_count; i++) {
+        Variants::dispatch(phases.at[i], [&](auto phase) {
+            if (phase.DYNAMIC_WEIGHTS) rendezvous<WEIGHTS_KNOWN>();
+            phase.produce_weights(phases.at[i], pipeline);
+        });
+    }
+}
+
+DEVICE void prefetch_loop(const PhaseList& phases, int phase_count) {
+    const Pipeline pipeline = pipeline_at({});
+    for (int i = 0; i < phase_count; i++) {
+        Variants::dispatch(phases.at[i], [&](auto phase) {
+            if (!phase.PREFETCHES) return;
+            phase.prefetch(phases.at[i], pipeline.prefetch_buffer);
+            // The buffer is handed over as the phase starts, and comes back when it ends.
+            rendezvous<PREFETCH_HANDOVER>();
+            rendezvous<PREFETCH_HANDOVER>();
+        });
+    }
+}
+
+DEVICE void control_loop(const PhaseList& phases, int phase_count, GridBarrier& grid_barrier) {
+    Pipeline pipeline = pipeline_at({});
+    for (int i = 0; i < phase_count; i++) {
+        Variants::dispatch(phases.at[i], [&](auto phase) {
+            if (i > 0) grid_barrier.sync(i);
+            if (phase.PREFETCHES) rendezvous<PREFETCH_HANDOVER>();
+            barrier_arrive<PHASE_START, CONSUMER_AND_CONTROL_THREADS>();
+            if (phase.DYNAMIC_WEIGHTS) rendezvous<WEIGHTS_KNOWN>();
+#if HOPPER
+            // The TMA is about to read what other blocks have stored.
+            asm volatile("fence.proxy.async.global;" ::: "memory");
+#endif
+            phase.produce_inputs(phases.at[i], pipeline);
+            if (i + 1 < phase_count) stage_descriptor(phases, i + 1);
+            barrier_sync<PHASE_END, CONSUMER_AND_CONTROL_THREADS>();
+            if (phase.PREFETCHES) rendezvous<PREFETCH_HANDOVER>();
+        });
+    }
+    grid_barrier.depart();
+}
+
+GLOBAL_KERNEL(BLOCK_WARPS* WARP_SIZE, 1)
+megakernel(const MegakernelArgs args, const __grid_constant__ PhaseList phases) {
+    // Two different warps fill these, so that their loads overlap. `ring.init` ends with a block-wide
+    // barrier.
+    if (threadIdx.x == 0) layout = args.layout;
+    if (warp_id() == 1) stage_descriptor(phases, 0);
+    ring.init(CONSUMER_WARPS);
+
+    if (uniform_warp_id() < CONSUMER_WARPS) {
+        consumer_loop(args.phase_count);
+    } else if (uniform_warp_id() == WEIGHT_PRODUCER_WARP) {
+        weight_producer_loop(phases, args.phase_count);
+    } else if (uniform_warp_id() == PREFETCH_WARP) {
+        prefetch_loop(phases, args.phase_count);
+    } else {
+        control_loop(phases, args.phase_count, *args.grid_barrier);
+    }
+}

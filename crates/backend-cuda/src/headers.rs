@@ -1,0 +1,23 @@
+//! This crate's headers, which the compiler is given beside the portable ones.
+
+use celer_gpu_kernels::{SourceFile, kernel_file};
+
+pub(crate) const HEADERS: &[SourceFile] = &[
+    kernel_file!("bf16x2.cuh"),
+    kernel_file!("dequantize.cuh"),
+    kernel_file!("flash_attention.cuh"),
+    kernel_file!("gemm_ampere.cuh"),
+    kernel_file!("gemm_hopper.cuh"),
+    kernel_file!("gemm_tile.cuh"),
+    kernel_file!("gemv_tile.cuh"),
+    kernel_file!("kv_tile.cuh"),
+    kernel_file!("mbarrier.cuh"),
+    kernel_file!("mma.cuh"),
+    kernel_file!("phase.cuh"),
+    kernel_file!("ptx.cuh"),
+    kernel_file!("ring.cuh"),
+    kernel_file!("split_kv.cuh"),
+    kernel_file!("token_tiles.cuh"),
+    kernel_file!("vendor.cuh"),
+    kernel_file!("virtual_grid.cuh"),
+];

@@ -1,0 +1,86 @@
+//! The provider of matmuls on the tensor cores, which picks a kernel by the step's row count.
+
+mod gemm;
+mod gemv;
+mod inputs;
+mod problem;
+mod tensor_map;
+mod tiling;
+
+use anyhow::Result;
+use celer_core::{BATCH_INVARIANT_ROWS, Call, Provider, inventory, ops};
+use celer_gpu_kernels::{
+    Address, Build, Builder, DeviceStep, Launch, Launcher, supports_matmul_with_split_norm,
+};
+
+use self::inputs::{TokenTiles, Workspace};
+use self::problem::Problem;
+use self::tiling::Tiling;
+use crate::KERNEL_SET;
+
+inventory::submit!(Provider {
+    set: KERNEL_SET,
+    op: ops::MATMUL.name,
+    name: "cuda-tensor-core",
+    priority: 10,
+    supports: supports_matmul_with_split_norm,
+    build: &(build as Build),
+});
+
+fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
+    let problem = Problem::new(builder, call)?;
+    let workspace = Workspace::reserve(builder, &problem);
+    Ok(Box::new(move |step, out| {
+        let rows = step.count(problem.operands.x.rows);
+        if rows <= BATCH_INVARIANT_ROWS {
+            launch_gemv(&problem, &workspace, step, rows, out);
+        } else {
+            launch_gemm(&problem, &workspace, step, rows, out);
+        }
+    }))
+}
+
+fn launch_gemv(
+    problem: &Problem,
+    workspace: &Workspace,
+    step: &DeviceStep,
+    rows: usize,
+    out: &mut Vec<Launch>,
+) {
+    let mut x = problem.operands.x;
+    let mut slots = problem.operands.slots;
+    if !problem.input_is_ready() {
+        x = workspace.gathered(step, problem);
+        out.push(inputs::gather(problem, rows, Address::NULL, x));
+        // Each item now has a row of its own, so the items of one input row lie side by side.
+        slots.x_step = x.width as i32;
+        x.stride *= slots.count as usize;
+    }
+    out.push(gemv::launch(problem, rows, x, slots));
+}
+
+fn launch_gemm(
+    problem: &Problem,
+    workspace: &Workspace,
+    step: &DeviceStep,
+    rows: usize,
+    out: &mut Vec<Launch>,
+) {
+    let tiling = Tiling::choose(problem, rows);
+    let tiles = TokenTiles::new(workspace, step, problem.items(rows));
+    let rescales = workspace.rescales(step);
+    if problem.operands.matmul.rescale_eps().is_some() {
+        out.push(inputs::find_rescales(problem, rows, rescales));
+    }
+
+    let mut x = problem.operands.x;
+    if problem.is_stack() {
+        x = workspace.gathered(step, problem);
+        out.push(inputs::sort_items(problem, &tiling, tiles));
+        out.push(inputs::gather(problem, rows, tiles.order, x));
+    } else if !problem.input_is_ready() {
+        x = workspace.gathered(step, problem);
+        out.push(inputs::gather(problem, rows, Address::NULL, x));
+    }
+    out.push(gemm::launch(problem, &tiling, x, tiles, rescales));
+}

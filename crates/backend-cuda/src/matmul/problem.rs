@@ -1,0 +1,57 @@
+//! One matmul of the plan, with what is known about the GPU that will run it.
+
+use anyhow::Result;
+use celer_core::ops::Stack;
+use celer_core::{Call, DType};
+use celer_gpu_kernels::{Builder, Hardware, KernelSource, Operands, SourceFile, TILE_COLS, TiledMatrix};
+
+use crate::hardware::HOPPER;
+
+/// The bytes of one input row that meet one weight tile. The kernels read their inputs as bf16.
+pub(super) const CHUNK_BYTES: usize = TILE_COLS * DType::Bf16.bytes();
+
+pub(super) struct Problem {
+    pub(super) operands: Operands,
+    pub(super) hardware: Hardware,
+    pub(super) hopper: bool,
+}
+
+impl Problem {
+    pub(super) fn new(builder: &mut Builder, call: &Call) -> Result<Self> {
+        Ok(Self {
+            operands: Operands::new(builder, call)?,
+            hardware: builder.hardware().clone(),
+            hopper: builder.abilities().has(HOPPER),
+        })
+    }
+
+    pub(super) fn matrix(&self) -> &TiledMatrix {
+        &self.operands.matrix
+    }
+
+    /// Whether the weight is a stack of matrices, such as experts.
+    pub(super) fn is_stack(&self) -> bool {
+        self.operands.matmul.stack != Stack::One
+    }
+
+    /// The items in this many rows. An item is a pair of a row and a slot, such as a token and one of its experts.
+    pub(super) fn items(&self, rows: usize) -> usize {
+        rows * self.operands.slots.count as usize
+    }
+
+    /// Whether the input is already what the kernels copy: aligned bf16, in whole tiles.
+    pub(super) fn input_is_ready(&self) -> bool {
+        let x = &self.operands.x;
+        x.dtype == DType::Bf16 && x.is_aligned() && self.matrix().cols.is_multiple_of(TILE_COLS)
+    }
+
+    /// The columns of the input, once it is padded to whole tiles.
+    pub(super) fn padded_cols(&self) -> usize {
+        self.matrix().chunks() * TILE_COLS
+    }
+
+    /// A kernel with this matmul's macros.
+    pub(super) fn kernel(&self, file: SourceFile, entry: &'static str) -> KernelSource {
+        self.operands.kernel.sibling(file, entry)
+    }
+}

@@ -1,0 +1,151 @@
+//! The launch of megakernel.cu for a run of phases: its shared memory and its arguments.
+
+use anyhow::{Result, ensure};
+use celer_gpu_kernels::{
+    Address, Arg, Builder, Hardware, KernelSource, KernelValue, Launch, kernel_file, kernel_struct,
+};
+
+use super::phase::{CONSUMER_WARPS, Phase, PhaseLaunch};
+use super::source::Variants;
+use crate::hardware::WARP_SIZE;
+use crate::ring::MAX_STAGES;
+
+/// The descriptors that fit the 32 KiB of parameters that every driver we accept allows a kernel.
+pub(super) const MAX_PHASES: usize = 156;
+/// The descriptors that fit 4 KiB. A kernel whose parameters are that small launches faster.
+const FEW_PHASES: usize = 16;
+/// The room for a phase's arguments.
+const ARGS_WORDS: usize = 24;
+
+/// The weight producer, the prefetch warp and the control warp.
+const HELPER_WARPS: usize = 3;
+/// Shared memory for the driver, the ring's barriers and the phases' static variables.
+const STATIC_SHARED_BYTES: usize = 5 << 10;
+/// The TMA is slower with addresses that are less aligned than this.
+const SHARED_ALIGNMENT: usize = 128;
+
+kernel_struct! {
+    /// The kernel's second parameter is an array of descriptors.
+    struct MegakernelArgs {
+        grid_barrier: Address as "GridBarrier*",
+        phase_count: i32,
+        layout: SharedLayout,
+    }
+
+    /// A barrier for all the blocks. Both counts are zero between launches.
+    struct GridBarrier {
+        arrivals: u32,
+        departures: u32,
+    }
+
+    /// Offsets in dynamic shared memory, and the ring's size. megakernel.cu has a diagram.
+    struct SharedLayout {
+        prefetch_start: i32,
+        ring_start: i32,
+        stage_count: i32,
+        stage_bytes: i32,
+    }
+
+    /// A launch that has become a phase.
+    #[derive(Default)]
+    struct PhaseDescriptor {
+        /// Its index among the megakernel's variants.
+        variant: u16,
+        threads: u16,
+        grid: [u16; 3],
+        args: [u64; ARGS_WORDS],
+    }
+}
+
+/// What all the megakernel launches of one program share.
+pub(super) struct Megakernel {
+    hardware: Hardware,
+    grid_barrier: Address,
+}
+
+impl Megakernel {
+    pub(super) fn new(builder: &mut Builder) -> Result<Self> {
+        let grid_barrier = builder.zeroed(size_of::<GridBarrier>())?;
+        Ok(Self { hardware: builder.hardware().clone(), grid_barrier })
+    }
+
+    /// There is one block on each SM.
+    pub(super) fn blocks(&self) -> usize {
+        self.hardware.processors
+    }
+
+    /// The shared memory that is left for the ring when the phases take `phase_bytes`.
+    pub(super) fn ring_bytes(&self, phase_bytes: usize) -> usize {
+        let dynamic_bytes = self.hardware.shared_memory - STATIC_SHARED_BYTES;
+        dynamic_bytes.saturating_sub(phase_bytes.next_multiple_of(SHARED_ALIGNMENT))
+    }
+
+    /// One launch that runs all these phases, of which at least one is streaming.
+    pub(super) fn launch(&self, phases: &[PhaseLaunch]) -> Result<Launch> {
+        let layout = self.shared_layout(phases)?;
+        let variants = Variants::of(phases);
+        let capacity = if phases.len() <= FEW_PHASES { FEW_PHASES } else { MAX_PHASES };
+        let mut descriptors = Vec::new();
+        for PhaseLaunch { launch, .. } in phases {
+            descriptors.extend(descriptor(launch, variants.index_of(&launch.kernel))?.to_bytes());
+        }
+        descriptors.resize(capacity * size_of::<PhaseDescriptor>(), 0);
+
+        let kernel = KernelSource::new(kernel_file!("megakernel.cu"), "megakernel")
+            .define("IN_MEGAKERNEL", true)
+            .define("CONSUMER_WARPS", CONSUMER_WARPS)
+            .define("MAX_PHASES", capacity)
+            .define("MAX_STAGES", MAX_STAGES)
+            .declare::<GridBarrier>()
+            .declare::<PhaseDescriptor>()
+            .preceded_by(&variants.source());
+        let args =
+            MegakernelArgs { grid_barrier: self.grid_barrier, phase_count: phases.len() as i32, layout };
+        let mut launch = kernel
+            .launch([self.blocks(), 1, 1], (CONSUMER_WARPS + HELPER_WARPS) * WARP_SIZE)
+            .shared((layout.ring_start + layout.stage_count * layout.stage_bytes) as usize)
+            .args(args)
+            .arg(Arg::Bytes(descriptors));
+        launch.cooperative = true;
+        Ok(launch)
+    }
+
+    fn shared_layout(&self, phases: &[PhaseLaunch]) -> Result<SharedLayout> {
+        let mut running_bytes = 0;
+        let mut prefetch_bytes = 0;
+        let mut stage_bytes = 0;
+        for PhaseLaunch { phase, launch } in phases {
+            let own_bytes = (launch.shared as usize).next_multiple_of(SHARED_ALIGNMENT);
+            if *phase == Phase::Prefetching {
+                prefetch_bytes = prefetch_bytes.max(own_bytes);
+            } else {
+                running_bytes = running_bytes.max(own_bytes);
+            }
+            stage_bytes = stage_bytes.max(phase.stage_bytes().next_multiple_of(SHARED_ALIGNMENT));
+        }
+
+        let ring_start = running_bytes + prefetch_bytes;
+        let stage_count = (self.ring_bytes(ring_start) / stage_bytes).min(MAX_STAGES);
+        ensure!(stage_count > 0, "this GPU has too little shared memory for a matmul");
+        Ok(SharedLayout {
+            prefetch_start: running_bytes as i32,
+            ring_start: ring_start as i32,
+            stage_count: stage_count as i32,
+            stage_bytes: stage_bytes as i32,
+        })
+    }
+}
+
+fn descriptor(launch: &Launch, variant: usize) -> Result<PhaseDescriptor> {
+    let mut descriptor = PhaseDescriptor {
+        variant: variant as u16,
+        threads: launch.threads as u16,
+        grid: launch.grid.map(|blocks| blocks as u16),
+        ..PhaseDescriptor::default()
+    };
+    let args = launch.packed_args()?;
+    let room: &mut [u8] = bytemuck::cast_slice_mut(&mut descriptor.args);
+    ensure!(args.len() <= room.len(), "the arguments of `{}` are too large for a phase", launch.kernel.entry);
+    room[..args.len()].copy_from_slice(&args);
+    Ok(descriptor)
+}

@@ -1,0 +1,66 @@
+//! Decides which of a step's launches are merged into a megakernel.
+
+use std::mem;
+
+use anyhow::Result;
+use celer_gpu_kernels::{Builder, Launch, Linker};
+
+use super::launch::{MAX_PHASES, Megakernel};
+use super::phase::{CONSUMER_THREADS, Phase, PhaseLaunch};
+use crate::ring::MIN_GOOD_STAGES;
+
+/// The megakernel has one block on each SM, which takes a phase's blocks one after another. A launch with more
+/// blocks for each SM than these limits is left as a kernel of its own.
+const MAX_PLAIN_BLOCKS_PER_SM: usize = 2;
+const MAX_PREFETCHING_BLOCKS_PER_SM: usize = 8;
+
+/// The backend's [`Linker`].
+pub(crate) fn linker(builder: &mut Builder) -> Result<Linker> {
+    let megakernel = Megakernel::new(builder)?;
+    Ok(Box::new(move |launches| link(&megakernel, launches)))
+}
+
+fn link(megakernel: &Megakernel, launches: Vec<Launch>) -> Result<Vec<Launch>> {
+    let stage_bytes = launches.iter().filter_map(Phase::of).map(Phase::stage_bytes).max().unwrap_or(0);
+    let mut linked = Vec::new();
+    let mut run = Vec::new();
+    for launch in launches {
+        match Phase::of(&launch) {
+            Some(phase) if should_join(megakernel, phase, &launch, stage_bytes) => {
+                run.push(PhaseLaunch { phase, launch });
+                if run.len() == MAX_PHASES {
+                    linked.extend(merge(megakernel, mem::take(&mut run))?);
+                }
+            }
+            _ => {
+                linked.extend(merge(megakernel, mem::take(&mut run))?);
+                linked.push(launch);
+            }
+        }
+    }
+    linked.extend(merge(megakernel, run)?);
+    Ok(linked)
+}
+
+/// A streaming phase has no other way to run. The rest join it unless they are too large, or would leave the
+/// ring too little room for stages of `stage_bytes`.
+fn should_join(megakernel: &Megakernel, phase: Phase, launch: &Launch, stage_bytes: usize) -> bool {
+    let max_blocks_per_sm = match phase {
+        Phase::Streaming { .. } => return true,
+        Phase::Prefetching => MAX_PREFETCHING_BLOCKS_PER_SM,
+        Phase::Plain => MAX_PLAIN_BLOCKS_PER_SM,
+    };
+    let blocks = launch.grid.iter().product::<u32>() as usize;
+    blocks <= megakernel.blocks() * max_blocks_per_sm
+        && launch.threads as usize <= CONSUMER_THREADS
+        && megakernel.ring_bytes(launch.shared as usize) >= MIN_GOOD_STAGES * stage_bytes
+}
+
+/// The launches for a run of phases. If none of them streams weights, there is nothing to gain by merging them.
+fn merge(megakernel: &Megakernel, run: Vec<PhaseLaunch>) -> Result<Vec<Launch>> {
+    if run.iter().any(|member| matches!(member.phase, Phase::Streaming { .. })) {
+        Ok(vec![megakernel.launch(&run)?])
+    } else {
+        Ok(run.into_iter().map(|member| member.launch).collect())
+    }
+}

@@ -1,0 +1,48 @@
+//! The kinds of launch that the megakernel can run.
+
+use celer_gpu_kernels::Launch;
+
+use crate::hardware::WARP_SIZE;
+
+/// The warps that do a phase's arithmetic. The order of a matmul's sums follows from this number.
+pub(crate) const CONSUMER_WARPS: usize = 8;
+pub(crate) const CONSUMER_THREADS: usize = CONSUMER_WARPS * WARP_SIZE;
+
+/// How a launch runs inside the megakernel. A provider [attaches](Launch::attach) this to the launch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Phase {
+    /// It reads its weights and inputs from the ring, so it can't run outside the megakernel. Its source
+    /// defines a `Phase` type, as phase.cuh describes.
+    Streaming { stage_bytes: usize },
+    /// The prefetch warp prepares its shared memory while earlier phases run. Its source defines a `Phase`
+    /// type too, and a kernel for when it runs alone.
+    Prefetching,
+    /// An ordinary kernel, which runs as virtual_grid.cuh describes. Any [inlinable](Launch::inlinable) launch
+    /// is one of these.
+    Plain,
+}
+
+impl Phase {
+    /// The kind of phase that a launch can be, if any.
+    pub(super) fn of(launch: &Launch) -> Option<Self> {
+        match launch.attachment::<Self>() {
+            Some(&phase) => Some(phase),
+            None if launch.inlinable => Some(Self::Plain),
+            None => None,
+        }
+    }
+
+    /// The size of the ring's stages that it needs, or zero if it doesn't use the ring.
+    pub(super) fn stage_bytes(self) -> usize {
+        match self {
+            Self::Streaming { stage_bytes } => stage_bytes,
+            Self::Prefetching | Self::Plain => 0,
+        }
+    }
+}
+
+/// A launch that has been accepted as a phase.
+pub(super) struct PhaseLaunch {
+    pub(super) phase: Phase,
+    pub(super) launch: Launch,
+}
