@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use celer_core::{DType, View};
-use celer_gpu_kernels::Gate;
+use celer_gpu_runtime::Gate;
 use celer_gpu_runtime::StepShape;
 use celer_gpu_runtime::step::Sections;
 

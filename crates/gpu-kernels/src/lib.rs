@@ -33,7 +33,6 @@ pub use driver::{Compiler, Driver, Handle, Hardware, Stream};
 pub use launch::{Arg, Launch};
 pub use matrix::{TILE_COLS, TILE_ROWS, TiledMatrix};
 pub use providers::attention::{portable_attention, with_cache};
-pub use providers::elementwise::Gate;
 pub use providers::product::{Operands, supports_matmul, supports_matmul_with_split_norm};
 pub use providers::rope::RopeAppend;
 pub use source::{HEADERS, KernelSource, SourceFile};

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use celer_core::{Call, ops};
-use celer_gpu_kernels::Gate;
+use celer_gpu_runtime::Gate;
 
 use super::{THREADS, provide};
 use crate::blueprint::Blueprint;

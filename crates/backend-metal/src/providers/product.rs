@@ -3,7 +3,7 @@
 use anyhow::Result;
 use celer_core::ops::{Matmul, Stack};
 use celer_core::{Call, Format, Query, Support, View, ops, require};
-use celer_gpu_kernels::Gate;
+use celer_gpu_runtime::Gate;
 
 use super::{THREADS, has_matrices, provide};
 use crate::blueprint::{Blueprint, BufferId, CHOSEN};

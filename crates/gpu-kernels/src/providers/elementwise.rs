@@ -3,6 +3,7 @@
 use anyhow::Result;
 use celer_core::Call;
 use celer_core::ops::{self, Activation};
+use celer_gpu_runtime::Gate;
 
 use super::provide;
 use crate::{Builder, DeviceStep, KernelSource, Launch, Launcher, kernel_file};
@@ -35,29 +36,6 @@ provide!(ops::SELECT_ROWS, |builder, call| {
 });
 
 provide!(ops::EXPERT_SUM, |builder, call| elementwise(builder, call, "expert_sum", None, |launch, _| launch));
-
-/// An activation as gate.cuh names it.
-pub struct Gate {
-    pub name: &'static str,
-    pub alpha: f32,
-    pub limit: f32,
-}
-
-impl Gate {
-    pub fn new(activation: Option<Activation>) -> Self {
-        let name = match activation {
-            None => "UNGATED",
-            Some(Activation::Silu) => "SILU",
-            Some(Activation::Gelu) => "GELU",
-            Some(Activation::GeluTanh) => "GELU_TANH",
-            Some(Activation::Sigmoid) => "SIGMOID",
-            Some(Activation::ClampedSilu { alpha, limit }) => {
-                return Self { name: "CLAMPED_SILU", alpha, limit };
-            }
-        };
-        Self { name, alpha: 0.0, limit: 0.0 }
-    }
-}
 
 /// The kernel takes the call's inputs, its output and then whatever `more` adds.
 fn elementwise(

@@ -3,8 +3,8 @@
 use anyhow::Result;
 use celer_core::ops::{self, Matmul, Stack};
 use celer_core::{Call, Query, Support, View, require};
+use celer_gpu_runtime::Gate;
 
-use super::elementwise::Gate;
 use super::provide;
 use crate::{
     Builder, EpilogueArg, KernelSource, Launch, Launcher, SlotsArg, TILE_ROWS, Tensor, TiledMatrix,
