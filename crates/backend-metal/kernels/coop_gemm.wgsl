@@ -1,98 +1,131 @@
-// A product of many rows on cooperative matrices. The grid is tiles, and runs of bands.
+// A tiled matmul of many rows on cooperative matrices, which are Metal's simdgroup matrices and Vulkan's
+// VK_KHR_cooperative_matrix. tiles.wgsl describes the grid.
 //
-// Weights are decoded to f16 in workgroup memory, and inputs come straight from narrow.wgsl's blocks. The result
-// has PARTS squares, one for each subgroup. A workgroup with fewer subgroups than that goes round again.
+// A tile's result is cut into square subtiles, one for each subgroup. A subgroup keeps its subtile in registers, as
+// accumulator fragments. With a FRAGMENT_SIZE of 8:
 //
-// Constants: those of tiles.wgsl; SIDE, with the types Left, Right and Sums; ACROSS and IN_BAND, the matrices that
-// span a part and a band; STEPS, those that span the staged columns.
-#include "tiles.wgsl"
+//             128 features (n)                     a subtile: 32 x 32
+//          +-----+-----+-----+-----+             +----+----++----+----+
+//   64     |  0  |  1  |  2  |  3  |             |  0 |  1 ||  2 |  3 |
+//   items  +-----+-----+-----+-----+             |  4 |  5 ||  6 |  7 |    The double lines cut it into four
+//   (m)    |  4  |  5  |  6  |  7  |             +====+====++====+====+    quadrants of 16 items by one panel,
+//          +-----+-----+-----+-----+             |  8 |  9 || 10 | 11 |    which go through the epilogue in turn.
+//                                                | 12 | 13 || 14 | 15 |
+//                                                +----+----++----+----+
+//
+// A fragments are loaded straight from the output of inputs_to_f16.wgsl. B fragments come from weights that the
+// workgroup has dequantized to f16. `coopLoadT` and `coopStoreT` are the row-major load and store.
+//
+// Constants from the host:
+//   FRAGMENT_SIZE       with the types FragmentA, FragmentB and Accumulator
+//   SUBTILE_FRAGMENTS   the fragments along a side of a subtile
+//   PANEL_FRAGMENTS     the fragments across a panel
+//   STAGE_FRAGMENTS     the fragments along the columns that are staged at once
 
-const PART = ACROSS * SIDE;
-const FEATURES = TILE_BANDS * BAND;
-const PARTS = FEATURES / PART * (TILE / PART);
-const DEPTH = STEPS * SIDE;
-// The padding spreads a matrix's rows over the memory banks.
-const STRIDE = FEATURES + 8u;
-const SQUARE = BAND * BAND;
+const SUBTILE_SIZE = SUBTILE_FRAGMENTS * FRAGMENT_SIZE;
+const SUBTILES_ACROSS = TILE_FEATURES / SUBTILE_SIZE;
+const SUBTILES = SUBTILES_ACROSS * (TILE_ITEMS / SUBTILE_SIZE);
+const QUADRANTS = 4u;
+const QUADRANT_SUMS = PANEL_ROWS * PANEL_ROWS;
+const STAGE_COLS = STAGE_FRAGMENTS * FRAGMENT_SIZE;
+// The padding spreads a fragment's rows over the memory banks.
+const STAGE_PADDING = 8u;
+const STAGE_STRIDE = TILE_FEATURES + STAGE_PADDING;
 
-var<workgroup> staged: array<f16, DEPTH * STRIDE>;
-var<workgroup> results: array<f32, PARTS * SQUARE>;
+// Indexed by [column][feature].
+var<workgroup> staged_weights: array<f16, STAGE_COLS * STAGE_STRIDE>;
+// One quadrant of each subtile, indexed by [subtile][item][row of the panel].
+var<workgroup> quadrant_sums: array<f32, SUBTILES * QUADRANT_SUMS>;
 
-fn stage(index: u32, matrix: u32, first_band: u32, col: u32) {
-  const QUADS = FEATURES / 4u;
-  for (var job = index; job < QUADS * DEPTH / 8u; job += THREADS) {
-    let values = decode(tile_quad(matrix, first_band, job % QUADS), col / 8u + job / QUADS);
-    for (var c = 0u; c < 8u; c++) {  // unroll
-      for (var r = 0u; r < 4u; r++) {  // unroll
-        staged[(job / QUADS * 8u + c) * STRIDE + job % QUADS * 4u + r] = f16(values[c][r]);
+fn stage_weights(index: u32, matrix: u32, first_panel: u32, first_col: u32) {
+  for (var job = index; job < TILE_QUADS * STAGE_COLS / OCTET_COLS; job += THREADS) {
+    let quad = job % TILE_QUADS;
+    let octet = job / TILE_QUADS;
+    let values = dequantize_octet(tile_quad(matrix, first_panel, quad), first_col / OCTET_COLS + octet);
+    for (var c = 0u; c < OCTET_COLS; c++) {  // unroll
+      for (var r = 0u; r < QUAD_ROWS; r++) {  // unroll
+        staged_weights[(octet * OCTET_COLS + c) * STAGE_STRIDE + quad * QUAD_ROWS + r] = f16(values[c][r]);
       }
     }
   }
 }
 
-// Finishes 16 items of one band, whose sums are at `start` in `results`.
-fn finish_square(t: Thread, matrix: u32, band: u32, first_item: u32, start: u32) {
-  for (var job = t.lane; job < SQUARE / 2u; job += t.width) {
-    let item = tile_item(t.group.x, first_item + job / 8u);
+// A subgroup runs the epilogue for 16 items of one panel, whose sums are at `start` in `quadrant_sums`.
+fn quadrant_epilogue(t: Thread, matrix: u32, panel: u32, first_item: u32, start: u32) {
+  let tile = t.workgroup_id.x;
+  for (var job = t.lane; job < QUADRANT_SUMS / 2u; job += t.subgroup_size) {
+    let i = job / HALF_PANEL;
+    let row = job % HALF_PANEL;
+    let item = tile_item(tile, first_item + i);
     if item.row >= args.rows { continue; }
-    let at = start + job / 8u * BAND + job % 8u;
-    let scale = item_scales[t.group.x * TILE + first_item + job / 8u];
-    finish(item, matrix, band, job % 8u, vec2f(results[at], results[at + 8u]) * scale);
+    let at = start + i * PANEL_ROWS + row;
+    let scale = item_scales[tile * TILE_ITEMS + first_item + i];
+    epilogue(item, matrix, panel, row, quadrant_sums[at] * scale, quadrant_sums[at + HALF_PANEL] * scale);
   }
 }
 
-fn multiply(t: Thread, matrix: u32, part: u32) {
-  let first_band = t.group.y * TILE_BANDS;
-  let first_feature = part % (FEATURES / PART) * PART;
-  let first_item = part / (FEATURES / PART) * PART;
-  let inputs = (t.group.x * TILE + first_item) * args.padded_cols;
+fn multiply_subtile(t: Thread, matrix: u32, subtile: u32) {
+  let first_panel = t.workgroup_id.y * TILE_PANELS;
+  let first_feature = subtile % SUBTILES_ACROSS * SUBTILE_SIZE;
+  let first_item = subtile / SUBTILES_ACROSS * SUBTILE_SIZE;
+  let inputs_start = (t.workgroup_id.x * TILE_ITEMS + first_item) * args.padded_cols;
 
-  // WGSL has no way to fill a cooperative matrix but a load.
-  for (var i = index_of(t); i < SIDE * SIDE; i += THREADS) { results[i] = 0.0; }
+  // A load is the only way to fill a cooperative matrix in WGSL, so the zeros come from memory.
+  for (var i = thread_index(t); i < FRAGMENT_SIZE * FRAGMENT_SIZE; i += THREADS) { quadrant_sums[i] = 0.0; }
   workgroupBarrier();
-  var sums: array<Sums, ACROSS * ACROSS>;
-  for (var m = 0u; m < ACROSS; m++) {  // unroll
-    for (var n = 0u; n < ACROSS; n++) {  // unroll
-      sums[m * ACROSS + n] = coopLoadT<Sums>(&results[0], SIDE);
+  var sums: array<Accumulator, SUBTILE_FRAGMENTS * SUBTILE_FRAGMENTS>;
+  for (var m = 0u; m < SUBTILE_FRAGMENTS; m++) {  // unroll
+    for (var n = 0u; n < SUBTILE_FRAGMENTS; n++) {  // unroll
+      sums[m * SUBTILE_FRAGMENTS + n] = coopLoadT<Accumulator>(&quadrant_sums[0], FRAGMENT_SIZE);
     }
   }
 
-  for (var col = 0u; col < args.cols; col += DEPTH) {
-    stage(index_of(t), matrix, first_band, col);
+  for (var first_col = 0u; first_col < args.cols; first_col += STAGE_COLS) {
+    stage_weights(thread_index(t), matrix, first_panel, first_col);
     workgroupBarrier();
-    for (var k = 0u; k < STEPS; k++) {  // unroll
-      var right: array<Right, ACROSS>;
-      for (var n = 0u; n < ACROSS; n++) {  // unroll
-        right[n] = coopLoadT<Right>(&staged[k * SIDE * STRIDE + first_feature + n * SIDE], STRIDE);
+    for (var k = 0u; k < STAGE_FRAGMENTS; k++) {  // unroll
+      var b: array<FragmentB, SUBTILE_FRAGMENTS>;
+      for (var n = 0u; n < SUBTILE_FRAGMENTS; n++) {  // unroll
+        let b_start = k * FRAGMENT_SIZE * STAGE_STRIDE + first_feature + n * FRAGMENT_SIZE;
+        b[n] = coopLoadT<FragmentB>(&staged_weights[b_start], STAGE_STRIDE);
       }
-      for (var m = 0u; m < ACROSS; m++) {  // unroll
-        let left = coopLoadT<Left>(&narrowed[inputs + (m * args.padded_cols + col + k * SIDE) * SIDE], SIDE);
-        for (var n = 0u; n < ACROSS; n++) {  // unroll
-          sums[m * ACROSS + n] = coopMultiplyAdd(left, right[n], sums[m * ACROSS + n]);
+      for (var m = 0u; m < SUBTILE_FRAGMENTS; m++) {  // unroll
+        let a_start = inputs_start + (m * args.padded_cols + first_col + k * FRAGMENT_SIZE) * FRAGMENT_SIZE;
+        let a = coopLoadT<FragmentA>(&inputs_f16[a_start], FRAGMENT_SIZE);
+        for (var n = 0u; n < SUBTILE_FRAGMENTS; n++) {  // unroll
+          sums[m * SUBTILE_FRAGMENTS + n] = coopMultiplyAdd(a, b[n], sums[m * SUBTILE_FRAGMENTS + n]);
         }
       }
     }
     workgroupBarrier();
   }
 
-  for (var square = 0u; square < 4u; square++) {  // unroll
-    let corner = square / 2u * IN_BAND * ACROSS + square % 2u * IN_BAND;
-    for (var m = 0u; m < IN_BAND; m++) {  // unroll
-      for (var n = 0u; n < IN_BAND; n++) {  // unroll
-        coopStoreT(sums[corner + m * ACROSS + n], &results[part * SQUARE + (m * BAND + n) * SIDE], BAND);
+  // Which lane holds which element of a fragment is not specified, so the sums reach the epilogue through memory.
+  let start = subtile * QUADRANT_SUMS;
+  for (var quadrant = 0u; quadrant < QUADRANTS; quadrant++) {  // unroll
+    let down = quadrant / 2u;
+    let across = quadrant % 2u;
+    let corner = down * PANEL_FRAGMENTS * SUBTILE_FRAGMENTS + across * PANEL_FRAGMENTS;
+    for (var m = 0u; m < PANEL_FRAGMENTS; m++) {  // unroll
+      for (var n = 0u; n < PANEL_FRAGMENTS; n++) {  // unroll
+        let at = start + (m * PANEL_ROWS + n) * FRAGMENT_SIZE;
+        coopStoreT(sums[corner + m * SUBTILE_FRAGMENTS + n], &quadrant_sums[at], PANEL_ROWS);
       }
     }
     workgroupBarrier();
-    let band = first_band + first_feature / BAND + square % 2u;
-    finish_square(t, matrix, band, first_item + square / 2u * BAND, part * SQUARE);
+    let panel = first_panel + first_feature / PANEL_ROWS + across;
+    quadrant_epilogue(t, matrix, panel, first_item + down * PANEL_ROWS, start);
     workgroupBarrier();
   }
 }
 
 @compute @workgroup_size(THREADS)
 fn main(t: Thread) {
-  let matrix = tile_matrix(t.group.x);
+  let matrix = tile_matrix(t.workgroup_id.x);
   if matrix == NONE { return; }
-  // Subgroups beyond PARTS repeat another's work, and write the same values.
-  for (var first = 0u; first < PARTS; first += t.subgroups) { multiply(t, matrix, (first + t.subgroup) % PARTS); }
+  // The driver chooses the subgroup size. With fewer subgroups than subtiles, each takes several. With more, the
+  // extra ones repeat another's work and write the same values.
+  for (var first = 0u; first < SUBTILES; first += t.num_subgroups) {
+    multiply_subtile(t, matrix, (first + t.subgroup_id) % SUBTILES);
+  }
 }

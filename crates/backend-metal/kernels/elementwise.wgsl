@@ -1,7 +1,7 @@
-// Ops with a thread for each element of the result. The grid is rows, and runs of columns.
+// Ops with a thread for each element of the result. The grid is (rows, groups of columns).
 //
-// Constants: OP, one of those below; GATE.
-#include "gate.wgsl"
+// Constants from the host:
+//   OP   one of those below
 
 const ADD = 0u;
 const SCALE = 1u;
@@ -10,6 +10,13 @@ const CONCAT = 3u;
 const SELECT_ROWS = 4u;
 const EXPERT_SUM = 5u;
 
+// The gates are in `a`, which may have one for a whole head of `b`.
+fn gated(row: u32, col: u32) -> f32 {
+  let cols_per_gate = args.b_width / args.a_width;
+  return gated_activation(a[a_at(row) + col / cols_per_gate], b[b_at(row) + col]);
+}
+
+// Each head of the result is that head of `a`, followed by that head of `b`.
 fn concat(row: u32, col: u32) -> f32 {
   let a_dim = args.a_width / args.heads;
   let b_dim = args.b_width / args.heads;
@@ -19,23 +26,27 @@ fn concat(row: u32, col: u32) -> f32 {
   return b[b_at(row) + head * b_dim + i - a_dim];
 }
 
+// Adds up the experts' outputs in `a`, with the routing weights in `b`.
 fn expert_sum(row: u32, col: u32) -> f32 {
   var sum = 0.0;
-  for (var i = 0u; i < args.b_width; i++) { sum = fma(b[b_at(row) + i], a[a_at(row) + i * args.y_width + col], sum); }
+  for (var slot = 0u; slot < args.b_width; slot++) {
+    sum = fma(b[b_at(row) + slot], a[a_at(row) + slot * args.y_width + col], sum);
+  }
   return sum;
 }
 
-fn element(row: u32, col: u32) -> f32 {
+fn result_at(row: u32, col: u32) -> f32 {
   if OP == ADD { return fma(args.factor, b[b_at(row) + col], a[a_at(row) + col]); }
-  if OP == SCALE { return capped(a[a_at(row) + col] * args.factor, args.cap); }
-  if OP == GATED { return gated(a[a_at(row) + col / (args.b_width / args.a_width)], b[b_at(row) + col]); }
+  if OP == SCALE { return softcap(a[a_at(row) + col] * args.factor, args.cap); }
+  if OP == GATED { return gated(row, col); }
   if OP == CONCAT { return concat(row, col); }
-  if OP == SELECT_ROWS { return a[a_at(batch[args.selected + row]) + col]; }
+  if OP == SELECT_ROWS { return a[a_at(selected_row(row)) + col]; }
   return expert_sum(row, col);
 }
 
 @compute @workgroup_size(THREADS)
 fn main(t: Thread) {
-  let col = t.group.y * THREADS + index_of(t);
-  if col < args.y_width { y[y_at(t.group.x) + col] = element(t.group.x, col); }
+  let row = t.workgroup_id.x;
+  let col = t.workgroup_id.y * THREADS + thread_index(t);
+  if col < args.y_width { y[y_at(row) + col] = result_at(row, col); }
 }

@@ -1,89 +1,124 @@
-// A product for a few rows, which runs at the speed of memory. The grid is runs of ITEMS rows, bands and slots.
-// Four neighbouring lanes cover a band, and each such team takes every so-many-th run of columns.
+// A matmul of a few rows, which runs at the speed of memory. The grid is (groups of ITEMS rows, panels, slots).
 //
-// The order of a sum depends on neither ITEMS nor the subgroup size.
+// A workgroup takes one panel. Four neighbouring lanes cover its 16 rows, and these lane quads take the chunks of
+// columns in rotation. With 64 threads:
 //
-// Constants: those of product.wgsl; ITEMS; OCTETS, the length of a run, which lies within one group.
-#include "product.wgsl"
+//                 chunk 0    chunk 1    ...  chunk 15    chunk 16   ...
+//   rows 0-3    | thread 0 | thread 4 |    | thread 60 | thread 0 |
+//   rows 4-7    | thread 1 | thread 5 |    | thread 61 | thread 1 |
+//   rows 8-11   | thread 2 | thread 6 |    | thread 62 | thread 2 |
+//   rows 12-15  | thread 3 | thread 7 |    | thread 63 | thread 3 |
+//
+// The order of a sum depends on neither ITEMS nor the subgroup size, so a row's result is bit-identical whatever
+// other rows go through this kernel with it.
+//
+// Constants from the host:
+//   ITEMS          the rows that share one reading of the weights
+//   CHUNK_OCTETS   the length of a chunk, which lies within one quantization group
 
-const RUN = 8u * OCTETS;
-const TEAMS = THREADS / 4u;
-const SUMS = ITEMS * BAND;
+const CHUNK_COLS = OCTET_COLS * CHUNK_OCTETS;
+const OCTET_VECS = 2u;
+const LANE_QUADS = THREADS / PANEL_QUADS;
+const SUBGROUP_SUMS = ITEMS * PANEL_ROWS;
 
-var<workgroup> partial: array<f32, SUMS * max(THREADS / LEAST_SUBGROUP, 1u)>;
+// Indexed by [subgroup][item][row of the panel].
+var<workgroup> partial_sums: array<f32, SUBGROUP_SUMS * max(THREADS / MIN_SUBGROUP_SIZE, 1u)>;
 
-// A quad's run of columns as it lies in memory. Nothing is computed from it until its turn, so its loads never stall.
-struct Loaded { octets: array<Octet, OCTETS>, scaling: PackedScaling }
+// A thread's sums: for each item, those of the four rows in its row quad.
+alias Sums = array<vec4f, ITEMS>;
 
-fn load_run(quad: Quad, run: u32) -> Loaded {
-  var loaded: Loaded;
-  for (var o = 0u; o < OCTETS; o++) {  // unroll
-    loaded.octets[o] = load_octet(quad, run * OCTETS + o);
+// A row quad's chunk as it lies in memory. It is decoded only when it is summed, so that its loads never stall.
+struct Chunk { octets: array<Octet, CHUNK_OCTETS>, scaling: PackedScaling }
+
+fn load_chunk(quad: RowQuad, chunk: u32) -> Chunk {
+  var loaded: Chunk;
+  for (var octet = 0u; octet < CHUNK_OCTETS; octet++) {  // unroll
+    loaded.octets[octet] = load_octet(quad, chunk * CHUNK_OCTETS + octet);
   }
-  loaded.scaling = load_scaling(quad, run * RUN);
+  loaded.scaling = load_scaling(quad, chunk * CHUNK_COLS);
   return loaded;
 }
 
-fn add_run(loaded: Loaded, first: Item, run: u32, sums: ptr<function, array<vec4f, ITEMS>>) {
+// Adds `scale * dot(codes, x) + bias * sum(x)`, which scales once for the chunk rather than once for each weight.
+fn accumulate_chunk(loaded: Chunk, first_item: Item, chunk: u32, sums: ptr<function, Sums>) {
   var dots: array<vec4f, ITEMS>;
-  var totals: array<f32, ITEMS>;
-  for (var o = 0u; o < OCTETS; o++) {  // unroll
-    for (var four = 0u; four < 2u; four++) {  // unroll
+  var input_sums: array<f32, ITEMS>;
+  for (var octet = 0u; octet < CHUNK_OCTETS; octet++) {  // unroll
+    for (var part = 0u; part < OCTET_VECS; part++) {  // unroll
       var codes: array<vec4f, 4>;
       for (var c = 0u; c < 4u; c++) {  // unroll
-        codes[c] = code_value(loaded.octets[o], 4u * four + c);
+        codes[c] = decode_code(loaded.octets[octet], 4u * part + c);
       }
+      let col = chunk * CHUNK_COLS + OCTET_COLS * octet + 4u * part;
       for (var i = 0u; i < ITEMS; i++) {  // unroll
-        let x = input(Item(min(first.row + i, args.rows - 1u), first.slot), run * RUN + 8u * o + 4u * four);
-        dots[i] = fma(codes[1], vec4f(x.y), fma(codes[0], vec4f(x.x), dots[i]));
-        dots[i] = fma(codes[3], vec4f(x.w), fma(codes[2], vec4f(x.z), dots[i]));
-        totals[i] = plus(totals[i], plus(x.x + x.y, x.z + x.w));
+        // An item past the end of the step repeats the last row, and its sums are dropped.
+        let input = load_input(Item(min(first_item.row + i, args.rows - 1u), first_item.slot), col);
+        dots[i] = fma(codes[1], vec4f(input.y), fma(codes[0], vec4f(input.x), dots[i]));
+        dots[i] = fma(codes[3], vec4f(input.w), fma(codes[2], vec4f(input.z), dots[i]));
+        input_sums[i] = strict_add(input_sums[i], strict_add(input.x + input.y, input.z + input.w));
       }
     }
   }
-  let scaling = unpack_scaling(loaded.scaling, run * RUN);
+  let scaling = decode_scaling(loaded.scaling, chunk * CHUNK_COLS);
   for (var i = 0u; i < ITEMS; i++) {  // unroll
-    if CODE == AFFINE { sums[i] = fma(scaling.bias, vec4f(totals[i]), sums[i]); }
+    if CODE_TYPE == AFFINE { sums[i] = fma(scaling.bias, vec4f(input_sums[i]), sums[i]); }
     sums[i] = fma(scaling.scale, dots[i], sums[i]);
+  }
+}
+
+// Adds up the lane quads' sums, and leaves the totals at the start of `partial_sums`.
+//
+// The additions form one balanced tree. Its lower levels are shuffles and the rest go through workgroup memory, so the
+// subgroup size decides only where the first kind ends.
+fn reduce_lane_quads(t: Thread, sums: ptr<function, Sums>) {
+  for (var i = 0u; i < ITEMS; i++) {  // unroll
+    var sum = sums[i];
+    for (var apart = PANEL_QUADS; apart < min(t.subgroup_size, THREADS); apart *= 2u) {
+      sum += subgroupShuffleXor(sum, apart);
+    }
+    let at = t.subgroup_id * SUBGROUP_SUMS + i * PANEL_ROWS + QUAD_ROWS * t.lane;
+    for (var row = 0u; row < QUAD_ROWS; row++) {  // unroll
+      if t.lane < PANEL_QUADS { partial_sums[at + row] = sum[row]; }
+    }
+  }
+  workgroupBarrier();
+  for (var apart = 1u; apart < t.num_subgroups; apart *= 2u) {
+    let pairs = t.num_subgroups / (2u * apart);
+    for (var job = thread_index(t); job < pairs * SUBGROUP_SUMS; job += THREADS) {
+      let subgroup = job / SUBGROUP_SUMS * 2u * apart;
+      let at = subgroup * SUBGROUP_SUMS + job % SUBGROUP_SUMS;
+      partial_sums[at] += partial_sums[at + apart * SUBGROUP_SUMS];
+    }
+    workgroupBarrier();
   }
 }
 
 @compute @workgroup_size(THREADS)
 fn main(t: Thread) {
-  let index = index_of(t);
-  let first = Item(t.group.x * ITEMS, t.group.z);
-  let matrix = matrix_of(first);
-  let quad = Quad(matrix * bands() + t.group.y, index % 4u);
-  var sums: array<vec4f, ITEMS>;
-  let runs = ceil_div(args.cols, RUN);
-  // Each run is loaded while the one before it is summed.
-  var next = load_run(quad, min(index / 4u, runs - 1u));
-  for (var run = index / 4u; run < runs; run += TEAMS) {
+  let index = thread_index(t);
+  let first_item = Item(t.workgroup_id.x * ITEMS, t.workgroup_id.z);
+  let panel = t.workgroup_id.y;
+  let matrix = matrix_of(first_item);
+  let quad = RowQuad(matrix * panels_per_matrix() + panel, index % PANEL_QUADS);
+  let chunks = ceil_div(args.cols, CHUNK_COLS);
+  let first_chunk = index / PANEL_QUADS;
+
+  // Each chunk is prefetched while the one before it is summed.
+  var sums: Sums;
+  var next = load_chunk(quad, min(first_chunk, chunks - 1u));
+  for (var chunk = first_chunk; chunk < chunks; chunk += LANE_QUADS) {
     let loaded = next;
-    if run + TEAMS < runs { next = load_run(quad, run + TEAMS); }
-    add_run(loaded, first, run, &sums);
+    if chunk + LANE_QUADS < chunks { next = load_chunk(quad, chunk + LANE_QUADS); }
+    accumulate_chunk(loaded, first_item, chunk, &sums);
   }
+  reduce_lane_quads(t, &sums);
 
-  // One balanced tree over the teams: its lower levels within a subgroup, and the rest in workgroup memory.
-  for (var i = 0u; i < ITEMS; i++) {  // unroll
-    var sum = sums[i];
-    for (var apart = 4u; apart < min(t.width, THREADS); apart *= 2u) { sum += subgroupShuffleXor(sum, apart); }
-    for (var c = 0u; c < 4u; c++) {  // unroll
-      if t.lane < 4u { partial[t.subgroup * SUMS + i * BAND + 4u * t.lane + c] = sum[c]; }
-    }
-  }
-  workgroupBarrier();
-  for (var apart = 1u; apart < t.subgroups; apart *= 2u) {
-    for (var job = index; job < t.subgroups / (2u * apart) * SUMS; job += THREADS) {
-      let at = job / SUMS * 2u * apart * SUMS + job % SUMS;
-      partial[at] += partial[at + apart * SUMS];
-    }
-    workgroupBarrier();
-  }
-
-  let item = Item(first.row + index / 8u, first.slot);
-  if index < 8u * ITEMS && item.row < args.rows {
-    let at = index / 8u * BAND + index % 8u;
-    finish(item, matrix, t.group.y, index % 8u, vec2f(partial[at], partial[at + 8u]));
+  // Eight threads run the epilogue for each item.
+  let i = index / HALF_PANEL;
+  let row = index % HALF_PANEL;
+  let item = Item(first_item.row + i, first_item.slot);
+  if i < ITEMS && item.row < args.rows {
+    let at = i * PANEL_ROWS + row;
+    epilogue(item, matrix, panel, row, partial_sums[at], partial_sums[at + HALF_PANEL]);
   }
 }

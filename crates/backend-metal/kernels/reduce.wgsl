@@ -1,25 +1,25 @@
-// Sums and maxima over a workgroup. Every thread calls, and every thread gets the answer.
-//
-// Constants: THREADS; LEAST_SUBGROUP.
+// Sums and maxima over a workgroup. Every thread must make the call, and every thread gets the result.
 
-var<workgroup> of_subgroup: array<vec4f, max(THREADS / LEAST_SUBGROUP, 1u)>;
+var<workgroup> subgroup_results: array<vec4f, max(THREADS / MIN_SUBGROUP_SIZE, 1u)>;
 
-fn share(t: Thread, value: vec4f) {
+fn publish_subgroup_result(t: Thread, result: vec4f) {
+  // The first barrier waits for the readers of the previous reduction.
   workgroupBarrier();
-  if t.lane == 0u { of_subgroup[t.subgroup] = value; }
+  if t.lane == 0u { subgroup_results[t.subgroup_id] = result; }
   workgroupBarrier();
 }
 
 fn workgroup_sum(t: Thread, value: f32) -> f32 {
-  share(t, vec4f(subgroupAdd(value)));
-  var sum = 0.0;
-  for (var i = 0u; i < t.subgroups; i++) { sum += of_subgroup[i].x; }
-  return sum;
+  publish_subgroup_result(t, vec4f(subgroupAdd(value)));
+  var total = 0.0;
+  for (var i = 0u; i < t.num_subgroups; i++) { total += subgroup_results[i].x; }
+  return total;
 }
 
+// Takes the maximum of each component separately.
 fn workgroup_max(t: Thread, value: vec4f) -> vec4f {
-  share(t, subgroupMax(value));
-  var top = value;
-  for (var i = 0u; i < t.subgroups; i++) { top = max(top, of_subgroup[i]); }
-  return top;
+  publish_subgroup_result(t, subgroupMax(value));
+  var greatest = value;
+  for (var i = 0u; i < t.num_subgroups; i++) { greatest = max(greatest, subgroup_results[i]); }
+  return greatest;
 }

@@ -1,79 +1,107 @@
-// Chooses each row's experts. A workgroup takes a row. Every expert counts those that beat it, which gives its rank
-// with no sort, and one distinct rank each whatever the scores are.
+// Top-k routing for a mixture of experts, with the selection bias and the expert groups of DeepSeek-V3
+// (https://arxiv.org/abs/2412.19437). A workgroup takes one row.
 //
-// Constants: EXPERTS; SOFTMAX; NORMALIZE.
-#include "reduce.wgsl"
+// Each expert counts those that beat it. That gives its rank with no sort, and the ranks are distinct whatever the
+// scores are.
+//
+// Constants from the host:
+//   EXPERTS
+//   SOFTMAX     whether scores are a softmax of the logits, rather than their sigmoids
+//   NORMALIZE   whether the chosen experts' weights are scaled to sum to one
 
-var<workgroup> scores: array<f32, EXPERTS>;
-var<workgroup> taken: array<f32, EXPERTS>;
-// The experts' keys, and then the groups'.
+// Keeps a sum of zero from being divided by.
+const NORMALIZE_EPS = 1e-20;
+// The sort key of an expert whose group was dropped.
+const DROPPED = 0u;
+
+// `keys` holds the experts' sort keys, and then the groups'.
+const EXPERT_KEYS = 0u;
+const GROUP_KEYS = EXPERTS;
+
 var<workgroup> keys: array<u32, 2u * EXPERTS>;
+var<workgroup> scores: array<f32, EXPERTS>;
+// The chosen experts' scores, by rank.
+var<workgroup> chosen_scores: array<f32, EXPERTS>;
 
-// How many of the `count` keys at `start` come before the one at `index` among them.
+// How many of the `count` keys at `start` beat the `index`th of them. A tie goes to the lower index.
 fn rank_of(start: u32, count: u32, index: u32) -> u32 {
   let key = keys[start + index];
   var rank = 0u;
   for (var other = 0u; other < count; other++) {
-    let rival = keys[start + other];
-    rank += u32((rival > key) | ((rival == key) & (other < index)));
+    let other_key = keys[start + other];
+    rank += u32((other_key > key) | ((other_key == key) & (other < index)));
   }
   return rank;
 }
 
-fn biased(expert: u32) -> f32 {
+// The bias affects which experts are chosen, but not their weights.
+fn biased_score(expert: u32) -> f32 {
   if HAS_BIAS { return scores[expert] + bias[expert]; }
   return scores[expert];
 }
 
+fn score_experts(t: Thread, row: u32) {
+  let index = thread_index(t);
+  var max_logit = NO_SCORE;
+  var total = 0.0;
+  if SOFTMAX {
+    for (var e = index; e < EXPERTS; e += THREADS) { max_logit = max(max_logit, logits[logits_at(row) + e]); }
+    max_logit = workgroup_max(t, vec4f(max_logit)).x;
+    for (var e = index; e < EXPERTS; e += THREADS) { total += exp(logits[logits_at(row) + e] - max_logit); }
+    total = workgroup_sum(t, total);
+  }
+  for (var e = index; e < EXPERTS; e += THREADS) {
+    let logit = logits[logits_at(row) + e];
+    if SOFTMAX {
+      scores[e] = exp(logit - max_logit) / total;
+    } else {
+      scores[e] = sigmoid(logit);
+    }
+    keys[EXPERT_KEYS + e] = sort_key(biased_score(e));
+  }
+  workgroupBarrier();
+}
+
+// Ranks the groups by the sum of their two best scores, and drops the experts of all but the best groups.
 fn drop_groups(index: u32) {
-  let size = EXPERTS / args.groups;
+  let group_size = EXPERTS / args.groups;
   for (var group = index; group < args.groups; group += THREADS) {
     var best = NO_SCORE;
     var second = NO_SCORE;
-    for (var e = group * size; e < (group + 1u) * size; e++) {
-      second = max(second, min(best, biased(e)));
-      best = max(best, biased(e));
+    for (var e = group * group_size; e < (group + 1u) * group_size; e++) {
+      second = max(second, min(best, biased_score(e)));
+      best = max(best, biased_score(e));
     }
-    keys[EXPERTS + group] = ordered(best + second);
+    keys[GROUP_KEYS + group] = sort_key(best + second);
   }
   workgroupBarrier();
   for (var e = index; e < EXPERTS; e += THREADS) {
-    if rank_of(EXPERTS, args.groups, e / size) >= args.kept_groups { keys[e] = 0u; }
+    if rank_of(GROUP_KEYS, args.groups, e / group_size) >= args.kept_groups { keys[EXPERT_KEYS + e] = DROPPED; }
   }
   workgroupBarrier();
 }
 
 @compute @workgroup_size(THREADS)
 fn main(t: Thread) {
-  let index = index_of(t);
-  let row = t.group.x;
-  var top = NO_SCORE;
-  var total = 0.0;
-  if SOFTMAX {
-    for (var e = index; e < EXPERTS; e += THREADS) { top = max(top, logits[logits_at(row) + e]); }
-    top = workgroup_max(t, vec4f(top)).x;
-    for (var e = index; e < EXPERTS; e += THREADS) { total += exp(logits[logits_at(row) + e] - top); }
-    total = workgroup_sum(t, total);
-  }
-  for (var e = index; e < EXPERTS; e += THREADS) {
-    let logit = logits[logits_at(row) + e];
-    if SOFTMAX { scores[e] = exp(logit - top) / total; } else { scores[e] = sigmoid(logit); }
-    keys[e] = ordered(biased(e));
-  }
-  workgroupBarrier();
+  let index = thread_index(t);
+  let row = t.workgroup_id.x;
+  let top_k = args.expert_ids_width;
+  score_experts(t, row);
   if args.kept_groups < args.groups { drop_groups(index); }
 
   for (var e = index; e < EXPERTS; e += THREADS) {
-    let rank = rank_of(0u, EXPERTS, e);
-    if rank < args.ids_width {
-      ids[ids_at(row) + rank] = e;
-      taken[rank] = scores[e];
+    let rank = rank_of(EXPERT_KEYS, EXPERTS, e);
+    if rank < top_k {
+      expert_ids[expert_ids_at(row) + rank] = e;
+      chosen_scores[rank] = scores[e];
     }
   }
   workgroupBarrier();
-  for (var rank = index; rank < args.ids_width; rank += THREADS) {
+
+  for (var rank = index; rank < top_k; rank += THREADS) {
     var sum = 0.0;
-    for (var i = 0u; i < args.ids_width; i++) { sum += taken[i]; }
-    shares[shares_at(row) + rank] = taken[rank] / select(1.0, sum + 1e-20, NORMALIZE) * args.scale;
+    for (var i = 0u; i < top_k; i++) { sum += chosen_scores[i]; }
+    let divisor = select(1.0, sum + NORMALIZE_EPS, NORMALIZE);
+    expert_weights[expert_weights_at(row) + rank] = chosen_scores[rank] / divisor * args.scale;
   }
 }

@@ -2,69 +2,87 @@
 
 use std::fs;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use wgpu::{Adapter, Backend, CooperativeScalarType, DeviceType, Features};
 
+use crate::buffer::BINDING_ALIGNMENT;
+
 /// What every kernel needs.
-pub(crate) const NEEDED: Features =
+pub(crate) const REQUIRED_FEATURES: Features =
     Features::SUBGROUP.union(Features::SHADER_F16).union(Features::IMMEDIATES);
+const REQUIRED_WORKGROUP_BYTES: u32 = 32 << 10;
+const REQUIRED_WORKGROUP_THREADS: u32 = 512;
+
+/// wgpu reports a range of 4 to 64 for Metal, but Apple's own GPUs have this many lanes.
+const APPLE_SUBGROUP_SIZE: u32 = 32;
+/// The sizes of cooperative matrix that the kernels can use, best first.
+const FRAGMENT_SIZES: [u32; 2] = [16, 8];
+/// The cooperative kernels have up to eight subgroups in a workgroup.
+const MAX_COOPERATIVE_SUBGROUP_SIZE: u32 = REQUIRED_WORKGROUP_THREADS / 8;
 
 /// All that decides which kernels are made, and how.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Hardware {
-    pub(crate) least_subgroup: usize,
-    /// The size that kernels are laid out for. They are right at any other.
-    pub(crate) likely_subgroup: usize,
-    /// The side of its cooperative matrices, which multiply f16 into f32.
-    pub(crate) matrix_side: Option<usize>,
-    /// The most that one binding can cover.
-    pub(crate) binding_bytes: usize,
+    pub(crate) min_subgroup_size: usize,
+    /// The size that kernels are laid out for. They are still correct at any other.
+    pub(crate) expected_subgroup_size: usize,
+    /// The rows and columns of its cooperative matrices, if it has any that multiply f16 into f32.
+    pub(crate) fragment_size: Option<usize>,
+    pub(crate) max_binding_bytes: usize,
     /// The most bindings that one kernel can have.
-    pub(crate) bindings: usize,
-    /// Kernels check their indices.
-    pub(crate) checked: bool,
-    /// Marked loops are written out, which a software adapter takes too long to compile.
-    pub(crate) unrolled: bool,
+    pub(crate) max_bindings: usize,
+    /// Whether even the built-in kernels check their indices.
+    pub(crate) check_bounds: bool,
+    /// Whether marked loops are unrolled, which a software adapter takes too long to compile.
+    pub(crate) unroll_loops: bool,
 }
 
 impl Hardware {
     pub(crate) fn of(adapter: &Adapter) -> Self {
-        let (info, limits) = (adapter.get_info(), adapter.limits());
-        let offered = adapter.cooperative_matrix_properties();
-        let offers = |side: &u32| {
-            offered.iter().any(|matrix| {
-                [matrix.m_size, matrix.n_size, matrix.k_size] == [*side; 3]
-                    && (matrix.ab_type, matrix.cr_type)
-                        == (CooperativeScalarType::F16, CooperativeScalarType::F32)
-            })
-        };
-        let metal = info.backend == Backend::Metal;
-        // wgpu gives Metal's range as 4 to 64, but Apple's own GPUs run 32 lanes.
-        let likely_subgroup = if metal { 32 } else { info.subgroup_max_size };
-        // wgpu also offers matrices on the GPUs of Intel Macs, though Apple lists them only for its own.
-        let usable = adapter.features().contains(Features::EXPERIMENTAL_COOPERATIVE_MATRIX)
-            && (!metal || info.name.starts_with("Apple"));
-        let side =
-            [16, 8].into_iter().filter(|&side| usable && (side..=64).contains(&likely_subgroup)).find(offers);
-        let software = info.device_type == DeviceType::Cpu;
+        let info = adapter.get_info();
+        let limits = adapter.limits();
+        let subgroup_size =
+            if info.backend == Backend::Metal { APPLE_SUBGROUP_SIZE } else { info.subgroup_max_size };
+        // Kernels index a binding's bytes with 32 bits.
+        let binding_bytes =
+            limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(u32::MAX.into()) as usize;
+        let software = is_software(adapter);
         Self {
-            least_subgroup: info.subgroup_min_size as usize,
-            likely_subgroup: likely_subgroup as usize,
-            matrix_side: side.map(|side| side as usize),
-            // Kernels index a binding's bytes with 32 bits.
-            binding_bytes: (limits
-                .max_storage_buffer_binding_size
-                .min(limits.max_buffer_size)
-                .min(u32::MAX.into())
-                & !255) as usize,
-            bindings: limits.max_storage_buffers_per_shader_stage as usize,
-            checked: software,
-            unrolled: !software,
+            min_subgroup_size: info.subgroup_min_size as usize,
+            expected_subgroup_size: subgroup_size as usize,
+            fragment_size: fragment_size(adapter, subgroup_size),
+            max_binding_bytes: binding_bytes / BINDING_ALIGNMENT * BINDING_ALIGNMENT,
+            max_bindings: limits.max_storage_buffers_per_shader_stage as usize,
+            check_bounds: software,
+            unroll_loops: !software,
         }
     }
 }
 
-/// The best adapter that can run the kernels. One that is only software must be allowed.
+fn fragment_size(adapter: &Adapter, subgroup_size: u32) -> Option<usize> {
+    let info = adapter.get_info();
+    // wgpu also offers cooperative matrices on the GPUs of Intel Macs, though Apple lists them only for its own.
+    let is_intel_mac = info.backend == Backend::Metal && !info.name.starts_with("Apple");
+    if is_intel_mac || !adapter.features().contains(Features::EXPERIMENTAL_COOPERATIVE_MATRIX) {
+        return None;
+    }
+    let offered = adapter.cooperative_matrix_properties();
+    for size in FRAGMENT_SIZES {
+        let is_offered = offered.iter().any(|matrix| {
+            matrix.m_size == size
+                && matrix.n_size == size
+                && matrix.k_size == size
+                && matrix.ab_type == CooperativeScalarType::F16
+                && matrix.cr_type == CooperativeScalarType::F32
+        });
+        if is_offered && (size..=MAX_COOPERATIVE_SUBGROUP_SIZE).contains(&subgroup_size) {
+            return Some(size as usize);
+        }
+    }
+    None
+}
+
+/// The best adapter that can run the kernels. A software one is taken only if it is allowed.
 pub(crate) fn find(api: Backend, allow_software: bool) -> Result<Adapter> {
     let apple = cfg!(target_vendor = "apple");
     ensure!(apple || api != Backend::Metal, "Metal needs a Mac");
@@ -82,28 +100,56 @@ pub(crate) fn find(api: Backend, allow_software: bool) -> Result<Adapter> {
         !adapters.is_empty(),
         "no adapter was found; install the GPU's driver and, for Vulkan, its loader"
     );
-    adapters.retain(|adapter| allow_software || adapter.get_info().device_type != DeviceType::Cpu);
-    let best = adapters.into_iter().min_by_key(|adapter| {
-        let kind = adapter.get_info().device_type;
-        (kind == DeviceType::Cpu, lacks(adapter).is_some(), kind != DeviceType::DiscreteGpu)
-    });
-    let best = best.context("the only adapter is software, which runs only when its backend is named")?;
-    lacks(&best).map_or(Ok(best.clone()), |what| anyhow::bail!("{} lacks {what}", best.get_info().name))
+    adapters.retain(|adapter| allow_software || !is_software(adapter));
+    let best = adapters
+        .into_iter()
+        .min_by_key(Drawbacks::of)
+        .context("the only adapter is software, which runs only when its backend is named")?;
+    if let Some(missing) = missing_requirement(&best) {
+        bail!("{} lacks {missing}", best.get_info().name);
+    }
+    Ok(best)
 }
 
-fn lacks(adapter: &Adapter) -> Option<String> {
-    let (missing, limits) = (NEEDED - adapter.features(), adapter.limits());
-    let roomy = limits.max_compute_workgroup_storage_size >= 32 << 10
-        && limits.max_compute_invocations_per_workgroup >= 512;
-    if missing.is_empty() {
-        (!roomy).then(|| "workgroups of 512 threads and 32 KiB".into())
-    } else {
-        Some(missing.to_string())
+/// What counts against an adapter. The fields are compared in order, so the first matters most.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Drawbacks {
+    software: bool,
+    unusable: bool,
+    not_discrete: bool,
+}
+
+impl Drawbacks {
+    fn of(adapter: &Adapter) -> Self {
+        Self {
+            software: is_software(adapter),
+            unusable: missing_requirement(adapter).is_some(),
+            not_discrete: adapter.get_info().device_type != DeviceType::DiscreteGpu,
+        }
     }
 }
 
-/// On Linux, a GPU's driver makes one of these device files.
+fn is_software(adapter: &Adapter) -> bool {
+    adapter.get_info().device_type == DeviceType::Cpu
+}
+
+fn missing_requirement(adapter: &Adapter) -> Option<String> {
+    let missing_features = REQUIRED_FEATURES - adapter.features();
+    if !missing_features.is_empty() {
+        return Some(missing_features.to_string());
+    }
+    let limits = adapter.limits();
+    if limits.max_compute_workgroup_storage_size < REQUIRED_WORKGROUP_BYTES
+        || limits.max_compute_invocations_per_workgroup < REQUIRED_WORKGROUP_THREADS
+    {
+        let kibibytes = REQUIRED_WORKGROUP_BYTES >> 10;
+        return Some(format!("workgroups of {REQUIRED_WORKGROUP_THREADS} threads and {kibibytes} KiB"));
+    }
+    None
+}
+
 fn may_have_gpu() -> bool {
-    !cfg!(target_os = "linux")
-        || ["/dev/dri", "/dev/nvidiactl", "/dev/dxg"].iter().any(|path| fs::exists(path).unwrap_or(true))
+    /// On Linux, a GPU's driver makes one of these.
+    const DEVICE_FILES: [&str; 3] = ["/dev/dri", "/dev/nvidiactl", "/dev/dxg"];
+    !cfg!(target_os = "linux") || DEVICE_FILES.iter().any(|path| fs::exists(path).unwrap_or(true))
 }

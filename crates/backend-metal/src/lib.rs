@@ -1,27 +1,51 @@
 //! The Metal backend, and the same kernels on Vulkan, through wgpu.
 //!
-//! Providers describe a plan as a `Blueprint` of buffers and WGSL kernels, which needs no device. A program
-//! makes those once, at load, and then encodes one command buffer a step.
+//! Loading a plan has two stages. First it is lowered: each op's provider tells a [`Builder`] which buffers and
+//! which WGSL [`Shader`]s it needs. That takes no device, so tests can check every kernel on any machine. Then a
+//! program creates those buffers and pipelines, once, and encodes one command buffer for each step.
+//!
+//! The public items are what a provider needs, whether it is built in or comes from a plugin. Plugins reach them
+//! as `celer::plugin::wgsl`.
 
 // Kernels run without bounds checks on real GPUs, and only the native APIs can tell how much memory is free.
 #![allow(unsafe_code)]
 
 mod adapter;
-mod blueprint;
+mod buffer;
+mod builder;
+mod command;
 mod device;
-mod kernel;
+mod dispatch;
+mod download;
+mod gpu;
+mod kernels;
+mod kv_cache;
+mod lower;
 mod matrix;
 mod memory;
+mod pipeline;
 mod profile;
 mod program;
+mod provide;
 mod providers;
-mod resources;
+mod shader;
 mod source;
 #[cfg(test)]
 mod tests;
+mod unroll;
+mod upload;
 
 use anyhow::Result;
-use celer_core::{Backend, Device, DeviceOptions, inventory};
+use celer_core::{Backend, Device, DeviceOptions};
+// `provide!` reaches these through this crate, so that a plugin need not depend on theirs.
+pub use celer_core::{Provider, inventory};
+
+pub use self::buffer::BufferId;
+pub use self::builder::Builder;
+pub use self::dispatch::{DispatchStep, Grid};
+pub use self::provide::{Build, KERNEL_SET};
+pub use self::shader::Shader;
+pub use self::source::Source;
 
 inventory::submit!(Backend {
     name: "metal",
@@ -37,5 +61,6 @@ inventory::submit!(Backend {
 fn open(api: wgpu::Backend, options: &DeviceOptions) -> Result<Box<dyn Device>> {
     let adapter = adapter::find(api, options.by_name)?;
     let hardware = adapter::Hardware::of(&adapter);
-    Ok(Box::new(device::Gpu::open(adapter, hardware, options)?))
+    let abilities = device::abilities(&hardware, options);
+    Ok(Box::new(gpu::Gpu::open(adapter, hardware, abilities)?))
 }

@@ -1,137 +1,206 @@
-//! Weights in the banded layout of matrix.wgsl.
+//! Packs weights into the layout that dequantize.wgsl draws and reads.
 
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
-use celer_core::{Code, DType, Format, ScaleType, Slab, Support, Weight};
+use celer_core::{Code, DType, Format, ScaleType, Support, Weight};
 
-use crate::blueprint::{Blueprint, Sliced};
-use crate::kernel::Kernel;
+use crate::buffer::{SlicedBuffer, WORD_BYTES};
+use crate::shader::{Access, Element, Shader};
 
-/// Rows in a band.
-pub(crate) const BAND: usize = 16;
+pub(crate) const PANEL_ROWS: usize = 16;
+/// Kernels decode a row this many columns at a time.
+pub(crate) const OCTET_COLS: usize = 8;
 /// Rows are padded with zeros to a multiple of this many columns.
-const COLUMN_RUN: usize = 64;
-/// Bands go to the device about this many bytes at a time.
-const PIECE_BYTES: usize = 8 << 20;
+const COL_ALIGNMENT: usize = 64;
+/// Panels are uploaded about this many bytes at a time.
+const UPLOAD_BYTES: usize = 8 << 20;
 
-/// A weight in device memory: one matrix or a stack, in which each starts a new band.
+/// The same word of each row in a panel.
+type PanelWords = [[u8; WORD_BYTES]; PANEL_ROWS];
+
+/// A weight in device memory, cut into horizontal strips of [`PANEL_ROWS`] rows, which GEMM libraries call panels.
+/// It is one matrix or a stack of them, in which each matrix starts a new panel.
 #[derive(Clone)]
-pub(crate) struct Matrix {
+pub(crate) struct BandedMatrix {
     pub(crate) weight: Weight,
+    /// The matrices in the stack.
     pub(crate) count: usize,
-    /// Its units are bands.
-    pub(crate) memory: Sliced,
+    /// Its units are panels.
+    pub(crate) memory: SlicedBuffer,
 }
 
-/// The words of a padded row's codes, scales and biases.
-fn row_words(weight: &Weight) -> [usize; 3] {
-    let cols = weight.cols.next_multiple_of(COLUMN_RUN);
-    let [codes, ..] = weight.format.row_parts(cols);
-    let group = if let Format::Quantized(q) = weight.format { q.group } else { 1 };
-    let [_, scales, biases] = weight.format.row_parts(cols.next_multiple_of(group));
-    [codes, scales, biases].map(|bytes| bytes.div_ceil(4))
-}
-
-impl Matrix {
+impl BandedMatrix {
     pub(crate) fn supports(weight: &Weight) -> Support {
-        let fits = match weight.format {
+        let readable = match weight.format {
             Format::Dense(dtype) => dtype != DType::U32,
             Format::Quantized(q) => q.group.is_multiple_of(16) && matches!(q.code.bits(), 2..=6 | 8),
         };
-        ensure!(fits, "no kernel reads {}", weight.format);
+        ensure!(readable, "no kernel reads {}", weight.format);
         Ok(())
     }
 
-    pub(crate) fn new(blueprint: &mut Blueprint, weight: Weight, count: usize) -> Result<Self> {
-        let band_bytes = 4 * BAND * row_words(&weight).iter().sum::<usize>();
-        let memory = blueprint.sliced(count * (weight.rows / count).div_ceil(BAND), band_bytes)?;
-        Ok(Self { weight, count, memory })
+    /// The panels that a weight takes as a stack of `count` matrices.
+    pub(crate) fn total_panels(weight: &Weight, count: usize) -> usize {
+        count * (weight.rows / count).div_ceil(PANEL_ROWS)
     }
 
-    /// Of each matrix.
-    pub(crate) fn rows(&self) -> usize {
+    pub(crate) fn panel_bytes(weight: &Weight) -> usize {
+        RowWords::of(weight).total() * size_of::<PanelWords>()
+    }
+
+    pub(crate) fn rows_per_matrix(&self) -> usize {
         self.weight.rows / self.count
     }
 
-    /// Of each matrix.
-    pub(crate) fn bands(&self) -> usize {
-        self.rows().div_ceil(BAND)
+    pub(crate) fn panels_per_matrix(&self) -> usize {
+        self.rows_per_matrix().div_ceil(PANEL_ROWS)
     }
 
     pub(crate) fn padded_cols(&self) -> usize {
-        self.weight.cols.next_multiple_of(COLUMN_RUN)
+        self.weight.cols.next_multiple_of(COL_ALIGNMENT)
     }
 
-    /// Gives a kernel what matrix.wgsl needs.
-    pub(crate) fn bind(&self, kernel: Kernel) -> Kernel {
-        let float = |dtype: DType| dtype.to_string().to_uppercase();
-        let (code, bits, group, scale) = match self.weight.format {
-            Format::Dense(dtype) => (float(dtype), 8 * dtype.bytes(), 1, ScaleType::Float(DType::F32)),
-            Format::Quantized(q) => {
-                let code = match q.code {
-                    Code::Affine(_) => "AFFINE",
-                    Code::E2m1 => "E2M1",
-                    Code::E4m3 => "E4M3",
-                };
-                (code.into(), q.code.bits(), q.group, q.scale)
-            }
-        };
-        let scale_name = match scale {
-            ScaleType::Float(dtype) => float(dtype),
-            ScaleType::E8m0 => "E8M0".into(),
-            ScaleType::E4m3 => "E4M3".into(),
-        };
-        let [codes, scales, _] = row_words(&self.weight);
-        kernel
-            .define("CODE", code)
-            .constant("BITS", bits)
-            .constant("OCTET_WORDS", bits.div_ceil(4))
-            .constant("GROUP", group)
-            .define("SCALE", scale_name)
-            .constant("SCALE_BITS", 8 * scale.bytes())
-            .int("scales", codes)
-            .int("biases", codes + scales)
-            .sliced("weights", &self.memory, (DType::U32, 4), false)
+    /// Gives a kernel what dequantize.wgsl needs.
+    pub(crate) fn bind(&self, shader: Shader) -> Shader {
+        let encoding = Encoding::of(self.weight.format);
+        let words = RowWords::of(&self.weight);
+        shader
+            .define("CODE_TYPE", encoding.code_type)
+            .constant("CODE_BITS", encoding.code_bits)
+            .constant("OCTET_WORDS", (OCTET_COLS * encoding.code_bits).div_ceil(u32::BITS as usize))
+            .constant("GROUP_SIZE", encoding.group_size)
+            .define("SCALE_TYPE", scale_type_name(encoding.scale))
+            .constant("SCALE_BITS", 8 * encoding.scale.bytes())
+            .u32_arg("scales_start", words.codes)
+            .u32_arg("biases_start", words.codes + words.scales)
+            .sliced("weights", &self.memory, Element::Vec4(DType::U32), Access::Read)
     }
 
-    /// Runs of bands that each lie within one slice.
-    pub(crate) fn pieces(&self) -> impl Iterator<Item = Range<usize>> + use<> {
-        let cut = |all: Range<usize>, size: usize| {
-            all.clone().step_by(size).map(move |at| at..all.end.min(at + size))
-        };
-        let piece = PIECE_BYTES.div_ceil(self.memory.unit_bytes);
-        cut(0..self.count * self.bands(), self.memory.slice_units).flat_map(move |slice| cut(slice, piece))
+    /// The ranges of panels to upload at once. None of them crosses from one slice into the next.
+    pub(crate) fn upload_ranges(&self) -> Vec<Range<usize>> {
+        let panels_per_upload = UPLOAD_BYTES.div_ceil(self.memory.unit_bytes);
+        let all_panels = 0..Self::total_panels(&self.weight, self.count);
+        split(all_panels, self.memory.units_per_slice)
+            .flat_map(|slice| split(slice, panels_per_upload))
+            .collect()
     }
 
-    /// Reads a run of bands, and lays them out.
-    pub(crate) fn pack(&self, bands: Range<usize>) -> Result<Vec<[[u8; 4]; BAND]>> {
-        let first_row = |band: usize| band / self.bands() * self.rows() + band % self.bands() * BAND;
-        let start = first_row(bands.start);
-        let slab = self.weight.read(start..first_row(bands.end))?;
-        let parts = row_words(&self.weight);
-        let words = parts.iter().sum();
-        let mut packed = vec![[[0; 4]; BAND]; bands.len() * words];
-        for (band, out) in bands.zip(packed.chunks_mut(words)) {
-            for (lane, row) in (first_row(band)..first_row(band + 1)).enumerate() {
-                spread(&slab, row - start, parts, lane, out);
+    /// Reads a range of panels from the checkpoint, and packs them.
+    pub(crate) fn pack(&self, panels: Range<usize>) -> Result<Vec<PanelWords>> {
+        let first_row = self.first_row_of(panels.start);
+        let slab = self.weight.read(first_row..self.first_row_of(panels.end))?;
+        let words = RowWords::of(&self.weight);
+        let mut packed = vec![PanelWords::default(); panels.len() * words.total()];
+        for (panel, panel_words) in panels.zip(packed.chunks_mut(words.total())) {
+            let rows = self.first_row_of(panel)..self.first_row_of(panel + 1);
+            for (row_in_panel, row) in rows.enumerate() {
+                let [codes, scales, biases] = slab.row(row - first_row);
+                interleave(codes, row_in_panel, panel_words);
+                interleave(scales, row_in_panel, &mut panel_words[words.codes..]);
+                interleave(biases, row_in_panel, &mut panel_words[words.codes + words.scales..]);
             }
         }
         Ok(packed)
     }
+
+    /// The row of the whole weight at which a panel starts.
+    fn first_row_of(&self, panel: usize) -> usize {
+        let matrix = panel / self.panels_per_matrix();
+        matrix * self.rows_per_matrix() + panel % self.panels_per_matrix() * PANEL_ROWS
+    }
 }
 
-/// Puts one row's words in its lane of a band.
-fn spread(slab: &Slab, row: usize, parts: [usize; 3], lane: usize, band: &mut [[[u8; 4]; BAND]]) {
-    let mut start = 0;
-    for (bytes, words) in slab.row(row).into_iter().zip(parts) {
-        let (whole, rest) = bytes.as_chunks();
-        for (out, word) in band[start..].iter_mut().zip(whole) {
-            out[lane] = *word;
+/// Cuts a range into pieces of `len`, of which the last may be shorter.
+fn split(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
+    let end = range.end;
+    range.step_by(len).map(move |start| start..end.min(start + len))
+}
+
+/// Writes one row's bytes, a word at a time, among those of the other rows in its panel.
+fn interleave(bytes: &[u8], row_in_panel: usize, panel_words: &mut [PanelWords]) {
+    let (words, rest) = bytes.as_chunks();
+    for (out, word) in panel_words.iter_mut().zip(words) {
+        out[row_in_panel] = *word;
+    }
+    if !rest.is_empty() {
+        panel_words[words.len()][row_in_panel][..rest.len()].copy_from_slice(rest);
+    }
+}
+
+/// The words that each part of a padded row takes.
+#[derive(Clone, Copy)]
+struct RowWords {
+    codes: usize,
+    scales: usize,
+    biases: usize,
+}
+
+impl RowWords {
+    fn of(weight: &Weight) -> Self {
+        let cols = weight.cols.next_multiple_of(COL_ALIGNMENT);
+        let group_size = match weight.format {
+            Format::Dense(_) => 1,
+            Format::Quantized(q) => q.group,
+        };
+        let [code_bytes, _, _] = weight.format.row_parts(cols);
+        // The padding may start a group, which then needs a scale too.
+        let [_, scale_bytes, bias_bytes] = weight.format.row_parts(cols.next_multiple_of(group_size));
+        Self {
+            codes: code_bytes.div_ceil(WORD_BYTES),
+            scales: scale_bytes.div_ceil(WORD_BYTES),
+            biases: bias_bytes.div_ceil(WORD_BYTES),
         }
-        if !rest.is_empty() {
-            band[start + whole.len()][lane][..rest.len()].copy_from_slice(rest);
+    }
+
+    fn total(self) -> usize {
+        self.codes + self.scales + self.biases
+    }
+}
+
+/// A format in the terms of dequantize.wgsl.
+struct Encoding {
+    code_type: String,
+    code_bits: usize,
+    group_size: usize,
+    scale: ScaleType,
+}
+
+impl Encoding {
+    fn of(format: Format) -> Self {
+        match format {
+            // A dense weight has no scales, so any type will do for them.
+            Format::Dense(dtype) => Self {
+                code_type: float_type_name(dtype),
+                code_bits: 8 * dtype.bytes(),
+                group_size: 1,
+                scale: ScaleType::Float(DType::F32),
+            },
+            Format::Quantized(q) => {
+                let code_type = match q.code {
+                    Code::Affine(_) => "AFFINE",
+                    Code::E2m1 => "E2M1",
+                    Code::E4m3 => "E4M3",
+                };
+                Self {
+                    code_type: code_type.into(),
+                    code_bits: q.code.bits(),
+                    group_size: q.group,
+                    scale: q.scale,
+                }
+            }
         }
-        start += words;
+    }
+}
+
+fn float_type_name(dtype: DType) -> String {
+    dtype.to_string().to_uppercase()
+}
+
+fn scale_type_name(scale: ScaleType) -> String {
+    match scale {
+        ScaleType::Float(dtype) => float_type_name(dtype),
+        ScaleType::E8m0 => "E8M0".into(),
+        ScaleType::E4m3 => "E4M3".into(),
     }
 }

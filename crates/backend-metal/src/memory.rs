@@ -33,9 +33,19 @@ pub(crate) fn free(adapter: &wgpu::Adapter, _: &wgpu::Device) -> Result<u64> {
         instance.get_physical_device_memory_properties2(adapter.raw_physical_device(), &mut properties)
     };
     let memory = properties.memory_properties;
+    let (index, heap) = largest_local_heap(&memory).context("the GPU has no memory of its own")?;
+    if !budgeted {
+        return Ok(heap.size);
+    }
+    Ok(budget.heap_budget[index].saturating_sub(budget.heap_usage[index]))
+}
+
+/// The largest heap in the GPU's own memory, and its index.
+#[cfg(not(target_vendor = "apple"))]
+fn largest_local_heap(
+    memory: &ash::vk::PhysicalDeviceMemoryProperties,
+) -> Option<(usize, &ash::vk::MemoryHeap)> {
     let heaps = memory.memory_heaps_as_slice().iter().enumerate();
-    let local = heaps.filter(|(_, heap)| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL));
-    let (index, heap) =
-        local.max_by_key(|(_, heap)| heap.size).context("the GPU has no memory of its own")?;
-    Ok(if budgeted { budget.heap_budget[index].saturating_sub(budget.heap_usage[index]) } else { heap.size })
+    let local = heaps.filter(|(_, heap)| heap.flags.contains(ash::vk::MemoryHeapFlags::DEVICE_LOCAL));
+    local.max_by_key(|(_, heap)| heap.size)
 }

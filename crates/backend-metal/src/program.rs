@@ -1,17 +1,20 @@
 //! A loaded model: encodes each step as one command buffer, and reads back its results.
 
 use std::collections::VecDeque;
-use std::sync::mpsc;
 
 use anyhow::{Context, Result, ensure};
 use celer_core::{Batch, KernelTime, Plan, Program, Sampling, StateCopy, StepResult, Want};
 use celer_gpu_runtime::{StepShape, step};
 use wgpu::BufferUsages;
 
-use crate::blueprint::{BATCH, Blueprint, CHOSEN, PASSES, SCRATCH, Sliced};
-use crate::device::Gpu;
+use crate::buffer::{CHOSEN_TOKENS, PASS_COUNT, SCRATCH, STEP_TABLE, SlicedBuffer};
+use crate::builder::BufferPlan;
+use crate::command::Command;
+use crate::download::Download;
+use crate::gpu::Gpu;
+use crate::lower::{LoweredPlan, lower};
 use crate::profile::Profile;
-use crate::resources::{Buffers, Command};
+use crate::upload::Buffers;
 
 /// Steps that may wait for collection.
 const FLIGHTS: usize = 2;
@@ -22,35 +25,6 @@ const PASS_DISPATCHES: usize = 16;
 
 const ABANDONED: &str = "the GPU abandoned a step, which took too long or too much memory; start again with a \
                          lower --ctx-size, or use --quantize";
-
-/// Words on their way from the device to the host.
-pub(crate) struct Download {
-    buffer: wgpu::Buffer,
-    submission: Option<wgpu::SubmissionIndex>,
-    mapped: mpsc::Receiver<Result<(), wgpu::BufferAsyncError>>,
-}
-
-impl Download {
-    pub(crate) const USAGE: BufferUsages = BufferUsages::MAP_READ.union(BufferUsages::COPY_DST);
-
-    /// Submits commands that fill `buffer`.
-    pub(crate) fn start(gpu: &Gpu, encoder: wgpu::CommandEncoder, buffer: wgpu::Buffer) -> Self {
-        let (sender, mapped) = mpsc::channel();
-        // Nobody is listening if the program was dropped first.
-        encoder
-            .map_buffer_on_submit(&buffer, wgpu::MapMode::Read, .., move |result| drop(sender.send(result)));
-        Self { buffer, submission: gpu.queue.submit([encoder.finish()]), mapped }
-    }
-
-    /// Waits for the words and reads them. The buffer can then be used again.
-    pub(crate) fn finish<T>(self, gpu: &Gpu, read: impl FnOnce(&[u32]) -> T) -> Result<(T, wgpu::Buffer)> {
-        gpu.guarded(|| gpu.wait(self.submission))?;
-        self.mapped.recv()?.context("the GPU failed during a step")?;
-        let result = read(bytemuck::cast_slice(&self.buffer.get_mapped_range(..)?));
-        self.buffer.unmap();
-        Ok((result, self.buffer))
-    }
-}
 
 /// A step that was submitted. Its download is the count of passes, a token for each output, and then the logits of
 /// those that want them.
@@ -64,11 +38,11 @@ pub(crate) struct GpuProgram {
     gpu: Gpu,
     plan: Plan,
     buffers: Buffers,
-    paged: Vec<Sliced>,
-    recurrent: Vec<Sliced>,
+    paged: Vec<SlicedBuffer>,
+    recurrent: Vec<SlicedBuffer>,
     commands: Vec<Command>,
     sampler: Vec<Command>,
-    tally: Vec<Command>,
+    pass_counter: Vec<Command>,
     /// Passes submitted so far. The device counts them too, because wgpu takes one that Metal gave up on as done.
     pub(crate) passes: u32,
     /// wgpu can't copy within a buffer, so state goes by way of this one.
@@ -83,14 +57,15 @@ pub(crate) struct GpuProgram {
 
 impl GpuProgram {
     pub(crate) fn new(gpu: Gpu, plan: Plan) -> Result<Self> {
-        let blueprint = Blueprint::new(&plan, gpu.hardware, &gpu.abilities)?;
-        let buffers = Buffers::new(&gpu, &blueprint)?;
-        let Blueprint { paged, recurrent, dispatches, sampler, tally, .. } = blueprint;
+        let LoweredPlan { buffers: buffer_plan, calls, sampler, pass_counter } =
+            lower(&plan, gpu.hardware, &gpu.abilities)?;
+        let buffers = Buffers::new(&gpu, &buffer_plan)?;
+        let BufferPlan { paged, recurrent, .. } = buffer_plan;
         let largest_unit = paged.iter().chain(&recurrent).map(|state| state.unit_bytes).max().unwrap_or(0);
         Ok(Self {
-            commands: Command::all(&gpu, &buffers, dispatches)?,
-            sampler: Command::all(&gpu, &buffers, sampler)?,
-            tally: Command::all(&gpu, &buffers, tally)?,
+            commands: Command::prepare_all(&gpu, &buffers, calls)?,
+            sampler: Command::prepare_all(&gpu, &buffers, sampler)?,
+            pass_counter: Command::prepare_all(&gpu, &buffers, pass_counter)?,
             passes: 0,
             bounce: gpu.buffer(largest_unit, BufferUsages::COPY_SRC | BufferUsages::COPY_DST),
             words: vec![0; step::most_words(&plan)],
@@ -107,21 +82,23 @@ impl GpuProgram {
     }
 
     fn copy_state(&self, encoder: &mut wgpu::CommandEncoder, copy: StateCopy) {
-        let mut copy_one = |state: &Sliced, from: u32, to: u32| {
-            let [(source, from), (target, to)] = [from, to].map(|unit| state.locate(unit as usize));
+        let mut copy_one = |state: &SlicedBuffer, from: u32, to: u32| {
+            let source = state.locate(from as usize);
+            let target = state.locate(to as usize);
+            let bytes = state.unit_bytes as u64;
             encoder.copy_buffer_to_buffer(
-                &self.buffers[source],
-                from,
+                &self.buffers[source.buffer],
+                source.offset,
                 &self.bounce,
                 0,
-                state.unit_bytes as u64,
+                bytes,
             );
             encoder.copy_buffer_to_buffer(
                 &self.bounce,
                 0,
-                &self.buffers[target],
-                to,
-                state.unit_bytes as u64,
+                &self.buffers[target.buffer],
+                target.offset,
+                bytes,
             );
         };
         match copy {
@@ -135,15 +112,15 @@ impl GpuProgram {
     fn queue(&mut self, batch: &Batch) -> Result<Flight> {
         let shape = StepShape::of(batch);
         let len = step::encode(batch, shape, self.plan.logits.width, &mut self.words);
-        self.gpu.queue.write_buffer(&self.buffers[BATCH], 0, bytemuck::cast_slice(&self.words[..len]));
+        self.gpu.queue.write_buffer(&self.buffers[STEP_TABLE], 0, bytemuck::cast_slice(&self.words[..len]));
         let mut encoder = self.gpu.device.create_command_encoder(&Default::default());
         batch.copies.iter().for_each(|&copy| self.copy_state(&mut encoder, copy));
 
         let wants_logits: Vec<_> =
             batch.outputs.iter().map(|output| matches!(output.want, Want::Logits)).collect();
-        let longest = batch.spans.iter().map(|span| span.position + span.rows.len()).max().unwrap_or(0);
+        let max_context = batch.spans.iter().map(|span| span.position + span.rows.len()).max().unwrap_or(0);
         let sampler = if wants_logits.contains(&false) { &self.sampler[..] } else { &[] };
-        let in_step = |command| Command::in_step(command, shape, longest);
+        let in_step = |command| Command::sized_for(command, shape, max_context);
         let mut work: Vec<_> = self.commands.iter().chain(sampler).filter_map(in_step).collect();
         if let Some(profile) = &mut self.profile {
             encoder = profile.run(&self.gpu, encoder, &std::mem::take(&mut work))?;
@@ -152,7 +129,7 @@ impl GpuProgram {
         for work in work.chunks(if shape.rows > BRIEF_ROWS { PASS_DISPATCHES } else { usize::MAX }) {
             let mut pass = encoder.begin_compute_pass(&Default::default());
             work.iter().for_each(|work| work.encode(&mut pass));
-            self.tally.iter().filter_map(in_step).for_each(|work| work.encode(&mut pass));
+            self.pass_counter.iter().filter_map(in_step).for_each(|work| work.encode(&mut pass));
             passes = passes.wrapping_add(1);
         }
         let results = self.copy_results(&mut encoder, &wants_logits);
@@ -165,8 +142,8 @@ impl GpuProgram {
         let bytes = 4 + tokens + 4 * logits.width * rows().count();
         let spare = self.spare_downloads.pop().filter(|buffer| buffer.size() >= bytes as u64);
         let results = spare.unwrap_or_else(|| self.gpu.buffer(bytes, Download::USAGE));
-        encoder.copy_buffer_to_buffer(&self.buffers[PASSES], 0, &results, 0, 4);
-        encoder.copy_buffer_to_buffer(&self.buffers[CHOSEN], 0, &results, 4, tokens as u64);
+        encoder.copy_buffer_to_buffer(&self.buffers[PASS_COUNT], 0, &results, 0, 4);
+        encoder.copy_buffer_to_buffer(&self.buffers[CHOSEN_TOKENS], 0, &results, 4, tokens as u64);
         for (index, row) in rows().enumerate() {
             let [from, to, bytes] = [
                 logits.offset + 4 * row * logits.stride,
@@ -189,7 +166,7 @@ impl Program for GpuProgram {
             .iter()
             .any(|output| matches!(&output.want, Want::Token(sampling) if !self.can_sample(sampling)));
         ensure!(!drawn, "this backend makes only greedy choices; ask for logits");
-        let flight = self.gpu.clone().guarded(|| self.queue(batch))?;
+        let flight = self.gpu.clone().catch_errors(|| self.queue(batch))?;
         self.passes = flight.passes;
         self.flights.push_back(flight);
         self.previous_outputs = batch.outputs.len();
@@ -199,7 +176,7 @@ impl Program for GpuProgram {
     fn collect(&mut self) -> Result<Vec<StepResult>> {
         let Flight { download, passes, wants_logits } =
             self.flights.pop_front().context("no step is waiting to be collected")?;
-        let (results, buffer) = download.finish(&self.gpu, |words| {
+        let (results, buffer) = download.read(&self.gpu, |words| {
             ensure!(words[0] == passes, ABANDONED);
             let (tokens, logits) = words[1..].split_at(wants_logits.len());
             let mut logits = bytemuck::cast_slice(logits).chunks(self.plan.logits.width);

@@ -1,121 +1,96 @@
-//! The text of a kernel: its file, with includes resolved and marked loops written out.
+//! WGSL text, and the variants of it that are compiled.
 
-use anyhow::{Context, Result};
+use std::hash::{Hash, Hasher};
 
-macro_rules! files {
-    ($($name:literal),*) => {
-        &[$(($name, include_str!(concat!("../kernels/", $name, ".wgsl")))),*]
-    };
+use anyhow::Result;
+
+use crate::unroll::unroll;
+
+/// Comes first in every kernel.
+const PRELUDE: &str = include_str!("../kernels/prelude.wgsl");
+
+/// The WGSL text of a kernel, or of functions that several kernels share.
+///
+/// A kernel's entry point is `@compute @workgroup_size(THREADS) fn main(t: Thread)`. `Thread` has the built-in
+/// values `workgroup_id`, `subgroup_id`, `num_subgroups`, `subgroup_size` and `lane`, and `thread_index(t)` gives a
+/// thread's index in its workgroup. The text declares no bindings, since a [`Shader`](crate::Shader) writes them.
+///
+/// A loop of the form `for (var i = 0u; i < N; i++) {  // unroll` is unrolled, if `N` is a literal such as `4u` or
+/// a constant that is defined as one. Its closing brace must stand alone, indented as the `for` is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Source {
+    pub(crate) name: &'static str,
+    text: &'static str,
+    includes: &'static [Source],
+    /// Whether it may run without bounds checks. Only this crate's kernels may, since a plugin's are added from
+    /// safe code.
+    pub(crate) trusted: bool,
 }
 
-pub(crate) const FILES: &[(&str, &str)] = files![
-    "append_int8",
-    "attention",
-    "cache",
-    "cached_floats",
-    "cached_int8",
-    "common",
-    "conv",
-    "coop_attention",
-    "coop_gemm",
-    "delta_rule",
-    "elementwise",
-    "embed",
-    "gate",
-    "gemm",
-    "gemv",
-    "greedy",
-    "matrix",
-    "merge",
-    "narrow",
-    "norm",
-    "product",
-    "reduce",
-    "rope",
-    "route",
-    "scores",
-    "sort",
-    "step",
-    "tally",
-    "tiles",
-    "turn"
-];
+impl Source {
+    /// `name` identifies the kernel in profiles and errors.
+    pub const fn new(name: &'static str, text: &'static str) -> Self {
+        Self { name, text, includes: &[], trusted: false }
+    }
 
-/// Ends the first line of a loop `for (var i = 0u; i < N; i++) {` whose count is a literal or a host's constant.
-/// WGSL has no such hint, and an array that a rolled loop indexes can't stay in registers.
-const UNROLL: &str = "// unroll";
+    /// Makes the declarations of other sources available to this one. Each is added once, however many name it.
+    pub const fn including(self, includes: &'static [Source]) -> Self {
+        Self { includes, ..self }
+    }
 
-/// One variant of a kernel. All that is compiled follows from these fields, so they are the cache's key.
+    pub(crate) const fn trusted(self) -> Self {
+        Self { trusted: true, ..self }
+    }
+
+    /// Appends what this source includes and then the source itself, leaving out those that are there already.
+    fn collect(self, sources: &mut Vec<Source>) {
+        if sources.contains(&self) {
+            return;
+        }
+        for include in self.includes {
+            include.collect(sources);
+        }
+        sources.push(self);
+    }
+}
+
+/// Hashes only the name, since a load looks up thousands of variants. Equality still compares the text.
+impl Hash for Source {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.name.hash(state);
+    }
+}
+
+/// One variant of a kernel. All that is compiled follows from these fields, so it is the pipeline cache's key.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Source {
-    pub(crate) file: &'static str,
-    /// A snippet that the provider chose from several that define the same functions.
-    pub(crate) chosen: Option<&'static str>,
+pub(crate) struct Variant {
+    pub(crate) kernel: Source,
+    /// What the provider added to the kernel's own includes.
+    pub(crate) includes: Vec<Source>,
     /// Directives, constants, bindings and their accessors.
     pub(crate) header: String,
     /// For each binding, whether it may be written.
     pub(crate) writable: Vec<bool>,
-    /// Bytes of immediates.
+    /// The size of `args`.
     pub(crate) arg_bytes: usize,
 }
 
-impl Source {
-    pub(crate) fn text(&self, unrolled: bool) -> Result<String> {
-        let (mut lines, mut included) = (Vec::new(), Vec::new());
-        for file in ["common", self.file].into_iter().chain(self.chosen) {
-            include(file, &mut included, &mut lines)?;
+impl Variant {
+    /// The whole WGSL module.
+    pub(crate) fn text(&self, unroll_loops: bool) -> Result<String> {
+        let mut sources = Vec::new();
+        for include in &self.includes {
+            include.collect(&mut sources);
         }
-        let body = if unrolled { self.unroll(&lines)? } else { lines.join("\n") };
-        Ok(format!("{}{body}", self.header))
-    }
+        self.kernel.collect(&mut sources);
 
-    fn unroll(&self, mut lines: &[&str]) -> Result<String> {
-        let mut text = String::new();
-        while let [line, rest @ ..] = lines {
-            lines = rest;
-            if !line.ends_with(UNROLL) {
-                text.extend([line, "\n"]);
-                continue;
-            }
-            let (name, count, len) =
-                self.parse_loop(line, rest).with_context(|| format!("can't unroll `{line}`"))?;
-            let body = self.unroll(&rest[..len])?;
-            text.extend((0..count).map(|index| format!("{{ let {name} = {index}u;\n{body}}}\n")));
-            lines = &rest[len + 1..];
+        let mut text = format!("{}{PRELUDE}", self.header);
+        for source in sources {
+            text.push_str(source.text);
+            text.push('\n');
         }
-        Ok(text)
+        if unroll_loops { unroll(&text) } else { Ok(text) }
     }
-
-    /// A loop's variable, its count and the lines in its body.
-    fn parse_loop<'a>(&self, line: &'a str, rest: &[&str]) -> Option<(&'a str, usize, usize)> {
-        let (indent, after) = line.split_once("for (var ")?;
-        let (name, after) = after.split_once(" = 0u; ")?;
-        let bound = after.split_once(" < ")?.1.split_once(';')?.0;
-        let value = self.header.split_once(&format!("const {bound} = ")).map_or(bound, |(_, value)| value);
-        let len = rest.iter().position(|line| line.strip_prefix(indent) == Some("}"))?;
-        Some((name, value.split_once('u')?.0.parse().ok()?, len))
-    }
-}
-
-/// Appends a file's lines, unless they are there already.
-fn include(
-    name: &'static str,
-    included: &mut Vec<&'static str>,
-    lines: &mut Vec<&'static str>,
-) -> Result<()> {
-    if included.contains(&name) {
-        return Ok(());
-    }
-    included.push(name);
-    let (_, text) =
-        FILES.iter().find(|file| file.0 == name).with_context(|| format!("no kernel file is `{name}`"))?;
-    for line in text.lines() {
-        match line.strip_prefix("#include \"").and_then(|rest| rest.strip_suffix(".wgsl\"")) {
-            Some(other) => include(other, included, lines)?,
-            None => lines.push(line),
-        }
-    }
-    Ok(())
 }
 
 #[cfg(test)]
@@ -123,25 +98,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn marked_loops_are_written_out() {
-        let source = Source {
-            file: "",
-            chosen: None,
-            header: "const N = 2u;".into(),
+    fn each_include_appears_once_even_if_names_clash() {
+        const BASE: Source = Source::new("base", "// base");
+        const LEFT: Source = Source::new("side", "// left").including(&[BASE]);
+        const RIGHT: Source = Source::new("side", "// right").including(&[BASE]);
+        let variant = Variant {
+            kernel: Source::new("top", "// top").including(&[LEFT, RIGHT]),
+            includes: vec![RIGHT],
+            header: String::new(),
             writable: Vec::new(),
             arg_bytes: 0,
         };
-        let lines = [
-            "for (var i = 0u; i < N; i++) {  // unroll",
-            "  for (var j = 0u; j < 1u; j++) {  // unroll",
-            "    f(i, j);",
-            "  }",
-            "}",
-            "g();",
-        ];
-        let body = "{ let j = 0u;\n    f(i, j);\n}\n";
-        let expected = format!("{{ let i = 0u;\n{body}}}\n{{ let i = 1u;\n{body}}}\ng();\n");
-        assert_eq!(source.unroll(&lines).unwrap(), expected);
-        assert!(source.unroll(&["for (var i = 0u; i < UNKNOWN; i++) {  // unroll", "}"]).is_err());
+        assert_eq!(variant.text(false).unwrap(), format!("{PRELUDE}// base\n// right\n// left\n// top\n"));
     }
 }

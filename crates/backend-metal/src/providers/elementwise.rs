@@ -4,29 +4,63 @@ use anyhow::Result;
 use celer_core::{Call, ops};
 use celer_gpu_runtime::Gate;
 
-use super::{THREADS, provide};
-use crate::blueprint::Blueprint;
-use crate::kernel::Kernel;
+use super::{PORTABLE, THREADS};
+use crate::{Builder, Shader, kernels, provide};
 
-provide!(ops::ADD, build);
-provide!(ops::SCALE, build);
-provide!(ops::GATED, build);
-provide!(ops::CONCAT, build);
-provide!(ops::SELECT_ROWS, build);
-provide!(ops::EXPERT_SUM, build);
+provide!(ops::ADD, PORTABLE, add);
+provide!(ops::SCALE, PORTABLE, scale);
+provide!(ops::GATED, PORTABLE, gated);
+provide!(ops::CONCAT, PORTABLE, concat);
+provide!(ops::SELECT_ROWS, PORTABLE, |builder, call| Elementwise::new("SELECT_ROWS").dispatch(builder, call));
+provide!(ops::EXPERT_SUM, PORTABLE, |builder, call| Elementwise::new("EXPERT_SUM").dispatch(builder, call));
 
-fn build(blueprint: &mut Blueprint, call: &Call) -> Result<()> {
-    let (node, y) = (&call.node, call.outputs[0]);
-    let scale = node.attrs(ops::SCALE);
-    let factor = node.attrs(ops::ADD).copied().or(scale.map(|scale| scale.factor));
-    let kernel = Kernel::new("elementwise", THREADS)
-        .define("OP", node.op.to_uppercase())
-        .gate(Gate::new(node.attrs(ops::GATED).copied()))
-        .float("factor", factor.unwrap_or(1.0))
-        .float("cap", scale.and_then(|scale| scale.cap).unwrap_or(0.0))
-        .int("heads", node.attrs(ops::CONCAT).copied().unwrap_or(1))
-        .value("a", call.inputs.first())
-        .value("b", call.inputs.get(1))
-        .value("y", &y);
-    blueprint.dispatch(kernel, move |step| [step.rows, y.width.div_ceil(THREADS), 1])
+fn add(builder: &mut Builder, call: &Call) -> Result<()> {
+    let factor = *call.node.expect(ops::ADD)?;
+    Elementwise { factor, ..Elementwise::new("ADD") }.dispatch(builder, call)
+}
+
+fn scale(builder: &mut Builder, call: &Call) -> Result<()> {
+    let scale = call.node.expect(ops::SCALE)?;
+    Elementwise { factor: scale.factor, cap: scale.cap, ..Elementwise::new("SCALE") }.dispatch(builder, call)
+}
+
+fn gated(builder: &mut Builder, call: &Call) -> Result<()> {
+    let activation = Some(*call.node.expect(ops::GATED)?);
+    Elementwise { activation, ..Elementwise::new("GATED") }.dispatch(builder, call)
+}
+
+fn concat(builder: &mut Builder, call: &Call) -> Result<()> {
+    let heads = *call.node.expect(ops::CONCAT)?;
+    Elementwise { heads, ..Elementwise::new("CONCAT") }.dispatch(builder, call)
+}
+
+/// The settings of elementwise.wgsl. Each op reads only some of them.
+struct Elementwise {
+    /// The op's constant in that file.
+    op: &'static str,
+    activation: Option<ops::Activation>,
+    factor: f32,
+    cap: Option<f32>,
+    heads: usize,
+}
+
+impl Elementwise {
+    fn new(op: &'static str) -> Self {
+        Self { op, activation: None, factor: 1.0, cap: None, heads: 1 }
+    }
+
+    fn dispatch(self, builder: &mut Builder, call: &Call) -> Result<()> {
+        let y = call.outputs[0];
+        let shader = Shader::new(kernels::ELEMENTWISE, THREADS)
+            .step_table()
+            .define("OP", self.op)
+            .activation(Gate::new(self.activation))
+            .f32_arg("factor", self.factor)
+            .f32_arg("cap", self.cap.unwrap_or(0.0))
+            .u32_arg("heads", self.heads)
+            .value("a", call.inputs.first())
+            .value("b", call.inputs.get(1))
+            .value("y", &y);
+        builder.dispatch(shader, move |step| [step.rows, y.width.div_ceil(THREADS), 1])
+    }
 }

@@ -1,45 +1,41 @@
-//! A provider for every op, and for products and attention a second one on cooperative matrices.
+//! The built-in providers: one for every op, and for matmul and attention a second one on cooperative matrices.
 
 mod attention;
 mod elementwise;
-mod product;
+mod embed;
+mod matmul;
+mod norm;
 mod recurrent;
-mod reductions;
+mod rope;
+mod route;
+mod sampler;
 
 use celer_core::{Query, Support, require};
 
-pub(crate) use self::reductions::greedy;
+pub(crate) use self::sampler::add_greedy_sampler;
 
-/// The [set](celer_core::Provider::set) of this crate's providers.
-pub(crate) const SET: &str = "wgsl";
-/// The feature that allows cooperative matrices.
-pub(crate) const MATRICES: &str = "matrices";
+/// The device feature that allows cooperative matrices.
+pub(crate) const COOPERATIVE_MATRICES: &str = "matrices";
 
-/// Threads in a workgroup, unless a kernel has a reason to differ.
+/// The name of the providers that run on every adapter.
+const PORTABLE: &str = "wgsl";
+/// The name of those that use cooperative matrices, and the priority that puts them first.
+const COOPERATIVE: &str = "wgsl-matrices";
+const COOPERATIVE_PRIORITY: i32 = 10;
+
+/// The threads in a workgroup, unless a kernel has a reason to differ.
 const THREADS: usize = 256;
+/// The threads in a small workgroup.
+const MIN_THREADS: usize = 64;
 
-/// Registers a provider for an op. Without a third argument, it supports every use.
-macro_rules! provide {
-    ($op:expr, $build:expr) => {
-        provide!($op, $build, |_| Ok(()));
-    };
-    ($op:expr, $build:expr, $supports:expr) => {
-        provide!($op, $build, $supports, "wgsl", 0);
-    };
-    ($op:expr, $build:expr, $supports:expr, $name:literal, $priority:literal) => {
-        celer_core::inventory::submit!(celer_core::Provider {
-            set: super::SET,
-            op: $op.name,
-            name: $name,
-            priority: $priority,
-            supports: $supports,
-            build: &($build as crate::blueprint::Build),
-        });
-    };
+/// The threads in a workgroup that has enough work for about `wanted` of them.
+fn workgroup_size(wanted: usize) -> usize {
+    wanted.next_power_of_two().clamp(MIN_THREADS, THREADS)
 }
 
-use provide;
-
-fn has_matrices(query: &Query) -> Support {
-    require(query.abilities.has(MATRICES), "needs a device with cooperative matrices, at the fast precision")
+fn has_cooperative_matrices(query: &Query) -> Support {
+    require(
+        query.abilities.has(COOPERATIVE_MATRICES),
+        "needs a device with cooperative matrices, at the fast precision",
+    )
 }

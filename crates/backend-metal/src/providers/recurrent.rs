@@ -1,45 +1,53 @@
 //! Ops that carry a state from token to token.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use celer_core::{Call, DType, RecurrentId, ops};
 
-use super::provide;
-use crate::blueprint::Blueprint;
-use crate::kernel::Kernel;
+use super::{MIN_THREADS, PORTABLE};
+use crate::shader::{Access, Element};
+use crate::{Builder, Shader, Source, kernels, provide};
 
-provide!(ops::CAUSAL_CONV, causal_conv);
-provide!(ops::DELTA_RULE, delta_rule);
+provide!(ops::CAUSAL_CONV, PORTABLE, causal_conv);
+provide!(ops::DELTA_RULE, PORTABLE, delta_rule);
 
-/// A span is worked through in order, so small workgroups spread it over more of the GPU.
-const THREADS: usize = 64;
+/// A span's tokens are taken in order, so small workgroups are the way to spread it over more of the GPU.
+const THREADS: usize = MIN_THREADS;
+/// The lanes that share a column of the state in delta_rule.wgsl.
+const COLUMN_LANES: usize = 4;
 
-fn with_state(blueprint: &Blueprint, file: &'static str, state: RecurrentId) -> Result<Kernel> {
-    let slots = blueprint.recurrent.get(state.index).context("the state belongs to another graph")?;
-    Ok(Kernel::new(file, THREADS).sliced("state", slots, (DType::F32, 1), true))
+fn shader_with_state(builder: &Builder, kernel: Source, state: RecurrentId) -> Result<Shader> {
+    let slots = builder.state_slots(state)?;
+    let shader = Shader::new(kernel, THREADS).step_table();
+    Ok(shader.sliced("state", slots, Element::Scalar(DType::F32), Access::ReadWrite))
 }
 
-fn causal_conv(blueprint: &mut Blueprint, call: &Call) -> Result<()> {
-    let (conv, x) = (call.node.expect(ops::CAUSAL_CONV)?, call.inputs[0]);
-    let kernel = with_state(blueprint, "conv", conv.state)?
-        .constant("TAPS", conv.taps.cols)
-        .constant("PAST", conv.taps.cols - 1)
-        .table("taps", blueprint.vector(conv.taps)?)
+fn causal_conv(builder: &mut Builder, call: &Call) -> Result<()> {
+    let op = call.node.expect(ops::CAUSAL_CONV)?;
+    let x = call.inputs[0];
+    let shader = shader_with_state(builder, kernels::CAUSAL_CONV, op.state)?
+        .constant("TAPS", op.taps.cols)
+        .constant("HISTORY", op.taps.cols - 1)
+        .table("taps", builder.weight_table(op.taps)?)
         .value("x", &x)
         .value("y", &call.outputs[0]);
-    blueprint.dispatch(kernel, move |step| [step.rows, x.width.div_ceil(THREADS), 1])
+    builder.dispatch(shader, move |step| [step.rows, x.width.div_ceil(THREADS), 1])
 }
 
-fn delta_rule(blueprint: &mut Blueprint, call: &Call) -> Result<()> {
-    let rule = *call.node.expect(ops::DELTA_RULE)?;
-    let kernel = with_state(blueprint, "delta_rule", rule.state)?
-        .constant("KEY_DIM", rule.key_dim)
-        .constant("VALUE_DIM", rule.value_dim)
-        .constant("EACH", rule.key_dim.div_ceil(4))
-        .table("a_log", blueprint.vector(rule.a_log)?)
-        .table("dt_bias", blueprint.vector(rule.dt_bias)?)
+fn delta_rule(builder: &mut Builder, call: &Call) -> Result<()> {
+    let op = call.node.expect(ops::DELTA_RULE)?;
+    let shader = shader_with_state(builder, kernels::DELTA_RULE, op.state)?
+        .constant("KEY_DIM", op.key_dim)
+        .constant("VALUE_DIM", op.value_dim)
+        .constant("LANE_ELEMENTS", op.key_dim.div_ceil(COLUMN_LANES))
+        .table("a_log", builder.weight_table(op.a_log)?)
+        .table("dt_bias", builder.weight_table(op.dt_bias)?)
+        .value("q", &call.inputs[0])
+        .value("k", &call.inputs[1])
+        .value("v", &call.inputs[2])
+        .value("a", &call.inputs[3])
+        .value("b", &call.inputs[4])
         .value("y", &call.outputs[0]);
-    let inputs = ["q", "k", "v", "a", "b"].into_iter().zip(&call.inputs);
-    let kernel = inputs.fold(kernel, |kernel, (name, view)| kernel.value(name, view));
-    let heads = rule.a_log.rows;
-    blueprint.dispatch(kernel, move |step| [step.rows, heads, (4 * rule.value_dim).div_ceil(THREADS)])
+    let heads = op.a_log.rows;
+    let workgroups_per_head = (COLUMN_LANES * op.value_dim).div_ceil(THREADS);
+    builder.dispatch(shader, move |step| [step.rows, heads, workgroups_per_head])
 }

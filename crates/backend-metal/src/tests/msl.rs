@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashSet, VecDeque};
 use std::sync::Arc;
-use std::thread;
+use std::{fs, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use celer_conformance::{Level, Options};
@@ -12,31 +12,31 @@ use naga::back::msl;
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 
 use crate::adapter::Hardware;
-use crate::blueprint::Blueprint;
-use crate::source::{FILES, Source};
+use crate::lower::lower;
+use crate::source::Variant;
 
 /// An M-series GPU, as wgpu's Metal backend reports it.
 const APPLE: Hardware = Hardware {
-    least_subgroup: 4,
-    likely_subgroup: 32,
-    matrix_side: Some(8),
-    binding_bytes: 0xffff_ff00,
-    bindings: 29,
-    checked: false,
-    unrolled: true,
+    min_subgroup_size: 4,
+    expected_subgroup_size: 32,
+    fragment_size: Some(8),
+    max_binding_bytes: 0xffff_ff00,
+    max_bindings: 29,
+    check_bounds: false,
+    unroll_loops: true,
 };
 const THREADGROUP_BYTES: u32 = 32 << 10;
 const THREADGROUP_THREADS: u32 = 1024;
 /// Metal takes 4 KiB of arguments, but Vulkan promises only this much.
 const ARG_BYTES: usize = 128;
 
-/// Gathers the kernels of each plan that it is given, and runs none.
-struct Gatherer {
+/// Collects the kernels of each plan that it is given, and runs none.
+struct VariantCollector {
     abilities: Abilities,
-    sources: Arc<DashSet<Source>>,
+    variants: Arc<DashSet<Variant>>,
 }
 
-impl Device for Gatherer {
+impl Device for VariantCollector {
     fn describe(&self) -> String {
         "no GPU".into()
     }
@@ -54,19 +54,19 @@ impl Device for Gatherer {
     }
 
     fn load(&self, plan: Plan) -> Result<Box<dyn Program>> {
-        let blueprint = Blueprint::new(&plan, APPLE, &self.abilities)?;
-        for dispatch in blueprint.dispatches.iter().chain(&blueprint.sampler).chain(&blueprint.tally) {
-            self.sources.insert(dispatch.kernel.source());
+        let lowered = lower(&plan, APPLE, &self.abilities)?;
+        for dispatch in lowered.calls.iter().chain(&lowered.sampler).chain(&lowered.pass_counter) {
+            self.variants.insert(dispatch.shader.variant());
         }
-        Ok(Box::new(Idle::default()))
+        Ok(Box::new(IdleProgram::default()))
     }
 }
 
 /// Gives every output the same logit, so that the suite goes on to its next plan.
 #[derive(Default)]
-struct Idle(VecDeque<usize>);
+struct IdleProgram(VecDeque<usize>);
 
-impl Program for Idle {
+impl Program for IdleProgram {
     fn submit(&mut self, batch: &Batch) -> Result<()> {
         self.0.push_back(batch.outputs.len());
         Ok(())
@@ -82,18 +82,18 @@ impl Program for Idle {
 }
 
 /// Every variant that the conformance suite's plans need on an Apple GPU.
-fn variants(level: Level, precision: Precision) -> Vec<Source> {
+fn variants_for(level: Level, precision: Precision) -> Vec<Variant> {
     let abilities =
         crate::device::abilities(&APPLE, &DeviceOptions { precision, ..DeviceOptions::default() });
-    let device = Gatherer { abilities, sources: Arc::default() };
+    let device = VariantCollector { abilities, variants: Arc::default() };
     let report =
         celer_conformance::run(&device, &device, &Options { level, ..Options::default() }, |_, _, _| ());
     assert!(report.passed(), "{report}");
-    device.sources.iter().map(|source| source.clone()).collect()
+    device.variants.iter().map(|variant| variant.clone()).collect()
 }
 
-fn translate(source: &Source) -> Result<String> {
-    let text = source.text(APPLE.unrolled)?;
+fn translate(variant: &Variant) -> Result<String> {
+    let text = variant.text(APPLE.unroll_loops)?;
     let module = naga::front::wgsl::parse_str(&text).map_err(|error| anyhow!(error.emit_to_string(&text)))?;
     let capabilities = Capabilities::IMMEDIATES
         | Capabilities::SHADER_FLOAT16
@@ -113,7 +113,7 @@ fn translate(source: &Source) -> Result<String> {
         module.entry_points[0].workgroup_size.iter().product::<u32>() <= THREADGROUP_THREADS,
         "it has too many threads"
     );
-    ensure!(source.arg_bytes <= ARG_BYTES, "it takes {} bytes of arguments", source.arg_bytes);
+    ensure!(variant.arg_bytes <= ARG_BYTES, "it takes {} bytes of arguments", variant.arg_bytes);
 
     // The oldest version that has cooperative matrices, which came with macOS 11.
     let options = msl::Options {
@@ -126,37 +126,52 @@ fn translate(source: &Source) -> Result<String> {
     Ok(text)
 }
 
-fn translate_all(sources: &[Source]) {
-    let check = |source: &Source| match translate(source) {
+fn translate_all(variants: &[Variant]) {
+    let check = |variant: &Variant| match translate(variant) {
         Ok(text) => {
-            assert_eq!(text.contains("simdgroup_multiply_accumulate"), source.file.starts_with("coop_"))
+            assert_eq!(
+                text.contains("simdgroup_multiply_accumulate"),
+                variant.kernel.name.starts_with("coop_")
+            )
         }
-        Err(error) => panic!("{}: {error:#}", source.file),
+        Err(error) => panic!("{}: {error:#}", variant.kernel.name),
     };
-    let share = sources.len().div_ceil(thread::available_parallelism().map_or(1, usize::from));
+    let share = variants.len().div_ceil(thread::available_parallelism().map_or(1, usize::from));
     thread::scope(|scope| {
-        for sources in sources.chunks(share) {
-            scope.spawn(move || sources.iter().for_each(check));
+        for variants in variants.chunks(share) {
+            scope.spawn(move || variants.iter().for_each(check));
         }
     });
-    let translated: BTreeSet<_> = sources.iter().map(|source| source.file).collect();
-    let kernels = FILES.iter().filter(|(_, text)| text.contains("@compute")).map(|&(name, _)| name);
-    assert_eq!(translated, kernels.collect());
+    let translated: BTreeSet<_> = variants.iter().map(|variant| variant.kernel.name.to_owned()).collect();
+    assert_eq!(translated, kernel_files());
+}
+
+/// The names of the WGSL files that have an entry point.
+fn kernel_files() -> BTreeSet<String> {
+    let mut names = BTreeSet::new();
+    for entry in fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels")).unwrap() {
+        let path = entry.unwrap().path();
+        if fs::read_to_string(&path).unwrap().contains("@compute") {
+            names.insert(path.file_stem().unwrap().to_string_lossy().into_owned());
+        }
+    }
+    names
 }
 
 #[test]
 #[ignore = "needs a minute; `cargo xtask verify` runs it"]
 fn every_variant_translates_to_msl() {
-    let sources = [variants(Level::Full, Precision::Fast), variants(Level::Quick, Precision::F32)].concat();
-    let sources = Vec::from_iter(HashSet::<_>::from_iter(sources));
-    println!("{} variants", sources.len());
-    translate_all(&sources);
+    let variants =
+        [variants_for(Level::Full, Precision::Fast), variants_for(Level::Quick, Precision::F32)].concat();
+    let variants = Vec::from_iter(HashSet::<_>::from_iter(variants));
+    println!("{} variants", variants.len());
+    translate_all(&variants);
 }
 
 #[test]
 fn every_kernel_translates_to_msl() {
-    let mut sources = variants(Level::Quick, Precision::Fast);
-    sources.sort_by(|a, b| (a.file, &a.header).cmp(&(b.file, &b.header)));
-    sources.dedup_by_key(|source| source.file);
-    translate_all(&sources);
+    let mut variants = variants_for(Level::Quick, Precision::Fast);
+    variants.sort_by(|a, b| (a.kernel.name, &a.header).cmp(&(b.kernel.name, &b.header)));
+    variants.dedup_by_key(|variant| variant.kernel.name);
+    translate_all(&variants);
 }

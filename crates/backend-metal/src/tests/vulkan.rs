@@ -3,18 +3,21 @@
 use celer_backend_cpu as _;
 use celer_conformance::{Level, Options};
 use celer_core::{
-    Backend, Batch, Device, DeviceOptions, Graph, Limits, Output, Plan, PlanOptions, Precision,
+    Backend, Batch, Call, Device, DeviceOptions, Graph, Limits, Output, Plan, PlanOptions, Precision,
 };
 use celer_core::{DType, Program, Slab, Span, StepResult, Token, Want, Weight, ops};
 
 use crate::adapter::{self, Hardware};
-use crate::device::Gpu;
+use crate::device::abilities;
+use crate::gpu::Gpu;
 use crate::program::GpuProgram;
+use crate::{Build, Builder, KERNEL_SET, Provider, Shader, Source};
 
 fn open(precision: Precision, change: impl FnOnce(Hardware) -> Hardware) -> Gpu {
     let adapter = adapter::find(wgpu::Backend::Vulkan, true).unwrap();
     let hardware = change(Hardware::of(&adapter));
-    Gpu::open(adapter, hardware, &DeviceOptions { precision, ..DeviceOptions::default() }).unwrap()
+    let abilities = abilities(&hardware, &DeviceOptions { precision, ..DeviceOptions::default() });
+    Gpu::open(adapter, hardware, abilities).unwrap()
 }
 
 fn conforms(gpu: &Gpu, filters: &[&str]) {
@@ -41,7 +44,7 @@ fn quick_suite() {
 #[ignore = "needs a Vulkan adapter"]
 fn the_subgroup_size_may_be_another_than_expected() {
     let gpu = open(Precision::Fast, |hardware| Hardware {
-        likely_subgroup: 2 * hardware.likely_subgroup,
+        expected_subgroup_size: 2 * hardware.expected_subgroup_size,
         ..hardware
     });
     conforms(&gpu, &["matmul/q4g64-bf16/528x64", "attention/14-on-2x32"]);
@@ -50,7 +53,7 @@ fn the_subgroup_size_may_be_another_than_expected() {
 #[test]
 #[ignore = "needs a Vulkan adapter"]
 fn state_past_the_binding_limit_is_sliced() {
-    let gpu = open(Precision::Fast, |hardware| Hardware { binding_bytes: 180 << 10, ..hardware });
+    let gpu = open(Precision::Fast, |hardware| Hardware { max_binding_bytes: 180 << 10, ..hardware });
     conforms(&gpu, &["kv_append/2-on-1x48", "delta_rule/2x16"]);
     for slice in ["cache_1", "state_1"] {
         assert!(
@@ -72,15 +75,16 @@ fn lookup(gpu: &Gpu, tokens: usize) -> Plan {
 }
 
 fn step(token: u32) -> Batch {
-    let (spans, outputs) =
-        (vec![Span { rows: 0..1, ..Span::default() }], vec![Output { row: 0, want: Want::Logits }]);
+    let spans = vec![Span { rows: 0..1, ..Span::default() }];
+    let outputs = vec![Output { row: 0, want: Want::Logits }];
     Batch { copies: Vec::new(), tokens: vec![Token::Id(token)], spans, outputs }
 }
 
 #[test]
 #[ignore = "needs a Vulkan adapter"]
 fn a_weight_past_the_binding_limit_is_sliced() {
-    let gpu = open(Precision::Fast, |hardware| Hardware { binding_bytes: 8192, bindings: 8, ..hardware });
+    let gpu =
+        open(Precision::Fast, |hardware| Hardware { max_binding_bytes: 8192, max_bindings: 8, ..hardware });
     let mut program = gpu.load(lookup(&gpu, 70)).unwrap();
     for token in [0, 31, 32, 69] {
         program.submit(&step(token)).unwrap();
@@ -89,6 +93,62 @@ fn a_weight_past_the_binding_limit_is_sliced() {
     }
     let error = format!("{:#}", gpu.load(lookup(&gpu, 700)).err().unwrap());
     assert!(error.contains("25 bindings, and the GPU allows 8"), "{error}");
+}
+
+/// A lookup whose last op is built by `build`. Registering that would make the conformance suite ask for a case.
+fn lookup_ending_in(gpu: &Gpu, build: &'static Build) -> Plan {
+    let mut plan = lookup(gpu, 1);
+    let call = plan.calls.last_mut().unwrap();
+    let provider = Provider {
+        set: KERNEL_SET,
+        op: call.node.op,
+        name: "plugin",
+        priority: 0,
+        supports: |_| Ok(()),
+        build,
+    };
+    call.provider = Box::leak(Box::new(provider));
+    plan
+}
+
+/// Rotates a row of 64 elements left by three places.
+fn rotate(builder: &mut Builder, call: &Call) -> anyhow::Result<()> {
+    let text = "@compute @workgroup_size(THREADS)
+        fn main(t: Thread) {
+          let row = t.workgroup_id.x;
+          let col = thread_index(t);
+          y[y_at(row) + col] = x[x_at(row) + (col + args.places) % args.x_width];
+        }";
+    let shader = Shader::new(Source::new("rotate", text), 64)
+        .u32_arg("places", 3)
+        .value("x", &call.inputs[0])
+        .value("y", &call.outputs[0]);
+    builder.dispatch(shader, |step| [step.rows, 1, 1])
+}
+
+fn misspelt(builder: &mut Builder, _: &Call) -> anyhow::Result<()> {
+    let text = "@compute @workgroup_size(THREADS) fn main() { let places = args.plaices; }";
+    builder.dispatch(Shader::new(Source::new("misspelt", text), 1), |_| [1, 1, 1])
+}
+
+#[test]
+#[ignore = "needs a Vulkan adapter"]
+fn a_plugins_kernel_runs() {
+    let gpu = open(Precision::Fast, |hardware| hardware);
+    let mut program = gpu.load(lookup_ending_in(&gpu, &(rotate as Build))).unwrap();
+    program.submit(&step(0)).unwrap();
+    let row = (3..64).chain(0..3).map(|value| value as f32).collect();
+    assert_eq!(program.collect().unwrap(), [StepResult::Logits(row)]);
+}
+
+#[test]
+#[ignore = "needs a Vulkan adapter"]
+fn a_kernel_that_does_not_compile_is_an_error_that_names_the_mistake() {
+    let gpu = open(Precision::Fast, |hardware| hardware);
+    let plan = lookup_ending_in(&gpu, &(misspelt as Build));
+    let error = format!("{:#}", gpu.load(plan).err().unwrap());
+    assert!(error.contains("misspelt") && error.contains("plaices"), "{error}");
+    assert!(gpu.load(lookup(&gpu, 1)).is_ok());
 }
 
 #[test]

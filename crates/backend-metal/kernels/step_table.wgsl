@@ -1,0 +1,75 @@
+// Reads the step table: the host's description of one step, as `celer-gpu-runtime` encodes it.
+//
+//   0            args.draws       args.selected    args.short_rows   args.runs
+//   +------------+----------------+----------------+-----------------+--------------+----------------------+
+//   | a Row for  | a draw for     | the row of     | the rows of     | a QueryRun   | block tables and     |
+//   | each token | each output    | each output    | short spans     | for each run | token masks          |
+//   +------------+----------------+----------------+-----------------+--------------+----------------------+
+//
+// Constants from the host:
+//   ROW_WORDS, DRAW_WORDS        the lengths of those records
+//   ROW_TOKEN, DRAW_MASK, ...    the word at which each of their fields starts
+//   CHOSEN_FLAG                  set in `Row.token` when the other bits are an output of the previous step, whose
+//                                chosen token is meant
+
+const QUERY_RUN_WORDS = 2u;
+
+// One token of the step. A span is the rows that belong to one sequence.
+struct Row {
+  token: u32,
+  position: u32,
+  // The position of the span's first row.
+  span_position: u32,
+  span_rows: u32,
+  // Where the span's block tables start in the step table. It has one of `table_len` blocks for each pool.
+  tables: u32,
+  table_len: u32,
+  // The span's slot of recurrent state.
+  slot: u32,
+  // One if the span uses RoPE's long-context frequencies, and otherwise zero.
+  is_long: u32,
+}
+
+fn row_at(row_index: u32) -> Row {
+  let at = ROW_WORDS * row_index;
+  return Row(
+    step_table[at + ROW_TOKEN],
+    step_table[at + ROW_POSITION],
+    step_table[at + ROW_SPAN_POSITION],
+    step_table[at + ROW_SPAN_ROWS],
+    step_table[at + ROW_TABLES],
+    step_table[at + ROW_TABLE_LEN],
+    step_table[at + ROW_SLOT],
+    step_table[at + ROW_IS_LONG],
+  );
+}
+
+fn starts_span(row: Row) -> bool {
+  return row.position == row.span_position;
+}
+
+// The row whose logits or token an output wants.
+fn selected_row(output: u32) -> u32 {
+  return step_table[args.selected + output];
+}
+
+// The index in the step of the `i`th row that belongs to a short span.
+fn short_span_row(i: u32) -> u32 {
+  return step_table[args.short_rows + i];
+}
+
+// Consecutive rows of one long span.
+struct QueryRun { first_row: u32, rows: u32 }
+
+fn query_run_at(run: u32) -> QueryRun {
+  let at = args.runs + QUERY_RUN_WORDS * run;
+  return QueryRun(step_table[at], step_table[at + 1u]);
+}
+
+// Where an output's mask lies in the step table. It has a bit for each token, and `words` is NONE if there is no mask.
+struct TokenMask { start: u32, words: u32 }
+
+fn token_mask_of(output: u32) -> TokenMask {
+  let at = args.draws + DRAW_WORDS * output;
+  return TokenMask(step_table[at + DRAW_MASK], step_table[at + DRAW_MASK_WORDS]);
+}

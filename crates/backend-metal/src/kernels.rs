@@ -1,0 +1,51 @@
+//! The built-in WGSL files, and what each one includes.
+
+use crate::source::Source;
+
+macro_rules! wgsl {
+    ($name:literal $(, $include:expr)*) => {
+        Source::new($name, include_str!(concat!("../kernels/", $name, ".wgsl")))
+            .including(&[$($include),*])
+            .trusted()
+    };
+}
+
+// Functions that kernels share.
+const MATH: Source = wgsl!("math");
+const REDUCE: Source = wgsl!("reduce");
+const ACTIVATION: Source = wgsl!("activation", MATH);
+const DEQUANTIZE: Source = wgsl!("dequantize", MATH);
+const MATMUL: Source = wgsl!("matmul", ACTIVATION, DEQUANTIZE);
+const TILES: Source = wgsl!("tiles", MATMUL);
+const KV_CACHE: Source = wgsl!("kv_cache", MATH);
+const ROPE: Source = wgsl!("rope", KV_CACHE);
+const ATTENTION_COMMON: Source = wgsl!("attention_common", KV_CACHE);
+
+// Functions that a provider adds, along with the binding that they read.
+pub(crate) const STEP_TABLE: Source = wgsl!("step_table");
+pub(crate) const KV_LOAD_FLOAT: Source = wgsl!("kv_load_float", KV_CACHE);
+pub(crate) const KV_LOAD_INT8: Source = wgsl!("kv_load_int8", KV_CACHE);
+
+// Kernels that read weights.
+pub(crate) const EMBED: Source = wgsl!("embed", DEQUANTIZE);
+pub(crate) const GEMV: Source = wgsl!("gemv", MATMUL);
+pub(crate) const GEMM: Source = wgsl!("gemm", TILES);
+pub(crate) const COOP_GEMM: Source = wgsl!("coop_gemm", TILES);
+pub(crate) const INPUTS_TO_F16: Source = wgsl!("inputs_to_f16", TILES, REDUCE);
+pub(crate) const SORT_BY_EXPERT: Source = wgsl!("sort_by_expert", MATH);
+
+// Kernels that use the KV cache.
+pub(crate) const ROPE_APPEND: Source = wgsl!("rope_append", ROPE);
+pub(crate) const ROPE_APPEND_INT8: Source = wgsl!("rope_append_int8", ROPE, REDUCE);
+pub(crate) const ATTENTION: Source = wgsl!("attention", ATTENTION_COMMON, REDUCE);
+pub(crate) const ATTENTION_MERGE: Source = wgsl!("attention_merge", ATTENTION_COMMON);
+pub(crate) const COOP_ATTENTION: Source = wgsl!("coop_attention", ATTENTION_COMMON);
+
+// The other kernels.
+pub(crate) const ARGMAX: Source = wgsl!("argmax", MATH);
+pub(crate) const CAUSAL_CONV: Source = wgsl!("causal_conv", MATH);
+pub(crate) const COUNT_PASS: Source = wgsl!("count_pass");
+pub(crate) const DELTA_RULE: Source = wgsl!("delta_rule", MATH);
+pub(crate) const ELEMENTWISE: Source = wgsl!("elementwise", ACTIVATION);
+pub(crate) const RMS_NORM: Source = wgsl!("rms_norm", MATH, REDUCE);
+pub(crate) const ROUTE: Source = wgsl!("route", MATH, REDUCE);

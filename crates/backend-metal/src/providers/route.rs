@@ -1,0 +1,33 @@
+//! The router of a mixture of experts.
+
+use anyhow::Result;
+use celer_core::ops::{self, ExpertGroups, Scoring};
+use celer_core::{Call, Query, Support, require};
+
+use super::{PORTABLE, workgroup_size};
+use crate::{Builder, Shader, kernels, provide};
+
+provide!(ops::ROUTE, PORTABLE, route, 0, supports);
+
+fn supports(query: &Query) -> Support {
+    let experts = query.graph.shape(query.node.inputs[0]).width;
+    require(experts <= 1536, "more than 1,536 experts don't fit workgroup memory")
+}
+
+fn route(builder: &mut Builder, call: &Call) -> Result<()> {
+    let op = call.node.expect(ops::ROUTE)?;
+    let logits = call.inputs[0];
+    let groups = op.groups.unwrap_or(ExpertGroups { count: 1, keep: 1 });
+    let shader = Shader::new(kernels::ROUTE, workgroup_size(logits.width))
+        .constant("EXPERTS", logits.width)
+        .define("SOFTMAX", op.scoring == Scoring::Softmax)
+        .define("NORMALIZE", op.normalize)
+        .u32_arg("groups", groups.count)
+        .u32_arg("kept_groups", groups.keep)
+        .f32_arg("scale", op.scale)
+        .table("bias", builder.weight_table(op.bias)?)
+        .value("logits", &logits)
+        .indices("expert_ids", &call.outputs[0])
+        .value("expert_weights", &call.outputs[1]);
+    builder.dispatch(shader, |step| [step.rows, 1, 1])
+}
