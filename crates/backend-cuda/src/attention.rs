@@ -7,7 +7,7 @@ use celer_core::{
     inventory, require,
 };
 use celer_gpu_kernels::{
-    Address, Build, Builder, CacheArg, Launcher, NormArg, QUERY_RUN, RopeAppend, RopeArg, RowsArg,
+    Address, Build, Builder, CacheArg, Launcher, NormArg, QUERY_RUN, RopeAppend, RopeArg, RopeParts, RowsArg,
     SHORT_SPAN, ScoringArg, Tensor, kernel_file, kernel_struct,
 };
 
@@ -127,11 +127,13 @@ fn propose(site: &mut Site) -> Result<Option<Rewrite>> {
 
 fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let RopeAttention { norms, rope, attention } = RopeAttention::of(&call.node)?;
-    let (inputs @ [q, _, _], [y]) = (builder.tensors(&call.inputs), builder.tensors(&call.outputs));
+    let ([q, k, v], [y]) = (builder.tensors(&call.inputs), builder.tensors(&call.outputs));
     let (dim, kv_heads) = (attention.cache.layout.key_dim, attention.cache.layout.heads);
     let (heads, append) = (q.width / dim, call.inputs.len() > 1);
-    let prepare =
-        RopeAppend::new(builder, inputs, dim, rope.as_ref(), norms, append.then_some(attention.cache))?;
+    let [q_norm, k_norm] = norms;
+    let appended = append.then_some(attention.cache);
+    let parts = RopeParts { head_dim: dim, q, k, v, q_norm, k_norm, rope: rope.as_ref(), cache: appended };
+    let prepare = RopeAppend::new(builder, parts)?;
     let (cache, scoring) = (CacheArg::new(builder, attention.cache)?, ScoringArg::new(builder, &attention)?);
     let storage = builder.storage(attention.cache);
     let element_bytes = if storage == Storage::Int8 { 1 } else { 2 };

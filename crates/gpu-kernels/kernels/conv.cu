@@ -1,32 +1,47 @@
-// A causal convolution over time. A thread takes one channel through a span, so only the blocks of a span's
-// first row have work.
+// A causal depthwise convolution over time, followed by SiLU, as in Mamba: https://arxiv.org/abs/2312.00752
 //
-// Defines: X and Y, the types; TAPS.
+// A thread takes one channel through a whole span, so only the blocks of a span's first row have work. A
+// sequence's state is its last TAPS - 1 input rows, oldest first.
+//
+// Defines: X and Y, the types; TAPS; THREADS.
 #include "step.cuh"
 
-KERNEL(128) causal_conv(const Row* rows, Rows<X> x, const float* taps, float* states, Rows<Y> y) {
-  await_previous_kernel();
-  const Row row = rows[blockIdx.x];
-  const int channel = blockIdx.y * blockDim.x + threadIdx.x;
-  if (row.position != row.span_position || channel >= x.width) return;
+HOST_STRUCT(CausalConvArgs);
 
-  float* state = states + (u64)row.slot * (TAPS - 1) * x.width + channel;
-  float weights[TAPS], latest[TAPS];
-#pragma unroll
-  for (int i = 0; i < TAPS; i++) {
-    weights[i] = taps[channel * TAPS + i];
-    latest[i] = i > 0 && row.position > 0 ? state[(i - 1) * x.width] : 0.0f;
-  }
-#pragma unroll 4
-  for (int r = blockIdx.x; r < blockIdx.x + row.span_rows; r++) {
-    float sum = 0;
+// The grid is rows, and runs of channels.
+KERNEL(THREADS) causal_conv(CausalConvArgs args) {
+    await_previous_kernel();
+    const Row row = args.rows[blockIdx.x];
+    const int channels = args.x.width;
+    const int channel = blockIdx.y * blockDim.x + threadIdx.x;
+    if (row.position != row.span_position || channel >= channels) return;
+
+    // The window holds the last TAPS inputs. Its oldest is dropped before each use, so it needn't be stored.
+    float* state = args.states + (u64)row.slot * (TAPS - 1) * channels + channel;
+    float weights[TAPS], window[TAPS];
 #pragma unroll
     for (int i = 0; i < TAPS; i++) {
-      latest[i] = i + 1 < TAPS ? latest[(i + 1) % TAPS] : widen(x[r][channel]);
-      sum = fmaf(weights[i], latest[i], sum);
+        weights[i] = args.taps[channel * TAPS + i];
+        window[i] = i > 0 && row.position > 0 ? state[(i - 1) * channels] : 0.0f;
     }
-    assign(y[r][channel], sum * sigmoid(sum));
-  }
+
+#pragma unroll 4
+    for (int r = blockIdx.x; r < blockIdx.x + row.span_rows; r++) {
 #pragma unroll
-  for (int i = 1; i < TAPS; i++) state[(i - 1) * x.width] = latest[i];
+        for (int i = 1; i < TAPS; i++) {
+            window[i - 1] = window[i];
+        }
+        window[TAPS - 1] = widen(args.x[r][channel]);
+        float sum = 0;
+#pragma unroll
+        for (int i = 0; i < TAPS; i++) {
+            sum = fmaf(weights[i], window[i], sum);
+        }
+        assign(args.y[r][channel], sum * sigmoid(sum));
+    }
+
+#pragma unroll
+    for (int i = 1; i < TAPS; i++) {
+        state[(i - 1) * channels] = window[i];
+    }
 }

@@ -1,49 +1,67 @@
-// Ops with a thread for each element of the result. The grid's x is the row, and its y a run of columns.
+// Ops with a thread for each element of the result. The grid is rows, and runs of columns.
 //
-// Defines: A, B and Y, the types of the inputs and the result; GATE.
+// Defines: A, B and Y, the types of the inputs and the result; GATE; THREADS.
 #include "gate.cuh"
 
-// Calls `element(row, col)` for this thread's place in `y`.
-template <class Element> DEVICE void fill(Rows<Y> y, Element element) {
-  await_previous_kernel();
-  const int col = blockIdx.y * blockDim.x + threadIdx.x;
-  if (col < y.width) assign(y[blockIdx.x][col], element(blockIdx.x, col));
+HOST_STRUCT(AddArgs);
+HOST_STRUCT(ScaleArgs);
+HOST_STRUCT(GateArgs);
+HOST_STRUCT(ConcatArgs);
+HOST_STRUCT(SelectRowsArgs);
+HOST_STRUCT(ExpertSumArgs);
+
+// Sets this thread's element of `y` to `element(row, col)`.
+template <class Element>
+DEVICE void fill(Rows<Y> y, Element element) {
+    await_previous_kernel();
+    const int col = blockIdx.y * blockDim.x + threadIdx.x;
+    if (col < y.width) assign(y[blockIdx.x][col], element(blockIdx.x, col));
 }
 
-KERNEL(256) add(Rows<A> a, Rows<B> b, Rows<Y> y, float factor) {
-  fill(y, [&](int row, int col) { return fmaf(factor, widen(b[row][col]), widen(a[row][col])); });
+KERNEL(THREADS) add(AddArgs args) {
+    fill(args.y, [&](int row, int col) {
+        return fmaf(args.factor, widen(args.b[row][col]), widen(args.a[row][col]));
+    });
 }
 
-// A cap of zero is none.
-KERNEL(256) scale(Rows<A> x, Rows<Y> y, float factor, float cap) {
-  fill(y, [&](int row, int col) {
-    const float scaled = widen(x[row][col]) * factor;
-    return cap > 0 ? cap * tanhf(scaled / cap) : scaled;
-  });
+KERNEL(THREADS) scale(ScaleArgs args) {
+    fill(args.y, [&](int row, int col) {
+        const float scaled = widen(args.x[row][col]) * args.factor;
+        return args.cap > 0 ? args.cap * tanhf(scaled / args.cap) : scaled;
+    });
 }
 
-KERNEL(256) gate(Rows<A> gates, Rows<B> up, Rows<Y> y, float alpha, float limit) {
-  fill(y, [&](int row, int col) {
-    return gated<GATE>(widen(gates[row][col / (up.width / gates.width)]), widen(up[row][col]), alpha, limit);
-  });
+KERNEL(THREADS) gate(GateArgs args) {
+    fill(args.y, [&](int row, int col) {
+        const int cols_per_gate = args.up.width / args.gates.width;
+        const float input = widen(args.gates[row][col / cols_per_gate]);
+        return gated<GATE>(input, widen(args.up[row][col]), args.alpha, args.limit);
+    });
 }
 
-KERNEL(256) concat(Rows<A> a, Rows<B> b, Rows<Y> y, int heads) {
-  fill(y, [&](int row, int col) {
-    const int a_dim = a.width / heads, b_dim = b.width / heads;
-    const int head = col / (a_dim + b_dim), i = col % (a_dim + b_dim);
-    return i < a_dim ? widen(a[row][head * a_dim + i]) : widen(b[row][head * b_dim + i - a_dim]);
-  });
+// Each head of the result is a head of `a`, and then a head of `b`.
+KERNEL(THREADS) concat(ConcatArgs args) {
+    fill(args.y, [&](int row, int col) {
+        const int a_dim = args.a.width / args.heads;
+        const int b_dim = args.b.width / args.heads;
+        const int head = col / (a_dim + b_dim);
+        const int i = col % (a_dim + b_dim);
+        return i < a_dim ? widen(args.a[row][head * a_dim + i])
+                         : widen(args.b[row][head * b_dim + i - a_dim]);
+    });
 }
 
-KERNEL(256) select_rows(Rows<A> x, Rows<Y> y, const u32* selected) {
-  fill(y, [&](int row, int col) { return widen(x[selected[row]][col]); });
+KERNEL(THREADS) select_rows(SelectRowsArgs args) {
+    fill(args.y, [&](int row, int col) { return widen(args.x[args.selected[row]][col]); });
 }
 
-KERNEL(256) expert_sum(Rows<A> results, Rows<B> shares, Rows<Y> y) {
-  fill(y, [&](int row, int col) {
-    float sum = 0;
-    for (int i = 0; i < shares.width; i++) sum = fmaf(widen(shares[row][i]), widen(results[row][i * y.width + col]), sum);
-    return sum;
-  });
+KERNEL(THREADS) expert_sum(ExpertSumArgs args) {
+    fill(args.y, [&](int row, int col) {
+        float sum = 0;
+        for (int slot = 0; slot < args.shares.width; slot++) {
+            const float share = widen(args.shares[row][slot]);
+            sum = fmaf(share, widen(args.results[row][slot * args.y.width + col]), sum);
+        }
+        return sum;
+    });
 }

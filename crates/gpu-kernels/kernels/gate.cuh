@@ -1,18 +1,29 @@
-// Gated activations.
+// Gated activations: the activation of a gate, times the value that it gates.
+//
+// GLU Variants Improve Transformer: https://arxiv.org/abs/2002.05202
+// Gaussian Error Linear Units, with the tanh approximation: https://arxiv.org/abs/1606.08415
 #ifndef GATE_CUH
 #define GATE_CUH
 #include "common.cuh"
 
 enum Activation { UNGATED, SILU, GELU, GELU_TANH, SIGMOID, CLAMPED_SILU };
 
-// `alpha` and `limit` belong to CLAMPED_SILU.
-template <Activation KIND> DEVICE float gated(float gate, float up, float alpha, float limit) {
-  if (KIND == SILU) return gate * sigmoid(gate) * up;
-  if (KIND == GELU) return 0.5f * gate * (1.0f + erff(gate * 0.70710678f)) * up;
-  // (1 + tanh z) / 2 is the sigmoid of 2z.
-  if (KIND == GELU_TANH) return gate * sigmoid(1.5957691216f * fmaf(0.044715f * gate * gate, gate, gate)) * up;
-  if (KIND == SIGMOID) return sigmoid(gate) * up;
-  gate = fminf(gate, limit);
-  return gate * sigmoid(alpha * gate) * (fminf(fmaxf(up, -limit), limit) + 1.0f);
+// Only CLAMPED_SILU, which is gpt-oss's activation, uses `alpha` and `limit`.
+template <Activation KIND>
+DEVICE float gated(float gate, float up, float alpha, float limit) {
+    if (KIND == SILU) return gate * sigmoid(gate) * up;
+    if (KIND == SIGMOID) return sigmoid(gate) * up;
+    if (KIND == GELU) {
+        constexpr float SQRT_HALF = 0.70710678f;
+        return 0.5f * gate * (1.0f + erff(gate * SQRT_HALF)) * up;
+    }
+    if (KIND == GELU_TANH) {
+        // The formula has (1 + tanh z) / 2, which is the sigmoid of 2z.
+        constexpr float TWICE_SQRT_2_OVER_PI = 1.5957691216f, CUBIC = 0.044715f;
+        return gate * sigmoid(TWICE_SQRT_2_OVER_PI * fmaf(CUBIC * gate * gate, gate, gate)) * up;
+    }
+    gate = fminf(gate, limit);
+    return gate * sigmoid(alpha * gate) * (fminf(fmaxf(up, -limit), limit) + 1.0f);
 }
+
 #endif

@@ -1,64 +1,107 @@
-// RMS norm, alone or after the ops that join a branch to the residual stream. A block takes one run of `len`
-// elements and keeps it in registers.
+// RMS norm, alone or after the ops that add a branch to the residual stream. Its stages run in this order:
 //
-// Every stage rounds as its own kernel would, and all variants share this text, so fusing changes no byte.
+//     x --> EXPERTS ------> NORM_BRANCH --> ADD -------------> NORM --> y
+//           weighted sum    branch_norm     residual + factor  norm
+//                                           * branch --> sum
 //
-// Defines: X, the branch's type; R, the residual's; Y, the type of activations; EACH, the elements a thread
-// holds; and the stages EXPERTS (how many to sum, if any), NORM_BRANCH, ADD and NORM, which run in that order.
+// A block takes one run of `len` elements, and keeps it in registers. Every stage rounds as a kernel of its
+// own would, and all variants share this text, so the fused result is bit-identical to the unfused one.
+//
+// Root Mean Square Layer Normalization: https://arxiv.org/abs/1910.07467
+//
+// Defines: X, the branch's type; R, the residual's; Y, the type of activations; EACH, the elements that a
+// thread holds; MOST_THREADS; and the stages, of which EXPERTS is the number to sum, or zero.
 #include "common.cuh"
 
-DEVICE int element(int i) { return i * blockDim.x + threadIdx.x; }
+HOST_STRUCT(RmsNormArgs);
+
+// Where this thread's element `i` lies in the run.
+DEVICE int element(int i) {
+    return i * blockDim.x + threadIdx.x;
+}
+
+// Threads past the end read the last element, so that no load is behind a branch and all of them overlap.
+DEVICE int clamped_element(int i, int len) {
+    return min(element(i), len - 1);
+}
 
 struct Gains {
-  float at[EACH];
-  DEVICE void load(Norm norm, int len) {
+    float at[EACH];
+
+    DEVICE void load(Norm norm, int len) {
 #pragma unroll
-    for (int i = 0; i < EACH; i++) at[i] = norm.gain[min(element(i), len - 1)];
-  }
+        for (int i = 0; i < EACH; i++) {
+            at[i] = norm.gain[clamped_element(i, len)];
+        }
+    }
 };
 
 DEVICE void normalise(float (&values)[EACH], const Gains& gains, int len, float eps) {
-  float squares = 0;
+    float squares = 0;
 #pragma unroll
-  for (int i = 0; i < EACH; i++) squares = fmaf(values[i], values[i], squares);
-  const float factor = inverse_rms(block_reduce_sum(squares), len, eps);
+    for (int i = 0; i < EACH; i++) {
+        squares = fmaf(values[i], values[i], squares);
+    }
+    const float factor = inverse_rms(block_reduce_sum(squares), len, eps);
 #pragma unroll
-  for (int i = 0; i < EACH; i++) values[i] = rounded<Y>(values[i] * factor * gains.at[i]);
+    for (int i = 0; i < EACH; i++) {
+        values[i] = rounded<Y>(values[i] * factor * gains.at[i]);
+    }
 }
 
-KERNEL(256) rms_norm(Rows<X> x, Rows<float> shares, Norm branch_norm, Rows<R> residual, float factor,
-                      Rows<float> sum, Norm norm, Rows<Y> y, int len) {
-  Gains branch_gains, gains;
-  if (NORM_BRANCH) branch_gains.load(branch_norm, len);
-  if (NORM) gains.load(norm, len);
-  await_previous_kernel();
-
-  // Threads past the end read the last element, so that no load is behind a branch and all of them overlap.
-  const int row = blockIdx.x, first = blockIdx.y * len;
-  const auto within = [&](int i) { return min(element(i), len - 1); };
-  float values[EACH] = {}, before[EACH];
-#pragma unroll
-  for (int i = 0; i < EACH; i++) {
-    if (ADD) before[i] = widen(residual[row][within(i)]);
-    if (!EXPERTS) values[i] = widen(x[row][first + within(i)]);
-  }
+// Adds each expert's result, times its share, to `values`.
+DEVICE void sum_experts(const RmsNormArgs& args, int row, float (&values)[EACH]) {
 #pragma unroll 8
-  for (int slot = 0; slot < EXPERTS; slot++) {
-    const float share = shares[row][slot];
+    for (int slot = 0; slot < EXPERTS; slot++) {
+        const float share = args.shares[row][slot];
 #pragma unroll
-    for (int i = 0; i < EACH; i++) values[i] = fmaf(share, widen(x[row][slot * len + within(i)]), values[i]);
-  }
+        for (int i = 0; i < EACH; i++) {
+            const float result = widen(args.x[row][slot * args.len + clamped_element(i, args.len)]);
+            values[i] = fmaf(share, result, values[i]);
+        }
+    }
+}
+
+// The grid is rows, and the runs within a row.
+KERNEL(MOST_THREADS) rms_norm(RmsNormArgs args) {
+    const int len = args.len;
+    // The gains are weights, so they are loaded while the kernel before is still running.
+    Gains branch_gains, gains;
+    if (NORM_BRANCH) branch_gains.load(args.branch_norm, len);
+    if (NORM) gains.load(args.norm, len);
+    await_previous_kernel();
+
+    const int row = blockIdx.x;
+    const int first = blockIdx.y * len;
+    float values[EACH] = {}, residual[EACH];
 #pragma unroll
-  for (int i = 0; i < EACH; i++) values[i] = element(i) < len ? values[i] : 0.0f;
-  if (NORM_BRANCH) normalise(values, branch_gains, len, branch_norm.eps);
+    for (int i = 0; i < EACH; i++) {
+        if (ADD) residual[i] = widen(args.residual[row][clamped_element(i, len)]);
+        if (!EXPERTS) values[i] = widen(args.x[row][first + clamped_element(i, len)]);
+    }
+    sum_experts(args, row, values);
 #pragma unroll
-  for (int i = 0; ADD && i < EACH; i++) {
-    if (element(i) < len) sum[row][element(i)] = values[i] = fmaf(factor, values[i], before[i]);
-  }
-  if (!NORM) return;
-  normalise(values, gains, len, norm.eps);
+    for (int i = 0; i < EACH; i++) {
+        values[i] = element(i) < len ? values[i] : 0.0f;
+    }
+
+    if (NORM_BRANCH) normalise(values, branch_gains, len, args.branch_norm.eps);
+
+    if (ADD) {
 #pragma unroll
-  for (int i = 0; i < EACH; i++) {
-    if (element(i) < len) assign(y[row][first + element(i)], values[i]);
-  }
+        for (int i = 0; i < EACH; i++) {
+            if (element(i) < len) {
+                values[i] = fmaf(args.factor, values[i], residual[i]);
+                args.sum[row][element(i)] = values[i];
+            }
+        }
+    }
+
+    if (NORM) {
+        normalise(values, gains, len, args.norm.eps);
+#pragma unroll
+        for (int i = 0; i < EACH; i++) {
+            if (element(i) < len) assign(args.y[row][first + element(i)], values[i]);
+        }
+    }
 }

@@ -1,57 +1,92 @@
-// What the host says about a step. It is there before the first kernel starts, so it may be read at any time.
+// The step table, in which the host describes a step, and the paged KV cache that it points into.
+//
+// The table is uploaded before the step's first kernel starts, so a kernel may read it at any time. Its
+// layout is in gpu-runtime's step.rs.
 #ifndef STEP_CUH
 #define STEP_CUH
 #include "common.cuh"
 
-constexpr int BLOCK_TOKENS = 32;
-// In `Row::token`, marks the rest as an output of the step before.
-constexpr u32 CHOSEN = 0x80000000u;
-constexpr u32 NO_TOKEN = 0xffffffffu;
+// The tokens in one block of the KV cache.
+constexpr int BLOCK_TOKENS = HOST_BLOCK_TOKENS;
+// In `Row::token`, this bit says that the other bits are the index of an output of the step before.
+constexpr u32 CHOSEN = HOST_CHOSEN;
+constexpr u32 NO_TOKEN = HOST_NO_TOKEN;
 
+// One token of the step.
 struct alignas(16) Row {
-  HOST_FIELDS(Row);
+    HOST_FIELDS(Row);
 };
 
+// The cache blocks of a row's sequence in one pool. `rows` is the start of the step table.
 DEVICE const u32* block_table(const Row* rows, const Row& row, int pool) {
-  return (const u32*)rows + row.tables + pool * row.table_len;
+    return (const u32*)rows + row.tables + pool * row.table_len;
 }
 
-// A token's scales in an int8 cache. The second is for the elements that serve as values, which may be part of the key.
+// A token's scales in an int8 cache. The second is for the elements that serve as values, which may be part
+// of the key.
 enum ScaleOf { KEY_SCALE, VALUE_SCALE };
 
-// The scale that brings the greatest of a warp's magnitudes to 127.
-DEVICE float int8_scale(float magnitude) { return fmaxf(warp_reduce_max(magnitude), 1e-30f) / 127; }
+// The scale that brings the greatest of a warp's magnitudes to the top of int8's range.
+DEVICE float int8_scale(float magnitude) {
+    // The floor keeps a head of zeros from being divided by zero.
+    constexpr float LEAST_MAGNITUDE = 1e-30f, GREATEST_CODE = 127;
+    return fmaxf(warp_reduce_max(magnitude), LEAST_MAGNITUDE) / GREATEST_CODE;
+}
 
-// A paged state. For each block and head it holds the keys of all the block's tokens, then their values, and in int8
-// then their scales.
-template <class T, int KEY, int OWN_VALUE> struct Cache {
-  static constexpr bool SCALED = sizeof(T) == 1;
-  static constexpr int ELEMENTS = BLOCK_TOKENS * (KEY + OWN_VALUE);
+// One layer's paged KV cache. Each block has a page for each KV head, and a page holds BLOCK_TOKENS tokens:
+//
+//   | keys               | values                   | key scales   | value scales |
+//     BLOCK_TOKENS * KEY   BLOCK_TOKENS * OWN_VALUE   BLOCK_TOKENS   BLOCK_TOKENS
+//     elements of T        elements of T              floats each, in an int8 cache only
+//
+// If OWN_VALUE is zero, as in latent attention, a token's value is the start of its key.
+//
+// PagedAttention: https://arxiv.org/abs/2309.06180
+template <class T, int KEY, int OWN_VALUE>
+struct Cache {
+    HOST_FIELDS(Cache);
 
-  HOST_FIELDS(Cache);
+    static constexpr bool SCALED = sizeof(T) == 1;
+    // The keys and values in a page.
+    static constexpr int ELEMENTS = BLOCK_TOKENS * (KEY + OWN_VALUE);
+    static constexpr int PAGE_SCALE_BYTES = SCALED ? 2 * BLOCK_TOKENS * sizeof(float) : 0;
 
-  DEVICE T* page(u32 block, int head) const {
-    return data + ((u64)block * heads + head) * (ELEMENTS + SCALED * 2 * BLOCK_TOKENS * sizeof(float));
-  }
-  DEVICE T* key(u32 block, int head, int position) const {
-    return page(block, head) + position % BLOCK_TOKENS * KEY;
-  }
-  DEVICE T* value(u32 block, int head, int position) const {
-    if (OWN_VALUE == 0) return key(block, head, position);
-    return page(block, head) + BLOCK_TOKENS * KEY + position % BLOCK_TOKENS * OWN_VALUE;
-  }
-  DEVICE float* scale(u32 block, int head, int position, ScaleOf which) const {
-    return (float*)(page(block, head) + ELEMENTS) + which * BLOCK_TOKENS + position % BLOCK_TOKENS;
-  }
-  // The first position that a query sees.
-  DEVICE int window_start(int position) const { return max(0, position - window + 1); }
+    // Where there are scales, an element is one byte.
+    DEVICE T* page(u32 block, int head) const {
+        return data + ((u64)block * heads + head) * (ELEMENTS + PAGE_SCALE_BYTES);
+    }
+
+    DEVICE T* key(u32 block, int head, int position) const {
+        return page(block, head) + position % BLOCK_TOKENS * KEY;
+    }
+
+    DEVICE T* value(u32 block, int head, int position) const {
+        if (OWN_VALUE == 0) return key(block, head, position);
+        return page(block, head) + BLOCK_TOKENS * KEY + position % BLOCK_TOKENS * OWN_VALUE;
+    }
+
+    DEVICE float* scale(u32 block, int head, int position, ScaleOf which) const {
+        return (float*)(page(block, head) + ELEMENTS) + which * BLOCK_TOKENS + position % BLOCK_TOKENS;
+    }
+
+    // The first position that a query sees.
+    DEVICE int window_start(int position) const {
+        return max(0, position - window + 1);
+    }
 };
 
-// What turns `q . k` into a softmax.
+// What turns the dot product of a query and a key into a score for the softmax.
 struct Scoring {
-  HOST_FIELDS(Scoring);
+    HOST_FIELDS(Scoring);
 
-  DEVICE float operator()(float dot) const { return cap > 0 ? cap * tanhf(dot * scale / cap) : dot * scale; }
-  DEVICE float sink(int head) const { return sinks ? sinks[head] : NO_SCORE; }
+    DEVICE float operator()(float dot) const {
+        return cap > 0 ? cap * tanhf(dot * scale / cap) : dot * scale;
+    }
+
+    // A sink is a score with no value: it takes a share of the softmax, and adds nothing to the result.
+    DEVICE float sink(int head) const {
+        return sinks ? sinks[head] : NO_SCORE;
+    }
 };
+
 #endif

@@ -4,58 +4,12 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result};
 use celer_core::ops::RmsNorm;
-use celer_core::{
-    Abilities, BLOCK_TOKENS, Call, DType, PagedId, Param, Plan, RecurrentId, Rows, Storage, View, Weight,
-};
+use celer_core::{Abilities, BLOCK_TOKENS, PagedId, Param, Plan, RecurrentId, Rows, Storage, View};
 
+use crate::context::GpuContext;
 use crate::memory::Allocations;
-use crate::{Address, Arg, DeviceStep, Gpu, Hardware, Launch, RowsArg, Stream, TiledMatrix, matrix};
-
-/// Adds one call's launches for a step. It isn't asked when the call has no rows.
-pub type Launcher = Box<dyn Fn(&DeviceStep, &mut Vec<Launch>) + Send>;
-
-/// The type of [`Provider::build`](celer_core::Provider::build) for GPU kernels.
-pub type Build = fn(&mut Builder, &Call) -> Result<Launcher>;
-
-/// Rewrites a step's launches as a whole, such as by merging some into one.
-pub type Linker = Box<dyn Fn(Vec<Launch>) -> Result<Vec<Launch>> + Send>;
-
-/// A value in device memory.
-#[derive(Clone, Copy, Debug)]
-pub struct Tensor {
-    pub data: Address,
-    pub stride: usize,
-    pub width: usize,
-    pub dtype: DType,
-    pub rows: Rows,
-}
-
-impl Tensor {
-    /// Stands for an optional value that is absent.
-    pub const NONE: Self =
-        Self { data: Address::NULL, stride: 0, width: 0, dtype: DType::F32, rows: Rows::Tokens };
-
-    /// Rows of `width` elements, with no gaps.
-    pub fn packed(data: Address, width: usize, dtype: DType) -> Self {
-        Self { data, stride: width, width, dtype, rows: Rows::Tokens }
-    }
-
-    /// Whether every row can be read 16 bytes at a time.
-    pub fn is_aligned(&self) -> bool {
-        self.data.0.is_multiple_of(16) && (self.stride * self.dtype.bytes()).is_multiple_of(16)
-    }
-
-    /// The tensor as a field of a kernel's arguments.
-    pub fn arg(self) -> RowsArg {
-        RowsArg { data: self.data, stride: self.stride as i32, width: self.width as i32 }
-    }
-}
-
-impl From<Tensor> for Arg {
-    fn from(tensor: Tensor) -> Self {
-        tensor.arg().into()
-    }
-}
+use crate::pack::{self, Unpacked};
+use crate::{Address, Hardware, NormArg, Stream, Tensor, TiledMatrix};
 
 /// Where each state of the model is, and how many bytes one of its blocks or slots takes.
 pub(crate) struct StateMemory {
@@ -63,24 +17,24 @@ pub(crate) struct StateMemory {
     pub(crate) recurrent: Vec<(Address, usize)>,
 }
 
-/// The device memory of a program that is being built.
+/// Gives a provider the device memory of a program that is being loaded: its values, weights and states.
 pub struct Builder<'a> {
     pub plan: &'a Plan,
-    gpu: &'a Gpu,
+    gpu: &'a GpuContext,
     stream: &'a mut dyn Stream,
     memory: &'a mut Allocations,
     scratch: Address,
     states: StateMemory,
     workspace_bytes: usize,
     matrices: HashMap<(Param, usize), TiledMatrix>,
-    unpacked: Vec<(TiledMatrix, Weight)>,
+    unpacked: Vec<Unpacked>,
     constants: HashMap<Vec<u32>, Address>,
     shared: HashMap<(&'static str, usize), Address>,
 }
 
 impl<'a> Builder<'a> {
     pub(crate) fn new(
-        gpu: &'a Gpu,
+        gpu: &'a GpuContext,
         plan: &'a Plan,
         stream: &'a mut dyn Stream,
         memory: &'a mut Allocations,
@@ -117,7 +71,7 @@ impl<'a> Builder<'a> {
     /// Packs the weights, and gives the states and the workspace.
     pub(crate) fn finish(self) -> Result<(StateMemory, Address)> {
         let workspace = self.memory.add(self.workspace_bytes)?;
-        matrix::pack_all(self.gpu, self.stream, &self.unpacked)?;
+        pack::pack_all(self.gpu, self.stream, &self.unpacked)?;
         Ok((self.states, workspace))
     }
 
@@ -129,15 +83,20 @@ impl<'a> Builder<'a> {
         &self.gpu.abilities
     }
 
+    /// The type that a cache's elements are stored as.
     pub fn storage(&self, cache: PagedId) -> Storage {
         self.plan.graph.states.storage(cache, self.abilities().cache)
     }
 
     /// The most rows that a value can have.
     pub fn most(&self, rows: Rows) -> usize {
-        if rows == Rows::Tokens { self.plan.limits.rows } else { self.plan.limits.outputs }
+        match rows {
+            Rows::Tokens => self.plan.limits.rows,
+            Rows::Outputs => self.plan.limits.outputs,
+        }
     }
 
+    /// Where one of the plan's values is.
     pub fn tensor(&self, view: &View) -> Tensor {
         let &View { offset, stride, width, dtype, rows } = view;
         Tensor { data: self.scratch.plus(offset), stride, width, dtype, rows }
@@ -158,7 +117,7 @@ impl<'a> Builder<'a> {
         let mut matrix = TiledMatrix { tiles: Address::NULL, format, count, rows, cols };
         matrix.tiles = self.memory.add(matrix.bytes())?;
         self.matrices.insert((param, count), matrix);
-        self.unpacked.push((matrix, weight.clone()));
+        self.unpacked.push(Unpacked { matrix, weight: weight.clone() });
         Ok(matrix)
     }
 
@@ -189,6 +148,11 @@ impl<'a> Builder<'a> {
         self.floats(&gain.iter().map(|gain| norm.offset + gain).collect::<Vec<_>>())
     }
 
+    /// A norm as a field of a kernel's arguments.
+    pub fn norm(&mut self, norm: Option<RmsNorm>) -> Result<NormArg> {
+        Ok(NormArg { gain: self.gain(norm)?, eps: norm.map_or(0.0, |norm| norm.eps) })
+    }
+
     /// Memory of the caller's own, which starts as zero.
     pub fn zeroed(&mut self, bytes: usize) -> Result<Address> {
         let address = self.memory.add(bytes)?;
@@ -206,7 +170,7 @@ impl<'a> Builder<'a> {
         Ok(address)
     }
 
-    /// Makes [`Step::workspace`] at least this large.
+    /// Makes [`DeviceStep::workspace`](crate::DeviceStep::workspace) at least this large.
     pub fn need_workspace(&mut self, bytes: usize) {
         self.workspace_bytes = self.workspace_bytes.max(bytes);
     }

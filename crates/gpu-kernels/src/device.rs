@@ -7,16 +7,16 @@ use anyhow::Result;
 use celer_core::{Abilities, Device, Plan, Program};
 
 use crate::cache::KernelCache;
+use crate::context::GpuContext;
 use crate::program::GpuProgram;
-use crate::{Builder, Compiler, Driver, Handle, Launch, Linker};
+use crate::provider::BuildLinker;
+use crate::{Builder, Compiler, Driver, Linker};
 
 /// Clones share the device and its compiled kernels.
 #[derive(Clone)]
 pub struct Gpu {
-    pub(crate) driver: Arc<dyn Driver>,
-    pub(crate) abilities: Abilities,
-    pub(crate) linker: fn(&mut Builder) -> Result<Linker>,
-    kernels: Arc<KernelCache>,
+    context: GpuContext,
+    build_linker: BuildLinker,
 }
 
 impl Gpu {
@@ -28,40 +28,40 @@ impl Gpu {
         cache_folder: Option<PathBuf>,
     ) -> Self {
         let kernels = Arc::new(KernelCache::new(Box::new(compiler), cache_folder));
-        Self { driver: Arc::new(driver), abilities, linker: |_| Ok(Box::new(Ok)), kernels }
+        let context = GpuContext { driver: Arc::new(driver), abilities, kernels };
+        Self { context, build_linker: no_linker }
     }
 
     /// Gives each program a linker of the backend's own.
-    pub fn with_linker(self, linker: fn(&mut Builder) -> Result<Linker>) -> Self {
-        Self { linker, ..self }
+    pub fn with_linker(self, build_linker: BuildLinker) -> Self {
+        Self { build_linker, ..self }
     }
+}
 
-    /// Pairs each launch with its function, compiling what is new.
-    pub(crate) fn resolve(&self, launches: Vec<Launch>) -> Result<Vec<(Handle, Launch)>> {
-        let kernels: Vec<_> = launches.iter().map(|launch| &launch.kernel).collect();
-        let functions = self.kernels.functions(&*self.driver, &kernels)?;
-        Ok(functions.into_iter().zip(launches).collect())
-    }
+/// Leaves a step's launches as they are.
+fn no_linker(_: &mut Builder) -> Result<Linker> {
+    Ok(Box::new(Ok))
 }
 
 impl Device for Gpu {
     fn describe(&self) -> String {
-        self.driver.hardware().name.clone()
+        self.context.driver.hardware().name.clone()
     }
 
     fn fingerprint(&self) -> String {
-        format!("{:?}; {}; {}", self.driver.hardware(), self.driver.fingerprint(), self.kernels.fingerprint())
+        let GpuContext { driver, kernels, .. } = &self.context;
+        format!("{:?}; {}; {}", driver.hardware(), driver.fingerprint(), kernels.fingerprint())
     }
 
     fn abilities(&self) -> &Abilities {
-        &self.abilities
+        &self.context.abilities
     }
 
     fn free_memory(&self) -> Result<u64> {
-        self.driver.free_memory()
+        self.context.driver.free_memory()
     }
 
     fn load(&self, plan: Plan) -> Result<Box<dyn Program>> {
-        Ok(Box::new(GpuProgram::new(self.clone(), plan)?))
+        Ok(Box::new(GpuProgram::new(self.context.clone(), self.build_linker, plan)?))
     }
 }

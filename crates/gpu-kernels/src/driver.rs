@@ -1,4 +1,4 @@
-//! What a GPU's maker must supply.
+//! What a backend supplies for one vendor's GPUs: a compiler, a driver and its streams.
 
 use std::ptr::NonNull;
 use std::time::Duration;

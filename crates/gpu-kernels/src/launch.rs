@@ -6,7 +6,17 @@ use std::borrow::Cow;
 use anyhow::Result;
 use celer_gpu_runtime::layout::{KernelStruct, KernelValue};
 
-use crate::KernelSource;
+use crate::{KernelSource, Tensor};
+
+/// The widest wave of any GPU. A block that is a multiple of this wastes no lanes.
+const WIDEST_WAVE: usize = 64;
+/// The largest block of a kernel whose block size follows its input.
+pub(crate) const MOST_THREADS: usize = 256;
+
+/// The block size for work that could use `wanted` threads.
+pub(crate) fn block_threads(wanted: usize) -> usize {
+    wanted.next_multiple_of(WIDEST_WAVE).min(MOST_THREADS)
+}
 
 pub struct Launch {
     pub kernel: KernelSource,
@@ -44,6 +54,12 @@ impl Arg {
 impl<T: KernelValue> From<T> for Arg {
     fn from(value: T) -> Self {
         Self::Bytes(value.to_bytes())
+    }
+}
+
+impl From<Tensor> for Arg {
+    fn from(tensor: Tensor) -> Self {
+        tensor.arg().into()
     }
 }
 

@@ -10,34 +10,44 @@
 mod address;
 mod builder;
 mod cache;
+mod context;
 mod declaration;
 mod device;
 mod driver;
 mod launch;
 mod matrix;
 mod memory;
+mod pack;
 mod program;
+mod provider;
 mod providers;
 mod recording;
 mod sampler;
 mod source;
 mod step;
 mod structs;
+mod tensor;
 
 pub use address::Address;
-pub use builder::{Build, Builder, Launcher, Linker, Tensor};
+pub use builder::Builder;
 pub use celer_gpu_runtime::layout::{KernelStruct, KernelValue};
 pub use celer_gpu_runtime::{QUERY_RUN, SHORT_SPAN, StepShape, kernel_struct};
 pub use device::Gpu;
 pub use driver::{Compiler, Driver, Handle, Hardware, Stream};
 pub use launch::{Arg, Launch};
-pub use matrix::{TILE_COLS, TILE_ROWS, TiledMatrix};
+pub use matrix::TiledMatrix;
+pub use provider::{Build, BuildLinker, Launcher, Linker, PORTABLE};
 pub use providers::attention::{portable_attention, with_cache};
-pub use providers::product::{Operands, supports_matmul, supports_matmul_with_split_norm};
-pub use providers::rope::RopeAppend;
+pub use providers::matmul::{Operands, supports_matmul, supports_matmul_with_split_norm};
+pub use providers::rope::{RopeAppend, RopeParts};
 pub use source::{HEADERS, KernelSource, SourceFile};
 pub use step::DeviceStep;
-pub use structs::{CacheArg, EpilogueArg, NormArg, RopeArg, RowsArg, ScoringArg, SlotsArg, TiledMatrixArg};
+pub use structs::{
+    CacheArg, EpilogueArg, NormArg, RopeArg, RowsArg, ScoringArg, SlotsArg, TILE_COLS, TILE_ROWS,
+    TiledMatrixArg, WARP_SIZE,
+};
+pub use tensor::Tensor;
 
-/// The [set](celer_core::Provider::set) of this crate's providers.
-pub const PORTABLE: &str = "gpu";
+/// For [`provide!`], so that its caller needs no dependency of its own.
+#[doc(hidden)]
+pub use celer_core;

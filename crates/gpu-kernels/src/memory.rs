@@ -36,7 +36,9 @@ impl Allocations {
 
 impl Drop for Allocations {
     fn drop(&mut self) {
-        self.held.iter().for_each(|&address| self.driver.release(address));
+        for &address in &self.held {
+            self.driver.release(address);
+        }
     }
 }
 

@@ -7,11 +7,12 @@ use celer_core::{Batch, KernelTime, Plan, Program, Sampling, StateCopy, StepResu
 use celer_gpu_runtime::step::{self, NO_TOKEN};
 
 use crate::builder::StateMemory;
+use crate::context::GpuContext;
 use crate::memory::{Allocations, Pinned};
 use crate::recording::Recordings;
 use crate::{
-    Address, Build, Builder, DeviceStep, Gpu, Handle, Launch, Launcher, Linker, StepShape, Stream, Tensor,
-    sampler,
+    Address, Build, BuildLinker, Builder, DeviceStep, Handle, Launch, Launcher, Linker, StepShape, Stream,
+    Tensor, sampler,
 };
 
 /// Steps that may wait for collection.
@@ -27,7 +28,7 @@ struct Flight {
 }
 
 pub(crate) struct GpuProgram {
-    gpu: Gpu,
+    gpu: GpuContext,
     plan: Plan,
     stream: Box<dyn Stream>,
     /// One for each of the plan's calls.
@@ -48,14 +49,14 @@ pub(crate) struct GpuProgram {
 }
 
 impl GpuProgram {
-    pub(crate) fn new(gpu: Gpu, plan: Plan) -> Result<Self> {
+    pub(crate) fn new(gpu: GpuContext, build_linker: BuildLinker, plan: Plan) -> Result<Self> {
         let mut memory = Allocations::new(gpu.driver.clone());
         let mut stream = gpu.driver.stream()?;
         let mut builder = Builder::new(&gpu, &plan, &mut *stream, &mut memory)?;
         let launchers = plan.calls.iter().map(|call| call.provider.builder::<Build>()?(&mut builder, call));
         let launchers = launchers.collect::<Result<_>>()?;
         let sampler = sampler::build(&mut builder)?;
-        let linker = (gpu.linker)(&mut builder)?;
+        let linker = build_linker(&mut builder)?;
         let logits = builder.tensor(&plan.logits);
         let words = builder.zeroed(4 * step::most_words(&plan))?;
         let chosen = builder.zeroed(4 * plan.limits.outputs)?;

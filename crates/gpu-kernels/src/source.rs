@@ -8,7 +8,7 @@ use std::sync::Arc;
 use celer_gpu_runtime::layout::{KernelStruct, StructLayout};
 
 use crate::declaration;
-use crate::structs::SHARED_STRUCTS;
+use crate::structs::{SHARED_CONSTANTS, SHARED_STRUCTS};
 
 /// The text of a kernel or a header, built into the binary.
 #[derive(Clone, Copy, Debug)]
@@ -120,7 +120,13 @@ impl KernelSource {
 
     /// What the compiler is given.
     pub(crate) fn text(&self) -> String {
-        let shared: String = SHARED_STRUCTS.iter().map(|layout| declaration::fields_macro(layout)).collect();
+        let mut shared = String::new();
+        for (name, value) in SHARED_CONSTANTS {
+            shared += &format!("#define HOST_{name} {value}\n");
+        }
+        for layout in SHARED_STRUCTS {
+            shared += &declaration::fields_macro(layout);
+        }
         format!("{shared}{}#line 1\n{}", self.prelude(), self.file.text)
     }
 }

@@ -1,10 +1,28 @@
-//! The structs that the shared headers take from the host. Every kernel is compiled with their declarations.
+//! The constants and structs that the shared headers take from the host. Every kernel is compiled with them.
 
+use celer_core::BLOCK_TOKENS;
 use celer_gpu_runtime::kernel_struct;
 use celer_gpu_runtime::layout::{KernelStruct, StructLayout};
-use celer_gpu_runtime::step::{Draw, Row};
+use celer_gpu_runtime::step::{CHOSEN, Draw, NO_TOKEN, Row};
 
 use crate::address::Address;
+
+/// The threads that exchange values through shuffles. On a GPU with waves of 64, this is half of a wave.
+pub const WARP_SIZE: usize = 32;
+/// The height of a tile of weights.
+pub const TILE_ROWS: usize = 16;
+/// The width of a tile of weights.
+pub const TILE_COLS: usize = 64;
+
+/// The headers get each of these as a macro, with `HOST_` before its name.
+pub(crate) const SHARED_CONSTANTS: &[(&str, usize)] = &[
+    ("WARP_SIZE", WARP_SIZE),
+    ("TILE_ROWS", TILE_ROWS),
+    ("TILE_COLS", TILE_COLS),
+    ("BLOCK_TOKENS", BLOCK_TOKENS),
+    ("CHOSEN", CHOSEN as usize),
+    ("NO_TOKEN", NO_TOKEN as usize),
+];
 
 pub(crate) const SHARED_STRUCTS: &[&StructLayout] = &[
     Row::LAYOUT,

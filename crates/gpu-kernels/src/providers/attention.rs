@@ -4,37 +4,65 @@ use anyhow::Result;
 use celer_core::ops::{self, Attention};
 use celer_core::{Call, PagedId};
 
-use super::provide;
+use crate::provider::NAME;
 use crate::structs::SplitsArg;
-use crate::{Address, Builder, CacheArg, KernelSource, Launcher, SHORT_SPAN, ScoringArg, kernel_file};
+use crate::{
+    Address, Builder, CacheArg, DeviceStep, KernelSource, Launch, Launcher, RowsArg, SHORT_SPAN, ScoringArg,
+    WARP_SIZE, kernel_file, kernel_struct, provide,
+};
 
-provide!(ops::ATTENTION, |builder, call| portable_attention(builder, call, false));
+provide!(ops::ATTENTION, NAME, |builder, call| portable_attention(builder, call, false));
+
+const WARPS: usize = 8;
+const MERGE_THREADS: usize = 128;
+/// The elements of queries and of sums that a warp can keep in registers.
+const WARP_ELEMENTS: usize = 2304;
+const LARGEST_GQA_GROUP: usize = 8;
+const MOST_SPLITS: usize = 32;
+/// This many blocks for each processor fill the GPU.
+const BLOCKS_PER_PROCESSOR: usize = 4;
+
+kernel_struct! {
+    struct AttentionArgs {
+        rows: Address as "const Row*",
+        /// The indices of the rows that attend, or null if all do.
+        listed: Address as "const u32*",
+        splits: SplitsArg,
+        q: RowsArg as "Rows<Q>",
+        cache: CacheArg as "KvCache",
+        scoring: ScoringArg,
+        y: RowsArg as "Rows<Y>",
+    }
+
+    struct MergeSplitsArgs {
+        rows: Address as "const Row*",
+        listed: Address as "const u32*",
+        splits: SplitsArg,
+        /// The cache's window.
+        window: i32,
+        scoring: ScoringArg,
+        y: RowsArg as "Rows<Y>",
+    }
+}
 
 impl CacheArg {
     pub fn new(builder: &Builder, cache: PagedId) -> Result<Self> {
+        let window = cache.layout.window.unwrap_or(usize::MAX).min(i32::MAX as usize);
         Ok(Self {
             data: builder.paged(cache)?,
             pool: cache.pool as i32,
             heads: cache.layout.heads as i32,
-            window: window(cache) as i32,
+            window: window as i32,
         })
     }
 }
 
 impl ScoringArg {
     pub fn new(builder: &mut Builder, attention: &Attention) -> Result<Self> {
-        Ok(Self {
-            sinks: builder.vector(attention.sinks)?,
-            scale: attention.scale,
-            cap: attention.cap.unwrap_or(0.0),
-        })
+        let sinks = builder.vector(attention.sinks)?;
+        Ok(Self { sinks, scale: attention.scale, cap: attention.cap.unwrap_or(0.0) })
     }
 }
-
-/// The elements of queries and of sums that a team can keep in registers.
-const TEAM_ELEMENTS: usize = 2304;
-const MOST_SHARERS: usize = 8;
-const MOST_SPLITS: usize = 32;
 
 /// Gives a kernel the macros that describe a cache.
 pub fn with_cache(kernel: KernelSource, builder: &Builder, cache: PagedId) -> KernelSource {
@@ -47,59 +75,98 @@ pub fn with_cache(kernel: KernelSource, builder: &Builder, cache: PagedId) -> Ke
         .define("SHARED_DIM", layout.shared_dim())
 }
 
-/// With `short_only` it leaves the runs of long spans to a backend's own kernel.
+/// The portable kernels' launcher. With `short_only`, it leaves the runs of long spans to a backend's own kernel.
 pub fn portable_attention(builder: &mut Builder, call: &Call, short_only: bool) -> Result<Launcher> {
-    let attention = call.node.expect(ops::ATTENTION)?;
-    let layout = attention.cache.layout;
-    let ([q], [y]) = (builder.tensors(&call.inputs), builder.tensors(&call.outputs));
-    let (heads, value_dim) = (q.width / layout.key_dim, layout.value_dim());
-    let most_sharers = (TEAM_ELEMENTS / (layout.key_dim + value_dim)).min(MOST_SHARERS);
-    let sharers =
-        (1..=most_sharers).rfind(|&count| (heads / layout.heads).is_multiple_of(count)).unwrap_or(1);
-    let kernel =
-        with_cache(KernelSource::new(kernel_file!("attention.cu"), "attention"), builder, attention.cache)
-            .define("Q", q.dtype)
-            .define("Y", y.dtype)
-            .define("GQA_GROUP", sharers);
-    let merge = KernelSource::new(kernel_file!("merge_splits.cu"), "merge_splits")
-        .define("VALUE_DIM", value_dim)
-        .define("Y", y.dtype);
-    let (cache, scoring) = (CacheArg::new(builder, attention.cache)?, ScoringArg::new(builder, attention)?);
-
-    // Enough blocks to fill the GPU. Few rows are split alike however many they are, so that they give the same bytes.
-    let blocks_wanted = 4 * builder.hardware().processors;
-    let splits = move |rows: usize| {
-        let rows = if rows <= SHORT_SPAN { 1 } else { rows };
-        (blocks_wanted / (rows * heads / sharers)).clamp(1, MOST_SPLITS)
-    };
-    let split_rows =
-        (1..=builder.plan.limits.rows).filter(|&rows| splits(rows) > 1).map(|rows| rows * splits(rows));
-    builder.need_workspace(split_rows.max().unwrap_or(0) * heads * (value_dim + 2) * size_of::<f32>());
-
-    let window = window(attention.cache);
+    let attention = PortableAttention::new(builder, call)?;
     Ok(Box::new(move |step, out| {
-        let (rows @ 1.., listed) = (match short_only {
-            true => (step.shape.short_rows, step.short_rows),
-            false => (step.shape.rows, Address::NULL),
-        }) else {
-            return;
-        };
-        let count = splits(rows);
-        let splits = SplitsArg {
-            partials: if count > 1 { step.workspace } else { Address::NULL },
-            most: count as i32,
-        };
-        let launch =
-            kernel.launch([rows, heads / sharers, count], 256).arg(step.rows).arg(listed).arg(splits);
-        out.push(launch.arg(q).arg(cache).arg(scoring).arg(y));
-        if count > 1 {
-            let launch = merge.launch([rows, heads, 1], 128).arg(step.rows).arg(listed).arg(splits);
-            out.push(launch.int(window).arg(scoring).arg(y));
+        if !short_only {
+            attention.launch(step, step.shape.rows, Address::NULL, out);
+        } else if step.shape.short_rows > 0 {
+            attention.launch(step, step.shape.short_rows, step.short_rows, out);
         }
     }))
 }
 
-/// A cache's window, as an `int`.
-fn window(cache: PagedId) -> usize {
-    cache.layout.window.unwrap_or(usize::MAX).min(i32::MAX as usize)
+/// One call, ready to launch.
+struct PortableAttention {
+    attend: KernelSource,
+    merge: KernelSource,
+    q: RowsArg,
+    y: RowsArg,
+    cache: CacheArg,
+    scoring: ScoringArg,
+    heads: usize,
+    /// The query heads that one block takes. They share a KV head.
+    gqa_group: usize,
+    blocks_wanted: usize,
+}
+
+impl PortableAttention {
+    fn new(builder: &mut Builder, call: &Call) -> Result<Self> {
+        let op = call.node.expect(ops::ATTENTION)?;
+        let layout = op.cache.layout;
+        let [q] = builder.tensors(&call.inputs);
+        let [y] = builder.tensors(&call.outputs);
+        let heads = q.width / layout.key_dim;
+        let gqa_group = gqa_group(heads / layout.heads, layout.key_dim + layout.value_dim());
+        // A partial is a sum of values, with its maximum score and its total weight.
+        let partial_bytes = (layout.value_dim() + 2) * size_of::<f32>();
+
+        let attend = KernelSource::new(kernel_file!("attention.cu"), "attention")
+            .define("Q", q.dtype)
+            .define("Y", y.dtype)
+            .define("GQA_GROUP", gqa_group)
+            .define("WARPS", WARPS)
+            .define("PARTIAL_BYTES", partial_bytes);
+        let merge = KernelSource::new(kernel_file!("merge_splits.cu"), "merge_splits")
+            .define("VALUE_DIM", layout.value_dim())
+            .define("Y", y.dtype)
+            .define("THREADS", MERGE_THREADS);
+        let attention = Self {
+            attend: with_cache(attend, builder, op.cache),
+            merge,
+            q: q.arg(),
+            y: y.arg(),
+            cache: CacheArg::new(builder, op.cache)?,
+            scoring: ScoringArg::new(builder, op)?,
+            heads,
+            gqa_group,
+            blocks_wanted: BLOCKS_PER_PROCESSOR * builder.hardware().processors,
+        };
+        for rows in 1..=builder.plan.limits.rows {
+            let splits = attention.splits(rows);
+            if splits > 1 {
+                builder.need_workspace(rows * heads * splits * partial_bytes);
+            }
+        }
+        Ok(attention)
+    }
+
+    /// How many ways each row's keys are split, so that there are enough blocks to fill the GPU.
+    fn splits(&self, rows: usize) -> usize {
+        // A few rows are split as one row is, so that each one's result is bit-identical to its result alone.
+        let rows = if rows <= SHORT_SPAN { 1 } else { rows };
+        let blocks = rows * self.heads / self.gqa_group;
+        (self.blocks_wanted / blocks).clamp(1, MOST_SPLITS)
+    }
+
+    fn launch(&self, step: &DeviceStep, rows: usize, listed: Address, out: &mut Vec<Launch>) {
+        let &Self { q, y, cache, scoring, heads, .. } = self;
+        let count = self.splits(rows);
+        let partials = if count > 1 { step.workspace } else { Address::NULL };
+        let splits = SplitsArg { partials, most: count as i32 };
+
+        let args = AttentionArgs { rows: step.rows, listed, splits, q, cache, scoring, y };
+        out.push(self.attend.launch([rows, heads / self.gqa_group, count], WARPS * WARP_SIZE).args(args));
+        if count > 1 {
+            let args = MergeSplitsArgs { rows: step.rows, listed, splits, window: cache.window, scoring, y };
+            out.push(self.merge.launch([rows, heads, 1], MERGE_THREADS).args(args));
+        }
+    }
+}
+
+/// The largest even share of a KV head's query heads that fits a warp's registers.
+fn gqa_group(heads_per_kv_head: usize, elements_per_head: usize) -> usize {
+    let most = (WARP_ELEMENTS / elements_per_head).min(LARGEST_GQA_GROUP);
+    (1..=most).rfind(|&count| heads_per_kv_head.is_multiple_of(count)).unwrap_or(1)
 }

@@ -1,61 +1,147 @@
 //! Ops with a thread for each element of the result.
 
 use anyhow::Result;
-use celer_core::Call;
-use celer_core::ops::{self, Activation};
+use celer_core::{Call, Rows, ops};
 use celer_gpu_runtime::Gate;
 
-use super::provide;
-use crate::{Builder, DeviceStep, KernelSource, Launch, Launcher, kernel_file};
+use crate::provider::NAME;
+use crate::{
+    Address, Builder, DeviceStep, KernelSource, KernelStruct, Launcher, RowsArg, kernel_file, kernel_struct,
+    provide,
+};
 
-provide!(ops::ADD, |builder, call| {
+provide!(ops::ADD, NAME, add);
+provide!(ops::SCALE, NAME, scale);
+provide!(ops::GATED, NAME, gate);
+provide!(ops::CONCAT, NAME, concat);
+provide!(ops::SELECT_ROWS, NAME, select_rows);
+provide!(ops::EXPERT_SUM, NAME, expert_sum);
+
+const THREADS: usize = 256;
+
+kernel_struct! {
+    struct AddArgs {
+        a: RowsArg as "Rows<A>",
+        b: RowsArg as "Rows<B>",
+        y: RowsArg as "Rows<Y>",
+        /// What `b` is multiplied by.
+        factor: f32,
+    }
+
+    struct ScaleArgs {
+        x: RowsArg as "Rows<A>",
+        y: RowsArg as "Rows<Y>",
+        factor: f32,
+        /// The soft cap on the result, or zero for none.
+        cap: f32,
+    }
+
+    struct GateArgs {
+        /// A gate for each element of `up`, or for each equal run of its elements.
+        gates: RowsArg as "Rows<A>",
+        up: RowsArg as "Rows<B>",
+        y: RowsArg as "Rows<Y>",
+        alpha: f32,
+        limit: f32,
+    }
+
+    struct ConcatArgs {
+        a: RowsArg as "Rows<A>",
+        b: RowsArg as "Rows<B>",
+        y: RowsArg as "Rows<Y>",
+        heads: i32,
+    }
+
+    struct SelectRowsArgs {
+        x: RowsArg as "Rows<A>",
+        y: RowsArg as "Rows<Y>",
+        /// The row of `x` for each row of `y`.
+        selected: Address as "const u32*",
+    }
+
+    struct ExpertSumArgs {
+        /// The chosen experts' results, side by side.
+        results: RowsArg as "Rows<A>",
+        shares: RowsArg as "Rows<B>",
+        y: RowsArg as "Rows<Y>",
+    }
+}
+
+fn add(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let factor = *call.node.expect(ops::ADD)?;
-    elementwise(builder, call, "add", None, move |launch, _| launch.arg(factor))
-});
+    let op = Elementwise::new(builder, call, "add");
+    let args = AddArgs { a: op.a, b: op.b, y: op.y, factor };
+    Ok(op.into_launcher(move |_| args))
+}
 
-provide!(ops::SCALE, |builder, call| {
-    let scale = *call.node.expect(ops::SCALE)?;
-    elementwise(builder, call, "scale", None, move |launch, _| {
-        launch.arg(scale.factor).arg(scale.cap.unwrap_or(0.0))
-    })
-});
+fn scale(builder: &mut Builder, call: &Call) -> Result<Launcher> {
+    let scale = call.node.expect(ops::SCALE)?;
+    let op = Elementwise::new(builder, call, "scale");
+    let args = ScaleArgs { x: op.a, y: op.y, factor: scale.factor, cap: scale.cap.unwrap_or(0.0) };
+    Ok(op.into_launcher(move |_| args))
+}
 
-provide!(ops::GATED, |builder, call| {
-    let activation = Some(*call.node.expect(ops::GATED)?);
-    let Gate { alpha, limit, .. } = Gate::new(activation);
-    elementwise(builder, call, "gate", activation, move |launch, _| launch.arg(alpha).arg(limit))
-});
+fn gate(builder: &mut Builder, call: &Call) -> Result<Launcher> {
+    let gate = Gate::new(Some(*call.node.expect(ops::GATED)?));
+    let mut op = Elementwise::new(builder, call, "gate");
+    op.kernel = op.kernel.define("GATE", gate.name);
+    let args = GateArgs { gates: op.a, up: op.b, y: op.y, alpha: gate.alpha, limit: gate.limit };
+    Ok(op.into_launcher(move |_| args))
+}
 
-provide!(ops::CONCAT, |builder, call| {
+fn concat(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let heads = *call.node.expect(ops::CONCAT)?;
-    elementwise(builder, call, "concat", None, move |launch, _| launch.int(heads))
-});
+    let op = Elementwise::new(builder, call, "concat");
+    let args = ConcatArgs { a: op.a, b: op.b, y: op.y, heads: heads as i32 };
+    Ok(op.into_launcher(move |_| args))
+}
 
-provide!(ops::SELECT_ROWS, |builder, call| {
-    elementwise(builder, call, "select_rows", None, |launch, step| launch.arg(step.selected))
-});
+fn select_rows(builder: &mut Builder, call: &Call) -> Result<Launcher> {
+    let op = Elementwise::new(builder, call, "select_rows");
+    let Elementwise { a: x, y, .. } = op;
+    Ok(op.into_launcher(move |step| SelectRowsArgs { x, y, selected: step.selected }))
+}
 
-provide!(ops::EXPERT_SUM, |builder, call| elementwise(builder, call, "expert_sum", None, |launch, _| launch));
+fn expert_sum(builder: &mut Builder, call: &Call) -> Result<Launcher> {
+    let op = Elementwise::new(builder, call, "expert_sum");
+    let args = ExpertSumArgs { results: op.a, shares: op.b, y: op.y };
+    Ok(op.into_launcher(move |_| args))
+}
 
-/// The kernel takes the call's inputs, its output and then whatever `more` adds.
-fn elementwise(
-    builder: &Builder,
-    call: &Call,
-    entry: &'static str,
-    activation: Option<Activation>,
-    more: impl Fn(Launch, &DeviceStep) -> Launch + Send + 'static,
-) -> Result<Launcher> {
-    const THREADS: usize = 256;
-    let ([a, b], [y]) = (builder.tensors(&call.inputs), builder.tensors(&call.outputs));
-    let kernel = KernelSource::new(kernel_file!("elementwise.cu"), entry)
-        .define("A", a.dtype)
-        .define("B", b.dtype)
-        .define("Y", y.dtype)
-        .define("GATE", Gate::new(activation).name);
-    let binary = call.inputs.len() == 2;
-    Ok(Box::new(move |step, out| {
-        let launch =
-            kernel.launch([step.count(y.rows), y.width.div_ceil(THREADS), 1], THREADS).inlinable().arg(a);
-        out.push(more(if binary { launch.arg(b) } else { launch }.arg(y), step));
-    }))
+/// A kernel of elementwise.cu, with a call's one or two inputs and its result.
+struct Elementwise {
+    kernel: KernelSource,
+    a: RowsArg,
+    b: RowsArg,
+    y: RowsArg,
+    rows: Rows,
+}
+
+impl Elementwise {
+    fn new(builder: &Builder, call: &Call, entry: &'static str) -> Self {
+        let [a, b] = builder.tensors(&call.inputs);
+        let [y] = builder.tensors(&call.outputs);
+        let kernel = KernelSource::new(kernel_file!("elementwise.cu"), entry)
+            .define("A", a.dtype)
+            .define("B", b.dtype)
+            .define("Y", y.dtype)
+            .define("GATE", Gate::new(None).name)
+            .define("THREADS", THREADS)
+            // The whole file is compiled, whichever of its kernels is wanted.
+            .declare::<AddArgs>()
+            .declare::<ScaleArgs>()
+            .declare::<GateArgs>()
+            .declare::<ConcatArgs>()
+            .declare::<SelectRowsArgs>()
+            .declare::<ExpertSumArgs>();
+        Self { kernel, a: a.arg(), b: b.arg(), y: y.arg(), rows: y.rows }
+    }
+
+    fn into_launcher<T: KernelStruct>(self, args: impl Fn(&DeviceStep) -> T + Send + 'static) -> Launcher {
+        let column_runs = (self.y.width as usize).div_ceil(THREADS);
+        Box::new(move |step, out| {
+            let grid = [step.count(self.rows), column_runs, 1];
+            out.push(self.kernel.launch(grid, THREADS).inlinable().args(args(step)));
+        })
+    }
 }

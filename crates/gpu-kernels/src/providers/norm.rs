@@ -1,103 +1,182 @@
-//! RMS norm, alone and with the ops that join a branch to the residual stream.
+//! RMS norm, alone and fused with the ops that join a branch to the residual stream.
 
 use anyhow::Result;
 use celer_core::ops::{self, RmsNorm};
-use celer_core::{Call, FusionRule, Op, Rewrite, Site, inventory};
+use celer_core::{Call, FusionRule, Node, Op, Rewrite, Site, Value, inventory};
 
-use super::provide;
-use crate::{Builder, KernelSource, Launcher, NormArg, Tensor, kernel_file};
+use crate::launch::{MOST_THREADS, block_threads};
+use crate::provider::NAME;
+use crate::{Builder, KernelSource, Launcher, NormArg, RowsArg, Tensor, kernel_file, kernel_struct, provide};
 
-/// `[residual, branch]`, then the shares if there are experts: gives `[sum]`, and its norm if there is one.
-const JOIN: Op<Join> = Op {
+provide!(ops::RMS_NORM, NAME, rms_norm);
+provide!(ops::FUSED_ADD_RMS_NORM, NAME, fused_add_rms_norm);
+provide!(JOIN, NAME, join);
+
+inventory::submit!(FusionRule { name: JOIN.name, priority: 5, switch: None, propose });
+
+/// Adds a branch to the residual stream.
+///
+/// Its inputs are `[residual, branch]`, and then the experts' shares if the branch is their results. It gives
+/// `[sum]`, and then the norm of the sum if it has one.
+const JOIN: Op<Stages> = Op {
     name: "join",
-    shapes: |join, shapes| {
-        let sum = (ops::ADD.shapes)(&join.factor, &[shapes[0], shapes[0]])?;
-        let normed = join.norm.map(|norm| (ops::RMS_NORM.shapes)(&norm, &sum)).transpose()?;
-        Ok([sum, normed.unwrap_or_default()].concat())
+    shapes: |stages, inputs| {
+        let mut outputs = (ops::ADD.shapes)(&stages.factor, &[inputs[0], inputs[0]])?;
+        if let Some(norm) = &stages.norm {
+            outputs.extend((ops::RMS_NORM.shapes)(norm, &outputs)?);
+        }
+        Ok(outputs)
     },
 };
 
 /// The stages of norm.cu, in the order that they run.
 #[derive(Clone, Copy, Debug, Default)]
-struct Join {
+struct Stages {
     branch_norm: Option<RmsNorm>,
+    /// What the branch is multiplied by before it is added.
     factor: f32,
     norm: Option<RmsNorm>,
 }
 
-provide!(JOIN, |builder, call| build(builder, call, *call.node.expect(JOIN)?));
+/// An `add` whose branch is a sum over experts or a norm, with any norm that follows it.
+struct FoundJoin {
+    stages: Stages,
+    inputs: Vec<Value>,
+    outputs: Vec<Value>,
+    /// The positions of the nodes other than the `add`.
+    absorbed: Vec<usize>,
+}
 
-provide!(ops::RMS_NORM, |builder, call| {
-    build(builder, call, Join { norm: Some(*call.node.expect(ops::RMS_NORM)?), ..Join::default() })
-});
-
-provide!(ops::FUSED_ADD_RMS_NORM, |builder, call| {
-    let op = call.node.expect(ops::FUSED_ADD_RMS_NORM)?;
-    build(builder, call, Join { factor: op.factor, norm: Some(op.norm), ..Join::default() })
-});
-
-inventory::submit!(FusionRule { name: JOIN.name, priority: 5, switch: None, propose });
-
-/// An `add` of a sum over experts or of a norm, and the norm that follows it.
-fn propose(site: &mut Site) -> Result<Option<Rewrite>> {
-    let found = (|| {
+impl FoundJoin {
+    fn find(site: &Site) -> Option<Self> {
         let add = site.node();
-        let mut join = Join { factor: *add.attrs(ops::ADD)?, ..Join::default() };
-        let whole_row = |norm: &&RmsNorm| norm.gain.rows == site.graph.shape(add.inputs[0]).width;
+        let factor = *add.attrs(ops::ADD)?;
+        let residual = add.inputs[0];
+        let width = site.graph.shape(residual).width;
+
         let (branch_at, branch) = site.sole_producer(add.inputs[1])?;
-        if branch.attrs(ops::EXPERT_SUM).is_none() {
-            join.branch_norm = Some(*branch.attrs(ops::RMS_NORM).filter(whole_row)?);
+        let branch_norm = whole_row_norm(branch, width);
+        if branch_norm.is_none() && branch.attrs(ops::EXPERT_SUM).is_none() {
+            return None;
         }
-        let (mut absorbed, mut outputs) = (vec![branch_at], add.outputs.clone());
-        let mut readers = site.readers(add.outputs[0]).iter().filter_map(|&at| Some((at, site.node_at(at)?)));
-        if let Some((at, node)) =
-            readers.find(|(_, node)| node.attrs(ops::RMS_NORM).filter(whole_row).is_some())
-        {
-            join.norm = node.attrs(ops::RMS_NORM).copied();
-            absorbed.push(at);
-            outputs.push(node.outputs[0]);
-        }
-        Some(([&add.inputs[..1], &branch.inputs].concat(), join, outputs, absorbed))
-    })();
-    let Some((inputs, join, outputs, absorbed)) = found else { return Ok(None) };
-    let fused = site.replacement(JOIN, &inputs, join, &outputs)?;
-    Ok(site.rewrite(vec![fused], absorbed))
-}
+        let mut found = Self {
+            stages: Stages { branch_norm, factor, norm: None },
+            inputs: [&[residual], &branch.inputs[..]].concat(),
+            outputs: add.outputs.clone(),
+            absorbed: vec![branch_at],
+        };
 
-impl NormArg {
-    pub(super) fn new(builder: &mut Builder, norm: Option<RmsNorm>) -> Result<Self> {
-        Ok(Self { gain: builder.gain(norm)?, eps: norm.map_or(0.0, |norm| norm.eps) })
+        for &at in site.readers(add.outputs[0]) {
+            if let Some(reader) = site.node_at(at)
+                && let Some(norm) = whole_row_norm(reader, width)
+            {
+                found.stages.norm = Some(norm);
+                found.outputs.push(reader.outputs[0]);
+                found.absorbed.push(at);
+                break;
+            }
+        }
+        Some(found)
     }
 }
 
-fn build(builder: &mut Builder, call: &Call, join: Join) -> Result<Launcher> {
-    let add = call.inputs.len() > 1;
-    let ([mut residual, mut x, shares], [mut sum, mut y]) =
-        (builder.tensors(&call.inputs), builder.tensors(&call.outputs));
-    if !add {
-        (x, y, residual, sum) = (residual, sum, Tensor::NONE, Tensor::NONE);
+/// The node's norm, if it is one of whole rows rather than of each head.
+fn whole_row_norm(node: &Node, width: usize) -> Option<RmsNorm> {
+    node.attrs(ops::RMS_NORM).copied().filter(|norm| norm.gain.rows == width)
+}
+
+fn propose(site: &mut Site) -> Result<Option<Rewrite>> {
+    let Some(found) = FoundJoin::find(site) else { return Ok(None) };
+    let fused = site.replacement(JOIN, &found.inputs, found.stages, &found.outputs)?;
+    Ok(site.rewrite(vec![fused], found.absorbed))
+}
+
+kernel_struct! {
+    struct RmsNormArgs {
+        /// The branch. With experts, it is their results side by side.
+        x: RowsArg as "Rows<X>",
+        shares: RowsArg as "Rows<float>",
+        branch_norm: NormArg,
+        residual: RowsArg as "Rows<R>",
+        factor: f32,
+        sum: RowsArg as "Rows<float>",
+        norm: NormArg,
+        y: RowsArg as "Rows<Y>",
+        /// The elements that are normalised together.
+        len: i32,
     }
-    let len = join.norm.map_or(sum.width, |norm| norm.gain.rows);
-    let runs = if add { 1 } else { x.width / len };
+}
+
+/// The values that norm.cu reads and writes. Those of a stage that doesn't run are [absent](Tensor::NONE).
+struct Operands {
+    x: Tensor,
+    shares: Tensor,
+    residual: Tensor,
+    sum: Tensor,
+    y: Tensor,
+    adds: bool,
+}
+
+impl Operands {
+    fn of_norm(builder: &Builder, call: &Call) -> Self {
+        let [x] = builder.tensors(&call.inputs);
+        let [y] = builder.tensors(&call.outputs);
+        Self { x, shares: Tensor::NONE, residual: Tensor::NONE, sum: Tensor::NONE, y, adds: false }
+    }
+
+    fn of_join(builder: &Builder, call: &Call) -> Self {
+        let [residual, x, shares] = builder.tensors(&call.inputs);
+        let [sum, y] = builder.tensors(&call.outputs);
+        Self { x, shares, residual, sum, y, adds: true }
+    }
+}
+
+fn rms_norm(builder: &mut Builder, call: &Call) -> Result<Launcher> {
+    let stages = Stages { norm: Some(*call.node.expect(ops::RMS_NORM)?), ..Stages::default() };
+    build(builder, stages, Operands::of_norm(builder, call))
+}
+
+fn fused_add_rms_norm(builder: &mut Builder, call: &Call) -> Result<Launcher> {
+    let op = call.node.expect(ops::FUSED_ADD_RMS_NORM)?;
+    let stages = Stages { branch_norm: None, factor: op.factor, norm: Some(op.norm) };
+    build(builder, stages, Operands::of_join(builder, call))
+}
+
+fn join(builder: &mut Builder, call: &Call) -> Result<Launcher> {
+    build(builder, *call.node.expect(JOIN)?, Operands::of_join(builder, call))
+}
+
+fn build(builder: &mut Builder, stages: Stages, operands: Operands) -> Result<Launcher> {
+    /// A thread holds this many elements, unless the block is as large as it can be.
+    const THREAD_ELEMENTS: usize = 4;
+
+    let Operands { x, shares, residual, sum, y, adds } = operands;
+    let len = stages.norm.map_or(sum.width, |norm| norm.gain.rows);
+    let runs = if adds { 1 } else { x.width / len };
     // The order of the sum follows from the thread count, so that must depend on the length alone.
-    let threads = len.div_ceil(4).next_multiple_of(64).min(256);
+    let threads = block_threads(len.div_ceil(THREAD_ELEMENTS));
     let kernel = KernelSource::new(kernel_file!("norm.cu"), "rms_norm")
         .define("X", x.dtype)
         .define("R", residual.dtype)
         .define("Y", builder.abilities().activation)
         .define("EACH", len.div_ceil(threads))
+        .define("MOST_THREADS", MOST_THREADS)
         .define("EXPERTS", shares.width)
-        .define("NORM_BRANCH", join.branch_norm.is_some())
-        .define("ADD", add)
-        .define("NORM", join.norm.is_some());
-    let (branch_norm, norm) = (NormArg::new(builder, join.branch_norm)?, NormArg::new(builder, join.norm)?);
+        .define("NORM_BRANCH", stages.branch_norm.is_some())
+        .define("ADD", adds)
+        .define("NORM", stages.norm.is_some());
+    let args = RmsNormArgs {
+        x: x.arg(),
+        shares: shares.arg(),
+        branch_norm: builder.norm(stages.branch_norm)?,
+        residual: residual.arg(),
+        factor: stages.factor,
+        sum: sum.arg(),
+        norm: builder.norm(stages.norm)?,
+        y: y.arg(),
+        len: len as i32,
+    };
     Ok(Box::new(move |step, out| {
-        let launch = kernel
-            .launch([step.count(x.rows), runs, 1], threads)
-            .inlinable()
-            .arg(x)
-            .arg(shares)
-            .arg(branch_norm);
-        out.push(launch.arg(residual).arg(join.factor).arg(sum).arg(norm).arg(y).int(len));
+        out.push(kernel.launch([step.count(x.rows), runs, 1], threads).inlinable().args(args));
     }))
 }

@@ -3,43 +3,99 @@
 use anyhow::Result;
 use celer_core::{Call, ops};
 
-use super::provide;
-use crate::{Builder, KernelSource, Launcher, kernel_file};
+use crate::provider::NAME;
+use crate::{
+    Address, Builder, KernelSource, Launcher, RowsArg, WARP_SIZE, kernel_file, kernel_struct, provide,
+};
 
-provide!(ops::CAUSAL_CONV, causal_conv);
-provide!(ops::DELTA_RULE, delta_rule);
+provide!(ops::CAUSAL_CONV, NAME, causal_conv);
+provide!(ops::DELTA_RULE, NAME, delta_rule);
 
-const THREADS: usize = 128;
+kernel_struct! {
+    struct CausalConvArgs {
+        rows: Address as "const Row*",
+        x: RowsArg as "Rows<X>",
+        /// The weights of each channel, the oldest input's first.
+        taps: Address as "const float*",
+        /// A state for each slot.
+        states: Address as "float*",
+        y: RowsArg as "Rows<Y>",
+    }
+
+    struct DeltaRuleArgs {
+        rows: Address as "const Row*",
+        q: RowsArg as "Rows<Q>",
+        k: RowsArg as "Rows<K>",
+        v: RowsArg as "Rows<V>",
+        /// What each head's decay is made from, with `a_log` and `dt_bias`.
+        a: RowsArg as "Rows<A>",
+        /// The logit of each head's beta.
+        b: RowsArg as "Rows<B>",
+        a_log: Address as "const float*",
+        dt_bias: Address as "const float*",
+        /// A state for each slot.
+        states: Address as "float*",
+        y: RowsArg as "Rows<Y>",
+    }
+}
 
 fn causal_conv(builder: &mut Builder, call: &Call) -> Result<Launcher> {
+    const THREADS: usize = 128;
+
     let conv = call.node.expect(ops::CAUSAL_CONV)?;
-    let ([x], [y]) = (builder.tensors(&call.inputs), builder.tensors(&call.outputs));
+    let [x] = builder.tensors(&call.inputs);
+    let [y] = builder.tensors(&call.outputs);
     let kernel = KernelSource::new(kernel_file!("conv.cu"), "causal_conv")
         .define("X", x.dtype)
         .define("Y", y.dtype)
-        .define("TAPS", conv.taps.cols);
-    let (taps, states) = (builder.vector(conv.taps)?, builder.recurrent(conv.state)?);
+        .define("TAPS", conv.taps.cols)
+        .define("THREADS", THREADS);
+    let taps = builder.vector(conv.taps)?;
+    let states = builder.recurrent(conv.state)?;
     Ok(Box::new(move |step, out| {
-        let launch = kernel.launch([step.shape.rows, x.width.div_ceil(THREADS), 1], THREADS);
-        out.push(launch.inlinable().arg(step.rows).arg(x).arg(taps).arg(states).arg(y));
+        let grid = [step.shape.rows, x.width.div_ceil(THREADS), 1];
+        let args = CausalConvArgs { rows: step.rows, x: x.arg(), taps, states, y: y.arg() };
+        out.push(kernel.launch(grid, THREADS).inlinable().args(args));
     }))
 }
 
 fn delta_rule(builder: &mut Builder, call: &Call) -> Result<Launcher> {
-    /// Columns of a state that one block keeps.
-    const COLUMNS: usize = 16;
+    const WARPS: usize = 4;
+    /// The columns of a state that one warp keeps.
+    const COLUMNS: usize = 4;
+
     let rule = *call.node.expect(ops::DELTA_RULE)?;
-    let ([q, k, v, a, b], [y]) = (builder.tensors(&call.inputs), builder.tensors(&call.outputs));
+    let [q, k, v, a, b] = builder.tensors(&call.inputs);
+    let [y] = builder.tensors(&call.outputs);
     let kernel = KernelSource::new(kernel_file!("delta_rule.cu"), "delta_rule")
+        .define("Q", q.dtype)
+        .define("K", k.dtype)
+        .define("V", v.dtype)
+        .define("A", a.dtype)
+        .define("B", b.dtype)
+        .define("Y", y.dtype)
         .define("KEY_DIM", rule.key_dim)
-        .define("VALUE_DIM", rule.value_dim);
-    let typed = [("Q", q), ("K", k), ("V", v), ("A", a), ("B", b), ("Y", y)];
-    let kernel = typed.iter().fold(kernel, |kernel, (name, tensor)| kernel.define(name, tensor.dtype));
-    let (a_log, dt_bias) = (builder.vector(rule.a_log)?, builder.vector(rule.dt_bias)?);
+        .define("VALUE_DIM", rule.value_dim)
+        .define("WARPS", WARPS)
+        .define("COLUMNS", COLUMNS);
+    let a_log = builder.vector(rule.a_log)?;
+    let dt_bias = builder.vector(rule.dt_bias)?;
     let states = builder.recurrent(rule.state)?;
+    let value_heads = a.width;
     Ok(Box::new(move |step, out| {
-        let launch = kernel.launch([step.shape.rows, a.width, rule.value_dim.div_ceil(COLUMNS)], THREADS);
-        let launch = launch.arg(step.rows).arg(q).arg(k).arg(v).arg(a).arg(b);
-        out.push(launch.arg(a_log).arg(dt_bias).arg(states).arg(y));
+        let grid = [step.shape.rows, value_heads, rule.value_dim.div_ceil(WARPS * COLUMNS)];
+        let args = DeltaRuleArgs {
+            rows: step.rows,
+            q: q.arg(),
+            k: k.arg(),
+            v: v.arg(),
+            a: a.arg(),
+            b: b.arg(),
+            a_log,
+            dt_bias,
+            states,
+            y: y.arg(),
+        };
+        out.push(kernel.launch(grid, WARPS * WARP_SIZE).args(args));
     }))
 }

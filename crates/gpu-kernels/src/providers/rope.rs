@@ -1,44 +1,100 @@
-//! Rotary positions and the cache append, apart and together.
+//! RoPE and the append to the KV cache, apart and together.
 
 use anyhow::Result;
 use celer_core::ops::{self, RmsNorm, Rope};
-use celer_core::{PagedId, Rows, Storage, require};
+use celer_core::{Call, PagedId, Query, Rows, Storage, Support, require};
 
-use super::provide;
+use crate::launch::{MOST_THREADS, block_threads};
+use crate::provider::NAME;
 use crate::{
-    Builder, CacheArg, DeviceStep, KernelSource, Launch, Launcher, NormArg, RopeArg, Tensor, kernel_file,
+    Address, Builder, CacheArg, DeviceStep, KernelSource, Launch, Launcher, NormArg, RopeArg, RowsArg,
+    Tensor, WARP_SIZE, kernel_file, kernel_struct, provide,
 };
 
-provide!(
-    ops::ROPE,
-    |builder, call| {
-        let (rope, [q], [y]) =
-            (call.node.expect(ops::ROPE)?, builder.tensors(&call.inputs), builder.tensors(&call.outputs));
-        let inputs = [q, Tensor::NONE, Tensor::NONE];
-        Ok(RopeAppend::new(builder, inputs, rope.head_dim, Some(rope), [None; 2], None)?.into_launcher(y))
-    },
-    |query| require(
-        query.graph.shape(query.node.inputs[0]).rows == Rows::Tokens,
-        "selected rows have no positions"
-    )
-);
+provide!(ops::ROPE, NAME, rope, 0, supports_rope);
+provide!(ops::KV_APPEND, NAME, kv_append);
+provide!(ops::FUSED_ROPE_QK_APPEND, NAME, fused_rope_qk_append);
 
-provide!(ops::KV_APPEND, |builder, call| {
-    let (&cache, [k, v]) = (call.node.expect(ops::KV_APPEND)?, builder.tensors(&call.inputs));
-    let append =
-        RopeAppend::new(builder, [Tensor::NONE, k, v], cache.layout.key_dim, None, [None; 2], Some(cache))?;
-    Ok(append.into_launcher(Tensor::NONE))
-});
+kernel_struct! {
+    struct RopeAppendArgs {
+        rows: Address as "const Row*",
+        rope: RopeArg,
+        q: RowsArg as "Rows<Q>",
+        q_norm: NormArg,
+        rotated_q: RowsArg as "Rows<Y>",
+        k: RowsArg as "Rows<K>",
+        k_norm: NormArg,
+        v: RowsArg as "Rows<V>",
+        /// It has no heads if nothing is appended.
+        cache: CacheArg as "KvCache",
+    }
+}
 
-provide!(ops::FUSED_ROPE_QK_APPEND, |builder, call| {
+fn supports_rope(query: &Query) -> Support {
+    let rows = query.graph.shape(query.node.inputs[0]).rows;
+    require(rows == Rows::Tokens, "selected rows have no positions")
+}
+
+fn rope(builder: &mut Builder, call: &Call) -> Result<Launcher> {
+    let rope = call.node.expect(ops::ROPE)?;
+    let [q] = builder.tensors(&call.inputs);
+    let [y] = builder.tensors(&call.outputs);
+    let parts = RopeParts { q, rope: Some(rope), ..RopeParts::none(rope.head_dim) };
+    Ok(RopeAppend::new(builder, parts)?.into_launcher(y))
+}
+
+fn kv_append(builder: &mut Builder, call: &Call) -> Result<Launcher> {
+    let cache = *call.node.expect(ops::KV_APPEND)?;
+    let [k, v] = builder.tensors(&call.inputs);
+    let parts = RopeParts { k, v, cache: Some(cache), ..RopeParts::none(cache.layout.key_dim) };
+    Ok(RopeAppend::new(builder, parts)?.into_launcher(Tensor::NONE))
+}
+
+fn fused_rope_qk_append(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let op = call.node.expect(ops::FUSED_ROPE_QK_APPEND)?;
-    let (inputs, [y]) = (builder.tensors(&call.inputs), builder.tensors(&call.outputs));
-    Ok(RopeAppend::new(builder, inputs, op.rope.head_dim, Some(&op.rope), [None; 2], Some(op.cache))?
-        .into_launcher(y))
-});
+    let [q, k, v] = builder.tensors(&call.inputs);
+    let [y] = builder.tensors(&call.outputs);
+    let parts = RopeParts {
+        q,
+        k,
+        v,
+        rope: Some(&op.rope),
+        cache: Some(op.cache),
+        ..RopeParts::none(op.rope.head_dim)
+    };
+    Ok(RopeAppend::new(builder, parts)?.into_launcher(y))
+}
 
-/// What rope.cu works on: each head of `q` and `k` is normalised and turned, and `k` and `v` are cached.
+/// What rope.cu is to do: each head of `q` and `k` is normalised and rotated, and `k` and `v` are cached.
 /// Any of those parts may be absent.
+pub struct RopeParts<'a> {
+    pub head_dim: usize,
+    pub q: Tensor,
+    pub k: Tensor,
+    pub v: Tensor,
+    pub q_norm: Option<RmsNorm>,
+    pub k_norm: Option<RmsNorm>,
+    pub rope: Option<&'a Rope>,
+    pub cache: Option<PagedId>,
+}
+
+impl RopeParts<'_> {
+    /// With every part absent.
+    pub fn none(head_dim: usize) -> Self {
+        Self {
+            head_dim,
+            q: Tensor::NONE,
+            k: Tensor::NONE,
+            v: Tensor::NONE,
+            q_norm: None,
+            k_norm: None,
+            rope: None,
+            cache: None,
+        }
+    }
+}
+
+/// Some [`RopeParts`] in device memory, ready to launch.
 pub struct RopeAppend {
     /// Its macros suit any kernel that includes rope.cuh.
     pub kernel: KernelSource,
@@ -53,66 +109,63 @@ pub struct RopeAppend {
 }
 
 impl RopeAppend {
-    pub fn new(
-        builder: &mut Builder,
-        [q, k, v]: [Tensor; 3],
-        head_dim: usize,
-        rope: Option<&Rope>,
-        [q_norm, k_norm]: [Option<RmsNorm>; 2],
-        cache: Option<PagedId>,
-    ) -> Result<Self> {
-        let tables =
-            rope.map_or(Vec::new(), |rope| [rope.frequencies(false), rope.frequencies(true)].concat());
+    pub fn new(builder: &mut Builder, parts: RopeParts) -> Result<Self> {
+        let RopeParts { head_dim, q, k, v, q_norm, k_norm, rope, cache } = parts;
+        let frequencies = match rope {
+            Some(rope) => [rope.frequencies(false), rope.frequencies(true)].concat(),
+            None => Vec::new(),
+        };
+        let (storage, cache_arg) = match cache {
+            Some(cache) => (builder.storage(cache), CacheArg::new(builder, cache)?),
+            None => (Storage::Float(builder.abilities().cache), CacheArg::default()),
+        };
         let kernel = KernelSource::new(kernel_file!("rope.cu"), "rope_append")
             .define("KEY_DIM", head_dim)
             .define("OWN_VALUE_DIM", cache.map_or(0, |cache| cache.layout.head_width() - head_dim))
             .define("SHARED_DIM", cache.map_or(0, |cache| cache.layout.shared_dim()))
             .define("ROPE_START", rope.map_or(0, |rope| rope.start))
-            .define("ROPE_PAIRS", tables.len() / 2)
+            .define("ROPE_PAIRS", frequencies.len() / 2)
             .define("ROPE_INTERLEAVED", rope.is_some_and(|rope| rope.interleaved))
             .define("Q", q.dtype)
             .define("K", k.dtype)
             .define("V", v.dtype)
             .define("Y", builder.abilities().activation)
-            .define(
-                "CACHE",
-                cache.map_or(Storage::Float(builder.abilities().cache), |id| builder.storage(id)),
-            );
+            .define("CACHE", storage);
+        let heads = (q.width + k.width) / head_dim;
         Ok(Self {
             kernel,
             q,
             k,
             v,
-            q_norm: NormArg::new(builder, q_norm)?,
-            k_norm: NormArg::new(builder, k_norm)?,
+            q_norm: builder.norm(q_norm)?,
+            k_norm: builder.norm(k_norm)?,
             rope: RopeArg {
-                frequencies: builder.floats(&tables)?,
+                frequencies: builder.floats(&frequencies)?,
                 magnitude: rope.map_or(1.0, |rope| rope.magnitude),
             },
-            cache: cache.map_or(Ok(CacheArg::default()), |cache| CacheArg::new(builder, cache))?,
-            threads: (32 * (q.width + k.width) / head_dim).next_multiple_of(64).min(256),
+            cache: cache_arg,
+            threads: block_threads(heads * WARP_SIZE),
         })
     }
 
-    /// Does every row of the step, with the turned queries going to `turned`.
-    pub fn launch(&self, step: &DeviceStep, turned: Tensor) -> Launch {
-        let launch = self
-            .kernel
-            .launch([step.shape.rows, 1, 1], self.threads)
-            .inlinable()
-            .arg(step.rows)
-            .arg(self.rope);
-        launch
-            .arg(self.q)
-            .arg(self.q_norm)
-            .arg(turned)
-            .arg(self.k)
-            .arg(self.k_norm)
-            .arg(self.v)
-            .arg(self.cache)
+    /// Does every row of the step, and stores the queries in `rotated_q`.
+    pub fn launch(&self, step: &DeviceStep, rotated_q: Tensor) -> Launch {
+        let args = RopeAppendArgs {
+            rows: step.rows,
+            rope: self.rope,
+            q: self.q.arg(),
+            q_norm: self.q_norm,
+            rotated_q: rotated_q.arg(),
+            k: self.k.arg(),
+            k_norm: self.k_norm,
+            v: self.v.arg(),
+            cache: self.cache,
+        };
+        let kernel = self.kernel.clone().define("MOST_THREADS", MOST_THREADS);
+        kernel.launch([step.shape.rows, 1, 1], self.threads).inlinable().args(args)
     }
 
-    fn into_launcher(self, turned: Tensor) -> Launcher {
-        Box::new(move |step, out| out.push(self.launch(step, turned)))
+    fn into_launcher(self, rotated_q: Tensor) -> Launcher {
+        Box::new(move |step, out| out.push(self.launch(step, rotated_q)))
     }
 }

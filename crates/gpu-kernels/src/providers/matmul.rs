@@ -1,20 +1,35 @@
-//! Every op that reads a weight matrix, in one description that all product kernels take.
+//! The matmul op: its operands as every matmul kernel takes them, and the portable kernel.
 
 use anyhow::Result;
 use celer_core::ops::{self, Matmul, Stack};
 use celer_core::{Call, Query, Support, View, require};
 use celer_gpu_runtime::Gate;
 
-use super::provide;
+use crate::provider::NAME;
 use crate::{
-    Builder, EpilogueArg, KernelSource, Launch, Launcher, SlotsArg, TILE_ROWS, Tensor, TiledMatrix,
-    kernel_file,
+    Builder, EpilogueArg, KernelSource, Launch, Launcher, RowsArg, SlotsArg, TILE_ROWS, Tensor, TiledMatrix,
+    TiledMatrixArg, WARP_SIZE, kernel_file, kernel_struct, provide,
 };
 
-provide!(ops::MATMUL, portable, supports_matmul);
-provide!(ops::EMBED, embed, |query| TiledMatrix::supports(
-    query.graph.weight(query.node.expect(ops::EMBED)?.table)?
-));
+provide!(ops::MATMUL, NAME, portable, 0, supports_matmul);
+
+/// The warps in a block of the portable kernel.
+const WARPS: usize = 8;
+/// The most rows that such a block takes. They share the work of dequantizing a tile.
+const BLOCK_ROWS: usize = 8;
+
+kernel_struct! {
+    struct MatmulArgs {
+        w: TiledMatrixArg,
+        x: RowsArg as "Rows<X>",
+        /// The columns of a matrix.
+        cols: i32,
+        slots: SlotsArg,
+        /// The step's rows times the slots in each.
+        items: i32,
+        epilogue: EpilogueArg,
+    }
+}
 
 /// Accepts the matmuls that every GPU kernel of this family can do, which leaves out a split norm.
 pub fn supports_matmul(query: &Query) -> Support {
@@ -36,7 +51,7 @@ pub fn supports_matmul_with_split_norm(query: &Query) -> Support {
 // An epilogue sums the squares of one tile's rows.
 const _: () = assert!(ops::SQUARES_RUN == TILE_ROWS);
 
-/// A product's arguments in device memory.
+/// A matmul's arguments in device memory.
 pub struct Operands {
     pub matmul: Matmul,
     /// The portable kernel. Its macros suit any that includes matmul.cuh.
@@ -67,15 +82,16 @@ impl Operands {
         let squares = optional(inputs.squares);
         let [y, gained, next_squares] = builder.tensors(outputs);
 
-        let (stack, slots, matrices) = match matmul.stack {
-            Stack::One => ("ONE_MATRIX", 1, 1),
-            Stack::PerHead(heads) => ("PER_HEAD", heads, heads),
-            Stack::PerExpert(experts) => ("PER_EXPERT", ids.width, experts),
+        let (slots, matrices) = match matmul.stack {
+            Stack::One => (1, 1),
+            Stack::PerHead(heads) => (heads, heads),
+            Stack::PerExpert(experts) => (ids.width, experts),
         };
         let matrix = builder.matrix(matmul.weight, matrices)?;
         let gate = Gate::new(matmul.epilogue.gate);
-        let kernel = (matrix.kernel(kernel_file!("matmul.cu"), "matmul"))
-            .define("STACK", stack)
+        let kernel = matrix
+            .kernel(kernel_file!("matmul.cu"), "matmul")
+            .define("STACK", stack_name(matmul.stack))
             .define("X", x.dtype)
             .define("Y", y.dtype)
             .define("R", residual.dtype)
@@ -107,26 +123,33 @@ impl Operands {
     /// The portable kernel's launch for a step of this many rows.
     pub fn portable_launch(&self, rows: usize) -> Launch {
         let &Self { matmul, matrix, x, slots, epilogue, .. } = self;
-        // Rows that share a matrix share its decoding.
-        let together = if matmul.stack == Stack::One { 8 } else { 1 };
-        let (kernel, items) = (self.kernel.clone().define("ITEMS", together), rows * slots.count as usize);
-        let launch = kernel.launch([matrix.tile_rows() * items.div_ceil(together), 1, 1], 256);
-        launch.arg(matrix).arg(x).int(matrix.cols).arg(slots).int(items).arg(epilogue)
+        // In a stack, neighbouring items have different matrices.
+        let block_items = if matmul.stack == Stack::One { BLOCK_ROWS } else { 1 };
+        let items = rows * slots.count as usize;
+        let blocks = matrix.tile_rows() * items.div_ceil(block_items);
+        let kernel = self.kernel.clone().define("ITEMS", block_items).define("WARPS", WARPS);
+        let args = MatmulArgs {
+            w: matrix.arg(),
+            x: x.arg(),
+            cols: matrix.cols as i32,
+            slots,
+            items: items as i32,
+            epilogue,
+        };
+        kernel.launch([blocks, 1, 1], WARPS * WARP_SIZE).args(args)
+    }
+}
+
+/// As matmul.cuh names it.
+fn stack_name(stack: Stack) -> &'static str {
+    match stack {
+        Stack::One => "ONE_MATRIX",
+        Stack::PerHead(_) => "PER_HEAD",
+        Stack::PerExpert(_) => "PER_EXPERT",
     }
 }
 
 fn portable(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let operands = Operands::new(builder, call)?;
     Ok(Box::new(move |step, out| out.push(operands.portable_launch(step.count(operands.x.rows)))))
-}
-
-fn embed(builder: &mut Builder, call: &Call) -> Result<Launcher> {
-    let embed = *call.node.expect(ops::EMBED)?;
-    let (table, [y]) = (builder.matrix(embed.table, 1)?, builder.tensors(&call.outputs));
-    let kernel = table.kernel(kernel_file!("embed.cu"), "embed");
-    Ok(Box::new(move |step, out| {
-        let launch =
-            kernel.launch([step.shape.rows, 1, 1], (4 * table.chunks()).next_multiple_of(64).min(256));
-        out.push(launch.arg(step.rows).arg(step.chosen).arg(table).arg(embed.scale).arg(y));
-    }))
 }
