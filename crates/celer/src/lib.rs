@@ -56,8 +56,10 @@ pub use self::options::{KvCache, LoadOptions, Speculation};
 pub use self::prompter::{Prompter, Request};
 pub use self::reply::{Finish, Piece, Reply, Speed};
 
-/// What a crate needs to register a model, or an op with its CPU kernel.
+/// What a crate needs to register a model, or an op with its kernels.
 pub mod plugin {
+    pub mod gpu;
+
     pub use celer_backend_cpu as cpu;
     pub use celer_core::{
         Architecture, Call, Config, Declared, Graph, Kind, Node, Op, Origin, Paged, PagedId, Param,
