@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use anyhow::Result;
 use arbitrary::{Arbitrary, Unstructured};
 use celer_checkpoint::{BindOptions, Checkpoint, Quantization};
-use celer_core::{Graph, Weight, ops};
+use celer_core::{Module, Weight, ops};
 use serde_json::Value;
 
 use crate::edit::Samples;
@@ -62,8 +62,8 @@ impl Weights {
     /// Whatever binds can be read, to the same bytes in any pieces.
     pub fn check(&self) -> bool {
         let folder = Folder::of(&self.0);
-        let Ok(graph) = bind(folder.path(), &BindOptions::default()) else { return false };
-        graph.declared().iter().for_each(|&(param, _)| read_in_pieces(graph.weight(param).unwrap()));
+        let Ok(module) = bind(folder.path(), &BindOptions::default()) else { return false };
+        module.declared().iter().for_each(|&(param, _)| read_in_pieces(module.weight(param).unwrap()));
         true
     }
 }
@@ -92,21 +92,21 @@ impl Adapter {
     pub fn check(&self) -> bool {
         let folder = Folder::of(&self.files);
         let options = BindOptions { adapter: Some(folder.path().into()), ..BindOptions::default() };
-        let Ok(graph) = bind(&tiny(self.base), &options) else { return false };
-        for node in &graph.nodes {
+        let Ok(module) = bind(&tiny(self.base), &options) else { return false };
+        for node in module.nodes() {
             assert!(node.attrs(ops::ADD).is_none_or(|scale| scale.is_finite()));
             if let Some(matmul) = node.attrs(ops::MATMUL) {
-                read_in_pieces(graph.weight(matmul.weight).unwrap());
+                read_in_pieces(module.weight(matmul.weight).unwrap());
             }
         }
         true
     }
 }
 
-fn bind(folder: &Path, options: &BindOptions) -> Result<Graph> {
+fn bind(folder: &Path, options: &BindOptions) -> Result<Module> {
     let checkpoint = Checkpoint::open(folder)?;
-    let (mut graph, _) = checkpoint.graph()?;
-    checkpoint.bind(&mut graph, options).map(|()| graph)
+    let mut module = checkpoint.describe()?;
+    checkpoint.bind(&mut module, options).map(|()| module)
 }
 
 /// The last rows, since a wrong stride shows there.

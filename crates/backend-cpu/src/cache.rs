@@ -65,7 +65,7 @@ pub(crate) fn storage(loader: &Loader, call: &Call) -> Result<Storage> {
         .or(node.attrs(ops::ATTENTION).map(|op| op.cache))
         .or(node.attrs(ops::FUSED_ROPE_QK_APPEND).map(|op| op.cache))
         .with_context(|| format!("op `{}` has no cache", node.op))?;
-    Ok(loader.graph.states.storage(id, loader.abilities.cache))
+    Ok(loader.module.states.storage(id, loader.abilities.cache))
 }
 
 /// Makes a [`Build`](crate::Build) function from an expression for one, in which `$element` is the cache's type.

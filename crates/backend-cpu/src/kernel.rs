@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::Result;
-use celer_core::{Abilities, Batch, Call, Graph, Param};
+use celer_core::{Abilities, Batch, Call, Module, Param};
 
 use crate::matrix::Matrix;
 use crate::memory::Arena;
@@ -45,7 +45,7 @@ macro_rules! provide {
 
 /// Gives kernels their weights.
 pub struct Loader<'a> {
-    pub(crate) graph: &'a Graph,
+    pub(crate) module: &'a Module,
     pub(crate) abilities: &'a Abilities,
     pub(crate) level: Level,
     pool: &'a Pool,
@@ -54,13 +54,13 @@ pub struct Loader<'a> {
 }
 
 impl<'a> Loader<'a> {
-    pub(crate) fn new(graph: &'a Graph, abilities: &'a Abilities, level: Level, pool: &'a Pool) -> Self {
-        Self { graph, abilities, level, pool, arena: Arena::default(), matrices: HashMap::new() }
+    pub(crate) fn new(module: &'a Module, abilities: &'a Abilities, level: Level, pool: &'a Pool) -> Self {
+        Self { module, abilities, level, pool, arena: Arena::default(), matrices: HashMap::new() }
     }
 
     /// Every value of a small weight, row after row.
     pub fn values(&self, param: Param) -> Result<Vec<f32>> {
-        self.graph.weight(param)?.to_f32()
+        self.module.weight(param)?.to_f32()
     }
 
     pub(crate) fn optional(&self, param: Option<Param>) -> Result<Option<Vec<f32>>> {
@@ -72,7 +72,7 @@ impl<'a> Loader<'a> {
         if let Some(matrix) = self.matrices.get(&(param, count)) {
             return Ok(matrix.clone());
         }
-        let matrix = Arc::new(Matrix::pack(self.graph.weight(param)?, count, &mut self.arena, self.pool)?);
+        let matrix = Arc::new(Matrix::pack(self.module.weight(param)?, count, &mut self.arena, self.pool)?);
         self.matrices.insert((param, count), matrix.clone());
         Ok(matrix)
     }

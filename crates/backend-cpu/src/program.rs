@@ -1,11 +1,12 @@
-//! A loaded model: its kernels in order, and the memory that they work on.
+//! A loaded model: each graph's kernels in order, and the memory that they work on.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use celer_core::{
-    Abilities, Batch, KernelTime, Plan, Program, Rows, Sampling, StepResult, Token, View, Want,
+    Abilities, Batch, Call, KernelTime, MAX_PENDING_STEPS, Plan, Program, Sampling, StepResult, Token,
+    Transfer, View, Want,
 };
 
 use crate::kernel::Row;
@@ -16,13 +17,10 @@ use crate::state::State;
 use crate::tuned::Shared;
 use crate::{Build, Input, Kernel, Loader, Output, Step, greedy};
 
-/// Launches and time, by op and provider.
-type Profile = BTreeMap<(&'static str, &'static str), (u64, Duration)>;
-
 pub(crate) struct CpuProgram {
     plan: Plan,
-    /// One for each of the plan's calls.
-    kernels: Vec<Kernel>,
+    /// For each of the plan's graphs, one for each call.
+    kernels: Vec<Vec<Kernel>>,
     pool: Pool,
     scratch: Region,
     state: State,
@@ -34,15 +32,34 @@ pub(crate) struct CpuProgram {
     profile: Option<Profile>,
 }
 
+/// Totals by op and provider.
+#[derive(Default)]
+struct Profile(BTreeMap<String, KernelTime>);
+
+impl Profile {
+    fn add(&mut self, call: &Call, start: Instant) {
+        let time = start.elapsed();
+        let name = format!("{}/{}", call.node.label(), call.provider.name);
+        let total =
+            self.0.entry(name.clone()).or_insert(KernelTime { name, launches: 0, time: Default::default() });
+        total.launches += 1;
+        total.time += time;
+    }
+}
+
 impl CpuProgram {
     pub(crate) fn load(plan: Plan, abilities: &Abilities, level: Level, threads: usize) -> Result<Self> {
         let pool = Pool::new(threads)?;
-        let mut loader = Loader::new(&plan.graph, abilities, level, &pool);
-        let kernels = plan.calls.iter().map(|call| call.provider.builder::<Build>()?(&mut loader, call));
+        let mut loader = Loader::new(&plan.module, abilities, level, &pool);
+        let mut kernels = Vec::new();
+        for graph in &plan.graphs {
+            let built = graph.calls.iter().map(|call| call.provider.builder::<Build>()?(&mut loader, call));
+            kernels.push(built.collect::<Result<_>>()?);
+        }
         Ok(Self {
-            kernels: kernels.collect::<Result<_>>()?,
+            kernels,
             scratch: Region::new(plan.scratch_bytes)?,
-            state: State::new(&plan.graph.states, &plan.limits, abilities.cache)?,
+            state: State::new(&plan.module.states, &plan.limits, abilities.cache)?,
             plan,
             pool,
             shared: Shared::default(),
@@ -53,23 +70,36 @@ impl CpuProgram {
         })
     }
 
+    fn carry_out(&mut self, transfer: &Transfer) {
+        // SAFETY: the region has this size, and no kernel is running.
+        let scratch =
+            unsafe { std::slice::from_raw_parts_mut(self.scratch.as_ptr(), self.plan.scratch_bytes) };
+        match *transfer {
+            Transfer::Upload { to, ref values } => {
+                let bytes: &[u8] = bytemuck::cast_slice(values);
+                scratch[to..to + bytes.len()].copy_from_slice(bytes);
+            }
+            Transfer::Copy { from, to, bytes } => scratch.copy_within(from..from + bytes, to),
+        }
+    }
+
     fn list_rows(&mut self, batch: &Batch) {
         self.rows.clear();
-        for (index, span) in batch.spans.iter().enumerate() {
-            for (token, position) in batch.tokens[span.rows.clone()].iter().zip(span.position..) {
-                let token = match *token {
-                    Token::Id(id) => id,
-                    Token::Chosen(output) => self.chosen[output],
+        for (span_index, span) in batch.spans.iter().enumerate() {
+            for (row, position) in span.rows.clone().zip(span.position..) {
+                let token = match batch.tokens.get(row) {
+                    Some(&Token::Id(id)) => id,
+                    Some(&Token::Chosen(output)) => self.chosen[output],
+                    None => 0,
                 };
-                self.rows.push(Row { token, span: index, position });
+                self.rows.push(Row { token, span: span_index, position });
             }
         }
     }
 
     fn run_kernels(&mut self, batch: &Batch) {
         let scratch = self.scratch.as_ptr();
-        let rows =
-            |view: &View| if view.rows == Rows::Tokens { batch.tokens.len() } else { batch.outputs.len() };
+        let rows = |view: &View| batch.count(view.rows);
         self.shared.start_step();
         let mut step = Step {
             batch,
@@ -79,7 +109,8 @@ impl CpuProgram {
             shared: &mut self.shared,
         };
         let (mut inputs, mut outputs) = (Vec::new(), Vec::new());
-        for (call, kernel) in self.plan.calls.iter().zip(&mut self.kernels) {
+        let calls = &self.plan.graphs[batch.graph.0].calls;
+        for (call, kernel) in calls.iter().zip(&mut self.kernels[batch.graph.0]) {
             if call.outputs.first().is_some_and(|view| rows(view) == 0) {
                 continue;
             }
@@ -90,45 +121,67 @@ impl CpuProgram {
                 inputs.extend(call.inputs.iter().map(|view| Input::new(scratch, view, rows(view))));
                 outputs.extend(call.outputs.iter().map(|view| Output::new(scratch, view, rows(view))));
             }
-            let timer = self.profile.as_mut().map(|profile| (profile, Instant::now()));
-            kernel(&mut step, &inputs, &mut outputs);
-            if let Some((profile, start)) = timer {
-                let (launches, time) = profile.entry((call.node.op, call.provider.name)).or_default();
-                *launches += 1;
-                *time += start.elapsed();
+            match &mut self.profile {
+                None => kernel(&mut step, &inputs, &mut outputs),
+                Some(profile) => {
+                    let start = Instant::now();
+                    kernel(&mut step, &inputs, &mut outputs);
+                    profile.add(call, start);
+                }
             }
         }
     }
 
-    fn answer(&self, batch: &Batch) -> Vec<StepResult> {
+    /// Gives a finished step's results, and notes the tokens that it chose.
+    fn take_results(&mut self, batch: &Batch) -> Vec<StepResult> {
+        let graph = &self.plan.graphs[batch.graph.0];
         // SAFETY: the batch is within the plan's limits, and no kernel is running.
-        let logits = unsafe { Input::new(self.scratch.as_ptr(), &self.plan.logits, batch.outputs.len()) };
-        let answers = batch.outputs.iter().enumerate().map(|(row, output)| match &output.want {
-            Want::Logits => StepResult::Logits(logits.row(row).to_vec()),
-            Want::Token(sampling) => {
-                greedy::choose(logits.row(row), sampling).map_or(StepResult::NoToken, StepResult::Token)
+        let read = |view: &View| unsafe { Input::new(self.scratch.as_ptr(), view, batch.count(view.rows)) };
+        let mut results = Vec::new();
+        self.chosen.clear();
+        self.chosen.resize(batch.outputs.len(), 0);
+        if let Some(logits) = graph.logits.as_ref().map(read) {
+            for (index, output) in batch.outputs.iter().enumerate() {
+                match &output.want {
+                    Want::Nothing => {}
+                    Want::Logits => results.push(StepResult::Logits(logits.row(index).to_vec())),
+                    Want::Token(sampling) => {
+                        let token = greedy::choose(logits.row(index), sampling);
+                        self.chosen[index] = token.unwrap_or(0);
+                        results.push(token.map_or(StepResult::NoToken, StepResult::Token));
+                    }
+                }
             }
-        });
-        answers.collect()
+        }
+        for id in &batch.reads {
+            let output = read(&graph.outputs[id.index]);
+            results.push(StepResult::Rows(
+                (0..output.rows()).flat_map(|row| output.row(row)).copied().collect(),
+            ));
+        }
+        results
     }
 }
 
 impl Program for CpuProgram {
     fn submit(&mut self, batch: &Batch) -> Result<()> {
-        ensure!(self.finished.len() < 2, "two steps are already waiting for collection");
+        ensure!(self.finished.len() < MAX_PENDING_STEPS, "two steps are already waiting for collection");
         self.plan.check(batch, self.chosen.len())?;
+        let transfers = self.plan.transfers(batch)?;
         for output in &batch.outputs {
             if let Want::Token(sampling) = &output.want {
                 ensure!(self.can_sample(sampling), "the CPU backend only draws greedily; ask for logits");
             }
         }
-        batch.copies.iter().for_each(|&copy| self.state.copy(copy));
+        for &copy in &batch.copies {
+            self.state.copy(copy);
+        }
+        for transfer in &transfers {
+            self.carry_out(transfer);
+        }
         self.list_rows(batch);
         self.run_kernels(batch);
-        let results = self.answer(batch);
-        self.chosen.clear();
-        self.chosen
-            .extend(results.iter().map(|result| if let StepResult::Token(id) = result { *id } else { 0 }));
+        let results = self.take_results(batch);
         self.finished.push_back(results);
         Ok(())
     }
@@ -142,16 +195,11 @@ impl Program for CpuProgram {
     }
 
     fn start_profile(&mut self) {
-        self.profile = Some(Profile::new());
+        self.profile = Some(Profile::default());
     }
 
     fn finish_profile(&mut self) -> Result<Vec<KernelTime>> {
-        let totals = self.profile.take().context("no profile was started")?.into_iter();
-        let named = totals.map(|((op, name), (launches, time))| KernelTime {
-            name: format!("{op}/{name}"),
-            launches,
-            time,
-        });
-        Ok(named.collect())
+        let Profile(totals) = self.profile.take().context("no profile was started")?;
+        Ok(totals.into_values().collect())
     }
 }

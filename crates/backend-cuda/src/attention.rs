@@ -79,7 +79,7 @@ inventory::submit!(FusionRule { name: ROPE_ATTENTION.name, priority: 15, switch:
 fn supports(query: &Query) -> Support {
     let attention = RopeAttention::of(query.node)?.attention;
     let layout = attention.cache.layout;
-    let heads = query.graph.shape(query.node.inputs[0]).width / layout.key_dim;
+    let heads = query.module.shape(query.node.inputs[0]).width / layout.key_dim;
     require(layout.values == Values::Own(layout.key_dim), "the values are not the keys' size")?;
     require(
         layout.key_dim.is_multiple_of(16) && layout.key_dim <= 256,

@@ -1,10 +1,11 @@
 //! What a provider uses to ask for buffers and dispatches.
 
 use std::collections::HashMap;
+use std::convert::Infallible;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use celer_core::{Abilities, PagedId, Param, Plan, RecurrentId, Rows, View};
-use celer_gpu_runtime::step;
+use celer_gpu_runtime::{StateId, StateMemory, WeightTable, step};
 
 use crate::adapter::Hardware;
 use crate::buffer::{
@@ -19,16 +20,9 @@ use crate::shader::Shader;
 /// Every buffer that a program needs, and what it starts with.
 #[derive(Default)]
 pub(crate) struct BufferPlan {
-    /// The bytes of each buffer, by its id. Those that are neither tables nor matrices start as zeros.
-    pub(crate) sizes: Vec<usize>,
-    /// The small read-only buffers, by their contents.
-    pub(crate) tables: HashMap<Vec<u32>, BufferId>,
-    /// By the weight and the number of matrices in its stack.
-    pub(crate) matrices: HashMap<(Param, usize), BandedMatrix>,
-    /// The blocks of each paged state.
-    pub(crate) paged: Vec<SlicedBuffer>,
-    /// The slots of each recurrent state.
-    pub(crate) recurrent: Vec<SlicedBuffer>,
+    pub(crate) sizes: BufferSizes,
+    pub(crate) weights: WeightTable<BufferId, BandedMatrix>,
+    pub(crate) states: StateMemory<SlicedBuffer>,
 }
 
 /// Collects the buffers and dispatches that providers ask for. It touches no device.
@@ -68,19 +62,15 @@ impl Builder<'_> {
 
     /// A read-only buffer with these values, for [`Shader::table`]. Equal tables share one buffer.
     pub fn table(&mut self, values: &[f32]) -> BufferId {
-        let bits: &[u32] = bytemuck::cast_slice(values);
-        if let Some(&buffer) = self.buffers.tables.get(bits) {
-            return buffer;
-        }
-        let buffer = self.add_buffer(size_of_val(values));
-        self.buffers.tables.insert(bits.to_vec(), buffer);
+        let BufferPlan { sizes, weights, .. } = &mut self.buffers;
+        let Ok(buffer) = weights.constant(values, || Ok::<_, Infallible>(sizes.add(size_of_val(values))));
         buffer
     }
 
     /// A [table](Self::table) of a small weight's values, such as a bias. Given `None`, it returns `None`.
     pub fn weight_table(&mut self, param: impl Into<Option<Param>>) -> Result<Option<BufferId>> {
         let Some(param) = param.into() else { return Ok(None) };
-        let values = self.plan.graph.weight(param)?.to_f32()?;
+        let values = self.plan.module.weight(param)?.to_f32()?;
         Ok(Some(self.table(&values)))
     }
 }
@@ -98,7 +88,7 @@ impl<'a> Builder<'a> {
             plan,
             hardware,
             abilities,
-            buffers: BufferPlan { sizes, ..BufferPlan::default() },
+            buffers: BufferPlan { sizes: BufferSizes(sizes), ..BufferPlan::default() },
             workspaces: HashMap::new(),
             dispatches: Vec::new(),
             op_label: String::new(),
@@ -125,91 +115,89 @@ impl<'a> Builder<'a> {
 
     /// The most rows that a value can have in any step.
     pub(crate) fn max_rows(&self, rows: Rows) -> usize {
-        match rows {
-            Rows::Tokens => self.plan.limits.rows,
-            Rows::Outputs => self.plan.limits.outputs,
-        }
+        self.plan.limits.most(rows)
     }
 
     /// Fails unless one binding can cover a value in the largest step.
     pub(crate) fn check_view(&self, view: &View) -> Result<()> {
         let elements = self.max_rows(view.rows).saturating_sub(1) * view.stride + view.width;
-        self.check_binding(view.offset % BINDING_ALIGNMENT + WORD_BYTES * elements)
+        check_binding(&self.hardware, view.offset % BINDING_ALIGNMENT + WORD_BYTES * elements)
     }
 
     /// A buffer of at least this size, which every op that gives this name shares.
     pub(crate) fn workspace(&mut self, name: &'static str, bytes: usize) -> Result<BufferId> {
-        self.check_binding(bytes)?;
+        check_binding(&self.hardware, bytes)?;
         if let Some(&buffer) = self.workspaces.get(name) {
-            let size = &mut self.buffers.sizes[buffer.0];
+            let size = &mut self.buffers.sizes.0[buffer.0];
             *size = bytes.max(*size);
             return Ok(buffer);
         }
-        let buffer = self.add_buffer(bytes);
+        let buffer = self.buffers.sizes.add(bytes);
         self.workspaces.insert(name, buffer);
         Ok(buffer)
     }
 
     /// A weight as a stack of `count` matrices. Every caller gets the same copy.
     pub(crate) fn matrix(&mut self, param: Param, count: usize) -> Result<BandedMatrix> {
-        if let Some(matrix) = self.buffers.matrices.get(&(param, count)) {
-            return Ok(matrix.clone());
-        }
-        let weight = self.plan.graph.weight(param)?.clone();
-        let panels = BandedMatrix::total_panels(&weight, count);
-        let memory = self.add_sliced_buffer(panels, BandedMatrix::panel_bytes(&weight))?;
-        let matrix = BandedMatrix { weight, count, memory };
-        self.buffers.matrices.insert((param, count), matrix.clone());
-        Ok(matrix)
+        let BufferPlan { sizes, weights, .. } = &mut self.buffers;
+        weights.matrix(param, count, || {
+            let weight = self.plan.module.weight(param)?.clone();
+            let panels = BandedMatrix::total_panels(&weight, count);
+            let memory = sizes.add_sliced(&self.hardware, panels, BandedMatrix::panel_bytes(&weight))?;
+            Ok(BandedMatrix { weight, count, memory })
+        })
     }
 
     pub(crate) fn cache_layout(&self, cache: PagedId) -> CacheLayout {
-        let storage = self.plan.graph.states.storage(cache, self.abilities.cache);
+        let storage = self.plan.module.states.storage(cache, self.abilities.cache);
         CacheLayout { paged: cache.layout, storage, pool: cache.pool }
     }
 
     pub(crate) fn cache_blocks(&self, cache: PagedId) -> Result<&SlicedBuffer> {
-        self.buffers.paged.get(cache.index).context("the cache belongs to another graph")
+        self.buffers.states.paged(cache)
     }
 
     pub(crate) fn state_slots(&self, state: RecurrentId) -> Result<&SlicedBuffer> {
-        self.buffers.recurrent.get(state.index).context("the state belongs to another graph")
+        self.buffers.states.recurrent(state)
     }
 
     fn add_states(&mut self) -> Result<()> {
-        let states = &self.plan.graph.states;
         let limits = &self.plan.limits;
-        for &cache in &states.paged {
-            let blocks =
-                self.add_sliced_buffer(limits.blocks[cache.pool], self.cache_layout(cache).block_bytes())?;
-            self.buffers.paged.push(blocks);
-        }
-        for state in &states.recurrent {
-            let slots = self.add_sliced_buffer(limits.slots, WORD_BYTES * state.len)?;
-            self.buffers.recurrent.push(slots);
-        }
+        self.buffers.states = StateMemory::allocate(&self.plan.module.states, |state| {
+            let (units, unit_bytes) = match state {
+                StateId::Paged(cache) => (limits.blocks[cache.pool], self.cache_layout(cache).block_bytes()),
+                StateId::Recurrent(state) => (limits.slots, WORD_BYTES * state.len),
+            };
+            self.buffers.sizes.add_sliced(&self.hardware, units, unit_bytes)
+        })?;
         Ok(())
     }
+}
 
-    fn add_buffer(&mut self, bytes: usize) -> BufferId {
-        self.buffers.sizes.push(bytes);
-        BufferId(self.buffers.sizes.len() - 1)
+/// The bytes of each buffer, by its id. Those that hold no weights start as zeros.
+#[derive(Default)]
+pub(crate) struct BufferSizes(pub(crate) Vec<usize>);
+
+impl BufferSizes {
+    fn add(&mut self, bytes: usize) -> BufferId {
+        self.0.push(bytes);
+        BufferId(self.0.len() - 1)
     }
 
-    fn add_sliced_buffer(&mut self, units: usize, unit_bytes: usize) -> Result<SlicedBuffer> {
-        self.check_binding(unit_bytes)?;
-        let units_per_slice = self.hardware.max_binding_bytes / unit_bytes;
+    fn add_sliced(&mut self, hardware: &Hardware, units: usize, unit_bytes: usize) -> Result<SlicedBuffer> {
+        check_binding(hardware, unit_bytes)?;
+        let units_per_slice = hardware.max_binding_bytes / unit_bytes;
         let mut slices = Vec::new();
         // Even with no units, kernels need a buffer to bind.
         for first_unit in (0..units.max(1)).step_by(units_per_slice) {
-            slices.push(self.add_buffer(units_per_slice.min(units - first_unit) * unit_bytes));
+            slices.push(self.add(units_per_slice.min(units - first_unit) * unit_bytes));
         }
         Ok(SlicedBuffer { slices, units_per_slice, unit_bytes })
     }
+}
 
-    fn check_binding(&self, bytes: usize) -> Result<()> {
-        let limit = self.hardware.max_binding_bytes;
-        ensure!(bytes <= limit, "it needs {bytes} bytes in one binding, and the GPU allows {limit}");
-        Ok(())
-    }
+fn check_binding(hardware: &Hardware, bytes: usize) -> Result<()> {
+    let limit = hardware.max_binding_bytes;
+    ensure!(bytes <= limit, "it needs {bytes} bytes in one binding, and the GPU allows {limit}");
+    Ok(())
 }

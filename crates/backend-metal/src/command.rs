@@ -48,10 +48,7 @@ impl Command {
 
     /// Sizes the command for a step, unless it has nothing to do there.
     pub(crate) fn sized_for(&self, shape: StepShape, max_context: usize) -> Option<SizedCommand<'_>> {
-        let rows = match self.rows {
-            Rows::Tokens => shape.rows,
-            Rows::Outputs => shape.outputs,
-        };
+        let rows = shape.count(self.rows);
         if rows == 0 {
             return None;
         }

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use anyhow::{Result, ensure};
-use celer_core::{Code, DType, Format, ScaleType, Support, Weight};
+use anyhow::Result;
+use celer_core::{Code, DType, Format, ScaleType, Weight};
 
 use crate::buffer::{SlicedBuffer, WORD_BYTES};
 use crate::shader::{Access, Element, Shader};
@@ -31,15 +31,6 @@ pub(crate) struct BandedMatrix {
 }
 
 impl BandedMatrix {
-    pub(crate) fn supports(weight: &Weight) -> Support {
-        let readable = match weight.format {
-            Format::Dense(dtype) => dtype != DType::U32,
-            Format::Quantized(q) => q.group.is_multiple_of(16) && matches!(q.code.bits(), 2..=6 | 8),
-        };
-        ensure!(readable, "no kernel reads {}", weight.format);
-        Ok(())
-    }
-
     /// The panels that a weight takes as a stack of `count` matrices.
     pub(crate) fn total_panels(weight: &Weight, count: usize) -> usize {
         count * (weight.rows / count).div_ceil(PANEL_ROWS)

@@ -3,53 +3,56 @@
 use std::collections::VecDeque;
 
 use anyhow::{Context, Result, ensure};
-use celer_core::{Batch, KernelTime, Plan, Program, Sampling, StateCopy, StepResult, Want};
-use celer_gpu_runtime::{StepShape, step};
-use wgpu::BufferUsages;
+use celer_core::{Batch, KernelTime, MAX_PENDING_STEPS, Plan, Program, Sampling, StepResult, Transfer, Want};
+use celer_gpu_runtime::{DownloadSource, ResultLayout, StateMemory, StepShape, UnitCopy, step};
+use wgpu::{BufferUsages, CommandEncoder};
 
-use crate::buffer::{CHOSEN_TOKENS, PASS_COUNT, SCRATCH, STEP_TABLE, SlicedBuffer};
-use crate::builder::BufferPlan;
+use crate::buffer::{CHOSEN_TOKENS, Location, PASS_COUNT, SCRATCH, STEP_TABLE, SlicedBuffer, WORD_BYTES};
 use crate::command::Command;
 use crate::download::Download;
 use crate::gpu::Gpu;
-use crate::lower::{LoweredPlan, lower};
+use crate::lower::lower;
 use crate::profile::Profile;
 use crate::upload::Buffers;
 
-/// Steps that may wait for collection.
-const FLIGHTS: usize = 2;
 /// wgpu gives each pass a Metal command buffer of its own, and macOS ends one that holds the GPU for long. So a
 /// step of more rows than this is cut into passes of about a layer.
-const BRIEF_ROWS: usize = 16;
+const MAX_SINGLE_PASS_ROWS: usize = 16;
 const PASS_DISPATCHES: usize = 16;
+/// Copies between graphs go at least this many bytes at a time.
+const MIN_STAGING_BYTES: usize = 1 << 20;
 
 const ABANDONED: &str = "the GPU abandoned a step, which took too long or too much memory; start again with a \
                          lower --ctx-size, or use --quantize";
 
-/// A step that was submitted. Its download is the count of passes, a token for each output, and then the logits of
-/// those that want them.
-struct Flight {
+/// A step that was submitted. Its download is one word with the count of passes, and then its results.
+struct PendingStep {
     download: Download,
     passes: u32,
-    wants_logits: Vec<bool>,
+    results: ResultLayout,
+}
+
+/// What runs one graph.
+struct GraphCommands {
+    calls: Vec<Command>,
+    sampler: Vec<Command>,
 }
 
 pub(crate) struct GpuProgram {
     gpu: Gpu,
     plan: Plan,
     buffers: Buffers,
-    paged: Vec<SlicedBuffer>,
-    recurrent: Vec<SlicedBuffer>,
-    commands: Vec<Command>,
-    sampler: Vec<Command>,
+    states: StateMemory<SlicedBuffer>,
+    /// One for each of the plan's graphs.
+    graphs: Vec<GraphCommands>,
     pass_counter: Vec<Command>,
     /// Passes submitted so far. The device counts them too, because wgpu takes one that Metal gave up on as done.
     pub(crate) passes: u32,
-    /// wgpu can't copy within a buffer, so state goes by way of this one.
-    bounce: wgpu::Buffer,
-    words: Vec<u32>,
+    /// wgpu can't copy within a buffer, so such copies go by way of this one.
+    staging: wgpu::Buffer,
+    step_table: Vec<u32>,
     /// Oldest first.
-    flights: VecDeque<Flight>,
+    pending: VecDeque<PendingStep>,
     spare_downloads: Vec<wgpu::Buffer>,
     previous_outputs: usize,
     profile: Option<Profile>,
@@ -57,135 +60,155 @@ pub(crate) struct GpuProgram {
 
 impl GpuProgram {
     pub(crate) fn new(gpu: Gpu, plan: Plan) -> Result<Self> {
-        let LoweredPlan { buffers: buffer_plan, calls, sampler, pass_counter } =
-            lower(&plan, gpu.hardware, &gpu.abilities)?;
-        let buffers = Buffers::new(&gpu, &buffer_plan)?;
-        let BufferPlan { paged, recurrent, .. } = buffer_plan;
-        let largest_unit = paged.iter().chain(&recurrent).map(|state| state.unit_bytes).max().unwrap_or(0);
+        let lowered = lower(&plan, gpu.hardware, &gpu.abilities)?;
+        let buffers = Buffers::new(&gpu, &lowered.buffers)?;
+        let mut graphs = Vec::new();
+        for graph in lowered.graphs {
+            graphs.push(GraphCommands {
+                calls: Command::prepare_all(&gpu, &buffers, graph.calls)?,
+                sampler: Command::prepare_all(&gpu, &buffers, graph.sampler)?,
+            });
+        }
+        let states = lowered.buffers.states;
+        let staging_bytes = states.all().map(|state| state.unit_bytes).fold(MIN_STAGING_BYTES, usize::max);
         Ok(Self {
-            commands: Command::prepare_all(&gpu, &buffers, calls)?,
-            sampler: Command::prepare_all(&gpu, &buffers, sampler)?,
-            pass_counter: Command::prepare_all(&gpu, &buffers, pass_counter)?,
+            graphs,
+            pass_counter: Command::prepare_all(&gpu, &buffers, lowered.pass_counter)?,
             passes: 0,
-            bounce: gpu.buffer(largest_unit, BufferUsages::COPY_SRC | BufferUsages::COPY_DST),
-            words: vec![0; step::most_words(&plan)],
-            flights: VecDeque::new(),
+            staging: gpu.buffer(staging_bytes, BufferUsages::COPY_SRC | BufferUsages::COPY_DST),
+            step_table: vec![0; step::most_words(&plan)],
+            pending: VecDeque::new(),
             spare_downloads: Vec::new(),
             previous_outputs: 0,
             profile: None,
             gpu,
             plan,
             buffers,
-            paged,
-            recurrent,
+            states,
         })
     }
 
-    fn copy_state(&self, encoder: &mut wgpu::CommandEncoder, copy: StateCopy) {
-        let mut copy_one = |state: &SlicedBuffer, from: u32, to: u32| {
-            let source = state.locate(from as usize);
-            let target = state.locate(to as usize);
-            let bytes = state.unit_bytes as u64;
-            encoder.copy_buffer_to_buffer(
-                &self.buffers[source.buffer],
-                source.offset,
-                &self.bounce,
-                0,
-                bytes,
-            );
-            encoder.copy_buffer_to_buffer(
-                &self.bounce,
-                0,
-                &self.buffers[target.buffer],
-                target.offset,
-                bytes,
-            );
-        };
-        match copy {
-            StateCopy::Block { pool, from, to } => (self.plan.graph.states.paged.iter())
-                .filter(|state| state.pool == pool)
-                .for_each(|state| copy_one(&self.paged[state.index], from, to)),
-            StateCopy::Slot { from, to } => self.recurrent.iter().for_each(|state| copy_one(state, from, to)),
+    fn queue(&mut self, batch: &Batch, transfers: &[Transfer]) -> Result<PendingStep> {
+        let shape = StepShape::of(batch);
+        let words = step::encode(&self.plan, batch, shape, &mut self.step_table);
+        self.gpu.queue.write_buffer(
+            &self.buffers[STEP_TABLE],
+            0,
+            bytemuck::cast_slice(&self.step_table[..words]),
+        );
+
+        let mut encoder = self.gpu.device.create_command_encoder(&Default::default());
+        for UnitCopy { memory, from, to } in self.states.unit_copies(&batch.copies) {
+            self.encode_copy(&mut encoder, memory.locate(from), memory.locate(to), memory.unit_bytes);
+        }
+        for transfer in transfers {
+            self.encode_transfer(&mut encoder, transfer);
+        }
+        let (mut encoder, passes) = self.encode_passes(encoder, batch, shape)?;
+
+        let results = ResultLayout::new(&self.plan.graphs[batch.graph.0], batch);
+        let buffer = self.encode_downloads(&mut encoder, &results);
+        Ok(PendingStep { download: Download::start(&self.gpu, encoder, buffer), passes, results })
+    }
+
+    fn encode_copy(&self, encoder: &mut CommandEncoder, from: Location, to: Location, bytes: usize) {
+        let (source, target) = (&self.buffers[from.buffer], &self.buffers[to.buffer]);
+        let mut done = 0;
+        while done < bytes as u64 {
+            let piece = self.staging.size().min(bytes as u64 - done);
+            encoder.copy_buffer_to_buffer(source, from.offset + done, &self.staging, 0, piece);
+            encoder.copy_buffer_to_buffer(&self.staging, 0, target, to.offset + done, piece);
+            done += piece;
         }
     }
 
-    fn queue(&mut self, batch: &Batch) -> Result<Flight> {
-        let shape = StepShape::of(batch);
-        let len = step::encode(batch, shape, self.plan.logits.width, &mut self.words);
-        self.gpu.queue.write_buffer(&self.buffers[STEP_TABLE], 0, bytemuck::cast_slice(&self.words[..len]));
-        let mut encoder = self.gpu.device.create_command_encoder(&Default::default());
-        batch.copies.iter().for_each(|&copy| self.copy_state(&mut encoder, copy));
-
-        let wants_logits: Vec<_> =
-            batch.outputs.iter().map(|output| matches!(output.want, Want::Logits)).collect();
-        let max_context = batch.spans.iter().map(|span| span.position + span.rows.len()).max().unwrap_or(0);
-        let sampler = if wants_logits.contains(&false) { &self.sampler[..] } else { &[] };
-        let in_step = |command| Command::sized_for(command, shape, max_context);
-        let mut work: Vec<_> = self.commands.iter().chain(sampler).filter_map(in_step).collect();
-        if let Some(profile) = &mut self.profile {
-            encoder = profile.run(&self.gpu, encoder, &std::mem::take(&mut work))?;
+    fn encode_transfer(&self, encoder: &mut CommandEncoder, transfer: &Transfer) {
+        let in_scratch = |offset: usize| Location { buffer: SCRATCH, offset: offset as u64 };
+        match *transfer {
+            // The queue writes after the steps that are already submitted, and before this one.
+            Transfer::Upload { to, ref values } => {
+                self.gpu.queue.write_buffer(&self.buffers[SCRATCH], to as u64, bytemuck::cast_slice(values));
+            }
+            Transfer::Copy { from, to, bytes } => {
+                self.encode_copy(encoder, in_scratch(from), in_scratch(to), bytes)
+            }
         }
+    }
+
+    /// Encodes the step's kernels, and gives what the count of passes will be after them.
+    fn encode_passes(
+        &mut self,
+        mut encoder: CommandEncoder,
+        batch: &Batch,
+        shape: StepShape,
+    ) -> Result<(CommandEncoder, u32)> {
+        let graph = &self.graphs[batch.graph.0];
+        let sampler = if shape.sampling.token { &graph.sampler[..] } else { &[] };
+        let max_context = batch.spans.iter().map(|span| span.position + span.rows.len()).max().unwrap_or(0);
+        let sized = |command| Command::sized_for(command, shape, max_context);
+        let commands: Vec<_> = graph.calls.iter().chain(sampler).filter_map(sized).collect();
+        if let Some(profile) = &mut self.profile {
+            return Ok((profile.run(&self.gpu, encoder, &commands)?, self.passes));
+        }
+
+        let pass_size = if shape.rows > MAX_SINGLE_PASS_ROWS { PASS_DISPATCHES } else { usize::MAX };
         let mut passes = self.passes;
-        for work in work.chunks(if shape.rows > BRIEF_ROWS { PASS_DISPATCHES } else { usize::MAX }) {
+        for commands in commands.chunks(pass_size) {
             let mut pass = encoder.begin_compute_pass(&Default::default());
-            work.iter().for_each(|work| work.encode(&mut pass));
-            self.pass_counter.iter().filter_map(in_step).for_each(|work| work.encode(&mut pass));
+            for command in commands {
+                command.encode(&mut pass);
+            }
+            for command in self.pass_counter.iter().filter_map(sized) {
+                command.encode(&mut pass);
+            }
             passes = passes.wrapping_add(1);
         }
-        let results = self.copy_results(&mut encoder, &wants_logits);
-        Ok(Flight { download: Download::start(&self.gpu, encoder, results), passes, wants_logits })
+        Ok((encoder, passes))
     }
 
-    fn copy_results(&mut self, encoder: &mut wgpu::CommandEncoder, wants_logits: &[bool]) -> wgpu::Buffer {
-        let (logits, tokens) = (self.plan.logits, 4 * wants_logits.len());
-        let rows = || (0..wants_logits.len()).filter(|&row| wants_logits[row]);
-        let bytes = 4 + tokens + 4 * logits.width * rows().count();
-        let spare = self.spare_downloads.pop().filter(|buffer| buffer.size() >= bytes as u64);
-        let results = spare.unwrap_or_else(|| self.gpu.buffer(bytes, Download::USAGE));
-        encoder.copy_buffer_to_buffer(&self.buffers[PASS_COUNT], 0, &results, 0, 4);
-        encoder.copy_buffer_to_buffer(&self.buffers[CHOSEN_TOKENS], 0, &results, 4, tokens as u64);
-        for (index, row) in rows().enumerate() {
-            let [from, to, bytes] = [
-                logits.offset + 4 * row * logits.stride,
-                4 + tokens + 4 * index * logits.width,
-                4 * logits.width,
-            ]
-            .map(|n| n as u64);
-            encoder.copy_buffer_to_buffer(&self.buffers[SCRATCH], from, &results, to, bytes);
+    /// Copies the count of passes and the step's results into a buffer that the host can map.
+    fn encode_downloads(&mut self, encoder: &mut CommandEncoder, results: &ResultLayout) -> wgpu::Buffer {
+        let bytes = |words: usize| (words * WORD_BYTES) as u64;
+        let words = 1 + results.words();
+        let target = match self.spare_downloads.pop() {
+            Some(spare) if spare.size() >= bytes(words) => spare,
+            _ => self.gpu.buffer(words * WORD_BYTES, Download::USAGE),
+        };
+        encoder.copy_buffer_to_buffer(&self.buffers[PASS_COUNT], 0, &target, 0, bytes(1));
+        for download in results.downloads() {
+            let (source, offset) = match download.from {
+                DownloadSource::ChosenTokens => (CHOSEN_TOKENS, 0),
+                DownloadSource::Scratch(offset) => (SCRATCH, offset as u64),
+            };
+            let to = bytes(1 + download.first_word);
+            encoder.copy_buffer_to_buffer(&self.buffers[source], offset, &target, to, bytes(download.words));
         }
-        results
+        target
     }
 }
 
 impl Program for GpuProgram {
     fn submit(&mut self, batch: &Batch) -> Result<()> {
-        ensure!(self.flights.len() < FLIGHTS, "collect a step before submitting another");
+        ensure!(self.pending.len() < MAX_PENDING_STEPS, "collect a step before submitting another");
         self.plan.check(batch, self.previous_outputs)?;
-        let drawn = batch
-            .outputs
-            .iter()
-            .any(|output| matches!(&output.want, Want::Token(sampling) if !self.can_sample(sampling)));
-        ensure!(!drawn, "this backend makes only greedy choices; ask for logits");
-        let flight = self.gpu.clone().catch_errors(|| self.queue(batch))?;
-        self.passes = flight.passes;
-        self.flights.push_back(flight);
+        let transfers = self.plan.transfers(batch)?;
+        for output in &batch.outputs {
+            if let Want::Token(sampling) = &output.want {
+                ensure!(self.can_sample(sampling), "this backend makes only greedy choices; ask for logits");
+            }
+        }
+        let step = self.gpu.clone().catch_errors(|| self.queue(batch, &transfers))?;
+        self.passes = step.passes;
+        self.pending.push_back(step);
         self.previous_outputs = batch.outputs.len();
         Ok(())
     }
 
     fn collect(&mut self) -> Result<Vec<StepResult>> {
-        let Flight { download, passes, wants_logits } =
-            self.flights.pop_front().context("no step is waiting to be collected")?;
-        let (results, buffer) = download.read(&self.gpu, |words| {
-            ensure!(words[0] == passes, ABANDONED);
-            let (tokens, logits) = words[1..].split_at(wants_logits.len());
-            let mut logits = bytemuck::cast_slice(logits).chunks(self.plan.logits.width);
-            let results = tokens.iter().zip(wants_logits).map(|(&token, wants_logits)| match token {
-                _ if wants_logits => StepResult::Logits(logits.next().unwrap_or_default().to_vec()),
-                step::NO_TOKEN => StepResult::NoToken,
-                token => StepResult::Token(token),
-            });
-            Ok(results.collect())
+        let step = self.pending.pop_front().context("no step is waiting to be collected")?;
+        let (results, buffer) = step.download.read(&self.gpu, |words| {
+            ensure!(words[0] == step.passes, ABANDONED);
+            Ok(step.results.decode(&words[1..]))
         })?;
         self.spare_downloads.push(buffer);
         results
@@ -204,6 +227,6 @@ impl Program for GpuProgram {
     }
 
     fn device_bytes(&self) -> u64 {
-        self.buffers.bytes() + self.bounce.size()
+        self.buffers.bytes() + self.staging.size()
     }
 }

@@ -28,12 +28,12 @@ impl Index<BufferId> for Buffers {
 
 impl Buffers {
     pub(crate) fn new(gpu: &Gpu, plan: &BufferPlan) -> Result<Self> {
-        let buffers = Self::allocate(gpu, &plan.sizes)?;
-        for (words, &table) in &plan.tables {
+        let buffers = Self::allocate(gpu, &plan.sizes.0)?;
+        for (words, &table) in plan.weights.constants() {
             gpu.queue.write_buffer(&buffers[table], 0, bytemuck::cast_slice(words));
         }
         let mut uploads = Vec::new();
-        for matrix in plan.matrices.values() {
+        for matrix in plan.weights.matrices() {
             for panels in matrix.upload_ranges() {
                 uploads.push(Upload { matrix, panels });
             }

@@ -28,7 +28,7 @@ inventory::submit!(Provider {
 });
 
 fn supports(query: &Query) -> Support {
-    require(query.abilities.has(MATRIX_CORES), "needs a device with matrix cores")?;
+    celer_core::require_device(query.abilities.has(MATRIX_CORES), "a device with matrix cores")?;
     let layout = query.node.expect(ops::ATTENTION)?.cache.layout;
     let fits = [layout.key_dim, layout.value_dim()].iter().all(|dim| dim.is_multiple_of(SIDE));
     require(fits && layout.key_dim <= MOST_KEY_DIM, "heads must be multiples of 16, up to 576")

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use celer_core::ops::{self, Matmul, Stack};
 use celer_core::{Call, FusionRule, Op, Provider, Query, Rewrite, Site, Support, inventory, require};
 use celer_env_config::rocm::RocmSettings;
-use celer_gpu_kernels::{Build, Builder, Launcher, Operands, TiledMatrix, kernel_file, supports_matmul};
+use celer_gpu_kernels::{Build, Builder, Launcher, Operands, kernel_file, supports_matmul};
 
 use crate::TUNED;
 use crate::gemv::{self, Block};
@@ -76,7 +76,7 @@ fn supports(query: &Query, op: &Matmul, width: usize) -> Support {
     require(settings.fused_moe, "MLXCEL_FUSED_MOE is off")?;
     require(settings.gather_wide, "MLX_ROCM_GATHER_QMV_USE_WARP is off")?;
     require(width <= settings.fused_moe_width, "the experts are wider than MLXCEL_FUSED_MOE_MAX_DFF")?;
-    TiledMatrix::supports(query.graph.weight(op.weight)?)
+    celer_gpu_kernels::supports_format(query.module.weight(op.weight)?)
 }
 
 fn block(product: &Tuned) -> Block {

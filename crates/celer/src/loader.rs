@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use celer_checkpoint::{BindOptions, Checkpoint};
 use celer_conformance::SpotCheck;
-use celer_core::{Graph, Plan, PlanOptions, Value, ops};
+use celer_core::{Module, Plan, PlanOptions, ops};
 use celer_engine::{DRAFT_ROWS, Drafter, Engine, EngineCore};
 use celer_hub::Files;
 use tracing::subscriber::{NoSubscriber, with_default};
@@ -20,8 +20,8 @@ const LEAST_DRAFT_CACHE: u64 = 64 << 20;
 /// A model that has been found and checked against its files, with a device to run on. No weight is read yet.
 pub struct Loader {
     checkpoint: Checkpoint,
-    graph: Graph,
-    logits: Value,
+    module: Module,
+    vocab: usize,
     device: Device,
     options: LoadOptions,
     longest: Option<usize>,
@@ -60,12 +60,12 @@ impl Loader {
         let LoadOptions { synthetic, quantize, .. } = options;
         let files = if synthetic { Files::Config } else { Files::Model };
         let checkpoint = Checkpoint::open(&crate::hub(&options.settings).resolve(model, files)?)?;
-        let (mut graph, logits) = checkpoint.graph()?;
+        let mut module = checkpoint.describe()?;
         checkpoint
-            .bind(&mut graph, &BindOptions { synthetic, quantize, adapter: options.adapter.clone() })?;
+            .bind(&mut module, &BindOptions { synthetic, quantize, adapter: options.adapter.clone() })?;
         if options.kv_cache == KvCache::Int8 {
-            graph.use_int8_cache()?;
-            let (all, int8) = (graph.states.paged.len(), graph.states.int8.len());
+            module.use_int8_cache()?;
+            let (all, int8) = (module.states.paged.len(), module.states.int8.len());
             if int8 < all {
                 tracing::info!(
                     "{} of {all} layers keep their cache in floats: their keys have outliers too large for int8",
@@ -81,8 +81,8 @@ impl Loader {
         }
         Ok(Self {
             checkpoint,
-            graph,
-            logits,
+            vocab: module.vocab()?,
+            module,
             device: device(&options)?,
             options,
             longest: None,
@@ -106,7 +106,7 @@ impl Loader {
 
     /// Token ids are below this.
     pub fn vocab(&self) -> usize {
-        self.graph.shape(self.logits).width
+        self.vocab
     }
 
     /// Reads the tokenizer and the chat template.
@@ -118,14 +118,14 @@ impl Loader {
     #[doc(hidden)]
     pub fn bytes_per_step(&self, tokens: usize) -> Result<f64> {
         let mut bytes = 0.0;
-        for node in &self.graph.nodes {
+        for node in self.module.nodes() {
             let Some(matmul) = node.attrs(ops::MATMUL) else { continue };
             let mut share_read = 1.0;
             if let Some(ids) = matmul.inputs(&node.inputs)?.expert_ids {
-                let share_chosen = self.graph.shape(ids).width as f64 / matmul.stack.matrices() as f64;
+                let share_chosen = self.module.shape(ids).width as f64 / matmul.stack.matrices() as f64;
                 share_read -= (1.0 - share_chosen).powf(tokens as f64);
             }
-            bytes += self.graph.weight(matmul.weight)?.bytes() as f64 * share_read;
+            bytes += self.module.weight(matmul.weight)?.bytes() as f64 * share_read;
         }
         Ok(bytes)
     }
@@ -134,7 +134,7 @@ impl Loader {
     #[doc(hidden)]
     pub fn plan(&self) -> Result<Plan> {
         let options = self.plan_options();
-        Plan::new(self.graph.clone(), self.logits, self.device.abilities(), self.sizing().wanted()?, &options)
+        Plan::new(self.module.clone(), self.device.abilities(), self.sizing().wanted()?, &options)
     }
 
     /// Reads the weights into the device, unless they would not fit or a GPU fails the check of their kernels.
@@ -155,7 +155,7 @@ impl Loader {
         self.check_kernels(&plan).with_context(|| format!("the {backend} backend can't run this model"))?;
         let lazy_state = self.device.abilities().lazy_state;
         let options = celer_engine::Options {
-            states: self.graph.states.clone(),
+            states: self.module.states.clone(),
             limits: plan.limits.clone(),
             vocab: self.vocab(),
             prefix_cache: self.options.prefix_cache,
@@ -186,14 +186,14 @@ impl Loader {
     fn check_kernels(&mut self, plan: &Plan) -> Result<()> {
         if !self.checked && self.device.needs_check() {
             let options = self.plan_options();
-            self.device.pass(&SpotCheck::new(&self.graph, self.logits, plan, &options)?, &self.options)?;
+            self.device.pass(&SpotCheck::new(&self.module, plan, &options)?, &self.options)?;
             self.checked = true;
         }
         Ok(())
     }
 
     fn weight_bytes(&self) -> Result<u64> {
-        self.graph.declared().iter().map(|&(param, _)| Ok(self.graph.weight(param)?.bytes() as u64)).sum()
+        self.module.declared().iter().map(|&(param, _)| Ok(self.module.weight(param)?.bytes() as u64)).sum()
     }
 
     /// The draft model. It loads first, so its cache is held to a share of the memory.
@@ -224,7 +224,7 @@ impl Loader {
     fn sizing(&self) -> Sizing<'_> {
         Sizing {
             options: &self.options,
-            states: &self.graph.states,
+            states: &self.module.states,
             abilities: self.device.abilities(),
             trained_context: self.checkpoint.context(),
             longest: self.longest,

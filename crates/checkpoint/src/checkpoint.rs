@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use celer_core::{Architecture, Config, Declared, Graph, Value, Weight, Weights};
+use celer_core::{Architecture, Config, Declared, Module, Weight};
 
 use crate::context::context;
 use crate::files::{self, Tensors};
@@ -113,22 +113,23 @@ impl Checkpoint {
         &self.generation
     }
 
-    /// The model's graph, with its weights declared and not yet bound, and its logits.
-    pub fn graph(&self) -> Result<(Graph, Value)> {
-        let mut graph = Graph::default();
-        let logits = (self.family.build)(&mut graph, &self.config, Weights::default())
+    /// The model's graphs, with their weights declared and not yet bound.
+    pub fn describe(&self) -> Result<Module> {
+        let module = self
+            .family
+            .describe(&self.config)
             .with_context(|| format!("can't build this `{}` model", self.model_type))?;
         let size: u128 =
-            graph.declared().iter().map(|(param, _)| param.rows as u128 * param.cols as u128).sum();
+            module.declared().iter().map(|(param, _)| param.rows as u128 * param.cols as u128).sum();
         ensure!(
             size <= MAX_PARAMETERS,
             "the config's sizes come to {size} parameters, which no model has; check `hidden_size` and the rest"
         );
-        Ok((graph, logits))
+        Ok(module)
     }
 
-    /// Gives each of the graph's weights its source, after checking every name, shape and format.
-    pub fn bind(&self, graph: &mut Graph, options: &BindOptions) -> Result<()> {
+    /// Gives each of the model's weights its source, after checking every name, shape and format.
+    pub fn bind(&self, module: &mut Module, options: &BindOptions) -> Result<()> {
         let scheme = Scheme::new(&self.config)?;
         let quantized = |declared: &Declared, weight: Weight| match options
             .quantize
@@ -138,15 +139,15 @@ impl Checkpoint {
             None => weight,
         };
         if options.synthetic {
-            graph.bind(|declared| {
+            module.bind(|declared| {
                 Ok(synthetic::weight(declared, scheme.format(declared, options.quantize)?))
             })?;
         } else {
             let tensors = self.tensors()?;
             let resolver = Resolver::new(&tensors, &scheme);
-            tied::untie_if_different(graph, &resolver)?;
+            tied::untie_if_different(module, &resolver)?;
             let mut changed = false;
-            graph.bind(|declared| {
+            module.bind(|declared| {
                 let stored = resolver.weight(declared)?;
                 let weight = quantized(declared, stored.clone());
                 changed |= weight.format != stored.format;
@@ -158,7 +159,7 @@ impl Checkpoint {
             self.check_coverage(&tensors)?;
         }
         let Some(folder) = &options.adapter else { return Ok(()) };
-        adapter::apply(folder, graph, quantized)
+        adapter::apply(folder, module, quantized)
             .with_context(|| format!("can't apply the adapter {}", folder.display()))
     }
 

@@ -1,6 +1,6 @@
 //! Checkpoints as they are published: their config, their safetensors files and their weight formats.
 //!
-//! [`Checkpoint::open`] reads the JSON files, [`Checkpoint::graph`] has the model's family declare its
+//! [`Checkpoint::open`] reads the JSON files, [`Checkpoint::describe`] has the model's family declare its
 //! weights, and [`Checkpoint::bind`] gives each one a source. No tensor data is copied until a backend
 //! asks for rows.
 

@@ -21,10 +21,10 @@ pub struct Summary {
 impl Checkpoint {
     /// The sizes of the model as its config describes it, or as it would be after `quantize`.
     pub fn summary(&self, quantize: Option<Quantization>) -> Result<Summary> {
-        let (graph, _) = self.graph()?;
+        let module = self.describe()?;
         let scheme = Scheme::new(&self.config)?;
         let (mut parameters, mut weight_bytes) = (0, 0);
-        for (_, declared) in graph.declared() {
+        for (_, declared) in module.declared() {
             if declared.role != Role::Buffer {
                 parameters += (declared.rows * declared.cols) as u64;
             }
@@ -35,7 +35,7 @@ impl Checkpoint {
             model_type: self.model_type().to_owned(),
             parameters,
             weight_bytes,
-            kv_bytes_per_token: graph.states.bytes_per_token(DType::Bf16) as u64,
+            kv_bytes_per_token: module.states.bytes_per_token(DType::Bf16) as u64,
             context: self.context(),
         })
     }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use celer_core::ops::{self, Matmul};
-use celer_core::{Graph, Weight, Weights};
+use celer_core::{Module, Param, Weight, Weights};
 
 use crate::resolve::Resolver;
 
@@ -10,30 +10,38 @@ use crate::resolve::Resolver;
 const RUN_VALUES: usize = 1 << 18;
 
 /// Most such heads are copies, and are left out. One that was trained apart is used, as in transformers.
-pub(crate) fn untie_if_different(graph: &mut Graph, resolver: &Resolver) -> Result<()> {
-    let Some(table) = graph.nodes.iter().find_map(|node| node.attrs(ops::EMBED)).map(|embed| embed.table)
-    else {
+pub(crate) fn untie_if_different(module: &mut Module, resolver: &Resolver) -> Result<()> {
+    let Some(table) = tied_table(module) else { return Ok(()) };
+    let Some((_, declared)) = module.declared().iter().find(|(param, _)| *param == table) else {
         return Ok(());
     };
     let head = Weights::default().at("lm_head").matrix(table.rows, table.cols);
-    let mut nodes = graph.nodes.iter().enumerate();
-    let tied =
-        nodes.find_map(|(at, node)| Some((at, *node.attrs(ops::MATMUL).filter(|op| op.weight == table)?)));
-    let declared = graph.declared().iter().find(|(param, _)| *param == table);
-    let Some(((at, matmul), (_, declared))) = tied.zip(declared).filter(|_| resolver.has(&head.origin))
-    else {
-        return Ok(());
-    };
-    if same_values(&resolver.weight(declared)?, &resolver.weight(&head)?)? {
+    if !resolver.has(&head.origin) || same_values(&resolver.weight(declared)?, &resolver.weight(&head)?)? {
         return Ok(());
     }
     tracing::warn!(
         "the config sets `tie_word_embeddings`, but `lm_head` differs from the table; using `lm_head`"
     );
-    let (weight, old) = (graph.declare(head), graph.nodes[at].clone());
-    graph.nodes[at] = graph.node(ops::MATMUL, old.inputs, Matmul { weight, ..matmul })?;
-    graph.nodes[at].outputs = old.outputs;
+    let weight = module.declare(head);
+    for graph in 0..module.graphs.len() {
+        for index in 0..module.graphs[graph].nodes.len() {
+            let tied = module.graphs[graph].nodes[index].clone();
+            let Some(&matmul) = tied.attrs(ops::MATMUL).filter(|matmul| matmul.weight == table) else {
+                continue;
+            };
+            let mut untied = module.node(ops::MATMUL, tied.inputs, Matmul { weight, ..matmul })?;
+            untied.outputs = tied.outputs;
+            module.graphs[graph].nodes[index] = untied;
+        }
+    }
     Ok(())
+}
+
+/// The embedding table, if a matmul reads it too.
+pub(crate) fn tied_table(module: &Module) -> Option<Param> {
+    let table = module.nodes().find_map(|node| node.attrs(ops::EMBED))?.table;
+    let mut matmuls = module.nodes().filter_map(|node| node.attrs(ops::MATMUL));
+    matmuls.any(|matmul| matmul.weight == table).then_some(table)
 }
 
 /// Whether two matrices of one shape hold exactly the same values, in whatever formats.

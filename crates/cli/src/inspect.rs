@@ -48,13 +48,13 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
 }
 
 fn int8_bytes_per_token(checkpoint: &Checkpoint, synthetic: bool) -> Result<u64> {
-    let (mut graph, _) = checkpoint.graph()?;
+    let mut module = checkpoint.describe()?;
     if synthetic {
         tracing::info!("the cache may be larger: only the weights show which layers must keep floats");
-        graph.states.int8.extend(0..graph.states.paged.len());
+        module.states.int8.extend(0..module.states.paged.len());
     } else {
-        checkpoint.bind(&mut graph, &BindOptions::default())?;
-        graph.use_int8_cache()?;
+        checkpoint.bind(&mut module, &BindOptions::default())?;
+        module.use_int8_cache()?;
     }
-    Ok(graph.states.bytes_per_token(DType::Bf16) as u64)
+    Ok(module.states.bytes_per_token(DType::Bf16) as u64)
 }

@@ -4,14 +4,14 @@ use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hasher};
 
 use anyhow::{Context, Result, bail, ensure};
-use celer_core::{Abilities, DType, Precision, Program, StepResult};
+use celer_core::{Abilities, DType, Precision, Program, Rows, StepResult};
 
 use crate::Verdict;
 use crate::script::Script;
 
 /// How far a case's results may lie from the reference's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Tolerance {
+pub enum Tolerance {
     /// All of it is f32 on every device.
     Exact,
     /// The result is rounded to the activation type.
@@ -47,7 +47,7 @@ impl Trace {
         let steps = script.batches.iter().enumerate().map(|(step, batch)| {
             let results = program.submit(batch).and_then(|()| program.collect());
             let results =
-                results.with_context(|| format!("in step {step}, of {} rows", batch.tokens.len()))?;
+                results.with_context(|| format!("in step {step}, of {} rows", batch.count(Rows::Tokens)))?;
             ensure!(results.len() == batch.outputs.len(), "step {step} gave {} results", results.len());
             let logits = results.into_iter().map(|result| match result {
                 StepResult::Logits(logits) => Ok(logits),

@@ -4,13 +4,16 @@
 //! accepts it, over steps of many sizes, and is compared with the same graph on the reference device. The
 //! suite needs no model and names no backend.
 //!
-//! A provider that no case reaches is a failure, unless it declines with a reason that begins "needs a device".
+//! A provider that no case reaches is a failure, unless it [declines the device](celer_core::require_device).
+//! So a crate that adds an op also registers a [`CaseSet`].
 //!
 //! A [`SpotCheck`] is the few seconds of it that bear on one model.
 
+mod builder;
 mod cases;
 mod compare;
-mod graph;
+mod graphs;
+mod level;
 mod miniature;
 mod random;
 mod report;
@@ -20,6 +23,10 @@ mod spot_check;
 mod suite;
 mod trial;
 
+pub use builder::{CaseBuilder, Form};
+pub use cases::{Case, CaseSet, Cases};
+pub use compare::Tolerance;
+pub use level::Level;
 pub use report::{Outcome, Report, Verdict};
 pub use spot_check::SpotCheck;
-pub use suite::{Level, Options, run};
+pub use suite::{Options, run};

@@ -1,12 +1,11 @@
 //! Holds a program's choice of tokens against the definition of [`Sampling`].
 
 use anyhow::{Context, Result, ensure};
-use celer_core::ops::{self, Embed};
 use celer_core::{
     Batch, DType, Device, Limits, Output, Plan, PlanOptions, Program, Sampling, Span, StepResult, Token, Want,
 };
 
-use crate::graph::Builder;
+use crate::builder::CaseBuilder;
 use crate::random::Random;
 use crate::{Level, Verdict};
 
@@ -25,46 +24,53 @@ pub(crate) enum Check {
     Chained,
 }
 
-pub(crate) fn checks(level: Level) -> Vec<(String, Check)> {
+pub(crate) fn checks(level: Level) -> Vec<Check> {
     let sizes: &[usize] = if level == Level::Quick { &[325] } else { &[325, 49_152, 151_943] };
-    let draws = sizes.iter().map(|&vocab| (format!("draws/{vocab}"), Check::Draws(vocab)));
-    draws.chain([("no-token".into(), Check::NoToken), ("chained".into(), Check::Chained)]).collect()
+    sizes.iter().map(|&vocab| Check::Draws(vocab)).chain([Check::NoToken, Check::Chained]).collect()
 }
 
 /// The checks that bear on a model with this many tokens.
-pub(crate) fn checks_for(vocab: usize) -> [(String, Check); 2] {
-    let size = if vocab < 4096 { 325 } else { 49_152 };
-    [(format!("draws/{size}"), Check::Draws(size)), ("chained".into(), Check::Chained)]
+pub(crate) fn checks_for(vocab: usize) -> [Check; 2] {
+    [Check::Draws(if vocab < 4096 { 325 } else { 49_152 }), Check::Chained]
 }
 
-pub(crate) fn run(check: Check, device: &dyn Device, name: &str) -> Result<Verdict> {
-    let mut random = Random::from_name(name);
-    let (tokens, vocab) = if let Check::Draws(vocab) = check { (ROWS, vocab) } else { (67, 67) };
-    // With only eight significant bits, many logits tie.
-    let mut logits: Vec<_> =
-        (0..tokens).map(|token| random.values(vocab, 1.0 + (token % 4) as f32)).collect();
-    if !matches!(check, Check::Draws(_)) {
-        (logits[1][40], logits[2][66], logits[3][0]) = (f32::NAN, f32::INFINITY, f32::NEG_INFINITY);
+impl Check {
+    pub(crate) fn name(self) -> String {
+        match self {
+            Self::Draws(vocab) => format!("sampling/draws/{vocab}"),
+            Self::NoToken => "sampling/no-token".into(),
+            Self::Chained => "sampling/chained".into(),
+        }
     }
-    let mut sampler = Sampler { program: load(device, &logits)?, logits, random };
-    if !sampler.program.can_sample(&Sampling::GREEDY) {
-        return Ok(Verdict::Skipped("the device leaves sampling to the host".into()));
+
+    pub(crate) fn run(self, device: &dyn Device) -> Result<Verdict> {
+        let mut random = Random::from_name(&self.name());
+        let (tokens, vocab) = if let Check::Draws(vocab) = self { (ROWS, vocab) } else { (67, 67) };
+        // With only eight significant bits, many logits tie.
+        let mut logits: Vec<_> =
+            (0..tokens).map(|token| random.values(vocab, 1.0 + (token % 4) as f32)).collect();
+        if !matches!(self, Check::Draws(_)) {
+            (logits[1][40], logits[2][66], logits[3][0]) = (f32::NAN, f32::INFINITY, f32::NEG_INFINITY);
+        }
+        let mut sampler = Sampler { program: load(device, &logits)?, logits, random };
+        if !sampler.program.can_sample(&Sampling::GREEDY) {
+            return Ok(Verdict::Skipped("the device leaves sampling to the host".into()));
+        }
+        match self {
+            Check::Draws(_) | Check::NoToken => sampler.draws()?,
+            Check::Chained => sampler.chained()?,
+        }
+        Ok(Verdict::Passed { error: 0.0, limit: 0.0, digest: 0 })
     }
-    match check {
-        Check::Draws(_) | Check::NoToken => sampler.draws()?,
-        Check::Chained => sampler.chained()?,
-    }
-    Ok(Verdict::Passed { error: 0.0, limit: 0.0, digest: 0 })
 }
 
 /// A program whose logits for token `t` are `logits[t]`.
 fn load(device: &dyn Device, logits: &[Vec<f32>]) -> Result<Box<dyn Program>> {
-    let mut b = Builder::new("");
+    let mut b = CaseBuilder::new("");
     let table = b.dense(DType::F32, logits[0].len(), &logits.concat());
-    let rows = b.graph.op(ops::EMBED, [], Embed { table, scale: 1.0 })?;
-    let selected = b.graph.op(ops::SELECT_ROWS, [rows], ())?;
+    let rows = b.embed(table, 1.0)?;
     let limits = Limits { rows: ROWS, outputs: ROWS, spans: 1, context: ROWS, blocks: Vec::new(), slots: 1 };
-    device.load(Plan::new(b.graph, selected, device.abilities(), limits, &PlanOptions::default())?)
+    device.load(Plan::new(b.finish(rows)?, device.abilities(), limits, &PlanOptions::default())?)
 }
 
 fn batch(tokens: Vec<Token>, wants: impl IntoIterator<Item = Want>) -> Batch {
@@ -73,7 +79,7 @@ fn batch(tokens: Vec<Token>, wants: impl IntoIterator<Item = Want>) -> Batch {
         spans: vec![Span { rows: 0..tokens.len(), ..Span::default() }],
         tokens,
         outputs,
-        copies: Vec::new(),
+        ..Batch::default()
     }
 }
 
@@ -120,11 +126,11 @@ impl Sampler {
             for ((logits, want), result) in self.logits.iter().zip(&wants).zip(&results) {
                 match want {
                     Want::Token(sampling) => judge(logits, sampling, result)?,
-                    Want::Logits => {
-                        let same = |(a, b): (&f32, &f32)| a == b || a.is_nan() && b.is_nan();
-                        let right = matches!(result, StepResult::Logits(found) if found.len() == logits.len() && found.iter().zip(logits).all(same));
-                        ensure!(right, "logits that were asked for beside draws came back wrong");
-                    }
+                    Want::Logits => ensure!(
+                        is_copy_of(logits, result),
+                        "logits that were asked for beside draws came back wrong"
+                    ),
+                    Want::Nothing => {}
                 }
             }
         }
@@ -155,18 +161,21 @@ impl Sampler {
             }
             let resolve = |token| match token {
                 Token::Id(id) => id,
-                Token::Chosen(output) => {
-                    if let StepResult::Token(id) = results[output] {
-                        id
-                    } else {
-                        0
-                    }
-                }
+                Token::Chosen(output) => match results[output] {
+                    StepResult::Token(id) => id,
+                    _ => 0,
+                },
             };
             fed = next.into_iter().map(resolve).collect();
         }
         self.program.collect().map(drop)
     }
+}
+
+fn is_copy_of(logits: &[f32], result: &StepResult) -> bool {
+    let StepResult::Logits(found) = result else { return false };
+    let same = |(a, b): (&f32, &f32)| a == b || a.is_nan() && b.is_nan();
+    found.len() == logits.len() && found.iter().zip(logits).all(same)
 }
 
 /// Fails unless `result` is a draw that the definition allows, give or take rounding.
@@ -186,7 +195,7 @@ fn judge(logits: &[f32], sampling: &Sampling, result: &StepResult) -> Result<()>
                 [-SLACK, SLACK].map(|slack| &ranked[..kept(&descending, sampling, slack)]);
             perhaps.contains(&token) && surely.iter().all(|&rival| score(rival) <= score(token) + SLACK)
         }
-        StepResult::NoToken | StepResult::Logits(_) => false,
+        StepResult::NoToken | StepResult::Logits(_) | StepResult::Rows(_) => false,
     };
     let Sampling { temperature, top_k, top_p, min_p, mask, .. } = sampling;
     let found = if let StepResult::Logits(_) = result { "logits".into() } else { format!("{result:?}") };

@@ -3,7 +3,7 @@
 use celer_core::{BLOCK_TOKENS, Batch, Limits, Output, Span, StateCopy, States, Token, Want};
 
 use crate::Level;
-use crate::graph::{POISON, TOKENS};
+use crate::builder::{POISON, TOKENS};
 use crate::random::Random;
 
 /// Which steps a case runs.

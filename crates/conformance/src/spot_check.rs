@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use std::thread;
 
 use anyhow::{Result, anyhow};
-use celer_core::{BATCH_INVARIANT_ROWS, Device, Graph, Plan, PlanOptions, Value};
+use celer_core::{BATCH_INVARIANT_ROWS, Device, Module, Plan, PlanOptions};
 
 use crate::compare::{Tolerance, Trace};
 use crate::miniature::Miniature;
@@ -31,9 +31,9 @@ pub struct SpotCheck<'a> {
 
 impl<'a> SpotCheck<'a> {
     /// For a model whose weights are bound, and the `plan` that `options` made of it for the device.
-    pub fn new(graph: &'a Graph, logits: Value, plan: &Plan, options: &'a PlanOptions) -> Result<Self> {
-        let miniature = Miniature::of(graph, logits)?;
-        Ok(Self { miniature, providers: providers_of(plan), options, vocab: plan.logits.width })
+    pub fn new(module: &'a Module, plan: &Plan, options: &'a PlanOptions) -> Result<Self> {
+        let miniature = Miniature::of(module)?;
+        Ok(Self { miniature, providers: providers_of(plan), options, vocab: plan.widest_logits() })
     }
 
     /// What it checks, as text. On one device, two checks with the same subject have the same result.
@@ -53,7 +53,7 @@ impl<'a> SpotCheck<'a> {
             for (planning, options) in &plannings {
                 let plan = trial.plan(device, options)?;
                 let expected = || from_reference.wait().as_ref().map_err(|error| anyhow!("{error:#}"));
-                let work = move || Ok(trial.check(device, plan, expected)?.1);
+                let work = move || Ok(trial.check(device, plan, expected)?.verdict);
                 jobs.push(move || outcome(&format!("miniature/{name}"), planning, work));
             }
         }
@@ -61,9 +61,8 @@ impl<'a> SpotCheck<'a> {
             // A thread that fails to start must not stop this one, for whose results the others wait.
             let mut running: Vec<_> =
                 jobs.into_iter().map(|job| thread::Builder::new().spawn_scoped(scope, job)).collect();
-            for (name, check) in sampling::checks_for(self.vocab) {
-                let name = format!("sampling/{name}");
-                let job = move || outcome(&name, "program", || sampling::run(check, device, &name));
+            for check in sampling::checks_for(self.vocab) {
+                let job = move || outcome(&check.name(), "program", || check.run(device));
                 running.push(thread::Builder::new().spawn_scoped(scope, job));
             }
             // The reference takes the trials in turn, so that the host holds only one copy of their weights.
@@ -84,11 +83,11 @@ impl<'a> SpotCheck<'a> {
     }
 
     fn trials(&self) -> Result<[(&'static str, Trial); SCRIPTS.len()]> {
-        let (graph, logits) = self.miniature.build()?;
-        let tolerance = if graph.states.int8.is_empty() { Tolerance::Chain } else { Tolerance::Int8Cache };
+        let module = self.miniature.build()?;
+        let tolerance = if module.states.int8.is_empty() { Tolerance::Chain } else { Tolerance::Int8Cache };
         Ok(SCRIPTS.map(|(name, steps)| {
-            let script = Script::new(steps, &graph.states, Level::Quick, BATCH_INVARIANT_ROWS);
-            (name, Trial { graph: graph.clone(), logits, script, tolerance })
+            let script = Script::new(steps, &module.states, Level::Quick, BATCH_INVARIANT_ROWS);
+            (name, Trial { module: module.clone(), script, tolerance })
         }))
     }
 
@@ -122,7 +121,7 @@ impl<'a> SpotCheck<'a> {
 }
 
 fn providers_of(plan: &Plan) -> Providers {
-    plan.calls.iter().map(|call| (call.provider.op, call.provider.name)).collect()
+    plan.calls().map(|call| (call.provider.op, call.provider.name)).collect()
 }
 
 fn outcome(case: &str, planning: &str, work: impl FnOnce() -> Result<Verdict>) -> Outcome {

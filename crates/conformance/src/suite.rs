@@ -7,23 +7,13 @@ use std::sync::{Mutex, PoisonError, mpsc};
 use std::thread;
 
 use anyhow::Result;
-use celer_core::{Device, MissingKernels, Plan, Provider, ops};
+use celer_core::{Device, MissingKernels, Provider, ops};
 
-use crate::cases::{self, Case, Subject};
+use crate::cases::{self, Case, Cases, ProgramCheck};
 use crate::compare::Trace;
-use crate::graph::Builder;
 use crate::script::Script;
-use crate::trial::{Trial, failure, guard, plan_options, unfused};
-use crate::{Outcome, Report, Verdict, sampling};
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Level {
-    /// Small shapes, for tests and emulators. It still reaches every op and kind of format.
-    Quick,
-    /// The shapes of real models as well.
-    #[default]
-    Full,
-}
+use crate::trial::{Fusions, Trial, failure, guard};
+use crate::{Level, Outcome, Report, Verdict};
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -50,36 +40,41 @@ pub fn run(
     options: &Options,
     mut progress: impl FnMut(&Outcome, usize, usize),
 ) -> Report {
-    let mut cases = cases::all(options.level);
-    cases.retain(|case| options.filter.split_whitespace().all(|word| case.name.contains(word)));
-    let suite = Suite { device, reference, options, reached: Mutex::default() };
-    let (next, mut done) = (AtomicUsize::new(0), Vec::new());
-    let (sender, receiver) = mpsc::channel();
-    thread::scope(|scope| {
-        for sender in std::iter::repeat_n(sender, options.jobs.max(1)) {
-            let claim = || cases.iter().enumerate().nth(next.fetch_add(1, Ordering::Relaxed));
-            let results = std::iter::from_fn(claim).map(|(index, case)| (index, suite.run_case(case)));
-            scope.spawn(move || { results }.try_for_each(|result| sender.send(result)));
-        }
-        for (index, outcomes) in receiver {
-            outcomes.iter().for_each(|outcome| progress(outcome, done.len() + 1, cases.len()));
-            done.push((index, outcomes));
-        }
-    });
-    done.sort_by_key(|&(index, _)| index);
+    let cases = Cases::all(options.level);
+    let mut jobs: Vec<_> = cases.list.iter().map(Job::Case).collect();
+    jobs.extend(cases.program_checks.iter().map(Job::Program));
+    jobs.retain(|job| options.filter.split_whitespace().all(|word| job.name().contains(word)));
 
-    let reached = suite.reached.lock().unwrap_or_else(PoisonError::into_inner);
-    let mut missed = Provider::all_for(device.abilities());
-    missed.retain(|provider| options.filter.is_empty() && !reached.contains(&(provider.op, provider.name)));
-    let missed: Vec<_> = missed.into_iter().map(|provider| suite.unreached(provider)).collect();
-    missed.iter().for_each(|outcome| progress(outcome, cases.len(), cases.len()));
-    Report { outcomes: done.into_iter().flat_map(|(_, outcomes)| outcomes).chain(missed).collect() }
+    let suite = Suite { device, reference, level: options.level, reached: Mutex::default() };
+    let mut outcomes = suite.run_jobs(&jobs, options.jobs.max(1), &mut progress);
+    if options.filter.is_empty() {
+        for outcome in suite.unreached() {
+            progress(&outcome, jobs.len(), jobs.len());
+            outcomes.push(outcome);
+        }
+    }
+    Report { outcomes }
+}
+
+#[derive(Clone, Copy)]
+enum Job<'a> {
+    Case(&'a Case),
+    Program(&'a ProgramCheck),
+}
+
+impl Job<'_> {
+    fn name(&self) -> &str {
+        match self {
+            Self::Case(case) => &case.name,
+            Self::Program(check) => &check.name,
+        }
+    }
 }
 
 struct Suite<'a> {
     device: &'a dyn Device,
     reference: &'a dyn Device,
-    options: &'a Options,
+    level: Level,
     /// The op and name of each provider that has been put to the test.
     reached: Mutex<HashSet<(&'static str, &'static str)>>,
 }
@@ -88,92 +83,118 @@ struct Suite<'a> {
 type Verdicts = Vec<(&'static str, Verdict)>;
 
 impl Suite<'_> {
-    fn run_case(&self, case: &Case) -> Vec<Outcome> {
-        let verdicts = guard(|| match case.subject {
-            Subject::Op(op) => self.check_providers(&self.prepare(case)?, op, case.optional),
-            Subject::Model => self.check_model(&self.prepare(case)?),
-            Subject::Choice(check) => Ok(vec![("program", sampling::run(check, self.device, &case.name)?)]),
+    /// Runs the jobs on several threads, and gives their outcomes in the jobs' order.
+    fn run_jobs(
+        &self,
+        jobs: &[Job],
+        threads: usize,
+        progress: &mut impl FnMut(&Outcome, usize, usize),
+    ) -> Vec<Outcome> {
+        let next_job = AtomicUsize::new(0);
+        let mut by_job = vec![Vec::new(); jobs.len()];
+        let (sender, receiver) = mpsc::channel();
+        thread::scope(|scope| {
+            for sender in std::iter::repeat_n(sender, threads) {
+                let next_job = &next_job;
+                scope.spawn(move || {
+                    loop {
+                        let index = next_job.fetch_add(1, Ordering::Relaxed);
+                        let Some(&job) = jobs.get(index) else { break };
+                        if sender.send((index, self.run_job(job))).is_err() {
+                            break;
+                        }
+                    }
+                });
+            }
+            for (done_before, (index, outcomes)) in receiver.into_iter().enumerate() {
+                for outcome in &outcomes {
+                    progress(outcome, done_before + 1, jobs.len());
+                }
+                by_job[index] = outcomes;
+            }
+        });
+        by_job.concat()
+    }
+
+    fn run_job(&self, job: Job) -> Vec<Outcome> {
+        let verdicts = guard(|| match job {
+            Job::Case(case) => self.check_case(case),
+            Job::Program(program) => Ok(vec![("program", (program.check)(self.device)?)]),
         });
         let verdicts = verdicts.unwrap_or_else(|error| vec![("-", failure(error))]);
         let outcome =
-            |(name, verdict): (&str, _)| Outcome { case: case.name.clone(), provider: name.into(), verdict };
+            |(name, verdict): (&str, _)| Outcome { case: job.name().into(), provider: name.into(), verdict };
         verdicts.into_iter().map(outcome).collect()
     }
 
-    fn prepare(&self, case: &Case) -> Result<Trial> {
-        let mut builder = Builder::new(&case.name);
-        let (result, mut graph) = ((case.build)(&mut builder)?, builder.graph);
-        let selected = graph.shape(result).rows == celer_core::Rows::Outputs;
-        let logits = if selected { result } else { graph.op(ops::SELECT_ROWS, [result], ())? };
-        let script = Script::new(
-            case.steps,
-            &graph.states,
-            self.options.level,
-            self.device.abilities().batch_invariant_rows,
-        );
-        Ok(Trial { graph, logits, script, tolerance: case.tolerance })
+    fn check_case(&self, case: &Case) -> Result<Verdicts> {
+        let module = case.module()?;
+        let invariant_rows = self.device.abilities().batch_invariant_rows;
+        let script = Script::new(case.steps, &module.states, self.level, invariant_rows);
+        let trial = Trial { module, script, tolerance: case.tolerance };
+        match case.op {
+            Some(op) => self.check_providers(&trial, op, case.optional),
+            None => self.check_model(&trial),
+        }
     }
 
     fn check_providers(&self, trial: &Trial, op: &str, optional: bool) -> Result<Verdicts> {
-        match trial.plan(self.device, &unfused(None)) {
-            Err(error) if optional && error.is::<MissingKernels>() => {
-                return Ok(vec![(
-                    "-",
-                    Verdict::Skipped("it is optional, and this backend does without it".into()),
-                )]);
+        if let Err(error) = trial.plan(self.device, &Fusions::NONE.options()) {
+            if optional && error.is::<MissingKernels>() {
+                let reason = "it is optional, and this backend does without it";
+                return Ok(vec![("-", Verdict::Skipped(reason.into()))]);
             }
-            planned => _ = planned?,
+            return Err(error);
         }
-        let (expected, mut verdicts) = (trial.expected(self.reference)?, Vec::new());
-        for provider in
-            Provider::all_for(self.device.abilities()).into_iter().filter(|provider| provider.op == op)
-        {
-            let plan = trial.plan(self.device, &unfused(Some(provider.name)))?;
-            if plan.calls.iter().any(|call| std::ptr::eq(call.provider, provider)) {
+        let expected = trial.expected(self.reference)?;
+        let mut verdicts = Vec::new();
+        for provider in Provider::all_for(self.device.abilities()) {
+            if provider.op != op {
+                continue;
+            }
+            let plan = trial.plan(self.device, &Fusions::NONE.preferring(provider.name))?;
+            if plan.calls().any(|call| std::ptr::eq(call.provider, provider)) {
                 self.reach(provider);
-                verdicts.push((
-                    provider.name,
-                    guard(|| Ok(trial.check(self.device, plan, || Ok(&expected))?.1)).unwrap_or_else(failure),
-                ));
+                let checked = guard(|| trial.check(self.device, plan, || Ok(&expected)));
+                verdicts.push((provider.name, checked.map_or_else(failure, |checked| checked.verdict)));
             }
         }
         Ok(verdicts)
     }
 
-    /// A whole model must be right with every kind of fusion, and the switched ones must change no byte.
+    /// A whole model must be right with every kind of fusion.
     fn check_model(&self, trial: &Trial) -> Result<Verdicts> {
-        let (expected, mut verdicts) = (trial.expected(self.reference)?, Vec::new());
-        let arms = [("fused", false, false), ("fused, switches on", false, true), ("unfused", true, false)];
-        for (name, no_fuse, on) in arms {
-            let plan = |switches| trial.plan(self.device, &plan_options(no_fuse, switches, None));
-            let verdict = guard(|| {
-                let (trace, verdict) =
-                    trial.check(self.device, self.counted(plan([on; 2])?), || Ok(&expected))?;
-                if !on
-                    && matches!(verdict, Verdict::Passed { .. })
-                    && (no_fuse || self.device.abilities().bit_identical_switches)
-                {
-                    let switches = [
-                        ([true, false], ops::FUSED_ADD_RMS_NORM.name),
-                        ([false, true], ops::FUSED_ROPE_QK_APPEND.name),
-                    ];
-                    for (switches, op) in switches {
-                        let switched =
-                            Trace::record(&mut *self.device.load(plan(switches)?)?, &trial.script)?;
-                        trace.expect_same(&switched, &format!("switching `{op}` on"), &trial.script)?;
-                    }
-                }
-                Ok(verdict)
-            });
-            verdicts.push((name, verdict.unwrap_or_else(failure)));
-        }
-        Ok(verdicts)
+        let expected = trial.expected(self.reference)?;
+        let arms = [
+            ("fused", Fusions::UNSWITCHED),
+            ("fused, switches on", Fusions::ALL),
+            ("unfused", Fusions::NONE),
+        ];
+        let check = |fusions| guard(|| self.check_fusions(trial, fusions, &expected)).unwrap_or_else(failure);
+        Ok(arms.into_iter().map(|(name, fusions)| (name, check(fusions))).collect())
     }
 
-    /// Notes every provider of a plan as reached. A backend's own fused ops are met only this way.
-    fn counted(&self, plan: Plan) -> Plan {
-        plan.calls.iter().for_each(|call| self.reach(call.provider));
-        plan
+    fn check_fusions(&self, trial: &Trial, fusions: Fusions, expected: &Trace) -> Result<Verdict> {
+        let plan = trial.plan(self.device, &fusions.options())?;
+        // A backend's own fused ops are reached only through a whole model.
+        for call in plan.calls() {
+            self.reach(call.provider);
+        }
+        let checked = trial.check(self.device, plan, || Ok(expected))?;
+
+        let switches_are_off = !fusions.add_rms_norm && !fusions.rope_append;
+        let must_be_identical = !fusions.unswitched || self.device.abilities().bit_identical_switches;
+        if switches_are_off && must_be_identical && matches!(checked.verdict, Verdict::Passed { .. }) {
+            for (op, switched_on) in [
+                (ops::FUSED_ADD_RMS_NORM.name, Fusions { add_rms_norm: true, ..fusions }),
+                (ops::FUSED_ROPE_QK_APPEND.name, Fusions { rope_append: true, ..fusions }),
+            ] {
+                let mut program = self.device.load(trial.plan(self.device, &switched_on.options())?)?;
+                let trace = Trace::record(&mut *program, &trial.script)?;
+                checked.trace.expect_same(&trace, &format!("switching `{op}` on"), &trial.script)?;
+            }
+        }
+        Ok(checked.verdict)
     }
 
     fn reach(&self, provider: &Provider) {
@@ -181,11 +202,19 @@ impl Suite<'_> {
     }
 
     /// A provider that no case reached is a hole in the suite, unless the device can't run it at all.
-    fn unreached(&self, provider: &Provider) -> Outcome {
-        let verdict = match cases::lacking(provider, self.device.abilities()) {
-            Some(reason) => Verdict::Skipped(reason),
-            None => Verdict::Failed("no case reached this provider".into()),
-        };
-        Outcome { case: provider.op.into(), provider: provider.name.into(), verdict }
+    fn unreached(&self) -> Vec<Outcome> {
+        let reached = self.reached.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut outcomes = Vec::new();
+        for provider in Provider::all_for(self.device.abilities()) {
+            if reached.contains(&(provider.op, provider.name)) {
+                continue;
+            }
+            let verdict = match cases::why_unsuitable(provider, self.device.abilities()) {
+                Some(reason) => Verdict::Skipped(reason),
+                None => Verdict::Failed("no case reached this provider".into()),
+            };
+            outcomes.push(Outcome { case: provider.op.into(), provider: provider.name.into(), verdict });
+        }
+        outcomes
     }
 }

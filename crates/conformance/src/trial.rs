@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use anyhow::{Context, Result, anyhow};
-use celer_core::{Device, Graph, Plan, PlanOptions, Value};
+use celer_core::{Device, Module, Plan, PlanOptions};
 
 use crate::Verdict;
 use crate::compare::{Tolerance, Trace};
@@ -14,23 +14,28 @@ const REFERENCE: &str = "reference";
 
 /// A case that is ready to run.
 pub(crate) struct Trial {
-    pub(crate) graph: Graph,
-    pub(crate) logits: Value,
+    pub(crate) module: Module,
     pub(crate) script: Script,
     pub(crate) tolerance: Tolerance,
 }
 
+/// What a device gave for a trial, and how that compares with the reference.
+pub(crate) struct Checked {
+    pub(crate) trace: Trace,
+    pub(crate) verdict: Verdict,
+}
+
 impl Trial {
     pub(crate) fn plan(&self, device: &dyn Device, options: &PlanOptions) -> Result<Plan> {
-        Plan::new(self.graph.clone(), self.logits, device.abilities(), self.script.limits(), options)
+        Plan::new(self.module.clone(), device.abilities(), self.script.limits(), options)
     }
 
     /// What the reference's plain kernels give, with a cache of floats.
     pub(crate) fn expected(&self, reference: &dyn Device) -> Result<Trace> {
-        let mut graph = self.graph.clone();
-        graph.states.int8.clear();
-        let (abilities, options) = (reference.abilities(), unfused(Some(REFERENCE)));
-        Plan::new(graph, self.logits, abilities, self.script.limits(), &options)
+        let mut module = self.module.clone();
+        module.states.int8.clear();
+        let (abilities, options) = (reference.abilities(), Fusions::NONE.preferring(REFERENCE));
+        Plan::new(module, abilities, self.script.limits(), &options)
             .and_then(|plan| reference.load(plan))
             .and_then(|mut program| Trace::record(&mut *program, &self.script))
             .context("on the reference")
@@ -44,7 +49,7 @@ impl Trial {
         device: &dyn Device,
         plan: Plan,
         expected: impl FnOnce() -> Result<&'a Trace>,
-    ) -> Result<(Trace, Verdict)> {
+    ) -> Result<Checked> {
         let script = &self.script;
         let mut program = device.load(plan)?;
         let trace = Trace::record(&mut *program, script)?;
@@ -53,24 +58,34 @@ impl Trial {
             trace.expect_invariant(script)?;
             trace.expect_same(&Trace::record(&mut *program, script)?, "a second run", script)?;
         }
-        Ok((trace, verdict))
+        Ok(Checked { trace, verdict })
     }
 }
 
-pub(crate) fn plan_options(
-    no_fuse: bool,
-    [add_norm, rope_append]: [bool; 2],
-    prefer: Option<&'static str>,
-) -> PlanOptions {
-    let mut options = PlanOptions { no_fuse, prefer, ..PlanOptions::default() };
-    options.settings.fused_add_rms_norm = Some(add_norm);
-    options.settings.fused_rope_append = Some(rope_append);
-    options
+/// Which fusion rules are on, whatever the backend's defaults.
+#[derive(Clone, Copy)]
+pub(crate) struct Fusions {
+    /// The rules that have no switch of their own.
+    pub(crate) unswitched: bool,
+    pub(crate) add_rms_norm: bool,
+    pub(crate) rope_append: bool,
 }
 
-/// Plans the graph as it is written.
-pub(crate) fn unfused(prefer: Option<&'static str>) -> PlanOptions {
-    plan_options(true, [false; 2], prefer)
+impl Fusions {
+    pub(crate) const NONE: Self = Self { unswitched: false, add_rms_norm: false, rope_append: false };
+    pub(crate) const UNSWITCHED: Self = Self { unswitched: true, ..Self::NONE };
+    pub(crate) const ALL: Self = Self { unswitched: true, add_rms_norm: true, rope_append: true };
+
+    pub(crate) fn options(self) -> PlanOptions {
+        let mut options = PlanOptions { no_fuse: !self.unswitched, ..PlanOptions::default() };
+        options.settings.fused_add_rms_norm = Some(self.add_rms_norm);
+        options.settings.fused_rope_append = Some(self.rope_append);
+        options
+    }
+
+    pub(crate) fn preferring(self, provider: &'static str) -> PlanOptions {
+        PlanOptions { prefer: Some(provider), ..self.options() }
+    }
 }
 
 pub(crate) fn failure(error: anyhow::Error) -> Verdict {

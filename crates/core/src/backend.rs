@@ -13,6 +13,9 @@ use crate::{Batch, DType, Plan, Sampling, StepResult};
 /// a time would. So a GPU takes the same kernel for all these row counts, and its faster ones only above them.
 pub const BATCH_INVARIANT_ROWS: usize = 8;
 
+/// A program lets this many steps wait for collection, so that the host can queue one while another runs.
+pub const MAX_PENDING_STEPS: usize = 2;
+
 /// A way to run models. Register one with `inventory::submit!`.
 pub struct Backend {
     /// What `--backend` calls it.
@@ -111,12 +114,12 @@ pub trait Device: Send + Sync {
     fn load(&self, plan: Plan) -> Result<Box<dyn Program>>;
 }
 
-/// A loaded model. Steps run in the order of submission, and at most two may be waiting for collection.
+/// A loaded model, which can run any of its graphs. Steps run in the order of submission, and at most [`MAX_PENDING_STEPS`] may wait for collection.
 pub trait Program: Send {
     /// Starts a step. It may return before the step is done.
     fn submit(&mut self, batch: &Batch) -> Result<()>;
 
-    /// Waits for the oldest step, and answers each of its outputs.
+    /// Waits for the oldest step, and gives its results.
     fn collect(&mut self) -> Result<Vec<StepResult>>;
 
     /// Whether it can make this draw itself. If not, the caller asks for logits.

@@ -2,9 +2,7 @@
 
 use std::ops::Range;
 
-use anyhow::{Context, Result, ensure};
-
-use crate::{BLOCK_TOKENS, Sampling, States};
+use crate::{GraphId, InputId, OutputId, Rows, Sampling};
 
 /// The sizes that a program is built for.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,15 +21,24 @@ pub struct Limits {
     pub slots: usize,
 }
 
-/// Tokens of one or more sequences. Prefill, decode and checking a draft are all this.
+/// One run of one graph, over tokens of one or more sequences. Prefill, decode and checking a draft are all this.
 #[derive(Clone, Debug, Default)]
 pub struct Batch {
-    /// Carried out in order, before the tokens run.
+    /// The main graph, by default.
+    pub graph: GraphId,
+    /// Carried out in order, before the graph runs.
     pub copies: Vec<StateCopy>,
+    /// One for each row, or none if the graph takes no token ids.
     pub tokens: Vec<Token>,
-    /// They cover `tokens` in order, each for a different sequence.
+    /// They cover the step's rows in order, each for a different sequence.
     pub spans: Vec<Span>,
+    /// The rows of the graph's [other inputs](crate::Graph::input). The feeds of one input follow each other, and
+    /// together fill it.
+    pub feeds: Vec<Feed>,
+    /// The selected rows.
     pub outputs: Vec<Output>,
+    /// The graph's outputs that the host wants. The others stay on the device.
+    pub reads: Vec<OutputId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,27 +54,47 @@ pub struct Span {
     pub rows: Range<usize>,
     /// The position of the first row.
     pub position: usize,
-    /// For each pool, the block of every [`BLOCK_TOKENS`] positions up to the last row. An entry that lies
-    /// wholly before the first row's window may name any block.
+    /// For each pool, the block of every [`BLOCK_TOKENS`](crate::BLOCK_TOKENS) positions up to the last row. An
+    /// entry that lies wholly before the first row's window may name any block. A graph with no KV cache needs none.
     pub tables: Vec<Vec<u32>>,
     /// Where its recurrent state is.
     pub slot: u32,
-    /// The sequence, tokens still to be fed included, is past the model's [`States::short_limit`].
+    /// The sequence, tokens still to be fed included, is past the model's
+    /// [`short_limit`](crate::States::short_limit).
     pub long: bool,
 }
 
-/// A row whose logits are wanted.
+/// The next rows of an input.
+#[derive(Clone, Debug)]
+pub struct Feed {
+    pub input: InputId,
+    pub source: FeedSource,
+}
+
+#[derive(Clone, Debug)]
+pub enum FeedSource {
+    /// Whole rows, one after another.
+    Host(Vec<f32>),
+    /// Rows that a graph gave when it last ran. They are copied within the device, so that step need not have been
+    /// collected.
+    Output { output: OutputId, rows: Range<usize> },
+}
+
+/// A selected row.
 #[derive(Clone, Debug)]
 pub struct Output {
     pub row: usize,
     pub want: Want,
 }
 
+/// What the host wants to know of a selected row.
 #[derive(Clone, Debug)]
 pub enum Want {
     Logits,
     /// Only for settings that the program [can sample](crate::Program::can_sample).
     Token(Sampling),
+    /// The row is selected for the sake of the graph's other outputs, and gets no result.
+    Nothing,
 }
 
 /// Snapshots or forks state. The engine shares whole blocks, so only the conformance suite copies one.
@@ -77,7 +104,7 @@ pub enum StateCopy {
     Slot { from: u32, to: u32 },
 }
 
-/// The answer to one [`Output`].
+/// A step gives one for each [`Output`] that wants something, and then one for each of its [reads](Batch::reads).
 #[derive(Clone, Debug, PartialEq)]
 pub enum StepResult {
     Logits(Vec<f32>),
@@ -85,59 +112,36 @@ pub enum StepResult {
     /// No token could be chosen: a logit was not finite, or the mask allowed none. A [`Token::Chosen`] that
     /// refers to it reads as id 0.
     NoToken,
+    /// All the rows of an output, one after another.
+    Rows(Vec<f32>),
+}
+
+impl Limits {
+    /// The most rows that such a value can have.
+    pub fn most(&self, rows: Rows) -> usize {
+        match rows {
+            Rows::Tokens => self.rows,
+            Rows::Outputs => self.outputs,
+            Rows::Sequences => self.spans,
+        }
+    }
 }
 
 impl Batch {
-    /// Each row's span and position, in order.
-    pub fn rows(&self) -> impl Iterator<Item = (&Span, usize)> {
-        self.spans.iter().flat_map(|span| (span.position..).take(span.rows.len()).map(move |at| (span, at)))
+    /// How many rows such a value has in this step.
+    pub fn count(&self, rows: Rows) -> usize {
+        match rows {
+            Rows::Tokens => self.spans.last().map_or(0, |span| span.rows.end),
+            Rows::Outputs => self.outputs.len(),
+            Rows::Sequences => self.spans.len(),
+        }
     }
 
-    /// Checks every index, so that kernels may trust them. `previous` counts the last step's outputs.
-    pub(crate) fn check(
-        &self,
-        limits: &Limits,
-        states: &States,
-        vocab: usize,
-        previous: usize,
-    ) -> Result<()> {
-        let rows = self.tokens.len();
-        ensure!((1..=limits.rows).contains(&rows), "a step takes 1 to {} tokens, not {rows}", limits.rows);
-        ensure!(self.spans.len() <= limits.spans, "a step takes at most {} sequences", limits.spans);
-        ensure!(self.outputs.len() <= limits.outputs, "a step gives at most {} outputs", limits.outputs);
-        ensure!(self.outputs.iter().all(|output| output.row < rows), "an output names a row past the end");
-        for token in &self.tokens {
-            match *token {
-                Token::Id(id) => ensure!((id as usize) < vocab, "token id {id} is outside 0..{vocab}"),
-                Token::Chosen(index) => ensure!(index < previous, "the step before had no output {index}"),
-            }
-        }
-        let check_slot = |slot: u32| -> Result<()> {
-            ensure!(states.recurrent.is_empty() || (slot as usize) < limits.slots, "there is no slot {slot}");
-            Ok(())
-        };
-        let check_block = |pool: usize, block: u32| -> Result<()> {
-            let blocks = *limits.blocks.get(pool).context("there is no such pool")?;
-            ensure!((block as usize) < blocks, "pool {pool} has no block {block}");
-            Ok(())
-        };
-        let mut next = 0;
-        for span in &self.spans {
-            ensure!(span.rows.start == next && !span.rows.is_empty(), "spans must cover the tokens in order");
-            next = span.rows.end;
-            let end = span.position.saturating_add(span.rows.len());
-            ensure!(end <= limits.context, "{end} tokens don't fit a context of {}", limits.context);
-            ensure!(span.tables.len() == states.pools.len(), "a span needs one block table for each pool");
-            for (pool, table) in span.tables.iter().enumerate() {
-                let used = table.get(..end.div_ceil(BLOCK_TOKENS)).context("a block table is too short")?;
-                check_block(pool, used.iter().copied().max().unwrap_or(0))?;
-            }
-            check_slot(span.slot)?;
-        }
-        ensure!(next == rows, "spans must cover the tokens in order");
-        self.copies.iter().try_for_each(|copy| match *copy {
-            StateCopy::Block { pool, from, to } => check_block(pool, from.max(to)),
-            StateCopy::Slot { from, to } => check_slot(from.max(to)),
+    /// Each row's span and position, in order.
+    pub fn rows(&self) -> impl Iterator<Item = (&Span, usize)> {
+        self.spans.iter().flat_map(|span| {
+            let positions = span.position..span.position + span.rows.len();
+            positions.map(move |position| (span, position))
         })
     }
 }

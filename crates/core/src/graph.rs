@@ -1,186 +1,157 @@
-//! A model as a list of named ops over values whose row count is left open.
+//! What a model crate describes itself with.
 
-use std::any::Any;
-use std::collections::HashMap;
-use std::fmt::Debug;
-use std::sync::Arc;
+use std::collections::HashSet;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 
-use crate::{Declared, Param, States, Weight, ops};
+use crate::{
+    Attributes, Declared, Kind, Module, NamedGraph, Node, Op, Param, Port, Rows, Shape, States, Value, Weight,
+};
 
-/// An op's name and shape rule. `A` holds its attributes, weights among them.
+/// A graph that is being described: declare its inputs, append its ops in order, and declare its outputs.
 ///
-/// Any crate may define one; providers find it by name.
-pub struct Op<A> {
-    pub name: &'static str,
-    /// The outputs' shapes, given the inputs'.
-    pub shapes: fn(&A, &[Shape]) -> Result<Vec<Shape>>,
-}
-
-/// A matrix that a step computes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Value(pub(crate) usize);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Shape {
-    pub rows: Rows,
-    pub width: usize,
-    pub kind: Kind,
-}
-
-/// What a value has one row for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Rows {
-    /// Each token of the step.
-    Tokens,
-    /// Each token whose logits are wanted.
-    Outputs,
-}
-
-/// How much precision a value needs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
-    /// The backend may round it to its activation type.
-    Activation,
-    /// Always f32: the residual stream, routing scores and logits.
-    Exact,
-    Index,
-}
-
-impl Shape {
-    /// A shape with the same rows.
-    pub fn with(self, width: usize, kind: Kind) -> Self {
-        Self { width, kind, ..self }
-    }
-}
-
-trait Attributes: Any + Debug + Send + Sync {}
-impl<A: Any + Debug + Send + Sync> Attributes for A {}
-
-/// One use of an op.
-#[derive(Clone, Debug)]
-pub struct Node {
-    pub op: &'static str,
-    pub inputs: Vec<Value>,
-    pub outputs: Vec<Value>,
-    attrs: Arc<dyn Attributes>,
-}
-
-impl Node {
-    /// The attributes, if this is a use of `op`.
-    pub fn attrs<A: Any>(&self, op: Op<A>) -> Option<&A> {
-        (&*self.attrs as &dyn Any).downcast_ref().filter(|_| self.op == op.name)
-    }
-
-    /// Its name in a plan or a profile. A matmul's says what has been fused into it.
-    pub fn label(&self) -> String {
-        self.attrs(ops::MATMUL).map_or_else(|| self.op.to_owned(), ToString::to_string)
-    }
-
-    /// The attributes, for a provider that registered under `op`'s name.
-    pub fn expect<A: Any>(&self, op: Op<A>) -> Result<&A> {
-        self.attrs(op).ok_or_else(|| anyhow!("two different ops are named `{}`", self.op))
-    }
-}
-
-/// Ops in the order that they run, with the weights and state that they use.
+/// It starts as the model's main graph. [`add_graph`](Self::add_graph) describes another beside it.
 #[derive(Clone, Debug, Default)]
 pub struct Graph {
-    #[doc(hidden)]
-    pub nodes: Vec<Node>,
+    /// The KV caches and recurrent states, which all the model's graphs share.
     pub states: States,
-    shapes: Vec<Shape>,
-    weights: Vec<Option<Weight>>,
-    declared: Vec<(Param, Declared)>,
-    by_declaration: HashMap<Declared, Param>,
+    /// The weights, and the graphs that are complete.
+    module: Module,
+    open: OpenGraph,
+}
+
+#[derive(Clone, Debug, Default)]
+struct OpenGraph {
+    graph: NamedGraph,
+    /// The values that it may read.
+    values: HashSet<Value>,
 }
 
 impl Graph {
+    /// The input that holds each token's id.
+    pub fn token_ids(&mut self) -> Value {
+        self.step_table_input("token_ids", Kind::TokenId)
+    }
+
+    /// The input that holds each token's position in its sequence.
+    pub fn positions(&mut self) -> Value {
+        self.step_table_input("positions", Kind::Position)
+    }
+
+    /// Declares an input of f32 rows, such as image patches or another graph's hidden states. Each step of this
+    /// graph must feed it, from the host or from an [output](Self::output) that stayed on the device.
+    pub fn input(&mut self, name: &'static str, rows: Rows, width: usize) -> Result<Value> {
+        ensure!(width > 0, "the input `{name}` would be empty");
+        ensure!(self.open.graph.inputs.iter().all(|port| port.name != name), "two inputs are named `{name}`");
+        Ok(self.add_input(name, Shape { rows, width, kind: Kind::Exact }))
+    }
+
+    /// Declares `value`, which must be [exact](Kind::Exact), as an output, and gives it back. It stays on the
+    /// device until this graph runs again. Tokens are drawn from the output that is named `logits`.
+    pub fn output(&mut self, name: &'static str, value: Value) -> Result<Value> {
+        self.expect_own(&[value])?;
+        let shape = self.shape(value);
+        if name == NamedGraph::LOGITS {
+            let proper = (shape.rows, shape.kind) == (Rows::Outputs, Kind::Exact);
+            ensure!(proper, "a model's logits must be exact values of the selected rows");
+        }
+        ensure!(shape.kind == Kind::Exact, "the output `{name}` must be an exact value");
+        let outputs = &mut self.open.graph.outputs;
+        ensure!(outputs.iter().all(|port| port.name != name), "two outputs are named `{name}`");
+        outputs.push(Port { name, value });
+        Ok(value)
+    }
+
+    /// Describes another graph of the model, such as a vision tower or a draft head. It shares the model's weights
+    /// and state, and has inputs, values and outputs of its own.
+    pub fn add_graph(
+        &mut self,
+        name: &'static str,
+        describe: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let outer = std::mem::take(&mut self.open);
+        let described = describe(self);
+        let inner = std::mem::replace(&mut self.open, outer);
+        described.with_context(|| format!("in the graph `{name}`"))?;
+        let is_taken = name == NamedGraph::MAIN || self.module.find_graph(name).is_ok();
+        ensure!(!is_taken, "two graphs are named `{name}`");
+        self.module.graphs.push(NamedGraph { name, ..inner.graph });
+        Ok(())
+    }
+
     /// Appends an op that has one output.
-    pub fn op<A>(&mut self, op: Op<A>, inputs: impl AsRef<[Value]>, attrs: A) -> Result<Value>
-    where
-        A: Any + Debug + Send + Sync,
-    {
-        self.op_n(op, inputs, attrs).map(|[output]| output)
+    pub fn op<A: Attributes>(&mut self, op: Op<A>, inputs: impl AsRef<[Value]>, attrs: A) -> Result<Value> {
+        let [output] = self.op_n(op, inputs, attrs)?;
+        Ok(output)
     }
 
     /// Appends an op that has `N` outputs.
-    pub fn op_n<A, const N: usize>(
+    pub fn op_n<A: Attributes, const N: usize>(
         &mut self,
         op: Op<A>,
         inputs: impl AsRef<[Value]>,
         attrs: A,
-    ) -> Result<[Value; N]>
-    where
-        A: Any + Debug + Send + Sync,
-    {
-        let node = self.node(op, inputs, attrs)?;
-        let outputs = node.outputs[..].try_into();
-        let outputs = outputs.with_context(|| format!("`{}` does not have {N} outputs", node.op))?;
-        self.nodes.push(node);
+    ) -> Result<[Value; N]> {
+        self.expect_own(inputs.as_ref()).with_context(|| format!("in op `{}`", op.name))?;
+        let node = self.module.node(op, inputs, attrs)?;
+        let outputs = <[Value; N]>::try_from(&node.outputs[..])
+            .with_context(|| format!("`{}` does not have {N} outputs", node.op))?;
+        self.open.values.extend(outputs);
+        self.open.graph.nodes.push(node);
         Ok(outputs)
     }
 
-    /// Checks an op's inputs and makes values for its outputs, for a caller that places the node itself.
-    #[doc(hidden)]
-    pub fn node<A>(&mut self, op: Op<A>, inputs: impl AsRef<[Value]>, attrs: A) -> Result<Node>
-    where
-        A: Any + Debug + Send + Sync,
-    {
-        let inputs = inputs.as_ref().to_vec();
-        let shapes: Vec<_> = inputs.iter().map(|&input| self.shape(input)).collect();
-        let results = (op.shapes)(&attrs, &shapes).with_context(|| format!("in op `{}`", op.name))?;
-        ensure!(results.iter().all(|shape| shape.width > 0), "op `{}` would give an empty result", op.name);
-        let outputs = (self.shapes.len()..).take(results.len()).map(Value).collect();
-        self.shapes.extend(results);
-        Ok(Node { op: op.name, inputs, outputs, attrs: Arc::new(attrs) })
-    }
-
     pub fn shape(&self, value: Value) -> Shape {
-        self.shapes[value.0]
+        self.module.shape(value)
     }
 
-    /// States that the model needs a weight. Declaring it again gives the same handle, which is how a
-    /// tied head shares its table.
+    /// The ops that have been appended so far.
+    pub fn nodes(&self) -> &[Node] {
+        &self.open.graph.nodes
+    }
+
+    /// States that the model needs a weight. Declaring it again, in any graph, gives the same handle, which is how
+    /// a tied head shares its table.
     pub fn declare(&mut self, declared: Declared) -> Param {
-        if let Some(&param) = self.by_declaration.get(&declared) {
-            return param;
-        }
-        let param = Param { index: self.weights.len(), rows: declared.rows, cols: declared.cols };
-        self.weights.push(None);
-        self.by_declaration.insert(declared.clone(), param);
-        self.declared.push((param, declared));
-        param
+        self.module.declare(declared)
     }
 
-    #[doc(hidden)]
-    pub fn declared(&self) -> &[(Param, Declared)] {
-        &self.declared
-    }
-
-    /// Gives every declared weight its data.
-    #[doc(hidden)]
-    pub fn bind(&mut self, mut find: impl FnMut(&Declared) -> Result<Weight>) -> Result<()> {
-        for (param, declared) in &self.declared {
-            let weight = find(declared)?;
-            let fits = (weight.rows, weight.cols) == (param.rows, param.cols);
-            ensure!(fits, "{weight:?} should be {} x {}, going by the config", param.rows, param.cols);
-            self.weights[param.index] = Some(weight);
-        }
-        Ok(())
-    }
-
-    /// Adds a weight that is already bound, such as an adapter's or a merged one.
-    #[doc(hidden)]
+    /// Adds a weight whose data the caller already has, so that no checkpoint is asked for it.
     pub fn add_weight(&mut self, weight: Weight) -> Param {
-        let param = Param { index: self.weights.len(), rows: weight.rows, cols: weight.cols };
-        self.weights.push(Some(weight));
-        param
+        self.module.add_weight(weight)
     }
 
-    #[doc(hidden)]
-    pub fn weight(&self, param: Param) -> Result<&Weight> {
-        self.weights[param.index].as_ref().context("the graph's weights are not bound yet")
+    /// Ends the description. `result` becomes the main graph's logits, unless it is already one of its outputs.
+    pub fn finish(mut self, result: Value) -> Result<Module> {
+        if !self.open.graph.is_output(result) {
+            self.output(NamedGraph::LOGITS, result)?;
+        }
+        let mut module = self.module;
+        module.graphs.insert(0, NamedGraph { name: NamedGraph::MAIN, ..self.open.graph });
+        module.states = self.states;
+        Ok(module)
+    }
+
+    fn step_table_input(&mut self, name: &'static str, kind: Kind) -> Value {
+        let declared = self.open.graph.inputs.iter().find(|port| self.shape(port.value).kind == kind);
+        match declared {
+            Some(port) => port.value,
+            None => self.add_input(name, Shape { rows: Rows::Tokens, width: 1, kind }),
+        }
+    }
+
+    fn add_input(&mut self, name: &'static str, shape: Shape) -> Value {
+        let value = self.module.new_value(shape);
+        self.open.values.insert(value);
+        self.open.graph.inputs.push(Port { name, value });
+        value
+    }
+
+    fn expect_own(&self, values: &[Value]) -> Result<()> {
+        ensure!(
+            values.iter().all(|value| self.open.values.contains(value)),
+            "the value belongs to another graph; make it an output there and an input here"
+        );
+        Ok(())
     }
 }

@@ -4,37 +4,39 @@
 //! channels are put there by the weights: by a bias (Qwen2), a norm's gain (Qwen3) or a projection's rows. So they are
 //! found at load, and those few states keep their floats.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 
 use crate::ops::{self, Matmul, Stack};
-use crate::{Graph, Value, Values};
+use crate::{Module, Value, Values};
 
 /// How many times larger than its head's median a channel may be. The median channel's rounding error is then at most
 /// 3% of its size.
-const MOST_RATIO: f32 = 12.0;
+const MAX_RATIO: f32 = 12.0;
 /// Rows of a projection that are decoded at once.
 const ROWS_AT_ONCE: usize = 64;
 
-impl Graph {
+impl Module {
     /// Holds every paged state as int8, except those whose keys have outlier channels. The weights must be bound.
-    #[doc(hidden)]
     pub fn use_int8_cache(&mut self) -> Result<()> {
-        self.states.int8 = (0..self.states.paged.len()).collect();
-        for node in &self.nodes {
+        let mut int8: BTreeSet<_> = (0..self.states.paged.len()).collect();
+        for node in self.nodes() {
             let Some(&cache) = node.attrs(ops::KV_APPEND) else { continue };
             // A latent key's two parts differ in size, but each has a scale of its own.
             let Values::Own(_) = cache.layout.values else { continue };
             if self.channel_sizes(node.inputs[0])?.chunks_mut(cache.layout.key_dim).any(has_outlier) {
-                self.states.int8.remove(&cache.index);
+                int8.remove(&cache.index);
             }
         }
+        self.states.int8 = int8;
         Ok(())
     }
 
     /// The usual magnitude of each column, as far as the weights since the residual stream tell.
     fn channel_sizes(&self, value: Value) -> Result<Vec<f32>> {
         let even = vec![1.0; self.shape(value).width];
-        let Some(node) = self.nodes.iter().find(|node| node.outputs.contains(&value)) else {
+        let Some(node) = self.nodes().find(|node| node.outputs.contains(&value)) else {
             return Ok(even);
         };
         let input = || self.channel_sizes(node.inputs[0]);
@@ -50,7 +52,7 @@ impl Graph {
         } else if let Some(cols) = node.attrs(ops::SLICE) {
             Ok(input()?[cols.clone()].to_vec())
         } else if [ops::ROPE.name, ops::ADD.name].contains(&node.op) {
-            // A turn only trades size within a pair, and what an adapter adds is small.
+            // RoPE only trades size within a pair, and what an adapter adds is small.
             input()
         } else {
             Ok(even)
@@ -78,5 +80,5 @@ impl Graph {
 
 fn has_outlier(head: &mut [f32]) -> bool {
     head.sort_by(f32::total_cmp);
-    head[head.len() - 1] > MOST_RATIO * head[head.len() / 2]
+    head[head.len() - 1] > MAX_RATIO * head[head.len() / 2]
 }

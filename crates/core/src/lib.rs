@@ -1,10 +1,11 @@
 //! What models, backends and the engine share.
 //!
-//! A model crate describes itself as a [`Graph`] of named [`ops`]. The planner fuses that graph, picks a
-//! [`Provider`] for each node and lays out scratch memory, giving a [`Plan`]. A [`Device`] turns the plan
-//! into a [`Program`], which runs one [`Batch`] a step. Models, backends, providers and fusion rules all
-//! register through [`inventory`], so this crate names none of them.
+//! A model crate describes itself through a [`Graph`], which gives a [`Module`]: named graphs of [`ops`] that share
+//! weights and state. The planner fuses them, picks a [`Provider`] for each node and lays out scratch memory, which
+//! gives a [`Plan`]. A [`Device`] turns the plan into a [`Program`], which runs one [`Batch`] a step. Models,
+//! backends, providers and fusion rules all register through [`inventory`], so this crate names none of them.
 
+mod architecture;
 mod backend;
 mod batch;
 mod config;
@@ -12,28 +13,34 @@ mod dtype;
 mod fusion;
 mod graph;
 mod int8_cache;
-mod model;
+mod module;
+mod node;
 pub mod ops;
 mod plan;
 mod provider;
 mod sampling;
 mod state;
+mod value;
 mod weights;
 
+pub use architecture::Architecture;
 pub use backend::{
-    Abilities, BATCH_INVARIANT_ROWS, Backend, Device, DeviceOptions, KernelTime, Precision, Program,
+    Abilities, BATCH_INVARIANT_ROWS, Backend, Device, DeviceOptions, KernelTime, MAX_PENDING_STEPS,
+    Precision, Program,
 };
-pub use batch::{Batch, Limits, Output, Span, StateCopy, StepResult, Token, Want};
+pub use batch::{Batch, Feed, FeedSource, Limits, Output, Span, StateCopy, StepResult, Token, Want};
 pub use config::Config;
 pub use dtype::DType;
 pub use fusion::{FusionRule, Rewrite, Site, Switch};
-pub use graph::{Graph, Kind, Node, Op, Rows, Shape, Value};
+pub use graph::Graph;
 pub use inventory;
-pub use model::Architecture;
-pub use plan::{Call, MissingKernels, Plan, PlanOptions, View};
-pub use provider::{Provider, Query, Support, require};
+pub use module::{GraphId, InputId, Module, NamedGraph, OutputId, Port};
+pub use node::{Attributes, Node, Op};
+pub use plan::{Call, GraphPlan, MissingKernels, Plan, PlanOptions, Transfer, View};
+pub use provider::{Provider, Query, Support, UnsuitableDevice, require, require_device};
 pub use sampling::Sampling;
-pub use state::{BLOCK_TOKENS, Paged, PagedId, Pool, RecurrentId, States, Storage, Values};
+pub use state::{BLOCK_TOKENS, KvPool, Paged, PagedId, RecurrentId, States, Storage, Values};
+pub use value::{Kind, Rows, Shape, Value};
 pub use weights::{
     Code, Declared, Format, Origin, Param, Quantized, Role, RowSource, ScaleType, Slab, Weight, Weights,
     e2m1_to_f32, e4m3_to_f32,

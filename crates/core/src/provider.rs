@@ -1,10 +1,11 @@
 //! Kernel providers, and the choice of one for a node.
 
 use std::any::Any;
+use std::fmt;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::{Abilities, Graph, Node};
+use crate::{Abilities, Module, Node};
 
 /// One way to run an op. Register it with `inventory::submit!`.
 pub struct Provider {
@@ -25,7 +26,7 @@ inventory::collect!(Provider);
 /// A node in search of a provider.
 pub struct Query<'a> {
     pub node: &'a Node,
-    pub graph: &'a Graph,
+    pub module: &'a Module,
     pub abilities: &'a Abilities,
 }
 
@@ -37,6 +38,25 @@ pub fn require(condition: bool, reason: &'static str) -> Support {
     ensure!(condition, reason);
     Ok(())
 }
+
+/// Declines every node unless the device has what the provider `needs`, such as "a device with AVX-512".
+pub fn require_device(has_it: bool, needs: &'static str) -> Support {
+    ensure!(has_it, UnsuitableDevice(needs));
+    Ok(())
+}
+
+/// The reason of a provider that can't run on this device at all. The conformance suite then expects no case to
+/// reach it.
+#[derive(Debug)]
+pub struct UnsuitableDevice(&'static str);
+
+impl fmt::Display for UnsuitableDevice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "needs {}", self.0)
+    }
+}
+
+impl std::error::Error for UnsuitableDevice {}
 
 impl Provider {
     /// The providers that a device can run, best first within each op.
@@ -62,30 +82,49 @@ pub(crate) struct Choice {
     pub(crate) declined: Vec<String>,
 }
 
-/// Picks from `providers`, which are [best first](Provider::all_for). One called `prefer` outranks the rest.
-pub(crate) fn choose(providers: &[&'static Provider], query: &Query, prefer: Option<&str>) -> Result<Choice> {
-    let candidates = || providers.iter().copied().filter(|provider| provider.op == query.node.op);
-    let supports = |provider: &&Provider| (provider.supports)(query).is_ok();
-    let mut declined = Vec::new();
-    if let Some(provider) = candidates().filter(|provider| Some(provider.name) == prefer).find(supports) {
-        return Ok(Choice { provider: Some(provider), declined });
+/// Picks providers for one device.
+pub(crate) struct Chooser<'a> {
+    abilities: &'a Abilities,
+    /// [Best first](Provider::all_for).
+    providers: Vec<&'static Provider>,
+    /// A provider of this name outranks the rest.
+    prefer: Option<&'a str>,
+}
+
+impl<'a> Chooser<'a> {
+    pub(crate) fn new(abilities: &'a Abilities, prefer: Option<&'a str>) -> Self {
+        Self { abilities, providers: Provider::all_for(abilities), prefer }
     }
-    let mut rest = candidates();
-    while let Some(provider) = rest.next() {
-        if let Err(reason) = (provider.supports)(query) {
-            declined.push(format!("{}: {reason:#}", provider.name));
-            continue;
+
+    pub(crate) fn choose(&self, module: &Module, node: &Node) -> Result<Choice> {
+        let query = Query { node, module, abilities: self.abilities };
+        let accepts = |provider: &Provider| (provider.supports)(&query).is_ok();
+        let candidates: Vec<_> =
+            self.providers.iter().copied().filter(|provider| provider.op == node.op).collect();
+
+        let mut declined = Vec::new();
+        let preferred =
+            candidates.iter().find(|provider| Some(provider.name) == self.prefer && accepts(provider));
+        if let Some(&provider) = preferred {
+            return Ok(Choice { provider: Some(provider), declined });
         }
-        if let Some(rival) = rest.filter(|other| other.priority == provider.priority).find(supports) {
-            bail!(
-                "providers `{}` and `{}` tie for op `{}` at priority {}; change one's priority",
-                provider.name,
-                rival.name,
-                provider.op,
-                provider.priority
-            );
+        for (index, &provider) in candidates.iter().enumerate() {
+            if let Err(reason) = (provider.supports)(&query) {
+                declined.push(format!("{}: {reason:#}", provider.name));
+                continue;
+            }
+            let mut rest = candidates[index + 1..].iter();
+            if let Some(rival) = rest.find(|other| other.priority == provider.priority && accepts(other)) {
+                bail!(
+                    "providers `{}` and `{}` tie for op `{}` at priority {}; change one's priority",
+                    provider.name,
+                    rival.name,
+                    provider.op,
+                    provider.priority
+                );
+            }
+            return Ok(Choice { provider: Some(provider), declined });
         }
-        return Ok(Choice { provider: Some(provider), declined });
+        Ok(Choice { provider: None, declined })
     }
-    Ok(Choice { provider: None, declined })
 }

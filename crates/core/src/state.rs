@@ -1,4 +1,4 @@
-//! What a model remembers between steps. The graph declares it, the engine hands it out, a backend holds it.
+//! What a model remembers between steps. The model declares it, the engine hands it out, a backend holds it.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -95,14 +95,14 @@ pub struct RecurrentId {
 
 /// Paged states with the same window share block numbers, so that their blocks come and go together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Pool {
+pub struct KvPool {
     pub window: Option<usize>,
 }
 
 /// All the state of one model.
 #[derive(Clone, Debug, Default)]
 pub struct States {
-    pub pools: Vec<Pool>,
+    pub pools: Vec<KvPool>,
     pub paged: Vec<PagedId>,
     /// The places of the paged states that are [int8](Storage::Int8). Models leave this alone.
     pub int8: BTreeSet<usize>,
@@ -115,7 +115,7 @@ pub struct States {
 impl States {
     pub fn add_paged(&mut self, layout: Paged) -> PagedId {
         let pool = self.pools.iter().position(|pool| pool.window == layout.window).unwrap_or_else(|| {
-            self.pools.push(Pool { window: layout.window });
+            self.pools.push(KvPool { window: layout.window });
             self.pools.len() - 1
         });
         let id = PagedId { index: self.paged.len(), pool, layout };

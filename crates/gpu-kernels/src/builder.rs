@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use celer_core::ops::RmsNorm;
 use celer_core::{Abilities, BLOCK_TOKENS, PagedId, Param, Plan, RecurrentId, Rows, Storage, View};
 
@@ -10,11 +10,25 @@ use crate::context::GpuContext;
 use crate::memory::Allocations;
 use crate::pack::{self, Unpacked};
 use crate::{Address, Hardware, NormArg, Stream, Tensor, TiledMatrix};
+use celer_gpu_runtime::{StateId, StateMemory, WeightTable, whole_gain};
 
-/// Where each state of the model is, and how many bytes one of its blocks or slots takes.
-pub(crate) struct StateMemory {
-    pub(crate) paged: Vec<(Address, usize)>,
-    pub(crate) recurrent: Vec<(Address, usize)>,
+/// One state's blocks or slots.
+pub(crate) struct StateArray {
+    start: Address,
+    pub(crate) unit_bytes: usize,
+}
+
+impl StateArray {
+    pub(crate) fn unit(&self, index: usize) -> Address {
+        self.start.plus(index * self.unit_bytes)
+    }
+}
+
+/// What a program needs of its builder's memory in every step.
+pub(crate) struct Built {
+    pub(crate) scratch: Address,
+    pub(crate) workspace: Address,
+    pub(crate) states: StateMemory<StateArray>,
 }
 
 /// Gives a provider the device memory of a program that is being loaded: its values, weights and states.
@@ -24,11 +38,10 @@ pub struct Builder<'a> {
     stream: &'a mut dyn Stream,
     memory: &'a mut Allocations,
     scratch: Address,
-    states: StateMemory,
+    states: StateMemory<StateArray>,
     workspace_bytes: usize,
-    matrices: HashMap<(Param, usize), TiledMatrix>,
+    weights: WeightTable<Address, TiledMatrix>,
     unpacked: Vec<Unpacked>,
-    constants: HashMap<Vec<u32>, Address>,
     shared: HashMap<(&'static str, usize), Address>,
 }
 
@@ -40,39 +53,37 @@ impl<'a> Builder<'a> {
         memory: &'a mut Allocations,
     ) -> Result<Self> {
         let scratch = memory.add(plan.scratch_bytes)?;
-        let states = StateMemory { paged: Vec::new(), recurrent: Vec::new() };
-        let (workspace_bytes, matrices, unpacked, constants, shared) = Default::default();
-        let mut builder = Self {
+        let states = StateMemory::allocate(&plan.module.states, |state| {
+            let (units, unit_bytes) = match state {
+                StateId::Paged(id) => {
+                    let token_bytes = plan.module.states.token_bytes(id, gpu.abilities.cache);
+                    (plan.limits.blocks[id.pool], BLOCK_TOKENS * token_bytes)
+                }
+                StateId::Recurrent(id) => (plan.limits.slots, id.len * size_of::<f32>()),
+            };
+            let start = memory.add(units * unit_bytes)?;
+            stream.zero(start, units * unit_bytes)?;
+            Ok(StateArray { start, unit_bytes })
+        })?;
+        Ok(Self {
             plan,
             gpu,
             stream,
             memory,
             scratch,
             states,
-            workspace_bytes,
-            matrices,
-            unpacked,
-            constants,
-            shared,
-        };
-        for &state in &plan.graph.states.paged {
-            let bytes = BLOCK_TOKENS * plan.graph.states.token_bytes(state, gpu.abilities.cache);
-            let address = builder.zeroed(bytes * plan.limits.blocks[state.pool])?;
-            builder.states.paged.push((address, bytes));
-        }
-        for state in &plan.graph.states.recurrent {
-            let bytes = state.len * size_of::<f32>();
-            let address = builder.zeroed(bytes * plan.limits.slots)?;
-            builder.states.recurrent.push((address, bytes));
-        }
-        Ok(builder)
+            workspace_bytes: 0,
+            weights: WeightTable::default(),
+            unpacked: Vec::new(),
+            shared: HashMap::new(),
+        })
     }
 
-    /// Packs the weights, and gives the states and the workspace.
-    pub(crate) fn finish(self) -> Result<(StateMemory, Address)> {
+    /// Allocates the workspace and packs the weights.
+    pub(crate) fn finish(self) -> Result<Built> {
         let workspace = self.memory.add(self.workspace_bytes)?;
         pack::pack_all(self.gpu, self.stream, &self.unpacked)?;
-        Ok((self.states, workspace))
+        Ok(Built { scratch: self.scratch, workspace, states: self.states })
     }
 
     pub fn hardware(&self) -> &Hardware {
@@ -85,15 +96,12 @@ impl<'a> Builder<'a> {
 
     /// The type that a cache's elements are stored as.
     pub fn storage(&self, cache: PagedId) -> Storage {
-        self.plan.graph.states.storage(cache, self.abilities().cache)
+        self.plan.module.states.storage(cache, self.abilities().cache)
     }
 
     /// The most rows that a value can have.
     pub fn most(&self, rows: Rows) -> usize {
-        match rows {
-            Rows::Tokens => self.plan.limits.rows,
-            Rows::Outputs => self.plan.limits.outputs,
-        }
+        self.plan.limits.most(rows)
     }
 
     /// Where one of the plan's values is.
@@ -109,43 +117,37 @@ impl<'a> Builder<'a> {
 
     /// A weight as a stack of `count` matrices. Every caller gets the same copy.
     pub fn matrix(&mut self, param: Param, count: usize) -> Result<TiledMatrix> {
-        if let Some(&matrix) = self.matrices.get(&(param, count)) {
-            return Ok(matrix);
-        }
-        let weight = self.plan.graph.weight(param)?;
-        let (format, rows, cols) = (weight.format, weight.rows / count, weight.cols);
-        let mut matrix = TiledMatrix { tiles: Address::NULL, format, count, rows, cols };
-        matrix.tiles = self.memory.add(matrix.bytes())?;
-        self.matrices.insert((param, count), matrix);
-        self.unpacked.push(Unpacked { matrix, weight: weight.clone() });
-        Ok(matrix)
+        self.weights.matrix(param, count, || {
+            let weight = self.plan.module.weight(param)?;
+            let (format, rows, cols) = (weight.format, weight.rows / count, weight.cols);
+            let mut matrix = TiledMatrix { tiles: Address::NULL, format, count, rows, cols };
+            matrix.tiles = self.memory.add(matrix.bytes())?;
+            self.unpacked.push(Unpacked { matrix, weight: weight.clone() });
+            Ok(matrix)
+        })
     }
 
     /// Uploads values, unless the same ones are there already.
     pub fn floats(&mut self, values: &[f32]) -> Result<Address> {
-        let bits: &[u32] = bytemuck::cast_slice(values);
-        if let Some(&address) = self.constants.get(bits) {
-            return Ok(address);
-        }
-        let address = self.memory.add(size_of_val(values))?;
-        if !values.is_empty() {
-            self.stream.upload(address, bytemuck::cast_slice(values))?;
-        }
-        self.constants.insert(bits.to_vec(), address);
-        Ok(address)
+        self.weights.constant(values, || {
+            let address = self.memory.add(size_of_val(values))?;
+            if !values.is_empty() {
+                self.stream.upload(address, bytemuck::cast_slice(values))?;
+            }
+            Ok(address)
+        })
     }
 
     /// A small weight as f32, or null for none.
     pub fn vector(&mut self, param: impl Into<Option<Param>>) -> Result<Address> {
         let Some(param) = param.into() else { return Ok(Address::NULL) };
-        self.floats(&self.plan.graph.weight(param)?.to_f32()?)
+        self.floats(&self.plan.module.weight(param)?.to_f32()?)
     }
 
     /// A norm's gain with its offset added, or null for none.
     pub fn gain(&mut self, norm: Option<RmsNorm>) -> Result<Address> {
         let Some(norm) = norm else { return Ok(Address::NULL) };
-        let gain = self.plan.graph.weight(norm.gain)?.to_f32()?;
-        self.floats(&gain.iter().map(|gain| norm.offset + gain).collect::<Vec<_>>())
+        self.floats(&whole_gain(&self.plan.module, norm)?)
     }
 
     /// A norm as a field of a kernel's arguments.
@@ -176,10 +178,10 @@ impl<'a> Builder<'a> {
     }
 
     pub(crate) fn paged(&self, state: PagedId) -> Result<Address> {
-        Ok(self.states.paged.get(state.index).context("the cache belongs to another graph")?.0)
+        Ok(self.states.paged(state)?.start)
     }
 
     pub(crate) fn recurrent(&self, state: RecurrentId) -> Result<Address> {
-        Ok(self.states.recurrent.get(state.index).context("the state belongs to another graph")?.0)
+        Ok(self.states.recurrent(state)?.start)
     }
 }

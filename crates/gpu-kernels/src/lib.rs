@@ -31,7 +31,7 @@ mod tensor;
 pub use address::Address;
 pub use builder::Builder;
 pub use celer_gpu_runtime::layout::{KernelStruct, KernelValue};
-pub use celer_gpu_runtime::{QUERY_RUN, SHORT_SPAN, StepShape, kernel_struct};
+pub use celer_gpu_runtime::{QUERY_RUN, SHORT_SPAN, StepShape, kernel_struct, supports_format};
 pub use device::Gpu;
 pub use driver::{Compiler, Driver, Handle, Hardware, Stream};
 pub use launch::{Arg, Launch};

@@ -1,7 +1,6 @@
 //! Weights in the tiled layout of tile.cuh.
 
-use anyhow::{Result, ensure};
-use celer_core::{Code, DType, Format, Quantized, ScaleType, Weight};
+use celer_core::{Code, DType, Format, Quantized, ScaleType};
 
 use crate::structs::{TILE_COLS, TILE_ROWS, TiledMatrixArg};
 use crate::{Address, Arg, KernelSource, SourceFile};
@@ -25,16 +24,6 @@ impl From<TiledMatrix> for Arg {
 }
 
 impl TiledMatrix {
-    /// Whether the layout can hold this weight, or why not.
-    pub fn supports(weight: &Weight) -> Result<()> {
-        let fits = match weight.format {
-            Format::Dense(dtype) => dtype != DType::U32,
-            Format::Quantized(q) => q.group.is_multiple_of(16) && matches!(q.code.bits(), 2..=6 | 8),
-        };
-        ensure!(fits, "{} doesn't fit the tiled layout", weight.format);
-        Ok(())
-    }
-
     /// The rows of tiles in each matrix.
     pub fn tile_rows(&self) -> usize {
         self.rows.div_ceil(TILE_ROWS)

@@ -3,47 +3,52 @@
 use std::collections::VecDeque;
 
 use anyhow::{Context, Result, ensure};
-use celer_core::{Batch, KernelTime, Plan, Program, Sampling, StateCopy, StepResult, Want};
-use celer_gpu_runtime::step::{self, NO_TOKEN};
+use celer_core::{
+    Batch, Call, GraphPlan, KernelTime, MAX_PENDING_STEPS, Plan, Program, Sampling, StepResult, Transfer,
+};
+use celer_gpu_runtime::{DownloadSource, ResultLayout, UnitCopy, step};
 
-use crate::builder::StateMemory;
+use crate::builder::Built;
 use crate::context::GpuContext;
 use crate::memory::{Allocations, Pinned};
 use crate::recording::Recordings;
 use crate::{
     Address, Build, BuildLinker, Builder, DeviceStep, Handle, Launch, Launcher, Linker, StepShape, Stream,
-    Tensor, sampler,
+    sampler,
 };
 
-/// Steps that may wait for collection.
-const FLIGHTS: usize = 2;
-
 /// The host's side of one step.
-struct Flight {
-    upload: Pinned,
-    /// A token for each output, then the logits of those that want them.
+struct StepBuffers {
+    step_table: Pinned,
     download: Pinned,
-    wants_logits: Vec<bool>,
+    results: ResultLayout,
+    /// The event that follows the step's last download.
     done: Handle,
+}
+
+/// What launches the kernels of one graph.
+struct GraphLaunchers {
+    /// One for each of its calls.
+    calls: Vec<Launcher>,
+    /// Absent if the graph gives no logits.
+    sampler: Option<Launcher>,
 }
 
 pub(crate) struct GpuProgram {
     gpu: GpuContext,
     plan: Plan,
     stream: Box<dyn Stream>,
-    /// One for each of the plan's calls.
-    launchers: Vec<Launcher>,
-    sampler: Launcher,
+    /// One for each of the plan's graphs.
+    graphs: Vec<GraphLaunchers>,
     linker: Linker,
     recordings: Recordings,
-    states: StateMemory,
-    words: Address,
-    workspace: Address,
+    built: Built,
+    step_table: Address,
+    /// The token that each output of the last step chose.
     chosen: Address,
-    logits: Tensor,
-    /// The first `waiting` are submitted, oldest first.
-    flights: VecDeque<Flight>,
-    waiting: usize,
+    /// The first `pending` belong to submitted steps, oldest first.
+    buffers: VecDeque<StepBuffers>,
+    pending: usize,
     previous_outputs: usize,
     memory: Allocations,
 }
@@ -53,142 +58,180 @@ impl GpuProgram {
         let mut memory = Allocations::new(gpu.driver.clone());
         let mut stream = gpu.driver.stream()?;
         let mut builder = Builder::new(&gpu, &plan, &mut *stream, &mut memory)?;
-        let launchers = plan.calls.iter().map(|call| call.provider.builder::<Build>()?(&mut builder, call));
-        let launchers = launchers.collect::<Result<_>>()?;
-        let sampler = sampler::build(&mut builder)?;
+        let graphs = plan
+            .graphs
+            .iter()
+            .map(|graph| GraphLaunchers::new(&mut builder, graph))
+            .collect::<Result<_>>()?;
         let linker = build_linker(&mut builder)?;
-        let logits = builder.tensor(&plan.logits);
-        let words = builder.zeroed(4 * step::most_words(&plan))?;
-        let chosen = builder.zeroed(4 * plan.limits.outputs)?;
-        let (states, workspace) = builder.finish()?;
-        let flights = (0..FLIGHTS).map(|_| {
-            let upload = Pinned::new(gpu.driver.clone(), step::most_words(&plan))?;
-            let download = Pinned::new(gpu.driver.clone(), plan.limits.outputs)?;
-            Ok(Flight { upload, download, wants_logits: Vec::new(), done: stream.new_event(false)? })
-        });
-        let flights = flights.collect::<Result<_>>()?;
-        let (recordings, waiting, previous_outputs) = Default::default();
+        let step_table = builder.zeroed(step::most_words(&plan) * size_of::<u32>())?;
+        let chosen = builder.zeroed(plan.limits.outputs * size_of::<u32>())?;
+        let built = builder.finish()?;
+
+        let mut buffers = VecDeque::new();
+        for _ in 0..MAX_PENDING_STEPS {
+            buffers.push_back(StepBuffers {
+                step_table: Pinned::new(gpu.driver.clone(), step::most_words(&plan))?,
+                download: Pinned::new(gpu.driver.clone(), plan.limits.outputs)?,
+                results: ResultLayout::default(),
+                done: stream.new_event(false)?,
+            });
+        }
         Ok(Self {
             gpu,
             plan,
             stream,
-            launchers,
-            sampler,
+            graphs,
             linker,
-            recordings,
-            states,
-            words,
-            workspace,
+            recordings: Recordings::default(),
+            built,
+            step_table,
             chosen,
-            logits,
-            flights,
-            waiting,
-            previous_outputs,
+            buffers,
+            pending: 0,
+            previous_outputs: 0,
             memory,
         })
     }
 
-    fn copy_state(&mut self, copy: StateCopy) -> Result<()> {
-        let mut copy_one = |&(start, bytes): &(Address, usize), from: u32, to: u32| {
-            let at = |index: u32| start.plus(index as usize * bytes);
-            if from == to { Ok(()) } else { self.stream.copy(at(to), at(from), bytes) }
-        };
-        match copy {
-            StateCopy::Block { pool, from, to } => (self.plan.graph.states.paged.iter())
-                .filter(|state| state.pool == pool)
-                .try_for_each(|state| copy_one(&self.states.paged[state.index], from, to)),
-            StateCopy::Slot { from, to } => {
-                self.states.recurrent.iter().try_for_each(|state| copy_one(state, from, to))
-            }
-        }
+    fn queue(&mut self, batch: &Batch, transfers: &[Transfer]) -> Result<()> {
+        let shape = StepShape::of(batch);
+        self.queue_state_copies(batch)?;
+        self.queue_transfers(transfers)?;
+        self.queue_step_table(batch, shape)?;
+        self.queue_kernels(shape)?;
+        self.queue_downloads(batch)
     }
 
-    fn queue(&mut self, batch: &Batch) -> Result<()> {
-        batch.copies.iter().try_for_each(|&copy| self.copy_state(copy))?;
-        let (shape, vocab) = (StepShape::of(batch), self.logits.width);
-        let flight = &mut self.flights[self.waiting];
-        let words = step::encode(batch, shape, vocab, flight.upload.words());
-        // SAFETY: a flight's buffers are touched again only after its `done` event, or after the stream has
-        // finished.
-        unsafe { self.stream.start_upload(self.words, flight.upload.raw(0, words))? };
-
-        self.recordings.run(&mut *self.stream, shape, |profiled| {
-            let step = DeviceStep::new(shape, self.words, self.workspace, self.chosen);
-            let mut launches = launches(&self.plan, &self.launchers, &self.linker, &step, profiled)?;
-            (self.sampler)(&step, &mut launches);
-            self.gpu.resolve(launches)
-        })?;
-
-        flight.wants_logits.clear();
-        flight.wants_logits.extend(batch.outputs.iter().map(|output| matches!(output.want, Want::Logits)));
-        let rows = || (0..shape.outputs).filter(|&row| flight.wants_logits[row]);
-        flight.download.reserve(shape.outputs + rows().count() * vocab)?;
-        let tokens = shape.sampling.token.then_some((0, shape.outputs, self.chosen));
-        let logits = rows().enumerate().map(|(index, row)| {
-            (shape.outputs + index * vocab, vocab, self.logits.data.plus(4 * row * self.logits.stride))
-        });
-        for (first, words, from) in tokens.into_iter().chain(logits) {
-            // SAFETY: as for the upload.
-            unsafe { self.stream.start_download(flight.download.raw(first, words), from)? };
+    fn queue_state_copies(&mut self, batch: &Batch) -> Result<()> {
+        for UnitCopy { memory, from, to } in self.built.states.unit_copies(&batch.copies) {
+            self.stream.copy(memory.unit(to), memory.unit(from), memory.unit_bytes)?;
         }
-        self.stream.mark(flight.done)
+        Ok(())
+    }
+
+    fn queue_transfers(&mut self, transfers: &[Transfer]) -> Result<()> {
+        let scratch = self.built.scratch;
+        for transfer in transfers {
+            match *transfer {
+                Transfer::Upload { to, ref values } => {
+                    self.stream.upload(scratch.plus(to), bytemuck::cast_slice(values))?;
+                }
+                Transfer::Copy { from, to, bytes } => {
+                    self.stream.copy(scratch.plus(to), scratch.plus(from), bytes)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn queue_step_table(&mut self, batch: &Batch, shape: StepShape) -> Result<()> {
+        let table = &mut self.buffers[self.pending].step_table;
+        let words = step::encode(&self.plan, batch, shape, table.words());
+        // SAFETY: a step's buffers are touched again only after its `done` event, or after the stream has finished.
+        unsafe { self.stream.start_upload(self.step_table, table.raw(0, words)) }
+    }
+
+    fn queue_kernels(&mut self, shape: StepShape) -> Result<()> {
+        let (graph, launchers) = (&self.plan.graphs[shape.graph.0], &self.graphs[shape.graph.0]);
+        self.recordings.run(&mut *self.stream, shape, |profiled| {
+            let step = DeviceStep::new(shape, self.step_table, self.built.workspace, self.chosen);
+            self.gpu.resolve(launchers.launches(graph, &step, &self.linker, profiled)?)
+        })
+    }
+
+    fn queue_downloads(&mut self, batch: &Batch) -> Result<()> {
+        let buffers = &mut self.buffers[self.pending];
+        buffers.results = ResultLayout::new(&self.plan.graphs[batch.graph.0], batch);
+        buffers.download.reserve(buffers.results.words())?;
+        for download in buffers.results.downloads() {
+            let from = match download.from {
+                DownloadSource::ChosenTokens => self.chosen,
+                DownloadSource::Scratch(offset) => self.built.scratch.plus(offset),
+            };
+            let to = buffers.download.raw(download.first_word, download.words);
+            // SAFETY: a step's buffers are touched again only after its `done` event, or after the stream has
+            // finished.
+            unsafe { self.stream.start_download(to, from)? };
+        }
+        self.stream.mark(buffers.done)
     }
 }
 
-/// The launches of the plan's calls. For a profile each is linked alone, so that it can be timed, and labelled.
-fn launches(
-    plan: &Plan,
-    launchers: &[Launcher],
-    linker: &Linker,
-    step: &DeviceStep,
-    profiled: bool,
-) -> Result<Vec<Launch>> {
-    let mut launches = Vec::new();
-    for (call, launcher) in plan.calls.iter().zip(launchers) {
-        if call.outputs.iter().chain(&call.inputs).any(|view| step.count(view.rows) == 0) {
-            continue;
+impl GraphLaunchers {
+    fn new(builder: &mut Builder, graph: &GraphPlan) -> Result<Self> {
+        let mut calls = Vec::new();
+        for call in &graph.calls {
+            let build = call.provider.builder::<Build>()?;
+            calls.push(build(builder, call)?);
         }
-        let first = launches.len();
-        launcher(step, &mut launches);
-        for launch in if profiled { launches.split_off(first) } else { Vec::new() } {
-            let [from, to] =
-                [&call.inputs, &call.outputs].map(|views| views.first().map_or(0, |view| view.width));
-            let label = format!("{} {from}->{to} ({})", call.node.label(), launch.kernel.entry);
-            let linked = linker(vec![launch])?.into_iter();
-            launches.extend(linked.map(|launch| Launch { label: Some(label.clone()), ..launch }));
-        }
+        let sampler = graph.logits.map(|logits| sampler::build(builder, &logits)).transpose()?;
+        Ok(Self { calls, sampler })
     }
-    if profiled { Ok(launches) } else { linker(launches) }
+
+    /// A step's launches, linked. For a profile each is linked alone, so that it can be timed.
+    fn launches(
+        &self,
+        graph: &GraphPlan,
+        step: &DeviceStep,
+        linker: &Linker,
+        profiled: bool,
+    ) -> Result<Vec<Launch>> {
+        let mut launches = Vec::new();
+        for (call, launcher) in graph.calls.iter().zip(&self.calls) {
+            if call.outputs.iter().chain(&call.inputs).any(|view| step.count(view.rows) == 0) {
+                continue;
+            }
+            let first = launches.len();
+            launcher(step, &mut launches);
+            if profiled {
+                for launch in launches.split_off(first) {
+                    launches.extend(link_with_label(call, launch, linker)?);
+                }
+            }
+        }
+        if !profiled {
+            launches = linker(launches)?;
+        }
+        if let Some(sampler) = &self.sampler {
+            sampler(step, &mut launches);
+        }
+        Ok(launches)
+    }
+}
+
+/// Links one launch alone, and names the result after its call.
+fn link_with_label(call: &Call, launch: Launch, linker: &Linker) -> Result<Vec<Launch>> {
+    let label = format!("{} ({})", call.label(), launch.kernel.entry);
+    let mut linked = linker(vec![launch])?;
+    for launch in &mut linked {
+        launch.label = Some(label.clone());
+    }
+    Ok(linked)
 }
 
 impl Program for GpuProgram {
     fn submit(&mut self, batch: &Batch) -> Result<()> {
-        ensure!(self.waiting < FLIGHTS, "collect a step before submitting another");
+        ensure!(self.pending < MAX_PENDING_STEPS, "collect a step before submitting another");
         self.plan.check(batch, self.previous_outputs)?;
-        if let Err(error) = self.queue(batch) {
-            // The flight's buffers must be at rest before they are used again. The first error says more.
+        let transfers = self.plan.transfers(batch)?;
+        if let Err(error) = self.queue(batch, &transfers) {
+            // The step's buffers must be at rest before they are used again. The first error says more.
             let _ = self.stream.finish();
             return Err(error);
         }
-        self.waiting += 1;
+        self.pending += 1;
         self.previous_outputs = batch.outputs.len();
         Ok(())
     }
 
     fn collect(&mut self) -> Result<Vec<StepResult>> {
-        ensure!(self.waiting > 0, "no step is waiting to be collected");
-        let flight = &mut self.flights[0];
-        self.stream.wait(flight.done).context("the GPU failed during a step")?;
-        let (tokens, logits) = flight.download.words().split_at(flight.wants_logits.len());
-        let mut logits = bytemuck::cast_slice(logits).chunks(self.logits.width);
-        let results = tokens.iter().zip(&flight.wants_logits).map(|(&token, &wants_logits)| match token {
-            _ if wants_logits => StepResult::Logits(logits.next().unwrap_or_default().to_vec()),
-            NO_TOKEN => StepResult::NoToken,
-            token => StepResult::Token(token),
-        });
-        let results = results.collect();
-        self.flights.rotate_left(1);
-        self.waiting -= 1;
+        ensure!(self.pending > 0, "no step is waiting to be collected");
+        let oldest = &mut self.buffers[0];
+        self.stream.wait(oldest.done).context("the GPU failed during a step")?;
+        let results = oldest.results.decode(oldest.download.words());
+        self.buffers.rotate_left(1);
+        self.pending -= 1;
         Ok(results)
     }
 

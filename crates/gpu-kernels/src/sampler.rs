@@ -1,6 +1,7 @@
 //! The launches that draw a step's tokens on the device. sample.cu describes the method.
 
 use anyhow::Result;
+use celer_core::View;
 
 use crate::{Address, Builder, KernelSource, Launcher, RowsArg, kernel_file, kernel_struct};
 
@@ -52,8 +53,8 @@ kernel_struct! {
     }
 }
 
-pub(crate) fn build(builder: &mut Builder) -> Result<Launcher> {
-    let logits = builder.tensor(&builder.plan.logits);
+pub(crate) fn build(builder: &mut Builder, logits: &View) -> Result<Launcher> {
+    let logits = builder.tensor(logits);
     let searches = builder.zeroed(builder.plan.limits.outputs * size_of::<Search>())?;
     let pick = kernel("pick");
     let narrow = kernel("narrow");

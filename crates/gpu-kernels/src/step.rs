@@ -43,9 +43,6 @@ impl DeviceStep {
 
     /// How many rows a value of this kind has in this step.
     pub fn count(&self, rows: Rows) -> usize {
-        match rows {
-            Rows::Tokens => self.shape.rows,
-            Rows::Outputs => self.shape.outputs,
-        }
+        self.shape.count(rows)
     }
 }

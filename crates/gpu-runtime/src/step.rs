@@ -7,7 +7,7 @@
 //!   token                                                for each
 //! ```
 
-use celer_core::{BLOCK_TOKENS, Batch, Plan, Sampling, Span, Token, Want};
+use celer_core::{BLOCK_TOKENS, Batch, GraphId, Plan, Rows, Sampling, Span, Token, Want};
 
 use crate::kernel_struct;
 use crate::layout::KernelValue;
@@ -60,11 +60,13 @@ const ROW_WORDS: usize = size_of::<Row>() / size_of::<u32>();
 const DRAW_WORDS: usize = size_of::<Draw>() / size_of::<u32>();
 const RUN_WORDS: usize = 2;
 
-/// All that a step's launches may depend on, so that steps of one shape can replay one graph.
+/// All that a step's launches may depend on, so that steps of one shape can replay one recording.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct StepShape {
+    pub graph: GraphId,
     pub rows: usize,
     pub outputs: usize,
+    pub sequences: usize,
     /// Rows of short spans.
     pub short_rows: usize,
     /// Runs of the other spans' rows.
@@ -96,7 +98,13 @@ pub struct Sections {
 
 impl StepShape {
     pub fn of(batch: &Batch) -> Self {
-        let mut shape = Self { rows: batch.tokens.len(), outputs: batch.outputs.len(), ..Self::default() };
+        let mut shape = Self {
+            graph: batch.graph,
+            rows: batch.count(Rows::Tokens),
+            outputs: batch.count(Rows::Outputs),
+            sequences: batch.count(Rows::Sequences),
+            ..Self::default()
+        };
         for span in &batch.spans {
             match span.rows.len() {
                 rows @ ..=SHORT_SPAN => shape.short_rows += rows,
@@ -112,6 +120,15 @@ impl StepShape {
             shape.sampling.top_p |= noise && sampling.top_p < 1.0;
         }
         shape
+    }
+
+    /// How many rows such a value has in this step.
+    pub fn count(&self, rows: Rows) -> usize {
+        match rows {
+            Rows::Tokens => self.rows,
+            Rows::Outputs => self.outputs,
+            Rows::Sequences => self.sequences,
+        }
     }
 
     pub fn sections(&self) -> Sections {
@@ -132,15 +149,16 @@ pub fn most_words(plan: &Plan) -> usize {
         outputs: limits.outputs,
         short_rows: limits.rows,
         runs: limits.rows,
-        sampling: SamplingStages::default(),
+        ..StepShape::default()
     };
     let tables = limits.spans * limits.blocks.len() * limits.context.div_ceil(BLOCK_TOKENS);
-    let masks = limits.outputs * mask_words(plan.logits.width);
+    let masks = limits.outputs * mask_words(plan.widest_logits());
     largest.sections().tail + tables + masks
 }
 
 /// Writes the table of a checked batch into `words`, and says how many it took.
-pub fn encode(batch: &Batch, shape: StepShape, vocab: usize, words: &mut [u32]) -> usize {
+pub fn encode(plan: &Plan, batch: &Batch, shape: StepShape, words: &mut [u32]) -> usize {
+    let vocab = plan.graphs[batch.graph.0].logits.map_or(0, |logits| logits.width);
     let mut encoder = Encoder { words, next: shape.sections() };
     for span in &batch.spans {
         encoder.add_span(span, &batch.tokens);
@@ -176,9 +194,10 @@ impl Encoder<'_> {
         }
         for (offset, index) in span.rows.clone().enumerate() {
             let row = Row {
-                token: match tokens[index] {
-                    Token::Id(id) => id,
-                    Token::Chosen(output) => CHOSEN | output as u32,
+                token: match tokens.get(index) {
+                    Some(&Token::Id(id)) => id,
+                    Some(&Token::Chosen(output)) => CHOSEN | output as u32,
+                    None => 0,
                 },
                 position: (span.position + offset) as i32,
                 span_position: span.position as i32,

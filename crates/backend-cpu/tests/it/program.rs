@@ -12,17 +12,21 @@ use crate::open;
 fn load() -> Box<dyn Program> {
     let (device, mut graph) = (open(None, Precision::Fast, 2), Graph::default());
     let table = graph.add_weight(Weight::from_slab("w", Slab::dense(DType::F32, 2, &[1.0, 2.0, 3.0, 4.0])));
-    let x = graph.op(ops::EMBED, [], Embed { table, scale: 1.0 }).unwrap();
+    let ids = graph.token_ids();
+    let x = graph.op(ops::EMBED, [ids], Embed { table, scale: 1.0 }).unwrap();
     let logits = graph.op(ops::SELECT_ROWS, [x], ()).unwrap();
     let limits = Limits { rows: 1, outputs: 1, spans: 1, context: 1, blocks: Vec::new(), slots: 1 };
     device
-        .load(Plan::new(graph, logits, device.abilities(), limits, &PlanOptions::default()).unwrap())
+        .load(
+            Plan::new(graph.finish(logits).unwrap(), device.abilities(), limits, &PlanOptions::default())
+                .unwrap(),
+        )
         .unwrap()
 }
 
 fn batch(token: Token, want: Want) -> Batch {
     let spans = vec![Span { rows: 0..1, ..Span::default() }];
-    Batch { tokens: vec![token], spans, outputs: vec![Output { row: 0, want }], copies: Vec::new() }
+    Batch { tokens: vec![token], spans, outputs: vec![Output { row: 0, want }], ..Batch::default() }
 }
 
 #[test]

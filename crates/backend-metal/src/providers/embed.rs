@@ -5,14 +5,14 @@ use celer_core::{Call, Query, Support, ops};
 
 use super::{MIN_THREADS, PORTABLE};
 use crate::buffer::CHOSEN_TOKENS;
-use crate::matrix::{BandedMatrix, OCTET_COLS};
+use crate::matrix::OCTET_COLS;
 use crate::{Builder, Shader, kernels, provide};
 
 provide!(ops::EMBED, PORTABLE, embed, 0, supports);
 
 fn supports(query: &Query) -> Support {
     let table = query.node.expect(ops::EMBED)?.table;
-    BandedMatrix::supports(query.graph.weight(table)?)
+    celer_gpu_runtime::supports_format(query.module.weight(table)?)
 }
 
 fn embed(builder: &mut Builder, call: &Call) -> Result<()> {

@@ -27,7 +27,7 @@ fn dispatch(builder: &mut Builder, call: &Call, norm: RmsNorm, branch_factor: Op
     let x = call.inputs[0];
     let len = norm.gain.rows;
     let residual = if branch_factor.is_some() { call.outputs.first() } else { None };
-    let mut gains = builder.plan.graph.weight(norm.gain)?.to_f32()?;
+    let mut gains = builder.plan.module.weight(norm.gain)?.to_f32()?;
     for gain in &mut gains {
         *gain += norm.offset;
     }

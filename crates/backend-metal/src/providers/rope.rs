@@ -15,7 +15,7 @@ provide!(ops::KV_APPEND, PORTABLE, kv_append);
 provide!(ops::FUSED_ROPE_QK_APPEND, PORTABLE, fused_rope_qk_append);
 
 fn has_positions(query: &Query) -> Support {
-    require(query.graph.shape(query.node.inputs[0]).rows == Rows::Tokens, "selected rows have no positions")
+    require(query.module.shape(query.node.inputs[0]).rows == Rows::Tokens, "selected rows have no positions")
 }
 
 fn rope(builder: &mut Builder, call: &Call) -> Result<()> {

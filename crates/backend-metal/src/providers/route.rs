@@ -10,7 +10,7 @@ use crate::{Builder, Shader, kernels, provide};
 provide!(ops::ROUTE, PORTABLE, route, 0, supports);
 
 fn supports(query: &Query) -> Support {
-    let experts = query.graph.shape(query.node.inputs[0]).width;
+    let experts = query.module.shape(query.node.inputs[0]).width;
     require(experts <= 1536, "more than 1,536 experts don't fit workgroup memory")
 }
 

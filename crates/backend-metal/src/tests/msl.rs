@@ -55,7 +55,8 @@ impl Device for VariantCollector {
 
     fn load(&self, plan: Plan) -> Result<Box<dyn Program>> {
         let lowered = lower(&plan, APPLE, &self.abilities)?;
-        for dispatch in lowered.calls.iter().chain(&lowered.sampler).chain(&lowered.pass_counter) {
+        let of_graphs = lowered.graphs.iter().flat_map(|graph| graph.calls.iter().chain(&graph.sampler));
+        for dispatch in of_graphs.chain(&lowered.pass_counter) {
             self.variants.insert(dispatch.shader.variant());
         }
         Ok(Box::new(IdleProgram::default()))

@@ -68,16 +68,17 @@ fn lookup(gpu: &Gpu, tokens: usize) -> Plan {
     let values: Vec<_> = (0..64 * tokens).map(|value| value as f32).collect();
     let mut graph = Graph::default();
     let table = graph.add_weight(Weight::from_slab("table", Slab::dense(DType::F32, 64, &values)));
-    let x = graph.op(ops::EMBED, [], ops::Embed { table, scale: 1.0 }).unwrap();
+    let ids = graph.token_ids();
+    let x = graph.op(ops::EMBED, [ids], ops::Embed { table, scale: 1.0 }).unwrap();
     let logits = graph.op(ops::SELECT_ROWS, [x], ()).unwrap();
     let limits = Limits { rows: 1, outputs: 1, spans: 1, context: 1, blocks: Vec::new(), slots: 0 };
-    Plan::new(graph, logits, gpu.abilities(), limits, &PlanOptions::default()).unwrap()
+    Plan::new(graph.finish(logits).unwrap(), gpu.abilities(), limits, &PlanOptions::default()).unwrap()
 }
 
 fn step(token: u32) -> Batch {
     let spans = vec![Span { rows: 0..1, ..Span::default() }];
     let outputs = vec![Output { row: 0, want: Want::Logits }];
-    Batch { copies: Vec::new(), tokens: vec![Token::Id(token)], spans, outputs }
+    Batch { tokens: vec![Token::Id(token)], spans, outputs, ..Batch::default() }
 }
 
 #[test]
@@ -98,7 +99,7 @@ fn a_weight_past_the_binding_limit_is_sliced() {
 /// A lookup whose last op is built by `build`. Registering that would make the conformance suite ask for a case.
 fn lookup_ending_in(gpu: &Gpu, build: &'static Build) -> Plan {
     let mut plan = lookup(gpu, 1);
-    let call = plan.calls.last_mut().unwrap();
+    let call = plan.graphs[0].calls.last_mut().unwrap();
     let provider = Provider {
         set: KERNEL_SET,
         op: call.node.op,

@@ -14,12 +14,14 @@ fn a_refused_allocation_is_an_error_that_the_device_survives() {
     let load = |mebibytes| {
         let mut graph = Graph::default();
         let table = graph.add_weight(Weight::from_slab("table", Slab::dense(DType::F32, 64, &[0.0; 64])));
-        let x = graph.op(ops::EMBED, [], ops::Embed { table, scale: 1.0 })?;
+        let ids = graph.token_ids();
+        let x = graph.op(ops::EMBED, [ids], ops::Embed { table, scale: 1.0 })?;
         let logits = graph.op(ops::SELECT_ROWS, [x], ())?;
         graph.states.add_recurrent((1 << 20) / size_of::<f32>());
         let limits =
             Limits { rows: 1, outputs: 1, spans: 1, context: 1, blocks: Vec::new(), slots: mebibytes };
-        gpu.load(Plan::new(graph, logits, gpu.abilities(), limits, &PlanOptions::default())?).map(drop)
+        gpu.load(Plan::new(graph.finish(logits).unwrap(), gpu.abilities(), limits, &PlanOptions::default())?)
+            .map(drop)
     };
     load(1).unwrap();
 

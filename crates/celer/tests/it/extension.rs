@@ -27,7 +27,8 @@ inventory::submit!(Architecture::new(&["countdown"], build));
 fn build(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
     let vocab = config.get("vocab_size")?;
     let table = g.declare(w.at("table").matrix(vocab, vocab));
-    let x = g.op(ops::EMBED, [], ops::Embed { table, scale: 1.0 })?;
+    let ids = g.token_ids();
+    let x = g.op(ops::EMBED, [ids], ops::Embed { table, scale: 1.0 })?;
     let x = g.op(ROTATE, [x], config.get("step")?)?;
     g.op(ops::SELECT_ROWS, [x], ())
 }

@@ -23,7 +23,7 @@ fn run(loader: Loader, width: usize) -> Vec<Vec<f32>> {
 /// Holds the logits to the tolerance of 16-bit activations, and gives the layers whose cache is int8.
 fn check(model: &Path, name: &str) -> Vec<usize> {
     let loader = open(model, Precision::F32, KvCache::Int8);
-    let int8 = loader.plan().unwrap().graph.states.int8.into_iter().collect();
+    let int8 = loader.plan().unwrap().module.states.int8.into_iter().collect();
     let exact = run(open(model, Precision::F32, KvCache::Auto), 64);
     let norm = |values: &mut dyn Iterator<Item = f32>| values.map(|x| x * x).sum::<f32>().sqrt();
     let error = |(found, exact): (&Vec<f32>, &Vec<f32>)| {
@@ -56,7 +56,7 @@ fn edited(case: &str, tensor: &str, elements: &[usize], change: impl Fn(f32) -> 
 fn ordinary_layers_are_int8_and_keep_the_tolerance() {
     for case in ["llama", "qwen2", "qwen3", "gemma3_text", "phi3", "qwen3_5_text", "deepseek_v3"] {
         let layers =
-            open(&tiny(case), Precision::Fast, KvCache::Auto).plan().unwrap().graph.states.paged.len();
+            open(&tiny(case), Precision::Fast, KvCache::Auto).plan().unwrap().module.states.paged.len();
         assert_eq!(check(&tiny(case), case).len(), layers, "{case}");
     }
 }

@@ -1,4 +1,4 @@
-//! LoRA adapters. The base weights stay as they are, quantized or not, and each adapted op gains a
+//! LoRA adapters ([Hu et al.](https://arxiv.org/abs/2106.09685)). The base weights stay as they are, quantized or not, and each adapted op gains a
 //! low-rank path beside it.
 
 mod folder;
@@ -10,45 +10,26 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use celer_core::ops::{self, Embed, Matmul};
-use celer_core::{Declared, Graph, Kind, Node, Origin, Param, Value, Weight, Weights};
+use celer_core::{Attributes, Declared, Kind, Module, Node, Op, Origin, Param, Value, Weight, Weights};
 
 use self::folder::{Adapter, Factors};
 use crate::formats::module_of;
-use crate::tied::same_values;
+use crate::tied::{same_values, tied_table};
 
 /// `quantized` does to a matrix that the adapter brings whatever was done to the base's own.
 pub(crate) fn apply(
     folder: &Path,
-    graph: &mut Graph,
+    module: &mut Module,
     quantized: impl Fn(&Declared, Weight) -> Weight,
 ) -> Result<()> {
     let adapter = Adapter::open(folder)?;
-    use_saved_matrices(&adapter, graph, quantized)?;
+    use_saved_matrices(&adapter, module, quantized)?;
     let origins =
-        graph.declared().iter().map(|(param, declared)| (*param, declared.origin.clone())).collect();
-    let mut rewriter = Rewriter { adapter, origins, table: None, added: HashMap::new() };
-    // A sum is exact where the projection that it replaces may not be, so its readers get a new value.
-    let mut renamed = HashMap::new();
-    for mut node in std::mem::take(&mut graph.nodes) {
-        node.inputs.iter_mut().for_each(|input| *input = renamed.get(input).copied().unwrap_or(*input));
-        let Some(&old) = node.outputs.first() else {
-            graph.nodes.push(node);
-            continue;
-        };
-        if let Some(cols) = node.attrs(ops::SLICE) {
-            renamed.insert(old, graph.op(ops::SLICE, &node.inputs, cols.clone())?);
-        } else if let Some((change, scale)) = rewriter.low_rank_path(graph, &node)? {
-            let mut sum = graph.node(ops::ADD, [old, change], scale)?;
-            if graph.shape(old).kind == Kind::Exact {
-                // The shapes agree, so the sum can take the old value's place: it may be the logits.
-                std::mem::swap(&mut node.outputs, &mut sum.outputs);
-                sum.inputs[0] = node.outputs[0];
-            }
-            renamed.insert(old, sum.outputs[0]);
-            graph.nodes.extend([node, sum]);
-        } else {
-            graph.nodes.push(node);
-        }
+        module.declared().iter().map(|(param, declared)| (*param, declared.origin.clone())).collect();
+    let mut rewriter = Rewriter { adapter, origins, table: None, added: HashMap::new(), nodes: Vec::new() };
+    for index in 0..module.graphs.len() {
+        let nodes = std::mem::take(&mut module.graphs[index].nodes);
+        module.graphs[index].nodes = rewriter.rewrite(module, nodes)?;
     }
     rewriter.adapter.expect_all_used()
 }
@@ -57,16 +38,14 @@ pub(crate) fn apply(
 /// as it does for new tokens.
 fn use_saved_matrices(
     adapter: &Adapter,
-    graph: &mut Graph,
+    module: &mut Module,
     quantized: impl Fn(&Declared, Weight) -> Weight,
 ) -> Result<()> {
-    let table = graph.nodes.iter().find_map(|node| node.attrs(ops::EMBED)).map(|embed| embed.table);
-    let is_tied =
-        graph.nodes.iter().filter_map(|node| node.attrs(ops::MATMUL)).any(|op| Some(op.weight) == table);
+    let tied_table = tied_table(module);
     let mut weights = HashMap::new();
-    for (param, declared) in graph.declared() {
+    for (param, declared) in module.declared() {
         let mut saved = adapter.saved_matrix(module_of(declared.origin.name()), *param)?;
-        if is_tied && Some(*param) == table {
+        if Some(*param) == tied_table {
             let head = adapter.saved_matrix("lm_head", *param)?;
             if let (Some(table), Some(head)) = (&saved, &head) {
                 ensure!(
@@ -78,18 +57,29 @@ fn use_saved_matrices(
             }
             saved = saved.or(head);
         }
-        let base = graph.weight(*param)?;
+        let base = module.weight(*param)?;
         let weight = match saved {
             Some(saved) if !same_values(base, &saved)? => quantized(declared, saved),
             _ => base.clone(),
         };
         weights.insert(declared.clone(), weight);
     }
-    graph.bind(|declared| Ok(weights[declared].clone()))
+    module.bind(|declared| Ok(weights[declared].clone()))
 }
 
-/// The two factors, and what multiplies their product.
-type LowRank = (Param, Param, f32);
+/// The two factors of a weight's change, which is `scale * up · down`.
+#[derive(Clone, Copy)]
+struct LowRank {
+    down: Param,
+    up: Param,
+    scale: f32,
+}
+
+/// What an adapter adds to a node's result: `scale * value`.
+struct Change {
+    value: Value,
+    scale: f32,
+}
 
 struct Rewriter {
     adapter: Adapter,
@@ -98,37 +88,92 @@ struct Rewriter {
     table: Option<Param>,
     /// Kept so that a layer that runs twice holds its factors once.
     added: HashMap<Param, Option<LowRank>>,
+    /// The rewritten nodes of the current graph, so far.
+    nodes: Vec<Node>,
 }
 
 impl Rewriter {
-    /// Appends the ops that give the adapter's change to a node's result, if it has one.
-    fn low_rank_path(&mut self, g: &mut Graph, node: &Node) -> Result<Option<(Value, f32)>> {
-        if let Some(&embed) = node.attrs(ops::EMBED) {
-            return self.embedding_path(g, embed);
+    /// A graph's nodes, with a low-rank path and a sum for each that the adapter changes.
+    fn rewrite(&mut self, module: &mut Module, nodes: Vec<Node>) -> Result<Vec<Node>> {
+        // A sum is exact where the matmul that it replaces may not be, so its readers get a new value.
+        let mut renamed = HashMap::new();
+        for mut node in nodes {
+            for input in &mut node.inputs {
+                *input = renamed.get(input).copied().unwrap_or(*input);
+            }
+            if let Some(cols) = node.attrs(ops::SLICE) {
+                let mut slice = module.node(ops::SLICE, &node.inputs, cols.clone())?;
+                if module.shape(slice.outputs[0]) == module.shape(node.outputs[0]) {
+                    slice.outputs[0] = node.outputs[0];
+                }
+                renamed.insert(node.outputs[0], slice.outputs[0]);
+                self.nodes.push(slice);
+            } else if let Some(change) = self.low_rank_path(module, &node)? {
+                let result = node.outputs[0];
+                let mut sum = module.node(ops::ADD, [result, change.value], change.scale)?;
+                if module.shape(result).kind == Kind::Exact {
+                    // The shapes agree, so the sum can take the old value's place: it may be an output.
+                    std::mem::swap(&mut node.outputs, &mut sum.outputs);
+                    sum.inputs[0] = node.outputs[0];
+                }
+                renamed.insert(result, sum.outputs[0]);
+                self.nodes.extend([node, sum]);
+            } else {
+                self.nodes.push(node);
+            }
         }
-        let Some(&Matmul { weight, kind, stack, .. }) = node.attrs(ops::MATMUL) else { return Ok(None) };
-        let Some((down, up, scale)) = self.factors(g, weight, stack.matrices())? else { return Ok(None) };
-        // The factors are stacked as the weight is, so they take its other inputs, such as the experts' ids.
-        let mut inputs = node.inputs.clone();
-        inputs[0] = g.op(ops::MATMUL, &inputs, Matmul { stack, ..Matmul::new(down) })?;
-        let x = g.op(ops::MATMUL, &inputs, Matmul { stack, kind, ..Matmul::new(up) })?;
-        Ok(Some((x, scale)))
+        Ok(std::mem::take(&mut self.nodes))
     }
 
-    fn embedding_path(&mut self, g: &mut Graph, embed: Embed) -> Result<Option<(Value, f32)>> {
-        self.table = Some(embed.table);
-        let Some(Factors { down, up, scale }) =
-            self.adapter.for_table(&self.origins[&embed.table], embed.table)?
-        else {
+    fn append<A: Attributes>(
+        &mut self,
+        module: &mut Module,
+        op: Op<A>,
+        inputs: &[Value],
+        attrs: A,
+    ) -> Result<Value> {
+        let node = module.node(op, inputs, attrs)?;
+        let result = node.outputs[0];
+        self.nodes.push(node);
+        Ok(result)
+    }
+
+    /// Appends the ops that give the adapter's change to a node's result, if it has one.
+    fn low_rank_path(&mut self, module: &mut Module, node: &Node) -> Result<Option<Change>> {
+        if let Some(&embed) = node.attrs(ops::EMBED) {
+            return self.embedding_path(module, embed, &node.inputs);
+        }
+        let Some(&Matmul { weight, kind, stack, .. }) = node.attrs(ops::MATMUL) else { return Ok(None) };
+        let Some(LowRank { down, up, scale }) = self.factors(module, weight, stack.matrices())? else {
             return Ok(None);
         };
-        let (table, weight) = (g.add_weight(down), g.add_weight(up));
-        let rows = g.op(ops::EMBED, [], Embed { table, ..embed })?;
-        Ok(Some((g.op(ops::MATMUL, [rows], Matmul { kind: Kind::Exact, ..Matmul::new(weight) })?, scale)))
+        // The factors are stacked as the weight is, so they take its other inputs, such as the experts' ids.
+        let mut inputs = node.inputs.clone();
+        inputs[0] = self.append(module, ops::MATMUL, &inputs, Matmul { stack, ..Matmul::new(down) })?;
+        let value = self.append(module, ops::MATMUL, &inputs, Matmul { stack, kind, ..Matmul::new(up) })?;
+        Ok(Some(Change { value, scale }))
+    }
+
+    fn embedding_path(
+        &mut self,
+        module: &mut Module,
+        embed: Embed,
+        inputs: &[Value],
+    ) -> Result<Option<Change>> {
+        self.table = Some(embed.table);
+        let Some(origin) = self.origins.get(&embed.table) else { return Ok(None) };
+        let Some(Factors { down, up, scale }) = self.adapter.for_table(origin, embed.table)? else {
+            return Ok(None);
+        };
+        let (table, weight) = (module.add_weight(down), module.add_weight(up));
+        let rows = self.append(module, ops::EMBED, inputs, Embed { table, ..embed })?;
+        let value =
+            self.append(module, ops::MATMUL, &[rows], Matmul { kind: Kind::Exact, ..Matmul::new(weight) })?;
+        Ok(Some(Change { value, scale }))
     }
 
     /// The factors for a weight that is a stack of `stack` matrices, each stacked likewise.
-    fn factors(&mut self, g: &mut Graph, weight: Param, stack: usize) -> Result<Option<LowRank>> {
+    fn factors(&mut self, module: &mut Module, weight: Param, stack: usize) -> Result<Option<LowRank>> {
         let slot = match self.added.entry(weight) {
             Entry::Occupied(known) => return Ok(*known.get()),
             Entry::Vacant(slot) => slot,
@@ -144,6 +189,6 @@ impl Rewriter {
         // The heads of one stored matrix share a factor.
         let repeated = |factor: Weight, rows: usize| Weight::concat(vec![factor.clone(); rows / factor.rows]);
         let (down, up) = (repeated(down, stack * up.cols)?, repeated(up, weight.rows)?);
-        Ok(*slot.insert(Some((g.add_weight(down), g.add_weight(up), scale))))
+        Ok(*slot.insert(Some(LowRank { down: module.add_weight(down), up: module.add_weight(up), scale })))
     }
 }

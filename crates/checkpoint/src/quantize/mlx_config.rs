@@ -2,7 +2,7 @@
 //! everything that the model depends on is stated outright.
 
 use anyhow::Result;
-use celer_core::{Format, Graph, ops};
+use celer_core::{Format, Module, ops};
 use serde_json::{Value, json};
 
 use super::Quantization;
@@ -20,7 +20,7 @@ const HEAD: &str = "lm_head.weight";
 /// Gives the new config, and makes the entries agree with it.
 pub(super) fn convert(
     source: &Checkpoint,
-    graph: &Graph,
+    module: &Module,
     to: Quantization,
     entries: &mut Vec<Entry>,
 ) -> Result<Object> {
@@ -37,14 +37,14 @@ pub(super) fn convert(
         tied = false;
     }
     if let Some(Value::Object(text)) = file.get_mut("text_config") {
-        spell_out(text, source, graph, tied)?;
+        spell_out(text, source, module, tied)?;
         let shared =
             ["vocab_size", "tie_word_embeddings"].map(|key| (key.to_owned(), text.get(key).cloned().into()));
         file.extend(shared);
         file.shift_remove("vision_config");
         entries.iter_mut().for_each(|entry| entry.name.insert_str(0, "language_model."));
     } else {
-        spell_out(&mut file, source, graph, tied)?;
+        spell_out(&mut file, source, module, tied)?;
     }
 
     let describe = |setting: Quantization| json!({"group_size": setting.group, "bits": setting.bits, "mode": setting.mode.to_string()});
@@ -59,7 +59,7 @@ pub(super) fn convert(
     Ok(file)
 }
 
-fn spell_out(text: &mut Object, source: &Checkpoint, graph: &Graph, tied: bool) -> Result<()> {
+fn spell_out(text: &mut Object, source: &Checkpoint, module: &Module, tied: bool) -> Result<()> {
     let mut implied = json::parse(source.family.defaults.as_bytes())?;
     for key in ["quantization", "quantization_config"] {
         text.shift_remove(key);
@@ -71,7 +71,7 @@ fn spell_out(text: &mut Object, source: &Checkpoint, graph: &Graph, tied: bool) 
     }
     implied.shift_remove("rope_parameters");
     implied.shift_remove("num_experts");
-    let experts = graph.nodes.iter().find_map(|node| match node.attrs(ops::MATMUL)?.stack {
+    let experts = module.nodes().find_map(|node| match node.attrs(ops::MATMUL)?.stack {
         ops::Stack::PerExpert(experts) => Some(experts),
         _ => None,
     });
@@ -86,7 +86,7 @@ fn spell_out(text: &mut Object, source: &Checkpoint, graph: &Graph, tied: bool) 
         }
     }
     if let Some(cache) =
-        graph.states.paged.first().filter(|cache| cache.layout.head_width() == 2 * cache.layout.key_dim)
+        module.states.paged.first().filter(|cache| cache.layout.head_width() == 2 * cache.layout.key_dim)
     {
         fill(text, "head_dim", cache.layout.key_dim.into());
         fill(text, "num_key_value_heads", cache.layout.heads.into());

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use celer_core::{DType, Declared, Format, Graph, Origin, Slab, Weight};
+use celer_core::{DType, Declared, Format, Module, Origin, Slab, Weight};
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
@@ -48,9 +48,9 @@ impl Checkpoint {
         progress: impl FnMut(u64, u64) -> Result<()> + Send,
     ) -> Result<()> {
         check_output_folder(out)?;
-        let (mut graph, _) = self.graph()?;
-        let mut entries = self.entries(&mut graph, to)?;
-        let config = mlx_config::convert(self, &graph, to, &mut entries)?;
+        let mut module = self.describe()?;
+        let mut entries = self.entries(&mut module, to)?;
+        let config = mlx_config::convert(self, &module, to, &mut entries)?;
 
         let write = || {
             let partial = Partial::start(out)?;
@@ -64,12 +64,12 @@ impl Checkpoint {
     }
 
     /// Every weight in MLX's spelling, quantized where it can be.
-    fn entries(&self, graph: &mut Graph, to: Quantization) -> Result<Vec<Entry>> {
+    fn entries(&self, module: &mut Module, to: Quantization) -> Result<Vec<Entry>> {
         let (scheme, tensors) = (Scheme::new(&self.config)?, self.tensors()?);
         let resolver = Resolver::new(&tensors, &scheme);
-        tied::untie_if_different(graph, &resolver)?;
+        tied::untie_if_different(module, &resolver)?;
         let (mut entries, mut seen, mut changed) = (Vec::new(), HashSet::new(), false);
-        for (_, declared) in graph.declared() {
+        for (_, declared) in module.declared() {
             let (declared, name, shape) = as_mlx_stores(declared)?;
             if !seen.insert(name.clone()) {
                 continue;

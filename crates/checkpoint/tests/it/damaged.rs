@@ -166,12 +166,12 @@ fn gptq_with_reordered_groups() {
 fn load(sample: &Sample) -> anyhow::Result<()> {
     let checkpoint = Checkpoint::open(&sample.folder)?;
     checkpoint.summary(None)?;
-    let (mut graph, _) = checkpoint.graph()?;
-    checkpoint.bind(&mut graph, &BindOptions::default())?;
-    graph
+    let mut module = checkpoint.describe()?;
+    checkpoint.bind(&mut module, &BindOptions::default())?;
+    module
         .declared()
         .iter()
-        .try_for_each(|(param, _)| graph.weight(*param)?.read(param.rows - 1..param.rows).map(drop))
+        .try_for_each(|(param, _)| module.weight(*param)?.read(param.rows - 1..param.rows).map(drop))
 }
 
 /// A JSON pointer to each value, at any depth.

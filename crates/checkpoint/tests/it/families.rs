@@ -49,10 +49,10 @@ fn the_config_alone_tells_how_large_the_stored_weights_are() {
     let inexact = ["deepseek_v3", "glm4_moe", "qwen3_5_text", "qwen3_5_moe_text"];
     for case in cases_in(ORACLE) {
         let checkpoint = Checkpoint::open(&case).unwrap();
-        let (mut graph, _) = checkpoint.graph().unwrap();
-        checkpoint.bind(&mut graph, &BindOptions::default()).unwrap();
+        let mut module = checkpoint.describe().unwrap();
+        checkpoint.bind(&mut module, &BindOptions::default()).unwrap();
         let bytes: usize =
-            graph.declared().iter().map(|(param, _)| graph.weight(*param).unwrap().bytes()).sum();
+            module.declared().iter().map(|(param, _)| module.weight(*param).unwrap().bytes()).sum();
         let predicted = checkpoint.summary(None).unwrap().weight_bytes as usize;
         let slack = if inexact.iter().any(|name| case.ends_with(name)) { bytes / 20 } else { 0 };
         assert!(predicted.abs_diff(bytes) <= slack, "{}: {predicted} for {bytes}", case.display());
@@ -103,10 +103,7 @@ inventory::submit! {
     Architecture::new(&[ROUTER_PROBE], |g, config, w| {
         let family = Architecture::find("qwen3_moe")?;
         (family.build)(g, &config.clone().with_defaults(serde_json::from_str(family.defaults)?), w)?;
-        let route = g.nodes.iter().rposition(|node| node.op == ops::ROUTE.name).unwrap();
-        let scores = g.nodes[route].inputs[0];
-        g.nodes.truncate(route);
-        Ok(scores)
+        Ok(g.nodes().iter().rfind(|node| node.op == ops::ROUTE.name).unwrap().inputs[0])
     })
 }
 
@@ -163,6 +160,6 @@ fn published_configs_have_transformers_parameter_counts_and_a_plan() {
     for (name, count) in counts {
         let path = format!("../../../shared/configs/{name}.json");
         assert_eq!(Checkpoint::open(&path).unwrap().summary(None).unwrap().parameters, count, "{name}");
-        assert!(!Loader::open(&path, options.clone()).unwrap().plan().unwrap().calls.is_empty());
+        assert!(!Loader::open(&path, options.clone()).unwrap().plan().unwrap().graphs[0].calls.is_empty());
     }
 }

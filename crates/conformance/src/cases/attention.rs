@@ -5,8 +5,8 @@ use celer_core::ops::{self, Attention, Rope, RopeAppend};
 use celer_core::{Paged, Value, Values};
 
 use super::{Case, Cases};
+use crate::builder::{CaseBuilder, Form};
 use crate::compare::Tolerance::{self, Chain, Int8Cache, Rounded, Sum};
-use crate::graph::{Builder, Form};
 use crate::script::Steps;
 
 /// The longest context of most models.
@@ -74,7 +74,7 @@ impl Heads {
     }
 
     /// Appends to the cache, through the fused op if there is a `rope`, and attends.
-    fn build(self, b: &mut Builder, form: Form, rope: Option<Rope>) -> Result<Value> {
+    fn build(self, b: &mut CaseBuilder, form: Form, rope: Option<Rope>) -> Result<Value> {
         let Paged { heads, key_dim, values, .. } = self.cache;
         let cache = b.graph.states.add_paged(self.cache);
         b.graph.states.int8.extend(self.int8.then_some(cache.index));
@@ -85,9 +85,10 @@ impl Heads {
         }
         match rope {
             Some(rope) => {
+                let positions = b.graph.positions();
                 q = b.graph.op(
                     ops::FUSED_ROPE_QK_APPEND,
-                    [q, stored[0], stored[1]],
+                    [q, stored[0], stored[1], positions],
                     RopeAppend { rope, cache },
                 )?
             }
@@ -170,7 +171,7 @@ pub(super) fn add(cases: &mut Cases) {
         &[(full[3], 64, false), (full[2], 36, false)],
     );
     for (heads, pairs, interleaved) in turned {
-        let build = move |b: &mut Builder| {
+        let build = move |b: &mut CaseBuilder| {
             heads.build(b, Form::Sliced, Some(rope(heads.cache.key_dim, 0, pairs, interleaved)))
         };
         cases.add(ops::FUSED_ROPE_QK_APPEND, heads.label(), heads.tolerance(Chain), build).optional(true);
@@ -196,9 +197,9 @@ fn ropes(cases: &mut Cases) {
     );
     for (index, (heads, dim, start, pairs, interleaved)) in shapes.into_iter().enumerate() {
         let detail = format!("{heads}x{dim}/{pairs}-pairs{}", if interleaved { "/interleaved" } else { "" });
-        let build = move |b: &mut Builder| {
+        let build = move |b: &mut CaseBuilder| {
             let x = b.input(heads * dim, Form::USUAL[(index + 1) % 3])?;
-            b.graph.op(ops::ROPE, [x], rope(dim, start, pairs, interleaved))
+            b.rope(x, rope(dim, start, pairs, interleaved))
         };
         cases.add(ops::ROPE, &detail, Rounded, build);
         if index % 3 == 0 {

@@ -3,8 +3,8 @@
 use celer_core::ops::{self, Activation, AddRmsNorm, Scale};
 
 use super::Cases;
+use crate::builder::Form::{self, Narrow, Sliced, Unaligned};
 use crate::compare::Tolerance::{Exact, Rounded};
-use crate::graph::Form::{self, Narrow, Sliced, Unaligned};
 
 pub(super) const ACTIVATIONS: [(&str, Activation); 5] = [
     ("silu", Activation::Silu),

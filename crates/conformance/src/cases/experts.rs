@@ -7,8 +7,8 @@ use celer_core::{DType, Format, Value};
 use super::Cases;
 use super::elementwise::ACTIVATIONS;
 use super::matmul::{BF16, Q4, Q8, every_format};
+use crate::builder::{CaseBuilder, Form, TOKENS};
 use crate::compare::Tolerance::{Chain, Exact, Sum};
-use crate::graph::{Builder, Form, TOKENS};
 use crate::random::label;
 
 pub(super) const PLAIN: Route =
@@ -29,7 +29,7 @@ pub(super) fn add(cases: &mut Cases) {
     full.extend(every_format(cases).into_iter().step_by(2).map(|format| (format, 6, 2, 64, 256)));
     for (index, (format, experts, top_k, rows, cols)) in cases.pick(&quick, &full).into_iter().enumerate() {
         let detail = format!("{}/{top_k}-of-{experts}x{rows}x{cols}", label(format));
-        let parts = move |b: &mut Builder, inputs: usize, rows: usize| -> Result<_> {
+        let parts = move |b: &mut CaseBuilder, inputs: usize, rows: usize| -> Result<_> {
             let (x, [ids, _]) =
                 (b.input(inputs * cols, Form::Narrow)?, route(b, experts, Route { top_k, ..PLAIN }, false)?);
             Ok((
@@ -89,7 +89,7 @@ fn routes(cases: &mut Cases) {
     }
 }
 
-pub(super) fn route(b: &mut Builder, experts: usize, op: Route, biased: bool) -> Result<[Value; 2]> {
+pub(super) fn route(b: &mut CaseBuilder, experts: usize, op: Route, biased: bool) -> Result<[Value; 2]> {
     let (logits, op) = steady_logits(b, experts, op, biased)?;
     b.graph.op_n(ops::ROUTE, [logits], op)
 }
@@ -97,7 +97,7 @@ pub(super) fn route(b: &mut Builder, experts: usize, op: Route, biased: bool) ->
 /// Random logits on which no rounding can change a decision: two scores tie exactly or lie well apart. If `biased`,
 /// the op comes back with the bias for which that holds.
 pub(crate) fn steady_logits(
-    b: &mut Builder,
+    b: &mut CaseBuilder,
     experts: usize,
     mut op: Route,
     biased: bool,

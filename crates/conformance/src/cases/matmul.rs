@@ -1,12 +1,12 @@
 //! Embeddings and matmuls, in every weight format.
 
-use celer_core::ops::{self, Embed, Epilogue, Matmul, Prologue, Stack};
+use celer_core::ops::{self, Epilogue, Matmul, Prologue, Stack};
 use celer_core::{DType, Format, Kind, Slab};
 
 use super::Cases;
 use super::elementwise::ACTIVATIONS;
+use crate::builder::{Form, TOKENS};
 use crate::compare::Tolerance::{Chain, Exact, Sum};
-use crate::graph::{Form, TOKENS};
 use crate::random::{QUICK_FORMATS, formats, label};
 
 pub(super) const Q4: Format = Format::affine(4, 64, DType::Bf16);
@@ -22,7 +22,7 @@ pub(super) fn add(cases: &mut Cases) {
     for (index, format) in every_format(cases).into_iter().enumerate() {
         cases.add(ops::EMBED, label(format), Exact, move |b| {
             let table = b.matrix(TOKENS + 1, 256, format);
-            b.graph.op(ops::EMBED, [], Embed { table, scale: 11.3 })
+            b.embed(table, 11.3)
         });
         plain(cases, format, [80, 75][index % 2], 384, Form::USUAL[index % 3], index);
     }

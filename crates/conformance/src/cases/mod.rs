@@ -1,4 +1,4 @@
-//! The list of cases.
+//! The registry of cases.
 
 mod attention;
 mod elementwise;
@@ -7,44 +7,55 @@ mod matmul;
 mod model;
 mod recurrent;
 
-use anyhow::{Result, bail};
-use celer_core::{Abilities, Op, Provider, Query, Value, ops};
+use anyhow::Result;
+use celer_core::{Abilities, Device, Module, Op, Provider, Query, UnsuitableDevice, Value, inventory, ops};
 
 pub(crate) use self::experts::steady_logits;
+use crate::builder::CaseBuilder;
 use crate::compare::Tolerance;
-use crate::graph::Builder;
 use crate::script::Steps;
-use crate::{Level, sampling};
+use crate::{Level, Verdict, graphs, sampling};
+
+/// A group of cases. A crate that adds an op registers the op's cases with `inventory::submit!`.
+///
+/// The suite, and so `celer doctor`, then holds each of the op's kernels against its CPU kernel.
+pub struct CaseSet {
+    /// Sets run in the order of their names.
+    pub name: &'static str,
+    pub add: fn(&mut Cases),
+}
+
+inventory::collect!(CaseSet);
+
+inventory::submit!(CaseSet { name: "attention", add: attention::add });
+inventory::submit!(CaseSet { name: "elementwise", add: elementwise::add });
+inventory::submit!(CaseSet { name: "experts", add: experts::add });
+inventory::submit!(CaseSet { name: "matmul", add: matmul::add });
+inventory::submit!(CaseSet { name: "model", add: model::add });
+inventory::submit!(CaseSet { name: "program", add: add_program_checks });
+inventory::submit!(CaseSet { name: "recurrent", add: recurrent::add });
 
 /// Adds a case's ops to a graph, and gives the value to compare.
-type Build = Box<dyn Fn(&mut Builder) -> Result<Value> + Sync>;
+type Describe = Box<dyn Fn(&mut CaseBuilder) -> Result<Value> + Sync>;
 
-pub(crate) struct Case {
+/// Loads a model of its own on the device, and judges it.
+type Check = Box<dyn Fn(&dyn Device) -> Result<Verdict> + Sync>;
+
+/// A small graph whose results on a device must be close to those on the reference.
+pub struct Case {
     pub(crate) name: String,
-    pub(crate) subject: Subject,
-    pub(crate) build: Build,
+    /// The op whose every provider it tests. Without one, it tests those that the planner picks.
+    pub(crate) op: Option<&'static str>,
+    describe: Describe,
     pub(crate) tolerance: Tolerance,
     pub(crate) steps: Steps,
     /// A device may have no kernel for it: the op is a fused one, or no published model has its shape.
     pub(crate) optional: bool,
 }
 
-#[derive(Clone, Copy)]
-pub(crate) enum Subject {
-    /// Every provider of this op.
-    Op(&'static str),
-    /// The kernels that the planner picks for a small model.
-    Model,
-    /// The choice of tokens, which has its own graphs.
-    Choice(sampling::Check),
-}
-
 impl Case {
-    pub(crate) fn op(&self) -> Option<&'static str> {
-        if let Subject::Op(op) = self.subject { Some(op) } else { None }
-    }
-
-    fn optional(&mut self, optional: bool) -> &mut Self {
+    /// Lets a device that has no kernel for this case skip it.
+    pub fn optional(&mut self, optional: bool) -> &mut Self {
         self.optional |= optional;
         self
     }
@@ -53,27 +64,58 @@ impl Case {
         self.steps = steps;
         self
     }
+
+    /// The case's graph, with the value to compare as its logits.
+    pub(crate) fn module(&self) -> Result<Module> {
+        let mut builder = CaseBuilder::new(&self.name);
+        let result = (self.describe)(&mut builder)?;
+        builder.finish(result)
+    }
 }
 
-struct Cases {
+/// A check of a program as a whole, such as of its choice of tokens.
+pub(crate) struct ProgramCheck {
+    pub(crate) name: String,
+    pub(crate) check: Check,
+}
+
+/// The cases that a [`CaseSet`] adds to.
+pub struct Cases {
     level: Level,
-    list: Vec<Case>,
+    pub(crate) list: Vec<Case>,
+    pub(crate) program_checks: Vec<ProgramCheck>,
 }
 
 impl Cases {
-    fn add<A>(
+    /// Those of every linked set.
+    pub(crate) fn all(level: Level) -> Self {
+        let mut sets: Vec<_> = inventory::iter::<CaseSet>().collect();
+        sets.sort_by_key(|set| set.name);
+        let mut cases = Self { level, list: Vec::new(), program_checks: Vec::new() };
+        for set in sets {
+            (set.add)(&mut cases);
+        }
+        cases
+    }
+
+    /// Adds a case that is named `op/detail`. `describe` appends the op to a graph and gives its result.
+    pub fn add<A>(
         &mut self,
         op: Op<A>,
         detail: impl AsRef<str>,
         tolerance: Tolerance,
-        build: impl Fn(&mut Builder) -> Result<Value> + Sync + 'static,
+        describe: impl Fn(&mut CaseBuilder) -> Result<Value> + Sync + 'static,
     ) -> &mut Case {
-        self.push(
-            format!("{}/{}", op.name, detail.as_ref()),
-            Subject::Op(op.name),
-            tolerance,
-            Box::new(build),
-        )
+        let name = format!("{}/{}", op.name, detail.as_ref());
+        self.push(name, Some(op.name), tolerance, Box::new(describe))
+    }
+
+    /// The `quick` items, and at the full level the `full` ones too.
+    pub fn pick<T: Clone>(&self, quick: &[T], full: &[T]) -> Vec<T> {
+        match self.level {
+            Level::Quick => quick.to_vec(),
+            Level::Full => [quick, full].concat(),
+        }
     }
 
     /// A case of the matmul op. Its `variant`, such as `expert_matmul`, begins the name, so that a filter can pick it.
@@ -82,47 +124,45 @@ impl Cases {
         variant: &str,
         detail: impl AsRef<str>,
         tolerance: Tolerance,
-        build: impl Fn(&mut Builder) -> Result<Value> + Sync + 'static,
+        describe: impl Fn(&mut CaseBuilder) -> Result<Value> + Sync + 'static,
     ) -> &mut Case {
         let name = format!("{variant}/{}", detail.as_ref());
-        self.push(name, Subject::Op(ops::MATMUL.name), tolerance, Box::new(build))
+        self.push(name, Some(ops::MATMUL.name), tolerance, Box::new(describe))
     }
 
-    fn push(&mut self, name: String, subject: Subject, tolerance: Tolerance, build: Build) -> &mut Case {
+    fn push(
+        &mut self,
+        name: String,
+        op: Option<&'static str>,
+        tolerance: Tolerance,
+        describe: Describe,
+    ) -> &mut Case {
         let index = self.list.len();
-        self.list.push(Case { name, subject, build, tolerance, steps: Steps::Varied, optional: false });
+        self.list.push(Case { name, op, describe, tolerance, steps: Steps::Varied, optional: false });
         &mut self.list[index]
     }
+}
 
-    /// The first list, and at the full level the second too.
-    fn pick<T: Clone>(&self, quick: &[T], full: &[T]) -> Vec<T> {
-        if self.level == Level::Full { [quick, full].concat() } else { quick.to_vec() }
+fn add_program_checks(cases: &mut Cases) {
+    cases
+        .program_checks
+        .push(ProgramCheck { name: "graphs/tower-feeds-decoder".into(), check: Box::new(graphs::run) });
+    for check in sampling::checks(cases.level) {
+        let run = move |device: &dyn Device| check.run(device);
+        cases.program_checks.push(ProgramCheck { name: check.name(), check: Box::new(run) });
     }
 }
 
-pub(crate) fn all(level: Level) -> Vec<Case> {
-    let mut cases = Cases { level, list: Vec::new() };
-    for add in [elementwise::add, matmul::add, attention::add, experts::add, recurrent::add, model::add] {
-        add(&mut cases);
+/// The reason, if a provider declines the device itself, whatever the node.
+pub(crate) fn why_unsuitable(provider: &Provider, abilities: &Abilities) -> Option<String> {
+    for case in Cases::all(Level::Quick).list.iter().filter(|case| case.op == Some(provider.op)) {
+        let Ok(module) = case.module() else { continue };
+        let Some(node) = module.main().nodes.iter().rfind(|node| node.op == provider.op) else { continue };
+        if let Err(reason) = (provider.supports)(&Query { node, module: &module, abilities })
+            && reason.is::<UnsuitableDevice>()
+        {
+            return Some(reason.to_string());
+        }
     }
-    for (name, check) in sampling::checks(level) {
-        let build = Box::new(|_: &mut Builder| bail!("a check of sampling builds its own graph"));
-        cases.push(format!("sampling/{name}"), Subject::Choice(check), Tolerance::Exact, build);
-    }
-    cases.list
-}
-
-/// How a provider's reason begins when it declines the device, whatever the node.
-const DECLINES_DEVICE: &str = "needs a device";
-
-/// The reason, if a provider declines the device itself.
-pub(crate) fn lacking(provider: &Provider, abilities: &Abilities) -> Option<String> {
-    all(Level::Quick).iter().filter(|case| case.op() == Some(provider.op)).find_map(|case| {
-        let mut builder = Builder::new(&case.name);
-        (case.build)(&mut builder).ok()?;
-        let graph = &builder.graph;
-        let node = graph.nodes.iter().rfind(|node| node.op == provider.op)?;
-        let reason = format!("{:#}", (provider.supports)(&Query { node, graph, abilities }).err()?);
-        reason.starts_with(DECLINES_DEVICE).then_some(reason)
-    })
+    None
 }

@@ -4,12 +4,12 @@ use anyhow::Result;
 use celer_core::ops::{self, Activation, Attention, Matmul, Route, Stack};
 use celer_core::{Format, Kind, Paged, Value, Values};
 
+use super::Cases;
 use super::attention::rope;
 use super::experts::{PLAIN, route};
 use super::matmul::{BF16, Q4};
-use super::{Cases, Subject};
+use crate::builder::{CaseBuilder, Form};
 use crate::compare::Tolerance::{Chain, Int8Cache};
-use crate::graph::{Builder, Form};
 use crate::script::Steps;
 
 /// Two layers. The second has a window, and so a pool of its own.
@@ -73,15 +73,15 @@ pub(super) fn add(cases: &mut Cases) {
         ),
     ];
     for (index, (name, decoder)) in cases.pick(&quick, &full).into_iter().enumerate() {
-        let build = Box::new(move |b: &mut Builder| decoder.build(b));
+        let build = Box::new(move |b: &mut CaseBuilder| decoder.build(b));
         let tolerance = if decoder.int8_cache { Int8Cache } else { Chain };
-        let case = cases.push(format!("model/{name}"), Subject::Model, tolerance, build);
+        let case = cases.push(format!("model/{name}"), None, tolerance, build);
         case.steps(if index < 2 { Steps::Varied } else { Steps::Decoding });
     }
 }
 
 impl Decoder {
-    fn build(self, b: &mut Builder) -> Result<Value> {
+    fn build(self, b: &mut CaseBuilder) -> Result<Value> {
         let mut x = b.input(self.hidden, Form::Exact)?;
         for (window, inner) in [(None, self.inner), (Some(200), self.inner.min(256))] {
             let h = norm(b, x, self.hidden)?;
@@ -96,17 +96,17 @@ impl Decoder {
         b.graph.op(ops::MATMUL, [x], Matmul { kind: Kind::Exact, ..head })
     }
 
-    fn join(self, b: &mut Builder, x: Value, result: Value, factor: f32) -> Result<Value> {
+    fn join(self, b: &mut CaseBuilder, x: Value, result: Value, factor: f32) -> Result<Value> {
         let result = if self.like_gemma { norm(b, result, self.hidden)? } else { result };
         b.graph.op(ops::ADD, [x, result], factor)
     }
 
-    fn project(self, b: &mut Builder, x: Value, rows: usize, bias: bool) -> Result<Value> {
+    fn project(self, b: &mut CaseBuilder, x: Value, rows: usize, bias: bool) -> Result<Value> {
         let matmul = b.matmul(rows, b.graph.shape(x).width, self.format, bias);
         b.graph.op(ops::MATMUL, [x], matmul)
     }
 
-    fn attention(self, b: &mut Builder, x: Value, window: Option<usize>) -> Result<Value> {
+    fn attention(self, b: &mut CaseBuilder, x: Value, window: Option<usize>) -> Result<Value> {
         let [queries, heads, dim] = self.heads;
         let cache = b.graph.states.add_paged(Paged { heads, key_dim: dim, values: Values::Own(dim), window });
         b.graph.states.int8.extend(self.int8_cache.then_some(cache.index));
@@ -116,7 +116,7 @@ impl Decoder {
             (q, k) = (norm(b, q, dim)?, norm(b, k, dim)?);
         }
         let rope = rope(dim, 0, (self.rotary.0 * dim as f32) as usize / 2, self.rotary.1);
-        let (q, k) = (b.graph.op(ops::ROPE, [q], rope.clone())?, b.graph.op(ops::ROPE, [k], rope)?);
+        let (q, k) = (b.rope(q, rope.clone())?, b.rope(k, rope)?);
         let [] = b.graph.op_n(ops::KV_APPEND, [k, v?], cache)?;
         let (cap, sinks) = (self.like_gemma.then_some(3.0), self.sinks.then(|| b.vector(queries, 3.0)));
         let mixed = b.graph.op(
@@ -127,7 +127,7 @@ impl Decoder {
         self.project(b, mixed, self.hidden, self.sinks)
     }
 
-    fn mlp(self, b: &mut Builder, x: Value, inner: usize) -> Result<Value> {
+    fn mlp(self, b: &mut CaseBuilder, x: Value, inner: usize) -> Result<Value> {
         let activation = if self.like_gemma { Activation::GeluTanh } else { Activation::Silu };
         let Some((experts, top_k)) = self.experts else {
             let parts = [self.project(b, x, inner, false)?, self.project(b, x, inner, false)?];
@@ -140,7 +140,7 @@ impl Decoder {
         let router = Matmul { kind: Kind::Exact, ..b.matmul(top_k, self.hidden, self.format, false) };
         let logits = b.graph.op(ops::MATMUL, [x], router)?;
         let [_, shares] = b.graph.op_n(ops::ROUTE, [logits], Route { top_k, ..PLAIN })?;
-        let project = |b: &mut Builder, x: Value, rows: usize, cols: usize| {
+        let project = |b: &mut CaseBuilder, x: Value, rows: usize, cols: usize| {
             let matmul = b.matmul(experts * rows, cols, self.format, self.biases);
             b.graph.op(ops::MATMUL, [x, ids], Matmul { stack: Stack::PerExpert(experts), ..matmul })
         };
@@ -151,7 +151,7 @@ impl Decoder {
     }
 }
 
-fn norm(b: &mut Builder, x: Value, len: usize) -> Result<Value> {
+fn norm(b: &mut CaseBuilder, x: Value, len: usize) -> Result<Value> {
     let norm = b.norm(len, 0.0);
     b.graph.op(ops::RMS_NORM, [x], norm)
 }

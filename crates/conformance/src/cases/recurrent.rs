@@ -4,8 +4,8 @@ use celer_core::DType;
 use celer_core::ops::{self, CausalConv, DeltaRule};
 
 use super::Cases;
+use crate::builder::Form;
 use crate::compare::Tolerance::{Rounded, Sum};
-use crate::graph::Form;
 use crate::script::Steps;
 
 pub(super) fn add(cases: &mut Cases) {

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
 use celer_core::ops::{self, Route};
-use celer_core::{Graph, Node, Value};
+use celer_core::{Module, Node, Value};
 
 use super::matrix_of;
 
@@ -24,9 +24,9 @@ pub(super) struct Selection<'a> {
 }
 
 impl<'a> Selection<'a> {
-    pub(super) fn of(model: &'a Graph, logits: Value) -> Result<Self> {
+    pub(super) fn of(model: &'a Module, result: Value) -> Result<Self> {
         let mut selection = Self { parts: Vec::new(), signatures: Vec::new() };
-        let sections = sections(model, logits);
+        let sections = sections(model, result);
         for (index, section) in sections.iter().enumerate() {
             let Section { nodes, output, .. } = *section;
             let signatures = nodes.iter().map(|node| signature(model, node)).collect::<Result<Vec<_>>>()?;
@@ -55,21 +55,21 @@ struct Section<'a> {
     residual: Option<Value>,
 }
 
-fn sections(model: &Graph, logits: Value) -> Vec<Section<'_>> {
+fn sections(model: &Module, result: Value) -> Vec<Section<'_>> {
     let mut last_reader = HashMap::new();
-    for (index, node) in model.nodes.iter().enumerate() {
+    for (index, node) in model.main().nodes.iter().enumerate() {
         last_reader.extend(node.inputs.iter().map(|&input| (input, index)));
     }
-    last_reader.insert(logits, model.nodes.len());
+    last_reader.insert(result, model.main().nodes.len());
 
     let (mut sections, mut start, mut live) = (Vec::new(), 0, HashSet::new());
-    for (index, node) in model.nodes.iter().enumerate() {
+    for (index, node) in model.main().nodes.iter().enumerate() {
         live.extend(node.outputs.iter().copied());
         live.retain(|value| last_reader.get(value).is_some_and(|&reader| reader > index));
         if let (1, Some(&output)) = (live.len(), live.iter().next()) {
             let input = sections.last().map(|before: &Section| before.output);
             let residual = input.filter(|&input| node.op == ops::ADD.name && node.inputs[0] == input);
-            sections.push(Section { nodes: &model.nodes[start..=index], output, residual });
+            sections.push(Section { nodes: &model.main().nodes[start..=index], output, residual });
             start = index + 1;
         }
     }
@@ -77,7 +77,7 @@ fn sections(model: &Graph, logits: Value) -> Vec<Section<'_>> {
 }
 
 /// All that may decide a node's kernel, without the handles that tell one layer from another.
-fn signature(model: &Graph, node: &Node) -> Result<String> {
+fn signature(model: &Module, node: &Node) -> Result<String> {
     let shapes = node.inputs.iter().chain(&node.outputs).map(|&value| model.shape(value));
     let shapes: Vec<_> = shapes.collect();
     let attributes = if let Some(matrix) = matrix_of(node) {

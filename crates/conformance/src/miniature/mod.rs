@@ -1,4 +1,4 @@
-//! A small model that uses the same kernels as a large one.
+//! A small model that uses the same kernels as a large one's main graph.
 //!
 //! It has the large one's ops in their order, so the same fusion rules fire, and its weight formats, heads, experts
 //! and kinds of cache. It leaves out the layers that repeat, its hidden size, MLPs and vocabulary are narrow, and its
@@ -9,22 +9,25 @@ mod rebuild;
 mod widths;
 
 use anyhow::Result;
-use celer_core::{Graph, Node, Param, Value, ops};
+use celer_core::{Module, Node, Param, Value, ops};
 
 use self::layers::{Part, Selection};
 use self::rebuild::Rebuilder;
 use self::widths::Widths;
 
 pub(crate) struct Miniature<'a> {
-    model: &'a Graph,
-    logits: Value,
+    model: &'a Module,
+    /// The output of the main graph that is compared.
+    result: Value,
     selection: Selection<'a>,
 }
 
 impl<'a> Miniature<'a> {
     /// Chooses what to keep of a model whose weights are bound. It reads none of them.
-    pub(crate) fn of(model: &'a Graph, logits: Value) -> Result<Self> {
-        Ok(Self { model, logits, selection: Selection::of(model, logits)? })
+    pub(crate) fn of(model: &'a Module) -> Result<Self> {
+        let main = model.main();
+        let result = main.logits().unwrap_or(main.outputs[0].value);
+        Ok(Self { model, result, selection: Selection::of(model, result)? })
     }
 
     /// A line for each op that is kept, with all that may decide its kernel.
@@ -32,16 +35,16 @@ impl<'a> Miniature<'a> {
         self.selection.signatures.join("\n")
     }
 
-    /// The small graph, and its logits.
-    pub(crate) fn build(&self) -> Result<(Graph, Value)> {
-        let mut rebuilder = Rebuilder::new(self.model, Widths::of(self.model)?);
+    /// The small model.
+    pub(crate) fn build(&self) -> Result<Module> {
+        let mut rebuilder = Rebuilder::new(self.model, Widths::of(self.model)?)?;
         for part in &self.selection.parts {
             match *part {
                 Part::Kept(nodes) => nodes.iter().try_for_each(|node| rebuilder.copy(node))?,
                 Part::LeftOut { input, output } => rebuilder.pass_through(input, output)?,
             }
         }
-        rebuilder.finish(self.logits)
+        rebuilder.finish(self.result)
     }
 }
 

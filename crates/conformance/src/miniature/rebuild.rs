@@ -9,11 +9,11 @@ use anyhow::{Context, Result};
 use celer_core::ops::{
     self, Attention, CausalConv, DeltaRule, Embed, Matmul, RmsNorm, Rope, Route, Scale, Stack,
 };
-use celer_core::{DType, Graph, Kind, Node, Paged, PagedId, Rows, Value};
+use celer_core::{DType, Kind, Module, Node, Paged, PagedId, Rows, Value};
 
 use super::widths::Widths;
+use crate::builder::{CaseBuilder, Form, TOKENS};
 use crate::cases::steady_logits;
-use crate::graph::{Builder, Form, TOKENS};
 
 /// A window that the scripts' sequences outgrow.
 const LONGEST_WINDOW: usize = 45;
@@ -27,9 +27,9 @@ const MOST_MAGNITUDE: f32 = 1.1;
 const MOST_BIASED_EXPERTS: usize = 1024;
 
 pub(super) struct Rebuilder<'a> {
-    model: &'a Graph,
+    model: &'a Module,
     widths: Widths,
-    b: Builder,
+    b: CaseBuilder,
     /// The miniature's value for each of the model's.
     values: HashMap<Value, Value>,
     /// The latest cache of each layout, and whether it is int8. Attention may read one whose own layer is left out.
@@ -39,9 +39,24 @@ pub(super) struct Rebuilder<'a> {
 }
 
 impl<'a> Rebuilder<'a> {
-    pub(super) fn new(model: &'a Graph, widths: Widths) -> Self {
-        let (values, caches, faint) = Default::default();
-        Self { model, widths, b: Builder::new("miniature"), values, caches, faint }
+    pub(super) fn new(model: &'a Module, widths: Widths) -> Result<Self> {
+        let mut rebuilder = Self {
+            model,
+            widths,
+            b: CaseBuilder::new("miniature"),
+            values: HashMap::new(),
+            caches: HashMap::new(),
+            faint: HashMap::new(),
+        };
+        for input in &model.main().inputs {
+            let copy = match model.shape(input.value).kind {
+                Kind::TokenId => rebuilder.b.graph.token_ids(),
+                Kind::Position => rebuilder.b.graph.positions(),
+                _ => rebuilder.random_like(input.value)?,
+            };
+            rebuilder.values.insert(input.value, copy);
+        }
+        Ok(rebuilder)
     }
 
     pub(super) fn copy(&mut self, node: &Node) -> Result<()> {
@@ -65,9 +80,9 @@ impl<'a> Rebuilder<'a> {
         Ok(())
     }
 
-    pub(super) fn finish(self, logits: Value) -> Result<(Graph, Value)> {
-        let logits = self.value(logits)?;
-        Ok((self.b.graph, logits))
+    pub(super) fn finish(self, result: Value) -> Result<Module> {
+        let result = self.value(result)?;
+        self.b.finish(result)
     }
 
     fn value(&self, of_model: Value) -> Result<Value> {
@@ -118,11 +133,13 @@ impl<'a> Rebuilder<'a> {
         output.map(Some)
     }
 
-    /// Stands in for the result of an op that can't be copied, so that the rest is still checked.
+    /// Stands in for a fed input, or the result of an op that can't be copied, so that the rest is still checked.
     fn random_like(&mut self, of_model: Value) -> Result<Value> {
         let shape = self.model.shape(of_model);
-        let value =
-            self.b.input(shape.width, if shape.kind == Kind::Exact { Form::Exact } else { Form::Narrow })?;
+        let value = self.b.input(
+            self.widths.narrowed(of_model, shape.width),
+            if shape.kind == Kind::Exact { Form::Exact } else { Form::Narrow },
+        )?;
         self.with_rows(value, shape.rows)
     }
 
@@ -134,7 +151,7 @@ impl<'a> Rebuilder<'a> {
     fn embed(&mut self, like: Embed, output: Value) -> Result<Value> {
         let width = self.widths.narrowed(output, like.table.cols);
         let table = self.b.matrix(TOKENS + 1, width, self.model.weight(like.table)?.format);
-        self.b.graph.op(ops::EMBED, [], Embed { table, scale: (width as f32).sqrt() })
+        self.b.embed(table, (width as f32).sqrt())
     }
 
     fn matmul(&mut self, like: Matmul, node: &Node, inputs: &[Value]) -> Result<Value> {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use anyhow::Result;
 use celer_core::ops::{self, Matmul, Stack};
-use celer_core::{Format, Graph, Node, Value};
+use celer_core::{Format, Module, Node, Value};
 
 use super::matrix_of;
 
@@ -21,9 +21,9 @@ pub(super) struct Widths {
 }
 
 impl Widths {
-    pub(super) fn of(model: &Graph) -> Result<Self> {
+    pub(super) fn of(model: &Module) -> Result<Self> {
         let (mut fixed, mut ties, mut period) = (HashSet::new(), Vec::new(), ALIGNMENT);
-        for node in &model.nodes {
+        for node in &model.main().nodes {
             match same_widths(model, node) {
                 Some(tie) => ties.push(tie),
                 None => fixed.extend(node.inputs.iter().chain(&node.outputs)),
@@ -49,7 +49,7 @@ impl Widths {
 }
 
 /// For an op that works at any width, the values that must be narrowed alike. Any other op fixes all of its own.
-fn same_widths(model: &Graph, node: &Node) -> Option<Vec<Value>> {
+fn same_widths(model: &Module, node: &Node) -> Option<Vec<Value>> {
     let is = |names: &[&str]| names.contains(&node.op);
     let width = |input: usize| model.shape(node.inputs[input]).width;
     let with_outputs = |inputs: &[Value]| Some([inputs, &node.outputs].concat());

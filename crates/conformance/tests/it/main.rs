@@ -7,14 +7,14 @@ use celer_backend_cpu::{Kernel, Loader, provide};
 use celer_conformance::{Level, Options, Outcome, Report};
 use celer_core::{
     Abilities, Backend, Batch, Call, Device, DeviceOptions, Op, Plan, Precision, Program, Sampling,
-    StepResult, Want, ops, require,
+    StepResult, Want, ops, require_device,
 };
 
 const UNTESTED: Op<()> = Op { name: "untested", shapes: |(), inputs| Ok(inputs.to_vec()) };
 
 provide!(UNTESTED, "orphan", idle);
 provide!(ops::ADD, "idle", idle, -1, |_| Ok(()));
-provide!(ops::ADD, "exotic", idle, -2, |_| require(false, "needs a device from the future"));
+provide!(ops::ADD, "exotic", idle, -2, |_| require_device(false, "a device from the future"));
 
 fn idle(_: &mut Loader, _: &Call) -> Result<Kernel> {
     Ok(Box::new(|_, _, _| {}))

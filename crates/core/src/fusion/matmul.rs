@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::ops::{self, Activation, GATE_RUN, Matmul, MatmulInputs, Prologue, Stack};
-use crate::{FusionRule, Graph, Kind, Rewrite, Site, Value};
+use crate::{FusionRule, Kind, Module, Rewrite, Site, Value};
 
 inventory::submit!(FusionRule { name: "gate_into_matmul", priority: 40, switch: None, propose: gate });
 inventory::submit!(FusionRule { name: "merge_matmuls", priority: 30, switch: None, propose: merge });
@@ -56,7 +56,7 @@ impl GatedPair {
 
         let same_inputs = gate.inputs.into_list() == up.inputs.into_list();
         let same_shape = gate.op.weight.rows == up.op.weight.rows;
-        let can_interleave = can_share_weight(site.graph, &gate.op, &up.op)
+        let can_interleave = can_share_weight(site.module, &gate.op, &up.op)
             && !matches!(gate.op.stack, Stack::PerHead(_))
             && gate.op.matrix_rows().is_multiple_of(GATE_RUN);
         let fits = same_inputs && same_shape && can_interleave && gate.op.kind == Kind::Activation;
@@ -80,7 +80,7 @@ fn merge(site: &mut Site) -> Result<Option<Rewrite>> {
     let can_merge = |other: &MatmulNode| {
         other.op.stack == Stack::One
             && other.op.weight.rows.is_multiple_of(MERGED_ROW_ALIGNMENT)
-            && can_share_weight(site.graph, &first.op, &other.op)
+            && can_share_weight(site.module, &first.op, &other.op)
     };
     let later_readers = site.readers(first.inputs.x).iter().filter(|&&position| position >= first.position);
     let siblings: Vec<_> =
@@ -90,7 +90,7 @@ fn merge(site: &mut Site) -> Result<Option<Rewrite>> {
     }
 
     let matmul = merged(site, &siblings, None)?;
-    let mut nodes = vec![site.graph.node(ops::MATMUL, [first.inputs.x], matmul)?];
+    let mut nodes = vec![site.module.node(ops::MATMUL, [first.inputs.x], matmul)?];
     let whole = nodes[0].outputs[0];
     let mut start = 0;
     for sibling in &siblings {
@@ -133,8 +133,8 @@ fn norm(site: &mut Site) -> Result<Option<Rewrite>> {
 }
 
 /// Whether the rows of two plain matmuls can stand in one weight.
-fn can_share_weight(graph: &Graph, a: &Matmul, b: &Matmul) -> bool {
-    let layout = |param| graph.weight(param).ok().map(|weight| (weight.format, weight.cols));
+fn can_share_weight(module: &Module, a: &Matmul, b: &Matmul) -> bool {
+    let layout = |param| module.weight(param).ok().map(|weight| (weight.format, weight.cols));
     a.is_plain()
         && b.is_plain()
         && a.stack == b.stack

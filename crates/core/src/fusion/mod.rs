@@ -12,7 +12,7 @@ use anyhow::Result;
 use celer_env_config::Settings;
 
 pub use self::site::{Rewrite, Site};
-use crate::{Abilities, Graph, Node, PlanOptions, Value};
+use crate::{Abilities, GraphId, Module, Node, PlanOptions};
 
 /// A pattern and its replacement. Register one with `inventory::submit!`.
 pub struct FusionRule {
@@ -46,15 +46,14 @@ impl FusionRule {
     }
 }
 
-/// Runs every rule that is on. `provided` says whether the backend can run a node.
+/// Runs every rule that is on, over every graph. `provided` says whether the backend can run a node.
 pub(crate) fn apply(
-    graph: &mut Graph,
-    logits: Value,
+    module: &mut Module,
     abilities: &Abilities,
     options: &PlanOptions,
-    provided: impl Fn(&Graph, &Node) -> Result<bool>,
+    provided: impl Fn(&Module, &Node) -> Result<bool>,
 ) -> Result<()> {
-    let mut site = Site::new(graph, logits);
+    let mut site = Site::new(module);
     for rule in FusionRule::all() {
         let asked = rule.switch.as_ref().and_then(|switch| (switch.setting)(&options.settings));
         let default = match rule.switch {
@@ -64,27 +63,53 @@ pub(crate) fn apply(
         if !asked.unwrap_or(default) {
             continue;
         }
-        let (mut proposed, mut applied) = (false, false);
-        site.rewind();
-        while site.advance() {
-            let Some(rewrite) = (rule.propose)(&mut site)? else { continue };
-            proposed = true;
-            let answers =
-                rewrite.0.iter().flat_map(|(_, nodes)| nodes).map(|node| provided(site.graph, node));
-            if answers.collect::<Result<Vec<_>>>()?.into_iter().all(|provided| provided) {
-                site.apply(rewrite);
-                applied = true;
-            }
-        }
-        if let (Some(switch), Some(true), false) = (&rule.switch, asked, applied) {
-            let reason = if proposed { "a kernel that this backend does not have" } else { switch.needs };
+        let outcome = run_rule(rule, &mut site, &provided)?;
+        if let (Some(switch), Some(true)) = (&rule.switch, asked) {
+            let lacking = match outcome {
+                Outcome::Applied => continue,
+                Outcome::NoKernel => "a kernel that this backend does not have",
+                Outcome::NoMatch => switch.needs,
+            };
             tracing::info!(
-                "{} is on, but `{}` needs {reason}; using the unfused ops",
+                "{} is on, but `{}` needs {lacking}; using the unfused ops",
                 switch.variable,
                 rule.name
             );
         }
     }
-    site.finish();
     Ok(())
+}
+
+/// The furthest that a rule got anywhere in the model.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Outcome {
+    NoMatch,
+    NoKernel,
+    Applied,
+}
+
+fn run_rule(
+    rule: &FusionRule,
+    site: &mut Site,
+    provided: impl Fn(&Module, &Node) -> Result<bool>,
+) -> Result<Outcome> {
+    let mut outcome = Outcome::NoMatch;
+    for graph in 0..site.module.graphs.len() {
+        site.enter(GraphId(graph));
+        while site.advance() {
+            let Some(rewrite) = (rule.propose)(site)? else { continue };
+            let mut all_provided = true;
+            for node in rewrite.new_nodes() {
+                all_provided &= provided(site.module, node)?;
+            }
+            if all_provided {
+                site.apply(rewrite);
+                outcome = Outcome::Applied;
+            } else {
+                outcome = outcome.max(Outcome::NoKernel);
+            }
+        }
+        site.leave();
+    }
+    Ok(outcome)
 }

@@ -1,47 +1,73 @@
 //! A rule's view of the graph: one node, and the links around it.
 
-use std::any::Any;
 use std::collections::HashMap;
-use std::fmt::Debug;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
-use crate::{Graph, Node, Op, Param, Value, Weight};
+use crate::{Attributes, GraphId, Module, Node, Op, Param, Value, Weight};
 
 /// What should stand at some positions instead. The new nodes must give every value of the old ones that
 /// is still read.
 pub struct Rewrite(pub Vec<(usize, Vec<Node>)>);
 
+impl Rewrite {
+    pub(super) fn new_nodes(&self) -> impl Iterator<Item = &Node> {
+        self.0.iter().flat_map(|(_, nodes)| nodes)
+    }
+}
+
 /// A cursor that walks a graph's nodes in order.
 pub struct Site<'a> {
-    /// Its weights and shapes. Its nodes are held here until the pass ends.
-    pub graph: &'a mut Graph,
+    /// The weights and shapes. The nodes of the graph that is being walked are held in `places` meanwhile.
+    pub module: &'a mut Module,
+    graph: GraphId,
     /// A rewrite leaves positions as they are: a removed node leaves a gap, and new ones share a place.
     places: Vec<Vec<Node>>,
     /// One past the cursor's position.
     next: usize,
-    logits: Value,
     producers: HashMap<Value, usize>,
     readers: HashMap<Value, Vec<usize>>,
-    merged: HashMap<(Vec<Param>, Option<usize>), Param>,
+    merged_weights: HashMap<Merge, Param>,
+}
+
+/// Weights whose rows stand in one: end to end, or interleaved `run` at a time.
+#[derive(PartialEq, Eq, Hash)]
+struct Merge {
+    parts: Vec<Param>,
+    run: Option<usize>,
 }
 
 impl<'a> Site<'a> {
-    pub(super) fn new(graph: &'a mut Graph, logits: Value) -> Self {
-        let places = vec![std::mem::take(&mut graph.nodes)];
-        let (producers, readers, merged) = Default::default();
-        Self { graph, places, next: 0, logits, producers, readers, merged }
+    pub(super) fn new(module: &'a mut Module) -> Self {
+        Self {
+            module,
+            graph: GraphId::MAIN,
+            places: Vec::new(),
+            next: 0,
+            producers: HashMap::new(),
+            readers: HashMap::new(),
+            merged_weights: HashMap::new(),
+        }
     }
 
-    /// Gives each node a place of its own again, and goes back to the start.
-    pub(super) fn rewind(&mut self) {
-        self.places = self.places.drain(..).flatten().map(|node| vec![node]).collect();
+    /// Takes a graph's nodes, gives each a place of its own, and goes to the start.
+    pub(super) fn enter(&mut self, graph: GraphId) {
+        self.graph = graph;
+        self.places = self.module.graphs[graph.0].nodes.drain(..).map(|node| vec![node]).collect();
         self.next = 0;
         self.producers.clear();
         self.readers.clear();
-        (0..self.places.len()).for_each(|at| self.link(at));
+        for position in 0..self.places.len() {
+            self.link(position);
+        }
     }
 
+    /// Gives the graph its nodes back.
+    pub(super) fn leave(&mut self) {
+        self.module.graphs[self.graph.0].nodes = self.places.drain(..).flatten().collect();
+    }
+
+    /// Moves to the next node, and says whether there is one.
     pub(super) fn advance(&mut self) -> bool {
         let found = (self.next..self.places.len()).find(|&at| !self.places[at].is_empty());
         self.next = found.map_or(self.places.len(), |at| at + 1);
@@ -49,24 +75,24 @@ impl<'a> Site<'a> {
     }
 
     pub(super) fn apply(&mut self, rewrite: Rewrite) {
-        for (at, nodes) in rewrite.0 {
-            for input in
-                std::mem::replace(&mut self.places[at], nodes).into_iter().flat_map(|node| node.inputs)
-            {
-                self.readers.entry(input).or_default().retain(|&reader| reader != at);
+        for (position, nodes) in rewrite.0 {
+            let old_nodes = std::mem::replace(&mut self.places[position], nodes);
+            for input in old_nodes.into_iter().flat_map(|node| node.inputs) {
+                self.readers.entry(input).or_default().retain(|&reader| reader != position);
             }
-            self.link(at);
+            self.link(position);
         }
     }
 
-    pub(super) fn finish(self) {
-        self.graph.nodes = self.places.into_iter().flatten().collect();
-    }
-
-    fn link(&mut self, at: usize) {
-        for node in &self.places[at] {
-            self.producers.extend(node.outputs.iter().map(|&output| (output, at)));
-            node.inputs.iter().for_each(|&input| self.readers.entry(input).or_default().push(at));
+    /// Records what the nodes at a position read and give.
+    fn link(&mut self, position: usize) {
+        for node in &self.places[position] {
+            for &output in &node.outputs {
+                self.producers.insert(output, position);
+            }
+            for &input in &node.inputs {
+                self.readers.entry(input).or_default().push(position);
+            }
         }
     }
 
@@ -93,7 +119,21 @@ impl<'a> Site<'a> {
 
     /// The producer of `value`, if only one node reads that value, so that the two may become one.
     pub fn sole_producer(&self, value: Value) -> Option<(usize, &Node)> {
-        self.producer(value).filter(|_| self.readers(value).len() == 1 && value != self.logits)
+        if self.is_read_once(value) { self.producer(value) } else { None }
+    }
+
+    /// The position and node that read `value`, if nothing else does.
+    pub fn sole_reader(&self, value: Value) -> Option<(usize, &Node)> {
+        if !self.is_read_once(value) {
+            return None;
+        }
+        let position = self.readers(value)[0];
+        Some((position, self.node_at(position)?))
+    }
+
+    /// Whether one node reads `value`, and it is no output of the graph.
+    fn is_read_once(&self, value: Value) -> bool {
+        self.readers(value).len() == 1 && !self.module.graphs[self.graph.0].is_output(value)
     }
 
     /// Positions of the nodes that read `value`.
@@ -108,35 +148,35 @@ impl<'a> Site<'a> {
     }
 
     /// A new node that gives values which the graph already has.
-    pub fn replacement<A>(&mut self, op: Op<A>, inputs: &[Value], attrs: A, outputs: &[Value]) -> Result<Node>
-    where
-        A: Any + Debug + Send + Sync,
-    {
-        let mut node = self.graph.node(op, inputs, attrs)?;
+    pub fn replacement<A: Attributes>(
+        &mut self,
+        op: Op<A>,
+        inputs: &[Value],
+        attrs: A,
+        outputs: &[Value],
+    ) -> Result<Node> {
+        let mut node = self.module.node(op, inputs, attrs)?;
         let shapes =
-            |values: &[Value]| values.iter().map(|&value| self.graph.shape(value)).collect::<Vec<_>>();
-        anyhow::ensure!(
-            shapes(&node.outputs) == shapes(outputs),
-            "fusing into `{}` changes a shape",
-            node.op
-        );
+            |values: &[Value]| values.iter().map(|&value| self.module.shape(value)).collect::<Vec<_>>();
+        ensure!(shapes(&node.outputs) == shapes(outputs), "fusing into `{}` changes a shape", node.op);
         node.outputs = outputs.to_vec();
         Ok(node)
     }
 
-    /// One weight with the rows of `parts`, end to end or interleaved `run` at a time. Asking again gives
-    /// the same handle, so a layer that runs twice is still held once.
+    /// One weight with the rows of `parts`, end to end or interleaved `run` at a time. Asking again gives the same
+    /// handle, so a layer that runs twice, or in two graphs, is still held once.
     pub(crate) fn merge_weights(&mut self, parts: Vec<Param>, run: Option<usize>) -> Result<Param> {
-        let key = (parts, run);
-        if let Some(&merged) = self.merged.get(&key) {
+        let merge = Merge { parts, run };
+        if let Some(&merged) = self.merged_weights.get(&merge) {
             return Ok(merged);
         }
-        let weights = key.0.iter().map(|&part| self.graph.weight(part).cloned()).collect::<Result<_>>()?;
-        let merged = self.graph.add_weight(match run {
+        let weights =
+            merge.parts.iter().map(|&part| self.module.weight(part).cloned()).collect::<Result<_>>()?;
+        let merged = self.module.add_weight(match run {
             Some(run) => Weight::interleave(weights, run)?,
             None => Weight::concat(weights)?,
         });
-        self.merged.insert(key, merged);
+        self.merged_weights.insert(merge, merged);
         Ok(merged)
     }
 }

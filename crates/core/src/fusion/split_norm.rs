@@ -55,7 +55,7 @@ fn propose(site: &mut Site) -> Result<Option<Rewrite>> {
         return Ok(None);
     };
     source.op.epilogue.next_norm = Some(norm);
-    let mut first_half = site.graph.node(ops::MATMUL, source.inputs.into_list(), source.op)?;
+    let mut first_half = site.module.node(ops::MATMUL, source.inputs.into_list(), source.op)?;
     first_half.outputs[0] = source.result;
     let (gained, squares) = (first_half.outputs[1], first_half.outputs[2]);
 

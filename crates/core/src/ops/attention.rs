@@ -1,17 +1,18 @@
-//! Rotary positions, the paged cache and attention over it.
+//! RoPE, the paged cache and attention over it.
 
 use std::sync::Arc;
 
 use anyhow::ensure;
 
-use super::{count_of, expect_width, inputs};
+use super::{before_positions, count_of, expect_width, inputs};
 use crate::{Kind, Op, PagedId, Param, Values};
 
-/// `[x]`: turns pairs of each head by `position * frequency`, a product that is rounded to f32.
+/// `[x, positions]`: rotary position embedding ([Su et al.](https://arxiv.org/abs/2104.09864)). It rotates pairs of
+/// each head by `position * frequency`, an angle that is rounded to f32.
 pub const ROPE: Op<Rope> = Op {
     name: "rope",
     shapes: |rope, shapes| {
-        let [x] = inputs(shapes)?;
+        let [x] = inputs(before_positions(shapes)?)?;
         count_of("the head size", rope.head_dim, x.width)?;
         let pairs = rope.frequencies.len();
         ensure!(
@@ -27,7 +28,7 @@ pub const ROPE: Op<Rope> = Op {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
     pub head_dim: usize,
-    /// The first element of a head that turns. Those outside the pairs are copied.
+    /// The first element of a head that is rotated. Those outside the pairs are copied.
     pub start: usize,
     /// Radians a position, for each pair.
     pub frequencies: Arc<[f32]>,

@@ -1,14 +1,17 @@
 //! The lookup of token embeddings.
 
-use super::inputs;
-use crate::{Kind, Op, Param, Rows, Shape};
+use anyhow::bail;
 
-/// `[]`: each token's row of the table, times `scale`.
+use crate::{Kind, Op, Param, Shape};
+
+/// `[token_ids]`: each token's row of the table, times `scale`.
 pub const EMBED: Op<Embed> = Op {
     name: "embed",
     shapes: |embed, shapes| {
-        let [] = inputs(shapes)?;
-        Ok(vec![Shape { rows: Rows::Tokens, width: embed.table.cols, kind: Kind::Exact }])
+        let [ids @ Shape { kind: Kind::TokenId, .. }] = shapes else {
+            bail!("its one input must be the graph's token ids");
+        };
+        Ok(vec![ids.with(embed.table.cols, Kind::Exact)])
     },
 };
 

@@ -28,7 +28,7 @@ pub const CONCAT: Op<usize> = Op {
     },
 };
 
-/// `[x]`: the rows whose logits the batch asks for.
+/// `[x]`: the rows that the batch selects, which are usually those whose logits it wants.
 pub const SELECT_ROWS: Op<()> = Op {
     name: "select_rows",
     shapes: |(), shapes| {

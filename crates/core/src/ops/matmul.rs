@@ -7,7 +7,7 @@ use std::fmt;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Activation, RmsNorm, count_of, expect_same_rows, expect_width};
+use super::{Activation, RmsNorm, count_of, expect_alike, expect_width};
 use crate::{Kind, Op, Param, Shape};
 
 /// `[x, ..]`: `x · weightᵀ + bias`, between a prologue and an epilogue.
@@ -155,7 +155,7 @@ impl Matmul {
     }
 
     fn shapes(&self, shapes: &[Shape]) -> Result<Vec<Shape>> {
-        expect_same_rows(shapes)?;
+        expect_alike(shapes)?;
         let inputs = self.inputs(shapes)?;
         if let Some(norm) = self.input_norm() {
             expect_width("the gain", norm.gain.rows, inputs.x.width)?;

@@ -12,7 +12,7 @@ mod layout;
 mod matmul;
 mod recurrent;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 
 pub use self::attention::*;
 pub use self::elementwise::*;
@@ -22,17 +22,29 @@ pub use self::fused::*;
 pub use self::layout::*;
 pub use self::matmul::*;
 pub use self::recurrent::*;
-use crate::Shape;
+use crate::{Kind, Shape};
 
 /// Exactly `N` input shapes, all with the same rows.
 fn inputs<const N: usize>(shapes: &[Shape]) -> Result<[Shape; N]> {
-    expect_same_rows(shapes)?;
+    expect_alike(shapes)?;
     shapes.try_into().map_err(|_| anyhow!("it takes {N} inputs, not {}", shapes.len()))
 }
 
-fn expect_same_rows(shapes: &[Shape]) -> Result<()> {
+/// Refuses inputs whose rows differ, and token ids or positions where a computed value belongs.
+fn expect_alike(shapes: &[Shape]) -> Result<()> {
     ensure!(shapes.windows(2).all(|pair| pair[0].rows == pair[1].rows), "the inputs have different rows");
+    let computed = shapes.iter().all(|shape| !shape.kind.is_in_step_table());
+    ensure!(computed, "it can't take token ids or positions there");
     Ok(())
+}
+
+/// The inputs before the last, which must be the graph's positions.
+pub fn before_positions(shapes: &[Shape]) -> Result<&[Shape]> {
+    let [others @ .., positions @ Shape { kind: Kind::Position, .. }] = shapes else {
+        bail!("its last input must be the graph's positions");
+    };
+    ensure!(others.iter().all(|shape| shape.rows == positions.rows), "selected rows have no positions");
+    Ok(others)
 }
 
 fn expect_width(what: &str, found: usize, expected: usize) -> Result<()> {

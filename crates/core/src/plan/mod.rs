@@ -1,16 +1,19 @@
-//! The planner: fuses a graph, picks each node's provider and lays out scratch memory.
+//! The planner: fuses each graph, picks each node's provider and lays out scratch memory.
 
+mod check;
+mod feeds;
 mod scratch;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 
 use anyhow::{Result, ensure};
 use celer_env_config::Settings;
 
+pub use self::feeds::Transfer;
 pub use self::scratch::View;
-use crate::provider::{Choice, choose};
-use crate::{Abilities, Batch, Graph, Kind, Limits, Node, Provider, Query, Rows, Value, fusion, ops};
+use crate::provider::{Choice, Chooser};
+use crate::{Abilities, Kind, Limits, Module, NamedGraph, Node, Provider, Value, fusion, ops};
 
 #[derive(Clone, Debug, Default)]
 pub struct PlanOptions {
@@ -24,108 +27,186 @@ pub struct PlanOptions {
 /// A node with its provider and its places in scratch memory.
 pub struct Call {
     pub node: Node,
-    #[doc(hidden)]
     pub provider: &'static Provider,
-    #[doc(hidden)]
+    /// Where the node's inputs are, except token ids and positions, which a kernel reads from the step.
     pub inputs: Vec<View>,
-    /// They overlap no input.
-    #[doc(hidden)]
+    /// Where its outputs go. They overlap no input.
     pub outputs: Vec<View>,
+    /// Why each provider of a higher priority was passed over.
     declined: Vec<String>,
 }
 
 /// Everything that a backend needs to build a program.
 pub struct Plan {
-    /// The weights and states. Its nodes have become `calls`.
-    pub graph: Graph,
-    pub calls: Vec<Call>,
-    /// f32, with a row for each output.
-    pub logits: View,
+    /// The weights, the states and the fused graphs.
+    pub module: Module,
+    /// One for each of the module's graphs.
+    pub graphs: Vec<GraphPlan>,
     pub scratch_bytes: usize,
     pub limits: Limits,
-    /// Token ids below this can be embedded.
-    token_ids: usize,
+}
+
+/// One graph, ready to run.
+pub struct GraphPlan {
+    pub name: &'static str,
+    pub calls: Vec<Call>,
+    /// One for each declared input. Token ids and positions have no view.
+    pub inputs: Vec<Option<View>>,
+    /// One for each declared output. All are f32.
+    pub outputs: Vec<View>,
+    /// The output from which tokens are drawn, with a row for each selected row.
+    pub logits: Option<View>,
+    /// If it takes token ids, the bound that they must stay below.
+    input_vocab: Option<usize>,
+    uses_kv_cache: bool,
 }
 
 /// Why a plan fails when no provider takes some of its ops. It lists each, with the providers' reasons.
-#[derive(Debug)]
-pub struct MissingKernels(Vec<String>);
-
-impl fmt::Display for MissingKernels {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "this backend has no kernel for: {}. Try another backend", self.0.join(", "))
-    }
-}
-
-impl std::error::Error for MissingKernels {}
+#[derive(Debug, Default)]
+pub struct MissingKernels(BTreeSet<String>);
 
 impl Plan {
-    /// Plans a graph whose weights are bound.
+    /// Plans a module whose weights are bound.
     pub fn new(
-        mut graph: Graph,
-        logits: Value,
+        mut module: Module,
         abilities: &Abilities,
         limits: Limits,
         options: &PlanOptions,
     ) -> Result<Self> {
-        let shape = graph.shape(logits);
-        let proper = (shape.rows, shape.kind) == (Rows::Outputs, Kind::Exact);
-        ensure!(proper, "a model's logits must be exact values of the selected rows");
         ensure!(
-            limits.blocks.len() == graph.states.pools.len(),
+            limits.blocks.len() == module.states.pools.len(),
             "the limits need a block count for each pool"
         );
+        // A backend's own fused ops can't be recognised, so this is read from the graphs as they were described.
+        let uses_kv_cache: Vec<_> = module.graphs.iter().map(uses_kv_cache).collect();
 
-        let providers = Provider::all_for(abilities);
-        let choose = |graph: &Graph, node: &Node| {
-            choose(&providers, &Query { node, graph, abilities }, options.prefer)
-        };
-        fusion::apply(&mut graph, logits, abilities, options, |graph, node| {
-            Ok(is_view(node) || choose(graph, node)?.provider.is_some())
+        let chooser = Chooser::new(abilities, options.prefer);
+        fusion::apply(&mut module, abilities, options, |module, node| {
+            Ok(is_view(node) || chooser.choose(module, node)?.provider.is_some())
         })?;
+        let scratch = scratch::lay_out(&module, abilities.activation, &limits);
 
-        let (views, scratch_bytes) = scratch::lay_out(&graph, logits, abilities.activation, &limits);
-        let views_of = |values: &[Value]| values.iter().map(|value| views[value]).collect();
-        let (mut calls, mut missing) = (Vec::new(), BTreeSet::new());
-        for node in std::mem::take(&mut graph.nodes).into_iter().filter(|node| !is_view(node)) {
-            let Choice { provider, declined } = choose(&graph, &node)?;
-            if let Some(provider) = provider {
-                let (inputs, outputs) = (views_of(&node.inputs), views_of(&node.outputs));
-                calls.push(Call { node, provider, inputs, outputs, declined });
-            } else if declined.is_empty() {
-                missing.insert(node.op.to_owned());
-            } else {
-                missing.insert(format!("{} ({})", node.op, declined.join("; ")));
-            }
+        let mut missing = MissingKernels::default();
+        let mut graphs = Vec::new();
+        for (graph, uses_kv_cache) in module.graphs.iter().zip(uses_kv_cache) {
+            graphs.push(GraphPlan {
+                name: graph.name,
+                calls: calls(&module, graph, &chooser, &scratch.views, &mut missing)?,
+                inputs: graph.inputs.iter().map(|port| scratch.views.get(&port.value).copied()).collect(),
+                outputs: graph.outputs.iter().map(|port| scratch.views[&port.value]).collect(),
+                logits: graph.logits().map(|logits| scratch.views[&logits]),
+                input_vocab: input_vocab(&module, graph),
+                uses_kv_cache,
+            });
         }
-        ensure!(missing.is_empty(), MissingKernels(Vec::from_iter(missing)));
-        let tables = calls.iter().filter_map(|call| call.node.attrs(ops::EMBED));
-        let token_ids = tables.map(|embed| embed.table.rows).min().unwrap_or(shape.width);
-        Ok(Self { graph, calls, logits: views[&logits], scratch_bytes, limits, token_ids })
+        ensure!(missing.0.is_empty(), missing);
+        Ok(Self { module, graphs, scratch_bytes: scratch.bytes, limits })
     }
 
-    /// Refuses a batch that would lead a kernel outside its buffers. `previous` counts the outputs of the
-    /// step before.
-    pub fn check(&self, batch: &Batch, previous: usize) -> Result<()> {
-        batch.check(&self.limits, &self.graph.states, self.token_ids, previous)
+    /// The calls of every graph.
+    pub fn calls(&self) -> impl Iterator<Item = &Call> {
+        self.graphs.iter().flat_map(|graph| &graph.calls)
     }
+
+    /// The width of the widest logits, or zero if no graph has any.
+    pub fn widest_logits(&self) -> usize {
+        self.graphs.iter().filter_map(|graph| graph.logits).map(|logits| logits.width).max().unwrap_or(0)
+    }
+}
+
+impl Call {
+    /// Its name in a profile: the op, and the widths of its first input and output.
+    pub fn label(&self) -> String {
+        let first_width = |views: &[View]| views.first().map_or(0, |view| view.width);
+        format!("{} {}->{}", self.node.label(), first_width(&self.inputs), first_width(&self.outputs))
+    }
+}
+
+/// Gives each node of a graph its provider. Those that have none are added to `missing`.
+fn calls(
+    module: &Module,
+    graph: &NamedGraph,
+    chooser: &Chooser,
+    views: &HashMap<Value, View>,
+    missing: &mut MissingKernels,
+) -> Result<Vec<Call>> {
+    let views_of = |values: &[Value]| values.iter().filter_map(|value| views.get(value).copied()).collect();
+    let mut calls = Vec::new();
+    for node in graph.nodes.iter().filter(|node| !is_view(node)) {
+        let Choice { provider, declined } = chooser.choose(module, node)?;
+        let Some(provider) = provider else {
+            missing.add(node, &declined);
+            continue;
+        };
+        let (inputs, outputs) = (views_of(&node.inputs), views_of(&node.outputs));
+        calls.push(Call { node: node.clone(), provider, inputs, outputs, declined });
+    }
+    Ok(calls)
 }
 
 fn is_view(node: &Node) -> bool {
     node.op == ops::SLICE.name
 }
 
-/// A line for each call: the op, its widths, the provider and why it won.
+fn uses_kv_cache(graph: &NamedGraph) -> bool {
+    let cache_ops = [ops::KV_APPEND.name, ops::ATTENTION.name, ops::FUSED_ROPE_QK_APPEND.name];
+    graph.nodes.iter().any(|node| cache_ops.contains(&node.op))
+}
+
+/// An id must have a row in every table that the graph looks it up in.
+fn input_vocab(module: &Module, graph: &NamedGraph) -> Option<usize> {
+    if !graph.inputs.iter().any(|port| module.shape(port.value).kind == Kind::TokenId) {
+        return None;
+    }
+    let table_rows =
+        graph.nodes.iter().filter_map(|node| node.attrs(ops::EMBED)).map(|embed| embed.table.rows);
+    let logits_width = graph.logits().map(|logits| module.shape(logits).width);
+    Some(table_rows.min().or(logits_width).unwrap_or(i32::MAX as usize))
+}
+
+impl MissingKernels {
+    fn add(&mut self, node: &Node, declined: &[String]) {
+        self.0.insert(match declined {
+            [] => node.op.to_owned(),
+            _ => format!("{} ({})", node.op, declined.join("; ")),
+        });
+    }
+}
+
+impl fmt::Display for MissingKernels {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let ops: Vec<_> = self.0.iter().map(String::as_str).collect();
+        write!(f, "this backend has no kernel for: {}. Try another backend", ops.join(", "))
+    }
+}
+
+impl std::error::Error for MissingKernels {}
+
+/// A numbered line for each call, under its graph's name if there are several.
 impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for graph in &self.graphs {
+            if self.graphs.len() > 1 {
+                writeln!(f, "graph {}", graph.name)?;
+            }
+            for (index, call) in graph.calls.iter().enumerate() {
+                writeln!(f, "{index:>4}  {call}")?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The op, its widths, the provider and why it won.
+impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let widths =
             |views: &[View]| views.iter().map(|view| view.width.to_string()).collect::<Vec<_>>().join(",");
-        for (index, Call { node, provider, inputs, outputs, declined }) in self.calls.iter().enumerate() {
-            let shape = format!("[{}] -> [{}]", widths(inputs), widths(outputs));
-            write!(f, "{index:>4}  {:<26} {shape:<28} {:<18} ", node.label(), provider.name)?;
-            write!(f, "highest priority ({}) that supports it", provider.priority)?;
-            declined.iter().try_for_each(|reason| write!(f, "; not {reason}"))?;
-            writeln!(f)?;
+        let shape = format!("[{}] -> [{}]", widths(&self.inputs), widths(&self.outputs));
+        write!(f, "{:<26} {shape:<28} {:<18} ", self.node.label(), self.provider.name)?;
+        write!(f, "highest priority ({}) that supports it", self.provider.priority)?;
+        for reason in &self.declined {
+            write!(f, "; not {reason}")?;
         }
         Ok(())
     }

@@ -1,14 +1,22 @@
 //! Places every value in one scratch buffer, reusing the space of those that are no longer needed.
+//!
+//! ```text
+//! | outputs that are kept, of every graph | the other values of whichever graph is running |
+//! ```
+//!
+//! Only one graph runs at a time, so all of them share the second part.
 
 use std::collections::HashMap;
 use std::ops::Range;
 
-use crate::{DType, Graph, Kind, Limits, Rows, Value, ops};
+use crate::{DType, Kind, Limits, Module, NamedGraph, Rows, Value, ops};
 
 /// Every value starts at a multiple of this many bytes.
 const VALUE_ALIGNMENT: usize = 256;
 /// Every row starts at a multiple of this many elements from its value's start, so wide loads are aligned.
 const ROW_ALIGNMENT: usize = 16;
+/// The last use of a value that is read after its graph has run.
+const AFTER_THE_GRAPH: usize = usize::MAX;
 
 /// Where a value lies in scratch memory. A slice shares its source's rows, so it may start at any element.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,66 +30,133 @@ pub struct View {
     pub rows: Rows,
 }
 
-/// Each value's view, and the buffer's size.
-pub(super) fn lay_out(
-    graph: &Graph,
-    logits: Value,
-    activation: DType,
-    limits: &Limits,
-) -> (HashMap<Value, View>, usize) {
-    let last_use = last_uses(graph, logits);
-    let mut views = HashMap::<Value, View>::new();
-    // Sorted by offset, each with the index of the last node that needs it.
-    let mut live = Vec::<(Range<usize>, usize)>::new();
-    let mut total = 0;
-    for (index, node) in graph.nodes.iter().enumerate() {
-        if let Some(cols) = node.attrs(ops::SLICE) {
-            let source = views[&node.inputs[0]];
-            let offset = source.offset + cols.start * source.dtype.bytes();
-            views.insert(node.outputs[0], View { offset, width: cols.len(), ..source });
-            continue;
-        }
-        live.retain(|&(_, until)| until >= index);
-        for &value in &node.outputs {
-            let shape = graph.shape(value);
-            let dtype = match shape.kind {
-                Kind::Activation => activation,
-                Kind::Exact => DType::F32,
-                Kind::Index => DType::U32,
-            };
-            let rows = if shape.rows == Rows::Tokens { limits.rows } else { limits.outputs };
-            let stride = shape.width.next_multiple_of(ROW_ALIGNMENT);
-            let bytes = (rows * stride * dtype.bytes()).next_multiple_of(VALUE_ALIGNMENT);
-            let (place, offset) = first_gap(&live, bytes);
-            live.insert(place, (offset..offset + bytes, last_use.get(&value).copied().unwrap_or(index)));
-            total = total.max(offset + bytes);
-            views.insert(value, View { offset, stride, width: shape.width, dtype, rows: shape.rows });
+impl View {
+    /// Bytes from the buffer's start to a row.
+    pub fn row_offset(&self, row: usize) -> usize {
+        self.offset + row * self.stride * self.dtype.bytes()
+    }
+
+    /// Bytes from the start of a row to the end of the last of `rows` rows.
+    pub fn bytes(&self, rows: usize) -> usize {
+        match rows {
+            0 => 0,
+            _ => ((rows - 1) * self.stride + self.width) * self.dtype.bytes(),
         }
     }
-    (views, total)
+}
+
+pub(super) struct ScratchLayout {
+    /// Every value but those of the step table has one.
+    pub(super) views: HashMap<Value, View>,
+    pub(super) bytes: usize,
+}
+
+pub(super) fn lay_out(module: &Module, activation: DType, limits: &Limits) -> ScratchLayout {
+    let mut allocator =
+        Allocator { module, activation, limits, views: HashMap::new(), live: Vec::new(), bytes: 0 };
+    for graph in &module.graphs {
+        for port in graph.outputs.iter().filter(|port| port.name != NamedGraph::LOGITS) {
+            allocator.place(slice_source(graph, port.value), AFTER_THE_GRAPH);
+        }
+    }
+    let kept = allocator.live.clone();
+    for graph in &module.graphs {
+        allocator.live.clone_from(&kept);
+        allocator.place_graph(graph);
+    }
+    ScratchLayout { views: allocator.views, bytes: allocator.bytes }
+}
+
+/// A first-fit allocator over the buffer.
+struct Allocator<'a> {
+    module: &'a Module,
+    activation: DType,
+    limits: &'a Limits,
+    views: HashMap<Value, View>,
+    /// Sorted by offset.
+    live: Vec<Allocation>,
+    /// The end of the highest allocation so far.
+    bytes: usize,
+}
+
+#[derive(Clone)]
+struct Allocation {
+    bytes: Range<usize>,
+    /// The index of the last node that needs it.
+    last_use: usize,
+}
+
+impl Allocator<'_> {
+    fn place_graph(&mut self, graph: &NamedGraph) {
+        let last_uses = last_uses(graph);
+        for port in &graph.inputs {
+            self.place(port.value, last_uses.get(&port.value).copied().unwrap_or(0));
+        }
+        for (index, node) in graph.nodes.iter().enumerate() {
+            if let Some(cols) = node.attrs(ops::SLICE) {
+                let source = self.views[&node.inputs[0]];
+                let offset = source.offset + cols.start * source.dtype.bytes();
+                self.views.insert(node.outputs[0], View { offset, width: cols.len(), ..source });
+                continue;
+            }
+            self.live.retain(|allocation| allocation.last_use >= index);
+            for &value in &node.outputs {
+                self.place(value, last_uses.get(&value).copied().unwrap_or(index));
+            }
+        }
+    }
+
+    /// Finds room for a value, unless it has some or needs none.
+    fn place(&mut self, value: Value, last_use: usize) {
+        if self.views.contains_key(&value) {
+            return;
+        }
+        let shape = self.module.shape(value);
+        let dtype = match shape.kind {
+            Kind::Activation => self.activation,
+            Kind::Exact => DType::F32,
+            Kind::Index => DType::U32,
+            Kind::TokenId | Kind::Position => return,
+        };
+        let stride = shape.width.next_multiple_of(ROW_ALIGNMENT);
+        let bytes = (self.limits.most(shape.rows) * stride * dtype.bytes()).next_multiple_of(VALUE_ALIGNMENT);
+        let offset = self.allocate(bytes, last_use);
+        self.views.insert(value, View { offset, stride, width: shape.width, dtype, rows: shape.rows });
+    }
+
+    /// Takes the lowest gap that holds `bytes`, and gives its offset.
+    fn allocate(&mut self, bytes: usize, last_use: usize) -> usize {
+        let mut offset = 0;
+        let mut index = 0;
+        while index < self.live.len() && self.live[index].bytes.start < offset + bytes {
+            offset = self.live[index].bytes.end;
+            index += 1;
+        }
+        self.live.insert(index, Allocation { bytes: offset..offset + bytes, last_use });
+        self.bytes = self.bytes.max(offset + bytes);
+        offset
+    }
+}
+
+/// The value whose memory `value` lies in: itself, unless it is a slice.
+fn slice_source(graph: &NamedGraph, value: Value) -> Value {
+    let slice = graph.nodes.iter().find(|node| node.op == ops::SLICE.name && node.outputs[0] == value);
+    slice.map_or(value, |slice| slice_source(graph, slice.inputs[0]))
 }
 
 /// The index of the last node that reads each value, directly or through a slice.
-fn last_uses(graph: &Graph, logits: Value) -> HashMap<Value, usize> {
-    let mut last = HashMap::from([(logits, usize::MAX)]);
+fn last_uses(graph: &NamedGraph) -> HashMap<Value, usize> {
+    let mut last_uses: HashMap<_, _> =
+        graph.outputs.iter().map(|port| (port.value, AFTER_THE_GRAPH)).collect();
     for (index, node) in graph.nodes.iter().enumerate().rev() {
-        let through_slice = node.attrs(ops::SLICE).and_then(|_| last.get(&node.outputs[0]).copied());
+        let mut needed_until = index;
+        if node.op == ops::SLICE.name {
+            needed_until = last_uses.get(&node.outputs[0]).copied().unwrap_or(index);
+        }
         for &input in &node.inputs {
-            let until = last.entry(input).or_default();
-            *until = through_slice.unwrap_or(index).max(*until);
+            let last_use = last_uses.entry(input).or_default();
+            *last_use = needed_until.max(*last_use);
         }
     }
-    last
-}
-
-/// The place in `live` and the offset of the lowest gap that holds `bytes`.
-fn first_gap(live: &[(Range<usize>, usize)], bytes: usize) -> (usize, usize) {
-    let mut offset = 0;
-    for (place, (taken, _)) in live.iter().enumerate() {
-        if taken.start >= offset + bytes {
-            return (place, offset);
-        }
-        offset = taken.end;
-    }
-    (live.len(), offset)
+    last_uses
 }

@@ -59,7 +59,8 @@ impl Model {
         };
         let norm = RmsNorm { gain: g.declare(w.at("norm").gain(WIDTH)), eps: 1e-6, offset: 0.0 };
         let table = matrix(g, "table", WIDTH);
-        let x = g.op(ops::EMBED, [], Embed { table, scale: 1.0 })?;
+        let ids = g.token_ids();
+        let x = g.op(ops::EMBED, [ids], Embed { table, scale: 1.0 })?;
 
         let h = g.op(ops::RMS_NORM, [x], norm)?;
         let [mut q, mut k, v] =
@@ -74,7 +75,8 @@ impl Model {
                 interleaved: false,
                 magnitude: 1.0,
             };
-            (q, k) = (g.op(ops::ROPE, [q], rope.clone())?, g.op(ops::ROPE, [k], rope)?);
+            let positions = g.positions();
+            (q, k) = (g.op(ops::ROPE, [q, positions], rope.clone())?, g.op(ops::ROPE, [k, positions], rope)?);
         }
         let cache =
             g.states.add_paged(Paged { heads: 1, key_dim: WIDTH, values: Values::Own(WIDTH), window: None });
@@ -101,7 +103,8 @@ impl Model {
     pub(crate) fn plan(&self, abilities: &Abilities, options: &PlanOptions) -> Result<Plan> {
         let mut graph = Graph::default();
         let logits = self.build(&mut graph)?;
-        graph.bind(|declared| {
+        let mut module = graph.finish(logits)?;
+        module.bind(|declared| {
             let odd = self
                 .odd_format
                 .is_some_and(|name| format!("{:?}", declared.origin).contains(&format!("\"{name}.")));
@@ -112,7 +115,7 @@ impl Model {
             ))
         })?;
         let limits = Limits { rows: 4, outputs: 4, spans: 1, context: 32, blocks: vec![1], slots: 0 };
-        Plan::new(graph, logits, abilities, limits, options)
+        Plan::new(module, abilities, limits, options)
     }
 }
 

@@ -29,7 +29,7 @@ const ROPE_APPEND: &str = "MLXCEL_FUSED_ROPE_APPEND";
 fn planned(model: &Model, abilities: &Abilities, no_fuse: bool, variables: &[(&str, &str)]) -> String {
     let options = PlanOptions { settings: Settings::from_pairs(variables.to_vec()), no_fuse, prefer: None };
     let name = |call: &Call| call.node.label();
-    model.plan(abilities, &options).unwrap().calls.iter().map(name).collect::<Vec<_>>().join(" ")
+    model.plan(abilities, &options).unwrap().calls().map(name).collect::<Vec<_>>().join(" ")
 }
 
 #[test]

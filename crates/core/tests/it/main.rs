@@ -2,4 +2,5 @@
 
 mod fixture;
 mod fusion;
+mod graphs;
 mod providers;

@@ -14,7 +14,7 @@ fn with_simd(abilities: Abilities) -> Abilities {
 /// The name of attention's provider, and the plan in words.
 fn attention(abilities: &Abilities, prefer: Option<&'static str>) -> (&'static str, String) {
     let plan = Model::default().plan(abilities, &PlanOptions { prefer, ..PlanOptions::default() }).unwrap();
-    let call = plan.calls.iter().find(|call| call.node.op == ops::ATTENTION.name).unwrap();
+    let call = plan.calls().find(|call| call.node.op == ops::ATTENTION.name).unwrap();
     (call.provider.name, plan.to_string())
 }
 

@@ -205,7 +205,7 @@ impl DraftModel {
                     draw(&mut logits, &pending.sampling, &mut self.scratch)
                 }
                 // A draft model that fails to give a token costs only the draft.
-                StepResult::Logits(_) | StepResult::NoToken => None,
+                StepResult::Logits(_) | StepResult::NoToken | StepResult::Rows(_) => None,
             };
             if let Some(token) = token {
                 sequences[pending.owner].follower.draft.push(token);

@@ -168,6 +168,7 @@ impl GenerationTask {
             StepResult::Token(token) => (token, None),
             StepResult::Logits(logits) => self.sampler.choose(logits, sequence.tokens.len(), scratch)?,
             StepResult::NoToken => return Err(self.sampler.why_no_token()),
+            StepResult::Rows(_) => anyhow::bail!("the backend gave rows where a token was wanted"),
         };
         sequence.tokens.push(token);
         sequence.usage.generated_tokens += 1;

@@ -83,7 +83,7 @@ impl FakeProgram {
             Token::Id(id) => id,
             Token::Chosen(output) => match self.last_results[output] {
                 StepResult::Token(id) => id,
-                StepResult::NoToken => 0,
+                StepResult::NoToken | StepResult::Rows(_) => 0,
                 StepResult::Logits(_) => panic!("output {output} chose no token"),
             },
         }
@@ -91,6 +91,7 @@ impl FakeProgram {
 
     fn answer(&self, want: &Want, logits: &[f32]) -> StepResult {
         match want {
+            Want::Nothing => panic!("the engine selects a row only for its result"),
             Want::Logits => StepResult::Logits(logits.to_vec()),
             Want::Token(sampling) => {
                 assert!(self.can_sample(sampling));

@@ -5,9 +5,7 @@ use celer_core::{Call, Query, Support, ops};
 
 use crate::launch::{MOST_THREADS, block_threads};
 use crate::provider::NAME;
-use crate::{
-    Address, Builder, Launcher, RowsArg, TiledMatrix, TiledMatrixArg, kernel_file, kernel_struct, provide,
-};
+use crate::{Address, Builder, Launcher, RowsArg, TiledMatrixArg, kernel_file, kernel_struct, provide};
 
 provide!(ops::EMBED, NAME, build, 0, supports);
 
@@ -27,7 +25,7 @@ kernel_struct! {
 
 fn supports(query: &Query) -> Support {
     let embed = query.node.expect(ops::EMBED)?;
-    TiledMatrix::supports(query.graph.weight(embed.table)?)
+    celer_gpu_runtime::supports_format(query.module.weight(embed.table)?)
 }
 
 fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {

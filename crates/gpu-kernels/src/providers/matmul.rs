@@ -45,7 +45,7 @@ pub fn supports_matmul_with_split_norm(query: &Query) -> Support {
         !query.abilities.bit_identical_switches || matmul.epilogue.residual.is_none(),
         "adding the residual here would round differently from `fused_add_rms_norm`",
     )?;
-    TiledMatrix::supports(query.graph.weight(matmul.weight)?)
+    celer_gpu_runtime::supports_format(query.module.weight(matmul.weight)?)
 }
 
 // An epilogue sums the squares of one tile's rows.

@@ -52,7 +52,7 @@ impl FoundJoin {
         let add = site.node();
         let factor = *add.attrs(ops::ADD)?;
         let residual = add.inputs[0];
-        let width = site.graph.shape(residual).width;
+        let width = site.module.shape(residual).width;
 
         let (branch_at, branch) = site.sole_producer(add.inputs[1])?;
         let branch_norm = whole_row_norm(branch, width);

@@ -31,7 +31,7 @@ kernel_struct! {
 }
 
 fn supports_rope(query: &Query) -> Support {
-    let rows = query.graph.shape(query.node.inputs[0]).rows;
+    let rows = query.module.shape(query.node.inputs[0]).rows;
     require(rows == Rows::Tokens, "selected rows have no positions")
 }
 

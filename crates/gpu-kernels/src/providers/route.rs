@@ -32,7 +32,7 @@ kernel_struct! {
 }
 
 fn supports(query: &Query) -> Support {
-    let experts = query.graph.shape(query.node.inputs[0]).width;
+    let experts = query.module.shape(query.node.inputs[0]).width;
     require(experts <= MOST_EXPERTS, "more than 2,048 experts don't fit shared memory")
 }
 

@@ -56,7 +56,8 @@ impl Decoder {
 
     pub fn embed(&self, g: &mut Graph) -> Result<Value> {
         let table = g.declare(self.table.clone());
-        g.op(ops::EMBED, [], Embed { table, scale: self.embedding_scale })
+        let ids = g.token_ids();
+        g.op(ops::EMBED, [ids], Embed { table, scale: self.embedding_scale })
     }
 
     /// Each layer's weights, in order.

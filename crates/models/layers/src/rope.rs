@@ -48,7 +48,8 @@ impl Rotary {
 
     pub fn apply(&self, g: &mut Graph, x: Value) -> Result<Value> {
         g.states.short_limit = g.states.short_limit.or(self.short_limit);
-        g.op(ops::ROPE, [x], self.rope.clone())
+        let positions = g.positions();
+        g.op(ops::ROPE, [x, positions], self.rope.clone())
     }
 
     fn read(config: &Config, sections: &[Config], theta_key: &str, head_dim: usize) -> Result<Self> {

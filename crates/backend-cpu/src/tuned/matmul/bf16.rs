@@ -20,7 +20,7 @@ const PAIRS: usize = RUN / 2;
 const BLOCK_RUNS: usize = 4;
 
 fn supports(query: &Query) -> Support {
-    require(query.abilities.has("bf16"), "needs a device with AVX-512 BF16")?;
+    celer_core::require_device(query.abilities.has("bf16"), "a device with AVX-512 BF16")?;
     may_round(query)?;
     require(format_of(query)? == Format::Dense(DType::Bf16), "needs bf16 weights")
 }

@@ -15,7 +15,7 @@ crate::provide!(celer_core::ops::MATMUL, "float", with_simd!(build), 10, |query|
 const BLOCK_RUNS: usize = 4;
 
 fn build<S: Simd>(s: S, loader: &mut Loader, call: &Call) -> Result<Kernel> {
-    match loader.graph.weight(call.node.expect(celer_core::ops::MATMUL)?.weight)?.format {
+    match loader.module.weight(call.node.expect(celer_core::ops::MATMUL)?.weight)?.format {
         Format::Dense(DType::Bf16) => driver::build(s, loader, call, |layout| Float(layout, Bf16)),
         Format::Dense(DType::F16) => driver::build(s, loader, call, |layout| Float(layout, F16)),
         Format::Dense(_) => driver::build(s, loader, call, |layout| Float(layout, F32)),

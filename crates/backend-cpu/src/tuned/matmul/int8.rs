@@ -22,7 +22,7 @@ fn supports(query: &Query) -> Support {
 }
 
 fn build<S: Simd>(s: S, loader: &mut Loader, call: &Call) -> Result<Kernel> {
-    let weight = loader.graph.weight(call.node.expect(celer_core::ops::MATMUL)?.weight)?;
+    let weight = loader.module.weight(call.node.expect(celer_core::ops::MATMUL)?.weight)?;
     let Format::Quantized(q) = weight.format else { bail!("{weight:?} has no codes") };
     match q.code {
         Code::Affine(2) => driver::build(s, loader, call, |layout| Int8::<2>::new(layout, q)),

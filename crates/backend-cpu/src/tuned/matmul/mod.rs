@@ -53,7 +53,7 @@ trait Method<S: Simd>: Send + Sync + 'static {
 /// The format of a matmul's weight, provided that the tuned kernels can take it.
 fn format_of(query: &Query) -> Result<Format> {
     crate::matmul::supported(query)?;
-    let weight = query.graph.weight(query.node.expect(ops::MATMUL)?.weight)?;
+    let weight = query.module.weight(query.node.expect(ops::MATMUL)?.weight)?;
     let whole =
         matches!(weight.format, Format::Dense(_)) || Layout::new(weight.format, weight.cols).is_unpadded();
     require(whole, "needs groups of a multiple of 32 weights")?;
@@ -64,8 +64,11 @@ fn format_of(query: &Query) -> Result<Format> {
 fn may_round(query: &Query) -> Result<()> {
     /// A projection with no more results than this costs little in f32.
     const NARROW: usize = 512;
-    require(query.abilities.precision == Precision::Fast, "needs a device that is set to fast precision")?;
-    let shape = query.graph.shape(query.node.outputs[0]);
+    celer_core::require_device(
+        query.abilities.precision == Precision::Fast,
+        "a device that is set to fast precision",
+    )?;
+    let shape = query.module.shape(query.node.outputs[0]);
     let router = query.node.expect(ops::MATMUL)?.kind == Kind::Exact && shape.width <= NARROW;
     require(!router, "a router's choices must not hang on rounding")
 }

@@ -42,7 +42,9 @@ fn run(fault: u8) -> Result<f32, String> {
     let x = graph.op(ops::SELECT_ROWS, [x], ()).unwrap();
     let y = graph.op(ops::SCALE, [x], ops::Scale { factor: fault.into(), cap: None }).unwrap();
     let abilities = Abilities { kernel_sets: &["faulty", PORTABLE], ..device.abilities().clone() };
-    let plan = Plan::new(graph.clone(), y, &abilities, limits(&graph), &PlanOptions::default()).unwrap();
+    let plan =
+        Plan::new(graph.clone().finish(y).unwrap(), &abilities, limits(&graph), &PlanOptions::default())
+            .unwrap();
     let mut program = device.load(plan).unwrap();
     program.submit(&batch(0, 0, 1)).unwrap();
     match &program.collect().map_err(|error| format!("{error:#}"))?[0] {

@@ -36,7 +36,9 @@ fn block(dtype: DType, offset: f32) -> Result<(Graph, Value)> {
         interleaved: false,
         magnitude: 1.0,
     };
-    let [q, k] = [graph.op(ops::ROPE, [normed], rope.clone())?, graph.op(ops::ROPE, [k], rope)?];
+    let positions = graph.positions();
+    let [q, k] =
+        [graph.op(ops::ROPE, [normed, positions], rope.clone())?, graph.op(ops::ROPE, [k, positions], rope)?];
     let cache =
         graph.states.add_paged(Paged { heads: 1, key_dim: HEAD, values: Values::Own(HEAD), window: Some(9) });
     let [] = graph.op_n(ops::KV_APPEND, [k, v], cache)?;
@@ -54,9 +56,10 @@ fn block(dtype: DType, offset: f32) -> Result<(Graph, Value)> {
 fn bits(device: &dyn Device, dtype: DType, offset: f32, on: bool) -> Result<Vec<u32>> {
     let ((graph, logits), mut options) = (block(dtype, offset)?, PlanOptions::default());
     (options.settings.fused_add_rms_norm, options.settings.fused_rope_append) = (Some(on), Some(on));
-    let plan = Plan::new(graph.clone(), logits, device.abilities(), limits(&graph), &options)?;
+    let plan =
+        Plan::new(graph.clone().finish(logits).unwrap(), device.abilities(), limits(&graph), &options)?;
     for op in [ops::FUSED_ADD_RMS_NORM.name, ops::FUSED_ROPE_QK_APPEND.name] {
-        assert_eq!(plan.calls.iter().any(|call| call.node.op == op), on, "{op}");
+        assert_eq!(plan.calls().any(|call| call.node.op == op), on, "{op}");
     }
     let (mut program, mut bits) = (device.load(plan)?, Vec::new());
     for (position, rows) in [

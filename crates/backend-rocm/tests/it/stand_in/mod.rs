@@ -17,7 +17,8 @@ fn dense(graph: &mut Graph, dtype: DType, cols: usize, values: &[f32]) -> Param 
 /// An input with a row for each token.
 fn input(graph: &mut Graph, dtype: DType, width: usize, value: impl Fn(usize) -> f32) -> Value {
     let table = dense(graph, dtype, width, &Vec::from_iter((0..TOKENS * width).map(value)));
-    graph.op(ops::EMBED, [], Embed { table, scale: 1.0 }).unwrap()
+    let ids = graph.token_ids();
+    graph.op(ops::EMBED, [ids], Embed { table, scale: 1.0 }).unwrap()
 }
 
 fn limits(graph: &Graph) -> Limits {

@@ -63,7 +63,7 @@ impl Device for Pretend {
         if plan.limits.outputs != SEQUENCES {
             fs::write(self.folder.join("checked"), "")?;
         }
-        let has_fault = plan.calls.iter().any(|call| call.node.op == fault);
+        let has_fault = plan.calls().any(|call| call.node.op == fault);
         let wrong_at = match &*fault {
             "one row" => 1..2,
             "many rows" => 100..usize::MAX,
@@ -207,13 +207,12 @@ fn the_miniature_of_every_reference_checkpoint_reaches_its_kernels_and_passes() 
             (celer::Device::choose(&options).unwrap(), celer::Device::reference(&options).unwrap());
         let plan = Loader::open_on(&device, &folder, options.clone()).unwrap().plan().unwrap();
         let checkpoint = Checkpoint::open(&folder).unwrap();
-        let (mut graph, logits) = checkpoint.graph().unwrap();
+        let mut module = checkpoint.describe().unwrap();
         checkpoint
-            .bind(&mut graph, &BindOptions { adapter: options.adapter, ..BindOptions::default() })
+            .bind(&mut module, &BindOptions { adapter: options.adapter, ..BindOptions::default() })
             .unwrap();
         let planning = PlanOptions::default();
-        let report =
-            SpotCheck::new(&graph, logits, &plan, &planning).unwrap().run(&*device, &*reference).unwrap();
+        let report = SpotCheck::new(&module, &plan, &planning).unwrap().run(&*device, &*reference).unwrap();
         let all_reached = report.outcomes.iter().all(|outcome| outcome.verdict != Verdict::Unreached);
         assert!(report.passed() && all_reached, "{}: {report}", folder.display());
     }

@@ -2,9 +2,9 @@
 
 use anyhow::{Result, bail};
 
-use crate::{Config, Graph, Value, Weights};
+use crate::{Config, Graph, Module, Value, Weights};
 
-/// Describes a model in `Graph` and gives its logits.
+/// Describes a model in `Graph`, and gives the [result](Graph::finish) of its main graph: usually its logits.
 type Build = fn(&mut Graph, &Config, Weights) -> Result<Value>;
 
 /// A model family. Register one with `inventory::submit!`.
@@ -32,6 +32,13 @@ impl Architecture {
 
     pub const fn with_turn_enders(self, turn_enders: &'static [&'static str]) -> Self {
         Self { turn_enders, ..self }
+    }
+
+    /// Describes the model of this config, with its weights declared and not yet bound.
+    pub fn describe(&self, config: &Config) -> Result<Module> {
+        let mut graph = Graph::default();
+        let result = (self.build)(&mut graph, config, Weights::default())?;
+        graph.finish(result)
     }
 
     /// Every `model_type` that is linked, sorted.

@@ -1,8 +1,8 @@
 //! Builds a case's graph, with random inputs and weights.
 
 use anyhow::Result;
-use celer_core::ops::{self, Embed, Matmul, RmsNorm};
-use celer_core::{DType, Format, Graph, Param, Slab, Value, Weight};
+use celer_core::ops::{self, Embed, Matmul, RmsNorm, Rope};
+use celer_core::{DType, Format, Graph, Module, Param, Rows, Slab, Value, Weight};
 
 use crate::random::Random;
 
@@ -13,7 +13,7 @@ pub(crate) const POISON: u32 = TOKENS as u32;
 
 /// How an input reaches the op under test.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Form {
+pub enum Form {
     /// As f32.
     Exact,
     /// In the device's activation type.
@@ -33,22 +33,24 @@ impl Form {
     }
 }
 
-pub(crate) struct Builder {
-    pub(crate) graph: Graph,
+/// A case's graph, with helpers that make random inputs and weights. They follow from the case's name alone.
+pub struct CaseBuilder {
+    pub graph: Graph,
     pub(crate) random: Random,
 }
 
-impl Builder {
+impl CaseBuilder {
     pub(crate) fn new(name: &str) -> Self {
         Self { graph: Graph::default(), random: Random::from_name(name) }
     }
 
-    /// An input with a spread of one.
-    pub(crate) fn input(&mut self, width: usize, form: Form) -> Result<Value> {
+    /// An input whose values have a standard deviation of one.
+    pub fn input(&mut self, width: usize, form: Form) -> Result<Value> {
         self.scaled_input(width, 1.0, form)
     }
 
-    pub(crate) fn scaled_input(&mut self, width: usize, spread: f32, form: Form) -> Result<Value> {
+    /// An input whose values have this standard deviation.
+    pub fn scaled_input(&mut self, width: usize, spread: f32, form: Form) -> Result<Value> {
         let values = self.random.values(TOKENS * width, spread);
         self.input_of(values, form)
     }
@@ -79,7 +81,25 @@ impl Builder {
     fn table(&mut self, mut values: Vec<f32>, width: usize) -> Result<Value> {
         values.extend(vec![f32::NAN; width]);
         let table = self.dense(DType::F32, width, &values);
-        self.graph.op(ops::EMBED, [], Embed { table, scale: 1.0 })
+        self.embed(table, 1.0)
+    }
+
+    pub(crate) fn embed(&mut self, table: Param, scale: f32) -> Result<Value> {
+        let ids = self.graph.token_ids();
+        self.graph.op(ops::EMBED, [ids], Embed { table, scale })
+    }
+
+    pub(crate) fn rope(&mut self, x: Value, rope: Rope) -> Result<Value> {
+        let positions = self.graph.positions();
+        self.graph.op(ops::ROPE, [x, positions], rope)
+    }
+
+    /// The model whose logits are the selected rows of `result`.
+    pub(crate) fn finish(mut self, mut result: Value) -> Result<Module> {
+        if self.graph.shape(result).rows != Rows::Outputs {
+            result = self.graph.op(ops::SELECT_ROWS, [result], ())?;
+        }
+        self.graph.finish(result)
     }
 
     pub(crate) fn weight(&mut self, slab: Slab) -> Param {
@@ -90,7 +110,8 @@ impl Builder {
         self.weight(Slab::dense(dtype, cols, values))
     }
 
-    pub(crate) fn vector(&mut self, len: usize, spread: f32) -> Param {
+    /// A weight of one column, whose values have this standard deviation.
+    pub fn vector(&mut self, len: usize, spread: f32) -> Param {
         let values = self.random.values(len, spread);
         self.dense(DType::Bf16, 1, &values)
     }

@@ -1,0 +1,176 @@
+//! A described model: named graphs, and the weights and state that they share.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{Attributes, Declared, Node, Op, Param, Shape, States, Value, Weight};
+
+/// All the graphs of one model. [`Graph::finish`](crate::Graph::finish) makes one.
+///
+/// A text model has only its [main graph](GraphId::MAIN), the decoder. A vision tower or a draft head is another.
+/// A weight that several graphs declare is held once.
+#[derive(Clone, Debug, Default)]
+pub struct Module {
+    /// The main graph comes first.
+    pub graphs: Vec<NamedGraph>,
+    pub states: States,
+    /// The shape of every value of every graph.
+    shapes: Vec<Shape>,
+    /// The data of every [`Param`], once it is bound.
+    weights: Vec<Option<Weight>>,
+    declared: Vec<(Param, Declared)>,
+    by_declaration: HashMap<Declared, Param>,
+}
+
+/// Ops in the order that they run, between declared inputs and outputs.
+#[derive(Clone, Debug, Default)]
+pub struct NamedGraph {
+    pub name: &'static str,
+    pub inputs: Vec<Port>,
+    pub nodes: Vec<Node>,
+    pub outputs: Vec<Port>,
+}
+
+/// An input or an output of a graph.
+#[derive(Clone, Copy, Debug)]
+pub struct Port {
+    pub name: &'static str,
+    pub value: Value,
+}
+
+/// A place in [`Module::graphs`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct GraphId(pub usize);
+
+/// A place in one graph's [inputs](NamedGraph::inputs).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct InputId {
+    pub graph: GraphId,
+    pub index: usize,
+}
+
+/// A place in one graph's [outputs](NamedGraph::outputs).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OutputId {
+    pub graph: GraphId,
+    pub index: usize,
+}
+
+impl GraphId {
+    pub const MAIN: Self = Self(0);
+}
+
+impl NamedGraph {
+    /// The name of the main graph.
+    pub const MAIN: &str = "main";
+    /// The name of the output from which tokens are drawn.
+    pub const LOGITS: &str = "logits";
+
+    pub fn logits(&self) -> Option<Value> {
+        self.outputs.iter().find(|port| port.name == Self::LOGITS).map(|port| port.value)
+    }
+
+    pub fn is_output(&self, value: Value) -> bool {
+        self.outputs.iter().any(|port| port.value == value)
+    }
+}
+
+impl Module {
+    pub fn main(&self) -> &NamedGraph {
+        &self.graphs[GraphId::MAIN.0]
+    }
+
+    /// The nodes of every graph.
+    pub fn nodes(&self) -> impl Iterator<Item = &Node> {
+        self.graphs.iter().flat_map(|graph| &graph.nodes)
+    }
+
+    pub fn find_graph(&self, name: &str) -> Result<GraphId> {
+        let index = self.graphs.iter().position(|graph| graph.name == name);
+        index.map(GraphId).with_context(|| format!("the model has no graph `{name}`"))
+    }
+
+    pub fn find_input(&self, graph: GraphId, name: &str) -> Result<InputId> {
+        let index = self.graphs[graph.0].inputs.iter().position(|port| port.name == name);
+        Ok(InputId { graph, index: index.with_context(|| format!("the graph has no input `{name}`"))? })
+    }
+
+    pub fn find_output(&self, graph: GraphId, name: &str) -> Result<OutputId> {
+        let index = self.graphs[graph.0].outputs.iter().position(|port| port.name == name);
+        Ok(OutputId { graph, index: index.with_context(|| format!("the graph has no output `{name}`"))? })
+    }
+
+    /// The width of the main graph's logits.
+    pub fn vocab(&self) -> Result<usize> {
+        let logits = self.main().logits().context("the model gives no logits, so it can't generate text")?;
+        Ok(self.shape(logits).width)
+    }
+
+    pub fn shape(&self, value: Value) -> Shape {
+        self.shapes[value.0]
+    }
+
+    pub(crate) fn new_value(&mut self, shape: Shape) -> Value {
+        self.shapes.push(shape);
+        Value(self.shapes.len() - 1)
+    }
+
+    /// Checks an op's inputs and makes values for its outputs. The caller puts the node in a graph.
+    pub fn node<A: Attributes>(&mut self, op: Op<A>, inputs: impl AsRef<[Value]>, attrs: A) -> Result<Node> {
+        let inputs = inputs.as_ref().to_vec();
+        let shapes: Vec<_> = inputs.iter().map(|&input| self.shape(input)).collect();
+        let results = (op.shapes)(&attrs, &shapes).with_context(|| format!("in op `{}`", op.name))?;
+        ensure!(
+            shapes.is_sorted_by_key(|shape| shape.kind.is_in_step_table()),
+            "op `{}` must take token ids and positions after its other inputs",
+            op.name
+        );
+        for result in &results {
+            ensure!(result.width > 0, "op `{}` would give an empty result", op.name);
+            ensure!(!result.kind.is_in_step_table(), "op `{}` can't give token ids or positions", op.name);
+        }
+        let outputs = results.into_iter().map(|shape| self.new_value(shape)).collect();
+        Ok(Node { op: op.name, inputs, outputs, attrs: Arc::new(attrs) })
+    }
+
+    /// See [`Graph::declare`](crate::Graph::declare).
+    pub fn declare(&mut self, declared: Declared) -> Param {
+        if let Some(&param) = self.by_declaration.get(&declared) {
+            return param;
+        }
+        let param = Param { index: self.weights.len(), rows: declared.rows, cols: declared.cols };
+        self.weights.push(None);
+        self.by_declaration.insert(declared.clone(), param);
+        self.declared.push((param, declared));
+        param
+    }
+
+    /// The weights that a checkpoint must supply.
+    pub fn declared(&self) -> &[(Param, Declared)] {
+        &self.declared
+    }
+
+    /// Gives every declared weight its data.
+    pub fn bind(&mut self, mut find: impl FnMut(&Declared) -> Result<Weight>) -> Result<()> {
+        for (param, declared) in &self.declared {
+            let weight = find(declared)?;
+            let fits = (weight.rows, weight.cols) == (param.rows, param.cols);
+            ensure!(fits, "{weight:?} should be {} x {}, going by the config", param.rows, param.cols);
+            self.weights[param.index] = Some(weight);
+        }
+        Ok(())
+    }
+
+    /// Adds a weight that is already bound, such as an adapter's or a merged one.
+    pub fn add_weight(&mut self, weight: Weight) -> Param {
+        let param = Param { index: self.weights.len(), rows: weight.rows, cols: weight.cols };
+        self.weights.push(Some(weight));
+        param
+    }
+
+    pub fn weight(&self, param: Param) -> Result<&Weight> {
+        self.weights[param.index].as_ref().context("the model's weights are not bound yet")
+    }
+}

@@ -1,0 +1,103 @@
+//! Checks every index of a batch, so that kernels may trust them.
+
+use anyhow::{Context, Result, ensure};
+
+use super::{GraphPlan, Plan};
+use crate::{BLOCK_TOKENS, Batch, Rows, Span, StateCopy, Token, Want};
+
+impl Plan {
+    /// Refuses a batch that would lead a kernel outside its buffers. `previous_outputs` counts the outputs of the
+    /// step before.
+    pub fn check(&self, batch: &Batch, previous_outputs: usize) -> Result<()> {
+        let graph = self.graphs.get(batch.graph.0).context("the model has no such graph")?;
+        self.check_sizes(batch)?;
+        self.check_spans(graph, batch)?;
+        check_tokens(graph, batch, previous_outputs)?;
+        check_results(graph, batch)?;
+        for copy in &batch.copies {
+            match *copy {
+                StateCopy::Block { pool, from, to } => self.check_block(pool, from.max(to))?,
+                StateCopy::Slot { from, to } => self.check_slot(from.max(to))?,
+            }
+        }
+        Ok(())
+    }
+
+    fn check_sizes(&self, batch: &Batch) -> Result<()> {
+        let (limits, rows) = (&self.limits, batch.count(Rows::Tokens));
+        ensure!((1..=limits.rows).contains(&rows), "a step takes 1 to {} tokens, not {rows}", limits.rows);
+        ensure!(batch.spans.len() <= limits.spans, "a step takes at most {} sequences", limits.spans);
+        ensure!(batch.outputs.len() <= limits.outputs, "a step gives at most {} outputs", limits.outputs);
+        ensure!(batch.outputs.iter().all(|output| output.row < rows), "an output names a row past the end");
+        Ok(())
+    }
+
+    fn check_spans(&self, graph: &GraphPlan, batch: &Batch) -> Result<()> {
+        let mut next_row = 0;
+        for span in &batch.spans {
+            let follows = span.rows.start == next_row && !span.rows.is_empty();
+            ensure!(follows, "spans must cover the tokens in order");
+            next_row = span.rows.end;
+
+            let (end, context) = (span.position.saturating_add(span.rows.len()), self.limits.context);
+            ensure!(end <= context, "{end} tokens don't fit a context of {context}");
+            if graph.uses_kv_cache || !span.tables.is_empty() {
+                self.check_tables(span, end)?;
+            }
+            self.check_slot(span.slot)?;
+        }
+        Ok(())
+    }
+
+    /// `end` is the length of the span's sequence after this step.
+    fn check_tables(&self, span: &Span, end: usize) -> Result<()> {
+        ensure!(
+            span.tables.len() == self.module.states.pools.len(),
+            "a span needs one block table for each pool"
+        );
+        for (pool, table) in span.tables.iter().enumerate() {
+            let used = table.get(..end.div_ceil(BLOCK_TOKENS)).context("a block table is too short")?;
+            self.check_block(pool, used.iter().copied().max().unwrap_or(0))?;
+        }
+        Ok(())
+    }
+
+    fn check_block(&self, pool: usize, block: u32) -> Result<()> {
+        let blocks = *self.limits.blocks.get(pool).context("there is no such pool")?;
+        ensure!((block as usize) < blocks, "pool {pool} has no block {block}");
+        Ok(())
+    }
+
+    fn check_slot(&self, slot: u32) -> Result<()> {
+        let is_unused = self.module.states.recurrent.is_empty();
+        ensure!(is_unused || (slot as usize) < self.limits.slots, "there is no slot {slot}");
+        Ok(())
+    }
+}
+
+fn check_tokens(graph: &GraphPlan, batch: &Batch, previous_outputs: usize) -> Result<()> {
+    let Some(vocab) = graph.input_vocab else {
+        ensure!(batch.tokens.is_empty(), "the graph `{}` takes no token ids", graph.name);
+        return Ok(());
+    };
+    ensure!(batch.tokens.len() == batch.count(Rows::Tokens), "spans must cover the tokens in order");
+    for token in &batch.tokens {
+        match *token {
+            Token::Id(id) => ensure!((id as usize) < vocab, "token id {id} is outside 0..{vocab}"),
+            Token::Chosen(index) => {
+                ensure!(index < previous_outputs, "the step before had no output {index}")
+            }
+        }
+    }
+    Ok(())
+}
+
+fn check_results(graph: &GraphPlan, batch: &Batch) -> Result<()> {
+    let needs_logits = batch.outputs.iter().any(|output| !matches!(output.want, Want::Nothing));
+    ensure!(graph.logits.is_some() || !needs_logits, "the graph `{}` gives no logits", graph.name);
+    for read in &batch.reads {
+        let is_own = read.graph == batch.graph && read.index < graph.outputs.len();
+        ensure!(is_own, "a step can read only the outputs of the graph that it runs");
+    }
+    Ok(())
+}
