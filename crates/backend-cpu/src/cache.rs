@@ -1,16 +1,20 @@
-//! The layout of a paged state, and the types that it can hold.
+//! The layout of a KV cache, and the types that it can hold.
+//!
+//! Each head has this part of a block:
+//!
+//! ```text
+//! | keys: [dim][token] | own values: [token][dim] | int8 only: key scales [token], value scales [token] |
+//! ```
 
 use std::marker::PhantomData;
 use std::ptr::slice_from_raw_parts_mut;
 
-use anyhow::{Context, Result};
 use bytemuck::Pod;
-use celer_core::{BLOCK_TOKENS, Call, DType, Paged, PagedId, Span, Storage, Values, ops};
+use celer_core::{BLOCK_TOKENS, DType, Paged, PagedId, Span, Storage, Values};
 use half::f16;
 
-use crate::Loader;
-use crate::simd::ROUNDER;
-use crate::state::Records;
+use crate::records::Records;
+use crate::simd::{INT8_MAX, ROUNDER};
 
 /// A type that the cache can hold.
 pub(crate) trait Element: Pod + Send + Sync {
@@ -57,40 +61,6 @@ impl Element for i8 {
         self.into()
     }
 }
-
-/// How the cache that a call reads or writes is held.
-pub(crate) fn storage(loader: &Loader, call: &Call) -> Result<Storage> {
-    let node = &call.node;
-    let id = (node.attrs(ops::KV_APPEND).copied())
-        .or(node.attrs(ops::ATTENTION).map(|op| op.cache))
-        .or(node.attrs(ops::FUSED_ROPE_QK_APPEND).map(|op| op.cache))
-        .with_context(|| format!("op `{}` has no cache", node.op))?;
-    Ok(loader.module.states.storage(id, loader.abilities.cache))
-}
-
-/// Makes a [`Build`](crate::Build) function from an expression for one, in which `$element` is the cache's type.
-macro_rules! for_cache {
-    (|$element:ident| $build:expr) => {
-        |loader, call| {
-            let build: $crate::Build = match $crate::cache::storage(loader, call)? {
-                celer_core::Storage::Int8 => {
-                    type $element = i8;
-                    $build
-                }
-                celer_core::Storage::Float(celer_core::DType::F16) => {
-                    type $element = half::f16;
-                    $build
-                }
-                celer_core::Storage::Float(_) => {
-                    type $element = f32;
-                    $build
-                }
-            };
-            build(loader, call)
-        }
-    };
-}
-pub(crate) use for_cache;
 
 /// Places in [`Block::scales`].
 pub(crate) const KEY_SCALE: usize = 0;
@@ -207,9 +177,9 @@ impl<'a, E: Element> Cache<'a, E> {
 #[inline(always)]
 fn fit_int8(values: &mut [f32]) -> f32 {
     // Magnitudes order as their bits do. That vectorises, and a NaN wins rather than vanishes.
-    let least = 1e-30f32.to_bits();
-    let peak = f32::from_bits(values.iter().fold(least, |peak, value| peak.max(value.abs().to_bits())));
-    let factor = 127.0 / peak;
+    let floor = 1e-30f32.to_bits();
+    let peak = f32::from_bits(values.iter().fold(floor, |peak, value| peak.max(value.abs().to_bits())));
+    let factor = INT8_MAX / peak;
     values.iter_mut().for_each(|value| *value *= factor);
-    peak / 127.0
+    peak / INT8_MAX
 }

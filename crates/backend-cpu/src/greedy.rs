@@ -10,7 +10,7 @@ pub(crate) fn choose(logits: &[f32], sampling: &Sampling) -> Option<u32> {
     let (mut best, mut chosen) = (f32::NEG_INFINITY, None);
     for (run, first) in logits.chunks(RUN).zip((0..).step_by(RUN)) {
         // This test has no branch, so it vectorises, and few runs fail it.
-        if run.iter().fold(true, |dull, &logit| dull & (logit <= best) & (logit >= f32::MIN)) {
+        if run.iter().fold(true, |no_better, &logit| no_better & (logit <= best) & (logit >= f32::MIN)) {
             continue;
         }
         for (&logit, token) in run.iter().zip(first..) {

@@ -6,16 +6,15 @@ use std::sync::Arc;
 use anyhow::Result;
 use celer_core::{Abilities, Batch, Call, Module, Param};
 
-use crate::matrix::Matrix;
+use crate::matrix::PackedMatrix;
 use crate::memory::Arena;
-use crate::pool::Pool;
+use crate::shared::Shared;
 use crate::simd::Level;
 use crate::state::State;
-use crate::tuned::Shared;
+use crate::thread_pool::ThreadPool;
 use crate::{Input, Output};
 
 /// The [set](celer_core::Provider::set) of the CPU's providers.
-#[doc(hidden)]
 pub const SET: &str = "cpu";
 
 /// What a CPU provider registers as its [`build`](celer_core::Provider::build).
@@ -48,13 +47,18 @@ pub struct Loader<'a> {
     pub(crate) module: &'a Module,
     pub(crate) abilities: &'a Abilities,
     pub(crate) level: Level,
-    pool: &'a Pool,
+    pool: &'a ThreadPool,
     arena: Arena,
-    matrices: HashMap<(Param, usize), Arc<Matrix>>,
+    matrices: HashMap<(Param, usize), Arc<PackedMatrix>>,
 }
 
 impl<'a> Loader<'a> {
-    pub(crate) fn new(module: &'a Module, abilities: &'a Abilities, level: Level, pool: &'a Pool) -> Self {
+    pub(crate) fn new(
+        module: &'a Module,
+        abilities: &'a Abilities,
+        level: Level,
+        pool: &'a ThreadPool,
+    ) -> Self {
         Self { module, abilities, level, pool, arena: Arena::default(), matrices: HashMap::new() }
     }
 
@@ -68,11 +72,12 @@ impl<'a> Loader<'a> {
     }
 
     /// A stack of `count` matrices, packed once however many kernels ask for it.
-    pub(crate) fn matrix(&mut self, param: Param, count: usize) -> Result<Arc<Matrix>> {
+    pub(crate) fn matrix(&mut self, param: Param, count: usize) -> Result<Arc<PackedMatrix>> {
         if let Some(matrix) = self.matrices.get(&(param, count)) {
             return Ok(matrix.clone());
         }
-        let matrix = Arc::new(Matrix::pack(self.module.weight(param)?, count, &mut self.arena, self.pool)?);
+        let matrix =
+            Arc::new(PackedMatrix::pack(self.module.weight(param)?, count, &mut self.arena, self.pool)?);
         self.matrices.insert((param, count), matrix.clone());
         Ok(matrix)
     }
@@ -89,15 +94,24 @@ pub(crate) struct Row {
 
 /// The step that is running.
 pub struct Step<'a> {
-    #[doc(hidden)]
-    pub batch: &'a Batch,
+    pub(crate) batch: &'a Batch,
     pub(crate) rows: &'a [Row],
-    pub(crate) pool: &'a Pool,
+    pub(crate) pool: &'a ThreadPool,
     pub(crate) state: &'a mut State,
     pub(crate) shared: &'a mut Shared,
 }
 
 impl Step<'_> {
+    /// A row's token id, for an op that takes the graph's [token ids](celer_core::Graph::token_ids).
+    pub fn token_id(&self, row: usize) -> u32 {
+        self.rows[row].token
+    }
+
+    /// A row's position, for an op that takes the graph's [positions](celer_core::Graph::positions).
+    pub fn position(&self, row: usize) -> usize {
+        self.rows[row].position
+    }
+
     /// Calls `fill` with each row's index and its place in `output`, on several threads if that pays.
     pub fn each_row(&self, output: &mut Output, fill: impl Fn(usize, &mut [f32]) + Sync) {
         let width = output.width();

@@ -1,6 +1,6 @@
 //! The CPU backend: a plain f32 reference for every op, and SIMD kernels that are picked at run time.
 //!
-//! A row's bytes never depend on the row count, its neighbours or the number of threads, because every
+//! A row's results are bit-identical whatever the row count, its neighbours or the number of threads, because every
 //! kernel fixes the order of each sum.
 //!
 //! Any crate can add a kernel for an op of its own:
@@ -26,18 +26,22 @@
 #![allow(unsafe_code)]
 
 mod cache;
+mod cache_type;
 mod device;
 mod greedy;
 mod kernel;
 mod matmul;
 mod matrix;
 mod memory;
-mod pool;
 mod program;
+mod records;
 mod reference;
 mod rows;
+mod schedule;
+mod shared;
 mod simd;
 mod state;
+mod thread_pool;
 mod tuned;
 mod workspace;
 

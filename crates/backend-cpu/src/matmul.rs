@@ -6,8 +6,9 @@ use anyhow::Result;
 use celer_core::ops::{self, Activation, Stack};
 use celer_core::{Call, Query, Support, require};
 
-use crate::matrix::Matrix;
+use crate::matrix::PackedMatrix;
 use crate::reference::elementwise::Norm;
+use crate::schedule::Item;
 use crate::{Input, Loader};
 
 /// Declines what no CPU kernel does.
@@ -18,18 +19,9 @@ pub(crate) fn supported(query: &Query) -> Support {
     require(!adds_to_stack, "it adds a residual only to the result of one matrix")
 }
 
-/// The unit of work: one input times one matrix of the stack.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Item {
-    pub(crate) matrix: usize,
-    pub(crate) row: usize,
-    /// Its place among the results of its row.
-    pub(crate) slot: usize,
-}
-
 pub(crate) struct LoadedMatmul {
     pub(crate) norm: Option<Norm>,
-    pub(crate) matrix: Arc<Matrix>,
+    pub(crate) matrix: Arc<PackedMatrix>,
     bias: Option<Vec<f32>>,
     pub(crate) gate: Option<Activation>,
     pub(crate) residual: Option<f32>,

@@ -11,17 +11,17 @@ use celer_core::{
 
 use crate::kernel::Row;
 use crate::memory::Region;
-use crate::pool::Pool;
+use crate::shared::Shared;
 use crate::simd::Level;
 use crate::state::State;
-use crate::tuned::Shared;
+use crate::thread_pool::ThreadPool;
 use crate::{Build, Input, Kernel, Loader, Output, Step, greedy};
 
 pub(crate) struct CpuProgram {
     plan: Plan,
     /// For each of the plan's graphs, one for each call.
     kernels: Vec<Vec<Kernel>>,
-    pool: Pool,
+    pool: ThreadPool,
     scratch: Region,
     state: State,
     shared: Shared,
@@ -49,7 +49,7 @@ impl Profile {
 
 impl CpuProgram {
     pub(crate) fn load(plan: Plan, abilities: &Abilities, level: Level, threads: usize) -> Result<Self> {
-        let pool = Pool::new(threads)?;
+        let pool = ThreadPool::new(threads)?;
         let mut loader = Loader::new(&plan.module, abilities, level, &pool);
         let mut kernels = Vec::new();
         for graph in &plan.graphs {
@@ -71,9 +71,7 @@ impl CpuProgram {
     }
 
     fn carry_out(&mut self, transfer: &Transfer) {
-        // SAFETY: the region has this size, and no kernel is running.
-        let scratch =
-            unsafe { std::slice::from_raw_parts_mut(self.scratch.as_ptr(), self.plan.scratch_bytes) };
+        let scratch = self.scratch.bytes_mut();
         match *transfer {
             Transfer::Upload { to, ref values } => {
                 let bytes: &[u8] = bytemuck::cast_slice(values);

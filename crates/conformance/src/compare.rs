@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use celer_core::{Abilities, DType, Precision, Program, Rows, StepResult};
 
 use crate::Verdict;
-use crate::script::Script;
+use crate::script::{Place, Script};
 
 /// How far a case's results may lie from the reference's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,79 +58,110 @@ impl Trace {
         steps.collect::<Result<_>>().map(Self)
     }
 
-    fn rows(&self) -> impl Iterator<Item = ((usize, usize), &[f32])> {
+    fn rows(&self) -> impl Iterator<Item = (Place, &[f32])> {
         let steps = self.0.iter().enumerate();
         steps.flat_map(|(step, rows)| {
-            rows.iter().enumerate().map(move |(output, row)| ((step, output), &row[..]))
+            rows.iter().enumerate().map(move |(output, row)| (Place { step, output }, &row[..]))
         })
     }
 
     /// Finds the row that lies furthest from `expected`.
     pub(crate) fn judge(&self, expected: &Self, limit: f32, script: &Script) -> Verdict {
         // A row that happens to be near zero is measured against the usual size instead.
-        let usual = expected.rows().map(|(_, row)| norms(row.iter().copied()));
-        let count = expected.rows().count() as f32;
-        let usual = usual.fold([0.0; 2], |sum, row| [sum[0] + row[0] / count, sum[1] + row[1] / count]);
-        let mut worst = (0.0, (0, 0), 0);
-        for ((at, found), (_, expected)) in self.rows().zip(expected.rows()) {
+        let usual = expected.mean_norms();
+        let mut worst_error = 0.0;
+        let mut worst_place = String::new();
+        for ((place, found), (_, expected)) in self.rows().zip(expected.rows()) {
             if found.len() != expected.len() {
                 return Verdict::Failed(format!("a row is {} wide, not {}", found.len(), expected.len()));
             }
             // `min` turns a NaN into infinity, which no limit allows.
-            let gaps =
-                || found.iter().zip(expected).map(|(a, b)| (a - b).abs()).map(|gap| gap.min(f32::INFINITY));
-            let (gap, size) = (norms(gaps()), norms(expected.iter().copied()));
-            let [whole, single] = [0, 1].map(|norm| gap[norm] / size[norm].max(usual[norm]));
-            let error = whole.max(single).min(f32::INFINITY);
-            if error > worst.0 {
-                worst = (error, at, gaps().position(|each| each == gap[1]).unwrap_or(0));
+            let gaps: Vec<_> =
+                found.iter().zip(expected).map(|(a, b)| (a - b).abs().min(f32::INFINITY)).collect();
+            let (gap, size) = (Norms::of(&gaps), Norms::of(expected));
+            let drift = gap.euclidean / size.euclidean.max(usual.euclidean);
+            let outlier = gap.largest / size.largest.max(usual.largest);
+            let error = drift.max(outlier).min(f32::INFINITY);
+            if error > worst_error {
+                let col = gaps.iter().position(|&each| each == gap.largest).unwrap_or(0);
+                worst_error = error;
+                worst_place = format!(
+                    "{}, column {col} ({} for {})",
+                    script.describe(place),
+                    found[col],
+                    expected[col]
+                );
             }
         }
-        let (error, (step, output), col) = worst;
-        if error <= limit {
-            let mut hasher = DefaultHasher::new();
-            self.rows().flat_map(|(_, row)| row).for_each(|value| hasher.write_u32(value.to_bits()));
-            return Verdict::Passed { error, limit, digest: hasher.finish() };
+        if worst_error <= limit {
+            Verdict::Passed { error: worst_error, limit, digest: self.digest() }
+        } else {
+            Verdict::Inexact { error: worst_error, limit, place: worst_place }
         }
-        let [found, expected] = [self, expected].map(|trace| trace.0[step][output][col]);
-        let place = format!("{}, column {col} ({found} for {expected})", script.place(step, output));
-        Verdict::Inexact { error, limit, place }
     }
 
-    /// Fails unless `other` has the very same bytes. `what` says how it came about.
+    fn mean_norms(&self) -> Norms {
+        let count = self.rows().count() as f32;
+        let mut mean = Norms { euclidean: 0.0, largest: 0.0 };
+        for (_, row) in self.rows() {
+            let norms = Norms::of(row);
+            mean.euclidean += norms.euclidean / count;
+            mean.largest += norms.largest / count;
+        }
+        mean
+    }
+
+    fn digest(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        for value in self.rows().flat_map(|(_, row)| row) {
+            hasher.write_u32(value.to_bits());
+        }
+        hasher.finish()
+    }
+
+    /// Fails unless `other` is bit-identical. `what` says how it came about.
     pub(crate) fn expect_same(&self, other: &Self, what: &str, script: &Script) -> Result<()> {
-        match self.rows().zip(other.rows()).find(|((_, a), (_, b))| !same_bytes(a, b)) {
-            Some((((step, output), _), _)) => {
-                bail!("{what} gave other bytes at {}", script.place(step, output))
-            }
-            None => Ok(()),
+        for ((place, row), (_, other)) in self.rows().zip(other.rows()) {
+            ensure!(bit_identical(row, other), "{what} gave other bits at {}", script.describe(place));
         }
+        Ok(())
     }
 
-    /// Fails unless a row has the same bytes however its sequence was cut into steps.
+    /// Fails unless a row is bit-identical however its sequence was cut into steps.
     pub(crate) fn expect_invariant(&self, script: &Script) -> Result<()> {
         let mut seen = HashMap::new();
-        for ((step, output), row) in self.rows() {
-            let (at, first) = *seen.entry(&script.identities[step][output]).or_insert(((step, output), row));
+        for (place, row) in self.rows() {
+            let identity = &script.identities[place.step][place.output];
+            let (first_place, first_row) = *seen.entry(identity).or_insert((place, row));
             ensure!(
-                same_bytes(first, row),
-                "one row has different bytes at {} and at {}",
-                script.place(at.0, at.1),
-                script.place(step, output)
+                bit_identical(first_row, row),
+                "one row has different bits at {} and at {}",
+                script.describe(first_place),
+                script.describe(place)
             );
         }
         Ok(())
     }
 }
 
-/// The Euclidean norm, which shows drift, and the largest magnitude, which shows one bad element.
-fn norms(values: impl Iterator<Item = f32>) -> [f32; 2] {
-    let (squares, largest) = values.fold((0.0, 0.0f32), |(squares, largest), value| {
-        (squares + f64::from(value).powi(2), largest.max(value.abs()))
-    });
-    [squares.sqrt() as f32, largest]
+/// Two measures of a row's size.
+struct Norms {
+    /// Over the errors, this shows drift.
+    euclidean: f32,
+    /// The largest magnitude. Over the errors, this shows one bad element.
+    largest: f32,
 }
 
-fn same_bytes(a: &[f32], b: &[f32]) -> bool {
+impl Norms {
+    fn of(values: &[f32]) -> Self {
+        let squares: f64 = values.iter().map(|&value| f64::from(value).powi(2)).sum();
+        Self {
+            euclidean: squares.sqrt() as f32,
+            largest: values.iter().fold(0.0, |largest, value| value.abs().max(largest)),
+        }
+    }
+}
+
+fn bit_identical(a: &[f32], b: &[f32]) -> bool {
     a.iter().map(|value| value.to_bits()).eq(b.iter().map(|value| value.to_bits()))
 }

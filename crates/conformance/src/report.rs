@@ -15,7 +15,7 @@ pub struct Outcome {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Verdict {
-    /// The worst row's relative error, which is within the limit, and a hash of all the results' bytes.
+    /// The worst row's relative error, which is within the limit, and a hash of all the results' bits.
     Passed { error: f32, limit: f32, digest: u64 },
     /// The worst row's relative error, and where that row is.
     Inexact { error: f32, limit: f32, place: String },

@@ -1,4 +1,4 @@
-//! The steps that a case runs, and which of their rows must agree as bytes.
+//! The steps that a case runs, and which of their rows must be bit-identical.
 
 use celer_core::{BLOCK_TOKENS, Batch, Limits, Output, Span, StateCopy, States, Token, Want};
 
@@ -25,13 +25,13 @@ pub(crate) enum Steps {
     FewRows,
 }
 
-/// All that decides a row's bytes.
+/// All that decides a row's results, to the bit.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Identity {
     /// Sequences of one text have the same tokens.
     text: u64,
     position: usize,
-    /// The steps so far that were too large for the device to promise equal bytes, each with the sequence fed.
+    /// The steps so far that were too large for the device to promise batch invariance, each with the sequence fed.
     large_steps: Vec<(usize, usize)>,
 }
 
@@ -42,13 +42,20 @@ struct Sequence {
     slot: u32,
 }
 
+/// One output of one of a script's steps.
+#[derive(Clone, Copy)]
+pub(crate) struct Place {
+    pub(crate) step: usize,
+    pub(crate) output: usize,
+}
+
 pub(crate) struct Script {
     pub(crate) batches: Vec<Batch>,
     /// One for each output of each batch.
     pub(crate) identities: Vec<Vec<Identity>>,
     windows: Vec<Option<usize>>,
     recurrent: bool,
-    equal_rows: usize,
+    invariant_rows: usize,
     sequences: Vec<Sequence>,
     /// Block numbers that are still free, in no order.
     free: Vec<u32>,
@@ -59,14 +66,14 @@ impl Script {
     const BLOCKS: u32 = 40;
     const SLOTS: u32 = 24;
 
-    /// `equal_rows` is the largest step whose rows must have the bytes that they have alone.
-    pub(crate) fn new(steps: Steps, states: &States, level: Level, equal_rows: usize) -> Self {
+    /// `invariant_rows` is the largest step whose rows must be bit-identical to what they are alone.
+    pub(crate) fn new(steps: Steps, states: &States, level: Level, invariant_rows: usize) -> Self {
         let mut script = Self {
             batches: Vec::new(),
             identities: Vec::new(),
             windows: states.pools.iter().map(|pool| pool.window).collect(),
             recurrent: !states.recurrent.is_empty(),
-            equal_rows,
+            invariant_rows,
             sequences: Vec::new(),
             free: (0..Self::BLOCKS).map(|block| (block * 17 + 5) % Self::BLOCKS).collect(),
             copies: Vec::new(),
@@ -243,7 +250,7 @@ impl Script {
     }
 
     fn step_wanting(&mut self, parts: &[(usize, usize)], wanted: &[usize]) {
-        let large = parts.iter().map(|(_, rows)| rows).sum::<usize>() > self.equal_rows;
+        let large = parts.iter().map(|(_, rows)| rows).sum::<usize>() > self.invariant_rows;
         let mut batch = Batch { copies: std::mem::take(&mut self.copies), ..Batch::default() };
         let mut identities = Vec::new();
         for &(sequence, rows) in parts {
@@ -277,7 +284,7 @@ impl Script {
     }
 
     /// Where an output is, in words.
-    pub(crate) fn place(&self, step: usize, output: usize) -> String {
+    pub(crate) fn describe(&self, Place { step, output }: Place) -> String {
         let (batch, position) = (&self.batches[step], self.identities[step][output].position);
         let (row, rows, spans) = (batch.outputs[output].row, batch.tokens.len(), batch.spans.len());
         format!("step {step}, row {row} of {rows} in {spans} spans, position {position}")

@@ -7,6 +7,18 @@
 //! Integer codes and 4-bit floats come in *quads*: four columns, one in each byte of a 32-bit cell, as
 //! dot-product instructions want them. Quads of narrow codes share a cell, and a width that is no power of
 //! two is split into two [planes](planes), so a shift and a mask always suffice to get a quad out.
+//!
+//! ```text
+//! strip:  | panel of rows 0..16                      | panel of rows 16..32 |
+//! panel:  | group 0 | group 1 | ...                  |
+//! group:  | 16 scales | 16 biases | chunk | chunk | ... |
+//! chunk:  | cell 0 of rows 0..16 | cell 1 of rows 0..16 | ... |      one vector for each cell
+//!
+//! A cell of 4-bit codes, which holds two quads. The numbers are columns.
+//!         |  byte 0 |  byte 1 |  byte 2 |  byte 3 |
+//!         | hi   lo | hi   lo | hi   lo | hi   lo |
+//!         |  4    0 |  5    1 |  6    2 |  7    3 |
+//! ```
 
 use celer_core::{Code, DType, Format};
 
@@ -101,6 +113,7 @@ impl Plane {
     /// The plane's bits in each byte of a cell, once they are shifted down.
     #[inline(always)]
     pub(crate) const fn mask(self) -> u32 {
-        0x0101_0101 * ((1 << self.bits) - 1)
+        const EACH_BYTE: u32 = 0x0101_0101;
+        EACH_BYTE * ((1 << self.bits) - 1)
     }
 }

@@ -8,19 +8,19 @@ use celer_core::{Code, Format, Weight};
 
 pub(crate) use self::layout::*;
 use crate::memory::{Arena, Region};
-use crate::pool::Pool;
+use crate::thread_pool::ThreadPool;
 
 /// A stack of equal matrices, each padded with zero rows to whole strips.
-pub(crate) struct Matrix {
+pub(crate) struct PackedMatrix {
     memory: Region,
     pub(crate) layout: Layout,
     /// Rows in each matrix.
     pub(crate) rows: usize,
 }
 
-impl Matrix {
+impl PackedMatrix {
     /// Packs `weight` as `count` matrices, reading a strip at a time.
-    pub(crate) fn pack(weight: &Weight, count: usize, arena: &mut Arena, pool: &Pool) -> Result<Self> {
+    pub(crate) fn pack(weight: &Weight, count: usize, arena: &mut Arena, pool: &ThreadPool) -> Result<Self> {
         if let Format::Quantized(q) = weight.format {
             let known = !matches!(q.code, Code::Affine(0 | 1 | 7 | 9..));
             let whole = q.group > 0
@@ -76,7 +76,7 @@ mod tests {
                     .flat_map(|bits| [24, 32, 128].map(|group| Format::affine(bits, group, dtype))),
             );
         }
-        let (pool, mut arena, rows) = (Pool::new(2).unwrap(), Arena::default(), 35);
+        let (pool, mut arena, rows) = (ThreadPool::new(2).unwrap(), Arena::default(), 35);
         let mut seed = 1u32;
         for format in formats {
             let cols = if matches!(format, Format::Dense(_)) { 45 } else { 384 };
@@ -89,7 +89,8 @@ mod tests {
             };
             let [codes, scales, biases] = format.row_parts(cols).map(&mut noise);
             let slab = Slab { format, cols, codes, scales, biases };
-            let matrix = Matrix::pack(&Weight::from_slab("w", slab.clone()), 2, &mut arena, &pool).unwrap();
+            let matrix =
+                PackedMatrix::pack(&Weight::from_slab("w", slab.clone()), 2, &mut arena, &pool).unwrap();
             let mut found = vec![0.0; cols];
             for (row, expected) in slab.to_f32().chunks(cols).enumerate() {
                 matrix.decode_row(row / rows, row % rows, &mut found);

@@ -80,7 +80,8 @@ fn chunk_cells<const BITS: usize>(stream: &[u8]) -> [u32; BITS] {
         let mut spread = u64::from_le_bytes(bytes);
         for (codes, repeat) in [(4, 1), (2, 0x1_0000_0001), (1, 0x1_0001_0001_0001u64)] {
             let low = ((1 << (codes * BITS)) - 1) * repeat;
-            spread = spread & low | (spread >> (codes * BITS) & low) << (8 * codes);
+            let high = (spread >> (codes * BITS)) & low;
+            spread = (spread & low) | (high << (8 * codes));
         }
         for (quad, codes) in [(2 * pair, spread as u32), (2 * pair + 1, (spread >> 32) as u32)] {
             for plane in planes(BITS).into_iter().filter(|plane| plane.bits > 0) {
@@ -98,9 +99,10 @@ pub(super) fn decode_row(layout: &Layout, panel: &[u8], lane: usize, out: &mut [
         let codes = &group[layout.header_bytes..];
         match layout.format {
             Format::Dense(dtype) => {
-                let pair = usize::from(dtype == celer_core::DType::Bf16);
+                let cell_cols = if dtype == celer_core::DType::Bf16 { 2 } else { 1 };
                 for (col, value) in out.iter_mut().enumerate() {
-                    *value = dtype.read(codes, ((col >> pair) * PANEL_ROWS + lane) << pair | col & pair);
+                    *value = dtype
+                        .read(codes, (col / cell_cols * PANEL_ROWS + lane) * cell_cols + col % cell_cols);
                 }
             }
             Format::Quantized(q) => {

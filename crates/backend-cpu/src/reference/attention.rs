@@ -1,11 +1,12 @@
-//! Rotary positions, the cache append, and attention with the softmax taken over the whole row at once.
+//! RoPE, the cache append, and attention with the softmax taken over the whole row at once.
 
 use anyhow::Result;
 use celer_core::ops::{self, Rope};
 use celer_core::{BLOCK_TOKENS, Call, PagedId};
 
 use super::{NAME, soft_cap, softmax};
-use crate::cache::{Element, for_cache};
+use crate::cache::Element;
+use crate::cache_type::for_cache;
 use crate::kernel::Row;
 use crate::{Input, Kernel, Loader, Output, Step, provide};
 
@@ -23,9 +24,9 @@ pub(crate) fn fill_angles(rope: &Rope, position: usize, long: bool, angles: &mut
     }
 }
 
-/// Turns every head of `x` by [its row's angles](fill_angles).
+/// Rotates every head of `x` by [its row's angles](fill_angles).
 #[inline(always)]
-pub(crate) fn turn(rope: &Rope, angles: &[f32], x: &[f32], out: &mut [f32]) {
+pub(crate) fn rotate(rope: &Rope, angles: &[f32], x: &[f32], out: &mut [f32]) {
     let pairs = angles.len() / 2;
     let (cos, sin) = (&angles[..pairs], &angles[pairs..][..pairs]);
     if 2 * pairs < rope.head_dim {
@@ -55,14 +56,14 @@ fn angles(rope: &Rope, step: &Step) -> Vec<Vec<f32>> {
     rows.collect()
 }
 
-fn turn_rows(rope: &Rope, step: &Step, angles: &[Vec<f32>], x: Input, out: &mut Output) {
-    step.each_row(out, |row, out| turn(rope, &angles[row], x.row(row), out));
+fn rotate_rows(rope: &Rope, step: &Step, angles: &[Vec<f32>], x: Input, out: &mut Output) {
+    step.each_row(out, |row, out| rotate(rope, &angles[row], x.row(row), out));
 }
 
 fn rope(_: &mut Loader, call: &Call) -> Result<Kernel> {
     let rope = call.node.expect(ops::ROPE)?.clone();
     Ok(Box::new(move |step, inputs, outputs| {
-        turn_rows(&rope, step, &angles(&rope, step), inputs[0], &mut outputs[0])
+        rotate_rows(&rope, step, &angles(&rope, step), inputs[0], &mut outputs[0])
     }))
 }
 
@@ -100,9 +101,9 @@ fn rope_append<E: Element>(_: &mut Loader, call: &Call) -> Result<Kernel> {
     let mut keys = vec![0.0; call.inputs[1].width];
     Ok(Box::new(move |step, inputs, outputs| {
         let angles = angles(&op.rope, step);
-        turn_rows(&op.rope, step, &angles, inputs[0], &mut outputs[0]);
+        rotate_rows(&op.rope, step, &angles, inputs[0], &mut outputs[0]);
         for (row, angles) in angles.iter().enumerate() {
-            turn(&op.rope, angles, inputs[1].row(row), &mut keys);
+            rotate(&op.rope, angles, inputs[1].row(row), &mut keys);
             store::<E>(step, op.cache, row, &keys, Some(inputs[2].row(row)));
         }
     }))
@@ -120,9 +121,9 @@ fn attention<E: Element>(loader: &mut Loader, call: &Call) -> Result<Kernel> {
             let (row, head) = (task / heads, task % heads);
             let (span, end) = (&spans[rows[row].span], rows[row].position + 1);
             let visible = end.saturating_sub(layout.window.unwrap_or(end))..end;
-            let (query, shared) = (&inputs[0].row(row)[head * key_dim..], head / (heads / layout.heads));
+            let (query, kv_head) = (&inputs[0].row(row)[head * key_dim..], head / (heads / layout.heads));
 
-            let score = |at| cache.key(span, at, shared).zip(query).map(|(k, q)| k * q).sum::<f32>();
+            let score = |at| cache.key(span, at, kv_head).zip(query).map(|(k, q)| k * q).sum::<f32>();
             let mut weights: Vec<_> =
                 visible.clone().map(|at| soft_cap(score(at) * op.scale, op.cap)).collect();
             weights.extend(sinks.as_ref().map(|sinks| sinks[head]));
@@ -132,7 +133,7 @@ fn attention<E: Element>(loader: &mut Loader, call: &Call) -> Result<Kernel> {
             let mut sums = vec![0.0; value_dim];
             for (at, weight) in visible.zip(weights) {
                 sums.iter_mut()
-                    .zip(cache.value(span, at, shared))
+                    .zip(cache.value(span, at, kv_head))
                     .for_each(|(sum, v)| *sum += f64::from(weight * v));
             }
             // SAFETY: each task takes a different head of a different row.

@@ -60,10 +60,12 @@ fn column(op: &LoadedMatmul, matrix: usize, col: usize) -> impl Fn(&[f32]) -> f3
         let bias = op.bias(matrix).map_or(0.0, |bias| bias[row]);
         move |x: &[f32]| dot(&weights, x) + bias
     };
+    // A gated weight alternates runs of the gate projection's rows and the up projection's.
     let gate_row = col + col / GATE_RUN * GATE_RUN;
     let gate = op.gate.map(|activation| (activation, affine(gate_row)));
     let main = affine(if gate.is_some() { gate_row + GATE_RUN } else { col });
-    move |x| {
-        gate.as_ref().map_or_else(|| main(x), |(activation, gate)| activate(*activation, gate(x), main(x)))
+    move |x| match &gate {
+        Some((activation, gate)) => activate(*activation, gate(x), main(x)),
+        None => main(x),
     }
 }

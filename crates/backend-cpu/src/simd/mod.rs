@@ -17,6 +17,9 @@ mod portable;
 pub(crate) use self::level::{Level, with_simd};
 pub(crate) use self::math::{Math, ROUNDER};
 
+/// Symmetric quantization to int8 maps the largest magnitude to this.
+pub(crate) const INT8_MAX: f32 = 127.0;
+
 pub(crate) const LANES: usize = 16;
 
 pub(crate) trait Simd: Copy + Send + Sync + 'static {

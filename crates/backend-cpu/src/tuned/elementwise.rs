@@ -9,7 +9,10 @@ use crate::{Kernel, Loader, provide};
 
 provide!(ops::GATED, NAME, with_simd!(gated), PRIORITY, |_| Ok(()));
 provide!(ops::SCALE, NAME, with_simd!(capped), PRIORITY, |query| {
-    require(query.node.expect(ops::SCALE)?.cap.is_some(), "a plain product needs no more than the reference")
+    require(
+        query.node.expect(ops::SCALE)?.cap.is_some(),
+        "a plain multiplication needs no more than the reference",
+    )
 });
 
 fn gated<S: Simd>(s: S, _: &mut Loader, call: &Call) -> Result<Kernel> {

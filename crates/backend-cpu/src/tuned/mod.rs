@@ -8,23 +8,5 @@ mod elementwise;
 mod matmul;
 mod recurrent;
 
-use self::attention::Angles;
-use self::matmul::Schedule;
-use crate::workspace::Buffer;
-
 const NAME: &str = "simd";
 const PRIORITY: i32 = 10;
-
-/// What the kernels of one program share.
-#[derive(Default)]
-pub(crate) struct Shared {
-    buffer: Buffer,
-    schedule: Schedule,
-    angles: Angles,
-}
-
-impl Shared {
-    pub(crate) fn start_step(&mut self) {
-        self.angles.forget();
-    }
-}

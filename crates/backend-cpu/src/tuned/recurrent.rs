@@ -51,7 +51,9 @@ fn causal_conv<S: Simd>(s: S, loader: &mut Loader, call: &Call) -> Result<Kernel
                         }
                     }
                 });
-                (0..past).for_each(|time| stored(time).copy_from_slice(input(time + span.rows.len())));
+                for time in 0..past {
+                    stored(time).copy_from_slice(input(time + span.rows.len()));
+                }
             });
         }
     }))
@@ -82,7 +84,7 @@ fn delta_rule<S: Simd>(s: S, loader: &mut Loader, call: &Call) -> Result<Kernel>
     }))
 }
 
-/// Takes one head's state past one token, `N` vectors of columns at a time.
+/// One token of the [gated delta rule](https://arxiv.org/abs/2412.06464) for one head, `N` vectors of columns at a time.
 fn advance<S: Simd, const N: usize>(s: S, state: &mut [f32], input: &DeltaInput, out: &mut [f32]) {
     let DeltaInput { q, k, v, q_scale, k_scale, decay, beta } = *input;
     let state = state.as_chunks_mut::<LANES>().0.as_chunks_mut::<N>().0;

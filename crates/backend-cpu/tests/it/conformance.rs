@@ -1,4 +1,4 @@
-//! Every provider at every SIMD level, with equal bytes demanded of steps of any size.
+//! Every provider at every SIMD level, which must be bit-identical in steps of any size.
 
 use celer_conformance::{Level, Options};
 use celer_core::Precision;
@@ -34,7 +34,7 @@ fn the_best_level_conforms_in_f32() {
 /// All that differs between Arm processors with and without i8mm.
 #[test]
 #[cfg(target_arch = "aarch64")]
-fn integer_products_conform() {
+fn integer_matmuls_conform() {
     for filter in ["matmul/q4g64", "matmul/q8"] {
         conform(None, Precision::Fast, Level::Quick, filter);
     }

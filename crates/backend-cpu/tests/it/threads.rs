@@ -1,4 +1,4 @@
-//! The number of threads, which follows the quota and changes no byte.
+//! The number of threads, which follows the quota and never changes a result.
 
 use std::thread::available_parallelism;
 

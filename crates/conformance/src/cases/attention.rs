@@ -1,4 +1,4 @@
-//! Rotary positions, the paged cache and attention.
+//! RoPE, the paged cache and attention.
 
 use anyhow::Result;
 use celer_core::ops::{self, Attention, Rope, RopeAppend};
@@ -15,7 +15,7 @@ const CONTEXT: usize = 131_072;
 pub(super) fn rope(head_dim: usize, start: usize, pairs: usize, interleaved: bool) -> Rope {
     let table =
         |factor: f32| (0..pairs).map(|pair| 1e4f32.powf(-(pair as f32) / pairs as f32) / factor).collect();
-    // Where only part of a head turns, as in Phi-3, long sequences have a table of their own too.
+    // Where only part of a head is rotated, as in Phi-3, long sequences have a table of their own too.
     let partial = 2 * pairs < head_dim;
     let (long_frequencies, magnitude) = if partial { (Some(table(3.0)), 1.19) } else { (None, 1.0) };
     Rope { head_dim, start, frequencies: table(1.0), long_frequencies, interleaved, magnitude }
@@ -31,28 +31,28 @@ struct Heads {
 }
 
 impl Heads {
-    fn new(queries: usize, heads: usize, dim: usize) -> Self {
+    const fn new(queries: usize, heads: usize, dim: usize) -> Self {
         let cache = Paged { heads, key_dim: dim, values: Values::Own(dim), window: None };
         Self { queries, cache, cap: None, sinks: false, int8: false }
     }
 
-    fn values(self, values: Values) -> Self {
+    const fn values(self, values: Values) -> Self {
         Self { cache: Paged { values, ..self.cache }, ..self }
     }
 
-    fn window(self, window: usize) -> Self {
+    const fn window(self, window: usize) -> Self {
         Self { cache: Paged { window: Some(window), ..self.cache }, ..self }
     }
 
-    fn capped(self) -> Self {
+    const fn capped(self) -> Self {
         Self { cap: Some(3.0), ..self }
     }
 
-    fn with_sinks(self) -> Self {
+    const fn with_sinks(self) -> Self {
         Self { sinks: true, ..self }
     }
 
-    fn int8(self) -> Self {
+    const fn int8(self) -> Self {
         Self { int8: true, ..self }
     }
 
@@ -103,15 +103,28 @@ impl Heads {
 
 pub(super) fn add(cases: &mut Cases) {
     ropes(cases);
+    attention(cases);
+    stale_blocks(cases);
+    long_contexts(cases);
+    appends(cases);
+}
+
+const WINDOWED_WITH_CAP: Heads = Heads::new(4, 2, 48).window(32).capped();
+const WINDOWED_WITH_SINKS: Heads = Heads::new(8, 1, 64).window(45).with_sinks();
+const MULTI_QUERY: Heads = Heads::new(4, 1, 64);
+const NARROW_VALUES: Heads = Heads::new(2, 1, 48).values(Values::Own(32));
+const LATENT: Heads = Heads::new(4, 1, 40).values(Values::KeyPrefix(32));
+
+fn attention(cases: &mut Cases) {
     let quick = [
-        Heads::new(4, 1, 64),
+        MULTI_QUERY,
         Heads::new(2, 2, 128),
         Heads::new(3, 1, 24),
         Heads::new(14, 2, 32).window(7),
-        Heads::new(4, 2, 48).window(32).capped(),
-        Heads::new(8, 1, 64).window(45).with_sinks(),
-        Heads::new(2, 1, 48).values(Values::Own(32)),
-        Heads::new(4, 1, 40).values(Values::KeyPrefix(32)),
+        WINDOWED_WITH_CAP,
+        WINDOWED_WITH_SINKS,
+        NARROW_VALUES,
+        LATENT,
     ];
     let full = [
         Heads::new(9, 3, 64),
@@ -127,50 +140,65 @@ pub(super) fn add(cases: &mut Cases) {
         Heads::new(2, 2, 192).values(Values::Own(128)),
         Heads::new(16, 1, 576).values(Values::KeyPrefix(512)),
     ];
-    for (index, heads) in cases.pick(&quick, &full).into_iter().enumerate() {
-        attend(cases, heads, "", [Form::Narrow, Form::Sliced][index % 2]);
+    let forms = || [Form::Narrow, Form::Sliced].into_iter().cycle();
+    for (heads, form) in cases.pick(&quick, &full).into_iter().zip(forms()) {
+        attend(cases, heads, "", form);
     }
-    let int8 = cases.pick(
-        &[quick[1], quick[2], quick[4], quick[6]],
-        &[full[1], full[2], full[4], full[7], full[8], full[10], full[11]],
-    );
-    for (index, heads) in int8.into_iter().enumerate() {
-        attend(cases, heads.int8(), "", [Form::Narrow, Form::Sliced][index % 2]);
+
+    let quick_int8 = [Heads::new(2, 2, 128), Heads::new(3, 1, 24), WINDOWED_WITH_CAP, NARROW_VALUES];
+    let full_int8 = [
+        Heads::new(32, 8, 64),
+        Heads::new(3, 3, 96),
+        Heads::new(14, 2, 128),
+        Heads::new(12, 1, 128).with_sinks(),
+        Heads::new(4, 1, 256).window(257),
+        Heads::new(2, 2, 192).values(Values::Own(128)),
+        Heads::new(16, 1, 576).values(Values::KeyPrefix(512)),
+    ];
+    for (heads, form) in cases.pick(&quick_int8, &full_int8).into_iter().zip(forms()) {
+        attend(cases, heads.int8(), "", form);
     }
-    for heads in [quick[0], quick[5], quick[7], quick[5].int8(), quick[7].int8()] {
+}
+
+fn stale_blocks(cases: &mut Cases) {
+    for heads in [MULTI_QUERY, WINDOWED_WITH_SINKS, LATENT, WINDOWED_WITH_SINKS.int8(), LATENT.int8()] {
         attend(cases, heads, "/stale", Form::Narrow).steps(Steps::Stale);
     }
-    let far = cases.pick(
-        &[
-            (Heads::new(2, 1, 32), 2080),
-            (Heads::new(2, 1, 32).int8(), 2080),
-            (Heads::new(2, 1, 64).window(300).with_sinks(), CONTEXT),
-        ],
-        &[
-            (Heads::new(4, 1, 128), CONTEXT),
-            (Heads::new(4, 1, 128).int8(), 40_000),
-            (Heads::new(8, 2, 64).window(4096), 8200),
-            (quick[7], 1030),
-        ],
-    );
-    for (heads, end) in far {
-        attend(cases, heads, &format!("/at-{}", end - 1), Form::Narrow).steps(Steps::Far(end));
+}
+
+fn long_contexts(cases: &mut Cases) {
+    let quick = [
+        (Heads::new(2, 1, 32), 2080),
+        (Heads::new(2, 1, 32).int8(), 2080),
+        (Heads::new(2, 1, 64).window(300).with_sinks(), CONTEXT),
+    ];
+    let full = [
+        (Heads::new(4, 1, 128), CONTEXT),
+        (Heads::new(4, 1, 128).int8(), 40_000),
+        (Heads::new(8, 2, 64).window(4096), 8200),
+        (LATENT, 1030),
+    ];
+    for (heads, length) in cases.pick(&quick, &full) {
+        attend(cases, heads, &format!("/at-{}", length - 1), Form::Narrow).steps(Steps::Far(length));
     }
+}
+
+/// What an append stored is seen through the attention that follows it.
+fn appends(cases: &mut Cases) {
     for (heads, form) in [
         (Heads::new(3, 3, 32), Form::Exact),
-        (quick[6], Form::Narrow),
-        (quick[7], Form::Sliced),
-        (quick[7].int8(), Form::Narrow),
+        (NARROW_VALUES, Form::Narrow),
+        (LATENT, Form::Sliced),
+        (LATENT.int8(), Form::Narrow),
     ] {
-        cases
-            .add(ops::KV_APPEND, heads.label(), heads.tolerance(Sum), move |b| heads.build(b, form, None))
-            .optional(form == Form::Exact);
+        let build = move |b: &mut CaseBuilder| heads.build(b, form, None);
+        cases.add(ops::KV_APPEND, heads.label(), heads.tolerance(Sum), build).optional(form == Form::Exact);
     }
-    let turned = cases.pick(
-        &[(quick[0], 32, false), (quick[4], 12, true), (quick[4].int8(), 12, true)],
-        &[(full[3], 64, false), (full[2], 36, false)],
-    );
-    for (heads, pairs, interleaved) in turned {
+
+    let quick =
+        [(MULTI_QUERY, 32, false), (WINDOWED_WITH_CAP, 12, true), (WINDOWED_WITH_CAP.int8(), 12, true)];
+    let full = [(Heads::new(8, 2, 128), 64, false), (Heads::new(3, 3, 96), 36, false)];
+    for (heads, pairs, interleaved) in cases.pick(&quick, &full) {
         let build = move |b: &mut CaseBuilder| {
             heads.build(b, Form::Sliced, Some(rope(heads.cache.key_dim, 0, pairs, interleaved)))
         };

@@ -22,9 +22,9 @@ const CAP: f32 = 3.0;
 /// The spread of attention scores. A few keys then dominate, so that a misplaced one shows.
 const SCORE_SPREAD: f32 = 1.5;
 /// RoPE's magnitude multiplies the scores twice over.
-const MOST_MAGNITUDE: f32 = 1.1;
+const MAX_MAGNITUDE: f32 = 1.1;
 /// With more experts than this, random biased scores are hardly ever all well apart.
-const MOST_BIASED_EXPERTS: usize = 1024;
+const MAX_BIASED_EXPERTS: usize = 1024;
 
 pub(super) struct Rebuilder<'a> {
     model: &'a Module,
@@ -115,7 +115,7 @@ impl<'a> Rebuilder<'a> {
             self.b.graph.op(
                 ops::ROPE,
                 inputs,
-                Rope { magnitude: rope.magnitude.min(MOST_MAGNITUDE), ..rope.clone() },
+                Rope { magnitude: rope.magnitude.min(MAX_MAGNITUDE), ..rope.clone() },
             )
         } else if let Some(&activation) = node.attrs(ops::GATED) {
             self.b.graph.op(ops::GATED, inputs, activation)
@@ -203,7 +203,7 @@ impl<'a> Rebuilder<'a> {
     fn route(&mut self, like: Route, router: Value) -> Result<[Value; 2]> {
         let (experts, rows) = (self.width(router), self.b.graph.shape(router).rows);
         let plain = Route { bias: None, groups: None, scale: moderate(like.scale), ..like };
-        let biased = like.bias.is_some() && experts <= MOST_BIASED_EXPERTS;
+        let biased = like.bias.is_some() && experts <= MAX_BIASED_EXPERTS;
         let groups = like.groups.filter(|_| biased);
         let (logits, op) = steady_logits(&mut self.b, experts, Route { groups, ..plain }, biased)?;
         let logits = self.with_rows(logits, rows)?;

@@ -8,8 +8,8 @@ use celer_core::{Format, Module, Node, Value};
 
 use super::matrix_of;
 
-/// Several tiles of any kernel, so that loops and reductions take more than one turn.
-const LEAST_WIDTH: usize = 256;
+/// Several tiles of any kernel, so that loops and reductions take more than one pass.
+const MIN_WIDTH: usize = 256;
 /// No kernel asks for a coarser alignment than this.
 const ALIGNMENT: usize = 128;
 
@@ -43,7 +43,7 @@ impl Widths {
 
     /// The miniature's width for `value`, or for each expert's part of it, which in the model is `width`.
     pub(super) fn narrowed(&self, value: Value, width: usize) -> usize {
-        let narrow = LEAST_WIDTH.next_multiple_of(self.period) + width % self.period;
+        let narrow = MIN_WIDTH.next_multiple_of(self.period) + width % self.period;
         if self.fixed.contains(&value) { width } else { width.min(narrow) }
     }
 }

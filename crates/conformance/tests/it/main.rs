@@ -59,17 +59,17 @@ impl Device for Faulty<Box<dyn Device>> {
 impl Program for Faulty<Box<dyn Program>> {
     fn submit(&mut self, batch: &Batch) -> Result<()> {
         let mut batch = batch.clone();
-        if let Fault::Batch(spoil) = self.1 {
-            spoil(&mut batch);
+        if let Fault::Batch(corrupt) = self.1 {
+            corrupt(&mut batch);
         }
         self.0.submit(&batch)
     }
 
     fn collect(&mut self) -> Result<Vec<StepResult>> {
-        let Fault::Logits(spoil) = self.1 else { return self.0.collect() };
+        let Fault::Logits(corrupt) = self.1 else { return self.0.collect() };
         let logits = |result| if let StepResult::Logits(row) = result { row } else { panic!("{result:?}") };
         let mut rows: Vec<_> = self.0.collect()?.into_iter().map(logits).collect();
-        spoil(&mut rows);
+        corrupt(&mut rows);
         Ok(rows.into_iter().map(StepResult::Logits).collect())
     }
 
@@ -120,27 +120,27 @@ fn a_filter_that_matches_nothing_does_not_pass() {
 
 #[test]
 fn one_wrong_element_is_found_and_placed() {
-    let spoil = |rows: &mut [Vec<f32>]| rows.iter_mut().skip(32).take(1).for_each(|row| row[5] += 0.01);
-    assert_found("rms_norm/96", Fault::Logits(spoil), "row 32 of");
-    let spoil = |rows: &mut [Vec<f32>]| rows.iter_mut().for_each(|row| row[5] = f32::NAN);
-    assert_found("rms_norm/96", Fault::Logits(spoil), "column 5 (NaN for");
+    let corrupt = |rows: &mut [Vec<f32>]| rows.iter_mut().skip(32).take(1).for_each(|row| row[5] += 0.01);
+    assert_found("rms_norm/96", Fault::Logits(corrupt), "row 32 of");
+    let corrupt = |rows: &mut [Vec<f32>]| rows.iter_mut().for_each(|row| row[5] = f32::NAN);
+    assert_found("rms_norm/96", Fault::Logits(corrupt), "column 5 (NaN for");
 }
 
 #[test]
-fn bytes_that_depend_on_the_row_count_are_found() {
-    let spoil = |rows: &mut [Vec<f32>]| rows.iter_mut().skip(7).for_each(|row| nudge(&mut row[0]));
-    assert_found("rms_norm/96", Fault::Logits(spoil), "one row has different bytes");
+fn bits_that_depend_on_the_row_count_are_found() {
+    let corrupt = |rows: &mut [Vec<f32>]| rows.iter_mut().skip(7).for_each(|row| nudge(&mut row[0]));
+    assert_found("rms_norm/96", Fault::Logits(corrupt), "one row has different bits");
 }
 
 #[test]
-fn bytes_that_differ_between_runs_are_found() {
+fn bits_that_differ_between_runs_are_found() {
     static LARGE_STEPS: AtomicU32 = AtomicU32::new(0);
-    let spoil = |rows: &mut [Vec<f32>]| {
+    let corrupt = |rows: &mut [Vec<f32>]| {
         if rows.len() > 60 && LARGE_STEPS.fetch_add(1, Ordering::Relaxed) == 0 {
             nudge(&mut rows[60][0]);
         }
     };
-    assert_found("rms_norm/96", Fault::Logits(spoil), "a second run gave other bytes");
+    assert_found("rms_norm/96", Fault::Logits(corrupt), "a second run gave other bits");
 }
 
 #[test]

@@ -108,8 +108,8 @@ fn only_a_switch_that_was_set_in_vain_gets_a_note() {
 
     let [no_kernel] = &notes(Model::default(), PLAIN, &[(ADD_NORM, "1")])[..] else { panic!("one note") };
     assert!(no_kernel.contains(ADD_NORM) && no_kernel.contains("this backend does not have"), "{no_kernel}");
-    let unturned = Model { no_rope: true, ..Model::default() };
-    let [no_pattern] = &notes(unturned, FUSED, &[(ROPE_APPEND, "1")])[..] else { panic!("one note") };
+    let without_rope = Model { no_rope: true, ..Model::default() };
+    let [no_pattern] = &notes(without_rope, FUSED, &[(ROPE_APPEND, "1")])[..] else { panic!("one note") };
     assert!(
         no_pattern.contains(ROPE_APPEND) && no_pattern.contains("this model's attention"),
         "{no_pattern}"

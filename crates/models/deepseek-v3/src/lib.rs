@@ -84,15 +84,15 @@ impl LatentAttention {
         let Self { heads, latent, plain_dim, .. } = *self;
         let dim = self.head_dim();
         let plain = linear_part(g, x, module.clone(), heads * dim, false, (0..plain_dim, dim))?;
-        let turned = linear_part(g, x, module, heads * dim, false, (plain_dim..dim, dim))?;
+        let rotary = linear_part(g, x, module, heads * dim, false, (plain_dim..dim, dim))?;
 
         let origin = w.at("embed_q").weight(&[heads, latent, plain_dim]);
         let origin = origin.or(self.expansion(w, 0..plain_dim).transposed(latent));
         let weight = g.declare(Declared::matrix(heads * latent, plain_dim, origin));
         let plain =
             g.op(ops::MATMUL, [plain], Matmul { stack: Stack::PerHead(heads), ..Matmul::new(weight) })?;
-        let turned = self.rotary.apply(g, turned)?;
-        g.op(ops::CONCAT, [plain, turned], heads)
+        let rotary = self.rotary.apply(g, rotary)?;
+        g.op(ops::CONCAT, [plain, rotary], heads)
     }
 
     /// The latent, and then the RoPE key.
@@ -101,9 +101,9 @@ impl LatentAttention {
         let both = linear(g, x, w.at("kv_a_proj_with_mqa"), width, self.bias)?;
         let latent = g.op(ops::SLICE, [both], 0..self.latent)?;
         let latent = self.norm.apply(g, latent, w.at("kv_a_layernorm"))?;
-        let turned = g.op(ops::SLICE, [both], self.latent..width)?;
-        let turned = self.rotary.apply(g, turned)?;
-        g.op(ops::CONCAT, [latent, turned], 1)
+        let rotary = g.op(ops::SLICE, [both], self.latent..width)?;
+        let rotary = self.rotary.apply(g, rotary)?;
+        g.op(ops::CONCAT, [latent, rotary], 1)
     }
 
     /// The given rows of each head of `kv_b_proj`, in which a head's key rows come before its value rows. MLX

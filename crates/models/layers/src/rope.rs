@@ -166,9 +166,10 @@ impl Scaling<'_> {
     fn yarn(&self, rotary: &mut Rotary) -> Result<()> {
         let (factor, context) = (self.factor()?, self.original_context()? as f32);
         let pairs = rotary.rope.frequencies.len() as f32;
-        let pair_turning = |turns: f32| pairs * (context / (turns * TAU)).ln() / self.theta.ln();
-        let mut low = pair_turning(self.nonzero("beta_fast")?.unwrap_or(32.0));
-        let mut high = pair_turning(self.nonzero("beta_slow")?.unwrap_or(1.0));
+        let pair_with_rotations =
+            |rotations: f32| pairs * (context / (rotations * TAU)).ln() / self.theta.ln();
+        let mut low = pair_with_rotations(self.nonzero("beta_fast")?.unwrap_or(32.0));
+        let mut high = pair_with_rotations(self.nonzero("beta_slow")?.unwrap_or(1.0));
         if self.section.optional("truncate")?.unwrap_or(true) {
             (low, high) = (low.floor(), high.ceil());
         }
@@ -179,7 +180,7 @@ impl Scaling<'_> {
         let magnitude = |mscale: f32| 1.0 + 0.1 * mscale * factor.max(1.0).ln();
         let all_dims = self.nonzero("mscale_all_dim")?;
         let usual = match self.nonzero("mscale")?.zip(all_dims) {
-            Some((turned, all)) => magnitude(turned) / magnitude(all),
+            Some((mscale, all)) => magnitude(mscale) / magnitude(all),
             None => magnitude(1.0),
         };
         rotary.rope.magnitude = self.section.maybe("attention_factor", Config::positive)?.unwrap_or(usual);

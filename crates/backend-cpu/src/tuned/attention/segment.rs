@@ -10,14 +10,14 @@ use crate::memory::CACHE_LINE;
 use crate::simd::{LANES, Math, Simd, prefetch, vectorize};
 
 /// Keys in a segment. Segments start at multiples of this, wherever a step or a window does.
-pub(super) const SEGMENT: usize = 256;
-pub(super) const BLOCKS: usize = SEGMENT / BLOCK_TOKENS;
+pub(super) const SEGMENT_KEYS: usize = 256;
+pub(super) const BLOCKS: usize = SEGMENT_KEYS / BLOCK_TOKENS;
 /// The most queries that go through a segment together, on any instruction set.
 pub(super) const QUERIES: usize = 8;
-/// Lanes in the two vectors that each query sums at once: a block of keys, or a part of the values.
-pub(super) const SPAN: usize = 2 * LANES;
+/// A line is the two vectors that each query sums at once: a block of keys, or a part of the values.
+pub(super) const LINE: usize = 2 * LANES;
 
-const _: () = assert!(SPAN == BLOCK_TOKENS);
+const _: () = assert!(LINE == BLOCK_TOKENS);
 
 /// How many queries' sums fit the registers.
 pub(super) const fn queries_at_once<S: Simd>() -> usize {
@@ -28,36 +28,53 @@ pub(super) const fn queries_at_once<S: Simd>() -> usize {
     }
 }
 
-/// A softmax over some of the keys, not yet normalised: the weighted sum of values, padded to whole spans,
+/// A softmax over some of the keys, not yet normalised: the weighted sum of values, padded to whole lines,
 /// and in one more vector the greatest score and the sum of the weights.
 pub(super) struct Partial;
 
+/// The running state of an online softmax.
+#[derive(Clone, Copy)]
+struct Totals {
+    max_score: f32,
+    /// The sum of `exp(score - max_score)`.
+    weight: f32,
+}
+
+impl Totals {
+    const NO_KEYS: Self = Self { max_score: f32::NEG_INFINITY, weight: 0.0 };
+}
+
 impl Partial {
     pub(super) fn len(value_dim: usize) -> usize {
-        value_dim.next_multiple_of(SPAN) + LANES
+        value_dim.next_multiple_of(LINE) + LANES
     }
 
     /// Sets `partial` to the softmax over no keys, or over a sink.
     pub(super) fn start(partial: &mut [f32], sink: Option<f32>) {
         partial.fill(0.0);
-        Self::set_totals(partial, sink.map_or([f32::NEG_INFINITY, 0.0], |sink| [sink, 1.0]));
+        Self::set_totals(
+            partial,
+            sink.map_or(Totals::NO_KEYS, |sink| Totals { max_score: sink, weight: 1.0 }),
+        );
     }
 
     #[inline(always)]
-    fn totals(partial: &[f32]) -> [f32; 2] {
-        [partial[partial.len() - LANES], partial[partial.len() - LANES + 1]]
-    }
-
-    #[inline(always)]
-    fn set_totals(partial: &mut [f32], totals: [f32; 2]) {
+    fn totals(partial: &[f32]) -> Totals {
         let at = partial.len() - LANES;
-        partial[at..at + 2].copy_from_slice(&totals);
+        Totals { max_score: partial[at], weight: partial[at + 1] }
+    }
+
+    #[inline(always)]
+    fn set_totals(partial: &mut [f32], totals: Totals) {
+        let at = partial.len() - LANES;
+        partial[at..at + 2].copy_from_slice(&[totals.max_score, totals.weight]);
     }
 
     /// Takes the keys of `next` into `partial`.
     #[inline(always)]
     pub(super) fn merge<S: Simd>(s: S, partial: &mut [f32], next: &[f32]) {
-        let ([max, weight], [next_max, next_weight]) = (Self::totals(partial), Self::totals(next));
+        let Totals { max_score: max, weight } = Self::totals(partial);
+        let Totals { max_score: next_max, weight: next_weight } = Self::totals(next);
         if next_weight == 0.0 {
             return;
         }
@@ -67,19 +84,22 @@ impl Partial {
         for (sum, next) in partial[..values].as_chunks_mut().0.iter_mut().zip(next.as_chunks().0) {
             *sum = s.to_array(s.mul_add(s.load(next), s.splat(new), s.mul(s.load(sum), s.splat(old))));
         }
-        Self::set_totals(partial, [max.max(next_max), weight * old + next_weight * new]);
+        Self::set_totals(
+            partial,
+            Totals { max_score: max.max(next_max), weight: weight * old + next_weight * new },
+        );
     }
 
     #[inline(always)]
-    pub(super) fn finish(partial: &[f32], out: &mut [f32]) {
-        let factor = 1.0 / Self::totals(partial)[1];
+    pub(super) fn normalize(partial: &[f32], out: &mut [f32]) {
+        let factor = 1.0 / Self::totals(partial).weight;
         out.iter_mut().zip(partial).for_each(|(out, sum)| *out = sum * factor);
     }
 }
 
 /// One head's cache over one segment. Blocks that no query sees are empty.
 pub(super) struct Segment<'a, E> {
-    /// Each token's value is padded to whole spans.
+    /// Each token's value is padded to whole lines.
     pub(super) blocks: [Block<'a, E>; BLOCKS],
     /// The blocks that come next, whose keys are fetched while these values are summed.
     pub(super) next: [Block<'a, E>; BLOCKS],
@@ -98,18 +118,18 @@ pub(super) struct Query<'a> {
 
 /// Each query's scores, and later its weights.
 #[repr(align(64))]
-pub(super) struct Scores([[f32; SEGMENT]; QUERIES]);
+pub(super) struct Scores([[f32; SEGMENT_KEYS]; QUERIES]);
 
 impl Default for Scores {
     fn default() -> Self {
-        Self([[0.0; SEGMENT]; QUERIES])
+        Self([[0.0; SEGMENT_KEYS]; QUERIES])
     }
 }
 
 impl<E: Stored> Segment<'_, E> {
     /// Fills a [`Partial`] for each query.
     ///
-    /// A key that only a neighbour sees gets a weight of exactly zero, so neighbours change no byte.
+    /// A key that only a neighbour sees gets a weight of exactly zero, so neighbours never change a result.
     pub(super) fn attend<S: Simd>(&self, s: S, queries: &[Query], scores: &mut Scores, partials: &mut [f32]) {
         match queries.len() {
             8 if const { queries_at_once::<S>() >= 8 } => {
@@ -146,13 +166,14 @@ impl<E: Stored> Segment<'_, E> {
     ) {
         // Queries are in order of position, so together they see one run of keys.
         let seen = queries[0].sees.start..queries[Q - 1].sees.end;
-        let (blocks, len) = (seen.start / SPAN..seen.end.div_ceil(SPAN), partials.len() / Q);
+        let (blocks, len) = (seen.start / LINE..seen.end.div_ceil(LINE), partials.len() / Q);
         let vectors: [_; Q] = std::array::from_fn(|query| queries[query].vector);
         vectorize!(s, {
             for block in blocks.clone() {
-                for (scores, sums) in scores.0.iter_mut().zip(self.products(s, &self.blocks[block], vectors))
+                for (scores, sums) in
+                    scores.0.iter_mut().zip(self.dot_products(s, &self.blocks[block], vectors))
                 {
-                    store_span(s, sums, &mut scores[block * SPAN..]);
+                    store_line(s, sums, &mut scores[block * LINE..]);
                 }
             }
         });
@@ -161,28 +182,28 @@ impl<E: Stored> Segment<'_, E> {
         {
             Partial::set_totals(
                 partial,
-                self.weigh(s, scores, blocks.start * SPAN..blocks.end * SPAN, &query.sees),
+                self.weigh(s, scores, blocks.start * LINE..blocks.end * LINE, &query.sees),
             );
         }
-        let parts = len / SPAN;
+        let parts = len / LINE;
         vectorize!(s, {
             for part in 0..parts {
                 let mut sums = [[s.splat(0.0); 2]; Q];
                 for block in blocks.clone() {
                     // What lies beyond the keys that are seen is stale, and may not even be finite.
-                    let tokens = seen.start.max(block * SPAN)..seen.end.min((block + 1) * SPAN);
+                    let tokens = seen.start.max(block * LINE)..seen.end.min((block + 1) * LINE);
                     let weights = std::array::from_fn(|query| &scores.0[query][tokens.clone()]);
                     let (Block { keys, values, .. }, next) = (&self.blocks[block], &self.next[block]);
-                    let lines = values.as_chunks().0[tokens.start % SPAN * parts..].chunks_exact(parts);
-                    let ahead = next.keys.get(part * SPAN * SPAN..).unwrap_or(keys);
+                    let lines = values.as_chunks().0[tokens.start % LINE * parts..].chunks_exact(parts);
+                    let ahead = next.keys.get(part * LINE * LINE..).unwrap_or(keys);
                     if E::SCALED {
-                        prefetch(next.scales.as_flattened().as_ptr().wrapping_add(part % 2 * SPAN));
-                        prefetch(next.scales.as_flattened().as_ptr().wrapping_add(part % 2 * SPAN + LANES));
+                        prefetch(next.scales.as_flattened().as_ptr().wrapping_add(part % 2 * LINE));
+                        prefetch(next.scales.as_flattened().as_ptr().wrapping_add(part % 2 * LINE + LANES));
                     }
                     sums = accumulate(s, sums, weights, lines.map(|line| &line[part]), ahead);
                 }
                 for (partial, sums) in partials.chunks_exact_mut(len).zip(sums) {
-                    store_span(s, sums, &mut partial[part * SPAN..]);
+                    store_line(s, sums, &mut partial[part * LINE..]);
                 }
             }
         });
@@ -190,7 +211,7 @@ impl<E: Stored> Segment<'_, E> {
 
     /// Each query times each key of a block.
     #[inline(always)]
-    fn products<S: Simd, const Q: usize>(
+    fn dot_products<S: Simd, const Q: usize>(
         &self,
         s: S,
         block: &Block<E>,
@@ -214,12 +235,12 @@ impl<E: Stored> Segment<'_, E> {
         )
     }
 
-    /// Turns the products at `range` into weights, which take on their values' scales. Gives the greatest score, and
+    /// Turns the dot products at `range` into weights, which take on their values' scales. Gives the greatest score, and
     /// the sum of the weights without those.
-    fn weigh<S: Simd>(&self, s: S, scores: &mut [f32], range: Range<usize>, sees: &Range<usize>) -> [f32; 2] {
+    fn weigh<S: Simd>(&self, s: S, scores: &mut [f32], range: Range<usize>, sees: &Range<usize>) -> Totals {
         if sees.is_empty() {
             scores[range].fill(0.0);
-            return [f32::NEG_INFINITY, 0.0];
+            return Totals::NO_KEYS;
         }
         vectorize!(s, {
             for score in scores[range.clone()].as_chunks_mut().0 {
@@ -228,7 +249,7 @@ impl<E: Stored> Segment<'_, E> {
             }
             scores[range.start..sees.start].fill(f32::NEG_INFINITY);
             scores[sees.end..range.end].fill(f32::NEG_INFINITY);
-            let (blocks, scores) = (&self.blocks[range.start / SPAN..], scores[range].as_chunks_mut().0);
+            let (blocks, scores) = (&self.blocks[range.start / LINE..], scores[range].as_chunks_mut().0);
             let (mut max, mut total) = (s.splat(f32::NEG_INFINITY), s.splat(0.0));
             for score in &*scores {
                 max = s.max(max, s.load(score));
@@ -242,7 +263,7 @@ impl<E: Stored> Segment<'_, E> {
                 }
                 *score = s.to_array(weight);
             }
-            [max, s.sum(total)]
+            Totals { max_score: max, weight: s.sum(total) }
         })
     }
 }
@@ -255,7 +276,7 @@ fn accumulate<'a, S: Simd, E: Stored, const Q: usize>(
     s: S,
     mut sums: [[S::Floats; 2]; Q],
     mut factors: [&[f32]; Q],
-    lines: impl Iterator<Item = &'a [E; SPAN]>,
+    lines: impl Iterator<Item = &'a [E; LINE]>,
     ahead: &[E],
 ) -> [[S::Floats; 2]; Q] {
     let count = factors[0].len();
@@ -263,8 +284,8 @@ fn accumulate<'a, S: Simd, E: Stored, const Q: usize>(
         *factors = &factors[..count];
     }
     for (i, line) in (0..count).zip(lines) {
-        for offset in (0..SPAN).step_by(CACHE_LINE / size_of::<E>()) {
-            prefetch(ahead.as_ptr().wrapping_add(i * SPAN + offset));
+        for offset in (0..LINE).step_by(CACHE_LINE / size_of::<E>()) {
+            prefetch(ahead.as_ptr().wrapping_add(i * LINE + offset));
         }
         let halves = line.as_chunks().0;
         let (low, high) = (E::load_lanes(s, &halves[0]), E::load_lanes(s, &halves[1]));
@@ -282,7 +303,7 @@ fn add_scaled<S: Simd, const Q: usize>(
     s: S,
     mut totals: [[S::Floats; 2]; Q],
     sums: [[S::Floats; 2]; Q],
-    scales: &[f32; SPAN],
+    scales: &[f32; LINE],
 ) -> [[S::Floats; 2]; Q] {
     for (totals, sums) in totals.iter_mut().zip(sums) {
         for ((total, sum), scales) in totals.iter_mut().zip(sums).zip(scales.as_chunks().0) {
@@ -293,7 +314,7 @@ fn add_scaled<S: Simd, const Q: usize>(
 }
 
 #[inline(always)]
-fn store_span<S: Simd>(s: S, [low, high]: [S::Floats; 2], out: &mut [f32]) {
+fn store_line<S: Simd>(s: S, [low, high]: [S::Floats; 2], out: &mut [f32]) {
     out[..LANES].copy_from_slice(&s.to_array(low));
-    out[LANES..SPAN].copy_from_slice(&s.to_array(high));
+    out[LANES..LINE].copy_from_slice(&s.to_array(high));
 }

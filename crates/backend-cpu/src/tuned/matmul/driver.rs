@@ -7,10 +7,11 @@ use celer_core::Call;
 use celer_core::ops::GATE_RUN;
 
 use super::{Method, TILE_ROWS};
-use crate::matmul::{Item, LoadedMatmul};
+use crate::matmul::LoadedMatmul;
 use crate::matrix::{Layout, STRIP_ROWS};
+use crate::schedule::Item;
+use crate::shared::Shared;
 use crate::simd::{LANES, Math, Simd, prefetch, vectorize};
-use crate::tuned::Shared;
 use crate::workspace::{Buffer, Parts};
 use crate::{Input, Kernel, Loader, Output, Step};
 
@@ -168,7 +169,7 @@ impl<S: Simd> Driver<S> {
         strip * each..self.op.width().min((strip + 1) * each)
     }
 
-    /// Asks for the lines that `epilogue` will touch, which lie too far apart for the hardware to guess.
+    /// Asks for the lines that `epilogue` will touch, which lie too far apart for the hardware to predict.
     fn fetch_results(&self, strip: usize, items: &[Item], inputs: &[Input], output: &Output) {
         for item in items {
             for col in self.columns(strip).step_by(LANES) {
@@ -201,8 +202,8 @@ impl<S: Simd> Driver<S> {
                     *sums = s.to_array(s.add(s.load(sums), s.load_some(bias)));
                 }
                 if let Some(activation) = op.gate {
-                    let [a, b, c, d]: [[f32; GATE_RUN]; 4] = bytemuck::cast(*sums);
-                    let [gate, up]: Sums = bytemuck::cast([a, c, b, d]);
+                    let [gate_low, up_low, gate_high, up_high]: [[f32; GATE_RUN]; 4] = bytemuck::cast(*sums);
+                    let [gate, up]: Sums = bytemuck::cast([gate_low, gate_high, up_low, up_high]);
                     sums[0] = s.to_array(s.activate(activation, s.load(&gate), s.load(&up)));
                 }
                 let start = item.slot * op.width() + cols.start;
@@ -211,7 +212,7 @@ impl<S: Simd> Driver<S> {
                 for (half, out) in out.chunks_mut(LANES).enumerate() {
                     let mut y = s.load(&sums[half]);
                     if let Some(factor) = op.residual {
-                        // Not fused into one rounding, so that it gives the bytes of a separate sum.
+                        // Not fused into one rounding, so that it is bit-identical to a separate sum.
                         let residual = s.load_some(&inputs[1].row(item.row)[cols.start + half * LANES..]);
                         y = s.add(residual, s.mul(s.splat(factor), y));
                     }

@@ -1,4 +1,4 @@
-//! Products in f32, with weights of any format widened in registers.
+//! Matmuls in f32, with weights of any format widened in registers.
 
 use anyhow::Result;
 use celer_core::{Call, Code, DType, Format, Quantized, ScaleType};
@@ -14,15 +14,18 @@ crate::provide!(celer_core::ops::MATMUL, "float", with_simd!(build), 10, |query|
 /// Runs that are summed from zero before they join the total. Short sums round less, and overlap in time.
 const BLOCK_RUNS: usize = 4;
 
+/// A word holds two bf16 values, and each is the high half of the f32 that it stands for.
+const HIGH_HALF: u32 = 0xffff_0000;
+
 fn build<S: Simd>(s: S, loader: &mut Loader, call: &Call) -> Result<Kernel> {
     match loader.module.weight(call.node.expect(celer_core::ops::MATMUL)?.weight)?.format {
-        Format::Dense(DType::Bf16) => driver::build(s, loader, call, |layout| Float(layout, Bf16)),
-        Format::Dense(DType::F16) => driver::build(s, loader, call, |layout| Float(layout, F16)),
-        Format::Dense(_) => driver::build(s, loader, call, |layout| Float(layout, F32)),
+        Format::Dense(DType::Bf16) => driver::build(s, loader, call, |layout| Float { layout, widen: Bf16 }),
+        Format::Dense(DType::F16) => driver::build(s, loader, call, |layout| Float { layout, widen: F16 }),
+        Format::Dense(_) => driver::build(s, loader, call, |layout| Float { layout, widen: F32 }),
         Format::Quantized(q) if q.code == Code::E4m3 => {
-            driver::build(s, loader, call, |layout| Float(layout, E4m3(q)))
+            driver::build(s, loader, call, |layout| Float { layout, widen: E4m3(q) })
         }
-        Format::Quantized(q) => driver::build(s, loader, call, |layout| Float(layout, Quads(q))),
+        Format::Quantized(q) => driver::build(s, loader, call, |layout| Float { layout, widen: Quads(q) }),
     }
 }
 
@@ -85,7 +88,7 @@ impl Widen for Bf16 {
     #[inline(always)]
     fn columns<S: Simd>(&self, s: S, codes: &[u8], index: usize, _: [S::Floats; 2]) -> [S::Floats; 4] {
         let pairs = four_columns(codes, index, 2).as_chunks::<VECTOR_BYTES>().0;
-        let (a, b, high) = (s.load_words(&pairs[0]), s.load_words(&pairs[1]), s.splat_word(0xffff_0000));
+        let (a, b, high) = (s.load_words(&pairs[0]), s.load_words(&pairs[1]), s.splat_word(HIGH_HALF));
         [
             s.as_floats(s.shift_left(a, 16)),
             s.as_floats(s.and(a, high)),
@@ -110,7 +113,7 @@ impl Widen for E4m3 {
     }
 }
 
-/// Codes of any width. Only proof and routers come this way, so one kernel serves them all.
+/// Codes of any width. Only f32 precision and routers come this way, so one kernel serves them all.
 struct Quads(Quantized);
 
 impl Widen for Quads {
@@ -134,11 +137,14 @@ impl Widen for Quads {
 }
 
 /// A staged tile holds `[run][input]` of 16 floats.
-struct Float<W>(Layout, W);
+struct Float<W> {
+    layout: Layout,
+    widen: W,
+}
 
 impl<S: Simd, W: Widen> Method<S> for Float<W> {
     fn words(&self) -> usize {
-        self.0.cols.next_multiple_of(RUN)
+        self.layout.cols.next_multiple_of(RUN)
     }
 
     #[inline(always)]
@@ -159,7 +165,7 @@ impl<S: Simd, W: Widen> Method<S> for Float<W> {
         tile: &[u32],
         totals: &mut [[S::Floats; P]; R],
     ) {
-        let Self(layout, widen) = self;
+        let Self { layout, widen } = self;
         let runs: &[[[[u32; 4]; 4]; R]] = tile.as_chunks().0.as_chunks().0.as_chunks().0;
 
         for (group, runs) in runs.chunks(layout.group.div_ceil(RUN)).enumerate() {

@@ -6,8 +6,8 @@
 use anyhow::{Result, bail};
 use celer_core::{Call, Code, Format, Quantized, Query, Support, require};
 
-use super::codes::{decode, fetch_ahead, headers, quad, quad_of_group, top};
-use super::rounding::Rounding;
+use super::codes::{decode, fetch_ahead, headers, max_code, quad, quad_of_group};
+use super::rounding::{OUTLIER_HEADER, Rounding};
 use super::{Method, RUN, driver, format_of, may_round};
 use crate::matrix::{Layout, PANEL_ROWS, chunk_cols};
 use crate::simd::{Simd, with_simd};
@@ -103,7 +103,7 @@ impl<const BITS: u8> Int8<BITS> {
         }
     }
 
-    /// An input adds exactly zero for a column that only its neighbours need, so they change no byte of it.
+    /// An input adds exactly zero for a column that only its neighbours need, so they never change its result.
     #[inline(always)]
     fn add_outliers<S: Simd, const P: usize, const R: usize>(
         &self,
@@ -113,7 +113,7 @@ impl<const BITS: u8> Int8<BITS> {
         totals: &mut [[S::Floats; P]; R],
     ) {
         let mut sums = *totals;
-        for outlier in outliers.chunks_exact(2 + R) {
+        for outlier in outliers.chunks_exact(OUTLIER_HEADER + R) {
             let (start, col) = (outlier[0] as usize * self.layout.group_bytes, outlier[1] as usize);
             let (headers, mut weights) = (self.headers(s, panels, start), [s.splat(0.0); P]);
             for panel in 0..P {
@@ -121,7 +121,7 @@ impl<const BITS: u8> Int8<BITS> {
                     quad_of_group(s, Self::CODE, &panels[panel][start + self.layout.header_bytes..], col / 4);
                 weights[panel] = decode(s, quad, col % 4, headers[panel]);
             }
-            for (sums, &x) in sums.iter_mut().zip(&outlier[2..]) {
+            for (sums, &x) in sums.iter_mut().zip(&outlier[OUTLIER_HEADER..]) {
                 for (sum, &weight) in sums.iter_mut().zip(&weights) {
                     *sum = s.mul_add(weight, s.splat(f32::from_bits(x)), *sum);
                 }
@@ -169,7 +169,7 @@ impl<const BITS: u8> Int8<BITS> {
                 *bytes = quad(s, Self::CODE, chunk, 4 * run + index);
             }
         }
-        s.dot(sums, &quads, const { top(Self::CODE) }, x);
+        s.dot(sums, &quads, const { max_code(Self::CODE) }, x);
     }
 }
 

@@ -2,7 +2,11 @@
 //!
 //! The inputs are first *staged*: cut into tiles of a few rows, and converted to the form that a [`Method`]
 //! multiplies. Each task then takes one strip of the weights through a band of tiles, with the sums in
-//! registers. A lane owns one result and adds its columns in order, so the height of a tile changes no byte.
+//! registers. A lane owns one result and adds its columns in order, so results are bit-identical for any
+//! height of tile.
+//!
+//! The tiling follows [Goto and van de Geijn](https://doi.org/10.1145/1356052.1356053), with the weights packed once, at
+//! load.
 
 #[cfg(target_arch = "x86_64")]
 mod bf16;
@@ -11,12 +15,10 @@ mod driver;
 mod float;
 mod int8;
 mod rounding;
-mod schedule;
 
 use anyhow::Result;
 use celer_core::{Format, Kind, Precision, Query, ops, require};
 
-pub(super) use self::schedule::Schedule;
 use crate::matrix::Layout;
 use crate::simd::Simd;
 

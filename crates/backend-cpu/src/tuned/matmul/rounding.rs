@@ -3,15 +3,23 @@
 //! Each *block* of an input has a step of its own. Real models have a few *outliers*, values many times the
 //! rest, which would stretch their block's step and blur its other values. So those stay in f32, apart.
 //!
-//! A staged tile holds, for each block, `[run][input]` of 16 bytes and then `[input]` of the step and the sum.
-//! Then come the number of columns that hold an outlier and, for each, its group, its place in that group
-//! and `[input]` of the outlier or zero.
+//! [LLM.int8()](https://arxiv.org/abs/2208.07339) treats them likewise.
+//!
+//! A staged tile is laid out like this:
+//!
+//! ```text
+//! for each block:           | [run][input] of 16 bytes | [input] of the step and the sum |
+//! then:                     | the number of columns that hold an outlier |
+//! for each of those:        | its group | its place in the group | [input] of the outlier, or zero |
+//! ```
 
 use super::{RUN, TILE_ROWS};
-use crate::simd::{Math, ROUNDER, Simd, vectorize};
+use crate::simd::{INT8_MAX, Math, ROUNDER, Simd, vectorize};
 
 /// An outlier is more than this many times the mean magnitude of its input.
 const OUTLIER: f32 = 8.0;
+/// The words before an outlier column's values.
+pub(super) const OUTLIER_HEADER: usize = 2;
 
 pub(super) struct Rounding {
     cols: usize,
@@ -37,20 +45,20 @@ impl Rounding {
     }
 
     /// The most outliers that one input may have.
-    fn most_outliers(&self) -> usize {
+    fn max_outliers(&self) -> usize {
         self.cols / 64 + 2
     }
 
     /// The words that one input may need. They fill whole cache lines.
     pub(super) fn words(&self) -> usize {
-        (self.block_words() + 1 + self.most_outliers() * (2 + TILE_ROWS)).next_multiple_of(16)
+        (self.block_words() + 1 + self.max_outliers() * (OUTLIER_HEADER + TILE_ROWS)).next_multiple_of(16)
     }
 
     /// A tile's blocks, and its columns of outliers.
     #[inline(always)]
     pub(super) fn split<'a>(&self, tile: &'a [u32], rows: usize) -> (&'a [u32], &'a [u32]) {
         let (blocks, rest) = tile.split_at(rows * self.block_words());
-        (blocks, &rest[1..][..rest[0] as usize * (2 + rows)])
+        (blocks, &rest[1..][..rest[0] as usize * (OUTLIER_HEADER + rows)])
     }
 
     #[inline(always)]
@@ -71,13 +79,17 @@ impl Rounding {
     /// Stages blocks of `N` runs.
     #[inline(always)]
     fn stage_blocks<S: Simd, const N: usize>(&self, s: S, inputs: &[&[f32]], tile: &mut [u32]) {
-        let (rows, mut limits, mut columns) = (inputs.len(), [0.0; TILE_ROWS], 0);
+        let rows = inputs.len();
+        let mut columns = 0;
+        let mut limits = [0.0; TILE_ROWS];
         for (limit, x) in limits.iter_mut().zip(inputs) {
             *limit = self.limit(s, x.as_chunks().0);
         }
         let (blocks, outliers) = tile.split_at_mut(rows * self.block_words());
         for (block, staged) in blocks.chunks_exact_mut(rows * (4 * N + 2)).enumerate() {
-            let ((bytes, factors), mut found) = (staged.split_at_mut(rows * 4 * N), 0);
+            let (bytes, factors) = staged.split_at_mut(rows * 4 * N);
+            // A bit for each column of the block in which any input has an outlier.
+            let mut found = 0;
             for (row, (x, &limit)) in inputs.iter().zip(&limits).enumerate() {
                 let mut runs = [s.splat(0.0); N];
                 for (index, run) in x.as_chunks().0.as_chunks::<N>().0[block].iter().enumerate() {
@@ -92,12 +104,15 @@ impl Rounding {
             }
             while found != 0 {
                 let col = block * N * RUN + found.trailing_zeros() as usize;
-                let column = &mut outliers[1 + columns * (2 + rows)..][..2 + rows];
-                (column[0], column[1]) = (col as u32 / self.group as u32, col as u32 % self.group as u32);
-                for ((value, x), &limit) in column[2..].iter_mut().zip(inputs).zip(&limits) {
+                let column = &mut outliers[1 + columns * (OUTLIER_HEADER + rows)..][..OUTLIER_HEADER + rows];
+                column[0] = col as u32 / self.group as u32;
+                column[1] = col as u32 % self.group as u32;
+                for ((value, x), &limit) in column[OUTLIER_HEADER..].iter_mut().zip(inputs).zip(&limits) {
                     *value = if x[col].abs() > limit { x[col].to_bits() } else { 0 };
                 }
-                (found, columns) = (found & (found - 1), columns + 1);
+                // This clears the lowest bit that is set.
+                found &= found - 1;
+                columns += 1;
             }
         }
         outliers[0] = columns as u32;
@@ -110,11 +125,11 @@ impl Rounding {
         let mut limit = (factor * survey(s, runs, f32::INFINITY).1).max(f32::MIN_POSITIVE);
         let (mut outliers, mut rest) = survey(s, runs, limit);
         // A huge outlier lifts the mean, and so hides lesser ones until it is left out.
-        while factor * rest < limit / 2.0 && rest > 0.0 && outliers < self.most_outliers() {
+        while factor * rest < limit / 2.0 && rest > 0.0 && outliers < self.max_outliers() {
             limit = (factor * rest).max(limit / 16.0);
             (outliers, rest) = survey(s, runs, limit);
         }
-        while outliers > self.most_outliers() {
+        while outliers > self.max_outliers() {
             limit = (limit * 1.25).max(f32::MIN_POSITIVE);
             outliers = survey(s, runs, limit).0;
         }
@@ -142,7 +157,7 @@ fn round<S: Simd, const N: usize>(s: S, runs: [S::Floats; N]) -> ([[u32; 4]; N],
         largest = s.max(largest, s.abs(run));
     }
     let largest = s.greatest(largest);
-    let (step, inverse) = (largest * (1.0 / 127.0), s.splat(127.0 / largest));
+    let (step, inverse) = (largest * (1.0 / INT8_MAX), s.splat(INT8_MAX / largest));
     let (mut bytes, mut sum) = ([[0; 4]; N], s.splat(0.0));
     for (bytes, &run) in bytes.iter_mut().zip(&runs) {
         let rounded = s.mul_add(run, inverse, s.splat(ROUNDER));

@@ -1,21 +1,28 @@
-//! Cuts a step's items into tiles and bands.
+//! Cuts a matmul's work into tiles and bands.
 
 use std::ops::Range;
 
-use crate::matmul::Item;
+/// The unit of work: one input times one matrix of the stack.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Item {
+    pub(crate) matrix: usize,
+    pub(crate) row: usize,
+    /// Its place among the results of its row.
+    pub(crate) slot: usize,
+}
 
 #[derive(Default)]
 pub(crate) struct Schedule {
-    pub(super) items: Vec<Item>,
+    pub(crate) items: Vec<Item>,
     /// Runs of items that share a matrix. Each is a power of two long.
-    pub(super) tiles: Vec<Range<usize>>,
+    pub(crate) tiles: Vec<Range<usize>>,
     /// Runs of tiles that share a matrix.
-    pub(super) bands: Vec<Range<usize>>,
+    pub(crate) bands: Vec<Range<usize>>,
 }
 
 impl Schedule {
     /// Fills `tiles` and `bands`, with at most `tile_rows` and about `band_rows` items in each.
-    pub(super) fn cut(&mut self, tile_rows: usize, band_rows: usize) {
+    pub(crate) fn cut(&mut self, tile_rows: usize, band_rows: usize) {
         self.tiles.clear();
         self.bands.clear();
         let mut next = 0;

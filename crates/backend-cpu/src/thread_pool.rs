@@ -16,19 +16,20 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 
 /// How long a thread spins before it sleeps: enough to bridge the host's work between two steps.
-const SPIN: Duration = Duration::from_micros(300);
+const SPIN_TIME: Duration = Duration::from_micros(300);
 /// Work on fewer elements than this is done sooner than another thread can be told of it.
-const GRAIN: usize = 1 << 14;
+const MIN_TASK_ELEMENTS: usize = 1 << 14;
 
+// A slot goes from IDLE to OFFERED, to WORKING and back. The caller may withdraw an offer that is not yet taken.
 const IDLE: u8 = 0;
 const OFFERED: u8 = 1;
 const WORKING: u8 = 2;
 const CLOSED: u8 = 3;
 
-/// One thread's mailbox, on cache lines of its own.
+/// Where one thread is offered a job and keeps its share of the tasks. It has cache lines of its own.
 #[derive(Default)]
 #[repr(align(128))]
-struct Seat {
+struct ThreadSlot {
     status: AtomicU8,
     job: AtomicPtr<Job<'static>>,
     /// The tasks that are left of this thread's run.
@@ -42,29 +43,30 @@ struct Job<'a> {
     panicked: AtomicBool,
 }
 
-pub(crate) struct Pool {
+pub(crate) struct ThreadPool {
     /// The caller has the first.
-    seats: Arc<[Seat]>,
+    slots: Arc<[ThreadSlot]>,
     workers: Vec<JoinHandle<()>>,
     /// It runs one job at a time, so it must not be shared with its own tasks.
     not_sync: PhantomData<Cell<()>>,
 }
 
-impl Pool {
+impl ThreadPool {
     pub(crate) fn new(threads: usize) -> Result<Self> {
-        let seats = (0..threads).map(|_| Seat::default()).collect();
-        let mut pool = Self { seats, workers: Vec::new(), not_sync: PhantomData };
-        for me in 1..threads {
-            let seats = pool.seats.clone();
-            let worker =
-                thread::Builder::new().name(format!("celer-cpu-{me}")).spawn(move || serve(&seats, me));
+        let slots = (0..threads).map(|_| ThreadSlot::default()).collect();
+        let mut pool = Self { slots, workers: Vec::new(), not_sync: PhantomData };
+        for own_index in 1..threads {
+            let slots = pool.slots.clone();
+            let worker = thread::Builder::new()
+                .name(format!("celer-cpu-{own_index}"))
+                .spawn(move || serve(&slots, own_index));
             pool.workers.push(worker.context("can't start a thread; try fewer with --threads")?);
         }
         Ok(pool)
     }
 
     pub(crate) fn threads(&self) -> usize {
-        self.seats.len()
+        self.slots.len()
     }
 
     /// Calls `task(index)` for each index below `count`, and returns when all are done.
@@ -74,20 +76,20 @@ impl Pool {
             return (0..count).for_each(task);
         }
         let job = Job { task, threads, panicked: AtomicBool::new(false) };
-        for (index, seat) in self.seats[..threads].iter().enumerate() {
-            seat.next.store(index * count / threads, Relaxed);
-            seat.end.store((index + 1) * count / threads, Relaxed);
+        for (index, slot) in self.slots[..threads].iter().enumerate() {
+            slot.next.store(index * count / threads, Relaxed);
+            slot.end.store((index + 1) * count / threads, Relaxed);
         }
-        let helpers = &self.seats[1..threads];
-        for seat in helpers {
-            seat.job.store((&raw const job).cast_mut().cast(), Relaxed);
-            seat.status.store(OFFERED, Release);
+        let helpers = &self.slots[1..threads];
+        for slot in helpers {
+            slot.job.store((&raw const job).cast_mut().cast(), Relaxed);
+            slot.status.store(OFFERED, Release);
         }
         self.workers[..threads - 1].iter().for_each(|worker| worker.thread().unpark());
-        job.work(&self.seats, 0);
-        for seat in helpers {
-            if seat.status.compare_exchange(OFFERED, IDLE, Acquire, Acquire).is_err() {
-                wait_until(|| seat.status.load(Acquire) == IDLE, || thread::sleep(SPIN / 8));
+        job.work(&self.slots, 0);
+        for slot in helpers {
+            if slot.status.compare_exchange(OFFERED, IDLE, Acquire, Acquire).is_err() {
+                wait_until(|| slot.status.load(Acquire) == IDLE, || thread::sleep(SPIN_TIME / 8));
             }
         }
         assert!(!job.panicked.load(Relaxed), "a kernel panicked");
@@ -95,7 +97,7 @@ impl Pool {
 
     /// Calls `task(index)` for `count` small tasks that each touch about `elements` values.
     pub(crate) fn run_small(&self, count: usize, elements: usize, task: &(dyn Fn(usize) + Sync)) {
-        let batch = GRAIN.div_ceil(elements.max(1));
+        let batch = MIN_TASK_ELEMENTS.div_ceil(elements.max(1));
         self.run(count.div_ceil(batch), &|index| (index * batch..count).take(batch).for_each(task));
     }
 
@@ -120,9 +122,9 @@ impl Pool {
     }
 }
 
-impl Drop for Pool {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
-        self.seats.iter().for_each(|seat| seat.status.store(CLOSED, Release));
+        self.slots.iter().for_each(|slot| slot.status.store(CLOSED, Release));
         for worker in self.workers.drain(..) {
             worker.thread().unpark();
             // A task's panic was caught and reported by `run`.
@@ -132,13 +134,13 @@ impl Drop for Pool {
 }
 
 impl Job<'_> {
-    fn work(&self, seats: &[Seat], me: usize) {
+    fn work(&self, slots: &[ThreadSlot], own_index: usize) {
         let outcome = catch_unwind(AssertUnwindSafe(|| {
-            for seat in seats[me..self.threads].iter().chain(&seats[..me]) {
-                let end = seat.end.load(Relaxed);
+            for slot in slots[own_index..self.threads].iter().chain(&slots[..own_index]) {
+                let end = slot.end.load(Relaxed);
                 // Looking first spares a finished run's cache line a write from every thread.
-                while seat.next.load(Relaxed) < end {
-                    let index = seat.next.fetch_add(1, Relaxed);
+                while slot.next.load(Relaxed) < end {
+                    let index = slot.next.fetch_add(1, Relaxed);
                     if index < end {
                         (self.task)(index);
                     }
@@ -151,15 +153,16 @@ impl Job<'_> {
     }
 }
 
-fn serve(seats: &[Seat], me: usize) {
-    let seat = &seats[me];
+/// The loop of a worker thread.
+fn serve(slots: &[ThreadSlot], own_index: usize) {
+    let slot = &slots[own_index];
     loop {
-        wait_until(|| seat.status.load(Relaxed) != IDLE, thread::park);
-        match seat.status.compare_exchange(OFFERED, WORKING, Acquire, Relaxed) {
+        wait_until(|| slot.status.load(Relaxed) != IDLE, thread::park);
+        match slot.status.compare_exchange(OFFERED, WORKING, Acquire, Relaxed) {
             Ok(_) => {
-                // SAFETY: `run` keeps the job alive until this seat is idle again.
-                unsafe { &*seat.job.load(Relaxed) }.work(seats, me);
-                seat.status.store(IDLE, Release);
+                // SAFETY: `run` keeps the job alive until this slot is idle again.
+                unsafe { &*slot.job.load(Relaxed) }.work(slots, own_index);
+                slot.status.store(IDLE, Release);
             }
             Err(CLOSED) => return,
             Err(_withdrawn) => {}
@@ -177,7 +180,7 @@ fn wait_until(done: impl Fn() -> bool, rest: impl Fn()) {
             }
             std::hint::spin_loop();
         }
-        if since.get_or_insert_with(Instant::now).elapsed() > SPIN {
+        if since.get_or_insert_with(Instant::now).elapsed() > SPIN_TIME {
             rest();
             since = None;
         }
@@ -190,7 +193,7 @@ mod tests {
 
     #[test]
     fn every_task_runs_once_even_with_more_threads_than_cores() {
-        let pool = Pool::new(9).unwrap();
+        let pool = ThreadPool::new(9).unwrap();
         for count in (0..200).chain([5000]) {
             let runs: Vec<_> = (0..count).map(|_| AtomicUsize::new(0)).collect();
             pool.run(count, &|index| _ = runs[index].fetch_add(1, Relaxed));
@@ -200,7 +203,7 @@ mod tests {
 
     #[test]
     fn a_panic_reaches_the_caller_and_the_pool_lives_on() {
-        let pool = Pool::new(3).unwrap();
+        let pool = ThreadPool::new(3).unwrap();
         assert!(catch_unwind(AssertUnwindSafe(|| pool.run(64, &|index| assert_ne!(index, 40)))).is_err());
         let sum = AtomicUsize::new(0);
         pool.run(10, &|index| _ = sum.fetch_add(index, Relaxed));
