@@ -28,28 +28,40 @@ using usize = size_t;
 using Properties = hipDeviceProp_tR0600;
 
 // A type without `const`, which HIP's releases place differently.
-template <class T> struct Bare { using type = T; };
-template <class T> using bare = typename Bare<std::remove_const_t<T>>::type;
-template <class T> struct Bare<T*> { using type = bare<T>*; };
-template <class R, class... P> struct Bare<R(P...)> { using type = bare<R>(bare<P>...); };
+template <class T>
+struct Bare {
+    using type = T;
+};
+template <class T>
+using bare = typename Bare<std::remove_const_t<T>>::type;
+template <class T>
+struct Bare<T*> {
+    using type = bare<T>*;
+};
+template <class R, class... P>
+struct Bare<R(P...)> {
+    using type = bare<R>(bare<P>...);
+};
 
 // The stand-in has its own types for handles and enums, so its values need only be passed as AMD's are.
-template <class Amd, class Own> constexpr bool passed_alike() {
-  using Target = std::remove_pointer_t<Amd>;
-  if constexpr (std::is_pointer_v<Amd> && std::is_pointer_v<Own> && std::is_scalar_v<Target>) {
-    return passed_alike<Target, std::remove_pointer_t<Own>>();
-  }
-  return sizeof(Amd) == sizeof(Own) && std::is_pointer_v<Amd> == std::is_pointer_v<Own> &&
-         std::is_floating_point_v<Amd> == std::is_floating_point_v<Own>;
+template <class Amd, class Own>
+constexpr bool passed_alike() {
+    using Target = std::remove_pointer_t<Amd>;
+    if constexpr (std::is_pointer_v<Amd> && std::is_pointer_v<Own> && std::is_scalar_v<Target>) {
+        return passed_alike<Target, std::remove_pointer_t<Own>>();
+    }
+    return sizeof(Amd) == sizeof(Own) && std::is_pointer_v<Amd> == std::is_pointer_v<Own> &&
+           std::is_floating_point_v<Amd> == std::is_floating_point_v<Own>;
 }
 
-template <class R, class... P, class S, class... Q> constexpr bool called_alike(R (*)(P...), S (*)(Q...)) {
-  return (passed_alike<R, S>() && ... && passed_alike<P, Q>());
+template <class R, class... P, class S, class... Q>
+constexpr bool called_alike(R (*)(P...), S (*)(Q...)) {
+    return (passed_alike<R, S>() && ... && passed_alike<P, Q>());
 }
 
-#define CALL(name, ...)                                                                           \
-  static_assert(std::is_same_v<bare<decltype(name)>, bare<__VA_ARGS__>>, "the backend's " #name); \
-  static_assert(called_alike(name, stand_in_##name), "the stand-in's " #name)
+#define CALL(name, ...)                                                                             \
+    static_assert(std::is_same_v<bare<decltype(name)>, bare<__VA_ARGS__>>, "the backend's " #name); \
+    static_assert(called_alike(name, stand_in_##name), "the stand-in's " #name)
 
 #include "claims.h"
 
@@ -67,12 +79,13 @@ SAME(NOT_READY, hipErrorNotReady);
 SAME(ILLEGAL_ADDRESS, hipErrorIllegalAddress);
 SAME(LAUNCH_FAILURE, hipErrorLaunchFailure);
 SAME(CAPTURE_UNSUPPORTED, hipErrorStreamCaptureUnsupported);
+SAME(COMPILER_SUCCESS, HIPRTC_SUCCESS);
 SAME(INVALID_OPTION, HIPRTC_ERROR_INVALID_OPTION);
 SAME(COMPILATION_FAILED, HIPRTC_ERROR_COMPILATION);
 SAME(INTEGRATED, hipDeviceAttributeIntegrated);
 SAME(PROCESSORS, hipDeviceAttributeMultiprocessorCount);
 SAME(SHARED_PER_BLOCK, hipDeviceAttributeMaxSharedMemoryPerBlock);
-SAME(WAVE, hipDeviceAttributeWarpSize);
+SAME(WAVE_SIZE, hipDeviceAttributeWarpSize);
 SAME(HOST_TO_DEVICE, hipMemcpyHostToDevice);
 SAME(DEVICE_TO_HOST, hipMemcpyDeviceToHost);
 SAME(UNTIMED, hipEventDisableTiming);

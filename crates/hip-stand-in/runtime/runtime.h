@@ -7,41 +7,46 @@
 
 // The values of hipError_t that occur.
 enum Status {
-  SUCCESS = 0,
-  INVALID_VALUE = 1,
-  OUT_OF_MEMORY = 2,
-  INVALID_CONFIGURATION = 9,
-  INVALID_DEVICE = 101,
-  INVALID_IMAGE = 200,
-  NO_BINARY_FOR_GPU = 209,
-  NOT_FOUND = 500,
-  NOT_READY = 600,
-  ILLEGAL_ADDRESS = 700,
-  LAUNCH_FAILURE = 719,
-  CAPTURE_UNSUPPORTED = 900,
+    SUCCESS = 0,
+    INVALID_VALUE = 1,
+    OUT_OF_MEMORY = 2,
+    INVALID_CONFIGURATION = 9,
+    INVALID_DEVICE = 101,
+    INVALID_IMAGE = 200,
+    NO_BINARY_FOR_GPU = 209,
+    NOT_FOUND = 500,
+    NOT_READY = 600,
+    ILLEGAL_ADDRESS = 700,
+    LAUNCH_FAILURE = 719,
+    CAPTURE_UNSUPPORTED = 900,
 };
 
 // Of hipDeviceAttribute_t, hipMemcpyKind and an event's flags.
-enum { INTEGRATED = 16, PROCESSORS = 63, SHARED_PER_BLOCK = 74, WAVE = 87 };
+enum { INTEGRATED = 16, PROCESSORS = 63, SHARED_PER_BLOCK = 74, WAVE_SIZE = 87 };
 enum { HOST_TO_DEVICE = 1, DEVICE_TO_HOST = 2 };
 enum { UNTIMED = 2 };
 // Of hipDeviceProp_tR0600.
 enum { PROPERTIES_BYTES = 1472, ARCH_NAME_AT = 1160 };
 
 constexpr int SHARED_BYTES = 65536;
+constexpr size_t PAGE_BYTES = 4096;
+// Memory that is full of this byte is NaN in every float format, so reading it before writing it shows.
+constexpr int NAN_BYTE = 0xff;
 
 struct Module {
-  void* library;
-  stand_in::Context* context;
-  std::mutex running;
+    void* library;
+    stand_in::Context* context;
+    std::mutex running;
 
-  long fixed_shared() const { return context->shared_end - context->shared_start; }
+    long static_shared_bytes() const {
+        return context->shared_end - context->shared_start;
+    }
 };
 
 struct Function {
-  Module* module;
-  const stand_in::Entry* entry;
-  std::string name;
+    Module* module;
+    const stand_in::Entry* entry;
+    std::string name;
 };
 
 // Runs every block of a launch.

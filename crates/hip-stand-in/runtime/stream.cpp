@@ -11,150 +11,227 @@
 
 #include "runtime.h"
 
-namespace {
-
 // It gives NOT_READY if it hangs.
 using Work = std::function<Status()>;
 using Graph = std::vector<Work>;
 
 struct Stream {
-  std::deque<Work> queue;
-  uint64_t queued = 0, done = 0;
-  Graph* capture = nullptr;
-  Status error = SUCCESS;
-  int askings = 0;
+    // Unfinished work runs only once in this many queries, so that a caller which polls has to poll.
+    static constexpr int QUERIES_PER_RUN = 8;
 
-  Status add(Work work) {
-    if (capture) return capture->push_back(std::move(work)), SUCCESS;
-    queue.push_back(std::move(work));
-    queued++;
-    return SUCCESS;
-  }
+    std::deque<Work> queue;
+    // Counts of all the work so far. A position in the stream is such a count.
+    uint64_t queued = 0;
+    uint64_t done = 0;
+    // While a graph is being captured, work goes there instead.
+    Graph* capture = nullptr;
+    Status error = SUCCESS;
+    int queries = 0;
 
-  Status run_to(uint64_t place) {
-    if (capture) return CAPTURE_UNSUPPORTED;
-    for (; !error && done < place; done++, queue.pop_front()) error = queue.front()();
-    return error;
-  }
+    void add(Work work) {
+        if (capture) {
+            capture->push_back(std::move(work));
+        } else {
+            queue.push_back(std::move(work));
+            queued++;
+        }
+    }
 
-  // Unfinished work runs only at every eighth time of asking. A card that is to hang is late nowhere else,
-  // so that a short watchdog finds the hang however slow the host is.
-  Status query(uint64_t place) {
-    return done < place && card().hangs_in == "-" && ++askings % 8 ? NOT_READY : run_to(place);
-  }
+    Status run_to(uint64_t position) {
+        if (capture) return CAPTURE_UNSUPPORTED;
+        while (error == SUCCESS && done < position) {
+            error = queue.front()();
+            queue.pop_front();
+            done++;
+        }
+        return error;
+    }
 
-  Status wait(uint64_t place) {
-    while (run_to(place) == NOT_READY) pause();
-    return run_to(place);
-  }
+    Status query(uint64_t position) {
+        // A card that is to hang is late nowhere else, so that a short watchdog finds the hang however slow
+        // the host is.
+        if (done < position && !card().ever_hangs()) {
+            queries++;
+            if (queries % QUERIES_PER_RUN != 0) return NOT_READY;
+        }
+        return run_to(position);
+    }
+
+    Status wait(uint64_t position) {
+        while (run_to(position) == NOT_READY)
+            pause();
+        return run_to(position);
+    }
 };
 
 struct Event {
-  bool timed;
-  Stream* stream = nullptr;
-  uint64_t place = 0;
-  std::chrono::steady_clock::time_point time = {};
+    bool timed;
+    // Null until it is recorded.
+    Stream* stream = nullptr;
+    uint64_t position = 0;
+    std::chrono::steady_clock::time_point time = {};
 };
+
+namespace {
+
+constexpr unsigned MAX_GRID_Y_AND_Z = 65535;
 
 // Whole pages are handed back rather than written, so a large cache costs nothing until it is used.
 void zero(char* start, size_t bytes) {
-  const size_t head = std::min(bytes, -uintptr_t(start) % 4096), pages = (bytes - head) / 4096 * 4096;
-  memset(start, 0, head);
-  madvise(start + head, pages, MADV_DONTNEED);
-  memset(start + head + pages, 0, bytes - head - pages);
+    const size_t head_bytes = std::min(bytes, -uintptr_t(start) % PAGE_BYTES);
+    const size_t whole_page_bytes = (bytes - head_bytes) / PAGE_BYTES * PAGE_BYTES;
+    memset(start, 0, head_bytes);
+    madvise(start + head_bytes, whole_page_bytes, MADV_DONTNEED);
+    memset(start + head_bytes + whole_page_bytes, 0, bytes - head_bytes - whole_page_bytes);
 }
 
-}  // namespace
-
-// The types are private to this file, so the calls take them as untyped pointers.
-#define STREAM ((Stream*)stream)
-#define EVENT ((Event*)event)
-
-API Status hipStreamCreateWithFlags(void** stream, unsigned) { return *stream = new Stream, SUCCESS; }
-API Status hipStreamQuery(void* stream) { return STREAM->query(STREAM->queued); }
-API Status hipStreamSynchronize(void* stream) { return log_call("%s", __func__), STREAM->wait(STREAM->queued); }
-API Status hipStreamDestroy(void* stream) { return STREAM->wait(STREAM->queued), delete STREAM, SUCCESS; }
-
-API Status hipEventQuery(void* event) { return EVENT->stream ? EVENT->stream->query(EVENT->place) : SUCCESS; }
-API Status hipEventDestroy(void* event) { return delete EVENT, SUCCESS; }
-
-API Status hipEventCreateWithFlags(void** event, unsigned flags) {
-  return *event = new Event{!(flags & UNTIMED)}, SUCCESS;
+bool is_valid_shape(const Function& function, stand_in::Index grid, unsigned threads) {
+    if (grid.x == 0 || grid.y == 0 || grid.z == 0 || threads == 0) return false;
+    if (grid.y > MAX_GRID_Y_AND_Z || grid.z > MAX_GRID_Y_AND_Z) return false;
+    return threads <= unsigned(function.entry->max_threads) && uint64_t(grid.x) * threads <= UINT32_MAX;
 }
 
-API Status hipEventSynchronize(void* event) {
-  log_call("%s", __func__);
-  return EVENT->stream ? EVENT->stream->wait(EVENT->place) : SUCCESS;
+// The caller may free the arguments as soon as the launch is queued.
+std::vector<std::vector<char>> copy_arguments(const stand_in::Entry& entry, void** arguments) {
+    std::vector<std::vector<char>> copies;
+    for (int i = 0; entry.sizes[i] != 0; i++) {
+        const char* bytes = (const char*)arguments[i];
+        copies.emplace_back(bytes, bytes + entry.sizes[i]);
+    }
+    return copies;
 }
 
-API Status hipEventRecord(void* event, void* stream) {
-  STREAM->add([event] { return EVENT->time = std::chrono::steady_clock::now(), SUCCESS; });
-  EVENT->stream = STREAM;
-  EVENT->place = STREAM->queued;
-  return SUCCESS;
+} // namespace
+
+API Status hipStreamCreateWithFlags(Stream** stream, unsigned) {
+    *stream = new Stream;
+    return SUCCESS;
 }
 
-API Status hipEventElapsedTime(float* millis, void* start, void* end) {
-  for (void* event : {start, end}) {
-    if (!EVENT->timed || !EVENT->stream) return INVALID_VALUE;
-    if (EVENT->stream->done < EVENT->place) return NOT_READY;
-  }
-  *millis = std::chrono::duration<float, std::milli>(((Event*)end)->time - ((Event*)start)->time).count();
-  return SUCCESS;
+API Status hipStreamQuery(Stream* stream) {
+    return stream->query(stream->queued);
+}
+
+API Status hipStreamSynchronize(Stream* stream) {
+    log_call("%s", __func__);
+    return stream->wait(stream->queued);
+}
+
+API Status hipStreamDestroy(Stream* stream) {
+    stream->wait(stream->queued);
+    delete stream;
+    return SUCCESS;
+}
+
+API Status hipEventCreateWithFlags(Event** event, unsigned flags) {
+    const bool timed = (flags & UNTIMED) == 0;
+    *event = new Event{timed};
+    return SUCCESS;
+}
+
+API Status hipEventDestroy(Event* event) {
+    delete event;
+    return SUCCESS;
+}
+
+API Status hipEventQuery(Event* event) {
+    return event->stream ? event->stream->query(event->position) : SUCCESS;
+}
+
+API Status hipEventSynchronize(Event* event) {
+    log_call("%s", __func__);
+    return event->stream ? event->stream->wait(event->position) : SUCCESS;
+}
+
+API Status hipEventRecord(Event* event, Stream* stream) {
+    stream->add([event] {
+        event->time = std::chrono::steady_clock::now();
+        return SUCCESS;
+    });
+    event->stream = stream;
+    event->position = stream->queued;
+    return SUCCESS;
+}
+
+API Status hipEventElapsedTime(float* millis, Event* start, Event* end) {
+    for (const Event* event : {start, end}) {
+        if (!event->timed || !event->stream) return INVALID_VALUE;
+        if (event->stream->done < event->position) return NOT_READY;
+    }
+    *millis = std::chrono::duration<float, std::milli>(end->time - start->time).count();
+    return SUCCESS;
 }
 
 // Stricter than HIP: the host's side must be pinned.
-API Status hipMemcpyAsync(void* to, const void* from, size_t bytes, int kind, void* stream) {
-  const bool valid =
-      is_allocated(to, bytes, kind == DEVICE_TO_HOST) && is_allocated(from, bytes, kind == HOST_TO_DEVICE);
-  return valid ? STREAM->add([=] { return memcpy(to, from, bytes), SUCCESS; }) : INVALID_VALUE;
+API Status hipMemcpyAsync(void* to, const void* from, size_t bytes, int kind, Stream* stream) {
+    if (!is_allocated(to, bytes, kind == DEVICE_TO_HOST)) return INVALID_VALUE;
+    if (!is_allocated(from, bytes, kind == HOST_TO_DEVICE)) return INVALID_VALUE;
+    stream->add([=] {
+        memcpy(to, from, bytes);
+        return SUCCESS;
+    });
+    return SUCCESS;
 }
 
-API Status hipMemsetAsync(void* start, int value, size_t bytes, void* stream) {
-  if (value || !is_allocated(start, bytes, false)) return INVALID_VALUE;
-  return STREAM->add([=] { return zero((char*)start, bytes), SUCCESS; });
+API Status hipMemsetAsync(void* start, int value, size_t bytes, Stream* stream) {
+    if (value != 0 || !is_allocated(start, bytes, false)) return INVALID_VALUE;
+    stream->add([=] {
+        zero((char*)start, bytes);
+        return SUCCESS;
+    });
+    return SUCCESS;
 }
 
 API Status hipModuleLaunchKernel(Function* function, unsigned x, unsigned y, unsigned z, unsigned threads,
-                                 unsigned threads_y, unsigned threads_z, unsigned shared, void* stream,
+                                 unsigned threads_y, unsigned threads_z, unsigned shared, Stream* stream,
                                  void** arguments, void** extra) {
-  log_call("launch %s %u %u %u %u", function->name.c_str(), x, y, z, threads);
-  const bool fits = threads <= unsigned(function->entry->most_threads) && y <= 65535 && z <= 65535;
-  if (!x || !y || !z || !threads || !fits || uint64_t(x) * threads >> 32) return INVALID_CONFIGURATION;
-  if (threads_y != 1 || threads_z != 1 || extra) return INVALID_VALUE;
-  if (function->module->fixed_shared() + shared > SHARED_BYTES) return INVALID_VALUE;
-  std::vector<std::vector<char>> copies;
-  for (const unsigned* size = function->entry->sizes; *size; size++, arguments++) {
-    copies.emplace_back((char*)*arguments, (char*)*arguments + *size);
-  }
-  return STREAM->add([=]() mutable {
-    if (function->name == card().hangs_in) return NOT_READY;
-    if (function->name == card().skips) return SUCCESS;
-    void* pointers[std::size(function->entry->sizes)];
-    for (size_t i = 0; i < copies.size(); i++) pointers[i] = copies[i].data();
-    return run_grid(*function, {x, y, z}, threads, shared, pointers);
-  });
+    log_call("launch %s %u %u %u %u", function->name.c_str(), x, y, z, threads);
+    const stand_in::Index grid = {x, y, z};
+    if (!is_valid_shape(*function, grid, threads)) return INVALID_CONFIGURATION;
+    if (threads_y != 1 || threads_z != 1 || extra) return INVALID_VALUE;
+    if (function->module->static_shared_bytes() + shared > SHARED_BYTES) return INVALID_VALUE;
+    auto copies = copy_arguments(*function->entry, arguments);
+    stream->add([=]() mutable {
+        if (function->name == card().hangs_in) return NOT_READY;
+        if (function->name == card().skips) return SUCCESS;
+        void* pointers[stand_in::MAX_PARAMETERS];
+        for (size_t i = 0; i < copies.size(); i++)
+            pointers[i] = copies[i].data();
+        return run_grid(*function, grid, threads, shared, pointers);
+    });
+    return SUCCESS;
 }
 
-API Status hipStreamBeginCapture(void* stream, int) {
-  return STREAM->capture ? INVALID_VALUE : (STREAM->capture = new Graph, SUCCESS);
+API Status hipStreamBeginCapture(Stream* stream, int) {
+    if (stream->capture) return INVALID_VALUE;
+    stream->capture = new Graph;
+    return SUCCESS;
 }
 
-API Status hipStreamEndCapture(void* stream, void** graph) {
-  *graph = STREAM->capture;
-  STREAM->capture = nullptr;
-  return *graph ? SUCCESS : INVALID_VALUE;
+API Status hipStreamEndCapture(Stream* stream, Graph** graph) {
+    *graph = stream->capture;
+    stream->capture = nullptr;
+    return *graph ? SUCCESS : INVALID_VALUE;
 }
 
-API Status hipGraphInstantiateWithFlags(void** ready, void* graph, unsigned long long) {
-  return *ready = new Graph(*(Graph*)graph), SUCCESS;
+API Status hipGraphInstantiateWithFlags(Graph** executable, Graph* graph, unsigned long long) {
+    *executable = new Graph(*graph);
+    return SUCCESS;
 }
 
-API Status hipGraphLaunch(void* ready, void* stream) {
-  log_call("%s", __func__);
-  for (Work& work : *(Graph*)ready) STREAM->add(std::ref(work));
-  return SUCCESS;
+API Status hipGraphLaunch(Graph* executable, Stream* stream) {
+    log_call("%s", __func__);
+    for (Work& work : *executable)
+        stream->add(std::ref(work));
+    return SUCCESS;
 }
 
-API Status hipGraphDestroy(void* graph) { return delete (Graph*)graph, SUCCESS; }
-API Status hipGraphExecDestroy(void* ready) { return delete (Graph*)ready, SUCCESS; }
+API Status hipGraphDestroy(Graph* graph) {
+    delete graph;
+    return SUCCESS;
+}
+
+API Status hipGraphExecDestroy(Graph* executable) {
+    delete executable;
+    return SUCCESS;
+}
