@@ -1,87 +1,137 @@
 // Dot products of a few inputs with two rows of a matrix.
 //
-// Rows r and r + 8 of a tile lie together, in the shares of four lanes, so they are read as a pair. LANES
-// neighbouring threads take a pair, four of them to a tile, and each loads its whole share at once. A sum's order
-// depends on LANES alone, so it has the same bytes whatever else is in the step or the block.
+// Rows r and r + 8 of a tile lie together, in the fragments of four lanes (see tile.cuh), so they are read as
+// a row pair. PAIR_THREADS neighbouring threads take one row pair. Each quad of them takes a tile at a time,
+// and each thread loads its whole fragment at once. With PAIR_THREADS of 16:
 //
-// Defines: those of matmul.cuh; X, the input's type; WIDE, when the input is aligned and whole tiles wide;
-// LANES; ITEMS, the most inputs; MOST_THREADS, in a block.
+//                      tile 0        tile 1        tile 2        tile 3        tile 4
+//                  +-------------+-------------+-------------+-------------+-------------+- -
+//     row r        |   threads   |   threads   |   threads   |   threads   |   threads   |
+//     row r + 8    |    0 to 3   |    4 to 7   |   8 to 11   |  12 to 15   |    0 to 3   |
+//                  +-------------+-------------+-------------+-------------+-------------+- -
+//
+// The order of a sum depends on PAIR_THREADS alone, so the sum is bit-identical whatever else is in the step
+// or the block.
+//
+// Defines: those of matmul.cuh, and
+//     X             the input's type
+//     X_ALIGNED     whether the input is aligned, and is whole tiles wide
+//     PAIR_THREADS  the threads that share a row pair
+//     MAX_ITEMS     the most inputs that share one reading of the weights
+//     MAX_THREADS   the most threads in a block
 #pragma once
 #include "matmul.cuh"
-#include "share.cuh"
+#include "weight_fragment.cuh"
 
-constexpr int TILE_PAIRS = TILE_ROWS / 2;
+constexpr int ROW_PAIRS_PER_TILE = TileSquare::SIDE;
+// The lanes whose fragments make up one row pair of a tile.
+constexpr int QUAD_THREADS = TileSquare::ROW_LANES;
 // From one of a thread's tiles to its next.
-constexpr int STRIDE = LANES / 4;
-// Tiles whose loads are in flight together, as far as registers allow.
-constexpr bool HAS_ROOM = MOST_THREADS <= 256 && ITEMS == 1 && WIDE && sizeof(X) == 2 && BITS <= 16;
-constexpr int OVERLAP = !HAS_ROOM ? 1 : BITS > 4 ? 2 : 4;
+constexpr int TILE_STRIDE = PAIR_THREADS / QUAD_THREADS;
 
-DEVICE int own_pair() { return blockIdx.x * (blockDim.x / LANES) + threadIdx.x / LANES; }
-DEVICE int feature_of(int pair, int half) {
-  return pair / TILE_PAIRS * TILE_ROWS + half * TILE_PAIRS + pair % TILE_PAIRS;
+// The tiles whose loads are in flight together, as far as registers allow.
+constexpr bool HAS_SPARE_REGISTERS =
+    MAX_THREADS <= 256 && MAX_ITEMS == 1 && X_ALIGNED && sizeof(X) == sizeof(bf16) && BITS <= 16;
+constexpr int TILES_THAT_FIT = BITS > 4 ? 2 : 4;
+constexpr int TILES_IN_FLIGHT = HAS_SPARE_REGISTERS ? TILES_THAT_FIT : 1;
+
+// The row pair that this thread works on.
+DEVICE int row_pair() {
+    return blockIdx.x * (blockDim.x / PAIR_THREADS) + threadIdx.x / PAIR_THREADS;
 }
 
-// The columns of an input that meet one lane's share of a tile.
-struct Inputs {
-  Pack<X, 2> at[PAIRS / 2];
+// The matrix row that is the upper (0) or the lower (1) half of a row pair.
+DEVICE int feature_of(int pair, int half) {
+    const int tile_row = pair / ROW_PAIRS_PER_TILE;
+    return tile_row * TILE_ROWS + half * ROW_PAIRS_PER_TILE + pair % ROW_PAIRS_PER_TILE;
+}
 
-  DEVICE void load(const X* input, int chunk, int cols) {
+// The elements of an input that meet one lane's fragment of a tile. The fragment's pairs 2i and 2i + 1 are in
+// the same two columns, so they share `columns[i]`.
+struct InputFragment {
+    typedef Pack<X, 2> TwoColumns;
+    TwoColumns columns[PAIRS / 2];
+
+    DEVICE void load(const X* input, int chunk, int cols) {
 #pragma unroll
-    for (int p = 0; p < PAIRS; p += 2) {
-      const int col = chunk * TILE_COLS + pair_col(threadIdx.x, p);
-      if (WIDE) at[p / 2] = *(const Pack<X, 2>*)(input + col);
-      else at[p / 2] = {{col < cols ? input[col] : X{}, col + 1 < cols ? input[col + 1] : X{}}};
+        for (int i = 0; i < PAIRS / 2; i++) {
+            const int col = chunk * TILE_COLS + pair_col(threadIdx.x, 2 * i);
+            if (X_ALIGNED) {
+                columns[i] = *(const TwoColumns*)(input + col);
+            } else {
+                columns[i] = {{col < cols ? input[col] : X{}, col + 1 < cols ? input[col + 1] : X{}}};
+            }
+        }
     }
-  }
+
+    DEVICE float value(int pair, int element) const {
+        return widen(columns[pair / 2].at[element]);
+    }
 };
 
-struct PairSums {
-  const X* inputs[ITEMS];
-  float sums[ITEMS][2];
+// The dot products of some inputs with this thread's row pair. Zero it, set the inputs, and call `compute`.
+struct RowPairDots {
+    const X* inputs[MAX_ITEMS];
+    // For each input, with the upper row and with the lower row.
+    float sums[MAX_ITEMS][2];
 
-  // Adds TILES of this thread's tiles, from `chunk` on.
-  template <int TILES> DEVICE void add(TiledMatrix w, int tile_row, int chunk, int cols, int count) {
-    const int lane = own_pair() % TILE_PAIRS * 4 + threadIdx.x % 4;
-    Share shares[TILES];
-#pragma unroll
-    for (int t = 0; t < TILES; t++) shares[t].load(w.tile(tile_row, chunk + t * STRIDE), lane);
-#pragma unroll
-    for (int i = 0; i < ITEMS; i++) {
-      if (i > 0 && i >= count) continue;
-      Inputs x[TILES];
-#pragma unroll
-      for (int t = 0; t < TILES; t++) x[t].load(inputs[i], chunk + t * STRIDE, cols);
-      start_loads();
-#pragma unroll
-      for (int at = 0; at < TILES * PAIRS; at++) {
-        const int t = at / PAIRS, p = at % PAIRS;
-        float& sum = sums[i][pair_half(p)];
-        sum = fmaf(shares[t].value(p, 0), widen(x[t].at[p / 2].at[0]), sum);
-        sum = fmaf(shares[t].value(p, 1), widen(x[t].at[p / 2].at[1]), sum);
-      }
-    }
-  }
-
-  // Every lane of the pair gets the sums of the first `count` inputs with its upper and its lower row.
-  DEVICE void find(TiledMatrix w, int matrix, int cols, int count) {
-    const int tile_row = matrix * w.tile_rows() + own_pair() / TILE_PAIRS;
-    int chunk = threadIdx.x % LANES / 4;
+    // Every thread of the row pair gets the whole sums of the first `count` inputs.
+    DEVICE void compute(TiledMatrix w, int matrix, int cols, int count) {
+        const int tile_row = matrix * w.tile_rows() + row_pair() / ROW_PAIRS_PER_TILE;
+        int chunk = threadIdx.x % PAIR_THREADS / QUAD_THREADS;
+        if (TILES_IN_FLIGHT > 1) {
 #pragma unroll 1
-    for (; OVERLAP > 1 && chunk + (OVERLAP - 1) * STRIDE < w.chunks; chunk += OVERLAP * STRIDE) {
-      add<OVERLAP>(w, tile_row, chunk, cols, count);
-    }
+            for (; chunk + (TILES_IN_FLIGHT - 1) * TILE_STRIDE < w.chunks;
+                 chunk += TILES_IN_FLIGHT * TILE_STRIDE) {
+                accumulate<TILES_IN_FLIGHT>(w, tile_row, chunk, cols, count);
+            }
+        }
 #pragma unroll 1
-    for (; chunk < w.chunks; chunk += STRIDE) add<1>(w, tile_row, chunk, cols, count);
+        for (; chunk < w.chunks; chunk += TILE_STRIDE)
+            accumulate<1>(w, tile_row, chunk, cols, count);
 #pragma unroll
-    for (int i = 0; i < ITEMS; i++) {
-      if (i < count) sums[i][0] = warp_reduce_sum<LANES>(sums[i][0]), sums[i][1] = warp_reduce_sum<LANES>(sums[i][1]);
+        for (int i = 0; i < MAX_ITEMS; i++) {
+            if (i < count) {
+                sums[i][0] = warp_reduce_sum<PAIR_THREADS>(sums[i][0]);
+                sums[i][1] = warp_reduce_sum<PAIR_THREADS>(sums[i][1]);
+            }
+        }
     }
-  }
 
-  // Both are read first, or the compiler would keep the sums in memory to index them.
-  DEVICE float of(int i, int half) const {
-    const float upper = sums[i][0], lower = sums[i][1];
-    return half ? lower : upper;
-  }
+    DEVICE float sum(int input, int half) const {
+        // Both are read first, or the compiler would keep the sums in memory to index them.
+        const float upper = sums[input][0];
+        const float lower = sums[input][1];
+        return half ? lower : upper;
+    }
+
+private:
+    // Adds TILES of this thread's tiles, from `chunk` on.
+    template <int TILES>
+    DEVICE void accumulate(TiledMatrix w, int tile_row, int chunk, int cols, int count) {
+        const int tile_lane = row_pair() % ROW_PAIRS_PER_TILE * QUAD_THREADS + threadIdx.x % QUAD_THREADS;
+        WeightFragment weights[TILES];
+#pragma unroll
+        for (int t = 0; t < TILES; t++)
+            weights[t].load(w.tile(tile_row, chunk + t * TILE_STRIDE), tile_lane);
+#pragma unroll
+        for (int i = 0; i < MAX_ITEMS; i++) {
+            // There is always a first input, and saying so spares a branch.
+            if (i > 0 && i >= count) continue;
+            InputFragment x[TILES];
+#pragma unroll
+            for (int t = 0; t < TILES; t++)
+                x[t].load(inputs[i], chunk + t * TILE_STRIDE, cols);
+            sched_barrier();
+#pragma unroll
+            for (int t = 0; t < TILES; t++) {
+#pragma unroll
+                for (int pair = 0; pair < PAIRS; pair++) {
+                    float& sum = sums[i][pair_half(pair)];
+                    sum = fmaf(weights[t].value(pair, 0), x[t].value(pair, 0), sum);
+                    sum = fmaf(weights[t].value(pair, 1), x[t].value(pair, 1), sum);
+                }
+            }
+        }
+    }
 };

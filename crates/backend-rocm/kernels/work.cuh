@@ -1,20 +1,42 @@
-// Which items a block of a product takes. The grid's z picks a run of items that meet the same matrix, and its y
-// steps through that run.
+// Which items a block of a matmul takes. An item is one slot of one row; see matmul.cuh.
 //
-// Defines: those of matmul.cuh; LISTED, when z is an expert whose items have been listed, rather than a slot.
+// The items are divided into batches. The grid's z picks a batch, and its y steps through that batch's items.
+// Usually batch z is slot z of every row. With BY_EXPERT it is the items that were routed to expert z, which
+// group_by_expert.hip has listed:
+//
+//                  1 word   `rows` words, since an expert has at most one item of each row
+//                 +-------+------+------+------+-- - - --+
+//     expert 0    | count | item | item | item |  unused |
+//                 +-------+------+------+------+-- - - --+
+//     expert 1    | count | item |         unused        |
+//                 +-------+------+-------------- - - - --+
+//
+// Defines: those of matmul.cuh, and BY_EXPERT.
 #pragma once
 #include "matmul.cuh"
 
 struct Work {
-  u32* lists;  // for each expert, a count and then room for an item of every row
-  int rows, unused;
+    HOST_FIELDS(Work);
 
-  DEVICE u32* list(int expert) const { return lists + expert * (rows + 1); }
-  DEVICE int count() const { return LISTED ? list(blockIdx.z)[0] : rows; }
-  DEVICE int item(const Slots& slots, int place) const {
-    return LISTED ? list(blockIdx.z)[1 + place] : place * slots.count + blockIdx.z;
-  }
-  DEVICE int matrix(const Slots& slots, int place) const {
-    return LISTED ? blockIdx.z : slots.matrix(item(slots, place));
-  }
+    DEVICE u32& expert_count(int expert) const {
+        return lists[expert * (1 + rows)];
+    }
+
+    DEVICE u32& expert_item(int expert, int index) const {
+        return (&expert_count(expert))[1 + index];
+    }
+
+    // The items in this block's batch.
+    DEVICE int count() const {
+        return BY_EXPERT ? expert_count(blockIdx.z) : rows;
+    }
+
+    DEVICE int item(const Slots& slots, int index) const {
+        return BY_EXPERT ? expert_item(blockIdx.z, index) : index * slots.count + blockIdx.z;
+    }
+
+    // The matrix of the stack that an item of the batch is multiplied by.
+    DEVICE int matrix(const Slots& slots, int index) const {
+        return BY_EXPERT ? blockIdx.z : slots.matrix(item(slots, index));
+    }
 };

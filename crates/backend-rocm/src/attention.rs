@@ -1,22 +1,35 @@
 //! Attention on the matrix cores for long spans, beside the portable kernel for short ones.
 
 use anyhow::Result;
-use celer_core::{Call, DType, Paged, Provider, Query, Support, inventory, ops, require};
+use celer_core::{Call, DType, Paged, Provider, Query, Support, inventory, ops, require, require_device};
 use celer_gpu_kernels::{
-    Build, Builder, CacheArg, KernelSource, Launcher, QUERY_RUN, ScoringArg, kernel_file, portable_attention,
-    with_cache,
+    Address, Build, Builder, CacheArg, KernelSource, Launcher, QUERY_RUN, RowsArg, ScoringArg, kernel_file,
+    kernel_struct, portable_attention, with_cache,
 };
 
 use crate::TUNED;
 use crate::target::{self, MATRIX_CORES};
 
-/// The side of a matrix instruction, and the waves in a block of flash.hip.
-const SIDE: usize = 16;
+/// The side of the matrices that one instruction multiplies.
+const MMA_DIM: usize = 16;
+/// The waves in a block, each of which takes `MMA_DIM` queries.
 const WAVES: usize = 4;
-const RUN_BLOCKS: usize = QUERY_RUN.div_ceil(WAVES * SIDE);
-/// A block of keys must fit shared memory, and a query's sums must fit registers.
-const MOST_KEY_DIM: usize = 576;
-const MOST_PART: usize = 256;
+const BLOCKS_PER_RUN: usize = QUERY_RUN.div_ceil(WAVES * MMA_DIM);
+/// A cache block's keys must fit in LDS.
+const MAX_KEY_DIM: usize = 576;
+/// A query's output must fit in registers, so wider values are sliced among several blocks.
+const MAX_VALUE_SLICE: usize = 256;
+
+kernel_struct! {
+    struct FlashAttentionArgs {
+        rows: Address as "const Row*",
+        runs: Address as "const QueryRun*",
+        q: RowsArg as "Rows<bf16>",
+        cache: CacheArg as "KvCache",
+        scoring: ScoringArg,
+        y: RowsArg as "Rows<Y>",
+    }
+}
 
 inventory::submit!(Provider {
     set: TUNED,
@@ -28,39 +41,58 @@ inventory::submit!(Provider {
 });
 
 fn supports(query: &Query) -> Support {
-    celer_core::require_device(query.abilities.has(MATRIX_CORES), "a device with matrix cores")?;
+    require_device(query.abilities.has(MATRIX_CORES), "a device with matrix cores")?;
     let layout = query.node.expect(ops::ATTENTION)?.cache.layout;
-    let fits = [layout.key_dim, layout.value_dim()].iter().all(|dim| dim.is_multiple_of(SIDE));
-    require(fits && layout.key_dim <= MOST_KEY_DIM, "heads must be multiples of 16, up to 576")
+    let fits = layout.key_dim.is_multiple_of(MMA_DIM)
+        && layout.value_dim().is_multiple_of(MMA_DIM)
+        && layout.key_dim <= MAX_KEY_DIM;
+    require(fits, "heads must be multiples of 16, up to 576")
 }
 
-/// The values that one block takes.
-fn part(layout: Paged) -> usize {
-    let mut parts = (SIDE..=MOST_PART).rev().step_by(SIDE);
-    parts.find(|&part| layout.value_dim().is_multiple_of(part)).unwrap_or(SIDE)
+/// The elements of a value that one block takes: the most that fit and that divide the value evenly.
+fn value_slice(layout: Paged) -> usize {
+    let mut slice = MAX_VALUE_SLICE;
+    while slice > MMA_DIM && !layout.value_dim().is_multiple_of(slice) {
+        slice -= MMA_DIM;
+    }
+    slice
 }
 
 fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let attention = call.node.expect(ops::ATTENTION)?;
-    let ([q], [y]) = (builder.tensors(&call.inputs), builder.tensors(&call.outputs));
+    let [q] = builder.tensors(&call.inputs);
+    let [y] = builder.tensors(&call.outputs);
     if q.dtype != DType::Bf16 || !q.is_aligned() {
         return portable_attention(builder, call, false);
     }
-    let (layout, short_rows) = (attention.cache.layout, portable_attention(builder, call, true)?);
-    let kernel =
-        with_cache(KernelSource::new(kernel_file!("flash.hip"), "flash_attention"), builder, attention.cache)
-            .define("Y", y.dtype)
-            .define("PART", part(layout))
-            .define("RUN_BLOCKS", RUN_BLOCKS);
-    let (cache, scoring) = (CacheArg::new(builder, attention.cache)?, ScoringArg::new(builder, attention)?);
-    let threads = WAVES * target::wave(builder.abilities());
+    let short_rows = portable_attention(builder, call, true)?;
+
+    let layout = attention.cache.layout;
+    let heads = q.width / layout.key_dim;
+    let slice = value_slice(layout);
+    let threads = WAVES * target::wave_size(builder.abilities());
+    let kernel = KernelSource::new(kernel_file!("flash_attention.hip"), "flash_attention")
+        .define("Y", y.dtype)
+        .define("WAVES", WAVES)
+        .define("VALUE_SLICE", slice)
+        .define("BLOCKS_PER_RUN", BLOCKS_PER_RUN);
+    let kernel = with_cache(kernel, builder, attention.cache);
+    let cache = CacheArg::new(builder, attention.cache)?;
+    let scoring = ScoringArg::new(builder, attention)?;
+
     Ok(Box::new(move |step, out| {
         short_rows(step, out);
         if step.shape.runs > 0 {
-            let grid =
-                [step.shape.runs * RUN_BLOCKS, q.width / layout.key_dim, layout.value_dim() / part(layout)];
-            let launch = kernel.launch(grid, threads).arg(step.rows).arg(step.runs);
-            out.push(launch.arg(q).arg(cache).arg(scoring).arg(y));
+            let grid = [step.shape.runs * BLOCKS_PER_RUN, heads, layout.value_dim() / slice];
+            let args = FlashAttentionArgs {
+                rows: step.rows,
+                runs: step.runs,
+                q: q.arg(),
+                cache,
+                scoring,
+                y: y.arg(),
+            };
+            out.push(kernel.launch(grid, threads).args(args));
         }
     }))
 }

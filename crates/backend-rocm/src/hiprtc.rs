@@ -5,20 +5,21 @@
 use std::ffi::{CString, c_char, c_int, c_uint, c_void};
 use std::ptr;
 
-use anyhow::{Context, Result, anyhow};
-use celer_env_config::rocm::RocmSettings as Settings;
+use anyhow::{Result, anyhow};
+use celer_env_config::rocm::RocmSettings;
 use celer_gpu_kernels::{Compiler, SourceFile, kernel_file};
 
-use crate::library::{self, calls};
+use crate::library::{self, c_text, calls};
 use crate::target::{self, Target};
 use crate::{comgr, hip};
 
 const HEADERS: &[SourceFile] = &[
+    kernel_file!("bf16x8.cuh"),
     kernel_file!("gemv.cuh"),
-    kernel_file!("matrix.cuh"),
-    kernel_file!("piece.cuh"),
-    kernel_file!("share.cuh"),
+    kernel_file!("kv_tile.cuh"),
+    kernel_file!("mma.cuh"),
     kernel_file!("vendor.cuh"),
+    kernel_file!("weight_fragment.cuh"),
     kernel_file!("work.cuh"),
 ];
 
@@ -57,20 +58,16 @@ macro_rules! call {
 }
 
 impl Hiprtc {
-    pub(crate) fn open(settings: &Settings, target: &Target) -> Result<Self> {
-        let (hip, [mut major, mut minor]) = (hip::Api::find(&settings.library_dirs)?, [0; 2]);
-        // SAFETY: the signatures are hiprtc.h's, and each call writes integers.
-        let (api, runtime) = unsafe {
-            let api = Api::of(library::load("libhiprtc", [7, 6], &settings.library_dirs)?)?;
-            call!(api, hiprtcVersion(&mut major, &mut minor))?;
-            (api, hip.output(|version| (hip.hipRuntimeGetVersion)(version))?)
-        };
+    pub(crate) fn open(settings: &RocmSettings, target: &Target) -> Result<Self> {
+        let hip = hip::Api::find(&settings.library_dirs)?;
+        let library = library::load("libhiprtc", [7, 6], &settings.library_dirs)?;
+        // SAFETY: the signatures are hiprtc.h's.
+        let api = unsafe { Api::of(library)? };
         Ok(Self {
+            version: version(&api, &hip)?,
             api,
-            // hipRTC's own number stays the same from release to release.
-            version: format!("hiprtc {major}.{minor} of HIP {runtime}"),
             processor: target.processor.clone(),
-            ahead: ahead(settings, target)?,
+            ahead: processors_ahead(settings, target)?,
         })
     }
 
@@ -78,28 +75,53 @@ impl Hiprtc {
     ///
     /// # Safety
     /// `program` is live.
-    unsafe fn code(&self, program: hiprtcProgram, options: &[String]) -> Result<Vec<u8>> {
+    unsafe fn compile_program(&self, program: hiprtcProgram, options: &[String]) -> Result<Vec<u8>> {
+        let api = &self.api;
         let options = CStrings::new(options.iter().map(String::as_str))?;
-        let (api, mut size) = (&self.api, 0);
-        // SAFETY: each buffer has the size that was just asked for.
+        // SAFETY: the caller's promise, and the buffer has the size that was just asked for.
         unsafe {
             if let Err(error) = call!(api, hiprtcCompileProgram(program, options.count(), options.as_ptr())) {
-                call!(api, hiprtcGetProgramLogSize(program, &mut size))?;
-                let mut log = vec![0u8; size + 1];
-                call!(api, hiprtcGetProgramLog(program, log.as_mut_ptr().cast()))?;
-                return Err(error).context(library::text(&log).trim_end().to_owned());
+                return Err(error.context(self.log(program)?));
             }
+            let mut size = 0;
             call!(api, hiprtcGetCodeSize(program, &mut size))?;
             let mut code = vec![0u8; size];
             call!(api, hiprtcGetCode(program, code.as_mut_ptr().cast()))?;
             Ok(code)
         }
     }
+
+    /// What the compiler said about a program.
+    ///
+    /// # Safety
+    /// `program` is live.
+    unsafe fn log(&self, program: hiprtcProgram) -> Result<String> {
+        let mut size = 0;
+        // SAFETY: the caller's promise, and the buffer has the size that was just asked for.
+        unsafe {
+            call!(self.api, hiprtcGetProgramLogSize(program, &mut size))?;
+            let mut log = vec![0u8; size + 1];
+            call!(self.api, hiprtcGetProgramLog(program, log.as_mut_ptr().cast()))?;
+            Ok(c_text(&log).trim_end().to_owned())
+        }
+    }
+}
+
+/// hipRTC's own number stays the same from release to release, so HIP's is added.
+fn version(api: &Api, hip: &hip::Api) -> Result<String> {
+    let mut major = 0;
+    let mut minor = 0;
+    // SAFETY: each call writes integers.
+    let runtime = unsafe {
+        call!(api, hiprtcVersion(&mut major, &mut minor))?;
+        hip.output(|version| (hip.hipRuntimeGetVersion)(version))?
+    };
+    Ok(format!("hiprtc {major}.{minor} of HIP {runtime}"))
 }
 
 /// The other processors that the settings name. hipRTC crashes on one that it doesn't know, so they are held
 /// against the list of its code object manager.
-fn ahead(settings: &Settings, target: &Target) -> Result<Vec<String>> {
+fn processors_ahead(settings: &RocmSettings, target: &Target) -> Result<Vec<String>> {
     let mut wanted: Vec<_> = settings.targets.iter().flat_map(|id| target::processors(id)).collect();
     wanted.retain(|&other| other != target.processor);
     if wanted.is_empty() {
@@ -120,7 +142,13 @@ fn ahead(settings: &Settings, target: &Target) -> Result<Vec<String>> {
 
 /// With no features such as `xnack` named, the code loads in any mode of its processor.
 fn options(processor: &str) -> Vec<String> {
-    vec![format!("--offload-arch={processor}"), "-O3".into(), "-std=c++17".into(), "-ffp-contract=off".into()]
+    vec![
+        format!("--offload-arch={processor}"),
+        "-O3".into(),
+        "-std=c++17".into(),
+        // Kernels write `fmaf` where they mean it, so that two which share a function are bit-identical.
+        "-ffp-contract=off".into(),
+    ]
 }
 
 impl Compiler for Hiprtc {
@@ -141,11 +169,12 @@ impl Compiler for Hiprtc {
     }
 
     fn compile(&self, name: &str, text: &str, headers: &[SourceFile], options: &[String]) -> Result<Vec<u8>> {
-        let (name, text) = (CString::new(name)?, CString::new(text)?);
+        let name = CString::new(name)?;
+        let text = CString::new(text)?;
         let texts = CStrings::new(headers.iter().map(|header| header.text))?;
         let names = CStrings::new(headers.iter().map(|header| header.name))?;
         let mut program = ptr::null_mut();
-        let (api, count) = (&self.api, names.count());
+        let api = &self.api;
         // SAFETY: the strings outlive the program, and it is destroyed once.
         unsafe {
             call!(
@@ -154,13 +183,14 @@ impl Compiler for Hiprtc {
                     &mut program,
                     text.as_ptr(),
                     name.as_ptr(),
-                    count,
+                    names.count(),
                     texts.as_ptr(),
                     names.as_ptr()
                 )
             )?;
-            let code = self.code(program, options);
-            call!(api, hiprtcDestroyProgram(&mut program)).and(code)
+            let code = self.compile_program(program, options);
+            call!(api, hiprtcDestroyProgram(&mut program))?;
+            code
         }
     }
 }

@@ -1,32 +1,34 @@
 //! The ROCm backend, for HIP 6 and 7.
 //!
 //! HIP and its run-time compiler are loaded when a device is opened, so the binary starts without either.
-//! The portable kernels of `celer-gpu-kernels` serve every op; this crate adds a wide-load matrix-vector
-//! product, matrix-core GEMM and attention, and fused expert decode.
+//! The portable kernels of `celer-gpu-kernels` serve every op; this crate adds a wide-load GEMV,
+//! matrix-core GEMM and attention, and fused expert decode.
 
 // HIP and hipRTC are C libraries.
 #![allow(unsafe_code)]
 
 mod attention;
 mod comgr;
+mod context;
+mod discovery;
 mod driver;
-mod gemm;
-mod gemv;
+#[cfg(test)]
+mod header_check;
 mod hip;
 mod hiprtc;
+mod integrated;
 mod library;
+mod matmul;
 mod memory;
-mod moe;
-mod product;
-mod route;
+mod queue;
 mod staging;
 mod stream;
 mod target;
-#[cfg(test)]
-mod tests;
 
 use anyhow::Result;
-use celer_core::{Abilities, Backend, DType, Device, DeviceOptions, Precision, inventory};
+use celer_core::{
+    Abilities, BATCH_INVARIANT_ROWS, Backend, DType, Device, DeviceOptions, Precision, inventory, ops,
+};
 use celer_env_config::rocm::RocmSettings;
 use celer_gpu_kernels::{Compiler, Gpu, PORTABLE};
 
@@ -41,22 +43,21 @@ const TUNED: &str = "rocm";
 inventory::submit!(Backend { name: "rocm", priority: 90, open });
 
 fn open(options: &DeviceOptions) -> Result<Box<dyn Device>> {
-    let settings = &options.settings;
-    let driver = Rocm::open(settings.backend::<RocmSettings>(), options.by_name)?;
-    let (compiler, abilities) = (
-        Hiprtc::open(settings.backend::<RocmSettings>(), &driver.target)?,
-        abilities(&driver.target, options),
-    );
-    Ok(Box::new(Gpu::new(driver, compiler, abilities, settings.kernel_cache.clone())))
+    let settings = options.settings.backend::<RocmSettings>();
+    let driver = Rocm::open(settings, options.by_name)?;
+    let compiler = Hiprtc::open(settings, &driver.target)?;
+    let abilities = abilities(&driver.target, options);
+    Ok(Box::new(Gpu::new(driver, compiler, abilities, options.settings.kernel_cache.clone())))
 }
 
-/// All of a device but its driver, for a processor such as `gfx1151`. Tests compile kernels with it where
-/// there is no GPU.
-#[doc(hidden)]
+/// The compiler and the abilities of a device with this processor, such as `gfx1151`. They need no GPU, so a test
+/// can compile its kernels on any machine that has hipRTC.
 pub fn compiling_for(processor: &str, options: &DeviceOptions) -> Result<(impl Compiler + use<>, Abilities)> {
+    // Enough that it is not tuned as a small GPU.
     const MULTIPROCESSORS: usize = 20;
     let target = Target::new(processor, MULTIPROCESSORS);
-    Ok((Hiprtc::open(options.settings.backend::<RocmSettings>(), &target)?, abilities(&target, options)))
+    let compiler = Hiprtc::open(options.settings.backend::<RocmSettings>(), &target)?;
+    Ok((compiler, abilities(&target, options)))
 }
 
 fn abilities(target: &Target, options: &DeviceOptions) -> Abilities {
@@ -69,12 +70,9 @@ fn abilities(target: &Target, options: &DeviceOptions) -> Abilities {
         precision: options.precision,
         activation: dtype,
         cache: dtype,
-        default_switches: &[
-            celer_core::ops::FUSED_ADD_RMS_NORM.name,
-            celer_core::ops::FUSED_ROPE_QK_APPEND.name,
-        ],
+        default_switches: &[ops::FUSED_ADD_RMS_NORM.name, ops::FUSED_ROPE_QK_APPEND.name],
         bit_identical_switches: true,
-        batch_invariant_rows: celer_core::BATCH_INVARIANT_ROWS,
+        batch_invariant_rows: BATCH_INVARIANT_ROWS,
         asynchronous: true,
         step_rows: 1024,
         lazy_state: false,

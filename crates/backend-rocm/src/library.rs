@@ -5,6 +5,15 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow, bail};
 use libloading::Library;
 
+/// A call, with its types as they are written in Rust. A test holds it against AMD's headers.
+#[cfg(test)]
+#[derive(Clone, Copy)]
+pub(crate) struct Signature {
+    pub(crate) name: &'static str,
+    pub(crate) result: &'static str,
+    pub(crate) parameters: &'static [&'static str],
+}
+
 /// Declares a struct of a library's calls. One that names no result gives the library's status.
 macro_rules! calls {
     ($calls:ident -> $status:ty { $(fn $function:ident($($parameter:ty),*) $(-> $result:ty)?;)* }) => {
@@ -14,12 +23,12 @@ macro_rules! calls {
         }
 
         impl $calls {
-            /// Each call's name, and its result's and parameters' types as they are written.
             #[cfg(test)]
-            pub(crate) const DECLARED: &[(&str, &[&str])] = &[$((
-                stringify!($function),
-                &[[$(stringify!($result),)? stringify!($status)][0], $(stringify!($parameter)),*],
-            )),*];
+            pub(crate) const SIGNATURES: &[$crate::library::Signature] = &[$($crate::library::Signature {
+                name: stringify!($function),
+                result: [$(stringify!($result),)? stringify!($status)][0],
+                parameters: &[$(stringify!($parameter)),*],
+            }),*];
 
             /// # Safety
             /// The library's calls have the declared signatures.
@@ -41,10 +50,16 @@ macro_rules! first {
 
 pub(crate) use {calls, first};
 
-/// Looks in `folders`, then on the loader's path, then in ROCm's usual place. The library stays loaded for
+/// The folders to look in: the given ones, then the loader's path, then ROCm's usual place.
+pub(crate) fn search_path(folders: &[PathBuf]) -> impl Iterator<Item = &Path> {
+    let loaders_path = Path::new("");
+    folders.iter().map(PathBuf::as_path).chain([loaders_path, Path::new("/opt/rocm/lib")])
+}
+
+/// Loads the first of these versions that the [search path](search_path) has. The library stays loaded for
 /// good, since HIP's threads and exit handlers outlive any device.
 pub(crate) fn load(stem: &str, versions: [u8; 2], folders: &[PathBuf]) -> Result<&'static Library> {
-    for folder in folders.iter().map(PathBuf::as_path).chain(["", "/opt/rocm/lib"].map(Path::new)) {
+    for folder in search_path(folders) {
         for version in versions {
             let path = folder.join(format!("{stem}.so.{version}"));
             // SAFETY: loading one of ROCm's libraries runs only its own initialisers.
@@ -61,6 +76,7 @@ pub(crate) fn load(stem: &str, versions: [u8; 2], folders: &[PathBuf]) -> Result
 }
 
 /// A C string in a buffer of fixed size.
-pub(crate) fn text(buffer: &[u8]) -> String {
-    String::from_utf8_lossy(buffer.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
+pub(crate) fn c_text(buffer: &[u8]) -> String {
+    let length = buffer.iter().position(|&byte| byte == 0).unwrap_or(buffer.len());
+    String::from_utf8_lossy(&buffer[..length]).into_owned()
 }

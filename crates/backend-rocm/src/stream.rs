@@ -1,168 +1,137 @@
-//! A HIP stream, with its graphs and events.
+//! The [`Stream`] that programs run on: a HIP stream with its launches, graphs and staged uploads.
 
 use std::ffi::c_void;
+use std::ptr;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{mem, ptr};
 
 use anyhow::{Context as _, Result};
 use celer_gpu_kernels::{Address, Arg, Handle, Launch, Stream};
 
-use crate::driver::Context;
-use crate::hip::{self, Api, Status, hipMemcpyKind, hipStream_t};
+use crate::context::Context;
+use crate::hip::{self, hipGraph_t};
+use crate::queue::Queue;
 use crate::staging::Staging;
 
 pub(crate) struct HipStream {
-    pub(crate) context: Arc<Context>,
-    stream: Handle,
+    // It is dropped first, so that nothing can still be copying from the staging memory.
+    queue: Queue,
     staging: Staging,
     graphs: Vec<Handle>,
-    events: Vec<Handle>,
 }
 
 impl HipStream {
     pub(crate) fn new(context: Arc<Context>) -> Result<Self> {
-        let api = context.bound()?;
-        // SAFETY: it writes the stream.
-        let stream =
-            unsafe { api.output(|new| (api.hipStreamCreateWithFlags)(new, hip::hipStreamNonBlocking))? };
-        let (staging, graphs, events) = Default::default();
-        Ok(Self { context, stream: Handle(stream as usize), staging, graphs, events })
+        let staging = Staging::new(&context.settings);
+        Ok(Self { queue: Queue::new(context)?, staging, graphs: Vec::new() })
     }
 
-    /// Makes one call on this stream, and checks it.
-    fn call(&self, call: impl FnOnce(&Api, hipStream_t) -> Status) -> Result<()> {
-        let api = self.context.bound()?;
-        api.check(call(api, self.stream.0 as _))
-    }
-
-    /// # Safety
-    /// A side that is the host's is pinned, and is left alone until the stream has passed this point.
-    unsafe fn start_copy(
-        &self,
-        to: *mut u8,
-        from: *const u8,
-        bytes: usize,
-        kind: hipMemcpyKind,
-    ) -> Result<()> {
-        // SAFETY: the caller's promise.
-        self.call(|api, stream| unsafe { (api.hipMemcpyAsync)(to.cast(), from.cast(), bytes, kind, stream) })
-    }
-
-    pub(crate) fn has_passed(&self, event: Handle) -> Result<bool> {
-        let api = self.context.bound()?;
-        // SAFETY: the event is one of ours.
-        let status = unsafe { (api.hipEventQuery)(event.0 as _) };
-        if status == hip::hipErrorNotReady { Ok(false) } else { api.check(status).map(|()| true) }
+    /// The launches as a graph, which must be instantiated before it can run.
+    fn capture(&mut self, launches: &[(Handle, Launch)]) -> Result<hipGraph_t> {
+        let context = self.queue.context.clone();
+        let api = context.bind()?;
+        let stream = self.queue.raw();
+        // SAFETY: the stream is ours.
+        api.check(unsafe { (api.hipStreamBeginCapture)(stream, hip::hipStreamCaptureModeRelaxed) })?;
+        let launched = launches.iter().try_for_each(|(function, launch)| self.launch(*function, launch));
+        // The capture must end even if a launch failed, or the stream would be of no more use.
+        // SAFETY: it writes the graph.
+        let graph = unsafe { api.output(|graph| (api.hipStreamEndCapture)(stream, graph)) };
+        launched?;
+        graph
     }
 }
 
 impl Stream for HipStream {
     fn upload(&mut self, to: Address, from: &[u8]) -> Result<()> {
-        let mut staging = mem::take(&mut self.staging);
-        let uploaded = staging.upload(self, to, from);
-        self.staging = staging;
-        uploaded
+        self.staging.upload(&mut self.queue, to, from)
     }
 
     unsafe fn start_upload(&mut self, to: Address, from: *const [u8]) -> Result<()> {
         // SAFETY: the caller keeps `from` as it is.
-        unsafe { self.start_copy(to.0 as _, from.cast(), from.len(), hip::hipMemcpyHostToDevice) }
+        unsafe { self.queue.start_upload(to, from) }
     }
 
     unsafe fn start_download(&mut self, to: *mut [u8], from: Address) -> Result<()> {
         // SAFETY: the caller leaves `to` alone.
-        unsafe { self.start_copy(to.cast(), from.0 as _, to.len(), hip::hipMemcpyDeviceToHost) }
+        unsafe { self.queue.start_copy(to.cast(), from.0 as _, to.len(), hip::hipMemcpyDeviceToHost) }
     }
 
     fn copy(&mut self, to: Address, from: Address, bytes: usize) -> Result<()> {
         // SAFETY: no host memory is involved.
-        unsafe { self.start_copy(to.0 as _, from.0 as _, bytes, hip::hipMemcpyDeviceToDevice) }
+        unsafe { self.queue.start_copy(to.0 as _, from.0 as _, bytes, hip::hipMemcpyDeviceToDevice) }
     }
 
     fn zero(&mut self, at: Address, bytes: usize) -> Result<()> {
         // SAFETY: no host memory is involved.
-        self.call(|api, stream| unsafe { (api.hipMemsetAsync)(at.0 as _, 0, bytes, stream) })
+        self.queue.call(|api, stream| unsafe { (api.hipMemsetAsync)(at.0 as _, 0, bytes, stream) })
     }
 
     fn launch(&mut self, function: Handle, launch: &Launch) -> Result<()> {
         let args = launch.args.iter().map(Arg::bytes).collect::<Result<Vec<_>>>()?;
         let mut pointers: Vec<*mut c_void> = args.iter().map(|arg| arg.as_ptr().cast_mut().cast()).collect();
         let &Launch { grid: [x, y, z], threads, shared, .. } = launch;
-        let (function, args, extra) = (function.0 as _, pointers.as_mut_ptr(), ptr::null_mut());
+        let function = function.0 as _;
+        let args = pointers.as_mut_ptr();
+        let no_extra = ptr::null_mut();
         // SAFETY: a launch has an argument of the right size for each of its kernel's parameters, and HIP
         // copies them before it returns.
-        self.call(|api, stream| unsafe {
-            (api.hipModuleLaunchKernel)(function, x, y, z, threads, 1, 1, shared, stream, args, extra)
-        })
-        .with_context(|| format!("launching `{}` on a grid of {:?}", launch.kernel.entry, launch.grid))
+        let launched = self.queue.call(|api, stream| unsafe {
+            (api.hipModuleLaunchKernel)(function, x, y, z, threads, 1, 1, shared, stream, args, no_extra)
+        });
+        launched
+            .with_context(|| format!("launching `{}` on a grid of {:?}", launch.kernel.entry, launch.grid))
     }
 
     fn record(&mut self, launches: &[(Handle, Launch)]) -> Result<Handle> {
-        let (context, stream) = (self.context.clone(), self.stream.0 as _);
-        let api = context.bound()?;
-        // SAFETY: the capture always ends before this returns, and each call writes a handle.
-        let graph = unsafe {
-            api.check((api.hipStreamBeginCapture)(stream, hip::hipStreamCaptureModeRelaxed))?;
-            let captured = launches.iter().try_for_each(|(function, launch)| self.launch(*function, launch));
-            let template =
-                captured.and(api.output(|template| (api.hipStreamEndCapture)(stream, template)))?;
-            let graph = api.output(|graph| (api.hipGraphInstantiateWithFlags)(graph, template, 0));
-            (api.hipGraphDestroy)(template);
-            Handle(graph? as usize)
+        let captured = self.capture(launches)?;
+        let api = self.queue.context.bind()?;
+        // SAFETY: the first call writes a handle, which does not need the captured graph afterwards.
+        let executable = unsafe {
+            let executable = api.output(|graph| (api.hipGraphInstantiateWithFlags)(graph, captured, 0));
+            (api.hipGraphDestroy)(captured);
+            executable?
         };
+        let graph = Handle(executable as usize);
         self.graphs.push(graph);
         Ok(graph)
     }
 
     fn replay(&mut self, graph: Handle) -> Result<()> {
         // SAFETY: the graph is one of ours.
-        self.call(|api, stream| unsafe { (api.hipGraphLaunch)(graph.0 as _, stream) })
+        self.queue.call(|api, stream| unsafe { (api.hipGraphLaunch)(graph.0 as _, stream) })
     }
 
     fn forget_graph(&mut self, graph: Handle) {
         // Unlike CUDA, HIP does not promise that a replay outlives its graph.
-        if let (Some(index), Ok(())) = (self.graphs.iter().position(|&own| own == graph), self.finish()) {
-            self.graphs.swap_remove(index);
-            // SAFETY: the graph is one of ours, and is at rest. If this fails, it is only leaked.
-            let _ = self.call(|api, _| unsafe { (api.hipGraphExecDestroy)(graph.0 as _) });
+        if self.finish().is_err() {
+            return;
         }
+        let Some(index) = self.graphs.iter().position(|&own| own == graph) else { return };
+        self.graphs.swap_remove(index);
+        // SAFETY: the graph is one of ours, and is at rest. If this fails, it is only leaked.
+        let _ = self.queue.call(|api, _| unsafe { (api.hipGraphExecDestroy)(graph.0 as _) });
     }
 
     fn new_event(&mut self, timed: bool) -> Result<Handle> {
-        let api = self.context.bound()?;
-        let flags = if timed { hip::hipEventDefault } else { hip::hipEventDisableTiming };
-        // SAFETY: it writes the event.
-        let event =
-            Handle(unsafe { api.output(|event| (api.hipEventCreateWithFlags)(event, flags))? } as usize);
-        self.events.push(event);
-        Ok(event)
+        self.queue.new_event(timed)
     }
 
     fn mark(&mut self, event: Handle) -> Result<()> {
-        // SAFETY: the event is one of ours.
-        self.call(|api, stream| unsafe { (api.hipEventRecord)(event.0 as _, stream) })
+        self.queue.mark(event)
     }
 
     fn wait(&mut self, event: Handle) -> Result<()> {
-        let event = event.0 as _;
-        // SAFETY: the event is one of ours.
-        unsafe { self.context.wait(|api| (api.hipEventSynchronize)(event), |api| (api.hipEventQuery)(event)) }
+        self.queue.wait(event)
     }
 
     fn between(&mut self, start: Handle, end: Handle) -> Result<Duration> {
-        let api = self.context.bound()?;
-        // SAFETY: the events are ours, and it writes the time.
-        let millis =
-            unsafe { api.output(|millis| (api.hipEventElapsedTime)(millis, start.0 as _, end.0 as _))? };
-        Ok(Duration::try_from_secs_f32(millis / 1e3).unwrap_or_default())
+        self.queue.between(start, end)
     }
 
     fn finish(&mut self) -> Result<()> {
-        let own = self.stream.0 as _;
-        // SAFETY: the stream is ours.
-        unsafe { self.context.wait(|api| (api.hipStreamSynchronize)(own), |api| (api.hipStreamQuery)(own))? };
-        self.staging = Staging::default();
+        self.queue.finish()?;
+        self.staging.release();
         Ok(())
     }
 }
@@ -171,16 +140,10 @@ impl Drop for HipStream {
     fn drop(&mut self) {
         // A stream that has failed copies nothing more, and one that is stuck is left as it is.
         let _ = self.finish();
-        let Ok(api) = self.context.bound() else { return };
-        // SAFETY: all of these are ours, and are not used again.
-        unsafe {
-            for graph in &self.graphs {
-                (api.hipGraphExecDestroy)(graph.0 as _);
-            }
-            for event in &self.events {
-                (api.hipEventDestroy)(event.0 as _);
-            }
-            (api.hipStreamDestroy)(self.stream.0 as _);
+        let Ok(api) = self.queue.context.bind() else { return };
+        for graph in &self.graphs {
+            // SAFETY: the graph is one of ours, and is not used again.
+            unsafe { (api.hipGraphExecDestroy)(graph.0 as _) };
         }
     }
 }

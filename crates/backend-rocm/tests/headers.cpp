@@ -1,4 +1,4 @@
-// Compiles only if the backend and the stand-in agree with AMD's headers. `src/tests.rs` writes renames.h and
+// Compiles only if the backend and the stand-in agree with AMD's headers. `src/header_check.rs` writes renames.h and
 // claims.h from the backend's declarations.
 #define __HIP_PLATFORM_AMD__
 #define __HIP_DISABLE_CPP_FUNCTIONS__

@@ -1,11 +1,21 @@
-//! Reads what the tests need from an AMDGPU code object.
+//! Reads what the tests need from an AMDGPU code object. LLVM documents the format:
+//! <https://llvm.org/docs/AMDGPUUsage.html#kernel-descriptor>
 
 use object::{Object, ObjectSection, ObjectSymbol};
+
+/// Where two fields of a kernel descriptor start, in bytes.
+const PRIVATE_SEGMENT_FIXED_SIZE: usize = 4;
+const KERNEL_CODE_PROPERTIES: usize = 56;
+const ENABLE_WAVEFRONT_SIZE32: u16 = 1 << 10;
+
+/// The upper half of the first word of `v_mfma_f32_16x16x16_bf16` on gfx942.
+const MFMA_OPCODE: u16 = 0xd3e1;
+/// The same for `v_wmma_f32_16x16x16_bf16` on gfx11 and gfx12.
+const WMMA_OPCODE: u16 = 0xcc41;
 
 /// One kernel of a code object.
 pub(crate) struct Compiled<'a> {
     pub(crate) symbol: &'a str,
-    /// LLVM's `kernel_descriptor_t`.
     descriptor: &'a [u8],
     instructions: &'a [u8],
 }
@@ -19,28 +29,32 @@ pub(crate) fn kernels<'a>(code: &'a [u8], processor: &str) -> Vec<Compiled<'a>> 
         let section = file.section_by_index(symbol.section_index().unwrap()).unwrap();
         section.data_range(symbol.address(), symbol.size()).unwrap().unwrap()
     };
-    let kernels = file.symbols().filter_map(|descriptor| {
-        let symbol = descriptor.name().unwrap().strip_suffix(".kd")?;
+    let mut kernels = Vec::new();
+    for descriptor in file.symbols() {
+        let Some(symbol) = descriptor.name().unwrap().strip_suffix(".kd") else { continue };
         let instructions = bytes(file.symbol_by_name(symbol).unwrap());
-        Some(Compiled { symbol, descriptor: bytes(descriptor), instructions })
-    });
-    kernels.collect()
+        kernels.push(Compiled { symbol, descriptor: bytes(descriptor), instructions });
+    }
+    kernels
 }
 
 impl Compiled<'_> {
-    /// `private_segment_fixed_size`.
+    /// The memory that each thread spills to.
     pub(crate) fn scratch_bytes(&self) -> u32 {
-        u32::from_le_bytes(self.descriptor[4..8].try_into().unwrap())
+        u32::from_le_bytes(self.field(PRIVATE_SEGMENT_FIXED_SIZE))
     }
 
-    /// Bit 10 of `kernel_code_properties`.
-    pub(crate) fn wave(&self) -> usize {
-        if self.descriptor[57] & 4 == 0 { 64 } else { 32 }
+    pub(crate) fn wave_size(&self) -> usize {
+        let properties = u16::from_le_bytes(self.field(KERNEL_CODE_PROPERTIES));
+        if properties & ENABLE_WAVEFRONT_SIZE32 == 0 { 64 } else { 32 }
     }
 
-    /// `v_mfma_f32_16x16x16_bf16` on gfx942, and `v_wmma_f32_16x16x16_bf16` on gfx11 and gfx12.
     pub(crate) fn has_matrix_instruction(&self, processor: &str) -> bool {
-        let opcode = if processor == "gfx942" { [0xe1, 0xd3] } else { [0x41, 0xcc] };
-        self.instructions.chunks_exact(4).any(|word| word[2..] == opcode)
+        let opcode = if processor == "gfx942" { MFMA_OPCODE } else { WMMA_OPCODE };
+        self.instructions.chunks_exact(4).any(|word| word[2..] == opcode.to_le_bytes())
+    }
+
+    fn field<const BYTES: usize>(&self, start: usize) -> [u8; BYTES] {
+        self.descriptor[start..start + BYTES].try_into().unwrap()
     }
 }

@@ -27,8 +27,9 @@ pub(crate) fn options(variables: Variables, library_dirs: Vec<PathBuf>) -> Devic
     DeviceOptions { settings, by_name: true, ..DeviceOptions::default() }
 }
 
-pub(crate) fn open(backend: &str, options: &DeviceOptions) -> anyhow::Result<Box<dyn Device>> {
-    (Backend::all().into_iter().find(|known| known.name == backend).unwrap().open)(options)
+pub(crate) fn open(name: &str, options: &DeviceOptions) -> anyhow::Result<Box<dyn Device>> {
+    let backend = Backend::all().into_iter().find(|known| known.name == name).unwrap();
+    (backend.open)(options)
 }
 
 pub(crate) fn cpu(precision: Precision) -> Box<dyn Device> {

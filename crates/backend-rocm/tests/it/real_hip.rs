@@ -12,35 +12,43 @@ use celer_gpu_kernels::{Compiler, Gpu};
 use crate::code_object;
 use crate::fixture::{self, DEQUANTIZE, GROUPED, Variables};
 use crate::idle::Idle;
-use crate::variants::{self, Gatherer, Variant};
+use crate::variants::{self, Gatherer, Origin, Variant};
 
 /// Variants in one compile. Starting hipRTC costs as much as several kernels do.
 const JOINED: usize = 64;
 const MATRIX_KERNELS: [&str; 3] = ["flash_attention", "gemm", "grouped_gemm"];
+/// Every kernel that the backend launches.
 const KERNELS: &str = "add attention causal_conv concat delta_rule dequantize embed expert_batched_gemv expert_sum \
-     flash_attention fused_moe_down fused_moe_up gate gather_gemv gemm gemv grouped_gemm list_items merge_splits \
-     narrow pack pick product rms_norm rope_append route scale select_rows weigh_experts";
+     flash_attention fused_moe_down fused_moe_up gate gather_gemv gemm gemv group_by_expert grouped_gemm matmul \
+     merge_splits moe_sum narrow pack pick rms_norm rope_append route scale select_rows";
 
-fn options(variables: Variables) -> DeviceOptions {
-    fixture::options(variables, Settings::from_env().backend::<RocmSettings>().library_dirs.clone())
+/// What a kernel's machine code is checked for.
+#[derive(Debug, PartialEq)]
+struct CodeTraits {
+    scratch_bytes: u32,
+    wave_size: usize,
+    has_matrix_instruction: bool,
 }
 
-/// The variants of the full conformance suite, by every route and with every width of wave.
+fn options(variables: Variables) -> DeviceOptions {
+    let installed = Settings::from_env().backend::<RocmSettings>().library_dirs.clone();
+    fixture::options(variables, installed)
+}
+
+/// The variants of the full conformance suite, by every strategy and with every width of wave.
 fn gather(compiler: &dyn Compiler) -> Vec<Variant> {
-    let exact = DeviceOptions { precision: Precision::F32, ..options(&[]) };
-    let arms = [
-        ("gfx1151", options(&[]), Level::Full, ""),
-        ("gfx1151", options(GROUPED), Level::Full, "expert_matmul/"),
-        ("gfx1151", options(DEQUANTIZE), Level::Quick, "matmul/"),
-        ("gfx1151", options(&[("MLX_ROCM_QMV_THREADS_PER_COL", "32")]), Level::Quick, "matmul/q4"),
-        ("gfx942", options(&[("MLX_ROCM_QMV_THREADS_PER_COL", "64")]), Level::Quick, "matmul/q4"),
-        ("gfx1151", options(&[("MLXCEL_FUSED_MOE_SGY", "32")]), Level::Quick, "model/experts"),
-        ("gfx1151", exact, Level::Quick, "model/"),
-    ];
     let gatherer = Gatherer::new(compiler);
-    for (target, options, level, filter) in arms {
-        gatherer.run(celer_backend_rocm::compiling_for(target, &options).unwrap().1, level, filter);
-    }
+    let run = |target, options: DeviceOptions, level, filter| {
+        let (_, abilities) = celer_backend_rocm::compiling_for(target, &options).unwrap();
+        gatherer.run(abilities, level, filter);
+    };
+    run("gfx1151", options(&[]), Level::Full, "");
+    run("gfx1151", options(GROUPED), Level::Full, "expert_matmul/");
+    run("gfx1151", options(DEQUANTIZE), Level::Quick, "matmul/");
+    run("gfx1151", options(&[("MLX_ROCM_QMV_THREADS_PER_COL", "32")]), Level::Quick, "matmul/q4");
+    run("gfx942", options(&[("MLX_ROCM_QMV_THREADS_PER_COL", "64")]), Level::Quick, "matmul/q4");
+    run("gfx1151", options(&[("MLXCEL_FUSED_MOE_SGY", "32")]), Level::Quick, "model/experts");
+    run("gfx1151", DeviceOptions { precision: Precision::F32, ..options(&[]) }, Level::Quick, "model/");
     assert_eq!(gatherer.driver.loaded(), BTreeSet::from_iter(KERNELS.split_whitespace().map(String::from)));
     gatherer.variants()
 }
@@ -48,26 +56,40 @@ fn gather(compiler: &dyn Compiler) -> Vec<Variant> {
 /// Without `all`, it takes just enough variants to give each kernel's every macro its every value.
 fn compile(target: &str, all: bool) {
     let (compiler, _) = celer_backend_rocm::compiling_for(target, &options(&[])).unwrap();
-    let (gathered, mut faults) = (gather(&compiler), Vec::new());
+    let gathered = gather(&compiler);
     let chosen = if all { gathered.iter().collect() } else { variants::cover(&gathered) };
-    for joined in chosen.chunks(JOINED) {
-        let code = compiler.compile("joined.hip", &variants::join(joined), &[], &compiler.options()).unwrap();
-        let mut compiled = BTreeSet::new();
-        for kernel in code_object::kernels(&code, target) {
-            let (index, name) = variants::origin(kernel.symbol);
-            let found = (kernel.scratch_bytes(), kernel.wave(), kernel.has_matrix_instruction(target));
-            if found != (0, if target == "gfx942" { 64 } else { 32 }, MATRIX_KERNELS.contains(&name)) {
-                let macros = joined[index].macros();
-                faults.push(format!(
-                    "`{name}` has (scratch, wave, matrix instructions) = {found:?} with\n{macros}"
-                ));
-            }
-            compiled.insert(index);
-        }
-        assert_eq!(compiled.len(), joined.len());
+    let mut faults = Vec::new();
+    for together in chosen.chunks(JOINED) {
+        faults.extend(find_faults(&compiler, target, together));
     }
     assert!(faults.is_empty(), "{}", faults.join("\n"));
     println!("{target}: {} of {} variants", chosen.len(), gathered.len());
+}
+
+/// Compiles the variants as one text, and describes each kernel whose code is not as it should be.
+fn find_faults(compiler: &dyn Compiler, target: &str, together: &[&Variant]) -> Vec<String> {
+    let code = compiler.compile("joined.hip", &variants::join(together), &[], &compiler.options()).unwrap();
+    let mut compiled = BTreeSet::new();
+    let mut faults = Vec::new();
+    for kernel in code_object::kernels(&code, target) {
+        let Origin { variant, name } = Origin::of(kernel.symbol);
+        compiled.insert(variant);
+        let expected = CodeTraits {
+            scratch_bytes: 0,
+            wave_size: if target == "gfx942" { 64 } else { 32 },
+            has_matrix_instruction: MATRIX_KERNELS.contains(&name),
+        };
+        let found = CodeTraits {
+            scratch_bytes: kernel.scratch_bytes(),
+            wave_size: kernel.wave_size(),
+            has_matrix_instruction: kernel.has_matrix_instruction(target),
+        };
+        if found != expected {
+            faults.push(format!("`{name}` has {found:?} with\n{}", together[variant].macros()));
+        }
+    }
+    assert_eq!(compiled.len(), together.len());
+    faults
 }
 
 macro_rules! targets {
@@ -102,7 +124,8 @@ fn the_runtime_opens_a_gpu_or_says_that_there_is_none() {
 #[test]
 #[ignore = "needs hipRTC"]
 fn the_runtime_survives_a_target_that_it_does_not_know() {
-    let (cache, driver) = (tempfile::tempdir().unwrap(), Idle::default());
+    let cache = tempfile::tempdir().unwrap();
+    let driver = Idle::default();
     let options = options(&[("MLX_ROCM_ARCHITECTURES", "gfx9999;gfx90a:xnack+")]);
     let (compiler, abilities) = celer_backend_rocm::compiling_for("gfx1151", &options).unwrap();
     let device = Gpu::new(driver.clone(), compiler, abilities, Some(cache.path().into()));

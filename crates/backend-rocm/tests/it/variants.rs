@@ -22,11 +22,20 @@ impl Variant {
         self.text.split("#line").next().unwrap()
     }
 
-    /// Each of its macros with its value, after its file and the name that it has there.
-    fn choices(&self) -> BTreeSet<(&str, Option<&str>, &str)> {
+    fn choices(&self) -> BTreeSet<Choice<'_>> {
         let name = self.macros().lines().find(|line| line.starts_with("#define NAME "));
-        self.macros().lines().chain([""]).map(|line| (&*self.file, name, line)).collect()
+        // The empty line stands for the kernel itself, which may have no macros.
+        let defines = self.macros().lines().chain([""]);
+        defines.map(|define| Choice { file: &self.file, name, define }).collect()
     }
+}
+
+/// One value of one macro, in one use of a kernel's file.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Choice<'a> {
+    file: &'a str,
+    name: Option<&'a str>,
+    define: &'a str,
 }
 
 /// A compiler that only notes what it is given. Clones share their notes.
@@ -76,46 +85,71 @@ impl Compiler for Gatherer {
 
 /// Writes each header in where it is first included.
 fn flatten(text: &str, unused: &mut Vec<SourceFile>) -> String {
-    let lines = text.lines().map(|line| match line.strip_prefix("#include ") {
-        Some(name) => match unused.iter().position(|header| header.name == name.trim_matches('"')) {
-            Some(index) => flatten(unused.swap_remove(index).text, unused),
-            None => String::new(),
-        },
-        None if line == "#pragma once" => String::new(),
-        None => format!("{line}\n"),
-    });
-    lines.collect()
+    let mut flat = String::new();
+    for line in text.lines() {
+        if let Some(quoted) = line.strip_prefix("#include ") {
+            let name = quoted.trim_matches('"');
+            if let Some(index) = unused.iter().position(|header| header.name == name) {
+                let header = unused.swap_remove(index);
+                flat += &flatten(header.text, unused);
+            }
+        } else if line != "#pragma once" {
+            flat += line;
+            flat += "\n";
+        }
+    }
+    flat
 }
 
-/// A few variants that between them make every choice that any makes.
+/// A few variants that between them make every choice that any makes. Each is the one that adds the most.
 pub(crate) fn cover(variants: &[Variant]) -> Vec<&Variant> {
-    let mut rest: Vec<_> = variants.iter().map(|variant| (variant, variant.choices())).collect();
+    struct Candidate<'a> {
+        variant: &'a Variant,
+        /// Its choices that no variant of the cover has made yet.
+        new_choices: BTreeSet<Choice<'a>>,
+    }
+
+    let mut candidates: Vec<_> =
+        variants.iter().map(|variant| Candidate { variant, new_choices: variant.choices() }).collect();
     let mut cover = Vec::new();
-    while let Some(best) =
-        (0..rest.len()).max_by_key(|&at| rest[at].1.len()).filter(|&at| !rest[at].1.is_empty())
-    {
-        let (variant, made) = rest.remove(best);
-        for (_, open) in rest.iter_mut().filter(|(other, _)| other.file == variant.file) {
-            open.retain(|choice| !made.contains(choice));
+    while let Some(index) = (0..candidates.len()).max_by_key(|&index| candidates[index].new_choices.len()) {
+        let best = candidates.remove(index);
+        for other in &mut candidates {
+            if other.variant.file == best.variant.file {
+                other.new_choices.retain(|choice| !best.new_choices.contains(choice));
+            }
         }
-        cover.push(variant);
+        candidates.retain(|other| !other.new_choices.is_empty());
+        cover.push(best.variant);
     }
     cover
 }
 
 /// Puts variant `i` in the namespace `v{i}_`, and ends its macros after it.
 pub(crate) fn join(variants: &[&Variant]) -> String {
-    let parts = variants.iter().enumerate().map(|(index, Variant { text, .. })| {
-        let macros = text.lines().filter_map(|line| line.strip_prefix("#define ")?.split([' ', '(']).next());
-        let ends: String = macros.map(|name| format!("#undef {name}\n")).collect();
-        format!("namespace v{index}_ {{\n{}}}\n{ends}", text.replace("extern \"C\" ", ""))
-    });
-    parts.collect()
+    let mut joined = String::new();
+    for (index, Variant { text, .. }) in variants.iter().enumerate() {
+        joined += &format!("namespace v{index}_ {{\n{}}}\n", text.replace("extern \"C\" ", ""));
+        for definition in text.lines().filter_map(|line| line.strip_prefix("#define ")) {
+            let name = definition.split([' ', '(']).next().unwrap();
+            joined += &format!("#undef {name}\n");
+        }
+    }
+    joined
 }
 
-/// The index of a joined kernel's variant, and its name, from a symbol such as `_ZN4v17_4gemmE...`.
-pub(crate) fn origin(symbol: &str) -> (usize, &str) {
-    let (index, rest) = symbol.split_once('v').and_then(|(_, rest)| rest.split_once('_')).unwrap();
-    let (length, name) = rest.split_at(rest.find(char::is_alphabetic).unwrap());
-    (index.parse().unwrap(), &name[..length.parse().unwrap()])
+/// Where a kernel of a [joined](join) text came from.
+pub(crate) struct Origin<'a> {
+    pub(crate) variant: usize,
+    pub(crate) name: &'a str,
+}
+
+impl<'a> Origin<'a> {
+    /// Reads a mangled symbol. `_ZN4v17_4gemmE...` is variant 17's kernel, whose name has 4 letters.
+    pub(crate) fn of(symbol: &'a str) -> Self {
+        let (_, rest) = symbol.split_once('v').unwrap();
+        let (variant, rest) = rest.split_once('_').unwrap();
+        let (length, rest) = rest.split_at(rest.find(char::is_alphabetic).unwrap());
+        Self { variant: variant.parse().unwrap(), name: &rest[..length.parse().unwrap()] }
+    }
 }

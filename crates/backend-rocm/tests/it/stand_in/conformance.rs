@@ -1,4 +1,4 @@
-//! As much of the conformance suite as reaches every kernel, matrix layout and route.
+//! As much of the conformance suite as reaches every kernel, matrix layout and strategy.
 
 use celer_conformance::{Level, Options};
 use celer_core::Precision;
@@ -6,10 +6,10 @@ use celer_core::Precision;
 use crate::fixture::{DEQUANTIZE, GROUPED, Variables, cpu, stand_in};
 
 fn conforms(target: &str, variables: Variables, filters: &[&str]) {
-    let (device, reference) = (stand_in(target, variables), cpu(Precision::F32));
+    let device = stand_in(target, variables);
+    let reference = cpu(Precision::F32);
     for filter in filters {
-        let (level, filter) = (Level::Quick, filter.to_string());
-        let options = Options { level, filter, jobs: 1 };
+        let options = Options { level: Level::Quick, filter: filter.to_string(), jobs: 1 };
         let report = celer_conformance::run(&*device, &*reference, &options, |_, _, _| {});
         assert!(report.passed(), "`{}` on {target} with {variables:?}:\n{report}", options.filter);
     }
@@ -50,7 +50,7 @@ fn no_matrix_cores() {
 
 #[test]
 #[ignore = "needs the stand-in's C++ compiler"]
-fn the_routes_that_variables_choose() {
+fn the_strategies_that_variables_choose() {
     conforms("gfx1151", DEQUANTIZE, &["matmul/ 75x384 q4", "fused_matmul/ 112x192/gelu"]);
     conforms("gfx1151", GROUPED, &["expert_matmul/q4"]);
     // Blocks that hold part of a tile, and that straddle two.

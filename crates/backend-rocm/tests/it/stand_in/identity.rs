@@ -1,4 +1,5 @@
-//! The two switched fusions change no byte, even of a zero's sign or at the last position of a long context.
+//! The two switched fusions are bit-identical to the ops that they replace, even in a zero's sign and at the last
+//! position of a long context.
 
 use anyhow::Result;
 use celer_core::ops::{self, Attention, RmsNorm, Rope};
@@ -19,14 +20,16 @@ fn value(seed: usize) -> impl Fn(usize) -> f32 {
     }
 }
 
-/// Gives the sum, its norm, the turned queries and the attention side by side, so that nothing hides a sign.
+/// Gives the sum, its norm, the rotated queries and the attention side by side, so that nothing hides a sign.
 fn block(dtype: DType, offset: f32) -> Result<(Graph, Value)> {
     let mut graph = Graph::default();
-    let [a, b] = [0, 2].map(|seed| input(&mut graph, dtype, WIDTH, value(seed)));
+    let a = input(&mut graph, dtype, WIDTH, value(0));
+    let b = input(&mut graph, dtype, WIDTH, value(2));
     let gain = dense(&mut graph, dtype, 1, &Vec::from_iter((0..WIDTH).map(value(9))));
     let sum = graph.op(ops::ADD, [a, b], 1.0)?;
     let normed = graph.op(ops::RMS_NORM, [sum], RmsNorm { gain, eps: 1e-5, offset })?;
-    let [k, v] = [graph.op(ops::SLICE, [normed], 0..HEAD)?, graph.op(ops::SLICE, [normed], HEAD..WIDTH)?];
+    let k = graph.op(ops::SLICE, [normed], 0..HEAD)?;
+    let v = graph.op(ops::SLICE, [normed], HEAD..WIDTH)?;
     let frequencies = (0..HEAD / 2).map(|pair| 5e5f32.powf(-2.0 * pair as f32 / HEAD as f32)).collect();
     let rope = Rope {
         head_dim: HEAD,
@@ -37,8 +40,8 @@ fn block(dtype: DType, offset: f32) -> Result<(Graph, Value)> {
         magnitude: 1.0,
     };
     let positions = graph.positions();
-    let [q, k] =
-        [graph.op(ops::ROPE, [normed, positions], rope.clone())?, graph.op(ops::ROPE, [k, positions], rope)?];
+    let q = graph.op(ops::ROPE, [normed, positions], rope.clone())?;
+    let k = graph.op(ops::ROPE, [k, positions], rope)?;
     let cache =
         graph.states.add_paged(Paged { heads: 1, key_dim: HEAD, values: Values::Own(HEAD), window: Some(9) });
     let [] = graph.op_n(ops::KV_APPEND, [k, v], cache)?;
@@ -54,14 +57,17 @@ fn block(dtype: DType, offset: f32) -> Result<(Graph, Value)> {
 }
 
 fn bits(device: &dyn Device, dtype: DType, offset: f32, on: bool) -> Result<Vec<u32>> {
-    let ((graph, logits), mut options) = (block(dtype, offset)?, PlanOptions::default());
-    (options.settings.fused_add_rms_norm, options.settings.fused_rope_append) = (Some(on), Some(on));
-    let plan =
-        Plan::new(graph.clone().finish(logits).unwrap(), device.abilities(), limits(&graph), &options)?;
+    let (graph, logits) = block(dtype, offset)?;
+    let mut options = PlanOptions::default();
+    options.settings.fused_add_rms_norm = Some(on);
+    options.settings.fused_rope_append = Some(on);
+    let limits = limits(&graph);
+    let plan = Plan::new(graph.finish(logits)?, device.abilities(), limits, &options)?;
     for op in [ops::FUSED_ADD_RMS_NORM.name, ops::FUSED_ROPE_QK_APPEND.name] {
         assert_eq!(plan.calls().any(|call| call.node.op == op), on, "{op}");
     }
-    let (mut program, mut bits) = (device.load(plan)?, Vec::new());
+    let mut program = device.load(plan)?;
+    let mut bits = Vec::new();
     for (position, rows) in [
         (0, 8),
         (8, 1),
@@ -80,25 +86,25 @@ fn bits(device: &dyn Device, dtype: DType, offset: f32, on: bool) -> Result<Vec<
     Ok(bits)
 }
 
-fn fusing_changes_no_byte(device: &dyn Device) {
+fn fusing_is_bit_identical(device: &dyn Device) {
     for (dtype, offset) in [(DType::F16, 0.0), (DType::Bf16, 0.0), (DType::Bf16, 1.0)] {
-        let [off, on] = [false, true].map(|on| bits(device, dtype, offset, on).unwrap());
+        let off = bits(device, dtype, offset, false).unwrap();
+        let on = bits(device, dtype, offset, true).unwrap();
         assert!(off == on, "{dtype} with an offset of {offset}");
-        assert!(
-            on.contains(&0)
-                && on.contains(&(1 << 31))
-                && on.iter().all(|&bits| f32::from_bits(bits).is_finite())
-        );
+        assert!(on.contains(&0f32.to_bits()) && on.contains(&(-0f32).to_bits()));
+        assert!(on.iter().all(|&bits| f32::from_bits(bits).is_finite()));
     }
 }
 
 #[test]
 fn on_the_cpu() {
-    fusing_changes_no_byte(&*cpu(Precision::Fast));
+    fusing_is_bit_identical(&*cpu(Precision::Fast));
 }
 
 #[test]
 #[ignore = "needs the stand-in's C++ compiler"]
 fn on_both_wave_widths() {
-    ["gfx1151", "gfx942"].iter().for_each(|target| fusing_changes_no_byte(&*stand_in(target, &[])));
+    for target in ["gfx1151", "gfx942"] {
+        fusing_is_bit_identical(&*stand_in(target, &[]));
+    }
 }

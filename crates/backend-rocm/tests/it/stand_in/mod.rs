@@ -5,7 +5,9 @@ mod faults;
 mod identity;
 
 use celer_core::ops::{self, Embed};
-use celer_core::{Batch, DType, Graph, Limits, Output, Param, Slab, Span, Token, Value, Want, Weight};
+use celer_core::{
+    BLOCK_TOKENS, Batch, DType, Graph, Limits, Output, Param, Slab, Span, Token, Value, Want, Weight,
+};
 
 const CONTEXT: usize = 131_072;
 const TOKENS: usize = 8;
@@ -33,7 +35,7 @@ fn batch(pools: usize, position: usize, rows: usize) -> Batch {
         spans: vec![Span {
             rows: 0..rows,
             position,
-            tables: vec![vec![0; CONTEXT / 32]; pools],
+            tables: vec![vec![0; CONTEXT / BLOCK_TOKENS]; pools],
             ..Span::default()
         }],
         outputs: (0..rows).map(|row| Output { row, want: Want::Logits }).collect(),

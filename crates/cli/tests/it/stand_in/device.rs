@@ -2,7 +2,7 @@
 
 use celer_hip_stand_in::Card;
 
-use super::{Machine, turn_check_off};
+use super::machine::{Machine, turn_check_off};
 
 const CASE: &str = "mlx_llama3_q4";
 
@@ -14,11 +14,14 @@ fn card(integrated: bool) -> Card {
 #[ignore = "needs the stand-in's C++ compiler"]
 fn oracle_cases_pass_on_each_matrix_layout() {
     let cases = [
-        ("gfx1151", ["llama3", "mlx_qwen3_moe_q4"]),
-        ("gfx1201", ["mlx_iquestloopcoder_q4", "deepseek_v3"]),
-        ("gfx942", ["gemma", "mlx_gpt_oss_mxfp4"]),
+        ("gfx1151", "llama3"),
+        ("gfx1151", "mlx_qwen3_moe_q4"),
+        ("gfx1201", "mlx_iquestloopcoder_q4"),
+        ("gfx1201", "deepseek_v3"),
+        ("gfx942", "gemma"),
+        ("gfx942", "mlx_gpt_oss_mxfp4"),
     ];
-    for (target, case) in cases.into_iter().flat_map(|(target, cases)| cases.map(|case| (target, case))) {
+    for (target, case) in cases {
         let machine = Machine::with(case, Card::new(target));
         let seen = machine.run("", "doctor --quick --oracle model --filter oracle");
         assert!(seen.called("hipGraphLaunch"), "{:?}", seen.run);
@@ -53,9 +56,10 @@ fn a_failed_allocation_is_retried_as_managed_only_where_that_is_allowed() {
         let machine = Machine::with(CASE, Card { grants: 100_000, ..card(integrated) });
         let seen = machine.try_score(variables, 1, 1);
         assert_eq!(seen.called("hipMallocManaged"), retried, "{variables}");
-        match retried {
-            true => _ = seen.run.ok(),
-            false => seen.run.fails(1, &["the GPU has no room", "out of memory"]),
+        if retried {
+            seen.run.ok();
+        } else {
+            seen.run.fails(1, &["the GPU has no room", "out of memory"]);
         }
     }
 }
@@ -64,15 +68,19 @@ fn a_failed_allocation_is_retried_as_managed_only_where_that_is_allowed() {
 #[ignore = "needs the stand-in's C++ compiler"]
 fn uploads_wait_rather_than_pass_their_budget() {
     let machine = Machine::new("llama");
-    machine.0.edit("config.json", |config| config["vocab_size"] = 12_000.into());
-    let [(usual, logits), (small, same)] = ["", "MLX_ROCM_MAX_INFLIGHT_MB=1"].map(|variables| {
+    machine.place.edit("config.json", |config| config["vocab_size"] = 12_000.into());
+    // The sizes of the staging batches, which are larger than any other pinned memory.
+    let batches = |variables| {
         let seen = machine.run(variables, "logit-trace -m model --synthetic --ids 5,11000 --dump dump");
-        let sizes = seen.calls("hipHostMalloc").concat();
+        let mut sizes = seen.calls("hipHostMalloc").concat();
         seen.run.ok();
-        (Vec::from_iter(sizes.into_iter().filter(|&bytes| bytes >= 1 << 18)), machine.0.read("dump"))
-    });
-    assert_eq!((usual, small), (vec![8 << 20], vec![1 << 18; 4]));
-    assert!(logits == same);
+        sizes.retain(|&bytes| bytes >= 1 << 18);
+        sizes
+    };
+    assert_eq!(batches(""), [8 << 20]);
+    let usual_logits = machine.place.read("dump");
+    assert_eq!(batches("MLX_ROCM_MAX_INFLIGHT_MB=1"), [1 << 18; 4]);
+    assert!(machine.place.read("dump") == usual_logits);
 }
 
 #[test]
@@ -97,10 +105,18 @@ fn the_watchdog_turns_a_hung_stream_into_an_error() {
 #[test]
 #[ignore = "needs the stand-in's C++ compiler"]
 fn other_targets_are_compiled_ahead_into_the_cache() {
-    let (here, there) = (Machine::new(CASE), Machine::with(CASE, Card::new("gfx1100")));
-    turn_check_off(&here.0.path("cache"));
+    let here = Machine::new(CASE);
+    let there = Machine::with(CASE, Card::new("gfx1100"));
+    turn_check_off(&here.place.path("cache"));
     let entries = |machine: &Machine| {
-        machine.0.path("cache").read_dir().unwrap().flatten().filter(|entry| entry.path().is_file()).count()
+        machine
+            .place
+            .path("cache")
+            .read_dir()
+            .unwrap()
+            .flatten()
+            .filter(|entry| entry.path().is_file())
+            .count()
     };
     here.step("CELER_CACHE_DIR=cache", 1);
     let own = entries(&here);
@@ -108,7 +124,7 @@ fn other_targets_are_compiled_ahead_into_the_cache() {
     assert!(seen.run.stderr.contains("skipping gfx9999"), "{:?}", seen.run);
     assert_eq!(entries(&here), 2 * own);
 
-    std::fs::rename(here.0.path("cache"), there.0.path("cache")).unwrap();
+    std::fs::rename(here.place.path("cache"), there.place.path("cache")).unwrap();
     there.step("CELER_CACHE_DIR=cache", 1);
     assert_eq!(entries(&there), 2 * own);
 }

@@ -4,7 +4,7 @@ use std::fs;
 
 use celer_hip_stand_in::Card;
 
-use super::Machine;
+use super::machine::Machine;
 
 const CASE: &str = "mlx_llama3_q4";
 /// A cache of the machine's own, in which the check is not turned off.
@@ -20,12 +20,14 @@ fn a_gpu_that_is_wrong_only_in_long_steps_is_refused_until_doctor_has_run() {
     assert!(first.run.stdout.is_empty() && first.run.stderr.contains(CHECKING), "{:?}", first.run);
 
     // The card is mended, but nothing that celer can see has changed.
-    let card = fs::read_to_string(machine.0.path("hip/card")).unwrap();
-    machine.0.write("hip/card", card.replace("dequantize", "-"));
+    let card = fs::read_to_string(machine.place.path("hip/card")).unwrap();
+    machine.place.write("hip/card", card.replace("dequantize", "-"));
     let second = machine.try_score(CHECKED, 1, 1);
     second.run.fails(1, &["gave wrong results when it was checked"]);
     assert!(!second.calls.contains("launch"), "{}", second.calls);
 
     machine.run(CHECKED, "doctor --quick --filter select_rows/96").run.ok();
-    assert_eq!([(); 2].map(|()| machine.step(CHECKED, 1).run.stderr.contains(CHECKING)), [true, false]);
+    let is_checked = || machine.step(CHECKED, 1).run.stderr.contains(CHECKING);
+    assert!(is_checked());
+    assert!(!is_checked(), "the passed check was not remembered");
 }

@@ -1,6 +1,6 @@
-//! The switched fusions on ROCm: on by default, quiet unless asked for in vain, and changing no byte.
+//! The switched fusions on ROCm: on by default, quiet unless asked for in vain, and bit-identical.
 
-use super::Machine;
+use super::machine::Machine;
 use crate::fixture::{Place, Run};
 
 const NORM: &str = "MLXCEL_FUSED_ADD_RMSNORM";
@@ -8,31 +8,35 @@ const ROPE: &str = "MLXCEL_FUSED_ROPE_APPEND";
 const OFF: &str = "MLXCEL_FUSED_ADD_RMSNORM=0 MLXCEL_FUSED_ROPE_APPEND=0";
 const PLAN: &str = "inspect -m model --plan";
 
-fn fusions(plan: Run) -> [bool; 2] {
+const FUSED_NORM: &str = "fused_add_rms_norm";
+const FUSED_ROPE: &str = "fused_rope_qk_append";
+
+/// The switched fusions that a printed plan has.
+fn fusions(plan: Run) -> Vec<&'static str> {
     let plan = plan.ok();
-    ["fused_add_rms_norm", "fused_rope_qk_append"].map(|op| plan.contains(op))
+    [FUSED_NORM, FUSED_ROPE].into_iter().filter(|op| plan.contains(op)).collect()
 }
 
 #[test]
 fn the_cpu_fuses_only_when_asked() {
     let place = Place::with("llama");
-    assert_eq!(fusions(place.run(PLAN)), [false, false]);
-    assert_eq!(fusions(Run::of(place.command(PLAN).env(NORM, "1"))), [true, false]);
-    assert_eq!(fusions(Run::of(place.command(PLAN).env(ROPE, "1"))), [false, true]);
+    assert!(fusions(place.run(PLAN)).is_empty());
+    assert_eq!(fusions(Run::of(place.command(PLAN).env(NORM, "1"))), [FUSED_NORM]);
+    assert_eq!(fusions(Run::of(place.command(PLAN).env(ROPE, "1"))), [FUSED_ROPE]);
 }
 
 #[test]
 #[ignore = "needs the stand-in's C++ compiler"]
 fn rocm_fuses_unless_told_not_to() {
     for case in ["llama", "llama3", "qwen2_yarn", "gemma", "mlx_iquestloopcoder_q4"] {
-        assert_eq!(fusions(Machine::new(case).run("", PLAN).run), [true, true], "{case}");
+        assert_eq!(fusions(Machine::new(case).run("", PLAN).run), [FUSED_NORM, FUSED_ROPE], "{case}");
     }
     let machine = Machine::new("llama");
-    assert_eq!(fusions(machine.run(&format!("{NORM}=0"), PLAN).run), [false, true]);
-    assert_eq!(fusions(machine.run(&format!("{ROPE}=0"), PLAN).run), [true, false]);
+    assert_eq!(fusions(machine.run(&format!("{NORM}=0"), PLAN).run), [FUSED_ROPE]);
+    assert_eq!(fusions(machine.run(&format!("{ROPE}=0"), PLAN).run), [FUSED_NORM]);
     assert_eq!(
         fusions(machine.run(&format!("{NORM}=maybe"), &format!("{PLAN} --no-fuse")).run),
-        [true, true]
+        [FUSED_NORM, FUSED_ROPE]
     );
 }
 
@@ -43,14 +47,17 @@ fn only_a_fusion_that_was_asked_for_in_vain_gets_a_note() {
         let stderr = machine.step(variables, 1).run.stderr;
         stderr.lines().filter(|line| line.starts_with("note: ") && line.contains(ROPE)).count()
     };
-    let (latent, on) = (Machine::new("deepseek_v3"), format!("{ROPE}=1"));
-    assert_eq!([on.as_str(), "", OFF].map(|variables| notes(&latent, variables)), [1, 0, 0]);
+    let latent = Machine::new("deepseek_v3");
+    let on = format!("{ROPE}=1");
+    assert_eq!(notes(&latent, &on), 1);
+    assert_eq!(notes(&latent, ""), 0);
+    assert_eq!(notes(&latent, OFF), 0);
     assert_eq!(notes(&Machine::new("llama3"), &on), 0);
 }
 
 #[test]
 #[ignore = "needs the stand-in's C++ compiler"]
-fn on_and_off_give_the_same_bytes_with_every_other_rule_on() {
+fn on_and_off_are_bit_identical_with_every_other_rule_on() {
     // f16, bf16 with Gemma's gains, two passes, and experts.
     for case in ["llama3", "gemma", "mlx_iquestloopcoder_q4", "mlx_qwen3_moe_q4"] {
         let machine = Machine::new(case);
@@ -74,11 +81,11 @@ fn the_profile_shows_the_fused_launches_in_place_of_the_others() {
     let ops = |variables| {
         let run = machine.run(variables, "bench -m model --pp 4 --tg 2 --runs 1 --profile").run;
         let text = run.stderr.clone() + &run.ok();
-        let all = ["fused_add_rms_norm", "fused_rope_qk_append", "add", "rope", "kv_append"];
-        all.map(|op| text.split_whitespace().any(|word| word == op))
+        let all = [FUSED_NORM, FUSED_ROPE, "add", "rope", "kv_append"];
+        Vec::from_iter(all.into_iter().filter(|&op| text.split_whitespace().any(|word| word == op)))
     };
-    assert_eq!(ops(""), [true, true, false, false, false]);
-    assert_eq!(ops(OFF), [false, false, true, true, true]);
+    assert_eq!(ops(""), [FUSED_NORM, FUSED_ROPE]);
+    assert_eq!(ops(OFF), ["add", "rope", "kv_append"]);
 }
 
 #[test]
@@ -96,6 +103,6 @@ fn fused_expert_decode_follows_its_three_variables() {
     for (groups, threads) in [("", 64), ("1", 32), ("7", 224), ("32", 1024), ("33", 64)] {
         let seen = machine.step(&format!("MLXCEL_FUSED_MOE_SGY={groups}"), 3);
         assert_eq!([seen.threads("fused_moe_up"), seen.threads("fused_moe_down")], [threads; 2]);
-        assert!(machine.0.read("dump") == usual, "{groups} groups");
+        assert!(machine.place.read("dump") == usual, "{groups} groups");
     }
 }

@@ -2,7 +2,7 @@
 
 use celer_hip_stand_in::Card;
 
-use super::Machine;
+use super::machine::Machine;
 
 /// Each case is variables, without their common prefix; the rows of a step; and which of `kernels` then run.
 #[track_caller]
@@ -34,28 +34,27 @@ fn quantized_experts() {
         ("GROUPED_PREFILL=1 GATHER_QMV_USE_WMMA=0", 32, "expert_batched_gemv"),
     ];
     expect(&machine, EXPERT_KERNELS, &cases);
-    assert!(machine.logits("", 32, 32) == machine.logits(&prefixed(cases[2].0), 32, 32));
+    assert!(machine.logits("", 32, 32) == machine.logits("MLX_ROCM_GATHER_QMV_EXPERT_BATCHED=0", 32, 32));
 
     let threads = |variables| machine.step(&prefixed(variables), 9).threads("gather_gemv");
-    let lanes = [
-        "",
-        "GATHER_QMV_THREADS_PER_COL=32",
-        "QMV_THREADS_PER_COL=32",
-        "QMV_THREADS_PER_COL=32 GATHER_QMV_THREADS_PER_COL=16",
-    ];
-    assert_eq!(lanes.map(threads), [128, 256, 256, 128]);
+    assert_eq!(threads(""), 128);
+    assert_eq!(threads("GATHER_QMV_THREADS_PER_COL=32"), 256);
+    assert_eq!(threads("QMV_THREADS_PER_COL=32"), 256);
+    assert_eq!(threads("QMV_THREADS_PER_COL=32 GATHER_QMV_THREADS_PER_COL=16"), 128);
 }
 
 #[test]
 #[ignore = "needs the stand-in's C++ compiler"]
 fn any_number_of_experts_is_batched() {
     let machine = Machine::new("qwen3_moe");
-    machine.0.edit("config.json", |config| {
-        (config["num_local_experts"], config["num_experts_per_tok"]) = (80.into(), 8.into());
+    machine.place.edit("config.json", |config| {
+        config["num_local_experts"] = 80.into();
+        config["num_experts_per_tok"] = 8.into();
         config["moe_intermediate_size"] = 64.into();
     });
     let seen = machine.run("", "bench -m model --synthetic --quantize 4 --pp 40 --tg 1 --runs 1");
-    assert_eq!(seen.calls("launch expert_batched_gemv")[0][2], 80, "{:?}", seen.run);
+    let [_, _, batches] = seen.first_launch("expert_batched_gemv").grid;
+    assert_eq!(batches, 80);
 }
 
 #[test]
@@ -73,7 +72,7 @@ fn unquantized_experts() {
 
 #[test]
 #[ignore = "needs the stand-in's C++ compiler"]
-fn dense_products() {
+fn dense_matmuls() {
     let cases = [
         ("", 8, "gemv"),
         ("QMV_USE_WARP=0", 1, "matmul"),
@@ -105,7 +104,7 @@ fn dense_products() {
 fn the_wide_load_kernels_block() {
     let machine = Machine::new("mlx_llama3_q4");
     let usual = machine.logits("", 1, 1);
-    // The first product has 256 columns, and 16 lanes take two of them.
+    // The first matmul has 256 columns, and 16 lanes take two of them.
     let cases = [
         ("QMV_COLS_PER_BLOCK=4", 32),
         ("QMV_COLS_PER_BLOCK=64", 512),
@@ -117,7 +116,7 @@ fn the_wide_load_kernels_block() {
     for (variables, threads) in cases {
         let seen = machine.step(&prefixed(variables), 1);
         assert_eq!(seen.threads("gemv"), threads, "{variables}");
-        assert!(machine.0.read("dump") == usual, "{variables}");
+        assert!(machine.place.read("dump") == usual, "{variables}");
         assert_eq!(
             seen.run.stderr.contains("is ignored: here it takes 16 or 32"),
             variables.contains("THREADS")
@@ -132,5 +131,6 @@ fn gemm_debug_logs_by_its_presence() {
     let machine = Machine::new("mlx_llama3_q4");
     let logs =
         |variables| machine.step(variables, 9).run.stderr.contains("note: [ROCm] gemm: M=9 N=256 K=128 ");
-    assert_eq!(["", "MLX_ROCM_GEMM_DEBUG=0"].map(logs), [false, true]);
+    assert!(!logs(""));
+    assert!(logs("MLX_ROCM_GEMM_DEBUG=0"));
 }

@@ -90,7 +90,9 @@ impl Program for Skewed {
     fn collect(&mut self) -> Result<Vec<StepResult>> {
         let mut results = self.program.collect()?;
         for result in &mut results {
-            if let (StepResult::Logits(logits), true) = (result, self.is_wrong) {
+            if self.is_wrong
+                && let StepResult::Logits(logits) = result
+            {
                 logits.iter_mut().for_each(|logit| *logit *= 1.2);
             }
         }
@@ -120,8 +122,9 @@ impl Host {
         settings.kernel_cache = Some(self.0.path("cache"));
         let mut options = LoadOptions::new(settings);
         // The CPU's fast path rounds its inputs to 8 bits, which no GPU backend does.
-        (options.backend, options.precision, options.sequences) =
-            (Some(NAME.into()), Precision::F32, SEQUENCES);
+        options.precision = Precision::F32;
+        options.backend = Some(NAME.into());
+        options.sequences = SEQUENCES;
         options
     }
 
@@ -203,8 +206,8 @@ fn the_miniature_of_every_reference_checkpoint_reaches_its_kernels_and_passes() 
     {
         let mut options = host.options();
         options.adapter = Some(folder.join("adapter")).filter(|adapter| adapter.is_dir());
-        let (device, reference) =
-            (celer::Device::choose(&options).unwrap(), celer::Device::reference(&options).unwrap());
+        let device = celer::Device::choose(&options).unwrap();
+        let reference = celer::Device::reference(&options).unwrap();
         let plan = Loader::open_on(&device, &folder, options.clone()).unwrap().plan().unwrap();
         let checkpoint = Checkpoint::open(&folder).unwrap();
         let mut module = checkpoint.describe().unwrap();
