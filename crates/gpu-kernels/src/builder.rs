@@ -5,12 +5,12 @@ use std::collections::HashMap;
 use anyhow::Result;
 use celer_core::ops::RmsNorm;
 use celer_core::{Abilities, BLOCK_TOKENS, PagedId, Param, Plan, RecurrentId, Rows, Storage, View};
+use celer_gpu_runtime::{StateId, StateMemory, WeightTable, whole_gain};
 
 use crate::context::GpuContext;
 use crate::memory::Allocations;
 use crate::pack::{self, Unpacked};
 use crate::{Address, Hardware, NormArg, Stream, Tensor, TiledMatrix};
-use celer_gpu_runtime::{StateId, StateMemory, WeightTable, whole_gain};
 
 /// One state's blocks or slots.
 pub(crate) struct StateArray {
@@ -119,8 +119,13 @@ impl<'a> Builder<'a> {
     pub fn matrix(&mut self, param: Param, count: usize) -> Result<TiledMatrix> {
         self.weights.matrix(param, count, || {
             let weight = self.plan.module.weight(param)?;
-            let (format, rows, cols) = (weight.format, weight.rows / count, weight.cols);
-            let mut matrix = TiledMatrix { tiles: Address::NULL, format, count, rows, cols };
+            let mut matrix = TiledMatrix {
+                tiles: Address::NULL,
+                format: weight.format,
+                count,
+                rows: weight.rows / count,
+                cols: weight.cols,
+            };
             matrix.tiles = self.memory.add(matrix.bytes())?;
             self.unpacked.push(Unpacked { matrix, weight: weight.clone() });
             Ok(matrix)

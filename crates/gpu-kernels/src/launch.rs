@@ -6,7 +6,7 @@ use std::borrow::Cow;
 use anyhow::Result;
 use celer_gpu_runtime::layout::{KernelStruct, KernelValue};
 
-use crate::{KernelSource, Tensor};
+use crate::KernelSource;
 
 /// The widest wave of any GPU. A block that is a multiple of this wastes no lanes.
 const WIDEST_WAVE: usize = 64;
@@ -18,9 +18,12 @@ pub(crate) fn block_threads(wanted: usize) -> usize {
     wanted.next_multiple_of(WIDEST_WAVE).min(MOST_THREADS)
 }
 
+/// One launch of a kernel. [`KernelSource::launch`] makes it, and [`Self::args`] gives it its arguments.
 pub struct Launch {
     pub kernel: KernelSource,
+    /// The blocks along x, y and z.
     pub grid: [u32; 3],
+    /// The threads in a block.
     pub threads: u32,
     /// Bytes of dynamic shared memory.
     pub shared: u32,
@@ -30,12 +33,14 @@ pub struct Launch {
     pub cooperative: bool,
     /// A [linker](crate::Linker) may run the kernel as a function inside another one. See [`Self::inlinable`].
     pub inlinable: bool,
+    /// The value of each of the kernel's parameters. Nearly every kernel has just one, its argument struct.
     pub args: Vec<Arg>,
     /// Its name in a profile, if that is more than its kernel's.
     pub(crate) label: Option<String>,
     pub(crate) attachment: Option<Box<dyn Any + Send>>,
 }
 
+/// The value of one of a kernel's parameters.
 pub enum Arg {
     Bytes(Vec<u8>),
     /// One that is made at the launch, such as a tensor map, which only the driver can encode.
@@ -57,19 +62,13 @@ impl<T: KernelValue> From<T> for Arg {
     }
 }
 
-impl From<Tensor> for Arg {
-    fn from(tensor: Tensor) -> Self {
-        tensor.arg().into()
-    }
-}
-
 impl KernelSource {
+    /// A launch with a grid of blocks, each of this many threads. It has no arguments yet.
     pub fn launch(&self, grid: [usize; 3], threads: usize) -> Launch {
-        let (grid, threads) = (grid.map(|blocks| blocks as u32), threads as u32);
         Launch {
             kernel: self.clone(),
-            grid,
-            threads,
+            grid: grid.map(|blocks| blocks as u32),
+            threads: threads as u32,
             shared: 0,
             clustered: false,
             cooperative: false,
@@ -82,6 +81,7 @@ impl KernelSource {
 }
 
 impl Launch {
+    /// Gives each block this much dynamic shared memory, which `DYNAMIC_SHARED` names in the kernel.
     pub fn shared(self, bytes: usize) -> Self {
         Self { shared: bytes as u32, ..self }
     }
@@ -108,25 +108,9 @@ impl Launch {
         Self { kernel: self.kernel.declare::<T>(), ..self }.arg(args)
     }
 
-    /// Adds the next argument, whose layout must be that of the kernel's parameter.
+    /// Adds a further parameter, for what can't be a field of the argument struct, such as a tensor map.
     pub fn arg(mut self, value: impl Into<Arg>) -> Self {
         self.args.push(value.into());
         self
-    }
-
-    /// The arguments as one struct. Those of 8 bytes or more hold a pointer, and are aligned for it.
-    pub fn packed_args(&self) -> Result<Vec<u8>> {
-        let mut packed = Vec::new();
-        for arg in &self.args {
-            let bytes = arg.bytes()?;
-            packed.resize(packed.len().next_multiple_of(bytes.len().min(8)), 0);
-            packed.extend_from_slice(&bytes);
-        }
-        Ok(packed)
-    }
-
-    /// Adds an `int`.
-    pub fn int(self, value: usize) -> Self {
-        self.arg(value as i32)
     }
 }

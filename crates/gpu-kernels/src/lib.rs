@@ -1,8 +1,17 @@
-//! Everything about running on a GPU that doesn't depend on its maker.
+//! The kernels and the launch logic that CUDA and HIP share.
 //!
 //! A backend implements [`Driver`] and [`Compiler`] and wraps them in a [`Gpu`], which is a
 //! [`Device`](celer_core::Device). This crate's portable providers then serve every op and weight format,
 //! and the backend may register faster ones of its own.
+//!
+//! An op reaches the GPU in three stages:
+//!
+//! 1. At load, its provider's [`Build`] function gets memory from a [`Builder`], chooses a [`KernelSource`] and
+//!    returns a [`Launcher`].
+//! 2. The first time that a step has some [`StepShape`], the launcher describes each [`Launch`], with its arguments
+//!    in a struct from [`kernel_struct!`]. The backend's [`Linker`] may merge launches, and then any kernel that
+//!    is new is compiled.
+//! 3. Later steps of that shape replay those launches.
 
 // Copies to and from pinned memory outlive the calls that start them.
 #![allow(unsafe_code)]

@@ -3,7 +3,7 @@
 use celer_core::{Code, DType, Format, Quantized, ScaleType};
 
 use crate::structs::{TILE_COLS, TILE_ROWS, TiledMatrixArg};
-use crate::{Address, Arg, KernelSource, SourceFile};
+use crate::{Address, KernelSource, SourceFile};
 
 /// A weight in device memory: one matrix, or a stack of them.
 #[derive(Clone, Copy, Debug)]
@@ -15,12 +15,6 @@ pub struct TiledMatrix {
     /// The rows of each matrix.
     pub rows: usize,
     pub cols: usize,
-}
-
-impl From<TiledMatrix> for Arg {
-    fn from(matrix: TiledMatrix) -> Self {
-        matrix.arg().into()
-    }
 }
 
 impl TiledMatrix {

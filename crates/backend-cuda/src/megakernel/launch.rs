@@ -1,6 +1,6 @@
 //! The launch of megakernel.cu for a run of phases: its shared memory and its arguments.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use celer_gpu_kernels::{
     Address, Arg, Builder, Hardware, KernelSource, KernelValue, Launch, kernel_file, kernel_struct,
 };
@@ -143,7 +143,10 @@ fn descriptor(launch: &Launch, variant: usize) -> Result<PhaseDescriptor> {
         grid: launch.grid.map(|blocks| blocks as u16),
         ..PhaseDescriptor::default()
     };
-    let args = launch.packed_args()?;
+    let [args] = &launch.args[..] else {
+        bail!("`{}` must take one argument struct to be a phase", launch.kernel.entry);
+    };
+    let args = args.bytes()?;
     let room: &mut [u8] = bytemuck::cast_slice_mut(&mut descriptor.args);
     ensure!(args.len() <= room.len(), "the arguments of `{}` are too large for a phase", launch.kernel.entry);
     room[..args.len()].copy_from_slice(&args);
