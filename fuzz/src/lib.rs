@@ -16,14 +16,6 @@ mod stored;
 mod template;
 mod tokenizer;
 
-// The command has no library, so its parsers are compiled here a second time.
-#[path = "../../crates/cli/src/bench/csv/file.rs"]
-mod csv_file;
-#[path = "../../crates/cli/src/files.rs"]
-mod files;
-#[path = "../../crates/cli/src/trace/rows.rs"]
-mod trace_rows;
-
 pub use self::checkpoint::{Adapter, Config, Weights};
 pub use self::conversation::Conversation;
 pub use self::environment::Environment;

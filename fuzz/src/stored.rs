@@ -1,13 +1,12 @@
 //! The formats that celer writes and reads again: traces, dumps of logits and benchmark logs.
 
 use arbitrary::{Arbitrary, Unstructured};
+use celer_cli::formats::trace::{self, Row};
+use celer_cli::formats::{CsvFile, Logits};
 use serde_json::{Value, json};
 
-use crate::csv_file::CsvFile;
 use crate::edit::{edit_bytes, edit_text, repeat};
-use crate::files::{Logits, read_text};
 use crate::folder::Folder;
-use crate::trace_rows::{self, Row};
 
 const TRACE: &str = include_str!("../../crates/cli/tests/samples/trace-v1.tsv");
 const LOG: &str = include_str!("../../crates/cli/tests/samples/bench-v1.csv");
@@ -66,10 +65,10 @@ impl Trace {
             assert!(!Row::new(&rows[0], 0, 8).top.is_empty());
             return true;
         }
-        let Ok(rows) = read_text(&path).and_then(|text| trace_rows::parse(&text)) else { return false };
+        let Ok(rows) = trace::read(&path) else { return false };
         let lines: String = rows.iter().map(|row| row.line(0)).collect();
-        let again = trace_rows::parse(&(trace_rows::header("a\nb", "", rows.len()) + &lines)).unwrap();
-        let ids = |row: &Row| (row.target, Vec::from_iter(row.top.iter().map(|&(id, _)| id)));
+        let again = trace::parse(&(trace::header("a\nb", "", rows.len()) + &lines)).unwrap();
+        let ids = |row: &Row| (row.target, Vec::from_iter(row.top.iter().map(|token| token.id)));
         assert!(again.iter().map(ids).eq(rows.iter().map(ids)));
         assert!(rows.iter().all(|row| row.nll.is_finite() && !row.top.is_empty()));
         true

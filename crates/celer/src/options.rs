@@ -26,7 +26,7 @@ pub struct LoadOptions {
     pub score_width: usize,
     /// A LoRA folder.
     pub adapter: Option<PathBuf>,
-    /// Quantizes dense weights as they load.
+    /// Quantizes weights as they load. One that is already quantized is requantized only if that gives it fewer bits.
     pub quantize: Option<Quantization>,
     /// Draws random weights, so that only a config is needed.
     pub synthetic: bool,
@@ -48,13 +48,13 @@ pub enum KvCache {
     Int8,
 }
 
-/// A way to guess tokens ahead, which changes none of them.
+/// Where speculative decoding gets its draft tokens. It changes the speed of a reply, and never its tokens.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Speculation {
     /// From earlier parts of the prompt and the reply.
     PromptLookup,
-    /// With a smaller model that has the same tokenizer.
+    /// From a smaller model that has the same tokenizer.
     DraftModel { model: PathBuf, quantize: Option<Quantization> },
 }
 

@@ -70,7 +70,8 @@ pub(crate) struct LoadArgs {
     /// A PEFT or mlx-lm LoRA folder
     #[arg(long, value_name = "DIR")]
     adapter: Option<PathBuf>,
-    /// Quantize dense weights as they load (affine, groups of 64)
+    /// Quantize weights as they load (affine, groups of 64). Those that are already quantized are requantized if they
+    /// have more bits than this
     #[arg(long, value_name = "BITS", value_parser = parse_bits)]
     quantize: Option<Quantization>,
     /// Draw random weights, so that the model may be a bare config file
@@ -115,10 +116,10 @@ pub(crate) struct ModelArg {
 #[derive(Args)]
 #[command(next_help_heading = "Speculation")]
 pub(crate) struct DraftArgs {
-    /// Guess ahead from earlier text, which suits edits and quoting
+    /// Take draft tokens from earlier text, which suits edits and quoting
     #[arg(long, conflicts_with = "draft_model")]
     prompt_lookup: bool,
-    /// Guess ahead with a smaller model that has the same tokenizer
+    /// Take draft tokens from a smaller model that has the same tokenizer
     #[arg(long, value_name = "MODEL")]
     draft_model: Option<PathBuf>,
     /// Quantize the draft model as it loads

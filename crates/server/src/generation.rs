@@ -100,7 +100,7 @@ impl Choice {
             return Error::invalid(error);
         }
         tracing::error!("a request failed: {error:#}");
-        self.metrics.failed();
+        self.metrics.failed.inc();
         Error::internal(error)
     }
 }

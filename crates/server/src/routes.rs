@@ -179,11 +179,10 @@ async fn health(State(service): State<Shared>) -> Result<Json> {
     service.check_alive().map(|()| Json(json!({"status": "ok"})))
 }
 
-async fn metrics(State(service): State<Shared>) -> impl IntoResponse {
-    let text = service
-        .metrics
-        .render(&service.model.stats(), service.budget.uploads.used() + service.budget.replies.used());
-    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)
+async fn metrics(State(service): State<Shared>) -> Result<impl IntoResponse> {
+    let reserved_bytes = service.budget.uploads.used() + service.budget.replies.used();
+    let text = service.metrics.render(&service.model.stats(), reserved_bytes).map_err(Error::internal)?;
+    Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text))
 }
 
 fn no_route(status: StatusCode, request: Request) -> Error {
@@ -224,7 +223,7 @@ async fn gate(
     };
     if let Some(error) = response.extensions_mut().remove::<Error>() {
         if error.status == StatusCode::TOO_MANY_REQUESTS {
-            service.metrics.refused();
+            service.metrics.refused.inc();
         }
         response = error.to_response(api);
     }

@@ -36,7 +36,7 @@ impl Service {
         Ok(Self {
             model,
             options,
-            metrics: Arc::default(),
+            metrics: Metrics::new()?.into(),
             started: id::now(),
             store: Store::new(budget.store_bytes).into(),
             budget,

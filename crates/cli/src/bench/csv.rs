@@ -1,17 +1,15 @@
 //! The benchmark log: a CSV file with a row for each run.
 
-mod file;
-
 use std::path::Path;
 
 use anyhow::Result;
 use celer::{KvCache, SamplingOptions, Speculation};
 use celer_env_config::Environment;
 
-use self::file::CsvFile;
 use super::Run;
 use super::report::{Report, peak_host_bytes};
 use crate::files::read_text;
+use crate::formats::CsvFile;
 
 /// The first column. It changes whenever the others do.
 const FORMAT_VERSION: &str = "1";

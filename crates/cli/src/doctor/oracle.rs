@@ -10,7 +10,7 @@ use celer::{Device, LoadOptions, Loader, Precision};
 use celer_core::Backend;
 use celer_engine::{EngineCore, Request, Update};
 
-use crate::files::Logits;
+use crate::formats::Logits;
 
 const EXPECTED: &str = "expected.safetensors";
 const GREEDY_TOKENS: usize = 8;

@@ -2,7 +2,6 @@
 
 mod compare;
 mod dump;
-mod rows;
 
 use std::path::PathBuf;
 
@@ -10,9 +9,9 @@ use anyhow::{Result, ensure};
 use celer::{Loader, Settings};
 
 use self::dump::Dump;
-use self::rows::Row;
 use crate::args::{LoadArgs, count};
 use crate::files::read_text;
+use crate::formats::trace::{self, Row};
 use crate::inputs::Inputs;
 
 #[derive(clap::Args)]
@@ -75,15 +74,15 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
     );
 
     let device = format!("{}: {}", loader.device().backend().name, loader.device().describe());
-    let mut trace = rows::header(&model.to_string_lossy(), &device, length);
+    let mut lines = trace::header(&model.to_string_lossy(), &device, length);
     let mut dump = args.dump.map(|path| Dump::create(path, &tokens, loader.vocab())).transpose()?;
     loader.for_length(length).engine()?.score(&[&tokens], args.width, |_, position, logits| {
         if let Some(&target) = tokens.get(position + 1) {
-            trace += &Row::new(&logits, target, args.top_k).line(position);
+            lines += &Row::new(&logits, target, args.top_k).line(position);
         }
         dump.as_mut().map_or(Ok(()), |dump| dump.push(&logits))
     })?;
     // The dump comes first, so that a reader who closes the pipe does not cost it.
     dump.map_or(Ok(()), Dump::finish)?;
-    out!("{trace}")
+    out!("{lines}")
 }

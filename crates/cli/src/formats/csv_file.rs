@@ -8,7 +8,8 @@ use anyhow::{Context, Result, ensure};
 
 use crate::files::read_text;
 
-pub(super) struct CsvFile {
+/// A file that is ready for more rows.
+pub struct CsvFile {
     path: PathBuf,
     /// What must come before the first new row.
     lead: String,
@@ -17,9 +18,13 @@ pub(super) struct CsvFile {
 
 impl CsvFile {
     /// Checks that the file is new, or has the columns of `header`.
-    pub(super) fn open(path: &Path, header: &str) -> Result<Self> {
-        let (text, bytes) =
-            if path.is_file() { (read_text(path)?, std::fs::read(path)?) } else { Default::default() };
+    pub fn open(path: &Path, header: &str) -> Result<Self> {
+        let mut text = String::new();
+        let mut bytes = Vec::new();
+        if path.is_file() {
+            text = read_text(path)?;
+            bytes = std::fs::read(path)?;
+        }
         let name = path.display();
         ensure!(std::str::from_utf8(&bytes).is_ok(), "{name} is not UTF-8; save it so, or name a new file");
         let line_end = if bytes.contains(&b'\r') { "\r\n" } else { "\n" };
@@ -43,17 +48,18 @@ impl CsvFile {
         Ok(Self { path: path.into(), lead, line_end })
     }
 
-    pub(super) fn append<const N: usize>(self, rows: impl IntoIterator<Item = [String; N]>) -> Result<()> {
+    /// Writes all of the rows, or none of them.
+    pub fn append<const N: usize>(self, rows: impl IntoIterator<Item = [String; N]>) -> Result<()> {
         let terminator =
             if self.line_end == "\n" { csv::Terminator::Any(b'\n') } else { csv::Terminator::CRLF };
         let mut text = csv::WriterBuilder::new().terminator(terminator).from_writer(self.lead.into_bytes());
-        rows.into_iter().try_for_each(|row| text.write_record(row.map(inert)))?;
+        rows.into_iter().try_for_each(|row| text.write_record(row.map(escape_formula)))?;
         let text = text.into_inner()?;
         let written = File::options().append(true).create(true).open(&self.path).and_then(|mut file| {
             // Taking back a failed write must not take another run's rows with it. A pipe can't be locked.
             _ = file.lock();
             let length = file.metadata()?.len();
-            // Half a row would spoil the rows that are appended later.
+            // Half a row would corrupt the rows that are appended later.
             file.write_all(&text).inspect_err(|_| _ = file.set_len(length))
         });
         written.with_context(|| {
@@ -70,6 +76,6 @@ fn ends_in_quotes(text: &str) -> bool {
 }
 
 /// Keeps a spreadsheet from running a field as a formula.
-fn inert(field: String) -> String {
+fn escape_formula(field: String) -> String {
     if field.trim_start().starts_with(['=', '+', '-', '@']) { format!("'{field}") } else { field }
 }

@@ -1,0 +1,134 @@
+//! The `celer` command, as a library.
+//!
+//! A program that registers a model or an op through `celer::plugin` gets every subcommand for it, from `generate` to
+//! `serve` and `doctor`, by calling [`main`]:
+//!
+//! ```no_run
+//! fn main() -> std::process::ExitCode {
+//!     celer_cli::main()
+//! }
+//! ```
+
+#[macro_use]
+mod output;
+
+mod api_keys;
+mod args;
+mod bench;
+mod cache;
+mod chat;
+mod doctor;
+mod files;
+pub mod formats;
+mod generate;
+mod input;
+mod inputs;
+mod inspect;
+mod log;
+mod quantize;
+mod request_file;
+mod serve;
+mod stop;
+mod template;
+mod trace;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use celer::Settings;
+use celer_env_config::Environment;
+use clap::{CommandFactory, Parser};
+
+use crate::output::{BadUsage, ClosedPipe};
+
+/// Runs Hugging Face and MLX language models on GPUs and CPUs.
+#[derive(Parser)]
+#[command(name = "celer", version)]
+enum Command {
+    /// Stream one reply
+    Generate(generate::Args),
+    /// Hold a conversation in the terminal
+    Chat(chat::Args),
+    /// Serve the OpenAI, Anthropic and llama-server APIs, and a chat page
+    Serve(serve::Args),
+    /// Write a quantized copy of a model, which mlx-lm loads too
+    Quantize(quantize::Args),
+    /// Show a model's size, from its config alone
+    Inspect(inspect::Args),
+    /// Print the prompt that a model's chat template renders
+    Template(template::Args),
+    /// Print the logits at each position of a text, or compare two such traces
+    LogitTrace(trace::Args),
+    /// Measure prefill and decode speed
+    Bench(bench::Args),
+    /// List the backends, and check the chosen one's kernels
+    Doctor(doctor::Args),
+    /// List the environment variables and their values
+    Env {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Download a model into the Hugging Face cache, or check and update it, and print its folder
+    Pull {
+        /// owner/name[@revision]
+        model: String,
+    },
+    /// List the models in the Hugging Face cache
+    List,
+    /// Delete a model, or one revision of it, from the Hugging Face cache
+    Rm {
+        /// owner/name[@revision]
+        model: String,
+    },
+    /// Print a shell's completion script
+    Completions {
+        /// The shell that will read it
+        shell: clap_complete::Shell,
+    },
+}
+
+impl Command {
+    fn run(self, settings: Settings) -> Result<()> {
+        match self {
+            Self::Generate(args) => generate::run(args, settings),
+            Self::Chat(args) => chat::run(args, settings),
+            Self::Serve(args) => serve::run(args, settings),
+            Self::Quantize(args) => quantize::run(args, &settings),
+            Self::Inspect(args) => inspect::run(args, settings),
+            Self::Template(args) => template::run(args, &settings),
+            Self::LogitTrace(args) => trace::run(args, settings),
+            Self::Bench(args) => bench::run(args, settings),
+            Self::Doctor(args) => doctor::run(args, settings),
+            Self::Env { json: true } => {
+                outln!("{}", serde_json::to_string(&Environment::current().describe())?)
+            }
+            Self::Env { json: false } => out!("{}", Environment::current().describe()),
+            Self::Pull { model } => cache::pull(&model, &settings),
+            Self::List => cache::list(&settings),
+            Self::Rm { model } => cache::remove(&model, &settings),
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Self::command(), "celer", &mut script);
+                out!("{}", String::from_utf8_lossy(&script))
+            }
+        }
+    }
+}
+
+/// Runs the command that the process's arguments name, and returns its exit status.
+///
+/// Results go to stdout and notices to stderr. It takes over the process: it installs a `tracing` subscriber and signal
+/// handlers, and it exits at once for `--help` or for arguments that it can't parse.
+pub fn main() -> ExitCode {
+    let command = Command::parse_from(serve::arguments());
+    let settings = Settings::from_env();
+    log::install(settings.log);
+    match command.run(settings) {
+        Err(error) if !error.is::<ClosedPipe>() => {
+            notice!("error: {error:#}");
+            ExitCode::from(if error.is::<BadUsage>() { 2 } else { 1 })
+        }
+        _ => ExitCode::SUCCESS,
+    }
+}
