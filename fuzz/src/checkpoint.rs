@@ -59,7 +59,7 @@ impl Arbitrary<'_> for Weights {
 }
 
 impl Weights {
-    /// Whatever binds can be read, to the same bytes in any pieces.
+    /// Whatever binds can be read, and gives identical bytes however it is cut into pieces.
     pub fn check(&self) -> bool {
         let folder = Folder::of(&self.0);
         let Ok(module) = bind(folder.path(), &BindOptions::default()) else { return false };

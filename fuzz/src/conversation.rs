@@ -44,7 +44,8 @@ impl Arbitrary<'_> for Conversation {
                 json!({"name": "f", "strict": false, "parameters": {"anyOf": [{"properties": {"a": text}}]}});
             Samples::new(vec![history, question])
         });
-        let (family, forced) = (u.choose_index(CHATS.len())?, u.arbitrary()?);
+        let family = u.choose_index(CHATS.len())?;
+        let forced = u.arbitrary()?;
         Ok(Self { family, forced, request: SAMPLES.draw(u)?.1 })
     }
 }

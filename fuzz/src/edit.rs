@@ -69,7 +69,8 @@ impl Samples {
     }
 
     fn edit(&self, document: &mut Value, u: &mut Unstructured) -> Result<()> {
-        let (kind, depth) = (u.int_in_range(0..=7)?, u.int_in_range(1..=8)?);
+        let kind = u.int_in_range(0..=7)?;
+        let depth = u.int_in_range(1..=8)?;
         let (key, place) = descend(document, "", depth, u)?;
         let (other_key, others) = u.choose(&self.members)?;
         match (kind, place) {

@@ -36,7 +36,8 @@ pub struct Environment(String, String);
 
 impl Arbitrary<'_> for Environment {
     fn arbitrary(u: &mut Unstructured) -> arbitrary::Result<Self> {
-        let (mut name, mut value) = (u.choose(&VARIABLES)?.name.to_owned(), String::new());
+        let mut name = u.choose(&VARIABLES)?.name.to_owned();
+        let mut value = String::new();
         repeat(u, |u| edit_text(if u.ratio(1, 16)? { &mut name } else { &mut value }, WORDS, u))?;
         Ok(Self(name, value))
     }

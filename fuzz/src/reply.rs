@@ -84,7 +84,8 @@ impl Reply {
     }
 
     fn pieces(&self) -> Vec<&str> {
-        let (mut rest, mut lengths) = (self.text.as_str(), self.lengths.iter().cycle());
+        let mut rest = self.text.as_str();
+        let mut lengths = self.lengths.iter().cycle();
         let next = || {
             let end = rest.ceil_char_boundary(1 + usize::from(lengths.next()? % 32));
             let piece;

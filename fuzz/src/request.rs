@@ -25,18 +25,32 @@ pub struct Request {
     body: Value,
 }
 
+/// Valid bodies, and in the same order the route of each.
+struct Seeds {
+    routes: Vec<String>,
+    bodies: Samples,
+}
+
+impl Seeds {
+    /// The file lists each body once, after all the routes that take it.
+    fn read() -> Self {
+        let entries: Vec<(Vec<String>, Value)> =
+            serde_json::from_str(include_str!("../seeds/requests.json")).unwrap();
+        let mut routes = Vec::new();
+        let mut bodies = Vec::new();
+        for (its_routes, body) in entries {
+            bodies.extend(std::iter::repeat_n(body, its_routes.len()));
+            routes.extend(its_routes);
+        }
+        Self { routes, bodies: Samples::new(bodies) }
+    }
+}
+
 impl Arbitrary<'_> for Request {
     fn arbitrary(u: &mut Unstructured) -> arbitrary::Result<Self> {
-        static SAMPLES: LazyLock<(Vec<String>, Samples)> = LazyLock::new(|| {
-            let pairs: Vec<(Vec<String>, Value)> =
-                serde_json::from_str(include_str!("../seeds/requests.json")).unwrap();
-            let each = pairs
-                .into_iter()
-                .flat_map(|(routes, body)| routes.into_iter().map(move |route| (route, body.clone())));
-            let (routes, bodies) = each.unzip();
-            (routes, Samples::new(bodies))
-        });
-        SAMPLES.1.draw(u).map(|(index, body)| Self { route: &SAMPLES.0[index], body })
+        static SEEDS: LazyLock<Seeds> = LazyLock::new(Seeds::read);
+        let (index, body) = SEEDS.bodies.draw(u)?;
+        Ok(Self { route: &SEEDS.routes[index], body })
     }
 }
 
@@ -44,7 +58,8 @@ impl Request {
     /// The answer is a 200 of JSON or of JSON events, or a 400 with a message. It is never the server's fault.
     pub fn check(&self) -> bool {
         static ADDRESS: LazyLock<SocketAddr> = LazyLock::new(|| start().unwrap());
-        let (mut socket, body) = (TcpStream::connect(*ADDRESS).unwrap(), self.body.to_string());
+        let mut socket = TcpStream::connect(*ADDRESS).unwrap();
+        let body = self.body.to_string();
         // Version 1.0 has the answer come in one piece, which ends as the connection does.
         let call = format!("POST {} HTTP/1.0\r\ncontent-length: {}\r\n\r\n{body}", self.route, body.len());
         socket.write_all(call.as_bytes()).unwrap();
@@ -91,7 +106,8 @@ fn start() -> Result<SocketAddr> {
     let engine = EngineCore::new(Box::new(parrot), options)?.into();
 
     let listener = TcpListener::bind("127.0.0.1:0")?;
-    let (address, mut options) = (listener.local_addr()?, Options::new("parrot"));
+    let address = listener.local_addr()?;
+    let mut options = Options::new("parrot");
     options.max_tokens = 64;
     let server = Server::new(Model::start(prompter, engine)?, listener, options)?;
     std::thread::spawn(|| server.run_until(std::future::pending()));
@@ -109,7 +125,8 @@ struct Parrot {
 impl Program for Parrot {
     fn submit(&mut self, batch: &Batch) -> Result<()> {
         let has_prompt = batch.tokens.len() > batch.spans.len();
-        (self.next, self.outputs) = (if has_prompt { 0 } else { self.next + 1 }, batch.outputs.len());
+        self.next = if has_prompt { 0 } else { self.next + 1 };
+        self.outputs = batch.outputs.len();
         Ok(())
     }
 

@@ -19,22 +19,31 @@ pub struct Tokenizer {
     files: Value,
 }
 
+/// The reference models, and in the same order the side files of each.
+struct Cases {
+    models: Vec<Vec<u8>>,
+    files: Samples,
+}
+
+impl Cases {
+    fn read() -> Self {
+        let reference = read_json(&path(DATA).join("sentencepiece.json"));
+        let mut models = Vec::new();
+        let mut files = Vec::new();
+        for case in reference["cases"].as_array().unwrap() {
+            models.push(std::fs::read(path(DATA).join(case["model"].as_str().unwrap())).unwrap());
+            files.push(case["files"].clone());
+        }
+        Self { models, files: Samples::new(files) }
+    }
+}
+
 impl Arbitrary<'_> for Tokenizer {
     fn arbitrary(u: &mut Unstructured) -> arbitrary::Result<Self> {
-        static CASES: LazyLock<(Vec<Vec<u8>>, Samples)> = LazyLock::new(|| {
-            let reference = read_json(&path(DATA).join("sentencepiece.json"));
-            let read = |case: &Value| {
-                (
-                    std::fs::read(path(DATA).join(case["model"].as_str().unwrap())).unwrap(),
-                    case["files"].clone(),
-                )
-            };
-            let (models, files) = reference["cases"].as_array().unwrap().iter().map(read).unzip();
-            (models, Samples::new(files))
-        });
+        static CASES: LazyLock<Cases> = LazyLock::new(Cases::read);
         // The sample and the edits of its JSON take the first half of the bytes.
-        let (index, files) = CASES.1.draw(&mut Unstructured::new(u.bytes(u.len().div_ceil(2))?))?;
-        let mut model = CASES.0[index].clone();
+        let (index, files) = CASES.files.draw(&mut Unstructured::new(u.bytes(u.len().div_ceil(2))?))?;
+        let mut model = CASES.models[index].clone();
         repeat(u, |u| edit_bytes(&mut model, u))?;
         Ok(Self { model, files })
     }

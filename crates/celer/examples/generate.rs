@@ -2,15 +2,16 @@
 
 use std::io::Write;
 
-use celer::{ChatRequest, Model};
+use celer::{ChatEvent, Conversation, Model};
 
 fn main() -> celer::Result<()> {
     let name = std::env::args().nth(1).unwrap_or("HuggingFaceTB/SmolLM2-135M-Instruct".into());
     let model = Model::load(name)?;
-    let request = model.prompter().chat(&ChatRequest::user("Why is the sky blue?"))?;
-    for piece in model.generate(request)? {
-        print!("{}", piece?.text);
-        std::io::stdout().flush()?;
+    for event in model.chat(&Conversation::user("Why is the sky blue?"))? {
+        if let ChatEvent::Text(text) = event? {
+            print!("{text}");
+            std::io::stdout().flush()?;
+        }
     }
     Ok(())
 }

@@ -18,6 +18,7 @@
 //! crate that adds a model or an op builds on [`plugin`].
 
 mod bans;
+mod bytes;
 mod chat;
 mod device;
 mod hub;
@@ -43,13 +44,14 @@ pub use celer_tools::{Format, ToolCall};
 /// Messages, tools and schemas are JSON values, so a program can build them without a dependency of its own.
 pub use serde_json;
 
+pub use self::bytes::Bytes;
 pub use self::chat::{
     AssistantTurn, ChatDelta, ChatEvent, ChatReply, Conversation, GrammarFailure, PreparedChat, ReplyEnd,
     ReplyOptions, ReplySetup, UncheckedDelta,
 };
-pub use self::device::Device;
+pub use self::device::{Device, KernelTestOptions, KernelTestResult, TestStatus};
 pub use self::hub::hub;
-pub use self::limits::{Bytes, MAX_SEQUENCES};
+pub use self::limits::MAX_SEQUENCES;
 pub use self::loader::Loader;
 pub use self::model::Model;
 pub use self::options::{KvCache, LoadOptions, Speculation};

@@ -1,13 +1,12 @@
 //! Sizes a program's steps and its cache, from what is asked for and the memory that there is.
 
-use std::fmt;
 use std::ops::RangeInclusive;
 
 use anyhow::{Result, ensure};
 use celer_core::{Abilities, BLOCK_TOKENS, Limits, States};
 use celer_engine::DRAFT_ROWS;
 
-use crate::LoadOptions;
+use crate::{Bytes, LoadOptions};
 
 /// Positions are exact in f32 up to here.
 const MAX_CONTEXT: usize = 1 << 24;
@@ -15,18 +14,6 @@ const MAX_CONTEXT: usize = 1 << 24;
 pub const MAX_SEQUENCES: usize = 4096;
 /// With no size given, the cache holds one whole context, or this many tokens a sequence if that is more.
 const USUAL_LENGTH: usize = 4096;
-
-/// A number of bytes, which displays in binary units, such as `1.5 GiB`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Bytes(pub u64);
-
-impl fmt::Display for Bytes {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let power = (self.0.max(1).ilog2() / 10).min(4);
-        let unit = ["B", "KiB", "MiB", "GiB", "TiB"][power as usize];
-        write!(f, "{:.*} {unit}", usize::from(power > 0), self.0 as f64 / f64::from(1024).powi(power as i32))
-    }
-}
 
 pub(crate) struct Sizing<'a> {
     pub(crate) options: &'a LoadOptions,

@@ -32,7 +32,7 @@ pub struct Loader {
 impl Loader {
     /// Opens a folder, or a Hugging Face `owner/name[@revision]`, which is downloaded unless it is cached.
     ///
-    /// If the options name no backend, it takes the best one that starts and computes this model's kernels rightly.
+    /// If the options name no backend, it takes the best one that starts and gives correct results for this model's kernels.
     pub fn open(model: impl AsRef<Path>, options: LoadOptions) -> Result<Self> {
         if options.backend.is_some() {
             return Self::open_with(model.as_ref(), options, Device::choose);
@@ -40,7 +40,7 @@ impl Loader {
         let mut loader =
             Self::open_with(model.as_ref(), options, |options| Device::best_below(None, options))?;
         while let Err(reason) = loader.check_candidate() {
-            tracing::warn!("passing over {}: {reason:#}", loader.device.backend().name);
+            tracing::warn!("passing over {}: {reason:#}", loader.device.backend_name());
             loader.device = Device::best_below(Some(&loader.device), &loader.options)?;
         }
         loader.device.announce();
@@ -65,7 +65,8 @@ impl Loader {
             .bind(&mut module, &BindOptions { synthetic, quantize, adapter: options.adapter.clone() })?;
         if options.kv_cache == KvCache::Int8 {
             module.use_int8_cache()?;
-            let (all, int8) = (module.states.paged.len(), module.states.int8.len());
+            let all = module.states.paged.len();
+            let int8 = module.states.int8.len();
             if int8 < all {
                 tracing::info!(
                     "{} of {all} layers keep their cache in floats: their keys have outliers too large for int8",
@@ -114,8 +115,8 @@ impl Loader {
         Prompter::load(&self.checkpoint, self.options.adapter.as_deref())
     }
 
-    /// The bytes of projections that a step of this many tokens reads, if they choose experts evenly.
-    #[doc(hidden)]
+    /// The bytes of matmul weights that a step of this many tokens reads, assuming that the tokens choose experts
+    /// evenly. Divided by the time of a step, it is the memory bandwidth that decoding achieves.
     pub fn bytes_per_step(&self, tokens: usize) -> Result<f64> {
         let mut bytes = 0.0;
         for node in self.module.nodes() {
@@ -130,8 +131,10 @@ impl Loader {
         Ok(bytes)
     }
 
-    /// Each op with its kernel. The model need not fit in memory.
-    #[doc(hidden)]
+    /// Chooses a kernel for each op. The model need not fit in memory.
+    ///
+    /// The plan displays as the table that `celer inspect --plan` prints. Its fields are the planner's own, and may
+    /// change between releases.
     pub fn plan(&self) -> Result<Plan> {
         let options = self.plan_options();
         Plan::new(self.module.clone(), self.device.abilities(), self.sizing().wanted()?, &options)
@@ -148,10 +151,11 @@ impl Loader {
             }
         };
         let mut plan = self.plan()?;
-        let (weights, scratch) = (self.weight_bytes()?, plan.scratch_bytes as u64);
+        let weights = self.weight_bytes()?;
+        let scratch = plan.scratch_bytes as u64;
         // Scratch depends only on the sizes of a step, which fitting leaves as they are.
         plan.limits = self.sizing().fit(&plan.limits, weights, scratch, self.device.free_memory()?)?;
-        let backend = self.device.backend().name;
+        let backend = self.device.backend_name();
         self.check_kernels(&plan).with_context(|| format!("the {backend} backend can't run this model"))?;
         let lazy_state = self.device.abilities().lazy_state;
         let options = celer_engine::Options {
@@ -162,7 +166,7 @@ impl Loader {
             asynchronous: self.device.abilities().asynchronous,
             uncommitted_bytes: if lazy_state { self.sizing().bytes(&plan.limits) } else { 0 },
         };
-        let mut engine = EngineCore::new(self.device.load(plan)?, options)?;
+        let mut engine = EngineCore::new(self.device.as_ref().load(plan)?, options)?;
         if let Some(drafter) = drafter {
             engine = engine.with_drafter(drafter);
         }
@@ -180,7 +184,10 @@ impl Loader {
         }
         // `engine` plans again, with the final sizes. It gives the planner's notes, and any error: an op with no
         // kernel is no reason to move to a slower backend unasked.
-        with_default(NoSubscriber::new(), || self.plan()).map_or(Ok(()), |plan| self.check_kernels(&plan))
+        match with_default(NoSubscriber::new(), || self.plan()) {
+            Ok(plan) => self.check_kernels(&plan),
+            Err(_) => Ok(()),
+        }
     }
 
     fn check_kernels(&mut self, plan: &Plan) -> Result<()> {
@@ -199,12 +206,17 @@ impl Loader {
     /// The draft model. It loads first, so its cache is held to a share of the memory.
     fn draft_loader(&mut self, model: &Path, quantize: Option<crate::Quantization>) -> Result<Self> {
         let spare = self.device.free_memory()?.saturating_sub(self.weight_bytes()?);
-        let kv_memory =
-            Some(self.options.kv_memory.map_or((spare / 8).max(LEAST_DRAFT_CACHE), |bytes| bytes / 4));
-        self.options.kv_memory = self.options.kv_memory.map(|bytes| bytes - bytes / 4);
+        let kv_memory = match &mut self.options.kv_memory {
+            Some(total) => {
+                let share = *total / 4;
+                *total -= share;
+                share
+            }
+            None => (spare / 8).max(LEAST_DRAFT_CACHE),
+        };
         let options = LoadOptions {
             context: None,
-            kv_memory,
+            kv_memory: Some(kv_memory),
             // A recurrent model rewinds from a second slot.
             sequences: 2 * self.options.sequences.min(DRAFT_ROWS / 2),
             prefix_cache: false,
@@ -215,8 +227,9 @@ impl Loader {
         };
         let draft = Self::open_on(&self.device, model, options)?;
         if !self.options.synthetic {
-            let [ours, theirs] = [&*self, &draft].map(|loader| Tokenizer::load(loader.checkpoint.folder()));
-            check_same_tokens(&ours?, &theirs?)?;
+            let ours = Tokenizer::load(self.checkpoint.folder())?;
+            let theirs = Tokenizer::load(draft.checkpoint.folder())?;
+            check_same_tokens(&ours, &theirs)?;
         }
         Ok(Self { longest: self.longest.or(self.options.context), ..draft })
     }
@@ -234,10 +247,11 @@ impl Loader {
 
 fn check_same_tokens(ours: &Tokenizer, theirs: &Tokenizer) -> Result<()> {
     const ADVICE: &str = "choose a smaller model of the same family";
-    let sizes = [ours.vocab_size(), theirs.vocab_size()];
-    let close = sizes[0].abs_diff(sizes[1]) <= VOCAB_SLACK;
-    ensure!(close, "its tokenizer has {} tokens, not {}; {ADVICE}", sizes[1], sizes[0]);
-    for id in 0..sizes[0].min(sizes[1]) as u32 {
+    let our_size = ours.vocab_size();
+    let their_size = theirs.vocab_size();
+    let is_close = our_size.abs_diff(their_size) <= VOCAB_SLACK;
+    ensure!(is_close, "its tokenizer has {their_size} tokens, not {our_size}; {ADVICE}");
+    for id in 0..our_size.min(their_size) as u32 {
         // Reserved tokens are renamed from one release to the next.
         let same =
             ours.token_bytes(id) == theirs.token_bytes(id) || ours.is_special(id) && theirs.is_special(id);

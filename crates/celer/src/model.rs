@@ -41,8 +41,9 @@ impl Model {
     /// Moves an engine to a thread of its own.
     pub fn start(prompter: Prompter, engine: Engine) -> Result<Self> {
         let engine = EngineCore::from(engine);
-        let (context, vocab, uncommitted_bytes) =
-            (engine.context(), engine.vocab(), engine.uncommitted_bytes());
+        let context = engine.context();
+        let vocab = engine.vocab();
+        let uncommitted_bytes = engine.uncommitted_bytes();
         Ok(Self {
             prompter: prompter.into(),
             worker: Worker::spawn(engine)?.into(),

@@ -28,7 +28,7 @@ pub struct LoadOptions {
     pub adapter: Option<PathBuf>,
     /// Quantizes weights as they load. One that is already quantized is requantized only if that gives it fewer bits.
     pub quantize: Option<Quantization>,
-    /// Draws random weights, so that only a config is needed.
+    /// Uses random weights, so that only a config is needed.
     pub synthetic: bool,
     /// Turns off the fusion rules that have no switch of their own.
     pub no_fuse: bool,

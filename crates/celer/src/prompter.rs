@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use celer_chat::{Chat, ReplyRules};
-use celer_checkpoint::Checkpoint;
+use celer_checkpoint::{Checkpoint, Generation};
 
 use crate::bans::Bans;
 use crate::{ChatRequest, ChatTemplate, Constraint, Detokenizer, SamplingOptions, Tokenizer};
@@ -29,7 +29,7 @@ pub struct Request {
     /// By default, the reply may fill the context.
     pub max_tokens: usize,
     pub sampling: SamplingOptions,
-    /// Within this many tokens, no end token is drawn and no stop string counts, unless a constraint allows no other.
+    /// Within this many tokens, no end token is sampled and no stop string counts, unless a constraint allows no other.
     pub min_tokens: usize,
     /// The reply ends just before any of these. One may spell a special token.
     pub stop: Vec<String>,
@@ -51,7 +51,7 @@ pub struct Request {
 }
 
 impl Prompter {
-    /// One that is greedy, and has no template and no end token. [`Loader`](crate::Loader) gives a model's own.
+    /// A prompter that samples greedily, and has no template and no end token. [`Loader`](crate::Loader) gives a model's own.
     pub fn new(tokenizer: Tokenizer) -> Self {
         Self {
             tokenizer,
@@ -63,26 +63,15 @@ impl Prompter {
     }
 
     pub(crate) fn load(checkpoint: &Checkpoint, adapter: Option<&Path>) -> Result<Self> {
-        let (folder, generation) = (checkpoint.folder(), checkpoint.generation());
+        let folder = checkpoint.folder();
+        let generation = checkpoint.generation();
         let tokenizer = Tokenizer::load(folder)?;
-        let mut end_tokens = [&generation.end_tokens[..], tokenizer.end_tokens()].concat();
-        end_tokens.extend(generation.turn_enders.iter().filter_map(|spelling| tokenizer.token_id(spelling)));
-        // A fine-tune with a template of its own may end its turns with another token too.
-        let adapted_end = adapter.map(Tokenizer::end_spelling).transpose()?.flatten();
-        end_tokens.extend(adapted_end.and_then(|spelling| tokenizer.token_id(&spelling)));
-        end_tokens.sort_unstable();
-        end_tokens.dedup();
-
-        let mut sampling = SamplingOptions::default();
-        sampling.temperature = generation.temperature.unwrap_or(sampling.temperature);
-        sampling.top_k = generation.top_k.and_then(|k| k.try_into().ok()).unwrap_or(sampling.top_k);
-        sampling.top_p = generation.top_p.unwrap_or(sampling.top_p);
-        sampling.min_p = generation.min_p.unwrap_or(sampling.min_p);
-        sampling.repetition_penalty = generation.repetition_penalty.unwrap_or(sampling.repetition_penalty);
+        let end_tokens = all_end_tokens(generation, &tokenizer, adapter)?;
         let template = match adapter {
             Some(adapter) => ChatTemplate::load_over(adapter, folder)?,
             None => ChatTemplate::load(folder)?,
         };
+        let sampling = recommended_sampling(generation);
         Ok(Self { tokenizer, template, sampling, end_tokens, bans: Bans::of(generation).into() })
     }
 
@@ -141,4 +130,32 @@ impl Request {
         let plain = celer_engine::Request::new(self.prompt.clone(), self.max_tokens);
         celer_engine::Request { sampling: self.sampling.clone(), ..plain }.check(context, vocab)
     }
+}
+
+fn all_end_tokens(
+    generation: &Generation,
+    tokenizer: &Tokenizer,
+    adapter: Option<&Path>,
+) -> Result<Vec<u32>> {
+    let mut end_tokens = [&generation.end_tokens[..], tokenizer.end_tokens()].concat();
+    end_tokens.extend(generation.turn_enders.iter().filter_map(|spelling| tokenizer.token_id(spelling)));
+    // A fine-tune with a template of its own may end its turns with another token too.
+    if let Some(adapter) = adapter
+        && let Some(spelling) = Tokenizer::end_spelling(adapter)?
+    {
+        end_tokens.extend(tokenizer.token_id(&spelling));
+    }
+    end_tokens.sort_unstable();
+    end_tokens.dedup();
+    Ok(end_tokens)
+}
+
+fn recommended_sampling(generation: &Generation) -> SamplingOptions {
+    let mut sampling = SamplingOptions::default();
+    sampling.temperature = generation.temperature.unwrap_or(sampling.temperature);
+    sampling.top_k = generation.top_k.and_then(|k| k.try_into().ok()).unwrap_or(sampling.top_k);
+    sampling.top_p = generation.top_p.unwrap_or(sampling.top_p);
+    sampling.min_p = generation.min_p.unwrap_or(sampling.min_p);
+    sampling.repetition_penalty = generation.repetition_penalty.unwrap_or(sampling.repetition_penalty);
+    sampling
 }

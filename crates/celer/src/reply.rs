@@ -25,8 +25,14 @@ pub struct Reply {
     last: Option<Piece>,
     usage: Usage,
     started: Instant,
-    /// When the first and the latest token were drawn.
-    drawn: Option<(Instant, Instant)>,
+    sampled: Option<TokenTimes>,
+}
+
+/// When the engine sampled a reply's first token, and the latest that has been read.
+#[derive(Clone, Copy)]
+struct TokenTimes {
+    first: Instant,
+    latest: Instant,
 }
 
 /// One token and the text that it completes. The last piece has no token, and says why the reply ended.
@@ -69,17 +75,16 @@ impl Reply {
         end_tokens: Vec<u32>,
         min_tokens: usize,
     ) -> Self {
-        let (usage, started) = (Usage::default(), ticket.issued);
         Self {
+            started: ticket.issued,
             ticket: Some(ticket),
             text,
             stops,
             end_tokens,
             min_tokens,
             last: None,
-            usage,
-            started,
-            drawn: None,
+            usage: Usage::default(),
+            sampled: None,
         }
     }
 
@@ -120,13 +125,14 @@ impl Reply {
         self.usage
     }
 
-    /// From the request to the drawing of the latest token that has been read, however late it was read.
+    /// The time from the request until the engine sampled the latest token that has been read, however late that was.
     pub fn elapsed(&self) -> Duration {
-        self.drawn.map_or(Duration::ZERO, |(_, latest)| latest - self.started)
+        self.sampled.map_or(Duration::ZERO, |times| times.latest - self.started)
     }
 
+    /// The speed as of the pieces that have been read.
     pub fn speed(&self) -> Speed {
-        let Some((first, latest)) = self.drawn else { return Speed::default() };
+        let Some(TokenTimes { first, latest }) = self.sampled else { return Speed::default() };
         let rate = |tokens: usize, from: Instant, to: Instant| {
             if to > from { tokens as f64 / (to - from).as_secs_f64() } else { 0.0 }
         };
@@ -143,7 +149,7 @@ impl Reply {
         match update {
             Update::Token { token, logprobs } => {
                 self.usage = usage;
-                self.drawn = Some((self.drawn.map_or(at, |(first, _)| first), at));
+                self.sampled.get_or_insert(TokenTimes { first: at, latest: at }).latest = at;
                 let text = self.text_of(token);
                 match self.stop_string() {
                     Some(finish) => self.last = Some(Piece { finish: Some(finish), ..Piece::default() }),

@@ -1,6 +1,7 @@
 //! The thread that owns an engine, and the channels to and from it.
 
 use std::collections::HashMap;
+use std::ops::ControlFlow;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::thread::{self, JoinHandle};
@@ -18,18 +19,42 @@ pub(crate) struct Report {
 }
 
 enum Command {
-    Add(u64, Box<Request>, Sender<Report>),
-    Cancel(u64),
+    Add(Box<Request>, Reader),
+    Cancel { ticket: u64 },
     Stop,
 }
 
+/// Where one request's reports go.
+struct Reader {
+    ticket: u64,
+    reports: Sender<Report>,
+}
+
+impl Reader {
+    fn send(&self, report: Report) {
+        // A reader that has gone has also sent its cancellation.
+        _ = self.reports.send(report);
+    }
+
+    fn fail(&self, error: anyhow::Error) {
+        self.send(Report { update: Update::Failed(error), usage: Usage::default(), at: Instant::now() });
+    }
+}
+
+/// The engine's figures as of its last step.
+#[derive(Clone, Copy)]
+struct Published {
+    stats: Stats,
+    /// How many requests it had taken from its inbox by then.
+    taken: u64,
+}
+
 pub(crate) struct Worker {
-    /// Its receiver discards what is queued when it goes, so no request outwaits a dead thread.
+    /// When the thread ends, the queued commands are dropped, so no request waits for it for ever.
     commands: mpsc::Sender<Command>,
     /// Requests submitted so far, which numbers the next.
     submitted: AtomicU64,
-    /// The engine's figures, and how many requests it had taken by then.
-    published: Arc<Mutex<(Stats, u64)>>,
+    published: Arc<Mutex<Published>>,
     alive: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
 }
@@ -47,12 +72,12 @@ pub(crate) struct Ticket {
 impl Worker {
     pub(crate) fn spawn(engine: EngineCore) -> Result<Self> {
         let (commands, inbox) = mpsc::channel();
-        let published = Arc::new(Mutex::new((engine.stats(), 0)));
+        let published = Arc::new(Mutex::new(Published { stats: engine.stats(), taken: 0 }));
         let alive = Arc::new(AtomicBool::new(true));
         let mut state = Loop {
             engine,
             inbox,
-            clients: HashMap::new(),
+            readers: HashMap::new(),
             taken: 0,
             published: published.clone(),
             alive: alive.clone(),
@@ -60,7 +85,9 @@ impl Worker {
         let run = move || {
             if let Err(error) = state.run() {
                 state.alive.store(false, Ordering::Release);
-                state.clients.values().for_each(|(_, client)| fail(client, anyhow!("{error:#}")));
+                for reader in state.readers.values() {
+                    reader.fail(anyhow!("{error:#}"));
+                }
             }
         };
         let thread = thread::Builder::new().name("celer-engine".into()).spawn(run);
@@ -69,15 +96,16 @@ impl Worker {
     }
 
     pub(crate) fn submit(self: &Arc<Self>, request: Request) -> Ticket {
-        let ((client, reports), issued) = (flume::unbounded(), Instant::now());
+        let issued = Instant::now();
+        let (sender, reports) = flume::unbounded();
         let number = self.submitted.fetch_add(1, Ordering::Relaxed);
         // If the engine has stopped, the ticket's channel closes, which its reader reports.
-        _ = self.commands.send(Command::Add(number, request.into(), client));
+        _ = self.commands.send(Command::Add(request.into(), Reader { ticket: number, reports: sender }));
         Ticket { reports, issued, number, worker: self.clone() }
     }
 
     pub(crate) fn stats(&self) -> Stats {
-        let (mut stats, taken) = *self.published.lock().unwrap_or_else(PoisonError::into_inner);
+        let Published { mut stats, taken } = *self.published.lock().unwrap_or_else(PoisonError::into_inner);
         stats.waiting += self.submitted.load(Ordering::Relaxed).saturating_sub(taken) as usize;
         stats
     }
@@ -91,23 +119,25 @@ impl Drop for Worker {
     /// Waits for the thread, so that the device is never torn down while the process exits.
     fn drop(&mut self) {
         _ = self.commands.send(Command::Stop);
-        _ = self.thread.take().map(JoinHandle::join);
+        if let Some(thread) = self.thread.take() {
+            _ = thread.join();
+        }
     }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        _ = self.worker.commands.send(Command::Cancel(self.number));
+        _ = self.worker.commands.send(Command::Cancel { ticket: self.number });
     }
 }
 
+/// The state of the engine's thread.
 struct Loop {
     engine: EngineCore,
     inbox: mpsc::Receiver<Command>,
-    /// Each request's ticket number and reader.
-    clients: HashMap<RequestId, (u64, Sender<Report>)>,
+    readers: HashMap<RequestId, Reader>,
     taken: u64,
-    published: Arc<Mutex<(Stats, u64)>>,
+    published: Arc<Mutex<Published>>,
     /// Cleared before any reader can learn that the engine has failed.
     alive: Arc<AtomicBool>,
 }
@@ -122,42 +152,57 @@ impl Drop for Loop {
 impl Loop {
     fn run(&mut self) -> Result<()> {
         let mut events = Vec::new();
-        loop {
-            let mut first = self.engine.is_idle().then(|| self.inbox.recv().unwrap_or(Command::Stop));
-            while let Some(command) = first.take().or_else(|| self.inbox.try_recv().ok()) {
-                match command {
-                    Command::Add(number, request, client) => self.add(number, *request, client),
-                    Command::Cancel(number) => {
-                        let ended = self.clients.extract_if(|_, (ticket, _)| *ticket == number);
-                        ended.for_each(|(id, _)| _ = self.engine.cancel(id));
-                    }
-                    Command::Stop => return Ok(()),
-                }
-            }
+        while self.take_commands().is_continue() {
             self.engine.step(&mut events)?;
             let at = Instant::now();
             *self.published.lock().unwrap_or_else(PoisonError::into_inner) =
-                (self.engine.stats(), self.taken);
-            for Event { id, update, usage } in events.drain(..) {
-                let is_last = matches!(update, Update::Finished(_) | Update::Failed(_));
-                // A reader that has gone has sent its cancellation.
-                _ = self.clients.get(&id).map(|(_, client)| client.send(Report { update, usage, at }));
-                if is_last {
-                    self.clients.remove(&id);
-                }
+                Published { stats: self.engine.stats(), taken: self.taken };
+            for event in events.drain(..) {
+                self.report(event, at);
             }
         }
+        Ok(())
     }
 
-    fn add(&mut self, number: u64, request: Request, client: Sender<Report>) {
+    /// Obeys every queued command. If the engine has nothing to do, it first waits for one.
+    fn take_commands(&mut self) -> ControlFlow<()> {
+        if self.engine.is_idle() {
+            self.obey(self.inbox.recv().unwrap_or(Command::Stop))?;
+        }
+        while let Ok(command) = self.inbox.try_recv() {
+            self.obey(command)?;
+        }
+        ControlFlow::Continue(())
+    }
+
+    fn obey(&mut self, command: Command) -> ControlFlow<()> {
+        match command {
+            Command::Add(request, reader) => self.add(*request, reader),
+            Command::Cancel { ticket } => {
+                for (id, _) in self.readers.extract_if(|_, reader| reader.ticket == ticket) {
+                    self.engine.cancel(id);
+                }
+            }
+            Command::Stop => return ControlFlow::Break(()),
+        }
+        ControlFlow::Continue(())
+    }
+
+    fn add(&mut self, request: Request, reader: Reader) {
         self.taken += 1;
         match self.engine.add(request) {
-            Ok(id) => _ = self.clients.insert(id, (number, client)),
-            Err(error) => fail(&client, error),
+            Ok(id) => _ = self.readers.insert(id, reader),
+            Err(error) => reader.fail(error),
         }
     }
-}
 
-fn fail(client: &Sender<Report>, error: anyhow::Error) {
-    _ = client.send(Report { update: Update::Failed(error), usage: Usage::default(), at: Instant::now() });
+    fn report(&mut self, Event { id, update, usage }: Event, at: Instant) {
+        let is_last = matches!(update, Update::Finished(_) | Update::Failed(_));
+        if let Some(reader) = self.readers.get(&id) {
+            reader.send(Report { update, usage, at });
+        }
+        if is_last {
+            self.readers.remove(&id);
+        }
+    }
 }

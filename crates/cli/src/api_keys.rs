@@ -13,15 +13,17 @@ pub(crate) fn from_list(list: &str) -> Result<Vec<ApiKey>> {
 }
 
 pub(crate) fn from_file(path: &Path) -> Result<Vec<ApiKey>> {
-    let read = || {
-        let mut keys = Vec::new();
-        for (number, line) in (1..).zip(files::read_text(path)?.lines()) {
-            keys.extend(from_line(line).with_context(|| format!("line {number} is not one key"))?);
-        }
-        ensure!(!keys.is_empty(), "it holds none");
-        Ok(keys)
-    };
-    read().with_context(|| format!("can't read API keys from {}", path.display()))
+    let keys = files::read_text(path).and_then(|text| from_lines(&text));
+    keys.with_context(|| format!("can't read API keys from {}", path.display()))
+}
+
+fn from_lines(text: &str) -> Result<Vec<ApiKey>> {
+    let mut keys = Vec::new();
+    for (number, line) in (1..).zip(text.lines()) {
+        keys.extend(from_line(line).with_context(|| format!("line {number} is not one key"))?);
+    }
+    ensure!(!keys.is_empty(), "it holds none");
+    Ok(keys)
 }
 
 /// A line that could mean something other than one key is refused.

@@ -3,8 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use celer::{KvCache, LoadOptions, Precision, Quantization, SamplingOptions, Settings, Speculation};
-use celer_core::Backend;
+use celer::{Device, KvCache, LoadOptions, Precision, Quantization, SamplingOptions, Settings, Speculation};
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser};
 use clap::{Args, ValueEnum};
 
@@ -42,14 +41,17 @@ enum PrecisionArg {
 impl DeviceArgs {
     pub(crate) fn options(&self, settings: Settings) -> LoadOptions {
         let mut options = LoadOptions::new(settings);
-        options.backend = Some(self.backend.clone()).filter(|name| name != "auto");
+        if self.backend != "auto" {
+            options.backend = Some(self.backend.clone());
+        }
         options.threads = self.threads;
         options.precision = match self.precision {
             PrecisionArg::Fast => Precision::Fast,
             PrecisionArg::F32 => Precision::F32,
         };
         options.no_fuse = self.no_fuse;
-        (options.sequences, options.prefix_cache) = (1, false);
+        options.sequences = 1;
+        options.prefix_cache = false;
         options
     }
 }
@@ -74,7 +76,7 @@ pub(crate) struct LoadArgs {
     /// have more bits than this
     #[arg(long, value_name = "BITS", value_parser = parse_bits)]
     quantize: Option<Quantization>,
-    /// Draw random weights, so that the model may be a bare config file
+    /// Use random weights, so that the model may be a bare config file
     #[arg(long)]
     synthetic: bool,
     #[command(flatten)]
@@ -129,8 +131,11 @@ pub(crate) struct DraftArgs {
 
 impl DraftArgs {
     pub(crate) fn speculation(&self) -> Option<Speculation> {
-        let draft = |model| Speculation::DraftModel { model, quantize: self.draft_quantize };
-        self.draft_model.clone().map(draft).or(self.prompt_lookup.then_some(Speculation::PromptLookup))
+        match self.draft_model.clone() {
+            Some(model) => Some(Speculation::DraftModel { model, quantize: self.draft_quantize }),
+            None if self.prompt_lookup => Some(Speculation::PromptLookup),
+            None => None,
+        }
     }
 }
 
@@ -161,7 +166,7 @@ pub(crate) struct SamplingArgs {
     /// Add to a token's logit; -inf bans it. May be repeated
     #[arg(long, value_name = "ID=X", value_parser = parse_bias)]
     logit_bias: Vec<(u32, f32)>,
-    /// Make the draws repeatable [default: a fresh seed]
+    /// Make sampling repeatable [default: a fresh seed]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
 }
@@ -199,7 +204,8 @@ impl SamplingArgs {
         options.repetition_penalty = self.repetition_penalty.unwrap_or(defaults.repetition_penalty);
         options.presence_penalty = self.presence_penalty.unwrap_or(defaults.presence_penalty);
         options.frequency_penalty = self.frequency_penalty.unwrap_or(defaults.frequency_penalty);
-        (options.logit_bias, options.seed) = (self.logit_bias.clone(), self.seed);
+        options.logit_bias = self.logit_bias.clone();
+        options.seed = self.seed;
         options
     }
 }
@@ -218,8 +224,7 @@ pub(crate) fn sequences() -> RangedU64ValueParser<usize> {
 }
 
 fn backend_names() -> PossibleValuesParser {
-    let others =
-        Backend::all().into_iter().map(|backend| backend.name).filter(|name| !BACKEND_NAMES.contains(name));
+    let others = Device::backend_names().into_iter().filter(|name| !BACKEND_NAMES.contains(name));
     PossibleValuesParser::new(BACKEND_NAMES.into_iter().chain(others))
 }
 

@@ -14,14 +14,13 @@ pub(crate) fn list(settings: &Settings) -> Result<()> {
         tracing::info!("the cache has no models; `celer pull owner/name` adds one");
     }
     let width = models.iter().map(|model| model.name.len()).max().unwrap_or(0);
-    models.iter().try_for_each(|model| {
-        let (size, revisions) = (Bytes(model.bytes).to_string(), model.revisions.join(", "));
-        outln!(
-            "{:width$}  {size:>10}  {revisions}{}",
-            model.name,
-            if model.complete { "" } else { " (incomplete)" }
-        )
-    })
+    for model in &models {
+        let size = Bytes(model.bytes).to_string();
+        let revisions = model.revisions.join(", ");
+        let remark = if model.complete { "" } else { " (incomplete)" };
+        outln!("{:width$}  {size:>10}  {revisions}{remark}", model.name)?;
+    }
+    Ok(())
 }
 
 pub(crate) fn remove(model: &str, settings: &Settings) -> Result<()> {

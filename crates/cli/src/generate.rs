@@ -101,7 +101,9 @@ impl ReplyArgs {
 
 pub(crate) fn run(mut args: Args, settings: Settings) -> Result<()> {
     let mut file = args.request.as_deref().map(RequestFile::read).transpose()?;
-    file.iter_mut().try_for_each(|file| args.reply.fill_from(file))?;
+    if let Some(file) = &mut file {
+        args.reply.fill_from(file)?;
+    }
     args.reply.sampling.check()?;
     let text = args.prompt.map(input::prompt).transpose()?.unwrap_or_default();
     let mut options = args.load.options(settings);
@@ -111,7 +113,9 @@ pub(crate) fn run(mut args: Args, settings: Settings) -> Result<()> {
     let prompter = args.reply.prompter(&loader)?;
     let mut request = args.reply.bound(match file {
         Some(file) => {
-            prompter.template.iter().try_for_each(|template| file.refuse_dropped(template))?;
+            if let Some(template) = &prompter.template {
+                file.refuse_dropped(template)?;
+            }
             prompter.chat_verbatim(&file.conversation)?
         }
         None if args.raw => prompter.text(&text)?,
@@ -123,7 +127,9 @@ pub(crate) fn run(mut args: Args, settings: Settings) -> Result<()> {
     let engine = loader.for_length(prompt_ids.len().saturating_add(request.max_tokens.max(1))).engine()?;
     let mut reply = Model::start(prompter, engine)?.generate(request)?;
 
-    let (mut ids, mut text, mut finish) = (Vec::new(), String::new(), None);
+    let mut ids = Vec::new();
+    let mut text = String::new();
+    let mut finish = None;
     for piece in &mut reply {
         let piece = piece?;
         if !args.json {

@@ -1,4 +1,4 @@
-//! Keeps a command from writing over what it reads, however either is spelt.
+//! Keeps a command from writing over what it reads, whichever paths name them.
 
 use std::path::{Path, PathBuf};
 

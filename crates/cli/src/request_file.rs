@@ -24,14 +24,16 @@ impl RequestFile {
     /// Reads a file, or stdin for `-`.
     pub(crate) fn read(path: &Path) -> Result<Self> {
         let text = input::read(path, MAX_BYTES)?;
-        let parse = || {
-            let mut file =
-                Self { conversation: ChatRequest::default(), fields: serde_json::from_str(&text)? };
-            file.fields.retain(|name, value| !value.is_null() && !DELIVERY_FIELDS.contains(&name.as_str()));
-            file.read_conversation().map(|()| file)
-        };
         let example = r#"{"messages": [{"role": "user", "content": "Hello"}]}"#;
-        parse().with_context(|| format!("{} is not a request like {example}", input::name(path).display()))
+        Self::parse(&text)
+            .with_context(|| format!("{} is not a request like {example}", input::name(path).display()))
+    }
+
+    fn parse(text: &str) -> Result<Self> {
+        let mut file = Self { conversation: ChatRequest::default(), fields: serde_json::from_str(text)? };
+        file.fields.retain(|name, value| !value.is_null() && !DELIVERY_FIELDS.contains(&name.as_str()));
+        file.read_conversation()?;
+        Ok(file)
     }
 
     fn read_conversation(&mut self) -> Result<()> {

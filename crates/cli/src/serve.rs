@@ -82,12 +82,13 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
     if let Some(list) = &settings.api_key {
         options.api_keys.extend(api_keys::from_list(list.expose()).context("CELER_API_KEY is not valid")?);
     }
-    options
-        .api_keys
-        .extend(args.api_key_file.as_deref().map(api_keys::from_file).transpose()?.unwrap_or_default());
+    if let Some(file) = &args.api_key_file {
+        options.api_keys.extend(api_keys::from_file(file)?);
+    }
     options.request_memory = args.request_memory;
     options.origins = args.allow_origin;
-    (options.parallel, options.queue) = (args.parallel, args.queue);
+    options.parallel = args.parallel;
+    options.queue = args.queue;
     options.max_tokens = args.max_tokens.unwrap_or(usize::MAX);
     options.drain_timeout = Duration::from_secs(args.drain_timeout);
 
@@ -97,10 +98,13 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
         .with_context(|| format!("can't listen on {host} port {port}; choose another --host or --port"))?;
 
     let mut load = args.load.options(settings);
-    (load.sequences, load.prefix_cache, load.speculation) = (args.parallel, true, args.draft.speculation());
+    load.sequences = args.parallel;
+    load.prefix_cache = true;
+    load.speculation = args.draft.speculation();
     let loader = Loader::open(&args.model.path, load)?;
     let mut prompter = loader.prompter()?;
     prompter.sampling = args.sampling.over(&prompter.sampling);
+    // A bias for a token that the model lacks would fail every request, so it is refused before the weights load.
     prompter.tokens(vec![0]).check(usize::MAX, loader.vocab())?;
     if prompter.template.is_none() {
         tracing::warn!("the model has no chat template, so only the completion routes will work");
@@ -111,18 +115,28 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
 /// The names that the model has by itself. A folder goes first by its own, so that clients don't learn where it is.
 fn names_of(model: &Path) -> Vec<String> {
     let given = model.to_string_lossy().into_owned();
-    let Some(folder) = model.exists().then(|| std::path::absolute(model).ok()).flatten() else {
-        let repository = given.split_once('@').map(|(repository, _)| repository.to_owned());
-        return [given].into_iter().chain(repository).collect();
-    };
-    let parts = Vec::from_iter(folder.iter().rev().map(|part| part.to_string_lossy()));
-    // A folder is often kept under its owner's name, or is a snapshot in the hub's cache.
-    let repository = match &parts[..] {
-        [_, snapshots, cached, ..] if snapshots == "snapshots" => {
+    let mut names = Vec::new();
+    if model.exists()
+        && let Ok(folder) = std::path::absolute(model)
+    {
+        names.extend(folder.iter().next_back().map(|name| name.to_string_lossy().into_owned()));
+        names.extend(repository_of(&folder));
+        names.push(given);
+    } else {
+        names.push(given.clone());
+        names.extend(given.split_once('@').map(|(repository, _revision)| repository.to_owned()));
+    }
+    names
+}
+
+/// A folder is often kept under its owner's name, or is a snapshot in the hub's cache.
+fn repository_of(folder: &Path) -> Option<String> {
+    let parts = Vec::from_iter(folder.iter().map(|part| part.to_string_lossy()));
+    match &parts[..] {
+        [.., cached, snapshots, _commit] if snapshots == "snapshots" => {
             cached.strip_prefix("models--").map(|repository| repository.replacen("--", "/", 1))
         }
-        [name, owner, ..] => Some(format!("{owner}/{name}")),
+        [.., owner, name] => Some(format!("{owner}/{name}")),
         _ => None,
-    };
-    parts.first().map(|name| name.to_string()).into_iter().chain(repository).chain([given]).collect()
+    }
 }

@@ -11,7 +11,10 @@ use signal_hook::iterator::Signals;
 /// Further signals do nothing. A closing terminal and `timeout` each send two, and the second must not cut the
 /// cleaning short.
 pub(crate) fn on_signal(react: impl FnOnce() + Send + 'static) -> Result<()> {
-    let wanted = [SIGINT, SIGTERM].into_iter().chain((!outlives_hang_ups()).then_some(SIGHUP));
+    let mut wanted = vec![SIGINT, SIGTERM];
+    if !outlives_hang_ups() {
+        wanted.push(SIGHUP);
+    }
     let mut signals = Signals::new(wanted).context("cannot catch signals")?;
     std::thread::spawn(move || {
         if signals.forever().next().is_some() {

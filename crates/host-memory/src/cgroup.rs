@@ -30,6 +30,23 @@ enum Version {
     V2,
 }
 
+/// The names of the lines of `memory.stat` that count page cache.
+struct StatNames {
+    active_files: &'static str,
+    inactive_files: &'static str,
+    cache: &'static str,
+    tmpfs: &'static str,
+}
+
+const V1_STATS: StatNames = StatNames {
+    active_files: "total_active_file",
+    inactive_files: "total_inactive_file",
+    cache: "total_cache",
+    tmpfs: "total_shmem",
+};
+const V2_STATS: StatNames =
+    StatNames { active_files: "active_file", inactive_files: "inactive_file", cache: "file", tmpfs: "shmem" };
+
 /// Where a part of a cgroup hierarchy can be seen.
 struct Mount {
     /// The group at the top of the mount. A container sees only its own group and those below it.
@@ -80,16 +97,17 @@ impl Version {
         // The word `max`, which means no limit, is not a number.
         let number = |name| read(folder, name).trim().parse::<u64>().ok();
         let stat = read(folder, "memory.stat");
-        let (limits, usage) = match self {
+        let limits = match self {
             // The second covers the groups above, even those that a container can't see.
-            Self::V1 => (
-                [number("memory.limit_in_bytes"), field(&stat, "hierarchical_memory_limit")],
-                number("memory.usage_in_bytes"),
-            ),
+            Self::V1 => [number("memory.limit_in_bytes"), field(&stat, "hierarchical_memory_limit")],
             // Past `memory.high` a process is not killed, but it is throttled until it hardly runs.
-            Self::V2 => ([number("memory.max"), number("memory.high")], number("memory.current")),
+            Self::V2 => [number("memory.max"), number("memory.high")],
         };
         let limit = limits.into_iter().flatten().min()?;
+        let usage = match self {
+            Self::V1 => number("memory.usage_in_bytes"),
+            Self::V2 => number("memory.current"),
+        };
         let held = usage.unwrap_or(0).saturating_sub(self.reclaimable(&stat));
         Some(limit.saturating_sub(held))
     }
@@ -98,13 +116,13 @@ impl Version {
     fn reclaimable(self, stat: &str) -> u64 {
         let bytes = |name| field(stat, name).unwrap_or(0);
         // The kernel's lists of file pages leave out tmpfs and locked pages, which its total for the cache includes.
-        let (active, inactive, cache, tmpfs) = match self {
-            Self::V1 => ("total_active_file", "total_inactive_file", "total_cache", "total_shmem"),
-            Self::V2 => ("active_file", "inactive_file", "file", "shmem"),
+        let names = match self {
+            Self::V1 => V1_STATS,
+            Self::V2 => V2_STATS,
         };
-        let page_cache = match field(stat, inactive) {
-            Some(inactive) => inactive.saturating_add(bytes(active)),
-            None => bytes(cache).saturating_sub(bytes(tmpfs)),
+        let page_cache = match field(stat, names.inactive_files) {
+            Some(inactive) => inactive.saturating_add(bytes(names.active_files)),
+            None => bytes(names.cache).saturating_sub(bytes(names.tmpfs)),
         };
         page_cache.saturating_add(bytes("slab_reclaimable"))
     }

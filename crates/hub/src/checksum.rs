@@ -36,7 +36,9 @@ impl<'a> Checksum<'a> {
     }
 
     pub(crate) fn update(&mut self, bytes: &[u8]) {
-        self.hash.iter_mut().for_each(|hash| hash.update(bytes));
+        if let Some(hash) = &mut self.hash {
+            hash.update(bytes);
+        }
     }
 
     pub(crate) fn update_from(&mut self, reader: impl Read) -> io::Result<()> {

@@ -96,7 +96,8 @@ impl<'a> Client<'a> {
         let url = self.file_url(commit, name);
         // The hub describes a large file in its redirect; the CDN's own ETag is something else.
         let first = self.retrying(|| self.send(self.agent.head(&url).config().max_redirects(0).build()))?;
-        let (mut etag, mut size) = (header(&first, "x-linked-etag"), header(&first, "x-linked-size"));
+        let mut etag = header(&first, "x-linked-etag");
+        let mut size = header(&first, "x-linked-size");
         let xet_hash = header(&first, "x-xet-hash");
         if etag.is_none() || size.is_none() {
             let follow = || self.retrying(|| self.send(self.agent.head(&url)));
@@ -150,7 +151,8 @@ impl<'a> Client<'a> {
 
     fn unreachable(&self, error: &ureq::Error) -> Failure {
         const ADVICE: &str = "check the network and HF_ENDPOINT, or give a local folder";
-        let (address, reason) = (&self.settings.endpoint, transport::explain(error));
+        let address = &self.settings.endpoint;
+        let reason = transport::explain(error);
         let proxy =
             self.settings.proxy.as_ref().map_or(String::new(), |url| format!(", with the proxy {url}"));
         let cause = format!("cannot reach {address} to download {} ({reason}){proxy}", self.repo);
@@ -169,7 +171,9 @@ impl<'a> Client<'a> {
     }
 
     fn refusal(&self, response: &Response<Body>) -> Error {
-        let (id, address, status) = (&self.repo.id, &self.settings.endpoint, response.status());
+        let id = &self.repo.id;
+        let address = &self.settings.endpoint;
+        let status = response.status();
         let token = match self.token {
             Some(_) => "check that your token (HF_TOKEN, or the saved one) is valid and may read it",
             None if self.settings.anonymous => {

@@ -49,10 +49,19 @@ impl Download<'_> {
             wanted.extend(self.describe(files::weights(listed, index.as_deref()).into_iter().collect())?);
         }
         let copies = in_parallel(&wanted, |file| Ok(self.intact_copy(file)))?;
-        let copies: Vec<_> = wanted.iter().zip(copies).collect();
-        self.fetch_all(copies.iter().filter(|(_, copy)| copy.is_none()).map(|&(file, _)| file))?;
+        let mut missing = Vec::new();
+        let mut unlinked = Vec::new();
+        for (file, copy) in wanted.iter().zip(copies) {
+            if copy.is_none() {
+                missing.push(file);
+            }
+            if copy != Some(self.entry(file)) {
+                unlinked.push(file);
+            }
+        }
+        self.fetch_all(missing.into_iter())?;
 
-        for (file, _) in copies.iter().filter(|(file, copy)| *copy != Some(self.entry(file))) {
+        for file in unlinked {
             cache.link(self.commit, &file.name, &file.etag).map_err(|error| cache.write_error(&error))?;
         }
         cache.set_commit(repo.revision(), self.commit).map_err(|error| cache.write_error(&error))?;
@@ -71,7 +80,8 @@ impl Download<'_> {
     /// Where the cache has the right bytes: at the snapshot's entry, or else at the blob.
     fn intact_copy(&self, file: &RemoteFile) -> Option<PathBuf> {
         // A cache that was copied without its links has the files in the snapshot itself.
-        let (entry, blob) = (self.entry(file), self.cache.blob(&file.etag));
+        let entry = self.entry(file);
+        let blob = self.cache.blob(&file.etag);
         if is_intact(&entry, &file.etag, file.size) {
             return Some(entry);
         }
@@ -154,8 +164,10 @@ fn in_parallel<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> Result<R> + S
         for _ in 0..CONNECTIONS.min(items.len()) {
             scope.spawn(|| {
                 while let Some((item, slot)) = queue.lock().ok().and_then(|mut queue| queue.next()) {
-                    if slot.insert(work(item)).is_err() {
-                        queue.lock().into_iter().for_each(|mut queue| queue.by_ref().for_each(drop));
+                    if slot.insert(work(item)).is_err()
+                        && let Ok(mut queue) = queue.lock()
+                    {
+                        queue.by_ref().for_each(drop);
                     }
                 }
             });

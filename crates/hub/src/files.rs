@@ -110,10 +110,18 @@ pub(crate) fn weights(existing: &Names, index: Option<&Path>) -> Names {
     all
 }
 
-/// The set that a shard belongs to: `model-00001-of-00003.safetensors` is in `("model", 3)`.
-fn shard_set(name: &str) -> Option<(&str, usize)> {
+/// The files that make up one copy of the weights. `model-00001-of-00003.safetensors` is one of three with the prefix
+/// `model`.
+#[derive(Clone, Copy, PartialEq)]
+struct ShardSet<'a> {
+    prefix: &'a str,
+    count: usize,
+}
+
+fn shard_set(name: &str) -> Option<ShardSet<'_>> {
     let (head, total) = name.strip_suffix(".safetensors")?.rsplit_once("-of-")?;
-    Some((head.rsplit_once('-')?.0, total.parse().ok()?))
+    let (prefix, _number) = head.rsplit_once('-')?;
+    Some(ShardSet { prefix, count: total.parse().ok()? })
 }
 
 /// Other tools link each shard as it arrives, so one shard does not prove that the rest are there.
@@ -122,10 +130,11 @@ fn has_weights(folder: &Path) -> bool {
     let names =
         entries.filter(|entry| entry.path().is_file()).filter_map(|e| e.file_name().into_string().ok());
     let index = folder.join(INDEX);
-    let (present, named) = (weights(&names.collect(), Some(&index)), indexed(&index));
-    let is_whole = |set: (&str, usize)| {
+    let present = weights(&names.collect(), Some(&index));
+    let named = indexed(&index);
+    let is_whole = |set: ShardSet| {
         let in_set = |name: &&String| shard_set(name) == Some(set);
-        present.iter().filter(in_set).count() >= set.1
+        present.iter().filter(in_set).count() >= set.count
             && named.iter().filter(in_set).all(|n| present.contains(n))
     };
     !present.is_empty()

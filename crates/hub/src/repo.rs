@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use anyhow::{Context, Error, Result};
+use anyhow::{Error, Result, ensure};
 use celer_env_config::Url;
 
 /// `owner/name[@revision]`. Every part is safe to use in a path and in a URL.
@@ -51,15 +51,17 @@ impl FromStr for Repo {
         let valid = id.split('/').count() == 2
             && !["--", "-/", "/-"].iter().any(|dashes| id.contains(dashes))
             && id.split('/').chain(revision.iter().flat_map(|revision| revision.split('/'))).all(is_plain);
-        valid.then(|| Self { id: id.to_owned(), revision: revision.map(str::to_owned) }).with_context(|| {
-            format!("{} is not a Hugging Face name like owner/name or owner/name@revision", quote(text))
-        })
+        ensure!(valid, "{} is not a Hugging Face name like owner/name or owner/name@revision", quote(text));
+        Ok(Self { id: id.to_owned(), revision: revision.map(str::to_owned) })
     }
 }
 
 impl fmt::Display for Repo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.id)?;
-        self.revision.iter().try_for_each(|revision| write!(f, "@{revision}"))
+        if let Some(revision) = &self.revision {
+            write!(f, "@{revision}")?;
+        }
+        Ok(())
     }
 }

@@ -60,8 +60,9 @@ impl Transfer<'_> {
         let before = partial.len;
         match self.receive(partial)? {
             Some(broken) if partial.len == before => {
-                let (name, repo, reason) =
-                    (&self.file.name, self.client.repo, transport::explain(&broken.into()));
+                let name = &self.file.name;
+                let repo = self.client.repo;
+                let reason = transport::explain(&broken.into());
                 let cause = format!("the download of {name} from {repo} broke off ({reason})");
                 Err(Transient::new(cause, "run the command again to resume it").into())
             }
@@ -105,7 +106,8 @@ impl<'a> Partial<'a> {
         if file.metadata()?.len() > remote.size {
             file.set_len(0)?;
         }
-        let (len, mut checksum) = (file.metadata()?.len(), Checksum::new(&remote.etag, remote.size));
+        let len = file.metadata()?.len();
+        let mut checksum = Checksum::new(&remote.etag, remote.size);
         file.rewind()?;
         checksum.update_from((&file).take(len))?;
         Ok(Self { file, len, checksum })

@@ -48,8 +48,10 @@ pub(crate) async fn read(
     reservation: &mut Reservation,
     stall_timeout: Duration,
 ) -> Result<Upload> {
-    let (declared, deadline) = (body.size_hint().lower(), Instant::now() + BODY_TIME);
-    let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
+    let declared = body.size_hint().lower();
+    let deadline = Instant::now() + BODY_TIME;
+    let mut chunks = body.into_data_stream();
+    let mut bytes = Vec::new();
     let mut size = JsonSize::default();
     let late = |_| {
         let message = format!("the body stalled for {stall_timeout:?}, or took over {BODY_TIME:?} to arrive");

@@ -16,7 +16,12 @@ use tokio::time::{Instant, Sleep, sleep};
 /// longest, so that idle and stalled clients can't shut the others out.
 pub(crate) struct Connections {
     limit: usize,
-    open: Vec<(JoinHandle<()>, Arc<Activity>)>,
+    open: Vec<Connection>,
+}
+
+struct Connection {
+    task: JoinHandle<()>,
+    activity: Arc<Activity>,
 }
 
 impl Connections {
@@ -27,7 +32,7 @@ impl Connections {
     /// Says whether there is room for one more. There is none only if the server is working for them all.
     pub(crate) async fn make_room(&mut self) -> bool {
         if self.open.len() >= self.limit {
-            self.open.retain(|(task, _)| !task.is_finished());
+            self.open.retain(|connection| !connection.task.is_finished());
         }
         if self.open.len() < self.limit {
             return true;
@@ -36,16 +41,16 @@ impl Connections {
             .open
             .iter()
             .enumerate()
-            .filter_map(|(index, (_, activity))| Some((activity.quiet_since()?, index)));
+            .filter_map(|(index, connection)| Some((connection.activity.quiet_since()?, index)));
         let Some((_, quietest)) = quiet.min() else { return false };
-        self.open.swap_remove(quietest).0.abort();
+        self.open.swap_remove(quietest).task.abort();
         // Its file is closed when its task next runs.
         yield_now().await;
         true
     }
 
     pub(crate) fn add(&mut self, task: JoinHandle<()>, activity: Arc<Activity>) {
-        self.open.push((task, activity));
+        self.open.push(Connection { task, activity });
     }
 }
 
@@ -69,8 +74,10 @@ impl Activity {
     }
 
     fn quiet_since(&self) -> Option<Instant> {
-        let is_waiting = self.requests.load(Ordering::Relaxed) == 0;
-        is_waiting.then(|| *self.last_transfer.lock().unwrap_or_else(PoisonError::into_inner))
+        if self.requests.load(Ordering::Relaxed) > 0 {
+            return None;
+        }
+        Some(*self.last_transfer.lock().unwrap_or_else(PoisonError::into_inner))
     }
 }
 

@@ -19,8 +19,14 @@ pub(crate) struct Error {
     param: Option<String>,
     /// OpenAI's name for it, where its status does not say.
     code: Option<&'static str>,
-    /// The tokens of a prompt that does not fit, and of the context.
-    overflow: Option<(usize, usize)>,
+    overflow: Option<Overflow>,
+}
+
+/// A prompt that does not fit the context.
+#[derive(Clone, Copy, Debug)]
+struct Overflow {
+    tokens: usize,
+    context: usize,
 }
 
 /// Whose conventions a client expects.
@@ -84,7 +90,7 @@ impl Error {
             "prompt is too long: {tokens} tokens > {most} maximum{estimate}; the maximum context length is {context} \
              tokens, reply included, so shorten it or raise --ctx-size"
         );
-        Self { overflow: Some((tokens, context)), ..Self::invalid(message) }
+        Self { overflow: Some(Overflow { tokens, context }), ..Self::invalid(message) }
     }
 
     pub(crate) fn is_overflow(&self) -> bool {
@@ -107,13 +113,16 @@ impl Error {
         };
         match (api, self.overflow) {
             (Api::OpenAi, overflow) => {
-                let code = overflow.map(|_| "context_length_exceeded").or(self.code);
-                let code = code.or((status == 401).then_some("invalid_api_key"));
+                let code = match self.code {
+                    _ if overflow.is_some() => Some("context_length_exceeded"),
+                    None if status == 401 => Some("invalid_api_key"),
+                    code => code,
+                };
                 json!({"error": {"message": message, "type": kind, "param": param, "code": code}})
             }
             (Api::Anthropic, _) => json!({"type": "error", "error": {"type": kind, "message": message}}),
             (Api::Llama, None) => json!({"error": {"code": status, "message": message, "type": kind}}),
-            (Api::Llama, Some((tokens, context))) => json!({"error": {
+            (Api::Llama, Some(Overflow { tokens, context })) => json!({"error": {
                 "code": status,
                 "message": message,
                 "type": "exceed_context_size_error",

@@ -76,7 +76,7 @@ impl<'a> Field<'a> {
     }
 
     pub(crate) fn optional<T: Kind<'a>>(&self) -> Result<Option<T>> {
-        self.is_set().then(|| self.required()).transpose()
+        if self.is_set() { self.required().map(Some) } else { Ok(None) }
     }
 
     pub(crate) fn required<T: Kind<'a>>(&self) -> Result<T> {
@@ -106,7 +106,8 @@ impl<'a> Field<'a> {
 
     /// The items of a list, or none if it is absent.
     pub(crate) fn items(&self) -> Result<impl Iterator<Item = Self> + use<'a>> {
-        let (items, path) = (self.optional::<&Vec<_>>()?.into_iter().flatten(), self.path.clone());
+        let items = self.optional::<&Vec<_>>()?.into_iter().flatten();
+        let path = self.path.clone();
         let field = move |(index, value)| Self { path: format!("{path}[{index}]"), ..Self::root(value) };
         Ok(items.enumerate().map(field))
     }

@@ -121,7 +121,8 @@ impl Service {
 
     /// Gives the number of replies.
     fn check_fit(&self, prompts: &[Vec<u32>], replies: usize) -> Result<usize> {
-        let (count, context) = (prompts.len() * replies, self.model.context());
+        let count = prompts.len() * replies;
+        let context = self.model.context();
         let limit = limits::CHOICES.min(self.capacity());
         if !(1..=limit).contains(&count) {
             return Err(Error::in_field(

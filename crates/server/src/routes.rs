@@ -162,7 +162,9 @@ async fn receive<T: Send + 'static>(
         .ok_or_else(|| Error::internal("the request has no connection"))?;
     let mut reservation = service.budget.uploads.empty_reservation();
     let upload = body::read(body, &mut reservation, service.options.stall_timeout).await?;
-    let (working, place, shared) = (activity.work(), service.enter()?, service.clone());
+    let working = activity.work();
+    let place = service.enter()?;
+    let shared = service.clone();
     let (size, cost) = (upload.bytes.len(), upload.expected_cost());
     let task = move || {
         // The bytes outlive a client that hangs up, until the work on them has stopped.
@@ -198,7 +200,9 @@ async fn gate(
     mut request: Request,
     next: Next,
 ) -> Response {
-    let (api, method, uri) = (Api::of(&request), request.method().clone(), request.uri().clone());
+    let api = Api::of(&request);
+    let method = request.method().clone();
+    let uri = request.uri().clone();
     let asked = request.headers().get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();
     let site = access.check_site(request.headers());
     let refusal = match (&site, access.check_key(request.headers())) {

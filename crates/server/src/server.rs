@@ -120,9 +120,10 @@ async fn accept(
                 if !connections.make_room().await {
                     continue;
                 }
-                let (socket, routes) =
-                    (Socket::new(stream, stall_timeout), TowerToHyperService::new(router.clone()));
-                let [activity, for_routes] = [(); 2].map(|()| socket.activity.clone());
+                let socket = Socket::new(stream, stall_timeout);
+                let routes = TowerToHyperService::new(router.clone());
+                let activity = socket.activity.clone();
+                let for_routes = socket.activity.clone();
                 let service = service_fn(move |mut request: Request<_>| {
                     request.extensions_mut().insert(for_routes.clone());
                     routes.call(request)

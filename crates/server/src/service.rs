@@ -83,7 +83,8 @@ impl Service {
         /// Less than this is quick to count exactly.
         const QUICK_BYTES: usize = 512 << 10;
         const PART_BYTES: usize = 32 << 10;
-        let (total, context) = (texts.clone().map(str::len).sum::<usize>(), self.model.context());
+        let total = texts.clone().map(str::len).sum::<usize>();
+        let context = self.model.context();
         // Likewise, text of an ordinary size for the context is not worth counting twice.
         if total < QUICK_BYTES.max(context * 6) {
             return Ok(());

@@ -86,7 +86,8 @@ mod tests {
 
     #[test]
     fn the_client_with_the_most_loses_what_it_used_least_recently() {
-        let (store, [quiet, busy]) = (Store::new(4 * (ENTRY_BYTES + 1)), [0, 1].map(|key| Client(Some(key))));
+        let store = Store::new(4 * (ENTRY_BYTES + 1));
+        let (quiet, busy) = (Client(Some(0)), Client(Some(1)));
         for (client, id) in [(quiet, "old"), (busy, "a"), (busy, "b"), (busy, "c")] {
             store.put(client, id, "x".into());
         }

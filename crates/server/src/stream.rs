@@ -37,7 +37,8 @@ pub(crate) fn respond(
     keep_alive: Duration,
     working: Working,
 ) -> Response {
-    let ((queue, writes), backlog) = (unbounded_channel(), Arc::<Backlog>::default());
+    let (queue, writes) = unbounded_channel();
+    let backlog = Arc::<Backlog>::default();
     let sender =
         Sender { generation, writer, keep_alive, queue, backlog: backlog.clone(), _working: working };
     let outbox = Outbox { writes, backlog, sender: tokio::spawn(sender.run()) };

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
 use celer_conformance::{Outcome, Report, SpotCheck, Verdict};
-use celer_core::{Abilities, Backend, Precision};
+use celer_core::Abilities;
 use sysinfo::System;
 use tracing::subscriber::{NoSubscriber, with_default};
 
@@ -51,8 +51,7 @@ impl Device {
         }
     }
 
-    /// Has the next model on this backend checked afresh, whatever was found before.
-    #[doc(hidden)]
+    /// Deletes the results of this backend's checks at first use, so that the next model is checked again.
     pub fn forget_checks(&self) {
         self.records().clear();
     }
@@ -69,15 +68,18 @@ impl Device {
         // Builds between two releases share a version, but not their kernels.
         let program = env::current_exe().and_then(|path| path.metadata()).ok();
         let build = (env!("CARGO_PKG_VERSION"), program.map(|file| (file.len(), file.modified().ok())));
-        format!("{:?}", (self.fingerprint(), features, precision, activation, cache, system, build))
+        format!("{:?}", (self.device.fingerprint(), features, precision, activation, cache, system, build))
     }
 
     fn examine(&self, check: &SpotCheck, options: &LoadOptions) -> Result<Finding> {
         tracing::info!("checking this model's kernels on {}, as this is their first use", self.describe());
-        let (start, reference) = (Instant::now(), Self::reference(options)?);
+        let start = Instant::now();
+        let reference = Self::reference(options)?;
         // Planning the miniature would repeat the notes that the model's own plan gives.
-        let report = with_default(NoSubscriber::new(), || check.run(&**self, &*reference))?;
-        report.outcomes.iter().for_each(|outcome| tracing::debug!("{outcome}"));
+        let report = with_default(NoSubscriber::new(), || check.run(self.as_ref(), reference.as_ref()))?;
+        for outcome in &report.outcomes {
+            tracing::debug!("{outcome}");
+        }
         tracing::debug!("the check took {:.1?}", start.elapsed());
         for Outcome { case, provider, .. } in
             report.outcomes.iter().filter(|outcome| outcome.verdict == Verdict::Unreached)
@@ -85,14 +87,6 @@ impl Device {
             tracing::warn!("no check covers the `{provider}` kernel of `{case}`, which this model uses");
         }
         finding_of(&report)
-    }
-
-    /// Starts the device that all others are held against, in f32.
-    #[doc(hidden)]
-    pub fn reference(options: &LoadOptions) -> Result<Self> {
-        // The backend of last resort is the one that has a plain kernel for every op.
-        let backend = Backend::all().pop().context("no backend is linked")?;
-        Self::open(backend, &LoadOptions { precision: Precision::F32, ..options.clone() })
     }
 }
 

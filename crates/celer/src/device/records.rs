@@ -44,7 +44,8 @@ impl Records {
         let (_, finding) = text.split_once('\n').filter(|&(found, finding)| found == seal(key, finding))?;
         match finding.strip_prefix(WRONG) {
             Some(details) => Some(Finding::Wrong(details.into())),
-            None => (finding == RIGHT).then_some(Finding::Right),
+            None if finding == RIGHT => Some(Finding::Right),
+            None => None,
         }
     }
 

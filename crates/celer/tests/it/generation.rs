@@ -14,8 +14,10 @@ fn model() -> Model {
 
 fn sampled(model: &Model, seed: u64) -> Request {
     let mut request = model.prompter().tokens(prompt(0, 5));
-    (request.max_tokens, request.ignore_eos) = (60, true);
-    (request.sampling.temperature, request.sampling.seed) = (3.0, Some(seed));
+    request.max_tokens = 60;
+    request.ignore_eos = true;
+    request.sampling.temperature = 3.0;
+    request.sampling.seed = Some(seed);
     request
 }
 
@@ -80,7 +82,8 @@ fn threads_share_a_model_and_each_seed_keeps_its_reply() {
 #[test]
 fn a_reply_can_be_awaited() {
     let model = model();
-    let (mut reply, mut text) = (model.generate(sampled(&model, 1)).unwrap(), String::new());
+    let mut reply = model.generate(sampled(&model, 1)).unwrap();
+    let mut text = String::new();
     loop {
         // Each future is dropped after one poll, as a `select!` would drop it.
         match pin!(reply.next_async()).poll(&mut Context::from_waker(Waker::noop())) {
@@ -107,7 +110,8 @@ impl Constraint for Gate {
 }
 
 fn gated(model: &Model) -> (celer::Reply, mpsc::Sender<()>) {
-    let ((open, gate), mut request) = (mpsc::channel(), sampled(model, 1));
+    let (open, gate) = mpsc::channel();
+    let mut request = sampled(model, 1);
     request.constraint = Some(Box::new(Gate(gate)));
     (model.generate(request).unwrap(), open)
 }

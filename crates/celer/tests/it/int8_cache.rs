@@ -12,7 +12,9 @@ use crate::{logits, options, prompt, tiny};
 
 fn open(model: &Path, precision: Precision, kv_cache: KvCache) -> Loader {
     let mut options = options();
-    (options.precision, options.kv_cache, options.score_width) = (precision, kv_cache, 64);
+    options.precision = precision;
+    options.kv_cache = kv_cache;
+    options.score_width = 64;
     Loader::open(model, options).unwrap()
 }
 
@@ -92,7 +94,8 @@ fn logits_keep_their_bytes_across_widths() {
 fn the_same_memory_holds_nearly_twice_the_tokens() {
     let context = |kv_cache| {
         let mut options = options();
-        (options.kv_memory, options.kv_cache) = (Some(64 << 10), kv_cache);
+        options.kv_memory = Some(64 << 10);
+        options.kv_cache = kv_cache;
         Loader::open(tiny("qwen2"), options).unwrap().engine().unwrap().context()
     };
     // Two layers of two heads of 32, in blocks of 32 tokens: 16 KiB a block in floats, and 9 KiB in int8.

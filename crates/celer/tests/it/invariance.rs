@@ -12,11 +12,14 @@ const KINDS: [&str; 7] =
 
 #[test]
 fn logits_keep_their_bytes_across_widths_threads_and_neighbours() {
-    let (tokens, before, after) = (prompt(0, 70), prompt(1, 9), prompt(2, 50));
+    let tokens = prompt(0, 70);
+    let before = prompt(1, 9);
+    let after = prompt(2, 50);
     for case in KINDS {
         let engine = |threads| {
             let mut options = options();
-            (options.threads, options.score_width) = (Some(threads), 128);
+            options.threads = Some(threads);
+            options.score_width = 128;
             Loader::open(tiny(case), options).unwrap().engine().unwrap()
         };
         let (mut one, mut two) = (engine(1), engine(2));
@@ -43,13 +46,16 @@ impl Constraint for Hold {
 
 /// Starts all the prompts before one step, and gives each one's pieces, with their log-probabilities.
 fn replies(model: &Model, prompts: &[Vec<u32>]) -> Vec<(Vec<Piece>, Usage)> {
-    let ((holding, held), mut blocker) = (mpsc::channel(), model.prompter().tokens(vec![3]));
+    let (holding, held) = mpsc::channel();
+    let mut blocker = model.prompter().tokens(vec![3]);
     blocker.max_tokens = 0;
     blocker.constraint = Some(Box::new(Hold(held)));
     model.generate(blocker).unwrap();
     let start = |prompt: &Vec<u32>| {
         let mut request = model.prompter().tokens(prompt.clone());
-        (request.max_tokens, request.ignore_eos, request.logprobs) = (24, true, Some(2));
+        request.max_tokens = 24;
+        request.ignore_eos = true;
+        request.logprobs = Some(2);
         model.generate(request).unwrap()
     };
     let running: Vec<_> = prompts.iter().map(start).collect();
@@ -71,7 +77,8 @@ fn a_cache_hit_gives_a_cold_runs_reply() {
     let prompts =
         [prompt(0, 90), prompt(0, 90), prompt(0, 64), [prompt(0, 70), prompt(1, 9)].concat(), prompt(0, 20)];
     for case in KINDS {
-        let (cold, warm) = (load(case, |options| options.prefix_cache = false), load(case, |_| ()));
+        let cold = load(case, |options| options.prefix_cache = false);
+        let warm = load(case, |_| ());
         let found = replies(&warm, &prompts);
         for ((expected, _), (pieces, _)) in replies(&cold, &prompts).iter().zip(&found) {
             assert_eq!(pieces, expected, "{case}");
@@ -85,7 +92,7 @@ fn drafting_changes_no_piece() {
     let prompts = [[prompt(0, 9), prompt(0, 9), prompt(0, 4)].concat(), prompt(1, 40)];
     for case in KINDS {
         let expected = replies(&load(case, |_| ()), &prompts);
-        // A coarse copy of the model guesses both rightly and wrongly.
+        // A coarse copy of the model gives draft tokens of which some are accepted and some are not.
         let coarse =
             Speculation::DraftModel { model: tiny(case), quantize: celer::Quantization::affine(3).ok() };
         for (speculation, must_hit) in [(Speculation::PromptLookup, false), (coarse, true)] {

@@ -1,5 +1,6 @@
 //! The library, on the tiny reference checkpoints.
 
+mod chat;
 mod extension;
 mod generation;
 mod int8_cache;
@@ -21,7 +22,8 @@ fn tiny(case: &str) -> PathBuf {
 /// The CPU, whatever the machine has and its environment says.
 fn options() -> LoadOptions {
     let mut options = LoadOptions::new(Settings::default());
-    (options.backend, options.threads) = (Some("cpu".into()), Some(1));
+    options.backend = Some("cpu".into());
+    options.threads = Some(1);
     options
 }
 

@@ -21,7 +21,9 @@ fn open(name: &str, precision: Precision) -> (Loader, Value, Vec<Conversation>) 
     let file: Value =
         serde_json::from_slice(&std::fs::read(oracle().join("real").join(name)).unwrap()).unwrap();
     let mut options = LoadOptions::new(Settings::from_env());
-    (options.precision, options.context, options.score_width) = (precision, Some(2048), 64);
+    options.precision = precision;
+    options.context = Some(2048);
+    options.score_width = 64;
     let model = format!("{}@{}", file["model"].as_str().unwrap(), file["revision"].as_str().unwrap());
     let step = |step: &Value| Step {
         ids: from_value(step["ids"].clone()).unwrap(),
@@ -45,7 +47,9 @@ fn matches_in_f32(name: &str) {
     for Conversation { request, prompt_ids, greedy_ids, steps } in conversations {
         let mut request = model.prompter().chat_verbatim(&request).unwrap();
         assert_eq!(request.prompt, prompt_ids);
-        (request.max_tokens, request.ignore_eos, request.logprobs) = (greedy_ids.len(), true, Some(5));
+        request.max_tokens = greedy_ids.len();
+        request.ignore_eos = true;
+        request.logprobs = Some(5);
         request.sampling = Default::default();
         let pieces: Vec<_> = model.generate(request).unwrap().map(Result::unwrap).collect();
         assert_eq!(pieces.iter().filter_map(|piece| piece.token).collect::<Vec<_>>(), greedy_ids);
@@ -59,7 +63,8 @@ fn matches_in_f32(name: &str) {
 
 fn is_close_on_the_fast_path(name: &str) {
     let (loader, _, conversations) = open(name, Precision::Fast);
-    let (mut engine, mut differences) = (loader.engine().unwrap(), Vec::new());
+    let mut engine = loader.engine().unwrap();
+    let mut differences = Vec::new();
     for Conversation { prompt_ids, greedy_ids, steps, .. } in conversations {
         let rows = logits(&mut engine, &[&[&prompt_ids[..], &greedy_ids].concat()], 64);
         for (row, Step { ids, logprobs }) in rows[prompt_ids.len() - 1..].iter().zip(steps) {

@@ -41,7 +41,8 @@ impl Csv {
 }
 
 fn row(report: &Report, run: &Run) -> [String; 20] {
-    let (args, [prefill, decode, bandwidth]) = (report.args, report.rates(run));
+    let args = report.args;
+    let rates = report.rates(run);
     let decimal = |value: f64| format!("{value:.2}");
     [
         FORMAT_VERSION.into(),
@@ -50,15 +51,15 @@ fn row(report: &Report, run: &Run) -> [String; 20] {
         args.tg.to_string(),
         args.batch.to_string(),
         decimal(1e3 * run.prefill.as_secs_f64()),
-        decimal(prefill),
+        decimal(rates.prefill_tok_s),
         decimal(1e3 * run.decode.as_secs_f64()),
-        decimal(decode),
-        decimal(bandwidth),
+        decimal(rates.decode_tok_s),
+        decimal(rates.decode_gb_s),
         decimal(report.load.as_secs_f64()),
         peak_host_bytes().map(|bytes| bytes.to_string()).unwrap_or_default(),
         report.device_bytes.to_string(),
         jiff::Zoned::now().date().to_string(),
-        report.device.backend().name.into(),
+        report.device.backend_name().into(),
         report.device.describe(),
         env!("CARGO_PKG_VERSION").into(),
         env!("BUILD_COMMIT").into(),
@@ -72,7 +73,8 @@ fn settings(report: &Report) -> String {
     fn shown(value: Option<impl ToString>) -> Option<String> {
         value.map(|value| value.to_string())
     }
-    let (options, environment) = (&report.options, &report.options.settings);
+    let options = &report.options;
+    let environment = &report.options.settings;
     let flag = |on: bool| shown(on.then_some(true));
     let sampling = Some(report.args.sampling.over(&SamplingOptions::default()));
     let speculation = options.speculation.as_ref().map(|speculation| match speculation {

@@ -62,10 +62,13 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
     args.sampling.check()?;
     let csv = args.csv.as_deref().map(Csv::open).transpose()?;
     let mut options = args.load.options(settings);
-    (options.sequences, options.speculation) = (args.batch, args.draft.speculation());
-    // Prefill draws one token, and each decode step another. The last is never fed.
+    options.sequences = args.batch;
+    options.speculation = args.draft.speculation();
+    // Prefill samples one token, and each decode step another. The last is never fed.
     let fed = args.pp + args.tg;
-    options.context = options.context.map(|context| context + usize::from(context == fed));
+    if options.context == Some(fed) {
+        options.context = Some(fed + 1);
+    }
     if let Some(log) = &args.csv {
         let is_earlier_log = Csv::is_at(log);
         Inputs::of_model(&args.model.path, &options)?.protect_from("--csv", log, is_earlier_log)?;
@@ -78,7 +81,8 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
         fed < context,
         "--pp and --tg make {fed} tokens, too many for a context of {context}; raise --ctx-size"
     );
-    let (device, bytes_per_step) = (loader.device().clone(), loader.bytes_per_step(args.batch)?);
+    let device = loader.device().clone();
+    let bytes_per_step = loader.bytes_per_step(args.batch)?;
     let mut engine = EngineCore::from(loader.for_length(fed + 1).engine()?);
     let load = start.elapsed();
     ensure!(fed < engine.context(), NO_ROOM);
@@ -86,9 +90,12 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
     let mut bench = Bench { engine: &mut engine, args: &args };
     bench.run(args.tg.min(WARM_UP_TOKENS))?;
     let runs = (0..args.runs).map(|_| bench.run(args.tg)).collect::<Result<_>>()?;
-    let (stats, device_bytes) = (bench.engine.stats(), bench.engine.program().device_bytes());
+    let stats = bench.engine.stats();
+    let device_bytes = bench.engine.program().device_bytes();
     let report = Report { args: &args, options, device, runs, load, bytes_per_step, device_bytes };
-    csv.map_or(Ok(()), |csv| csv.append(&report))?;
+    if let Some(csv) = csv {
+        csv.append(&report)?;
+    }
     if args.json {
         outln!("{}", report.json())?
     } else {
@@ -132,13 +139,10 @@ impl Bench<'_> {
     /// The time until every sequence has its first token.
     fn prefill(&mut self, tg: usize) -> Result<Duration> {
         let mut sampling = self.args.sampling.over(&SamplingOptions::default());
-        let (mut state, vocab) = (1_u64, self.engine.vocab() as u64);
+        let mut tokens = pseudo_random_tokens(self.engine.vocab());
         for sequence in 0..self.args.batch as u64 {
-            let prompt = (0..self.args.pp).map(|_| {
-                state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-                ((state >> 33) % vocab) as u32
-            });
-            sampling.seed = sampling.seed.or(Some(0)).map(|seed| seed.wrapping_add(sequence));
+            let prompt = tokens.by_ref().take(self.args.pp);
+            sampling.seed = Some(sampling.seed.unwrap_or(0).wrapping_add(sequence));
             self.engine
                 .add(Request { sampling: sampling.clone(), ..Request::new(prompt.collect(), 1 + tg) })?;
         }
@@ -169,4 +173,16 @@ impl Bench<'_> {
         }
         Ok(start.elapsed())
     }
+}
+
+/// The same tokens in every run, from a linear congruential generator with Knuth's multiplier.
+fn pseudo_random_tokens(vocab: usize) -> impl Iterator<Item = u32> {
+    const MULTIPLIER: u64 = 6_364_136_223_846_793_005;
+    /// The low bits of such a generator have short periods.
+    const DISCARDED_BITS: u32 = 33;
+    let mut state = 1_u64;
+    std::iter::repeat_with(move || {
+        state = state.wrapping_mul(MULTIPLIER).wrapping_add(1);
+        ((state >> DISCARDED_BITS) % vocab as u64) as u32
+    })
 }

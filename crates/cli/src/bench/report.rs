@@ -18,32 +18,50 @@ pub(super) struct Report<'a> {
     pub(super) device_bytes: u64,
 }
 
+/// The speeds of one run, over the whole batch.
+pub(super) struct Rates {
+    pub(super) prefill_tok_s: f64,
+    pub(super) decode_tok_s: f64,
+    /// The weights that decoding read.
+    pub(super) decode_gb_s: f64,
+}
+
+/// One rate over all the runs.
+struct Spread {
+    least: f64,
+    median: f64,
+    most: f64,
+}
+
+impl Spread {
+    fn in_tokens_a_second(&self) -> String {
+        let Self { least, median, most } = self;
+        format!("{median:9.1} tok/s ({least:.1} to {most:.1})")
+    }
+}
+
 impl Report<'_> {
-    /// Prefill and decode in tokens a second over the whole batch, and decode in GB of weights a second.
-    pub(super) fn rates(&self, run: &Run) -> [f64; 3] {
+    pub(super) fn rates(&self, run: &Run) -> Rates {
         let rate = |amount: f64, time: Duration| if amount > 0.0 { amount / time.as_secs_f64() } else { 0.0 };
-        [
-            rate((self.args.batch * self.args.pp) as f64, run.prefill),
-            rate((self.args.batch * self.args.tg) as f64, run.decode),
-            rate(run.decode_steps as f64 * self.bytes_per_step / 1e9, run.decode),
-        ]
+        Rates {
+            prefill_tok_s: rate((self.args.batch * self.args.pp) as f64, run.prefill),
+            decode_tok_s: rate((self.args.batch * self.args.tg) as f64, run.decode),
+            decode_gb_s: rate(run.decode_steps as f64 * self.bytes_per_step / 1e9, run.decode),
+        }
     }
 
-    /// The least, the median and the greatest of each rate.
-    fn spreads(&self) -> [[f64; 3]; 3] {
-        std::array::from_fn(|rate| {
-            let mut all: Vec<_> = self.runs.iter().map(|run| self.rates(run)[rate]).collect();
-            all.sort_by(f64::total_cmp);
-            [all[0], all[all.len() / 2].midpoint(all[(all.len() - 1) / 2]), all[all.len() - 1]]
-        })
+    fn spread(&self, rate: fn(Rates) -> f64) -> Spread {
+        let mut all: Vec<_> = self.runs.iter().map(|run| rate(self.rates(run))).collect();
+        all.sort_by(f64::total_cmp);
+        let last = all.len() - 1;
+        Spread { least: all[0], median: all[all.len() / 2].midpoint(all[last / 2]), most: all[last] }
     }
 
     pub(super) fn json(&self) -> Value {
-        let [prefill, decode, bandwidth] = self.spreads().map(|[_, median, _]| median);
         json!({
-            "prefill_tok_s": prefill,
-            "decode_tok_s": decode,
-            "decode_gb_s": bandwidth,
+            "prefill_tok_s": self.spread(|rates| rates.prefill_tok_s).median,
+            "decode_tok_s": self.spread(|rates| rates.decode_tok_s).median,
+            "decode_gb_s": self.spread(|rates| rates.decode_gb_s).median,
             "load_s": self.load.as_secs_f64(),
             "peak_host_bytes": peak_host_bytes(),
             "peak_device_bytes": self.device_bytes,
@@ -52,18 +70,19 @@ impl Report<'_> {
 
     pub(super) fn text(&self) -> String {
         let Args { pp, tg, batch, .. } = self.args;
-        let [prefill, decode, [_, bandwidth, _]] = self.spreads();
-        let spread =
-            |[least, median, most]: [f64; 3]| format!("{median:9.1} tok/s ({least:.1} to {most:.1})");
+        let runs = self.runs.len();
+        let prefill = self.spread(|rates| rates.prefill_tok_s).in_tokens_a_second();
+        let decode = self.spread(|rates| rates.decode_tok_s).in_tokens_a_second();
+        let bandwidth = self.spread(|rates| rates.decode_gb_s).median;
+        let load = self.load.as_secs_f64();
         let host = peak_host_bytes().map_or("unknown".into(), |bytes| Bytes(bytes).to_string());
+        let device = Bytes(self.device_bytes);
         format!(
-            "pp{pp}/tg{tg}, batch {batch}, median of {} runs\nprefill {}\ndecode  {}, {bandwidth:.1} GB/s\n\
-             load    {:9.2} s\npeak memory: host {host}, device {}\n",
-            self.runs.len(),
-            spread(prefill),
-            spread(decode),
-            self.load.as_secs_f64(),
-            Bytes(self.device_bytes),
+            "pp{pp}/tg{tg}, batch {batch}, median of {runs} runs\n\
+             prefill {prefill}\n\
+             decode  {decode}, {bandwidth:.1} GB/s\n\
+             load    {load:9.2} s\n\
+             peak memory: host {host}, device {device}\n"
         )
     }
 }
@@ -77,7 +96,8 @@ pub(super) fn profile(phase: &str, mut kernels: Vec<KernelTime>) -> String {
         format!("\n{phase:width$}  {:>9}  {:>10}  {:>10}  share\n", "launches", "total ms", "each µs");
     for KernelTime { name, launches, time } in kernels {
         let seconds = time.as_secs_f64();
-        let (each, share) = (1e6 * seconds / launches as f64, 100.0 * seconds / total);
+        let each = 1e6 * seconds / launches as f64;
+        let share = 100.0 * seconds / total;
         table +=
             &format!("{name:width$}  {launches:>9}  {:>10.2}  {each:>10.2}  {share:4.1}%\n", 1e3 * seconds);
     }

@@ -6,9 +6,8 @@ use std::fmt::Display;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
-use celer::{Bytes, Device, LoadOptions, Settings};
-use celer_conformance::{Level, Options};
-use celer_core::{Architecture, Backend, FusionRule};
+use celer::{Bytes, Device, KernelTestOptions, LoadOptions, Settings, TestStatus};
+use celer_core::{Architecture, FusionRule};
 use indicatif::{ProgressBar, ProgressFinish};
 
 use crate::args::{DeviceArgs, count};
@@ -59,7 +58,7 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
         args.filter.iter().any(|words| words.split_whitespace().all(|word| case.name.contains(word)))
     });
     let device = survey(&options)?;
-    // Whoever runs this doubts the device, or has just mended it.
+    // Whoever runs this doubts the device, or has just repaired it.
     device.forget_checks();
 
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
@@ -70,7 +69,7 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
     let mut shared = options.clone();
     shared.threads = options.threads.or(Some(cores / jobs));
     check_kernels(&args, &device, &shared, jobs, &mut tally)?;
-    oracle::run(&cases, device.backend(), &shared, jobs, args.quick, |name, outcome| match outcome {
+    oracle::run(&cases, device.backend_name(), &shared, jobs, args.quick, |name, outcome| match outcome {
         Ok(error) => {
             tally.passed += 1;
             tally.print(format_args!("ok      {name}: {error}"));
@@ -81,10 +80,12 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
         }
     });
 
-    let (passed, failed, skipped) = (tally.passed, tally.failed.len(), tally.skipped);
+    let passed = tally.passed;
+    let failed = tally.failed.len();
+    let skipped = tally.skipped;
     tally.print(format_args!(
         "{}: {passed} passed, {failed} failed, {skipped} skipped",
-        device.backend().name
+        device.backend_name()
     ));
     if let Some(first) = tally.failed.first() {
         bail!("this backend gives wrong results; `--filter '{first}'` repeats the first failure");
@@ -101,19 +102,21 @@ fn check_kernels(
     tally: &mut Tally,
 ) -> Result<()> {
     let reference = Device::reference(options)?;
-    let level = if args.quick { Level::Quick } else { Level::Full };
+    let mut tests = KernelTestOptions::default();
+    tests.quick = args.quick;
+    tests.jobs = jobs;
     for filter in &args.filter {
-        let options = Options { level, filter: filter.clone(), jobs };
-        celer_conformance::run(&**device, &*reference, &options, |outcome, done, total| {
-            tally.bar.set_length(total as u64);
-            tally.bar.set_position(done as u64);
-            if outcome.failed() {
-                tally.failed.push(outcome.case.clone());
-            } else {
-                *if outcome.skipped() { &mut tally.skipped } else { &mut tally.passed } += 1;
+        tests.filter = filter.clone();
+        device.test_kernels(&reference, &tests, |result| {
+            tally.bar.set_length(result.cases_total as u64);
+            tally.bar.set_position(result.cases_done as u64);
+            match result.status() {
+                TestStatus::Passed => tally.passed += 1,
+                TestStatus::Skipped => tally.skipped += 1,
+                TestStatus::Failed => tally.failed.push(result.case().into()),
             }
-            if args.verbose || outcome.failed() || outcome.skipped() {
-                tally.print(outcome);
+            if args.verbose || result.status() != TestStatus::Passed {
+                tally.print(result);
             }
         });
     }
@@ -126,23 +129,30 @@ fn survey(options: &LoadOptions) -> Result<Device> {
     outln!("celer {} ({})\nbackends:", env!("CARGO_PKG_VERSION"), env!("BUILD_COMMIT"))?;
     // The named backend starts first. ROCm and Mesa each bring an LLVM, and where their versions differ, the
     // one that is loaded second takes some of the first one's symbols and crashes when it compiles.
-    let named = Backend::all().into_iter().find(|backend| options.backend.as_deref() == Some(backend.name));
-    let mut started = named.map(|backend| (backend.name, Device::open(backend, options)));
+    let named = options.backend.as_deref();
+    let mut started_first = named.map(|name| Device::open(name, options));
     let mut chosen = None;
-    for backend in Backend::all() {
-        let early = started.take_if(|(name, _)| *name == backend.name).map(|(_, device)| device);
-        let device = early.unwrap_or_else(|| Device::open(backend, options));
+    for name in Device::backend_names() {
+        let is_named = named == Some(name);
+        let device = match started_first.take_if(|_| is_named) {
+            Some(device) => device,
+            None => Device::open(name, options),
+        };
         match device.and_then(|device| Ok((device.free_memory()?, device))) {
             Ok((free, device)) => {
-                outln!("  {:<7} {}; {} free", backend.name, device.describe(), Bytes(free))?;
-                let wanted = options.backend.as_ref().is_none_or(|name| name == backend.name);
-                chosen = chosen.or(wanted.then_some(device));
+                outln!("  {name:<7} {}; {} free", device.describe(), Bytes(free))?;
+                if chosen.is_none() && (is_named || named.is_none()) {
+                    chosen = Some(device);
+                }
             }
-            Err(reason) => outln!("  {:<7} unusable: {reason:#}", backend.name)?,
+            Err(reason) => outln!("  {name:<7} unusable: {reason:#}")?,
         }
     }
     let rules: Vec<_> = FusionRule::all().iter().map(|rule| rule.name).collect();
     outln!("models: {}\nfusion rules: {}", Architecture::model_types().join(", "), rules.join(", "))?;
-    // With none, choosing again gives the reason.
-    chosen.map_or_else(|| Device::choose(options), Ok)
+    match chosen {
+        Some(device) => Ok(device),
+        // Choosing again fails with the reason.
+        None => Device::choose(options),
+    }
 }

@@ -1,4 +1,4 @@
-//! Holds whole models to reference logits: a folder of small checkpoints, each with `expected.safetensors`.
+//! Compares whole models with reference logits. The oracle is a folder of small checkpoints, each with `expected.safetensors`.
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -7,7 +7,6 @@ use std::thread;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use celer::{Device, LoadOptions, Loader, Precision};
-use celer_core::Backend;
 use celer_engine::{EngineCore, Request, Update};
 
 use crate::formats::Logits;
@@ -24,7 +23,8 @@ pub(super) struct Case {
 
 /// The cases in a folder, or in its `tiny` folder, or the folder itself if it is one.
 pub(super) fn find(root: &Path) -> Result<Vec<Case>> {
-    let parent = Some(root.join("tiny")).filter(|tiny| tiny.is_dir()).unwrap_or(root.into());
+    let tiny = root.join("tiny");
+    let parent = if tiny.is_dir() { tiny } else { root.into() };
     let entries = parent.read_dir().with_context(|| format!("cannot read {}", parent.display()))?;
     let mut folders: Vec<_> = entries.flatten().map(|entry| entry.path()).chain([parent]).collect();
     folders.retain(|folder| folder.join(EXPECTED).is_file());
@@ -38,9 +38,11 @@ pub(super) fn find(root: &Path) -> Result<Vec<Case>> {
     let mut cases = Vec::new();
     for folder in folders {
         let name = format!("oracle/{}", folder.file_name().unwrap_or_default().display());
-        let older = Some(folder.join("config.v4.json")).filter(|config| config.is_file());
         cases.push(Case { name: name.clone(), folder: folder.clone(), model: folder.clone() });
-        cases.extend(older.map(|model| Case { name: format!("{name}/config.v4.json"), folder, model }));
+        let older_config = folder.join("config.v4.json");
+        if older_config.is_file() {
+            cases.push(Case { name: format!("{name}/config.v4.json"), folder, model: older_config });
+        }
     }
     Ok(cases)
 }
@@ -48,13 +50,14 @@ pub(super) fn find(root: &Path) -> Result<Vec<Case>> {
 /// Runs every case, whatever becomes of the others.
 pub(super) fn run(
     cases: &[Case],
-    backend: &'static Backend,
+    backend: &str,
     options: &LoadOptions,
     jobs: usize,
     quick: bool,
-    mut report: impl FnMut(&str, Result<Error>),
+    mut report: impl FnMut(&str, Result<LogitError>),
 ) {
-    let (next, (sender, outcomes)) = (AtomicUsize::new(0), mpsc::channel());
+    let next = AtomicUsize::new(0);
+    let (sender, outcomes) = mpsc::channel();
     thread::scope(|scope| {
         for sender in vec![sender; jobs.min(cases.len())] {
             let next = &next;
@@ -72,11 +75,12 @@ pub(super) fn run(
     });
 }
 
-fn check(case: &Case, device: &Device, mut options: LoadOptions, quick: bool) -> Result<Error> {
+fn check(case: &Case, device: &Device, mut options: LoadOptions, quick: bool) -> Result<LogitError> {
     let Logits { tokens, rows: expected } = Logits::read(&case.folder.join(EXPECTED))?;
     let length = tokens.len();
     options.adapter = Some(case.folder.join("adapter")).filter(|adapter| adapter.is_dir());
-    (options.sequences, options.score_width) = (3, length.max(3 * celer_core::BATCH_INVARIANT_ROWS));
+    options.sequences = 3;
+    options.score_width = length.max(3 * celer_core::BATCH_INVARIANT_ROWS);
     let precision = options.precision;
     let mut engine =
         EngineCore::from(Loader::open_on(device, &case.model, options)?.for_length(length).engine()?);
@@ -87,11 +91,11 @@ fn check(case: &Case, device: &Device, mut options: LoadOptions, quick: bool) ->
         expected[0].len()
     );
 
-    let mut worst = Error::default();
+    let mut worst = LogitError::default();
     let mut accept = |logits: &[Vec<f32>], how: &str| {
-        let error = Error::between(logits, &expected);
+        let error = LogitError::between(logits, &expected);
         ensure!(error.is_within(precision), "{how}, the error is {error}");
-        worst = Error { median: worst.median.max(error.median), max: worst.max.max(error.max) };
+        worst = LogitError { median: worst.median.max(error.median), max: worst.max.max(error.max) };
         Ok(())
     };
     let single = score(&mut engine, &[&tokens], 1)?;
@@ -100,14 +104,15 @@ fn check(case: &Case, device: &Device, mut options: LoadOptions, quick: bool) ->
     for width in (2..=celer_core::BATCH_INVARIANT_ROWS).filter(|&width| !quick || width == 5) {
         let logits = score(&mut engine, &[&tokens], width)?;
         accept(&logits, &format!("at width {width}"))?;
-        same_bytes(&logits, &single).with_context(|| format!("at widths 1 and {width}"))?;
+        ensure_bit_identical(&logits, &single).with_context(|| format!("at widths 1 and {width}"))?;
     }
 
     let reversed: Vec<_> = tokens.iter().rev().copied().collect();
     let batch = [&reversed[..length.div_ceil(2)], &tokens, &reversed];
     accept(&score(&mut engine, &batch, 7)?, "in a batch")?;
     if !quick {
-        same_bytes(&score(&mut engine, &batch, 2)?, &single).context("alone and in a batch of 6 rows")?;
+        ensure_bit_identical(&score(&mut engine, &batch, 2)?, &single)
+            .context("alone and in a batch of 6 rows")?;
     }
     check_greedy(&mut engine, tokens[0]).context("in greedy decoding")?;
     Ok(worst)
@@ -117,7 +122,9 @@ fn check(case: &Case, device: &Device, mut options: LoadOptions, quick: bool) ->
 fn score(engine: &mut EngineCore, sequences: &[&[u32]], width: usize) -> Result<Vec<Vec<f32>>> {
     let mut rows = Vec::new();
     let scored = engine.score(sequences, width, |sequence, _, logits| {
-        rows.extend((sequence == sequences.len() / 2).then_some(logits));
+        if sequence == sequences.len() / 2 {
+            rows.push(logits);
+        }
         Ok(())
     });
     scored.with_context(|| format!("at width {width} with {} sequences", sequences.len()))?;
@@ -145,20 +152,22 @@ fn check_greedy(engine: &mut EngineCore, first: u32) -> Result<()> {
     Ok(())
 }
 
-fn same_bytes(a: &[Vec<f32>], b: &[Vec<f32>]) -> Result<()> {
+fn ensure_bit_identical(a: &[Vec<f32>], b: &[Vec<f32>]) -> Result<()> {
     let differs = |(a, b): (&Vec<f32>, &Vec<f32>)| a.iter().zip(b).any(|(a, b)| a.to_bits() != b.to_bits());
-    let first = a.iter().zip(b).position(differs);
-    first.map_or(Ok(()), |position| Err(anyhow!("the bytes differ from position {position}")))
+    match a.iter().zip(b).position(differs) {
+        Some(position) => Err(anyhow!("the logits are not bit-identical from position {position}")),
+        None => Ok(()),
+    }
 }
 
 /// The relative distance between two rows of logits, over all positions.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Error {
+pub(super) struct LogitError {
     median: f64,
     max: f64,
 }
 
-impl Error {
+impl LogitError {
     fn between(ours: &[Vec<f32>], expected: &[Vec<f32>]) -> Self {
         let distance = |(ours, expected): (&Vec<f32>, &Vec<f32>)| {
             let squares: f64 = ours.iter().zip(expected).map(|(a, b)| f64::from(a - b).powi(2)).sum();
@@ -177,7 +186,7 @@ impl Error {
     }
 }
 
-impl std::fmt::Display for Error {
+impl std::fmt::Display for LogitError {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "median {:.1e}, max {:.1e}", self.median, self.max)
     }

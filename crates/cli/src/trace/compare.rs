@@ -46,7 +46,8 @@ pub(super) fn run(reference: &Path, candidate: &Path, decided_gap: f32) -> Resul
         }
         None => outln!("logit distance      unknown: no best token is in both")?,
     }
-    let (before, after) = (perplexity(&reference), perplexity(&candidate));
+    let before = perplexity(&reference);
+    let after = perplexity(&candidate);
     outln!("perplexity          {before:.4} to {after:.4} ({:+.3}%)", 100.0 * (after / before - 1.0))
 }
 

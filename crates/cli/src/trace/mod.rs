@@ -73,16 +73,21 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
         "{length} tokens don't fit a context of {context}; take fewer with --max-tokens"
     );
 
-    let device = format!("{}: {}", loader.device().backend().name, loader.device().describe());
+    let device = format!("{}: {}", loader.device().backend_name(), loader.device().describe());
     let mut lines = trace::header(&model.to_string_lossy(), &device, length);
     let mut dump = args.dump.map(|path| Dump::create(path, &tokens, loader.vocab())).transpose()?;
     loader.for_length(length).engine()?.score(&[&tokens], args.width, |_, position, logits| {
         if let Some(&target) = tokens.get(position + 1) {
             lines += &Row::new(&logits, target, args.top_k).line(position);
         }
-        dump.as_mut().map_or(Ok(()), |dump| dump.push(&logits))
+        if let Some(dump) = &mut dump {
+            dump.push(&logits)?;
+        }
+        Ok(())
     })?;
     // The dump comes first, so that a reader who closes the pipe does not cost it.
-    dump.map_or(Ok(()), Dump::finish)?;
+    if let Some(dump) = dump {
+        dump.finish()?;
+    }
     out!("{lines}")
 }

@@ -12,7 +12,8 @@ const WEIGHTS: &str = "model/model.safetensors";
 #[test]
 fn missing_and_cut_files_are_named() {
     for name in ["config.json", "model.safetensors", "tokenizer.json"] {
-        let (place, path) = (Place::with("llama"), format!("model/{name}"));
+        let place = Place::with("llama");
+        let path = format!("model/{name}");
         fs::remove_file(place.path("model/expected.safetensors")).unwrap();
         let whole = place.read(&path);
         place.write(&path, &whole[..whole.len() / 2]);
@@ -66,7 +67,8 @@ fn what_memory_cannot_hold_is_refused_before_loading() {
     place.run("bench -m model --pp 99 --tg 9 --ctx-size 200 --kv-memory 64K").fails(1, &["KV cache"]);
     place.run("bench -m model --pp 30 --tg 9 --batch 9 --kv-memory 128K").fails(1, &["whole batch"]);
     place.edit("config.json", |config| {
-        (config["hidden_size"], config["intermediate_size"]) = (json!(1 << 19), json!(1 << 20));
+        config["hidden_size"] = json!(1 << 19);
+        config["intermediate_size"] = json!(1 << 20);
     });
     place.run("bench -m model --synthetic --pp 4 --tg 2").fails(1, &["TiB for its weights", "--quantize"]);
 }

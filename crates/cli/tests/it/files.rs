@@ -43,9 +43,11 @@ fn a_dump_over_an_input_is_refused_however_it_is_spelt() {
 
 #[test]
 fn the_blob_behind_a_cached_model_is_an_input() {
-    let (place, repo, commit) = (Place::with("llama"), "home/hub/models--owner--tiny", "1".repeat(40));
-    let (weights, blob) =
-        (format!("{repo}/snapshots/{commit}/model.safetensors"), format!("{repo}/blobs/abc"));
+    let place = Place::with("llama");
+    let repo = "home/hub/models--owner--tiny";
+    let commit = "1".repeat(40);
+    let weights = format!("{repo}/snapshots/{commit}/model.safetensors");
+    let blob = format!("{repo}/blobs/abc");
     place.copy("llama", &format!("{repo}/snapshots/{commit}"));
     place.write(&format!("{repo}/refs/main"), &commit);
     place.write(&blob, "");
@@ -102,7 +104,9 @@ fn quantize_fills_its_working_folder() {
 fn with_slow_model(vocab: usize) -> Place {
     const TABLE: &str = "model.embed_tokens.weight";
     let place = Place::with("llama");
-    let (bytes, mut header, mut data) = (place.read("model/model.safetensors"), json!({}), Vec::new());
+    let bytes = place.read("model/model.safetensors");
+    let mut header = json!({});
+    let mut data = Vec::new();
     for (name, tensor) in SafeTensors::deserialize(&bytes).unwrap().iter().filter(|(name, _)| *name != TABLE)
     {
         let offsets = [data.len(), data.len() + tensor.data().len()];
@@ -178,7 +182,8 @@ fn a_hang_up_stops_quantize_unless_it_is_ignored() {
 
 #[test]
 fn a_dump_that_is_stopped_leaves_nothing() {
-    let (place, ids) = (with_slow_model(1 << 19), ["1"; 200].join(","));
+    let place = with_slow_model(1 << 19);
+    let ids = ["1"; 200].join(",");
     let mut command = place.command(&format!("logit-trace -m model --ids {ids} --width 1 --dump work/d"));
     assert_stops_cleanly(&place, start_writing(&place, &mut command), "TERM");
 }

@@ -74,7 +74,8 @@ fn sampling_defaults_come_from_the_model_and_flags_override_them() {
 fn a_prompt_has_one_start_token_with_a_template_or_without() {
     let place = Place::with("llama");
     place.edit("tokenizer.json", |tokenizer| {
-        let (processor, bos) = (&mut tokenizer["post_processor"], "<|endoftext|>");
+        let processor = &mut tokenizer["post_processor"];
+        let bos = "<|endoftext|>";
         processor["single"]
             .as_array_mut()
             .unwrap()

@@ -11,7 +11,8 @@ fn piping(place: &Place, args: &str, input: &str) -> (Run, String) {
     let (mut reader, mut writer) = std::io::pipe().unwrap();
     writer.write_all(input.as_bytes()).unwrap();
     drop(writer);
-    let (run, mut rest) = (Run::of(place.command(args).stdin(reader.try_clone().unwrap())), String::new());
+    let run = Run::of(place.command(args).stdin(reader.try_clone().unwrap()));
+    let mut rest = String::new();
     reader.read_to_string(&mut rest).unwrap();
     (run, rest)
 }

@@ -26,7 +26,8 @@ impl Serving {
 
     /// In HTTP/1.0, whose body is simply the rest of the connection.
     fn send(&self, line: &str, key: &str, body: &Value) -> BufReader<TcpStream> {
-        let (mut socket, body) = (TcpStream::connect(("127.0.0.1", self.port)).unwrap(), body.to_string());
+        let mut socket = TcpStream::connect(("127.0.0.1", self.port)).unwrap();
+        let body = body.to_string();
         let head = format!("{line} HTTP/1.0\r\nx-api-key: {key}\r\ncontent-length: {}\r\n\r\n", body.len());
         socket.write_all((head + &body).as_bytes()).unwrap();
         BufReader::new(socket)

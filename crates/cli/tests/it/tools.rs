@@ -85,7 +85,9 @@ fn template_prints_exactly_the_prompt_and_needs_no_model() {
 
 #[test]
 fn a_cached_model_runs_offline_by_name_and_can_be_listed_and_removed() {
-    let (place, repo, commit) = (Place::with("llama"), "home/hub/models--owner--tiny", "1".repeat(40));
+    let place = Place::with("llama");
+    let repo = "home/hub/models--owner--tiny";
+    let commit = "1".repeat(40);
     place.copy("llama", &format!("{repo}/snapshots/{commit}"));
     place.write(&format!("{repo}/refs/main"), &commit);
     assert_eq!(

@@ -43,7 +43,8 @@ fn a_dump_holds_the_reference_logits() {
     place
         .run(&format!("logit-trace -m model --precision f32 --width 5 --dump d --ids {}", ids.join(",")))
         .ok();
-    let (ours, expected) = (words("d", "logits"), words("model/expected.safetensors", "logits"));
+    let ours = words("d", "logits");
+    let expected = words("model/expected.safetensors", "logits");
     assert_eq!(ours.0, expected.0);
     assert!(
         ours.1

@@ -40,14 +40,15 @@ pub(crate) fn list(root: &Path) -> Result<Vec<CachedModel>> {
 
 impl RepoCache {
     fn describe(&self, name: String) -> io::Result<CachedModel> {
-        let (refs, snapshots) = (self.refs()?, disk::entries(&self.snapshots())?);
+        let refs = self.refs()?;
+        let snapshots = disk::entries(&self.snapshots())?;
         let commits = Vec::from_iter(
             snapshots.iter().filter_map(|path| disk::name_of(path)).filter(|name| is_commit(name)),
         );
         let unnamed =
-            commits.iter().copied().filter(|&commit| refs.iter().all(|(_, target)| target != commit));
+            commits.iter().copied().filter(|&commit| refs.iter().all(|named| named.commit != commit));
         let mut revisions: Vec<_> =
-            refs.iter().map(|(name, _)| name.as_str()).chain(unnamed).map(str::to_owned).collect();
+            refs.iter().map(|named| named.name.as_str()).chain(unnamed).map(str::to_owned).collect();
         revisions.sort();
         let complete = commits.iter().any(|commit| Files::Model.lacking(&self.snapshot(commit)).is_none());
         Ok(CachedModel { name, bytes: self.bytes()?, revisions, complete })

@@ -27,6 +27,12 @@ pub(crate) struct RepoCache {
     shared: Option<SharedStore>,
 }
 
+/// A branch or a tag.
+struct Ref {
+    name: String,
+    commit: String,
+}
+
 impl RepoCache {
     pub(crate) fn new(root: &Path, repo: &Repo) -> Self {
         Self::named(root, &format!("models--{}", repo.id.replace('/', "--")))
@@ -71,19 +77,19 @@ impl RepoCache {
         if self.commit(revision).as_deref() == Some(commit) {
             return Ok(());
         }
-        let (path, staged) = (self.ref_file(revision), self.partial_blob("ref"));
+        let path = self.ref_file(revision);
+        let staged = self.partial_blob("ref");
         let _lock = self.lock("ref")?;
         create_parent(&path)?;
         fs::write(&staged, commit)?;
         fs::rename(staged, path)
     }
 
-    /// Each branch or tag, with its commit.
-    fn refs(&self) -> io::Result<Vec<(String, String)>> {
+    fn refs(&self) -> io::Result<Vec<Ref>> {
         let root = self.folder.join("refs");
         let entry = |path: PathBuf| {
             let name = path.strip_prefix(&root).ok()?.to_str()?.to_owned();
-            self.commit(&name).map(|commit| (name, commit))
+            self.commit(&name).map(|commit| Ref { name, commit })
         };
         Ok(disk::files_under(&root)?.into_iter().filter_map(entry).collect())
     }
@@ -140,7 +146,9 @@ impl RepoCache {
 
     /// Makes a finished blob appear in a snapshot, in place of whatever has its name.
     pub(crate) fn link(&self, commit: &str, name: &str, etag: &str) -> io::Result<()> {
-        let (path, blob, _lock) = (self.snapshot(commit).join(name), self.blob(etag), self.lock(etag)?);
+        let path = self.snapshot(commit).join(name);
+        let blob = self.blob(etag);
+        let _lock = self.lock(etag)?;
         if disk::is_same(&path, &blob) || path.exists() && !blob.exists() {
             // The link was right all along, or another program has just moved the blob there.
             return Ok(());

@@ -25,7 +25,7 @@ impl RepoCache {
     /// A commit goes with all its names. A branch or a tag takes its commit along only if it was the last name.
     pub(crate) fn remove_revision(&self, revision: &str) -> io::Result<Option<u64>> {
         let Some(commit) = self.commit(revision) else { return Ok(None) };
-        let names = self.refs()?.into_iter().filter(|(_, target)| *target == commit).map(|(name, _)| name);
+        let names = self.refs()?.into_iter().filter(|named| named.commit == commit).map(|named| named.name);
         let (doomed, kept): (Vec<_>, Vec<_>) = names.partition(|name| name == revision || revision == commit);
         if doomed.is_empty() && (revision != commit || self.snapshot(&commit).symlink_metadata().is_err()) {
             return Ok(None);

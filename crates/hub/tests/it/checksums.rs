@@ -30,7 +30,8 @@ fn pull_mends_a_cached_file_and_fetches_no_other() {
     let mut mock = Mock::new(&MODEL);
     let snapshot = mock.hub().pull(REPO).unwrap();
     for name in MODEL {
-        let (path, right) = (snapshot.join(name), mock.state().files[name].clone());
+        let path = snapshot.join(name);
+        let right = mock.state().files[name].clone();
         let wrong = vec![0; right.len()];
         let damages: [&dyn Fn(); 3] =
             [&|| fs::write(&path, &wrong).unwrap(), &|| fs::write(&path, &right[1..]).unwrap(), &|| {

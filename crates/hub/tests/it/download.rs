@@ -164,7 +164,8 @@ fn a_file_that_only_xet_serves_is_refused_with_advice() {
 
 #[test]
 fn a_model_too_large_for_the_disk_is_refused_first() {
-    let (mock, shard_bytes) = (Mock::new(&["config.json"]), 50_000_000_000);
+    let mock = Mock::new(&["config.json"]);
+    let shard_bytes = 50_000_000_000;
     let shards = fs4::available_space(mock.home.path()).unwrap() / shard_bytes + 2;
     let shard = |number| (format!("model-{number}.safetensors"), format!("{number}").into_bytes());
     mock.state().files.extend((0..shards).map(shard));

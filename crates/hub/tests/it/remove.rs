@@ -45,7 +45,8 @@ fn what_a_link_leads_to_is_spared() {
     {
         let mock = Mock::new(&MODEL);
         mock.hub().pull(REPO).unwrap();
-        let (link, moved) = (PathBuf::from_iter(&mock.folder().join(part)), mock.home.path().join("moved"));
+        let link = PathBuf::from_iter(&mock.folder().join(part));
+        let moved = mock.home.path().join("moved");
         fs::rename(&link, &moved).unwrap();
         symlink(&moved, &link).unwrap();
         let before = names_in(&moved);
@@ -64,10 +65,13 @@ struct Shared {
 
 impl Shared {
     fn plant(mock: &Mock) -> Self {
-        let (root, weights) = (mock.home.path().join("hub"), mock.state().files[WEIGHTS].clone());
-        let (hash, blob) = (xet_hash(&weights), format!("models--owner--twin/blobs/{}", sha256(&weights)));
+        let root = mock.home.path().join("hub");
+        let weights = mock.state().files[WEIGHTS].clone();
+        let hash = xet_hash(&weights);
+        let blob = format!("models--owner--twin/blobs/{}", sha256(&weights));
         let relative = format!("blobs/{}/{hash}", &hash[..2]);
-        let (file, manifest) = (root.join(&relative), root.join(format!("{relative}.refs")));
+        let file = root.join(&relative);
+        let manifest = root.join(format!("{relative}.refs"));
         for path in [&file, &root.join(&blob)] {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
         }

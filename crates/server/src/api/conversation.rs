@@ -197,10 +197,13 @@ impl<'a> Assistant<'a> {
     }
 
     fn append(self, name: &str, more: &str) {
-        if let (false, Value::String(text)) =
-            (more.is_empty(), self.0.entry(name).or_insert_with(|| "".into()))
+        if let Value::String(text) = self.0.entry(name).or_insert_with(|| "".into())
+            && !more.is_empty()
         {
-            text.extend([if text.is_empty() { "" } else { "\n" }, more]);
+            if !text.is_empty() {
+                text.push('\n');
+            }
+            text.push_str(more);
         }
     }
 }

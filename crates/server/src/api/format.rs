@@ -22,32 +22,31 @@ pub(super) fn read(body: &Field, standard: Option<Format>) -> Result<Option<Form
             .get(name)
             .unsupported(&[json!(false)], "say what is allowed in the schema, or give a grammar")?;
     }
-    let object = Some(nested.get("json_object")).filter(|flag| *flag.value != false);
-    let fields: [(Vec<Field>, Reader); 5] = [
-        (vec![nested.get("json"), body.get("guided_json"), body.get("json_schema")], schema),
-        (vec![nested.get("choice"), body.get("guided_choice")], choice),
-        (vec![nested.get("regex"), body.get("guided_regex"), body.get("regex")], |field| {
-            source(field).map(Format::Regex)
-        }),
-        (
-            vec![nested.get("grammar"), body.get("guided_grammar"), body.get("ebnf"), body.get("grammar")],
-            |field| source(field).map(Format::Grammar),
-        ),
-        (Vec::from_iter(object), |field| field.required::<bool>().map(|_| any_object())),
-    ];
     let mut chosen = standard;
-    for (spellings, read) in fields {
-        for field in spellings.iter().filter(|field| field.is_set() && *field.value != "") {
-            // A schema says more than a wish for any JSON object, so the two go together.
-            let format = read(field)?;
-            let narrows = chosen == Some(any_object()) && matches!(format, Format::Json { .. });
-            if chosen.as_ref().is_some_and(|other| *other != format && !narrows) {
-                return Err(field.error("can't go with another format for the answer; give only one"));
-            }
-            chosen = Some(format);
-        }
+    choose(&mut chosen, &[nested.get("json"), body.get("guided_json"), body.get("json_schema")], schema)?;
+    choose(&mut chosen, &[nested.get("choice"), body.get("guided_choice")], choice)?;
+    choose(&mut chosen, &[nested.get("regex"), body.get("guided_regex"), body.get("regex")], regex)?;
+    let grammars = [nested.get("grammar"), body.get("guided_grammar"), body.get("ebnf"), body.get("grammar")];
+    choose(&mut chosen, &grammars, grammar)?;
+    let wants_object = nested.get("json_object");
+    if *wants_object.value != false {
+        choose(&mut chosen, &[wants_object], |field| field.required::<bool>().map(|_| any_object()))?;
     }
     Ok(chosen)
+}
+
+/// Reads each of a format's spellings that is set, and refuses one that conflicts with the format chosen so far.
+fn choose(chosen: &mut Option<Format>, spellings: &[Field], read: Reader) -> Result<()> {
+    for field in spellings.iter().filter(|field| field.is_set() && *field.value != "") {
+        let format = read(field)?;
+        // A schema says more than a wish for any JSON object, so the two go together.
+        let narrows = *chosen == Some(any_object()) && matches!(format, Format::Json { .. });
+        if chosen.as_ref().is_some_and(|other| *other != format && !narrows) {
+            return Err(field.error("can't go with another format for the answer; give only one"));
+        }
+        *chosen = Some(format);
+    }
+    Ok(())
 }
 
 fn any_object() -> Format {
@@ -69,6 +68,14 @@ fn choice(field: &Field) -> Result<Format> {
         return Err(field.error("is empty; give at least one choice"));
     }
     field.items()?.map(|text| source(&text)).collect::<Result<_>>().map(Format::Choice)
+}
+
+fn regex(field: &Field) -> Result<Format> {
+    source(field).map(Format::Regex)
+}
+
+fn grammar(field: &Field) -> Result<Format> {
+    source(field).map(Format::Grammar)
 }
 
 fn source(field: &Field) -> Result<String> {

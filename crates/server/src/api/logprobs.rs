@@ -48,7 +48,8 @@ impl Scores {
     }
 
     fn entry(&self, id: u32, logprob: f32) -> Entry<'_> {
-        let (token, bytes) = (self.spelling(id), self.tokenizer.token_bytes(id));
+        let token = self.spelling(id);
+        let bytes = self.tokenizer.token_bytes(id);
         Entry { token, logprob: logprob.into(), bytes, id: self.with_ids.then_some(id), top_logprobs: None }
     }
 }

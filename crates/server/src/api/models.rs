@@ -29,7 +29,8 @@ pub(crate) async fn one(
 }
 
 fn describe(service: &Service) -> Value {
-    let (name, context) = (&service.options.name, service.model.context());
+    let name = &service.options.name;
+    let context = service.model.context();
     json!({
         "id": name,
         "object": "model",

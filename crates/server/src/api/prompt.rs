@@ -21,7 +21,8 @@ pub(super) fn split<'a>(field: &Field<'a>) -> Result<Vec<Field<'a>>> {
 /// The ids of a prompt that is to run. Text at its start gets the tokenizer's start token.
 pub(super) fn ids(prompt: &Field, service: &Service) -> Result<Vec<u32>> {
     let pieces = prompt.value.as_array().map_or(std::slice::from_ref(prompt.value), Vec::as_slice);
-    let (given, context) = (pieces.iter().filter(|piece| piece.is_number()).count(), service.model.context());
+    let given = pieces.iter().filter(|piece| piece.is_number()).count();
+    let context = service.model.context();
     if given >= context {
         return Err(Error::too_long(pieces.len(), given == pieces.len(), context));
     }

@@ -1,9 +1,9 @@
-//! The fields that say how tokens are drawn and when to stop. Every route takes every API's spelling.
+//! The fields that say how tokens are sampled and when to stop. Every route takes every API's spelling.
 
 use std::collections::HashSet;
 
 use celer::SamplingOptions;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::{prompt, unsupported};
 use crate::error::{Error, Result};
@@ -59,47 +59,30 @@ fn sampling(body: &Field, service: &Service) -> Result<SamplingOptions> {
     options.presence_penalty = penalty("presence_penalty", defaults.presence_penalty)?;
     options.frequency_penalty = penalty("frequency_penalty", defaults.frequency_penalty)?;
     options.logit_bias.extend(logit_bias(&body.get("logit_bias"), service)?);
-    options.seed = seed.map_or(defaults.seed, |seed| (seed != -1).then_some(seed as u64));
+    options.seed = match seed {
+        None => defaults.seed,
+        Some(-1) => None,
+        Some(seed) => Some(seed as u64),
+    };
     options.check().map_err(Error::invalid)?;
     Ok(options)
 }
 
 fn reasoning_budget(field: &Field) -> Result<Option<usize>> {
-    Ok(Some(token_limit(field, usize::MAX)?).filter(|&tokens| tokens < usize::MAX))
+    match token_limit(field, usize::MAX)? {
+        usize::MAX => Ok(None),
+        tokens => Ok(Some(tokens)),
+    }
 }
 
 /// `{"15": -2}`, or llama-server's `[[15, -2], ["text", false]]`.
 fn logit_bias(field: &Field, service: &Service) -> Result<Vec<(u32, f32)>> {
-    let amount = |field: Field| match field.value {
-        Value::Bool(false) => Ok(f32::NEG_INFINITY),
-        _ => field.within(-100.0..=100.0)?.ok_or_else(|| field.expected("a number")),
+    let biases = match field.value {
+        Value::Object(entries) => biases_by_key(field, entries)?,
+        Value::Array(_) => biases_in_pairs(field, service)?,
+        Value::Null => Vec::new(),
+        _ => return Err(field.expected("an object")),
     };
-    let mut biases = Vec::new();
-    if let Value::Object(entries) = field.value {
-        for key in entries.keys().take(limits::LOGIT_BIASES + 1) {
-            let id = key.parse().map_err(|_| field.error("must have token ids as its keys"))?;
-            biases.push((id, amount(field.get(key))?));
-        }
-    } else {
-        let pairs = field.at_most(limits::LOGIT_BIASES);
-        for pair in
-            if field.value.is_array() { pairs } else { pairs.map_err(|_| field.expected("an object")) }?
-        {
-            let items = <[Field; 2]>::try_from(pair.at_most(2)?.collect::<Vec<_>>());
-            let [token, bias] = items.map_err(|_| pair.expected("a token and its bias"))?;
-            let ids = match token.value {
-                Value::String(_) => {
-                    service.tokenizer().encode(short_text(&token)?).map_err(Error::invalid)?
-                }
-                _ => vec![token.required()?],
-            };
-            let bias = amount(bias)?;
-            biases.extend(ids.into_iter().map(|id| (id, bias)));
-            if biases.len() > limits::LOGIT_BIASES {
-                break;
-            }
-        }
-    }
     if biases.len() > limits::LOGIT_BIASES {
         return Err(field.error(format!("is over the limit of {} tokens", limits::LOGIT_BIASES)));
     }
@@ -108,6 +91,43 @@ fn logit_bias(field: &Field, service: &Service) -> Result<Vec<(u32, f32)>> {
         return Err(field.error("bans every token"));
     }
     Ok(biases)
+}
+
+/// It stops reading once it is over the limit.
+fn biases_by_key(field: &Field, entries: &Map<String, Value>) -> Result<Vec<(u32, f32)>> {
+    let mut biases = Vec::new();
+    for key in entries.keys().take(limits::LOGIT_BIASES + 1) {
+        let id = key.parse().map_err(|_| field.error("must have token ids as its keys"))?;
+        biases.push((id, bias_amount(&field.get(key))?));
+    }
+    Ok(biases)
+}
+
+/// A pair may have text in place of an id, which biases each of its tokens. It stops reading once it is over the limit.
+fn biases_in_pairs(field: &Field, service: &Service) -> Result<Vec<(u32, f32)>> {
+    let mut biases = Vec::new();
+    for pair in field.at_most(limits::LOGIT_BIASES)? {
+        let items = Vec::from_iter(pair.at_most(2)?);
+        let [token, bias] = &items[..] else { return Err(pair.expected("a token and its bias")) };
+        let ids = match token.value {
+            Value::String(_) => service.tokenizer().encode(short_text(token)?).map_err(Error::invalid)?,
+            _ => vec![token.required()?],
+        };
+        let bias = bias_amount(bias)?;
+        biases.extend(ids.into_iter().map(|id| (id, bias)));
+        if biases.len() > limits::LOGIT_BIASES {
+            break;
+        }
+    }
+    Ok(biases)
+}
+
+/// `false` bans the token.
+fn bias_amount(field: &Field) -> Result<f32> {
+    match field.value {
+        Value::Bool(false) => Ok(f32::NEG_INFINITY),
+        _ => field.within(-100.0..=100.0)?.ok_or_else(|| field.expected("a number")),
+    }
 }
 
 fn stop_strings(field: &Field) -> Result<Vec<String>> {

@@ -20,7 +20,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use celer::{Bytes, Model};
 
-pub(crate) use self::pool::{Pool, Reservation};
+pub(crate) use self::pool::{MemoryPool, Reservation};
 pub(crate) use self::reply::{Account, Footprint};
 use self::workers::Lane;
 pub(crate) use self::workers::Workers;
@@ -40,9 +40,9 @@ const STORE_BYTES: usize = 128 * MIB;
 
 pub(crate) struct Budget {
     pub(crate) connections: usize,
-    pub(crate) uploads: Arc<Pool>,
+    pub(crate) uploads: Arc<MemoryPool>,
     pub(crate) workers: Arc<Workers>,
-    pub(crate) replies: Arc<Pool>,
+    pub(crate) replies: Arc<MemoryPool>,
     pub(crate) store_bytes: usize,
 }
 
@@ -59,18 +59,16 @@ impl Budget {
         }
         let share = |usual: usize| (usual * (total / MIB) / (USUAL_BYTES / MIB)).max(1);
         let workers = Workers {
-            smaller: [
-                (16 << 10, Lane::new("small", share(4), 8 * MIB)?),
-                (MIB, Lane::new("medium", share(3), 32 * MIB)?.in_background()),
-            ],
+            small: Lane::new("small", share(4), 8 * MIB)?,
+            medium: Lane::new("medium", share(3), 32 * MIB)?.in_background(),
             large: Lane::new("large", 1, share(176 * MIB))?.in_background(),
             schemas: Lane::new("schemas", share(2), 40 * MIB)?.in_background(),
         };
         Ok(Self {
             connections: share(CONNECTIONS),
-            uploads: Pool::new(share(UPLOAD_BYTES)),
+            uploads: MemoryPool::new(share(UPLOAD_BYTES)),
             workers: workers.into(),
-            replies: Pool::new(share(REPLY_BYTES)),
+            replies: MemoryPool::new(share(REPLY_BYTES)),
             store_bytes: share(STORE_BYTES),
         })
     }

@@ -6,18 +6,18 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 /// A reservation up to this size may use the whole pool, so that large requests can't shut small ones out.
 const SMALL_BYTES: usize = 256 << 10;
 
-pub(crate) struct Pool {
+pub(crate) struct MemoryPool {
     capacity: usize,
     used: AtomicUsize,
 }
 
 /// Dropping it gives its bytes back.
 pub(crate) struct Reservation {
-    pool: Arc<Pool>,
+    pool: Arc<MemoryPool>,
     bytes: usize,
 }
 
-impl Pool {
+impl MemoryPool {
     pub(super) fn new(capacity: usize) -> Arc<Self> {
         Arc::new(Self { capacity, used: AtomicUsize::new(0) })
     }
@@ -41,7 +41,7 @@ impl Reservation {
         self.bytes
     }
 
-    pub(crate) fn pool(&self) -> &Pool {
+    pub(crate) fn pool(&self) -> &MemoryPool {
         &self.pool
     }
 
@@ -85,8 +85,10 @@ mod tests {
 
     #[test]
     fn large_requests_leave_room_for_running_ones_and_those_for_small_ones() {
-        let pool = Pool::new(8 << 20);
-        let [mut first, mut second, mut small] = [(); 3].map(|()| pool.empty_reservation());
+        let pool = MemoryPool::new(8 << 20);
+        let mut first = pool.empty_reservation();
+        let mut second = pool.empty_reservation();
+        let mut small = pool.empty_reservation();
         assert!(first.admit(6 << 20) && !second.admit(1 << 20));
         assert!(first.grow(7 << 20) && !first.grow(8 << 20));
         assert!(small.admit(SMALL_BYTES));

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use celer::Bytes;
 
-use super::{Pool, Reservation};
+use super::{MemoryPool, Reservation};
 use crate::error::{Error, Result};
 
 /// The tokens of each reply that are reserved at the start. Most replies end long before their limit.
@@ -51,7 +51,7 @@ pub(crate) struct Account {
 }
 
 impl Account {
-    pub(crate) fn new(pool: &Arc<Pool>, footprint: Footprint, top_logprobs: Option<usize>) -> Self {
+    pub(crate) fn new(pool: &Arc<MemoryPool>, footprint: Footprint, top_logprobs: Option<usize>) -> Self {
         let logprobs = top_logprobs.map_or(0, |top| top + 1);
         Self { reservation: pool.empty_reservation(), footprint, logprobs, replied: 0 }
     }

@@ -17,10 +17,13 @@ use crate::error::{Error, Result};
 
 /// Templates recurse as deep as a body nests.
 const STACK_BYTES: usize = 16 << 20;
+/// The most bytes of input that start in the small lane, and in the medium one.
+const SMALL_INPUT_BYTES: usize = 16 << 10;
+const MEDIUM_INPUT_BYTES: usize = 1 << 20;
 
 pub(crate) struct Workers {
-    /// Each with the most bytes of input that start in it.
-    pub(super) smaller: [(usize, Lane); 2],
+    pub(super) small: Lane,
+    pub(super) medium: Lane,
     pub(super) large: Lane,
     /// For compiling schemas and checking replies against them, whose cost their size does not show.
     pub(crate) schemas: Lane,
@@ -49,8 +52,11 @@ impl Workers {
         self.smaller_lanes(input_bytes).next().unwrap_or(&self.large)
     }
 
+    /// The lanes below the large one that take an input of this size, smallest first.
     fn smaller_lanes(&self, input_bytes: usize) -> impl Iterator<Item = &Lane> {
-        self.smaller.iter().filter(move |(most, _)| input_bytes <= *most).map(|(_, lane)| lane)
+        let small = (input_bytes <= SMALL_INPUT_BYTES).then_some(&self.small);
+        let medium = (input_bytes <= MEDIUM_INPUT_BYTES).then_some(&self.medium);
+        small.into_iter().chain(medium)
     }
 }
 
@@ -91,7 +97,8 @@ impl Lane {
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<Result<T>, Stopped> {
         let thread = self.idle.clone().acquire_owned().await;
-        let (cancel, (sender, receiver)) = (CancelOnDrop::default(), oneshot::channel());
+        let cancel = CancelOnDrop::default();
+        let (sender, receiver) = oneshot::channel();
         let (bytes, cancelled) = (self.allowance, cancel.0.clone());
         self.threads.spawn(move || {
             _ = sender.send(celer_allowance::within(bytes, &cancelled, work));
@@ -131,8 +138,12 @@ mod tests {
 
     fn workers() -> Workers {
         let lane = |name, allowance| Lane::new(name, 1, allowance).unwrap();
-        let smaller = [(1, lane("small", 10)), (2, lane("medium", 20))];
-        Workers { smaller, large: lane("large", 30), schemas: lane("schemas", 0) }
+        Workers {
+            small: lane("small", 10),
+            medium: lane("medium", 20),
+            large: lane("large", 30),
+            schemas: lane("schemas", 0),
+        }
     }
 
     #[test]
@@ -145,7 +156,7 @@ mod tests {
             block_on(workers().run(input, 0, work)).unwrap_or_else(|error| error.status.as_str().into())
         };
         assert_eq!(
-            [lane_of(1, 10), lane_of(2, 0), lane_of(1, 21)],
+            [lane_of(1, 10), lane_of(SMALL_INPUT_BYTES + 1, 0), lane_of(1, 21)],
             ["celer-small", "celer-medium", "celer-large"]
         );
         assert_eq!(lane_of(1, 31), "413");
@@ -153,7 +164,8 @@ mod tests {
 
     #[test]
     fn abandoned_or_panicking_work_frees_its_thread() {
-        let (workers, (started, has_started)) = (workers(), oneshot::channel());
+        let workers = workers();
+        let (started, has_started) = oneshot::channel();
         let lane = workers.lane_for(1);
         let endless = move || {
             started.send(()).unwrap();

@@ -36,7 +36,8 @@ fn a_key_is_never_empty_or_printed() {
 #[test]
 fn another_site_is_refused_before_the_model_runs() {
     let (server, script) = Running::scripted();
-    let (line, body) = (&format!("POST {CHAT}"), &asking("Hi", 1).to_string());
+    let line = &format!("POST {CHAT}");
+    let body = &asking("Hi", 1).to_string();
     let strangers: [&[&str]; 5] = [
         &["origin: https://other.example", "content-type: text/plain"],
         &["origin: null"],

@@ -48,7 +48,9 @@ pub(crate) fn asking_at(path: &str, text: &str, tokens: usize) -> Value {
 
 pub(crate) fn load(case: &str, change: impl FnOnce(&mut LoadOptions)) -> Loader {
     let mut options = LoadOptions::new(Settings::default());
-    (options.backend, options.threads, options.context) = (Some("cpu".into()), Some(1), Some(256));
+    options.backend = Some("cpu".into());
+    options.threads = Some(1);
+    options.context = Some(256);
     change(&mut options);
     Loader::open(tiny(case), options).unwrap()
 }

@@ -157,3 +157,35 @@ fn stopping_waits_no_longer_than_it_is_allowed_to() {
     until(|| matches!(server.model.stats(), Stats { running: 0, waiting: 0, .. }));
     assert_eq!(server.model.stats().steps, 1);
 }
+
+#[test]
+fn metrics_have_the_names_and_types_that_scrapers_expect() {
+    let answer = Running::scripted().0.get("/metrics");
+    assert_eq!(answer.headers["content-type"], "text/plain; version=0.0.4; charset=utf-8");
+    let mut types = Vec::from_iter(answer.body.lines().filter_map(|line| line.strip_prefix("# TYPE celer_")));
+    types.sort_unstable();
+    let expected = [
+        "accepted_tokens_total counter",
+        "cached_tokens_total counter",
+        "drafted_tokens_total counter",
+        "generated_tokens_total counter",
+        "kv_blocks gauge",
+        "kv_blocks_used gauge",
+        "preemptions_total counter",
+        "prompt_tokens_total counter",
+        "request_memory_bytes gauge",
+        "requests_failed_total counter",
+        "requests_refused_total counter",
+        "requests_running gauge",
+        "requests_waiting gauge",
+        "steps_total counter",
+        "time_between_tokens_seconds histogram",
+        "time_to_first_token_seconds histogram",
+    ];
+    assert_eq!(types, expected);
+    for bound in ["0.001", "2.5", "120", "+Inf"] {
+        assert!(
+            answer.body.contains(&format!("celer_time_to_first_token_seconds_bucket{{le=\"{bound}\"}} 0\n"))
+        );
+    }
+}

@@ -14,8 +14,10 @@ fn weather() -> Value {
 fn every_route_gives_the_librarys_text_streamed_and_not() {
     let server = Running::tiny();
     let mut request = server.model.prompter().chat(&ChatRequest::user("Hello")).unwrap();
-    (request.max_tokens, request.ignore_eos) = (40, true);
-    (request.sampling.temperature, request.sampling.seed) = (2.0, Some(7));
+    request.max_tokens = 40;
+    request.ignore_eos = true;
+    request.sampling.temperature = 2.0;
+    request.sampling.seed = Some(7);
     let expected = server.model.generate(request).unwrap().text().unwrap();
     assert!(expected.contains('\u{FFFD}'), "random weights should write broken UTF-8: {expected}");
 

@@ -217,8 +217,8 @@ fn places(value: &Value, here: &str) -> Vec<String> {
 #[test]
 fn no_value_in_any_place_is_a_server_error() {
     let (server, _) = Running::scripted();
-    let (schema, text) =
-        (json!({"properties": {"a": {"type": "null"}}}), json!([{"type": "text", "text": "a"}]));
+    let schema = json!({"properties": {"a": {"type": "null"}}});
+    let text = json!([{"type": "text", "text": "a"}]);
     let function = json!({"name": "f", "description": "", "parameters": schema, "arguments": "{}"});
     let call = json!({"id": "c", "type": "function", "function": function});
     let bodies = [

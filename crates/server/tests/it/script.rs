@@ -71,7 +71,8 @@ impl Script {
             },
         );
         let mut prompter = Prompter::new(self.tokenizer.clone());
-        (prompter.template, prompter.end_tokens) = (Some(ChatTemplate::new(TEMPLATE)), vec![END]);
+        prompter.template = Some(ChatTemplate::new(TEMPLATE));
+        prompter.end_tokens = vec![END];
         Model::start(prompter, engine.unwrap().into()).unwrap()
     }
 
@@ -105,7 +106,8 @@ impl Program for Script {
     fn submit(&mut self, batch: &Batch) -> Result<()> {
         self.edit(|state| {
             if batch.spans[0].position == 0 {
-                (state.fed, state.prompt_length) = (Vec::new(), None);
+                state.fed = Vec::new();
+                state.prompt_length = None;
             }
             let id = |token: &Token| if let Token::Id(id) = *token { id } else { unreachable!() };
             state.fed.extend(batch.tokens.iter().map(id));

@@ -57,10 +57,8 @@ fn a_response_is_kept_only_for_its_key_and_only_if_that_is_wanted() {
         }
     };
     script.say("Secret.");
-    let (kept, unkept) = (
-        post("a", json!({"input": "Hi"})).json(200),
-        post("a", json!({"input": "Hi", "store": false})).json(200),
-    );
+    let kept = post("a", json!({"input": "Hi"})).json(200);
+    let unkept = post("a", json!({"input": "Hi", "store": false})).json(200);
     assert_eq!([is_known("a", &kept), is_known("b", &kept), is_known("a", &unkept)], [true, false, false]);
     let delete = format!("DELETE {RESPONSES}/{}", joined([&kept], "/id"));
     assert_eq!([send("b", &delete, json!({})).status, send("a", &delete, json!({})).status], [404, 200]);

@@ -142,7 +142,7 @@ impl Host {
     fn automatic_choice(&self, case: &str) -> &'static str {
         let mut options = self.options();
         options.backend = None;
-        Loader::open(tiny(case), options).unwrap().device().backend().name
+        Loader::open(tiny(case), options).unwrap().device().backend_name()
     }
 }
 
@@ -215,7 +215,10 @@ fn the_miniature_of_every_reference_checkpoint_reaches_its_kernels_and_passes() 
             .bind(&mut module, &BindOptions { adapter: options.adapter, ..BindOptions::default() })
             .unwrap();
         let planning = PlanOptions::default();
-        let report = SpotCheck::new(&module, &plan, &planning).unwrap().run(&*device, &*reference).unwrap();
+        let report = SpotCheck::new(&module, &plan, &planning)
+            .unwrap()
+            .run(device.as_ref(), reference.as_ref())
+            .unwrap();
         let all_reached = report.outcomes.iter().all(|outcome| outcome.verdict != Verdict::Unreached);
         assert!(report.passed() && all_reached, "{}: {report}", folder.display());
     }

@@ -28,7 +28,8 @@ pub(super) struct Blocks {
 
 impl Blocks {
     pub(super) fn new(service: &Service, max_tokens: usize, shows_thinking: bool) -> Self {
-        let (model, max_tokens) = (service.options.name.clone(), max_tokens.min(service.options.max_tokens));
+        let model = service.options.name.clone();
+        let max_tokens = max_tokens.min(service.options.max_tokens);
         Self {
             id: id::fresh("msg_"),
             model,
@@ -42,8 +43,10 @@ impl Blocks {
 
     /// All of a message but its content.
     fn message(&self, mut message: Value, usage: Value) -> Value {
-        (message["id"], message["model"]) = (self.id.as_str().into(), self.model.as_str().into());
-        (message["type"], message["role"]) = ("message".into(), "assistant".into());
+        message["id"] = self.id.as_str().into();
+        message["model"] = self.model.as_str().into();
+        message["type"] = "message".into();
+        message["role"] = "assistant".into();
         message["usage"] = usage;
         message
     }

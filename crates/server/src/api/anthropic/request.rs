@@ -54,7 +54,8 @@ fn read_conversation(ask: &Ask) -> Result<Conversation> {
     if continues {
         conversation.suggest("continue_final_message", true);
     }
-    let (thinking, effort) = (body.get("thinking"), body.get("output_config").get("effort"));
+    let thinking = body.get("thinking");
+    let effort = body.get("output_config").get("effort");
     if thinking.is_set() {
         // With `between_tools`, a model thinks no more than with `disabled`.
         let kind = thinking.get("type").one_of(&["enabled", "adaptive", "between_tools", "disabled"])?;

@@ -38,8 +38,8 @@ impl<'a> History<'a> {
         let turns: Vec<_> = conversation::turns(field)?.collect();
         let last_user = turns.iter().rposition(|turn| turn.value["role"] == "user");
         for (index, turn) in turns.iter().enumerate() {
-            let (role, content) =
-                (turn.get("role").one_of(&["user", "assistant", "system"])?, turn.get("content"));
+            let role = turn.get("role").one_of(&["user", "assistant", "system"])?;
+            let content = turn.get("content");
             match (role, content.value) {
                 ("assistant", Value::Array(_)) => {
                     content

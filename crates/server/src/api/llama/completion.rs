@@ -156,7 +156,9 @@ impl Results {
             ("tokens_cached", json!(usage.cached_tokens)),
             ("timings", timings(end)),
         ];
-        last.into_iter().for_each(|(name, value)| result[name] = value);
+        for (name, value) in last {
+            result[name] = value;
+        }
         if self.wanted.is_empty() {
             return result;
         }
@@ -178,7 +180,9 @@ impl Writer for Results {
 
     fn footprint(&self, streams: bool) -> Footprint {
         let mut footprint = Footprint::usual(streams);
-        footprint.per_token += usize::from(self.returns_tokens && !streams) * size_of::<Value>();
+        if self.returns_tokens && !streams {
+            footprint.per_token += size_of::<Value>();
+        }
         let settings = JsonSize::of(&(&self.settings, &self.wanted)).copied();
         let repeated =
             self.prompts.iter().map(|prompt| prompt.len() + settings).sum::<usize>() * self.replies;

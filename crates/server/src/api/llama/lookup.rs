@@ -16,8 +16,10 @@ use crate::respond::Json;
 use crate::service::Service;
 
 pub(crate) fn tokenize(Ask { body, .. }: &Ask, service: &Service) -> Result<BTreeMap<&'static str, Tokens>> {
-    let (adds, parses) = (body.get("add_special").or(false)?, body.get("parse_special").or(true)?);
-    let (tokenizer, with_pieces) = (service.tokenizer(), body.get("with_pieces").or(false)?);
+    let adds = body.get("add_special").or(false)?;
+    let parses = body.get("parse_special").or(true)?;
+    let tokenizer = service.tokenizer();
+    let with_pieces = body.get("with_pieces").or(false)?;
     let ids =
         prompt::encode(&body.get("content"), service, |text, is_first| match (adds && is_first, parses) {
             (true, true) => tokenizer.encode_with_specials(text),
@@ -47,7 +49,8 @@ impl Serialize for Tokens {
 }
 
 pub(crate) fn detokenize(Ask { body, .. }: &Ask, service: &Service) -> Result<Value> {
-    let (tokens, mut reader) = (body.get("tokens"), Detokenizer::new(service.tokenizer()).keep_special());
+    let tokens = body.get("tokens");
+    let mut reader = Detokenizer::new(service.tokenizer()).keep_special();
     tokens.required::<&Vec<_>>()?;
     let pieces = tokens.items()?.map(|token| {
         let piece = reader.push(prompt::token_id(&token, service)?);
@@ -62,7 +65,8 @@ pub(crate) fn apply_template(Ask { body, .. }: &Ask, service: &Service) -> Resul
 }
 
 pub(crate) async fn props(State(service): State<Arc<Service>>) -> Json {
-    let (prompter, options) = (service.model.prompter(), &service.options);
+    let prompter = service.model.prompter();
+    let options = &service.options;
     let template = prompter.template.as_ref().and_then(|template| template.source(false).ok());
     let spell = |id: Option<u32>| id.map(|id| String::from_utf8_lossy(prompter.tokenizer.token_bytes(id)));
     Json(json!({

@@ -104,16 +104,30 @@ struct Chat {
 impl Chat {
     /// The fields of a message for which the delta has something.
     fn fields(&mut self, delta: &Delta, is_chunk: bool) -> Map<String, Value> {
-        let texts = [("reasoning_content", delta.reasoning()), ("content", delta.content())];
-        let texts = texts.into_iter().filter(|(_, text)| !text.is_empty());
-        let mut fields: Map<_, _> = texts.map(|(name, text)| (name.into(), text.into())).collect();
-        let call = |name: &str, arguments: &str| json!({"id": id::fresh("call_"), "type": "function", "function": {"name": name, "arguments": arguments}});
-        let (mut calls, started) = (Vec::<Value>::new(), &mut self.calls[delta.index]);
+        let mut fields = Map::new();
+        for (name, text) in [("reasoning_content", delta.reasoning()), ("content", delta.content())] {
+            if !text.is_empty() {
+                fields.insert(name.into(), text.into());
+            }
+        }
+        let calls = self.tool_calls(delta, is_chunk);
+        if !calls.is_empty() {
+            fields.insert("tool_calls".into(), calls.into());
+        }
+        fields
+    }
+
+    /// A whole message has whole calls, and a chunk has their starts and the pieces of their arguments.
+    fn tool_calls(&mut self, delta: &Delta, is_chunk: bool) -> Vec<Value> {
+        let started = &mut self.calls[delta.index];
+        let mut calls = Vec::new();
         for event in &delta.events {
             match event {
-                ChatEvent::ToolCall(whole) if !is_chunk => calls.push(call(&whole.name, &whole.arguments)),
+                ChatEvent::ToolCall(whole) if !is_chunk => {
+                    calls.push(new_call(&whole.name, &whole.arguments))
+                }
                 ChatEvent::CallStarted { name } => {
-                    let mut call = call(name, "");
+                    let mut call = new_call(name, "");
                     call["index"] = (*started).into();
                     calls.push(call);
                     *started += 1;
@@ -128,14 +142,18 @@ impl Chat {
                 _ => {}
             }
         }
-        fields.extend((!calls.is_empty()).then(|| ("tool_calls".into(), calls.into())));
-        fields
+        calls
     }
+}
+
+fn new_call(name: &str, arguments: &str) -> Value {
+    json!({"id": id::fresh("call_"), "type": "function", "function": {"name": name, "arguments": arguments}})
 }
 
 impl Form for Chat {
     const ID_PREFIX: &'static str = "chatcmpl-";
-    const OBJECTS: [&'static str; 2] = ["chat.completion", "chat.completion.chunk"];
+    const WHOLE_OBJECT: &'static str = "chat.completion";
+    const CHUNK_OBJECT: &'static str = "chat.completion.chunk";
 
     fn whole(&mut self, reply: &Delta) -> Value {
         let mut message = Map::from_iter([("role".into(), "assistant".into())]);
@@ -161,6 +179,9 @@ impl Form for Chat {
     fn chunk(&mut self, delta: &Delta) -> Option<Value> {
         let fields = self.fields(delta, true);
         let is_scored = self.scores.as_ref().is_some_and(|scores| scores.has_any(delta));
-        (!fields.is_empty() || is_scored || delta.end.is_some()).then(|| json!({"delta": fields}))
+        if fields.is_empty() && !is_scored && delta.end.is_none() {
+            return None;
+        }
+        Some(json!({"delta": fields}))
     }
 }

@@ -17,8 +17,10 @@ use crate::service::Service;
 /// What one route puts in a choice.
 pub(super) trait Form: Send + 'static {
     const ID_PREFIX: &'static str;
-    /// The `object` of a whole response, and of a chunk.
-    const OBJECTS: [&'static str; 2];
+    /// The `object` field of a whole response.
+    const WHOLE_OBJECT: &'static str;
+    /// The `object` field of a stream's chunk.
+    const CHUNK_OBJECT: &'static str;
 
     fn whole(&mut self, reply: &Delta) -> Value;
 
@@ -153,7 +155,7 @@ impl<F: Form> Writer for Choices<F> {
             self.close_choice(choice, &reply, false)
         };
         let choices = replies.into_iter().map(choice).collect();
-        serde_json::to_string(&self.with_totals(self.envelope(F::OBJECTS[0], choices)))
+        serde_json::to_string(&self.with_totals(self.envelope(F::WHOLE_OBJECT, choices)))
     }
 
     fn footprint(&self, streams: bool) -> Footprint {
@@ -164,14 +166,14 @@ impl<F: Form> Writer for Choices<F> {
     fn open(&mut self, _: usize, out: &mut Events) {
         for (index, choice) in self.form.opening().into_iter().enumerate() {
             let choice = self.close_choice(choice, &Delta { index, ..Delta::default() }, true);
-            out.data(&self.envelope(F::OBJECTS[1], vec![choice]));
+            out.data(&self.envelope(F::CHUNK_OBJECT, vec![choice]));
         }
     }
 
     fn delta(&mut self, delta: Delta, out: &mut Events) {
         if let Some(choice) = self.form.chunk(&delta) {
             let choice = self.close_choice(choice, &delta, true);
-            out.data(&self.envelope(F::OBJECTS[1], vec![choice]));
+            out.data(&self.envelope(F::CHUNK_OBJECT, vec![choice]));
         }
     }
 
@@ -179,13 +181,13 @@ impl<F: Form> Writer for Choices<F> {
         let running = (0..self.replies).find(|index| !self.ended.contains(index));
         if let Some((choice, index)) = self.form.heartbeat().zip(running) {
             let choice = self.close_choice(choice, &Delta { index, ..Delta::default() }, true);
-            out.data(&self.envelope(F::OBJECTS[1], vec![choice]));
+            out.data(&self.envelope(F::CHUNK_OBJECT, vec![choice]));
         }
     }
 
     fn close(&mut self, out: &mut Events) {
         if self.streams_usage {
-            out.data(&self.with_totals(self.envelope(F::OBJECTS[1], Vec::new())));
+            out.data(&self.with_totals(self.envelope(F::CHUNK_OBJECT, Vec::new())));
         }
         out.done();
     }

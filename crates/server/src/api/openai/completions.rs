@@ -20,7 +20,8 @@ use crate::service::Service;
 const MAX_TOKENS: usize = 16;
 
 pub(crate) fn completions(Ask { body, .. }: &Ask, service: &Service) -> Result<(Job, Box<dyn Writer>)> {
-    let (replies, echoes) = (sampling::replies(&body.get("n"))?, body.get("echo").or(false)?);
+    let replies = sampling::replies(&body.get("n"))?;
+    let echoes = body.get("echo").or(false)?;
     let logprobs = body.get("logprobs").within(0..=limits::TOP_LOGPROBS)?;
     body.get("suffix").unsupported(&[json!("")], "write the model's fill-in tokens in the prompt")?;
     body.get("best_of").unsupported(&[json!(1), json!(replies)], "ask for `n` replies and choose one")?;
@@ -87,7 +88,8 @@ impl Text {
 
 impl Form for Completion {
     const ID_PREFIX: &'static str = "cmpl-";
-    const OBJECTS: [&'static str; 2] = ["text_completion"; 2];
+    const WHOLE_OBJECT: &'static str = "text_completion";
+    const CHUNK_OBJECT: &'static str = "text_completion";
 
     fn whole(&mut self, reply: &Delta) -> Value {
         json!({"text": std::mem::take(&mut self.texts[reply.index].echo) + &reply.content()})

@@ -9,7 +9,8 @@ use crate::field::Field;
 
 /// The member `name` if there is one, and otherwise the object itself.
 pub(super) fn unnest<'a>(field: &Field<'a>, name: &str) -> Field<'a> {
-    Some(field.get(name)).filter(Field::is_set).unwrap_or_else(|| field.clone())
+    let member = field.get(name);
+    if member.is_set() { member } else { field.clone() }
 }
 
 /// Reads the rules, and drops the tools that `tool_choice` does not allow.
@@ -23,7 +24,8 @@ pub(super) fn read(body: &Field, format_field: &Field, tools: &mut Vec<Value>) -
 
 /// The model sees a namespace's tool as `namespace.name`.
 pub(super) fn qualified_name(tool: &Field) -> Result<String> {
-    let (namespace, name) = (tool.get("namespace").optional::<&str>()?, tool.get("name").required::<&str>()?);
+    let namespace = tool.get("namespace").optional::<&str>()?;
+    let name = tool.get("name").required::<&str>()?;
     Ok(namespace.map_or_else(|| name.to_owned(), |namespace| format!("{namespace}.{name}")))
 }
 

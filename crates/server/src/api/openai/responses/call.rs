@@ -2,11 +2,14 @@
 
 use serde_json::{Value, json};
 
-use super::tools::{self, CUSTOM_INPUT};
+use super::tools::{self, CUSTOM_INPUT, Declaration};
 use crate::id;
 
-/// An event's name and fields.
-type Event = (String, Value);
+/// An event about the text of the item that is being written.
+pub(super) struct TextEvent {
+    pub(super) name: String,
+    pub(super) fields: Value,
+}
 
 pub(super) struct OpenCall {
     /// All of the item but its status and its text.
@@ -23,12 +26,13 @@ pub(super) struct OpenCall {
 impl OpenCall {
     pub(super) fn new(name: &str, declared_tools: &[Value]) -> Self {
         let declared = tools::find(declared_tools, name);
-        let is_custom = declared.is_some_and(|(_, tool)| tool["type"] == "custom");
+        let is_custom = declared.as_ref().is_some_and(|declared| declared.tool["type"] == "custom");
         let (prefix, kind) = if is_custom { ("ctc_", "custom_tool_call") } else { ("fc_", "function_call") };
         let mut item =
             json!({"id": id::fresh(prefix), "type": kind, "call_id": id::fresh("call_"), "name": name});
-        if let Some((Some(namespace), tool)) = declared {
-            (item["namespace"], item["name"]) = (namespace.into(), tool["name"].clone());
+        if let Some(Declaration { namespace: Some(namespace), tool }) = declared {
+            item["namespace"] = namespace.into();
+            item["name"] = tool["name"].clone();
         }
         Self { item, is_custom, arguments: String::new(), text: String::new(), taken: 0 }
     }
@@ -39,22 +43,29 @@ impl OpenCall {
 
     pub(super) fn item(&self, status: &str) -> Value {
         let mut item = self.item.clone();
-        (item["status"], item[self.text_key()]) = (status.into(), self.text.as_str().into());
+        item["status"] = status.into();
+        item[self.text_key()] = self.text.as_str().into();
         item
     }
 
-    fn event(&self, stage: &str, key: &str, text: &str) -> Event {
+    fn event(&self, stage: &str, key: &str, text: &str) -> TextEvent {
         let stream = if self.is_custom { "custom_tool_call_input" } else { "function_call_arguments" };
-        (format!("{stream}.{stage}"), json!({"item_id": self.item["id"], key: text}))
+        TextEvent {
+            name: format!("{stream}.{stage}"),
+            fields: json!({"item_id": self.item["id"], key: text}),
+        }
     }
 
-    fn send(&mut self, more: &str) -> Option<Event> {
+    fn send(&mut self, more: &str) -> Option<TextEvent> {
+        if more.is_empty() {
+            return None;
+        }
         self.text += more;
-        (!more.is_empty()).then(|| self.event("delta", "delta", more))
+        Some(self.event("delta", "delta", more))
     }
 
     /// Takes more of the arguments.
-    pub(super) fn delta(&mut self, more: &str) -> Option<Event> {
+    pub(super) fn delta(&mut self, more: &str) -> Option<TextEvent> {
         self.arguments += more;
         if !self.is_custom {
             return self.send(more);
@@ -62,22 +73,29 @@ impl OpenCall {
         // The arguments are compact, and no piece of them ends inside an escape. So what is new of the input's
         // string can be read by itself, until the piece that holds its closing quote.
         let opening = format!(r#"{{"{CUSTOM_INPUT}":""#);
-        let start = self.arguments.starts_with(&opening).then(|| self.taken.max(opening.len()))?;
+        if !self.arguments.starts_with(&opening) {
+            return None;
+        }
+        let start = self.taken.max(opening.len());
         let input: String = serde_json::from_str(&format!("\"{}\"", &self.arguments[start..])).ok()?;
         self.taken = self.arguments.len();
         self.send(&input)
     }
 
     /// The events that end its text.
-    pub(super) fn finish(&mut self) -> Vec<Event> {
-        let input = self.is_custom.then(|| custom_input(&self.arguments)).flatten();
-        let rest = input.and_then(|input| input.strip_prefix(&self.text).map(str::to_owned));
-        let mut events = Vec::from_iter(rest.and_then(|rest| self.send(&rest)));
-        let (name, mut done) = self.event("done", self.text_key(), &self.text);
-        if !self.is_custom {
-            done["name"] = self.item["name"].clone();
+    pub(super) fn finish(&mut self) -> Vec<TextEvent> {
+        let mut events = Vec::new();
+        if self.is_custom
+            && let Some(input) = custom_input(&self.arguments)
+            && let Some(rest) = input.strip_prefix(&self.text)
+        {
+            events.extend(self.send(rest));
         }
-        events.push((name, done));
+        let mut done = self.event("done", self.text_key(), &self.text);
+        if !self.is_custom {
+            done.fields["name"] = self.item["name"].clone();
+        }
+        events.push(done);
         events
     }
 }

@@ -33,7 +33,8 @@ pub(super) struct History {
 
 impl History {
     pub(super) fn read(body: &Field, stored: &Lookup) -> Result<Self> {
-        let (previous, input) = (body.get("previous_response_id"), body.get("input"));
+        let previous = body.get("previous_response_id");
+        let input = body.get("input");
         let mut history = Self::default();
         if previous.is_set() {
             let output;

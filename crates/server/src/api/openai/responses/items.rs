@@ -4,7 +4,7 @@ use celer::{ChatEvent, Finish, ReplyEnd};
 use celer_allowance::JsonSize;
 use serde_json::{Value, json};
 
-use super::call::OpenCall;
+use super::call::{OpenCall, TextEvent};
 use super::stored::Keeper;
 use crate::api::logprobs::Scores;
 use crate::api::sealed;
@@ -66,14 +66,13 @@ impl Open {
         }
     }
 
-    /// The name and fields of an event about its text.
-    fn text_event(&self, stage: &str, key: &str, text: &str, logprobs: &[Value]) -> (String, Value) {
+    fn text_event(&self, stage: &str, key: &str, text: &str, logprobs: &[Value]) -> TextEvent {
         let mut fields = json!({"item_id": self.id, "content_index": 0, key: text});
         if self.kind == Kind::Reasoning {
-            return (format!("reasoning_text.{stage}"), fields);
+            return TextEvent { name: format!("reasoning_text.{stage}"), fields };
         }
         fields["logprobs"] = logprobs.into();
-        (format!("output_text.{stage}"), fields)
+        TextEvent { name: format!("output_text.{stage}"), fields }
     }
 
     fn part_event(&self) -> Value {
@@ -136,7 +135,7 @@ impl Items {
     fn write(&mut self, kind: Kind, text: &str, out: &mut Events) {
         let mut open = self.open.take_if(|open| open.kind == kind).unwrap_or_else(|| self.start(kind, out));
         let logprobs = std::mem::take(&mut self.pending);
-        let (name, fields) = open.text_event("delta", "delta", text, &logprobs);
+        let TextEvent { name, fields } = open.text_event("delta", "delta", text, &logprobs);
         self.send_item(&name, fields, out);
         open.text += text;
         open.logprobs.extend(logprobs);
@@ -145,7 +144,7 @@ impl Items {
 
     fn finish_open(&mut self, status: &str, out: &mut Events) {
         let Some(open) = self.open.take() else { return };
-        let (name, fields) = open.text_event("done", "text", &open.text, &open.logprobs);
+        let TextEvent { name, fields } = open.text_event("done", "text", &open.text, &open.logprobs);
         self.send_item(&name, fields, out);
         self.send_item("content_part.done", open.part_event(), out);
         let mut item = open.item(status, &[open.part()]);
@@ -168,7 +167,7 @@ impl Items {
     }
 
     fn write_call(&mut self, more: &str, out: &mut Events) {
-        if let Some((name, fields)) = self.call.as_mut().and_then(|call| call.delta(more)) {
+        if let Some(TextEvent { name, fields }) = self.call.as_mut().and_then(|call| call.delta(more)) {
             self.send_item(&name, fields, out);
         }
     }
@@ -176,7 +175,7 @@ impl Items {
     fn finish_call(&mut self, status: &str, out: &mut Events) {
         let Some(mut call) = self.call.take() else { return };
         self.pending.clear();
-        for (name, fields) in call.finish() {
+        for TextEvent { name, fields } in call.finish() {
             self.send_item(&name, fields, out);
         }
         self.finish_item(call.item(status), out);

@@ -78,7 +78,8 @@ fn opening(body: &Field, service: &Service, job: &Job) -> Value {
         ("tools", json!([])),
     ];
     for (name, default) in repeated {
-        response[name] = Some(&body.value[name]).filter(|value| !value.is_null()).cloned().unwrap_or(default);
+        let given = &body.value[name];
+        response[name] = if given.is_null() { default } else { given.clone() };
     }
     response
 }

@@ -114,8 +114,10 @@ pub(crate) async fn retrieve(
     Extension(client): Extension<Client>,
     Path(id): Path<String>,
 ) -> Result<impl IntoResponse> {
-    let (text, budget) = (found(service.store.get(client, &key("response", &id)))?, &service.budget);
-    let (lane, reservation) = (budget.workers.lane_for(text.len()), budget.replies.empty_reservation());
+    let text = found(service.store.get(client, &key("response", &id)))?;
+    let budget = &service.budget;
+    let lane = budget.workers.lane_for(text.len());
+    let reservation = budget.replies.empty_reservation();
     let copy = move || {
         let (IgnoredAny, response): (_, &RawValue) = parse(&text)?;
         respond::reserved(response.get().into(), reservation)

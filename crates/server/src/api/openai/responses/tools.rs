@@ -42,15 +42,17 @@ fn function(definition: &Field) -> Result<Value> {
     if definition.get("type").one_of(&["function", "custom"])? == "function" {
         return Ok(tool);
     }
-    let (format, function) = (definition.get("format"), &mut tool["function"]);
+    let format = definition.get("format");
+    let function = &mut tool["function"];
     let mut input = json!({"type": "string", "description": "The whole input, as plain text."});
     if format.is_set() && format.get("type").one_of(&["text", "grammar"])? == "grammar" {
-        let (syntax, grammar) =
-            (format.get("syntax").one_of(&["lark", "regex"])?, format.get("definition").required::<&str>()?);
+        let syntax = format.get("syntax").one_of(&["lark", "regex"])?;
+        let grammar = format.get("definition").required::<&str>()?;
         input["description"] =
             format!("The whole input, as plain text that follows this {syntax} grammar:\n{grammar}").into();
         if syntax == "regex" {
-            (input["pattern"], function["strict"]) = (format!("^(?:{grammar})$").into(), true.into());
+            input["pattern"] = format!("^(?:{grammar})$").into();
+            function["strict"] = true.into();
         }
     }
     function["parameters"] =
@@ -58,14 +60,21 @@ fn function(definition: &Field) -> Result<Value> {
     Ok(tool)
 }
 
-/// Finds the declaration of the tool that the model knows by this name, and its namespace if it has one.
-pub(super) fn find<'a>(declared: &'a [Value], name: &str) -> Option<(Option<&'a str>, &'a Value)> {
+/// A tool as the request declares it.
+pub(super) struct Declaration<'a> {
+    pub(super) namespace: Option<&'a str>,
+    pub(super) tool: &'a Value,
+}
+
+/// Finds the declaration of the tool that the model knows by this name.
+pub(super) fn find<'a>(declared: &'a [Value], name: &str) -> Option<Declaration<'a>> {
     declared.iter().rev().find_map(|entry| {
         let own_name = entry["name"].as_str()?;
         if entry["type"] != "namespace" {
-            return (own_name == name).then_some((None, entry));
+            return (own_name == name).then_some(Declaration { namespace: None, tool: entry });
         }
         let inner = name.strip_prefix(own_name)?.strip_prefix('.')?;
-        Some((Some(own_name), entry["tools"].as_array()?.iter().find(|tool| tool["name"] == inner)?))
+        let tool = entry["tools"].as_array()?.iter().find(|tool| tool["name"] == inner)?;
+        Some(Declaration { namespace: Some(own_name), tool })
     })
 }
