@@ -17,7 +17,7 @@ fn prefixed(variables: &str) -> String {
     variables.split_whitespace().map(|pair| format!("MLX_ROCM_{pair} ")).collect()
 }
 
-const EXPERT_KERNELS: &str = "expert_batched_gemv grouped_gemm gather_gemv product";
+const EXPERT_KERNELS: &str = "expert_batched_gemv grouped_gemm gather_gemv matmul";
 
 #[test]
 #[ignore = "needs the stand-in's C++ compiler"]
@@ -93,7 +93,7 @@ fn dense_matmuls() {
         ("FORCE_WARP_SIZE=32", 9, "gemm"),
         ("FORCE_WARP_SIZE=64", 9, "gemv"),
     ];
-    let kernels = "gemv product dequantize gemm";
+    let kernels = "gemv matmul dequantize gemm";
     expect(&Machine::new("mlx_llama3_q4"), kernels, &cases);
     let small = Machine::with("mlx_llama3_q4", Card { compute_units: 8, ..Card::new("gfx1151") });
     expect(&small, kernels, &[("", 9, "gemv")]);
