@@ -6,26 +6,24 @@
 // the rows of one `mma` tile, so the cache is read once for all of them. Within a split, the warps take tiles
 // in turn:
 //
-//        first_key                                                       first_new  position
-//          v                                                                    v    v
-//   keys |...................................|.......................................|
-//        | split 0                           | split 1, the last                     |
-//        | round 0         | round 1         | round 0         | round 1             |
-//   warp | 0 | 1 | 2 | 3   | 0 | 1 | 2 | 3   | 0 | 1 | 2 | 3   | 0 | 1 | 2 | 3       |
+//          first_key                                       first_new   position
+//            v                                                      v    v
+//   keys   |  ..............................|.............................  |
+//          | split 0                        | split 1, the last             |
+//          | round 0       | round 1        | round 0       | round 1       |
+//   warp   | 0 | 1 | 2 | 3 | 0 | 1 | 2 | 3  | 0 | 1 | 2 | 3 | 0 | 1 | 2 | 3 |
 //
 // The first round is prefetched before the queries exist. At the end, the block of the last split merges the
 // others. Where the splits lie depends only on the row's position, and so does the order of its sums.
 //
-// Defines: those of flash_attention.cuh and rope.cuh; Q, K and V, the types of the inputs; GQA_GROUP; WARPS;
-// APPEND, if this kernel writes the new keys and values to the cache; HEAD_NORM; MAX_SPAN_ROWS; SHARED_BYTES,
-// the shared memory that the launch has.
+// Defines: those of flash_attention.cuh and rope.cuh; Q, K and V, the types of the inputs; GQA_GROUP;
+// WARP_TILE_KEYS; WARPS; APPEND, if this kernel writes the new keys and values to the cache; HEAD_NORM;
+// MAX_SPAN_ROWS; SHARED_BYTES, the shared memory that the launch has.
 #include "flash_attention.cuh"
 #include "rope.cuh"
 #include "split_kv.cuh"
 
-// A tile has the same bytes, and so keeps the memory as busy, with either type of cache.
-constexpr int TILE_KEYS = 32 / sizeof(KV);
-constexpr int ROUND_KEYS = WARPS * TILE_KEYS;
+constexpr int ROUND_KEYS = WARPS * WARP_TILE_KEYS;
 constexpr int THREADS = WARPS * WARP_SIZE;
 
 HOST_STRUCT(DecodeAttentionArgs);
@@ -41,7 +39,7 @@ struct Split {
     int block_stride;
     // The first key that the row sees.
     int first_key;
-    // The keys of this split. `begin` is a multiple of TILE_KEYS.
+    // The keys of this split. `begin` is a multiple of WARP_TILE_KEYS.
     int begin, last;
     // The split's keys from this one on are computed in this step.
     int first_new;
@@ -71,7 +69,7 @@ DEVICE Split find_split(const Args& args, int block) {
     split.position = row.position;
     split.first_key = args.cache.window_start(row.position);
 
-    const int origin = split.first_key / TILE_KEYS * TILE_KEYS;
+    const int origin = split.first_key / WARP_TILE_KEYS * WARP_TILE_KEYS;
     const int keys = row.position + 1 - origin;
     const int split_keys = ceil_div(keys, args.max_splits * ROUND_KEYS) * ROUND_KEYS;
     split.count = ceil_div(keys, split_keys);
@@ -84,8 +82,8 @@ DEVICE Split find_split(const Args& args, int block) {
 // A warp's keys and values, which its results replace at the end.
 union WarpMemory {
     struct {
-        KV keys[TILE_KEYS * KV_PITCH];
-        KV values[TILE_KEYS * KV_PITCH];
+        KV keys[WARP_TILE_KEYS * KV_PITCH];
+        KV values[WARP_TILE_KEYS * KV_PITCH];
     } tile;
     struct {
         float output[KEY_DIM];
@@ -96,8 +94,7 @@ union WarpMemory {
 struct SharedMemory {
     WarpMemory warps[WARPS];
     bf16 queries[GQA_GROUP * Q_PITCH];
-    // For this row, and then for each earlier row of its span. The extra pair allows for a model with no
-    // RoPE.
+    // For this row, and then for each earlier row of its span. The extra pair allows for no RoPE.
     Rotation rotations[MAX_SPAN_ROWS][ROPE_PAIRS + 1];
     Split split;
 };
@@ -107,7 +104,7 @@ static_assert(sizeof(SharedMemory) <= SHARED_BYTES);
 DEVICE void start_tile_copy(KV* tile, const Args& args, const Split& split, KvPart part, u32 page, int start,
                             int last) {
     const CachedRows rows(args.cache, part, page, split.kv_head, start);
-    rows.copy_to<TILE_KEYS, WARP_SIZE>(tile, 0, last - start);
+    rows.copy_to<WARP_TILE_KEYS, WARP_SIZE>(tile, 0, last - start);
 }
 
 // Computes RoPE's sines and cosines for the query and the new keys, with THREAD_COUNT threads.
@@ -129,18 +126,18 @@ DEVICE void prefetch_split(const Args& args, int block, SharedMemory& memory, in
         // The new keys are left as zero for now.
         const int last_old = min(split.last, split.first_new - 1);
         // Lane w looks up the page of warp w's first tile.
-        const u32 first_pages = split.page_of(min(split.begin + lane_id() * TILE_KEYS, split.last));
+        const u32 first_pages = split.page_of(min(split.begin + lane_id() * WARP_TILE_KEYS, split.last));
         split.first_new_page = split.page_of(min(split.first_new, split.last));
         split.last_page = split.page_of(split.last);
         compute_rotations<LOADERS * WARP_SIZE>(args, split, memory, loader * WARP_SIZE + lane_id());
 
-        int start = split.begin + loader * TILE_KEYS;
+        int start = split.begin + loader * WARP_TILE_KEYS;
 #pragma unroll 1
         for (int warp = loader; warp < WARPS && start <= split.last; warp += LOADERS) {
             const u32 page = __shfl_sync(ALL_LANES, first_pages, warp);
             start_tile_copy(memory.warps[warp].tile.keys, args, split, KEYS, page, start, last_old);
             start_tile_copy(memory.warps[warp].tile.values, args, split, VALUES, page, start, last_old);
-            start += LOADERS * TILE_KEYS;
+            start += LOADERS * WARP_TILE_KEYS;
         }
     }
     if (loader == 0 && lane_id() == 0) memory.split = split;
@@ -187,10 +184,10 @@ DEVICE void load_new_head(const Args& args, const Split& split, SharedMemory& me
 
     // The later rounds will read it from the cache.
     if (position - split.begin >= ROUND_KEYS) return;
-    WarpMemory& owner = memory.warps[(position - split.begin) / TILE_KEYS];
+    WarpMemory& owner = memory.warps[(position - split.begin) / WARP_TILE_KEYS];
     KV* tile = part == KEYS ? owner.tile.keys : owner.tile.values;
-    head.store(tile + position % TILE_KEYS * KV_PITCH);
-    if (INT8_CACHE && lane_id() == 0) *scale_of_row(tile, position % TILE_KEYS) = scale;
+    head.store(tile + position % WARP_TILE_KEYS * KV_PITCH);
+    if (INT8_CACHE && lane_id() == 0) *scale_of_row(tile, position % WARP_TILE_KEYS) = scale;
 }
 
 // Loads this step's heads, which the warps take in turn: the queries, and then each new key and its value.
@@ -207,7 +204,7 @@ DEVICE void load_new_heads(const Args& args, const Split& split, SharedMemory& m
     }
 }
 
-typedef FlashAttention<1, TILE_KEYS> WarpAttention;
+typedef FlashAttention<1, WARP_TILE_KEYS> WarpAttention;
 
 DEVICE void store_warp_results(const WarpAttention& attention, WarpMemory& own) {
 #pragma unroll
@@ -236,7 +233,7 @@ DEVICE void attend_to_tiles(const Args& args, const Split& split, SharedMemory& 
     const auto page_if_needed = [&](int key) { return key <= split.last ? split.page_of(key) : 0; };
 
     WarpAttention attention;
-    int start = split.begin + warp_id() * TILE_KEYS;
+    int start = split.begin + warp_id() * WARP_TILE_KEYS;
     // Pages are looked up a round before their copies start, to hide the table's latency.
     u32 next_page = page_if_needed(start + ROUND_KEYS);
     for (; start <= split.last; start += ROUND_KEYS) {

@@ -77,8 +77,7 @@ DEVICE u32 centred_pair(Codes& codes, int pair) {
     return bf16x2_fma(plus_128, BF16X2_ONE, offset);
 }
 
-// A lane's share of a tile, with its scale and bias applied. This suits kernels that use each weight many
-// times.
+// A lane's share of a tile, with its scale and bias applied. It pays if each weight is used many times.
 DEVICE void dequantize(const u8* tile, u32 (&fragments)[PAIRS]) {
     Codes codes;
     codes.load(tile, lane_id());

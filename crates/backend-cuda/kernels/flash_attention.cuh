@@ -30,8 +30,7 @@ DEVICE float minus_infinity() {
     return __int_as_float(0xff800000);
 }
 
-// Converts bytes 0 and 2 of a word from int8. Each is 128 plus its low seven bits, less 128 or 256 by its
-// sign.
+// Converts bytes 0 and 2 of a word from int8. Each is 128 plus its low 7 bits, less 128 or 256 by its sign.
 DEVICE u32 even_bytes_to_bf16x2(u32 word) {
     const u32 low_bits_plus_128 = and_or(word, BF16X2_MANTISSAS, BF16X2_128);
     const u32 offset = and_or(word, BF16X2_EXPONENT_LOW_BITS, BF16X2_MINUS_128);
@@ -214,8 +213,7 @@ struct FlashAttention {
         }
     }
 
-    // Calls `visit(pair, first, second)` with this lane's part of one query's output: dims 2 * pair and the
-    // next.
+    // Calls `visit(pair, first, second)` with each pair of dims that this lane holds of a query's output.
     template <class Visit>
     DEVICE void for_each_output_pair(int tile, int half, Visit visit) const {
         constexpr int FRAGMENT_PAIRS = MMA_N / 2;

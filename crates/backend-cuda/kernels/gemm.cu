@@ -50,8 +50,7 @@ DEVICE void main_loop(Ring& ring, Stages stages, int chunk_count, float (&sums)[
         cursor.advance(stages.count);
     };
 
-    // The fragments are double-buffered, so that one stage is dequantized while the previous one is
-    // multiplied.
+    // With two sets of fragments, one stage is dequantized while the previous one is multiplied.
     u32 even_weights[PAIRS], odd_weights[PAIRS];
     for (int i = 0; i + 1 < chunk_count; i += 2) {
         consume_stage(even_weights);

@@ -168,8 +168,7 @@ private:
         return min(output, output_count - 1) / PASS_FEATURES;
     }
 
-    // The epilogue shuffles between lanes, so a warp takes part as a whole, even if it runs past the last
-    // output.
+    // The epilogue shuffles between lanes, so a warp takes part as a whole, even past the last output.
     template <class Visit>
     DEVICE void for_each_output(Visit visit) const {
 #pragma unroll
@@ -231,8 +230,7 @@ struct Phase : BasePhase {
         const int output_count = args.items_per_pass() * PASS_FEATURES;
         wait_for_phase_start();
 
-        // Each row's rescale falls to one warp, counting from the last, since the first have epilogues to
-        // load.
+        // The last warps compute a row's rescale each, since the first have epilogues to load.
         const int own_row = CONSUMER_WARPS - 1 - warp_id();
         if (RESCALE && own_row < args.rows && blockIdx.x < args.passes()) {
             memory.rescales[own_row] = args.epilogue.rescale(own_row);

@@ -92,8 +92,7 @@ DEVICE void add_group(const Scales* stored_scales, const float (&code_sums)[C_RE
 // Multiplies a grid of tiles, ROWS high and CHUNKS wide, and adds each row of it to its own `sums`. An `mma`
 // must wait for the previous one of the same tile, so the tiles advance together to hide that latency.
 //
-// `tile_at(chunk, row)` is a tile in shared memory, and `input_at(chunk)` is this lane's address for
-// `ldmatrix`.
+// `tile_at(chunk, row)` is a tile in shared memory, and `input_at(chunk)` is this lane's `ldmatrix` row.
 template <int CHUNKS, int ROWS, class TileAt, class InputAt>
 DEVICE void multiply_tiles(TileAt tile_at, InputAt input_at, int lane, float (&sums)[ROWS][C_REGISTERS]) {
     constexpr int GROUP_K_STEPS = GROUP / MMA_K;

@@ -6,6 +6,7 @@
 //   +--------------------------------+-------+--------+
 //   | KEY_DIM elements               | scale | unused |   KV_PITCH elements in all
 //   +--------------------------------+-------+--------+
+// A block of the cache is called a page here, to tell it from a block of threads.
 //
 // Defines: KEY_DIM, which is the values' size too; KV, the cache's type.
 #ifndef KV_TILE_CUH

@@ -167,8 +167,7 @@ DEVICE void control_loop(const PhaseList& phases, int phase_count, GridBarrier& 
 
 GLOBAL_KERNEL(BLOCK_WARPS* WARP_SIZE, 1)
 megakernel(const MegakernelArgs args, const __grid_constant__ PhaseList phases) {
-    // Two different warps fill these, so that their loads overlap. `ring.init` ends with a block-wide
-    // barrier.
+    // Two different warps fill these, so that their loads overlap. `ring.init` then syncs the block.
     if (threadIdx.x == 0) layout = args.layout;
     if (warp_id() == 1) stage_descriptor(phases, 0);
     ring.init(CONSUMER_WARPS);

@@ -48,13 +48,14 @@ DEVICE void mma(float* c, const u32* a, const u32* b) {
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
-// `ldmatrix` loads four 8 x 8 matrices of 16-bit elements from shared memory, each into one register.
-// Every lane gives the address of one row, and the rows need not be neighbours:
+// `ldmatrix` loads four 8 x 8 matrices of 16-bit elements from shared memory, each into one register. Lane l
+// gives the address of row l % 8 of matrix l / 8, so the rows need not be neighbours. Quad q then receives
+// row q of every matrix:
 //
-//   lanes 0..7    give the rows of to[0]        +-----------------------------------+
-//   lanes 8..15   give the rows of to[1]  row q | lane 4q | 4q + 1 | 4q + 2 | 4q + 3 |  two elements each
-//   lanes 16..23  give the rows of to[2]        +-----------------------------------+
-//   lanes 24..31  give the rows of to[3]         who receives a row's 16 bytes
+//   elements    0, 1      2, 3     4, 5     6, 7
+//            +---------+--------+--------+--------+
+//   row q    | lane 4q | 4q + 1 | 4q + 2 | 4q + 3 |
+//            +---------+--------+--------+--------+
 constexpr int LDMATRIX_COUNT = 4, LDMATRIX_ROWS = 8, LDMATRIX_COLS = 8;
 constexpr int LDMATRIX_ROW_BYTES = LDMATRIX_COLS * sizeof(bf16);
 

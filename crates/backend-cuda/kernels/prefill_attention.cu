@@ -1,8 +1,7 @@
 // Causal attention over the paged KV cache, for the rows of long spans.
 //
 // A block takes one head of a run of up to BLOCK_QUERIES rows, and each warp takes some of those rows. Shared
-// memory holds the queries, one tile of keys and one of values. Each tile is copied while the other is in
-// use:
+// memory holds the queries, one tile of keys and one of values. Each is copied while the other is in use:
 //
 //   copy      | keys 0 | values 0 | keys 1       | values 1 | keys 2       |
 //   compute            | scores 0 | softmax, P V | scores 1 | softmax, P V |

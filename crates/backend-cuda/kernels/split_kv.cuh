@@ -1,8 +1,7 @@
 // Merges attention over separate ranges of keys, within a block and between blocks.
 //
 // The states and their merge are those of FlashInfer (https://arxiv.org/abs/2501.01005).
-// Here no second kernel does the merging: blocks publish their states in global memory, and one collects
-// them.
+// Here there is no second kernel: blocks publish their states in global memory, and one collects them.
 #ifndef SPLIT_KV_CUH
 #define SPLIT_KV_CUH
 #include "ptx.cuh"
@@ -72,8 +71,7 @@ struct PublishedState {
     }
 };
 
-// Waits for `count` states that lie `stride` apart, merges them into `own`, and clears them for their next
-// use.
+// Waits for `count` states that lie `stride` apart, merges them into `own`, and clears them for reuse.
 DEVICE AttentionState collect_states(AttentionState own, PublishedState* first, int stride, int count) {
     // Several are polled at once, so that their loads overlap.
     constexpr int BATCH = 8;

@@ -4,7 +4,8 @@
 // built-in names. So it sees the grid that it was launched with. The megakernel's blocks take the blocks of
 // that virtual grid in turn, and run each on their first consumer threads.
 //
-// No thread of the kernel may return while others still have a barrier to reach.
+// The kernel must take one argument struct, and none of its threads may return while others still have a
+// barrier to reach.
 #ifndef VIRTUAL_GRID_CUH
 #define VIRTUAL_GRID_CUH
 #include "phase.cuh"
@@ -21,30 +22,13 @@ DEVICE void __syncthreads() {
 DEVICE void await_inputs() {}
 DEVICE void start_next_kernel() {}
 
-// Reads a kernel's parameters, each at its natural alignment.
-struct Reader {
-    const u8* args;
-    int at = 0;
-    template <class T>
-    DEVICE const T& next() {
-        at = (at + alignof(T) - 1) / alignof(T) * alignof(T) + sizeof(T);
-        return *(const T*)(args + at - sizeof(T));
-    }
-};
+// Declared only so that `decltype` can name a kernel's argument struct.
+template <class Args>
+Args argument_of(void (*kernel)(Args));
 
 template <auto ENTRY>
 struct KernelPhase : BasePhase {
-    // Braces evaluate in order, which a call's parentheses need not.
-    struct Call {
-        template <class... P>
-        DEVICE Call(const P&... parameters) {
-            ENTRY(parameters...);
-        }
-    };
-    template <class... P>
-    DEVICE static void call(void (*)(P...), Reader reader) {
-        Call{reader.next<P>()...};
-    }
+    typedef decltype(argument_of(ENTRY)) Args;
 
     // Sets the built-in names for one block of the virtual grid.
     DEVICE static void enter_block(u32 block, uint3 grid, const PhaseDescriptor& descriptor) {
@@ -64,7 +48,7 @@ struct KernelPhase : BasePhase {
                 enter_block(block, grid, descriptor);
                 sync_first_threads(CONSUMER_THREADS);
             }
-            if (threadIdx.x < descriptor.threads) call(ENTRY, Reader{(const u8*)descriptor.args});
+            if (threadIdx.x < descriptor.threads) ENTRY(args_of<Args>(descriptor));
         }
     }
 };

@@ -1,7 +1,5 @@
 //! Facts about NVIDIA's GPUs.
 
-pub(crate) const WARP_SIZE: usize = 32;
-
 /// The warps that issue a `wgmma` together.
 pub(crate) const WARPGROUP_WARPS: usize = 4;
 

@@ -87,8 +87,8 @@ impl Launch {
     }
 
     /// Lets a [linker](crate::Linker) run the kernel as a function inside another one. That suits a short kernel
-    /// with little shared memory, whose blocks never wait for each other, and in which no thread returns while
-    /// others still have a barrier to reach.
+    /// with one argument struct and little shared memory, whose blocks never wait for each other, and in which no
+    /// thread returns while others still have a barrier to reach.
     pub fn inlinable(self) -> Self {
         Self { inlinable: true, ..self }
     }

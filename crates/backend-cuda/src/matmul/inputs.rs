@@ -2,12 +2,12 @@
 
 use celer_core::DType;
 use celer_gpu_kernels::{
-    Address, Builder, DeviceStep, EpilogueArg, Launch, RowsArg, SlotsArg, Tensor, kernel_file, kernel_struct,
+    Address, Builder, DeviceStep, EpilogueArg, Launch, RowsArg, SlotsArg, Tensor, WARP_SIZE, kernel_file,
+    kernel_struct,
 };
 
 use super::problem::Problem;
 use super::tiling::Tiling;
-use crate::hardware::WARP_SIZE;
 
 kernel_struct! {
     /// Neighbouring items, in sorted order, that meet the same matrix.

@@ -1,9 +1,9 @@
 //! Chooses how a GEMM is divided into blocks, from an estimate of each choice's time.
 
-use celer_gpu_kernels::TILE_ROWS;
+use celer_gpu_kernels::{TILE_ROWS, WARP_SIZE};
 
 use super::problem::{CHUNK_BYTES, Problem};
-use crate::hardware::{WARP_SIZE, WARPGROUP_WARPS};
+use crate::hardware::WARPGROUP_WARPS;
 use crate::ring::{MAX_STAGES, MIN_GOOD_STAGES};
 
 const MIN_TILE_TOKENS: usize = 16;

@@ -2,12 +2,11 @@
 
 use anyhow::{Result, bail, ensure};
 use celer_gpu_kernels::{
-    Address, Arg, Builder, Hardware, KernelSource, KernelValue, Launch, kernel_file, kernel_struct,
+    Address, Arg, Hardware, KernelSource, KernelValue, Launch, WARP_SIZE, kernel_file, kernel_struct,
 };
 
 use super::phase::{CONSUMER_WARPS, Phase, PhaseLaunch};
 use super::source::Variants;
-use crate::hardware::WARP_SIZE;
 use crate::ring::MAX_STAGES;
 
 /// The descriptors that fit the 32 KiB of parameters that every driver we accept allows a kernel.
@@ -33,7 +32,7 @@ kernel_struct! {
     }
 
     /// A barrier for all the blocks. Both counts are zero between launches.
-    struct GridBarrier {
+    pub(super) struct GridBarrier {
         arrivals: u32,
         departures: u32,
     }
@@ -64,9 +63,9 @@ pub(super) struct Megakernel {
 }
 
 impl Megakernel {
-    pub(super) fn new(builder: &mut Builder) -> Result<Self> {
-        let grid_barrier = builder.zeroed(size_of::<GridBarrier>())?;
-        Ok(Self { hardware: builder.hardware().clone(), grid_barrier })
+    /// `grid_barrier` is a zeroed [`GridBarrier`].
+    pub(super) fn new(hardware: Hardware, grid_barrier: Address) -> Self {
+        Self { hardware, grid_barrier }
     }
 
     /// There is one block on each SM.
@@ -143,12 +142,11 @@ fn descriptor(launch: &Launch, variant: usize) -> Result<PhaseDescriptor> {
         grid: launch.grid.map(|blocks| blocks as u16),
         ..PhaseDescriptor::default()
     };
-    let [args] = &launch.args[..] else {
-        bail!("`{}` must take one argument struct to be a phase", launch.kernel.entry);
-    };
+    let entry = launch.kernel.entry;
+    let [args] = &launch.args[..] else { bail!("`{entry}` must take one argument struct to be a phase") };
     let args = args.bytes()?;
     let room: &mut [u8] = bytemuck::cast_slice_mut(&mut descriptor.args);
-    ensure!(args.len() <= room.len(), "the arguments of `{}` are too large for a phase", launch.kernel.entry);
+    ensure!(args.len() <= room.len(), "the arguments of `{entry}` are too large for a phase");
     room[..args.len()].copy_from_slice(&args);
     Ok(descriptor)
 }

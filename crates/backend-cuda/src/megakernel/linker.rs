@@ -5,7 +5,7 @@ use std::mem;
 use anyhow::Result;
 use celer_gpu_kernels::{Builder, Launch, Linker};
 
-use super::launch::{MAX_PHASES, Megakernel};
+use super::launch::{GridBarrier, MAX_PHASES, Megakernel};
 use super::phase::{CONSUMER_THREADS, Phase, PhaseLaunch};
 use crate::ring::MIN_GOOD_STAGES;
 
@@ -16,7 +16,8 @@ const MAX_PREFETCHING_BLOCKS_PER_SM: usize = 8;
 
 /// The backend's [`Linker`].
 pub(crate) fn linker(builder: &mut Builder) -> Result<Linker> {
-    let megakernel = Megakernel::new(builder)?;
+    let grid_barrier = builder.zeroed(size_of::<GridBarrier>())?;
+    let megakernel = Megakernel::new(builder.hardware().clone(), grid_barrier);
     Ok(Box::new(move |launches| link(&megakernel, launches)))
 }
 
@@ -62,5 +63,53 @@ fn merge(megakernel: &Megakernel, run: Vec<PhaseLaunch>) -> Result<Vec<Launch>> 
         Ok(vec![megakernel.launch(&run)?])
     } else {
         Ok(run.into_iter().map(|member| member.launch).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use celer_gpu_kernels::{Address, Hardware, KernelSource, SourceFile};
+
+    use super::*;
+
+    const PROCESSORS: usize = 132;
+
+    fn kernel(entry: &'static str, blocks: usize) -> Launch {
+        KernelSource::new(SourceFile { name: "test.cu", text: "" }, entry)
+            .launch([blocks, 1, 1], 128)
+            .arg(0u32)
+    }
+
+    fn streaming() -> Launch {
+        kernel("streaming", PROCESSORS).attach(Phase::Streaming { stage_bytes: 20_000 })
+    }
+
+    fn linked(launches: Vec<Launch>) -> Vec<&'static str> {
+        let hardware = Hardware { name: "test".into(), processors: PROCESSORS, shared_memory: 228 << 10 };
+        let linked = link(&Megakernel::new(hardware, Address::NULL), launches).unwrap();
+        linked.iter().map(|launch| launch.kernel.entry).collect()
+    }
+
+    #[test]
+    fn a_run_is_merged_only_if_it_streams_weights() {
+        let plain = || kernel("plain", 1).inlinable();
+        let prefetching = kernel("prefetching", 1).attach(Phase::Prefetching);
+        let launches = vec![plain(), streaming(), prefetching, kernel("other", 1), plain(), plain()];
+        assert_eq!(linked(launches), ["megakernel", "other", "plain", "plain"]);
+    }
+
+    #[test]
+    fn a_launch_that_is_too_large_stays_a_kernel() {
+        let many_blocks = kernel("many_blocks", 3 * PROCESSORS).inlinable();
+        let much_memory = kernel("much_memory", 1).inlinable().shared(200 << 10);
+        let launches = vec![streaming(), many_blocks, much_memory, streaming()];
+        assert_eq!(linked(launches), ["megakernel", "many_blocks", "much_memory", "megakernel"]);
+    }
+
+    #[test]
+    fn a_run_that_is_too_long_for_one_launch_is_divided() {
+        let run = |phases: usize| (0..phases).map(|_| streaming()).collect();
+        assert_eq!(linked(run(MAX_PHASES)), ["megakernel"]);
+        assert_eq!(linked(run(MAX_PHASES + 1)), ["megakernel", "megakernel"]);
     }
 }

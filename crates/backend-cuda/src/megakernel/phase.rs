@@ -1,8 +1,6 @@
 //! The kinds of launch that the megakernel can run.
 
-use celer_gpu_kernels::Launch;
-
-use crate::hardware::WARP_SIZE;
+use celer_gpu_kernels::{Launch, WARP_SIZE};
 
 /// The warps that do a phase's arithmetic. The order of a matmul's sums follows from this number.
 pub(crate) const CONSUMER_WARPS: usize = 8;

@@ -1,0 +1,132 @@
+//! The launch of decode_attention.cu, the split-KV attention for the rows of short spans.
+
+use anyhow::Result;
+use celer_core::{BATCH_INVARIANT_ROWS, Rows};
+use celer_gpu_kernels::{
+    Address, Builder, CacheArg, DeviceStep, KernelSource, Launch, NormArg, RopeArg, RowsArg, SHORT_SPAN,
+    ScoringArg, WARP_SIZE, kernel_file, kernel_struct,
+};
+
+use super::problem::Problem;
+use crate::megakernel::Phase;
+
+const MAX_SPLITS: usize = 64;
+/// The kernel's `PublishedState`, which holds two dims of one query's output.
+const PUBLISHED_STATE_BYTES: usize = 16;
+/// The kernel's `Rotation`: a cosine and a sine.
+const ROTATION_BYTES: usize = 2 * size_of::<f32>();
+/// Room for the kernel's `Split`.
+const SPLIT_BYTES: usize = 64;
+
+kernel_struct! {
+    struct DecodeAttentionArgs {
+        rows: Address as "const Row*",
+        /// The indices of the rows of short spans, or null if the step has no others.
+        short_rows: Address as "const u32*",
+        /// How many of those there are.
+        row_count: i32,
+        /// The blocks for each row and KV head.
+        max_splits: i32,
+        rope: RopeArg,
+        q: RowsArg as "Rows<Q>",
+        q_norm: NormArg,
+        k: RowsArg as "Rows<K>",
+        k_norm: NormArg,
+        v: RowsArg as "Rows<V>",
+        cache: CacheArg as "KvCache",
+        scoring: ScoringArg,
+        /// Where each block leaves its results for the last split. It is all zeros between launches.
+        published: Address as "PublishedState*",
+        y: RowsArg as "Rows<bf16>",
+    }
+}
+
+pub(super) struct Decode {
+    kernel: KernelSource,
+    threads: usize,
+    shared_bytes: usize,
+    splitting: Splitting,
+    published: Address,
+}
+
+impl Decode {
+    pub(super) fn new(builder: &mut Builder, problem: &Problem) -> Result<Self> {
+        let warps = if problem.has_large_heads() { 4 } else { 8 };
+        // A tile has the same bytes, and so keeps the memory as busy, with either type of cache.
+        let tile_keys = if problem.has_int8_cache() { 32 } else { 16 };
+        let gqa_group = problem.heads / problem.kv_heads;
+
+        // These are the parts of the kernel's `SharedMemory`, and it checks that they are enough.
+        let tile_bytes = warps * 2 * tile_keys * problem.kv_row_bytes();
+        let query_bytes = gqa_group * problem.query_row_bytes();
+        let rotation_bytes = SHORT_SPAN * (problem.rope_pairs + 1) * ROTATION_BYTES;
+        let shared_bytes = tile_bytes + query_bytes + rotation_bytes + SPLIT_BYTES;
+
+        let kernel = problem
+            .kernel(kernel_file!("decode_attention.cu"), "decode_attention")
+            .define("WARPS", warps)
+            .define("WARP_TILE_KEYS", tile_keys)
+            .define("GQA_GROUP", gqa_group)
+            .define("APPEND", problem.appends)
+            .define("HEAD_NORM", problem.has_head_norms)
+            .define("MAX_SPAN_ROWS", SHORT_SPAN)
+            .define("SHARED_BYTES", shared_bytes);
+
+        let splitting = Splitting { processors: builder.hardware().processors, kv_heads: problem.kv_heads };
+        let states = splitting.most_row_splits(builder.most(Rows::Tokens)) * problem.inputs.q.width / 2;
+        let published =
+            builder.shared_zeroed("published attention states", states * PUBLISHED_STATE_BYTES)?;
+        Ok(Self { kernel, threads: warps * WARP_SIZE, shared_bytes, splitting, published })
+    }
+
+    pub(super) fn launch(&self, problem: &Problem, step: &DeviceStep) -> Launch {
+        let rows = step.shape.short_rows;
+        let splits = self.splitting.splits(rows);
+        let inputs = &problem.inputs;
+        let args = DecodeAttentionArgs {
+            rows: step.rows,
+            short_rows: if step.shape.runs == 0 { Address::NULL } else { step.short_rows },
+            row_count: rows as i32,
+            max_splits: splits as i32,
+            rope: inputs.rope,
+            q: inputs.q.arg(),
+            q_norm: inputs.q_norm,
+            k: inputs.k.arg(),
+            k_norm: inputs.k_norm,
+            v: inputs.v.arg(),
+            cache: problem.cache,
+            scoring: problem.scoring,
+            published: self.published,
+            y: problem.y.arg(),
+        };
+        self.kernel
+            .launch([problem.kv_heads * rows * splits, 1, 1], self.threads)
+            .shared(self.shared_bytes)
+            .args(args)
+            .attach(Phase::Prefetching)
+    }
+}
+
+/// How many blocks the keys of one row and KV head are split among, so that the GPU is full.
+struct Splitting {
+    processors: usize,
+    kv_heads: usize,
+}
+
+impl Splitting {
+    fn splits(&self, rows: usize) -> usize {
+        const BLOCKS_PER_SM: usize = 2;
+        let for_one_row = (self.processors / self.kv_heads).clamp(1, MAX_SPLITS);
+        // A few rows are split as one row is, so that their results are bit-identical to its.
+        if rows <= BATCH_INVARIANT_ROWS {
+            return for_one_row;
+        }
+        (BLOCKS_PER_SM * self.processors / (rows * self.kv_heads)).clamp(1, for_one_row)
+    }
+
+    /// The most splits, over all its rows, of any step that is split at all.
+    fn most_row_splits(&self, max_rows: usize) -> usize {
+        let split_steps = (1..=max_rows).filter(|&rows| self.splits(rows) > 1);
+        split_steps.map(|rows| rows * self.splits(rows)).max().unwrap_or(0)
+    }
+}

@@ -1,0 +1,72 @@
+//! The launch of prefill_attention.cu, for the rows of long spans.
+
+use celer_core::{BLOCK_TOKENS, DType, Rows};
+use celer_gpu_kernels::{
+    Address, Builder, CacheArg, DeviceStep, KernelSource, Launch, QUERY_RUN, RowsArg, ScoringArg, Tensor,
+    WARP_SIZE, kernel_file, kernel_struct,
+};
+
+use super::problem::Problem;
+
+/// The queries in one `mma` tile.
+const TILE_QUERIES: usize = 16;
+
+kernel_struct! {
+    struct PrefillAttentionArgs {
+        rows: Address as "const Row*",
+        /// The rows of each block along the grid's y.
+        runs: Address as "const RowRun*",
+        q: RowsArg as "Rows<bf16>",
+        cache: CacheArg as "KvCache",
+        scoring: ScoringArg,
+        y: RowsArg as "Rows<bf16>",
+    }
+}
+
+pub(super) struct Prefill {
+    kernel: KernelSource,
+    threads: usize,
+    shared_bytes: usize,
+}
+
+impl Prefill {
+    pub(super) fn new(builder: &mut Builder, problem: &Problem) -> Self {
+        // The tiles are as large as the registers allow. Converting an int8 cache takes some of them.
+        let warp_q_tiles = if problem.has_large_heads() { 1 } else { 2 };
+        let tile_pages = if problem.has_large_heads() || problem.has_int8_cache() { 1 } else { 2 };
+        let tile_keys = tile_pages * BLOCK_TOKENS;
+        let kernel = problem
+            .kernel(kernel_file!("prefill_attention.cu"), "prefill_attention")
+            .define("BLOCK_QUERIES", QUERY_RUN)
+            .define("WARP_Q_TILES", warp_q_tiles)
+            .define("KV_TILE_KEYS", tile_keys);
+
+        // This is for the rotated queries.
+        builder.need_workspace(builder.most(Rows::Tokens) * problem.inputs.q.width * DType::Bf16.bytes());
+        Self {
+            kernel,
+            threads: QUERY_RUN / (warp_q_tiles * TILE_QUERIES) * WARP_SIZE,
+            // It holds the queries, a tile of keys and a tile of values.
+            shared_bytes: QUERY_RUN * problem.query_row_bytes() + 2 * tile_keys * problem.kv_row_bytes(),
+        }
+    }
+
+    /// The kernel does only attention, and reads only aligned bf16 queries. Anything more takes a launch before it.
+    pub(super) fn launch(&self, problem: &Problem, step: &DeviceStep, out: &mut Vec<Launch>) {
+        let mut q = problem.inputs.q;
+        if problem.appends || q.dtype != DType::Bf16 || !q.is_aligned() {
+            q = Tensor::packed(step.workspace, q.width, DType::Bf16);
+            out.push(problem.inputs.launch(step, q));
+        }
+        let args = PrefillAttentionArgs {
+            rows: step.rows,
+            runs: step.runs,
+            q: q.arg(),
+            cache: problem.cache,
+            scoring: problem.scoring,
+            y: problem.y.arg(),
+        };
+        let grid = [problem.heads, step.shape.runs, 1];
+        out.push(self.kernel.launch(grid, self.threads).shared(self.shared_bytes).args(args));
+    }
+}
