@@ -155,7 +155,7 @@ DEVICE void load_query(const Args& args, const Split& split, SharedMemory& memor
 }
 
 // Takes a key or a value that this step computed, appends it to the cache, and fills the gap that the
-// prefetch left for it. The blocks of the span's other rows may append the very same bytes. A whole warp
+// prefetch left for it. The blocks of the span's other rows may append identical values too. A whole warp
 // calls this.
 DEVICE void load_new_head(const Args& args, const Split& split, SharedMemory& memory, KvPart part,
                           int position) {

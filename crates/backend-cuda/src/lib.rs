@@ -43,7 +43,6 @@ fn open(options: &DeviceOptions) -> Result<Box<dyn Device>> {
 
 /// A device that compiles for `architecture`, such as 90, and runs on `driver`. Tests give it a driver that
 /// runs nothing, to compile the kernels on a machine with no GPU.
-#[doc(hidden)]
 pub fn device(driver: impl Driver + 'static, architecture: u32, options: &DeviceOptions) -> Result<Gpu> {
     let settings = options.settings.backend::<CudaSettings>();
     let hopper = is_hopper(architecture, settings.portable);

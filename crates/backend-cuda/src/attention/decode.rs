@@ -52,7 +52,7 @@ pub(super) struct Decode {
 impl Decode {
     pub(super) fn new(builder: &mut Builder, problem: &Problem) -> Result<Self> {
         let warps = if problem.has_large_heads() { 4 } else { 8 };
-        // A tile has the same bytes, and so keeps the memory as busy, with either type of cache.
+        // A tile has the same size in bytes, and so keeps the memory as busy, with either type of cache.
         let tile_keys = if problem.has_int8_cache() { 32 } else { 16 };
         let gqa_group = problem.heads / problem.kv_heads;
 
