@@ -1,5 +1,5 @@
-// Compiles only if the backend and the stand-in agree with AMD's headers. `src/header_check.rs` writes renames.h and
-// claims.h from the backend's declarations.
+// Compiles only if the backend and the stand-in agree with AMD's headers. `src/header_check.rs` writes
+// renames.h and claims.h from the backend's declarations.
 #define __HIP_PLATFORM_AMD__
 #define __HIP_DISABLE_CPP_FUNCTIONS__
 #include <amd_comgr/amd_comgr.h>
