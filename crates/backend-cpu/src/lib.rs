@@ -45,6 +45,7 @@ mod thread_pool;
 mod tuned;
 mod workspace;
 
+/// For [`provide!`], so that its caller needs no dependency of its own.
 #[doc(hidden)]
 pub use celer_core;
 pub use kernel::{Build, Kernel, Loader, SET, Step};

@@ -39,6 +39,8 @@ pub use celer_checkpoint::{Mode as QuantizationMode, Quantization};
 pub use celer_core::Precision;
 pub use celer_engine::{Constraint, Engine, Logprobs, NothingAllowed, SamplingOptions, Stats, Usage};
 pub use celer_env_config::Settings;
+pub use celer_env_config::cuda::CudaSettings;
+pub use celer_env_config::rocm::RocmSettings;
 pub use celer_template::{ChatRequest, ChatTemplate, Date, Message};
 pub use celer_tokenizer::{Detokenizer, Tokenizer};
 pub use celer_tools::{Format, ToolCall};

@@ -4,7 +4,8 @@ use anyhow::Result;
 use celer_core::ops::{self, Attention, RmsNorm, Rope};
 use celer_core::{FusionRule, Node, Op, Rewrite, Shape, Site, Value, inventory};
 
-/// `[q, k, v]`: normalises and rotates the heads of `q` and `k`, caches `k` and `v`, and attends.
+/// `[q, k, v]`, with the positions last if it has RoPE: normalises and rotates the heads of `q` and `k`, caches `k` and
+/// `v`, and attends.
 pub(super) const ROPE_ATTENTION: Op<RopeAttention> =
     Op { name: "rope_attention", shapes: RopeAttention::shapes };
 
@@ -34,6 +35,7 @@ impl RopeAttention {
     }
 
     fn shapes(&self, shapes: &[Shape]) -> Result<Vec<Shape>> {
+        let shapes = if self.rope.is_some() { ops::before_positions(shapes)? } else { shapes };
         let keys_and_values = shapes.get(1..).unwrap_or_default();
         (ops::KV_APPEND.shapes)(&self.attention.cache, keys_and_values)?;
         (ops::ATTENTION.shapes)(&self.attention, &shapes[..1])
@@ -46,6 +48,7 @@ struct Fusion {
     q: Value,
     k: Value,
     v: Value,
+    positions: Option<Value>,
     /// The positions of the nodes that it replaces, apart from the `attention`.
     absorbed: Vec<usize>,
 }
@@ -61,7 +64,7 @@ impl Fusion {
             return None;
         }
         let op = RopeAttention { norms: None, rope: None, attention };
-        Some(Self { op, q: site.node().inputs[0], k, v, absorbed: vec![append_position] })
+        Some(Self { op, q: site.node().inputs[0], k, v, positions: None, absorbed: vec![append_position] })
     }
 
     fn head_dim(&self) -> usize {
@@ -76,6 +79,7 @@ impl Fusion {
             && rope.head_dim == self.head_dim()
         {
             self.op.rope = Some(rope.clone());
+            self.positions = Some(producers.q.inputs[1]);
             self.absorb(&producers);
         }
     }
@@ -121,6 +125,8 @@ fn propose(site: &mut Site) -> Result<Option<Rewrite>> {
     fusion.absorb_rope(site);
     fusion.absorb_norms(site);
     let outputs = site.node().outputs.clone();
-    let fused = site.replacement(ROPE_ATTENTION, &[fusion.q, fusion.k, fusion.v], fusion.op, &outputs)?;
+    let mut inputs = vec![fusion.q, fusion.k, fusion.v];
+    inputs.extend(fusion.positions);
+    let fused = site.replacement(ROPE_ATTENTION, &inputs, fusion.op, &outputs)?;
     Ok(site.rewrite(vec![fused], fusion.absorbed))
 }
