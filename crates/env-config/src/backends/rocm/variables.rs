@@ -35,7 +35,7 @@ variables! {
         MLXCEL_FUSED_MOE_SGY: Stable, Load {
             parser: Parser::Strict(Integer { range: (1, 32), unset: Some(2) }),
             default: "2",
-            purpose: "Groups of 32 lanes in a block of those two kernels. Every value gives the same bytes.",
+            purpose: "Groups of 32 lanes in a block of those two kernels. Every value is bit-identical.",
             effect: Effect::Sets("fused_moe_groups"),
         }
         MLXCEL_FUSED_MOE_MAX_DFF: Stable, Load {
@@ -167,8 +167,8 @@ variables! {
         MLX_ROCM_QMM_DEQUANT_M_THRESHOLD: Tuning, Load {
             parser: Parser::Strict(Integer { range: (1, MAX), unset: None }),
             default: "32 without the fused WMMA qmm; otherwise unset",
-            purpose: "From this M on, dequantize + GEMM is preferred. A value of 2 to 8 gives up equal bytes \
-                      in steps of 1 to 8 rows.",
+            purpose: "From this M on, dequantize + GEMM is preferred. A value of 2 to 8 means that steps of \
+                      1 to 8 rows are no longer bit-identical.",
             effect: Effect::Sets("dequant_rows"),
         }
         MLX_ROCM_QMM_DEQUANT_CACHE_SIZE: Tuning, Load {
