@@ -103,12 +103,7 @@ fn translate(variant: &Variant) -> Result<String> {
     let info = Validator::new(ValidationFlags::all(), capabilities).validate(&module);
     let info = info.map_err(|error| anyhow!(error.emit_to_string(&text)))?;
 
-    let shared =
-        module.global_variables.iter().filter(|(_, global)| global.space == naga::AddressSpace::WorkGroup);
-    // Metal rounds each threadgroup allocation up to 16 bytes.
-    let bytes: u32 = shared
-        .map(|(_, global)| module.types[global.ty].inner.size(module.to_ctx()).next_multiple_of(16))
-        .sum();
+    let bytes = threadgroup_bytes(&module);
     ensure!(bytes <= THREADGROUP_BYTES, "it takes {bytes} bytes of threadgroup memory");
     ensure!(
         module.entry_points[0].workgroup_size.iter().product::<u32>() <= THREADGROUP_THREADS,
@@ -123,8 +118,21 @@ fn translate(variant: &Variant) -> Result<String> {
         ..msl::Options::default()
     };
     let (text, translation) = msl::write_string(&module, &info, &options, &msl::PipelineOptions::default())?;
-    translation.entry_point_names.into_iter().try_for_each(|name| name.map(drop))?;
+    for name in translation.entry_point_names {
+        name?;
+    }
     Ok(text)
+}
+
+fn threadgroup_bytes(module: &naga::Module) -> u32 {
+    let mut bytes = 0;
+    for (_, global) in module.global_variables.iter() {
+        if global.space == naga::AddressSpace::WorkGroup {
+            // Metal rounds each threadgroup allocation up to 16 bytes.
+            bytes += module.types[global.ty].inner.size(module.to_ctx()).next_multiple_of(16);
+        }
+    }
+    bytes
 }
 
 fn translate_all(variants: &[Variant]) {
