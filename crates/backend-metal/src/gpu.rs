@@ -70,10 +70,13 @@ impl Gpu {
         }
         // A failed allocation is reported first, since it causes the other errors.
         ensure!(memory_error.is_none(), OUT_OF_MEMORY);
-        if let Some(error) = internal_error.or(validation_error) {
-            bail!("the GPU refused a command: {error}");
+        let Some(error) = internal_error.or(validation_error) else { return result };
+        let refusal = format!("the GPU refused a command: {}", error.to_string().trim());
+        match result {
+            Ok(_) => Err(anyhow!(refusal)),
+            // The work's own error may say more, as a compiler's message does.
+            Err(own_error) => Err(own_error.context(refusal)),
         }
-        result
     }
 
     /// Does every job on a few threads, and stops at the first failure.

@@ -2,7 +2,7 @@
 
 use std::num::NonZero;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use crate::adapter::Hardware;
 use crate::buffer::VEC4_BYTES;
@@ -18,6 +18,7 @@ impl Pipeline {
     pub(crate) fn compile(device: &wgpu::Device, hardware: &Hardware, variant: &Variant) -> Result<Self> {
         let label = Some(variant.kernel.name);
         let module = shader_module(device, hardware, variant)?;
+        check_compiled(&module, variant)?;
         let layout = bind_group_layout(device, variant);
         let pipeline_layout = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
             label,
@@ -56,6 +57,16 @@ fn shader_module(
     // SAFETY: a built-in kernel's indices follow from sizes that the plan fixed and from a batch that the plan has
     // checked, and every loop counts up to such a size.
     Ok(unsafe { device.create_shader_module_trusted(descriptor, wgpu::ShaderRuntimeChecks::unchecked()) })
+}
+
+/// Fails with the compiler's own message, which wgpu's error leaves out.
+fn check_compiled(module: &wgpu::ShaderModule, variant: &Variant) -> Result<()> {
+    for message in pollster::block_on(module.get_compilation_info()).messages {
+        if message.message_type == wgpu::CompilationMessageType::Error {
+            bail!("kernel `{}` did not compile: {}", variant.kernel.name, message.message.trim());
+        }
+    }
+    Ok(())
 }
 
 fn bind_group_layout(device: &wgpu::Device, variant: &Variant) -> wgpu::BindGroupLayout {
