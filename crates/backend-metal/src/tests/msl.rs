@@ -54,7 +54,7 @@ impl Device for VariantCollector {
     }
 
     fn load(&self, plan: Plan) -> Result<Box<dyn Program>> {
-        let lowered = lower(&plan, APPLE, &self.abilities)?;
+        let lowered = lower(&plan, APPLE, &self.abilities).expect("every plan must fit an Apple GPU");
         let of_graphs = lowered.graphs.iter().flat_map(|graph| graph.calls.iter().chain(&graph.sampler));
         for dispatch in of_graphs.chain(&lowered.pass_counter) {
             self.variants.insert(dispatch.shader.variant());
@@ -87,8 +87,10 @@ fn variants_for(level: Level, precision: Precision) -> Vec<Variant> {
     let abilities =
         crate::device::abilities(&APPLE, &DeviceOptions { precision, ..DeviceOptions::default() });
     let device = VariantCollector { abilities, variants: Arc::default() };
-    let report =
+    let mut report =
         celer_conformance::run(&device, &device, &Options { level, ..Options::default() }, |_, _, _| ());
+    // The cases of several graphs compare with values from the host, which a device that runs nothing can't match.
+    report.outcomes.retain(|outcome| !outcome.case.starts_with("graphs/"));
     assert!(report.passed(), "{report}");
     device.variants.iter().map(|variant| variant.clone()).collect()
 }
