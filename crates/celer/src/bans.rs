@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use celer_checkpoint::Generation;
+use celer_checkpoint::GenerationConfig;
 
 use crate::{Constraint, mask};
 
@@ -19,7 +19,7 @@ pub(crate) struct Bans {
 }
 
 impl Bans {
-    pub(crate) fn of(generation: &Generation) -> Self {
+    pub(crate) fn of(generation: &GenerationConfig) -> Self {
         let mut sequences = Vec::from_iter(generation.suppress_tokens.iter().map(|&token| vec![token]));
         sequences.extend_from_slice(&generation.bad_words_ids);
         let reach = sequences.iter().map(|sequence| sequence.len().saturating_sub(1)).max().unwrap_or(0);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use celer_chat::{Chat, ReplyRules};
-use celer_checkpoint::{Checkpoint, Generation};
+use celer_checkpoint::{Checkpoint, GenerationConfig};
 
 use crate::bans::Bans;
 use crate::{ChatRequest, ChatTemplate, Constraint, Detokenizer, SamplingOptions, Tokenizer};
@@ -133,7 +133,7 @@ impl Request {
 }
 
 fn all_end_tokens(
-    generation: &Generation,
+    generation: &GenerationConfig,
     tokenizer: &Tokenizer,
     adapter: Option<&Path>,
 ) -> Result<Vec<u32>> {
@@ -150,7 +150,7 @@ fn all_end_tokens(
     Ok(end_tokens)
 }
 
-fn recommended_sampling(generation: &Generation) -> SamplingOptions {
+fn recommended_sampling(generation: &GenerationConfig) -> SamplingOptions {
     let mut sampling = SamplingOptions::default();
     sampling.temperature = generation.temperature.unwrap_or(sampling.temperature);
     sampling.top_k = generation.top_k.and_then(|k| k.try_into().ok()).unwrap_or(sampling.top_k);

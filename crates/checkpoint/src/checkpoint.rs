@@ -6,13 +6,18 @@ use anyhow::{Context, Result, bail, ensure};
 use celer_core::{Architecture, Config, Declared, Module, Weight};
 
 use crate::context::context;
+use crate::coverage::check_coverage;
 use crate::files::{self, Tensors};
 use crate::formats::Scheme;
+use crate::generation::GenerationConfig;
 use crate::json::{self, Object};
+use crate::quantization::Quantization;
+use crate::quantize::lazily;
 use crate::resolve::Resolver;
-use crate::{Generation, Quantization, adapter, synthetic, tied};
+use crate::wrong_file::refuse_weight_file;
+use crate::{adapter, synthetic, tied};
 
-/// Several times the largest published model. Below it, no sum of sizes overflows.
+/// This is several times the largest published model. Below it, no sum of sizes overflows.
 const MAX_PARAMETERS: u128 = 1 << 44;
 
 /// Keys that a multimodal wrapper may state on behalf of its text model.
@@ -29,9 +34,10 @@ pub struct Checkpoint {
     pub(crate) family: &'static Architecture,
     model_type: String,
     context: usize,
-    generation: Generation,
+    generation: GenerationConfig,
 }
 
+/// Where [`Checkpoint::bind`] gets the weights, and what it does to them.
 #[derive(Clone, Debug, Default)]
 pub struct BindOptions {
     /// Draws random weights, in the formats that the config describes, and opens no weight file.
@@ -53,7 +59,7 @@ impl Checkpoint {
         Ok(checkpoint)
     }
 
-    fn read_generation(&self, config_path: &Path) -> Result<Generation> {
+    fn read_generation(&self, config_path: &Path) -> Result<GenerationConfig> {
         let path = self.folder.join("generation_config.json");
         let file = json::read_optional(&path)?.map(Config::new);
         let in_file = || format!("in {}", path.display());
@@ -61,8 +67,10 @@ impl Checkpoint {
         // A wrapper's own keys come last, and so win over its text model's.
         let configs = [&self.config, &Config::new(self.file.clone())];
 
-        let mut generation =
-            file.as_ref().map(Generation::new).transpose().with_context(in_file)?.unwrap_or_default();
+        let mut generation = match &file {
+            Some(file) => GenerationConfig::new(file).with_context(in_file)?,
+            None => GenerationConfig::default(),
+        };
         generation.turn_enders = self.family.turn_enders;
         for config in configs {
             generation.add_end_tokens(config).with_context(in_config)?;
@@ -84,15 +92,24 @@ impl Checkpoint {
         let outer = Config::new(file.clone());
         let model_type: String = outer.get("model_type")?;
         let mut keys = outer.optional("text_config")?.unwrap_or_else(|| file.clone());
-        let stated = INHERITED.into_iter().filter(|key| outer.states(key));
-        keys.extend(stated.map(|key| (key.to_owned(), file[key].clone())));
+        for key in INHERITED {
+            if outer.states(key) {
+                keys.insert(key.to_owned(), file[key].clone());
+            }
+        }
         let config = Config::new(keys);
-        // A wrapper that nobody registers still has a text model, which may be known.
-        let inner = || Architecture::find(&config.get::<String>("model_type").ok()?).ok();
-        let family = Architecture::find(&model_type).or_else(|error| inner().ok_or(error))?;
+        let family = find_family(&model_type, &config)?;
         let config = config.with_defaults(json::parse(family.defaults.as_bytes())?);
         let context = context(&config)?;
-        Ok(Self { folder, file, config, family, model_type, context, generation: Generation::default() })
+        Ok(Self {
+            folder,
+            file,
+            config,
+            family,
+            model_type,
+            context,
+            generation: GenerationConfig::default(),
+        })
     }
 
     /// Where the tokenizer and the weights are.
@@ -109,7 +126,7 @@ impl Checkpoint {
         self.context
     }
 
-    pub fn generation(&self) -> &Generation {
+    pub fn generation(&self) -> &GenerationConfig {
         &self.generation
     }
 
@@ -131,12 +148,12 @@ impl Checkpoint {
     /// Gives each of the model's weights its source, after checking every name, shape and format.
     pub fn bind(&self, module: &mut Module, options: &BindOptions) -> Result<()> {
         let scheme = Scheme::new(&self.config)?;
-        let quantized = |declared: &Declared, weight: Weight| match options
-            .quantize
-            .and_then(|to| to.target(declared, weight.format, scheme.dtype))
-        {
-            Some(target) => crate::quantize::lazily(weight, target),
-            None => weight,
+        let quantized = |declared: &Declared, weight: Weight| {
+            let target = options.quantize.and_then(|to| to.target(declared, weight.format, scheme.dtype));
+            match target {
+                Some(target) => lazily(weight, target),
+                None => weight,
+            }
         };
         if options.synthetic {
             module.bind(|declared| {
@@ -156,7 +173,7 @@ impl Checkpoint {
             if options.quantize.is_some() && !changed {
                 tracing::info!("nothing was quantized, as no matrix has more bits than were asked for");
             }
-            self.check_coverage(&tensors)?;
+            check_coverage(&tensors, &self.config, &self.model_type)?;
         }
         let Some(folder) = &options.adapter else { return Ok(()) };
         adapter::apply(folder, module, quantized)
@@ -166,6 +183,18 @@ impl Checkpoint {
     pub(crate) fn tensors(&self) -> Result<Tensors> {
         Tensors::of_model(&self.folder)
     }
+}
+
+/// A wrapper that nobody has registered still has a text model, whose family may be known.
+fn find_family(model_type: &str, text_config: &Config) -> Result<&'static Architecture> {
+    let family = Architecture::find(model_type);
+    if family.is_err()
+        && let Ok(text_type) = text_config.get::<String>("model_type")
+        && let Ok(text_family) = Architecture::find(&text_type)
+    {
+        return Ok(text_family);
+    }
+    family
 }
 
 /// The folder and the config file that `path` stands for.
@@ -179,7 +208,7 @@ fn locate(path: &Path) -> Result<(PathBuf, PathBuf)> {
         return Ok((path.into(), config));
     }
     ensure!(path.exists(), "{} does not exist", path.display());
-    files::refuse_weight_file(path)?;
+    refuse_weight_file(path)?;
     let folder = path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
     Ok((folder.into(), path.into()))
 }

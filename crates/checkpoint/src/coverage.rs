@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, bail};
+use celer_core::Config;
 
-use crate::Checkpoint;
 use crate::files::{Tensor, Tensors};
 use crate::formats::is_stored;
 use crate::towers::{self, tower_of};
@@ -48,66 +48,81 @@ const MTP_MODULES: [&str; 4] = ["eh_proj", "enorm", "hnorm", "shared_head"];
 /// How many unused tensors an error names after the first.
 const MORE_NAMES: usize = 3;
 
-impl Checkpoint {
-    /// Refuses what would go unnoticed in the logits: a lost head, or tensors that nothing has taken.
-    pub(crate) fn check_coverage(&self, tensors: &Tensors) -> Result<()> {
-        // Without this key, a model that has no `lm_head` counts as tied.
-        let guessed =
-            !self.config.states("tie_word_embeddings") && !self.config.flag("tie_word_embeddings")?;
-        if guessed && tensors.may_be_partial() && !is_stored(tensors, "lm_head.weight") {
-            return Err(tensors.lacks("lm_head.weight"));
-        }
-        tensors.warn_of_stale_index();
+/// Refuses what would go unnoticed in the logits: a lost head, or tensors that nothing has taken.
+pub(crate) fn check_coverage(tensors: &Tensors, config: &Config, model_type: &str) -> Result<()> {
+    check_head(tensors, config)?;
+    tensors.warn_of_stale_index();
 
-        // A family outside the workspace need not have this key.
-        let depth = self.config.count("num_hidden_layers").unwrap_or(usize::MAX);
-        let mtp_layers = mtp_layers(tensors, depth);
-        let (mut skipped, mut unknown) = (BTreeSet::new(), Vec::new());
-        for (name, tensor) in tensors.unused() {
-            let layer = layer_of(name).map(|(layer, _)| layer);
-            if let Some(tower) = tower_of(name) {
-                skipped.insert(tower.to_owned());
-            } else if let Some(layer) = layer.filter(|layer| mtp_layers.contains(layer)) {
-                skipped.insert(format!("model.layers.{layer}"));
-            } else if layer.is_some_and(|layer| layer >= depth) {
-                bail!("the checkpoint has {tensor}, but the config's `num_hidden_layers` is {depth}");
-            } else if !is_inert(name, tensor) {
-                unknown.push(tensor);
-            }
+    // A family outside the workspace need not have this key.
+    let depth = config.count("num_hidden_layers").unwrap_or(usize::MAX);
+    let mtp_layers = mtp_layers(tensors, depth);
+    let mut skipped = BTreeSet::new();
+    let mut unknown = Vec::new();
+    for (name, tensor) in tensors.unused() {
+        let layer = InLayer::of(name).map(|place| place.layer);
+        if let Some(tower) = tower_of(name) {
+            skipped.insert(tower.to_owned());
+        } else if let Some(layer) = layer.filter(|layer| mtp_layers.contains(layer)) {
+            skipped.insert(format!("model.layers.{layer}"));
+        } else if layer.is_some_and(|layer| layer >= depth) {
+            bail!("the checkpoint has {tensor}, but the config's `num_hidden_layers` is {depth}");
+        } else if !is_inert(name, tensor) {
+            unknown.push(tensor);
         }
-        if let [first, others @ ..] = &unknown[..] {
-            bail!(
-                "a `{}` model with this config has no use for {first}{}, and would give other results than \
-                 the checkpoint's maker got; check that the config and the weights belong together",
-                self.model_type(),
-                list_others(others)
-            );
-        }
-        towers::note_skipped("checkpoint", &skipped);
-        Ok(())
     }
+    if let [first, others @ ..] = &unknown[..] {
+        bail!(
+            "a `{model_type}` model with this config has no use for {first}{}, and would give other results \
+             than the checkpoint's maker got; check that the config and the weights belong together",
+            list_others(others)
+        );
+    }
+    towers::note_skipped("checkpoint", &skipped);
+    Ok(())
 }
 
-/// DeepSeek and GLM store their multi-token prediction heads as further layers.
+/// A model with no `lm_head` counts as tied if its config does not say. That is unsafe when a shard is
+/// missing.
+fn check_head(tensors: &Tensors, config: &Config) -> Result<()> {
+    let is_tying_assumed = !config.states("tie_word_embeddings") && !config.flag("tie_word_embeddings")?;
+    if is_tying_assumed && tensors.may_be_partial() && !is_stored(tensors, "lm_head.weight") {
+        return Err(tensors.lacks("lm_head.weight"));
+    }
+    Ok(())
+}
+
+/// The layers past `depth` that predict further tokens. That is how DeepSeek and GLM store their draft heads.
 fn mtp_layers(tensors: &Tensors, depth: usize) -> BTreeSet<usize> {
-    let modules = tensors.unused().filter_map(|(name, _)| layer_of(name));
-    modules
-        .filter(|(layer, module)| *layer >= depth && MTP_MODULES.contains(module))
-        .map(|(layer, _)| layer)
-        .collect()
+    let mut layers = BTreeSet::new();
+    for (name, _) in tensors.unused() {
+        if let Some(InLayer { layer, module }) = InLayer::of(name)
+            && layer >= depth
+            && MTP_MODULES.contains(&module)
+        {
+            layers.insert(layer);
+        }
+    }
+    layers
 }
 
-/// The index of a tensor's layer, and its module within that layer.
-fn layer_of(name: &str) -> Option<(usize, &str)> {
-    let mut parts = name.strip_prefix("model.layers.")?.split('.');
-    Some((parts.next()?.parse().ok()?, parts.next()?))
+/// The layer that a tensor is in, and its module within that layer.
+struct InLayer<'a> {
+    layer: usize,
+    module: &'a str,
+}
+
+impl<'a> InLayer<'a> {
+    fn of(name: &'a str) -> Option<Self> {
+        let mut parts = name.strip_prefix("model.layers.")?.split('.');
+        Some(Self { layer: parts.next()?.parse().ok()?, module: parts.next()? })
+    }
 }
 
 fn is_inert(name: &str, tensor: &Tensor) -> bool {
     let (module, leaf) = name.rsplit_once('.').unwrap_or(("", name));
     INERT.contains(&leaf)
         || is_rope_table(module, leaf)
-        || INERT_IF_ZERO.contains(&leaf) && tensor.bytes().iter().all(|&byte| byte == 0)
+        || (INERT_IF_ZERO.contains(&leaf) && tensor.bytes().iter().all(|&byte| byte == 0))
 }
 
 /// Older savers kept RoPE's tables. Like transformers, celer computes them from the config.

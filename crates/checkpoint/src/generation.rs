@@ -1,11 +1,13 @@
-//! What a checkpoint says about generating: its end tokens, the tokens that it bans and its sampling defaults.
+//! What a checkpoint says about generating: its end tokens, the tokens that it bans and its sampling
+//! defaults.
 
 use anyhow::{Result, ensure};
 use celer_core::Config;
 use serde_json::Value;
 
+/// The settings of `generation_config.json`, together with those that the model's config adds.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Generation {
+pub struct GenerationConfig {
     /// Every end token of the config and the generation config, sorted. The tokenizer may know more.
     pub end_tokens: Vec<u32>,
     /// Spellings of the tokens with which this family ends a reply, whether or not the files list them.
@@ -17,7 +19,7 @@ pub struct Generation {
     /// Sequences whose last token is not generated where the text so far, prompt included, ends with the
     /// others. None is empty, and none is an end token alone.
     pub bad_words_ids: Vec<Vec<u32>>,
-    /// Zero where the checkpoint turns sampling off.
+    /// This is zero if the checkpoint turns sampling off.
     pub temperature: Option<f32>,
     pub top_k: Option<usize>,
     pub top_p: Option<f32>,
@@ -25,14 +27,16 @@ pub struct Generation {
     pub repetition_penalty: Option<f32>,
 }
 
-impl Generation {
+impl GenerationConfig {
     /// The settings of a `generation_config.json`.
     pub(crate) fn new(file: &Config) -> Result<Self> {
-        let temperature = match (file.optional("do_sample")?, file.optional("temperature")?) {
-            (Some(false), _) => Some(0.0),
+        let do_sample = file.optional("do_sample")?;
+        let stated_temperature = file.optional("temperature")?;
+        let temperature = match do_sample {
+            Some(false) => Some(0.0),
             // transformers leaves its default out of the file.
-            (Some(true), None) => Some(1.0),
-            (_, stated) => stated,
+            Some(true) => stated_temperature.or(Some(1.0)),
+            None => stated_temperature,
         };
         let mut generation = Self {
             temperature,
@@ -65,15 +69,11 @@ impl Generation {
 
     /// Takes the bans that `file` states in place of earlier ones. Call it once the end tokens are known.
     pub(crate) fn read_bans(&mut self, file: &Config, vocabulary: usize) -> Result<()> {
-        let token = |id: i64| u32::try_from(id).ok().filter(|&id| (id as usize) < vocabulary);
-        for (key, tokens) in [
-            ("suppress_tokens", &mut self.suppress_tokens),
-            ("begin_suppress_tokens", &mut self.begin_suppress_tokens),
-        ] {
-            if let Some(ids) = file.optional::<Vec<i64>>(key)? {
-                // As in transformers, an id that no token has suppresses nothing.
-                *tokens = ids.into_iter().filter_map(token).collect();
-            }
+        if let Some(tokens) = suppressed_tokens(file, "suppress_tokens", vocabulary)? {
+            self.suppress_tokens = tokens;
+        }
+        if let Some(tokens) = suppressed_tokens(file, "begin_suppress_tokens", vocabulary)? {
+            self.begin_suppress_tokens = tokens;
         }
 
         const KEY: &str = "bad_words_ids";
@@ -91,4 +91,12 @@ impl Generation {
         self.bad_words_ids = words;
         Ok(())
     }
+}
+
+/// The token ids under `key`, if it is stated. As in transformers, an id that no token has suppresses
+/// nothing.
+fn suppressed_tokens(file: &Config, key: &str, vocabulary: usize) -> Result<Option<Vec<u32>>> {
+    let Some(ids) = file.optional::<Vec<i64>>(key)? else { return Ok(None) };
+    let tokens = ids.into_iter().filter_map(|id| u32::try_from(id).ok());
+    Ok(Some(tokens.filter(|&token| (token as usize) < vocabulary).collect()))
 }

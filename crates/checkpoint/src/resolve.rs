@@ -5,6 +5,7 @@ use celer_core::{DType, Declared, Origin, Slab, Weight};
 
 use crate::files::Tensors;
 use crate::formats::{self, Scheme};
+use crate::names::numbered;
 use crate::transpose::transposed;
 
 pub(crate) struct Resolver<'a> {
@@ -30,9 +31,13 @@ impl<'a> Resolver<'a> {
             Origin::Rows { of, pick, period } => {
                 self.follow(of, cols, number)?.pick_rows(pick.clone(), *period)
             }
-            Origin::Numbered { of, count } => Weight::concat(
-                (0..*count).map(|number| self.follow(of, cols, number)).collect::<Result<_>>()?,
-            ),
+            Origin::Numbered { of, count } => {
+                let mut parts = Vec::new();
+                for number in 0..*count {
+                    parts.push(self.follow(of, cols, number)?);
+                }
+                Weight::concat(parts)
+            }
             Origin::Transposed { of, rows } => Ok(transposed(self.follow(of, *rows, number)?, cols)),
             Origin::PlusOne(of) => {
                 let weight = self.follow(of, cols, number)?;
@@ -66,8 +71,4 @@ impl<'a> Resolver<'a> {
             | Origin::PlusOne(of) => self.has(of),
         }
     }
-}
-
-pub(crate) fn numbered(name: &str, number: usize) -> String {
-    name.replace('#', &number.to_string())
 }

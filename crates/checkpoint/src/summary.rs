@@ -4,16 +4,18 @@ use anyhow::Result;
 use celer_core::{DType, Role};
 use serde::Serialize;
 
+use crate::checkpoint::Checkpoint;
 use crate::formats::Scheme;
-use crate::{Checkpoint, Quantization};
+use crate::quantization::Quantization;
 
-/// All of it describes the text model, with a tied head counted once.
+/// The sizes of the text model, with a tied head counted once.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Summary {
     pub model_type: String,
     pub parameters: u64,
     pub weight_bytes: u64,
-    /// In a 16-bit cache, over all layers. A layer with a window stops growing once that is full.
+    /// The bytes that each token takes in a 16-bit KV cache, over all layers. A layer with a window stops
+    /// growing once that is full.
     pub kv_bytes_per_token: u64,
     pub context: usize,
 }
@@ -23,7 +25,8 @@ impl Checkpoint {
     pub fn summary(&self, quantize: Option<Quantization>) -> Result<Summary> {
         let module = self.describe()?;
         let scheme = Scheme::new(&self.config)?;
-        let (mut parameters, mut weight_bytes) = (0, 0);
+        let mut parameters = 0;
+        let mut weight_bytes = 0;
         for (_, declared) in module.declared() {
             if declared.role != Role::Buffer {
                 parameters += (declared.rows * declared.cols) as u64;

@@ -6,10 +6,24 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
-use celer_core::{Code, Declared, Format, Quantized, Role, ScaleType, Slab, Weight};
+use celer_core::{Code, DType, Declared, Format, Quantized, Role, ScaleType, Slab, Weight};
+
+use crate::quantize::push_scale;
+
+/// About the standard deviation of a float with a random sign and mantissa, and a magnitude from 1 to 2.
+const MANTISSA_SPREAD: f32 = 1.5;
+/// The standard deviation of a random E2M1 code.
+const E2M1_SPREAD: f32 = 2.9;
+/// The sign and the mantissa of each of eight E4M3 codes.
+const E4M3_SIGNS_AND_MANTISSAS: u64 = 0x8787_8787_8787_8787;
+/// Eight E4M3 codes of 1.0.
+const E4M3_ONES: u64 = 0x3838_3838_3838_3838;
+/// The smallest E4M3 value above zero.
+const E4M3_MIN: f32 = 1.0 / 512.0;
 
 pub(crate) fn weight(declared: &Declared, format: Format) -> Weight {
-    let (name, cols) = (declared.origin.name(), declared.cols);
+    let name = declared.origin.name();
+    let cols = declared.cols;
     let spread = match cols {
         1 => 1.0 / 64.0,
         // Random attention averages tokens together. At full strength it would make them all alike after a
@@ -18,72 +32,83 @@ pub(crate) fn weight(declared: &Declared, format: Format) -> Weight {
         _ => 1.0 / (cols as f32).sqrt(),
     };
     let pattern = match declared.role {
-        // Without its random bits, a dense value is the power of two alone.
-        Role::Gain => Pattern { keep: 0, ..Pattern::new(format, cols, 1.5) },
+        // Without its random bits, a dense value of this spread is exactly one.
+        Role::Gain => Pattern { random_bits: 0, ..Pattern::new(format, cols, MANTISSA_SPREAD) },
         _ => Pattern::new(format, cols, spread),
     };
     let mut hasher = DefaultHasher::new();
     declared.origin.hash(&mut hasher);
     let seed = hasher.finish();
     Weight::new(name, declared.rows, cols, format, move |rows: Range<usize>, out: &mut Slab| {
-        rows.for_each(|row| pattern.append_row(seed, row, out));
+        for row in rows {
+            pattern.append_row(seed, row, out);
+        }
         Ok(())
     })
 }
 
-/// A row is random words, with some bits kept and others set, beside scales that never vary.
+/// How to make a row. Its codes are 64-bit words of which some bits are random, and its scales never vary.
 struct Pattern {
-    keep: u64,
-    set: u64,
+    random_bits: u64,
+    /// The bits that are set in every word.
+    fixed_bits: u64,
     code_bytes: usize,
     scales: Vec<u8>,
     biases: Vec<u8>,
 }
 
 impl Pattern {
-    /// For values whose standard deviation is within a factor of √2 of `spread`.
+    /// A pattern for values whose standard deviation is within a factor of √2 of `spread`.
     fn new(format: Format, cols: usize, spread: f32) -> Self {
-        let power_of_two = |unit_spread: f32| (spread / unit_spread).log2().round().exp2();
-        let (mut scales, mut biases) = (Vec::new(), Vec::new());
-        let (keep, set) = match format {
-            // A random sign and mantissa under a fixed exponent.
+        let [code_bytes, ..] = format.row_parts(cols);
+        let mut pattern =
+            Self { random_bits: u64::MAX, fixed_bits: 0, code_bytes, scales: Vec::new(), biases: Vec::new() };
+        match format {
             Format::Dense(dtype) => {
-                let word = |value| {
-                    let bytes = Slab::dense(dtype, 1, &[value; 4]).codes;
-                    u64::from_le_bytes(bytes.as_chunks().0[0])
-                };
-                (!word(f32::INFINITY), word(power_of_two(1.5)))
+                // Each value has a random sign and mantissa under a fixed exponent. Infinity is the
+                // exponent's mask.
+                pattern.random_bits = !repeated(dtype, f32::INFINITY);
+                pattern.fixed_bits = repeated(dtype, nearest_power_of_two(spread / MANTISSA_SPREAD));
             }
-            Format::Quantized(Quantized { code, group, scale: scale_type }) => {
-                let (unit_spread, middle, masks) = match code {
-                    Code::Affine(bits) => {
-                        let levels = f32::from(bits).exp2();
-                        (levels / 12f32.sqrt(), (levels - 1.0) / 2.0, (!0, 0))
-                    }
-                    Code::E2m1 => (2.9, 0.0, (!0, 0)),
-                    Code::E4m3 => (1.5, 0.0, (0x8787_8787_8787_8787, 0x3838_3838_3838_3838)),
-                };
-                let mut scale = power_of_two(unit_spread);
-                if scale_type == ScaleType::E4m3 {
-                    scale = scale.max(1.0 / 512.0);
+            Format::Quantized(format) => {
+                if format.code == Code::E4m3 {
+                    pattern.random_bits = E4M3_SIGNS_AND_MANTISSAS;
+                    pattern.fixed_bits = E4M3_ONES;
                 }
-                for _ in 0..cols / group {
-                    crate::quantize::push_scale(scale_type, scale, &mut scales);
-                    if code.has_bias() {
-                        crate::quantize::push_scale(scale_type, -middle * scale, &mut biases);
-                    }
-                }
-                masks
+                pattern.set_scales(format, cols, spread);
             }
+        }
+        pattern
+    }
+
+    fn set_scales(&mut self, format: Quantized, cols: usize, spread: f32) {
+        let levels = (format.code.bits() as f32).exp2();
+        let code_spread = match format.code {
+            // Integer codes are uniformly distributed.
+            Code::Affine(_) => levels / 12f32.sqrt(),
+            Code::E2m1 => E2M1_SPREAD,
+            Code::E4m3 => MANTISSA_SPREAD,
         };
-        Self { keep, set, code_bytes: format.row_parts(cols)[0], scales, biases }
+        let mut scale = nearest_power_of_two(spread / code_spread);
+        if format.scale == ScaleType::E4m3 {
+            scale = scale.max(E4M3_MIN);
+        }
+        let mean_code = (levels - 1.0) / 2.0;
+        for _ in 0..cols / format.group {
+            push_scale(format.scale, scale, &mut self.scales);
+            if format.code.has_bias() {
+                push_scale(format.scale, -mean_code * scale, &mut self.biases);
+            }
+        }
     }
 
     fn append_row(&self, seed: u64, row: usize, out: &mut Slab) {
-        let (start, words) = (out.codes.len(), self.code_bytes.div_ceil(8));
-        out.codes.resize(start + 8 * words, 0);
-        for (index, word) in (row * words..).zip(out.codes[start..].as_chunks_mut().0) {
-            *word = (random(seed, index as u64) & self.keep | self.set).to_le_bytes();
+        let start = out.codes.len();
+        let row_words = self.code_bytes.div_ceil(size_of::<u64>());
+        out.codes.resize(start + row_words * size_of::<u64>(), 0);
+        let (words, _) = out.codes[start..].as_chunks_mut();
+        for (index, word) in (row * row_words..).zip(words) {
+            *word = ((random(seed, index as u64) & self.random_bits) | self.fixed_bits).to_le_bytes();
         }
         out.codes.truncate(start + self.code_bytes);
         out.scales.extend_from_slice(&self.scales);
@@ -91,16 +116,27 @@ impl Pattern {
     }
 }
 
-/// Word `index` of a wyrand stream, which takes one multiplication.
+fn nearest_power_of_two(value: f32) -> f32 {
+    value.log2().round().exp2()
+}
+
+/// A word that is filled with copies of one value.
+fn repeated(dtype: DType, value: f32) -> u64 {
+    let bytes = Slab::dense(dtype, 1, &[value; 4]).codes;
+    let (words, _) = bytes.as_chunks();
+    u64::from_le_bytes(words[0])
+}
+
+/// Word `index` of a [wyrand](https://github.com/wangyi-fudan/wyhash) stream, which takes one multiplication.
 fn random(seed: u64, index: u64) -> u64 {
     let state = seed.wrapping_add(index.wrapping_mul(0x2d35_8dcc_aa6c_78a5));
-    let product = u128::from(state) * u128::from(state ^ 0x8bb8_4b93_962e_acc9);
-    (product >> 64) as u64 ^ product as u64
+    let wide = u128::from(state) * u128::from(state ^ 0x8bb8_4b93_962e_acc9);
+    (wide >> 64) as u64 ^ wide as u64
 }
 
 #[cfg(test)]
 mod tests {
-    use celer_core::{DType, Weights};
+    use celer_core::Weights;
 
     use super::*;
 

@@ -49,7 +49,8 @@ pub(crate) fn same_values(a: &Weight, b: &Weight) -> Result<bool> {
     let run = RUN_VALUES.div_ceil(a.cols);
     for start in (0..a.rows).step_by(run) {
         let rows = start..a.rows.min(start + run);
-        let (a, b) = (a.read(rows.clone())?, b.read(rows)?);
+        let a = a.read(rows.clone())?;
+        let b = b.read(rows)?;
         // A true copy is told by its bytes, with no decoding.
         if a != b && a.to_f32() != b.to_f32() {
             return Ok(false);

@@ -1,4 +1,7 @@
-//! Matrices that are stored the other way round.
+//! Matrices that are stored transposed.
+//!
+//! Any one row of the result takes a pass over the whole stored matrix. So each pass makes a band of rows,
+//! and the thread that asked keeps it for the reads that follow.
 
 use std::cell::Cell;
 use std::ops::Range;
@@ -7,70 +10,115 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use anyhow::Result;
 use celer_core::{DType, Format, Slab, Weight};
 
-/// Any one row takes a pass over the whole stored matrix, so each pass keeps this much of the result.
 const BAND_BYTES: usize = 4 << 20;
-/// Stored rows that are turned together: few enough for their cache lines to stay in the first level.
-const TILE: usize = 32;
+/// A thread keeps two bands, because a gate projection and its up projection are read in turn.
+const KEPT_BANDS: usize = 2;
+/// The stored rows that are transposed together. They are few enough to stay in the first-level cache.
+const TILE_ROWS: usize = 32;
 
-/// Which weight a band belongs to, and its first row.
-type BandKey = (u64, usize);
-
-thread_local! {
-    /// The latest two, as a gate and its partner are read in turn.
-    static BANDS: Cell<Vec<(BandKey, Vec<u8>)>> = const { Cell::new(Vec::new()) };
+/// Consecutive rows of one transposed weight.
+struct Band {
+    weight_id: u64,
+    rows: Range<usize>,
+    bytes: Vec<u8>,
 }
 
-/// Transposes each run of `cols` rows. Groups of codes would run the wrong way, so those are decoded.
+thread_local! {
+    /// The bands that this thread made last, newest first.
+    static BANDS: Cell<Vec<Band>> = const { Cell::new(Vec::new()) };
+}
+
+/// Transposes each run of `cols` stored rows. A quantized weight is decoded, as its groups would run the
+/// wrong way.
 pub(crate) fn transposed(stored: Weight, cols: usize) -> Weight {
     static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-    let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
     let dtype = if let Format::Dense(dtype) = stored.format { dtype } else { DType::F32 };
-    let (name, each, row_bytes) = (stored.name.clone(), stored.cols, cols * dtype.bytes());
-    let (total, band_rows) = (stored.rows / cols * each, BAND_BYTES.div_ceil(row_bytes));
-    let read = move |mut rows: Range<usize>, out: &mut Slab| {
+    let name = stored.name.clone();
+    let rows = stored.rows / cols * stored.cols;
+    let source = Transposed { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), stored, cols, dtype };
+    Weight::new(&name, rows, cols, Format::Dense(dtype), move |rows: Range<usize>, out: &mut Slab| {
+        source.append_rows(rows, &mut out.codes)
+    })
+}
+
+struct Transposed {
+    id: u64,
+    stored: Weight,
+    cols: usize,
+    dtype: DType,
+}
+
+impl Transposed {
+    fn row_bytes(&self) -> usize {
+        self.cols * self.dtype.bytes()
+    }
+
+    fn append_rows(&self, mut rows: Range<usize>, out: &mut Vec<u8>) -> Result<()> {
         while !rows.is_empty() {
-            let (matrix, first) = (rows.start / each, rows.start % each / band_rows * band_rows);
-            let band = first..each.min(first + band_rows);
-            let key = (id, matrix * each + first);
-            let count = rows.len().min(key.1 + band.len() - rows.start);
-            // Taken out meanwhile, since the stored weight may itself be a transposed one.
+            // The bands are taken out meanwhile, because the stored weight may itself be a transposed one.
             let mut bands = BANDS.take();
-            if !bands.iter().any(|(known, _)| *known == key) {
-                bands.truncate(1);
-                bands.insert(0, (key, turn(&stored, matrix * cols..(matrix + 1) * cols, band, dtype)?));
-            }
-            let (_, bytes) = &bands[usize::from(bands[0].0 != key)];
-            out.codes.extend_from_slice(&bytes[(rows.start - key.1) * row_bytes..][..count * row_bytes]);
+            let band = self.band_with(rows.start, &mut bands)?;
+            let count = rows.end.min(band.rows.end) - rows.start;
+            let offset = (rows.start - band.rows.start) * self.row_bytes();
+            out.extend_from_slice(&band.bytes[offset..][..count * self.row_bytes()]);
             BANDS.set(bands);
             rows.start += count;
         }
         Ok(())
-    };
-    Weight::new(&name, total, cols, Format::Dense(dtype), read)
-}
-
-/// The columns at `band` of some stored rows, each as a row.
-fn turn(stored: &Weight, rows: Range<usize>, band: Range<usize>, dtype: DType) -> Result<Vec<u8>> {
-    let mut out = vec![0; band.len() * rows.len() * dtype.bytes()];
-    for start in rows.clone().step_by(TILE) {
-        let mut tile = stored.read(start..rows.end.min(start + TILE))?;
-        if tile.format != Format::Dense(dtype) {
-            tile = Slab::dense(dtype, tile.cols, &tile.to_f32());
-        }
-        let scatter = if dtype.bytes() == 2 { scatter::<2> } else { scatter::<4> };
-        scatter(&tile, band.start, &mut out, rows.len(), start - rows.start);
     }
-    Ok(out)
+
+    /// The band that holds `row`. If it is not among `bands`, it is made and takes the place of the oldest.
+    fn band_with<'a>(&self, row: usize, bands: &'a mut Vec<Band>) -> Result<&'a Band> {
+        if let Some(index) =
+            bands.iter().position(|band| band.weight_id == self.id && band.rows.contains(&row))
+        {
+            return Ok(&bands[index]);
+        }
+        bands.truncate(KEPT_BANDS - 1);
+        bands.insert(0, self.make_band(row)?);
+        Ok(&bands[0])
+    }
+
+    /// A band never crosses from one matrix of a stack to the next.
+    fn make_band(&self, row: usize) -> Result<Band> {
+        let matrix_rows = self.stored.cols;
+        let band_rows = BAND_BYTES.div_ceil(self.row_bytes());
+        let matrix = row / matrix_rows;
+        let first_stored_col = row % matrix_rows / band_rows * band_rows;
+        let count = band_rows.min(matrix_rows - first_stored_col);
+
+        let scatter = if self.dtype.bytes() == 2 { scatter::<2> } else { scatter::<4> };
+        let mut bytes = vec![0; count * self.row_bytes()];
+        for first_col in (0..self.cols).step_by(TILE_ROWS) {
+            let first_stored_row = matrix * self.cols + first_col;
+            let tile_rows = TILE_ROWS.min(self.cols - first_col);
+            let mut tile = self.stored.read(first_stored_row..first_stored_row + tile_rows)?;
+            if tile.format != Format::Dense(self.dtype) {
+                tile = Slab::dense(self.dtype, tile.cols, &tile.to_f32());
+            }
+            scatter(&tile, first_stored_col, &mut bytes, self.cols, first_col);
+        }
+        let first_row = matrix * matrix_rows + first_stored_col;
+        Ok(Band { weight_id: self.id, rows: first_row..first_row + count, bytes })
+    }
 }
 
-/// Copies the tile's columns, from `first` on, into rows of `width` elements, starting at element `at`.
-fn scatter<const BYTES: usize>(tile: &Slab, first: usize, out: &mut [u8], width: usize, at: usize) {
-    let elements = tile.codes.as_chunks::<BYTES>().0;
-    for (column, row) in (first..).zip(out.as_chunks_mut::<BYTES>().0.chunks_exact_mut(width)) {
-        row[at..]
-            .iter_mut()
-            .zip(elements[column..].iter().step_by(tile.cols))
-            .for_each(|(to, from)| *to = *from);
+/// Copies the tile's columns, from `first_tile_col` on, into the rows of `out`. Those rows are `cols`
+/// elements wide, and each is written from `first_col` on.
+fn scatter<const BYTES: usize>(
+    tile: &Slab,
+    first_tile_col: usize,
+    out: &mut [u8],
+    cols: usize,
+    first_col: usize,
+) {
+    let (sources, _) = tile.codes.as_chunks::<BYTES>();
+    let (targets, _) = out.as_chunks_mut::<BYTES>();
+    for (tile_col, row) in (first_tile_col..).zip(targets.chunks_exact_mut(cols)) {
+        let column = sources[tile_col..].iter().step_by(tile.cols);
+        for (target, source) in row[first_col..].iter_mut().zip(column) {
+            *target = *source;
+        }
     }
 }
 
@@ -80,15 +128,23 @@ mod tests {
 
     #[test]
     fn any_range_of_a_stack_reads_across_bands_and_matrices() {
-        let (count, rows, cols) = (2, 1100, 1000);
-        assert!(rows * cols * 4 > BAND_BYTES);
-        let values: Vec<_> = (0..count * rows * cols).map(|index| index as f32).collect();
-        let weight = transposed(Weight::from_slab("w", Slab::dense(DType::F32, rows, &values)), cols);
+        const MATRICES: usize = 2;
+        const ROWS: usize = 1100;
+        const COLS: usize = 1000;
+        const { assert!(ROWS * COLS * size_of::<f32>() > BAND_BYTES) };
+        // Each stored value is its own index.
+        let values: Vec<_> = (0..MATRICES * ROWS * COLS).map(|index| index as f32).collect();
+        let weight = transposed(Weight::from_slab("w", Slab::dense(DType::F32, ROWS, &values)), COLS);
+        assert_eq!(weight.rows, MATRICES * ROWS);
+
         let range = 1040..1110;
-        let expected = range
-            .clone()
-            .flat_map(|row| (0..cols).map(move |col| ((row / rows * cols + col) * rows + row % rows) as f32));
-        assert_eq!(weight.rows, count * rows);
-        assert!(weight.read(range).unwrap().to_f32().into_iter().eq(expected));
+        let mut expected = Vec::new();
+        for row in range.clone() {
+            for col in 0..COLS {
+                let stored_row = row / ROWS * COLS + col;
+                expected.push((stored_row * ROWS + row % ROWS) as f32);
+            }
+        }
+        assert!(weight.read(range).unwrap().to_f32() == expected);
     }
 }

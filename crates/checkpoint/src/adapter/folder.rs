@@ -3,16 +3,28 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use celer_core::{Config, Origin, Param, Weight};
 
 use super::peft::{PeftConfig, finite};
-use crate::files::{self, Tensors};
-use crate::formats::{load_dense, module_of};
+use crate::files::Tensors;
+use crate::formats::load_dense;
 use crate::json;
-use crate::resolve::numbered;
+use crate::names::{PEFT_PREFIX, module_of, numbered};
 use crate::towers::{self, tower_of};
 use crate::transpose::transposed;
+use crate::wrong_file::refuse_weight_file;
+
+/// The last parts of the names of a module's two factors.
+#[derive(Clone, Copy)]
+struct Leaves {
+    down: &'static str,
+    up: &'static str,
+}
+
+const MLX_LM_LEAVES: Leaves = Leaves { down: "lora_a", up: "lora_b" };
+const PEFT_LEAVES: Leaves = Leaves { down: "lora_A.weight", up: "lora_B.weight" };
+const PEFT_TABLE_LEAVES: Leaves = Leaves { down: "lora_embedding_A", up: "lora_embedding_B" };
 
 /// A weight changes by `scale * up · down`.
 pub(super) struct Factors {
@@ -44,7 +56,7 @@ impl Adapter {
         let file = folder.join(if is_mlx { "adapters.safetensors" } else { "adapter_model.safetensors" });
         let pickle = file.with_extension("bin");
         if !file.exists() && pickle.exists() {
-            files::refuse_weight_file(&pickle)?;
+            refuse_weight_file(&pickle)?;
         }
         let tensors = Tensors::read(folder, &[file])?;
         ensure!(tensors.unused().next().is_some(), "it has no tensors");
@@ -58,46 +70,60 @@ impl Adapter {
     /// The whole matrix of a module, which PEFT saves beside its factors for a table or a head.
     pub(super) fn saved_matrix(&self, module: &str, param: Param) -> Result<Option<Weight>> {
         let name = format!("{module}.base_layer.weight");
-        let load = || load_dense(&self.tensors, &name, &[param.rows, param.cols], param.cols);
-        self.tensors.has(&name).then(load).transpose()
+        if !self.tensors.has(&name) {
+            return Ok(None);
+        }
+        load_dense(&self.tensors, &name, &[param.rows, param.cols], param.cols).map(Some)
     }
 
     /// The factors for the matrix at `origin`, which is `cols` wide, cut and joined as that matrix is.
     pub(super) fn for_matrix(&self, origin: &Origin, cols: usize, number: usize) -> Result<Option<Factors>> {
-        Ok(match origin {
-            Origin::Tensor { name, shape } => self.stored(module_of(&numbered(name, number)), shape)?,
-            Origin::Rows { of, pick, period } => match self.for_matrix(of, cols, number)? {
-                Some(whole) => Some(Factors { up: whole.up.pick_rows(pick.clone(), *period)?, ..whole }),
-                None => None,
-            },
+        match origin {
+            Origin::Tensor { name, shape } => {
+                let leaves = if self.is_mlx() { MLX_LM_LEAVES } else { PEFT_LEAVES };
+                self.load_factors(module_of(&numbered(name, number)), leaves, shape)
+            }
+            Origin::Rows { of, pick, period } => {
+                let Some(whole) = self.for_matrix(of, cols, number)? else { return Ok(None) };
+                Ok(Some(Factors { up: whole.up.pick_rows(pick.clone(), *period)?, ..whole }))
+            }
             Origin::Transposed { of, rows } => {
-                self.for_matrix(of, *rows, number)?.map(|Factors { down, up, scale }| {
-                    let rank = up.cols;
-                    Factors { down: transposed(up, cols), up: transposed(down, rank), scale }
-                })
+                let Some(Factors { down, up, scale }) = self.for_matrix(of, *rows, number)? else {
+                    return Ok(None);
+                };
+                let rank = up.cols;
+                Ok(Some(Factors { down: transposed(up, cols), up: transposed(down, rank), scale }))
             }
-            Origin::Numbered { of, count } => {
-                let each = (0..*count).filter_map(|number| self.for_matrix(of, cols, number).transpose());
-                let parts: Vec<_> = each.collect::<Result<_>>()?;
-                let Some(scale) = parts.first().map(|first| first.scale) else { return Ok(None) };
-                let alike = parts.len() == *count && parts.iter().all(|part| part.scale == scale);
-                ensure!(alike, "it must change every `{}` of a layer, and with one scale", of.name());
-                let (down, up) = parts.into_iter().map(|part| (part.down, part.up)).unzip();
-                Some(Factors { down: Weight::concat(down)?, up: Weight::concat(up)?, scale })
+            Origin::Numbered { of, count } => self.for_stack(of, cols, *count),
+            Origin::FirstOf(spellings) => {
+                for spelling in spellings {
+                    if let Some(factors) = self.for_matrix(spelling, cols, number)? {
+                        return Ok(Some(factors));
+                    }
+                }
+                Ok(None)
             }
-            Origin::FirstOf(spellings) => spellings
-                .iter()
-                .find_map(|each| self.for_matrix(each, cols, number).transpose())
-                .transpose()?,
-            Origin::PlusOne(of) | Origin::Beside { of, .. } => self.for_matrix(of, cols, number)?,
-        })
+            Origin::PlusOne(of) | Origin::Beside { of, .. } => self.for_matrix(of, cols, number),
+        }
+    }
+
+    /// The factors for `count` numbered matrices, such as a layer's experts, stacked as those are.
+    fn for_stack(&self, each: &Origin, cols: usize, count: usize) -> Result<Option<Factors>> {
+        let mut parts = Vec::new();
+        for number in 0..count {
+            parts.extend(self.for_matrix(each, cols, number)?);
+        }
+        let Some(scale) = parts.first().map(|first| first.scale) else { return Ok(None) };
+        let are_alike = parts.len() == count && parts.iter().all(|part| part.scale == scale);
+        ensure!(are_alike, "it must change every `{}` of a layer, and with one scale", each.name());
+        let (downs, ups) = parts.into_iter().map(|part| (part.down, part.up)).unzip();
+        Ok(Some(Factors { down: Weight::concat(downs)?, up: Weight::concat(ups)?, scale }))
     }
 
     /// The factors for an embedding table. `down` has a row for each token.
     pub(super) fn for_table(&self, origin: &Origin, table: Param) -> Result<Option<Factors>> {
-        let leaves =
-            if self.is_mlx() { ["lora_a", "lora_b"] } else { ["lora_embedding_A", "lora_embedding_B"] };
-        let found = self.pair(module_of(origin.name()), leaves, &[table.cols, table.rows])?;
+        let leaves = if self.is_mlx() { MLX_LM_LEAVES } else { PEFT_TABLE_LEAVES };
+        let found = self.load_factors(module_of(origin.name()), leaves, &[table.cols, table.rows])?;
         Ok(found.map(|found| Factors { down: transposed(found.down, found.up.cols), ..found }))
     }
 
@@ -107,12 +133,13 @@ impl Adapter {
             Trainer::MlxLm { .. } => true,
             Trainer::Peft(config) => config.ties_head()?,
         };
-        let found = self.for_table(origin, table)?.filter(|_| ties_head);
-        Ok(found.map(|Factors { down, up, scale }| Factors {
-            down: transposed(up.clone(), up.rows),
-            up: down,
-            scale,
-        }))
+        match self.for_table(origin, table)? {
+            Some(Factors { down, up, scale }) if ties_head => {
+                let cols = up.rows;
+                Ok(Some(Factors { down: transposed(up, cols), up: down, scale }))
+            }
+            _ => Ok(None),
+        }
     }
 
     pub(super) fn expect_all_used(&self) -> Result<()> {
@@ -130,34 +157,37 @@ impl Adapter {
         Ok(())
     }
 
-    fn stored(&self, module: &str, shape: &[usize]) -> Result<Option<Factors>> {
-        self.pair(
-            module,
-            if self.is_mlx() { ["lora_a", "lora_b"] } else { ["lora_A.weight", "lora_B.weight"] },
-            shape,
-        )
-    }
+    /// A module's two factors, for a matrix or a stack of the given shape, if the adapter changes that
+    /// module.
+    fn load_factors(&self, module: &str, leaves: Leaves, shape: &[usize]) -> Result<Option<Factors>> {
+        let down_name = format!("{module}.{}", leaves.down);
+        let up_name = format!("{module}.{}", leaves.up);
+        let Some(stored_down) = self.tensors.peek(&down_name) else { return Ok(None) };
+        let &[ref stack @ .., rows, cols] = shape else { return Ok(None) };
 
-    /// A module's two tensors, for a matrix or a stack of the given shape.
-    fn pair(&self, module: &str, leaves: [&str; 2], shape: &[usize]) -> Result<Option<Factors>> {
-        let [a, b] = leaves.map(|leaf| format!("{module}.{leaf}"));
-        let (Some(first), [stack @ .., rows, cols]) = (self.tensors.peek(&a), shape) else { return Ok(None) };
-        // mlx-lm stores a single matrix's factors the other way round.
-        let flipped = self.is_mlx() && stack.is_empty();
-        let rank = first.shape.iter().rev().nth(usize::from(!flipped)).copied();
-        let rank = rank.filter(|&rank| rank > 0).with_context(|| format!("{first} is not a matrix"))?;
-        let load = |name: &str, rows: usize, cols: usize| match flipped {
-            true => {
-                load_dense(&self.tensors, name, &[cols, rows], rows).map(|stored| transposed(stored, cols))
-            }
-            false => load_dense(&self.tensors, name, &[stack, &[rows, cols]].concat(), cols),
+        // mlx-lm stores the factors of a single matrix transposed.
+        let is_transposed = self.is_mlx() && stack.is_empty();
+        let rank = match stored_down.shape[..] {
+            [.., rank] if is_transposed => rank,
+            [.., rank, _] => rank,
+            _ => 0,
         };
-        let (down, up) = (load(&a, rank, *cols)?, load(&b, *rows, rank)?);
+        ensure!(rank > 0, "{stored_down} is not a matrix");
+        let load = |name: &str, rows: usize, cols: usize| {
+            if is_transposed {
+                Ok(transposed(load_dense(&self.tensors, name, &[cols, rows], rows)?, cols))
+            } else {
+                load_dense(&self.tensors, name, &[stack, &[rows, cols]].concat(), cols)
+            }
+        };
+        let down = load(&down_name, rank, cols)?;
+        let up = load(&up_name, rows, rank)?;
+
         let scale = match &self.trainer {
             Trainer::MlxLm { scale } => *scale,
             Trainer::Peft(config) => {
                 let as_trained =
-                    first.name.trim_start_matches(files::PEFT_PREFIX).trim_end_matches(leaves[0]);
+                    stored_down.name.trim_start_matches(PEFT_PREFIX).trim_end_matches(leaves.down);
                 config.scale(as_trained.trim_end_matches('.'), rank)?
             }
         };

@@ -1,5 +1,5 @@
-//! LoRA adapters ([Hu et al.](https://arxiv.org/abs/2106.09685)). The base weights stay as they are, quantized or not, and each adapted op gains a
-//! low-rank path beside it.
+//! LoRA adapters ([Hu et al.](https://arxiv.org/abs/2106.09685)). The base weights stay as they are,
+//! quantized or not, and each adapted op gains a low-rank path beside it.
 
 mod folder;
 mod peft;
@@ -13,7 +13,7 @@ use celer_core::ops::{self, Embed, Matmul};
 use celer_core::{Attributes, Declared, Kind, Module, Node, Op, Origin, Param, Value, Weight, Weights};
 
 use self::folder::{Adapter, Factors};
-use crate::formats::module_of;
+use crate::names::module_of;
 use crate::tied::{same_values, tied_table};
 
 /// `quantized` does to a matrix that the adapter brings whatever was done to the base's own.
@@ -165,7 +165,8 @@ impl Rewriter {
         let Some(Factors { down, up, scale }) = self.adapter.for_table(origin, embed.table)? else {
             return Ok(None);
         };
-        let (table, weight) = (module.add_weight(down), module.add_weight(up));
+        let table = module.add_weight(down);
+        let weight = module.add_weight(up);
         let rows = self.append(module, ops::EMBED, inputs, Embed { table, ..embed })?;
         let value =
             self.append(module, ops::MATMUL, &[rows], Matmul { kind: Kind::Exact, ..Matmul::new(weight) })?;
@@ -188,7 +189,8 @@ impl Rewriter {
         let Some(Factors { down, up, scale }) = found else { return Ok(*slot.insert(None)) };
         // The heads of one stored matrix share a factor.
         let repeated = |factor: Weight, rows: usize| Weight::concat(vec![factor.clone(); rows / factor.rows]);
-        let (down, up) = (repeated(down, stack * up.cols)?, repeated(up, weight.rows)?);
+        let down = repeated(down, stack * up.cols)?;
+        let up = repeated(up, weight.rows)?;
         Ok(*slot.insert(Some(LowRank { down: module.add_weight(down), up: module.add_weight(up), scale })))
     }
 }

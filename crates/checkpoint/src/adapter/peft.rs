@@ -1,4 +1,4 @@
-//! What PEFT's `adapter_config.json` says about each module.
+//! What [PEFT](https://github.com/huggingface/peft)'s `adapter_config.json` says about each module.
 
 use anyhow::{Context, Result, ensure};
 use celer_core::Config;
@@ -42,8 +42,8 @@ impl PeftConfig {
             start.as_ref().and_then(Value::as_str).is_none_or(|name| PLAIN_STARTS.contains(&name)),
             config.invalid("init_lora_weights", "true; have PEFT convert the adapter to plain LoRA")
         );
-        let (ranks, alphas) =
-            (Patterns::new(&config, "rank_pattern")?, Patterns::new(&config, "alpha_pattern")?);
+        let ranks = Patterns::new(&config, "rank_pattern")?;
+        let alphas = Patterns::new(&config, "alpha_pattern")?;
         Ok(Self { config, ranks, alphas })
     }
 
@@ -54,32 +54,42 @@ impl PeftConfig {
 
     /// The scale of factors of rank `rank`. `module` is spelt as PEFT saw it, with any wrapper's prefix.
     pub(super) fn scale(&self, module: &str, rank: usize) -> Result<f32> {
-        let (holder, key) = self.ranks.find(module)?.unwrap_or((&self.config, "r"));
+        let stated_rank = self.ranks.find(module)?.unwrap_or(ConfigKey { section: &self.config, key: "r" });
         ensure!(
-            holder.get::<usize>(key)? == rank,
-            holder.invalid(key, format_args!("{rank}, the rank of the factors for `{module}`"))
+            stated_rank.section.get::<usize>(stated_rank.key)? == rank,
+            stated_rank
+                .section
+                .invalid(stated_rank.key, format_args!("{rank}, the rank of the factors for `{module}`"))
         );
-        let (holder, key) = self.alphas.find(module)?.unwrap_or((&self.config, "lora_alpha"));
+        let alpha =
+            self.alphas.find(module)?.unwrap_or(ConfigKey { section: &self.config, key: "lora_alpha" });
         let divisor = if self.config.flag("use_rslora")? { (rank as f32).sqrt() } else { rank as f32 };
-        Ok(finite(holder, key)? / divisor)
+        Ok(finite(alpha.section, alpha.key)? / divisor)
     }
 }
 
 pub(super) fn finite(config: &Config, key: &str) -> Result<f32> {
     let value: f32 = config.get(key)?;
-    value.is_finite().then_some(value).ok_or_else(|| config.invalid(key, "finite"))
+    ensure!(value.is_finite(), config.invalid(key, "finite"));
+    Ok(value)
 }
 
-/// A section whose keys are regular expressions. One covers a module if it matches the whole name, or all that
-/// follows one of its dots, and the first that does so wins.
+/// A section whose keys are regular expressions. One covers a module if it matches the whole name, or all
+/// that follows one of its dots, and the first that does so wins.
 struct Patterns {
     section: Config,
     keys: Vec<Key>,
 }
 
+/// Where a value is stated, so that an error can name the place.
+struct ConfigKey<'a> {
+    section: &'a Config,
+    key: &'a str,
+}
+
 struct Key {
     text: String,
-    /// None for a plain name. Some adapters list every module, which is too many to compile.
+    /// A plain name has none. Some adapters list every module, which is too many to compile.
     regex: Option<Regex>,
 }
 
@@ -93,11 +103,11 @@ impl Patterns {
         Ok(Self { section, keys })
     }
 
-    /// The section, and the key of it that covers `module`.
-    fn find(&self, module: &str) -> Result<Option<(&Config, &str)>> {
+    /// The first key that covers `module`.
+    fn find(&self, module: &str) -> Result<Option<ConfigKey<'_>>> {
         for key in &self.keys {
             if key.covers(module).with_context(|| format!("can't match `{}` with `{module}`", key.text))? {
-                return Ok(Some((&self.section, &key.text)));
+                return Ok(Some(ConfigKey { section: &self.section, key: &key.text }));
             }
         }
         Ok(None)
@@ -107,8 +117,7 @@ impl Patterns {
 impl Key {
     fn new(text: &str) -> Result<Self> {
         let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._".contains(&byte));
-        let regex =
-            (!is_plain).then(|| format!(r"^(.*\.)?({text})$")).as_deref().map(Regex::new).transpose()?;
+        let regex = if is_plain { None } else { Some(Regex::new(&format!(r"^(.*\.)?({text})$"))?) };
         Ok(Self { text: text.into(), regex })
     }
 
@@ -120,6 +129,7 @@ impl Key {
         let (before, tail) = module.as_bytes().split_at(start);
         // Even in a plain name, a dot stands for any character.
         let fits = |(wanted, found): (u8, &u8)| wanted == b'.' || wanted == *found;
-        Ok(before.last().is_none_or(|&last| last == b'.') && self.text.bytes().zip(tail).all(fits))
+        let starts_a_part = before.last().is_none_or(|&last| last == b'.');
+        Ok(starts_a_part && self.text.bytes().zip(tail).all(fits))
     }
 }

@@ -13,9 +13,9 @@ use memmap2::Mmap;
 /// Pages are given back a chunk at a time, since a system call for every few rows would cost more than the
 /// copying does.
 const CHUNK: usize = 1 << 20;
-/// Enough for each of many threads to keep the chunks that it is working through.
+/// This many let each of many threads keep the chunks that it is working through.
 const RESIDENT_CHUNKS: usize = 32;
-/// Enough for the codes, scales and zero points of three merged projections.
+/// This many hold the codes, scales and zero points of three merged projections.
 const RESIDENT_SPANS: usize = 9;
 
 /// The parts of one checkpoint's files that were read last.
@@ -25,7 +25,10 @@ pub(super) struct Resident {
     spans: Mutex<VecDeque<Region>>,
 }
 
-type Region = (Arc<Mmap>, Range<usize>);
+struct Region {
+    map: Arc<Mmap>,
+    range: Range<usize>,
+}
 
 #[derive(Clone)]
 pub(super) struct Mapped {
@@ -47,30 +50,33 @@ impl Mapped {
         for start in (range.start / CHUNK * CHUNK..range.end).step_by(CHUNK) {
             let chunk = start..self.map.len().min(start + CHUNK);
             out.extend_from_slice(&self.map[range.start.max(start)..range.end.min(chunk.end)]);
-            self.note(&self.resident.chunks, RESIDENT_CHUNKS, chunk);
+            self.touch(&self.resident.chunks, RESIDENT_CHUNKS, chunk);
         }
     }
 
     /// The bytes at `range`, for a reader that strides across them. They stay resident as a whole, until
     /// several other spans have been asked for.
     pub(super) fn span(&self, range: Range<usize>) -> &[u8] {
-        self.note(&self.resident.spans, RESIDENT_SPANS, range.clone());
+        self.touch(&self.resident.spans, RESIDENT_SPANS, range.clone());
         &self.map[range]
     }
 
     /// Moves a region to the back of its queue, and releases the one that has waited longest.
-    fn note(&self, queue: &Mutex<VecDeque<Region>>, limit: usize, range: Range<usize>) {
+    fn touch(&self, queue: &Mutex<VecDeque<Region>>, limit: usize, range: Range<usize>) {
         let mut queue = queue.lock().unwrap_or_else(PoisonError::into_inner);
-        queue.retain(|(map, known)| !(Arc::ptr_eq(map, &self.map) && *known == range));
-        queue.push_back((self.map.clone(), range));
+        queue.retain(|region| !(Arc::ptr_eq(&region.map, &self.map) && region.range == range));
+        queue.push_back(Region { map: self.map.clone(), range });
         let oldest = if queue.len() > limit { queue.pop_front() } else { None };
+        // Other threads need not wait for the system call.
         drop(queue);
-        oldest.into_iter().for_each(release);
+        if let Some(oldest) = oldest {
+            release(oldest);
+        }
     }
 }
 
 #[cfg(unix)]
-fn release((map, range): Region) {
+fn release(Region { map, range }: Region) {
     // SAFETY: the mapping is shared and read-only, so a dropped page comes back from the file with the same
     // bytes, even for a thread that is reading it now.
     let advised =

@@ -2,79 +2,95 @@
 
 mod folder;
 mod mapped;
+mod shards;
 mod tensor;
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Result, anyhow, bail};
 
-pub(crate) use self::folder::{INDEX, names, refuse_lfs_pointer, refuse_other_kinds, refuse_weight_file};
-use self::folder::{Listing, Shards};
+use self::folder::{Doubts, Listing};
+pub(crate) use self::folder::{INDEX, refuse_other_kinds, visible_names};
+use self::shards::ShardSet;
 pub(crate) use self::tensor::Tensor;
+use crate::names::canonical;
 
-/// What PEFT puts before the name of each module in an adapter's file.
-pub(crate) const PEFT_PREFIX: &str = "base_model.model.";
-
+/// The tensors of some files. It notes which have been taken, so that none can go unused unnoticed.
 pub(crate) struct Tensors {
-    /// Each with whether anything has taken it.
-    by_name: BTreeMap<String, (Tensor, Cell<bool>)>,
+    by_name: BTreeMap<String, Tracked>,
     folder: PathBuf,
-    suspicion: Option<anyhow::Error>,
-    absent: Option<String>,
-    is_guess: bool,
+    doubts: Doubts,
+}
+
+struct Tracked {
+    tensor: Tensor,
+    is_taken: Cell<bool>,
 }
 
 impl Tensors {
+    /// Finds and reads the weight files in a model's folder.
     pub(crate) fn of_model(folder: &Path) -> Result<Self> {
-        let Listing { files, suspicion, absent, is_guess } = folder::weight_files(folder)?;
-        Ok(Self { suspicion, absent, is_guess, ..Self::read(folder, &files)? })
+        let Listing { files, doubts } = folder::weight_files(folder)?;
+        Ok(Self { doubts, ..Self::read(folder, &files)? })
     }
 
+    /// Reads the headers of these files, which are in `folder`.
     pub(crate) fn read(folder: &Path, files: &[PathBuf]) -> Result<Self> {
-        let (resident, mut by_name) = (Default::default(), BTreeMap::new());
+        let resident = Arc::default();
+        let mut by_name = BTreeMap::new();
         for path in files {
             for tensor in tensor::read_file(path, &resident)? {
-                if let Some((twin, _)) = by_name.insert(canonical(&tensor.name), (tensor, Cell::new(false))) {
-                    bail!("{twin} is in {} too; move away the file that does not belong", path.display());
+                let name = canonical(&tensor.name);
+                if let Some(twin) = by_name.insert(name, Tracked { tensor, is_taken: Cell::new(false) }) {
+                    bail!(
+                        "{} is in {} too; move away the file that does not belong",
+                        twin.tensor,
+                        path.display()
+                    );
                 }
             }
         }
-        Ok(Self { by_name, folder: folder.into(), suspicion: None, absent: None, is_guess: false })
+        Ok(Self { by_name, folder: folder.into(), doubts: Doubts::default() })
     }
 
     /// Whether the files are shards of a set that has a gap, so that a tensor's absence proves nothing.
     pub(crate) fn may_be_partial(&self) -> bool {
-        let gone = self.absent.as_deref().and_then(Shards::of);
-        gone.is_some()
-            && self.by_name.values().any(|(tensor, _)| {
-                tensor.path.file_name().and_then(|name| Shards::of(name.to_str()?)) == gone
-            })
-    }
-
-    /// Looks at a tensor without taking it.
-    pub(crate) fn peek(&self, name: &str) -> Option<&Tensor> {
-        self.by_name.get(name).map(|(tensor, _)| tensor)
+        let Some(incomplete) = self.doubts.absent_file.as_deref().and_then(ShardSet::of) else {
+            return false;
+        };
+        let mut file_names =
+            self.by_name.values().filter_map(|tracked| tracked.tensor.path.file_name()?.to_str());
+        file_names.any(|name| ShardSet::of(name).as_ref() == Some(&incomplete))
     }
 
     pub(crate) fn has(&self, name: &str) -> bool {
         self.by_name.contains_key(name)
     }
 
-    pub(crate) fn optional(&self, name: &str) -> Option<Tensor> {
-        let (tensor, taken) = self.by_name.get(name)?;
-        taken.set(true);
-        Some(tensor.clone())
+    /// Looks at a tensor without taking it.
+    pub(crate) fn peek(&self, name: &str) -> Option<&Tensor> {
+        Some(&self.by_name.get(name)?.tensor)
     }
 
+    /// Takes a tensor, if it is there.
+    pub(crate) fn optional(&self, name: &str) -> Option<Tensor> {
+        let tracked = self.by_name.get(name)?;
+        tracked.is_taken.set(true);
+        Some(tracked.tensor.clone())
+    }
+
+    /// Takes a tensor that must be there.
     pub(crate) fn take(&self, name: &str) -> Result<Tensor> {
         self.optional(name).ok_or_else(|| self.lacks(name))
     }
 
+    /// The error for a tensor that is not there.
     pub(crate) fn lacks(&self, name: &str) -> anyhow::Error {
         let folder = self.folder.display();
-        match &self.suspicion {
+        match &self.doubts.suspicion {
             Some(cause) => anyhow!("found no tensor `{name}`: {cause}"),
             None => anyhow!(
                 "{folder} has no tensor `{name}`; check that its weights and its config belong together"
@@ -82,36 +98,32 @@ impl Tensors {
         }
     }
 
-    /// Call once every needed tensor has been found.
+    /// Warns if the index names a file that is missing. Call it once every needed tensor has been found.
     pub(crate) fn warn_of_stale_index(&self) {
-        if let Some(absent) = &self.absent {
+        if let Some(absent) = &self.doubts.absent_file {
             tracing::warn!("{INDEX} names {absent}, which is missing; using the files that are there");
         }
     }
 
     /// The tensors that nothing has taken, with their canonical names.
     pub(crate) fn unused(&self) -> impl Iterator<Item = (&str, &Tensor)> {
-        let files = self.own_files();
-        let unused = self.by_name.iter().filter(|(_, (_, taken))| !taken.get());
-        unused
-            .map(|(name, (tensor, _))| (name.as_str(), tensor))
-            .filter(move |(_, tensor)| files.contains(&*tensor.path))
+        let own_files = self.own_files();
+        self.by_name
+            .iter()
+            .filter(move |(_, tracked)| !tracked.is_taken.get() && own_files.contains(&*tracked.tensor.path))
+            .map(|(name, tracked)| (name.as_str(), &tracked.tensor))
     }
 
-    /// Where nothing says which files are the model's, one that has none of a model's tensors is a stray.
+    /// The files that are part of the model. If nothing says which those are, a file is a stray unless it has
+    /// a tensor that was taken or that is named as a model's are.
     fn own_files(&self) -> HashSet<&Path> {
-        let is_models = |name: &str| name.starts_with("model.") || name.starts_with("lm_head.");
-        let own =
-            self.by_name.iter().filter(|(name, (_, taken))| !self.is_guess || taken.get() || is_models(name));
-        own.map(|(_, (tensor, _))| &*tensor.path).collect()
-    }
-}
-
-/// A name without the prefixes that multimodal wrappers and PEFT put before it.
-pub(crate) fn canonical(name: &str) -> String {
-    let name = name.strip_prefix(PEFT_PREFIX).unwrap_or(name);
-    match name.strip_prefix("model.language_model.") {
-        Some(rest) => format!("model.{rest}"),
-        None => name.strip_prefix("language_model.").unwrap_or(name).to_owned(),
+        let mut files = HashSet::new();
+        for (name, tracked) in &self.by_name {
+            let is_models = name.starts_with("model.") || name.starts_with("lm_head.");
+            if !self.doubts.may_include_strays || tracked.is_taken.get() || is_models {
+                files.insert(&*tracked.tensor.path);
+            }
+        }
+        files
     }
 }

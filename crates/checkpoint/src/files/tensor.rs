@@ -1,4 +1,6 @@
-//! One safetensors file, and the tensors in it.
+//! One [safetensors](https://github.com/huggingface/safetensors) file, and the tensors in it.
+//!
+//! A file is the length of its header, then the header in JSON, and then the data of every tensor.
 
 use std::fmt;
 use std::fs::File;
@@ -12,14 +14,19 @@ use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
 use super::mapped::{Mapped, Resident};
+use crate::wrong_file::refuse_lfs_pointer;
 
-/// The format's own limit.
+/// The header's length is a little-endian number of this many bytes.
+const LENGTH_BYTES: usize = 8;
+/// This much of a file's start is enough to tell a Git LFS pointer.
+const START_BYTES: usize = 64;
+/// This is the format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 /// A stored tensor. Cloning shares the file.
 #[derive(Clone)]
 pub(crate) struct Tensor {
-    /// As the file spells it.
+    /// Its name as the file spells it.
     pub(crate) name: Arc<str>,
     pub(crate) dtype: Dtype,
     pub(crate) shape: Vec<usize>,
@@ -57,10 +64,8 @@ impl Tensor {
     /// Axes of length one don't count, as libraries disagree on where they go.
     pub(crate) fn expect_shape(&self, expected: &[usize]) -> Result<()> {
         let is_real = |length: &&usize| **length != 1;
-        ensure!(
-            self.shape.iter().filter(is_real).eq(expected.iter().filter(is_real)),
-            self.mismatch(expected)
-        );
+        let is_same = self.shape.iter().filter(is_real).eq(expected.iter().filter(is_real));
+        ensure!(is_same, self.mismatch(expected));
         Ok(())
     }
 
@@ -93,25 +98,25 @@ fn parse(path: &Path, resident: &Arc<Resident>) -> Result<Vec<Tensor>> {
     let metadata = path.metadata()?;
     let size = usize::try_from(metadata.len())?;
     ensure!(metadata.is_file(), "it is not a file");
-    ensure!(size >= 8, "it is cut short, at {size} bytes; {AGAIN}");
+    ensure!(size >= LENGTH_BYTES, "it is cut short, at {size} bytes; {AGAIN}");
     let file = Mapped::new(&File::open(path)?, resident)?;
     let mut start = Vec::new();
-    file.append(0..size.min(64), &mut start);
-    super::refuse_lfs_pointer(&start)?;
+    file.append(0..size.min(START_BYTES), &mut start);
+    refuse_lfs_pointer(&start)?;
 
     let header_bytes = u64::from_le_bytes(start.as_chunks().0[0]);
     ensure!(
         header_bytes <= MAX_HEADER_BYTES,
         "it is not a safetensors file, as it claims a header of {header_bytes} bytes; {AGAIN}"
     );
-    let data = 8 + header_bytes as usize;
-    ensure!(data <= size, "it is cut short within its header, at {size} bytes; {AGAIN}");
+    let data_start = LENGTH_BYTES + header_bytes as usize;
+    ensure!(data_start <= size, "it is cut short within its header, at {size} bytes; {AGAIN}");
     let mut header = Vec::new();
-    file.append(8..data, &mut header);
+    file.append(LENGTH_BYTES..data_start, &mut header);
     // This also checks that the tensors follow one another, and that each has the size of its shape.
     let header: Metadata = serde_json::from_slice(&header)
         .map_err(|error| anyhow!("its header is damaged ({error}); {AGAIN}"))?;
-    let needed = data.saturating_add(header.data_len());
+    let needed = data_start.saturating_add(header.data_len());
     ensure!(needed <= size, "it is cut short, at {size} of {needed} bytes; {AGAIN}");
     ensure!(needed == size, "it has {size} bytes, but its header accounts for {needed}; {AGAIN}");
 
@@ -122,7 +127,7 @@ fn parse(path: &Path, resident: &Arc<Resident>) -> Result<Vec<Tensor>> {
         shape: info.shape.clone(),
         path: path.clone(),
         file: file.clone(),
-        bytes: data + info.data_offsets.0..data + info.data_offsets.1,
+        bytes: data_start + info.data_offsets.0..data_start + info.data_offsets.1,
     });
     Ok(tensors.collect())
 }

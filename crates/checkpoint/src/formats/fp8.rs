@@ -1,5 +1,7 @@
-//! FP8 matrices, with a scale for each block, each row or the whole. The codes stay as they are, and each
-//! row gets its own copy of the scales.
+//! FP8 matrices, with a scale for each block, for each row or for the whole matrix.
+//!
+//! The codes stay as they are, and each row gets its own copy of the scales. Block scales are described in
+//! the [DeepSeek-V3 report](https://arxiv.org/abs/2412.19437).
 
 use std::ops::Range;
 
@@ -7,35 +9,53 @@ use anyhow::{Context, Result, ensure};
 use celer_core::{Code, DType, Format, ScaleType, Slab, Weight};
 use safetensors::Dtype;
 
-use super::scheme::Method;
-use super::{Wanted, supported_group};
+use super::method::{BlockSize, Method};
+use super::wanted::{Wanted, supported_group};
 use crate::files::Tensor;
+
+/// The block that is assumed when neither the config nor the number of scales says otherwise.
+const USUAL_BLOCK: BlockSize = BlockSize { rows: 128, cols: 128 };
+
+/// The scales of one matrix, which has one for each block.
+#[derive(Clone, Copy)]
+struct ScaleGrid {
+    block: BlockSize,
+    down: usize,
+    across: usize,
+}
+
+impl ScaleGrid {
+    fn new(matrix: BlockSize, block: BlockSize) -> Self {
+        Self { block, down: matrix.rows.div_ceil(block.rows), across: matrix.cols.div_ceil(block.cols) }
+    }
+
+    fn shape(self) -> [usize; 2] {
+        [self.down, self.across]
+    }
+}
 
 pub(super) fn load(wanted: &Wanted, codes: Tensor, method: &Method) -> Result<Weight> {
     codes.expect_shape(wanted.shape)?;
-    let (name, cols) = (wanted.name, wanted.cols);
-    // Despite the first name, both multiply the codes.
-    let scales = wanted.tensors.optional(&format!("{name}_scale_inv"));
-    let scales = scales.map_or_else(|| wanted.tensors.take(&format!("{name}_scale")), Ok)?;
+    let Wanted { name, cols, .. } = *wanted;
+    // Despite the first name, both of these multiply the codes.
+    let scales = match wanted.tensors.optional(&format!("{name}_scale_inv")) {
+        Some(scales) => scales,
+        None => wanted.tensors.take(&format!("{name}_scale"))?,
+    };
     let scale_type = match scales.dtype {
         Dtype::F8_E8M0 | Dtype::U8 => ScaleType::E8m0,
         _ => ScaleType::Float(scales.float_type()?),
     };
 
-    // The rows of one matrix, where the tensor is a stack.
-    let each = wanted.shape.iter().rev().nth(1).copied().unwrap_or(1);
-    let (matrices, count) = (wanted.rows / each, scales.shape.iter().product::<usize>());
-    let stated = if let Method::Fp8 { block } = method { *block } else { None };
-    let grid = |[down, across]: [usize; 2]| [each.div_ceil(down), cols.div_ceil(across)];
-    let fits = |block: &[usize; 2]| matrices * grid(*block)[0] * grid(*block)[1] == count;
-    let block = stated.into_iter().chain([[each, cols], [1, cols], [128, 128]]).find(fits);
-    let block = block.ok_or_else(|| scales.mismatch(&grid(stated.unwrap_or([128, 128]))))?;
-    let [down, across] = grid(block);
-    ensure!(across == 1 || scales.width() == across, scales.mismatch(&[down, across]));
-    let group = supported_group(block[1], cols).with_context(|| {
+    // The tensor may be a stack of matrices, such as a layer's experts.
+    let matrix_rows = if let [.., rows, _] = *wanted.shape { rows } else { 1 };
+    let stated_block = if let Method::Fp8 { block } = *method { block } else { None };
+    let grid =
+        find_grid(&scales, wanted.rows / matrix_rows, BlockSize { rows: matrix_rows, cols }, stated_block)?;
+    let group = supported_group(grid.block.cols, cols).with_context(|| {
         format!(
             "{codes} has a scale for every {} of {cols} values, and both must be multiples of 32",
-            block[1]
+            grid.block.cols
         )
     })?;
 
@@ -44,11 +64,32 @@ pub(super) fn load(wanted: &Wanted, codes: Tensor, method: &Method) -> Result<We
         codes.append_rows(&rows, cols, &mut out.codes);
         let scales = scales.bytes();
         for row in rows {
-            let first = (row / each * down + row % each / block[0]) * across;
+            let matrix = row / matrix_rows;
+            let scale_row = matrix * grid.down + row % matrix_rows / grid.block.rows;
             for col in (0..cols).step_by(group) {
-                DType::F32.push(&mut out.scales, scale_type.read(scales, first + col / block[1]));
+                let scale = scale_type.read(scales, scale_row * grid.across + col / grid.block.cols);
+                DType::F32.push(&mut out.scales, scale);
             }
         }
         Ok(())
     }))
+}
+
+/// The first of the likely block sizes that accounts for the number of scales in a stack of `matrices`.
+fn find_grid(
+    scales: &Tensor,
+    matrices: usize,
+    matrix: BlockSize,
+    stated: Option<BlockSize>,
+) -> Result<ScaleGrid> {
+    let count: usize = scales.shape.iter().product();
+    let one_row = BlockSize { rows: 1, cols: matrix.cols };
+    for block in stated.into_iter().chain([matrix, one_row, USUAL_BLOCK]) {
+        let grid = ScaleGrid::new(matrix, block);
+        if matrices * grid.down * grid.across == count {
+            ensure!(grid.across == 1 || scales.width() == grid.across, scales.mismatch(&grid.shape()));
+            return Ok(grid);
+        }
+    }
+    Err(scales.mismatch(&ScaleGrid::new(matrix, stated.unwrap_or(USUAL_BLOCK)).shape()))
 }

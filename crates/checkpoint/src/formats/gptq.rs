@@ -1,7 +1,7 @@
 //! What the writers of GPTQ files do to zero points.
 //!
-//! The format's first version stores each zero point less one, and a zero point of 0 has no such code. Writers
-//! differ in what they make of it, and only the config tells which of them wrote a file.
+//! The format's first version stores each zero point less one, and a zero point of 0 has no such code.
+//! Writers differ in what they make of it, and only the config tells which of them wrote a file.
 
 use anyhow::Result;
 use celer_core::Config;
@@ -12,16 +12,19 @@ use serde_json::Value;
 const THREE_BIT_CONSTANTS: [u32; 3] = [0x2492_4924, 0x9249_2492, 0x4924_9249];
 
 /// The development version of GPTQModel during which those constants were dropped.
-const AMBIGUOUS_GPTQMODEL: Version = (6, 1);
-const FIRST_FIELDWISE_GPTQMODEL: Version = (7, 0);
+const AMBIGUOUS_GPTQMODEL: Version = Version { major: 6, minor: 1 };
+const FIRST_FIELDWISE_GPTQMODEL: Version = Version { major: 7, minor: 0 };
 
 /// The first releases of AutoRound that add up the shifted fields, under its own label and under GPTQ's. A
 /// field of -1 then borrows from the next, just as when a constant is subtracted from the whole word.
-const FIRST_SUMMING_AUTO_ROUND: Version = (0, 6);
-const FIRST_SUMMING_AUTO_ROUND_AS_GPTQ: Version = (0, 13);
+const FIRST_SUMMING_AUTO_ROUND: Version = Version { major: 0, minor: 6 };
+const FIRST_SUMMING_AUTO_ROUND_AS_GPTQ: Version = Version { major: 0, minor: 13 };
 
-/// The major and the minor number.
-type Version = (u32, u32);
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Version {
+    major: u32,
+    minor: u32,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Encoding {
@@ -39,11 +42,11 @@ impl Encoding {
 
     /// What to add to the stored word at `index`, before its fields are taken apart.
     pub(super) fn word_addend(self, bits: usize, index: usize) -> u32 {
-        match (self, bits) {
-            (Self::Words, 3) => THREE_BIT_CONSTANTS[index % 3],
-            // A one in each field, such as 0x1111_1111 for four bits.
-            (Self::Words, _) => u32::MAX / ((1 << bits) - 1),
-            _ => 0,
+        match self {
+            Self::Words if bits == 3 => THREE_BIT_CONSTANTS[index % 3],
+            // This has a one in each field, such as 0x1111_1111 for four bits.
+            Self::Words => u32::MAX / ((1 << bits) - 1),
+            Self::Plain | Self::Fields => 0,
         }
     }
 
@@ -57,7 +60,8 @@ impl Encoding {
 #[derive(Clone, Copy)]
 pub(super) struct Writer {
     usual: Encoding,
-    /// Three-bit fields straddle words, and so have code of their own. None if the version does not tell.
+    /// Three-bit fields straddle words, and so have code of their own. This is `None` if the version does not
+    /// tell.
     three_bit: Option<Encoding>,
 }
 
@@ -71,9 +75,11 @@ impl Writer {
         let Some(version) = gptqmodel_version(section)? else {
             return Self::auto_round(section, FIRST_SUMMING_AUTO_ROUND_AS_GPTQ);
         };
-        let three_bit = parse_version(&version)
-            .filter(|&known| known != AMBIGUOUS_GPTQMODEL)
-            .map(|known| if known >= FIRST_FIELDWISE_GPTQMODEL { Encoding::Fields } else { Encoding::Words });
+        let three_bit = match parse_version(&version) {
+            None | Some(AMBIGUOUS_GPTQMODEL) => None,
+            Some(version) if version >= FIRST_FIELDWISE_GPTQMODEL => Some(Encoding::Fields),
+            Some(_) => Some(Encoding::Words),
+        };
         Ok(Self { usual: Encoding::Words, three_bit })
     }
 
@@ -104,13 +110,18 @@ fn gptqmodel_version(section: &Config) -> Result<Option<String>> {
             one => programs.extend(one),
         }
     }
-    Ok(programs.iter().filter_map(Value::as_str).find_map(|program| {
+    for program in programs.iter().filter_map(Value::as_str) {
         let (name, version) = program.split_once(':').unwrap_or((program, ""));
-        name.eq_ignore_ascii_case("gptqmodel").then(|| version.to_owned())
-    }))
+        if name.eq_ignore_ascii_case("gptqmodel") {
+            return Ok(Some(version.to_owned()));
+        }
+    }
+    Ok(None)
 }
 
 fn parse_version(text: &str) -> Option<Version> {
-    let mut numbers = text.trim_start_matches('v').split(['.', '-', '+']).map(|number| number.parse().ok());
-    Some((numbers.next()??, numbers.next()??))
+    let mut parts = text.trim_start_matches('v').split(['.', '-', '+']);
+    let major = parts.next()?.parse().ok()?;
+    let minor = parts.next()?.parse().ok()?;
+    Some(Version { major, minor })
 }

@@ -1,5 +1,7 @@
-//! AWQ, GPTQ and compressed-tensors matrices. Each value is `scale * (code - zero)`, which is the affine
-//! format with a bias of `-scale * zero`.
+//! Matrices packed by [AWQ](https://arxiv.org/abs/2306.00978), [GPTQ](https://arxiv.org/abs/2210.17323) and
+//! [compressed-tensors](https://github.com/vllm-project/compressed-tensors).
+//!
+//! Each value is `scale * (code - zero)`, which is the affine format with a bias of `-scale * zero`.
 
 use std::ops::Range;
 
@@ -8,32 +10,31 @@ use celer_core::{DType, Format, Slab, Weight};
 use safetensors::Dtype;
 
 use super::gptq::{Encoding, Writer};
-use super::scheme::Method;
+use super::method::Method;
 use super::settings::Setting;
+use super::wanted::{Wanted, supported_group};
+use super::words::{AWQ_BITS, AWQ_ROWS_PER_WORD, WORD_BITS, WORD_BYTES, WORD_TYPES, awq_field};
 use super::zero_points::{Grid, Packing, ZeroPoints};
-use super::{Wanted, module_of, supported_group};
 use crate::files::Tensor;
-use crate::quantize::AFFINE_BITS;
-
-pub(super) const WORDS: [Dtype; 2] = [Dtype::I32, Dtype::U32];
+use crate::names::module_of;
+use crate::quantization::AFFINE_BITS;
 
 /// GPTQ's writers disagree on how to lay out codes of any other width.
 const GPTQ_BITS: [usize; 4] = [2, 3, 4, 8];
 
-/// Where AWQ puts each of eight neighbouring rows within a word.
-pub(super) const AWQ_ORDER: [usize; 8] = [0, 4, 1, 5, 2, 6, 3, 7];
-
-/// How the codes are stored.
+/// How the codes and the scales are stored.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Layout {
-    /// `[cols, rows / 8]`, in [`AWQ_ORDER`].
+    /// The codes are `[cols, rows / 8]` words in [AWQ's order](awq_field), and the scales are
+    /// `[groups, rows]`.
     Awq,
-    /// Each column is one row's bit stream.
+    /// Each stored column of words is one row's bit stream, and the scales are `[groups, rows]`.
     Gptq,
-    /// As MLX has them.
+    /// Each stored row of words is one row's bit stream, as in MLX, and the scales are `[rows, groups]`.
     Compressed,
 }
 
+/// The tensors of one matrix, with their shapes checked.
 struct Packed {
     layout: Layout,
     grid: Grid,
@@ -44,24 +45,20 @@ struct Packed {
     zeros: Option<ZeroPoints>,
 }
 
-/// A module with a `qweight`.
+/// Loads a module that has a `qweight`, as AWQ and GPTQ write it.
 pub(super) fn load_transposed(wanted: &Wanted, method: &Method) -> Result<Weight> {
-    let (rows, cols) = (wanted.rows, wanted.cols);
-    let (codes, scales) = (wanted.take("qweight")?, wanted.take("scales")?);
+    let Wanted { rows, cols, .. } = *wanted;
+    let codes = wanted.take("qweight")?;
+    let scales = wanted.take("scales")?;
     let setting = method.setting(module_of(wanted.name))?;
     let symmetric = setting.is_some_and(|setting| setting.symmetric);
-    let groups = scales.shape.first().copied().unwrap_or(1);
-    let grid_of = |bits: usize| {
-        ensure!((rows * bits).is_multiple_of(32), codes.mismatch(wanted.shape));
-        scales.expect_shape(&[groups, rows]).map(|()| Grid { rows, groups, bits })
-    };
-    codes.expect_type(&WORDS)?;
-    let (layout, grid, zeros) = match *method {
+    codes.expect_type(&WORD_TYPES)?;
+    let packed = match *method {
         Method::Awq { has_zeros, .. } => {
-            codes.expect_shape(&[cols, rows / 8])?;
-            let grid = grid_of(4)?;
-            let zeros = wanted.take_if(has_zeros, "qzeros")?;
-            (Layout::Awq, grid, unless_centred(zeros, Packing::Awq, grid, symmetric)?)
+            codes.expect_shape(&[cols, rows / AWQ_ROWS_PER_WORD])?;
+            let grid = transposed_grid(wanted, &codes, &scales, AWQ_BITS)?;
+            let zeros = unless_centred(wanted.take_if(has_zeros, "qzeros")?, Packing::Awq, grid, symmetric)?;
+            Packed { layout: Layout::Awq, grid, cols, codes, scales, zeros }
         }
         Method::Gptq { writer, .. } => {
             let bits = bits_of(&codes, codes.shape.first().copied(), wanted)?;
@@ -69,35 +66,44 @@ pub(super) fn load_transposed(wanted: &Wanted, method: &Method) -> Result<Weight
                 GPTQ_BITS.contains(&bits),
                 "{codes} has codes of {bits} bits, and GPTQ's must have 2, 3, 4 or 8"
             );
-            codes.expect_shape(&[cols * bits / 32, rows])?;
-            let grid = grid_of(bits)?;
-            (Layout::Gptq, grid, gptq_zeros(wanted.take("qzeros")?, writer, grid, symmetric)?)
+            codes.expect_shape(&[cols * bits / WORD_BITS, rows])?;
+            let grid = transposed_grid(wanted, &codes, &scales, bits)?;
+            let zeros = gptq_zeros(wanted.take("qzeros")?, writer, grid, symmetric)?;
+            Packed { layout: Layout::Gptq, grid, cols, codes, scales, zeros }
         }
         _ => bail!("{codes} is packed, but the config's `quantization_config` names neither awq nor gptq"),
     };
-    Packed { layout, grid, cols, codes, scales, zeros }.into_weight(wanted, "g_idx", setting)
+    packed.into_weight(wanted, "g_idx", setting)
 }
 
-/// A module with a `weight_packed`.
+/// Checks the scales of an AWQ or GPTQ matrix, and that each group's zero points fill whole words.
+fn transposed_grid(wanted: &Wanted, codes: &Tensor, scales: &Tensor, bits: usize) -> Result<Grid> {
+    let rows = wanted.rows;
+    let groups = scales.shape.first().copied().unwrap_or(1);
+    ensure!((rows * bits).is_multiple_of(WORD_BITS), codes.mismatch(wanted.shape));
+    scales.expect_shape(&[groups, rows])?;
+    Ok(Grid { rows, groups, bits })
+}
+
+/// Loads a module that has a `weight_packed`, as compressed-tensors writes it.
 pub(super) fn load_compressed(wanted: &Wanted, method: &Method) -> Result<Weight> {
-    let (rows, cols) = (wanted.rows, wanted.cols);
-    let (codes, scales) = (wanted.take("weight_packed")?, wanted.take("weight_scale")?);
+    let Wanted { rows, cols, .. } = *wanted;
+    let codes = wanted.take("weight_packed")?;
+    let scales = wanted.take("weight_scale")?;
     let setting = method.setting(module_of(wanted.name))?;
     let symmetric = setting.is_none_or(|setting| setting.symmetric);
     let zeros = wanted.take_if(!symmetric, "weight_zero_point")?;
-    codes.expect_type(&WORDS)?;
-    let (bits, groups) = (bits_of(&codes, Some(codes.width()), wanted)?, scales.width());
-    codes.expect_shape(&wanted.shape_with(cols * bits / 32))?;
-    scales.expect_shape(&wanted.shape_with(groups))?;
+
+    codes.expect_type(&WORD_TYPES)?;
+    let grid = Grid { rows, groups: scales.width(), bits: bits_of(&codes, Some(codes.width()), wanted)? };
+    codes.expect_shape(&wanted.shape_with(cols * grid.bits / WORD_BITS))?;
+    scales.expect_shape(&wanted.shape_with(grid.groups))?;
+
     let is_signed = zeros.as_ref().is_some_and(|zeros| zeros.dtype == Dtype::I8);
     let packing = if is_signed { Packing::Signed } else { Packing::Compressed };
-    let grid = Grid { rows, groups, bits };
     let zeros = unless_centred(zeros, packing, grid, symmetric)?;
-    Packed { layout: Layout::Compressed, grid, cols, codes, scales, zeros }.into_weight(
-        wanted,
-        "weight_g_idx",
-        setting,
-    )
+    let packed = Packed { layout: Layout::Compressed, grid, cols, codes, scales, zeros };
+    packed.into_weight(wanted, "weight_g_idx", setting)
 }
 
 /// A matrix's zero points, unless it is symmetric and they bear that out.
@@ -107,11 +113,12 @@ fn unless_centred(
     grid: Grid,
     symmetric: bool,
 ) -> Result<Option<ZeroPoints>> {
-    let zeros = zeros.map(|zeros| ZeroPoints::new(zeros, packing, grid)).transpose()?;
-    Ok(zeros.filter(|zeros| !(symmetric && zeros.are_centred())))
+    let Some(zeros) = zeros else { return Ok(None) };
+    let zeros = ZeroPoints::new(zeros, packing, grid)?;
+    if symmetric && zeros.are_centred() { Ok(None) } else { Ok(Some(zeros)) }
 }
 
-/// As [`unless_centred`], in the encoding of the program that wrote them.
+/// Like [`unless_centred`], in the encoding of the program that wrote the zero points.
 fn gptq_zeros(zeros: Tensor, writer: Writer, grid: Grid, symmetric: bool) -> Result<Option<ZeroPoints>> {
     let read_as = |encoding| ZeroPoints::new(zeros.clone(), Packing::Gptq(encoding), grid);
     // Symmetric zero points show their own encoding. That matters, since a config may have lost the writer's
@@ -133,37 +140,41 @@ fn gptq_zeros(zeros: Tensor, writer: Writer, grid: Grid, symmetric: bool) -> Res
 }
 
 /// The width of a code, given the words that one row takes.
-fn bits_of(codes: &Tensor, words: Option<usize>, wanted: &Wanted) -> Result<usize> {
-    let fits = |bits: &usize| words.and_then(|words| words.checked_mul(32)) == Some(wanted.cols * bits);
-    AFFINE_BITS.into_iter().map(usize::from).find(fits).ok_or_else(|| codes.mismatch(wanted.shape))
+fn bits_of(codes: &Tensor, row_words: Option<usize>, wanted: &Wanted) -> Result<usize> {
+    let row_bits = row_words.and_then(|words| words.checked_mul(WORD_BITS));
+    let mut widths = AFFINE_BITS.into_iter().map(usize::from);
+    widths.find(|bits| row_bits == Some(wanted.cols * bits)).ok_or_else(|| codes.mismatch(wanted.shape))
 }
 
 impl Packed {
-    fn into_weight(self, wanted: &Wanted, order: &str, setting: Option<Setting>) -> Result<Weight> {
-        let (Grid { rows, groups, bits }, cols) = (self.grid, self.cols);
-        let sizes =
-            self.stored_group(setting).and_then(|stored| Some((stored, supported_group(stored, cols)?)));
-        let (stored_group, group) = sizes.with_context(|| {
+    /// `group_index` names the optional tensor that says which group each column is in.
+    fn into_weight(self, wanted: &Wanted, group_index: &str, setting: Option<Setting>) -> Result<Weight> {
+        let Grid { rows, groups, bits } = self.grid;
+        let cols = self.cols;
+        let bad_groups = || {
             format!("{} has {groups} groups to {cols} values; each must hold a multiple of 32", self.scales)
-        })?;
-        wanted.optional(order).map_or(Ok(()), |order| expect_in_order(&order, cols, stored_group))?;
+        };
+        let stored_group = self.stored_group(setting).with_context(bad_groups)?;
+        let group = supported_group(stored_group, cols).with_context(bad_groups)?;
+        if let Some(group_index) = wanted.optional(group_index) {
+            expect_in_order(&group_index, cols, stored_group)?;
+        }
 
-        // A 16-bit scale times the middle code, a power of two, is exact. Times any other, it needs f32.
+        // A 16-bit scale times the middle code, which is a power of two, is exact. Times any other code, it
+        // needs f32.
         let stored_type = self.scales.float_type()?;
         let dtype = if self.zeros.is_none() { stored_type } else { DType::F32 };
         let format = Format::affine(bits as u8, group, dtype);
-        Ok(Weight::new(wanted.name, rows, cols, format, move |range: Range<usize>, out: &mut Slab| {
-            self.append_codes(&range, &mut out.codes);
-            let (scales, zero_at) = (self.scales.bytes(), self.zeros.as_ref().map(ZeroPoints::reader));
-            for row in range {
-                for group in (0..cols).step_by(group).map(|col| col / stored_group) {
-                    let at = if self.layout == Layout::Compressed {
-                        row * groups + group
-                    } else {
-                        group * rows + row
-                    };
-                    let scale = stored_type.read(scales, at);
-                    let zero = zero_at.as_ref().map_or(self.grid.middle(), |zero_at| zero_at(row, group));
+        Ok(Weight::new(wanted.name, rows, cols, format, move |rows: Range<usize>, out: &mut Slab| {
+            self.append_codes(&rows, &mut out.codes);
+            let scales = self.scales.bytes();
+            let zero_at = self.zeros.as_ref().map(ZeroPoints::reader);
+            for row in rows {
+                for first_col in (0..cols).step_by(group) {
+                    let source_group = first_col / stored_group;
+                    let scale = stored_type.read(scales, self.scale_index(row, source_group));
+                    let zero =
+                        zero_at.as_ref().map_or(self.grid.middle(), |zero_at| zero_at(row, source_group));
                     dtype.push(&mut out.scales, scale);
                     dtype.push(&mut out.biases, -scale * f32::from(zero));
                 }
@@ -172,49 +183,77 @@ impl Packed {
         }))
     }
 
-    /// The values that share a stored scale. Only the config can tell that a row's last group is short.
+    /// How many values share a stored scale. Only the config can tell that a row's last group is short.
     fn stored_group(&self, setting: Option<Setting>) -> Option<usize> {
-        let (groups, cols) = (self.grid.groups, self.cols);
-        let stated =
-            setting.and_then(|setting| setting.group).filter(|&group| cols.div_ceil(group) == groups);
-        let even = cols.checked_div(groups).filter(|group| group * groups == cols);
-        stated.map(|group| group.min(cols)).or(even)
+        let groups = self.grid.groups;
+        if let Some(stated) = setting.and_then(|setting| setting.group)
+            && self.cols.div_ceil(stated) == groups
+        {
+            return Some(stated.min(self.cols));
+        }
+        self.cols.checked_div(groups).filter(|group| group * groups == self.cols)
     }
 
-    fn append_codes(&self, range: &Range<usize>, out: &mut Vec<u8>) {
-        let (start, rows, row_bytes) = (out.len(), self.grid.rows, self.cols * self.grid.bits / 8);
-        if self.layout == Layout::Compressed {
-            return self.codes.append_rows(range, row_bytes, out);
+    fn scale_index(&self, row: usize, group: usize) -> usize {
+        match self.layout {
+            Layout::Awq | Layout::Gptq => group * self.grid.rows + row,
+            Layout::Compressed => row * self.grid.groups + group,
         }
-        out.resize(start + range.len() * row_bytes, 0);
-        let (out, words) = (&mut out[start..], self.codes.bytes().as_chunks::<4>().0);
+    }
+
+    fn row_bytes(&self) -> usize {
+        self.cols * self.grid.bits / 8
+    }
+
+    /// Appends the bit streams of some rows.
+    fn append_codes(&self, rows: &Range<usize>, out: &mut Vec<u8>) {
+        if self.layout == Layout::Compressed {
+            return self.codes.append_rows(rows, self.row_bytes(), out);
+        }
+        let start = out.len();
+        out.resize(start + rows.len() * self.row_bytes(), 0);
         if self.layout == Layout::Awq {
-            // Two stored rows give one byte of every row.
-            for (byte, pair) in words.chunks_exact(rows / 4).enumerate() {
-                let (even, odd) = pair.split_at(rows / 8);
-                for (row, target) in range.clone().zip(out.chunks_exact_mut(row_bytes)) {
-                    let code = |words: &[[u8; 4]]| Slab::code_at(&words[row / 8], 4, AWQ_ORDER[row % 8]);
-                    target[byte] = code(even) | code(odd) << 4;
-                }
-            }
+            self.gather_awq(rows, &mut out[start..]);
         } else {
-            for (word, stored) in words.chunks_exact(rows).enumerate() {
-                for (source, target) in stored[range.clone()].iter().zip(out.chunks_exact_mut(row_bytes)) {
-                    target.as_chunks_mut().0[word] = *source;
-                }
+            self.gather_gptq(rows, &mut out[start..]);
+        }
+    }
+
+    /// Each stored row holds one column of the matrix, so two of them give one byte of every row.
+    fn gather_awq(&self, rows: &Range<usize>, out: &mut [u8]) {
+        let (words, _) = self.codes.bytes().as_chunks::<WORD_BYTES>();
+        let column_words = self.grid.rows / AWQ_ROWS_PER_WORD;
+        for (byte, two_columns) in words.chunks_exact(2 * column_words).enumerate() {
+            let (even_column, odd_column) = two_columns.split_at(column_words);
+            for (row, target) in rows.clone().zip(out.chunks_exact_mut(self.row_bytes())) {
+                let low = Slab::code_at(&even_column[row / AWQ_ROWS_PER_WORD], AWQ_BITS, awq_field(row));
+                let high = Slab::code_at(&odd_column[row / AWQ_ROWS_PER_WORD], AWQ_BITS, awq_field(row));
+                target[byte] = low | (high << AWQ_BITS);
+            }
+        }
+    }
+
+    /// Each stored row holds one word of every row of the matrix.
+    fn gather_gptq(&self, rows: &Range<usize>, out: &mut [u8]) {
+        let (words, _) = self.codes.bytes().as_chunks::<WORD_BYTES>();
+        for (word, stored) in words.chunks_exact(self.grid.rows).enumerate() {
+            for (source, target) in stored[rows.clone()].iter().zip(out.chunks_exact_mut(self.row_bytes())) {
+                let (target_words, _) = target.as_chunks_mut();
+                target_words[word] = *source;
             }
         }
     }
 }
 
 /// Refuses groups whose members are scattered over a row.
-fn expect_in_order(order: &Tensor, cols: usize, group: usize) -> Result<()> {
-    order.expect_type(&WORDS)?;
-    order.expect_shape(&[cols])?;
-    let groups = order.bytes().as_chunks().0.iter().map(|&word| u32::from_le_bytes(word) as usize);
+fn expect_in_order(group_index: &Tensor, cols: usize, group: usize) -> Result<()> {
+    group_index.expect_type(&WORD_TYPES)?;
+    group_index.expect_shape(&[cols])?;
+    let (words, _) = group_index.bytes().as_chunks();
+    let stored_groups = words.iter().map(|&word| u32::from_le_bytes(word) as usize);
     ensure!(
-        groups.eq((0..cols).map(|col| col / group)),
-        "{order} scatters each group over a row (`desc_act` or `actorder`), which is not supported; use a \
+        stored_groups.eq((0..cols).map(|col| col / group)),
+        "{group_index} scatters each group over a row (`desc_act` or `actorder`), which is not supported; use a \
          release without it, or quantize the original model"
     );
     Ok(())

@@ -1,44 +1,36 @@
 //! The ways in which checkpoints store a matrix, each mapped onto one of core's formats.
 //!
-//! The tensors that are there, and their shapes, decide a matrix's format. Configs are wrong too often to
-//! be asked for more than shapes can't tell.
+//! A matrix's format follows from which tensors are there, and from their shapes. Configs are often wrong, so
+//! they are asked only for what shapes can't tell.
 
 mod fp8;
 mod gptq;
 mod integer;
+mod method;
 mod mlx;
 #[cfg(test)]
 mod packers;
 mod scheme;
 mod settings;
+mod wanted;
+mod words;
 mod zero_points;
 
-use std::ops::Range;
-
 use anyhow::Result;
-use celer_core::{Format, Slab, Weight};
+use celer_core::{Format, Weight};
 use safetensors::Dtype;
 
 pub(crate) use self::scheme::Scheme;
-use crate::files::{Tensor, Tensors};
-use crate::quantize::AFFINE_GROUPS;
-
-/// A matrix that a model asks for.
-struct Wanted<'a> {
-    tensors: &'a Tensors,
-    name: &'a str,
-    /// Its shape when it is not packed.
-    shape: &'a [usize],
-    rows: usize,
-    cols: usize,
-}
+use self::wanted::Wanted;
+use crate::files::Tensors;
+use crate::names::sibling;
 
 /// Whether the checkpoint has the tensor `name`, in any format.
 pub(crate) fn is_stored(tensors: &Tensors, name: &str) -> bool {
     tensors.has(name) || tensors.has(&sibling(name, "qweight")) || tensors.has(&format!("{name}_packed"))
 }
 
-/// The tensor `name`, whose unpacked shape is `shape`, as rows of `cols` values.
+/// Loads the tensor `name`, whose unpacked shape is `shape`, as rows of `cols` values.
 pub(crate) fn load(
     tensors: &Tensors,
     scheme: &Scheme,
@@ -62,59 +54,10 @@ pub(crate) fn load(
     }
 }
 
-/// As [`load`], for a tensor that must hold floats.
+/// Like [`load`], for a tensor that must hold floats.
 pub(crate) fn load_dense(tensors: &Tensors, name: &str, shape: &[usize], cols: usize) -> Result<Weight> {
     let tensor = tensors.take(name)?;
     let format = Format::Dense(tensor.float_type()?);
     tensor.expect_shape(shape)?;
     Ok(Wanted::new(tensors, name, shape, cols).as_stored(format, vec![tensor]))
-}
-
-/// The tensor `leaf` of the module that has the tensor `name`.
-pub(crate) fn sibling(name: &str, leaf: &str) -> String {
-    format!("{}.{leaf}", module_of(name))
-}
-
-pub(crate) fn module_of(name: &str) -> &str {
-    name.strip_suffix(".weight").unwrap_or(name)
-}
-
-/// The largest group that kernels support and that divides a stored one. Its scale is then repeated.
-fn supported_group(stored: usize, cols: usize) -> Option<usize> {
-    AFFINE_GROUPS.into_iter().rev().find(|&group| stored.is_multiple_of(group) && cols.is_multiple_of(group))
-}
-
-impl<'a> Wanted<'a> {
-    fn new(tensors: &'a Tensors, name: &'a str, shape: &'a [usize], cols: usize) -> Self {
-        Self { tensors, name, shape, rows: shape.iter().product::<usize>() / cols, cols }
-    }
-
-    fn take(&self, leaf: &str) -> Result<Tensor> {
-        self.tensors.take(&sibling(self.name, leaf))
-    }
-
-    fn optional(&self, leaf: &str) -> Option<Tensor> {
-        self.tensors.optional(&sibling(self.name, leaf))
-    }
-
-    fn take_if(&self, required: bool, leaf: &str) -> Result<Option<Tensor>> {
-        if required { self.take(leaf).map(Some) } else { Ok(self.optional(leaf)) }
-    }
-
-    /// The shape with another last axis.
-    fn shape_with(&self, width: usize) -> Vec<usize> {
-        self.shape.iter().rev().skip(1).rev().copied().chain([width]).collect()
-    }
-
-    /// A weight whose codes, scales and biases are already laid out as a slab has them.
-    fn as_stored(&self, format: Format, parts: Vec<Tensor>) -> Weight {
-        let sizes = format.row_parts(self.cols);
-        Weight::new(self.name, self.rows, self.cols, format, move |rows: Range<usize>, out: &mut Slab| {
-            let targets = [&mut out.codes, &mut out.scales, &mut out.biases];
-            for ((part, size), target) in parts.iter().zip(sizes).zip(targets) {
-                part.append_rows(&rows, size, target);
-            }
-            Ok(())
-        })
-    }
 }

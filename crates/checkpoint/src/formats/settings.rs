@@ -1,30 +1,43 @@
-//! The width and the groups that a config gives each module's integer codes.
+//! The width and the group size that a config gives each module's integer codes.
 
 use std::collections::HashMap;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use celer_core::Config;
 use fancy_regex::Regex;
 
-use crate::Quantization;
-use crate::files::canonical;
+use crate::names::canonical;
+use crate::quantization::AFFINE_BITS;
 use crate::towers::tower_of;
 
 #[derive(Clone, Copy)]
 pub(super) struct Setting {
     pub(super) bits: u8,
-    /// None where a whole row is one group.
+    /// This is `None` if a whole row is one group.
     pub(super) group: Option<usize>,
     pub(super) symmetric: bool,
 }
 
-/// A setting for every module. None leaves a module dense.
+/// The setting of every module. A setting of `None` leaves a module dense.
 #[derive(Default)]
 pub(super) struct Settings {
     usual: Option<Setting>,
-    /// Kept apart from the patterns because a model with experts may name tens of thousands of modules.
+    /// These are kept apart from the patterns, because a model with experts may name tens of thousands of
+    /// modules.
     named: HashMap<String, Option<Setting>>,
-    patterns: Vec<(Regex, Option<Setting>)>,
+    patterns: Vec<Pattern>,
+}
+
+struct Pattern {
+    regex: Regex,
+    setting: Option<Setting>,
+}
+
+/// One of the `config_groups` of compressed-tensors.
+pub(super) struct ConfigGroup {
+    /// The names of its modules, or patterns for them.
+    pub(super) targets: Vec<String>,
+    pub(super) weights: Config,
 }
 
 /// Where in a module's name a pattern must match.
@@ -37,7 +50,7 @@ enum Anchor {
 }
 
 impl Setting {
-    /// Under the keys that GPTQ and AutoRound share.
+    /// Reads the keys that GPTQ and AutoRound share.
     fn new(section: &Config) -> Result<Self> {
         let symmetric = section.optional("sym")?.unwrap_or(true);
         Ok(Self { bits: bits(section, "bits")?, group: group(section)?, symmetric })
@@ -70,14 +83,13 @@ impl Settings {
         }
         let dynamic = section.section("dynamic")?.unwrap_or_default();
         for key in dynamic.keys() {
-            let (pattern, setting) = match key.strip_prefix("-:") {
-                Some(pattern) => (pattern, None),
-                None => {
-                    let entry = dynamic.section(key)?.unwrap_or_default();
-                    (key.strip_prefix("+:").unwrap_or(key), usual.overridden(&entry)?)
-                }
+            let added = if let Some(pattern) = key.strip_prefix("-:") {
+                settings.add(pattern, Anchor::Start, None)
+            } else {
+                let setting = usual.overridden(&dynamic.section(key)?.unwrap_or_default())?;
+                settings.add(key.strip_prefix("+:").unwrap_or(key), Anchor::Start, setting)
             };
-            settings.add(pattern, Anchor::Start, setting).context("in the config's `dynamic`")?;
+            added.context("in the config's `dynamic`")?;
         }
         Ok(settings)
     }
@@ -93,10 +105,9 @@ impl Settings {
         Ok(settings)
     }
 
-    /// From each of compressed-tensors' groups: its targets, and its `weights` section.
-    pub(super) fn compressed(groups: &[(Vec<String>, Config)]) -> Result<Self> {
+    pub(super) fn compressed(groups: &[ConfigGroup]) -> Result<Self> {
         let mut targets = Vec::new();
-        for (names, weights) in groups {
+        for ConfigGroup { targets: names, weights } in groups {
             weights.only("type", "int")?;
             let symmetric = weights.optional("symmetric")?.unwrap_or(true);
             let setting = Setting { bits: bits(weights, "num_bits")?, group: group(weights)?, symmetric };
@@ -132,8 +143,8 @@ impl Settings {
             Anchor::Start => Regex::new(&format!("^(?:{pattern})")),
             Anchor::Anywhere => Regex::new(pattern),
         };
-        self.patterns
-            .push((regex.with_context(|| format!("`{pattern}` is no regular expression"))?, setting));
+        let regex = regex.with_context(|| format!("`{pattern}` is no regular expression"))?;
+        self.patterns.push(Pattern { regex, setting });
         Ok(())
     }
 
@@ -142,18 +153,17 @@ impl Settings {
         self.named.contains_key(module)
     }
 
-    /// An entry that names the module, or one that holds it, wins over a pattern, and that over the usual.
+    /// A module's setting. An entry that names the module or one of its parents wins over a pattern, and a
+    /// pattern wins over the usual setting.
     pub(super) fn of(&self, module: &str) -> Result<Option<Setting>> {
-        let mut holders = std::iter::successors(Some(module), |name| Some(name.rsplit_once('.')?.0));
-        if let Some(setting) = holders.find_map(|name| self.named.get(name)) {
+        let mut ancestors = std::iter::successors(Some(module), |name| Some(name.rsplit_once('.')?.0));
+        if let Some(setting) = ancestors.find_map(|name| self.named.get(name)) {
             return Ok(*setting);
         }
-        for (pattern, setting) in &self.patterns {
+        for Pattern { regex, setting } in &self.patterns {
             for name in spellings(module) {
-                if pattern
-                    .is_match(&name)
-                    .with_context(|| format!("can't match `{pattern}` with `{name}`"))?
-                {
+                let is_match = regex.is_match(&name);
+                if is_match.with_context(|| format!("can't match `{regex}` with `{name}`"))? {
                     return Ok(*setting);
                 }
             }
@@ -177,11 +187,14 @@ fn spellings(module: &str) -> [String; 3] {
 
 fn bits(section: &Config, key: &str) -> Result<u8> {
     let bits = section.get(key)?;
-    Quantization::affine(bits).map(|_| bits).map_err(|_| section.invalid(key, "2, 3, 4, 5, 6 or 8"))
+    ensure!(AFFINE_BITS.contains(&bits), section.invalid(key, "2, 3, 4, 5, 6 or 8"));
+    Ok(bits)
 }
 
 /// A whole row as one group is written as -1.
 fn group(section: &Config) -> Result<Option<usize>> {
-    let stated = section.optional::<i64>("group_size")?;
-    Ok(stated.and_then(|group| group.try_into().ok()).filter(|&group| group > 0))
+    match section.optional::<i64>("group_size")? {
+        Some(group @ 1..) => Ok(group.try_into().ok()),
+        _ => Ok(None),
+    }
 }

@@ -4,22 +4,22 @@ use anyhow::Result;
 use safetensors::Dtype;
 
 use super::gptq::Encoding;
-use super::integer::{AWQ_ORDER, WORDS};
+use super::words::{AWQ_ROWS_PER_WORD, WORD_BITS, WORD_TYPES, awq_field, field};
 use crate::files::Tensor;
 
 #[derive(Clone, Copy)]
 pub(super) enum Packing {
-    /// `[groups, rows / 8]`, in [`AWQ_ORDER`].
+    /// `[groups, rows / 8]` words, in [AWQ's order](awq_field).
     Awq,
-    /// A bit stream for each group.
+    /// `[groups, words]`, where each stored row is one group's bit stream.
     Gptq(Encoding),
-    /// Each column is one group's bit stream.
+    /// `[words, groups]`, where each stored column is one group's bit stream.
     Compressed,
     /// `[rows, groups]` signed bytes that count from the middle code, as compressed-tensors first wrote them.
     Signed,
 }
 
-/// The sizes that place a zero point.
+/// The sizes that say where a zero point is.
 #[derive(Clone, Copy)]
 pub(super) struct Grid {
     pub(super) rows: usize,
@@ -43,43 +43,40 @@ pub(super) struct ZeroPoints {
 impl ZeroPoints {
     pub(super) fn new(tensor: Tensor, packing: Packing, grid: Grid) -> Result<Self> {
         let Grid { rows, groups, bits } = grid;
-        let words = (rows * bits).div_ceil(32);
-        let (types, shape) = match packing {
-            Packing::Awq | Packing::Gptq(_) => (&WORDS[..], [groups, words]),
-            Packing::Compressed => (&WORDS[..], [words, groups]),
-            Packing::Signed => (&[Dtype::I8][..], [rows, groups]),
-        };
-        tensor.expect_type(types)?;
-        tensor.expect_shape(&shape)?;
+        let words = (rows * bits).div_ceil(WORD_BITS);
+        tensor.expect_type(if matches!(packing, Packing::Signed) { &[Dtype::I8] } else { &WORD_TYPES })?;
+        tensor.expect_shape(&match packing {
+            Packing::Awq | Packing::Gptq(_) => [groups, words],
+            Packing::Compressed => [words, groups],
+            Packing::Signed => [rows, groups],
+        })?;
         Ok(Self { tensor, packing, grid })
     }
 
-    /// Whether each is the middle code.
+    /// Whether every zero point is the middle code.
     pub(super) fn are_centred(&self) -> bool {
         let zero_at = self.reader();
         let Grid { rows, groups, .. } = self.grid;
         (0..groups).all(|group| (0..rows).all(|row| zero_at(row, group) == self.grid.middle()))
     }
 
-    /// Gives the zero point of a row and a group.
+    /// A function that gives the zero point of a row and a group.
     pub(super) fn reader(&self) -> impl Fn(usize, usize) -> i16 {
-        let (bytes, Grid { rows, groups, bits }) = (self.tensor.bytes(), self.grid);
-        let word = move |index: usize| u32::from_le_bytes(bytes.as_chunks().0[index]);
+        let bytes = self.tensor.bytes();
+        let Grid { rows, groups, bits } = self.grid;
+        let word_at = move |index: usize| u32::from_le_bytes(bytes.as_chunks().0[index]);
         move |row, group| match self.packing {
-            Packing::Awq => field(word, bits, group * rows + row / 8 * 8 + AWQ_ORDER[row % 8]),
-            Packing::Gptq(encoding) => {
-                let restored = |index| word(index).wrapping_add(encoding.word_addend(bits, index));
-                (field(restored, bits, group * rows + row) + i16::from(encoding.field_addend())) % (1 << bits)
+            Packing::Awq => {
+                let first_row_of_word = row - row % AWQ_ROWS_PER_WORD;
+                field(word_at, bits, group * rows + first_row_of_word + awq_field(row))
             }
-            Packing::Compressed => field(|index| word(index * groups + group), bits, row),
+            Packing::Gptq(encoding) => {
+                let restored_word_at = |index| word_at(index).wrapping_add(encoding.word_addend(bits, index));
+                let stored = field(restored_word_at, bits, group * rows + row);
+                (stored + i16::from(encoding.field_addend())) % (1 << bits)
+            }
+            Packing::Compressed => field(|index| word_at(index * groups + group), bits, row),
             Packing::Signed => i16::from(bytes[row * groups + group].cast_signed()) + self.grid.middle(),
         }
     }
-}
-
-/// The field at `index` of a little-endian bit stream.
-fn field(word: impl Fn(usize) -> u32, bits: usize, index: usize) -> i16 {
-    let (first, shift) = (index * bits / 32, index * bits % 32);
-    let spill = if shift + bits > 32 { word(first + 1) << (32 - shift) } else { 0 };
-    ((word(first) >> shift | spill) & ((1 << bits) - 1)) as i16
 }

@@ -5,19 +5,21 @@ use anyhow::Result;
 use celer_core::{Format, Module, ops};
 use serde_json::{Value, json};
 
-use super::Quantization;
 use super::shard::Entry;
-use crate::Checkpoint;
-use crate::formats::module_of;
+use crate::checkpoint::Checkpoint;
 use crate::json::{self, Object};
+use crate::names::module_of;
+use crate::quantization::Quantization;
 
 /// Text models that mlx-lm knows only inside their multimodal wrapper.
 const ALWAYS_WRAPPED: [&str; 2] = ["qwen3_5_text", "qwen3_5_moe_text"];
 /// Families for which mlx-lm always wants a head of its own.
 const NEVER_TIED: [&str; 3] = ["deepseek_v3", "glm4_moe", "gpt_oss"];
 const HEAD: &str = "lm_head.weight";
+/// mlx-lm writes its settings under both of these keys.
+const QUANTIZATION_KEYS: [&str; 2] = ["quantization", "quantization_config"];
 
-/// Gives the new config, and makes the entries agree with it.
+/// Returns the new config, and makes the entries agree with it.
 pub(super) fn convert(
     source: &Checkpoint,
     module: &Module,
@@ -38,30 +40,46 @@ pub(super) fn convert(
     }
     if let Some(Value::Object(text)) = file.get_mut("text_config") {
         spell_out(text, source, module, tied)?;
-        let shared =
-            ["vocab_size", "tie_word_embeddings"].map(|key| (key.to_owned(), text.get(key).cloned().into()));
-        file.extend(shared);
+        let vocab_size = text.get("vocab_size").cloned().unwrap_or_default();
+        file.insert("vocab_size".into(), vocab_size);
+        file.insert("tie_word_embeddings".into(), tied.into());
         file.shift_remove("vision_config");
-        entries.iter_mut().for_each(|entry| entry.name.insert_str(0, "language_model."));
+        for entry in entries.iter_mut() {
+            entry.name.insert_str(0, "language_model.");
+        }
     } else {
         spell_out(&mut file, source, module, tied)?;
     }
 
-    let describe = |setting: Quantization| json!({"group_size": setting.group, "bits": setting.bits, "mode": setting.mode.to_string()});
-    let mut section = describe(to);
-    for entry in entries {
-        let Format::Quantized(format) = entry.weight.format else { continue };
-        if let Some(own) = Quantization::of(format).filter(|own| *own != to) {
-            section[module_of(&entry.name)] = describe(own);
-        }
+    let section = quantization_section(to, entries);
+    for key in QUANTIZATION_KEYS {
+        file.insert(key.into(), section.clone());
     }
-    file.extend(["quantization", "quantization_config"].map(|key| (key.to_owned(), section.clone())));
     Ok(file)
 }
 
+/// The default setting, with an entry for each module whose setting differs.
+fn quantization_section(default: Quantization, entries: &[Entry]) -> Value {
+    let mut section = describe(default);
+    for entry in entries {
+        if let Format::Quantized(format) = entry.weight.format
+            && let Some(own) = Quantization::of(format)
+            && own != default
+        {
+            section[module_of(&entry.name)] = describe(own);
+        }
+    }
+    section
+}
+
+fn describe(setting: Quantization) -> Value {
+    json!({"group_size": setting.group, "bits": setting.bits, "mode": setting.mode.to_string()})
+}
+
+/// States in a text model's config all that its family's defaults and its shapes imply.
 fn spell_out(text: &mut Object, source: &Checkpoint, module: &Module, tied: bool) -> Result<()> {
     let mut implied = json::parse(source.family.defaults.as_bytes())?;
-    for key in ["quantization", "quantization_config"] {
+    for key in QUANTIZATION_KEYS {
         text.shift_remove(key);
     }
     text.insert("tie_word_embeddings".into(), tied.into());
@@ -76,7 +94,8 @@ fn spell_out(text: &mut Object, source: &Checkpoint, module: &Module, tied: bool
         _ => None,
     });
     if let Some(experts) = experts {
-        implied.extend(["num_experts", "num_local_experts"].map(|key| (key.to_owned(), experts.into())));
+        implied.insert("num_experts".into(), experts.into());
+        implied.insert("num_local_experts".into(), experts.into());
     }
     // A list of layer types stands in for the period that mlx-lm wants.
     let types = text.get("layer_types").and_then(Value::as_array);
@@ -114,7 +133,9 @@ fn use_older_rope_keys(text: &mut Object, rope: &Value) {
         }
     }
     let kind = global.get("rope_type").or(global.get("type")).filter(|kind| *kind != "default");
-    if let Some((kind, scaling)) = kind.zip(global.as_object()) {
+    if let Some(kind) = kind
+        && let Some(scaling) = global.as_object()
+    {
         let mut scaling = scaling.clone();
         scaling.insert("type".into(), kind.clone());
         fill(text, "rope_scaling", scaling.into());

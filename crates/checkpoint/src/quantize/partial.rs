@@ -1,7 +1,7 @@
 //! A model that is written in a folder of its own, and takes its place only when it is whole.
 //!
-//! A new folder is built beside its place and renamed. One that exists may be a mount point, someone's working
-//! folder or in a parent that can't be written, so it is filled from a hidden folder inside it.
+//! A new folder is built beside its place and renamed. One that exists may be a mount point, someone's
+//! working folder or in a parent that can't be written, so it is filled from a hidden folder inside it.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -10,22 +10,24 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use tempfile::TempDir;
 
-use super::write::{CONFIG, is_written_before_config};
+use super::file_names::{CONFIG, is_written_before_config};
 
-/// In the name of every unfinished folder.
+/// This is in the name of every unfinished folder.
 const TAG: &str = ".partial-celer-";
-/// The file that proves a folder to be an unfinished one. Its writer holds a lock on it, which the system lets
-/// go of however the process ends.
+/// The file that proves a folder to be an unfinished one. Its writer holds a lock on it, which the system
+/// lets go of however the process ends.
 const MARKER: &str = ".celer-unfinished";
 /// Every ext4 file system has it, however empty.
 const LOST_AND_FOUND: &str = "lost+found";
 
-/// Dropping it deletes all that it made. The fields are dropped in the order that this needs.
+/// An unfinished model. Dropping it deletes all that it made, and its fields are dropped in the order that
+/// this needs.
 pub(super) struct Partial {
     marker: File,
     folder: TempDir,
     new_parents: NewFolders,
     target: PathBuf,
+    /// Whether the target is an existing folder, which is filled rather than replaced.
     in_place: bool,
 }
 
@@ -36,18 +38,12 @@ impl Partial {
         let new_parents = NewFolders::create(target.parent().unwrap_or(&target))?;
         check_output_folder(&target)?;
         let in_place = target.is_dir();
-        let (home, prefix) = if in_place {
-            (target.as_path(), TAG.to_owned())
+        let folder = if in_place {
+            new_unfinished_folder(&target, TAG)?
         } else {
             let (parent, name) = target.parent().zip(target.file_name()).context("it has no name")?;
-            (parent, format!("{}{TAG}", name.display()))
+            new_unfinished_folder(parent, &format!("{}{TAG}", name.display()))?
         };
-        for path in home.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()) {
-            if is_abandoned(&path, &prefix) && fs::remove_dir_all(&path).is_ok() {
-                tracing::info!("deleted {}, which an earlier run left unfinished", path.display());
-            }
-        }
-        let folder = tempfile::Builder::new().prefix(&prefix).tempdir_in(home)?;
         let mut marker = File::create_new(folder.path().join(MARKER))?;
         // Where files can't be locked, no other run takes a folder for abandoned either.
         _ = marker.lock();
@@ -73,9 +69,22 @@ impl Partial {
             fs::rename(folder, &self.target)?;
             _ = self.folder.keep();
         }
-        self.new_parents.0.clear();
+        self.new_parents.keep();
         Ok(())
     }
+}
+
+/// Makes a folder in `parent` whose name starts with `prefix`, after deleting the abandoned ones of that
+/// kind.
+fn new_unfinished_folder(parent: &Path, prefix: &str) -> Result<TempDir> {
+    if let Ok(entries) = parent.read_dir() {
+        for path in entries.flatten().map(|entry| entry.path()) {
+            if is_abandoned(&path, prefix) && fs::remove_dir_all(&path).is_ok() {
+                tracing::info!("deleted {}, which an earlier run left unfinished", path.display());
+            }
+        }
+    }
+    Ok(tempfile::Builder::new().prefix(prefix).tempdir_in(parent)?)
 }
 
 /// Refuses a place for a quantized copy unless it is new or an empty folder.
@@ -93,7 +102,8 @@ fn refuse_contents(folder: &Path, is_allowed: impl Fn(&Path) -> bool) -> Result<
     for entry in folder.read_dir().with_context(|| format!("can't list {}", folder.display()))? {
         let entry = entry?;
         if entry.file_name() != LOST_AND_FOUND && !is_allowed(&entry.path()) {
-            let (folder, name) = (folder.display(), entry.file_name());
+            let folder = folder.display();
+            let name = entry.file_name();
             bail!("{folder} already exists, and holds {}; choose a new or empty folder", name.display());
         }
     }
@@ -123,7 +133,9 @@ fn move_files(from: &Path, to: &Path) -> Result<()> {
     names.sort_by_key(|name| name == CONFIG);
     for (index, name) in names.iter().enumerate() {
         if let Err(error) = fs::rename(from.join(name), to.join(name)) {
-            names[..index].iter().for_each(|moved| _ = fs::remove_file(to.join(moved)));
+            for moved in &names[..index] {
+                _ = fs::remove_file(to.join(moved));
+            }
             return Err(error.into());
         }
     }
@@ -147,10 +159,16 @@ impl NewFolders {
         }
         Ok(made)
     }
+
+    fn keep(&mut self) {
+        self.0.clear();
+    }
 }
 
 impl Drop for NewFolders {
     fn drop(&mut self) {
-        self.0.iter().rev().for_each(|folder| _ = fs::remove_dir(folder));
+        for folder in self.0.iter().rev() {
+            _ = fs::remove_dir(folder);
+        }
     }
 }

@@ -11,36 +11,26 @@ use celer_core::{DType, Declared, Format, Module, Origin, Slab, Weight};
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
+use super::encode::lazily;
+use super::file_names::{CONFIG, is_companion, shard_name};
+use super::mlx_config;
 use super::partial::{Partial, check_output_folder};
 use super::shard::{self, Entry};
-use super::{Quantization, lazily, mlx_config};
+use crate::checkpoint::Checkpoint;
+use crate::coverage::check_coverage;
 use crate::formats::Scheme;
 use crate::json::Object;
+use crate::quantization::Quantization;
 use crate::resolve::Resolver;
-use crate::{Checkpoint, files, tied};
+use crate::{files, tied};
 
-/// As in mlx-lm.
+/// The most bytes in a weight file, which is the limit that mlx-lm uses.
 const SHARD_BYTES: usize = 5 << 30;
 
-pub(super) const CONFIG: &str = "config.json";
-
-/// The files that are copied as they are, by the start of their names.
-const COMPANIONS: [&str; 10] = [
-    "LICENSE",
-    "NOTICE",
-    "added_tokens.json",
-    "chat_template",
-    "generation_config.json",
-    "merges.txt",
-    "special_tokens_map.json",
-    "tiktoken.model",
-    "tokenizer",
-    "vocab.json",
-];
-
 impl Checkpoint {
-    /// Writes the text model to the folder `out`, which must be new or empty, and stays so unless the model is
-    /// whole. `progress` gets the bytes written so far, and the total, and can stop the work with an error.
+    /// Writes the text model to the folder `out`, which must be new or empty, and stays so unless the model
+    /// is whole. `progress` gets the bytes written so far, and the total, and can stop the work with an
+    /// error.
     pub fn write_quantized(
         &self,
         out: &Path,
@@ -52,42 +42,55 @@ impl Checkpoint {
         let mut entries = self.entries(&mut module, to)?;
         let config = mlx_config::convert(self, &module, to, &mut entries)?;
 
-        let write = || {
-            let partial = Partial::start(out)?;
-            write_weights(partial.path(), &entries, progress)?;
-            self.copy_companions(partial.path())?;
-            // Last of all, so that what a kill leaves behind does not load.
-            write_json(&partial.path().join(CONFIG), &config.into())?;
-            partial.finish()
-        };
-        write().with_context(|| format!("can't write {}", out.display()))
+        self.write_files(out, &entries, config, progress)
+            .with_context(|| format!("can't write {}", out.display()))
+    }
+
+    fn write_files(
+        &self,
+        out: &Path,
+        entries: &[Entry],
+        config: Object,
+        progress: impl FnMut(u64, u64) -> Result<()> + Send,
+    ) -> Result<()> {
+        let partial = Partial::start(out)?;
+        write_weights(partial.path(), entries, progress)?;
+        self.copy_companions(partial.path())?;
+        // The config comes last, so that what a killed run leaves behind does not load.
+        write_json(&partial.path().join(CONFIG), &config.into())?;
+        partial.finish()
     }
 
     /// Every weight in MLX's spelling, quantized where it can be.
     fn entries(&self, module: &mut Module, to: Quantization) -> Result<Vec<Entry>> {
-        let (scheme, tensors) = (Scheme::new(&self.config)?, self.tensors()?);
+        let scheme = Scheme::new(&self.config)?;
+        let tensors = self.tensors()?;
         let resolver = Resolver::new(&tensors, &scheme);
         tied::untie_if_different(module, &resolver)?;
-        let (mut entries, mut seen, mut changed) = (Vec::new(), HashSet::new(), false);
+        let mut entries = Vec::new();
+        let mut seen = HashSet::new();
+        let mut changed = false;
         for (_, declared) in module.declared() {
-            let (declared, name, shape) = as_mlx_stores(declared)?;
+            let MlxTensor { declared, name, shape } = MlxTensor::holding(declared)?;
             if !seen.insert(name.clone()) {
                 continue;
             }
             let mut weight = resolver.weight(&declared)?;
             // Loading widens what it has to compute, and one f32 tensor would slow all of an MLX model.
             let widened = tensors.peek(&weight.name).is_some_and(|stored| stored.dtype != Dtype::F32);
+            // A format that MLX lacks can only be written dense, or be quantized again from there.
             let foreign =
                 matches!(weight.format, Format::Quantized(format) if Quantization::of(format).is_none());
-            if foreign || widened && weight.format == Format::Dense(DType::F32) {
+            if foreign || (widened && weight.format == Format::Dense(DType::F32)) {
                 weight = narrowed(weight, scheme.dtype);
             }
             if let Some(target) = to.target(&declared, weight.format, scheme.dtype) {
-                (weight, changed) = (lazily(weight, target), true);
+                weight = lazily(weight, target);
+                changed = true;
             }
             entries.push(Entry { name, shape, weight });
         }
-        self.check_coverage(&tensors)?;
+        check_coverage(&tensors, &self.config, self.model_type())?;
         ensure!(
             changed,
             "there is nothing to quantize: no matrix has both more than {} bits and a width that is a multiple \
@@ -99,10 +102,10 @@ impl Checkpoint {
     }
 
     fn copy_companions(&self, to: &Path) -> Result<()> {
-        for name in files::names(self.folder())? {
+        for name in files::visible_names(self.folder())? {
             let source = self.folder().join(&name);
             if is_companion(&name) && source.is_file() {
-                // Not `fs::copy`, which would carry over a cache's read-only permissions.
+                // `fs::copy` would carry over a cache's read-only permissions.
                 let bytes = fs::read(&source).with_context(|| format!("can't read {}", source.display()))?;
                 write_file(&to.join(name), &bytes)?;
             }
@@ -111,36 +114,45 @@ impl Checkpoint {
     }
 }
 
-fn is_companion(name: &str) -> bool {
-    COMPANIONS.iter().any(|start| name.starts_with(start))
+/// A whole tensor as MLX stores it.
+struct MlxTensor {
+    declared: Declared,
+    name: String,
+    shape: Vec<usize>,
 }
 
-/// Whether an unfinished copy may have a file of this name.
-pub(super) fn is_written_before_config(name: &str) -> bool {
-    is_companion(name) || name == files::INDEX || name.starts_with("model") && name.ends_with(".safetensors")
-}
-
-/// The whole tensor that holds a weight in MLX's spelling, with its name and shape.
-fn as_mlx_stores(declared: &Declared) -> Result<(Declared, String, Vec<usize>)> {
-    let (mut origin, mut whole) = (&declared.origin, declared.clone());
-    loop {
-        match origin {
-            Origin::Tensor { name, shape } => return Ok((whole, name.clone(), shape.clone())),
-            Origin::FirstOf(spellings) if !spellings.is_empty() => origin = &spellings[0],
-            Origin::Beside { of, .. } => origin = of,
-            Origin::Rows { of, pick, period } => {
-                whole = Declared { rows: whole.rows / pick.len() * period, origin: (**of).clone(), ..whole };
-                origin = of;
+impl MlxTensor {
+    /// The tensor that holds a weight, which may be only some of its rows. MLX's spelling is a family's
+    /// first.
+    fn holding(weight: &Declared) -> Result<Self> {
+        let mut origin = &weight.origin;
+        let mut whole = weight.clone();
+        loop {
+            match origin {
+                Origin::Tensor { name, shape } => {
+                    return Ok(Self { declared: whole, name: name.clone(), shape: shape.clone() });
+                }
+                Origin::FirstOf(spellings) if !spellings.is_empty() => origin = &spellings[0],
+                Origin::Beside { of, .. } => origin = of,
+                Origin::Rows { of, pick, period } => {
+                    whole =
+                        Declared { rows: whole.rows / pick.len() * period, origin: (**of).clone(), ..whole };
+                    origin = of;
+                }
+                _ => bail!("this family does not say how MLX stores `{}`", origin.name()),
             }
-            _ => bail!("this family does not say how MLX stores `{}`", origin.name()),
         }
     }
 }
 
+/// A dense weight of type `dtype` with the values of `source`.
 fn narrowed(source: Weight, dtype: DType) -> Weight {
-    let (name, rows, cols) = (source.name.clone(), source.rows, source.cols);
+    let name = source.name.clone();
+    let Weight { rows, cols, .. } = source;
     Weight::new(&name, rows, cols, Format::Dense(dtype), move |rows: Range<usize>, out: &mut Slab| {
-        source.read(rows)?.to_f32().into_iter().for_each(|value| dtype.push(&mut out.codes, value));
+        for value in source.read(rows)?.to_f32() {
+            dtype.push(&mut out.codes, value);
+        }
         Ok(())
     })
 }
@@ -152,18 +164,17 @@ fn write_weights(
 ) -> Result<()> {
     let total: usize = entries.iter().map(|entry| entry.weight.bytes()).sum();
     let shards = split(entries, SHARD_BYTES);
-    let (mut done, mut weight_map) = (0, Object::new());
+    let mut done = 0;
+    let mut weight_map = Object::new();
     for (number, shard) in (1..).zip(&shards) {
-        let file = match shards.len() {
-            1 => "model.safetensors".to_owned(),
-            count => format!("model-{number:05}-of-{count:05}.safetensors"),
-        };
+        let file = shard_name(number, shards.len());
         shard::write(&folder.join(&file), shard, |bytes| {
             done += bytes as u64;
             progress(done, total as u64)
         })?;
-        weight_map
-            .extend(shard.iter().flat_map(Entry::tensors).map(|(name, ..)| (name, file.clone().into())));
+        for tensor in shard.iter().flat_map(Entry::tensors) {
+            weight_map.insert(tensor.name, file.clone().into());
+        }
     }
     write_json(
         &folder.join(files::INDEX),
@@ -171,7 +182,8 @@ fn write_weights(
     )
 }
 
-/// Runs of at most `limit` bytes, but for an entry that is larger by itself.
+/// Splits the entries into runs of at most `limit` bytes. An entry that is larger than that is a run by
+/// itself.
 fn split(mut entries: &[Entry], limit: usize) -> Vec<&[Entry]> {
     let mut shards = Vec::new();
     while !entries.is_empty() {
@@ -191,7 +203,8 @@ fn write_json(path: &Path, value: &Value) -> Result<()> {
     write_file(path, format!("{value:#}\n").as_bytes())
 }
 
-/// It is on the disk before the folder takes its name, so that a power cut can't leave a model with an empty file.
+/// The file is on the disk before the folder takes its name, so that a power cut can't leave a model with an
+/// empty file.
 fn write_file(path: &Path, bytes: &[u8]) -> Result<()> {
     let mut file = File::create_new(path)?;
     file.write_all(bytes)?;

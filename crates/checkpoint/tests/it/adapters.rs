@@ -17,7 +17,10 @@ fn factor(rows: usize, cols: usize, seed: usize) -> Tensor {
 
 /// Adds `scale * b · a` to a matrix.
 fn merge(weight: &mut Tensor, b: &Tensor, a: &Tensor, scale: f32) {
-    let (mut values, b, a, cols) = (weight.values(), b.values(), a.values(), weight.shape[1]);
+    let mut values = weight.values();
+    let b = b.values();
+    let a = a.values();
+    let cols = weight.shape[1];
     for (at, value) in values.iter_mut().enumerate() {
         *value += scale * (0..RANK).map(|r| b[at / cols * RANK + r] * a[r * cols + at % cols]).sum::<f32>();
     }
@@ -26,9 +29,11 @@ fn merge(weight: &mut Tensor, b: &Tensor, a: &Tensor, scale: f32) {
 
 /// Adapts every matrix of a case, and compares that with merging. `scale` gives each module's.
 fn check(case: &str, config: &Value, scale: impl Fn(&str) -> f32) {
-    let (mut adapted, merged) = (Sample::of(case), Sample::of(case));
+    let mut adapted = Sample::of(case);
+    let merged = Sample::of(case);
     let is_mlx = config.get("lora_parameters").is_some();
-    let (mut weights, mut factors) = (merged.tensors(WEIGHTS), Tensors::new());
+    let mut weights = merged.tensors(WEIGHTS);
+    let mut factors = Tensors::new();
     // PEFT adapts a tied table and its head apart.
     if !is_mlx && !weights.contains_key("lm_head.weight") {
         weights.insert("lm_head.weight".into(), weights["model.embed_tokens.weight"].clone());
@@ -38,7 +43,8 @@ fn check(case: &str, config: &Value, scale: impl Fn(&str) -> f32) {
         let (Some(module), &[rows, cols]) = (name.strip_suffix(".weight"), &weight.shape[..]) else {
             continue;
         };
-        let (b, a) = (factor(rows, RANK, seed), factor(RANK, cols, seed + 1));
+        let b = factor(rows, RANK, seed);
+        let a = factor(RANK, cols, seed + 1);
         merge(weight, &b, &a, scale(module));
         let stored = match (is_mlx, module.ends_with("embed_tokens")) {
             (true, true) => [("lora_a", b), ("lora_b", a)],
@@ -118,7 +124,8 @@ fn patterns_that_cannot_be_right_are_refused() {
 #[test]
 fn a_saved_table_takes_the_place_of_the_bases() {
     const TABLE: &str = "model.embed_tokens.weight";
-    let (sample, merged) = (Sample::of("llama_lora"), Sample::of("llama_lora"));
+    let sample = Sample::of("llama_lora");
+    let merged = Sample::of("llama_lora");
     let table = sample.tensors(WEIGHTS).remove(TABLE).unwrap();
     let changed = factor(table.shape[0], table.shape[1], 7);
     let clean = sample.tensors(FACTORS);
@@ -163,7 +170,8 @@ fn an_adapters_other_tensors_are_refused_unless_they_are_a_towers() {
 fn peft_adapts_a_tied_head_with_its_table_if_asked() {
     let sample = Sample::of("llama_lora");
     let rank = sample.json(CONFIG)["r"].as_u64().unwrap() as usize;
-    let (a, b) = (factor(rank, 320, 1), factor(128, rank, 2));
+    let a = factor(rank, 320, 1);
+    let b = factor(128, rank, 2);
     let mut factors = sample.tensors(FACTORS);
     factors.insert("model.embed_tokens.lora_embedding_A".into(), a.clone());
     factors.insert("model.embed_tokens.lora_embedding_B".into(), b.clone());

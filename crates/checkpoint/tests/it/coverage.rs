@@ -48,7 +48,8 @@ fn a_file_of_any_name_counts_if_it_holds_a_models_tensor() {
 #[test]
 fn quantize_refuses_such_a_tensor_too() {
     let sample = with_tensors("mistral", &["lm_head.bias"], 0.5);
-    let (out, to) = (sample.scratch.path().join("out"), Quantization::affine(4).unwrap());
+    let out = sample.scratch.path().join("out");
+    let to = Quantization::affine(4).unwrap();
     let error =
         Checkpoint::open(&sample.folder).unwrap().write_quantized(&out, to, |_, _| Ok(())).unwrap_err();
     assert!(format!("{error:#}").contains("`lm_head.bias`"), "{error:#}");

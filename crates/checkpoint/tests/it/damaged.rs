@@ -231,7 +231,8 @@ fn any_tensor_of_a_packed_module_that_is_missing_or_misshapen() {
         for name in names.filter(|name| !name.ends_with("shape") && !name.ends_with(".bias")) {
             let mut tensors = clean.clone();
             let tensor = tensors.get_mut(name).unwrap();
-            (tensor.shape, tensor.bytes) = (vec![0, 3], Vec::new());
+            tensor.shape = vec![0, 3];
+            tensor.bytes = Vec::new();
             let error = format!("{:#}", load(sample.save(WEIGHTS, &tensors)).expect_err(name));
             assert!(error.contains("down_proj"), "{name}: {error}");
             tensors.remove(name);

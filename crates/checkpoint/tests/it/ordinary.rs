@@ -171,7 +171,11 @@ fn the_second_gptq_format_stores_zero_points_as_they_are() {
     sample
         .edit("config.json", |config| config["quantization_config"]["checkpoint_format"] = "gptq_v2".into());
     let zeros = |all: &mut Tensors| {
-        all.iter_mut().filter(|(name, _)| name.ends_with("qzeros")).for_each(|(_, t)| t.bytes.fill(0x88))
+        for (name, tensor) in all {
+            if name.ends_with("qzeros") {
+                tensor.bytes.fill(0x88);
+            }
+        }
     };
     sample.edit_tensors(zeros).gives_the_reference();
 }
@@ -196,8 +200,10 @@ fn a_modules_own_setting_counts_in_the_models_size() {
         sample.set(json!({"quantization_config": {"quant_method": method, "bits": 4, "group_size": 64, key: entries}}));
         Checkpoint::open(&sample.folder).unwrap().summary(None).unwrap().weight_bytes
     };
-    let (usual, values) = (bytes("gptq", "dynamic", json!(null)), 64 * 128);
-    let (wider, dense) = (values / 2, values * 3 / 2 - values / 64 * 4);
+    let usual = bytes("gptq", "dynamic", json!(null));
+    let values = 64 * 128;
+    let wider = values / 2;
+    let dense = values * 3 / 2 - values / 64 * 4;
     for name in ["model.layers.1.mlp.up_proj", "model.language_model.layers.1.mlp.up_proj", r".*\.1\.mlp\.up"]
     {
         assert_eq!(bytes("auto-round", "extra_config", json!({name: {"bits": 8}})) - usual, wider);

@@ -51,7 +51,8 @@ fn every_mode_writes_the_tensors_that_mlx_lm_writes() {
     for (mode, bits, case) in
         [("affine", 3, "q3"), ("mxfp4", 4, "mxfp4"), ("mxfp8", 8, "mxfp8"), ("nvfp4", 4, "nvfp4")]
     {
-        let (sample, theirs) = (Sample::of("llama"), Sample::of(&format!("mlx_llama_{case}")));
+        let sample = Sample::of("llama");
+        let theirs = Sample::of(&format!("mlx_llama_{case}"));
         write(&sample, Quantization::new(mode.parse().unwrap(), Some(bits), None).unwrap()).unwrap();
         let layout = |sample: &Sample, file| {
             Vec::from_iter(sample.tensors(file).into_iter().map(|(name, t)| (name, t.dtype, t.shape)))
@@ -79,7 +80,8 @@ fn a_quantized_model_only_ever_loses_bits() {
 
 #[test]
 fn nothing_is_overwritten() {
-    let (sample, to) = (Sample::of("llama"), Quantization::affine(4).unwrap());
+    let sample = Sample::of("llama");
+    let to = Quantization::affine(4).unwrap();
     fs::create_dir(sample.path("out")).unwrap();
     sample.write("out/notes.txt", "mine");
     assert!(write(&sample, to).unwrap_err().to_string().contains("already exists"));
@@ -106,7 +108,8 @@ fn a_failure_halfway_leaves_nothing() {
 
 #[test]
 fn a_run_that_is_stopped_takes_back_the_folders_that_it_made() {
-    let (sample, to) = (Sample::of("llama"), Quantization::affine(4).unwrap());
+    let sample = Sample::of("llama");
+    let to = Quantization::affine(4).unwrap();
     fs::create_dir(sample.path("empty")).unwrap();
     for out in ["empty", "empty/new/deeper/out", "empty/new/.."] {
         let checkpoint = Checkpoint::open(&sample.folder).unwrap();
@@ -117,11 +120,13 @@ fn a_run_that_is_stopped_takes_back_the_folders_that_it_made() {
 
 #[test]
 fn an_empty_folder_is_filled_in_place() {
-    let (sample, to) = (Sample::of("llama"), Quantization::affine(4).unwrap());
+    let sample = Sample::of("llama");
+    let to = Quantization::affine(4).unwrap();
     write(&sample, to).unwrap();
     fs::create_dir_all(sample.path("mount/disk/lost+found")).unwrap();
     std::os::unix::fs::symlink("mount/disk", sample.path("link")).unwrap();
-    let (checkpoint, disk) = (Checkpoint::open(&sample.folder).unwrap(), sample.path("mount/disk"));
+    let checkpoint = Checkpoint::open(&sample.folder).unwrap();
+    let disk = sample.path("mount/disk");
     let inode = disk.metadata().unwrap().ino();
     let parent_is_untouched = |_, _| {
         assert_eq!(names_in(&sample.path("mount")), ["disk"]);
@@ -136,7 +141,8 @@ fn an_empty_folder_is_filled_in_place() {
 
 #[test]
 fn a_run_clears_what_a_killed_one_left_and_nothing_else() {
-    let (sample, to) = (Sample::of("llama"), Quantization::affine(4).unwrap());
+    let sample = Sample::of("llama");
+    let to = Quantization::affine(4).unwrap();
     let plant = |folder: &str, names: &[&str]| {
         fs::create_dir_all(sample.path(folder)).unwrap();
         for name in names {
@@ -149,7 +155,8 @@ fn a_run_clears_what_a_killed_one_left_and_nothing_else() {
     plant("out.partial-celer-backup", &[WEIGHTS]);
     plant("out.partial-celer-in-use", &[".celer-unfinished", WEIGHTS, "notes.txt"]);
     let partials = || names_in(&sample.folder).iter().filter(|name| name.contains(".partial-")).count();
-    let (checkpoint, out) = (Checkpoint::open(&sample.folder).unwrap(), sample.path("out"));
+    let checkpoint = Checkpoint::open(&sample.folder).unwrap();
+    let out = sample.path("out");
     let stopped = checkpoint.write_quantized(&out, to, |_, _| {
         assert!(!sample.path("out.partial-celer-killed").exists());
         checkpoint.write_quantized(&out, to, |_, _| anyhow::bail!("stopped with {}", partials()))

@@ -43,9 +43,13 @@ impl Tensor {
     }
 
     pub(crate) fn transposed(&self) -> Self {
-        let ([rows, cols], values) = ([self.shape[0], self.shape[1]], self.values());
-        let turned: Vec<_> = (0..rows * cols).map(|at| values[at % rows * cols + at / rows]).collect();
-        Self::new(&[cols, rows], &turned)
+        let [rows, cols] = self.shape[..] else { panic!("only a matrix can be transposed") };
+        let values = self.values();
+        let mut transposed = Vec::new();
+        for col in 0..cols {
+            transposed.extend((0..rows).map(|row| values[row * cols + col]));
+        }
+        Self::new(&[cols, rows], &transposed)
     }
 }
 
@@ -65,8 +69,10 @@ impl Sample {
         let folder = scratch.path().join("my modèle 模型");
         copy_folder(case, &folder);
         let mut options = LoadOptions::new(Settings::default());
-        (options.backend, options.precision) = (Some("cpu".into()), Precision::F32);
-        (options.threads, options.score_width) = (Some(1), 48);
+        options.backend = Some("cpu".into());
+        options.precision = Precision::F32;
+        options.threads = Some(1);
+        options.score_width = 48;
         options.adapter = Some(folder.join("adapter")).filter(|adapter| adapter.exists());
         Self { folder, options, scratch }
     }
@@ -204,9 +210,10 @@ fn copy_folder(from: &Path, to: &Path) {
     fs::create_dir(to).unwrap();
     for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
         let target = to.join(entry.file_name());
-        match entry.path().is_dir() {
-            true => copy_folder(&entry.path(), &target),
-            false => fs::write(target, fs::read(entry.path()).unwrap()).unwrap(),
+        if entry.path().is_dir() {
+            copy_folder(&entry.path(), &target);
+        } else {
+            fs::write(target, fs::read(entry.path()).unwrap()).unwrap();
         }
     }
 }

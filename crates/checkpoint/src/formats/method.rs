@@ -1,0 +1,192 @@
+//! Reads the section of a config that says how its weights were quantized.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result, ensure};
+use celer_core::Config;
+use serde_json::Value;
+
+use super::gptq::Writer;
+use super::settings::{ConfigGroup, Setting, Settings};
+use crate::names::canonical;
+use crate::quantization::{Mode, Quantization};
+
+/// Sections that ask for activations to be rotated at run time, to match weights that were rotated.
+const ROTATIONS: [&str; 5] =
+    ["hadamard_config", "rotation", "rotation_config", "spinquant_config", "transform_config"];
+
+pub(super) enum Method {
+    Dense,
+    Mlx(MlxSettings),
+    Mxfp4,
+    Awq { settings: Settings, has_zeros: bool },
+    Gptq { settings: Settings, writer: Writer },
+    Compressed(Settings),
+    Fp8 { block: Option<BlockSize> },
+}
+
+/// The part of an FP8 matrix that shares one scale.
+#[derive(Clone, Copy)]
+pub(super) struct BlockSize {
+    pub(super) rows: usize,
+    pub(super) cols: usize,
+}
+
+impl Method {
+    pub(super) fn new(section: Config) -> Result<Self> {
+        // MLX is the one writer that does not name itself.
+        let Some(method) = section.optional::<String>("quant_method")? else {
+            return Ok(Self::Mlx(MlxSettings::new(section)?));
+        };
+        for key in ROTATIONS {
+            let is_off =
+                |value: Value| value == false || value.as_object().is_some_and(|keys| keys.is_empty());
+            ensure!(section.optional(key)?.is_none_or(is_off), section.invalid(key, "empty"));
+        }
+        match method.to_lowercase().as_str() {
+            "mxfp4" => Ok(Self::Mxfp4),
+            "fp8" => Self::fp8(&section),
+            "awq" => Self::awq(&section),
+            "gptq" => Self::gptq(&section),
+            "auto-round" => Self::auto_round(&section),
+            "compressed-tensors" => Self::compressed(&section),
+            _ => {
+                Err(section
+                    .invalid("quant_method", "auto-round, awq, gptq, compressed-tensors, fp8 or mxfp4"))
+            }
+        }
+    }
+
+    fn fp8(section: &Config) -> Result<Self> {
+        section.only("fmt", "e4m3")?;
+        Ok(Self::Fp8 { block: block_size(section, "weight_block_size")? })
+    }
+
+    fn awq(section: &Config) -> Result<Self> {
+        section.only("bits", 4)?;
+        one_of(section, &["version", "format"], &["gemm"])?;
+        let has_zeros = section.optional("zero_point")?.unwrap_or(true);
+        Ok(Self::Awq { settings: Settings::awq(section, !has_zeros)?, has_zeros })
+    }
+
+    fn gptq(section: &Config) -> Result<Self> {
+        section.only("is_marlin_format", false)?;
+        let writer = match one_of(section, &["checkpoint_format", "format"], &["gptq", "gptq_v2"])? {
+            "gptq_v2" => Writer::PLAIN,
+            _ => Writer::of_gptq(section)?,
+        };
+        Ok(Self::Gptq { settings: Settings::gptq(section)?, writer })
+    }
+
+    /// [AutoRound](https://github.com/intel/auto-round) chooses the codes, and packs them as GPTQ or AWQ
+    /// does.
+    fn auto_round(section: &Config) -> Result<Self> {
+        const KEY: &str = "packing_format";
+        // It has several names for integers, such as `int_sym`, and `mx_int` is none of them.
+        let is_integer = |name: String| name.contains("int") && !name.contains("mx");
+        ensure!(section.optional("data_type")?.is_none_or(is_integer), section.invalid("data_type", "int"));
+        let settings = Settings::auto_round(section)?;
+        let stated = section.optional::<String>(KEY)?.unwrap_or_else(|| "auto".into());
+        match stated.strip_prefix("auto_round:").unwrap_or(&stated) {
+            "auto" | "auto_gptq" | "gptq" => {
+                Ok(Self::Gptq { settings, writer: Writer::of_auto_round(section)? })
+            }
+            "auto_round" | "gptqmodel" => Ok(Self::Gptq { settings, writer: Writer::PLAIN }),
+            "auto_awq" | "awq" => {
+                section.only("bits", 4)?;
+                Ok(Self::Awq { settings, has_zeros: true })
+            }
+            _ => Err(section.invalid(
+                KEY,
+                "auto_round, auto_round:auto_gptq, auto_round:gptqmodel or auto_round:auto_awq",
+            )),
+        }
+    }
+
+    fn compressed(section: &Config) -> Result<Self> {
+        let format = one_of(section, &["format"], &["pack-quantized", "float-quantized"])?;
+        let entries = section.section("config_groups")?.unwrap_or_default();
+        let mut groups = Vec::new();
+        for name in entries.keys() {
+            let entry = entries.section(name)?.unwrap_or_default();
+            let Some(weights) = entry.section("weights")? else { continue };
+            if format == "float-quantized" {
+                return Ok(Self::Fp8 { block: block_size(&weights, "block_structure")? });
+            }
+            groups.push(ConfigGroup { targets: entry.optional("targets")?.unwrap_or_default(), weights });
+        }
+        Ok(Self::Compressed(Settings::compressed(&groups)?))
+    }
+
+    /// The settings of a method that has integer codes with zero points.
+    pub(super) fn settings(&self) -> Option<&Settings> {
+        match self {
+            Self::Awq { settings, .. } | Self::Gptq { settings, .. } | Self::Compressed(settings) => {
+                Some(settings)
+            }
+            Self::Dense | Self::Mlx(_) | Self::Mxfp4 | Self::Fp8 { .. } => None,
+        }
+    }
+
+    /// What the config says about a module's integer codes, if it gives the module any.
+    pub(super) fn setting(&self, module: &str) -> Result<Option<Setting>> {
+        match self.settings() {
+            Some(settings) => settings.of(module),
+            None => Ok(None),
+        }
+    }
+}
+
+/// MLX's `quantization` section. It holds the default setting, and an entry for each module that differs.
+pub(super) struct MlxSettings {
+    section: Config,
+    /// The key of each entry, by the canonical name of its module.
+    keys: HashMap<String, String>,
+}
+
+impl MlxSettings {
+    fn new(section: Config) -> Result<Self> {
+        // Every mode is checked here, because shapes can't tell an unknown mode from a known one.
+        mlx_mode(&section)?;
+        for key in section.keys() {
+            if let Ok(Some(entry)) = section.section(key) {
+                mlx_mode(&entry)?;
+            }
+        }
+        let keys = section.keys().map(|key| (canonical(key), key.to_owned())).collect();
+        Ok(Self { section, keys })
+    }
+
+    /// A module's setting. Its entry may also be `true` for the default, or `false` to leave it dense.
+    pub(super) fn of(&self, module: &str) -> Result<Option<Quantization>> {
+        let own_entry = match self.keys.get(module) {
+            Some(key) if self.section.optional(key)? == Some(Value::Bool(false)) => return Ok(None),
+            Some(key) => self.section.section(key).ok().flatten(),
+            None => None,
+        };
+        let entry = own_entry.as_ref().unwrap_or(&self.section);
+        let setting =
+            Quantization::new(mlx_mode(entry)?, entry.optional("bits")?, entry.optional("group_size")?);
+        setting.map(Some).context("the config's `quantization` is not valid")
+    }
+}
+
+fn mlx_mode(entry: &Config) -> Result<Mode> {
+    let Some(name) = entry.optional::<String>("mode")? else { return Ok(Mode::Affine) };
+    name.parse().map_err(|_| entry.invalid("mode", "affine, mxfp4, mxfp8 or nvfp4"))
+}
+
+/// The value of the first of `keys` that is stated, which must be one of `allowed`. The first of those is the
+/// default.
+fn one_of<'a>(section: &Config, keys: &[&str], allowed: &[&'a str]) -> Result<&'a str> {
+    let Some(key) = keys.iter().find(|key| section.states(key)) else { return Ok(allowed[0]) };
+    let value: String = section.get(key)?;
+    let found = allowed.iter().copied().find(|name| name.eq_ignore_ascii_case(&value));
+    found.ok_or_else(|| section.invalid(key, allowed.join(" or ")))
+}
+
+fn block_size(section: &Config, key: &str) -> Result<Option<BlockSize>> {
+    let Some([rows, cols]) = section.optional::<[usize; 2]>(key)? else { return Ok(None) };
+    ensure!(rows > 0 && cols > 0, section.invalid(key, "two sizes above zero"));
+    Ok(Some(BlockSize { rows, cols }))
+}

@@ -1,0 +1,28 @@
+//! The names of tensors and of the modules that hold them.
+
+/// What PEFT puts before the name of each module in an adapter's file.
+pub(crate) const PEFT_PREFIX: &str = "base_model.model.";
+
+/// A name without the prefixes that multimodal wrappers and PEFT put before it.
+pub(crate) fn canonical(name: &str) -> String {
+    let name = name.strip_prefix(PEFT_PREFIX).unwrap_or(name);
+    match name.strip_prefix("model.language_model.") {
+        Some(rest) => format!("model.{rest}"),
+        None => name.strip_prefix("language_model.").unwrap_or(name).to_owned(),
+    }
+}
+
+/// The module that holds the tensor `name`.
+pub(crate) fn module_of(name: &str) -> &str {
+    name.strip_suffix(".weight").unwrap_or(name)
+}
+
+/// The name of the tensor `leaf` in the module that holds the tensor `name`.
+pub(crate) fn sibling(name: &str, leaf: &str) -> String {
+    format!("{}.{leaf}", module_of(name))
+}
+
+/// Puts a number, such as an expert's, in place of the `#` in a name.
+pub(crate) fn numbered(name: &str, number: usize) -> String {
+    name.replace('#', &number.to_string())
+}

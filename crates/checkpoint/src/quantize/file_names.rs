@@ -1,0 +1,38 @@
+//! The files that a quantized copy consists of.
+
+use crate::files::INDEX;
+
+pub(super) const CONFIG: &str = "config.json";
+
+/// How the names start of the files that are copied as they are.
+const COMPANIONS: [&str; 10] = [
+    "LICENSE",
+    "NOTICE",
+    "added_tokens.json",
+    "chat_template",
+    "generation_config.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tiktoken.model",
+    "tokenizer",
+    "vocab.json",
+];
+
+pub(super) fn is_companion(name: &str) -> bool {
+    COMPANIONS.iter().any(|start| name.starts_with(start))
+}
+
+/// The name of one of `count` weight files, which are numbered from one.
+pub(super) fn shard_name(number: usize, count: usize) -> String {
+    if count == 1 {
+        "model.safetensors".to_owned()
+    } else {
+        format!("model-{number:05}-of-{count:05}.safetensors")
+    }
+}
+
+/// Whether an unfinished copy may have a file of this name.
+pub(super) fn is_written_before_config(name: &str) -> bool {
+    let is_shard = name.starts_with("model") && name.ends_with(".safetensors");
+    is_shard || name == INDEX || is_companion(name)
+}
