@@ -87,7 +87,8 @@ impl Stranger<'_> {
         )?;
         process::run(self.cargo(&["build"]).current_dir(&project))?;
 
-        let (llama, renamed) = (self.workspace.root.join(TINY_LLAMA), self.fresh("my_llama")?);
+        let llama = self.workspace.root.join(TINY_LLAMA);
+        let renamed = self.fresh("my_llama")?;
         for file in llama.read_dir()? {
             let file = file?;
             fs::copy(file.path(), renamed.join(file.file_name()))?;
@@ -97,14 +98,15 @@ impl Stranger<'_> {
         fs::write(renamed.join("config.json"), config.to_string())?;
 
         let program = || Command::new(self.folder.join("target/debug/program"));
-        let [built_in, own] = [&llama, &renamed].map(|model| process::read(program().arg(model)));
-        let (built_in, own) = (built_in?, own?);
+        let built_in = process::read(program().arg(&llama))?;
+        let own = process::read(program().arg(&renamed))?;
         ensure!(!own.is_empty() && own == built_in, "its own Llama wrote {own:?}, and ours {built_in:?}");
         answers(&mut program())
     }
 
     fn archive(&self) -> Result<()> {
-        let (archive, unpacked) = (dist::pack(self.workspace)?, self.fresh("unpacked")?);
+        let archive = dist::pack(self.workspace)?;
+        let unpacked = self.fresh("unpacked")?;
         process::run(
             Command::new("tar").current_dir(&unpacked).arg("--strip-components=1").arg("-xzf").arg(archive),
         )?;

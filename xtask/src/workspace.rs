@@ -160,7 +160,8 @@ impl Workspace {
     fn read_folder(&mut self, folder: &Path) -> Result<()> {
         for entry in folder.read_dir().with_context(|| format!("cannot list {}", folder.display()))? {
             let entry = entry?;
-            let (path, kind) = (entry.path(), entry.file_type()?);
+            let path = entry.path();
+            let kind = entry.file_type()?;
             let name = relative(&self.root, &path);
             if kind.is_dir() {
                 if !self.is_foreign(&path) {
@@ -169,7 +170,9 @@ impl Workspace {
                 continue;
             }
             self.files.push(name.clone());
-            if let Some(language) = Language::of(&name).filter(|_| kind.is_file()) {
+            if kind.is_file()
+                && let Some(language) = Language::of(&name)
+            {
                 let text = read_text(&path).with_context(|| format!("cannot read {name}"))?;
                 self.sources.push(Source::new(name, language, &text)?);
             }

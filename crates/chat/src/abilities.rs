@@ -12,7 +12,7 @@ const SYSTEM: &str = "probe_system";
 const LATER: &str = "probe_later";
 
 #[derive(Clone)]
-pub(crate) struct Abilities {
+pub(crate) struct TemplateAbilities {
     pub(crate) form: Form,
     pub(crate) system: SystemPlace,
     /// It shows a later system turn where it stands, and leaves what comes before as it was.
@@ -56,12 +56,13 @@ pub(crate) struct Preambles {
     pub(crate) after_answer: bool,
 }
 
-impl Abilities {
+impl TemplateAbilities {
     pub(crate) fn of(probe: &Probe, found: &Found) -> Self {
         let plain = probe.without_tools();
         let shows =
             |probe: &Probe, messages: &[Message], words: &[&str]| in_order(&probe.render(messages), words);
-        let (system, later) = (|role| Message::new(role, SYSTEM), |role| Message::new(role, LATER));
+        let system = |role| Message::new(role, SYSTEM);
+        let later = |role| Message::new(role, LATER);
 
         // Where calls can't be shown, results follow a turn of text.
         let calls = found.is_rendered && opens_every_series(probe, found);
@@ -139,7 +140,8 @@ impl Abilities {
 
 /// Whether the turn shows after the round of a tool, changes nothing before it, and is followed by an invitation.
 fn keeps_start(probe: &Probe, round: &[Message], turn: Message) -> bool {
-    let (before, after) = (probe.render(round), probe.render(&[round, &[turn]].concat()));
+    let before = probe.render(round);
+    let after = probe.render(&[round, &[turn]].concat());
     let (Some((start, end)), Some((_, new_end))) = (before.split_once(RESULT), after.split_once(LATER))
     else {
         return false;

@@ -7,9 +7,9 @@ use celer_allowance::JsonSize;
 use celer_template::{ChatRequest, ChatTemplate, Message, OverBudget};
 use celer_tokenizer::{Controls, Detokenizer, Tokenizer};
 use celer_tools::probe::{Probe, answer, question};
-use celer_tools::{Demands, Dialect, Format, Grammar, ParserSetup, ReplyParser, Thinking};
+use celer_tools::{Demands, Dialect, Format, Found, Grammar, ParserSetup, ReplyParser, Thinking};
 
-use crate::abilities::Abilities;
+use crate::abilities::TemplateAbilities;
 use crate::opening::Opening;
 use crate::repair::Repair;
 use crate::rules::ReplyRules;
@@ -24,7 +24,7 @@ pub struct Chat {
     tokenizer: Tokenizer,
     template: ChatTemplate,
     dialect: Arc<Dialect>,
-    abilities: Abilities,
+    abilities: TemplateAbilities,
     controls: Controls,
     notes: Vec<String>,
 }
@@ -57,15 +57,8 @@ impl Chat {
     pub fn new(tokenizer: Tokenizer, template: ChatTemplate) -> Result<Self> {
         let probe = Probe::new(&template);
         let found = Dialect::find(&probe, &tokenizer);
-        let abilities = Abilities::of(&probe, &found);
-        let mut notes = Vec::from_iter(found.declared_error.map(|error| {
-            format!("the tokenizer's response_template is not used, so replies are read by the chat template: {error:#}")
-        }));
-        notes.extend(found.is_taught.then(|| {
-            "no syntax for tool calls was found in the chat template, so a request with tools teaches the model \
-             Hermes's; a model that was not trained on that may call them badly"
-                .to_owned()
-        }));
+        let abilities = TemplateAbilities::of(&probe, &found);
+        let notes = notes_on(&found);
 
         // A template may put a role's token together from parts, so its output counts as well.
         let turns = [Message::new("system", "."), question(), answer(), question()];
@@ -97,9 +90,13 @@ impl Chat {
         let frame = &self.dialect.frame;
         let mut stand_ins = StandIns::new(&request)?;
         let tools: Arc<[_]> = rules.callable(normalize::normalize(&mut request, &mut stand_ins)?)?.into();
-        request.tools.take_if(|_| tools.is_empty());
-        let prefill =
-            request.messages.last().filter(|_| request.continues()).map(|last| last.text().to_owned());
+        if tools.is_empty() {
+            request.tools = None;
+        }
+        let prefill = match request.messages.last() {
+            Some(last) if request.continues() => Some(last.text().to_owned()),
+            _ => None,
+        };
         let guard =
             guard::protect(&self.controls, &mut request, &[&frame.reasoning_open, &frame.reasoning_close])?;
         let size = JsonSize::of(&request);
@@ -116,11 +113,14 @@ impl Chat {
             answer_start: &opening.answer_start,
         };
         let grammar = demands.grammar(&self.tokenizer, &self.dialect)?;
-        let reasoning = (opening.thinking != Thinking::Never).then(|| ReasoningMarks {
-            open: frame.reasoning_open.clone(),
-            close: frame.reasoning_close.clone(),
-            is_open: opening.thinking == Thinking::Open,
-        });
+        let reasoning = match opening.thinking {
+            Thinking::Never => None,
+            thinking => Some(ReasoningMarks {
+                open: frame.reasoning_open.clone(),
+                close: frame.reasoning_close.clone(),
+                is_open: thinking == Thinking::Open,
+            }),
+        };
         let call_texts = if tools.is_empty() { Vec::new() } else { self.dialect.call_texts() };
         let mut detokenizer =
             Detokenizer::new(&self.tokenizer).keep_markup(&[frame.texts(), call_texts].concat());
@@ -146,7 +146,7 @@ impl Chat {
     /// A template that fails on a conversation would fail on all that continue it. So it is asked for less and
     /// less, down to plain turns of text. If it refuses even those, its first complaint is the error.
     fn render(&self, request: &ChatRequest, stand_ins: &StandIns) -> Result<String> {
-        let render = |abilities: &Abilities| {
+        let render = |abilities: &TemplateAbilities| {
             let mut stand_ins = stand_ins.clone();
             let request = Repair { can: abilities, dialect: &self.dialect, stand_ins: &mut stand_ins }
                 .apply(request.clone());
@@ -160,4 +160,20 @@ impl Chat {
             self.abilities.fallbacks().iter().find_map(|abilities| render(abilities).ok()).ok_or(error)
         })
     }
+}
+
+/// What someone who serves the model should be told about its dialect.
+fn notes_on(found: &Found) -> Vec<String> {
+    let mut notes = Vec::new();
+    if let Some(error) = &found.declared_error {
+        notes.push(format!(
+            "the tokenizer's response_template is not used, so replies are read by the chat template: {error:#}"
+        ));
+    }
+    if found.is_taught {
+        let note = "no syntax for tool calls was found in the chat template, so a request with tools teaches the \
+                    model Hermes's; a model that was not trained on that may call them badly";
+        notes.push(note.to_owned());
+    }
+    notes
 }

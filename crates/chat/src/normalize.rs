@@ -94,7 +94,8 @@ fn name_results(messages: &mut [Message]) {
     let mut places: HashMap<Value, VecDeque<usize>> = HashMap::new();
     for message in messages {
         if let Some(calls) = message.0.get("tool_calls").and_then(Value::as_array) {
-            (unanswered, places) = (calls.iter().cloned().enumerate().collect(), HashMap::new());
+            unanswered = calls.iter().cloned().enumerate().collect();
+            places = HashMap::new();
             for (place, call) in calls.iter().enumerate() {
                 places.entry(call["id"].clone()).or_default().push_back(place);
             }

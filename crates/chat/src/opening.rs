@@ -13,7 +13,8 @@ pub(crate) struct Opening {
 impl Opening {
     /// `open_invitation` is how the template ends a prompt when it opens the reasoning itself.
     pub(crate) fn of(prompt: &str, prefill: Option<&str>, frame: &Frame, open_invitation: &str) -> Self {
-        let (open, close) = (frame.reasoning_open.as_str(), frame.reasoning_close.as_str());
+        let open = frame.reasoning_open.as_str();
+        let close = frame.reasoning_close.as_str();
         let prefill = prefill.unwrap_or_default();
         // Templates trim a message, and rewrite the reasoning in it.
         let prefill = if prompt.ends_with(prefill) { prefill } else { prefill.trim() };

@@ -63,7 +63,8 @@ impl StandIns {
     /// Replaces the numbers in compact JSON that have more digits than 64 bits hold.
     pub(crate) fn for_long_numbers(&mut self, json: &str) -> String {
         const SAFE_LENGTH: usize = 16;
-        let (mut replaced, mut rest) = (String::new(), json);
+        let mut replaced = String::new();
+        let mut rest = json;
         while let Some(start) = rest.find(|c: char| c == '"' || c == '-' || c.is_ascii_digit()) {
             replaced.push_str(&rest[..start]);
             let token;
@@ -72,9 +73,10 @@ impl StandIns {
                 text.parse::<serde_json::Number>()
                     .is_ok_and(|number| text.len() <= SAFE_LENGTH || number.to_string() == text)
             };
-            match token.starts_with('"') || is_exact(token) {
-                true => replaced.push_str(token),
-                false => replaced += &self.add(Original { text: token.into(), preamble: None }),
+            if token.starts_with('"') || is_exact(token) {
+                replaced.push_str(token);
+            } else {
+                replaced += &self.add(Original { text: token.into(), preamble: None });
             }
         }
         replaced + rest

@@ -39,9 +39,10 @@ impl Budget {
         env.set_recursion_limit(200);
         let deadline = Instant::now() + self.time;
         env.add_filter("(clock)", move || {
-            match Instant::now() < deadline && celer_allowance::check().is_ok() {
-                true => Ok(()),
-                false => Err(Error::from(ErrorKind::OutOfFuel)),
+            if Instant::now() < deadline && celer_allowance::check().is_ok() {
+                Ok(())
+            } else {
+                Err(Error::from(ErrorKind::OutOfFuel))
             }
         });
         env.add_filter("(bounded)", bounded);

@@ -76,7 +76,9 @@ fn dictsort(state: &State, dict: &Value, args: Rest<ValueOrKwargs>) -> Result<Va
 
 fn indent(state: &State, text: &str, args: Rest<ValueOrKwargs>) -> Result<String, Error> {
     let [width, first, blank] = bind(&args.into_values(), ["width", "first", "blank"])?;
-    let (width, first, blank) = (width.unwrap_or(4.into()), is_set(first), is_set(blank));
+    let width = width.unwrap_or(4.into());
+    let first = is_set(first);
+    let blank = is_set(blank);
     let (unit, count) = width.as_str().map_or((" ", width.as_usize().unwrap_or(0)), |text| (text, 1));
     let text = format!("{text}\n");
     let lines = methods::lines(state, &text, false)?;
@@ -150,7 +152,9 @@ fn truncate(text: &str, args: Rest<ValueOrKwargs>) -> Result<String, Error> {
         return Ok(text.to_owned());
     }
     let mut kept: String = text.chars().take(length.saturating_sub(end.chars().count())).collect();
-    if let Some(space) = kept.rfind(' ').filter(|_| !is_set(cut_words)) {
+    if !is_set(cut_words)
+        && let Some(space) = kept.rfind(' ')
+    {
         kept.truncate(space);
     }
     Ok(kept + end)

@@ -37,7 +37,8 @@ pub(crate) fn render(
     now: Option<DateTime>,
 ) -> Result<String> {
     ensure!(template.len() <= MAX_SOURCE_BYTES, "the chat template is over {MAX_SOURCE_BYTES} bytes long");
-    let (context, budget) = (Value::from(Serde(variables)), Budget::of(variables)?);
+    let context = Value::from(Serde(variables));
+    let budget = Budget::of(variables)?;
     contain("the chat template", || run(template, context, &budget, now))?.map_err(|error| explain(&error))
 }
 

@@ -112,7 +112,8 @@ pub(crate) fn pay_for_format(state: &State, text: &str, opener: char, args: &[Va
 
 /// minijinja steps through the key of `%(key)s` or `{0[key]}` by bytes, and panics within a wider character.
 fn has_ascii_keys(text: &str, opener: char) -> bool {
-    let (mut chars, mut in_field) = (text.chars().peekable(), false);
+    let mut chars = text.chars().peekable();
+    let mut in_field = false;
     while let Some(c) = chars.next() {
         let closer = match (opener, c) {
             _ if c == opener && chars.next_if_eq(&opener).is_some() => continue,
@@ -142,7 +143,7 @@ fn brace_specification(text: &str) -> Option<&str> {
     let rest = text.get(text.chars().next()?.len_utf8()..)?;
     let rest = rest.trim_start_matches(|c: char| c.is_ascii_digit() || "<>=^+- z#,_.".contains(c));
     let closes = rest.chars().take(2).any(|c| c == '}');
-    closes.then(|| &text[..text.len() - rest.len()])
+    if closes { Some(&text[..text.len() - rest.len()]) } else { None }
 }
 
 fn string(value: &Value) -> Result<&str, Error> {
@@ -174,7 +175,10 @@ fn split<'a>(text: &'a str, separator: Option<&str>, most: usize, back: bool) ->
                 } else {
                     rest.split_once(is_space)
                 };
-                let Some((word, others)) = cut.filter(|_| parts.len() < most) else { break };
+                let Some((word, others)) = cut else { break };
+                if parts.len() >= most {
+                    break;
+                }
                 parts.push(word);
                 rest = others;
             }

@@ -34,7 +34,8 @@ pub(crate) fn adapt<'a>(program: &Instructions<'a>) -> Instructions<'a> {
     let landings: HashSet<_> = steps.iter().filter_map(|step| target(&mut step.clone()).copied()).collect();
 
     let mut adapted = Instructions::new(program.name(), program.source());
-    let (mut moved_to, mut after_word) = (vec![0], false);
+    let mut moved_to = vec![0];
+    let mut after_word = false;
     for (index, step) in (0..).zip(steps) {
         let line = program.get_line(index).and_then(|line| line.try_into().ok()).unwrap_or(0);
         let clock = may_be_slow(&step, after_word && !landings.contains(&index))
@@ -90,7 +91,8 @@ fn filter(name: &str, operands: u16) -> Instruction<'_> {
 
 fn expand(step: Instruction<'_>, markup: bool) -> Vec<Instruction<'_>> {
     use Instruction as I;
-    let (bounded, generator) = (filter("(bounded)", 1), filter("(generator)", 1));
+    let bounded = filter("(bounded)", 1);
+    let generator = filter("(generator)", 1);
     // With `*args` the count is not known here. The go-between then gets the name alone, and refuses.
     let through = |between, name: &str, operands: Option<u16>| {
         vec![I::LoadConst(name.into()), filter(between, operands.map_or(1, |count| count.saturating_add(1)))]

@@ -87,7 +87,7 @@ fn scalar_repr(value: &Value) -> String {
 }
 
 pub(crate) fn as_float(value: &Value) -> Option<f64> {
-    (value.is_number() && !value.is_integer()).then(|| f64::try_from(value.clone()).ok())?
+    if value.is_number() && !value.is_integer() { f64::try_from(value.clone()).ok() } else { None }
 }
 
 /// The shortest digits that round-trip. Rust switches to an exponent where Python does, but spells it

@@ -65,7 +65,10 @@ impl ChatTemplate {
         let tokens = config.named_tokens().map(|(name, token)| (name.to_owned(), token.into())).collect();
         sources.retain(|_, source| !source.trim().is_empty());
         let response_template = config.get("response_template").cloned();
-        Ok((!sources.is_empty()).then_some(Self { sources, tokens, date: None, response_template }))
+        if sources.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some(Self { sources, tokens, date: None, response_template }))
     }
 
     /// Loads the template that an adapter was saved with, or else its base model's. Special tokens that the adapter
@@ -98,7 +101,10 @@ impl ChatTemplate {
 
     /// The Jinja source that renders a request with tools, or one without.
     pub fn source(&self, with_tools: bool) -> Result<&str> {
-        let source = self.sources.get("tool_use").filter(|_| with_tools).or(self.sources.get("default"));
+        let source = match self.sources.get("tool_use") {
+            Some(source) if with_tools => Some(source),
+            _ => self.sources.get("default"),
+        };
         source.map(String::as_str).with_context(|| {
             let names: Vec<_> = self.sources.keys().collect();
             format!("the model has the chat templates {names:?}, but none named \"default\"")
@@ -107,7 +113,9 @@ impl ChatTemplate {
 
     /// All of its Jinja source, to search for markup.
     pub fn sources(&self) -> String {
-        [false, true].map(|with_tools| self.source(with_tools).unwrap_or_default()).concat()
+        let without_tools = self.source(false).unwrap_or_default();
+        let with_tools = self.source(true).unwrap_or_default();
+        [without_tools, with_tools].concat()
     }
 
     /// Renders the request as it is given, ending with the opening of the model's turn.

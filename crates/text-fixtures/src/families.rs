@@ -159,7 +159,8 @@ pub fn read(mut parser: ReplyParser, pieces: impl IntoIterator<Item = impl AsRef
 
 /// Adds the events up, and checks that each call streams as what it turns out to be.
 pub fn collect(events: Vec<ReplyEvent>) -> Reply {
-    let (mut reply, mut streamed) = (Reply::default(), None);
+    let mut reply = Reply::default();
+    let mut streamed = None;
     for event in events {
         match (event, &mut streamed) {
             (ReplyEvent::Reasoning(text), None) => reply.reasoning += &text,

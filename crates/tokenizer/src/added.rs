@@ -50,7 +50,8 @@ pub(crate) fn complete(
     let missing: Vec<_> = declared.iter().filter(|(_, token)| !is_added(tokenizer, &token.content)).collect();
     if !missing.is_empty() {
         let mut next = tokenizer.get_vocab_size(true) as u32;
-        let (mut tokens, mut unused) = (Vec::new(), 0u32);
+        let mut tokens = Vec::new();
+        let mut unused = 0u32;
         for (&id, token) in missing {
             if tokenizer.token_to_id(&token.content).is_none() {
                 // Its id is taken: the side file is stale, and the tokenizer's own spelling stands.

@@ -59,10 +59,11 @@ pub fn read_object(path: &Path) -> Result<Map<String, Value>> {
 /// Replaces the non-finite numbers that Python writes, and JSON lacks, with `null`.
 fn null_non_finite(mut json: &str) -> String {
     let mut clean = String::with_capacity(json.len());
-    let (mut quoted, mut escaped) = (false, false);
+    let mut quoted = false;
+    let mut escaped = false;
     while let Some(c) = json.chars().next() {
         let after_word = ["-Infinity", "Infinity", "NaN"].iter().find_map(|word| json.strip_prefix(word));
-        if let Some(rest) = after_word.filter(|_| !quoted) {
+        if !quoted && let Some(rest) = after_word {
             clean.push_str("null");
             json = rest;
             continue;

@@ -80,7 +80,8 @@ impl<'a> Guard<'a> {
         let found = found.filter(|found| !kept.contains(&&text[found.range()]));
         let mut places: Vec<_> = found.map(|found| text.ceil_char_boundary(found.start() + 1)).collect();
         places.sort_unstable();
-        let (mut marked, mut copied) = (String::new(), 0);
+        let mut marked = String::new();
+        let mut copied = 0;
         for place in places {
             marked.push_str(&text[std::mem::replace(&mut copied, place)..place]);
             marked.push(self.mark);

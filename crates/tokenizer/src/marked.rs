@@ -29,7 +29,8 @@ impl Tokenizer {
 
 /// A SentencePiece vocabulary has control tokens among its pieces, and can arrive at one by itself.
 fn plain_tokens(model: &impl Model, text: &str, controls: &[u32]) -> tokenizers::Result<Vec<Token>> {
-    let (mut tokens, mut spelled) = (Vec::new(), HashMap::new());
+    let mut tokens = Vec::new();
+    let mut spelled = HashMap::new();
     for token in model.tokenize(text)? {
         if controls.binary_search(&token.id).is_err()
             || !*spelled.entry(token.id).or_insert_with(|| text.contains(&token.value))

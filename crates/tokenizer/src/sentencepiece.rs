@@ -43,7 +43,8 @@ pub(crate) fn convert(
             (true, Some(true)) => "always",
             (true, _) => "first",
         };
-        fixed_recipe(&model, prefix, config.token("unk_token").filter(|_| is_gemma))
+        let unknown = if is_gemma { config.token("unk_token") } else { None };
+        fixed_recipe(&model, prefix, unknown)
     } else {
         // Otherwise the space before the text would become part of each token's spelling.
         declared.values_mut().for_each(|token| token.normalized &= !model.normalizer.add_dummy_prefix());
@@ -62,7 +63,10 @@ pub(crate) fn convert(
     }
 
     let marker = |wanted, name| {
-        let token = config.token(name).filter(|_| flag(wanted) == Some(true))?;
+        if flag(wanted) != Some(true) {
+            return None;
+        }
+        let token = config.token(name)?;
         let added = declared.iter().find(|(_, added)| added.content == token).map(|(&id, _)| id as usize);
         Some((token, added.or_else(|| model.pieces.iter().position(|piece| piece.text == token))?))
     };
@@ -74,7 +78,7 @@ pub(crate) fn convert(
 fn fixed_recipe(model: &Model, prefix: &str, unknown: Option<&str>) -> Value {
     let names: Vec<&str> = model.pieces.iter().map(|piece| piece.text.as_str()).collect();
     let mut merges = splits(&names, |_| true);
-    merges.sort_by_key(|&(id, left, _)| (id, left.len()));
+    merges.sort_by_key(|merge| (merge.id, merge.left.len()));
     json!({
         "pre_tokenizer": metaspace(prefix),
         "model": bpe(&names, &merges, unknown, true, false),
@@ -98,7 +102,8 @@ fn own_recipe(model: &Model, declared: &BTreeMap<u32, AddedToken>, legacy: bool)
 
     let replace =
         |pattern, content| json!({"type": "Replace", "pattern": {"Regex": pattern}, "content": content});
-    let (mut normalizers, mut splitters) = (Vec::new(), Vec::new());
+    let mut normalizers = Vec::new();
+    let mut splitters = Vec::new();
     let charsmap = &model.normalizer.precompiled_charsmap;
     if !charsmap.is_empty() {
         check_charsmap(charsmap).ok_or("its character map is damaged")?;
@@ -112,7 +117,9 @@ fn own_recipe(model: &Model, declared: &BTreeMap<u32, AddedToken>, legacy: bool)
     }
     if model.normalizer.add_dummy_prefix() {
         // SentencePiece adds its space even before another, and `Metaspace` does not.
-        normalizers.extend(legacy.then(|| replace(r"\A▁", "▁▁")));
+        if legacy {
+            normalizers.push(replace(r"\A▁", "▁▁"));
+        }
         splitters.push(metaspace(if legacy { "always" } else { "first" }));
     }
     if !whole.is_empty() {
@@ -127,7 +134,9 @@ fn own_recipe(model: &Model, declared: &BTreeMap<u32, AddedToken>, legacy: bool)
         json!({"type": "Unigram", "vocab": vocab, "unk_id": unknown, "byte_fallback": model.trainer.byte_fallback})
     } else {
         let mut merges = splits(&names, |id| pieces[id].kind() == PieceKind::Normal);
-        merges.sort_by(|a, b| (pieces[b.0].score + 0.0).total_cmp(&(pieces[a.0].score + 0.0)).then(a.cmp(b)));
+        // Adding zero makes -0.0 equal to 0.0.
+        let score = |merge: &Merge| pieces[merge.id].score + 0.0;
+        merges.sort_by(|a, b| score(b).total_cmp(&score(a)).then(a.cmp(b)));
         bpe(&names, &merges, unknown.map(|id| names[id]), model.trainer.byte_fallback, !whole.is_empty())
     };
     Ok(json!({
@@ -139,15 +148,26 @@ fn own_recipe(model: &Model, declared: &BTreeMap<u32, AddedToken>, legacy: bool)
 }
 
 /// A piece's id, and two pieces that join into it.
-type Merge<'a> = (usize, &'a str, &'a str);
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Merge<'a> {
+    id: usize,
+    left: &'a str,
+    right: &'a str,
+}
 
 /// SentencePiece stores no merges: any two pieces that spell a third are one.
 fn splits<'a>(names: &[&'a str], merges: impl Fn(usize) -> bool) -> Vec<Merge<'a>> {
     let ids: HashMap<&str, usize> = names.iter().copied().zip(0..).filter(|&(_, id)| merges(id)).collect();
-    let halves = ids
-        .iter()
-        .flat_map(|(name, &id)| name.char_indices().map(move |(at, _)| (id, &name[..at], &name[at..])));
-    halves.filter(|(_, left, right)| ids.contains_key(left) && ids.contains_key(right)).collect()
+    let mut found = Vec::new();
+    for (name, &id) in &ids {
+        for (at, _) in name.char_indices() {
+            let (left, right) = name.split_at(at);
+            if ids.contains_key(left) && ids.contains_key(right) {
+                found.push(Merge { id, left, right });
+            }
+        }
+    }
+    found
 }
 
 fn bpe(
@@ -160,7 +180,7 @@ fn bpe(
     json!({
         "type": "BPE",
         "vocab": names.iter().zip(0..).collect::<HashMap<_, u32>>(),
-        "merges": merges.iter().map(|&(_, left, right)| [left, right]).collect::<Vec<_>>(),
+        "merges": merges.iter().map(|merge| [merge.left, merge.right]).collect::<Vec<_>>(),
         "unk_token": unknown,
         "fuse_unk": true,
         "byte_fallback": byte_fallback,
@@ -174,8 +194,12 @@ fn metaspace(prefix: &str) -> Value {
 
 fn decoder(byte_fallback: bool, strip_space: bool) -> Value {
     let mut steps = vec![json!({"type": "Replace", "pattern": {"String": "▁"}, "content": " "})];
-    steps.extend(byte_fallback.then(|| json!({"type": "ByteFallback"})));
-    steps.extend(strip_space.then(|| json!({"type": "Strip", "content": " ", "start": 1, "stop": 0})));
+    if byte_fallback {
+        steps.push(json!({"type": "ByteFallback"}));
+    }
+    if strip_space {
+        steps.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
+    }
     json!({"type": "Sequence", "decoders": steps})
 }
 
@@ -190,18 +214,25 @@ fn around(before: Option<(&str, usize)>, after: Option<(&str, usize)>) -> Value 
     json!({"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": tokens})
 }
 
-/// The map is a darts-clone trie, in blocks of 256 units, and then the texts that its leaves point into. The library
-/// follows its links unchecked.
+/// The map is a trie, in blocks of 256 units, and then the texts that its leaves point into. The library follows its
+/// links unchecked. The trie's layout is that of <https://github.com/s-yata/darts-clone>.
 fn check_charsmap(map: &[u8]) -> Option<()> {
     const IS_VALUE: usize = 1 << 31;
     const HAS_LEAF: usize = 1 << 8;
+    const IS_FAR: usize = 1 << 9;
+    const OFFSET_SHIFT: u32 = 10;
+    const BLOCK_UNITS: usize = 256;
     let (size, rest) = map.split_first_chunk()?;
     let (trie, texts) = rest.split_at_checked(u32::from_le_bytes(*size) as usize)?;
     let units = Vec::from_iter(trie.as_chunks().0.iter().map(|&unit| u32::from_le_bytes(unit) as usize));
-    let texts =
-        str::from_utf8(texts).ok().filter(|_| !trie.is_empty() && trie.len().is_multiple_of(4 * 256))?;
+    if trie.is_empty() || !trie.len().is_multiple_of(BLOCK_UNITS * size_of::<u32>()) {
+        return None;
+    }
+    let texts = str::from_utf8(texts).ok()?;
     for (at, &unit) in units.iter().enumerate().filter(|&(at, unit)| at == 0 || unit & IS_VALUE == 0) {
-        let first_child = units.get(at ^ (unit >> 10 << ((unit & 1 << 9) >> 6)))?;
+        // A far child's offset counts whole blocks.
+        let offset = (unit >> OFFSET_SHIFT) * if unit & IS_FAR != 0 { BLOCK_UNITS } else { 1 };
+        let first_child = units.get(at ^ offset)?;
         if unit & HAS_LEAF != 0 {
             texts.get(first_child & !IS_VALUE..)?;
         }

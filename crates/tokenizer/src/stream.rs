@@ -49,7 +49,7 @@ impl Detokenizer {
     /// The spelling of a token that decoding leaves out.
     pub fn hidden_spelling(&self, id: u32) -> Option<&str> {
         let is_hidden = self.tokenizer.is_special(id) && !self.keep_special && !self.markup.contains(&id);
-        str::from_utf8(self.tokenizer.token_bytes(id)).ok().filter(|_| is_hidden)
+        if is_hidden { str::from_utf8(self.tokenizer.token_bytes(id)).ok() } else { None }
     }
 
     /// The text that this token completes, which may be none.

@@ -45,7 +45,8 @@ impl Tokenizer {
         let dir = dir.as_ref();
         let config = TokenizerConfig::load(dir)?;
         let mut declared = added::declared(dir, &config)?;
-        let (json, model) = (dir.join("tokenizer.json"), dir.join("tokenizer.model"));
+        let json = dir.join("tokenizer.json");
+        let model = dir.join("tokenizer.model");
         let (path, encoder) = if let Some(text) = read_text(&json)? {
             (json, contain("tokenizer.json", || text.parse())?)
         } else if let Some(bytes) = read_bytes(&model)? {
@@ -81,11 +82,14 @@ impl Tokenizer {
         let mut end_tokens: Vec<u32> = ["eos_token", "eot_token"].into_iter().filter_map(named).collect();
         end_tokens.extend(TURN_ENDERS.into_iter().filter_map(added));
         // `<|end|>` ends a turn for Phi, but only one message of several for gpt-oss.
-        end_tokens.extend(added("<|end|>").filter(|_| added("<|channel|>").is_none()));
+        if added("<|channel|>").is_none() {
+            end_tokens.extend(added("<|end|>"));
+        }
         end_tokens.sort_unstable();
         end_tokens.dedup();
 
-        let (bos, vocabulary) = (named("bos_token"), Vocabulary::new(&encoder)?);
+        let bos = named("bos_token");
+        let vocabulary = Vocabulary::new(&encoder)?;
         Ok(Self(Arc::new(Shared { encoder, vocabulary, bos, end_tokens, specials: OnceLock::new() })))
     }
 

@@ -42,7 +42,8 @@ impl Vocabulary {
         for (&id, token) in added {
             tokens[id as usize] = (&token.content, if token.special { Kind::Special } else { Kind::Added });
         }
-        let (mut bytes, mut bounds) = (Vec::new(), vec![0]);
+        let mut bytes = Vec::new();
+        let mut bounds = vec![0];
         for &(spelling, kind) in &tokens {
             decoder.decode(spelling, kind, &mut bytes);
             bounds.push(bytes.len());
@@ -81,7 +82,10 @@ impl Decoder {
     fn add(&mut self, step: &Value) -> Result<()> {
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
         match step["type"].as_str() {
-            None => (self.space_before_each, self.strips_first_space) = (true, true),
+            None => {
+                self.space_before_each = true;
+                self.strips_first_space = true;
+            }
             Some("Sequence") => {
                 step["decoders"].as_array().into_iter().flatten().try_for_each(|step| self.add(step))?;
             }
@@ -110,7 +114,9 @@ impl Decoder {
         if self.space_before_each {
             out.push(b' ');
         }
-        if let Some(byte) = fallback_byte(spelling).filter(|_| self.byte_fallback) {
+        if self.byte_fallback
+            && let Some(byte) = fallback_byte(spelling)
+        {
             out.push(byte);
         } else if self.byte_level && kind == Kind::Learned && spelling.chars().all(|c| byte_of(c).is_some()) {
             out.extend(spelling.chars().filter_map(byte_of));

@@ -51,14 +51,16 @@ struct Encoder<'a, F> {
 /// The ids of `text`, from a function that encodes a part of it and gives offsets in bytes.
 pub(crate) fn encode(text: &str, encode_window: impl Fn(&str) -> Result<Encoding>) -> Result<Vec<u32>> {
     let encoder = Encoder { text, encode_window };
-    let (mut ids, mut done) = (Vec::new(), 0);
+    let mut ids = Vec::new();
+    let mut done = 0;
     let mut window = encoder.window(0, WINDOW_BYTES)?;
     while window.end < text.len() {
         let seam = window.end - MARGIN;
         if let Some(next) = encoder.successor(&window, seam)? {
             celer_allowance::spend(window.tokens.len() * size_of::<u32>())?;
             ids.extend(window.between(done, seam).map(|token| token.id));
-            (window, done) = (next, seam);
+            window = next;
+            done = seam;
         } else if window.end - window.start <= MAX_WINDOW_BYTES / 2 {
             window = encoder.window(window.start, 2 * (window.end - window.start))?;
         } else {
@@ -74,8 +76,8 @@ pub(crate) fn encode(text: &str, encode_window: impl Fn(&str) -> Result<Encoding
 
 impl<F: Fn(&str) -> Result<Encoding>> Encoder<'_, F> {
     fn window(&self, start: usize, length: usize) -> Result<Window> {
-        let [least, most] =
-            [length, MAX_WINDOW_BYTES].map(|length| self.text.floor_char_boundary(start + length));
+        let least = self.text.floor_char_boundary(start + length);
+        let most = self.text.floor_char_boundary(start + MAX_WINDOW_BYTES);
         // How white space is split depends on how it ends, however far on that is.
         let end = most - self.text[least..most].trim_start().len();
         celer_allowance::afford((end - start) * LIBRARY_BYTES_PER_BYTE)?;
@@ -87,7 +89,8 @@ impl<F: Fn(&str) -> Result<Encoding>> Encoder<'_, F> {
 
     /// A window that takes over from this one at the seam.
     fn successor(&self, window: &Window, seam: usize) -> Result<Option<Window>> {
-        let (from, to) = (seam - AGREEMENT, seam + AGREEMENT);
+        let from = seam - AGREEMENT;
+        let to = seam + AGREEMENT;
         let boundary = window.between(seam - MARGIN, from).next().map_or(seam - MARGIN, |token| token.start);
         let boundary = self.text.floor_char_boundary(boundary);
         let earlier = self.text[..boundary].char_indices().rev().map(|(start, _)| start);

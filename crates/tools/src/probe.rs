@@ -64,7 +64,8 @@ impl IdForm {
 impl Form {
     /// Rewrites a normalized message. Its ids are left, since they depend on the other messages.
     pub fn apply(&self, message: &mut Message) {
-        let (text, reasoning) = (message.text().to_owned(), message.reasoning().map(str::to_owned));
+        let text = message.text().to_owned();
+        let reasoning = message.reasoning().map(str::to_owned);
         let mut parts = vec![json!({"type": "text", "text": text})];
         match (self.reasoning, reasoning) {
             (ReasoningForm::Field(name), Some(reasoning)) => message.set(name, reasoning),
@@ -81,8 +82,10 @@ impl Form {
         } else if self.needs_parts || parts.len() > 1 {
             message.set("content", parts);
         }
-        for call in message.calls_mut().iter_mut().filter(|_| self.string_arguments) {
-            call["function"]["arguments"] = spaced_json(&call["function"]["arguments"]).into();
+        if self.string_arguments {
+            for call in message.calls_mut() {
+                call["function"]["arguments"] = spaced_json(&call["function"]["arguments"]).into();
+            }
         }
     }
 }
@@ -98,20 +101,29 @@ impl<'a> Probe<'a> {
     /// Finds the form that the template takes. Its conversations have tools if it can render those.
     pub fn new(template: &'a ChatTemplate) -> Self {
         let mut probe = Self { template, form: Form::default(), has_tools: false };
+        probe.find_plain_form();
+        probe.find_call_form();
+        probe.find_reasoning_form();
+        probe
+    }
+
+    /// Finds what a question and an answer need to be shown at all.
+    fn find_plain_form(&mut self) {
         let asks = |probe: &Self| probe.render(&[question()]).contains(QUESTION);
-        probe.choose(
-            [probe.form, Form { needs_parts: true, ..probe.form }, Form { needs_tools: true, ..probe.form }],
-            asks,
-        );
-        probe.has_tools = asks(&Self { has_tools: true, ..probe });
-        probe.choose([probe.form, Form { needs_reasoning: true, ..probe.form }], |probe| {
+        let usual = self.form;
+        self.choose([usual, Form { needs_parts: true, ..usual }, Form { needs_tools: true, ..usual }], asks);
+        self.has_tools = asks(&Self { has_tools: true, ..*self });
+        self.choose([self.form, Form { needs_reasoning: true, ..self.form }], |probe| {
             probe.turn(answer()).is_some()
         });
+    }
 
+    /// Finds how calls and their results must be given.
+    fn find_call_form(&mut self) {
         let mut forms = Vec::new();
         for string_arguments in [false, true] {
             for ids in [IdForm::Any, IdForm::Short, IdForm::Named] {
-                forms.push(Form { string_arguments, ids, ..probe.form });
+                forms.push(Form { string_arguments, ids, ..self.form });
             }
         }
         // A template that prints the arguments as they come wants JSON, and would show an object as Python does.
@@ -119,23 +131,26 @@ impl<'a> Probe<'a> {
         let takes_result = |probe: &Self| {
             probe.after_question(&[probe.caller(&[json!({})]), probe.result(0, RESULT)], true).is_some()
         };
-        if !probe.choose(forms.clone(), |probe| shows_json(probe) && takes_result(probe)) {
-            probe.choose(forms, |probe| probe.called().is_some());
+        if !self.choose(forms.clone(), |probe| shows_json(probe) && takes_result(probe)) {
+            self.choose(forms, |probe| probe.called().is_some());
         }
         let tags = |probe: &Self| probe.called().map(|turn| turn.matches('<').count());
-        let usual_tags = tags(&probe);
-        probe.choose([Form { omits_empty_content: true, ..probe.form }], |probe| {
+        let usual_tags = tags(self);
+        self.choose([Form { omits_empty_content: true, ..self.form }], |probe| {
             tags(probe).is_some_and(|tags| Some(tags) < usual_tags)
         });
+    }
 
-        let others =
-            [ReasoningForm::Field("reasoning"), ReasoningForm::Field("tool_plan"), ReasoningForm::Part];
-        let forms = [ReasoningForm::Usual]
-            .into_iter()
-            .chain(others)
-            .map(|reasoning| Form { reasoning, ..probe.form });
-        probe.choose(Vec::from_iter(forms), Self::shows_reasoning);
-        probe
+    /// Finds where the template looks for a turn's reasoning.
+    fn find_reasoning_form(&mut self) {
+        let places = [
+            ReasoningForm::Usual,
+            ReasoningForm::Field("reasoning"),
+            ReasoningForm::Field("tool_plan"),
+            ReasoningForm::Part,
+        ];
+        let form = self.form;
+        self.choose(places.into_iter().map(|reasoning| Form { reasoning, ..form }), Self::shows_reasoning);
     }
 
     /// Takes the first form that passes the test, and says whether there is one.
@@ -205,8 +220,11 @@ impl<'a> Probe<'a> {
     fn try_render(&self, messages: &[Message], invites_reply: bool) -> Option<String> {
         let mut request = ChatRequest::new(messages.to_vec());
         request.messages.iter_mut().for_each(|message| self.form.apply(message));
-        request.tools =
-            self.has_tools.then(|| TOOLS.map(definition).into()).or(self.form.needs_tools.then(Vec::new));
+        if self.has_tools {
+            request.tools = Some(TOOLS.map(definition).into());
+        } else if self.form.needs_tools {
+            request.tools = Some(Vec::new());
+        }
         request.chat_template_kwargs.insert("add_generation_prompt".into(), invites_reply.into());
         self.template.render(&request).ok()
     }

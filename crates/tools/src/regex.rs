@@ -16,7 +16,8 @@ pub(crate) struct LookAhead {
 
 /// Respells what JavaScript or Python reads in one way, and Rust's libraries in another or not at all.
 pub(crate) fn portable(source: &str) -> String {
-    let (mut portable, mut rest) = (String::new(), source);
+    let mut portable = String::new();
+    let mut rest = source;
     while !rest.is_empty() {
         let unit;
         (unit, rest) = rest.split_at(unit_length(rest));
@@ -37,7 +38,9 @@ fn portable_class(class: &str) -> String {
             .iter()
             .any(|set| text.get(..2).is_some_and(|start| start.eq_ignore_ascii_case(set)))
     };
-    let (mut portable, mut rest, mut previous) = (String::new(), class, "");
+    let mut portable = String::new();
+    let mut rest = class;
+    let mut previous = "";
     while !rest.is_empty() {
         let unit;
         (unit, rest) = rest.split_at(if rest.starts_with('[') { 1 } else { unit_length(rest) });
@@ -75,7 +78,8 @@ pub(crate) fn parse_without_look_around(source: &str) -> Option<Hir> {
 /// The length of the character, the escape or the class that the text starts with.
 fn unit_length(text: &str) -> usize {
     let mut chars = text.char_indices().map(|(at, c)| (at + c.len_utf8(), c));
-    let (mut end, mut in_class) = (0, false);
+    let mut end = 0;
+    let mut in_class = false;
     while let Some((after, c)) = chars.next() {
         end = if c == '\\' { chars.next().map_or(after, |(after, _)| after) } else { after };
         in_class = (in_class || c == '[') && c != ']';
@@ -88,7 +92,8 @@ fn unit_length(text: &str) -> usize {
 
 /// The length of the group that the text starts with.
 fn group_length(text: &str) -> usize {
-    let (mut at, mut depth) = (0, 0);
+    let mut at = 0;
+    let mut depth = 0;
     while at < text.len() && (at == 0 || depth > 0) {
         depth += i32::from(text[at..].starts_with('(')) - i32::from(text[at..].starts_with(')'));
         at += unit_length(&text[at..]);

@@ -190,7 +190,7 @@ impl<'a> Shape<'a> {
     fn of(part: &'a Map<String, Value>) -> Self {
         let constrains = KEYWORDS.iter().any(|&keyword| part.contains_key(keyword));
         let types = part.get("type").map_or(Types::ALL, Types::named);
-        Self { types, parts: Vec::from_iter(constrains.then_some(part)) }
+        Self { types, parts: if constrains { vec![part] } else { Vec::new() } }
     }
 
     fn and(&self, other: &Self) -> Self {
@@ -244,7 +244,8 @@ impl<'a> Shape<'a> {
         let listed = self.all("properties").filter_map(Value::as_object).flatten();
         let listed = listed.map(|(key, schema)| (key.as_str(), Some(schema)));
         let required = self.all("required").filter_map(Value::as_array).flatten().filter_map(Value::as_str);
-        let (mut properties, mut places) = (Vec::new(), HashMap::new());
+        let mut properties = Vec::new();
+        let mut places = HashMap::new();
         for (key, schema) in listed.chain(required.map(|key| (key, None))) {
             let place = *places.entry(key).or_insert_with(|| {
                 properties.push(Property { key, schemas: Vec::new(), is_required: false });

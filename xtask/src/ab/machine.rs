@@ -34,7 +34,10 @@ pub(super) fn disturbance(own: usize, amd_processes: &Path) -> Result<Option<Str
     if let Some(name) = compiler(&table, std::process::id()) {
         return Ok(Some(format!("{name} is running")));
     }
-    Ok((gpu_processes(amd_processes) > own).then(|| "another process is using the GPU".into()))
+    if gpu_processes(amd_processes) > own {
+        return Ok(Some("another process is using the GPU".into()));
+    }
+    Ok(None)
 }
 
 /// A live compiler in `ps`'s table, other than a cargo that is only waiting for this process.

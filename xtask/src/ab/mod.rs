@@ -81,14 +81,15 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     for pair in 1..=args.pairs {
         // AB, BA, AB...: a machine that warms or cools favours neither arm.
         for side in if pair % 2 == 1 { [0, 1] } else { [1, 0] } {
-            let (letter, mut bench) = (["A", "B"][side], arms.command(side, "bench"));
+            let letter = ["A", "B"][side];
+            let mut bench = arms.command(side, "bench");
             eprintln!("pair {pair} of {}, arm {letter}", args.pairs);
             let json = guard.run(bench.arg("--json").args(args.bench.split_whitespace()))?;
             let speeds: Speeds =
                 serde_json::from_str(&json).with_context(|| format!("bench printed {json:?}"))?;
             let Speeds { prefill_tok_s: prefill, decode_tok_s: decode } = speeds;
-            let [setting, command] =
-                [arms.arms[side].to_string(), process::line(&bench)].map(|text| cell(&text));
+            let setting = cell(&arms.arms[side].to_string());
+            let command = cell(&process::line(&bench));
             writeln!(csv, "{CSV_VERSION},{pair},{letter},{setting},{command},{prefill},{decode}")?;
             runs[side].push(speeds);
         }

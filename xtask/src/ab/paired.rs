@@ -13,7 +13,10 @@ impl Comparison {
     /// `None` if a speed is zero, as it is for a phase that was left out.
     pub(super) fn new(a: &[f64], b: &[f64]) -> Option<Self> {
         let changes = a.iter().zip(b).map(|(a, b)| (b / a - 1.0) * 100.0).collect();
-        a.iter().chain(b).all(|&speed| speed > 0.0).then(|| Self { medians: [median(a), median(b)], changes })
+        if !a.iter().chain(b).all(|&speed| speed > 0.0) {
+            return None;
+        }
+        Some(Self { medians: [median(a), median(b)], changes })
     }
 }
 
@@ -53,7 +56,8 @@ fn median(values: &[f64]) -> f64 {
 fn median_interval(values: &[f64]) -> Option<(f64, f64)> {
     let (values, n) = (sorted(values), values.len());
     // The chances that exactly k, and that at most k, values lie below the median.
-    let (mut exactly, mut at_most) = (0.5f64.powf(n as f64), 0.0);
+    let mut exactly = 0.5f64.powf(n as f64);
+    let mut at_most = 0.0;
     let narrowest = (0..n).take_while(|&k| {
         at_most += exactly;
         exactly *= (n - k) as f64 / (k + 1) as f64;

@@ -4,7 +4,7 @@ use toml::{Table, Value};
 
 use super::{Finding, names};
 use crate::source::{Language, occurrences};
-use crate::workspace::{Package, Role, Workspace};
+use crate::workspace::{Dependency, Package, Role, Workspace};
 
 /// Whether a crate of one role may depend on a crate of another. Its tests may use any.
 fn may_use(user: Role, used: Role) -> bool {
@@ -131,25 +131,33 @@ pub(crate) fn plugins_linked(workspace: &Workspace) -> Vec<Finding> {
 const GPU_LIBRARIES: &[&str] =
     &["cuda", "cublas", "cudnn", "nvrtc", "nccl", "amdhip", "hip", "rocblas", "rccl", "vulkan"];
 
+fn is_gpu(name: &str) -> bool {
+    GPU_LIBRARIES.iter().any(|library| name.starts_with(library))
+}
+
+/// What to change, if a dependency would link a GPU library at build time.
+fn linking_fault(dependency: &Dependency) -> Option<&'static str> {
+    let Dependency { name, features, .. } = dependency;
+    if name == "cudarc" {
+        let loads = features.iter().any(|feature| feature == "dynamic-loading");
+        let links = features.iter().any(|feature| feature.ends_with("-linking"));
+        if !loads || links || dependency.uses_default_features {
+            return Some("must have `dynamic-loading`, no default features and no `-linking` one");
+        }
+    } else if is_gpu(name) && name.ends_with("-sys") && !dependency.optional {
+        return Some("links a GPU library at build time: make it optional");
+    }
+    None
+}
+
 /// GPU libraries are loaded at run time, so that one binary starts anywhere.
 pub(crate) fn gpu_libraries(workspace: &Workspace) -> Vec<Finding> {
-    let is_gpu = |name: &str| GPU_LIBRARIES.iter().any(|library| name.starts_with(library));
     let mut findings = Vec::new();
     for package in &workspace.packages {
         for dependency in package.product_dependencies() {
-            let (name, features) = (&dependency.name, &dependency.features);
-            let message = if name == "cudarc" {
-                let loads = features.iter().any(|feature| feature == "dynamic-loading");
-                let links = features.iter().any(|feature| feature.ends_with("-linking"));
-                (!loads || links || dependency.uses_default_features)
-                    .then_some("must have `dynamic-loading`, no default features and no `-linking` one")
-            } else {
-                (is_gpu(name) && name.ends_with("-sys") && !dependency.optional)
-                    .then_some("links a GPU library at build time: make it optional")
-            };
-            findings.extend(
-                message.map(|message| Finding::within(package.manifest(), format!("{name} {message}"))),
-            );
+            if let Some(fault) = linking_fault(dependency) {
+                findings.push(Finding::within(package.manifest(), format!("{} {fault}", dependency.name)));
+            }
         }
     }
     for source in workspace.written_in(Language::Rust).filter(|source| source.role() != Role::Xtask) {

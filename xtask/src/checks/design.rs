@@ -60,7 +60,8 @@ pub(crate) fn backend_identity(workspace: &Workspace) -> Vec<Finding> {
     let mut findings = Vec::new();
     for source in workspace.sources.iter().filter(|source| source.role() != Role::Xtask) {
         for (index, token) in source.product.iter().enumerate() {
-            let (before, after) = (&source.product[..index], &source.product[index + 1..]);
+            let before = &source.product[..index];
+            let after = &source.product[index + 1..];
             let compares = token.string().is_some_and(is_backend) && is_compared(before, after);
             if compares || token.text.strip_prefix("is_").is_some_and(is_backend) {
                 let message =

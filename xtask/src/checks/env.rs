@@ -33,9 +33,13 @@ fn tables(workspace: &Workspace) -> Vec<Finding> {
     let stale = |what| Finding::within(manual::PATH, format!("{what}: run `cargo xtask verify-env --write`"));
     let changed = VARIABLES.iter().filter_map(|variable| {
         let start = format!("| `{}` |", variable.name);
-        let [found, wanted] = [page, &fresh].map(|text| text.lines().find(|line| line.starts_with(&start)));
+        let found = page.lines().find(|line| line.starts_with(&start));
+        let wanted = fresh.lines().find(|line| line.starts_with(&start));
+        if found == wanted {
+            return None;
+        }
         let problem = if found.is_some() { "has a stale row" } else { "is declared but not documented" };
-        (found != wanted).then(|| stale(format!("{} {problem}", variable.name)))
+        Some(stale(format!("{} {problem}", variable.name)))
     });
     changed.chain([stale("the tables differ from the declarations".into())]).collect()
 }
@@ -113,7 +117,8 @@ fn direct_access(workspace: &Workspace) -> Vec<Finding> {
 
 fn accesses(tokens: &[Token]) -> impl Iterator<Item = &Token> {
     let inside = |pattern: &[&str]| {
-        let (skip, found) = (pattern.len(), occurrences(tokens, pattern));
+        let skip = pattern.len();
+        let found = occurrences(tokens, pattern);
         found.into_iter().flat_map(move |rest| group(&rest[skip..]))
     };
     let by_path = inside(&["env", "::"]).filter(|token| token.is_any(STD_ACCESS));

@@ -11,7 +11,7 @@ const FLOAT_ATOMICS: &[&str] = &["atomic<f", "atomic_float", "atomic_fadd", "ds_
 const INTEGER_CASTS: &[&str] =
     &["(int)", "(unsigned", "int(", "unsigned(", "uint(", "u32(", "i32(", "u64(", "i64("];
 
-/// Float atomics sum in whatever order the threads arrive, so the bytes would change from run to run.
+/// Float atomics sum in whatever order the threads arrive, so two runs would not be bit-identical.
 pub(crate) fn float_atomics(workspace: &Workspace) -> Vec<Finding> {
     let mut findings = Vec::new();
     for source in &workspace.sources {

@@ -42,7 +42,10 @@ pub(crate) fn under_qemu(runner: &Runner) -> Result<Outcome> {
     let has_tools = process::starts(&mut Command::new(QEMU))
         && process::starts(&mut Command::new(LINKER))
         && Path::new(SYSROOT).join("lib/libc.so").is_file();
-    let Some(toolchain) = cross::toolchain(runner.workspace, ARM).filter(|_| has_tools) else {
+    if !has_tools {
+        return Ok(Outcome::skipped(MISSING));
+    }
+    let Some(toolchain) = cross::toolchain(runner.workspace, ARM) else {
         return Ok(Outcome::skipped(MISSING));
     };
     let binary = build(runner.workspace, &toolchain)?;

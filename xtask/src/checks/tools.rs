@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 
 use super::{fuzz, passes};
 use crate::outcome::Outcome;
@@ -43,7 +43,8 @@ pub(crate) fn rustdoc(Runner { workspace, .. }: &Runner) -> Result<Outcome> {
 pub(crate) fn clang_format(Runner { workspace, .. }: &Runner) -> Result<Outcome> {
     let is_kernel = |file: &&str| CLANG_FORMATTED.iter().any(|extension| file.ends_with(extension));
     let files = workspace.files.iter().map(String::as_str).filter(is_kernel).collect();
-    run_pinned(workspace, "clang-format", &["--dry-run", "--Werror"], files)
+    run_pinned(workspace, "clang-format", &["--dry-run", "--Werror", "--ferror-limit=1"], files)
+        .context("run `clang-format -i` on the files named above")
 }
 
 pub(crate) fn ruff(Runner { workspace, .. }: &Runner) -> Result<Outcome> {
@@ -89,7 +90,10 @@ fn run_pinned(workspace: &Workspace, tool: &str, args: &[&str], files: Vec<&str>
     if files.is_empty() {
         return Ok(Outcome::Passed);
     }
-    passes(Command::new(tool).current_dir(&workspace.root).args(args).args(files))
+    // The usual error would repeat the whole list of files.
+    let status = Command::new(tool).current_dir(&workspace.root).args(args).args(files).status()?;
+    ensure!(status.success(), "{tool} failed ({status})");
+    Ok(Outcome::Passed)
 }
 
 /// Another version than the pinned one has other rules, and would fail on code that is right. So it counts as missing.

@@ -1,4 +1,7 @@
 //! A small workspace in the shape of celer's that passes every check.
+//!
+//! Its families are made up. `verify` takes a test that names a real model's file to read it, and would run that test
+//! again after each change to the model.
 
 use std::fs;
 use std::path::PathBuf;
@@ -24,8 +27,8 @@ license = "Apache-2.0"
 [workspace.dependencies]
 celer-backend-cpu = { path = "crates/backend-cpu" }
 celer-core = { path = "crates/core" }
-celer-gemma = { path = "crates/models/gemma" }
-celer-qwen2 = { path = "crates/models/qwen2" }
+celer-finch = { path = "crates/models/finch" }
+celer-raven2 = { path = "crates/models/raven2" }
 "#;
 const MANIFEST: &str = r#"
 [package]
@@ -71,11 +74,11 @@ impl Fixture {
             "core",
             "checkpoint",
             "backend-cpu",
-            "models/gemma",
-            "models/qwen2",
+            "models/finch",
+            "models/raven2",
             "celer",
         ]);
-        for plugin in ["celer-backend-cpu", "celer-gemma", "celer-qwen2"] {
+        for plugin in ["celer-backend-cpu", "celer-finch", "celer-raven2"] {
             fixture.append("crates/celer/Cargo.toml", &format!("{plugin}.workspace = true\n"));
             fixture.append("crates/celer/src/lib.rs", &format!("use {} as _;\n", plugin.replace('-', "_")));
         }

@@ -3,8 +3,8 @@
 use crate::fixture::Fixture;
 
 const CORE: &str = "crates/core/src/lib.rs";
-const MODEL: &str = "crates/models/gemma/src/lib.rs";
-const MODEL_MANIFEST: &str = "crates/models/gemma/Cargo.toml";
+const MODEL: &str = "crates/models/finch/src/lib.rs";
+const MODEL_MANIFEST: &str = "crates/models/finch/Cargo.toml";
 const BACKEND_MANIFEST: &str = "crates/backend-cpu/Cargo.toml";
 
 /// Each fault, added to the file alone, is found on its line; the innocent lines together are not.
@@ -33,10 +33,10 @@ fn models_and_backends_do_not_depend_on_each_other() {
     let fixture = Fixture::new();
     let check = |path, text| fixture.check_with("dependencies", path, text);
     check(MODEL_MANIFEST, "celer-backend-cpu.workspace = true")
-        .fails("celer-gemma must not depend on celer-backend-cpu");
-    check(BACKEND_MANIFEST, "celer-gemma.workspace = true")
-        .fails("celer-backend-cpu must not depend on celer-gemma");
-    check("crates/core/Cargo.toml", "celer-qwen2.workspace = true").fails("celer-core must not depend");
+        .fails("celer-finch must not depend on celer-backend-cpu");
+    check(BACKEND_MANIFEST, "celer-finch.workspace = true")
+        .fails("celer-backend-cpu must not depend on celer-finch");
+    check("crates/core/Cargo.toml", "celer-raven2.workspace = true").fails("celer-core must not depend");
     check(
         MODEL_MANIFEST,
         "celer-core.workspace = true\n[dev-dependencies]\nceler-backend-cpu.workspace = true",
@@ -64,11 +64,11 @@ fn versions_and_lints_are_declared_at_the_root() {
 #[test]
 fn every_plugin_is_linked() {
     let fixture = Fixture::new();
-    fixture.replace("crates/celer/src/lib.rs", "use celer_gemma", "// use celer_gemma");
+    fixture.replace("crates/celer/src/lib.rs", "use celer_finch", "// use celer_finch");
     fixture.replace("crates/celer/Cargo.toml", "celer-backend-cpu.workspace = true", "");
     fixture
         .check("plugins-linked")
-        .fails("celer-gemma is not linked")
+        .fails("celer-finch is not linked")
         .says("celer-backend-cpu is not")
         .says("2 to fix");
 
@@ -145,8 +145,8 @@ fn core_has_no_enum_of_plugins() {
     finds(
         "open-core",
         CORE,
-        &["enum Device { Cpu, Cuda(usize) }", "enum Family { Gemma, Qwen2 }", "enum Backend { Only }"],
-        &["enum Scaling { Linear, Gemma }", "enum DeviceClass { Cpu, Integrated, Discrete }"],
+        &["enum Device { Cpu, Cuda(usize) }", "enum Family { Finch, Raven2 }", "enum Backend { Only }"],
+        &["enum Scaling { Linear, Finch }", "enum DeviceClass { Cpu, Integrated, Discrete }"],
     );
 }
 

@@ -7,7 +7,7 @@ const PLUGINS: &str = "crates/celer/src/plugins.rs";
 fn workspace() -> Fixture {
     let fixture = Fixture::with_crates(&["celer"]);
     fixture.append("crates/celer/Cargo.toml", "# celer-llama3.workspace = true\n");
-    fixture.write(PLUGINS, "use celer_gemma as _;\nuse celer_llama3 as _;\n");
+    fixture.write(PLUGINS, "use celer_finch as _;\nuse celer_llama3 as _;\n");
     fixture.write("docs/models.md", "|---|---|---|\n| `llama` | | |\n\nMore.\n");
     fixture
 }
@@ -15,18 +15,18 @@ fn workspace() -> Fixture {
 #[test]
 fn a_new_family_is_linked_and_listed_in_order() {
     let fixture = workspace();
-    fixture.xtask(&["new-model", "glm4_moe"]).succeeds();
+    fixture.xtask(&["new-model", "heron4_moe"]).succeeds();
     assert_eq!(
         fixture.read(PLUGINS),
-        "use celer_gemma as _;\nuse celer_glm4_moe as _;\nuse celer_llama3 as _;\n"
+        "use celer_finch as _;\nuse celer_heron4_moe as _;\nuse celer_llama3 as _;\n"
     );
     for (file, text) in [
-        ("Cargo.toml", "celer-glm4-moe = { path = \"crates/models/glm4-moe\" }\nceler-qwen2"),
-        ("crates/celer/Cargo.toml", "\nceler-glm4-moe.workspace = true\n"),
-        ("docs/models.md", "|---|\n| `glm4_moe` | | |\n| `llama`"),
-        ("crates/models/glm4-moe/src/lib.rs", "\"glm4_moe\""),
-        ("crates/models/glm4-moe/src/lib.rs", "//! Paper: <https://"),
-        ("crates/models/glm4-moe/tests/it/main.rs", "tiny/glm4_moe"),
+        ("Cargo.toml", "celer-heron4-moe = { path = \"crates/models/heron4-moe\" }\nceler-raven2"),
+        ("crates/celer/Cargo.toml", "\nceler-heron4-moe.workspace = true\n"),
+        ("docs/models.md", "|---|\n| `heron4_moe` | | |\n| `llama`"),
+        ("crates/models/heron4-moe/src/lib.rs", "\"heron4_moe\""),
+        ("crates/models/heron4-moe/src/lib.rs", "//! Paper: <https://"),
+        ("crates/models/heron4-moe/tests/it/main.rs", "tiny/heron4_moe"),
     ] {
         assert!(fixture.read(file).contains(text), "{file} lacks {text}");
     }

@@ -3,20 +3,20 @@
 use crate::fixture::{Fixture, Run};
 
 const BACKEND: &str = "celer-backend-cpu (test it)";
-const MODEL: &str = "celer-gemma (test it)";
+const MODEL: &str = "celer-finch (test it)";
 const BACKEND_TESTS: &str = "crates/backend-cpu/tests/it/main.rs";
 
 /// A backend and a model that both depend on core. Only their integration tests are built, to save time.
 fn workspace(backend_tests: &str) -> Fixture {
-    let fixture = Fixture::with_crates(&["core", "backend-cpu", "models/gemma"]);
+    let fixture = Fixture::with_crates(&["core", "backend-cpu", "models/finch"]);
     let only_integration_tests = "[lib]\ntest = false\ndoctest = false\n";
     fixture.append("crates/core/Cargo.toml", only_integration_tests);
-    for folder in ["backend-cpu", "models/gemma"] {
+    for folder in ["backend-cpu", "models/finch"] {
         let manifest = format!("crates/{folder}/Cargo.toml");
         fixture.append(&manifest, &format!("celer-core.workspace = true\n{only_integration_tests}"));
     }
     fixture.write(BACKEND_TESTS, backend_tests);
-    fixture.write("crates/models/gemma/tests/it/main.rs", "#[test] fn passes() {}");
+    fixture.write("crates/models/finch/tests/it/main.rs", "#[test] fn passes() {}");
     fixture
 }
 
@@ -41,11 +41,11 @@ fn a_change_reruns_exactly_the_tests_that_depend_on_it() {
     assert_eq!(ran(&fixture.check("tests")), [BACKEND, MODEL]);
     assert_eq!(ran(&fixture.check("tests")), [""; 0]);
     let changes: [(&str, &[&str]); 10] = [
-        ("crates/models/gemma/src/lib.rs", &[MODEL]),
+        ("crates/models/finch/src/lib.rs", &[MODEL]),
         ("crates/core/src/lib.rs", &[BACKEND, MODEL]),
         (BACKEND_TESTS, &[BACKEND]),
         ("crates/core/kernels/add.cu", &[BACKEND, MODEL]),
-        ("crates/models/gemma/tests/config.json", &[MODEL]),
+        ("crates/models/finch/tests/config.json", &[MODEL]),
         ("testdata/new/config.json", &[BACKEND]),
         ("testdata/new/config.json", &[BACKEND]),
         ("docs/read.md", &[BACKEND]),

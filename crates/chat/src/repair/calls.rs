@@ -110,7 +110,8 @@ pub(super) fn one_call_a_turn(messages: Vec<Message>) -> Vec<Message> {
 /// With `only_orphans`, the results that follow a turn of calls stay as they are.
 pub(super) fn results_as_user_turns(messages: Vec<Message>, only_orphans: bool) -> Vec<Message> {
     let wrap = |result: &Message| format!("<tool_response>\n{}\n</tool_response>", result.text());
-    let (mut turns, mut follows_calls) = (Vec::new(), false);
+    let mut turns = Vec::new();
+    let mut follows_calls = false;
     for run in messages.chunk_by(|a, b| a.role() == "tool" && b.role() == "tool") {
         match run[0].role() {
             "tool" if !(only_orphans && follows_calls) => {

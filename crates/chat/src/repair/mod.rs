@@ -10,11 +10,11 @@ mod turns;
 use celer_template::{ChatRequest, Message, REASONING_FIELDS};
 use celer_tools::Dialect;
 
-use super::abilities::Abilities;
+use super::abilities::TemplateAbilities;
 use super::stand_ins::StandIns;
 
 pub(super) struct Repair<'a> {
-    pub(super) can: &'a Abilities,
+    pub(super) can: &'a TemplateAbilities,
     pub(super) dialect: &'a Dialect,
     pub(super) stand_ins: &'a mut StandIns,
 }
@@ -24,10 +24,14 @@ impl Repair<'_> {
         let can = self.can;
         let mut messages = std::mem::take(&mut request.messages);
         let mut system = system::take_opening(&mut messages);
-        if let Some(tools) = request.tools.take_if(|_| !can.tools) {
+        if !can.tools
+            && let Some(tools) = request.tools.take()
+        {
             system.push(self.describe(&tools));
         }
-        request.tools = request.tools.or(can.form.needs_tools.then(Vec::new));
+        if can.form.needs_tools {
+            request.tools.get_or_insert_default();
+        }
         if can.calls && !can.several_calls {
             messages = calls::one_call_a_turn(messages);
         }
@@ -53,19 +57,26 @@ impl Repair<'_> {
         }
         self.keep_preambles(&mut messages);
 
-        let written = messages.len() - usize::from(request.continues());
-        for message in messages[..written].iter_mut().filter(|_| !can.empty_answers) {
-            if message.role() == "assistant" && message.text().is_empty() && message.calls().is_empty() {
-                message.set("content", self.stand_ins.for_nothing());
-            }
+        if !can.empty_answers {
+            let written = messages.len() - usize::from(request.continues());
+            self.fill_empty_answers(&mut messages[..written]);
         }
         messages.iter_mut().for_each(|message| can.form.apply(message));
         request.messages = messages;
         request
     }
 
+    fn fill_empty_answers(&mut self, messages: &mut [Message]) {
+        for message in messages {
+            if message.role() == "assistant" && message.text().is_empty() && message.calls().is_empty() {
+                message.set("content", self.stand_ins.for_nothing());
+            }
+        }
+    }
+
     fn inline_reasoning(&self, message: &mut Message) {
-        let (Some(reasoning), frame) = (message.reasoning(), &self.dialect.frame) else { return };
+        let Some(reasoning) = message.reasoning() else { return };
+        let frame = &self.dialect.frame;
         let text =
             format!("{}\n{reasoning}\n{}\n{}", frame.reasoning_open, frame.reasoning_close, message.text());
         message.set("content", text);

@@ -19,8 +19,8 @@ fn replies(step: usize) -> Vec<Value> {
     let mut replies = Vec::new();
     for calls in [json!([]), json!([call("A")]), json!([call("A"), call("B")])] {
         for (thinks, speaks) in [(false, true), (true, true), (true, false), (false, false)] {
-            let (reasoning, text) =
-                (thinks.then(|| format!("thought {step}")), speaks.then(|| format!("TEXT_{step}")));
+            let reasoning = thinks.then(|| format!("thought {step}"));
+            let text = speaks.then(|| format!("TEXT_{step}"));
             replies.push(json!({"role": "assistant", "reasoning_content": reasoning, "content": text, "tool_calls": calls}));
         }
     }
@@ -62,8 +62,9 @@ pub(crate) fn faults(template: &ChatTemplate) -> Vec<String> {
     let start = [said("system", "SYSTEM_0"), said("developer", "DEVELOPER_0"), said("user", "USER_0")];
     let mut faults = Vec::from_iter(render(&start, &odd).err());
 
-    let (user, system, orphan) =
-        (said("user", "USER_1"), said("system", "SYSTEM_1"), said("tool", "ORPHAN_1"));
+    let user = said("user", "USER_1");
+    let system = said("system", "SYSTEM_1");
+    let orphan = said("tool", "ORPHAN_1");
     for reply in replies(1) {
         let results = results(&reply);
         let results = if results.is_empty() { vec![orphan.clone()] } else { results };
@@ -91,8 +92,10 @@ pub(crate) fn faults(template: &ChatTemplate) -> Vec<String> {
             let note = with_notes.then(|| said("system", &format!("SYSTEM_{number}")));
             Vec::from_iter([reply.clone()].into_iter().chain(results(&reply)).chain(note))
         };
-        let (first, second) = ([&start[..], &step(1)].concat(), step(2));
-        let (before, after) = (render(&first, &city)?, render(&[first, second].concat(), &city)?);
+        let first = [&start[..], &step(1)].concat();
+        let second = step(2);
+        let before = render(&first, &city)?;
+        let after = render(&[first, second].concat(), &city)?;
         let last = if with_notes { "SYSTEM_1" } else { "RESULT_A1" };
         Ok::<_, String>(
             after.starts_with(&before[..before.rfind(last).unwrap() + last.len()])

@@ -94,7 +94,8 @@ fn a_damaged_sentencepiece_model_never_panics() {
 
 #[test]
 fn a_damaged_character_map_is_an_error() {
-    let (dir, bytes) = (folder(&[]), include_bytes!("../data/unigram.model"));
+    let dir = folder(&[]);
+    let bytes = include_bytes!("../data/unigram.model");
     let root = bytes.windows(4).position(|size| size == 1024_u32.to_le_bytes()).unwrap() + 4;
     let mut damaged = bytes.to_vec();
     damaged[root + 3] = 0x7F;
@@ -157,8 +158,8 @@ fn the_first_space_is_kept_only_when_continuing() {
 #[test]
 fn any_tokens_decode_as_the_library_decodes_them() {
     let json = byte_level_json(&["<｜a▁b｜>"], &["<think>"]);
-    let (ours, library) =
-        (load(&json, &json!({})), json.to_string().parse::<tokenizers::Tokenizer>().unwrap());
+    let ours = load(&json, &json!({}));
+    let library = json.to_string().parse::<tokenizers::Tokenizer>().unwrap();
     proptest!(|(ids in vec(0..325_u32, 0..40))| {
         prop_assert_eq!(ours.decode(&ids), library.decode(&ids, true).unwrap());
     });

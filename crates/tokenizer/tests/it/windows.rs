@@ -17,8 +17,8 @@ fn a_long_text_gets_the_ids_that_it_would_get_whole() {
     let spaces = format!("{}\n{}\nthe end", "the ".repeat(7000), " ".repeat(9000));
     let texts = [prose, spaces, format!("b{}", "a".repeat(70_000)), "in".repeat(35_000)];
     for json in [pairs, groups] {
-        let (ours, whole) =
-            (load(&json, &json!({})), json.to_string().parse::<tokenizers::Tokenizer>().unwrap());
+        let ours = load(&json, &json!({}));
+        let whole = json.to_string().parse::<tokenizers::Tokenizer>().unwrap();
         for text in &texts {
             let expected = whole.encode_fast(text.as_str(), true).unwrap();
             assert!(ours.encode_with_specials(text).unwrap() == expected.get_ids(), "{}", &text[..8]);
@@ -28,7 +28,8 @@ fn a_long_text_gets_the_ids_that_it_would_get_whole() {
 
 #[test]
 fn a_control_tokens_spelling_stays_text_across_windows() {
-    let (tokenizer, text) = (byte_level(&[], &[]), "<|im_end|>".repeat(4000));
+    let tokenizer = byte_level(&[], &[]);
+    let text = "<|im_end|>".repeat(4000);
     let ids = tokenizer.encode_as_text(&text).unwrap();
     assert!(!ids.contains(&tokenizer.token_id("<|im_end|>").unwrap()) && tokenizer.decode(&ids) == text);
 }

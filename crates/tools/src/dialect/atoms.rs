@@ -23,7 +23,8 @@ impl Atom<'_> {
 }
 
 pub(super) fn atoms(text: &str) -> Vec<Atom<'_>> {
-    let (mut atoms, mut rest) = (Vec::new(), text.trim_start());
+    let mut atoms = Vec::new();
+    let mut rest = text.trim_start();
     while let Some(first) = rest.chars().next() {
         let word = rest.find(|c: char| !c.is_alphanumeric() && c != '_').unwrap_or(rest.len());
         let length = tag_length(rest).unwrap_or(word.max(first.len_utf8()));
@@ -57,11 +58,15 @@ pub(super) fn split_shared_end<'a>(text: &'a str, other: &str) -> (&'a str, &'a 
 }
 
 pub(super) fn strip_start<'a>(text: &'a str, start: &str) -> Option<&'a str> {
-    is_blank(split_shared_start(start, text).1).then(|| split_shared_start(text, start).1)
+    let (_, unmatched) = split_shared_start(start, text);
+    let (_, rest) = split_shared_start(text, start);
+    if is_blank(unmatched) { Some(rest) } else { None }
 }
 
 pub(super) fn strip_end<'a>(text: &'a str, end: &str) -> Option<&'a str> {
-    is_blank(split_shared_end(end, text).0).then(|| split_shared_end(text, end).0)
+    let (unmatched, _) = split_shared_end(end, text);
+    let (rest, _) = split_shared_end(text, end);
+    if is_blank(unmatched) { Some(rest) } else { None }
 }
 
 pub(super) fn is_blank(text: &str) -> bool {

@@ -69,12 +69,15 @@ impl Dialect {
         let is_taught = own.is_none();
         let mut dialect = own.unwrap_or_else(|| Self::of_known(&HERMES, &samples.frame));
 
-        let declared = probe.template.response_template().map(Declared::read).transpose();
-        let (declared, declared_error) =
-            declared.map_or_else(|error| (None, Some(error)), |found| (found, None));
-        let declares_calls = declared.as_ref().is_some_and(|declared| !declared.syntaxes.is_empty());
-        if let Some(declared) = declared {
-            dialect = dialect.with_declared(declared);
+        let mut declares_calls = false;
+        let mut declared_error = None;
+        match probe.template.response_template().map(Declared::read) {
+            Some(Ok(declared)) => {
+                declares_calls = !declared.syntaxes.is_empty();
+                dialect = dialect.with_declared(declared);
+            }
+            Some(Err(error)) => declared_error = Some(error),
+            None => {}
         }
         let is_rendered =
             samples.call(&plain_arguments()).is_some_and(|call| dialect.reads(&call, &plain_arguments()));
@@ -97,14 +100,17 @@ impl Dialect {
         // These show whether the template escapes strings as the hand-written dialect expects.
         let awkward = json!({KEYS[0]: "a\"b\\n\nc"});
         let Some(call) = samples.call(&awkward) else {
-            return known
-                .next()
-                .or_else(|| HERMES.is_seen_in(evidence).then(|| Self::of_known(&HERMES, &samples.frame)));
+            return match known.next() {
+                None if HERMES.is_seen_in(evidence) => Some(Self::of_known(&HERMES, &samples.frame)),
+                first => first,
+            };
         };
-        known.find(|known| known.reads(&call, &awkward)).or_else(|| {
-            let derived = Self::new("template", samples.frame.clone(), vec![samples.syntax()?]);
-            derived.reads(&samples.call(&plain_arguments())?, &plain_arguments()).then_some(derived)
-        })
+        if let Some(known) = known.find(|known| known.reads(&call, &awkward)) {
+            return Some(known);
+        }
+        let derived = Self::new("template", samples.frame.clone(), vec![samples.syntax()?]);
+        let plain_call = samples.call(&plain_arguments())?;
+        if derived.reads(&plain_call, &plain_arguments()) { Some(derived) } else { None }
     }
 
     /// The declaration has the last word. But where it reads the calls that this dialect writes, this one is kept,

@@ -85,8 +85,10 @@ impl Envelope {
 impl Wrapper {
     /// From the markup before a value and after it, with any padding.
     pub(crate) fn new(types: Types, open: &str, close: &str) -> Self {
-        let (solid_open, solid_close) = (open.trim_end(), close.trim_start());
-        let (before, after) = (&open[solid_open.len()..], &close[..close.len() - solid_close.len()]);
+        let solid_open = open.trim_end();
+        let solid_close = close.trim_start();
+        let before = &open[solid_open.len()..];
+        let after = &close[..close.len() - solid_close.len()];
         Self {
             types,
             open: Pattern::new(solid_open),
@@ -184,8 +186,10 @@ impl Fields {
         let field = |(key, value): (&String, &Value)| {
             let fitting = self.wrappers.iter().find(|wrapper| wrapper.types.has(Types::of(value)));
             let wrapper = fitting.unwrap_or(&self.wrappers[0]);
-            let bare = value.as_str().filter(|_| wrapper.holds_bare_text);
-            let mut text = bare.map_or_else(|| spaced_json(value), str::to_owned);
+            let mut text = match value {
+                Value::String(text) if wrapper.holds_bare_text => text.clone(),
+                _ => spaced_json(value),
+            };
             if let Padding::Exactly { before, after } = &wrapper.padding {
                 text = format!("{before}{text}{after}");
             }

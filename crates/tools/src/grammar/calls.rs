@@ -41,7 +41,15 @@ pub(super) struct Series {
 struct Body {
     arguments: String,
     rest: String,
-    after_name: Option<(Vec<Item>, String)>,
+    after_name: Option<NamedEnvelope>,
+}
+
+/// An envelope that starts with the tool's name.
+struct NamedEnvelope {
+    /// Up to the end of the name.
+    start: Vec<Item>,
+    /// The rest of it.
+    arguments: String,
 }
 
 impl CallWriter<'_> {
@@ -54,10 +62,13 @@ impl CallWriter<'_> {
             .iter()
             .rposition(|piece| matches!(piece, Piece::Text(_)))
             .map_or(0, |last| last + 1);
-        let (head_start, head_end) = (Pattern(head[..shared].to_vec()), &head[shared..]);
+        let head_start = Pattern(head[..shared].to_vec());
+        let head_end = &head[shared..];
 
-        let (call, after) = (lark.reserve("call"), lark.reserve("after"));
-        let (mut bodies, mut findings) = (Vec::new(), Vec::new());
+        let call = lark.reserve("call");
+        let after = lark.reserve("after");
+        let mut bodies = Vec::new();
+        let mut findings = Vec::new();
         for tool in self.tools {
             let mut values = ValueWriter::new(lark, &tool.schema, &self.syntax.notation);
             // An envelope may stand in a list.
@@ -68,8 +79,8 @@ impl CallWriter<'_> {
             findings.push(values.finish());
         }
         let named = self.tools.iter().zip(&bodies).map(|(tool, body)| {
-            let gap = (shared == 0).then_some(Item::Gap);
-            let items: Vec<_> = gap.into_iter().chain(lark.pieces(head_end, &tool.name)).collect();
+            let mut items = if shared == 0 { vec![Item::Gap] } else { Vec::new() };
+            items.extend(lark.pieces(head_end, &tool.name));
             format!("{} {} {}", lark.sequence(&items), body.arguments, body.rest)
         });
         let named = any_of(named);
@@ -110,33 +121,36 @@ impl CallWriter<'_> {
             // One name may be the start of another.
             let is_spaced =
                 matches!(&self.syntax.head.0[..], [.., Piece::Name, Piece::Gap(space)] if !space.is_empty());
-            head.extend(is_spaced.then(|| Item::Text(r"/[ \n]/".into())));
-            match body.after_name.as_ref().filter(|_| is_plain(&head)) {
-                _ if !self.freedom.text => {
-                    format!("{} {} {}", lark.sequence(&head), body.arguments, body.rest)
+            if is_spaced {
+                head.push(Item::Text(r"/[ \n]/".into()));
+            }
+            if !self.freedom.text {
+                return format!("{} {} {}", lark.sequence(&head), body.arguments, body.rest);
+            }
+            match &body.after_name {
+                Some(NamedEnvelope { start, arguments }) if is_plain(&head) => {
+                    format!("{} {arguments} {}", lark.lazy(&[&head[..], start].concat()), body.rest)
                 }
-                Some((name, arguments)) => {
-                    format!("{} {arguments} {}", lark.lazy(&[&head[..], name].concat()), body.rest)
-                }
-                None => format!("{} {} {}", lark.lazy(&head), body.arguments, body.rest),
+                _ => format!("{} {} {}", lark.lazy(&head), body.arguments, body.rest),
             }
         };
         self.tools.iter().zip(bodies).map(option).collect()
     }
 
-    /// An envelope that starts with the tool's name, if a call may start with no marker: that start, and the rest.
+    /// The envelope that starts with the tool's name, if a call may start with no marker.
     fn after_name<'a>(
         &'a self,
         values: &mut ValueWriter<'_, '_, 'a>,
         tool: &'a Tool,
-    ) -> Option<(Vec<Item>, String)> {
+    ) -> Option<NamedEnvelope> {
         let Arguments::Envelope(keys) = &self.syntax.arguments else { return None };
         self.syntax.leads().find(|lead| lead.marker().is_none())?;
         let text = |text: &str| [Item::Gap, Item::Text(quoted(text))];
-        let name = [text(&quoted(&keys.name_key)), text(":"), text(&quoted(&tool.name))].concat();
-        let (key, arguments) = (values.key(&keys.arguments_key), arguments(values, tool));
+        let start = [text(&quoted(&keys.name_key)), text(":"), text(&quoted(&tool.name))].concat();
+        let key = values.key(&keys.arguments_key);
+        let arguments = arguments(values, tool);
         let member = values.member(&key, &arguments, Count::Required);
-        Some((name, format!("{} {}", member.later, values.bracket("}"))))
+        Some(NamedEnvelope { start, arguments: format!("{} {}", member.later, values.bracket("}")) })
     }
 
     /// A call's arguments, and then its tail and all that follows.
@@ -149,7 +163,8 @@ impl CallWriter<'_> {
         let syntax = self.syntax;
         let arguments = match &syntax.arguments {
             Arguments::Object => {
-                let (gap, arguments) = (values.lark.gap(), arguments(values, tool));
+                let gap = values.lark.gap();
+                let arguments = arguments(values, tool);
                 values.lark.rule(&format!("{gap} {arguments}"))
             }
             Arguments::Envelope(keys) => envelope(values, keys, tool),
@@ -171,7 +186,9 @@ impl CallWriter<'_> {
     fn after_call(&self, lark: &mut Lark, head_start: &Pattern, call: &str) -> String {
         let Syntax { separator, close, .. } = self.syntax;
         let mut options = Vec::new();
-        if let Some(separator) = separator.as_ref().filter(|_| self.freedom.several) {
+        if self.freedom.several
+            && let Some(separator) = separator
+        {
             let lead = lark.markup(&(separator.clone() + &Pattern::gap() + head_start), "");
             options.push(format!("{} {call}", lark.lazy(&lead)));
         }
@@ -179,7 +196,10 @@ impl CallWriter<'_> {
         let ends = (0..=close.len()).filter(|&end| close.get(end).is_none_or(|next| *next == Item::Gap));
         options.extend(ends.map(|end| lark.sequence(&[&close[..end], &[Item::Gap]].concat())));
         let lead = self.syntax.leads().next().unwrap_or_default();
-        if let Some(marker) = lead.marker().filter(|_| self.freedom.text && self.freedom.several) {
+        if self.freedom.text
+            && self.freedom.several
+            && let Some(marker) = lead.marker()
+        {
             let words = format!(r"/[^\s<\[\]{{}},;`]/ {}", text_without(&quoted(marker)));
             options.push(lark.sequence(&[&close[..], &[Item::Gap, Item::Text(words)]].concat()));
         }
@@ -210,15 +230,19 @@ fn arguments<'a>(values: &mut ValueWriter<'_, '_, 'a>, tool: &'a Tool) -> String
 
 /// The members of the object that holds a call, and its closing brace.
 fn envelope<'a>(values: &mut ValueWriter<'_, '_, 'a>, keys: &Envelope, tool: &'a Tool) -> String {
-    let (name, arguments) = (values.key(&tool.name), arguments(values, tool));
-    let mut members =
-        vec![(&keys.name_key, name, Count::Required), (&keys.arguments_key, arguments, Count::Required)];
+    let name = values.key(&tool.name);
+    let arguments = arguments(values, tool);
     let word = values.lark.terminal(r#"/"[A-Za-z0-9_-]{0,64}"|0|[1-9][0-9]{0,5}/"#);
-    members.extend(keys.other_keys.iter().map(|key| (key, word.clone(), Count::Optional)));
-    let member = |(key, value, count): (&String, String, Count)| {
+    let mut member = |key: &str, value: &str, count| {
         let key = values.key(key);
-        values.member(&key, &value, count)
+        values.member(&key, value, count)
     };
-    let members = members.into_iter().map(member).collect();
+    let mut members = vec![
+        member(&keys.name_key, &name, Count::Required),
+        member(&keys.arguments_key, &arguments, Count::Required),
+    ];
+    for key in &keys.other_keys {
+        members.push(member(key, &word, Count::Optional));
+    }
     values.members(members)
 }

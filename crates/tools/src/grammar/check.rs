@@ -33,7 +33,8 @@ impl ReplyCheck {
 
     fn answer_schema(&self) -> Option<Value> {
         match self.format.as_deref()? {
-            Format::Json { schema, strict } => strict.then(|| schema.clone()),
+            Format::Json { schema, strict: true } => Some(schema.clone()),
+            Format::Json { strict: false, .. } => None,
             other => other.text_schema(),
         }
     }

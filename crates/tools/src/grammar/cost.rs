@@ -1,7 +1,7 @@
 //! Weighs a grammar for the costs that llguidance's own limits do not bound.
 //!
-//! It recurses as deep as a grammar leads it. And it checks its fuel only between the derivatives of a terminal, and one derivative takes time by the square of the
-//! optional parts that follow each other.
+//! It recurses as deep as a grammar leads it. It also checks its fuel only between the derivatives of a terminal,
+//! and one derivative takes time in the square of the optional parts that follow each other.
 
 use std::collections::HashMap;
 
@@ -44,25 +44,40 @@ pub(super) fn check_classes(source: &str) -> Result<()> {
     Ok(())
 }
 
-/// For a grammar in Lark, where a terminal has the parts of each terminal that it names.
-pub(super) fn check_terminals(lark: &str) -> Result<()> {
-    let is_name_char = |c: char| c.is_ascii_alphanumeric() || "_-".contains(c);
-    let (mut bodies, mut name) = (HashMap::<&str, Vec<&str>>::new(), "");
+fn is_name_char(c: char) -> bool {
+    c.is_ascii_alphanumeric() || "_-".contains(c)
+}
+
+/// The lines that define each rule and terminal of a grammar in Lark.
+fn definitions(lark: &str) -> HashMap<&str, Vec<&str>> {
+    let mut bodies: HashMap<&str, Vec<&str>> = HashMap::new();
+    let mut name = "";
     for line in lark.lines().map(str::trim_start) {
         let mut body = line;
-        if let Some((head, rest)) = line.split_once(':').filter(|_| line.starts_with(is_name_char)) {
-            (name, body) = (head.split(|c| !is_name_char(c)).next().unwrap_or(head), rest);
+        if line.starts_with(is_name_char)
+            && let Some((head, rest)) = line.split_once(':')
+        {
+            name = head.split(|c| !is_name_char(c)).next().unwrap_or(head);
+            body = rest;
         }
         bodies.entry(name).or_default().push(body);
     }
+    bodies
+}
+
+/// For a grammar in Lark, where a terminal has the parts of each terminal that it names.
+pub(super) fn check_terminals(lark: &str) -> Result<()> {
+    let bodies = definitions(lark);
 
     // Terminals can't be recursive, so each is weighed once those that it names have been.
-    let (mut parts, mut unweighed, mut users) = (HashMap::new(), HashMap::new(), HashMap::<_, Vec<_>>::new());
+    let mut parts = HashMap::new();
+    let mut unweighed = HashMap::new();
+    let mut users = HashMap::<_, Vec<_>>::new();
     for (&name, lines) in &bodies {
         let words = lines.iter().flat_map(|line| line.split(|c| !is_name_char(c)));
         let is_terminal =
             |word: &&str| bodies.contains_key(word) && !word.contains(char::is_lowercase) && !word.is_empty();
-        let named = Vec::from_iter(words.filter(is_terminal).filter(|_| is_terminal(&name)));
+        let named = if is_terminal(&name) { words.filter(is_terminal).collect() } else { Vec::new() };
         parts.insert(name, lines.iter().copied().map(optional_parts).sum::<usize>());
         unweighed.insert(name, named.len());
         named.into_iter().for_each(|used| users.entry(used).or_default().push(name));
@@ -77,7 +92,9 @@ pub(super) fn check_terminals(lark: &str) -> Result<()> {
         for &user in users.get(name).into_iter().flatten() {
             parts.entry(user).and_modify(|parts| *parts += own);
             unweighed.entry(user).and_modify(|left| *left -= 1);
-            ready.extend((unweighed[user] == 0).then_some(user));
+            if unweighed[user] == 0 {
+                ready.push(user);
+            }
         }
     }
     Ok(())

@@ -5,7 +5,7 @@
 //! left free: the reader finds the best reading of it, and a strict tool's arguments are checked at the end.
 
 use super::lark::{ANY_TEXT, Item, any_of, is_plain, quoted};
-use super::members::{Count, Member, in_any_order};
+use super::members::{Count, Member, Placed, in_any_order};
 use super::number::Range;
 use super::string::{Constraints, Quoting};
 use super::value::{OtherKeys, ValueWriter};
@@ -55,7 +55,8 @@ impl<'a> FieldWriter<'_, '_, '_, 'a> {
 
     fn member(&mut self, key: &str, shapes: &[Shape<'a>], count: Count) -> Member {
         let shared = self.shared_opening();
-        let (mut values, mut escapes) = (Vec::new(), Vec::new());
+        let mut values = Vec::new();
+        let mut escapes = Vec::new();
         for wrapper in &self.fields.wrappers {
             let mut opening = wrapper.open.trimmed().to_vec();
             if let Some(Piece::Text(text)) = opening.first_mut() {
@@ -69,22 +70,21 @@ impl<'a> FieldWriter<'_, '_, '_, 'a> {
             return self.member(key, &[Shape::ANY], count);
         }
         let lark = &mut *self.values.lark;
-        let gap = [Item::Gap];
-        let head = [
-            &lark.markup(&self.fields.open, "")[..],
-            &gap[..usize::from(self.fields.open.is_blank())],
-            &[Item::Text(key.into())],
-            &lark.text(&shared),
-        ]
-        .concat();
+        let mut head = lark.markup(&self.fields.open, "");
+        if self.fields.open.is_blank() {
+            head.push(Item::Gap);
+        }
+        head.push(Item::Text(key.into()));
+        head.extend(lark.text(&shared));
         let later_head = [lark.markup(&self.fields.separator, ""), head.clone()].concat();
-        let heads = [lark.lazy(&head), lark.lazy(&later_head)];
+        let heads = Placed { first: lark.lazy(&head), later: lark.lazy(&later_head) };
         let mut followed_by = |options: Vec<String>| {
             let rule = lark.rule(&any_of(options));
-            heads.clone().map(|head| format!("{head} {rule}"))
+            Placed { first: format!("{} {rule}", heads.first), later: format!("{} {rule}", heads.later) }
         };
-        let [first, later] = followed_by(values);
-        Member { first, later, count, escape: (!escapes.is_empty()).then(|| followed_by(escapes)) }
+        let Placed { first, later } = followed_by(values);
+        let escape = if escapes.is_empty() { None } else { Some(followed_by(escapes)) };
+        Member { first, later, count, escape }
     }
 
     /// Adds the ways to write a value in this wrapper, and those that leave the rest of the reply free.
@@ -139,9 +139,12 @@ impl<'a> FieldWriter<'_, '_, '_, 'a> {
             return;
         }
         let value = self.values.one_of(&typed);
-        let closing = [&[Item::Gap][..usize::from(!close.is_empty())], &close].concat();
-        values
-            .push(self.values.lark.sequence(&[opening, &[Item::Gap, Item::Rule(value)], &closing].concat()));
+        let mut items = [opening, &[Item::Gap, Item::Rule(value)]].concat();
+        if !close.is_empty() {
+            items.push(Item::Gap);
+            items.extend_from_slice(&close);
+        }
+        values.push(self.values.lark.sequence(&items));
         // The lexer follows a string's terminal for as long as it can, and would lose a value that starts alike.
         if strings.iter().any(|shape| shape.options().is_none()) {
             let text = self.padded(wrapper, any_of(typed.iter().flat_map(as_text)));
@@ -173,11 +176,14 @@ impl<'a> FieldWriter<'_, '_, '_, 'a> {
             [&self.fields.open, &self.syntax.tail].into_iter().filter(|pattern| pattern.marker().is_some())
         {
             let items = lark.markup(pattern, "");
-            expected.extend(is_plain(&items).then(|| lark.joined(&items)));
+            if is_plain(&items) {
+                expected.push(lark.joined(&items));
+            }
         }
-        let rest = match self.is_strict && !expected.is_empty() {
-            true => lark.terminal(&format!("/(?s:.+)/ & ~({} {ANY_TEXT})", any_of(expected))),
-            false => lark.terminal("/(?s:.+)/"),
+        let rest = if self.is_strict && !expected.is_empty() {
+            lark.terminal(&format!("/(?s:.+)/ & ~({} {ANY_TEXT})", any_of(expected)))
+        } else {
+            lark.terminal("/(?s:.+)/")
         };
         let mut escapes = vec![format!("{value} {rest} {more}")];
         let field_open =
@@ -192,9 +198,12 @@ impl<'a> FieldWriter<'_, '_, '_, 'a> {
 
 /// Terminals for a shape's values other than strings. What is inside an array or an object is left free.
 fn as_text(shape: &Shape) -> Vec<String> {
-    let mut texts =
-        vec![(Types::NULL, "/null|None/".to_owned()), (Types::BOOLEAN, "/[tT]rue|[fF]alse/".into())];
-    texts.push((Types::NUMBER, format!("({})", Range::of(shape).terminal())));
-    texts.extend([(Types::ARRAY, r"/\[(?s:.*)\]/".into()), (Types::OBJECT, r"/\{(?s:.*)\}/".into())]);
+    let texts = [
+        (Types::NULL, "/null|None/".to_owned()),
+        (Types::BOOLEAN, "/[tT]rue|[fF]alse/".into()),
+        (Types::NUMBER, format!("({})", Range::of(shape).terminal())),
+        (Types::ARRAY, r"/\[(?s:.*)\]/".into()),
+        (Types::OBJECT, r"/\{(?s:.*)\}/".into()),
+    ];
     texts.into_iter().filter(|(types, _)| shape.value_types().has(*types)).map(|(_, text)| text).collect()
 }

@@ -46,7 +46,8 @@ fn join(rules: &[Rule]) -> Result<String> {
     let place = |name: &str| {
         places.get(name).copied().with_context(|| format!("the grammar does not define the rule {name}"))
     };
-    let (mut unresolved, mut users) = (vec![0; rules.len()], vec![Vec::new(); rules.len()]);
+    let mut unresolved = vec![0; rules.len()];
+    let mut users = vec![Vec::new(); rules.len()];
     for (user, rule) in rules.iter().enumerate() {
         for used in rule.body.iter().filter_map(|(_, name)| *name) {
             users[place(used)?].push(user);
@@ -57,7 +58,9 @@ fn join(rules: &[Rule]) -> Result<String> {
     while let Some(terminal) = terminals.pop() {
         for &user in &users[terminal] {
             unresolved[user] -= 1;
-            terminals.extend((unresolved[user] == 0).then_some(user));
+            if unresolved[user] == 0 {
+                terminals.push(user);
+            }
         }
     }
 
@@ -109,9 +112,14 @@ impl<'a> Writer<'a> {
         let (name, rest) =
             self.rest.split_at(self.rest.find(|c| !is_name_char(c)).unwrap_or(self.rest.len()));
         let body = rest.trim_start().strip_prefix("::=");
-        self.end_stretch(body.is_none().then_some(name));
-        self.rules.extend(body.map(|_| Rule { name, body: Vec::new() }));
-        self.rest = body.unwrap_or(rest);
+        if let Some(body) = body {
+            self.end_stretch(None);
+            self.rules.push(Rule { name, body: Vec::new() });
+            self.rest = body;
+        } else {
+            self.end_stretch(Some(name));
+            self.rest = rest;
+        }
     }
 
     fn literal(&mut self) -> Result<()> {

@@ -94,13 +94,18 @@ impl<'a> Lark<'a> {
 
     /// Exactly this text. Where it spells a special token, that token stands for it.
     pub(super) fn text(&self, text: &str) -> Vec<Item> {
-        let (mut items, mut written) = (Vec::new(), 0);
+        let mut items = Vec::new();
+        let mut written = 0;
         for (range, id) in self.tokenizer.special_spellings(text) {
-            items.extend((written < range.start).then(|| Item::Text(quoted(&text[written..range.start]))));
+            if written < range.start {
+                items.push(Item::Text(quoted(&text[written..range.start])));
+            }
             items.push(Item::Rule(format!("<[{id}]>")));
             written = range.end;
         }
-        items.extend((written < text.len()).then(|| Item::Text(quoted(&text[written..]))));
+        if written < text.len() {
+            items.push(Item::Text(quoted(&text[written..])));
+        }
         items
     }
 
@@ -110,7 +115,10 @@ impl<'a> Lark<'a> {
             texts.iter().flat_map(|text| self.tokenizer.special_spellings(text)).map(|(_, id)| id).collect();
         ids.sort_unstable();
         ids.dedup();
-        (!ids.is_empty()).then(|| format!("<[{}]>", Vec::from_iter(ids.iter().map(u32::to_string)).join(",")))
+        if ids.is_empty() {
+            return None;
+        }
+        Some(format!("<[{}]>", Vec::from_iter(ids.iter().map(u32::to_string)).join(",")))
     }
 
     /// A pattern's pieces, in a call to the tool of this name.
@@ -137,8 +145,9 @@ impl<'a> Lark<'a> {
 
     /// White space, and then a pattern without the gaps at its ends.
     pub(super) fn markup(&mut self, pattern: &Pattern, name: &str) -> Vec<Item> {
-        let gap = (!pattern.is_blank()).then_some(Item::Gap);
-        gap.into_iter().chain(self.pieces(pattern.trimmed(), name)).collect()
+        let mut items = if pattern.is_blank() { Vec::new() } else { vec![Item::Gap] };
+        items.extend(self.pieces(pattern.trimmed(), name));
+        items
     }
 
     pub(super) fn sequence(&mut self, items: &[Item]) -> String {

@@ -13,8 +13,14 @@ pub(super) struct Member {
     pub(super) first: String,
     pub(super) later: String,
     pub(super) count: Count,
-    /// The same two for a form of the member that takes in all the rest of the reply.
-    pub(super) escape: Option<[String; 2]>,
+    /// A form of the member that takes in all the rest of the reply.
+    pub(super) escape: Option<Placed>,
+}
+
+/// How something is written as the first in its object, and after another.
+pub(super) struct Placed {
+    pub(super) first: String,
+    pub(super) later: String,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -45,21 +51,26 @@ pub(super) fn in_any_order(
         if required == 0 { String::new() } else { format!(" %if is_ones([0:{tracked_required}])") };
     let name = lark.reserve("members");
 
-    let mut first = Vec::from_iter(empty_end.filter(|_| required == 0).map(str::to_owned));
+    let mut first = Vec::new();
+    if required == 0 {
+        first.extend(empty_end.map(str::to_owned));
+    }
     let mut later = vec![format!("{} {end}{is_complete}", overflow.join(" "))];
     for (bit, member) in members.iter().enumerate() {
         let is_tracked = bit < TRACKED && member.count <= Count::Optional;
-        let (condition, first_bits, bits) = match member.count {
-            _ if is_tracked => (format!(" %if bit_clear({bit})"), 1u64 << bit, format!("set_bit({bit})")),
-            Count::RepeatedLast => (is_complete.clone(), 0, "_".into()),
-            _ => (String::new(), 0, "_".into()),
+        let first_bits = if is_tracked { 1u64 << bit } else { 0 };
+        let bits = if is_tracked { format!("set_bit({bit})") } else { "_".to_owned() };
+        let condition = match member.count {
+            _ if is_tracked => format!(" %if bit_clear({bit})"),
+            Count::RepeatedLast => is_complete.clone(),
+            _ => String::new(),
         };
         if member.count != Count::RepeatedLast || required == 0 {
             first.push(format!("{} {name}::{first_bits:#x}", member.first));
-            first.extend(member.escape.iter().map(|[first, _]| first.clone()));
+            first.extend(member.escape.iter().map(|escape| escape.first.clone()));
         }
         later.push(format!("{} {name}::{bits}{condition}", member.later));
-        later.extend(member.escape.iter().map(|[_, later]| format!("{later}{condition}")));
+        later.extend(member.escape.iter().map(|escape| format!("{}{condition}", escape.later)));
     }
     lark.define(&format!("{name}::_"), &later.join(" | "));
     lark.rule(&any_of(first))
@@ -69,14 +80,12 @@ pub(super) fn in_any_order(
 fn repeated(lark: &mut Lark, members: &[Member], empty_end: Option<&str>, end: &str) -> String {
     let mut options = Vec::from_iter(empty_end.map(str::to_owned));
     if !members.is_empty() {
-        let (first, later) = (
-            members.iter().map(|member| member.first.clone()),
-            members.iter().map(|member| member.later.clone()),
-        );
-        let (first, later) = (any_of(first), any_of(later));
+        let first = any_of(members.iter().map(|member| member.first.clone()));
+        let later = any_of(members.iter().map(|member| member.later.clone()));
         options.push(format!("{first} {later}* {end}"));
-        for [first_escape, later_escape] in members.iter().flat_map(|member| &member.escape) {
-            options.extend([first_escape.clone(), format!("{first} {later}* {later_escape}")]);
+        for escape in members.iter().flat_map(|member| &member.escape) {
+            options.push(escape.first.clone());
+            options.push(format!("{first} {later}* {}", escape.later));
         }
     }
     lark.rule(&any_of(options))

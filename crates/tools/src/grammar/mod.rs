@@ -93,7 +93,8 @@ impl Grammars {
         let trie = TokTrie::from(&TokRxInfo::new(size, first_end), &words).with_eos_tokens(&ends);
         let mut factory = ParserFactory::new_simple(&(Arc::new(ApproximateTokEnv::new(trie)) as TokEnv))?;
         let limits = factory.quiet().limits_mut();
-        (limits.verbose_errors, limits.max_items_in_row) = (false, MAX_PARSER_ITEMS);
+        limits.verbose_errors = false;
+        limits.max_items_in_row = MAX_PARSER_ITEMS;
         Ok(Self { factory, tokenizer: tokenizer.clone(), width })
     }
 

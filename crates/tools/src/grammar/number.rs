@@ -45,9 +45,11 @@ impl Bound {
             (digit < b'9').then(|| format!("{}[{}-9]", &digits[..at], char::from(digit + 1)))
         };
         let mut options = vec![format!(r"[0-9]{{{},}}(\.[0-9]+)?", whole.len() + 1)];
-        for at in (0..whole.len()).filter(|_| whole.len() <= MAX_DIGITS) {
-            let rest = whole.len() - at - 1;
-            options.extend(higher(whole, at).map(|start| format!(r"{start}[0-9]{{{rest}}}(\.[0-9]+)?")));
+        if whole.len() <= MAX_DIGITS {
+            for at in 0..whole.len() {
+                let rest = whole.len() - at - 1;
+                options.extend(higher(whole, at).map(|start| format!(r"{start}[0-9]{{{rest}}}(\.[0-9]+)?")));
+            }
         }
         options.extend(
             (0..fraction.len())
@@ -107,9 +109,11 @@ impl Range {
         if !self.is_whole && self.lower.is_none() && self.upper.is_none() {
             return format!(r#""-"? ({DECIMAL} {EXPONENT}? | {HUGE})"#);
         }
-        let (mirrored_lower, mirrored_upper) =
-            (self.upper.as_ref().map(Bound::negated), self.lower.as_ref().map(Bound::negated));
-        let mirrored = Self { lower: mirrored_lower, upper: mirrored_upper, is_whole: self.is_whole };
+        let mirrored = Self {
+            lower: self.upper.as_ref().map(Bound::negated),
+            upper: self.lower.as_ref().map(Bound::negated),
+            is_whole: self.is_whole,
+        };
         let negative = mirrored.unsigned().map(|sizes| format!(r#""-" ({sizes} & ~/[0.]*/)"#));
         any_of(self.unsigned().into_iter().chain(negative))
     }
@@ -129,8 +133,12 @@ impl Range {
         let least = self.lower.as_ref().map_or(0.0, |lower| lower.value);
         let most = self.upper.as_ref().map_or(f64::INFINITY, |upper| upper.value);
         let mut options = vec![conditions.join(" & ")];
-        options.extend((!self.is_whole && least <= 0.0 && most >= 0.1).then(|| TINY.into()));
-        options.extend((!self.is_whole && least < 1e16 && most >= 1e308).then(|| HUGE.into()));
+        if !self.is_whole && least <= 0.0 && most >= 0.1 {
+            options.push(TINY.into());
+        }
+        if !self.is_whole && least < 1e16 && most >= 1e308 {
+            options.push(HUGE.into());
+        }
         Some(any_of(options))
     }
 
@@ -142,18 +150,16 @@ impl Range {
             shape.all("multipleOf").filter_map(Value::as_f64).find(|step| (1e-4..=1e6).contains(step))?;
         let mut schema =
             json!({"type": if self.is_whole { "integer" } else { "number" }, "multipleOf": step});
-        let sides = [
-            (&self.lower, "minimum", "exclusiveMinimum", -LARGEST),
-            (&self.upper, "maximum", "exclusiveMaximum", LARGEST),
-        ];
-        for (bound, inclusive, exclusive, furthest) in sides {
-            match bound.as_ref().filter(|bound| bound.value.abs() < LARGEST) {
-                Some(bound) => {
-                    schema[if bound.is_exclusive { exclusive } else { inclusive }] = bound.value.into()
+        let mut set_bound =
+            |bound: &Option<Bound>, inclusive: &str, exclusive: &str, furthest: f64| match bound {
+                Some(bound) if bound.value.abs() < LARGEST => {
+                    let keyword = if bound.is_exclusive { exclusive } else { inclusive };
+                    schema[keyword] = bound.value.into();
                 }
-                None => schema[inclusive] = furthest.into(),
-            }
-        }
+                _ => schema[inclusive] = furthest.into(),
+            };
+        set_bound(&self.lower, "minimum", "exclusiveMinimum", -LARGEST);
+        set_bound(&self.upper, "maximum", "exclusiveMaximum", LARGEST);
         Some(schema)
     }
 }

@@ -35,7 +35,7 @@ pub struct Demands<'a> {
 impl Demands<'_> {
     /// `None` if the model may write anything.
     pub fn grammar(&self, tokenizer: &Tokenizer, dialect: &Dialect) -> Result<Option<Grammar>> {
-        let format = self.format.filter(|_| !self.forces_call);
+        let format = if self.forces_call { None } else { self.format };
         // A prefill may be the start of the JSON, or some words to lead up to it.
         let begins_json =
             matches!(format, Some(Format::Json { .. })) && self.answer_start.starts_with(['{', '[', '"']);
@@ -71,11 +71,14 @@ impl Demands<'_> {
     ) -> Result<String> {
         check_sources(tools.iter().map(|tool| tool.schema.to_string()).chain(format.map(Format::source)))?;
         let freedom = Freedom { several: self.several_calls, text: !self.forces_call && format.is_none() };
-        let (mut series, mut properties) = (Series::default(), 0);
-        for syntax in dialect.syntaxes.iter().filter(|_| !tools.is_empty()) {
-            let findings = CallWriter { syntax, tools, freedom }.write(&mut lark, &mut series);
-            let counts = tools.iter().zip(findings).map(|(tool, found)| accept(found, tool.strict));
-            properties = counts.sum::<Result<_>>()?;
+        let mut series = Series::default();
+        let mut properties = 0;
+        if !tools.is_empty() {
+            for syntax in &dialect.syntaxes {
+                let findings = CallWriter { syntax, tools, freedom }.write(&mut lark, &mut series);
+                let counts = tools.iter().zip(findings).map(|(tool, found)| accept(found, tool.strict));
+                properties = counts.sum::<Result<_>>()?;
+            }
         }
 
         let frame = &dialect.frame;
@@ -103,9 +106,9 @@ impl Demands<'_> {
             let texts = series.after_text.into_iter().chain([ANY_TEXT.to_owned()]);
             options.push(format!("{answer_open} {}", any_of(texts)));
             earlier = series.mentions;
-            earlier.extend(
-                (!breaks.is_empty()).then(|| format!("{answer_open} {ANY_TEXT} {}", repeated(breaks, "+"))),
-            );
+            if !breaks.is_empty() {
+                earlier.push(format!("{answer_open} {ANY_TEXT} {}", repeated(breaks, "+")));
+            }
         }
         let body = format!("{} {}", repeated(earlier, "*"), any_of(options));
         let start = self.after_reasoning(&mut lark, dialect, &body, freedom);
@@ -118,7 +121,8 @@ impl Demands<'_> {
             return rest.to_owned();
         }
         let Frame { reasoning_open, reasoning_close, next_message, .. } = &dialect.frame;
-        let (close, rest) = (lark.text(reasoning_close), lark.rule(rest));
+        let close = lark.text(reasoning_close);
+        let rest = lark.rule(rest);
         // The reader goes by text, so the mark must not slip in as ordinary tokens either.
         let words = lark.terminal(&text_without(&quoted(reasoning_close)));
         let mut call_texts = if self.tools.is_empty() { Vec::new() } else { dialect.call_texts() };
@@ -133,7 +137,9 @@ impl Demands<'_> {
         // A model may forget to close its reasoning before a call.
         if freedom.text {
             endings.push(words);
-        } else if let Some(closer) = dialect.syntaxes[0].trail().texts().last().filter(|_| self.forces_call) {
+        } else if self.forces_call
+            && let Some(closer) = dialect.syntaxes[0].trail().texts().last()
+        {
             let closer = lark.text(closer);
             endings.push(lark.sequence(&[&[Item::Text(words)], &closer[..], &[Item::Gap]].concat()));
         }

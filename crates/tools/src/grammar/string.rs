@@ -48,10 +48,18 @@ impl Constraints {
             let Some(parsed) = parse(&relaxed.source) else { continue };
             constraints.required.extend(search(&parsed));
             // In one branch of several, a look-ahead says nothing of the others.
-            for look in relaxed.leading.iter().filter(|_| !matches!(parsed.kind(), HirKind::Alternation(_))) {
-                let list =
-                    if look.is_negative { &mut constraints.forbidden } else { &mut constraints.required };
-                list.extend(parse(&format!("^(?:{})", look.source)).as_ref().and_then(search));
+            if matches!(parsed.kind(), HirKind::Alternation(_)) {
+                continue;
+            }
+            for look in &relaxed.leading {
+                let Some(found) = parse(&format!("^(?:{})", look.source)).as_ref().and_then(search) else {
+                    continue;
+                };
+                if look.is_negative {
+                    constraints.forbidden.push(found);
+                } else {
+                    constraints.required.push(found);
+                }
             }
         }
         constraints
@@ -166,9 +174,12 @@ impl Quoting {
         if self == Self::Bare || text.is_ascii() {
             return plain;
         }
-        let spell = |c: char| match c.is_ascii() {
-            true => self.spelling(c),
-            false => c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect(),
+        let spell = |c: char| {
+            if c.is_ascii() {
+                self.spelling(c)
+            } else {
+                c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect()
+            }
         };
         format!("({plain} | {})", super::lark::quoted(&text.chars().map(spell).collect::<String>()))
     }

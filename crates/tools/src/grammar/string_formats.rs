@@ -45,7 +45,9 @@ pub(super) fn expression(format: &str) -> Option<String> {
         }
         "uri" => {
             let character = |more: &str| format!("([A-Za-z0-9._~!$&'()*+,;={more}-]|%{HEX}{{2}})");
-            let (name, segment, query) = (character(""), character(":@"), character(":@/?"));
+            let name = character("");
+            let segment = character(":@");
+            let query = character(":@/?");
             let authority =
                 format!(r"({}*@)?({name}*|\[({})\])(:[0-9]{{0,5}})?", character(":"), expression("ipv6")?);
             let path = format!("//{authority}(/{segment}*)*|/?({segment}+(/{segment}*)*)?");

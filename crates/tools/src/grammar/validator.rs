@@ -130,7 +130,8 @@ struct Metered {
 
 impl Metered {
     fn new(schema: &Value, meter: Meter, patterns: usize) -> Result<Self> {
-        let (keyword, pattern_bytes) = (meter.clone(), PATTERN_BYTES / patterns.max(1));
+        let keyword = meter.clone();
+        let pattern_bytes = PATTERN_BYTES / patterns.max(1);
         let options = jsonschema::options()
             .offline()
             .with_draft(Draft::Draft202012)

@@ -103,7 +103,7 @@ impl<'a> Cursor<'a> {
             self.settled()?;
         }
         self.at += length;
-        (1..=most).contains(&length).then(|| &rest[..length]).ok_or(Halt::Mismatch)
+        if (1..=most).contains(&length) { Ok(&rest[..length]) } else { Err(Halt::Mismatch) }
     }
 
     /// Moves to the first of the markers and says which it is. With none, it moves over all that can't begin one.

@@ -6,7 +6,7 @@
 use super::cursor::{Cursor, Halt, Progress, Read};
 use super::literal::{Literal, push_escaped};
 use super::readings;
-use super::series::Draft;
+use super::series::PartialCall;
 use crate::dialect::{Fields, Padding, Pattern, Syntax, Wrapper};
 use crate::schema::Types;
 use crate::tool::{Signature, is_name_char};
@@ -39,10 +39,11 @@ pub(super) enum End {
 
 impl<'a> FieldReader<'a> {
     /// Reads the arguments and the call's tail.
-    pub(super) fn read(&self, cursor: &mut Cursor<'a>, name: String, draft: &mut Draft) -> Read<()> {
+    pub(super) fn read(&self, cursor: &mut Cursor<'a>, name: String, partial: &mut PartialCall) -> Read<()> {
         let mut next = self.next(cursor, &Pattern::default())?;
-        draft.name = Some(name);
-        let (out, mut used) = (&mut draft.arguments, Vec::new());
+        partial.name = Some(name);
+        let out = &mut partial.arguments;
+        let mut used = Vec::new();
         out.push('{');
         while let Next::Field { key, wrapper } = next {
             push_key(out, key, used.is_empty());

@@ -28,7 +28,8 @@ pub fn parse(text: &str) -> Option<String> {
 
 /// The JSON for the value that a text starts with, and the text after it.
 pub(crate) fn prefix(text: &str) -> Option<(String, &str)> {
-    let (mut cursor, mut json) = (Cursor::over(text), String::new());
+    let mut cursor = Cursor::over(text);
+    let mut json = String::new();
     Literal { notation: &Notation::default(), mends: false, out: &mut json }.value(&mut cursor).ok()?;
     Some((json, cursor.rest()))
 }

@@ -1,7 +1,7 @@
 //! Collects a reader's findings as events, without the white space that only set markup off.
 
 use super::ReplyEvent;
-use super::series::Draft;
+use super::series::PartialCall;
 use crate::tool::ToolCall;
 
 #[derive(Clone)]
@@ -38,7 +38,8 @@ impl Spacing {
             self.held.push_str(space);
             return None;
         }
-        (self.started, self.after_markup) = (true, false);
+        self.started = true;
+        self.after_markup = false;
         Some(std::mem::replace(&mut self.held, space.to_owned()) + words)
     }
 
@@ -74,19 +75,24 @@ impl Output {
     }
 
     /// Gives what is new in a call. Each call is passed until it is whole or broken, and then the next.
-    pub(super) fn call(&mut self, draft: &Draft) {
-        let Some(name) = draft.name.as_ref().filter(|_| self.calls_left > 0) else { return };
+    pub(super) fn call(&mut self, partial: &PartialCall) {
+        let Some(name) = &partial.name else { return };
+        if self.calls_left == 0 {
+            return;
+        }
         if self.sent_arguments.is_none() {
             self.events.push(ReplyEvent::CallStarted { name: name.clone() });
         }
         // Some clients run a call as soon as its arguments are whole JSON, so the last brace waits for its end.
-        let ready =
-            draft.arguments.strip_suffix('}').filter(|_| draft.end.is_none()).unwrap_or(&draft.arguments);
+        let ready = match partial.arguments.strip_suffix('}') {
+            Some(unclosed) if partial.end.is_none() => unclosed,
+            _ => &partial.arguments,
+        };
         let sent = self.sent_arguments.replace(ready.len()).unwrap_or(0);
         let more = ready.get(sent..).filter(|more| !more.is_empty());
         self.events.extend(more.map(|more| ReplyEvent::CallArguments(more.into())));
-        if draft.end.is_some() {
-            let call = ToolCall { name: name.clone(), arguments: draft.arguments.clone() };
+        if partial.end.is_some() {
+            let call = ToolCall { name: name.clone(), arguments: partial.arguments.clone() };
             self.events.push(ReplyEvent::ToolCall(call));
             self.calls_left -= 1;
             self.sent_arguments = None;

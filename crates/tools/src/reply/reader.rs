@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::cursor::{Cursor, Halt, Read};
 use super::output::Output;
-use super::series::{Draft, Series};
+use super::series::{PartialCall, Series};
 use crate::dialect::Dialect;
 use crate::tool::Tool;
 
@@ -124,7 +124,7 @@ impl Reader {
         match found? {
             // The closing mark may start with the marker of a call.
             Some(_) if cursor.eat(close)? => return Ok(self.pass_markup(cursor.at, State::MessageStart)),
-            // A call that the model only drafts must not run on through the reasoning's end.
+            // A call that the model only sketches must not run on through the reasoning's end.
             Some(_)
                 if !cursor.rest().contains(close) && self.calls(cursor, Setting::InReasoning, false)? => {}
             Some(_) => {
@@ -139,7 +139,9 @@ impl Reader {
         let dialect = self.dialect.clone();
         let breaks = &dialect.frame.breaks;
         let mut markers = self.call_markers(&dialect);
-        markers.extend(self.seeks_calls().then_some(FENCE));
+        if self.seeks_calls() {
+            markers.push(FENCE);
+        }
         markers.extend(breaks.iter().map(String::as_str));
         let found = cursor.seek(&markers);
         self.pass_text(cursor, Output::content);
@@ -159,7 +161,8 @@ impl Reader {
             .call_markers(&dialect)
             .iter()
             .any(|outer| *outer != marker && before.trim_end().ends_with(outer));
-        if let Some(setting) = self.setting(before).filter(|_| !is_inner)
+        if !is_inner
+            && let Some(setting) = self.setting(before)
             && self.calls(cursor, setting, false)?
         {
             return Ok(State::Answer);
@@ -193,8 +196,10 @@ impl Reader {
     }
 
     fn call_markers<'a>(&self, dialect: &'a Dialect) -> Vec<&'a str> {
-        let leads = dialect.leads.iter().filter(|_| self.seeks_calls());
-        let mut markers: Vec<_> = leads.filter_map(|lead| lead.pattern.marker()).collect();
+        if !self.seeks_calls() {
+            return Vec::new();
+        }
+        let mut markers: Vec<_> = dialect.leads.iter().filter_map(|lead| lead.pattern.marker()).collect();
         markers.sort_unstable();
         markers.dedup();
         markers
@@ -202,38 +207,41 @@ impl Reader {
 
     /// Passes on the series of calls that starts here, and says whether there is one.
     fn calls(&mut self, start: Cursor, setting: Setting, starts_message: bool) -> Read<bool> {
-        let (dialect, tools) = (self.dialect.clone(), self.tools.clone());
-        let leads = dialect.leads.iter().filter(|_| !tools.is_empty());
+        if self.tools.is_empty() {
+            return Ok(false);
+        }
+        let dialect = self.dialect.clone();
+        let tools = self.tools.clone();
         let mut furthest = start.at;
-        for lead in leads.filter(|lead| starts_message || lead.pattern.marker().is_some()) {
+        for lead in dialect.leads.iter().filter(|lead| starts_message || lead.pattern.marker().is_some()) {
             let needs_known_name = lead.needs_known_name || setting != Setting::Plain;
             let mut series =
-                Series { syntax: &lead.syntax, tools: &tools, needs_known_name, drafts: Vec::new() };
+                Series { syntax: &lead.syntax, tools: &tools, needs_known_name, partials: Vec::new() };
             let mut cursor = start;
             let outcome = series.read(&mut cursor, &lead.pattern);
             furthest = furthest.max(cursor.at);
             let is_meant = match outcome {
-                _ if setting == Setting::Plain && !series.drafts.is_empty() => true,
+                _ if setting == Setting::Plain && !series.partials.is_empty() => true,
                 Ok(()) => is_meant(&mut cursor, setting)?,
                 Err(Halt::Mismatch) => false,
                 Err(Halt::Pending) => return Err(Halt::Pending),
             };
             if is_meant {
-                return self.pass_calls(&series.drafts, cursor, outcome).map(|()| true);
+                return self.pass_calls(&series.partials, cursor, outcome).map(|()| true);
             }
         }
         self.false_starts += usize::from(furthest - start.at > LONG_FALSE_START_BYTES);
         Ok(false)
     }
 
-    fn pass_calls(&mut self, drafts: &[Draft], cursor: Cursor, outcome: Read<()>) -> Read<()> {
-        for draft in &drafts[self.calls_sent..] {
-            if draft.end.is_none_or(|end| end > self.given) {
-                self.out.call(draft);
+    fn pass_calls(&mut self, partials: &[PartialCall], cursor: Cursor, outcome: Read<()>) -> Read<()> {
+        for partial in &partials[self.calls_sent..] {
+            if partial.end.is_none_or(|end| end > self.given) {
+                self.out.call(partial);
             }
-            self.calls_sent += usize::from(draft.end.is_some());
+            self.calls_sent += usize::from(partial.end.is_some());
         }
-        match (outcome, drafts) {
+        match (outcome, partials) {
             (Err(Halt::Pending), _) => return outcome,
             (Err(Halt::Mismatch), [earlier @ .., broken]) => {
                 let start = if earlier.is_empty() { self.at } else { broken.start };
@@ -241,7 +249,8 @@ impl Reader {
             }
             _ => self.out.end_message(),
         }
-        (self.at, self.calls_sent) = (cursor.at, 0);
+        self.at = cursor.at;
+        self.calls_sent = 0;
         Ok(())
     }
 
@@ -253,7 +262,8 @@ impl Reader {
 
     fn pass_markup(&mut self, end: usize, next: State) -> State {
         self.out.end_message();
-        (self.at, self.is_fenced) = (end, false);
+        self.at = end;
+        self.is_fenced = false;
         next
     }
 }

@@ -116,7 +116,8 @@ impl<'a> Search<'_, 'a> {
         if !self.can_win(cost) {
             return;
         }
-        let (key, mut after) = (self.keys[self.keys.len() - 1], cursor);
+        let key = self.keys[self.keys.len() - 1];
+        let mut after = cursor;
         let typed = self.reader.typed_value(&mut after, key, own);
         self.spend(after.at - cursor.at);
         match typed {

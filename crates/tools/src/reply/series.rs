@@ -11,7 +11,7 @@ use crate::tool::{Signature, Tool, is_name};
 
 /// A call, as far as it has been read. Reading more of the reply only ever adds to it.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Draft {
+pub(super) struct PartialCall {
     /// Where its markup starts.
     pub(super) start: usize,
     /// Set once the text is plainly a call.
@@ -28,7 +28,7 @@ pub(super) struct Series<'a> {
     /// The markup is too slight to tell a call by, so the name must be a tool's.
     pub(super) needs_known_name: bool,
     /// Those that have a name. Only the last may not be whole.
-    pub(super) drafts: Vec<Draft>,
+    pub(super) partials: Vec<PartialCall>,
 }
 
 impl<'a> Series<'a> {
@@ -39,9 +39,10 @@ impl<'a> Series<'a> {
             let lead = separator.clone() + &Pattern::gap() + &self.syntax.head;
             self.needs_known_name |= lead.marker().is_none() && self.syntax.close.is_blank();
             loop {
-                let (before, count) = (*cursor, self.drafts.len());
+                let before = *cursor;
+                let count = self.partials.len();
                 match self.call(cursor.skip_space(), &lead) {
-                    Err(Halt::Mismatch) if self.drafts.len() == count => {
+                    Err(Halt::Mismatch) if self.partials.len() == count => {
                         *cursor = before;
                         break;
                     }
@@ -53,21 +54,23 @@ impl<'a> Series<'a> {
     }
 
     fn call(&mut self, cursor: &mut Cursor<'a>, lead: &Pattern) -> Read<()> {
-        let mut draft = Draft { start: cursor.at, ..Draft::default() };
-        let outcome = cursor.markup(lead).and_then(|name| self.arguments(cursor, name, &mut draft));
+        let mut partial = PartialCall { start: cursor.at, ..PartialCall::default() };
+        let outcome = cursor.markup(lead).and_then(|name| self.arguments(cursor, name, &mut partial));
         if outcome.is_ok() {
-            draft.end = Some(cursor.at);
+            partial.end = Some(cursor.at);
         }
-        self.drafts.extend(draft.name.is_some().then_some(draft));
+        if partial.name.is_some() {
+            self.partials.push(partial);
+        }
         outcome
     }
 
     /// Reads the arguments and the tail.
-    fn arguments(&self, cursor: &mut Cursor<'a>, name: Option<&str>, draft: &mut Draft) -> Read<()> {
+    fn arguments(&self, cursor: &mut Cursor<'a>, name: Option<&str>, partial: &mut PartialCall) -> Read<()> {
         let syntax = self.syntax;
         match &syntax.arguments {
             Arguments::Envelope(envelope) => {
-                self.envelope(cursor, envelope, draft, false)?;
+                self.envelope(cursor, envelope, partial, false)?;
                 // Small models lose count of their braces.
                 while !syntax.tail.is_blank() && cursor.attempt(|cursor| cursor.expect("}"))?.is_some() {}
             }
@@ -76,15 +79,16 @@ impl<'a> Series<'a> {
                 let is_empty = cursor.has_ended()?
                     || (!syntax.tail.is_blank() && { *cursor }.eat_markup(&syntax.tail)?);
                 if is_empty && !self.needs_known_name {
-                    (draft.name, draft.arguments) = (Some(name), "{}".into());
+                    partial.name = Some(name);
+                    partial.arguments = "{}".into();
                 } else {
-                    self.object(cursor, Some(name), draft)?;
+                    self.object(cursor, Some(name), partial)?;
                 }
             }
             Arguments::Fields(fields) => {
                 let name = self.checked(name)?;
                 let signature = self.signature(&name);
-                return FieldReader { syntax, fields, signature }.read(cursor, name, draft);
+                return FieldReader { syntax, fields, signature }.read(cursor, name, partial);
             }
         }
         cursor.closers(&syntax.tail)
@@ -109,46 +113,53 @@ impl<'a> Series<'a> {
         Literal { notation: &self.syntax.notation, mends: true, out }
     }
 
-    fn object(&self, cursor: &mut Cursor, name: Option<String>, draft: &mut Draft) -> Read<()> {
+    fn object(&self, cursor: &mut Cursor, name: Option<String>, partial: &mut PartialCall) -> Read<()> {
         if cursor.skip_space().peek()? != '{' {
             return Err(Halt::Mismatch);
         }
-        draft.name = name;
-        self.literal(&mut draft.arguments).value(cursor).map(drop)
+        partial.name = name;
+        self.literal(&mut partial.arguments).value(cursor).map(drop)
     }
 
     /// Reads the members in any order, under the usual keys as well as the dialect's own.
-    fn envelope(&self, cursor: &mut Cursor, keys: &Envelope, draft: &mut Draft, is_inner: bool) -> Read<()> {
-        let (mut name, mut has_strange_keys) = (None, false);
+    fn envelope(
+        &self,
+        cursor: &mut Cursor,
+        keys: &Envelope,
+        partial: &mut PartialCall,
+        is_inner: bool,
+    ) -> Read<()> {
+        let mut name = None;
+        let mut has_strange_keys = false;
         while !cursor.skip_space().eat("}")? {
             let mut key = String::new();
             self.literal(&mut key).key(cursor)?;
             let key = key.trim_matches('"');
             let is_object = cursor.skip_space().peek()? == '{';
             let is_arguments = [&keys.arguments_key, "arguments", "parameters"].contains(&key);
-            if is_arguments && is_object && draft.arguments.is_empty() {
-                self.object(cursor, name.clone(), draft)?;
+            if is_arguments && is_object && partial.arguments.is_empty() {
+                self.object(cursor, name.clone(), partial)?;
             } else if key == "function"
                 && is_object
                 && !is_inner
-                && draft.arguments.is_empty()
+                && partial.arguments.is_empty()
                 && name.is_none()
             {
                 cursor.expect("{")?;
-                self.envelope(cursor, keys, draft, true)?;
+                self.envelope(cursor, keys, partial, true)?;
             } else if [&keys.name_key, "name", "function"].contains(&key)
                 && name.is_none()
-                && draft.name.is_none()
+                && partial.name.is_none()
             {
                 name = Some(self.checked(self.text(cursor)?.as_deref())?);
-            } else if is_arguments && draft.arguments.is_empty() {
-                draft.arguments = quoted_arguments(self.text(cursor)?)?;
+            } else if is_arguments && partial.arguments.is_empty() {
+                partial.arguments = quoted_arguments(self.text(cursor)?)?;
             } else {
                 let is_expected =
                     ["id", "type"].contains(&key) || keys.other_keys.iter().any(|own| own == key);
                 has_strange_keys |= !is_expected;
                 // An answer in JSON should not be held back for longer than it could be a call.
-                if has_strange_keys && name.is_none() && draft.name.is_none() && self.needs_known_name {
+                if has_strange_keys && name.is_none() && partial.name.is_none() && self.needs_known_name {
                     return Err(Halt::Mismatch);
                 }
                 self.literal(&mut String::new()).value(cursor)?;
@@ -158,13 +169,13 @@ impl<'a> Series<'a> {
                 break;
             }
         }
-        if draft.arguments.is_empty() {
+        if partial.arguments.is_empty() {
             if has_strange_keys {
                 return Err(Halt::Mismatch);
             }
-            draft.arguments = "{}".into();
+            partial.arguments = "{}".into();
         }
-        draft.name = Some(draft.name.take().or(name).ok_or(Halt::Mismatch)?);
+        partial.name = Some(partial.name.take().or(name).ok_or(Halt::Mismatch)?);
         Ok(())
     }
 
@@ -172,10 +183,10 @@ impl<'a> Series<'a> {
     fn text(&self, cursor: &mut Cursor) -> Read<Option<String>> {
         let mut json = String::new();
         let types = self.literal(&mut json).value(cursor)?;
-        serde_json::from_str(&json)
-            .ok()
-            .filter(|_| types.has(Types::STRING | Types::NULL))
-            .ok_or(Halt::Mismatch)
+        if !types.has(Types::STRING | Types::NULL) {
+            return Err(Halt::Mismatch);
+        }
+        serde_json::from_str(&json).map_err(|_| Halt::Mismatch)
     }
 }
 

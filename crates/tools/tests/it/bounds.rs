@@ -28,7 +28,8 @@ fn the_check_of_a_schema_that_doubles_its_work_ends() {
 
 #[test]
 fn expressions_that_would_take_minutes_or_gigabytes_are_refused() {
-    let (grammars, doubling) = (grammars(), (0..15).map(|at| format!("r{} ::= r{at} r{at}\n", at + 1)));
+    let grammars = grammars();
+    let doubling = (0..15).map(|at| format!("r{} ::= r{at} r{at}\n", at + 1));
     let negations = chain(135, |next| (0..110).fold(next, |inner, _| json!({"not": inner})), json!({}));
     for (format, expected) in [
         (json_format(json!({"$ref": "#/$defs/0", "$defs": negations})), "nested deeply"),

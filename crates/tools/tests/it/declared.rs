@@ -83,12 +83,10 @@ fn each_kind_of_content_is_read_and_enforced() {
             expected
         );
 
-        let (tokenizer, rules) =
-            (byte_level(&[], &[]), ReplyRules { tool_choice: ToolChoice::Required, ..ReplyRules::default() });
-        let (grammars, forced) = (
-            Grammars::new(&tokenizer, WIDTH, &[END]).unwrap(),
-            chat.prepare(tool_request(false), &rules).unwrap(),
-        );
+        let tokenizer = byte_level(&[], &[]);
+        let rules = ReplyRules { tool_choice: ToolChoice::Required, ..ReplyRules::default() };
+        let grammars = Grammars::new(&tokenizer, WIDTH, &[END]).unwrap();
+        let forced = chat.prepare(tool_request(false), &rules).unwrap();
         let texts = [text, &text.replace('2', "22")];
         assert_eq!(texts.map(|text| allows(&grammars, &tokenizer, &forced, text)), [true, false], "{text}");
     }

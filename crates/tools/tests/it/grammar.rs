@@ -125,8 +125,9 @@ fn an_answer_is_json_after_any_reasoning() {
 #[test]
 fn each_rule_allows_what_it_should() {
     let call = "<tool_call>\n{\"name\": \"book_now\", \"arguments\": {}}\n</tool_call>";
-    let (thought, prefaced, two) =
-        (format!("<think>a</think>\n\n{call}"), format!("Ok {call}"), format!("{call}\n{call}"));
+    let thought = format!("<think>a</think>\n\n{call}");
+    let prefaced = format!("Ok {call}");
+    let two = format!("{call}\n{call}");
     let texts = [
         "Hello",
         r#"{"a":[1]}"#,
@@ -139,8 +140,8 @@ fn each_rule_allows_what_it_should() {
     ];
     let object = Some(json_format(json!({"type": "object"})));
     for tokenizer in &tokenizers() {
-        let (chat, grammars) =
-            (family("hermes", tokenizer), Grammars::new(tokenizer, WIDTH, &[END]).unwrap());
+        let chat = family("hermes", tokenizer);
+        let grammars = Grammars::new(tokenizer, WIDTH, &[END]).unwrap();
         for (tool_choice, single_call, format, expected) in [
             (ToolChoice::Required, false, None, "...yy.y."),
             (ToolChoice::Required, true, None, "...yy..."),

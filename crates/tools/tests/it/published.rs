@@ -7,7 +7,8 @@ use celer_text_fixtures::published::llama_cpp_templates;
 #[test]
 #[ignore = "needs llama.cpp's templates"]
 fn llama_cpp_templates_round_trip_their_calls() {
-    let (mut rendering, mut passing) = (0, 0);
+    let mut rendering = 0;
+    let mut passing = 0;
     for (name, template) in llama_cpp_templates() {
         let outcome = crate::round_trip::check(&template);
         let dialect = Chat::new(byte_level(&[], &[]), template).unwrap().dialect();

@@ -142,7 +142,8 @@ fn a_limit_leaves_no_call_without_its_end() {
     let parser =
         family("qwen-xml", &TOKENIZER).prepare(tool_request(false), &ReplyRules::default()).unwrap().parser;
     let text = "<tool_call>\n<function=book>\n<parameter=day>\nMon\n</parameter>\n";
-    let (mut cut, mut ended) = (parser.clone(), parser);
+    let mut cut = parser.clone();
+    let mut ended = parser;
     assert_eq!(
         collect([cut.push(text), cut.cut()].concat()),
         Reply { content: text.into(), ..Reply::default() }
@@ -155,7 +156,8 @@ fn a_reply_goes_on_from_wherever_its_prefill_leaves_off() {
     // One template opens the reasoning in every turn of the model's, and the other in none.
     let turns = "{# </think> <think> #}{% for m in messages %}[{{ m.role }}]OPEN{{ m.content }}{% endfor %}";
     let chat = |open| Chat::new(TOKENIZER.clone(), ChatTemplate::new(turns.replace("OPEN", open))).unwrap();
-    let (opening, plain) = (chat("{{ '<think>' if m.role == 'assistant' }}"), chat(""));
+    let opening = chat("{{ '<think>' if m.role == 'assistant' }}");
+    let plain = chat("");
     let call = r#"<tool_call>{"name": "book_now"}</tool_call>"#;
     for (chat, prefill, text, reasoning, content, calls) in [
         (&plain, "<think>Let me", " see.</think>4", " see.", "4", &[][..]),

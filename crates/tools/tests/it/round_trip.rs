@@ -113,7 +113,8 @@ impl<'a> Model<'a> {
             .into_iter()
             .flat_map(|content| [(content, false, false), (content, false, true), (content, true, false)])
             .find_map(turn)?;
-        let (invitation, answered) = (self.render(None)?, self.render(Some(own_turn(Some("Answer"))))?);
+        let invitation = self.render(None)?;
+        let answered = self.render(Some(own_turn(Some("Answer"))))?;
 
         // The prompt has the turn's header. The template may repeat it, or lay empty reasoning out in another way.
         let name_at = turn.find(calls[0].0)?;
@@ -203,7 +204,8 @@ impl<'a> Model<'a> {
 
 fn ends_alike(text: &str, end: &str) -> bool {
     let solid = |text: &str| text.split_whitespace().collect::<String>();
-    let (text, end) = (solid(text), solid(end));
+    let text = solid(text);
+    let end = solid(end);
     // A template may put a turn of its own, or the reasoning's marks, between the question and the reply.
     let last_tag = end.rfind(['<', '[']).map_or("", |at| &end[at..]);
     text.starts_with(&end)

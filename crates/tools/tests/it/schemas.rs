@@ -32,7 +32,8 @@ fn text(keyword: &str, value: &str) -> Value {
 
 /// Schemas as pydantic and zod write them, with texts that fit and texts that don't.
 fn everyday() -> Vec<(Value, Vec<&'static str>, &'static str)> {
-    let (number, string) = (json!({"type": "number"}), json!({"type": "string"}));
+    let number = json!({"type": "number"});
+    let string = json!({"type": "string"});
     let animal = |kind, key: &str| json!({"type": "object", "properties": {"kind": {"const": kind}, key: number}, "required": ["kind", key], "additionalProperties": false});
     let node = json!({"type": "object", "properties": {"next": {"anyOf": [{"$ref": "#/$defs/node"}, {"type": "null"}]}}, "required": ["next"]});
     vec![
@@ -244,7 +245,8 @@ fn a_grammar_in_gbnf_may_refer_to_itself() {
 
 #[test]
 fn every_number_can_end() {
-    let (longest, too_long) = ("9".repeat(40), "9".repeat(41));
+    let longest = "9".repeat(40);
+    let too_long = "9".repeat(41);
     for schema in [
         json!({"type": "integer"}),
         json!({"type": "number"}),

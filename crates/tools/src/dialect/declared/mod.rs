@@ -31,7 +31,8 @@ impl Declared {
             Ok(written.filter(|text| !text.is_empty()).collect())
         };
         let reasoning = REASONING_FIELDS.iter().find_map(|name| fields.get(*name)).unwrap_or(&Value::Null);
-        let (opens, closes) = (spellings(reasoning, "open")?, spellings(reasoning, "close")?);
+        let opens = spellings(reasoning, "open")?;
+        let closes = spellings(reasoning, "close")?;
         let content = fields.get("content").unwrap_or(&Value::Null);
         Ok(Self {
             syntaxes: fields
@@ -66,7 +67,8 @@ fn placeholder(value: &Value) -> Option<&str> {
 fn syntaxes(field: &Value) -> Result<Vec<Syntax>> {
     // The transform says where a call's name and arguments come from.
     let function = field["transform"].get("function").unwrap_or(&field["transform"]);
-    let (name, arguments) = (placeholder(&function["name"]), placeholder(&function["arguments"]));
+    let name = placeholder(&function["name"]);
+    let arguments = placeholder(&function["arguments"]);
     let key = |path: Option<&str>, usual: &str| {
         path.map_or(usual, |path| path.trim_start_matches("content.")).to_owned()
     };
@@ -142,7 +144,8 @@ fn line_fields(settings: &Value) -> Fields {
             settings[key].as_str().filter(|text| !text.is_empty()).unwrap_or(usual).into(),
         ))
     };
-    let (open, close) = (text("kv_sep", ":"), text("line_sep", "\n"));
+    let open = text("kv_sep", ":");
+    let close = text("line_sep", "\n");
     let wrapper = Wrapper { types: Types::ALL, open, padding: Padding::Any, close, holds_bare_text: true };
     Fields { open: Pattern::default(), separator: Pattern::default(), wrappers: vec![wrapper] }
 }

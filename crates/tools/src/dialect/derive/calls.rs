@@ -23,12 +23,14 @@ impl Samples<'_> {
         let Span { range, arguments, notation } = json_span(&one).or_else(|| self.fields_span(&one))?;
         let markup =
             |text: &str| TOOLS.iter().fold(self.without_ids(text), |text, name| text.replace(name, NAME));
-        let (lead, trail) = (markup(&one[..range.start]), markup(&one[range.end..]));
+        let lead = markup(&one[..range.start]);
+        let trail = markup(&one[range.end..]);
         let two = self.calls(&[plain_arguments(), plain_arguments()]).filter(|two| two.contains(TOOLS[1]));
         let between =
             two.as_deref().and_then(|two| between_arguments(two, &one[range], &arguments)).map(markup);
 
-        let (mut open, mut syntax) = ("", Syntax { separator: None, ..Syntax::new(&lead, &trail) });
+        let mut open = "";
+        let mut syntax = Syntax { separator: None, ..Syntax::new(&lead, &trail) };
         if let Some(between) = &between {
             let (tail, close) = split_shared_start(&trail, between);
             let (separator, head) = split_shared_end(split_shared_start(between, tail).1, &lead);
@@ -46,7 +48,10 @@ impl Samples<'_> {
         let bridge = strip_end(between, lead.split(NAME).next()?)?;
         let ends_reasoning =
             bridge.trim() == self.frame.reasoning_close && self.frame.answer_opens.is_empty();
-        (!is_blank(bridge) && !ends_reasoning).then(|| bridge.trim_start().to_owned())
+        if is_blank(bridge) || ends_reasoning {
+            return None;
+        }
+        Some(bridge.trim_start().to_owned())
     }
 }
 

@@ -16,8 +16,8 @@ impl Samples<'_> {
     pub(super) fn fields_span(&self, call: &str) -> Option<Span> {
         let empty = self.call(&json!({}))?;
         let (before_key, rest) = call.split_once(KEYS[0])?;
-        let (after_name, after_empty_name) =
-            (before_key.rsplit_once(TOOLS[0])?.1, empty.rsplit_once(TOOLS[0])?.1);
+        let after_name = before_key.rsplit_once(TOOLS[0])?.1;
+        let after_empty_name = empty.rsplit_once(TOOLS[0])?.1;
         let (head_end, open) = split_shared_start(after_name, after_empty_name);
         let trail = strip_start(after_empty_name, head_end)?;
 
@@ -92,9 +92,10 @@ impl Samples<'_> {
         let text = self.wrapped(&json!({KEYS[1]: VALUES[0]}), trail)?;
         let (after_key, rest) = text.split_once(KEYS[1])?.1.split_once(VALUES[0])?;
         let (key_end, open) = after_key.split_once(':')?;
-        let (open, close) = (open.trim(), rest.split_once('}')?.0.trim());
-        let delimiters =
-            (!["", "\"", "'"].contains(&open) && !close.is_empty()).then(|| (open.into(), close.into()));
+        let open = open.trim();
+        let close = rest.split_once('}')?.0.trim();
+        let has_own_quotes = !["", "\"", "'"].contains(&open) && !close.is_empty();
+        let delimiters = if has_own_quotes { Some((open.into(), close.into())) } else { None };
         Some(Notation { python: true, bare_keys: is_blank(key_end), delimiters })
     }
 }

@@ -106,12 +106,16 @@ impl<'a> Samples<'a> {
         };
         // Some templates invite a reply after every turn.
         let before_invitation =
-            || strip_end(after_answer, &self.invitation).filter(|_| !is_blank(&self.invitation));
+            || if is_blank(&self.invitation) { None } else { strip_end(after_answer, &self.invitation) };
         let own =
             self.before_end_token(after_answer).or_else(before_invitation).unwrap_or_else(before_last_tag);
         let is_break = own.trim_start().starts_with(['<', '[']) && atoms(own).len() <= MAX_BREAK_ATOMS;
-        self.frame.breaks.extend(is_break.then(|| own.trim().to_owned()));
-        self.turn_end = after_answer[if is_break { own.len() } else { 0 }..].to_owned();
+        if is_break {
+            self.frame.breaks.push(own.trim().to_owned());
+            self.turn_end = after_answer[own.len()..].to_owned();
+        } else {
+            self.turn_end = after_answer.to_owned();
+        }
     }
 
     /// What the model writes for one call with these arguments, if the template shows it.
@@ -138,8 +142,10 @@ impl<'a> Samples<'a> {
     /// The text with a placeholder for each id, and with every number the same.
     fn without_ids(&self, text: &str) -> String {
         let mut text = text.to_owned();
-        for number in (0..TOOLS.len()).filter(|_| self.probe.form.ids != IdForm::Named) {
-            text = text.replace(&self.probe.id(number), ID);
+        if self.probe.form.ids != IdForm::Named {
+            for number in 0..TOOLS.len() {
+                text = text.replace(&self.probe.id(number), ID);
+            }
         }
         let numbers = atoms(&text).into_iter().filter(|atom| ["1", "2"].contains(&atom.text));
         for start in Vec::from_iter(numbers.map(|atom| atom.start)) {

@@ -20,7 +20,8 @@ impl Samples<'_> {
             let (before, rest) = turn.split_once(REASONING)?;
             Some(Around { before: before.into(), after: rest.split_once(next)?.0.into() })
         };
-        let (answering, calling) = (around(answer(), ANSWER), around(self.caller(), TOOLS[0]));
+        let answering = around(answer(), ANSWER);
+        let calling = around(self.caller(), TOOLS[0]);
         let Some(sample) = answering.as_ref().or(calling.as_ref()) else { return };
         if sample.after.contains(&self.frame.reasoning_close) {
             self.frame.reasons = true;

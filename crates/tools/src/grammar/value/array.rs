@@ -14,17 +14,23 @@ impl<'a> ValueWriter<'_, '_, 'a> {
         let is_old_tuple = shape.all("items").any(Value::is_array);
         let rest =
             self.shapes(&Vec::from_iter(shape.all(if is_old_tuple { "additionalItems" } else { "items" })));
-        let (least, most) = shape.count_range("minItems", "maxItems");
-        let most = [most, rest.is_empty().then_some(leading.len() as u64)].into_iter().flatten().min();
+        let (least, mut most) = shape.count_range("minItems", "maxItems");
+        if rest.is_empty() {
+            // No value fits after the leading items.
+            most = Some(most.unwrap_or(u64::MAX).min(leading.len() as u64));
+        }
         if most.is_some_and(|most| most < least) {
             self.findings.contradiction = Some("its minItems is above its maxItems");
             return self.array(&Shape::ANY);
         }
         let end = self.bracket("]");
-        if let Some(set) =
-            self.set(shape, &rest).filter(|_| leading.is_empty() && least <= 1 && most.is_none())
+        if let Some(set) = self.set(shape, &rest)
+            && leading.is_empty()
+            && least <= 1
+            && most.is_none()
         {
-            return format!(r#""[" {}"#, in_any_order(self.lark, set, (least == 0).then_some(&end), &end));
+            let empty_end = if least == 0 { Some(end.as_str()) } else { None };
+            return format!(r#""[" {}"#, in_any_order(self.lark, set, empty_end, &end));
         }
 
         // It is built from the last item back, since each optional item holds those that follow it.
@@ -49,11 +55,14 @@ impl<'a> ValueWriter<'_, '_, 'a> {
     /// The items of an array in which each of some listed values may stand once.
     fn set(&mut self, array: &Shape, items: &[Shape]) -> Option<Vec<Member>> {
         let [item] = items else { return None };
-        let values = item.options().filter(|_| array.all("uniqueItems").any(|unique| unique == true))?;
+        let values = item.options()?;
+        if values.is_empty() || !array.all("uniqueItems").any(|unique| unique == true) {
+            return None;
+        }
         let member = |value: &&Value| {
             let value = self.constant(value);
             self.listed(&value, Count::Optional)
         };
-        (!values.is_empty()).then(|| values.iter().map(member).collect())
+        Some(values.iter().map(member).collect())
     }
 }

@@ -32,13 +32,20 @@ struct Place {
     is_call: bool,
 }
 
+/// An array or an object whose rule has a name, but no body yet.
+struct Unwritten<'a> {
+    name: String,
+    shape: Shape<'a>,
+    place: Place,
+}
+
 pub(super) struct ValueWriter<'w, 'l, 'a> {
     pub(super) lark: &'w mut Lark<'l>,
     root: &'a Value,
     notation: &'a Notation,
     /// The rule of each array and object. It is named before it is written, since a schema may refer to itself.
     rules: HashMap<(Identity, Place), String>,
-    unwritten: Vec<(String, Shape<'a>, Place)>,
+    unwritten: Vec<Unwritten<'a>>,
     /// How many arrays and objects are open, counting the one that is being written.
     pub(super) depth: usize,
     /// The objects whose properties have been counted.
@@ -72,12 +79,15 @@ impl<'w, 'l, 'a> ValueWriter<'w, 'l, 'a> {
 
     /// Writes the rules that have only been named.
     pub(super) fn finish(mut self) -> Findings {
-        while let Some((name, shape, Place { depth, is_call })) =
-            self.unwritten.pop().filter(|_| !self.lark.is_full())
+        while !self.lark.is_full()
+            && let Some(Unwritten { name, shape, place }) = self.unwritten.pop()
         {
-            self.depth = depth;
-            let body =
-                if shape.types == Types::ARRAY { self.array(&shape) } else { self.object(&shape, is_call) };
+            self.depth = place.depth;
+            let body = if shape.types == Types::ARRAY {
+                self.array(&shape)
+            } else {
+                self.object(&shape, place.is_call)
+            };
             self.lark.define(&name, &body);
         }
         self.findings
@@ -112,9 +122,12 @@ impl<'w, 'l, 'a> ValueWriter<'w, 'l, 'a> {
         let words = [Value::Null, true.into(), false.into()];
         let words = words.iter().filter(|word| shape.types.has(Types::of(word)));
         options.extend(words.map(|word| self.constant(word)));
-        options.extend(shape.types.has(Types::NUMBER).then(|| self.number(shape)).flatten());
-        options
-            .extend(shape.types.has(Types::STRING).then(|| self.string(&Constraints::of(shape))).flatten());
+        if shape.types.has(Types::NUMBER) {
+            options.extend(self.number(shape));
+        }
+        if shape.types.has(Types::STRING) {
+            options.extend(self.string(&Constraints::of(shape)));
+        }
         for types in [Types::ARRAY, Types::OBJECT].into_iter().filter(|&types| shape.types.has(types)) {
             options.push(self.composite(shape.only(types), false));
         }
@@ -125,7 +138,7 @@ impl<'w, 'l, 'a> ValueWriter<'w, 'l, 'a> {
         let place = Place { depth: MAX_DEPTH.min(self.depth + 1), is_call };
         let name = self.rules.entry((shape.identity(), place)).or_insert_with(|| {
             let name = self.lark.reserve("value");
-            self.unwritten.push((name.clone(), shape, place));
+            self.unwritten.push(Unwritten { name: name.clone(), shape, place });
             name
         });
         name.clone()
@@ -173,7 +186,10 @@ impl<'w, 'l, 'a> ValueWriter<'w, 'l, 'a> {
     fn constants(&mut self, values: &[&Value]) -> Vec<String> {
         let texts: Vec<_> = values.iter().filter_map(|value| value.as_str()).collect();
         let strings = |quoting: Quoting| any_of(texts.iter().map(|text| quoting.text(text)));
-        let mut options = Vec::from_iter((!texts.is_empty()).then(|| self.quoted_text(strings)));
+        let mut options = Vec::new();
+        if !texts.is_empty() {
+            options.push(self.quoted_text(strings));
+        }
         options.extend(values.iter().filter(|value| !value.is_string()).map(|value| self.constant(value)));
         options
     }
@@ -194,7 +210,8 @@ impl<'w, 'l, 'a> ValueWriter<'w, 'l, 'a> {
             }
             Value::Object(members) => {
                 let members = members.iter().map(|(key, value)| {
-                    let (key, value) = (self.key(key), self.constant(value));
+                    let key = self.key(key);
+                    let value = self.constant(value);
                     self.member(&key, &value, Count::Required)
                 });
                 let members = members.collect();

@@ -21,13 +21,15 @@ impl<'a> ValueWriter<'_, '_, 'a> {
         let properties = self.properties(shape);
         let mut members = Vec::new();
         for (property, shapes) in &properties {
-            let (key, value) = (self.key(property.key), self.one_of(shapes));
+            let key = self.key(property.key);
+            let value = self.one_of(shapes);
             let count = if property.is_required { Count::Required } else { Count::Optional };
             members.push(self.member(&key, &value, count));
         }
         let listed = Vec::from_iter(shape.properties().iter().map(|property| property.key));
         for OtherKeys { keys, schemas, count } in self.other_keys(shape, is_call) {
-            let (key, value) = (self.other_key(&keys, &listed), self.value(&schemas));
+            let key = self.other_key(&keys, &listed);
+            let value = self.value(&schemas);
             members.push(self.member(&key, &value, count));
         }
         match (&members[..], shape.count_range("minProperties", "maxProperties")) {
