@@ -10,7 +10,7 @@ use crate::checks::{
 };
 use crate::outcome::Outcome;
 use crate::process::at_once;
-use crate::runner::Runner;
+use crate::runner::JobRunner;
 use crate::workspace::Workspace;
 
 pub(crate) const ENV: &str = "env";
@@ -20,9 +20,9 @@ enum Check {
     /// Reads the sources, and takes no time.
     Scan(fn(&Workspace) -> Vec<Finding>),
     /// Runs another program.
-    Tool(fn(&Runner) -> Result<Outcome>),
+    Tool(fn(&JobRunner) -> Result<Outcome>),
     /// Too slow for CI, so it runs only when it is named.
-    Long(fn(&Runner) -> Result<Outcome>),
+    Long(fn(&JobRunner) -> Result<Outcome>),
 }
 
 /// Quickest first, so that a slip shows before anything is compiled.
@@ -107,7 +107,7 @@ struct Report {
 }
 
 pub(crate) fn run(workspace: &Workspace, args: &Args) -> Result<()> {
-    let runner = Runner::new(workspace, args.rerun);
+    let runner = JobRunner::new(workspace, args.rerun);
     let chosen = Vec::from_iter(CHECKS.iter().copied().filter(|&(name, check)| args.selects(name, check)));
     let mut reports = Vec::new();
     for group in chosen.chunk_by(|(first, _), (second, _)| (*first, *second) == TOGETHER) {
@@ -116,7 +116,7 @@ pub(crate) fn run(workspace: &Workspace, args: &Args) -> Result<()> {
     summarize(&reports, args)
 }
 
-fn report(runner: &Runner, name: &'static str, check: Check) -> Report {
+fn report(runner: &JobRunner, name: &'static str, check: Check) -> Report {
     let start = Instant::now();
     let outcome = perform(runner, name, check);
     if let Err(error) = &outcome {
@@ -125,7 +125,7 @@ fn report(runner: &Runner, name: &'static str, check: Check) -> Report {
     Report { name, outcome, took: start.elapsed() }
 }
 
-fn perform(runner: &Runner, name: &str, check: Check) -> Result<Outcome> {
+fn perform(runner: &JobRunner, name: &str, check: Check) -> Result<Outcome> {
     match check {
         Check::Scan(scan) => {
             let findings = scan(runner.workspace);

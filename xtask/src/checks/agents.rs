@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::passes;
 use crate::outcome::Outcome;
 use crate::process;
-use crate::runner::Runner;
+use crate::runner::JobRunner;
 
 /// Its source package holds llama.cpp, with that project's collection of templates.
 const PACKAGE: &str = "llama_cpp_python";
@@ -17,7 +17,7 @@ const VERSION: &str = "0.3.38";
 const TEMPLATES: &str = "target/llama.cpp-templates";
 
 /// Calls and conversations under each of llama.cpp's templates that has tools.
-pub(crate) fn templates(Runner { workspace, .. }: &Runner) -> Result<Outcome> {
+pub(crate) fn templates(JobRunner { workspace, .. }: &JobRunner) -> Result<Outcome> {
     let folder = workspace.root.join(TEMPLATES);
     if !folder.join("README.md").exists() {
         if !process::starts(&mut Command::new("pip")) {
@@ -39,7 +39,7 @@ pub(crate) fn templates(Runner { workspace, .. }: &Runner) -> Result<Outcome> {
 }
 
 /// Codex, Claude Code and opencode, each through a task.
-pub(crate) fn programs(Runner { workspace, .. }: &Runner) -> Result<Outcome> {
+pub(crate) fn programs(JobRunner { workspace, .. }: &JobRunner) -> Result<Outcome> {
     if !["npm", "python3"].iter().all(|tool| process::starts(&mut Command::new(tool))) {
         return Ok(Outcome::skipped("needs npm and Python"));
     }

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use crate::outcome::Outcome;
 use crate::process;
-use crate::runner::Runner;
+use crate::runner::JobRunner;
 use crate::workspace::{Role, Workspace};
 
 /// The flags that `docs/limits.md` gives. Stable Rust has no sanitizers, and the parsers have no unsafe code.
@@ -24,7 +24,7 @@ pub(super) fn entry_points_flag(workspace: &Workspace) -> Option<String> {
 }
 
 /// Fuzzes each target for two minutes.
-pub(crate) fn every_target(Runner { workspace, .. }: &Runner) -> Result<Outcome> {
+pub(crate) fn every_target(JobRunner { workspace, .. }: &JobRunner) -> Result<Outcome> {
     if !process::starts(&mut workspace.cargo(&["fuzz"])) {
         return Ok(Outcome::skipped("needs cargo-fuzz and a C++ compiler: cargo install cargo-fuzz"));
     }

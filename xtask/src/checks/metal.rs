@@ -9,7 +9,7 @@ use super::{cross, passes};
 use crate::lavapipe::{self, Lavapipe};
 use crate::outcome::Outcome;
 use crate::process;
-use crate::runner::{Inputs, Job, Runner};
+use crate::runner::{Inputs, Job, JobRunner};
 use crate::workspace::Workspace;
 
 const ORACLE: &str = "testdata/oracle";
@@ -18,12 +18,12 @@ const ORACLE_CASES: [&str; 2] = ["oracle/mlx_qwen3_5_moe_q4", "oracle/gpt_oss_mx
 const APPLE: &str = "aarch64-apple-darwin";
 
 /// Every kernel variant through naga's translation to the Metal Shading Language.
-pub(crate) fn msl(runner: &Runner) -> Result<Outcome> {
+pub(crate) fn msl(runner: &JobRunner) -> Result<Outcome> {
     runner.run(runner.ignored_tests("msl::every_variant", &Inputs::default())?)
 }
 
 /// The backend, with its Apple-only code, type-checked and linted for a Mac.
-pub(crate) fn apple(Runner { workspace, .. }: &Runner) -> Result<Outcome> {
+pub(crate) fn apple(JobRunner { workspace, .. }: &JobRunner) -> Result<Outcome> {
     let Some(toolchain) = cross::toolchain(workspace, APPLE) else {
         return Ok(Outcome::skipped(
             "needs Apple's standard library: rustup target add aarch64-apple-darwin",
@@ -42,7 +42,7 @@ pub(crate) fn apple(Runner { workspace, .. }: &Runner) -> Result<Outcome> {
 }
 
 /// The quick conformance suite, the backend's errors, and some reference checkpoints.
-pub(crate) fn on_lavapipe(runner: &Runner) -> Result<Outcome> {
+pub(crate) fn on_lavapipe(runner: &JobRunner) -> Result<Outcome> {
     let Some(lavapipe) = with_validation(runner.workspace) else {
         return Ok(Outcome::skipped(lavapipe::MISSING));
     };
@@ -59,7 +59,7 @@ pub(crate) fn on_lavapipe(runner: &Runner) -> Result<Outcome> {
 }
 
 /// Runs a reference checkpoint through the `celer` that was built for the command's tests.
-fn doctor(runner: &Runner, case: &str, driver: &Inputs) -> Result<Job> {
+fn doctor(runner: &JobRunner, case: &str, driver: &Inputs) -> Result<Job> {
     let root = &runner.workspace.root;
     let cli_tests = runner.test_binaries()?.iter().find(|binary| binary.package == "cli");
     let celer = cli_tests.and_then(|binary| binary.programs.first()).context("celer was not built")?;
@@ -75,7 +75,7 @@ fn doctor(runner: &Runner, case: &str, driver: &Inputs) -> Result<Job> {
 }
 
 /// The full conformance suite and every oracle case.
-pub(crate) fn every_case(Runner { workspace, .. }: &Runner) -> Result<Outcome> {
+pub(crate) fn every_case(JobRunner { workspace, .. }: &JobRunner) -> Result<Outcome> {
     if with_validation(workspace).is_none() {
         return Ok(Outcome::skipped(lavapipe::MISSING));
     }

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use super::cross;
 use crate::outcome::Outcome;
 use crate::process;
-use crate::runner::{Job, Runner, TestBinary};
+use crate::runner::{Job, JobRunner, TestBinary};
 use crate::workspace::Workspace;
 
 const QEMU: &str = "qemu-aarch64";
@@ -33,12 +33,12 @@ const PROCESSORS: [Processor; 2] = [
     Processor {
         model: "neoverse-n1",
         feature: "dotprod",
-        tests: &["the_best_level_conforms_in_f32", "integer_products_conform"],
+        tests: &["the_best_level_conforms_in_f32", "integer_matmuls_conform"],
     },
 ];
 
 /// The quick conformance suite at both precisions, and integer matmuls with and without the i8mm instructions.
-pub(crate) fn under_qemu(runner: &Runner) -> Result<Outcome> {
+pub(crate) fn under_qemu(runner: &JobRunner) -> Result<Outcome> {
     let has_tools = process::starts(&mut Command::new(QEMU))
         && process::starts(&mut Command::new(LINKER))
         && Path::new(SYSROOT).join("lib/libc.so").is_file();

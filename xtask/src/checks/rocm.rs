@@ -11,14 +11,14 @@ use celer_env_config::rocm::RocmSettings;
 use super::{library, passes};
 use crate::outcome::Outcome;
 use crate::process;
-use crate::runner::{Inputs, Job, Runner};
+use crate::runner::{Inputs, Job, JobRunner};
 
 const NO_HIP: &str = "needs HIP: install ROCm or conda-forge's hip-runtime-amd, and set ROCM_PATH";
 const NO_HEADERS: &str = "needs the headers of HIP and comgr: install ROCm, and set ROCM_PATH";
 const NO_COMPILER: &str = "needs x86-64 Linux and a C++ compiler";
 
 /// The backend's signatures and constants against hip-sys.
-pub(crate) fn hip_sys(Runner { workspace, .. }: &Runner) -> Result<Outcome> {
+pub(crate) fn hip_sys(JobRunner { workspace, .. }: &JobRunner) -> Result<Outcome> {
     // Nothing is linked, and hip-sys's build script asks only that the header exists.
     let prefix = workspace.target.join("tmp/hip-sys");
     fs::create_dir_all(prefix.join("include/hip"))?;
@@ -28,7 +28,7 @@ pub(crate) fn hip_sys(Runner { workspace, .. }: &Runner) -> Result<Outcome> {
 }
 
 /// The backend's declarations, and the stand-in's, against AMD's headers.
-pub(crate) fn headers(runner: &Runner) -> Result<Outcome> {
+pub(crate) fn headers(runner: &JobRunner) -> Result<Outcome> {
     let mut tools = Inputs::default();
     for (folder, header) in [("hip", "hiprtc.h"), ("amd_comgr", "amd_comgr.h")] {
         let mut folders = library_dirs().map(|libraries| libraries.with_file_name("include").join(folder));
@@ -43,20 +43,20 @@ pub(crate) fn headers(runner: &Runner) -> Result<Outcome> {
 }
 
 /// Every kernel and macro value through AMD's compiler for four targets, and AMD's runtime opened.
-pub(crate) fn hiprtc(runner: &Runner) -> Result<Outcome> {
+pub(crate) fn hiprtc(runner: &JobRunner) -> Result<Outcome> {
     let Some(hip) = find_hip() else { return Ok(Outcome::skipped(NO_HIP)) };
     let mut jobs = for_each_target(runner, "each_macro_value", &hip)?;
     jobs.extend(runner.ignored_tests("real_hip::the_runtime", &hip)?);
     runner.run(jobs)
 }
 
-pub(crate) fn every_variant(runner: &Runner) -> Result<Outcome> {
+pub(crate) fn every_variant(runner: &JobRunner) -> Result<Outcome> {
     let Some(hip) = find_hip() else { return Ok(Outcome::skipped(NO_HIP)) };
     runner.run(for_each_target(runner, "every_variant", &hip)?)
 }
 
 /// Each has a process, because hipRTC compiles one program at a time.
-fn for_each_target(runner: &Runner, test: &str, hip: &Inputs) -> Result<Vec<Job>> {
+fn for_each_target(runner: &JobRunner, test: &str, hip: &Inputs) -> Result<Vec<Job>> {
     let mut jobs = Vec::new();
     for target in ["gfx1100", "gfx1151", "gfx1201", "gfx942"] {
         jobs.extend(runner.ignored_tests(&format!("real_hip::{target}::{test}"), hip)?);
@@ -65,13 +65,13 @@ fn for_each_target(runner: &Runner, test: &str, hip: &Inputs) -> Result<Vec<Job>
 }
 
 /// The backend and the command, on the stand-in runtime.
-pub(crate) fn stand_in(runner: &Runner) -> Result<Outcome> {
+pub(crate) fn stand_in(runner: &JobRunner) -> Result<Outcome> {
     let Some(compiler) = stand_in_compiler() else { return Ok(Outcome::skipped(NO_COMPILER)) };
     runner.run(runner.ignored_tests("stand_in::", &compiler)?)
 }
 
 /// The quick conformance suite and every oracle case, on each matrix layout.
-pub(crate) fn every_case(Runner { workspace, .. }: &Runner) -> Result<Outcome> {
+pub(crate) fn every_case(JobRunner { workspace, .. }: &JobRunner) -> Result<Outcome> {
     if stand_in_compiler().is_none() {
         return Ok(Outcome::skipped(NO_COMPILER));
     }

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use super::{fuzz, passes};
 use crate::outcome::Outcome;
 use crate::process;
-use crate::runner::{Inputs, Runner};
+use crate::runner::{Inputs, JobRunner};
 use crate::source::Language;
 use crate::workspace::Workspace;
 
@@ -18,14 +18,14 @@ const NO_RUSTFMT: &str = "needs rustfmt: rustup component add rustfmt";
 const REQUIREMENTS: &str = ".ci/requirements.txt";
 const CLANG_FORMATTED: [&str; 3] = [".cu", ".cuh", ".hip"];
 
-pub(crate) fn rustfmt(Runner { workspace, .. }: &Runner) -> Result<Outcome> {
+pub(crate) fn rustfmt(JobRunner { workspace, .. }: &JobRunner) -> Result<Outcome> {
     if !process::starts(&mut workspace.cargo(&["fmt"])) {
         return Ok(Outcome::skipped(NO_RUSTFMT));
     }
     passes(&mut workspace.cargo(&["fmt", "--all", "--check"]))
 }
 
-pub(crate) fn clippy(Runner { workspace, .. }: &Runner) -> Result<Outcome> {
+pub(crate) fn clippy(JobRunner { workspace, .. }: &JobRunner) -> Result<Outcome> {
     if !process::starts(&mut workspace.cargo(&["clippy"])) {
         return Ok(Outcome::skipped(NO_CLIPPY));
     }
@@ -35,28 +35,28 @@ pub(crate) fn clippy(Runner { workspace, .. }: &Runner) -> Result<Outcome> {
 }
 
 /// It follows clippy, whose work on the dependencies it shares.
-pub(crate) fn rustdoc(Runner { workspace, .. }: &Runner) -> Result<Outcome> {
+pub(crate) fn rustdoc(JobRunner { workspace, .. }: &JobRunner) -> Result<Outcome> {
     let mut doc = workspace.cargo(&["doc", "--workspace", "--no-deps", "--keep-going"]);
     passes(doc.env("RUSTDOCFLAGS", "-Dwarnings"))
 }
 
-pub(crate) fn clang_format(Runner { workspace, .. }: &Runner) -> Result<Outcome> {
+pub(crate) fn clang_format(JobRunner { workspace, .. }: &JobRunner) -> Result<Outcome> {
     let is_kernel = |file: &&str| CLANG_FORMATTED.iter().any(|extension| file.ends_with(extension));
     let files = workspace.files.iter().map(String::as_str).filter(is_kernel).collect();
     run_pinned(workspace, "clang-format", &["--dry-run", "--Werror", "--ferror-limit=1"], files)
         .context("run `clang-format -i` on the files named above")
 }
 
-pub(crate) fn ruff(Runner { workspace, .. }: &Runner) -> Result<Outcome> {
+pub(crate) fn ruff(JobRunner { workspace, .. }: &JobRunner) -> Result<Outcome> {
     run_pinned(workspace, "ruff", &["check"], python_files(workspace))
 }
 
-pub(crate) fn mypy(Runner { workspace, .. }: &Runner) -> Result<Outcome> {
+pub(crate) fn mypy(JobRunner { workspace, .. }: &JobRunner) -> Result<Outcome> {
     run_pinned(workspace, "mypy", &[], python_files(workspace))
 }
 
 /// Plants a fault for rustfmt and for clippy, which the ordinary tests can't count on having.
-pub(crate) fn rust_checkers(runner: &Runner) -> Result<Outcome> {
+pub(crate) fn rust_checkers(runner: &JobRunner) -> Result<Outcome> {
     let mut tools = Inputs::default();
     for (tool, missing) in [("fmt", NO_RUSTFMT), ("clippy", NO_CLIPPY)] {
         if !process::starts(&mut runner.workspace.cargo(&[tool])) {
@@ -68,7 +68,7 @@ pub(crate) fn rust_checkers(runner: &Runner) -> Result<Outcome> {
 }
 
 /// Does the same for ruff, mypy and clang-format.
-pub(crate) fn pypi_checkers(runner: &Runner) -> Result<Outcome> {
+pub(crate) fn pypi_checkers(runner: &JobRunner) -> Result<Outcome> {
     let mut tools = Inputs::default();
     for tool in ["ruff", "mypy", "clang-format"] {
         if let Some(skipped) = skip_unless_pinned(runner.workspace, tool) {

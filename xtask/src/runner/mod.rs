@@ -27,7 +27,7 @@ use crate::outcome::Outcome;
 use crate::process;
 use crate::workspace::Workspace;
 
-pub(crate) struct Runner<'a> {
+pub(crate) struct JobRunner<'a> {
     pub(crate) workspace: &'a Workspace,
     /// Whether to run the jobs whose inputs have not changed too.
     reruns: bool,
@@ -35,7 +35,7 @@ pub(crate) struct Runner<'a> {
     binaries: OnceLock<Result<Vec<TestBinary>>>,
 }
 
-impl<'a> Runner<'a> {
+impl<'a> JobRunner<'a> {
     pub(crate) fn new(workspace: &'a Workspace, reruns: bool) -> Self {
         Self { workspace, reruns, data: OnceLock::new(), binaries: OnceLock::new() }
     }
