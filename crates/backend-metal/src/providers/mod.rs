@@ -10,7 +10,7 @@ mod rope;
 mod route;
 mod sampler;
 
-use celer_core::{Query, Support, require};
+use celer_core::{Query, Support, require_device};
 
 pub(crate) use self::sampler::add_greedy_sampler;
 
@@ -34,8 +34,8 @@ fn workgroup_size(wanted: usize) -> usize {
 }
 
 fn has_cooperative_matrices(query: &Query) -> Support {
-    require(
+    require_device(
         query.abilities.has(COOPERATIVE_MATRICES),
-        "needs a device with cooperative matrices, at the fast precision",
+        "a device with cooperative matrices, at the fast precision",
     )
 }
