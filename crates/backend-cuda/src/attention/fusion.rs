@@ -48,8 +48,9 @@ struct Fusion {
     q: Value,
     k: Value,
     v: Value,
+    /// The tokens' positions, if it has RoPE.
     positions: Option<Value>,
-    /// The positions of the nodes that it replaces, apart from the `attention`.
+    /// Where in the graph the nodes that it replaces are, apart from the `attention`.
     absorbed: Vec<usize>,
 }
 
