@@ -14,14 +14,14 @@ use crate::buffer::{
 };
 use crate::dispatch::{Dispatch, DispatchStep, Grid};
 use crate::kv_cache::CacheLayout;
-use crate::matrix::BandedMatrix;
+use crate::matrix::PanelMatrix;
 use crate::shader::Shader;
 
 /// Every buffer that a program needs, and what it starts with.
 #[derive(Default)]
 pub(crate) struct BufferPlan {
     pub(crate) sizes: BufferSizes,
-    pub(crate) weights: WeightTable<BufferId, BandedMatrix>,
+    pub(crate) weights: WeightTable<BufferId, PanelMatrix>,
     pub(crate) states: StateMemory<SlicedBuffer>,
 }
 
@@ -138,13 +138,13 @@ impl<'a> Builder<'a> {
     }
 
     /// A weight as a stack of `count` matrices. Every caller gets the same copy.
-    pub(crate) fn matrix(&mut self, param: Param, count: usize) -> Result<BandedMatrix> {
+    pub(crate) fn matrix(&mut self, param: Param, count: usize) -> Result<PanelMatrix> {
         let BufferPlan { sizes, weights, .. } = &mut self.buffers;
         weights.matrix(param, count, || {
             let weight = self.plan.module.weight(param)?.clone();
-            let panels = BandedMatrix::total_panels(&weight, count);
-            let memory = sizes.add_sliced(&self.hardware, panels, BandedMatrix::panel_bytes(&weight))?;
-            Ok(BandedMatrix { weight, count, memory })
+            let panels = PanelMatrix::total_panels(&weight, count);
+            let memory = sizes.add_sliced(&self.hardware, panels, PanelMatrix::panel_bytes(&weight))?;
+            Ok(PanelMatrix { weight, count, memory })
         })
     }
 

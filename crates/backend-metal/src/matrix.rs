@@ -22,7 +22,7 @@ type PanelWords = [[u8; WORD_BYTES]; PANEL_ROWS];
 /// A weight in device memory, cut into horizontal strips of [`PANEL_ROWS`] rows, which GEMM libraries call panels.
 /// It is one matrix or a stack of them, in which each matrix starts a new panel.
 #[derive(Clone)]
-pub(crate) struct BandedMatrix {
+pub(crate) struct PanelMatrix {
     pub(crate) weight: Weight,
     /// The matrices in the stack.
     pub(crate) count: usize,
@@ -30,7 +30,7 @@ pub(crate) struct BandedMatrix {
     pub(crate) memory: SlicedBuffer,
 }
 
-impl BandedMatrix {
+impl PanelMatrix {
     /// The panels that a weight takes as a stack of `count` matrices.
     pub(crate) fn total_panels(weight: &Weight, count: usize) -> usize {
         count * (weight.rows / count).div_ceil(PANEL_ROWS)

@@ -8,13 +8,13 @@ use wgpu::BufferUsages;
 use crate::buffer::BufferId;
 use crate::builder::BufferPlan;
 use crate::gpu::{Gpu, OUT_OF_MEMORY};
-use crate::matrix::BandedMatrix;
+use crate::matrix::PanelMatrix;
 
 pub(crate) struct Buffers(Vec<wgpu::Buffer>);
 
 /// A part of a weight that is small enough to hold on the host.
 struct Upload<'a> {
-    matrix: &'a BandedMatrix,
+    matrix: &'a PanelMatrix,
     panels: Range<usize>,
 }
 

@@ -19,7 +19,7 @@ pub enum Tolerance {
     /// A long sum, whose terms the fast path may round to 8 bits.
     Sum,
     /// Several such sums, one after another or multiplied.
-    Chain,
+    Compound,
     /// Attention over an int8 cache, which is held against an exact one.
     Int8Cache,
 }
@@ -31,9 +31,9 @@ impl Tolerance {
             (Self::Rounded, _, DType::F16) => 1e-3,
             (Self::Exact | Self::Rounded, ..) => 1e-5,
             (Self::Sum, Precision::F32, _) => 3e-5,
-            (Self::Chain, Precision::F32, _) => 1e-4,
+            (Self::Compound, Precision::F32, _) => 1e-4,
             (Self::Sum, Precision::Fast, _) => 0.02,
-            (Self::Chain, Precision::Fast, _) => 0.06,
+            (Self::Compound, Precision::Fast, _) => 0.06,
             (Self::Int8Cache, ..) => 0.06,
         }
     }

@@ -104,7 +104,7 @@ pub(crate) fn run(device: &dyn Device) -> Result<Verdict> {
     for _ in 0..3 {
         test.round()?;
     }
-    let (error, limit) = (test.worst_error, Tolerance::Chain.limit(device.abilities()));
+    let (error, limit) = (test.worst_error, Tolerance::Compound.limit(device.abilities()));
     if error <= limit {
         Ok(Verdict::Passed { error, limit, digest: 0 })
     } else {

@@ -84,7 +84,8 @@ impl<'a> SpotCheck<'a> {
 
     fn trials(&self) -> Result<[(&'static str, Trial); SCRIPTS.len()]> {
         let module = self.miniature.build()?;
-        let tolerance = if module.states.int8.is_empty() { Tolerance::Chain } else { Tolerance::Int8Cache };
+        let tolerance =
+            if module.states.int8.is_empty() { Tolerance::Compound } else { Tolerance::Int8Cache };
         Ok(SCRIPTS.map(|(name, steps)| {
             let script = Script::new(steps, &module.states, Level::Quick, BATCH_INVARIANT_ROWS);
             (name, Trial { module: module.clone(), script, tolerance })

@@ -8,7 +8,7 @@ use celer_gpu_runtime::Gate;
 use super::{COOPERATIVE, COOPERATIVE_PRIORITY, PORTABLE, THREADS, has_cooperative_matrices, workgroup_size};
 use crate::buffer::{BufferId, VEC4_BYTES, WORD_BYTES};
 use crate::dispatch::SKIP;
-use crate::matrix::{BandedMatrix, OCTET_COLS, PANEL_ROWS};
+use crate::matrix::{OCTET_COLS, PANEL_ROWS, PanelMatrix};
 use crate::{Builder, Shader, Source, kernels, provide};
 
 provide!(ops::MATMUL, PORTABLE, portable, 0, supports_portable);
@@ -108,7 +108,7 @@ struct MatmulCall {
     op: Matmul,
     inputs: MatmulInputs<View>,
     y: View,
-    matrix: BandedMatrix,
+    matrix: PanelMatrix,
     bias: Option<BufferId>,
     tiling: Tiling,
     /// The rows and the tiles of the largest step.

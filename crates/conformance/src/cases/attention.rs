@@ -6,7 +6,7 @@ use celer_core::{Paged, Value, Values};
 
 use super::{Case, Cases};
 use crate::builder::{CaseBuilder, Form};
-use crate::compare::Tolerance::{self, Chain, Int8Cache, Rounded, Sum};
+use crate::compare::Tolerance::{self, Compound, Int8Cache, Rounded, Sum};
 use crate::script::Steps;
 
 /// The longest context of most models.
@@ -202,7 +202,7 @@ fn appends(cases: &mut Cases) {
         let build = move |b: &mut CaseBuilder| {
             heads.build(b, Form::Sliced, Some(rope(heads.cache.key_dim, 0, pairs, interleaved)))
         };
-        cases.add(ops::FUSED_ROPE_QK_APPEND, heads.label(), heads.tolerance(Chain), build).optional(true);
+        cases.add(ops::FUSED_ROPE_QK_APPEND, heads.label(), heads.tolerance(Compound), build).optional(true);
     }
 }
 

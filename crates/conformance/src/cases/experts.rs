@@ -8,7 +8,7 @@ use super::Cases;
 use super::elementwise::ACTIVATIONS;
 use super::matmul::{BF16, Q4, Q8, every_format};
 use crate::builder::{CaseBuilder, Form, TOKENS};
-use crate::compare::Tolerance::{Chain, Exact, Sum};
+use crate::compare::Tolerance::{Compound, Exact, Sum};
 use crate::random::label;
 
 pub(super) const PLAIN: Route =
@@ -47,7 +47,7 @@ pub(super) fn add(cases: &mut Cases) {
             b.graph.op(ops::MATMUL, inputs, op)
         });
         let (name, gate) = ACTIVATIONS[[0, 0, 4, 2][index % 4]];
-        let case = cases.add_matmul("gated_expert_matmul", format!("{detail}/{name}"), Chain, move |b| {
+        let case = cases.add_matmul("gated_expert_matmul", format!("{detail}/{name}"), Compound, move |b| {
             let (inputs, mut op) = parts(b, 1, 2 * rows)?;
             op.epilogue.gate = Some(gate);
             b.graph.op(ops::MATMUL, inputs, op)

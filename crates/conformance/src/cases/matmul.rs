@@ -6,7 +6,7 @@ use celer_core::{DType, Format, Kind, Slab};
 use super::Cases;
 use super::elementwise::ACTIVATIONS;
 use crate::builder::{Form, TOKENS};
-use crate::compare::Tolerance::{Chain, Exact, Sum};
+use crate::compare::Tolerance::{Compound, Exact, Sum};
 use crate::random::{QUICK_FORMATS, formats, label};
 
 pub(super) const Q4: Format = Format::affine(4, 64, DType::Bf16);
@@ -138,7 +138,7 @@ fn fused(cases: &mut Cases) {
             Vec::from_iter(names.into_iter().flatten()).join("+")
         );
         let case =
-            cases.add_matmul("fused_matmul", detail, if gate.is_some() { Chain } else { Sum }, move |b| {
+            cases.add_matmul("fused_matmul", detail, if gate.is_some() { Compound } else { Sum }, move |b| {
                 let mut inputs = vec![if normed {
                     b.scaled_input(cols, 3.0, Form::Exact)?
                 } else {

@@ -9,7 +9,7 @@ use super::attention::rope;
 use super::experts::{PLAIN, route};
 use super::matmul::{BF16, Q4};
 use crate::builder::{CaseBuilder, Form};
-use crate::compare::Tolerance::{Chain, Int8Cache};
+use crate::compare::Tolerance::{Compound, Int8Cache};
 use crate::script::Steps;
 
 /// Two layers. The second has a window, and so a pool of its own.
@@ -74,7 +74,7 @@ pub(super) fn add(cases: &mut Cases) {
     ];
     for (index, (name, decoder)) in cases.pick(&quick, &full).into_iter().enumerate() {
         let build = Box::new(move |b: &mut CaseBuilder| decoder.build(b));
-        let tolerance = if decoder.int8_cache { Int8Cache } else { Chain };
+        let tolerance = if decoder.int8_cache { Int8Cache } else { Compound };
         let case = cases.push(format!("model/{name}"), None, tolerance, build);
         case.steps(if index < 2 { Steps::Varied } else { Steps::Decoding });
     }
