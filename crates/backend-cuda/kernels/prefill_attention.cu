@@ -15,11 +15,6 @@ constexpr int THREADS = BLOCK_QUERIES / WARP_QUERIES * WARP_SIZE;
 constexpr int BLOCKS_PER_SM = KEY_DIM > 128 ? 1 : 2;
 constexpr int TILE_PAGES = KV_TILE_KEYS / BLOCK_TOKENS;
 
-// Neighbouring rows of one span, as the step table lists them.
-struct RowRun {
-    int first, count;
-};
-
 HOST_STRUCT(PrefillAttentionArgs);
 
 typedef FlashAttention<WARP_Q_TILES, KV_TILE_KEYS> WarpAttention;
@@ -59,17 +54,18 @@ DEVICE void wait_for_copies() {
 }
 
 // A run that is shorter than the block repeats its last query.
-DEVICE void start_query_copy(bf16* to, Rows<bf16> q, RowRun run, int head) {
+DEVICE void start_query_copy(bf16* to, Rows<bf16> q, QueryRun run, int head) {
     constexpr int ROW_VECTORS = KEY_DIM / Q_VECTOR_LEN;
     for (int vector = threadIdx.x; vector < BLOCK_QUERIES * ROW_VECTORS; vector += THREADS) {
         const int query = vector / ROW_VECTORS;
         const int dim = vector % ROW_VECTORS * Q_VECTOR_LEN;
-        cp_async(to + query * Q_PITCH + dim, q[run.first + min(query, run.count - 1)] + head * KEY_DIM + dim);
+        cp_async(to + query * Q_PITCH + dim,
+                 q[run.first_row + min(query, run.count - 1)] + head * KEY_DIM + dim);
     }
 }
 
 // Divides the warp's outputs by their rows' sums, to which an attention sink adds a term, and stores them.
-DEVICE void store_outputs(const PrefillAttentionArgs& args, const WarpAttention& attention, RowRun run,
+DEVICE void store_outputs(const PrefillAttentionArgs& args, const WarpAttention& attention, QueryRun run,
                           int head, int first_query) {
 #pragma unroll
     for (int tile = 0; tile < WARP_Q_TILES; tile++) {
@@ -80,7 +76,7 @@ DEVICE void store_outputs(const PrefillAttentionArgs& args, const WarpAttention&
             const float sink = fast_exp2(args.scoring.sink(head) * LOG2_E - attention.row_max[tile][half]);
             const float sum = key_sum + sink;
             if (query >= run.count) continue;
-            u32* pairs = (u32*)(args.y[run.first + query] + head * KEY_DIM);
+            u32* pairs = (u32*)(args.y[run.first_row + query] + head * KEY_DIM);
             const float inverse = 1.0f / sum;
             attention.for_each_output_pair(tile, half, [&](int pair, float first, float second) {
                 pairs[pair] = to_bf16x2(first * inverse, second * inverse);
@@ -97,8 +93,8 @@ KERNEL(THREADS, BLOCKS_PER_SM) prefill_attention(const PrefillAttentionArgs args
     KV* values = keys + KV_TILE_KEYS * KV_PITCH;
 
     // A span's last rows have the most keys, so they start first.
-    const RowRun run = args.runs[gridDim.y - 1 - blockIdx.y];
-    const Row first_row = args.rows[run.first];
+    const QueryRun run = args.runs[gridDim.y - 1 - blockIdx.y];
+    const Row first_row = args.rows[run.first_row];
     const KvCache& cache = args.cache;
     const int head = blockIdx.x;
     const u32 gqa_group = gridDim.x / cache.heads;

@@ -7,12 +7,10 @@
 //   +------------+----------------+----------------+-----------------+--------------+----------------------+
 //
 // Constants from the host:
-//   ROW_WORDS, DRAW_WORDS        the lengths of those records
+//   ROW_WORDS, RUN_WORDS, ...    the lengths of those records
 //   ROW_TOKEN, DRAW_MASK, ...    the word at which each of their fields starts
 //   CHOSEN_FLAG                  set in `Row.token` when the other bits are an output of the previous step, whose
 //                                chosen token is meant
-
-const QUERY_RUN_WORDS = 2u;
 
 // One token of the step. A span is the rows that belong to one sequence.
 struct Row {
@@ -62,8 +60,8 @@ fn short_span_row(i: u32) -> u32 {
 struct QueryRun { first_row: u32, rows: u32 }
 
 fn query_run_at(run: u32) -> QueryRun {
-  let at = args.runs + QUERY_RUN_WORDS * run;
-  return QueryRun(step_table[at], step_table[at + 1u]);
+  let at = args.runs + RUN_WORDS * run;
+  return QueryRun(step_table[at + RUN_FIRST_ROW], step_table[at + RUN_COUNT]);
 }
 
 // Where an output's mask lies in the step table. It has a bit for each token, and `words` is NONE if there is no mask.

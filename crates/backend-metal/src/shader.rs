@@ -194,6 +194,7 @@ impl Shader {
         self.bind("step_table", "u32", Binding::whole(STEP_TABLE, Access::Read))
             .declare_offsets("ROW", step::Row::LAYOUT)
             .declare_offsets("DRAW", step::Draw::LAYOUT)
+            .declare_offsets("RUN", step::QueryRun::LAYOUT)
             .constant("CHOSEN_FLAG", step::CHOSEN as usize)
             .include(kernels::STEP_TABLE)
     }

@@ -29,12 +29,6 @@ constexpr int VALUE_FRAGMENTS = VALUE_SLICE / MMA_DIM;
 // It is further below NO_SCORE than exp can tell, so a query that sees no key of a block adds nothing.
 constexpr float MASKED_SCORE = 2 * NO_SCORE;
 
-// Neighbouring rows of one long span.
-struct QueryRun {
-    int first_row;
-    int count;
-};
-
 HOST_STRUCT(FlashAttentionArgs);
 
 // This lane's query. A wide one would not fit in registers, so it is read again for each block of keys.

@@ -17,6 +17,9 @@ struct alignas(16) Row {
     HOST_FIELDS(Row);
 };
 
+// Neighbouring rows of one long span, which attend together.
+HOST_STRUCT(QueryRun);
+
 // The cache blocks of a row's sequence in one pool. `rows` is the start of the step table.
 DEVICE const u32* block_table(const Row* rows, const Row& row, int pool) {
     return (const u32*)rows + row.tables + pool * row.table_len;

@@ -2,9 +2,9 @@
 //!
 //! ```text
 //! | rows       | draws       | selected   | short rows | runs         | block tables, then masks |
-//!   a `Row`      a `Draw` for  the row of   an index     a first row    their lengths vary
-//!   for each     each output   each output  for each     and a count    within a shape
-//!   token                                                for each
+//!   a `Row`      a `Draw` for  the row of   an index     a `QueryRun`   their lengths vary
+//!   for each     each output   each output  for each     for each       within a shape
+//!   token
 //! ```
 
 use celer_core::{BLOCK_TOKENS, Batch, GraphId, Plan, Rows, Sampling, Span, Token, Want};
@@ -41,6 +41,13 @@ kernel_struct! {
         is_long: i32,
     }
 
+    /// Neighbouring rows of one long span, which attend together.
+    pub struct QueryRun {
+        first_row: i32,
+        /// At most [`QUERY_RUN`].
+        count: i32,
+    }
+
     /// How one output's token is sampled.
     pub struct Draw {
         temperature: f32,
@@ -58,7 +65,7 @@ kernel_struct! {
 
 const ROW_WORDS: usize = size_of::<Row>() / size_of::<u32>();
 const DRAW_WORDS: usize = size_of::<Draw>() / size_of::<u32>();
-const RUN_WORDS: usize = 2;
+const RUN_WORDS: usize = size_of::<QueryRun>() / size_of::<u32>();
 
 /// All that a step's launches may depend on, so that steps of one shape can replay one recording.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -212,7 +219,9 @@ impl Encoder<'_> {
                 append(self.words, &mut self.next.short_rows, &[index as u32]);
             } else if offset.is_multiple_of(QUERY_RUN) {
                 let count = (span.rows.end - index).min(QUERY_RUN);
-                append(self.words, &mut self.next.runs, &[index as u32, count as u32]);
+                let run = QueryRun { first_row: index as i32, count: count as i32 };
+                run.write(bytemuck::cast_slice_mut(&mut self.words[self.next.runs..]));
+                self.next.runs += RUN_WORDS;
             }
         }
     }

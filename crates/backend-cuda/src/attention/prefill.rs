@@ -15,7 +15,7 @@ kernel_struct! {
     struct PrefillAttentionArgs {
         rows: Address as "const Row*",
         /// The rows of each block along the grid's y.
-        runs: Address as "const RowRun*",
+        runs: Address as "const QueryRun*",
         q: RowsArg as "Rows<bf16>",
         cache: CacheArg as "KvCache",
         scoring: ScoringArg,
