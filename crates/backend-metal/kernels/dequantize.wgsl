@@ -78,9 +78,9 @@ fn decode_small_float(code: vec4u, bits: u32, fraction_bits: u32, exponent_bias:
   let sign_mask = 1u << (bits - 1u);
   let fields = (code & vec4u(sign_mask - 1u)) << vec4u(F32_FRACTION_BITS - fraction_bits);
   let as_normal = bitcast<vec4f>(fields + ((F32_EXPONENT_BIAS - exponent_bias) << F32_FRACTION_BITS));
-  let least_normal = bitcast<f32>((F32_EXPONENT_BIAS + 1u - exponent_bias) << F32_FRACTION_BITS);
+  let min_normal = bitcast<f32>((F32_EXPONENT_BIAS + 1u - exponent_bias) << F32_FRACTION_BITS);
   // The second reading is the smaller exactly when the code is subnormal.
-  let magnitude = min(as_normal, 2.0 * as_normal - least_normal);
+  let magnitude = min(as_normal, 2.0 * as_normal - min_normal);
   let sign_bit = (code & vec4u(sign_mask)) << vec4u(WORD_BITS - bits);
   return bitcast<vec4f>(bitcast<vec4u>(magnitude) | sign_bit);
 }

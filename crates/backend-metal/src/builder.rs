@@ -81,7 +81,7 @@ impl<'a> Builder<'a> {
         let mut sizes = vec![0; PASS_COUNT.0 + 1];
         // A vector load may run past the end of the last value's last row.
         sizes[SCRATCH.0] = plan.scratch_bytes + VEC4_BYTES;
-        sizes[STEP_TABLE.0] = WORD_BYTES * step::most_words(plan);
+        sizes[STEP_TABLE.0] = WORD_BYTES * step::max_words(plan);
         sizes[CHOSEN_TOKENS.0] = WORD_BYTES * plan.limits.outputs;
         sizes[PASS_COUNT.0] = WORD_BYTES;
         let mut builder = Self {
@@ -115,7 +115,7 @@ impl<'a> Builder<'a> {
 
     /// The most rows that a value can have in any step.
     pub(crate) fn max_rows(&self, rows: Rows) -> usize {
-        self.plan.limits.most(rows)
+        self.plan.limits.max_rows(rows)
     }
 
     /// Fails unless one binding can cover a value in the largest step.

@@ -76,7 +76,7 @@ impl GpuProgram {
             pass_counter: Command::prepare_all(&gpu, &buffers, lowered.pass_counter)?,
             passes: 0,
             staging: gpu.buffer(staging_bytes, BufferUsages::COPY_SRC | BufferUsages::COPY_DST),
-            step_table: vec![0; step::most_words(&plan)],
+            step_table: vec![0; step::max_words(&plan)],
             pending: VecDeque::new(),
             spare_downloads: Vec::new(),
             previous_outputs: 0,

@@ -15,7 +15,7 @@ use crate::{Device, KvCache, LoadOptions, Prompter, Speculation, Tokenizer};
 
 /// Families pad one tokenizer with a few more special tokens in their larger models.
 const VOCAB_SLACK: usize = 128;
-const LEAST_DRAFT_CACHE: u64 = 64 << 20;
+const MIN_DRAFT_CACHE: u64 = 64 << 20;
 
 /// A model that has been found and checked against its files, with a device to run on. No weight is read yet.
 pub struct Loader {
@@ -212,7 +212,7 @@ impl Loader {
                 *total -= share;
                 share
             }
-            None => (spare / 8).max(LEAST_DRAFT_CACHE),
+            None => (spare / 8).max(MIN_DRAFT_CACHE),
         };
         let options = LoadOptions {
             context: None,

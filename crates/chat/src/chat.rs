@@ -130,7 +130,7 @@ impl Chat {
         let setup = ParserSetup {
             tools,
             opening: opening.text,
-            most_calls: if rules.several_calls() { usize::MAX } else { 1 },
+            max_calls: if rules.several_calls() { usize::MAX } else { 1 },
             trims_content: matches!(rules.format, Some(Format::Json { .. })) && prefill.is_none(),
         };
         Ok(Prompt {

@@ -21,6 +21,13 @@ const SCRIPTS: [(&str, Steps); 3] =
 /// Providers, each as its op and its name.
 type Providers = BTreeSet<(&'static str, &'static str)>;
 
+/// One way to plan the miniature.
+struct Planning {
+    /// What a report calls it.
+    name: &'static str,
+    options: PlanOptions,
+}
+
 /// A check of the kernels that one model uses. Making one costs little; the work is in [`run`](Self::run).
 pub struct SpotCheck<'a> {
     miniature: Miniature<'a>,
@@ -50,7 +57,7 @@ impl<'a> SpotCheck<'a> {
         let references = trials.each_ref().map(|_| OnceLock::<Result<Trace>>::new());
         let mut jobs = Vec::new();
         for ((name, trial), from_reference) in trials.iter().zip(&references) {
-            for (planning, options) in &plannings {
+            for Planning { name: planning, options } in &plannings {
                 let plan = trial.plan(device, options)?;
                 let expected = || from_reference.wait().as_ref().map_err(|error| anyhow!("{error:#}"));
                 let work = move || Ok(trial.check(device, plan, expected)?.verdict);
@@ -96,25 +103,23 @@ impl<'a> SpotCheck<'a> {
     ///
     /// The model's own options nearly always do. But a fused or tuned kernel may take the miniature's sizes and
     /// decline the model's, which then uses a plainer one.
-    fn plannings(
-        &self,
-        trial: &Trial,
-        device: &dyn Device,
-    ) -> Result<(Vec<(&'static str, PlanOptions)>, Providers)> {
+    fn plannings(&self, trial: &Trial, device: &dyn Device) -> Result<(Vec<Planning>, Providers)> {
         let own = self.options.clone();
         let mut unreached = &self.providers - &providers_of(&trial.plan(device, &own)?);
-        let mut others = vec![("unfused", PlanOptions { no_fuse: true, ..own.clone() })];
+        let mut others =
+            vec![Planning { name: "unfused", options: PlanOptions { no_fuse: true, ..own.clone() } }];
         for &(_, provider) in &unreached {
-            let preferring =
-                |no_fuse| (provider, PlanOptions { no_fuse, prefer: Some(provider), ..own.clone() });
-            others.extend([false, true].map(preferring));
+            for no_fuse in [false, true] {
+                let options = PlanOptions { no_fuse, prefer: Some(provider), ..own.clone() };
+                others.push(Planning { name: provider, options });
+            }
         }
-        let mut plannings = vec![("as the model", own)];
-        for (name, options) in others {
-            let reached = providers_of(&trial.plan(device, &options)?);
+        let mut plannings = vec![Planning { name: "as the model", options: own }];
+        for planning in others {
+            let reached = providers_of(&trial.plan(device, &planning.options)?);
             if !reached.is_disjoint(&unreached) {
                 unreached = &unreached - &reached;
-                plannings.push((name, options));
+                plannings.push(planning);
             }
         }
         Ok((plannings, unreached))

@@ -118,7 +118,7 @@ pub enum StepResult {
 
 impl Limits {
     /// The most rows that such a value can have.
-    pub fn most(&self, rows: Rows) -> usize {
+    pub fn max_rows(&self, rows: Rows) -> usize {
         match rows {
             Rows::Tokens => self.rows,
             Rows::Outputs => self.outputs,

@@ -56,6 +56,13 @@ impl Graph {
             ensure!(proper, "a model's logits must be exact values of the selected rows");
         }
         ensure!(shape.kind == Kind::Exact, "the output `{name}` must be an exact value");
+        // Feeding such an output back to its own input would copy memory over itself.
+        let source = self.open.graph.slice_source(value);
+        let is_input = self.open.graph.inputs.iter().any(|port| port.value == source);
+        ensure!(
+            !is_input || name == NamedGraph::LOGITS,
+            "the output `{name}` must be computed, and not an input"
+        );
         let outputs = &mut self.open.graph.outputs;
         ensure!(outputs.iter().all(|port| port.name != name), "two outputs are named `{name}`");
         outputs.push(Port { name, value });

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{Attributes, Declared, Node, Op, Param, Shape, States, Value, Weight};
+use crate::{Attributes, Declared, Node, Op, Param, Shape, States, Value, Weight, ops};
 
 /// All the graphs of one model. [`Graph::finish`](crate::Graph::finish) makes one.
 ///
@@ -70,6 +70,12 @@ impl NamedGraph {
 
     pub fn logits(&self) -> Option<Value> {
         self.outputs.iter().find(|port| port.name == Self::LOGITS).map(|port| port.value)
+    }
+
+    /// The value whose memory `value` lies in: itself, unless it is a slice.
+    pub(crate) fn slice_source(&self, value: Value) -> Value {
+        let slice = self.nodes.iter().find(|node| node.op == ops::SLICE.name && node.outputs[0] == value);
+        slice.map_or(value, |slice| self.slice_source(slice.inputs[0]))
     }
 
     pub fn is_output(&self, value: Value) -> bool {

@@ -3,14 +3,14 @@
 // Four lanes hold one row of a tile, so four threads read each tile that the row crosses, in those lanes'
 // places.
 //
-// Defines: those of tile.cuh; MOST_THREADS.
+// Defines: those of tile.cuh; MAX_THREADS.
 #include "step.cuh"
 #include "tile.cuh"
 
 HOST_STRUCT(EmbedArgs);
 
 // The grid is rows.
-KERNEL(MOST_THREADS) embed(EmbedArgs args) {
+KERNEL(MAX_THREADS) embed(EmbedArgs args) {
     constexpr int ROW_LANES = TileSquare::ROW_LANES;
     await_previous_kernel();
     const TiledMatrix& table = args.table;

@@ -10,7 +10,7 @@
 // Root Mean Square Layer Normalization: https://arxiv.org/abs/1910.07467
 //
 // Defines: X, the branch's type; R, the residual's; Y, the type of activations; EACH, the elements that a
-// thread holds; MOST_THREADS; and the stages, of which EXPERTS is the number to sum, or zero.
+// thread holds; MAX_THREADS; and the stages, of which EXPERTS is the number to sum, or zero.
 #include "common.cuh"
 
 HOST_STRUCT(RmsNormArgs);
@@ -63,7 +63,7 @@ DEVICE void sum_experts(const RmsNormArgs& args, int row, float (&values)[EACH])
 }
 
 // The grid is rows, and the runs within a row.
-KERNEL(MOST_THREADS) rms_norm(RmsNormArgs args) {
+KERNEL(MAX_THREADS) rms_norm(RmsNormArgs args) {
     const int len = args.len;
     // The gains are weights, so they are loaded while the kernel before is still running.
     Gains branch_gains, gains;

@@ -5,7 +5,7 @@
 // rotate.
 //
 // Defines: those of rope.cuh; Q, K, V, Y and CACHE, the types; OWN_VALUE_DIM; SHARED_DIM, the first elements
-// of a key that are its value too; MOST_THREADS.
+// of a key that are its value too; MAX_THREADS.
 #include "rope.cuh"
 
 typedef Cache<CACHE, KEY_DIM, OWN_VALUE_DIM> KvCache;
@@ -40,7 +40,7 @@ DEVICE void append_int8(const KvCache& cache, u32 block, int kv_head, int positi
     }
 }
 
-KERNEL(MOST_THREADS) rope_append(RopeAppendArgs args) {
+KERNEL(MAX_THREADS) rope_append(RopeAppendArgs args) {
     // There is one to spare, because an array can't be empty.
     __shared__ Rotation rotations[ROPE_PAIRS + 1];
     const KvCache& cache = args.cache;

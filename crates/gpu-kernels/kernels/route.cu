@@ -6,7 +6,7 @@
 //
 // The bias and the groups are those of DeepSeek-V3: https://arxiv.org/abs/2412.19437
 //
-// Defines: X, the logits' type; EXPERTS; SOFTMAX, or else the scores are sigmoids; MOST_THREADS;
+// Defines: X, the logits' type; EXPERTS; SOFTMAX, or else the scores are sigmoids; MAX_THREADS;
 // SHARED_BYTES, the dynamic shared memory that the launch has.
 #include "common.cuh"
 
@@ -77,7 +77,7 @@ DEVICE void drop_groups(RouterMemory& memory, int groups, int kept) {
     }
 }
 
-KERNEL(MOST_THREADS) route(RouteArgs args) {
+KERNEL(MAX_THREADS) route(RouteArgs args) {
     // This keeps scores that are all zero from being divided by zero.
     constexpr float EPSILON = 1e-20f;
     DYNAMIC_SHARED(shared);

@@ -19,12 +19,12 @@ struct Splits {
     HOST_FIELDS(Splits);
 
     // Fewer keys than this are not worth a block.
-    static constexpr int LEAST_KEYS = 128;
+    static constexpr int MIN_KEYS = 128;
 
     // How many splits a row with this many keys has. That depends on no other row, so nor does the order of
     // its sums.
     DEVICE int used(int keys) const {
-        return min(most, ceil_div(keys, LEAST_KEYS));
+        return min(most, ceil_div(keys, MIN_KEYS));
     }
 
     // The partials of one head, one for each split.

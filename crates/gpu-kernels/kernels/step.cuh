@@ -32,8 +32,8 @@ enum ScaleOf { KEY_SCALE, VALUE_SCALE };
 // The scale that brings the greatest of a warp's magnitudes to the top of int8's range.
 DEVICE float int8_scale(float magnitude) {
     // The floor keeps a head of zeros from being divided by zero.
-    constexpr float LEAST_MAGNITUDE = 1e-30f, GREATEST_CODE = 127;
-    return fmaxf(warp_reduce_max(magnitude), LEAST_MAGNITUDE) / GREATEST_CODE;
+    constexpr float MIN_MAGNITUDE = 1e-30f, GREATEST_CODE = 127;
+    return fmaxf(warp_reduce_max(magnitude), MIN_MAGNITUDE) / GREATEST_CODE;
 }
 
 // One layer's paged KV cache. Each block has a page for each KV head, and a page holds BLOCK_TOKENS tokens:

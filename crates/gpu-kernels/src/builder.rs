@@ -100,8 +100,8 @@ impl<'a> Builder<'a> {
     }
 
     /// The most rows that a value can have.
-    pub fn most(&self, rows: Rows) -> usize {
-        self.plan.limits.most(rows)
+    pub fn max_rows(&self, rows: Rows) -> usize {
+        self.plan.limits.max_rows(rows)
     }
 
     /// Where one of the plan's values is.

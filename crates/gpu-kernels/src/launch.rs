@@ -11,11 +11,11 @@ use crate::KernelSource;
 /// The widest wave of any GPU. A block that is a multiple of this wastes no lanes.
 const WIDEST_WAVE: usize = 64;
 /// The largest block of a kernel whose block size follows its input.
-pub(crate) const MOST_THREADS: usize = 256;
+pub(crate) const MAX_THREADS: usize = 256;
 
 /// The block size for work that could use `wanted` threads.
 pub(crate) fn block_threads(wanted: usize) -> usize {
-    wanted.next_multiple_of(WIDEST_WAVE).min(MOST_THREADS)
+    wanted.next_multiple_of(WIDEST_WAVE).min(MAX_THREADS)
 }
 
 /// One launch of a kernel. [`KernelSource::launch`] makes it, and [`Self::args`] gives it its arguments.

@@ -20,7 +20,7 @@ use crate::{
 /// Rows go to the device about this many bytes at a time.
 const SLAB_BYTES: usize = 8 << 20;
 /// More threads than this read slabs faster than one can upload them.
-const MOST_READERS: usize = 8;
+const MAX_READERS: usize = 8;
 /// The warps in a block, each of which packs one tile.
 const WARPS: usize = 8;
 
@@ -74,13 +74,13 @@ pub(crate) fn pack_all(gpu: &GpuContext, stream: &mut dyn Stream, weights: &[Unp
 
 /// Cuts a weight's rows into runs that are whole matrices, or whole rows of tiles within one.
 fn slabs(matrix: &TiledMatrix) -> Vec<Range<usize>> {
-    let most_rows = (SLAB_BYTES / matrix.format.row_bytes(matrix.cols)).max(1).next_multiple_of(TILE_ROWS);
+    let max_rows = (SLAB_BYTES / matrix.format.row_bytes(matrix.cols)).max(1).next_multiple_of(TILE_ROWS);
     let all_rows = 0..matrix.count * matrix.rows;
-    if matrix.rows <= most_rows {
-        let whole_matrices = most_rows / matrix.rows;
+    if matrix.rows <= max_rows {
+        let whole_matrices = max_rows / matrix.rows;
         cut(all_rows, whole_matrices * matrix.rows).collect()
     } else {
-        cut(all_rows, matrix.rows).flat_map(|one_matrix| cut(one_matrix, most_rows)).collect()
+        cut(all_rows, matrix.rows).flat_map(|one_matrix| cut(one_matrix, max_rows)).collect()
     }
 }
 
@@ -168,7 +168,7 @@ fn read_each(jobs: &[Job], mut take: impl FnMut(usize, Slab) -> Result<()>) -> R
     thread::scope(|scope| {
         // The channel has no buffer, so each reader holds at most one slab.
         let (sender, receiver) = mpsc::sync_channel(0);
-        for _ in 0..jobs.len().min(cores).min(MOST_READERS) {
+        for _ in 0..jobs.len().min(cores).min(MAX_READERS) {
             let sender = sender.clone();
             scope.spawn(|| read_until_done(jobs, &next, sender));
         }

@@ -64,14 +64,14 @@ impl GpuProgram {
             .map(|graph| GraphLaunchers::new(&mut builder, graph))
             .collect::<Result<_>>()?;
         let linker = build_linker(&mut builder)?;
-        let step_table = builder.zeroed(step::most_words(&plan) * size_of::<u32>())?;
+        let step_table = builder.zeroed(step::max_words(&plan) * size_of::<u32>())?;
         let chosen = builder.zeroed(plan.limits.outputs * size_of::<u32>())?;
         let built = builder.finish()?;
 
         let mut buffers = VecDeque::new();
         for _ in 0..MAX_PENDING_STEPS {
             buffers.push_back(StepBuffers {
-                step_table: Pinned::new(gpu.driver.clone(), step::most_words(&plan))?,
+                step_table: Pinned::new(gpu.driver.clone(), step::max_words(&plan))?,
                 download: Pinned::new(gpu.driver.clone(), plan.limits.outputs)?,
                 results: ResultLayout::default(),
                 done: stream.new_event(false)?,

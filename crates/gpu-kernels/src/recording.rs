@@ -9,9 +9,9 @@ use celer_core::KernelTime;
 use crate::{Handle, Launch, StepShape, Stream};
 
 /// Shapes that are remembered. A server meets many once, and a few again and again.
-const MOST_SHAPES: usize = 96;
+const MAX_SHAPES: usize = 96;
 /// A longer step hides its launches behind its own work, and making its graph would cost more than it saves.
-const MOST_GRAPH_ROWS: usize = 128;
+const MAX_GRAPH_ROWS: usize = 128;
 
 struct Recording {
     launches: Vec<(Handle, Launch)>,
@@ -50,7 +50,7 @@ impl Recordings {
         if let Some(totals) = &mut self.profile {
             return time_each(stream, &recording.launches, &mut self.timers, totals);
         }
-        if seen && shape.rows <= MOST_GRAPH_ROWS && recording.graph.is_none() {
+        if seen && shape.rows <= MAX_GRAPH_ROWS && recording.graph.is_none() {
             recording.graph = Some(stream.record(&recording.launches)?);
         }
         match recording.graph {
@@ -62,7 +62,7 @@ impl Recordings {
     }
 
     fn make_room(&mut self, stream: &mut dyn Stream) {
-        if self.by_shape.len() < MOST_SHAPES {
+        if self.by_shape.len() < MAX_SHAPES {
             return;
         }
         let oldest =

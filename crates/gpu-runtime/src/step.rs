@@ -149,7 +149,7 @@ impl StepShape {
 }
 
 /// The most words that the table of one of the plan's steps can take.
-pub fn most_words(plan: &Plan) -> usize {
+pub fn max_words(plan: &Plan) -> usize {
     let limits = &plan.limits;
     let largest = StepShape {
         rows: limits.rows,

@@ -33,7 +33,7 @@ TASK = "Mend the note."
 # The new text holds a tag of the model's own syntax, and starts with white space.
 OLD_LINE, NEW_LINE = "old words", "  <parameter>new</parameter> words"
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNoAAAAggCBd81ytgAAAABJRU5ErkJggg=="
-LEAST_CACHED = 0.9
+MIN_CACHED = 0.9
 PATIENCE = 300
 
 
@@ -240,7 +240,7 @@ def verdict(agent: Agent, exchanges: list[Exchange]) -> str:
     assert "first line" in json.dumps(steps[1].request), "the file was not read"
     assert re.search(f"{PIXEL[:40]}|Image read", json.dumps(steps[3].request)), "no image came"
     least = min(step.cached / step.prompt for step in steps[1:])
-    assert least >= LEAST_CACHED, [(step.cached, step.prompt) for step in steps]
+    assert least >= MIN_CACHED, [(step.cached, step.prompt) for step in steps]
     sizes = f"{len(steps)} steps from {steps[0].prompt:,} to {steps[-1].prompt:,} tokens"
     return f"{sizes}, at least {least:.1%} of each from the cache after the first; then {agent.last_words!r}"
 

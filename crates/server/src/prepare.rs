@@ -159,7 +159,7 @@ impl Service {
         account: &Account,
     ) -> Result<usize> {
         let wanted = asked.max_tokens.min(self.options.max_tokens).min(room);
-        let most = account.most_tokens(replies);
+        let most = account.max_tokens(replies);
         let is_open = asked.max_tokens >= room && !asked.ignore_eos && asked.min_tokens < most;
         if wanted <= most || is_open {
             return Ok(wanted.min(most));

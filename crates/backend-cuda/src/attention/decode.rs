@@ -73,7 +73,7 @@ impl Decode {
             .define("SHARED_BYTES", shared_bytes);
 
         let splitting = Splitting { processors: builder.hardware().processors, kv_heads: problem.kv_heads };
-        let states = splitting.most_row_splits(builder.most(Rows::Tokens)) * problem.inputs.q.width / 2;
+        let states = splitting.max_row_splits(builder.max_rows(Rows::Tokens)) * problem.inputs.q.width / 2;
         let published =
             builder.shared_zeroed("published attention states", states * PUBLISHED_STATE_BYTES)?;
         Ok(Self { kernel, threads: warps * WARP_SIZE, shared_bytes, splitting, published })
@@ -125,7 +125,7 @@ impl Splitting {
     }
 
     /// The most splits, over all its rows, of any step that is split at all.
-    fn most_row_splits(&self, max_rows: usize) -> usize {
+    fn max_row_splits(&self, max_rows: usize) -> usize {
         let split_steps = (1..=max_rows).filter(|&rows| self.splits(rows) > 1);
         split_steps.map(|rows| rows * self.splits(rows)).max().unwrap_or(0)
     }

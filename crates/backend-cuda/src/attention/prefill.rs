@@ -42,7 +42,7 @@ impl Prefill {
             .define("KV_TILE_KEYS", tile_keys);
 
         // This is for the rotated queries.
-        builder.need_workspace(builder.most(Rows::Tokens) * problem.inputs.q.width * DType::Bf16.bytes());
+        builder.need_workspace(builder.max_rows(Rows::Tokens) * problem.inputs.q.width * DType::Bf16.bytes());
         Self {
             kernel,
             threads: QUERY_RUN / (warp_q_tiles * TILE_QUERIES) * WARP_SIZE,

@@ -23,7 +23,7 @@ pub(crate) struct CudaDriver {
     hardware: Hardware,
     /// It has no memory but the host's, as in a DGX Spark or a Jetson.
     integrated: bool,
-    most_shared_per_block: i32,
+    max_shared_per_block: i32,
     /// Kernels use programmatic dependent launch, so each may start while the one before it still runs.
     overlap: bool,
     modules: Mutex<Vec<Handle>>,
@@ -66,7 +66,7 @@ impl CudaDriver {
                     as usize,
             },
             integrated: attribute(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
-            most_shared_per_block: attribute(
+            max_shared_per_block: attribute(
                 Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
             )?,
             overlap: is_hopper(architecture, portable),
@@ -91,7 +91,7 @@ impl CudaDriver {
             check(sys::cuFuncSetAttribute(
                 function,
                 DYNAMIC_BYTES,
-                self.most_shared_per_block - static_bytes,
+                self.max_shared_per_block - static_bytes,
             ))?;
             // Kernels can overlap on an SM only if they agree on how much of its cache is shared memory.
             if self.overlap {

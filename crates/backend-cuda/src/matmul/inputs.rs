@@ -65,7 +65,7 @@ impl Workspace {
     /// Makes room for the largest step.
     pub(super) fn reserve(builder: &mut Builder, problem: &Problem) -> Self {
         const ALIGNMENT: usize = 256;
-        let rows = builder.most(problem.operands.x.rows);
+        let rows = builder.max_rows(problem.operands.x.rows);
         let items = problem.items(rows);
         let gathers = problem.is_stack() || !problem.input_is_ready();
         let gathered_rows = if gathers { items } else { 0 };

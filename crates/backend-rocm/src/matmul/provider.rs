@@ -28,7 +28,7 @@ fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
 
 /// Reserves the workspace that [`launch`] needs for the longest step.
 pub(super) fn prepare(builder: &mut Builder, operands: Operands) -> MatmulCall {
-    let max_rows = builder.most(operands.x.rows);
+    let max_rows = builder.max_rows(operands.x.rows);
     let call = MatmulCall { operands, abilities: builder.abilities().clone() };
     if let Stack::PerExpert(experts) = call.operands.matmul.stack {
         builder.need_workspace(Work::list_bytes(experts, max_rows));

@@ -5,7 +5,7 @@ use celer_core::{DType, Format, Kind, Slab};
 
 use super::Cases;
 use super::elementwise::ACTIVATIONS;
-use crate::builder::{Form, TOKENS};
+use crate::builder::{CaseBuilder, Form, TOKENS};
 use crate::compare::Tolerance::{Compound, Exact, Sum};
 use crate::random::{QUICK_FORMATS, formats, label};
 
@@ -107,55 +107,81 @@ fn heads(cases: &mut Cases) {
     }
 }
 
+/// The stages that are fused into a matmul.
+#[derive(Clone, Copy)]
+struct Stages {
+    norm: bool,
+    gate: bool,
+    residual: bool,
+}
+
+const NORM: Stages = Stages { norm: true, gate: false, residual: false };
+const GATE: Stages = Stages { norm: false, gate: true, residual: false };
+const RESIDUAL: Stages = Stages { norm: false, gate: false, residual: true };
+const NORM_AND_GATE: Stages = Stages { gate: true, ..NORM };
+const NORM_AND_RESIDUAL: Stages = Stages { residual: true, ..NORM };
+
+#[derive(Clone, Copy)]
+struct Fused {
+    format: Format,
+    rows: usize,
+    cols: usize,
+    stages: Stages,
+}
+
 fn fused(cases: &mut Cases) {
-    const NORM: usize = 1;
-    const GATE: usize = 2;
-    const RESIDUAL: usize = 4;
-    let mut shapes: Vec<_> = (1..8).map(|parts| (Q4, 112, 192, parts)).collect();
-    let others = every_format(cases).into_iter().filter(|&format| format != Q4);
-    shapes.extend(
-        others
-            .zip([NORM | GATE, RESIDUAL, NORM].into_iter().cycle())
-            .map(|(format, parts)| (format, 96, 256, parts)),
-    );
-    shapes.extend([(Q4, 75, 128, NORM | RESIDUAL), (BF16, 48, 72, NORM | GATE)]);
-    let real = [
-        (Q4, 3072, 576, NORM | GATE),
-        (BF16, 1600, 960, NORM),
-        (Q4, 768, 4096, NORM | GATE),
-        (Q4, 384, 3584, NORM),
-        (Q4, 256, 14336, RESIDUAL),
-        (BF16, 256, 2880, RESIDUAL),
+    let shape = |format, rows, cols, stages| Fused { format, rows, cols, stages };
+    let every_combination = [
+        NORM,
+        GATE,
+        NORM_AND_GATE,
+        RESIDUAL,
+        NORM_AND_RESIDUAL,
+        Stages { residual: true, ..GATE },
+        Stages { residual: true, ..NORM_AND_GATE },
     ];
-    for (index, (format, rows, cols, parts)) in cases.pick(&shapes, &real).into_iter().enumerate() {
-        let gate = (parts & GATE != 0).then_some(ACTIVATIONS[index % ACTIVATIONS.len()]);
-        let (normed, residual) =
-            (parts & NORM != 0, (parts & RESIDUAL != 0).then_some([1.0, 0.4][index % 2]));
-        let names = [normed.then_some("norm"), gate.map(|(name, _)| name), residual.map(|_| "residual")];
-        let detail = format!(
-            "{}/{rows}x{cols}/{}",
-            label(format),
-            Vec::from_iter(names.into_iter().flatten()).join("+")
-        );
-        let case =
-            cases.add_matmul("fused_matmul", detail, if gate.is_some() { Compound } else { Sum }, move |b| {
-                let mut inputs = vec![if normed {
-                    b.scaled_input(cols, 3.0, Form::Exact)?
-                } else {
-                    b.input(cols, Form::Narrow)?
-                }];
-                if residual.is_some() {
-                    inputs.push(b.input(if gate.is_some() { rows / 2 } else { rows }, Form::Exact)?);
-                }
-                let norm = normed.then(|| b.norm(cols, (index % 2) as f32));
-                let matmul = b.matmul(rows, cols, format, index % 3 == 0);
-                let epilogue = Epilogue { gate: gate.map(|(_, gate)| gate), residual, next_norm: None };
-                b.graph.op(
-                    ops::MATMUL,
-                    inputs,
-                    Matmul { prologue: norm.map(Prologue::RmsNorm), epilogue, ..matmul },
-                )
-            });
-        case.optional(true);
+    let mut quick: Vec<_> = every_combination.into_iter().map(|stages| shape(Q4, 112, 192, stages)).collect();
+    let other_formats = every_format(cases).into_iter().filter(|&format| format != Q4);
+    for (format, stages) in other_formats.zip([NORM_AND_GATE, RESIDUAL, NORM].into_iter().cycle()) {
+        quick.push(shape(format, 96, 256, stages));
     }
+    quick.extend([shape(Q4, 75, 128, NORM_AND_RESIDUAL), shape(BF16, 48, 72, NORM_AND_GATE)]);
+    let full = [
+        shape(Q4, 3072, 576, NORM_AND_GATE),
+        shape(BF16, 1600, 960, NORM),
+        shape(Q4, 768, 4096, NORM_AND_GATE),
+        shape(Q4, 384, 3584, NORM),
+        shape(Q4, 256, 14336, RESIDUAL),
+        shape(BF16, 256, 2880, RESIDUAL),
+    ];
+    for (index, fused) in cases.pick(&quick, &full).into_iter().enumerate() {
+        add_fused(cases, fused, index);
+    }
+}
+
+/// `index` varies the activation, the residual's factor, the norm's offset and the bias from case to case.
+fn add_fused(cases: &mut Cases, Fused { format, rows, cols, stages }: Fused, index: usize) {
+    let (activation_name, activation) = ACTIVATIONS[index % ACTIVATIONS.len()];
+    let named_stages = [(stages.norm, "norm"), (stages.gate, activation_name), (stages.residual, "residual")];
+    let names: Vec<_> = named_stages.into_iter().filter(|&(is_on, _)| is_on).map(|(_, name)| name).collect();
+    let detail = format!("{}/{rows}x{cols}/{}", label(format), names.join("+"));
+    let tolerance = if stages.gate { Compound } else { Sum };
+
+    let describe = move |b: &mut CaseBuilder| {
+        let x =
+            if stages.norm { b.scaled_input(cols, 3.0, Form::Exact)? } else { b.input(cols, Form::Narrow)? };
+        let mut inputs = vec![x];
+        let mut epilogue = Epilogue::default();
+        if stages.gate {
+            epilogue.gate = Some(activation);
+        }
+        if stages.residual {
+            epilogue.residual = Some([1.0, 0.4][index % 2]);
+            inputs.push(b.input(if stages.gate { rows / 2 } else { rows }, Form::Exact)?);
+        }
+        let prologue = stages.norm.then(|| Prologue::RmsNorm(b.norm(cols, (index % 2) as f32)));
+        let matmul = b.matmul(rows, cols, format, index.is_multiple_of(3));
+        b.graph.op(ops::MATMUL, inputs, Matmul { prologue, epilogue, ..matmul })
+    };
+    cases.add_matmul("fused_matmul", detail, tolerance, describe).optional(true);
 }

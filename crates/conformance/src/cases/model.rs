@@ -19,26 +19,39 @@ struct Decoder {
     hidden: usize,
     /// The width inside the first layer's MLP. The second's is always small.
     inner: usize,
-    /// Query heads, heads of the cache, and their size.
-    heads: [usize; 3],
-    /// The rotary pairs' share of a head, and whether they are interleaved.
-    rotary: (f32, bool),
+    heads: Heads,
+    /// The share of a head that RoPE rotates.
+    rotary_share: f32,
+    interleaved: bool,
     head_norms: bool,
     biases: bool,
     sinks: bool,
     int8_cache: bool,
     /// Caps the scores, normalises each block's result and gates with GELU.
     like_gemma: bool,
-    /// How many experts there are, and how many a row takes.
-    experts: Option<(usize, usize)>,
+    experts: Option<Experts>,
+}
+
+#[derive(Clone, Copy)]
+struct Heads {
+    query: usize,
+    kv: usize,
+    dim: usize,
+}
+
+#[derive(Clone, Copy)]
+struct Experts {
+    count: usize,
+    top_k: usize,
 }
 
 const SMALL: Decoder = Decoder {
     format: Q4,
     hidden: 128,
     inner: 256,
-    heads: [4, 2, 32],
-    rotary: (1.0, false),
+    heads: Heads { query: 4, kv: 2, dim: 32 },
+    rotary_share: 1.0,
+    interleaved: false,
     head_norms: false,
     biases: false,
     sinks: false,
@@ -52,24 +65,87 @@ pub(super) fn add(cases: &mut Cases) {
     let quick = [
         ("plain", SMALL),
         ("bf16", Decoder { format: BF16, hidden: 64, inner: 96, biases: true, ..SMALL }),
-        ("gemma", Decoder { heads: [2, 1, 64], like_gemma: true, head_norms: true, ..SMALL }),
-        ("experts", Decoder { heads: [2, 1, 64], inner: 64, experts: Some((6, 2)), ..SMALL }),
-        ("int8-cache", Decoder { heads: [2, 1, 64], head_norms: true, int8_cache: true, ..SMALL }),
+        (
+            "gemma",
+            Decoder {
+                heads: Heads { query: 2, kv: 1, dim: 64 },
+                like_gemma: true,
+                head_norms: true,
+                ..SMALL
+            },
+        ),
+        (
+            "experts",
+            Decoder {
+                heads: Heads { query: 2, kv: 1, dim: 64 },
+                inner: 64,
+                experts: Some(Experts { count: 6, top_k: 2 }),
+                ..SMALL
+            },
+        ),
+        (
+            "int8-cache",
+            Decoder {
+                heads: Heads { query: 2, kv: 1, dim: 64 },
+                head_norms: true,
+                int8_cache: true,
+                ..SMALL
+            },
+        ),
     ];
     let full = [
-        ("4096x14336", Decoder { hidden: 4096, inner: 14336, heads: [32, 8, 128], ..SMALL }),
-        ("576", Decoder { hidden: 576, inner: 1536, heads: [9, 3, 64], ..SMALL }),
-        ("bf16-960", Decoder { format: BF16, hidden: 960, inner: 2560, heads: [15, 5, 64], ..SMALL }),
-        ("head-norms", Decoder { heads: [32, 8, 128], head_norms: true, ..medium }),
-        ("biases", Decoder { heads: [28, 4, 128], biases: true, ..medium }),
-        ("int8-cache-128", Decoder { heads: [32, 8, 128], int8_cache: true, ..medium }),
-        ("gemma-256", Decoder { heads: [8, 4, 256], like_gemma: true, ..medium }),
-        ("sinks", Decoder { heads: [64, 8, 64], sinks: true, biases: true, experts: Some((8, 4)), ..medium }),
-        ("partial", Decoder { heads: [4, 4, 128], rotary: (0.75, false), ..medium }),
-        ("interleaved", Decoder { heads: [8, 2, 128], rotary: (0.5, true), head_norms: true, ..medium }),
+        (
+            "4096x14336",
+            Decoder { hidden: 4096, inner: 14336, heads: Heads { query: 32, kv: 8, dim: 128 }, ..SMALL },
+        ),
+        ("576", Decoder { hidden: 576, inner: 1536, heads: Heads { query: 9, kv: 3, dim: 64 }, ..SMALL }),
+        (
+            "bf16-960",
+            Decoder {
+                format: BF16,
+                hidden: 960,
+                inner: 2560,
+                heads: Heads { query: 15, kv: 5, dim: 64 },
+                ..SMALL
+            },
+        ),
+        ("head-norms", Decoder { heads: Heads { query: 32, kv: 8, dim: 128 }, head_norms: true, ..medium }),
+        ("biases", Decoder { heads: Heads { query: 28, kv: 4, dim: 128 }, biases: true, ..medium }),
+        (
+            "int8-cache-128",
+            Decoder { heads: Heads { query: 32, kv: 8, dim: 128 }, int8_cache: true, ..medium },
+        ),
+        ("gemma-256", Decoder { heads: Heads { query: 8, kv: 4, dim: 256 }, like_gemma: true, ..medium }),
+        (
+            "sinks",
+            Decoder {
+                heads: Heads { query: 64, kv: 8, dim: 64 },
+                sinks: true,
+                biases: true,
+                experts: Some(Experts { count: 8, top_k: 4 }),
+                ..medium
+            },
+        ),
+        ("partial", Decoder { heads: Heads { query: 4, kv: 4, dim: 128 }, rotary_share: 0.75, ..medium }),
+        (
+            "interleaved",
+            Decoder {
+                heads: Heads { query: 8, kv: 2, dim: 128 },
+                rotary_share: 0.5,
+                interleaved: true,
+                head_norms: true,
+                ..medium
+            },
+        ),
         (
             "experts-2048",
-            Decoder { hidden: 2048, inner: 256, heads: [8, 1, 128], experts: Some((32, 8)), ..SMALL },
+            Decoder {
+                hidden: 2048,
+                inner: 256,
+                heads: Heads { query: 8, kv: 1, dim: 128 },
+                experts: Some(Experts { count: 32, top_k: 8 }),
+                ..SMALL
+            },
         ),
     ];
     for (index, (name, decoder)) in cases.pick(&quick, &full).into_iter().enumerate() {
@@ -107,17 +183,18 @@ impl Decoder {
     }
 
     fn attention(self, b: &mut CaseBuilder, x: Value, window: Option<usize>) -> Result<Value> {
-        let [queries, heads, dim] = self.heads;
+        let Heads { query: queries, kv: heads, dim } = self.heads;
         let cache = b.graph.states.add_paged(Paged { heads, key_dim: dim, values: Values::Own(dim), window });
         b.graph.states.int8.extend(self.int8_cache.then_some(cache.index));
-        let [q, k, v] = [queries, heads, heads].map(|count| self.project(b, x, count * dim, self.biases));
-        let (mut q, mut k) = (q?, k?);
+        let mut q = self.project(b, x, queries * dim, self.biases)?;
+        let mut k = self.project(b, x, heads * dim, self.biases)?;
+        let v = self.project(b, x, heads * dim, self.biases)?;
         if self.head_norms {
             (q, k) = (norm(b, q, dim)?, norm(b, k, dim)?);
         }
-        let rope = rope(dim, 0, (self.rotary.0 * dim as f32) as usize / 2, self.rotary.1);
+        let rope = rope(dim, 0, (self.rotary_share * dim as f32) as usize / 2, self.interleaved);
         let (q, k) = (b.rope(q, rope.clone())?, b.rope(k, rope)?);
-        let [] = b.graph.op_n(ops::KV_APPEND, [k, v?], cache)?;
+        let [] = b.graph.op_n(ops::KV_APPEND, [k, v], cache)?;
         let (cap, sinks) = (self.like_gemma.then_some(3.0), self.sinks.then(|| b.vector(queries, 3.0)));
         let mixed = b.graph.op(
             ops::ATTENTION,
@@ -129,7 +206,7 @@ impl Decoder {
 
     fn mlp(self, b: &mut CaseBuilder, x: Value, inner: usize) -> Result<Value> {
         let activation = if self.like_gemma { Activation::GeluTanh } else { Activation::Silu };
-        let Some((experts, top_k)) = self.experts else {
+        let Some(Experts { count: experts, top_k }) = self.experts else {
             let parts = [self.project(b, x, inner, false)?, self.project(b, x, inner, false)?];
             let gated = b.graph.op(ops::GATED, parts, activation)?;
             return self.project(b, gated, self.hidden, false);

@@ -65,7 +65,7 @@ impl Plan {
         let name = self.module.graphs[id.graph.0].outputs[id.index].name;
         ensure!(name != NamedGraph::LOGITS, "logits are not kept from one step to the next");
         ensure!(output.width == input.width, "`{name}` is {} wide, not {}", output.width, input.width);
-        ensure!(rows.end <= self.limits.most(output.rows), "`{name}` has no rows {rows:?}");
+        ensure!(rows.end <= self.limits.max_rows(output.rows), "`{name}` has no rows {rows:?}");
 
         // Rows that are spaced alike on both sides go in one copy.
         let rows_at_once = if output.stride == input.stride { rows.len().max(1) } else { 1 };

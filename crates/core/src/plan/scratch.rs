@@ -56,7 +56,7 @@ pub(super) fn lay_out(module: &Module, activation: DType, limits: &Limits) -> Sc
         Allocator { module, activation, limits, views: HashMap::new(), live: Vec::new(), bytes: 0 };
     for graph in &module.graphs {
         for port in graph.outputs.iter().filter(|port| port.name != NamedGraph::LOGITS) {
-            allocator.place(slice_source(graph, port.value), AFTER_THE_GRAPH);
+            allocator.place(graph.slice_source(port.value), AFTER_THE_GRAPH);
         }
     }
     let kept = allocator.live.clone();
@@ -119,7 +119,8 @@ impl Allocator<'_> {
             Kind::TokenId | Kind::Position => return,
         };
         let stride = shape.width.next_multiple_of(ROW_ALIGNMENT);
-        let bytes = (self.limits.most(shape.rows) * stride * dtype.bytes()).next_multiple_of(VALUE_ALIGNMENT);
+        let bytes =
+            (self.limits.max_rows(shape.rows) * stride * dtype.bytes()).next_multiple_of(VALUE_ALIGNMENT);
         let offset = self.allocate(bytes, last_use);
         self.views.insert(value, View { offset, stride, width: shape.width, dtype, rows: shape.rows });
     }
@@ -136,12 +137,6 @@ impl Allocator<'_> {
         self.bytes = self.bytes.max(offset + bytes);
         offset
     }
-}
-
-/// The value whose memory `value` lies in: itself, unless it is a slice.
-fn slice_source(graph: &NamedGraph, value: Value) -> Value {
-    let slice = graph.nodes.iter().find(|node| node.op == ops::SLICE.name && node.outputs[0] == value);
-    slice.map_or(value, |slice| slice_source(graph, slice.inputs[0]))
 }
 
 /// The index of the last node that reads each value, directly or through a slice.

@@ -138,6 +138,17 @@ fn a_graph_cannot_read_the_values_of_another() {
 }
 
 #[test]
+fn an_input_cannot_be_an_output_too() {
+    let mut g = Graph::default();
+    let rows = g.input("rows", Rows::Tokens, WIDTH).unwrap();
+    let part = g.op(ops::SLICE, [rows], 0..4).unwrap();
+    for value in [rows, part] {
+        let error = g.output("same", value).unwrap_err();
+        assert!(error.to_string().contains("must be computed"), "{error}");
+    }
+}
+
+#[test]
 fn token_ids_and_positions_go_only_where_an_op_takes_them() {
     let mut g = Graph::default();
     let (ids, positions) = (g.token_ids(), g.positions());

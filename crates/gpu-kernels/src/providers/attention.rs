@@ -18,7 +18,7 @@ const MERGE_THREADS: usize = 128;
 /// The elements of queries and of sums that a warp can keep in registers.
 const WARP_ELEMENTS: usize = 2304;
 const LARGEST_GQA_GROUP: usize = 8;
-const MOST_SPLITS: usize = 32;
+const MAX_SPLITS: usize = 32;
 /// This many blocks for each processor fill the GPU.
 const BLOCKS_PER_PROCESSOR: usize = 4;
 
@@ -147,7 +147,7 @@ impl PortableAttention {
         // A few rows are split as one row is, so that each one's result is bit-identical to its result alone.
         let rows = if rows <= SHORT_SPAN { 1 } else { rows };
         let blocks = rows * self.heads / self.gqa_group;
-        (self.blocks_wanted / blocks).clamp(1, MOST_SPLITS)
+        (self.blocks_wanted / blocks).clamp(1, MAX_SPLITS)
     }
 
     fn launch(&self, step: &DeviceStep, rows: usize, listed: Address, out: &mut Vec<Launch>) {

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use celer_core::{Call, Query, Support, ops};
 
-use crate::launch::{MOST_THREADS, block_threads};
+use crate::launch::{MAX_THREADS, block_threads};
 use crate::provider::NAME;
 use crate::{Address, Builder, Launcher, RowsArg, TiledMatrixArg, kernel_file, kernel_struct, provide};
 
@@ -32,7 +32,7 @@ fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let embed = *call.node.expect(ops::EMBED)?;
     let table = builder.matrix(embed.table, 1)?;
     let [y] = builder.tensors(&call.outputs);
-    let kernel = table.kernel(kernel_file!("embed.cu"), "embed").define("MOST_THREADS", MOST_THREADS);
+    let kernel = table.kernel(kernel_file!("embed.cu"), "embed").define("MAX_THREADS", MAX_THREADS);
     let threads = block_threads(TILE_THREADS * table.chunks());
     Ok(Box::new(move |step, out| {
         let args = EmbedArgs {

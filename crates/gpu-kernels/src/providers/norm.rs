@@ -4,7 +4,7 @@ use anyhow::Result;
 use celer_core::ops::{self, RmsNorm};
 use celer_core::{Call, FusionRule, Node, Op, Rewrite, Site, Value, inventory};
 
-use crate::launch::{MOST_THREADS, block_threads};
+use crate::launch::{MAX_THREADS, block_threads};
 use crate::provider::NAME;
 use crate::{Builder, KernelSource, Launcher, NormArg, RowsArg, Tensor, kernel_file, kernel_struct, provide};
 
@@ -160,7 +160,7 @@ fn build(builder: &mut Builder, stages: Stages, operands: Operands) -> Result<La
         .define("R", residual.dtype)
         .define("Y", builder.abilities().activation)
         .define("EACH", len.div_ceil(threads))
-        .define("MOST_THREADS", MOST_THREADS)
+        .define("MAX_THREADS", MAX_THREADS)
         .define("EXPERTS", shares.width)
         .define("NORM_BRANCH", stages.branch_norm.is_some())
         .define("ADD", adds)

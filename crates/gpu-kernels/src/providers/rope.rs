@@ -4,7 +4,7 @@ use anyhow::Result;
 use celer_core::ops::{self, RmsNorm, Rope};
 use celer_core::{Call, PagedId, Query, Rows, Storage, Support, require};
 
-use crate::launch::{MOST_THREADS, block_threads};
+use crate::launch::{MAX_THREADS, block_threads};
 use crate::provider::NAME;
 use crate::{
     Address, Builder, CacheArg, DeviceStep, KernelSource, Launch, Launcher, NormArg, RopeArg, RowsArg,
@@ -161,7 +161,7 @@ impl RopeAppend {
             v: self.v.arg(),
             cache: self.cache,
         };
-        let kernel = self.kernel.clone().define("MOST_THREADS", MOST_THREADS);
+        let kernel = self.kernel.clone().define("MAX_THREADS", MAX_THREADS);
         kernel.launch([step.shape.rows, 1, 1], self.threads).inlinable().args(args)
     }
 

@@ -4,13 +4,13 @@ use anyhow::Result;
 use celer_core::ops::{self, ExpertGroups, Scoring};
 use celer_core::{Call, Query, Support, require};
 
-use crate::launch::{MOST_THREADS, block_threads};
+use crate::launch::{MAX_THREADS, block_threads};
 use crate::provider::NAME;
 use crate::{Address, Builder, KernelSource, Launcher, RowsArg, kernel_file, kernel_struct, provide};
 
 provide!(ops::ROUTE, NAME, build, 0, supports);
 
-const MOST_EXPERTS: usize = 2048;
+const MAX_EXPERTS: usize = 2048;
 /// `RouterMemory` in route.cu has five words for each expert, and checks its size.
 const SHARED_BYTES_PER_EXPERT: usize = 5 * size_of::<u32>();
 
@@ -33,7 +33,7 @@ kernel_struct! {
 
 fn supports(query: &Query) -> Support {
     let experts = query.module.shape(query.node.inputs[0]).width;
-    require(experts <= MOST_EXPERTS, "more than 2,048 experts don't fit shared memory")
+    require(experts <= MAX_EXPERTS, "more than 2,048 experts don't fit shared memory")
 }
 
 fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
@@ -46,7 +46,7 @@ fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
         .define("X", logits.dtype)
         .define("EXPERTS", experts)
         .define("SOFTMAX", route.scoring == Scoring::Softmax)
-        .define("MOST_THREADS", MOST_THREADS)
+        .define("MAX_THREADS", MAX_THREADS)
         .define("SHARED_BYTES", shared_bytes);
     let groups = route.groups.unwrap_or(ExpertGroups { count: 1, keep: 1 });
     let args = RouteArgs {

@@ -31,7 +31,7 @@ const MIB: usize = 1 << 20;
 const USUAL_BYTES: usize = 1024 * MIB;
 /// A server that runs more replies than this at once gets a budget that is larger in proportion.
 const USUAL_PARALLEL: usize = 64;
-const LEAST_BYTES: usize = 192 * MIB;
+const MIN_BYTES: usize = 192 * MIB;
 
 const CONNECTIONS: usize = 2048;
 const UPLOAD_BYTES: usize = 96 * MIB;
@@ -50,7 +50,7 @@ impl Budget {
     pub(crate) fn new(model: &Model, options: &Options) -> Result<Self> {
         let wanted = USUAL_BYTES * options.parallel.max(USUAL_PARALLEL) / USUAL_PARALLEL;
         let total = options.request_memory.unwrap_or_else(|| spare_memory(model).min(wanted as u64));
-        let total = (total as usize).max(LEAST_BYTES);
+        let total = (total as usize).max(MIN_BYTES);
         if options.request_memory.is_none() && total < USUAL_BYTES {
             tracing::info!(
                 "memory is short, so requests may take only {} beside the model",

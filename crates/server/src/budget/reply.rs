@@ -57,7 +57,7 @@ impl Account {
     }
 
     /// The most tokens in each of `replies` that a request could ever have memory for.
-    pub(crate) fn most_tokens(&self, replies: usize) -> usize {
+    pub(crate) fn max_tokens(&self, replies: usize) -> usize {
         self.limit().saturating_sub(self.footprint.fixed) / (replies * self.token_bytes(USUAL_TOKEN_BYTES))
     }
 

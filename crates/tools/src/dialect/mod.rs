@@ -131,7 +131,7 @@ impl Dialect {
         let Ok(tool) = Tool::complete(&mut definition(TOOLS[0])) else { return false };
         let dialect = Arc::new(Self::new(self.name, self.frame.clone(), self.syntaxes.clone()));
         let setup =
-            ParserSetup { tools: [tool].into(), opening: String::new(), most_calls: 1, trims_content: true };
+            ParserSetup { tools: [tool].into(), opening: String::new(), max_calls: 1, trims_content: true };
         let mut parser = ReplyParser::new(dialect, setup);
         let events = [parser.push(text), parser.finish()].concat();
         let is_right = |json: &str| serde_json::from_str::<Value>(json).is_ok_and(|read| read == *arguments);

@@ -55,14 +55,14 @@ pub struct ParserSetup {
     pub tools: Arc<[Tool]>,
     /// What the prompt already holds of the model's turn.
     pub opening: String,
-    pub most_calls: usize,
+    pub max_calls: usize,
     /// White space around the content is no part of it.
     pub trims_content: bool,
 }
 
 impl ReplyParser {
     pub fn new(dialect: Arc<Dialect>, setup: ParserSetup) -> Self {
-        let out = Output::new(setup.most_calls, setup.trims_content);
+        let out = Output::new(setup.max_calls, setup.trims_content);
         let reader = Reader::new(dialect, setup.tools, setup.opening.len(), out);
         Self { reader, text: setup.opening, read_length: 0 }
     }

@@ -55,13 +55,13 @@ impl Spacing {
 }
 
 impl Output {
-    pub(super) fn new(most_calls: usize, trims_content: bool) -> Self {
+    pub(super) fn new(max_calls: usize, trims_content: bool) -> Self {
         Self {
             events: Vec::new(),
             reasoning: Spacing { after_markup: true, ..Spacing::default() },
             content: Spacing { after_markup: trims_content, ..Spacing::default() },
             trims_content,
-            calls_left: most_calls,
+            calls_left: max_calls,
             sent_arguments: None,
         }
     }
