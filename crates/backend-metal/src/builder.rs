@@ -120,8 +120,8 @@ impl<'a> Builder<'a> {
 
     /// Fails unless one binding can cover a value in the largest step.
     pub(crate) fn check_view(&self, view: &View) -> Result<()> {
-        let elements = self.max_rows(view.rows).saturating_sub(1) * view.stride + view.width;
-        check_binding(&self.hardware, view.offset % BINDING_ALIGNMENT + WORD_BYTES * elements)
+        let bytes = view.bytes(self.max_rows(view.rows).max(1));
+        check_binding(&self.hardware, view.offset % BINDING_ALIGNMENT + bytes)
     }
 
     /// A buffer of at least this size, which every op that gives this name shares.

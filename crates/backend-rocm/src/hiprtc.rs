@@ -7,7 +7,7 @@ use std::ptr;
 
 use anyhow::{Result, anyhow};
 use celer_env_config::rocm::RocmSettings;
-use celer_gpu_kernels::{Compiler, SourceFile, kernel_file};
+use celer_gpu_kernels::{CStrings, Compiler, SourceFile, kernel_file};
 
 use crate::library::{self, c_text, calls};
 use crate::target::{self, Target};
@@ -192,26 +192,5 @@ impl Compiler for Hiprtc {
             call!(api, hiprtcDestroyProgram(&mut program))?;
             code
         }
-    }
-}
-
-/// A C array of C strings.
-struct CStrings {
-    pointers: Vec<*const c_char>,
-    _owners: Vec<CString>,
-}
-
-impl CStrings {
-    fn new<'a>(texts: impl Iterator<Item = &'a str>) -> Result<Self> {
-        let owners = texts.map(CString::new).collect::<Result<Vec<_>, _>>()?;
-        Ok(Self { pointers: owners.iter().map(|text| text.as_ptr()).collect(), _owners: owners })
-    }
-
-    fn count(&self) -> c_int {
-        self.pointers.len() as c_int
-    }
-
-    fn as_ptr(&self) -> *const *const c_char {
-        self.pointers.as_ptr()
     }
 }

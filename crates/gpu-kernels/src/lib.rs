@@ -18,6 +18,7 @@
 
 mod address;
 mod builder;
+mod c_strings;
 mod cache;
 mod context;
 mod declaration;
@@ -39,6 +40,7 @@ mod tensor;
 
 pub use address::Address;
 pub use builder::Builder;
+pub use c_strings::CStrings;
 pub use celer_gpu_runtime::layout::{KernelStruct, KernelValue};
 pub use celer_gpu_runtime::{QUERY_RUN, SHORT_SPAN, StepShape, kernel_struct, supports_format};
 pub use device::Gpu;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::{fmt, ptr};
 
 use anyhow::{Context, Result, ensure};
-use celer_gpu_kernels::SourceFile;
+use celer_gpu_kernels::{CStrings, SourceFile};
 use libloading::Library;
 
 use super::target::Code;
@@ -131,7 +131,6 @@ pub(super) struct NvrtcProgram<'a> {
 impl NvrtcProgram<'_> {
     /// If it fails, the error holds the compiler's messages.
     pub(super) fn compile(&self, options: &[String]) -> Result<()> {
-        let count = options.len() as c_int;
         let options = CStrings::new(options.iter().map(String::as_str))?;
         // SAFETY: the signature is that of nvrtc.h, and the program is live.
         let compiled = unsafe {
@@ -139,7 +138,7 @@ impl NvrtcProgram<'_> {
                 self.library,
                 "nvrtcCompileProgram",
                 self.raw => RawProgram,
-                count => c_int,
+                options.count() => c_int,
                 options.as_ptr() => RawStrings
             )
         };
@@ -184,22 +183,5 @@ impl Drop for NvrtcProgram<'_> {
         if let Err(error) = self.destroy() {
             tracing::debug!("{error:#}");
         }
-    }
-}
-
-/// An array of C strings.
-struct CStrings {
-    pointers: Vec<*const c_char>,
-    _owners: Vec<CString>,
-}
-
-impl CStrings {
-    fn new<'a>(texts: impl Iterator<Item = &'a str>) -> Result<Self> {
-        let owners = texts.map(CString::new).collect::<Result<Vec<_>, _>>()?;
-        Ok(Self { pointers: owners.iter().map(|owner| owner.as_ptr()).collect(), _owners: owners })
-    }
-
-    fn as_ptr(&self) -> RawStrings {
-        self.pointers.as_ptr()
     }
 }

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use celer_core::Call;
 use celer_core::ops::{self, RmsNorm};
+use celer_gpu_runtime::whole_gain;
 
 use super::{PORTABLE, workgroup_size};
 use crate::{Builder, Shader, kernels, provide};
@@ -27,10 +28,7 @@ fn dispatch(builder: &mut Builder, call: &Call, norm: RmsNorm, branch_factor: Op
     let x = call.inputs[0];
     let len = norm.gain.rows;
     let residual = if branch_factor.is_some() { call.outputs.first() } else { None };
-    let mut gains = builder.plan.module.weight(norm.gain)?.to_f32()?;
-    for gain in &mut gains {
-        *gain += norm.offset;
-    }
+    let gains = whole_gain(&builder.plan.module, norm)?;
     // The order of the sum follows from the number of threads, so that must depend on the length alone.
     let threads = workgroup_size(len.div_ceil(THREAD_ELEMENTS));
     let shader = Shader::new(kernels::RMS_NORM, threads)
