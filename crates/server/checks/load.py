@@ -7,6 +7,7 @@ import random
 import statistics
 import time
 from dataclasses import dataclass
+from typing import Any
 
 from serving import arguments, request, serve
 
@@ -28,23 +29,24 @@ def prompt(length: int) -> list[int]:
     return random.choices(range(10, 300), k=length)
 
 
-async def stream(url: str, ids: list[int], tokens: int, temperature: float) -> Stream:
-    body = {"prompt": ids, "max_tokens": tokens, "temperature": temperature, "ignore_eos": True}
+async def stream(url: str, ids: list[int], tokens: int, fields: dict[str, Any]) -> Stream:
+    body = {"prompt": ids, "max_tokens": tokens, "ignore_eos": True} | fields
     body |= {"stream": True, "stream_options": {"include_usage": True}}
     started, chunks = time.perf_counter(), []
     async with request(url, "/v1/completions", body) as response:
         assert await response.status() == 200, await response.text()
         async for chunk in response.chunks():
             chunks.append((time.perf_counter(), chunk))
-    lines = b"".join(chunk for _, chunk in chunks).splitlines()
-    usage = json.loads([line for line in lines if line.startswith(b"data: {")][-1][6:])["usage"]
-    assert usage["completion_tokens"] == tokens, usage
+    last_chunk = next(chunk for _, chunk in reversed(chunks) if b"data: {" in chunk)
+    last_event = json.loads([line for line in last_chunk.splitlines() if line.startswith(b"data: {")][-1][6:])
+    usage = last_event.get("usage")
+    assert usage and usage["completion_tokens"] == tokens, last_event
     arrivals = [at for at, chunk in chunks for _ in range(chunk.count(b"data: {"))]
     return Stream(started, arrivals[:tokens], tokens, usage["prompt_tokens_details"]["cached_tokens"])
 
 
 async def throughput(url: str, args: argparse.Namespace) -> dict[str, float]:
-    clients = [stream(url, prompt(args.pp), args.tg, args.temp) for _ in range(args.clients)]
+    clients = [stream(url, prompt(args.pp), args.tg, {"temperature": args.temp}) for _ in range(args.clients)]
     streams = await asyncio.gather(*clients)
     elapsed = max(each.arrivals[-1] for each in streams) - min(each.started for each in streams)
     figures = {"total tok/s": sum(each.generated for each in streams) / elapsed}
@@ -58,7 +60,7 @@ async def throughput(url: str, args: argparse.Namespace) -> dict[str, float]:
 
 async def repeated_prefix(url: str, args: argparse.Namespace) -> dict[str, float]:
     prefix = prompt(args.prefix)
-    cold, warm = [await stream(url, prefix + prompt(16), 1, 0) for _ in range(2)]
+    cold, warm = [await stream(url, prefix + prompt(16), 1, {"temperature": 0}) for _ in range(2)]
     return {
         "cold prefix ms": 1000 * cold.first_token(),
         "repeated prefix ms": 1000 * warm.first_token(),
@@ -70,7 +72,8 @@ async def repeated_prefix(url: str, args: argparse.Namespace) -> dict[str, float
 async def measure(urls: list[str], args: argparse.Namespace) -> None:
     runs: dict[str, list[dict[str, float]]] = {url: [] for url in urls}
     for url in urls:
-        await asyncio.gather(*(stream(url, prompt(16), 4, args.temp) for _ in range(max(args.clients, 1))))
+        fields = {"temperature": args.temp}
+        await asyncio.gather(*(stream(url, prompt(16), 4, fields) for _ in range(max(args.clients, 1))))
     for _ in range(args.runs):
         for url in urls:
             figures = await throughput(url, args) if args.clients else {}
