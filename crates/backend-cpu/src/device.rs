@@ -45,6 +45,7 @@ fn open(options: &DeviceOptions) -> Result<Box<dyn Device>> {
         default_switches: &[],
         bit_identical_switches: true,
         batch_invariant_rows: usize::MAX,
+        deterministic: true,
         asynchronous: false,
         step_rows: 512,
         lazy_state: true,

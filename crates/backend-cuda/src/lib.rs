@@ -59,6 +59,7 @@ pub fn device(driver: impl Driver + 'static, architecture: u32, options: &Device
         default_switches: &[],
         bit_identical_switches: false,
         batch_invariant_rows: celer_core::BATCH_INVARIANT_ROWS,
+        deterministic: true,
         asynchronous: true,
         step_rows: 2048,
         lazy_state: false,

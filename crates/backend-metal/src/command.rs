@@ -52,7 +52,7 @@ impl Command {
         if rows == 0 {
             return None;
         }
-        let step = DispatchStep { rows, shape, max_context };
+        let step = DispatchStep { rows, nominal_rows: shape.nominal_count(self.rows), shape, max_context };
         let grid = (self.grid)(&step);
         if grid.contains(&0) {
             return None;

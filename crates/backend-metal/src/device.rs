@@ -25,6 +25,7 @@ pub(crate) fn abilities(hardware: &Hardware, options: &DeviceOptions) -> Abiliti
         default_switches: &[],
         bit_identical_switches: false,
         batch_invariant_rows: celer_core::BATCH_INVARIANT_ROWS,
+        deterministic: true,
         asynchronous: true,
         step_rows: (hardware.max_binding_bytes / WIDEST_ROW_BYTES).clamp(1, MAX_STEP_ROWS),
         lazy_state: false,

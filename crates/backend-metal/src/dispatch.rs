@@ -10,6 +10,8 @@ use crate::shader::Shader;
 pub struct DispatchStep {
     /// The rows that the op has in this step: one for each token, or one for each output. It is never zero.
     pub rows: usize,
+    /// The row count by which to choose among kernels whose sums differ.
+    pub nominal_rows: usize,
     pub(crate) shape: StepShape,
     /// The most positions that any of the step's sequences has.
     pub(crate) max_context: usize,

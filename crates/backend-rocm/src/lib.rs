@@ -73,6 +73,7 @@ fn abilities(target: &Target, options: &DeviceOptions) -> Abilities {
         default_switches: &[ops::FUSED_ADD_RMS_NORM.name, ops::FUSED_ROPE_QK_APPEND.name],
         bit_identical_switches: true,
         batch_invariant_rows: BATCH_INVARIANT_ROWS,
+        deterministic: true,
         asynchronous: true,
         step_rows: 1024,
         lazy_state: false,

@@ -208,6 +208,7 @@ mod tests {
             default_switches: &[],
             bit_identical_switches: true,
             batch_invariant_rows: usize::MAX,
+            deterministic: true,
             asynchronous: false,
             step_rows: 512,
             lazy_state,

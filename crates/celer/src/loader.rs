@@ -174,7 +174,12 @@ impl Loader {
     }
 
     fn plan_options(&self) -> PlanOptions {
-        PlanOptions { settings: self.options.settings.clone(), no_fuse: self.options.no_fuse, prefer: None }
+        PlanOptions {
+            settings: self.options.settings.clone(),
+            no_fuse: self.options.no_fuse,
+            prefer: None,
+            deterministic: false,
+        }
     }
 
     /// Checks a device that automatic choice has come to.

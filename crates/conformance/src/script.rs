@@ -1,6 +1,6 @@
 //! The steps that a case runs, and which of their rows must be bit-identical.
 
-use celer_core::{BLOCK_TOKENS, Batch, Limits, Output, Span, StateCopy, States, Token, Want};
+use celer_core::{BLOCK_TOKENS, Batch, KernelChoice, Limits, Output, Span, StateCopy, States, Token, Want};
 
 use crate::Level;
 use crate::builder::{POISON, TOKENS};
@@ -23,6 +23,8 @@ pub(crate) enum Steps {
     OneRow,
     /// Steps of a few rows, in one sequence and in several.
     FewRows,
+    /// One prompt and its reply in steps of many sizes and mixtures, whose kernels that size does not decide.
+    Deterministic,
 }
 
 /// All that decides a row's results, to the bit.
@@ -56,6 +58,8 @@ pub(crate) struct Script {
     windows: Vec<Option<usize>>,
     recurrent: bool,
     invariant_rows: usize,
+    /// That of the steps that are added next.
+    kernel_choice: KernelChoice,
     sequences: Vec<Sequence>,
     /// Block numbers that are still free, in no order.
     free: Vec<u32>,
@@ -74,6 +78,7 @@ impl Script {
             windows: states.pools.iter().map(|pool| pool.window).collect(),
             recurrent: !states.recurrent.is_empty(),
             invariant_rows,
+            kernel_choice: KernelChoice::BySize,
             sequences: Vec::new(),
             free: (0..Self::BLOCKS).map(|block| (block * 17 + 5) % Self::BLOCKS).collect(),
             copies: Vec::new(),
@@ -85,6 +90,7 @@ impl Script {
             Steps::Prompts => script.prompts(),
             Steps::OneRow => script.one_row(),
             Steps::FewRows => script.few_rows(),
+            Steps::Deterministic => script.deterministic(level),
             Steps::Stale => {
                 script.poison();
                 script.varied(level);
@@ -103,6 +109,11 @@ impl Script {
             blocks: vec![Self::BLOCKS as usize; self.windows.len()],
             slots: Self::SLOTS as usize,
         }
+    }
+
+    /// Whether it needs a [deterministic](celer_core::Plan::deterministic) plan.
+    pub(crate) fn is_deterministic(&self) -> bool {
+        self.batches.iter().any(|batch| batch.kernel_choice != KernelChoice::BySize)
     }
 
     /// One text cut in four ways, then sequences of all ages side by side.
@@ -187,6 +198,33 @@ impl Script {
         self.step(&[(first, 1), (other, 3), (twin, 1)]);
     }
 
+    fn deterministic(&mut self, level: Level) {
+        const CROWD: usize = 12;
+        let (neighbour_rows, crowd_cuts): (_, &[usize]) = match level {
+            Level::Quick => (35, &[1, 3]),
+            Level::Full => (301, &[1, 2, 3, 8]),
+        };
+        self.kernel_choice = KernelChoice::Prefill;
+        let [whole, chunked, crowded, neighbour] = [0, 0, 0, 1].map(|text| self.start(text));
+        self.step(&[(whole, 3 * BLOCK_TOKENS)]);
+        for rows in [1, 3, 9, 24] {
+            self.step(&[(chunked, rows)]);
+        }
+        self.step(&[(neighbour, neighbour_rows), (crowded, 37)]);
+        self.step(&[(crowded, 2), (neighbour, 1), (chunked, 30)]);
+
+        self.kernel_choice = KernelChoice::Decode;
+        self.jump(whole, 610);
+        let alone = self.fork(whole);
+        for rows in [1, 1, 8, 4] {
+            self.step(&[(alone, rows)]);
+        }
+        let crowd = [whole; CROWD].map(|parent| self.fork(parent));
+        for &rows in crowd_cuts {
+            self.step(&crowd.map(|sequence| (sequence, rows)));
+        }
+    }
+
     /// A sequence of three full blocks.
     fn seed(&mut self) -> usize {
         let seed = self.start(0);
@@ -250,8 +288,10 @@ impl Script {
     }
 
     fn step_wanting(&mut self, parts: &[(usize, usize)], wanted: &[usize]) {
-        let large = parts.iter().map(|(_, rows)| rows).sum::<usize>() > self.invariant_rows;
-        let mut batch = Batch { copies: std::mem::take(&mut self.copies), ..Batch::default() };
+        let kernel_choice = self.kernel_choice;
+        let step_rows: usize = parts.iter().map(|(_, rows)| rows).sum();
+        let large = kernel_choice == KernelChoice::BySize && step_rows > self.invariant_rows;
+        let mut batch = Batch { copies: std::mem::take(&mut self.copies), kernel_choice, ..Batch::default() };
         let mut identities = Vec::new();
         for &(sequence, rows) in parts {
             let Sequence { next, blocks, slot } = &mut self.sequences[sequence];

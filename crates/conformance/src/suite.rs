@@ -11,7 +11,7 @@ use celer_core::{Device, MissingKernels, Provider, ops};
 
 use crate::cases::{self, Case, Cases, ProgramCheck};
 use crate::compare::Trace;
-use crate::script::Script;
+use crate::script::{Script, Steps};
 use crate::trial::{Fusions, Trial, failure, guard};
 use crate::{Level, Outcome, Report, Verdict};
 
@@ -128,6 +128,9 @@ impl Suite<'_> {
     }
 
     fn check_case(&self, case: &Case) -> Result<Verdicts> {
+        if case.steps == Steps::Deterministic && !self.device.abilities().deterministic {
+            return Ok(vec![("-", Verdict::Skipped("this backend has no deterministic mode".into()))]);
+        }
         let module = case.module()?;
         let invariant_rows = self.device.abilities().batch_invariant_rows;
         let script = Script::new(case.steps, &module.states, self.level, invariant_rows);

@@ -27,15 +27,19 @@ pub(crate) struct Checked {
 
 impl Trial {
     pub(crate) fn plan(&self, device: &dyn Device, options: &PlanOptions) -> Result<Plan> {
-        Plan::new(self.module.clone(), device.abilities(), self.script.limits(), options)
+        self.plan_module(self.module.clone(), device, options)
+    }
+
+    fn plan_module(&self, module: Module, device: &dyn Device, options: &PlanOptions) -> Result<Plan> {
+        let options = PlanOptions { deterministic: self.script.is_deterministic(), ..options.clone() };
+        Plan::new(module, device.abilities(), self.script.limits(), &options)
     }
 
     /// What the reference's plain kernels give, with a cache of floats.
     pub(crate) fn expected(&self, reference: &dyn Device) -> Result<Trace> {
         let mut module = self.module.clone();
         module.states.int8.clear();
-        let (abilities, options) = (reference.abilities(), Fusions::NONE.preferring(REFERENCE));
-        Plan::new(module, abilities, self.script.limits(), &options)
+        self.plan_module(module, reference, &Fusions::NONE.preferring(REFERENCE))
             .and_then(|plan| reference.load(plan))
             .and_then(|mut program| Trace::record(&mut *program, &self.script))
             .context("on the reference")

@@ -76,6 +76,9 @@ pub struct Abilities {
     /// In steps of up to this many rows, a row's results are bit-identical whatever else is in the step. It is at
     /// least [`BATCH_INVARIANT_ROWS`].
     pub batch_invariant_rows: usize,
+    /// A row's results are bit-identical in all steps that have the same [`KernelChoice`](crate::KernelChoice),
+    /// other than `BySize`, whatever their size and whatever else is in them.
+    pub deterministic: bool,
     /// Whether [`Program::submit`] returns before the step has run, so that the host gains by preparing the next.
     pub asynchronous: bool,
     /// The most rows in a step that are worth the scratch memory.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{GraphId, InputId, OutputId, Rows, Sampling};
+use crate::{BATCH_INVARIANT_ROWS, GraphId, InputId, OutputId, Rows, Sampling};
 
 /// The sizes that a program is built for.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,6 +39,33 @@ pub struct Batch {
     pub outputs: Vec<Output>,
     /// The graph's outputs that the host wants. The others stay on the device.
     pub reads: Vec<OutputId>,
+    pub kernel_choice: KernelChoice,
+}
+
+/// What decides which kernels a step runs, and so in which order its sums are added.
+///
+/// The two choices that ignore the step's size make a device [deterministic](crate::Abilities::deterministic).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum KernelChoice {
+    /// Whichever are fastest for this many rows.
+    #[default]
+    BySize,
+    /// Those that suit a prompt, however few rows there are.
+    Prefill,
+    /// Those that suit replies, however many rows there are. The step has at most [`Limits::decode_rows`], and no
+    /// span has more than [`BATCH_INVARIANT_ROWS`].
+    Decode,
+}
+
+impl KernelChoice {
+    /// The row count for which prefill's kernels are chosen.
+    pub const PREFILL_ROWS: usize = 512;
+
+    /// The choice for the ops whose values have such rows. Even a prompt selects only a few of its rows, so the
+    /// ops on those are like decoding.
+    pub fn for_rows(self, rows: Rows) -> Self {
+        if self == Self::Prefill && rows != Rows::Tokens { Self::Decode } else { self }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -124,6 +151,11 @@ impl Limits {
             Rows::Outputs => self.outputs,
             Rows::Sequences => self.spans,
         }
+    }
+
+    /// The most rows in a step with [`KernelChoice::Decode`].
+    pub fn decode_rows(&self) -> usize {
+        self.outputs.max(BATCH_INVARIANT_ROWS).min(self.rows)
     }
 }
 

@@ -28,7 +28,9 @@ pub use backend::{
     Abilities, BATCH_INVARIANT_ROWS, Backend, Device, DeviceOptions, KernelTime, MAX_PENDING_STEPS,
     Precision, Program,
 };
-pub use batch::{Batch, Feed, FeedSource, Limits, Output, Span, StateCopy, StepResult, Token, Want};
+pub use batch::{
+    Batch, Feed, FeedSource, KernelChoice, Limits, Output, Span, StateCopy, StepResult, Token, Want,
+};
 pub use config::Config;
 pub use dtype::DType;
 pub use fusion::{FusionRule, Rewrite, Site, Switch};

@@ -7,12 +7,13 @@
 //!   token
 //! ```
 
-use celer_core::{BLOCK_TOKENS, Batch, GraphId, Plan, Rows, Sampling, Span, Token, Want};
+use celer_core::{BLOCK_TOKENS, Batch, GraphId, KernelChoice, Plan, Rows, Sampling, Span, Token, Want};
 
 use crate::kernel_struct;
 use crate::layout::KernelValue;
 
-/// The rows of a span up to this long attend one by one; longer spans attend in runs.
+/// The rows of a span up to this long attend one by one. Longer spans attend in runs, as do all those of a step
+/// with prefill's kernels.
 pub const SHORT_SPAN: usize = celer_core::BATCH_INVARIANT_ROWS;
 /// The most rows in such a run.
 pub const QUERY_RUN: usize = 128;
@@ -78,6 +79,7 @@ pub struct StepShape {
     pub short_rows: usize,
     /// Runs of the other spans' rows.
     pub runs: usize,
+    pub kernel_choice: KernelChoice,
     pub sampling: SamplingStages,
 }
 
@@ -110,13 +112,11 @@ impl StepShape {
             rows: batch.count(Rows::Tokens),
             outputs: batch.count(Rows::Outputs),
             sequences: batch.count(Rows::Sequences),
+            kernel_choice: batch.kernel_choice,
             ..Self::default()
         };
         for span in &batch.spans {
-            match span.rows.len() {
-                rows @ ..=SHORT_SPAN => shape.short_rows += rows,
-                rows => shape.runs += rows.div_ceil(QUERY_RUN),
-            }
+            shape.add_attention(span.rows.len());
         }
         for output in &batch.outputs {
             let Want::Token(sampling) = &output.want else { continue };
@@ -127,6 +127,29 @@ impl StepShape {
             shape.sampling.top_p |= noise && sampling.top_p < 1.0;
         }
         shape
+    }
+
+    /// Counts a span of this many rows among the short rows or the runs.
+    pub fn add_attention(&mut self, span_rows: usize) {
+        if self.is_short(span_rows) {
+            self.short_rows += span_rows;
+        } else {
+            self.runs += span_rows.div_ceil(QUERY_RUN);
+        }
+    }
+
+    fn is_short(&self, span_rows: usize) -> bool {
+        span_rows <= SHORT_SPAN && self.kernel_choice != KernelChoice::Prefill
+    }
+
+    /// The row count by which to choose among kernels whose sums differ. It is the real one only if the step's
+    /// size may decide that.
+    pub fn nominal_count(&self, rows: Rows) -> usize {
+        match self.kernel_choice.for_rows(rows) {
+            KernelChoice::BySize => self.count(rows),
+            KernelChoice::Prefill => KernelChoice::PREFILL_ROWS,
+            KernelChoice::Decode => 1,
+        }
     }
 
     /// How many rows such a value has in this step.
@@ -168,7 +191,7 @@ pub fn encode(plan: &Plan, batch: &Batch, shape: StepShape, words: &mut [u32]) -
     let vocab = plan.graphs[batch.graph.0].logits.map_or(0, |logits| logits.width);
     let mut encoder = Encoder { words, next: shape.sections() };
     for span in &batch.spans {
-        encoder.add_span(span, &batch.tokens);
+        encoder.add_span(span, &batch.tokens, shape.is_short(span.rows.len()));
     }
     let greedy = Sampling::GREEDY;
     for output in &batch.outputs {
@@ -193,7 +216,7 @@ struct Encoder<'a> {
 }
 
 impl Encoder<'_> {
-    fn add_span(&mut self, span: &Span, tokens: &[Token]) {
+    fn add_span(&mut self, span: &Span, tokens: &[Token], is_short: bool) {
         let tables = self.next.tail;
         let table_len = (span.position + span.rows.len()).div_ceil(BLOCK_TOKENS);
         for table in &span.tables {
@@ -215,7 +238,7 @@ impl Encoder<'_> {
                 is_long: span.long.into(),
             };
             row.write(bytemuck::cast_slice_mut(&mut self.words[index * ROW_WORDS..]));
-            if span.rows.len() <= SHORT_SPAN {
+            if is_short {
                 append(self.words, &mut self.next.short_rows, &[index as u32]);
             } else if offset.is_multiple_of(QUERY_RUN) {
                 let count = (span.rows.end - index).min(QUERY_RUN);

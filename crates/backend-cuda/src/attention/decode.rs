@@ -1,7 +1,7 @@
 //! The launch of decode_attention.cu, the split-KV attention for the rows of short spans.
 
 use anyhow::Result;
-use celer_core::{BATCH_INVARIANT_ROWS, Rows};
+use celer_core::{BATCH_INVARIANT_ROWS, KernelChoice, Plan};
 use celer_gpu_kernels::{
     Address, Builder, CacheArg, DeviceStep, KernelSource, Launch, NormArg, RopeArg, RowsArg, SHORT_SPAN,
     ScoringArg, WARP_SIZE, kernel_file, kernel_struct,
@@ -11,6 +11,9 @@ use super::problem::Problem;
 use crate::megakernel::Phase;
 
 const MAX_SPLITS: usize = 64;
+/// The splits of every row when the step's size may not decide them. More would suit a row that is alone, and fewer a
+/// crowd.
+const FIXED_SPLITS: usize = 4;
 /// The kernel's `PublishedState`, which holds two dims of one query's output.
 const PUBLISHED_STATE_BYTES: usize = 16;
 /// The kernel's `Rotation`: a cosine and a sine.
@@ -73,7 +76,7 @@ impl Decode {
             .define("SHARED_BYTES", shared_bytes);
 
         let splitting = Splitting { processors: builder.hardware().processors, kv_heads: problem.kv_heads };
-        let states = splitting.max_row_splits(builder.max_rows(Rows::Tokens)) * problem.inputs.q.width / 2;
+        let states = splitting.max_row_splits(builder.plan) * problem.inputs.q.width / 2;
         let published =
             builder.shared_zeroed("published attention states", states * PUBLISHED_STATE_BYTES)?;
         Ok(Self { kernel, threads: warps * WARP_SIZE, shared_bytes, splitting, published })
@@ -81,7 +84,10 @@ impl Decode {
 
     pub(super) fn launch(&self, problem: &Problem, step: &DeviceStep) -> Launch {
         let rows = step.shape.short_rows;
-        let splits = self.splitting.splits(rows);
+        let splits = match step.shape.kernel_choice {
+            KernelChoice::Decode => FIXED_SPLITS,
+            _ => self.splitting.splits(rows),
+        };
         let inputs = &problem.inputs;
         let args = DecodeAttentionArgs {
             rows: step.rows,
@@ -125,8 +131,9 @@ impl Splitting {
     }
 
     /// The most splits, over all its rows, of any step that is split at all.
-    fn max_row_splits(&self, max_rows: usize) -> usize {
-        let split_steps = (1..=max_rows).filter(|&rows| self.splits(rows) > 1);
-        split_steps.map(|rows| rows * self.splits(rows)).max().unwrap_or(0)
+    fn max_row_splits(&self, plan: &Plan) -> usize {
+        let split_steps = (1..=plan.limits.rows).filter(|&rows| self.splits(rows) > 1);
+        let by_size = split_steps.map(|rows| rows * self.splits(rows)).max().unwrap_or(0);
+        if plan.deterministic { by_size.max(plan.limits.decode_rows() * FIXED_SPLITS) } else { by_size }
     }
 }

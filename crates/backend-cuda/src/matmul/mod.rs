@@ -8,7 +8,7 @@ mod tensor_map;
 mod tiling;
 
 use anyhow::Result;
-use celer_core::{BATCH_INVARIANT_ROWS, Call, Provider, inventory, ops};
+use celer_core::{BATCH_INVARIANT_ROWS, Call, KernelChoice, Provider, inventory, ops};
 use celer_gpu_kernels::{
     Address, Build, Builder, DeviceStep, Launch, Launcher, supports_matmul_with_split_norm,
 };
@@ -32,7 +32,7 @@ fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let workspace = Workspace::reserve(builder, &problem);
     Ok(Box::new(move |step, out| {
         let rows = step.count(problem.operands.x.rows);
-        if rows <= BATCH_INVARIANT_ROWS {
+        if rows <= BATCH_INVARIANT_ROWS && step.shape.kernel_choice == KernelChoice::BySize {
             launch_gemv(&problem, &workspace, step, rows, out);
         } else {
             launch_gemm(&problem, &workspace, step, rows, out);
@@ -66,7 +66,7 @@ fn launch_gemm(
     rows: usize,
     out: &mut Vec<Launch>,
 ) {
-    let tiling = Tiling::choose(problem, rows);
+    let tiling = Tiling::choose(problem, rows, step.shape.kernel_choice.for_rows(problem.operands.x.rows));
     let tiles = TokenTiles::new(workspace, step, problem.items(rows));
     let rescales = workspace.rescales(step);
     if problem.operands.matmul.rescale_eps().is_some() {

@@ -1,5 +1,6 @@
 //! Chooses how a GEMM is divided into blocks, from an estimate of each choice's time.
 
+use celer_core::KernelChoice;
 use celer_gpu_kernels::{TILE_ROWS, WARP_SIZE};
 
 use super::problem::{CHUNK_BYTES, Problem};
@@ -109,13 +110,26 @@ pub(super) struct Tiling {
 }
 
 impl Tiling {
-    pub(super) fn choose(problem: &Problem, rows: usize) -> Self {
+    /// Of all that a tiling settles, only the split of K changes the order of a sum. So where the step's size may
+    /// not decide that order, the split is the one that suits a usual step.
+    pub(super) fn choose(problem: &Problem, rows: usize, choice: KernelChoice) -> Self {
+        const USUAL_DECODE_ROWS: usize = 32;
+        let possible = possible_k_splits(problem);
+        let usual_rows = match choice {
+            KernelChoice::BySize => return Self::fastest(problem, rows, &possible),
+            KernelChoice::Prefill => KernelChoice::PREFILL_ROWS,
+            KernelChoice::Decode => USUAL_DECODE_ROWS,
+        };
+        Self::fastest(problem, rows, &[Self::fastest(problem, usual_rows, &possible).k_splits])
+    }
+
+    fn fastest(problem: &Problem, rows: usize, possible_k_splits: &[usize]) -> Self {
         let typical_items = typical_items(problem, rows);
         let mut shapes = BlockShape::candidates(problem, typical_items);
         shapes.retain(|shape| shape.fits(problem));
 
         let mut candidates = Vec::new();
-        for k_splits in possible_k_splits(problem) {
+        for &k_splits in possible_k_splits {
             for &shape in &shapes {
                 candidates.push(Self::new(problem, rows, shape, k_splits));
             }
@@ -123,7 +137,7 @@ impl Tiling {
         let fastest = candidates.into_iter().min_by_key(|tiling| tiling.estimated_nanos(problem));
         fastest.unwrap_or_else(|| {
             let smallest = BlockShape { warpgroups: 1, tokens: tile_tokens(typical_items), per_sm: 1 };
-            Self::new(problem, rows, smallest, 1)
+            Self::new(problem, rows, smallest, possible_k_splits[0])
         })
     }
 

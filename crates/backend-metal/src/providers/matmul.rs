@@ -17,7 +17,7 @@ provide!(ops::MATMUL, COOPERATIVE, cooperative, COOPERATIVE_PRIORITY, supports_c
 // The epilogue in matmul.wgsl pairs each row with the one half a panel further on.
 const _: () = assert!(PANEL_ROWS == 2 * ops::GATE_RUN);
 
-/// Steps of up to this many rows always go through gemv.wgsl.
+/// Steps of up to this many rows go through gemv.wgsl, unless they ask for prefill's kernels.
 const MAX_GEMV_ROWS: usize = 16;
 // Short steps must be bit-identical to each other, so they must all take the same kernel.
 const _: () = assert!(MAX_GEMV_ROWS >= BATCH_INVARIANT_ROWS);
@@ -85,22 +85,25 @@ struct Tiling {
 }
 
 impl Tiling {
-    /// The most tiles that a step of this many rows can need. It is zero where gemv.wgsl does the work.
-    fn tiles(self, rows: usize) -> usize {
-        if rows <= MAX_GEMV_ROWS {
-            return 0;
-        }
-        let items = rows * self.slots;
-        match self.stack {
-            Stack::One | Stack::PerHead(_) => rows.div_ceil(TILE_ITEMS) * self.slots,
-            Stack::PerExpert(experts) if items < MIN_TILED_ITEMS_PER_EXPERT * experts => 0,
-            // Each expert may leave one tile partly filled.
-            Stack::PerExpert(experts) => items / TILE_ITEMS + experts,
-        }
+    /// Whether gemv.wgsl is the kernel for this many rows.
+    fn uses_gemv(self, rows: usize) -> bool {
+        let has_sparse_tiles = matches!(
+            self.stack,
+            Stack::PerExpert(experts) if rows * self.slots < MIN_TILED_ITEMS_PER_EXPERT * experts
+        );
+        rows <= MAX_GEMV_ROWS || has_sparse_tiles
     }
 
-    fn uses_gemv(self, rows: usize) -> bool {
-        self.tiles(rows) == 0
+    /// The most tiles that this many rows can need. It is zero if `nominal_rows` leaves the work to gemv.wgsl.
+    fn tiles(self, rows: usize, nominal_rows: usize) -> usize {
+        if self.uses_gemv(nominal_rows) {
+            return 0;
+        }
+        match self.stack {
+            Stack::One | Stack::PerHead(_) => rows.div_ceil(TILE_ITEMS) * self.slots,
+            // Each expert may leave one tile partly filled.
+            Stack::PerExpert(experts) => rows * self.slots / TILE_ITEMS + experts,
+        }
     }
 }
 
@@ -134,7 +137,7 @@ impl MatmulCall {
             bias: builder.weight_table(op.bias)?,
             tiling,
             max_rows,
-            max_tiles: tiling.tiles(max_rows),
+            max_tiles: tiling.tiles(max_rows, builder.plan.max_nominal_rows(inputs.x.rows)),
         })
     }
 
@@ -177,13 +180,17 @@ impl MatmulCall {
 
         builder.dispatch(shader.clone().constant("ITEMS", 1), move |step| {
             let shares = can_share && step.rows > 1;
-            if tiling.uses_gemv(step.rows) && !shares { [step.rows, panels, tiling.slots] } else { SKIP }
+            if tiling.uses_gemv(step.nominal_rows) && !shares {
+                [step.rows, panels, tiling.slots]
+            } else {
+                SKIP
+            }
         })?;
         if !can_share {
             return Ok(());
         }
         builder.dispatch(shader.constant("ITEMS", GEMV_SHARED_ROWS), move |step| {
-            if tiling.uses_gemv(step.rows) && step.rows > 1 {
+            if tiling.uses_gemv(step.nominal_rows) && step.rows > 1 {
                 [step.rows.div_ceil(GEMV_SHARED_ROWS), panels, tiling.slots]
             } else {
                 SKIP
@@ -220,7 +227,7 @@ impl MatmulCall {
     fn dispatch_tiles(&self, builder: &mut Builder, shader: Shader) -> Result<()> {
         let tiling = self.tiling;
         let panel_groups = self.matrix.panels_per_matrix().div_ceil(TILE_PANELS);
-        builder.dispatch(shader, move |step| [tiling.tiles(step.rows), panel_groups, 1])
+        builder.dispatch(shader, move |step| [tiling.tiles(step.rows, step.nominal_rows), panel_groups, 1])
     }
 
     fn add_sort_by_expert(&self, builder: &mut Builder) -> Result<()> {
@@ -230,7 +237,8 @@ impl MatmulCall {
             .constant("EXPERTS", self.matrix.count)
             .indices("expert_ids", expert_ids);
         let tiling = self.tiling;
-        builder.dispatch(shader, move |step| if tiling.uses_gemv(step.rows) { SKIP } else { [1, 1, 1] })
+        builder
+            .dispatch(shader, move |step| if tiling.uses_gemv(step.nominal_rows) { SKIP } else { [1, 1, 1] })
     }
 
     fn add_gemm(&self, builder: &mut Builder) -> Result<()> {
@@ -255,7 +263,7 @@ impl MatmulCall {
             .buffer("inputs_f16", "vec4h", inputs_f16)
             .buffer("item_scales", "f32", item_scales);
         let tiling = self.tiling;
-        builder.dispatch(convert, move |step| [TILE_ITEMS, tiling.tiles(step.rows), 1])?;
+        builder.dispatch(convert, move |step| [TILE_ITEMS, tiling.tiles(step.rows, step.nominal_rows), 1])?;
 
         let threads = SUBTILES * builder.hardware.expected_subgroup_size;
         let multiply = self

@@ -20,6 +20,11 @@ impl MatmulCall {
         step.count(self.operands.x.rows)
     }
 
+    /// The row count that decides its kernel in this step.
+    pub(super) fn nominal_rows(&self, step: &DeviceStep) -> usize {
+        step.shape.nominal_count(self.operands.x.rows)
+    }
+
     /// The matrices that each row is multiplied by.
     pub(super) fn slots(&self) -> usize {
         self.operands.slots.count as usize

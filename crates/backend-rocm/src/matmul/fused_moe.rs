@@ -124,7 +124,7 @@ fn build_gate_and_up(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let operands = Operands::new(builder, call)?;
     let call = provider::prepare(builder, operands);
     Ok(Box::new(move |step, out| {
-        if call.rows(step) <= BATCH_INVARIANT_ROWS {
+        if call.nominal_rows(step) <= BATCH_INVARIANT_ROWS {
             out.push(gemv::launch_as("fused_moe_up", block(&call), &call, &Work::by_slot(&call, step)));
         } else {
             provider::launch(&call, step, out);
@@ -141,7 +141,7 @@ fn build_down(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let down = Down { call: provider::prepare(builder, operands), expert_results, routing_weights, y };
     Ok(Box::new(move |step, out| {
         let rows = down.call.rows(step);
-        if rows <= BATCH_INVARIANT_ROWS {
+        if down.call.nominal_rows(step) <= BATCH_INVARIANT_ROWS {
             out.push(down.fused_launch(rows));
         } else {
             provider::launch(&down.call, step, out);

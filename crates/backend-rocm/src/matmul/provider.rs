@@ -32,7 +32,9 @@ pub(super) fn prepare(builder: &mut Builder, operands: Operands) -> MatmulCall {
     let call = MatmulCall { operands, abilities: builder.abilities().clone() };
     if let Stack::PerExpert(experts) = call.operands.matmul.stack {
         builder.need_workspace(Work::list_bytes(experts, max_rows));
-    } else if Strategy::choose(&call, max_rows) == Strategy::DequantizeThenGemm {
+    } else if Strategy::choose(&call, builder.plan.max_nominal_rows(call.operands.x.rows))
+        == Strategy::DequantizeThenGemm
+    {
         // A matmul that dequantizes first in some step also does in every longer one.
         builder.need_workspace(dequantize::workspace_bytes(&call.operands.matrix));
     }
@@ -41,7 +43,7 @@ pub(super) fn prepare(builder: &mut Builder, operands: Operands) -> MatmulCall {
 
 pub(super) fn launch(call: &MatmulCall, step: &DeviceStep, out: &mut Vec<Launch>) {
     let rows = call.rows(step);
-    match Strategy::choose(call, rows) {
+    match Strategy::choose(call, call.nominal_rows(step)) {
         Strategy::Portable => out.push(call.operands.portable_launch(rows)),
         Strategy::Gemv => out.push(gemv::launch(call, &Work::by_slot(call, step))),
         Strategy::ExpertBatchedGemv => {

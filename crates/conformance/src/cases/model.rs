@@ -149,14 +149,22 @@ pub(super) fn add(cases: &mut Cases) {
         ),
     ];
     for (index, (name, decoder)) in cases.pick(&quick, &full).into_iter().enumerate() {
-        let build = Box::new(move |b: &mut CaseBuilder| decoder.build(b));
-        let tolerance = if decoder.int8_cache { Int8Cache } else { Compound };
-        let case = cases.push(format!("model/{name}"), None, tolerance, build);
-        case.steps(if index < 2 { Steps::Varied } else { Steps::Decoding });
+        let steps = if index < 2 { Steps::Varied } else { Steps::Decoding };
+        decoder.add_case(cases, format!("model/{name}"), steps);
+    }
+    let [plain, bf16, gemma, experts, int8_cache] = quick;
+    let others = [&[bf16, gemma, int8_cache], &full[..]].concat();
+    for (name, decoder) in cases.pick(&[plain, experts], &others) {
+        decoder.add_case(cases, format!("deterministic/{name}"), Steps::Deterministic);
     }
 }
 
 impl Decoder {
+    fn add_case(self, cases: &mut Cases, name: String, steps: Steps) {
+        let tolerance = if self.int8_cache { Int8Cache } else { Compound };
+        cases.push(name, None, tolerance, Box::new(move |b| self.build(b))).steps(steps);
+    }
+
     fn build(self, b: &mut CaseBuilder) -> Result<Value> {
         let mut x = b.input(self.hidden, Form::Exact)?;
         for (window, inner) in [(None, self.inner), (Some(200), self.inner.min(256))] {

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 
 use super::{GraphPlan, Plan};
-use crate::{BLOCK_TOKENS, Batch, Rows, Span, StateCopy, Token, Want};
+use crate::{BATCH_INVARIANT_ROWS, BLOCK_TOKENS, Batch, KernelChoice, Rows, Span, StateCopy, Token, Want};
 
 impl Plan {
     /// Refuses a batch that would lead a kernel outside its buffers. `previous_outputs` counts the outputs of the
@@ -11,6 +11,7 @@ impl Plan {
     pub fn check(&self, batch: &Batch, previous_outputs: usize) -> Result<()> {
         let graph = self.graphs.get(batch.graph.0).context("the model has no such graph")?;
         self.check_sizes(batch)?;
+        self.check_kernel_choice(batch)?;
         self.check_spans(graph, batch)?;
         check_tokens(graph, batch, previous_outputs)?;
         check_results(graph, batch)?;
@@ -29,6 +30,20 @@ impl Plan {
         ensure!(batch.spans.len() <= limits.spans, "a step takes at most {} sequences", limits.spans);
         ensure!(batch.outputs.len() <= limits.outputs, "a step gives at most {} outputs", limits.outputs);
         ensure!(batch.outputs.iter().all(|output| output.row < rows), "an output names a row past the end");
+        Ok(())
+    }
+
+    fn check_kernel_choice(&self, batch: &Batch) -> Result<()> {
+        let choice = batch.kernel_choice;
+        ensure!(
+            choice == KernelChoice::BySize || self.deterministic,
+            "the plan chooses kernels only by size"
+        );
+        if choice == KernelChoice::Decode {
+            let has_short_spans = batch.spans.iter().all(|span| span.rows.len() <= BATCH_INVARIANT_ROWS);
+            let fits = batch.count(Rows::Tokens) <= self.limits.decode_rows();
+            ensure!(has_short_spans && fits, "the step is too large for decode's kernels");
+        }
         Ok(())
     }
 

@@ -13,7 +13,9 @@ use celer_env_config::Settings;
 pub use self::feeds::Transfer;
 pub use self::scratch::View;
 use crate::provider::{Choice, Chooser};
-use crate::{Abilities, Kind, Limits, Module, NamedGraph, Node, Provider, Value, fusion, ops};
+use crate::{
+    Abilities, KernelChoice, Kind, Limits, Module, NamedGraph, Node, Provider, Rows, Value, fusion, ops,
+};
 
 #[derive(Clone, Debug, Default)]
 pub struct PlanOptions {
@@ -22,6 +24,8 @@ pub struct PlanOptions {
     pub no_fuse: bool,
     /// A provider's name, which then wins wherever it applies. The conformance suite reaches each this way.
     pub prefer: Option<&'static str>,
+    /// See [`Plan::deterministic`].
+    pub deterministic: bool,
 }
 
 /// A node with its provider and its places in scratch memory.
@@ -44,6 +48,9 @@ pub struct Plan {
     pub graphs: Vec<GraphPlan>,
     pub scratch_bytes: usize,
     pub limits: Limits,
+    /// Whether steps may have a [`KernelChoice`] that ignores their size, which can take more
+    /// memory.
+    pub deterministic: bool,
 }
 
 /// One graph, ready to run.
@@ -77,6 +84,10 @@ impl Plan {
             limits.blocks.len() == module.states.pools.len(),
             "the limits need a block count for each pool"
         );
+        ensure!(
+            abilities.deterministic || !options.deterministic,
+            "this backend's results depend on the size of a step; choose another, or leave out --deterministic"
+        );
         // A backend's own fused ops can't be recognised, so this is read from the graphs as they were described.
         let uses_kv_cache: Vec<_> = module.graphs.iter().map(uses_kv_cache).collect();
 
@@ -100,12 +111,24 @@ impl Plan {
             });
         }
         ensure!(missing.0.is_empty(), missing);
-        Ok(Self { module, graphs, scratch_bytes: scratch.bytes, limits })
+        Ok(Self {
+            module,
+            graphs,
+            scratch_bytes: scratch.bytes,
+            limits,
+            deterministic: options.deterministic,
+        })
     }
 
     /// The calls of every graph.
     pub fn calls(&self) -> impl Iterator<Item = &Call> {
         self.graphs.iter().flat_map(|graph| &graph.calls)
+    }
+
+    /// The greatest row count by which a step may choose the kernel for such a value.
+    pub fn max_nominal_rows(&self, rows: Rows) -> usize {
+        let as_prefill = self.deterministic && KernelChoice::Prefill.for_rows(rows) == KernelChoice::Prefill;
+        self.limits.max_rows(rows).max(if as_prefill { KernelChoice::PREFILL_ROWS } else { 0 })
     }
 
     /// The width of the widest logits, or zero if no graph has any.

@@ -129,6 +129,7 @@ pub(crate) fn abilities(kernel_sets: &'static [&'static str]) -> Abilities {
         default_switches: &[],
         bit_identical_switches: true,
         batch_invariant_rows: usize::MAX,
+        deterministic: true,
         asynchronous: false,
         step_rows: 4,
         lazy_state: true,

@@ -27,7 +27,8 @@ const ROPE_APPEND: &str = "MLXCEL_FUSED_ROPE_APPEND";
 
 /// The plan's ops, with what is folded into each matmul spelt out.
 fn planned(model: &Model, abilities: &Abilities, no_fuse: bool, variables: &[(&str, &str)]) -> String {
-    let options = PlanOptions { settings: Settings::from_pairs(variables.to_vec()), no_fuse, prefer: None };
+    let options =
+        PlanOptions { settings: Settings::from_pairs(variables.to_vec()), no_fuse, ..PlanOptions::default() };
     let name = |call: &Call| call.node.label();
     model.plan(abilities, &options).unwrap().calls().map(name).collect::<Vec<_>>().join(" ")
 }

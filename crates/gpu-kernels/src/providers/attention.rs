@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use celer_core::ops::{self, Attention};
-use celer_core::{Call, PagedId};
+use celer_core::{Call, KernelChoice, PagedId};
 
 use crate::provider::NAME;
 use crate::structs::SplitsArg;
@@ -133,26 +133,39 @@ impl PortableAttention {
             gqa_group,
             blocks_wanted: BLOCKS_PER_PROCESSOR * builder.hardware().processors,
         };
-        for rows in 1..=builder.plan.limits.rows {
-            let splits = attention.splits(rows);
+        let plan = builder.plan;
+        let mut need_partials = |rows: usize, choice| {
+            let splits = attention.splits(rows, choice);
             if splits > 1 {
                 builder.need_workspace(rows * heads * splits * partial_bytes);
             }
+        };
+        for rows in 1..=plan.limits.rows {
+            need_partials(rows, KernelChoice::BySize);
+        }
+        if plan.deterministic {
+            need_partials(plan.limits.decode_rows(), KernelChoice::Decode);
         }
         Ok(attention)
     }
 
     /// How many ways each row's keys are split, so that there are enough blocks to fill the GPU.
-    fn splits(&self, rows: usize) -> usize {
-        // A few rows are split as one row is, so that each one's result is bit-identical to its result alone.
-        let rows = if rows <= SHORT_SPAN { 1 } else { rows };
+    fn splits(&self, rows: usize, choice: KernelChoice) -> usize {
+        let rows = match choice {
+            KernelChoice::Prefill => return 1,
+            // More splits would suit a row that is alone, and fewer a crowd.
+            KernelChoice::Decode => SHORT_SPAN,
+            // A few rows are split as one row is, so that each one's result is bit-identical to its result alone.
+            KernelChoice::BySize if rows <= SHORT_SPAN => 1,
+            KernelChoice::BySize => rows,
+        };
         let blocks = rows * self.heads / self.gqa_group;
         (self.blocks_wanted / blocks).clamp(1, MAX_SPLITS)
     }
 
     fn launch(&self, step: &DeviceStep, rows: usize, listed: Address, out: &mut Vec<Launch>) {
         let &Self { q, y, cache, scoring, heads, .. } = self;
-        let count = self.splits(rows);
+        let count = self.splits(rows, step.shape.kernel_choice);
         let partials = if count > 1 { step.workspace } else { Address::NULL };
         let splits = SplitsArg { partials, most: count as i32 };
 
