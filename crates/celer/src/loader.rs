@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use celer_checkpoint::{BindOptions, Checkpoint};
 use celer_conformance::SpotCheck;
 use celer_core::{Module, Plan, PlanOptions, ops};
-use celer_engine::{DRAFT_ROWS, Drafter, Engine, EngineCore};
+use celer_engine::{DRAFT_ROWS, Drafter, Engine, EngineCore, Repeatability};
 use celer_hub::Files;
 use tracing::subscriber::{NoSubscriber, with_default};
 
@@ -165,6 +165,7 @@ impl Loader {
             prefix_cache: self.options.prefix_cache,
             asynchronous: self.device.abilities().asynchronous,
             uncommitted_bytes: if lazy_state { self.sizing().bytes(&plan.limits) } else { 0 },
+            repeatability: self.repeatability(),
         };
         let mut engine = EngineCore::new(self.device.as_ref().load(plan)?, options)?;
         if let Some(drafter) = drafter {
@@ -173,12 +174,22 @@ impl Loader {
         Ok(engine.into())
     }
 
+    fn repeatability(&self) -> Repeatability {
+        if self.device.abilities().batch_invariant_rows == usize::MAX {
+            Repeatability::Inherent
+        } else if self.options.deterministic {
+            Repeatability::Deterministic
+        } else {
+            Repeatability::WhenAlone
+        }
+    }
+
     fn plan_options(&self) -> PlanOptions {
         PlanOptions {
             settings: self.options.settings.clone(),
             no_fuse: self.options.no_fuse,
             prefer: None,
-            deterministic: false,
+            deterministic: self.options.deterministic,
         }
     }
 
@@ -228,6 +239,8 @@ impl Loader {
             adapter: None,
             quantize,
             speculation: None,
+            // Draft tokens change no reply.
+            deterministic: false,
             ..self.options.clone()
         };
         let draft = Self::open_on(&self.device, model, options)?;

@@ -33,6 +33,8 @@ pub struct LoadOptions {
     /// Turns off the fusion rules that have no switch of their own.
     pub no_fuse: bool,
     pub speculation: Option<Speculation>,
+    /// Makes a reply bit-identical whatever shares its steps and whatever is cached. On a GPU that costs some speed.
+    pub deterministic: bool,
     /// By default, what the process's environment says.
     pub settings: Settings,
 }
@@ -76,6 +78,7 @@ impl LoadOptions {
             synthetic: false,
             no_fuse: false,
             speculation: None,
+            deterministic: false,
             settings,
         }
     }

@@ -79,6 +79,9 @@ pub(crate) struct LoadArgs {
     /// Use random weights, so that the model may be a bare config file
     #[arg(long)]
     synthetic: bool,
+    /// Make each reply bit-identical whatever runs beside it, which is slower on a GPU
+    #[arg(long)]
+    deterministic: bool,
     #[command(flatten)]
     device: DeviceArgs,
 }
@@ -104,6 +107,7 @@ impl LoadArgs {
         options.adapter = self.adapter.clone();
         options.quantize = self.quantize;
         options.synthetic = self.synthetic;
+        options.deterministic = self.deterministic;
         options
     }
 }

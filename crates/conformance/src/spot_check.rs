@@ -18,6 +18,9 @@ use crate::{Level, Outcome, Report, Verdict, sampling};
 const SCRIPTS: [(&str, Steps); 3] =
     [("one-row", Steps::OneRow), ("few-rows", Steps::FewRows), ("prompts", Steps::Prompts)];
 
+/// A deterministic plan runs other kernels at most sizes.
+const DETERMINISTIC_SCRIPTS: [(&str, Steps); 1] = [("deterministic", Steps::Deterministic)];
+
 /// Providers, each as its op and its name.
 type Providers = BTreeSet<(&'static str, &'static str)>;
 
@@ -45,7 +48,8 @@ impl<'a> SpotCheck<'a> {
 
     /// What it checks, as text. On one device, two checks with the same subject have the same result.
     pub fn subject(&self) -> String {
-        format!("{}\n{:?}\n{}", self.miniature.outline(), self.providers, self.options.no_fuse)
+        let PlanOptions { no_fuse, deterministic, .. } = self.options;
+        format!("{}\n{:?}\n{no_fuse} {deterministic}", self.miniature.outline(), self.providers)
     }
 
     /// Holds `device` against `reference`, which should be a CPU that was opened for f32.
@@ -54,7 +58,7 @@ impl<'a> SpotCheck<'a> {
     pub fn run(&self, device: &dyn Device, reference: &dyn Device) -> Result<Report> {
         let trials = self.trials()?;
         let (plannings, unreached) = self.plannings(&trials[0].1, device)?;
-        let references = trials.each_ref().map(|_| OnceLock::<Result<Trace>>::new());
+        let references = Vec::from_iter(trials.iter().map(|_| OnceLock::<Result<Trace>>::new()));
         let mut jobs = Vec::new();
         for ((name, trial), from_reference) in trials.iter().zip(&references) {
             for Planning { name: planning, options } in &plannings {
@@ -89,14 +93,15 @@ impl<'a> SpotCheck<'a> {
         Ok(Report { outcomes })
     }
 
-    fn trials(&self) -> Result<[(&'static str, Trial); SCRIPTS.len()]> {
+    fn trials(&self) -> Result<Vec<(&'static str, Trial)>> {
         let module = self.miniature.build()?;
         let tolerance =
             if module.states.int8.is_empty() { Tolerance::Compound } else { Tolerance::Int8Cache };
-        Ok(SCRIPTS.map(|(name, steps)| {
+        let scripts: &[_] = if self.options.deterministic { &DETERMINISTIC_SCRIPTS } else { &SCRIPTS };
+        Ok(Vec::from_iter(scripts.iter().map(|&(name, steps)| {
             let script = Script::new(steps, &module.states, Level::Quick, BATCH_INVARIANT_ROWS);
             (name, Trial { module: module.clone(), script, tolerance })
-        }))
+        })))
     }
 
     /// The ways to plan the miniature so that it uses the model's providers, and those that no way reaches.

@@ -7,7 +7,7 @@ use celer_core::Program;
 
 use crate::draft::Drafter;
 use crate::event::{Event, FinishReason, RequestId, Stats, Update};
-use crate::options::Options;
+use crate::options::{Options, Repeatability};
 use crate::request::{Request, ScoreRequest};
 use crate::runner::Runner;
 use crate::sampling::Sampler;
@@ -36,7 +36,7 @@ impl EngineCore {
     pub fn new(program: Box<dyn Program>, options: Options) -> Result<Self> {
         Ok(Self {
             runs_ahead: options.asynchronous,
-            scheduler: Scheduler::new(Runner::new(program, &options)?),
+            scheduler: Scheduler::new(Runner::new(program, &options)?, options.repeatability),
             uncommitted_bytes: options.uncommitted_bytes,
             next_id: 0,
             in_flight: VecDeque::new(),
@@ -83,11 +83,13 @@ impl EngineCore {
     /// Queues a request to continue a prompt, or says what is wrong with it.
     pub fn add(&mut self, request: Request) -> Result<RequestId> {
         request.check(self.context(), self.vocab())?;
+        let has_fixed_draws = request.has_fixed_draws();
         let sampler = Sampler::new(request.sampling, request.constraint, request.logprobs, &request.prompt)?;
         let max_length = request.prompt.len().saturating_add(request.max_tokens).min(self.context());
         let kind = TaskKind::Generation(GenerationTask::new(sampler, request.end_tokens, max_length));
         let salt = request.reuse_prefix.then_some(request.cache_salt.as_str());
-        Ok(self.add_task(request.prompt, kind, salt, request.group))
+        let sequence = Sequence { has_fixed_draws, ..self.new_sequence(request.prompt, salt) };
+        Ok(self.add_task(Task::new(sequence, kind, request.group)))
     }
 
     /// Queues a request to score tokens, or says what is wrong with it.
@@ -95,19 +97,22 @@ impl EngineCore {
         request.check(self.context(), self.vocab())?;
         let kind = TaskKind::Scoring(ScoringTask::new(request.chunk_size));
         // The prefix cache holds no logits, so it could not spare this request any position.
-        Ok(self.add_task(request.tokens, kind, None, request.group))
+        let sequence = self.new_sequence(request.tokens, None);
+        Ok(self.add_task(Task::new(sequence, kind, request.group)))
     }
 
-    fn add_task(
-        &mut self,
-        tokens: Vec<u32>,
-        kind: TaskKind,
-        salt: Option<&str>,
-        group: Option<u64>,
-    ) -> RequestId {
+    fn new_sequence(&mut self, prompt: Vec<u32>, salt: Option<&str>) -> Sequence {
         let id = RequestId(self.next_id);
         self.next_id += 1;
-        let task = Task::new(Sequence::new(id, tokens, self.runner().new_lease(salt)), kind, group);
+        // Decode's kernels leave other bits than prefill's, so in deterministic mode a reply can't stand for a
+        // part of a later prompt.
+        let is_deterministic = self.scheduler.repeatability == Repeatability::Deterministic;
+        let shareable_tokens = if is_deterministic { prompt.len() } else { usize::MAX };
+        Sequence::new(id, prompt, self.runner().new_lease(salt, shareable_tokens))
+    }
+
+    fn add_task(&mut self, task: Task) -> RequestId {
+        let id = task.sequence.id;
         if task.needs_steps() {
             self.scheduler.enqueue(task);
         } else {

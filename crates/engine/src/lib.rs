@@ -32,6 +32,6 @@ pub use self::draft::{DRAFT_ROWS, Drafter};
 pub use self::engine::Engine;
 pub use self::engine_core::EngineCore;
 pub use self::event::{Event, FinishReason, RequestId, Stats, Update, Usage};
-pub use self::options::Options;
+pub use self::options::{Options, Repeatability};
 pub use self::request::{Request, ScoreRequest};
 pub use self::sampling::{Constraint, Logprobs, NothingAllowed, SamplingOptions};

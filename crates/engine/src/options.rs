@@ -17,4 +17,17 @@ pub struct Options {
     pub asynchronous: bool,
     /// Host memory that the KV cache has reserved, and will take only as it fills.
     pub uncommitted_bytes: u64,
+    pub repeatability: Repeatability,
+}
+
+/// When a request that is repeated gets bit-identical logits, and so what the scheduler must do for that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Repeatability {
+    /// Always, and at no cost, because the device is batch-invariant in steps of any size.
+    Inherent,
+    /// If it runs alone both times, and its prompt stays in the prefix cache or is never there.
+    WhenAlone,
+    /// Always, because prompts and replies run in separate steps. The program's plan must be
+    /// [deterministic](celer_core::Plan::deterministic).
+    Deterministic,
 }

@@ -39,6 +39,14 @@ impl Request {
         }
     }
 
+    /// Whether the same logits would always give it the same tokens.
+    pub(crate) fn has_fixed_draws(&self) -> bool {
+        /// Clients that can't send a temperature of zero send a tiny one.
+        const MAX_GREEDY_TEMPERATURE: f32 = 0.01;
+        let SamplingOptions { temperature, top_k, seed, .. } = self.sampling;
+        seed.is_some() || temperature <= MAX_GREEDY_TEMPERATURE || top_k == 1
+    }
+
     /// Refuses what an engine with this context and vocabulary could not run.
     pub fn check(&self, context: usize, vocab: usize) -> Result<()> {
         let length = self.prompt.len();

@@ -9,6 +9,8 @@ pub(crate) struct Sequence {
     pub(crate) tokens: Vec<u32>,
     /// How many tokens the steps that are still running will add.
     pub(crate) pending_tokens: usize,
+    /// Whether its request is greedy or seeded, so that a repeat should give the same tokens.
+    pub(crate) has_fixed_draws: bool,
     pub(crate) lease: Lease,
     pub(crate) usage: Usage,
 }
@@ -16,7 +18,7 @@ pub(crate) struct Sequence {
 impl Sequence {
     pub(crate) fn new(id: RequestId, prompt: Vec<u32>, lease: Lease) -> Self {
         let usage = Usage { prompt_tokens: prompt.len(), ..Usage::default() };
-        Self { id, tokens: prompt, pending_tokens: 0, lease, usage }
+        Self { id, tokens: prompt, pending_tokens: 0, has_fixed_draws: false, lease, usage }
     }
 
     /// Its length once the steps that are still running have been collected.

@@ -11,6 +11,7 @@ use super::snapshots::Snapshots;
 /// between, so that a sequence that waits in the queue is hashed only once.
 pub(crate) struct Lease {
     pub(super) computed: usize,
+    pub(super) resume_point: usize,
     /// Whether the state is that of a sequence past the model's short limit.
     pub(super) long: bool,
     /// One table for each pool of the KV cache.
@@ -25,6 +26,7 @@ impl Lease {
     pub(super) fn new(prefix: Option<PrefixIndex>) -> Self {
         Self {
             computed: 0,
+            resume_point: 0,
             long: false,
             tables: Vec::new(),
             recurrent: None,
@@ -39,6 +41,11 @@ impl Lease {
     /// state.
     pub(crate) fn computed(&self) -> usize {
         self.computed
+    }
+
+    /// The most that the prefix cache could ever supply of the tokens with which it was admitted.
+    pub(crate) fn resume_point(&self) -> usize {
+        self.resume_point
     }
 
     /// Whether this running lease will put more of its known tokens in the prefix cache.

@@ -4,6 +4,8 @@
 //! Steps run in the order of submission. A block or a slot may therefore be leased again while a step that
 //! uses it is still running.
 
+use std::ops::Range;
+
 use celer_core::BLOCK_TOKENS;
 
 use super::Runner;
@@ -35,11 +37,13 @@ impl Runner {
         self.slots.as_ref().map_or(0, |slots| slots.held())
     }
 
-    /// A lease that holds nothing yet. It shares prefixes with the leases that have the same salt. Without a
-    /// salt, it neither reads nor writes the prefix cache.
-    pub(crate) fn new_lease(&self, salt: Option<&str>) -> Lease {
+    /// A lease that holds nothing yet. It shares prefixes of up to `shareable_tokens` with the leases that
+    /// have the same salt. Without a salt, it neither reads nor writes the prefix cache.
+    pub(crate) fn new_lease(&self, salt: Option<&str>, shareable_tokens: usize) -> Lease {
         match (&self.hasher, salt) {
-            (Some(hasher), Some(salt)) => Lease::new(Some(PrefixIndex::new(hasher, salt))),
+            (Some(hasher), Some(salt)) => {
+                Lease::new(Some(PrefixIndex::new(hasher, salt, shareable_tokens / BLOCK_TOKENS)))
+            }
             _ => Lease::new(None),
         }
     }
@@ -67,6 +71,7 @@ impl Runner {
         let mut shared: &[BlockHash] = &[];
         if let Some(prefix) = &mut lease.prefix {
             prefix.start_after(hit.blocks);
+            lease.resume_point = prefix.reusable(tokens.len()).len() * BLOCK_TOKENS;
             shared = &prefix.hashes()[..hit.blocks];
             if self.slots.is_some() {
                 lease.snapshots = Snapshots::new(tokens.len(), hit.paged_blocks);
@@ -142,7 +147,11 @@ impl Runner {
     /// Declares that the computed tokens will not be [rewound](Self::rewind). What is new goes to the prefix
     /// cache, and blocks that have left their window are given back. Call it between a sequence's steps.
     pub(crate) fn commit(&mut self, lease: &mut Lease, tokens: &[u32]) {
-        if self.publish(lease, tokens) {
+        let filled = self.publish(lease, tokens);
+        if !filled.is_empty() {
+            if lease.computed <= lease.resume_point {
+                self.adopt_cached(lease, filled);
+            }
             self.snapshot(lease);
         }
         for (cache, table) in self.paged.iter_mut().zip(&mut lease.tables) {
@@ -150,16 +159,32 @@ impl Runner {
         }
     }
 
-    /// Offers the newly filled blocks to the prefix cache, and returns whether there were any.
-    fn publish(&mut self, lease: &mut Lease, tokens: &[u32]) -> bool {
-        let Some(prefix) = &mut lease.prefix else { return false };
+    /// Offers the newly filled blocks to the prefix cache, and returns their indexes.
+    fn publish(&mut self, lease: &mut Lease, tokens: &[u32]) -> Range<usize> {
+        let Some(prefix) = &mut lease.prefix else { return 0..0 };
         // The last computed token may be one that the device has chosen and the host has not seen yet.
         let computed_tokens = &tokens[..lease.computed.min(tokens.len())];
         let filled = prefix.take_filled(computed_tokens, lease.long);
         for (cache, table) in self.paged.iter_mut().zip(&lease.tables) {
             cache.publish(table, filled.clone(), prefix.hashes());
         }
-        !filled.is_empty()
+        filled
+    }
+
+    /// Swaps newly filled state for the prefix cache's own, where that had some already. A prefix is computed
+    /// again if any part of its state is missing, and the copies may differ in their last bits. A repeat of this
+    /// sequence will go on from the cache's copy, so this sequence must too.
+    fn adopt_cached(&mut self, lease: &mut Lease, filled: Range<usize>) {
+        let Some(prefix) = &lease.prefix else { return };
+        for (cache, table) in self.paged.iter_mut().zip(&mut lease.tables) {
+            cache.adopt(table, filled.clone(), prefix.hashes());
+        }
+        if let Some(slots) = &mut self.slots
+            && let Some(state) = &lease.recurrent
+            && let Some(hash) = prefix.published_up_to(lease.computed)
+        {
+            state.load_snapshot(hash, slots, &mut self.batch.copies);
+        }
     }
 
     /// Caches the recurrent state, if there is any and it stands exactly at the end of the published blocks.

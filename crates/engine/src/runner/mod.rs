@@ -22,7 +22,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
-use celer_core::{Batch, Limits, Output, Program, Sampling, Span, StepResult, Token, Want};
+use celer_core::{Batch, KernelChoice, Limits, Output, Program, Sampling, Span, StepResult, Token, Want};
 
 use self::block_allocator::BlockAllocator;
 pub(crate) use self::lease::Lease;
@@ -103,6 +103,15 @@ impl Runner {
     /// The most sequences in a step, such that each can have a row and an output.
     pub(crate) fn max_sequences(&self) -> usize {
         self.limits.spans.min(self.limits.outputs).min(self.limits.rows)
+    }
+
+    /// How the batch's kernels are chosen. It stays as it is from one batch to the next.
+    pub(crate) fn kernel_choice(&self) -> KernelChoice {
+        self.batch.kernel_choice
+    }
+
+    pub(crate) fn set_kernel_choice(&mut self, choice: KernelChoice) {
+        self.batch.kernel_choice = choice;
     }
 
     /// The rows in the batch so far.

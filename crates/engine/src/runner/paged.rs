@@ -97,6 +97,15 @@ impl PagedCache {
         }
     }
 
+    /// Makes some published entries of a table name the blocks that the prefix cache has for their hashes.
+    pub(super) fn adopt(&mut self, table: &mut BlockTable, entries: Range<usize>, hashes: &[BlockHash]) {
+        for entry in entries {
+            if let Some(cached) = self.allocator.share(hashes[entry]) {
+                self.allocator.release(std::mem::replace(&mut table.blocks[entry], cached));
+            }
+        }
+    }
+
     /// Gives back the blocks that no token from `position` on will attend to.
     pub(super) fn slide_window(&mut self, table: &mut BlockTable, position: usize) {
         let first_visible = self.first_visible_block(position);

@@ -43,18 +43,20 @@ pub(super) struct PrefixIndex {
     root: BlockHash,
     hashes: Vec<BlockHash>,
     published: usize,
+    /// The blocks after this many are neither looked up nor published.
+    max_blocks: usize,
 }
 
 impl PrefixIndex {
-    pub(super) fn new(hasher: &BlockHasher, salt: &str) -> Self {
-        Self { hasher: hasher.clone(), root: hasher.hash(salt), hashes: Vec::new(), published: 0 }
+    pub(super) fn new(hasher: &BlockHasher, salt: &str, max_blocks: usize) -> Self {
+        Self { hasher: hasher.clone(), root: hasher.hash(salt), hashes: Vec::new(), published: 0, max_blocks }
     }
 
     /// Hashes the whole blocks of `tokens` that have no hash yet. The same tokens give other state once a
     /// sequence is `long`, so that is part of each hash.
     pub(super) fn extend(&mut self, tokens: &[u32], long: bool) {
         let (blocks, _) = tokens.as_chunks::<BLOCK_TOKENS>();
-        for block in blocks.iter().skip(self.hashes.len()) {
+        for block in blocks.iter().take(self.max_blocks).skip(self.hashes.len()) {
             let parent = self.hashes.last().copied().unwrap_or(self.root);
             self.hashes.push(self.hasher.hash((parent, long, block)));
         }
@@ -83,7 +85,7 @@ impl PrefixIndex {
     /// The blocks that have been filled since the last call. They have their hashes, and now count as
     /// published.
     pub(super) fn take_filled(&mut self, computed_tokens: &[u32], long: bool) -> Range<usize> {
-        let filled = self.published..computed_tokens.len() / BLOCK_TOKENS;
+        let filled = self.published..(computed_tokens.len() / BLOCK_TOKENS).min(self.max_blocks);
         if !filled.is_empty() {
             self.extend(computed_tokens, long);
             self.published = filled.end;

@@ -42,6 +42,19 @@ impl RecurrentState {
         self.slot
     }
 
+    /// Has the next step replace the state with the snapshot that has this hash, if there is one.
+    pub(super) fn load_snapshot(
+        &self,
+        hash: BlockHash,
+        slots: &mut BlockAllocator,
+        copies: &mut Vec<StateCopy>,
+    ) {
+        if let Some(from) = slots.share(hash) {
+            copies.push(StateCopy::Slot { from, to: self.slot });
+            slots.release(from);
+        }
+    }
+
     /// Has the next step copy the state to a new slot before it runs. Returns that slot, if one was free.
     pub(super) fn copy_to_new_slot(
         &self,

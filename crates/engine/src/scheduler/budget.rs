@@ -4,6 +4,8 @@
 //! rest. This is the chunked prefill of [SARATHI](https://arxiv.org/abs/2308.16369): a long prompt never
 //! stalls a reply.
 
+use celer_core::KernelChoice;
+
 use super::Scheduler;
 use crate::draft::DRAFT_ROWS;
 use crate::task::Task;
@@ -18,6 +20,9 @@ const OLDEST_PROMPT_DIVISOR: usize = 4;
 impl Scheduler {
     /// The most rows in the next step.
     pub(super) fn token_budget(&self) -> usize {
+        if self.runner.kernel_choice() == KernelChoice::Decode {
+            return self.runner.limits().decode_rows();
+        }
         let full = self.runner.limits().rows;
         let short = (full / SHORT_STEP_DIVISOR).max(MIN_SHORT_STEP_ROWS);
         // The replies' rows come out of the short step, because on a GPU one row past a round number costs a
@@ -25,10 +30,9 @@ impl Scheduler {
         if self.hold_replies || self.running.len() > short / 2 {
             return full;
         }
-        let is_streaming = self.running.iter().any(|task| task.sequence.is_replying());
         let has_short_prompt = self.running.iter().any(|task| self.longest_chunk(task) <= short / 2);
         let has_long_prompt = self.running.iter().any(|task| self.longest_chunk(task) > full);
-        if is_streaming || (has_short_prompt && has_long_prompt) { short.min(full) } else { full }
+        if self.is_streaming() || (has_short_prompt && has_long_prompt) { short.min(full) } else { full }
     }
 
     /// The rows that are set aside for each running task. Each has one, then the oldest prompt has its share,
@@ -60,7 +64,7 @@ impl Scheduler {
     /// The most draft tokens for each sequence. Under load that is none, because the spare rows that make
     /// verifying them cheap are gone.
     pub(super) fn draft_tokens_each(&self) -> usize {
-        if self.drafter.is_none() {
+        if self.drafter.is_none() || self.runner.kernel_choice() == KernelChoice::Prefill {
             return 0;
         }
         let limits = self.runner.limits();
@@ -72,6 +76,6 @@ impl Scheduler {
 
     /// The most of its own tokens that a task could run if it had a step to itself and rows were no object.
     fn longest_chunk(&self, task: &Task) -> usize {
-        task.longest_chunk(self.runner.limits().outputs)
+        task.longest_chunk(self.runner.limits().outputs).min(self.chunk_limit(&task.sequence))
     }
 }

@@ -12,17 +12,20 @@ mod budget;
 mod fairness;
 mod plan;
 mod queue;
+mod repeatability;
 mod results;
 
 use self::queue::TaskQueue;
 use crate::draft::Drafter;
 use crate::event::{RequestId, Stats};
+use crate::options::Repeatability;
 use crate::runner::Runner;
 use crate::task::Task;
 
 pub(crate) struct Scheduler {
     pub(crate) runner: Runner,
     pub(crate) drafter: Option<Drafter>,
+    pub(crate) repeatability: Repeatability,
     /// While this is set, sequences whose reply has begun take no part in steps.
     pub(crate) hold_replies: bool,
     /// The counters that only ever grow. The figures of the present load are left at zero.
@@ -51,10 +54,11 @@ struct Recipient {
 }
 
 impl Scheduler {
-    pub(crate) fn new(runner: Runner) -> Self {
+    pub(crate) fn new(runner: Runner, repeatability: Repeatability) -> Self {
         Self {
             runner,
             drafter: None,
+            repeatability,
             hold_replies: false,
             totals: Stats::default(),
             running: TaskQueue::default(),
@@ -66,6 +70,11 @@ impl Scheduler {
 
     pub(crate) fn has_tasks(&self) -> bool {
         !self.running.is_empty() || !self.waiting.is_empty()
+    }
+
+    /// Whether any running task's reply has begun.
+    fn is_streaming(&self) -> bool {
+        self.running.iter().any(|task| task.sequence.is_replying())
     }
 
     pub(crate) fn stats(&self) -> Stats {

@@ -1,6 +1,7 @@
 //! Builds the next step in the runner's batch.
 
 use anyhow::Result;
+use celer_core::KernelChoice;
 
 use super::{Recipient, ScheduledStep, Scheduler};
 use crate::task::TaskKind;
@@ -20,6 +21,22 @@ impl Scheduler {
 
         self.commit_running();
         self.admit_urgent();
+        let was_streaming = self.is_streaming();
+        for &choice in self.kernel_choices() {
+            self.runner.set_kernel_choice(choice);
+            self.fill(step)?;
+            if self.runner.batch_rows() > 0 {
+                // A first token is not kept waiting behind the launch of another step, unless the pause that
+                // this leaves the device would hold up other replies.
+                step.is_blocking |= !was_streaming && self.is_streaming();
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Fills the batch with the tasks that its kernels suit.
+    fn fill(&mut self, step: &mut ScheduledStep) -> Result<()> {
         let budget = self.token_budget();
         let shares = self.share_rows(budget);
         let draft_tokens = self.propose_drafts(&shares, step)?;
@@ -27,10 +44,10 @@ impl Scheduler {
         let preemptions = self.totals.preemptions;
         self.place_running(budget, shares, draft_tokens, step);
         // After a preemption memory is short, and a newcomer would only cause another.
-        if self.totals.preemptions == preemptions {
+        if self.totals.preemptions == preemptions && self.runner.kernel_choice() != KernelChoice::Decode {
             self.place_waiting(budget, step);
         }
-        Ok(self.runner.batch_rows() > 0)
+        Ok(())
     }
 
     /// Commits what the running tasks have computed, and restarts those that have outgrown their state.
@@ -124,12 +141,13 @@ impl Scheduler {
 
     /// Adds the next chunk of a running task to the batch. Returns false if there is no memory for any of it.
     fn place(&mut self, index: usize, room: Room, step: &mut ScheduledStep) -> bool {
+        let limit = self.chunk_limit(&self.running[index].sequence);
         let task = &mut self.running[index];
         let is_held = self.hold_replies && task.sequence.is_replying();
-        if is_held || !task.needs_steps() {
+        if is_held || limit == 0 || !task.needs_steps() {
             return true;
         }
-        let wanted = task.longest_chunk(room.outputs).min(room.rows);
+        let wanted = task.longest_chunk(room.outputs).min(room.rows).min(limit);
         let chunk = self.runner.reserve(&mut task.sequence.lease, wanted);
         if chunk == 0 {
             return false;

@@ -85,8 +85,7 @@ impl GenerationTask {
         }
 
         let on_device = self.can_sample_on_device(sequence, runner);
-        // The first token of a reply is not kept waiting behind another step.
-        let is_blocking = !on_device || self.sampler.is_constrained() || !sequence.is_replying();
+        let is_blocking = !on_device || self.sampler.is_constrained();
         self.pending_output = runner.batch_outputs();
         let last_own_row = rows.start + chunk - 1;
         for (row, position) in (last_own_row..rows.end).zip(sequence.len()..) {

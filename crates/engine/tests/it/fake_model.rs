@@ -2,7 +2,10 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use celer_core::{BLOCK_TOKENS, Limits, Paged, Sampling, Span, States, Values};
+use celer_core::{
+    BATCH_INVARIANT_ROWS, BLOCK_TOKENS, Batch, KernelChoice, Limits, Paged, Sampling, Span, States, Values,
+};
+use celer_engine::Repeatability;
 
 pub(crate) const VOCAB: usize = 12;
 /// The logits after this token are NaN. The model never chooses it.
@@ -20,6 +23,8 @@ pub(crate) struct FakeModel {
     pub(crate) samples_on_device: bool,
     /// At this many positions in four, it just counts on from the last token, so that drafts can be right.
     pub(crate) predictable: u64,
+    /// Unless this is `Inherent`, a row's results depend on the kernels of its step, as a GPU's do.
+    pub(crate) repeatability: Repeatability,
 }
 
 /// The contents of the blocks and slots. Each token leaves one number in each pool.
@@ -45,6 +50,7 @@ impl FakeModel {
             asynchronous: true,
             samples_on_device: true,
             predictable: 0,
+            repeatability: Repeatability::Inherent,
         }
     }
 
@@ -80,6 +86,15 @@ impl FakeModel {
         states
     }
 
+    /// A number that differs between two steps unless a device would round their rows alike.
+    pub(crate) fn rounding(&self, batch: &Batch) -> u64 {
+        match (self.repeatability, batch.kernel_choice) {
+            (Repeatability::Inherent, _) | (_, KernelChoice::Prefill) => 0,
+            (_, KernelChoice::BySize) => hash(batch.tokens.len().max(BATCH_INVARIANT_ROWS)),
+            (_, KernelChoice::Decode) => 1,
+        }
+    }
+
     /// Writes one token's state and returns its logits. Each pool's entry depends on all that was read from
     /// the pools before it, as a layer's does.
     pub(crate) fn forward(
@@ -87,9 +102,10 @@ impl FakeModel {
         token: u32,
         position: usize,
         span: &Span,
+        rounding: u64,
         state: &mut FakeState,
     ) -> Vec<f32> {
-        let mut hidden = hash((token, position, span.long));
+        let mut hidden = hash((token, position, span.long)) ^ rounding;
         if self.recurrent {
             let slot = &mut state.slots[span.slot as usize];
             let previous = if position == 0 { 0 } else { *slot };
@@ -127,7 +143,7 @@ impl FakeModel {
         let span = Span { tables, long, ..Span::default() };
         let mut state = FakeState::new(&vec![blocks; self.windows.len()], 1);
         let positions = tokens.iter().enumerate();
-        positions.map(|(position, &token)| self.forward(token, position, &span, &mut state)).collect()
+        positions.map(|(position, &token)| self.forward(token, position, &span, 0, &mut state)).collect()
     }
 
     pub(crate) fn next_logits(&self, tokens: &[u32]) -> Vec<f32> {

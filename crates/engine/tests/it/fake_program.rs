@@ -5,7 +5,10 @@ use std::collections::{HashSet, VecDeque};
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
-use celer_core::{BLOCK_TOKENS, Batch, Limits, Program, Sampling, Span, StateCopy, StepResult, Token, Want};
+use celer_core::{
+    BATCH_INVARIANT_ROWS, BLOCK_TOKENS, Batch, KernelChoice, Limits, Program, Sampling, Span, StateCopy,
+    StepResult, Token, Want,
+};
 
 use crate::fake_model::{FakeModel, FakeState, draw};
 
@@ -61,6 +64,10 @@ impl FakeProgram {
         assert!((1..=self.limits.rows).contains(&batch.tokens.len()));
         assert!(batch.outputs.len() <= self.limits.outputs);
         assert!(batch.spans.len() <= self.limits.spans);
+        if batch.kernel_choice == KernelChoice::Decode {
+            assert!(batch.tokens.len() <= self.limits.decode_rows());
+            assert!(batch.spans.iter().all(|span| span.rows.len() <= BATCH_INVARIANT_ROWS));
+        }
         for pool in 0..self.model.windows.len() {
             self.assert_blocks_disjoint(pool, &batch.spans);
         }
@@ -112,7 +119,13 @@ impl Program for FakeProgram {
         for (row, (span, position)) in batch.rows().enumerate() {
             assert!(span.rows.contains(&row) && position < self.limits.context);
             let token = self.token_id(batch.tokens[row]);
-            logits.push(self.model.forward(token, position, span, &mut self.state));
+            logits.push(self.model.forward(
+                token,
+                position,
+                span,
+                self.model.rounding(batch),
+                &mut self.state,
+            ));
         }
         self.last_results =
             batch.outputs.iter().map(|output| self.answer(&output.want, &logits[output.row])).collect();

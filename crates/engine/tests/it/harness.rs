@@ -49,6 +49,7 @@ impl Harness {
             prefix_cache,
             asynchronous: model.asynchronous,
             uncommitted_bytes: 0,
+            repeatability: model.repeatability,
         };
         Self { engine: EngineCore::new(Box::new(program), options).unwrap(), log, outcomes: HashMap::new() }
     }

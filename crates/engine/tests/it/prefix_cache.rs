@@ -1,9 +1,9 @@
 //! The prefix cache reuses all that it can, and only among requests that may share.
 
-use celer_engine::Request;
+use celer_engine::{Repeatability, Request};
 
 use crate::fake_model::{FakeModel, prompt};
-use crate::harness::Harness;
+use crate::harness::{Harness, run_alone};
 
 #[test]
 fn a_repeated_prompt_is_reused_up_to_its_last_token() {
@@ -74,5 +74,36 @@ fn prefixes_are_shared_only_under_one_salt_and_only_by_requests_that_use_the_cac
         assert_eq!(cached_tokens("a", true), 96);
         assert_eq!(cached_tokens("b", true), 0);
         assert_eq!(cached_tokens("", true), 0);
+    }
+}
+
+#[test]
+fn a_prompt_stops_at_its_resume_point_only_where_that_makes_its_reply_repeatable() {
+    let first_chunk = |repeatability, request: Request| {
+        let model = FakeModel { repeatability, ..FakeModel::plain() };
+        let mut harness = Harness::new(&model, model.limits(128, 2, 16));
+        harness.run(request);
+        harness.log.steps()[0][0]
+    };
+    let greedy = || Request::new(prompt(0, 100), 2);
+    let mut unseeded = greedy();
+    unseeded.sampling.temperature = 1.0;
+
+    assert_eq!(first_chunk(Repeatability::WhenAlone, greedy()), 96);
+    assert_eq!(first_chunk(Repeatability::WhenAlone, unseeded), 100);
+    assert_eq!(first_chunk(Repeatability::WhenAlone, Request { reuse_prefix: false, ..greedy() }), 100);
+    assert_eq!(first_chunk(Repeatability::Inherent, greedy()), 100);
+}
+
+#[test]
+fn in_deterministic_mode_the_next_turn_reuses_only_the_prompt() {
+    for kind in FakeModel::each_kind() {
+        let model = FakeModel { repeatability: Repeatability::Deterministic, ..kind };
+        let mut harness = Harness::new(&model, model.limits(64, 2, 16));
+        let reply = harness.run(Request::new(prompt(0, 40), 100)).tokens;
+        let next_turn = || Request::new([&prompt(0, 40), &reply[..], &prompt(1, 9)].concat(), 5);
+        let outcome = harness.run(next_turn());
+        assert_eq!(outcome.usage.cached_tokens, 32, "{model:?}");
+        assert_eq!(outcome.tokens, run_alone(&model, next_turn()).tokens);
     }
 }

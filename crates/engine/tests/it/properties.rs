@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use celer_core::{Limits, Sampling};
-use celer_engine::{Constraint, Drafter, FinishReason, Request, RequestId, ScoreRequest};
+use celer_engine::{Constraint, Drafter, FinishReason, Repeatability, Request, RequestId, ScoreRequest};
 use proptest::prelude::*;
 use proptest::sample::select;
 
@@ -145,7 +145,7 @@ prop_compose! {
         samples_on_device in prop::bool::weighted(0.8),
         predictable in 0..4u64,
     ) -> FakeModel {
-        FakeModel { windows, recurrent, short_limit, asynchronous: true, samples_on_device, predictable }
+        FakeModel { windows, recurrent, short_limit, samples_on_device, predictable, ..FakeModel::plain() }
     }
 }
 
@@ -203,10 +203,12 @@ proptest! {
     #[test]
     fn every_request_gets_its_own_results_and_nothing_leaks(
         Setup { model, limits } in setup(),
+        repeatability in select(vec![Repeatability::Inherent, Repeatability::Deterministic]),
         prefix_cache in prop::bool::weighted(0.8),
         speculation in speculation(),
         clients in prop::collection::vec(client(), 1..8),
     ) {
+        let model = FakeModel { repeatability, ..model };
         let mut harness = speculation.apply_to(Harness::with_prefix_cache(&model, limits, prefix_cache));
         let mut ids = Vec::new();
         let mut cancelled = Vec::new();
@@ -237,6 +239,22 @@ proptest! {
         }
         prop_assert_eq!(harness.stats().blocks_used, 0);
         prop_assert_eq!(harness.stats().slots_used, 0);
+    }
+
+    #[test]
+    fn a_request_that_is_repeated_on_an_idle_engine_gets_the_same_tokens(
+        model in model(),
+        rows in select(vec![8, 50, 300]),
+        speculation in speculation(),
+        clients in prop::collection::vec(client(), 1..5),
+    ) {
+        // There is room for all their state, so nothing leaves the prefix cache.
+        let limits = Limits { slots: 40, ..model.limits(rows, 2, 80) };
+        let model = FakeModel { repeatability: Repeatability::WhenAlone, ..model };
+        let mut harness = speculation.apply_to(Harness::new(&model, limits));
+        let context = harness.engine.context();
+        let mut replies = || Vec::from_iter(clients.iter().map(|client| harness.run(client.request(context)).tokens));
+        prop_assert_eq!(replies(), replies());
     }
 
     #[test]

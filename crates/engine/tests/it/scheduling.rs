@@ -28,6 +28,15 @@ fn decode_runs_ahead_only_when_a_device_chooses_the_tokens() {
 }
 
 #[test]
+fn a_newcomers_first_token_does_not_stop_the_engine_running_ahead() {
+    let mut harness = Harness::plain(64, 2, 8);
+    harness.add(Request::new(prompt(0, 10), 20));
+    harness.steps(5);
+    harness.run(Request::new(prompt(1, 10), 5));
+    assert_eq!(harness.stats().pipelined_steps, harness.stats().steps - 2);
+}
+
+#[test]
 fn a_long_prompt_does_not_stall_a_running_reply() {
     let mut harness = Harness::plain(256, 2, 32);
     let running = harness.add(Request::new(prompt(0, 5), 50));

@@ -68,6 +68,7 @@ impl Script {
                 prefix_cache: false,
                 uncommitted_bytes: 0,
                 asynchronous: false,
+                repeatability: celer_engine::Repeatability::Inherent,
             },
         );
         let mut prompter = Prompter::new(self.tokenizer.clone());
