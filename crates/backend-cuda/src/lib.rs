@@ -24,7 +24,7 @@ mod ring;
 use anyhow::Result;
 use celer_core::{Abilities, Backend, DType, Device, DeviceOptions, Precision, inventory};
 use celer_env_config::cuda::CudaSettings;
-use celer_gpu_kernels::{Driver, Gpu, PORTABLE};
+use celer_gpu_kernels::{Compiler, Driver, Gpu, PORTABLE};
 
 use crate::driver::CudaDriver;
 use crate::hardware::{HOPPER, is_hopper};
@@ -47,6 +47,16 @@ pub fn device(driver: impl Driver + 'static, architecture: u32, options: &Device
     let settings = options.settings.backend::<CudaSettings>();
     let hopper = is_hopper(architecture, settings.portable);
     let compiler = Nvrtc::open(&settings.nvrtc_dirs, architecture, hopper)?;
+    Ok(device_with_compiler(driver, compiler, hopper, options))
+}
+
+/// The same with any compiler. Tests give it one that compiles nothing, to see which kernels are asked for.
+pub fn device_with_compiler(
+    driver: impl Driver + 'static,
+    compiler: impl Compiler + 'static,
+    hopper: bool,
+    options: &DeviceOptions,
+) -> Gpu {
     // The tensor-core kernels work in bf16, so full precision leaves them out.
     let fast = options.precision == Precision::Fast;
     let dtype = if fast { DType::Bf16 } else { DType::F32 };
@@ -65,6 +75,6 @@ pub fn device(driver: impl Driver + 'static, architecture: u32, options: &Device
         lazy_state: false,
         settings: options.settings.clone(),
     };
-    Ok(Gpu::new(driver, compiler, abilities, options.settings.kernel_cache.clone())
-        .with_linker(megakernel::linker))
+    Gpu::new(driver, compiler, abilities, options.settings.kernel_cache.clone())
+        .with_linker(megakernel::linker)
 }

@@ -167,7 +167,11 @@ impl Loader {
             uncommitted_bytes: if lazy_state { self.sizing().bytes(&plan.limits) } else { 0 },
             repeatability: self.repeatability(),
         };
-        let mut engine = EngineCore::new(self.device.as_ref().load(plan)?, options)?;
+        let mut program = self.device.as_ref().load(plan)?;
+        if self.options.warm_up {
+            program.warm_up()?;
+        }
+        let mut engine = EngineCore::new(program, options)?;
         if let Some(drafter) = drafter {
             engine = engine.with_drafter(drafter);
         }

@@ -35,6 +35,9 @@ pub struct LoadOptions {
     pub speculation: Option<Speculation>,
     /// Makes a reply bit-identical whatever shares its steps and whatever is cached. On a GPU that costs some speed.
     pub deterministic: bool,
+    /// Compiles the GPU kernels for steps of every size as the model loads, so that no reply pauses for one. Without
+    /// it, each kernel is compiled when a step first needs it.
+    pub warm_up: bool,
     /// By default, what the process's environment says.
     pub settings: Settings,
 }
@@ -79,6 +82,7 @@ impl LoadOptions {
             no_fuse: false,
             speculation: None,
             deterministic: false,
+            warm_up: false,
             settings,
         }
     }

@@ -100,6 +100,7 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
     let mut load = args.load.options(settings);
     load.sequences = args.parallel;
     load.prefix_cache = true;
+    load.warm_up = true;
     load.speculation = args.draft.speculation();
     let loader = Loader::open(&args.model.path, load)?;
     let mut prompter = loader.prompter()?;

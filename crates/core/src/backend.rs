@@ -125,6 +125,11 @@ pub trait Program: Send {
     /// Waits for the oldest step, and gives its results.
     fn collect(&mut self) -> Result<Vec<StepResult>>;
 
+    /// Prepares now whatever steps of any shape would otherwise have to wait for, such as compiling kernels.
+    fn warm_up(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// Whether it can make this draw itself. If not, the caller asks for logits.
     fn can_sample(&self, sampling: &Sampling) -> bool;
 

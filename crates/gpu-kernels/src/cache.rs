@@ -3,16 +3,15 @@
 use std::collections::HashSet;
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::{fs, io, thread};
+use std::{fs, io};
 
 use anyhow::{Context, Error, Result};
 use dashmap::DashMap;
 use sha2::{Digest, Sha256};
 
 use crate::source::HEADERS;
-use crate::{Compiler, Driver, Handle, KernelSource, SourceFile};
+use crate::{Compiler, Driver, Handle, KernelSource, SourceFile, parallel};
 
 struct Entry {
     kernel: KernelSource,
@@ -48,7 +47,9 @@ impl KernelCache {
                 missing.push(&**entry);
             }
         }
-        self.load_in_parallel(driver, &missing);
+        if !missing.is_empty() {
+            parallel::map(&missing, |entry| self.load(driver, entry));
+        }
         entries.iter().map(|entry| self.load(driver, entry).clone().map_err(Error::msg)).collect()
     }
 
@@ -59,20 +60,6 @@ impl KernelCache {
         }
         let new = || Arc::new(Entry { kernel: kernel.clone(), function: OnceLock::new() });
         self.entries.entry(kernel.clone()).or_insert_with(new).clone()
-    }
-
-    fn load_in_parallel(&self, driver: &dyn Driver, entries: &[&Entry]) {
-        let cores = thread::available_parallelism().map_or(1, usize::from);
-        let next = AtomicUsize::new(0);
-        thread::scope(|scope| {
-            for _ in 0..entries.len().min(cores) {
-                scope.spawn(|| {
-                    while let Some(entry) = entries.get(next.fetch_add(1, Ordering::Relaxed)) {
-                        self.load(driver, entry);
-                    }
-                });
-            }
-        });
     }
 
     /// Compiles and loads a kernel, unless that has been tried. A thread that comes second waits for the first.
@@ -160,6 +147,8 @@ fn write_code(path: &Path, code: &[u8]) -> io::Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::atomic::{AtomicUsize, Ordering};
+
     use super::*;
 
     /// Its code is the number of times that it has run.

@@ -12,11 +12,14 @@
 //!    in a struct from [`kernel_struct!`]. The backend's [`Linker`] may merge launches, and then any kernel that
 //!    is new is compiled.
 //! 3. Later steps of that shape replay those launches.
+//!
+//! A program that is [warmed up](celer_core::Program::warm_up) has compiled the kernels of every shape beforehand.
 
 // Copies to and from pinned memory outlive the calls that start them.
 #![allow(unsafe_code)]
 
 mod address;
+mod buckets;
 mod builder;
 mod c_strings;
 mod cache;
@@ -28,6 +31,7 @@ mod launch;
 mod matrix;
 mod memory;
 mod pack;
+mod parallel;
 mod program;
 mod provider;
 mod providers;

@@ -14,7 +14,7 @@ use crate::memory::{Allocations, Pinned};
 use crate::recording::Recordings;
 use crate::{
     Address, Build, BuildLinker, Builder, DeviceStep, Handle, Launch, Launcher, Linker, StepShape, Stream,
-    sampler,
+    buckets, sampler,
 };
 
 /// The host's side of one step.
@@ -233,6 +233,18 @@ impl Program for GpuProgram {
         self.buffers.rotate_left(1);
         self.pending -= 1;
         Ok(results)
+    }
+
+    fn warm_up(&mut self) -> Result<()> {
+        let Self { plan, graphs, linker, step_table, chosen, .. } = &*self;
+        let workspace = self.built.workspace;
+        let kernels = buckets::all_kernels(plan, |shape| {
+            let step = DeviceStep::new(shape, *step_table, workspace, *chosen);
+            let launches =
+                graphs[shape.graph.0].launches(&plan.graphs[shape.graph.0], &step, linker, false)?;
+            Ok(launches.into_iter().map(|launch| launch.kernel).collect())
+        })?;
+        self.gpu.compile(&kernels)
     }
 
     fn can_sample(&self, _: &Sampling) -> bool {

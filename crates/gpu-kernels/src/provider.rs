@@ -20,7 +20,8 @@ pub type Build = fn(&mut Builder, &Call) -> Result<Launcher>;
 /// Adds one call's launches for a step. It isn't asked when the call has no rows.
 ///
 /// The launches are kept and replayed for later steps of the same shape, so they may depend on nothing else.
-pub type Launcher = Box<dyn Fn(&DeviceStep, &mut Vec<Launch>) + Send>;
+/// To find the kernels that it needs, it may also be asked about steps that never run.
+pub type Launcher = Box<dyn Fn(&DeviceStep, &mut Vec<Launch>) + Send + Sync>;
 
 /// Registers a [`Build`] function for an op, under a name, on both CUDA and HIP. A priority and a
 /// [test of support](celer_core::Provider::supports) may follow.
@@ -42,7 +43,7 @@ macro_rules! provide {
 }
 
 /// Rewrites a step's launches as a whole, such as by merging some into one.
-pub type Linker = Box<dyn Fn(Vec<Launch>) -> Result<Vec<Launch>> + Send>;
+pub type Linker = Box<dyn Fn(Vec<Launch>) -> Result<Vec<Launch>> + Send + Sync>;
 
 /// Makes a backend's [`Linker`] for one program.
 pub type BuildLinker = fn(&mut Builder) -> Result<Linker>;

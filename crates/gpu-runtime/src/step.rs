@@ -94,6 +94,18 @@ pub struct SamplingStages {
     pub top_p: bool,
 }
 
+impl SamplingStages {
+    /// Every mixture of stages in a step that wants a token.
+    pub fn combinations() -> impl Iterator<Item = Self> {
+        const OPTIONAL_STAGES: usize = 3;
+        (0..1 << OPTIONAL_STAGES).map(|bits: u32| {
+            let [noise, top_k, top_p]: [bool; OPTIONAL_STAGES] =
+                std::array::from_fn(|bit| bits >> bit & 1 == 1);
+            Self { token: true, noise, top_k, top_p }
+        })
+    }
+}
+
 /// The word at which each section of the step table starts. The rows start at zero.
 #[derive(Clone, Copy, Debug)]
 pub struct Sections {

@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 mod idle;
+mod warm_up;
 
 use std::collections::BTreeSet;
 use std::fs;

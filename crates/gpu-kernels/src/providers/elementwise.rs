@@ -137,7 +137,10 @@ impl Elementwise {
         Self { kernel, a: a.arg(), b: b.arg(), y: y.arg(), rows: y.rows }
     }
 
-    fn into_launcher<T: KernelStruct>(self, args: impl Fn(&DeviceStep) -> T + Send + 'static) -> Launcher {
+    fn into_launcher<T: KernelStruct>(
+        self,
+        args: impl Fn(&DeviceStep) -> T + Send + Sync + 'static,
+    ) -> Launcher {
         let column_runs = (self.y.width as usize).div_ceil(THREADS);
         Box::new(move |step, out| {
             let grid = [step.count(self.rows), column_runs, 1];

@@ -1,0 +1,158 @@
+//! Finds every kernel that a program's steps can need, so that all can be compiled before the first request.
+//!
+//! Steps come in millions of shapes, but providers choose among a few variants by thresholds. So each of a
+//! step's counts falls into buckets, within which only the grids and the arguments differ. No step is padded to
+//! its bucket. Only the providers and the linker know the thresholds, so they are found by asking:
+//!
+//! 1. Each count is swept by itself. A new bucket starts wherever a kernel appears for the first time.
+//! 2. The buckets' edges are tried in combination, because a linker may make one kernel out of several.
+//! 3. The stages of sampling are tried in combination.
+
+use std::collections::{BTreeSet, HashSet};
+
+use anyhow::Result;
+use celer_core::{GraphId, KernelChoice, Limits, Plan};
+use celer_gpu_runtime::step::SamplingStages;
+
+use crate::{KernelSource, SHORT_SPAN, StepShape, parallel};
+
+/// A sweep tries every count up to this one.
+const DENSE_COUNTS: usize = 128;
+/// Beyond that, buckets are far wider than this, so it tries only the multiples of this.
+const SPARSE_STRIDE: usize = 16;
+
+pub(crate) type Kernels = HashSet<KernelSource>;
+
+/// The kernels of all the plan's steps. `kernels_of` gives those of one.
+pub(crate) fn all_kernels(
+    plan: &Plan,
+    kernels_of: impl Fn(StepShape) -> Result<Kernels> + Sync,
+) -> Result<Kernels> {
+    let choices: &[_] = if plan.deterministic {
+        &[KernelChoice::Prefill, KernelChoice::Decode]
+    } else {
+        &[KernelChoice::BySize]
+    };
+    let mut all = Kernels::new();
+    for graph in (0..plan.graphs.len()).map(GraphId) {
+        for &kernel_choice in choices {
+            let search = Search { limits: &plan.limits, graph, kernel_choice, kernels_of: &kernels_of };
+            search.run(&mut all)?;
+        }
+    }
+    Ok(all)
+}
+
+/// The counts of a step that kernels are chosen by.
+#[derive(Clone, Copy)]
+struct Counts {
+    rows: usize,
+    /// Of those, the rows that are decoding. The others are one prompt's.
+    short_rows: usize,
+    outputs: usize,
+}
+
+/// The search among one graph's steps that have one choice of kernels.
+struct Search<'a> {
+    limits: &'a Limits,
+    graph: GraphId,
+    kernel_choice: KernelChoice,
+    kernels_of: &'a (dyn Fn(StepShape) -> Result<Kernels> + Sync),
+}
+
+impl Search<'_> {
+    fn run(&self, all: &mut Kernels) -> Result<()> {
+        let max_rows = self.max_rows();
+        let max_outputs = self.limits.outputs;
+        let max_short_rows = max_rows.min(self.limits.spans * SHORT_SPAN);
+        let decoding = |rows| Counts { rows, short_rows: rows, outputs: rows };
+        let prompt = |rows| Counts { rows, short_rows: 0, outputs: 1 };
+        let with_outputs = |outputs| Counts { outputs, ..prompt(max_rows) };
+        let with_short_rows = |short_rows| Counts { short_rows, ..prompt(max_rows) };
+
+        let row_edges = &self.sweep(max_short_rows, decoding, all)? | &self.sweep(max_rows, prompt, all)?;
+        let output_edges = self.sweep(max_outputs, with_outputs, all)?;
+        let short_row_edges = self.sweep(max_short_rows, with_short_rows, all)?;
+
+        let mut shapes = HashSet::new();
+        for &rows in &row_edges {
+            let beside_shortest_prompt = rows.saturating_sub(SHORT_SPAN + 1);
+            for &short_rows in short_row_edges.iter().chain(&[0, beside_shortest_prompt, rows]) {
+                for &outputs in output_edges.iter().chain(&[0]) {
+                    shapes.insert(self.shape(Counts { rows, short_rows, outputs }));
+                }
+            }
+        }
+        for sampling in SamplingStages::combinations() {
+            for outputs in [1, max_outputs] {
+                shapes.insert(StepShape { sampling, ..self.shape(decoding(outputs)) });
+            }
+        }
+        self.add_kernels(&Vec::from_iter(shapes), all)
+    }
+
+    /// Varies one count from 1 to `max`, and gives the first and the last value that it tried in each bucket.
+    fn sweep(
+        &self,
+        max: usize,
+        counts: impl Fn(usize) -> Counts,
+        all: &mut Kernels,
+    ) -> Result<BTreeSet<usize>> {
+        let is_tried =
+            |&value: &usize| value <= DENSE_COUNTS || value.is_multiple_of(SPARSE_STRIDE) || value == max;
+        let values = Vec::from_iter((1..=max).filter(is_tried));
+        let shapes = Vec::from_iter(values.iter().map(|&value| self.shape(counts(value))));
+
+        let mut seen = Kernels::new();
+        let mut edges = BTreeSet::from([max]);
+        let mut previous = None;
+        for (value, kernels) in
+            values.into_iter().zip(parallel::map(&shapes, |&shape| (self.kernels_of)(shape)))
+        {
+            let kernels = kernels?;
+            if !kernels.is_subset(&seen) {
+                edges.extend(previous.into_iter().chain([value]));
+                seen.extend(kernels);
+            }
+            previous = Some(value);
+        }
+        all.extend(seen);
+        Ok(edges)
+    }
+
+    fn add_kernels(&self, shapes: &[StepShape], all: &mut Kernels) -> Result<()> {
+        // A megakernel's source is long, so only those that are new are kept.
+        let known = &*all;
+        let new_kernels = |&shape: &StepShape| -> Result<Kernels> { Ok(&(self.kernels_of)(shape)? - known) };
+        for kernels in parallel::map(shapes, new_kernels) {
+            all.extend(kernels?);
+        }
+        Ok(())
+    }
+
+    fn max_rows(&self) -> usize {
+        if self.kernel_choice == KernelChoice::Decode { self.limits.decode_rows() } else { self.limits.rows }
+    }
+
+    /// The shape of a step that comes as near to these counts as a real one can.
+    fn shape(&self, counts: Counts) -> StepShape {
+        let rows = counts.rows.min(self.max_rows());
+        let outputs = counts.outputs.min(rows).min(self.limits.outputs);
+        let short_rows = match self.kernel_choice {
+            KernelChoice::BySize => counts.short_rows.min(rows),
+            KernelChoice::Prefill => 0,
+            KernelChoice::Decode => rows,
+        };
+        let mut shape = StepShape {
+            graph: self.graph,
+            kernel_choice: self.kernel_choice,
+            rows,
+            short_rows,
+            outputs,
+            sequences: outputs.clamp(1, self.limits.spans),
+            ..StepShape::default()
+        };
+        shape.add_attention(rows - short_rows);
+        shape
+    }
+}
