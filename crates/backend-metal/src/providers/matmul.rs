@@ -99,10 +99,11 @@ impl Tiling {
         if self.uses_gemv(nominal_rows) {
             return 0;
         }
+        let items = rows * self.slots;
         match self.stack {
             Stack::One | Stack::PerHead(_) => rows.div_ceil(TILE_ITEMS) * self.slots,
-            // Each expert may leave one tile partly filled.
-            Stack::PerExpert(experts) => rows * self.slots / TILE_ITEMS + experts,
+            // Each expert that has an item may leave one tile partly filled.
+            Stack::PerExpert(experts) => items / TILE_ITEMS + experts.min(items),
         }
     }
 }
