@@ -91,6 +91,7 @@ fn settings(report: &Report) -> String {
         ("kv_memory", shown(options.kv_memory)),
         ("kv_cache", shown((options.kv_cache == KvCache::Int8).then_some("int8"))),
         ("no_fuse", flag(options.no_fuse)),
+        ("deterministic", flag(options.deterministic)),
         ("fused_add_rms_norm", shown(environment.fused_add_rms_norm)),
         ("fused_rope_append", shown(environment.fused_rope_append)),
         ("cpu_level", shown(environment.cpu_level.map(|level| level.name()))),
