@@ -71,14 +71,15 @@ impl Search<'_> {
         let with_short_rows = |short_rows| Counts { short_rows, ..prompt(max_rows) };
 
         let row_edges = &self.sweep(max_short_rows, decoding, all)? | &self.sweep(max_rows, prompt, all)?;
-        let output_edges = self.sweep(max_outputs, with_outputs, all)?;
         let short_row_edges = self.sweep(max_short_rows, with_short_rows, all)?;
+        self.sweep(max_outputs, with_outputs, all)?;
 
         let mut shapes = HashSet::new();
         for &rows in &row_edges {
             let beside_shortest_prompt = rows.saturating_sub(SHORT_SPAN + 1);
             for &short_rows in short_row_edges.iter().chain(&[0, beside_shortest_prompt, rows]) {
-                for &outputs in output_edges.iter().chain(&[0]) {
+                // The outputs' launches are linked with the others only if every row is an output.
+                for outputs in [0, rows] {
                     shapes.insert(self.shape(Counts { rows, short_rows, outputs }));
                 }
             }

@@ -1,6 +1,7 @@
 //! A loaded model: uploads each batch, runs its launches and brings back the results.
 
 use std::collections::VecDeque;
+use std::mem;
 
 use anyhow::{Context, Result, ensure};
 use celer_core::{
@@ -170,6 +171,9 @@ impl GraphLaunchers {
     }
 
     /// A step's launches, linked. For a profile each is linked alone, so that it can be timed.
+    ///
+    /// Calls are linked together only if they have the same number of rows. Otherwise each pair of sizes would
+    /// need a merged kernel of its own, and those are the slowest to compile.
     fn launches(
         &self,
         graph: &GraphPlan,
@@ -178,21 +182,26 @@ impl GraphLaunchers {
         profiled: bool,
     ) -> Result<Vec<Launch>> {
         let mut launches = Vec::new();
+        let mut unlinked = Vec::new();
+        let mut unlinked_rows = None;
         for (call, launcher) in graph.calls.iter().zip(&self.calls) {
-            if call.outputs.iter().chain(&call.inputs).any(|view| step.count(view.rows) == 0) {
+            let mut row_counts = call.outputs.iter().chain(&call.inputs).map(|view| step.count(view.rows));
+            if row_counts.clone().any(|rows| rows == 0) {
                 continue;
             }
-            let first = launches.len();
-            launcher(step, &mut launches);
+            let rows = row_counts.next();
+            if rows != unlinked_rows {
+                launches.extend(linker(mem::take(&mut unlinked))?);
+                unlinked_rows = rows;
+            }
+            launcher(step, &mut unlinked);
             if profiled {
-                for launch in launches.split_off(first) {
+                for launch in unlinked.drain(..) {
                     launches.extend(link_with_label(call, launch, linker)?);
                 }
             }
         }
-        if !profiled {
-            launches = linker(launches)?;
-        }
+        launches.extend(linker(unlinked)?);
         if let Some(sampler) = &self.sampler {
             sampler(step, &mut launches);
         }

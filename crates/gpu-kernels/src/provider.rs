@@ -42,7 +42,7 @@ macro_rules! provide {
     };
 }
 
-/// Rewrites a step's launches as a whole, such as by merging some into one.
+/// Rewrites a run of a step's launches as a whole, such as by merging some into one.
 pub type Linker = Box<dyn Fn(Vec<Launch>) -> Result<Vec<Launch>> + Send + Sync>;
 
 /// Makes a backend's [`Linker`] for one program.
