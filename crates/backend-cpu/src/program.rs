@@ -189,7 +189,7 @@ impl Program for CpuProgram {
     }
 
     fn can_sample(&self, sampling: &Sampling) -> bool {
-        sampling.temperature == 0.0
+        sampling.is_argmax()
     }
 
     fn start_profile(&mut self) {

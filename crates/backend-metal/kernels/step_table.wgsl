@@ -2,13 +2,13 @@
 //
 //   0            args.draws       args.selected    args.short_rows   args.runs
 //   +------------+----------------+----------------+-----------------+--------------+----------------------+
-//   | a Row for  | a draw for     | the row of     | the rows of     | a QueryRun   | block tables and     |
-//   | each token | each output    | each output    | short spans     | for each run | token masks          |
+//   | a Row for  | a draw for     | the row of     | the rows of     | a QueryRun   | block tables, masks  |
+//   | each token | each output    | each output    | short spans     | for each run | and adjustments      |
 //   +------------+----------------+----------------+-----------------+--------------+----------------------+
 //
 // Constants from the host:
 //   ROW_WORDS, RUN_WORDS, ...    the lengths of those records
-//   ROW_TOKEN, DRAW_MASK, ...    the word at which each of their fields starts
+//   ROW_TOKEN, RUN_COUNT, ...    the word at which each of their fields starts
 //   CHOSEN_FLAG                  set in `Row.token` when the other bits are an output of the previous step, whose
 //                                chosen token is meant
 
@@ -62,12 +62,4 @@ struct QueryRun { first_row: u32, rows: u32 }
 fn query_run_at(run: u32) -> QueryRun {
   let at = args.runs + RUN_WORDS * run;
   return QueryRun(step_table[at + RUN_FIRST_ROW], step_table[at + RUN_COUNT]);
-}
-
-// Where an output's mask lies in the step table. It has a bit for each token, and `words` is NONE if there is no mask.
-struct TokenMask { start: u32, words: u32 }
-
-fn token_mask_of(output: u32) -> TokenMask {
-  let at = args.draws + DRAW_WORDS * output;
-  return TokenMask(step_table[at + DRAW_MASK], step_table[at + DRAW_MASK_WORDS]);
 }

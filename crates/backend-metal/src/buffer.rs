@@ -6,6 +6,8 @@ pub(crate) const BINDING_ALIGNMENT: usize = 256;
 pub(crate) const WORD_BYTES: usize = 4;
 /// The size of a `vec4f`, the widest element that a kernel loads.
 pub(crate) const VEC4_BYTES: usize = 16;
+/// Every binding covers at least this many bytes, which must hold one element of its array.
+pub(crate) const MIN_BINDING_BYTES: usize = 64;
 
 /// One of a program's buffers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,8 +19,10 @@ pub(crate) const SCRATCH: BufferId = BufferId(0);
 pub(crate) const STEP_TABLE: BufferId = BufferId(1);
 /// The token that each output chose.
 pub(crate) const CHOSEN_TOKENS: BufferId = BufferId(2);
+/// The log-probabilities that go with each output's token.
+pub(crate) const LOGPROBS: BufferId = BufferId(3);
 /// How many compute passes have run to their end.
-pub(crate) const PASS_COUNT: BufferId = BufferId(3);
+pub(crate) const PASS_COUNT: BufferId = BufferId(4);
 
 /// An array of equal units, such as cache blocks. It may be larger than one binding can cover, so it is cut into
 /// slices, each of which is a buffer.

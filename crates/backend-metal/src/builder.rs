@@ -5,12 +5,13 @@ use std::convert::Infallible;
 
 use anyhow::{Result, ensure};
 use celer_core::{Abilities, PagedId, Param, Plan, RecurrentId, Rows, View};
+use celer_gpu_runtime::draws::DrawLogprobs;
 use celer_gpu_runtime::{StateId, StateMemory, WeightTable, step};
 
 use crate::adapter::Hardware;
 use crate::buffer::{
-    BINDING_ALIGNMENT, BufferId, CHOSEN_TOKENS, PASS_COUNT, SCRATCH, STEP_TABLE, SlicedBuffer, VEC4_BYTES,
-    WORD_BYTES,
+    BINDING_ALIGNMENT, BufferId, CHOSEN_TOKENS, LOGPROBS, MIN_BINDING_BYTES, PASS_COUNT, SCRATCH, STEP_TABLE,
+    SlicedBuffer, WORD_BYTES,
 };
 use crate::dispatch::{Dispatch, DispatchStep, Grid};
 use crate::kv_cache::CacheLayout;
@@ -79,10 +80,11 @@ impl<'a> Builder<'a> {
     /// Starts with the buffers that every program has, and those of the plan's states.
     pub(crate) fn new(plan: &'a Plan, hardware: Hardware, abilities: &'a Abilities) -> Result<Self> {
         let mut sizes = vec![0; PASS_COUNT.0 + 1];
-        // A vector load may run past the end of the last value's last row.
-        sizes[SCRATCH.0] = plan.scratch_bytes + VEC4_BYTES;
+        // The last value needs a whole binding, and a vector load may run past the end of its last row.
+        sizes[SCRATCH.0] = plan.scratch_bytes + MIN_BINDING_BYTES;
         sizes[STEP_TABLE.0] = WORD_BYTES * step::max_words(plan);
         sizes[CHOSEN_TOKENS.0] = WORD_BYTES * plan.limits.outputs;
+        sizes[LOGPROBS.0] = size_of::<DrawLogprobs>() * plan.limits.outputs;
         sizes[PASS_COUNT.0] = WORD_BYTES;
         let mut builder = Self {
             plan,

@@ -12,7 +12,7 @@ use dashmap::DashMap;
 use wgpu::{ErrorFilter, Features};
 
 use crate::adapter::{Hardware, REQUIRED_FEATURES};
-use crate::buffer::VEC4_BYTES;
+use crate::buffer::{MIN_BINDING_BYTES, VEC4_BYTES};
 use crate::pipeline::Pipeline;
 use crate::source::Variant;
 
@@ -117,8 +117,7 @@ impl Gpu {
     }
 
     pub(crate) fn buffer(&self, bytes: usize, usage: wgpu::BufferUsages) -> wgpu::Buffer {
-        // A binding must hold at least one element of any type.
-        let size = bytes.max(1).next_multiple_of(VEC4_BYTES) as u64;
+        let size = bytes.max(MIN_BINDING_BYTES).next_multiple_of(VEC4_BYTES) as u64;
         self.device.create_buffer(&wgpu::BufferDescriptor {
             label: None,
             size,

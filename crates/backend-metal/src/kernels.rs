@@ -20,6 +20,8 @@ const TILES: Source = wgsl!("tiles", MATMUL);
 const KV_CACHE: Source = wgsl!("kv_cache", MATH);
 const ROPE: Source = wgsl!("rope", KV_CACHE);
 const ATTENTION_COMMON: Source = wgsl!("attention_common", KV_CACHE);
+const NOISE: Source = wgsl!("noise", MATH);
+const DRAW: Source = wgsl!("draw", NOISE);
 
 // Functions that a provider adds, along with the binding that they read.
 pub(crate) const STEP_TABLE: Source = wgsl!("step_table");
@@ -41,8 +43,11 @@ pub(crate) const ATTENTION: Source = wgsl!("attention", ATTENTION_COMMON, REDUCE
 pub(crate) const ATTENTION_MERGE: Source = wgsl!("attention_merge", ATTENTION_COMMON);
 pub(crate) const COOP_ATTENTION: Source = wgsl!("coop_attention", ATTENTION_COMMON);
 
+// Kernels that sample.
+pub(crate) const SUMMARIZE: Source = wgsl!("summarize", DRAW);
+pub(crate) const SAMPLE: Source = wgsl!("sample", DRAW, REDUCE);
+
 // The other kernels.
-pub(crate) const ARGMAX: Source = wgsl!("argmax", MATH);
 pub(crate) const CAUSAL_CONV: Source = wgsl!("causal_conv", MATH);
 pub(crate) const COUNT_PASS: Source = wgsl!("count_pass");
 pub(crate) const DELTA_RULE: Source = wgsl!("delta_rule", MATH);

@@ -46,7 +46,7 @@ fn lower_graph(builder: &mut Builder, graph: &GraphPlan) -> Result<LoweredGraph>
 
     if let Some(logits) = &graph.logits {
         builder.start_op("sample".into(), Rows::Outputs);
-        providers::add_greedy_sampler(builder, logits)?;
+        providers::add_sampler(builder, logits)?;
     }
     Ok(LoweredGraph { calls, sampler: builder.take_dispatches() })
 }

@@ -5,7 +5,7 @@ use std::num::NonZero;
 use anyhow::{Result, bail};
 
 use crate::adapter::Hardware;
-use crate::buffer::VEC4_BYTES;
+use crate::buffer::MIN_BINDING_BYTES;
 use crate::source::Variant;
 
 #[derive(Clone)]
@@ -79,7 +79,7 @@ fn bind_group_layout(device: &wgpu::Device, variant: &Variant) -> wgpu::BindGrou
                 ty: wgpu::BufferBindingType::Storage { read_only: !writable },
                 has_dynamic_offset: false,
                 // Stating a minimum spares wgpu a check at every dispatch.
-                min_binding_size: NonZero::new(VEC4_BYTES as u64),
+                min_binding_size: NonZero::new(MIN_BINDING_BYTES as u64),
             },
             count: None,
         });

@@ -3,11 +3,13 @@
 use std::collections::VecDeque;
 
 use anyhow::{Context, Result, ensure};
-use celer_core::{Batch, KernelTime, MAX_PENDING_STEPS, Plan, Program, Sampling, StepResult, Transfer, Want};
-use celer_gpu_runtime::{DownloadSource, ResultLayout, StateMemory, StepShape, UnitCopy, step};
+use celer_core::{Batch, KernelTime, MAX_PENDING_STEPS, Plan, Program, Sampling, StepResult, Transfer};
+use celer_gpu_runtime::{DownloadSource, ResultLayout, StateMemory, StepShape, UnitCopy, draws, step};
 use wgpu::{BufferUsages, CommandEncoder};
 
-use crate::buffer::{CHOSEN_TOKENS, Location, PASS_COUNT, SCRATCH, STEP_TABLE, SlicedBuffer, WORD_BYTES};
+use crate::buffer::{
+    CHOSEN_TOKENS, LOGPROBS, Location, PASS_COUNT, SCRATCH, STEP_TABLE, SlicedBuffer, WORD_BYTES,
+};
 use crate::command::Command;
 use crate::download::Download;
 use crate::gpu::Gpu;
@@ -32,6 +34,14 @@ struct PendingStep {
     results: ResultLayout,
 }
 
+/// Which of a step's kernels go in one submission.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Part {
+    Whole,
+    UpToDraws,
+    Draws,
+}
+
 /// What runs one graph.
 struct GraphCommands {
     calls: Vec<Command>,
@@ -53,6 +63,8 @@ pub(crate) struct GpuProgram {
     step_table: Vec<u32>,
     /// Oldest first.
     pending: VecDeque<PendingStep>,
+    /// The shape of the step whose graph has been submitted ahead of its masks, if there is one.
+    started: Option<StepShape>,
     spare_downloads: Vec<wgpu::Buffer>,
     previous_outputs: usize,
     profile: Option<Profile>,
@@ -78,6 +90,7 @@ impl GpuProgram {
             staging: gpu.buffer(staging_bytes, BufferUsages::COPY_SRC | BufferUsages::COPY_DST),
             step_table: vec![0; step::max_words(&plan)],
             pending: VecDeque::new(),
+            started: None,
             spare_downloads: Vec::new(),
             previous_outputs: 0,
             profile: None,
@@ -88,7 +101,40 @@ impl GpuProgram {
         })
     }
 
-    fn queue(&mut self, batch: &Batch, transfers: &[Transfer]) -> Result<PendingStep> {
+    fn check(&self, batch: &Batch) -> Result<()> {
+        ensure!(self.pending.len() < MAX_PENDING_STEPS, "collect a step before submitting another");
+        ensure!(
+            batch.draws().all(draws::can_encode),
+            "a draw wants too many log-probabilities; ask for logits"
+        );
+        self.plan.check(batch, self.previous_outputs)
+    }
+
+    /// Submits all of a step that has not been submitted yet.
+    fn queue_rest(&mut self, batch: &Batch) -> Result<PendingStep> {
+        let started = self.started.take();
+        ensure!(
+            started.is_none_or(|shape| shape == StepShape::of(batch)),
+            "the step is not the one that was started"
+        );
+        let (mut encoder, passes) =
+            self.encode(batch, if started.is_some() { Part::Draws } else { Part::Whole })?;
+        let results = ResultLayout::new(&self.plan.graphs[batch.graph.0], batch);
+        let buffer = self.encode_downloads(&mut encoder, &results);
+        Ok(PendingStep { download: Download::start(&self.gpu, encoder, buffer), passes, results })
+    }
+
+    /// Submits a step up to its draws, and gives what the count of passes will be after that.
+    fn queue_start(&mut self, batch: &Batch) -> Result<u32> {
+        let (encoder, passes) = self.encode(batch, Part::UpToDraws)?;
+        self.gpu.queue.submit([encoder.finish()]);
+        Ok(passes)
+    }
+
+    /// Writes the step table and encodes a part of the step. It also gives what the count of passes will be after
+    /// that.
+    fn encode(&mut self, batch: &Batch, part: Part) -> Result<(CommandEncoder, u32)> {
+        let transfers = self.plan.transfers(batch)?;
         let shape = StepShape::of(batch);
         let words = step::encode(&self.plan, batch, shape, &mut self.step_table);
         self.gpu.queue.write_buffer(
@@ -98,17 +144,15 @@ impl GpuProgram {
         );
 
         let mut encoder = self.gpu.device.create_command_encoder(&Default::default());
-        for UnitCopy { memory, from, to } in self.states.unit_copies(&batch.copies) {
-            self.encode_copy(&mut encoder, memory.locate(from), memory.locate(to), memory.unit_bytes);
+        if part != Part::Draws {
+            for UnitCopy { memory, from, to } in self.states.unit_copies(&batch.copies) {
+                self.encode_copy(&mut encoder, memory.locate(from), memory.locate(to), memory.unit_bytes);
+            }
+            for transfer in &transfers {
+                self.encode_transfer(&mut encoder, transfer);
+            }
         }
-        for transfer in transfers {
-            self.encode_transfer(&mut encoder, transfer);
-        }
-        let (mut encoder, passes) = self.encode_passes(encoder, batch, shape)?;
-
-        let results = ResultLayout::new(&self.plan.graphs[batch.graph.0], batch);
-        let buffer = self.encode_downloads(&mut encoder, &results);
-        Ok(PendingStep { download: Download::start(&self.gpu, encoder, buffer), passes, results })
+        self.encode_passes(encoder, batch, shape, part)
     }
 
     fn encode_copy(&self, encoder: &mut CommandEncoder, from: Location, to: Location, bytes: usize) {
@@ -141,12 +185,15 @@ impl GpuProgram {
         mut encoder: CommandEncoder,
         batch: &Batch,
         shape: StepShape,
+        part: Part,
     ) -> Result<(CommandEncoder, u32)> {
         let graph = &self.graphs[batch.graph.0];
-        let sampler = if shape.sampling.token { &graph.sampler[..] } else { &[] };
+        let calls = if part == Part::Draws { &[] } else { &graph.calls[..] };
+        let has_draws = part != Part::UpToDraws && batch.draws().next().is_some();
+        let sampler = if has_draws { &graph.sampler[..] } else { &[] };
         let max_context = batch.spans.iter().map(|span| span.position + span.rows.len()).max().unwrap_or(0);
         let sized = |command| Command::sized_for(command, shape, max_context);
-        let commands: Vec<_> = graph.calls.iter().chain(sampler).filter_map(sized).collect();
+        let commands: Vec<_> = calls.iter().chain(sampler).filter_map(sized).collect();
         if let Some(profile) = &mut self.profile {
             return Ok((profile.run(&self.gpu, encoder, &commands)?, self.passes));
         }
@@ -178,6 +225,7 @@ impl GpuProgram {
         for download in results.downloads() {
             let (source, offset) = match download.from {
                 DownloadSource::ChosenTokens => (CHOSEN_TOKENS, 0),
+                DownloadSource::Logprobs => (LOGPROBS, 0),
                 DownloadSource::Scratch(offset) => (SCRATCH, offset as u64),
             };
             let to = bytes(1 + download.first_word);
@@ -189,18 +237,19 @@ impl GpuProgram {
 
 impl Program for GpuProgram {
     fn submit(&mut self, batch: &Batch) -> Result<()> {
-        ensure!(self.pending.len() < MAX_PENDING_STEPS, "collect a step before submitting another");
-        self.plan.check(batch, self.previous_outputs)?;
-        let transfers = self.plan.transfers(batch)?;
-        for output in &batch.outputs {
-            if let Want::Token(sampling) = &output.want {
-                ensure!(self.can_sample(sampling), "this backend makes only greedy choices; ask for logits");
-            }
-        }
-        let step = self.gpu.clone().catch_errors(|| self.queue(batch, &transfers))?;
+        self.check(batch)?;
+        let step = self.gpu.clone().catch_errors(|| self.queue_rest(batch))?;
         self.passes = step.passes;
         self.pending.push_back(step);
         self.previous_outputs = batch.outputs.len();
+        Ok(())
+    }
+
+    fn start_without_masks(&mut self, batch: &Batch) -> Result<()> {
+        self.check(batch)?;
+        ensure!(self.started.is_none(), "submit the step that was started before starting another");
+        self.passes = self.gpu.clone().catch_errors(|| self.queue_start(batch))?;
+        self.started = Some(StepShape::of(batch));
         Ok(())
     }
 
@@ -215,7 +264,7 @@ impl Program for GpuProgram {
     }
 
     fn can_sample(&self, sampling: &Sampling) -> bool {
-        sampling.temperature == 0.0
+        draws::can_encode(sampling)
     }
 
     fn start_profile(&mut self) {

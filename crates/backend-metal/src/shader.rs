@@ -193,7 +193,6 @@ impl Shader {
     pub(crate) fn step_table(self) -> Self {
         self.bind("step_table", "u32", Binding::whole(STEP_TABLE, Access::Read))
             .declare_offsets("ROW", step::Row::LAYOUT)
-            .declare_offsets("DRAW", step::Draw::LAYOUT)
             .declare_offsets("RUN", step::QueryRun::LAYOUT)
             .constant("CHOSEN_FLAG", step::CHOSEN as usize)
             .include(kernels::STEP_TABLE)
@@ -253,7 +252,7 @@ impl Shader {
     }
 
     /// Declares a struct's length as `PREFIX_WORDS`, and the word at which each field starts as `PREFIX_FIELD`.
-    fn declare_offsets(mut self, prefix: &str, layout: &StructLayout) -> Self {
+    pub(crate) fn declare_offsets(mut self, prefix: &str, layout: &StructLayout) -> Self {
         for field in layout.fields {
             self =
                 self.constant(&format!("{prefix}_{}", field.name.to_uppercase()), field.offset / WORD_BYTES);

@@ -122,6 +122,12 @@ pub trait Program: Send {
     /// Starts a step. It may return before the step is done.
     fn submit(&mut self, batch: &Batch) -> Result<()>;
 
+    /// Lets a step run up to its draws before their masks are known. The next step to be submitted must be this
+    /// batch, changed in nothing but those masks. A program may leave all the work until then.
+    fn start_without_masks(&mut self, _batch: &Batch) -> Result<()> {
+        Ok(())
+    }
+
     /// Waits for the oldest step, and gives its results.
     fn collect(&mut self) -> Result<Vec<StepResult>>;
 

@@ -136,11 +136,28 @@ pub enum StateCopy {
 pub enum StepResult {
     Logits(Vec<f32>),
     Token(u32),
-    /// No token could be chosen: a logit was not finite, or the mask allowed none. A [`Token::Chosen`] that
-    /// refers to it reads as id 0.
+    /// The token of a draw that asked for [log-probabilities](Sampling::top_logprobs).
+    TokenWithLogprobs {
+        token: u32,
+        logprob: f32,
+        /// The likeliest tokens with their log-probabilities, best first. A tie goes to the lower id.
+        top: Vec<(u32, f32)>,
+    },
+    /// No token could be chosen: a logit was not finite, or the mask and the biases allowed none. A
+    /// [`Token::Chosen`] that refers to it reads as id 0, and no penalty counts it.
     NoToken,
     /// All the rows of an output, one after another.
     Rows(Vec<f32>),
+}
+
+impl StepResult {
+    /// The token that was chosen, if one was.
+    pub fn token(&self) -> Option<u32> {
+        match *self {
+            Self::Token(token) | Self::TokenWithLogprobs { token, .. } => Some(token),
+            Self::Logits(_) | Self::NoToken | Self::Rows(_) => None,
+        }
+    }
 }
 
 impl Limits {
@@ -167,6 +184,14 @@ impl Batch {
             Rows::Outputs => self.outputs.len(),
             Rows::Sequences => self.spans.len(),
         }
+    }
+
+    /// The settings of each output that wants a token.
+    pub fn draws(&self) -> impl Iterator<Item = &Sampling> {
+        self.outputs.iter().filter_map(|output| match &output.want {
+            Want::Token(sampling) => Some(sampling),
+            Want::Logits | Want::Nothing => None,
+        })
     }
 
     /// Each row's span and position, in order.

@@ -5,6 +5,7 @@
 //! gives a [`Plan`]. A [`Device`] turns the plan into a [`Program`], which runs one [`Batch`] a step. Models,
 //! backends, providers and fusion rules all register through [`inventory`], so this crate names none of them.
 
+mod adjustments;
 mod architecture;
 mod backend;
 mod batch;
@@ -23,6 +24,7 @@ mod state;
 mod value;
 mod weights;
 
+pub use adjustments::{AdjustedToken, Adjustments, MAX_ADJUSTED_TOKENS, Penalties};
 pub use architecture::Architecture;
 pub use backend::{
     Abilities, BATCH_INVARIANT_ROWS, Backend, Device, DeviceOptions, KernelTime, MAX_PENDING_STEPS,

@@ -2,12 +2,15 @@
 
 use std::sync::Arc;
 
+use crate::{AdjustedToken, Adjustments};
+
 /// The settings for one draw.
 ///
-/// Tokens outside the mask are dropped, and the other logits are divided by the temperature. `top_k`, then
-/// `top_p` over what is left, then `min_p` each keep the tokens at or above some logit, so ties stay
-/// together. The winner has the greatest scaled logit plus [noise](Self::noise), and a tie goes to the
-/// lower id. That is a draw from the softmax which needs neither a sort nor a running sum.
+/// The adjustments apply first. Tokens that they ban or that are outside the mask are dropped, and the other
+/// logits are divided by the temperature. `top_k`, then `top_p` over what is left, then `min_p` each keep the
+/// tokens at or above some logit, so ties stay together. The winner has the greatest scaled logit plus
+/// [noise](Self::noise), and a tie goes to the lower id. That is a draw from the softmax which needs neither a
+/// sort nor a running sum.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sampling {
     /// Zero takes the greatest logit.
@@ -20,10 +23,32 @@ pub struct Sampling {
     pub key: u64,
     /// Token `t` is allowed if bit `t % 32` of word `t / 32` exists and is set.
     pub mask: Option<Arc<[u32]>>,
+    pub adjustments: Option<Adjustments>,
+    /// Asks for the token's log-probability, and those of this many of the likeliest tokens. They are the
+    /// model's own, so none of the other settings changes them.
+    pub top_logprobs: Option<usize>,
 }
 
 impl Sampling {
-    pub const GREEDY: Self = Self { temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, key: 0, mask: None };
+    pub const GREEDY: Self = Self {
+        temperature: 0.0,
+        top_k: 0,
+        top_p: 1.0,
+        min_p: 0.0,
+        key: 0,
+        mask: None,
+        adjustments: None,
+        top_logprobs: None,
+    };
+
+    /// Whether it asks for no more than the allowed token with the greatest of the model's own logits.
+    pub fn is_argmax(&self) -> bool {
+        self.temperature == 0.0 && self.adjustments.is_none() && self.top_logprobs.is_none()
+    }
+
+    pub fn adjusted_tokens(&self) -> &[AdjustedToken] {
+        self.adjustments.as_ref().map_or(&[], Adjustments::tokens)
+    }
 
     pub fn allows(&self, token: u32) -> bool {
         let word = |mask: &Arc<[u32]>| mask.get(token as usize / 32).copied().unwrap_or(0);

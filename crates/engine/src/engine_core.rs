@@ -10,7 +10,7 @@ use crate::event::{Event, FinishReason, RequestId, Stats, Update};
 use crate::options::{Options, Repeatability};
 use crate::request::{Request, ScoreRequest};
 use crate::runner::Runner;
-use crate::sampling::Sampler;
+use crate::sampling::{MaskThreads, Masks, Sampler};
 use crate::scheduler::{ScheduledStep, Scheduler};
 use crate::sequence::Sequence;
 use crate::task::{GenerationTask, ScoringTask, Task, TaskKind};
@@ -30,6 +30,7 @@ pub struct EngineCore {
     spare_step: ScheduledStep,
     /// The events of requests that finished without needing a step.
     early_events: Vec<Event>,
+    mask_threads: MaskThreads,
 }
 
 impl EngineCore {
@@ -42,6 +43,7 @@ impl EngineCore {
             in_flight: VecDeque::new(),
             spare_step: ScheduledStep::default(),
             early_events: Vec::new(),
+            mask_threads: MaskThreads::default(),
         })
     }
 
@@ -84,7 +86,8 @@ impl EngineCore {
     pub fn add(&mut self, request: Request) -> Result<RequestId> {
         request.check(self.context(), self.vocab())?;
         let has_fixed_draws = request.has_fixed_draws();
-        let sampler = Sampler::new(request.sampling, request.constraint, request.logprobs, &request.prompt)?;
+        let masks = Masks::new(request.constraint, &mut self.mask_threads)?;
+        let sampler = Sampler::new(&request.sampling, masks, request.logprobs, &request.prompt);
         let max_length = request.prompt.len().saturating_add(request.max_tokens).min(self.context());
         let kind = TaskKind::Generation(GenerationTask::new(sampler, request.end_tokens, max_length));
         let salt = request.reuse_prefix.then_some(request.cache_salt.as_str());
@@ -143,7 +146,8 @@ impl EngineCore {
     }
 
     /// Completes one step and appends its events. If the device chooses every token of that step, the next
-    /// step is submitted first, so that the device never waits for the host.
+    /// step is submitted first, so that the device never waits for the host. If that next step needs masks,
+    /// it is only started. They are built while it runs, and the next call submits it with them.
     ///
     /// An error is the program's, and after one the engine is of no further use.
     pub fn step(&mut self, events: &mut Vec<Event>) -> Result<()> {
@@ -151,6 +155,7 @@ impl EngineCore {
         if self.in_flight.is_empty() {
             self.submit()?;
         }
+        self.supply_masks(events)?;
         if self.runs_ahead && self.in_flight.back().is_some_and(|step| !step.is_blocking) {
             self.submit()?;
         }
@@ -162,13 +167,26 @@ impl EngineCore {
         Ok(())
     }
 
-    /// Plans a step and submits it, unless there is nothing to run.
+    /// Plans a step and submits it, or starts it if it lacks masks, unless there is nothing to run.
     fn submit(&mut self) -> Result<()> {
         if self.scheduler.plan(&mut self.spare_step)? {
-            self.scheduler.runner.submit()?;
+            if self.spare_step.lacks_masks() {
+                self.scheduler.runner.start_without_masks()?;
+            } else {
+                self.scheduler.runner.submit()?;
+            }
             self.scheduler.totals.steps += 1;
             self.scheduler.totals.pipelined_steps += self.in_flight.len() as u64;
             self.in_flight.push_back(std::mem::take(&mut self.spare_step));
+        }
+        Ok(())
+    }
+
+    /// Submits the one step that is in flight, if it has only been started.
+    fn supply_masks(&mut self, events: &mut Vec<Event>) -> Result<()> {
+        if let Some(step) = self.in_flight.front_mut().filter(|step| step.lacks_masks()) {
+            self.scheduler.supply_masks(step, events);
+            self.scheduler.runner.submit_started()?;
         }
         Ok(())
     }

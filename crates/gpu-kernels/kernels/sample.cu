@@ -1,262 +1,225 @@
-// Draws a token from each row of logits, as `celer_core::Sampling` defines it, without sorting them.
+// Draws a token from each row of logits, as `celer_core::Sampling` defines it, without sorting them. A block
+// takes one output, and starts from the notes that summarize.cu made. See sample.cuh.
 //
-// 1. `pick` finds the greatest logit, which is the answer for a greedy row.
-// 2. For a row with a temperature, `narrow` finds the floor, which is the lowest logit that top-k, and then
-//    top-p, keeps. It is a radix select over the logits' sort keys, with one launch for each digit:
+// Each filter keeps the tokens at or above a floor, which is the sort key of a logit.
 //
-//        bit 31          21 20           10 9             0
-//          |    level 0    |    level 1    |    level 2    |
-//
-// 3. `pick` runs again over the logits that are left, with Gumbel noise added. The greatest of those is a
-//    sample from their softmax.
-//
-// The grid is outputs, and runs of BINS tokens. Blocks combine their results with integer atomics only, so
-// the order in which they finish doesn't matter.
+// - Top-k's floor comes from a radix select, and min-p's from the greatest logit.
+// - Top-p's is never found. The block draws without it, and then adds up the mass of the tokens that are
+//   likelier than the winner. If that is too much, the winner is outside the nucleus, and so is every token
+//   that is no likelier. So the floor rises past it, and the block draws again with the same noise. That
+//   takes 1 + ln(1 / top_p) rounds on average.
 //
 // Top-p: https://arxiv.org/abs/1904.09751
 // Min-p: https://arxiv.org/abs/2407.01082
 // The Gumbel-max trick: https://arxiv.org/abs/2110.01515
 //
-// Defines: THREADS; DIGIT_BITS and LEVELS.
-#include "step.cuh"
+// Defines: THREADS.
+#include "sample.cuh"
 
-HOST_STRUCT(Draw);
-HOST_STRUCT(Search);
-HOST_STRUCT(Sampler);
-HOST_STRUCT(PickArgs);
-HOST_STRUCT(NarrowArgs);
-
-constexpr int WORD_BITS = 32;
-constexpr int BINS = 1 << DIGIT_BITS;
-// The tokens, and the bins, that one thread takes.
-constexpr int EACH = BINS / THREADS;
 constexpr int WARPS = THREADS / WARP_SIZE;
+static_assert(WARPS <= WARP_SIZE, "one warp must be able to hold a value from each");
 
-DEVICE u64 join_words(u32 high, u32 low) {
-    return ((u64)high << WORD_BITS) | low;
-}
+// This is below the key of every logit, but above that of a group whose tokens are all banned.
+constexpr u32 NO_FLOOR = 1;
 
-// A mask has a bit for each token, and allows none past its end.
-DEVICE bool is_allowed(const Sampler& sampler, const Draw& draw, int token) {
-    if (draw.mask_words < 0) return true;
-    const u32* mask = sampler.step_table + draw.mask;
-    return token / WORD_BITS < draw.mask_words && ((mask[token / WORD_BITS] >> (token % WORD_BITS)) & 1);
-}
+// Cooperation within the block. Every thread must make each call, and gets the same result.
 
-// Calls `visit(token, logit, allowed)` for this thread's share of a row.
-template <class Visit>
-DEVICE void each_token(const Sampler& sampler, const Draw& draw, Visit visit) {
-    const int vocab = sampler.logits.width;
-    const int first = blockIdx.y * BINS + threadIdx.x;
-    // The loads come first and are behind no branch, so that they overlap.
-    float logits[EACH];
-#pragma unroll
-    for (int i = 0; i < EACH; i++) {
-        logits[i] = sampler.logits[blockIdx.x][min(first + i * THREADS, vocab - 1)];
-    }
-#pragma unroll
-    for (int i = 0; i < EACH; i++) {
-        const int token = first + i * THREADS;
-        if (token >= vocab) break;
-        visit(token, logits[i], is_allowed(sampler, draw, token));
-    }
-}
-
-// A token's noise depends only on the draw's key and the token's id.
-DEVICE float gumbel_noise(const Draw& draw, int token) {
-    // The constants and shifts are SplitMix64's: https://prng.di.unimi.it/splitmix64.c
-    // Its last step is left out, because that doesn't change the high bits.
-    u64 z = join_words(draw.key[1], draw.key[0]) + (token + 1ull) * 0x9e3779b97f4a7c15ull;
-    z = (z ^ (z >> 30)) * 0xbf58476d1ce4e5b9ull;
-    z = (z ^ (z >> 27)) * 0x94d049bb133111ebull;
-    // With this many bits the fraction is exact, and is never zero or one.
-    constexpr int UNIFORM_BITS = 23;
-    const float uniform = (u32(z >> (64 - UNIFORM_BITS)) + 0.5f) / (1 << UNIFORM_BITS);
-    return -logf(-logf(uniform));
-}
-
-// A candidate is a score's sort key above the complement of its token. The greatest candidate has the best
-// score, and a tie goes to the lower id.
-DEVICE u64 candidate(float score, int token) {
-    return join_words(sort_key(score), ~u32(token));
-}
-DEVICE u32 token_of(u64 candidate) {
-    return ~u32(candidate);
-}
-
-constexpr u64 NO_CANDIDATE = 0;
-// This beats every candidate, so that a row with an infinity or a NaN gets no token.
-constexpr u64 NOT_FINITE = ~0ull;
-
-DEVICE bool is_finite(float x) {
-    constexpr float GREATEST_FLOAT = 3.4028235e38f;
-    return fabsf(x) <= GREATEST_FLOAT;
-}
-
-DEVICE u64 best_in_warp(u64 best) {
-#pragma unroll
-    for (int step = WARP_SIZE / 2; step > 0; step /= 2) {
-        const u32 high = shuffle_xor(u32(best >> WORD_BITS), step);
-        const u32 low = shuffle_xor(u32(best), step);
-        best = max(best, join_words(high, low));
-    }
-    return best;
-}
-
-KERNEL(THREADS) pick(PickArgs args) {
-    const Sampler& sampler = args.sampler;
-    const Draw draw = sampler.draws[blockIdx.x];
-    await_previous_kernel();
-    Search& search = sampler.searches[blockIdx.x];
-    u32& chosen = sampler.chosen[blockIdx.x];
-    if (args.noisy && (draw.temperature == 0 || chosen == NO_TOKEN)) return;
-    const float max_logit = search.max_logit;
-    const float log_min_p = logf(draw.min_p);
-    const u32 floor = search.floor;
-
-    u64 best = NO_CANDIDATE;
-    each_token(sampler, draw, [&](int token, float logit, bool allowed) {
-        if (!is_finite(logit)) best = NOT_FINITE;
-        const float scaled = args.noisy ? (logit - max_logit) / draw.temperature : 0.0f;
-        if (!allowed) return;
-        if (args.noisy && (sort_key(logit) < floor || scaled < log_min_p)) return;
-        best = max(best, candidate(args.noisy ? scaled + gumbel_noise(draw, token) : logit, token));
-    });
+DEVICE u64 best_in_block(u64 best) {
+    __shared__ u64 warp_bests[WARPS];
     best = best_in_warp(best);
-    if (lane_id() == 0) atomicMax(&search.best, best);
-
-    if (!last_to_arrive(&search.arrivals, gridDim.y) || threadIdx.x > 0) return;
-    best = atomicExch(&search.best, NO_CANDIDATE);
-    const bool found = best != NO_CANDIDATE && best != NOT_FINITE;
-    chosen = found ? token_of(best) : NO_TOKEN;
-    if (found) search.max_logit = sampler.logits[blockIdx.x][token_of(best)];
-    search.floor = 0;
+    // Other warps may still be reading the results of an earlier call.
+    __syncthreads();
+    if (lane_id() == 0) warp_bests[warp_id()] = best;
+    __syncthreads();
+    return best_in_warp(warp_bests[lane_id() % WARPS]);
 }
 
-// The bits of a sort key that one level of the radix select decides.
-struct Digit {
-    int shift;
-    // The bits above it, which earlier levels have decided.
-    u32 decided;
-
-    DEVICE explicit Digit(int level) {
-        shift = max(0, WORD_BITS - (level + 1) * DIGIT_BITS);
-        decided = ~(~0u >> (level * DIGIT_BITS));
+// The sum over the threads before this one, which is the only result here that differs between threads.
+DEVICE u32 sum_before_in_block(u32 own) {
+    __shared__ u32 warp_sums[WARPS];
+    u32 before = 0, sum = own;
+#pragma unroll
+    for (int step = 1; step < WARP_SIZE; step *= 2) {
+        const u32 other_half = shuffle_xor(sum, step);
+        if (lane_id() & step) before += other_half;
+        sum += other_half;
     }
-
-    DEVICE u32 of(u32 key) const {
-        return (key & ~decided) >> shift;
+    if (lane_id() == 0) warp_sums[warp_id()] = sum;
+    __syncthreads();
+    for (int warp = 0; warp < warp_id(); warp++) {
+        before += warp_sums[warp];
     }
-};
+    return before;
+}
 
-// A block's count or mass of tokens for each value of a digit.
-//
-// A mass is a fixed-point number, in which the likeliest token has ONE. It is kept as two halves, so that a
-// block's sums fit the fast 32-bit atomics.
-struct Histogram {
-    static constexpr int HALF_BITS = 20;
-    static constexpr u64 ONE = 1ull << (2 * HALF_BITS);
+// The `k`th greatest of the keys that `each_key(visit)` visits, or NO_FLOOR if there are fewer. It is a radix
+// select, which decides one digit of the answer in each pass over the keys, from the highest down.
+template <class EachKey>
+DEVICE u32 kth_greatest(u32 k, EachKey each_key) {
+    constexpr int DIGIT_BITS = 8, BINS = 1 << DIGIT_BITS;
+    static_assert(BINS <= THREADS, "each bin needs a thread");
+    __shared__ u32 counts[BINS];
+    // The digits that are decided, and the answer's rank among the keys that start with them.
+    __shared__ u32 prefix, rank;
+    // Threads take the bins from the highest down.
+    const int bin = BINS - 1 - int(threadIdx.x);
+    __syncthreads();
+    if (bin >= 0) counts[bin] = 0;
+    if (threadIdx.x == 0) {
+        prefix = 0;
+        rank = k;
+    }
+    __syncthreads();
 
-    u32 low[BINS], high[BINS];
-
-    DEVICE void clear() {
-        for (int bin = threadIdx.x; bin < BINS; bin += THREADS) {
-            high[bin] = 0;
-            low[bin] = 0;
+#pragma unroll 1
+    for (int shift = WORD_BITS - DIGIT_BITS; shift >= 0; shift -= DIGIT_BITS) {
+        const u32 decided = prefix, wanted = rank;
+        each_key([&](u32 key) {
+            const u32 digit = (key ^ decided) >> shift;
+            if (digit < BINS) atomicAdd(&counts[digit], 1u);
+        });
+        __syncthreads();
+        const u32 count = bin >= 0 ? counts[bin] : 0;
+        const u32 above = sum_before_in_block(count);
+        if (above < wanted && wanted <= above + count) {
+            prefix = decided | (u32(bin) << shift);
+            rank = wanted - above;
         }
+        if (bin >= 0) counts[bin] = 0;
+        __syncthreads();
     }
-
-    DEVICE void add(u32 bin, u64 amount) {
-        atomicAdd(&low[bin], u32(amount % (1 << HALF_BITS)));
-        if (amount >> HALF_BITS) atomicAdd(&high[bin], u32(amount >> HALF_BITS));
-    }
-
-    // Adds it to the whole row's histogram.
-    DEVICE void flush(u64* bins) const {
-        for (int bin = threadIdx.x; bin < BINS; bin += THREADS) {
-            if (low[bin] | high[bin]) atomicAdd(&bins[bin], u64(low[bin] + (u64(high[bin]) << HALF_BITS)));
-        }
-    }
-};
-
-struct PrefixSum {
-    // The sum over the threads before this one.
-    u64 before;
-    u64 total;
-};
-
-DEVICE PrefixSum block_prefix_sum(u64 own) {
-    __shared__ u64 thread_sums[THREADS], warp_sums[WARPS];
-    PrefixSum sum = {0, 0};
-    thread_sums[threadIdx.x] = own;
-    __syncthreads();
-    for (int lane = 0; lane < lane_id(); lane++) {
-        sum.before += thread_sums[warp_id() * WARP_SIZE + lane];
-    }
-    if (lane_id() == WARP_SIZE - 1) warp_sums[warp_id()] = sum.before + own;
-    __syncthreads();
-    for (int warp = 0; warp < WARPS; warp++) {
-        sum.total += warp_sums[warp];
-        sum.before += warp < warp_id() ? warp_sums[warp] : 0;
-    }
-    return sum;
+    return max(u32(prefix), NO_FLOOR);
 }
 
-// How much of `total`, a count or a mass, the filter keeps.
-DEVICE u64 amount_to_keep(const Draw& draw, bool by_mass, u64 total) {
-    const u64 asked = by_mass ? max(1ull, u64(ceil(double(draw.top_p) * total))) : (u64)draw.top_k;
-    return min(total, asked);
+// Passes over a row.
+
+// Calls `visit(group)` for this thread's share of the groups' notes.
+template <class Visit>
+DEVICE void each_group(const DrawRow& row, Visit visit) {
+    for (int index = threadIdx.x; index < row.group_count; index += THREADS) {
+        visit(row.groups[index]);
+    }
 }
 
-// One level of the search for the highest floor that keeps top_k tokens, or top_p of the mass.
-KERNEL(THREADS) narrow(NarrowArgs args) {
-    __shared__ Histogram histogram;
-    const Sampler& sampler = args.sampler;
-    const Draw draw = sampler.draws[blockIdx.x];
-    histogram.clear();
-    __syncthreads();
-    await_previous_kernel();
-    Search& search = sampler.searches[blockIdx.x];
-    const bool filtered = args.by_mass ? draw.top_p < 1 : draw.top_k > 0;
-    if (!filtered || draw.temperature == 0 || sampler.chosen[blockIdx.x] == NO_TOKEN) return;
+// Calls `visit(token, logit)` for this thread's share of the tokens at or above `floor`. It skips any group
+// whose luckiest candidate is below `rival`.
+template <class Visit>
+DEVICE void each_token(const DrawRow& row, u32 floor, u64 rival, Visit visit) {
+    for (int index = warp_id(); index < row.group_count; index += WARPS) {
+        const Group& group = row.groups[index];
+        if (key_of(group.likeliest) < floor || group.luckiest < rival) continue;
+        row.adjusted(row.read_raw(index), group.adjustments).each([&](int token, float logit) {
+            if (sort_key(logit) >= floor) visit(token, logit);
+        });
+    }
+}
 
-    const Digit digit(args.level);
-    const u32 prefix = search.prefix & digit.decided;
-    const u32 floor = search.floor;
-    const float max_logit = search.max_logit;
-    u64 wanted = search.wanted;
-    each_token(sampler, draw, [&](int, float logit, bool allowed) {
-        const u32 key = sort_key(logit);
-        if (!allowed || key < floor || (key & digit.decided) != prefix) return;
-        const u64 amount =
-            args.by_mass ? u64(expf((logit - max_logit) / draw.temperature) * Histogram::ONE) : 1;
-        histogram.add(digit.of(key), amount);
+DEVICE float logit_of(const DrawRow& row, int token) {
+    return row.adjusted(token, row.logits[token], row.groups[token / GROUP_TOKENS].adjustments);
+}
+
+// The draw.
+
+DEVICE u32 top_k_floor(const DrawRow& row) {
+    const u32 k = row.draw.top_k;
+    if (k == 0) return NO_FLOOR;
+    // If k groups reach some logit then k tokens do, so the other groups need not be read.
+    const u32 bound = kth_greatest(
+        k, [&](auto visit) { each_group(row, [&](const Group& group) { visit(key_of(group.likeliest)); }); });
+    return kth_greatest(k, [&](auto visit) {
+        each_token(row, bound, NO_CANDIDATE, [&](int, float logit) { visit(sort_key(logit)); });
     });
-    __syncthreads();
-    histogram.flush(search.bins);
-    if (!last_to_arrive(&search.arrivals, gridDim.y)) return;
+}
 
-    // Each thread of the last block takes a run of bins, counting down from the highest, and leaves them
-    // zero.
-    const int first_bin = BINS - 1 - threadIdx.x * EACH;
-    u64 amounts[EACH], own = 0;
-#pragma unroll
-    for (int i = 0; i < EACH; i++) {
-        amounts[i] = atomicExch(&search.bins[first_bin - i], 0ull);
-        own += amounts[i];
+// The mass of the tokens at or above `floor`, in which a token whose logit is `top` counts as one.
+DEVICE float mass_from(const DrawRow& row, u32 floor, float top) {
+    const float temperature = row.draw.temperature;
+    float mass = 0;
+    if (floor == NO_FLOOR && row.draw.top_k == 0) {
+        each_group(row, [&](const Group& group) {
+            if (group.likeliest == NO_CANDIDATE) return;
+            mass += group.mass * mass_of(score_of(group.likeliest), top, temperature);
+        });
+    } else {
+        each_token(row, floor, NO_CANDIDATE,
+                   [&](int, float logit) { mass += mass_of(logit, top, temperature); });
     }
-    const PrefixSum sum = block_prefix_sum(own);
-    if (args.level == 0) wanted = amount_to_keep(draw, args.by_mass, sum.total);
+    return block_reduce_sum(mass);
+}
 
-    // The floor lies in the one bin where the running sum reaches what is wanted.
-    u64 above = sum.before;
-#pragma unroll
-    for (int i = 0; i < EACH; i++) {
-        if (above < wanted && above + amounts[i] >= wanted) {
-            search.prefix = prefix | (u32(first_bin - i) << digit.shift);
-            search.wanted = wanted - above;
-            if (args.level == LEVELS - 1) search.floor = search.prefix;
-        }
-        above += amounts[i];
+// A sample from the softmax of the tokens at or above `floor`, of which there must be one.
+DEVICE int luckiest_from(const DrawRow& row, u32 floor) {
+    u64 best = NO_CANDIDATE;
+    each_group(row, [&](const Group& group) {
+        if (group.luckiest == UNKNOWN || group.luckiest == NO_CANDIDATE) return;
+        if (sort_key(logit_of(row, token_of(group.luckiest))) >= floor) best = max(best, group.luckiest);
+    });
+    // A group whose luckiest token is below the floor may have another that beats those.
+    best = best_in_block(best);
+    each_token(row, floor, best + 1,
+               [&](int token, float logit) { best = max(best, row.noisy_candidate(token, logit)); });
+    return token_of(best_in_block(best));
+}
+
+DEVICE int draw_token(const DrawRow& row, u64 likeliest) {
+    const Draw& draw = row.draw;
+    const float top = score_of(likeliest);
+    // The temperature is zero, or as good as zero.
+    if (!is_finite(top / draw.temperature)) return token_of(likeliest);
+
+    u32 floor = top_k_floor(row);
+    const float nucleus = draw.top_p < 1 ? draw.top_p * mass_from(row, floor, top) : 0.0f;
+    floor = max(floor, sort_key(fminf(top + draw.temperature * logf(draw.min_p), top)));
+    while (true) {
+        const int winner = luckiest_from(row, floor);
+        if (!(draw.top_p < 1)) return winner;
+        floor = sort_key(logit_of(row, winner)) + 1;
+        if (floor > key_of(likeliest) || mass_from(row, floor, top) < nucleus) return winner;
     }
+}
+
+// Log-probabilities, which are of the model's own logits.
+
+// The best of the raw candidates that are below `previous`.
+DEVICE u64 next_likeliest(const DrawRow& row, u64 previous) {
+    u64 best = NO_CANDIDATE;
+    const auto consider = [&](u64 rival) { best = rival < previous ? max(best, rival) : best; };
+    for (int index = warp_id(); index < row.group_count; index += WARPS) {
+        const u64 likeliest = row.groups[index].raw_likeliest;
+        consider(likeliest);
+        if (likeliest < previous) continue;
+        row.read_raw(index).each([&](int token, float logit) { consider(candidate(logit, token)); });
+    }
+    return best_in_block(best);
+}
+
+DEVICE void report_logprobs(const DrawRow& row, int token, DrawLogprobs& report) {
+    u64 ranked = next_likeliest(row, NOT_FINITE);
+    const float top = score_of(ranked);
+    float mass = 0;
+    each_group(row, [&](const Group& group) {
+        mass += group.raw_mass * mass_of(score_of(group.raw_likeliest), top, 1.0f);
+    });
+    const float log_mass = logf(block_reduce_sum(mass));
+    if (threadIdx.x == 0) report.chosen = (row.logits[token] - top) - log_mass;
+
+    for (int rank = 0; rank < row.draw.top_logprobs; rank++) {
+        if (rank > 0) ranked = next_likeliest(row, ranked);
+        if (threadIdx.x > 0) continue;
+        report.top_tokens[rank] = token_of(ranked);
+        report.top_logprobs[rank] = (score_of(ranked) - top) - log_mass;
+    }
+}
+
+KERNEL(THREADS) sample(SampleArgs args) {
+    const DrawRow row(args);
+    await_previous_kernel();
+    u64 likeliest = NO_CANDIDATE;
+    each_group(row, [&](const Group& group) { likeliest = max(likeliest, group.likeliest); });
+    likeliest = best_in_block(likeliest);
+
+    const bool has_token = likeliest != NO_CANDIDATE && likeliest != NOT_FINITE;
+    const u32 token = has_token ? draw_token(row, likeliest) : NO_TOKEN;
+    if (threadIdx.x == 0) args.chosen[blockIdx.x] = token;
+    if (has_token && row.draw.top_logprobs != ABSENT) report_logprobs(row, token, args.logprobs[blockIdx.x]);
 }

@@ -6,13 +6,11 @@
 //!
 //! 1. Each count is swept by itself. A new bucket starts wherever a kernel appears for the first time.
 //! 2. The buckets' edges are tried in combination, because a linker may make one kernel out of several.
-//! 3. The stages of sampling are tried in combination.
 
 use std::collections::{BTreeSet, HashSet};
 
 use anyhow::Result;
 use celer_core::{GraphId, KernelChoice, Limits, Plan};
-use celer_gpu_runtime::step::SamplingStages;
 
 use crate::{KernelSource, SHORT_SPAN, StepShape, parallel};
 
@@ -82,11 +80,6 @@ impl Search<'_> {
                 for outputs in [0, rows] {
                     shapes.insert(self.shape(Counts { rows, short_rows, outputs }));
                 }
-            }
-        }
-        for sampling in SamplingStages::combinations() {
-            for outputs in [1, max_outputs] {
-                shapes.insert(StepShape { sampling, ..self.shape(decoding(outputs)) });
             }
         }
         self.add_kernels(&Vec::from_iter(shapes), all)

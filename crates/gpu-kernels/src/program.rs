@@ -7,15 +7,17 @@ use anyhow::{Context, Result, ensure};
 use celer_core::{
     Batch, Call, GraphPlan, KernelTime, MAX_PENDING_STEPS, Plan, Program, Sampling, StepResult, Transfer,
 };
+use celer_gpu_runtime::draws::{self, DrawLogprobs};
 use celer_gpu_runtime::{DownloadSource, ResultLayout, UnitCopy, step};
 
 use crate::builder::Built;
 use crate::context::GpuContext;
 use crate::memory::{Allocations, Pinned};
 use crate::recording::Recordings;
+use crate::sampler::Sampler;
 use crate::{
     Address, Build, BuildLinker, Builder, DeviceStep, Handle, Launch, Launcher, Linker, StepShape, Stream,
-    buckets, sampler,
+    buckets,
 };
 
 /// The host's side of one step.
@@ -23,7 +25,7 @@ struct StepBuffers {
     step_table: Pinned,
     download: Pinned,
     results: ResultLayout,
-    /// The event that follows the step's last download.
+    /// The event that follows the step's last copy so far.
     done: Handle,
 }
 
@@ -31,8 +33,6 @@ struct StepBuffers {
 struct GraphLaunchers {
     /// One for each of its calls.
     calls: Vec<Launcher>,
-    /// Absent if the graph gives no logits.
-    sampler: Option<Launcher>,
 }
 
 pub(crate) struct GpuProgram {
@@ -41,15 +41,21 @@ pub(crate) struct GpuProgram {
     stream: Box<dyn Stream>,
     /// One for each of the plan's graphs.
     graphs: Vec<GraphLaunchers>,
+    /// One for each graph too, unless it gives no logits.
+    samplers: Vec<Option<Sampler>>,
     linker: Linker,
     recordings: Recordings,
     built: Built,
     step_table: Address,
     /// The token that each output of the last step chose.
     chosen: Address,
+    /// A `DrawLogprobs` for each output.
+    logprobs: Address,
     /// The first `pending` belong to submitted steps, oldest first.
     buffers: VecDeque<StepBuffers>,
     pending: usize,
+    /// The shape of the step whose graph has been queued ahead of its masks, if there is one.
+    started: Option<StepShape>,
     previous_outputs: usize,
     memory: Allocations,
 }
@@ -64,16 +70,21 @@ impl GpuProgram {
             .iter()
             .map(|graph| GraphLaunchers::new(&mut builder, graph))
             .collect::<Result<_>>()?;
+        let mut samplers = Vec::new();
+        for graph in &plan.graphs {
+            samplers.push(graph.logits.map(|logits| Sampler::new(&gpu, &mut builder, &logits)).transpose()?);
+        }
         let linker = build_linker(&mut builder)?;
         let step_table = builder.zeroed(step::max_words(&plan) * size_of::<u32>())?;
         let chosen = builder.zeroed(plan.limits.outputs * size_of::<u32>())?;
+        let logprobs = builder.zeroed(plan.limits.outputs * size_of::<DrawLogprobs>())?;
         let built = builder.finish()?;
 
         let mut buffers = VecDeque::new();
         for _ in 0..MAX_PENDING_STEPS {
             buffers.push_back(StepBuffers {
                 step_table: Pinned::new(gpu.driver.clone(), step::max_words(&plan))?,
-                download: Pinned::new(gpu.driver.clone(), plan.limits.outputs)?,
+                download: Pinned::new(gpu.driver.clone(), ResultLayout::max_draw_words(plan.limits.outputs))?,
                 results: ResultLayout::default(),
                 done: stream.new_event(false)?,
             });
@@ -83,25 +94,69 @@ impl GpuProgram {
             plan,
             stream,
             graphs,
+            samplers,
             linker,
             recordings: Recordings::default(),
             built,
             step_table,
             chosen,
+            logprobs,
             buffers,
             pending: 0,
+            started: None,
             previous_outputs: 0,
             memory,
         })
     }
 
-    fn queue(&mut self, batch: &Batch, transfers: &[Transfer]) -> Result<()> {
-        let shape = StepShape::of(batch);
-        self.queue_state_copies(batch)?;
-        self.queue_transfers(transfers)?;
-        self.queue_step_table(batch, shape)?;
-        self.queue_kernels(shape)?;
+    /// Checks a batch, and then lets `queue` put its work on the stream.
+    fn check_and_queue(
+        &mut self,
+        batch: &Batch,
+        queue: fn(&mut Self, &Batch, StepShape) -> Result<()>,
+    ) -> Result<()> {
+        ensure!(self.pending < MAX_PENDING_STEPS, "collect a step before submitting another");
+        self.plan.check(batch, self.previous_outputs)?;
+        ensure!(
+            batch.draws().all(draws::can_encode),
+            "a draw wants too many log-probabilities; ask for logits"
+        );
+        queue(self, batch, StepShape::of(batch)).inspect_err(|_| {
+            // The step's buffers must be at rest before they are used again. The first error says more.
+            let _ = self.stream.finish();
+        })
+    }
+
+    /// Queues all of a step that has not been queued yet.
+    fn queue_rest(&mut self, batch: &Batch, shape: StepShape) -> Result<()> {
+        if let Some(started) = self.started.take() {
+            ensure!(started == shape, "the step is not the one that was started");
+            // The table is written again, with the masks, once its first upload is over.
+            self.stream.wait(self.buffers[self.pending].done).context("the GPU failed during a step")?;
+            self.queue_step_table(batch, shape)?;
+        } else {
+            self.queue_inputs(batch, shape)?;
+            self.queue_kernels(shape)?;
+        }
+        self.queue_draws(batch, shape)?;
         self.queue_downloads(batch)
+    }
+
+    /// Queues a step up to its draws.
+    fn queue_start(&mut self, batch: &Batch, shape: StepShape) -> Result<()> {
+        ensure!(self.started.is_none(), "submit the step that was started before starting another");
+        self.queue_inputs(batch, shape)?;
+        self.stream.mark(self.buffers[self.pending].done)?;
+        self.queue_kernels(shape)?;
+        self.started = Some(shape);
+        Ok(())
+    }
+
+    fn queue_inputs(&mut self, batch: &Batch, shape: StepShape) -> Result<()> {
+        let transfers = self.plan.transfers(batch)?;
+        self.queue_state_copies(batch)?;
+        self.queue_transfers(&transfers)?;
+        self.queue_step_table(batch, shape)
     }
 
     fn queue_state_copies(&mut self, batch: &Batch) -> Result<()> {
@@ -141,6 +196,14 @@ impl GpuProgram {
         })
     }
 
+    fn queue_draws(&mut self, batch: &Batch, shape: StepShape) -> Result<()> {
+        let sampler = self.samplers[shape.graph.0].as_mut();
+        let Some(sampler) = sampler.filter(|_| batch.draws().next().is_some()) else { return Ok(()) };
+        let step = DeviceStep::new(shape, self.step_table, self.built.workspace, self.chosen);
+        let launches = sampler.launches(&step, batch.outputs.len(), self.logprobs);
+        self.recordings.run_unrecorded(&mut *self.stream, launches)
+    }
+
     fn queue_downloads(&mut self, batch: &Batch) -> Result<()> {
         let buffers = &mut self.buffers[self.pending];
         buffers.results = ResultLayout::new(&self.plan.graphs[batch.graph.0], batch);
@@ -148,6 +211,7 @@ impl GpuProgram {
         for download in buffers.results.downloads() {
             let from = match download.from {
                 DownloadSource::ChosenTokens => self.chosen,
+                DownloadSource::Logprobs => self.logprobs,
                 DownloadSource::Scratch(offset) => self.built.scratch.plus(offset),
             };
             let to = buffers.download.raw(download.first_word, download.words);
@@ -166,8 +230,7 @@ impl GraphLaunchers {
             let build = call.provider.builder::<Build>()?;
             calls.push(build(builder, call)?);
         }
-        let sampler = graph.logits.map(|logits| sampler::build(builder, &logits)).transpose()?;
-        Ok(Self { calls, sampler })
+        Ok(Self { calls })
     }
 
     /// A step's launches, linked. For a profile each is linked alone, so that it can be timed.
@@ -202,9 +265,6 @@ impl GraphLaunchers {
             }
         }
         launches.extend(linker(unlinked)?);
-        if let Some(sampler) = &self.sampler {
-            sampler(step, &mut launches);
-        }
         Ok(launches)
     }
 }
@@ -221,17 +281,14 @@ fn link_with_label(call: &Call, launch: Launch, linker: &Linker) -> Result<Vec<L
 
 impl Program for GpuProgram {
     fn submit(&mut self, batch: &Batch) -> Result<()> {
-        ensure!(self.pending < MAX_PENDING_STEPS, "collect a step before submitting another");
-        self.plan.check(batch, self.previous_outputs)?;
-        let transfers = self.plan.transfers(batch)?;
-        if let Err(error) = self.queue(batch, &transfers) {
-            // The step's buffers must be at rest before they are used again. The first error says more.
-            let _ = self.stream.finish();
-            return Err(error);
-        }
+        self.check_and_queue(batch, Self::queue_rest)?;
         self.pending += 1;
         self.previous_outputs = batch.outputs.len();
         Ok(())
+    }
+
+    fn start_without_masks(&mut self, batch: &Batch) -> Result<()> {
+        self.check_and_queue(batch, Self::queue_start)
     }
 
     fn collect(&mut self) -> Result<Vec<StepResult>> {
@@ -256,8 +313,8 @@ impl Program for GpuProgram {
         self.gpu.compile(&kernels)
     }
 
-    fn can_sample(&self, _: &Sampling) -> bool {
-        true
+    fn can_sample(&self, sampling: &Sampling) -> bool {
+        draws::can_encode(sampling)
     }
 
     fn start_profile(&mut self) {

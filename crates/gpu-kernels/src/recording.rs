@@ -61,6 +61,18 @@ impl Recordings {
         }
     }
 
+    /// Queues launches that are too few to be worth a recording.
+    pub(crate) fn run_unrecorded(
+        &mut self,
+        stream: &mut dyn Stream,
+        launches: &[(Handle, Launch)],
+    ) -> Result<()> {
+        match &mut self.profile {
+            Some(totals) => time_each(stream, launches, &mut self.timers, totals),
+            None => launches.iter().try_for_each(|(function, launch)| stream.launch(*function, launch)),
+        }
+    }
+
     fn make_room(&mut self, stream: &mut dyn Stream) {
         if self.by_shape.len() < MAX_SHAPES {
             return;

@@ -3,7 +3,7 @@
 use celer_core::BLOCK_TOKENS;
 use celer_gpu_runtime::kernel_struct;
 use celer_gpu_runtime::layout::{KernelStruct, StructLayout};
-use celer_gpu_runtime::step::{CHOSEN, Draw, NO_TOKEN, QueryRun, Row};
+use celer_gpu_runtime::step::{CHOSEN, NO_TOKEN, QueryRun, Row};
 
 use crate::address::Address;
 
@@ -27,7 +27,6 @@ pub(crate) const SHARED_CONSTANTS: &[(&str, usize)] = &[
 pub(crate) const SHARED_STRUCTS: &[&StructLayout] = &[
     Row::LAYOUT,
     QueryRun::LAYOUT,
-    Draw::LAYOUT,
     RowsArg::LAYOUT,
     NormArg::LAYOUT,
     TiledMatrixArg::LAYOUT,

@@ -1,5 +1,6 @@
 //! What every GPU backend shares, whatever language its kernels are written in.
 
+pub mod draws;
 mod gate;
 pub mod layout;
 mod results;

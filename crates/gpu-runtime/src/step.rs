@@ -1,7 +1,7 @@
 //! The step table: a batch as kernels read it, in one run of 32-bit words that is uploaded in one copy.
 //!
 //! ```text
-//! | rows       | draws       | selected   | short rows | runs         | block tables, then masks |
+//! | rows       | draws       | selected   | short rows | runs         | block tables, masks and adjustments |
 //!   a `Row`      a `Draw` for  the row of   an index     a `QueryRun`   their lengths vary
 //!   for each     each output   each output  for each     for each       within a shape
 //!   token
@@ -9,6 +9,7 @@
 
 use celer_core::{BLOCK_TOKENS, Batch, GraphId, KernelChoice, Plan, Rows, Sampling, Span, Token, Want};
 
+use crate::draws::{self, Draw};
 use crate::kernel_struct;
 use crate::layout::KernelValue;
 
@@ -48,20 +49,6 @@ kernel_struct! {
         /// At most [`QUERY_RUN`].
         count: i32,
     }
-
-    /// How one output's token is sampled.
-    pub struct Draw {
-        temperature: f32,
-        top_k: u32,
-        top_p: f32,
-        min_p: f32,
-        /// The low and the high word of the key that the noise is made from.
-        key: [u32; 2],
-        /// The word of the step table at which the mask of allowed tokens starts.
-        mask: i32,
-        /// The mask's length, or -1 if every token is allowed.
-        mask_words: i32,
-    }
 }
 
 const ROW_WORDS: usize = size_of::<Row>() / size_of::<u32>();
@@ -80,30 +67,6 @@ pub struct StepShape {
     /// Runs of the other spans' rows.
     pub runs: usize,
     pub kernel_choice: KernelChoice,
-    pub sampling: SamplingStages,
-}
-
-/// The stages of sampling that at least one of a step's outputs needs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct SamplingStages {
-    /// An output wants a token rather than logits.
-    pub token: bool,
-    /// An output has a temperature above zero.
-    pub noise: bool,
-    pub top_k: bool,
-    pub top_p: bool,
-}
-
-impl SamplingStages {
-    /// Every mixture of stages in a step that wants a token.
-    pub fn combinations() -> impl Iterator<Item = Self> {
-        const OPTIONAL_STAGES: usize = 3;
-        (0..1 << OPTIONAL_STAGES).map(|bits: u32| {
-            let [noise, top_k, top_p]: [bool; OPTIONAL_STAGES] =
-                std::array::from_fn(|bit| bits >> bit & 1 == 1);
-            Self { token: true, noise, top_k, top_p }
-        })
-    }
 }
 
 /// The word at which each section of the step table starts. The rows start at zero.
@@ -113,7 +76,7 @@ pub struct Sections {
     pub selected: usize,
     pub short_rows: usize,
     pub runs: usize,
-    /// The block tables and the masks.
+    /// The block tables, and then each draw's mask and adjustments.
     pub tail: usize,
 }
 
@@ -129,14 +92,6 @@ impl StepShape {
         };
         for span in &batch.spans {
             shape.add_attention(span.rows.len());
-        }
-        for output in &batch.outputs {
-            let Want::Token(sampling) = &output.want else { continue };
-            let noise = sampling.temperature > 0.0;
-            shape.sampling.token = true;
-            shape.sampling.noise |= noise;
-            shape.sampling.top_k |= noise && sampling.top_k > 0;
-            shape.sampling.top_p |= noise && sampling.top_p < 1.0;
         }
         shape
     }
@@ -194,8 +149,7 @@ pub fn max_words(plan: &Plan) -> usize {
         ..StepShape::default()
     };
     let tables = limits.spans * limits.blocks.len() * limits.context.div_ceil(BLOCK_TOKENS);
-    let masks = limits.outputs * mask_words(plan.widest_logits());
-    largest.sections().tail + tables + masks
+    largest.sections().tail + tables + draws::max_list_words(plan)
 }
 
 /// Writes the table of a checked batch into `words`, and says how many it took.
@@ -214,11 +168,6 @@ pub fn encode(plan: &Plan, batch: &Batch, shape: StepShape, words: &mut [u32]) -
         encoder.add_output(output.row, sampling, vocab);
     }
     encoder.next.tail
-}
-
-/// A mask has a bit for each token.
-fn mask_words(vocab: usize) -> usize {
-    vocab.div_ceil(u32::BITS as usize)
 }
 
 struct Encoder<'a> {
@@ -262,25 +211,15 @@ impl Encoder<'_> {
     }
 
     fn add_output(&mut self, row: usize, sampling: &Sampling, vocab: usize) {
-        let mask = sampling.mask.as_deref().map(|mask| &mask[..mask.len().min(mask_words(vocab))]);
-        let draw = Draw {
-            temperature: sampling.temperature,
-            top_k: sampling.top_k,
-            top_p: sampling.top_p,
-            min_p: sampling.min_p,
-            key: [sampling.key as u32, (sampling.key >> u32::BITS) as u32],
-            mask: self.next.tail as i32,
-            mask_words: mask.map_or(-1, |mask| mask.len() as i32),
-        };
+        let draw = Draw::encode(sampling, vocab, self.words, &mut self.next.tail);
         draw.write(bytemuck::cast_slice_mut(&mut self.words[self.next.draws..]));
         self.next.draws += DRAW_WORDS;
-        append(self.words, &mut self.next.tail, mask.unwrap_or_default());
         append(self.words, &mut self.next.selected, &[row as u32]);
     }
 }
 
 /// Writes `items` at `end`, and moves that past them.
-fn append(words: &mut [u32], end: &mut usize, items: &[u32]) {
+pub(crate) fn append(words: &mut [u32], end: &mut usize, items: &[u32]) {
     words[*end..][..items.len()].copy_from_slice(items);
     *end += items.len();
 }

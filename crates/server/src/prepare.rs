@@ -14,8 +14,8 @@ use crate::service::Service;
 const REPLY_BYTES: usize = 4 << 10;
 /// A token of its prompt, with its share of the block tables and their keys.
 const PROMPT_TOKEN_BYTES: usize = 6;
-/// An entry in the table of the tokens that a penalty has seen.
-const SEEN_TOKEN_BYTES: usize = 16;
+/// An entry in the list of the tokens that have a bias, or that a penalty has seen.
+const ADJUSTED_TOKEN_BYTES: usize = 16;
 
 /// A job that has passed every check but its grammar's, and has its memory.
 pub(crate) struct PreparedJob {
@@ -144,7 +144,7 @@ impl Service {
         let masks = 2 * vocab / 8;
         REPLY_BYTES
             + prompt.len() * PROMPT_TOKEN_BYTES
-            + seen * SEEN_TOKEN_BYTES
+            + (seen + sampling.logit_bias.len()) * ADJUSTED_TOKEN_BYTES
             + size_of_val(&sampling.logit_bias[..])
             + stops
             + masks

@@ -48,7 +48,7 @@ pub(crate) fn on_lavapipe(runner: &JobRunner) -> Result<Outcome> {
     };
     let driver = lavapipe.inputs();
     let mut jobs = runner.ignored_tests("tests::vulkan::", &driver)?;
-    jobs.extend(runner.ignored_tests("an_outside_op_runs_on_vulkan", &driver)?);
+    jobs.extend(runner.ignored_tests("_on_vulkan", &driver)?);
     for case in ORACLE_CASES {
         jobs.push(doctor(runner, case, &driver)?);
     }

@@ -12,7 +12,7 @@ mod sampler;
 
 use celer_core::{Query, Support, require_device};
 
-pub(crate) use self::sampler::add_greedy_sampler;
+pub(crate) use self::sampler::add_sampler;
 
 /// The device feature that allows cooperative matrices.
 pub(crate) const COOPERATIVE_MATRICES: &str = "matrices";

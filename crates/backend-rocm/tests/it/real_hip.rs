@@ -20,7 +20,7 @@ const MATRIX_KERNELS: [&str; 3] = ["flash_attention", "gemm", "grouped_gemm"];
 /// Every kernel that the backend launches.
 const KERNELS: &str = "add attention causal_conv concat delta_rule dequantize embed expert_batched_gemv expert_sum \
      flash_attention fused_moe_down fused_moe_up gate gather_gemv gemm gemv group_by_expert grouped_gemm matmul \
-     merge_splits moe_sum narrow pack pick rms_norm rope_append route scale select_rows";
+     merge_splits moe_sum pack rms_norm rope_append route sample scale select_rows summarize";
 
 /// What a kernel's machine code is checked for.
 #[derive(Debug, PartialEq)]

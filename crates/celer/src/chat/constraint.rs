@@ -23,7 +23,8 @@ impl fmt::Display for GrammarFailure {
     }
 }
 
-/// The memory that a grammar has grown to. The engine's thread writes it, and the readers of the replies see it.
+/// The memory that a grammar has grown to. The threads that build masks write it, and the readers of the replies
+/// see it.
 #[derive(Clone, Default)]
 pub(super) struct GrammarSize(Arc<AtomicUsize>);
 
@@ -68,7 +69,7 @@ pub(super) struct ChatConstraint {
 }
 
 impl ChatConstraint {
-    /// Gives `None` if there is nothing to enforce, because a constrained step can't overlap the step before it.
+    /// Gives `None` if there is nothing to enforce, because a constrained draw has to wait for its mask.
     pub(super) fn boxed(
         grammar: Option<CompiledGrammar>,
         budget: Option<ReasoningBudget>,

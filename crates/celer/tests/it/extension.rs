@@ -169,10 +169,7 @@ mod stand_in {
     #[test]
     #[ignore = "needs x86-64 Linux and a C++ compiler"]
     fn an_outside_op_runs() {
-        let kept = std::path::Path::new(env!("CARGO_TARGET_TMPDIR"));
-        let runtime = celer_hip_stand_in::Card::new("gfx1151").install(&kept.join("hip-stand-in")).unwrap();
-        let settings = celer::Settings::from_pairs([("CELER_HIP_DIR", runtime.to_str().unwrap())]);
-        check_backend("rocm", LoadOptions::new(settings));
+        check_backend("rocm", crate::stand_in_options());
     }
 }
 

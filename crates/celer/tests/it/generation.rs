@@ -120,7 +120,6 @@ fn gated(model: &Model) -> (celer::Reply, mpsc::Sender<()>) {
 fn dropping_a_reply_cancels_it_within_a_step() {
     let model = model();
     let (mut reply, open) = gated(&model);
-    open.send(()).unwrap();
     reply.next().unwrap().unwrap();
     drop(reply);
     (0..60).for_each(|_| _ = open.send(()));
@@ -136,6 +135,7 @@ fn a_dead_engine_fails_every_request_rather_than_hanging() {
     let (mut reply, open) = gated(&model);
     let queued = model.generate(sampled(&model, 2)).unwrap();
     drop(open);
+    assert!(reply.next().unwrap().is_ok());
     assert!(reply.next().unwrap().is_err() && !model.is_alive() && reply.next().is_none());
     assert!(queued.text().is_err() && model.generate(sampled(&model, 3)).unwrap().text().is_err());
 }

@@ -1,6 +1,7 @@
 //! The library, on the tiny reference checkpoints.
 
 mod chat;
+mod device_sampling;
 mod extension;
 mod generation;
 mod int8_cache;
@@ -25,6 +26,13 @@ fn options() -> LoadOptions {
     options.backend = Some("cpu".into());
     options.threads = Some(1);
     options
+}
+
+/// For the stand-in HIP runtime.
+fn stand_in_options() -> LoadOptions {
+    let kept = Path::new(env!("CARGO_TARGET_TMPDIR"));
+    let runtime = celer_hip_stand_in::Card::new("gfx1151").install(&kept.join("hip-stand-in")).unwrap();
+    LoadOptions::new(Settings::from_pairs([("CELER_HIP_DIR", runtime.to_str().unwrap())]))
 }
 
 /// Tokens with no pattern. Two prompts of one `family` share all of the shorter.

@@ -74,8 +74,8 @@ impl Program for Faulty<Box<dyn Program>> {
     }
 
     /// It claims more than the CPU can do, so that faults can be planted in warm draws too.
-    fn can_sample(&self, _: &Sampling) -> bool {
-        true
+    fn can_sample(&self, sampling: &Sampling) -> bool {
+        self.0.can_sample(&Sampling { temperature: 0.0, ..sampling.clone() })
     }
 }
 

@@ -3,7 +3,10 @@
 use anyhow::{Context, Result, ensure};
 
 use super::{GraphPlan, Plan};
-use crate::{BATCH_INVARIANT_ROWS, BLOCK_TOKENS, Batch, KernelChoice, Rows, Span, StateCopy, Token, Want};
+use crate::{
+    BATCH_INVARIANT_ROWS, BLOCK_TOKENS, Batch, KernelChoice, MAX_ADJUSTED_TOKENS, Rows, Span, StateCopy,
+    Token, Want,
+};
 
 impl Plan {
     /// Refuses a batch that would lead a kernel outside its buffers. `previous_outputs` counts the outputs of the
@@ -15,6 +18,7 @@ impl Plan {
         self.check_spans(graph, batch)?;
         check_tokens(graph, batch, previous_outputs)?;
         check_results(graph, batch)?;
+        check_adjustments(graph, batch, previous_outputs)?;
         for copy in &batch.copies {
             match *copy {
                 StateCopy::Block { pool, from, to } => self.check_block(pool, from.max(to))?,
@@ -114,5 +118,21 @@ fn check_results(graph: &GraphPlan, batch: &Batch) -> Result<()> {
         let is_own = read.graph == batch.graph && read.index < graph.outputs.len();
         ensure!(is_own, "a step can read only the outputs of the graph that it runs");
     }
+    Ok(())
+}
+
+fn check_adjustments(graph: &GraphPlan, batch: &Batch, previous_outputs: usize) -> Result<()> {
+    let vocab = graph.logits.map_or(0, |logits| logits.width);
+    let mut total = 0;
+    for adjustments in batch.draws().filter_map(|sampling| sampling.adjustments.as_ref()) {
+        if let Some(index) = adjustments.pending {
+            ensure!(index < previous_outputs, "the step before had no output {index}");
+        }
+        if let Some(last) = adjustments.tokens().last() {
+            ensure!((last.token as usize) < vocab, "token id {} is outside 0..{vocab}", last.token);
+        }
+        total += adjustments.tokens().len();
+    }
+    ensure!(total <= MAX_ADJUSTED_TOKENS, "a step adjusts at most {MAX_ADJUSTED_TOKENS} logits, not {total}");
     Ok(())
 }

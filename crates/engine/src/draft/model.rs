@@ -155,7 +155,7 @@ impl DraftModel {
             }
             let rows = self.runner.feed(&mut follower.lease, backlog[..chunk].iter().copied().map(Token::Id));
             if chunk == backlog.len() {
-                let sampling = request.sampler.sampling(request.tokens.len());
+                let sampling = request.sampler.draft_sampling(request.tokens.len());
                 self.add_draw(rows.end - 1, &sampling);
                 draws.push(PendingDraw { owner, sampling });
             }
@@ -180,7 +180,7 @@ impl DraftModel {
             let rows = self.runner.feed(lease, draft.last().copied().map(Token::Id).into_iter());
             // With the noise that the model will use, the two models mostly draw alike. The mask is not known
             // yet.
-            let sampling = Sampling { mask: None, ..request.sampler.sampling(lease.computed()) };
+            let sampling = Sampling { mask: None, ..request.sampler.draft_sampling(lease.computed()) };
             self.add_draw(rows.start, &sampling);
             draws.push(PendingDraw { owner, sampling });
         }
@@ -188,8 +188,11 @@ impl DraftModel {
     }
 
     fn add_draw(&mut self, row: usize, sampling: &Sampling) {
-        let want =
-            if self.runner.can_sample(sampling) { Want::Token(sampling.clone()) } else { Want::Logits };
+        let want = if self.runner.can_sample(std::slice::from_ref(sampling)) {
+            Want::Token(sampling.clone())
+        } else {
+            Want::Logits
+        };
         self.runner.add_output(row, want);
     }
 
@@ -200,12 +203,11 @@ impl DraftModel {
         let mut extended = Vec::new();
         for (pending, result) in draws.iter().zip(self.runner.collect()?) {
             let token = match result {
-                StepResult::Token(token) => Some(token),
                 StepResult::Logits(mut logits) if all_finite(&logits) => {
                     draw(&mut logits, &pending.sampling, &mut self.scratch)
                 }
                 // A draft model that fails to give a token costs only the draft.
-                StepResult::Logits(_) | StepResult::NoToken | StepResult::Rows(_) => None,
+                other => other.token(),
             };
             if let Some(token) = token {
                 sequences[pending.owner].follower.draft.push(token);

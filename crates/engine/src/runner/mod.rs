@@ -20,9 +20,13 @@ mod snapshots;
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use celer_core::{Batch, KernelChoice, Limits, Output, Program, Sampling, Span, StepResult, Token, Want};
+use celer_core::{
+    Batch, KernelChoice, Limits, MAX_ADJUSTED_TOKENS, Output, Program, Sampling, Span, StepResult, Token,
+    Want,
+};
 
 use self::block_allocator::BlockAllocator;
 pub(crate) use self::lease::Lease;
@@ -46,6 +50,10 @@ pub(crate) struct Runner {
 
     /// The step that is being built.
     batch: Batch,
+    /// The adjusted tokens of all its draws.
+    adjusted_tokens: usize,
+    /// The step that has been started and waits for its masks. It is empty at other times.
+    started: Batch,
     /// The spans of earlier batches, which are kept so that their block tables need no new allocations.
     spare_spans: Vec<Span>,
     /// The number of outputs in each step that has been submitted and not yet collected, oldest first.
@@ -77,6 +85,8 @@ impl Runner {
             short_limit: states.short_limit,
             limits,
             batch: Batch::default(),
+            adjusted_tokens: 0,
+            started: Batch::default(),
             spare_spans: Vec::new(),
             uncollected: VecDeque::new(),
         })
@@ -95,9 +105,12 @@ impl Runner {
         &mut *self.program
     }
 
-    /// Whether the program can make this draw itself. If it can't, the host must ask for the logits.
-    pub(crate) fn can_sample(&self, sampling: &Sampling) -> bool {
-        self.program.can_sample(sampling)
+    /// Whether the program can make these draws itself in this batch. If it can't, the host must ask for the
+    /// logits.
+    pub(crate) fn can_sample(&self, draws: &[Sampling]) -> bool {
+        let adjusted_tokens: usize = draws.iter().map(|sampling| sampling.adjusted_tokens().len()).sum();
+        self.adjusted_tokens + adjusted_tokens <= MAX_ADJUSTED_TOKENS
+            && draws.iter().all(|sampling| self.program.can_sample(sampling))
     }
 
     /// The most sequences in a step, such that each can have a row and an output.
@@ -148,17 +161,45 @@ impl Runner {
 
     /// Asks for a result at one row of the batch. Results come back in the order of these calls.
     pub(crate) fn add_output(&mut self, row: usize, want: Want) {
+        if let Want::Token(sampling) = &want {
+            self.adjusted_tokens += sampling.adjusted_tokens().len();
+        }
         self.batch.outputs.push(Output { row, want });
     }
 
     /// Starts the batch, which must have a token, and begins an empty one.
     pub(crate) fn submit(&mut self) -> Result<()> {
-        self.program.submit(&self.batch)?;
-        self.uncollected.push_back(self.batch.outputs.len());
-        self.batch.copies.clear();
-        self.batch.tokens.clear();
-        self.batch.outputs.clear();
-        self.spare_spans.append(&mut self.batch.spans);
+        self.close_batch();
+        self.submit_started()
+    }
+
+    /// Lets the batch run up to its draws, and begins an empty one. The step is not submitted until
+    /// [`submit_started`](Self::submit_started), which must come before any other.
+    pub(crate) fn start_without_masks(&mut self) -> Result<()> {
+        self.close_batch();
+        self.program.start_without_masks(&self.started)
+    }
+
+    fn close_batch(&mut self) {
+        std::mem::swap(&mut self.batch, &mut self.started);
+        self.batch.kernel_choice = self.started.kernel_choice;
+        self.adjusted_tokens = 0;
+    }
+
+    /// Gives an output of the started step its mask, unless the host is to make that draw.
+    pub(crate) fn set_started_mask(&mut self, output: usize, mask: Option<Arc<[u32]>>) {
+        if let Want::Token(sampling) = &mut self.started.outputs[output].want {
+            sampling.mask = mask;
+        }
+    }
+
+    pub(crate) fn submit_started(&mut self) -> Result<()> {
+        self.program.submit(&self.started)?;
+        self.uncollected.push_back(self.started.outputs.len());
+        self.started.copies.clear();
+        self.started.tokens.clear();
+        self.started.outputs.clear();
+        self.spare_spans.append(&mut self.started.spans);
         Ok(())
     }
 

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use anyhow::Result;
 
 /// Limits a reply to a language, such as a grammar's.
+///
+/// After the first mask, it runs on other threads than the engine's, while the model computes the next logits.
 pub trait Constraint: Send {
     /// The tokens that may come next. Token `t` is bit `t % 32` of word `t / 32`, and `None` allows every
     /// token.
@@ -14,7 +16,7 @@ pub trait Constraint: Send {
     /// Moves past a token that the last mask allowed. The token that ends a reply is not reported.
     fn accept(&mut self, token: u32) -> Result<()>;
 
-    /// Whether the last mask holds for all the rest of the reply. Steps then need not wait for each other.
+    /// Whether the last mask holds for all the rest of the reply. No step then has to wait for another mask.
     fn is_fixed(&self) -> bool {
         false
     }

@@ -12,8 +12,11 @@ use super::logits::{greatest, kth_greatest};
 const MAX_NOISE: f32 = 16.7;
 
 /// The token that is drawn, or `None` if none is allowed. It overwrites `logits`, and `scratch` is working
-/// space.
+/// space. The host has seen every token before, so the adjustments have no pending one.
 pub(crate) fn draw(logits: &mut [f32], sampling: &Sampling, scratch: &mut Vec<f32>) -> Option<u32> {
+    if let Some(adjustments) = &sampling.adjustments {
+        adjustments.apply(logits);
+    }
     if sampling.mask.is_some() {
         apply_mask(logits, sampling);
     }
@@ -168,7 +171,8 @@ mod tests {
             key: u64,
             mask in prop::option::of(prop::collection::vec(any::<u32>(), 0..8)),
         ) {
-            let sampling = Sampling { temperature, top_k, top_p, min_p, key, mask: mask.map(Into::into) };
+            let mask = mask.map(Into::into);
+            let sampling = Sampling { temperature, top_k, top_p, min_p, key, mask, ..Sampling::GREEDY };
             let drawn = draw(&mut logits.clone(), &sampling, &mut Vec::new());
             prop_assert_eq!(drawn, draw_by_sorting(&logits, &sampling));
         }

@@ -4,6 +4,7 @@ mod constraint;
 mod draw;
 mod logits;
 mod logprobs;
+mod masks;
 mod options;
 mod sampler;
 
@@ -11,5 +12,6 @@ pub use self::constraint::{Constraint, NothingAllowed};
 pub(crate) use self::draw::draw;
 pub(crate) use self::logits::{NOT_FINITE, all_finite};
 pub use self::logprobs::Logprobs;
+pub(crate) use self::masks::{MaskThreads, Masks};
 pub use self::options::SamplingOptions;
 pub(crate) use self::sampler::Sampler;

@@ -1,6 +1,7 @@
 //! The sampling settings that a caller gives.
 
 use anyhow::{Result, ensure};
+use celer_core::Penalties;
 
 /// How tokens are drawn. Biases apply first, then penalties, and then the rest in the order of the fields.
 #[derive(Clone, Debug, PartialEq)]
@@ -46,7 +47,15 @@ impl Default for SamplingOptions {
 impl SamplingOptions {
     /// Whether a repetition, presence or frequency penalty applies.
     pub fn has_penalties(&self) -> bool {
-        self.repetition_penalty != 1.0 || self.presence_penalty != 0.0 || self.frequency_penalty != 0.0
+        self.penalties() != Penalties::NONE
+    }
+
+    pub(super) fn penalties(&self) -> Penalties {
+        Penalties {
+            repetition: self.repetition_penalty,
+            presence: self.presence_penalty,
+            frequency: self.frequency_penalty,
+        }
     }
 
     /// Refuses values that describe no distribution.

@@ -10,6 +10,7 @@
 mod admission;
 mod budget;
 mod fairness;
+mod masks;
 mod plan;
 mod queue;
 mod repeatability;
@@ -46,6 +47,19 @@ pub(crate) struct ScheduledStep {
     recipients: Vec<Recipient>,
     /// The host must see this step's results before it plans the next step.
     pub(crate) is_blocking: bool,
+    /// The outputs whose masks are still to be supplied. Until they are, the step can only be started.
+    late_masks: Vec<LateMask>,
+}
+
+impl ScheduledStep {
+    pub(crate) fn lacks_masks(&self) -> bool {
+        !self.late_masks.is_empty()
+    }
+}
+
+struct LateMask {
+    id: RequestId,
+    output: usize,
 }
 
 struct Recipient {

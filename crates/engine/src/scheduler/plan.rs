@@ -3,7 +3,7 @@
 use anyhow::Result;
 use celer_core::KernelChoice;
 
-use super::{Recipient, ScheduledStep, Scheduler};
+use super::{LateMask, Recipient, ScheduledStep, Scheduler};
 use crate::task::TaskKind;
 
 /// How much of a step one task may take.
@@ -158,6 +158,9 @@ impl Scheduler {
         let outputs = self.runner.batch_outputs() - first_output;
         if outputs > 0 {
             step.recipients.push(Recipient { id: task.sequence.id, outputs });
+            if task.has_late_mask() {
+                step.late_masks.push(LateMask { id: task.sequence.id, output: first_output });
+            }
         }
         true
     }

@@ -1,12 +1,14 @@
 //! Generation: continuing a prompt one token at a time, or several at a time when draft tokens are accepted.
 
+use std::sync::Arc;
+
 use anyhow::Result;
-use celer_core::{StepResult, Token, Want};
+use celer_core::{Sampling, StepResult, Token, Want};
 
 use crate::draft::{Acceptance, DraftRequest};
 use crate::event::{Event, FinishReason, Update};
 use crate::runner::Runner;
-use crate::sampling::Sampler;
+use crate::sampling::{Logprobs, Sampler};
 use crate::sequence::Sequence;
 
 pub(crate) struct GenerationTask {
@@ -55,6 +57,7 @@ impl GenerationTask {
         if max_tokens == 0 || !runner.is_valid_at(&sequence.lease, sequence.len() + max_tokens) {
             return None;
         }
+        self.sampler.wait_for_mask();
         Some(DraftRequest {
             id: sequence.id,
             tokens: &sequence.tokens,
@@ -84,16 +87,26 @@ impl GenerationTask {
             return false;
         }
 
-        let on_device = self.can_sample_on_device(sequence, runner);
-        let is_blocking = !on_device || self.sampler.is_constrained();
+        let draws = self.device_draws(sequence, runner);
+        let is_blocking = draws.is_none();
         self.pending_output = runner.batch_outputs();
+        let mut draws = draws.into_iter().flatten();
         let last_own_row = rows.start + chunk - 1;
-        for (row, position) in (last_own_row..rows.end).zip(sequence.len()..) {
-            let want = if on_device { Want::Token(self.sampler.sampling(position)) } else { Want::Logits };
-            runner.add_output(row, want);
+        for row in last_own_row..rows.end {
+            runner.add_output(row, draws.next().map_or(Want::Logits, Want::Token));
         }
         sequence.pending_tokens += 1;
         is_blocking
+    }
+
+    /// Whether the mask of the token that it has just scheduled is still to be [supplied](Self::next_mask).
+    pub(crate) fn has_late_mask(&self) -> bool {
+        self.sampler.is_constrained()
+    }
+
+    /// Waits for the mask of its next token. An error must end the task.
+    pub(crate) fn next_mask(&mut self) -> Result<Option<Arc<[u32]>>> {
+        self.sampler.next_mask()
     }
 
     /// Finds memory for the draft tokens, and drops those that can't be verified.
@@ -105,12 +118,15 @@ impl GenerationTask {
         self.draft.truncate(if can_rewind { fitting } else { 0 });
     }
 
-    fn can_sample_on_device(&self, sequence: &Sequence, runner: &Runner) -> bool {
+    /// The draws after its own last token and after each draft token, unless the host must make them.
+    fn device_draws(&self, sequence: &Sequence, runner: &Runner) -> Option<Vec<Sampling>> {
         // The mask that follows a draft token is not known until that token has been accepted.
-        let lacks_masks = self.sampler.is_constrained() && !self.draft.is_empty();
-        !self.sampler.needs_logits()
-            && !lacks_masks
-            && runner.can_sample(&self.sampler.sampling(sequence.len()))
+        if self.sampler.is_constrained() && !self.draft.is_empty() {
+            return None;
+        }
+        let pending = (sequence.pending_tokens > 0).then_some(self.pending_output);
+        let draws = self.sampler.device_draws(sequence.len(), pending, &self.draft);
+        runner.can_sample(&draws).then_some(draws)
     }
 
     /// Takes one result for the sequence's own last token, and one for each draft token after it.
@@ -124,7 +140,7 @@ impl GenerationTask {
     ) -> Result<Option<FinishReason>> {
         sequence.pending_tokens -= 1;
         sequence.usage.drafted_tokens += self.draft.len();
-        let outcome = self.verify(sequence, results, scratch, events);
+        let outcome = self.verify(sequence, results, runner.vocab(), scratch, events);
         if !self.draft.is_empty() {
             // This forgets the rejected draft tokens. The newest token has yet to be fed.
             runner.rewind(&mut sequence.lease, sequence.tokens.len() - 1);
@@ -139,11 +155,12 @@ impl GenerationTask {
         &mut self,
         sequence: &mut Sequence,
         results: impl Iterator<Item = StepResult>,
+        vocab: usize,
         scratch: &mut Vec<f32>,
         events: &mut Vec<Event>,
     ) -> Result<Option<FinishReason>> {
         for (index, result) in results.enumerate() {
-            let finish = self.append_token(sequence, result, scratch, events)?;
+            let finish = self.append_token(sequence, result, vocab, scratch, events)?;
             let Some(draft_token) = self.draft.get(index) else { return Ok(finish) };
             let is_accepted = sequence.tokens.last() == Some(draft_token);
             self.acceptance.record(is_accepted);
@@ -160,13 +177,17 @@ impl GenerationTask {
         &mut self,
         sequence: &mut Sequence,
         result: StepResult,
+        vocab: usize,
         scratch: &mut Vec<f32>,
         events: &mut Vec<Event>,
     ) -> Result<Option<FinishReason>> {
         let (token, logprobs) = match result {
             StepResult::Token(token) => (token, None),
+            StepResult::TokenWithLogprobs { token, logprob, top } => {
+                (token, Some(Logprobs { chosen: logprob, top }))
+            }
             StepResult::Logits(logits) => self.sampler.choose(logits, sequence.tokens.len(), scratch)?,
-            StepResult::NoToken => return Err(self.sampler.why_no_token()),
+            StepResult::NoToken => return Err(self.sampler.why_no_token(sequence.tokens.len(), vocab)),
             StepResult::Rows(_) => anyhow::bail!("the backend gave rows where a token was wanted"),
         };
         sequence.tokens.push(token);
@@ -179,7 +200,7 @@ impl GenerationTask {
         if sequence.tokens.len() == self.max_length {
             return Ok(Some(FinishReason::Length));
         }
-        self.sampler.advance(token)?;
+        self.sampler.advance(token);
         Ok(None)
     }
 }

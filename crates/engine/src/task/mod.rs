@@ -83,6 +83,11 @@ impl Task {
         }
     }
 
+    /// Whether the output that it has just scheduled still lacks its mask.
+    pub(crate) fn has_late_mask(&self) -> bool {
+        matches!(&self.kind, TaskKind::Generation(generation) if generation.has_late_mask())
+    }
+
     /// Turns the results of its outputs into events, and returns why it has finished, if it has. An error
     /// ends only this task. `scratch` saves an allocation.
     pub(crate) fn deliver(

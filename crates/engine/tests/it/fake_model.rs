@@ -156,11 +156,16 @@ pub(crate) fn draw(logits: &[f32], sampling: &Sampling) -> Option<u32> {
     if !logits.iter().all(|logit| logit.is_finite()) {
         return None;
     }
+    let mut logits = logits.to_vec();
+    if let Some(adjustments) = &sampling.adjustments {
+        adjustments.apply(&mut logits);
+    }
     let score = |token: u32| match sampling.temperature {
         0.0 => logits[token as usize],
         temperature => logits[token as usize] / temperature + sampling.noise(token),
     };
-    let allowed = (0..VOCAB as u32).filter(|&token| sampling.allows(token));
+    let allowed =
+        (0..VOCAB as u32).filter(|&token| sampling.allows(token) && logits[token as usize].is_finite());
     allowed.min_by(|&a, &b| score(b).total_cmp(&score(a)))
 }
 

@@ -9,6 +9,7 @@ use celer_core::{
     BATCH_INVARIANT_ROWS, BLOCK_TOKENS, Batch, KernelChoice, Limits, Program, Sampling, Span, StateCopy,
     StepResult, Token, Want,
 };
+use celer_engine::Logprobs;
 
 use crate::fake_model::{FakeModel, FakeState, draw};
 
@@ -26,6 +27,12 @@ impl StepLog {
     }
 }
 
+/// A step that has run up to its draws.
+struct StartedStep {
+    tokens: Vec<Token>,
+    logits: Vec<Vec<f32>>,
+}
+
 pub(crate) struct FakeProgram {
     model: FakeModel,
     limits: Limits,
@@ -34,12 +41,21 @@ pub(crate) struct FakeProgram {
     /// The results of the step that was submitted last, which [`Token::Chosen`] refers to.
     last_results: Vec<StepResult>,
     uncollected: VecDeque<Vec<StepResult>>,
+    started: Option<StartedStep>,
 }
 
 impl FakeProgram {
     pub(crate) fn new(model: FakeModel, limits: Limits, log: StepLog) -> Self {
         let state = FakeState::new(&limits.blocks, limits.slots);
-        Self { model, limits, state, log, last_results: Vec::new(), uncollected: VecDeque::new() }
+        Self {
+            model,
+            limits,
+            state,
+            log,
+            last_results: Vec::new(),
+            uncollected: VecDeque::new(),
+            started: None,
+        }
     }
 
     /// A device runs a step's rows together, so no sequence may write a block that another uses.
@@ -85,31 +101,14 @@ impl FakeProgram {
         }
     }
 
-    fn token_id(&self, token: Token) -> u32 {
-        match token {
-            Token::Id(id) => id,
-            Token::Chosen(output) => match self.last_results[output] {
-                StepResult::Token(id) => id,
-                StepResult::NoToken | StepResult::Rows(_) => 0,
-                StepResult::Logits(_) => panic!("output {output} chose no token"),
-            },
-        }
+    /// The token that an output of the last step chose, unless it found none.
+    fn chosen(&self, output: usize) -> Option<u32> {
+        let result = &self.last_results[output];
+        assert!(!matches!(result, StepResult::Logits(_)), "output {output} chose no token");
+        result.token()
     }
 
-    fn answer(&self, want: &Want, logits: &[f32]) -> StepResult {
-        match want {
-            Want::Nothing => panic!("the engine selects a row only for its result"),
-            Want::Logits => StepResult::Logits(logits.to_vec()),
-            Want::Token(sampling) => {
-                assert!(self.can_sample(sampling));
-                draw(logits, sampling).map_or(StepResult::NoToken, StepResult::Token)
-            }
-        }
-    }
-}
-
-impl Program for FakeProgram {
-    fn submit(&mut self, batch: &Batch) -> Result<()> {
+    fn run_up_to_draws(&mut self, batch: &Batch) -> StartedStep {
         self.assert_valid(batch);
         self.log.record(batch);
         for &copy in &batch.copies {
@@ -118,18 +117,52 @@ impl Program for FakeProgram {
         let mut logits = Vec::new();
         for (row, (span, position)) in batch.rows().enumerate() {
             assert!(span.rows.contains(&row) && position < self.limits.context);
-            let token = self.token_id(batch.tokens[row]);
-            logits.push(self.model.forward(
-                token,
-                position,
-                span,
-                self.model.rounding(batch),
-                &mut self.state,
-            ));
+            let token = match batch.tokens[row] {
+                Token::Id(id) => id,
+                Token::Chosen(output) => self.chosen(output).unwrap_or(0),
+            };
+            let rounding = self.model.rounding(batch);
+            logits.push(self.model.forward(token, position, span, rounding, &mut self.state));
         }
+        StartedStep { tokens: batch.tokens.clone(), logits }
+    }
+
+    fn answer(&self, want: &Want, logits: &[f32]) -> StepResult {
+        match want {
+            Want::Nothing => panic!("the engine selects a row only for its result"),
+            Want::Logits => StepResult::Logits(logits.to_vec()),
+            Want::Token(sampling) => self.sample(sampling.clone(), logits),
+        }
+    }
+
+    fn sample(&self, mut sampling: Sampling, logits: &[f32]) -> StepResult {
+        assert!(self.can_sample(&sampling));
+        if let Some(adjustments) = &mut sampling.adjustments
+            && let Some(token) = adjustments.pending.and_then(|output| self.chosen(output))
+        {
+            adjustments.add_to_reply(token);
+        }
+        let Some(token) = draw(logits, &sampling) else { return StepResult::NoToken };
+        let Some(count) = sampling.top_logprobs else { return StepResult::Token(token) };
+        let Logprobs { chosen, top, .. } = Logprobs::of(logits, token, count);
+        StepResult::TokenWithLogprobs { token, logprob: chosen, top }
+    }
+}
+
+impl Program for FakeProgram {
+    fn submit(&mut self, batch: &Batch) -> Result<()> {
+        let StartedStep { tokens, logits } =
+            self.started.take().unwrap_or_else(|| self.run_up_to_draws(batch));
+        assert_eq!(tokens, batch.tokens, "another step was started");
         self.last_results =
             batch.outputs.iter().map(|output| self.answer(&output.want, &logits[output.row])).collect();
         self.uncollected.push_back(self.last_results.clone());
+        Ok(())
+    }
+
+    fn start_without_masks(&mut self, batch: &Batch) -> Result<()> {
+        assert!(self.started.is_none(), "a step has been started already");
+        self.started = Some(self.run_up_to_draws(batch));
         Ok(())
     }
 

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 
 use celer_core::Limits;
 use celer_engine::{
-    Drafter, EngineCore, FinishReason, Options, Request, RequestId, ScoreRequest, Stats, Update, Usage,
+    Drafter, EngineCore, FinishReason, Logprobs, Options, Request, RequestId, ScoreRequest, Stats, Update,
+    Usage,
 };
 
 use crate::fake_model::{FakeModel, VOCAB};
@@ -17,7 +18,7 @@ const MAX_STEPS: usize = 100_000;
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Outcome {
     pub(crate) tokens: Vec<u32>,
-    pub(crate) logprobs: Vec<f32>,
+    pub(crate) logprobs: Vec<Logprobs>,
     pub(crate) logits: Vec<Vec<f32>>,
     pub(crate) end: Option<Result<FinishReason, String>>,
     pub(crate) usage: Usage,
@@ -102,7 +103,7 @@ impl Harness {
             match event.update {
                 Update::Token { token, logprobs } => {
                     outcome.tokens.push(token);
-                    outcome.logprobs.extend(logprobs.map(|logprobs| logprobs.chosen));
+                    outcome.logprobs.extend(logprobs);
                 }
                 Update::Logits { position, logits } => {
                     assert_eq!(position, outcome.logits.len(), "each position must come once, in order");

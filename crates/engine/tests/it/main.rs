@@ -1,5 +1,6 @@
 //! Tests of the engine against a fake model, whose logits depend on exactly the state that it reads.
 
+mod constraints;
 mod drafting;
 mod fairness;
 mod fake_model;

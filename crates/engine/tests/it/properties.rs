@@ -1,33 +1,13 @@
 //! Whatever the load, the memory and the drafter, each request gets what it would get alone.
 
-use std::sync::Arc;
-
-use anyhow::Result;
 use celer_core::{Limits, Sampling};
-use celer_engine::{Constraint, Drafter, FinishReason, Repeatability, Request, RequestId, ScoreRequest};
+use celer_engine::{Drafter, FinishReason, Repeatability, Request, RequestId, ScoreRequest};
 use proptest::prelude::*;
 use proptest::sample::select;
 
+use crate::constraints::{Afterwards, Alternating};
 use crate::fake_model::{FakeModel, draw, prompt};
 use crate::harness::{Harness, Outcome, run_alone_in_context};
-
-/// Allows even and odd tokens in turn.
-struct Alternating {
-    parity: u32,
-}
-
-impl Constraint for Alternating {
-    fn mask(&mut self) -> Result<Option<Arc<[u32]>>> {
-        const EVEN_TOKENS: u32 = 0b1_0101_0101;
-        Ok(Some([EVEN_TOKENS << self.parity].into()))
-    }
-
-    fn accept(&mut self, token: u32) -> Result<()> {
-        assert_eq!(token % 2, self.parity);
-        self.parity ^= 1;
-        Ok(())
-    }
-}
 
 /// What sets a client's request apart from a plain greedy one.
 #[derive(Clone, Copy, Debug)]
@@ -37,10 +17,15 @@ enum Style {
     Penalized,
     WithLogprobs,
     Constrained,
+    ConstrainedAtFirst(Afterwards),
+    /// It is sampled and constrained, with every penalty, biases and log-probabilities.
+    Everything,
     WithEndTokens,
     Uncached,
     Salted,
-    Scoring { chunk_size: usize },
+    Scoring {
+        chunk_size: usize,
+    },
 }
 
 #[derive(Clone, Debug)]
@@ -68,7 +53,17 @@ impl Client {
             Style::Sampled => request.sampling.temperature = 0.8,
             Style::Penalized => request.sampling.frequency_penalty = 0.1,
             Style::WithLogprobs => request.logprobs = Some(1),
-            Style::Constrained => request.constraint = Some(Box::new(Alternating { parity: 0 })),
+            Style::Constrained => request.constraint = Some(Alternating::for_ever()),
+            Style::ConstrainedAtFirst(then) => request.constraint = Some(Alternating::boxed(5, then)),
+            Style::Everything => {
+                request.sampling.temperature = 0.5;
+                request.sampling.repetition_penalty = 1.2;
+                request.sampling.presence_penalty = 0.7;
+                request.sampling.frequency_penalty = 0.05;
+                request.sampling.logit_bias = vec![(4, 1.0), (3, f32::NEG_INFINITY), (4, -0.5)];
+                request.logprobs = Some(3);
+                request.constraint = Some(Alternating::boxed(20, Afterwards::KeepsItsMask));
+            }
             Style::WithEndTokens => request.end_tokens = vec![7, 9],
             Style::Uncached => request.reuse_prefix = false,
             Style::Salted => request.cache_salt = "salt".into(),
@@ -107,13 +102,16 @@ fn style() -> impl Strategy<Value = Style> {
         Style::Penalized,
         Style::WithLogprobs,
         Style::Constrained,
+        Style::ConstrainedAtFirst(Afterwards::KeepsItsMask),
+        Style::ConstrainedAtFirst(Afterwards::Fails),
+        Style::Everything,
         Style::Uncached,
         Style::Salted,
     ];
     prop_oneof![
         4 => Just(Style::Greedy),
         2 => Just(Style::WithEndTokens),
-        6 => select(rare_styles),
+        9 => select(rare_styles),
         2 => select(vec![1, 5, usize::MAX]).prop_map(|chunk_size| Style::Scoring { chunk_size }),
     ]
 }

@@ -110,7 +110,14 @@ fn penalties_and_biases_move_the_logits_as_defined() {
         let best = allowed.min_by(|&a, &b| score(b).total_cmp(&score(a))).unwrap();
         tokens.push(best);
     }
-    assert_eq!(run_alone(&model, request(sampling, 60)).tokens, tokens[PROMPT_LENGTH..]);
+    assert_eq!(run_alone(&model, request(sampling.clone(), 60)).tokens, tokens[PROMPT_LENGTH..]);
+
+    // A device makes the same draws, and from the third on it makes them before the host has seen the last.
+    let mut harness = Harness::plain(16, 1, 4);
+    let outcome = harness.run(Request { logprobs: Some(2), ..request(sampling, 60) });
+    assert_eq!(outcome.tokens, tokens[PROMPT_LENGTH..]);
+    assert_eq!(outcome.logprobs.len(), 60);
+    assert_eq!(harness.stats().pipelined_steps, 58);
 }
 
 #[test]
