@@ -11,7 +11,7 @@ pub struct DeviceStep {
     pub shape: StepShape,
     /// A `Row` for each token. This is also the start of the table.
     pub rows: Address,
-    /// The index of each row that belongs to a short span.
+    /// The index of each row that belongs to a short span, from the latest position to the earliest.
     pub short_rows: Address,
     /// The first row and the row count of each run of a long span.
     pub runs: Address,

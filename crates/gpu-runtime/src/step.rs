@@ -7,6 +7,9 @@
 //!   token
 //! ```
 
+use std::cmp::Reverse;
+use std::mem::offset_of;
+
 use celer_core::{BLOCK_TOKENS, Batch, GraphId, KernelChoice, Plan, Rows, Sampling, Span, Token, Want};
 
 use crate::draws::{self, Draw};
@@ -159,6 +162,7 @@ pub fn encode(plan: &Plan, batch: &Batch, shape: StepShape, words: &mut [u32]) -
     for span in &batch.spans {
         encoder.add_span(span, &batch.tokens, shape.is_short(span.rows.len()));
     }
+    encoder.sort_short_rows(shape);
     let greedy = Sampling::GREEDY;
     for output in &batch.outputs {
         let sampling = match &output.want {
@@ -208,6 +212,13 @@ impl Encoder<'_> {
                 self.next.runs += RUN_WORDS;
             }
         }
+    }
+
+    /// Puts the rows that have the most keys first, so that a GPU does not end up waiting for one that it began last.
+    fn sort_short_rows(&mut self, shape: StepShape) {
+        const POSITION_WORD: usize = offset_of!(Row, position) / size_of::<u32>();
+        let (rows, rest) = self.words.split_at_mut(shape.sections().short_rows);
+        rest[..shape.short_rows].sort_by_key(|&row| Reverse(rows[row as usize * ROW_WORDS + POSITION_WORD]));
     }
 
     fn add_output(&mut self, row: usize, sampling: &Sampling, vocab: usize) {

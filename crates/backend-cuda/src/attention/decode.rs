@@ -24,7 +24,7 @@ const SPLIT_BYTES: usize = 64;
 kernel_struct! {
     struct DecodeAttentionArgs {
         rows: Address as "const Row*",
-        /// The indices of the rows of short spans, or null if the step has no others.
+        /// The indices of the rows of short spans, or null to take all the step's rows in order.
         short_rows: Address as "const u32*",
         /// How many of those there are.
         row_count: i32,
@@ -88,10 +88,12 @@ impl Decode {
             KernelChoice::Decode => FIXED_SPLITS,
             _ => self.splitting.splits(rows),
         };
+        // A few rows gain less from the list's order than they lose by the wait for it.
+        let needs_list = step.shape.runs > 0 || rows > BATCH_INVARIANT_ROWS;
         let inputs = &problem.inputs;
         let args = DecodeAttentionArgs {
             rows: step.rows,
-            short_rows: if step.shape.runs == 0 { Address::NULL } else { step.short_rows },
+            short_rows: if needs_list { step.short_rows } else { Address::NULL },
             row_count: rows as i32,
             max_splits: splits as i32,
             rope: inputs.rope,
