@@ -42,8 +42,9 @@ DEVICE u32 odd_bytes_to_bf16x2(u32 word) {
     return even_bytes_to_bf16x2(word >> 8);
 }
 
-// The warp has Q_TILES tiles of 16 queries, and takes TILE_KEYS keys at a time.
-template <int Q_TILES, int TILE_KEYS>
+// The warp has Q_TILES tiles of 16 queries, and takes TILE_KEYS keys at a time. If HALVES is 1, only the
+// first 8 queries of a tile are wanted, and the others have no softmax.
+template <int Q_TILES, int TILE_KEYS, int HALVES = 2>
 struct FlashAttention {
     static constexpr int SCORE_FRAGMENTS = TILE_KEYS / MMA_N;
     static constexpr int OUTPUT_FRAGMENTS = KEY_DIM / MMA_N;
@@ -111,11 +112,11 @@ struct FlashAttention {
         memset(scores, 0, sizeof(scores));
 #pragma unroll
         for (int dim = 0; dim < KEY_DIM; dim += MMA_K) {
-            u32 q[Q_TILES][A_REGISTERS];
+            u32 q[Q_TILES][A_REGISTERS] = {};
 #pragma unroll
             for (int tile = 0; tile < Q_TILES; tile++) {
 #pragma unroll
-                for (int half = 0; half < 2; half++) {
+                for (int half = 0; half < HALVES; half++) {
                     const bf16* query = query_at(fragment_row(lane, half)) + tile * MMA_M * Q_PITCH;
                     const uint2 elements = *(const uint2*)(query + dim + lane % QUAD_LANES * LANE_DIMS);
                     q[tile][half] = __byte_perm(elements.x, elements.y, LOW_HALVES);
@@ -154,7 +155,7 @@ struct FlashAttention {
 #pragma unroll
         for (int tile = 0; tile < Q_TILES; tile++) {
 #pragma unroll
-            for (int half = 0; half < 2; half++) {
+            for (int half = 0; half < HALVES; half++) {
                 update_row(tile, half, scale);
             }
         }
@@ -268,7 +269,7 @@ private:
 #pragma unroll
             for (int i = 0; i < A_REGISTERS; i++) {
                 const float* pair = scores[tile][2 * step + i / 2] + i % 2 * 2;
-                p[tile][i] = to_bf16x2(pair[0], pair[1]);
+                p[tile][i] = i % 2 < HALVES ? to_bf16x2(pair[0], pair[1]) : 0;
             }
         }
     }
@@ -289,7 +290,7 @@ private:
 #pragma unroll
             for (int n = 0; n < SCORE_FRAGMENTS; n++) {
 #pragma unroll
-                for (int i = 0; i < C_REGISTERS; i++) {
+                for (int i = 0; c_half(i) < HALVES; i++) {
                     const int query = tile * MMA_M + fragment_row(lane_id(), c_half(i));
                     const int key = n * MMA_N + c_column(lane_id(), i);
                     visit(scores[tile][n][i], query, key);

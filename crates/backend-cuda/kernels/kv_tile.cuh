@@ -44,18 +44,22 @@ struct CachedRows {
     template <int ROWS, int THREADS>
     DEVICE void copy_to(KV* tile, int first, int last) const {
         constexpr int ROW_VECTORS = KEY_DIM / KV_VECTOR_LEN;
-        constexpr int VECTORS = ROWS * ROW_VECTORS;
+        static_assert(ROW_VECTORS <= THREADS);
+        // A thread keeps to one column, so its addresses differ only by constants and take few registers.
+        constexpr int PASS_ROWS = THREADS / ROW_VECTORS;
+        const int thread = threadIdx.x % THREADS;
+        const int first_row = thread / ROW_VECTORS;
+        KV* to = tile + first_row * KV_PITCH + thread % ROW_VECTORS * KV_VECTOR_LEN;
+        const KV* from = elements + thread * KV_VECTOR_LEN;
+        const bool has_column = THREADS % ROW_VECTORS == 0 || first_row < PASS_ROWS;
 #pragma unroll
-        for (int i = 0; i < ceil_div(VECTORS, THREADS); i++) {
-            const int vector = i * THREADS + threadIdx.x % THREADS;
-            const int row = vector / ROW_VECTORS;
-            if (VECTORS % THREADS != 0 && row >= ROWS) break;
-            KV* to = tile + row * KV_PITCH + vector % ROW_VECTORS * KV_VECTOR_LEN;
-            cp_async(to, elements + vector * KV_VECTOR_LEN, row >= first && row <= last);
+        for (int offset = 0; offset < ROWS; offset += PASS_ROWS) {
+            const int row = first_row + offset;
+            if (!has_column || (ROWS % PASS_ROWS != 0 && row >= ROWS)) break;
+            cp_async(to + offset * KV_PITCH, from + offset * KEY_DIM, row >= first && row <= last);
         }
-        const int row = threadIdx.x % THREADS;
-        if (INT8_CACHE && row < ROWS) {
-            cp_async_float(scale_of_row(tile, row), scales + row, row >= first && row <= last);
+        if (INT8_CACHE && thread < ROWS) {
+            cp_async_float(scale_of_row(tile, thread), scales + thread, thread >= first && thread <= last);
         }
     }
 };
