@@ -234,3 +234,25 @@ pub(crate) fn append(words: &mut [u32], end: &mut usize, items: &[u32]) {
     words[*end..][..items.len()].copy_from_slice(items);
     *end += items.len();
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn short_rows_are_listed_from_the_latest_position() {
+        let spans = [(0..1, 40), (1..21, 500), (21..23, 90), (23..24, 7)];
+        let spans = spans.map(|(rows, position)| Span { rows, position, ..Span::default() });
+        let batch = Batch { tokens: vec![Token::Id(0); 24], spans: spans.into(), ..Batch::default() };
+        let shape = StepShape::of(&batch);
+        let sections = shape.sections();
+
+        let mut words = vec![0; sections.tail];
+        let mut encoder = Encoder { words: &mut words, next: sections };
+        for span in &batch.spans {
+            encoder.add_span(span, &batch.tokens, shape.is_short(span.rows.len()));
+        }
+        encoder.sort_short_rows(shape);
+        assert_eq!(words[sections.short_rows..sections.runs], [22, 21, 0, 23]);
+    }
+}
