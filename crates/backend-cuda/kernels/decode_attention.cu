@@ -307,7 +307,8 @@ DEVICE void attend_to_split(const Args& args, int block, SharedMemory& memory) {
     sync_first_threads(THREADS);
     attend_to_tiles(args, split, memory);
     sync_first_threads(THREADS);
-    merge_results(args, split, block, memory);
+    // Reading the split again keeps it out of the registers, which the loop over the tiles fills.
+    merge_results(args, memory.split, block, memory);
 }
 
 #ifdef IN_MEGAKERNEL
