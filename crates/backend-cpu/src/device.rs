@@ -36,6 +36,9 @@ fn open(options: &DeviceOptions) -> Result<Box<dyn Device>> {
         tracing::info!("this processor lacks what the {cap} kernels need; using the {} ones", features[0]);
     }
     features.push(Abilities::REFERENCE);
+    if options.settings.cpu_fp8_inputs && options.precision == Precision::Fast {
+        features.push(Abilities::FP8_INPUTS);
+    }
     let abilities = Abilities {
         kernel_sets: &[SET],
         features,

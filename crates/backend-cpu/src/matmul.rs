@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use celer_core::ops::{self, Activation, Stack};
-use celer_core::{Call, Query, Support, require};
+use celer_core::{Call, Query, Support, require, round_to_fp8};
 
 use crate::matrix::PackedMatrix;
 use crate::reference::elementwise::Norm;
@@ -20,7 +20,8 @@ pub(crate) fn supported(query: &Query) -> Support {
 }
 
 pub(crate) struct LoadedMatmul {
-    pub(crate) norm: Option<Norm>,
+    norm: Option<Norm>,
+    fp8_inputs: bool,
     pub(crate) matrix: Arc<PackedMatrix>,
     bias: Option<Vec<f32>>,
     pub(crate) gate: Option<Activation>,
@@ -33,6 +34,7 @@ impl LoadedMatmul {
         let matmul = call.node.expect(ops::MATMUL)?;
         Ok(Self {
             norm: matmul.input_norm().map(|norm| Norm::load(loader, &norm)).transpose()?,
+            fp8_inputs: loader.abilities.rounds_to_fp8(loader.module.weight(matmul.weight)?.format),
             matrix: loader.matrix(matmul.weight, matmul.stack.matrices())?,
             bias: loader.optional(matmul.bias)?,
             gate: matmul.epilogue.gate,
@@ -67,6 +69,23 @@ impl LoadedMatmul {
                 }
                 items.sort_unstable();
             }
+        }
+    }
+
+    /// Whether an input must be [prepared](Self::prepare) before it is multiplied.
+    pub(crate) fn changes_inputs(&self) -> bool {
+        self.norm.is_some() || self.fp8_inputs
+    }
+
+    /// Applies the norm and then the rounding to FP8, if it has them.
+    #[inline(always)]
+    pub(crate) fn prepare(&self, input: &[f32], prepared: &mut [f32]) {
+        match &self.norm {
+            Some(norm) => norm.apply(input, prepared),
+            None => prepared.copy_from_slice(input),
+        }
+        if self.fp8_inputs {
+            round_to_fp8(prepared);
         }
     }
 

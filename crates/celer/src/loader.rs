@@ -110,6 +110,11 @@ impl Loader {
         self.vocab
     }
 
+    /// Whether the device will round some of the model's activations to FP8.
+    pub fn has_fp8_inputs(&self) -> bool {
+        self.module.has_fp8_inputs(self.device.abilities())
+    }
+
     /// Reads the tokenizer and the chat template.
     pub fn prompter(&self) -> Result<Prompter> {
         Prompter::load(&self.checkpoint, self.options.adapter.as_deref())

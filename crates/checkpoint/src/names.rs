@@ -26,3 +26,8 @@ pub(crate) fn sibling(name: &str, leaf: &str) -> String {
 pub(crate) fn numbered(name: &str, number: usize) -> String {
     name.replace('#', &number.to_string())
 }
+
+/// Whether a tensor or a module belongs to one of the decoder's layers.
+pub(crate) fn is_in_layer(name: &str) -> bool {
+    name.contains(".layers.")
+}

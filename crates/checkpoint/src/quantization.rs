@@ -1,6 +1,6 @@
-//! The ways to quantize that MLX has, and the format that each gives a weight.
+//! The ways to quantize, and the format that each gives a weight.
 //!
-//! The modes are those of
+//! Apart from FP8, the modes are those of
 //! [`mx.quantize`](https://ml-explore.github.io/mlx/build/html/python/_autosummary/mlx.core.quantize.html).
 
 use std::fmt;
@@ -9,10 +9,12 @@ use std::str::FromStr;
 use anyhow::{Context, Result, ensure};
 use celer_core::{Code, DType, Declared, Format, Quantized, Role, ScaleType};
 
+use crate::names::is_in_layer;
+
 pub(crate) const AFFINE_BITS: [u8; 6] = [2, 3, 4, 5, 6, 8];
 pub(crate) const AFFINE_GROUPS: [usize; 3] = [32, 64, 128];
 
-/// One of MLX's ways to quantize.
+/// A way to quantize.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Mode {
@@ -25,6 +27,9 @@ pub enum Mode {
     Mxfp8,
     /// 4-bit floats, with an 8-bit float as the scale of every 16.
     Nvfp4,
+    /// 8-bit floats, with a scale for each group. A GPU with FP8 tensor cores rounds the activations to 8-bit floats
+    /// too. MLX has no such mode.
+    Fp8,
 }
 
 /// The widths and the group sizes that a mode supports.
@@ -36,7 +41,11 @@ struct Choices {
 }
 
 impl Mode {
-    const ALL: [Self; 4] = [Self::Affine, Self::Mxfp4, Self::Mxfp8, Self::Nvfp4];
+    const ALL: [Self; 5] = [Self::Affine, Self::Mxfp4, Self::Mxfp8, Self::Nvfp4, Self::Fp8];
+
+    pub(crate) fn is_in_mlx(self) -> bool {
+        self != Self::Fp8
+    }
 
     fn choices(self) -> Choices {
         match self {
@@ -46,6 +55,7 @@ impl Mode {
             Self::Mxfp4 => Choices { bits: &[4], groups: &[32], default_bits: 4, default_group: 32 },
             Self::Mxfp8 => Choices { bits: &[8], groups: &[32], default_bits: 8, default_group: 32 },
             Self::Nvfp4 => Choices { bits: &[4], groups: &[16], default_bits: 4, default_group: 16 },
+            Self::Fp8 => Choices { bits: &[8], groups: &AFFINE_GROUPS, default_bits: 8, default_group: 128 },
         }
     }
 }
@@ -57,6 +67,7 @@ impl fmt::Display for Mode {
             Self::Mxfp4 => "mxfp4",
             Self::Mxfp8 => "mxfp8",
             Self::Nvfp4 => "nvfp4",
+            Self::Fp8 => "fp8",
         })
     }
 }
@@ -100,10 +111,21 @@ impl Quantization {
         Self::new(Mode::Affine, Some(bits), None)
     }
 
+    /// Fails if a copy that is quantized in this way can't be written.
+    pub fn check_writable(self) -> Result<()> {
+        let mode = self.mode;
+        ensure!(
+            mode.is_in_mlx(),
+            "a quantized copy is in MLX's format, which has no {mode} mode; load the model with `--quantize {mode}` \
+             instead, or write mxfp8 for 8-bit float weights alone"
+        );
+        Ok(())
+    }
+
     /// The setting that gives `format`, if MLX has that format.
     pub(crate) fn of(format: Quantized) -> Option<Self> {
         let dtype = if let ScaleType::Float(dtype) = format.scale { dtype } else { DType::F32 };
-        for mode in Mode::ALL {
+        for mode in Mode::ALL.into_iter().filter(|mode| mode.is_in_mlx()) {
             if let Ok(setting) = Self::new(mode, Some(format.code.bits() as u8), Some(format.group))
                 && setting.format(format.group, dtype) == Some(format)
             {
@@ -116,36 +138,51 @@ impl Quantization {
     /// The format of a matrix that is `cols` wide, if that is a whole number of groups. Affine scales take
     /// `dtype`.
     pub(crate) fn format(self, cols: usize, dtype: DType) -> Option<Quantized> {
-        if !cols.is_multiple_of(self.group) {
+        // FP8 is not bound to one group size, as a config of MLX's is, so it takes a smaller one where it must.
+        let group = if self.mode == Mode::Fp8 { supported_group(self.group, cols)? } else { self.group };
+        if !cols.is_multiple_of(group) {
             return None;
         }
-        let group = self.group;
-        Some(match self.mode {
-            Mode::Affine => {
-                Quantized { code: Code::Affine(self.bits), group, scale: ScaleType::Float(dtype) }
-            }
-            Mode::Mxfp4 => Quantized { code: Code::E2m1, group, scale: ScaleType::E8m0 },
-            Mode::Mxfp8 => Quantized { code: Code::E4m3, group, scale: ScaleType::E8m0 },
-            Mode::Nvfp4 => Quantized { code: Code::E2m1, group, scale: ScaleType::E4m3 },
-        })
+        let (code, scale) = match self.mode {
+            Mode::Affine => (Code::Affine(self.bits), ScaleType::Float(dtype)),
+            Mode::Mxfp4 => (Code::E2m1, ScaleType::E8m0),
+            Mode::Mxfp8 => (Code::E4m3, ScaleType::E8m0),
+            Mode::Nvfp4 => (Code::E2m1, ScaleType::E4m3),
+            Mode::Fp8 => (Code::E4m3, ScaleType::Float(DType::Bf16)),
+        };
+        Some(Quantized { code, group, scale, fp8_inputs: self.mode == Mode::Fp8 })
     }
 
     /// The format that a weight stored as `from` should take, if that is a change. No weight ever gains bits.
     pub(crate) fn target(self, declared: &Declared, from: Format, model_dtype: DType) -> Option<Quantized> {
-        let wanted = self.for_role(declared.role)?;
+        let wanted = self.for_weight(declared)?;
         match from {
             Format::Dense(dtype) => wanted.format(declared.cols, dtype),
+            // These weights are FP8 already, so only their inputs change.
+            Format::Quantized(from) if wanted.mode == Mode::Fp8 && from.code == Code::E4m3 => {
+                Some(Quantized { fp8_inputs: true, ..from }).filter(|&to| to != from)
+            }
             Format::Quantized(from) => {
                 wanted.format(declared.cols, model_dtype).filter(|to| to.code.bits() < from.code.bits())
             }
         }
     }
 
-    fn for_role(self, role: Role) -> Option<Self> {
-        match role {
+    fn for_weight(self, declared: &Declared) -> Option<Self> {
+        match declared.role {
+            // As in published FP8 checkpoints, the embeddings, the output head and the routers stay as they are.
+            role if self.mode == Mode::Fp8 => {
+                (role == Role::Matrix && is_in_layer(declared.origin.name())).then_some(self)
+            }
             Role::Matrix => Some(self),
             Role::Router => Some(Self::ROUTER),
             Role::Gain | Role::Small | Role::Buffer => None,
         }
     }
+}
+
+/// The largest group size that kernels support and that divides a stored one. A stored scale is then repeated
+/// for each of the smaller groups.
+pub(crate) fn supported_group(stored: usize, cols: usize) -> Option<usize> {
+    AFFINE_GROUPS.into_iter().rev().find(|&group| stored.is_multiple_of(group) && cols.is_multiple_of(group))
 }

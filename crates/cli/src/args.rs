@@ -3,7 +3,10 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use celer::{Device, KvCache, LoadOptions, Precision, Quantization, SamplingOptions, Settings, Speculation};
+use celer::{
+    Device, KvCache, LoadOptions, Precision, Quantization, QuantizationMode, SamplingOptions, Settings,
+    Speculation,
+};
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser};
 use clap::{Args, ValueEnum};
 
@@ -72,9 +75,9 @@ pub(crate) struct LoadArgs {
     /// A PEFT or mlx-lm LoRA folder
     #[arg(long, value_name = "DIR")]
     adapter: Option<PathBuf>,
-    /// Quantize weights as they load (affine, groups of 64). Those that are already quantized are requantized if they
-    /// have more bits than this
-    #[arg(long, value_name = "BITS", value_parser = parse_bits)]
+    /// Quantize weights as they load, to this many bits (affine, groups of 64) or to `fp8`. Those that are already
+    /// quantized are requantized if they have more bits than this
+    #[arg(long, value_name = "BITS", value_parser = parse_quantization)]
     quantize: Option<Quantization>,
     /// Use random weights, so that the model may be a bare config file
     #[arg(long)]
@@ -129,7 +132,7 @@ pub(crate) struct DraftArgs {
     #[arg(long, value_name = "MODEL")]
     draft_model: Option<PathBuf>,
     /// Quantize the draft model as it loads
-    #[arg(long, value_name = "BITS", value_parser = parse_bits, requires = "draft_model")]
+    #[arg(long, value_name = "BITS", value_parser = parse_quantization, requires = "draft_model")]
     draft_quantize: Option<Quantization>,
 }
 
@@ -232,8 +235,11 @@ fn backend_names() -> PossibleValuesParser {
     PossibleValuesParser::new(BACKEND_NAMES.into_iter().chain(others))
 }
 
-fn parse_bits(text: &str) -> Result<Quantization> {
-    Quantization::affine(text.parse()?)
+fn parse_quantization(text: &str) -> Result<Quantization> {
+    if text.eq_ignore_ascii_case("fp8") {
+        return Quantization::new(QuantizationMode::Fp8, None, None);
+    }
+    Quantization::affine(text.parse().ok().context("give a number of bits, such as 4, or `fp8`")?)
 }
 
 fn parse_bias(text: &str) -> Result<(u32, f32)> {

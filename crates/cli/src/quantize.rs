@@ -33,6 +33,7 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: Args, settings: &Settings) -> Result<()> {
     let quantization = Quantization::new(args.mode, args.bits, args.group_size).map_err(bad_usage)?;
+    quantization.check_writable().map_err(bad_usage)?;
     // Before the model is downloaded.
     check_output_folder(&args.output)?;
     let checkpoint = Checkpoint::open(&celer::hub(settings).resolve(&args.model.path, Files::Model)?)?;

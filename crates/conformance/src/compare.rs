@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hasher};
 
 use anyhow::{Context, Result, bail, ensure};
-use celer_core::{Abilities, DType, Precision, Program, Rows, StepResult};
+use celer_core::{Abilities, DType, Module, Precision, Program, Rows, StepResult};
 
 use crate::Verdict;
 use crate::script::{Place, Script};
@@ -22,9 +22,24 @@ pub enum Tolerance {
     Compound,
     /// Attention over an int8 cache, which is held against an exact one.
     Int8Cache,
+    /// A long sum whose inputs are rounded to FP8, which is held against an exact one. With three bits of mantissa,
+    /// that moves an input by up to 1/16, on top of what any sum is allowed.
+    Fp8Sum,
+    /// Several such sums. Rounding moves each by about 2.7%, and in the two layers of a test's model a dozen of
+    /// those add in quadrature to 9%. The limit is twice that, for the worst element of the worst row.
+    Fp8Compound,
 }
 
 impl Tolerance {
+    /// What it becomes for a graph whose inputs this device rounds to FP8, if it rounds any.
+    pub(crate) fn allowing_for_fp8(self, module: &Module, abilities: &Abilities) -> Self {
+        match self {
+            _ if !module.has_fp8_inputs(abilities) => self,
+            Self::Sum => Self::Fp8Sum,
+            _ => Self::Fp8Compound,
+        }
+    }
+
     pub(crate) fn limit(self, abilities: &Abilities) -> f32 {
         match (self, abilities.precision, abilities.activation) {
             (Self::Rounded, _, DType::Bf16) => 5e-3,
@@ -35,6 +50,8 @@ impl Tolerance {
             (Self::Sum, Precision::Fast, _) => 0.02,
             (Self::Compound, Precision::Fast, _) => 0.06,
             (Self::Int8Cache, ..) => 0.06,
+            (Self::Fp8Sum, ..) => 0.0825,
+            (Self::Fp8Compound, ..) => 0.18,
         }
     }
 }

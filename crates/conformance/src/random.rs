@@ -106,7 +106,10 @@ pub(crate) const QUICK_FORMATS: usize = 15;
 /// A format's name with no spaces, and with all that tells it from the others.
 pub(crate) fn label(format: Format) -> String {
     match format {
-        Format::Quantized(Quantized { code, group, scale: ScaleType::Float(dtype) }) => {
+        Format::Quantized(Quantized { group, scale: ScaleType::Float(dtype), fp8_inputs: true, .. }) => {
+            format!("w8a8g{group}-{dtype}")
+        }
+        Format::Quantized(Quantized { code, group, scale: ScaleType::Float(dtype), .. }) => {
             format!("{}{}g{group}-{dtype}", if code.has_bias() { "q" } else { "fp" }, code.bits())
         }
         _ => format.to_string(),

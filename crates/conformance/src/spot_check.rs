@@ -56,7 +56,7 @@ impl<'a> SpotCheck<'a> {
     ///
     /// A provider of the model's that it can't reach, such as one of an op from another crate, is [`Verdict::Unreached`].
     pub fn run(&self, device: &dyn Device, reference: &dyn Device) -> Result<Report> {
-        let trials = self.trials()?;
+        let trials = self.trials(device)?;
         let (plannings, unreached) = self.plannings(&trials[0].1, device)?;
         let references = Vec::from_iter(trials.iter().map(|_| OnceLock::<Result<Trace>>::new()));
         let mut jobs = Vec::new();
@@ -93,10 +93,11 @@ impl<'a> SpotCheck<'a> {
         Ok(Report { outcomes })
     }
 
-    fn trials(&self) -> Result<Vec<(&'static str, Trial)>> {
+    fn trials(&self, device: &dyn Device) -> Result<Vec<(&'static str, Trial)>> {
         let module = self.miniature.build()?;
         let tolerance =
             if module.states.int8.is_empty() { Tolerance::Compound } else { Tolerance::Int8Cache };
+        let tolerance = tolerance.allowing_for_fp8(&module, device.abilities());
         let scripts: &[_] = if self.options.deterministic { &DETERMINISTIC_SCRIPTS } else { &SCRIPTS };
         Ok(Vec::from_iter(scripts.iter().map(|&(name, steps)| {
             let script = Script::new(steps, &module.states, Level::Quick, BATCH_INVARIANT_ROWS);

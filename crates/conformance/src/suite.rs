@@ -134,7 +134,8 @@ impl Suite<'_> {
         let module = case.module()?;
         let invariant_rows = self.device.abilities().batch_invariant_rows;
         let script = Script::new(case.steps, &module.states, self.level, invariant_rows);
-        let trial = Trial { module, script, tolerance: case.tolerance };
+        let tolerance = case.tolerance(&module, self.device.abilities());
+        let trial = Trial { module, script, tolerance };
         match case.op {
             Some(op) => self.check_providers(&trial, op, case.optional),
             None => self.check_model(&trial),

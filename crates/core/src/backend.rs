@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use celer_env_config::Settings;
 
-use crate::{Batch, DType, Plan, Sampling, StepResult};
+use crate::{Batch, DType, Format, Plan, Quantized, Sampling, StepResult};
 
 /// Every backend gives bit-identical results for a row in all steps of up to this many rows.
 ///
@@ -94,8 +94,17 @@ impl Abilities {
     /// trusted with a model.
     pub const REFERENCE: &str = "reference";
 
+    /// The feature of a device that rounds inputs to FP8 for the weights that ask for it. Any other device treats
+    /// those weights like the rest.
+    pub const FP8_INPUTS: &str = "fp8-inputs";
+
     pub fn has(&self, feature: &str) -> bool {
         self.features.contains(&feature)
+    }
+
+    /// Whether it may round to FP8 the inputs that meet a weight of this format.
+    pub fn rounds_to_fp8(&self, format: Format) -> bool {
+        self.has(Self::FP8_INPUTS) && matches!(format, Format::Quantized(Quantized { fp8_inputs: true, .. }))
     }
 }
 

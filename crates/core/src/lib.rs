@@ -11,6 +11,7 @@ mod backend;
 mod batch;
 mod config;
 mod dtype;
+mod fp8_inputs;
 mod fusion;
 mod graph;
 mod int8_cache;
@@ -35,6 +36,7 @@ pub use batch::{
 };
 pub use config::Config;
 pub use dtype::DType;
+pub use fp8_inputs::round_to_fp8;
 pub use fusion::{FusionRule, Rewrite, Site, Switch};
 pub use graph::Graph;
 pub use inventory;

@@ -64,6 +64,12 @@ variables! {
             purpose: "The highest SIMD level that CPU kernels may use.",
             effect: Effect::Sets("cpu_level"),
         }
+        CELER_CPU_FP8_INPUTS: Debug, Load {
+            parser: Parser::Switch { unset: Some(false) },
+            default: "off",
+            purpose: "Rounds the activations of an FP8 model as a GPU with FP8 tensor cores does, to measure what that costs in quality.",
+            effect: Effect::Sets("cpu_fp8_inputs"),
+        }
     }
     Section::HUB => {
         HF_HOME: Stable, Load {

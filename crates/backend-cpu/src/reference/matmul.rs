@@ -30,7 +30,7 @@ fn matmul(loader: &mut Loader, call: &Call) -> Result<Kernel> {
         let mut items = Vec::new();
         op.list_items(inputs, &mut items);
         for items in items.chunk_by(|a, b| a.matrix == b.matrix) {
-            let xs: Vec<_> = items.iter().map(|item| normalised(&op, op.input(inputs, item))).collect();
+            let xs: Vec<_> = items.iter().map(|item| prepared(&op, op.input(inputs, item))).collect();
             // A task decodes the weights behind one column of the results, and uses them for every input.
             step.pool.run(op.width(), &|col| {
                 let column = column(&op, items[0].matrix, col);
@@ -46,10 +46,10 @@ fn matmul(loader: &mut Loader, call: &Call) -> Result<Kernel> {
     }))
 }
 
-fn normalised(op: &LoadedMatmul, x: &[f32]) -> Vec<f32> {
-    let mut normed = x.to_vec();
-    op.norm.iter().for_each(|norm| norm.apply(x, &mut normed));
-    normed
+fn prepared(op: &LoadedMatmul, x: &[f32]) -> Vec<f32> {
+    let mut prepared = vec![0.0; x.len()];
+    op.prepare(x, &mut prepared);
+    prepared
 }
 
 /// One column of one matrix's result, as a function of the input.

@@ -1,8 +1,8 @@
 //! Every provider at every SIMD level, which must be bit-identical in steps of any size.
 
-use celer_conformance::{Level, Options};
-use celer_core::Precision;
-use celer_env_config::CpuLevel;
+use celer_conformance::{Level, Options, Verdict};
+use celer_core::{Backend, DeviceOptions, Precision};
+use celer_env_config::{CpuLevel, Settings};
 
 use crate::open;
 
@@ -29,6 +29,20 @@ fn the_best_level_conforms() {
 #[test]
 fn the_best_level_conforms_in_f32() {
     conform(None, Precision::F32, Level::Quick, "");
+}
+
+#[test]
+fn rounding_inputs_to_fp8_conforms_and_shows_in_a_model() {
+    let mut settings = Settings::default();
+    settings.cpu_fp8_inputs = true;
+    let device = (Backend::all()[0].open)(&DeviceOptions { settings, ..DeviceOptions::default() }).unwrap();
+    let options = Options { level: Level::Quick, filter: "w8a8".into(), jobs: 1 };
+    let reference = open(None, Precision::F32, 1);
+    let report =
+        celer_conformance::run(&*device, &*reference, &options, |outcome, _, _| println!("{outcome}"));
+    assert!(report.passed(), "{report}");
+    let model = report.outcomes.iter().find(|outcome| outcome.case.starts_with("model/")).unwrap();
+    assert!(matches!(model.verdict, Verdict::Passed { error: 0.02.., .. }), "{model}");
 }
 
 /// All that differs between Arm processors with and without i8mm.

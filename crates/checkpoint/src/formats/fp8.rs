@@ -10,8 +10,9 @@ use celer_core::{Code, DType, Format, ScaleType, Slab, Weight};
 use safetensors::Dtype;
 
 use super::method::{BlockSize, Method};
-use super::wanted::{Wanted, supported_group};
+use super::wanted::Wanted;
 use crate::files::Tensor;
+use crate::quantization::supported_group;
 
 /// The block that is assumed when neither the config nor the number of scales says otherwise.
 const USUAL_BLOCK: BlockSize = BlockSize { rows: 128, cols: 128 };
@@ -34,6 +35,14 @@ impl ScaleGrid {
     }
 }
 
+/// The format that a matrix has once it is loaded.
+pub(super) fn format(group: usize, method: &Method) -> Format {
+    match method {
+        Method::Fp8 { fp8_inputs: true, .. } => Format::fp8(group, DType::F32),
+        _ => Format::quantized(Code::E4m3, group, ScaleType::Float(DType::F32)),
+    }
+}
+
 pub(super) fn load(wanted: &Wanted, codes: Tensor, method: &Method) -> Result<Weight> {
     codes.expect_shape(wanted.shape)?;
     let Wanted { name, cols, .. } = *wanted;
@@ -49,7 +58,7 @@ pub(super) fn load(wanted: &Wanted, codes: Tensor, method: &Method) -> Result<We
 
     // The tensor may be a stack of matrices, such as a layer's experts.
     let matrix_rows = if let [.., rows, _] = *wanted.shape { rows } else { 1 };
-    let stated_block = if let Method::Fp8 { block } = *method { block } else { None };
+    let stated_block = if let Method::Fp8 { block, .. } = *method { block } else { None };
     let grid =
         find_grid(&scales, wanted.rows / matrix_rows, BlockSize { rows: matrix_rows, cols }, stated_block)?;
     let group = supported_group(grid.block.cols, cols).with_context(|| {
@@ -59,7 +68,7 @@ pub(super) fn load(wanted: &Wanted, codes: Tensor, method: &Method) -> Result<We
         )
     })?;
 
-    let format = Format::quantized(Code::E4m3, group, ScaleType::Float(DType::F32));
+    let format = format(group, method);
     Ok(Weight::new(name, wanted.rows, cols, format, move |rows: Range<usize>, out: &mut Slab| {
         codes.append_rows(&rows, cols, &mut out.codes);
         let scales = scales.bytes();

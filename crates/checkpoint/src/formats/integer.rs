@@ -12,12 +12,13 @@ use safetensors::Dtype;
 use super::gptq::{Encoding, Writer};
 use super::method::Method;
 use super::settings::Setting;
-use super::wanted::{Wanted, supported_group};
+use super::wanted::Wanted;
 use super::words::{AWQ_BITS, AWQ_ROWS_PER_WORD, WORD_BITS, WORD_BYTES, WORD_TYPES, awq_field};
 use super::zero_points::{Grid, Packing, ZeroPoints};
 use crate::files::Tensor;
 use crate::names::module_of;
 use crate::quantization::AFFINE_BITS;
+use crate::quantization::supported_group;
 
 /// GPTQ's writers disagree on how to lay out codes of any other width.
 const GPTQ_BITS: [usize; 4] = [2, 3, 4, 8];

@@ -22,7 +22,7 @@ pub(super) enum Method {
     Awq { settings: Settings, has_zeros: bool },
     Gptq { settings: Settings, writer: Writer },
     Compressed(Settings),
-    Fp8 { block: Option<BlockSize> },
+    Fp8 { block: Option<BlockSize>, fp8_inputs: bool },
 }
 
 /// The part of an FP8 matrix that shares one scale.
@@ -59,7 +59,11 @@ impl Method {
 
     fn fp8(section: &Config) -> Result<Self> {
         section.only("fmt", "e4m3")?;
-        Ok(Self::Fp8 { block: block_size(section, "weight_block_size")? })
+        // transformers knows these two schemes, and its default is the first. Either way celer finds each input's
+        // scale as it runs, which is at least as exact as a stored one.
+        let scheme = section.optional::<String>("activation_scheme")?.map(|name| name.to_lowercase());
+        let fp8_inputs = matches!(scheme.as_deref(), None | Some("dynamic" | "static"));
+        Ok(Self::Fp8 { block: block_size(section, "weight_block_size")?, fp8_inputs })
     }
 
     fn awq(section: &Config) -> Result<Self> {
@@ -107,15 +111,20 @@ impl Method {
         let format = one_of(section, &["format"], &["pack-quantized", "float-quantized"])?;
         let entries = section.section("config_groups")?.unwrap_or_default();
         let mut groups = Vec::new();
+        // This stays true only if every group asks for it.
+        let mut fp8_inputs = true;
         for name in entries.keys() {
             let entry = entries.section(name)?.unwrap_or_default();
             let Some(weights) = entry.section("weights")? else { continue };
-            if format == "float-quantized" {
-                return Ok(Self::Fp8 { block: block_size(&weights, "block_structure")? });
-            }
+            fp8_inputs &= has_fp8_inputs(&entry)?;
             groups.push(ConfigGroup { targets: entry.optional("targets")?.unwrap_or_default(), weights });
         }
-        Ok(Self::Compressed(Settings::compressed(&groups)?))
+        match groups.first() {
+            Some(first) if format == "float-quantized" => {
+                Ok(Self::Fp8 { block: block_size(&first.weights, "block_structure")?, fp8_inputs })
+            }
+            _ => Ok(Self::Compressed(Settings::compressed(&groups)?)),
+        }
     }
 
     /// The settings of a method that has integer codes with zero points.
@@ -173,7 +182,15 @@ impl MlxSettings {
 
 fn mlx_mode(entry: &Config) -> Result<Mode> {
     let Some(name) = entry.optional::<String>("mode")? else { return Ok(Mode::Affine) };
-    name.parse().map_err(|_| entry.invalid("mode", "affine, mxfp4, mxfp8 or nvfp4"))
+    let mode = name.parse::<Mode>().ok().filter(|mode| mode.is_in_mlx());
+    mode.ok_or_else(|| entry.invalid("mode", "affine, mxfp4, mxfp8 or nvfp4"))
+}
+
+/// Whether one of the `config_groups` of compressed-tensors quantizes its inputs to 8-bit floats.
+fn has_fp8_inputs(group: &Config) -> Result<bool> {
+    let Some(inputs) = group.section("input_activations")? else { return Ok(false) };
+    let is_float = inputs.optional::<String>("type")?.is_some_and(|kind| kind == "float");
+    Ok(is_float && inputs.optional::<u8>("num_bits")?.is_none_or(|bits| bits == 8))
 }
 
 /// The value of the first of `keys` that is stated, which must be one of `allowed`. The first of those is the

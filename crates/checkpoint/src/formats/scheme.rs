@@ -1,14 +1,14 @@
 //! The format that each weight should have, going by the config alone.
 
 use anyhow::Result;
-use celer_core::{Code, Config, DType, Declared, Format, Role, ScaleType};
+use celer_core::{Config, DType, Declared, Format, Role};
 use serde_json::Value;
 
+use super::fp8;
 use super::method::Method;
 use super::settings::Setting;
-use super::wanted::supported_group;
-use crate::names::{canonical, module_of};
-use crate::quantization::Quantization;
+use crate::names::{canonical, is_in_layer, module_of};
+use crate::quantization::{Quantization, supported_group};
 
 /// The keys under which different writers list the modules that they left dense.
 const SKIP_LISTS: [&str; 3] = ["modules_to_not_convert", "ignored_layers", "ignore"];
@@ -69,9 +69,9 @@ impl Scheme {
             Method::Awq { .. } | Method::Gptq { .. } | Method::Compressed(_) => {
                 self.method.setting(module)?.and_then(|setting| self.affine_format(setting, cols))
             }
-            Method::Fp8 { block } => {
+            Method::Fp8 { block, .. } => {
                 let group = loaded_group(block.map(|block| block.cols), cols);
-                group.map(|group| Format::quantized(Code::E4m3, group, ScaleType::Float(DType::F32)))
+                group.map(|group| fp8::format(group, &self.method))
             }
         })
     }
@@ -84,7 +84,7 @@ impl Scheme {
         // The other writers quantize only the layers' own projections, and what the config names.
         let is_named = self.method.settings().is_some_and(|settings| settings.names(module));
         let is_skipped = self.skipped.iter().any(|pattern| matches(pattern, module));
-        role == Role::Matrix && (module.contains(".layers.") || is_named) && !is_skipped
+        role == Role::Matrix && (is_in_layer(module) || is_named) && !is_skipped
     }
 
     fn affine_format(&self, setting: Setting, cols: usize) -> Option<Format> {

@@ -7,7 +7,6 @@ use celer_core::{Format, Slab, Weight};
 
 use crate::files::{Tensor, Tensors};
 use crate::names::sibling;
-use crate::quantization::AFFINE_GROUPS;
 
 /// A matrix that a model asks for.
 pub(super) struct Wanted<'a> {
@@ -59,10 +58,4 @@ impl<'a> Wanted<'a> {
             Ok(())
         })
     }
-}
-
-/// The largest group size that kernels support and that divides a stored one. A stored scale is then repeated
-/// for each of the smaller groups.
-pub(super) fn supported_group(stored: usize, cols: usize) -> Option<usize> {
-    AFFINE_GROUPS.into_iter().rev().find(|&group| stored.is_multiple_of(group) && cols.is_multiple_of(group))
 }

@@ -27,6 +27,12 @@ const F32_EXPONENT_ONE: u32 = 1 << F32_MANTISSA_BITS;
 
 /// A weight that quantizes the rows of `source` as they are read.
 pub(crate) fn lazily(source: Weight, target: Quantized) -> Weight {
+    if source.format == Format::Quantized(Quantized { fp8_inputs: false, ..target }) {
+        // Only its inputs change, so its codes are kept.
+        let mut same_codes = source;
+        same_codes.format = Format::Quantized(target);
+        return same_codes;
+    }
     let name = source.name.clone();
     let Weight { rows, cols, .. } = source;
     let run_rows = RUN_VALUES.div_ceil(cols);
@@ -110,13 +116,13 @@ fn append_floats(
     scales: &mut Vec<u8>,
 ) {
     // MLX divides in the source's type, which shows only among f16's subnormals. Where that would make a
-    // scale zero and lose its whole group, this does not follow.
-    let is_half = source == Format::Dense(DType::F16);
+    // scale zero and lose its whole group, this does not follow. Nor does FP8, which is not MLX's.
+    let is_half = source == Format::Dense(DType::F16) && !format.fp8_inputs;
     let narrow = |value: f32| if is_half { f16::from_f32(value).to_f32() } else { value };
     let float = if format.code == Code::E2m1 { E2M1 } else { E4M3 };
     let ratio = largest / float.max;
     push_scale(format.scale, if narrow(ratio) > 0.0 { narrow(ratio) } else { ratio }, scales);
-    let scale = format.scale.read(scales, scales.len() - 1);
+    let scale = format.scale.read(scales, scales.len() / format.scale.bytes() - 1);
     // Adding zero drops the sign of a negative zero, which only the 8-bit code keeps.
     let zero = if format.code == Code::E2m1 { 0.0 } else { -0.0 };
     if scale > 0.0 && is_half {

@@ -1,4 +1,4 @@
-//! Quantizing to MLX's formats, either while a model loads or into a copy on disk.
+//! Quantizing, either while a model loads or into a copy on disk.
 
 mod encode;
 mod file_names;

@@ -37,6 +37,7 @@ impl Checkpoint {
         to: Quantization,
         progress: impl FnMut(u64, u64) -> Result<()> + Send,
     ) -> Result<()> {
+        to.check_writable()?;
         check_output_folder(out)?;
         let mut module = self.describe()?;
         let mut entries = self.entries(&mut module, to)?;

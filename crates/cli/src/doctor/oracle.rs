@@ -82,8 +82,9 @@ fn check(case: &Case, device: &Device, mut options: LoadOptions, quick: bool) ->
     options.sequences = 3;
     options.score_width = length.max(3 * celer_core::BATCH_INVARIANT_ROWS);
     let precision = options.precision;
-    let mut engine =
-        EngineCore::from(Loader::open_on(device, &case.model, options)?.for_length(length).engine()?);
+    let loader = Loader::open_on(device, &case.model, options)?.for_length(length);
+    let limit = LogitError::limit(precision, loader.has_fp8_inputs());
+    let mut engine = EngineCore::from(loader.engine()?);
     ensure!(
         engine.vocab() == expected[0].len(),
         "the model has {} logits, not {}",
@@ -94,7 +95,7 @@ fn check(case: &Case, device: &Device, mut options: LoadOptions, quick: bool) ->
     let mut worst = LogitError::default();
     let mut accept = |logits: &[Vec<f32>], how: &str| {
         let error = LogitError::between(logits, &expected);
-        ensure!(error.is_within(precision), "{how}, the error is {error}");
+        ensure!(error.median <= limit.median && error.max <= limit.max, "{how}, the error is {error}");
         worst = LogitError { median: worst.median.max(error.median), max: worst.max.max(error.max) };
         Ok(())
     };
@@ -178,10 +179,14 @@ impl LogitError {
         Self { median: all[all.len() / 2].midpoint(all[(all.len() - 1) / 2]), max: all[all.len() - 1] }
     }
 
-    fn is_within(self, precision: Precision) -> bool {
+    /// The most that a correct device is off by.
+    fn limit(precision: Precision, fp8_inputs: bool) -> Self {
         match precision {
-            Precision::F32 => self.max <= 1e-4,
-            Precision::Fast => self.median <= 0.04 && self.max <= 0.08,
+            Precision::F32 => Self { median: 1e-4, max: 1e-4 },
+            // The expected logits have exact inputs. Rounding moves each matmul's result by about 2.7%, and a dozen
+            // of those add in quadrature to 9%.
+            Precision::Fast if fp8_inputs => Self { median: 0.09, max: 0.18 },
+            Precision::Fast => Self { median: 0.04, max: 0.08 },
         }
     }
 }

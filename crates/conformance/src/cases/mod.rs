@@ -3,6 +3,7 @@
 mod attention;
 mod elementwise;
 mod experts;
+mod fp8;
 mod matmul;
 mod model;
 mod recurrent;
@@ -30,6 +31,7 @@ inventory::collect!(CaseSet);
 inventory::submit!(CaseSet { name: "attention", add: attention::add });
 inventory::submit!(CaseSet { name: "elementwise", add: elementwise::add });
 inventory::submit!(CaseSet { name: "experts", add: experts::add });
+inventory::submit!(CaseSet { name: "fp8", add: fp8::add });
 inventory::submit!(CaseSet { name: "matmul", add: matmul::add });
 inventory::submit!(CaseSet { name: "model", add: model::add });
 inventory::submit!(CaseSet { name: "program", add: add_program_checks });
@@ -47,7 +49,9 @@ pub struct Case {
     /// The op whose every provider it tests. Without one, it tests those that the planner picks.
     pub(crate) op: Option<&'static str>,
     describe: Describe,
-    pub(crate) tolerance: Tolerance,
+    tolerance: Tolerance,
+    /// Its matmuls' inputs would change if a device rounded them to FP8.
+    inputs_may_round: bool,
     pub(crate) steps: Steps,
     /// A device may have no kernel for it: the op is a fused one, or no published model has its shape.
     pub(crate) optional: bool,
@@ -63,6 +67,20 @@ impl Case {
     fn steps(&mut self, steps: Steps) -> &mut Self {
         self.steps = steps;
         self
+    }
+
+    fn inputs_may_round(&mut self) -> &mut Self {
+        self.inputs_may_round = true;
+        self
+    }
+
+    /// Its tolerance on a device with these abilities. `module` is [its graph](Self::module).
+    pub(crate) fn tolerance(&self, module: &Module, abilities: &Abilities) -> Tolerance {
+        if self.inputs_may_round {
+            self.tolerance.allowing_for_fp8(module, abilities)
+        } else {
+            self.tolerance
+        }
     }
 
     /// The case's graph, with the value to compare as its logits.
@@ -138,7 +156,15 @@ impl Cases {
         describe: Describe,
     ) -> &mut Case {
         let index = self.list.len();
-        self.list.push(Case { name, op, describe, tolerance, steps: Steps::Varied, optional: false });
+        self.list.push(Case {
+            name,
+            op,
+            describe,
+            tolerance,
+            inputs_may_round: false,
+            steps: Steps::Varied,
+            optional: false,
+        });
         &mut self.list[index]
     }
 }

@@ -7,6 +7,7 @@ use celer_core::{Format, Kind, Paged, Value, Values};
 use super::Cases;
 use super::attention::rope;
 use super::experts::{PLAIN, route};
+use super::fp8::FP8;
 use super::matmul::{BF16, Q4};
 use crate::builder::{CaseBuilder, Form};
 use crate::compare::Tolerance::{Compound, Int8Cache};
@@ -92,6 +93,7 @@ pub(super) fn add(cases: &mut Cases) {
                 ..SMALL
             },
         ),
+        ("w8a8", Decoder { format: FP8, ..SMALL }),
     ];
     let full = [
         (
@@ -152,8 +154,8 @@ pub(super) fn add(cases: &mut Cases) {
         let steps = if index < 2 { Steps::Varied } else { Steps::Decoding };
         decoder.add_case(cases, format!("model/{name}"), steps);
     }
-    let [plain, bf16, gemma, experts, int8_cache] = quick;
-    let others = [&[bf16, gemma, int8_cache], &full[..]].concat();
+    let [plain, bf16, gemma, experts, int8_cache, fp8] = quick;
+    let others = [&[bf16, gemma, int8_cache, fp8], &full[..]].concat();
     for (name, decoder) in cases.pick(&[plain, experts], &others) {
         decoder.add_case(cases, format!("deterministic/{name}"), Steps::Deterministic);
     }
@@ -162,7 +164,7 @@ pub(super) fn add(cases: &mut Cases) {
 impl Decoder {
     fn add_case(self, cases: &mut Cases, name: String, steps: Steps) {
         let tolerance = if self.int8_cache { Int8Cache } else { Compound };
-        cases.push(name, None, tolerance, Box::new(move |b| self.build(b))).steps(steps);
+        cases.push(name, None, tolerance, Box::new(move |b| self.build(b))).inputs_may_round().steps(steps);
     }
 
     fn build(self, b: &mut CaseBuilder) -> Result<Value> {

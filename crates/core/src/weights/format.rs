@@ -17,6 +17,9 @@ pub struct Quantized {
     pub code: Code,
     pub group: usize,
     pub scale: ScaleType,
+    /// A device with FP8 tensor cores should [round](crate::round_to_fp8) the inputs that meet these weights. Only
+    /// E4M3 codes in groups of 32, 64 or 128 may ask for that.
+    pub fp8_inputs: bool,
 }
 
 /// What a code stands for.
@@ -45,7 +48,17 @@ impl Format {
     pub const NVFP4: Self = Self::quantized(Code::E2m1, 16, ScaleType::E4m3);
 
     pub const fn quantized(code: Code, group: usize, scale: ScaleType) -> Self {
-        Self::Quantized(Quantized { code, group, scale })
+        Self::Quantized(Quantized { code, group, scale, fp8_inputs: false })
+    }
+
+    /// E4M3 weights that are meant for [FP8 inputs](Quantized::fp8_inputs).
+    pub const fn fp8(group: usize, scale: DType) -> Self {
+        Self::Quantized(Quantized {
+            code: Code::E4m3,
+            group,
+            scale: ScaleType::Float(scale),
+            fp8_inputs: true,
+        })
     }
 
     pub const fn affine(bits: u8, group: usize, scale: DType) -> Self {
@@ -134,6 +147,7 @@ impl fmt::Display for Format {
             Self::MXFP4 => f.write_str("mxfp4"),
             Self::MXFP8 => f.write_str("mxfp8"),
             Self::NVFP4 => f.write_str("nvfp4"),
+            Self::Quantized(Quantized { fp8_inputs: true, group, .. }) => write!(f, "fp8, group {group}"),
             Self::Quantized(Quantized { code, group, .. }) => {
                 let kind = if code.has_bias() { "affine" } else { "float" };
                 write!(f, "{kind} {}-bit, group {group}", code.bits())

@@ -149,13 +149,13 @@ impl<S: Simd> Driver<S> {
 
     fn stage(&self, inputs: &[Input], items: &[Item], tile: &mut [u32]) {
         let cols = self.op.matrix.layout.cols;
-        Buffer::local(if self.op.norm.is_some() { items.len() * cols } else { 0 }, |normed| {
+        Buffer::local(if self.op.changes_inputs() { items.len() * cols } else { 0 }, |prepared| {
             let mut rows = [&[][..]; TILE_ROWS];
             rows.iter_mut().zip(items).for_each(|(row, item)| *row = self.op.input(inputs, item));
-            if let Some(norm) = &self.op.norm {
-                for (row, normed) in rows.iter_mut().zip(normed.chunks_mut(cols)) {
-                    vectorize!(self.s, norm.apply(row, normed));
-                    *row = normed;
+            if self.op.changes_inputs() {
+                for (row, prepared) in rows.iter_mut().zip(prepared.chunks_mut(cols)) {
+                    vectorize!(self.s, self.op.prepare(row, prepared));
+                    *row = prepared;
                 }
             }
             self.method.stage(self.s, &rows[..items.len()], tile);
