@@ -1,7 +1,19 @@
-// The shape of one block's work in gemm.cu, which its Hopper and Ampere instructions share.
+// The shape of one block's work in a GEMM, on any GPU.
 //
-// A stage of the ring is one chunk: a weight tile for each consumer warp, and the 64 columns of each token
-// that meet those tiles. The inputs of all the stages come first, since they must be aligned to
+// A block multiplies BLOCK_FEATURES weight rows by a tile of TILE_TOKENS inputs. Each of its consumer warps
+// takes WARP_TILES rows of weight tiles, and all the tokens. The warps may form several slices, which have the
+// same rows and divide K between them. With 8 warps in 2 slices:
+//
+//                 K tile 0   K tile 1   K tile 2   ...
+//               +----------+----------+----------+--
+//   WARP_TILES  |  warp 0  |  warp 4  |  warp 0  |
+//   WARP_TILES  |  warp 1  |  warp 5  |  warp 1  |
+//   WARP_TILES  |  warp 2  |  warp 6  |  warp 2  |
+//   WARP_TILES  |  warp 3  |  warp 7  |  warp 3  |
+//               +----------+----------+----------+--
+//
+// A K tile is 128 bytes of each input, which is one chunk in bf16 and two in FP8. A stage in shared memory holds
+// one K tile for each slice. The inputs of all the stages come first, since they must be aligned to
 // SWIZZLE_BYTES.
 //
 //   +----------+----------+-----+-----------+-----------+-----+
@@ -17,49 +29,89 @@
 //   ...
 //   token 7   7 6 5 4 3 2 1 0
 //
-// Defines: those of gemm.cu.
+// Defines: those of matmul.cuh; CONSUMER_WARPS, WARP_TILES, K_SLICES, TILE_TOKENS, STAGES and FP8_INPUTS.
 #ifndef GEMM_TILE_CUH
 #define GEMM_TILE_CUH
-#include "dequantize.cuh"
-#include "ring.cuh"
+#include "gemm_weights.cuh"
 #include "token_tiles.cuh"
 
 HOST_STRUCT(GemmArgs);
 
-constexpr int WARPGROUP_WARPS = 4;
-constexpr int CONSUMER_WARPS = WARPGROUPS * WARPGROUP_WARPS;
 constexpr int CONSUMER_THREADS = CONSUMER_WARPS * WARP_SIZE;
-constexpr int BLOCK_FEATURES = CONSUMER_WARPS * TILE_ROWS;
+constexpr int SLICE_WARPS = CONSUMER_WARPS / K_SLICES;
+constexpr int SLICE_THREADS = SLICE_WARPS * WARP_SIZE;
+constexpr int BLOCK_TILE_ROWS = SLICE_WARPS * WARP_TILES;
+constexpr int BLOCK_FEATURES = BLOCK_TILE_ROWS * TILE_ROWS;
 
-constexpr int STAGE_INPUT_BYTES = TILE_TOKENS * CHUNK_BYTES;
-constexpr int STAGE_WEIGHT_BYTES = CONSUMER_WARPS * TILE_BYTES;
+constexpr int K_TILE_BYTES = CHUNK_BYTES;
+constexpr int K_TILE_CHUNKS = FP8_INPUTS ? 2 : 1;
 
-constexpr int VECTOR_BYTES = 16;
-constexpr int TOKEN_VECTORS = CHUNK_BYTES / VECTOR_BYTES;
+constexpr int SLICE_INPUT_BYTES = TILE_TOKENS * K_TILE_BYTES;
+constexpr int STAGE_INPUT_BYTES = K_SLICES * SLICE_INPUT_BYTES;
+constexpr int WARP_WEIGHT_BYTES = WARP_TILES * K_TILE_CHUNKS * TILE_BYTES;
+constexpr int STAGE_WEIGHT_BYTES = CONSUMER_WARPS * WARP_WEIGHT_BYTES;
+
 // The swizzle repeats after this many tokens.
 constexpr int SWIZZLE_TOKENS = 8;
-constexpr int SWIZZLE_BYTES = SWIZZLE_TOKENS * CHUNK_BYTES;
+constexpr int SWIZZLE_BYTES = SWIZZLE_TOKENS * K_TILE_BYTES;
 
-// A lane's accumulators: a C fragment for every 8 tokens.
-constexpr int ACCUMULATORS = TILE_TOKENS / MMA_N * C_REGISTERS;
+// A lane's accumulators for one row of tiles and this many tokens: a C fragment for every 8.
+DEVICE constexpr int accumulators(int tokens) {
+    return tokens / MMA_N * C_REGISTERS;
+}
+constexpr int ACCUMULATORS = accumulators(TILE_TOKENS);
+typedef float WarpSums[WARP_TILES][ACCUMULATORS];
+
+DEVICE int slice_id() {
+    return K_SLICES == 1 ? 0 : threadIdx.x / SLICE_THREADS;
+}
+
+DEVICE int warp_in_slice() {
+    return warp_id() % SLICE_WARPS;
+}
 
 struct Stages {
     u8* start;
-    int count;
 
     DEVICE u8* inputs(int stage) const {
         return start + stage * STAGE_INPUT_BYTES;
     }
-    DEVICE u8* weights(int stage) const {
-        return inputs(count) + stage * STAGE_WEIGHT_BYTES;
+    DEVICE u8* weights(int stage, int warp) const {
+        return inputs(STAGES) + stage * STAGE_WEIGHT_BYTES + warp * WARP_WEIGHT_BYTES;
     }
 };
 
-// What one block multiplies.
+// What one block multiplies. The grid's x is the token tile, and its z the split of K among blocks. Its y is the
+// feature tile, which is a run of BLOCK_FEATURES weight rows.
+//
+// With HALF_TILES, each of the last few feature tiles goes to two blocks, which take half of the tokens each. That
+// shortens a last wave that would leave most SMs idle.
 struct BlockTile {
     TokenTile tokens;
+    int feature_tile;
     // Counted from the top of the whole stack.
     int first_tile_row;
-    int first_chunk, chunk_count;
+    int first_k_tile, k_tile_count;
+
+    DEVICE explicit BlockTile(const GemmArgs& args) {
+        tokens = args.tiles.at(blockIdx.x, TILE_TOKENS);
+        feature_tile = blockIdx.y;
+        const int half = feature_tile - args.whole_feature_tiles;
+        if (HALF_TILES && half >= 0) {
+            const int skipped = half % 2 * (TILE_TOKENS / 2);
+            feature_tile = args.whole_feature_tiles + half / 2;
+            tokens.first += skipped;
+            tokens.count = min(tokens.count - skipped, TILE_TOKENS / 2);
+        }
+        first_tile_row = tokens.matrix * args.w.tile_rows() + feature_tile * BLOCK_TILE_ROWS;
+        const int k_tiles = ceil_div(args.w.chunks, K_TILE_CHUNKS);
+        first_k_tile = k_tiles * blockIdx.z / gridDim.z;
+        k_tile_count = k_tiles * (blockIdx.z + 1) / gridDim.z - first_k_tile;
+    }
+
+    // Whether the block loads and multiplies only the first half of its tile of tokens.
+    DEVICE bool is_half() const {
+        return HALF_TILES && tokens.count <= TILE_TOKENS / 2;
+    }
 };
 #endif

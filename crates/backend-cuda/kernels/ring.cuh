@@ -51,10 +51,14 @@ struct Ring {
     DEVICE void init(int consumer_warps) {
         // With the TMA one lane speaks for a producer. With `cp_async` each lane reports its own copies.
         constexpr int PRODUCER_ARRIVALS = HOPPER ? 1 : WARP_SIZE;
-        if (threadIdx.x < MAX_STAGES) {
-            full[WEIGHTS][threadIdx.x].init(PRODUCER_ARRIVALS);
-            full[INPUTS][threadIdx.x].init(PRODUCER_ARRIVALS);
-            empty[threadIdx.x].init(consumer_warps);
+        // Hopper would run several lanes one by one, each behind a fence, which takes microseconds.
+        if (threadIdx.x == 0) {
+#pragma unroll
+            for (int stage = 0; stage < MAX_STAGES; stage++) {
+                full[WEIGHTS][stage].init(PRODUCER_ARRIVALS);
+                full[INPUTS][stage].init(PRODUCER_ARRIVALS);
+                empty[stage].init(consumer_warps);
+            }
 #if HOPPER
             // Makes the barriers visible to the TMA.
             asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

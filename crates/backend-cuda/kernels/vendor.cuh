@@ -23,9 +23,13 @@ DEVICE T shuffle_xor(T x, int lanes) {
     return __shfl_xor_sync(~0u, x, lanes);
 }
 
-// This is within a few units in the last place. A full division would double the time of a gated epilogue.
+// This is within a few units in the last place, and takes subnormals for zero. A full division, or care for those,
+// would double the time of a gated epilogue.
 DEVICE float sigmoid(float x) {
-    return __fdividef(1.0f, 1.0f + __expf(-x));
+    constexpr float MINUS_LOG2_E = -1.44269504f;
+    float y = x * MINUS_LOG2_E;
+    asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;" : "+f"(y));
+    return y;
 }
 #define VENDOR_SIGMOID
 

@@ -7,7 +7,7 @@
 //! | Rows in a step | Matmul | Attention |
 //! |---|---|---|
 //! | A few (decode) | gemv.cu, a phase of megakernel.cu | decode_attention.cu, usually a phase too |
-//! | More (prefill, large batches) | gemm.cu | prefill_attention.cu for long spans, and decode_attention.cu for short ones |
+//! | More (prefill, large batches) | gemm_hopper.cu or gemm_ampere.cu | prefill_attention.cu for long spans, and decode_attention.cu for short ones |
 
 // The driver and the compiler are C libraries.
 #![allow(unsafe_code)]
@@ -60,9 +60,13 @@ pub fn device_with_compiler(
     // The tensor-core kernels work in bf16, so full precision leaves them out.
     let fast = options.precision == Precision::Fast;
     let dtype = if fast { DType::Bf16 } else { DType::F32 };
+    let mut features = Vec::from_iter(hopper.then_some(HOPPER));
+    if hopper && fast {
+        features.push(Abilities::FP8_INPUTS);
+    }
     let abilities = Abilities {
         kernel_sets: if fast { &[KERNEL_SET, PORTABLE] } else { &[PORTABLE] },
-        features: if hopper { vec![HOPPER] } else { Vec::new() },
+        features,
         precision: options.precision,
         activation: dtype,
         cache: dtype,

@@ -19,6 +19,8 @@ pub(crate) enum Steps {
     Stale,
     /// A long prompt, a short one beside a sequence that is decoding, and a token far into the context.
     Prompts,
+    /// One step of several hundred rows, which ends partway through a tile of any size.
+    LongPrompt,
     /// The first tokens of a sequence, one at a time.
     OneRow,
     /// Steps of a few rows, in one sequence and in several.
@@ -88,6 +90,7 @@ impl Script {
             Steps::Far(end) => script.far(end, level),
             Steps::Decoding => script.decoding(level),
             Steps::Prompts => script.prompts(),
+            Steps::LongPrompt => script.long_prompt(),
             Steps::OneRow => script.one_row(),
             Steps::FewRows => script.few_rows(),
             Steps::Deterministic => script.deterministic(level),
@@ -184,6 +187,12 @@ impl Script {
         self.jump(long, 1000);
         let far = self.fork(long);
         self.step(&[(far, 1)]);
+    }
+
+    fn long_prompt(&mut self) {
+        const ROWS: usize = 451;
+        let sequence = self.start(0);
+        self.step_wanting(&[(sequence, ROWS)], &Vec::from_iter((0..ROWS).step_by(3)));
     }
 
     fn one_row(&mut self) {

@@ -89,15 +89,29 @@ struct OutputFragment {
     }
 
     DEVICE void store(const Epilogue& epilogue, float (&sums)[N], float rescale) const {
-        float squares = 0, gained[N];
+        rescale_and_add_bias(sums, rescale);
+        float ups[N] = {};
+#pragma unroll
+        for (int i = 0; i < N; i++) {
+            if (GATE != UNGATED) ups[i] = shuffle_xor(sums[i], GATES_IN_TILE / N);
+        }
+        finish(epilogue, sums, ups);
+    }
+
+    // The two halves of `store`, for a thread that holds both some gates and the `ups` that they multiply.
+    DEVICE void rescale_and_add_bias(float (&sums)[N], float rescale) const {
 #pragma unroll
         for (int i = 0; i < N; i++) {
             if (RESCALE) sums[i] *= rescale;
             if (BIAS) sums[i] += bias[i];
-            if (GATE != UNGATED) {
-                const float up = shuffle_xor(sums[i], GATES_IN_TILE / N);
-                sums[i] = gated<GATE>(sums[i], up, epilogue.alpha, epilogue.limit);
-            }
+        }
+    }
+
+    DEVICE void finish(const Epilogue& epilogue, float (&sums)[N], const float (&ups)[N]) const {
+        float squares = 0, gained[N];
+#pragma unroll
+        for (int i = 0; i < N; i++) {
+            if (GATE != UNGATED) sums[i] = gated<GATE>(sums[i], ups[i], epilogue.alpha, epilogue.limit);
             if (RESIDUAL) sums[i] = fmaf(epilogue.factor, sums[i], residual[i]);
             if (NEXT_GAIN) {
                 gained[i] = sums[i] * gain[i];

@@ -1,31 +1,31 @@
-//! The launch of gemm.cu, the matmul for many rows.
+//! The launch of gemm_hopper.cu or gemm_ampere.cu, the matmuls for many rows.
 
-use std::ops::Range;
-
-use celer_core::DType;
+use celer_core::Format;
 use celer_gpu_kernels::{
-    Address, Arg, EpilogueArg, KernelSource, KernelValue, Launch, RowsArg, SlotsArg, TILE_COLS, Tensor,
-    TiledMatrix, TiledMatrixArg, kernel_file, kernel_struct,
+    Address, Arg, EpilogueArg, KernelSource, KernelValue, Launch, RowsArg, SlotsArg, TiledMatrix, TiledMatrixArg,
+    kernel_file, kernel_struct,
 };
 
+use super::block::{BlockShape, MAX_TILE_TOKENS};
 use super::inputs::{TokenTile, TokenTiles};
-use super::problem::{CHUNK_BYTES, Problem};
+use super::problem::{K_TILE_BYTES, Problem};
 use super::tensor_map::{Element, MAX_BOX_LEN, Swizzle, TensorLayout, TensorMap};
-use super::tiling::{BlockShape, Tiling};
-use crate::ring::MAX_STAGES;
+use super::tiling::Tiling;
+use super::wgmma::Wgmma;
 
 kernel_struct! {
     struct GemmArgs {
         w: TiledMatrixArg,
-        /// A row for each item, in sorted order.
-        x: RowsArg as "Rows<bf16>",
+        /// The bytes of a row for each item, in sorted order.
+        x: RowsArg as "Rows<u8>",
         slots: SlotsArg,
         tiles: TokenTiles,
-        /// For `RESCALE`: each row's factor.
+        /// For `RESCALE`: each row's factor, or with `FP8_INPUTS` each sorted item's.
         rescales: Address as "const float*",
         /// The rows of tiles in the whole stack.
         total_tile_rows: i32,
-        stage_count: i32,
+        /// With `HALF_TILES`, the feature tiles that are not shared between two blocks.
+        whole_feature_tiles: i32,
         epilogue: EpilogueArg,
     }
 
@@ -33,14 +33,16 @@ kernel_struct! {
     struct GemmMaps {
         weights: TensorMap,
         inputs: TensorMap,
+        /// The same, with a box of half as many tokens.
+        half_inputs: TensorMap,
     }
 }
 
-/// `x` must be aligned bf16, in whole tiles.
+/// `x` is the bytes of aligned inputs, in whole K tiles.
 pub(super) fn launch(
     problem: &Problem,
     tiling: &Tiling,
-    x: Tensor,
+    x: RowsArg,
     tiles: TokenTiles,
     rescales: Address,
 ) -> Launch {
@@ -48,70 +50,63 @@ pub(super) fn launch(
     let matrix = problem.matrix();
     let args = GemmArgs {
         w: matrix.arg(),
-        x: x.arg(),
+        x,
         slots: problem.operands.slots,
         tiles,
         rescales,
         total_tile_rows: total_tile_rows(matrix) as i32,
-        stage_count: block.stages(problem) as i32,
+        whole_feature_tiles: (tiling.feature_tiles - tiling.halved_feature_tiles) as i32,
         epilogue: problem.operands.epilogue,
     };
-    let grid = [tiling.token_tiles, tiling.feature_tiles, tiling.k_splits];
-    let mut launch =
-        kernel(problem, block).launch(grid, block.threads()).shared(block.shared_bytes(problem)).args(args);
+    let kernel = if problem.hopper { hopper_kernel(problem, block) } else { ampere_kernel(problem, block) };
+    let grid = tiling.grid();
+    let mut launch = kernel.launch(grid, block.threads(problem)).shared(block.shared_bytes(problem)).args(args);
     if !problem.hopper {
         return launch;
     }
 
     launch.clustered = tiling.k_splits > 1;
-    let weights = weight_layout(matrix, block);
-    let inputs = input_layout(matrix, block, x, tiles.items as usize);
+    let weights = weight_layout(problem, block);
+    let [inputs, half_inputs] =
+        [block.tokens, block.tokens / 2].map(|tokens| input_layout(problem, tokens, x, tiles.items as usize));
     launch.arg(Arg::Deferred(Box::new(move || {
-        Ok(GemmMaps { weights: weights.encode()?, inputs: inputs.encode()? }.to_bytes())
+        Ok(GemmMaps { weights: weights.encode()?, inputs: inputs.encode()?, half_inputs: half_inputs.encode()? }.to_bytes())
     })))
 }
 
-fn kernel(problem: &Problem, block: BlockShape) -> KernelSource {
-    let kernel = problem
-        .kernel(kernel_file!("gemm.cu"), "gemm")
-        .declare::<TokenTile>()
-        .define("MAX_STAGES", MAX_STAGES)
-        .define("WARPGROUPS", block.warpgroups)
-        .define("TILE_TOKENS", block.tokens)
-        .define("BLOCK_THREADS", block.threads())
-        .define("BLOCKS_PER_SM", block.per_sm)
-        .define("REBALANCE_REGISTERS", block.rebalances_registers());
-    if !problem.hopper {
-        return kernel;
-    }
+/// Sets the macros that both kernels need.
+fn with_block(kernel: KernelSource, problem: &Problem, block: BlockShape) -> KernelSource {
     kernel
+        .declare::<TokenTile>()
+        .define("CONSUMER_WARPS", block.consumer_warps)
+        .define("WARP_TILES", block.warp_tiles)
+        .define("K_SLICES", block.k_slices)
+        .define("TILE_TOKENS", block.tokens)
+        .define("STAGES", block.stages(problem))
+        .define("EPILOGUE_SWEEPS", block.epilogue_sweeps())
+        .define("BLOCKS_PER_SM", block.per_sm)
+        .define("PASS_TOKENS", block.pass_tokens(problem))
+        .define("HALF_TILES", block.has_half_tiles(problem))
+        .define("FP8_INPUTS", problem.fp8_inputs)
+}
+
+fn ampere_kernel(problem: &Problem, block: BlockShape) -> KernelSource {
+    with_block(problem.kernel(kernel_file!("gemm_ampere.cu"), "gemm"), problem, block)
+}
+
+fn hopper_kernel(problem: &Problem, block: BlockShape) -> KernelSource {
+    let kernel = with_block(problem.kernel(kernel_file!("gemm_hopper.cu"), "gemm"), problem, block)
         .declare::<GemmMaps>()
-        .define("MAP_ROWS_PER_TILE", map_rows_per_tile(problem.matrix()))
-        .define("WGMMA_INSTRUCTION", wgmma_instruction(block.tokens))
-        .define("WGMMA_ACCUMULATORS(sums)", wgmma_accumulators(block.tokens))
-}
-
-/// A warpgroup's 128 threads hold 64 sums for each token.
-fn accumulators(tokens: usize) -> usize {
-    tokens / 2
-}
-
-/// The text of the instruction, as a C string. Its operands are the accumulators, the four registers of the A
-/// fragment, and the descriptor of B. The last four numbers say to accumulate, and to negate and transpose nothing.
-fn wgmma_instruction(tokens: usize) -> String {
-    let operands = |indices: Range<usize>| Vec::from_iter(indices.map(|index| format!("%{index}"))).join(",");
-    let first_a = accumulators(tokens);
-    let b = first_a + 4;
-    let sums = operands(0..first_a);
-    let a = operands(first_a..b);
-    format!(
-        "\"wgmma.mma_async.sync.aligned.m64n{tokens}k16.f32.bf16.bf16 {{{sums}}}, {{{a}}}, %{b}, 1, 1, 1, 0;\""
-    )
-}
-
-/// The `asm` constraints that bind the accumulators to the array `sums`.
-fn wgmma_accumulators(tokens: usize) -> String {
-    Vec::from_iter((0..accumulators(tokens)).map(|index| format!("\"+f\"(sums[{index}])"))).join(",")
+        .define("BLOCK_THREADS", block.threads(problem))
+        .define("REBALANCE_REGISTERS", block.rebalances_registers(problem))
+        .define("MAP_ROWS_PER_TILE", map_rows_per_tile(problem.matrix()));
+    match problem.matrix().format {
+        Format::Quantized(format) if problem.fp8_inputs => {
+            let kernel = kernel.define("SCALE_GROUP", format.group).define("RESCALE", true);
+            Wgmma::fp8(block.tokens.min(MAX_TILE_TOKENS)).define_in(kernel)
+        }
+        _ => Wgmma::bf16(block.tokens).define_in(kernel),
+    }
 }
 
 fn total_tile_rows(matrix: &TiledMatrix) -> usize {
@@ -123,8 +118,9 @@ fn map_rows_per_tile(matrix: &TiledMatrix) -> usize {
     matrix.tile_bytes().div_ceil(MAX_BOX_LEN * size_of::<u64>())
 }
 
-/// A box is one tile for each consumer warp, from one chunk.
-fn weight_layout(matrix: &TiledMatrix, block: BlockShape) -> TensorLayout {
+/// A box is one K tile for each consumer warp.
+fn weight_layout(problem: &Problem, block: BlockShape) -> TensorLayout {
+    let matrix = problem.matrix();
     let rows_per_tile = map_rows_per_tile(matrix);
     let row_bytes = matrix.tile_bytes() / rows_per_tile;
     let row_len = row_bytes / size_of::<u64>();
@@ -133,19 +129,19 @@ fn weight_layout(matrix: &TiledMatrix, block: BlockShape) -> TensorLayout {
         element: Element::CU_TENSOR_MAP_DATA_TYPE_UINT64,
         size: [row_len, rows_per_tile * matrix.chunks(), total_tile_rows(matrix)],
         strides: [row_bytes, matrix.chunks() * matrix.tile_bytes()],
-        box_size: [row_len, rows_per_tile, block.consumer_warps()],
+        box_size: [row_len, rows_per_tile * problem.k_tile_chunks(), block.consumer_warps],
         swizzle: Swizzle::CU_TENSOR_MAP_SWIZZLE_NONE,
     }
 }
 
-/// A box is one chunk of each of the block's tokens.
-fn input_layout(matrix: &TiledMatrix, block: BlockShape, x: Tensor, items: usize) -> TensorLayout {
+/// A box is one K tile of each of `tokens` tokens.
+fn input_layout(problem: &Problem, tokens: usize, x: RowsArg, items: usize) -> TensorLayout {
     TensorLayout {
         data: x.data,
-        element: Element::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
-        size: [TILE_COLS, matrix.chunks(), items],
-        strides: [CHUNK_BYTES, x.stride * DType::Bf16.bytes()],
-        box_size: [TILE_COLS, 1, block.tokens],
+        element: Element::CU_TENSOR_MAP_DATA_TYPE_UINT8,
+        size: [K_TILE_BYTES, problem.k_tiles(), items],
+        strides: [K_TILE_BYTES, x.stride as usize],
+        box_size: [K_TILE_BYTES, 1, tokens],
         swizzle: Swizzle::CU_TENSOR_MAP_SWIZZLE_128B,
     }
 }

@@ -6,7 +6,7 @@ use celer_gpu_kernels::{
     kernel_struct,
 };
 
-use super::problem::Problem;
+use super::problem::{K_TILE_BYTES, Problem};
 use super::tiling::Tiling;
 
 kernel_struct! {
@@ -46,6 +46,18 @@ kernel_struct! {
         gathered: RowsArg as "Rows<bf16>",
     }
 
+    struct QuantizeInputsArgs {
+        x: RowsArg as "Rows<X>",
+        cols: i32,
+        slots: SlotsArg,
+        /// The item for each row of codes, or null to leave them in order.
+        order: Address as "const u32*",
+        codes: RowsArg as "Rows<u8>",
+        /// The factor for each row of codes.
+        rescales: Address as "float*",
+        epilogue: EpilogueArg,
+    }
+
     struct FindRescalesArgs {
         epilogue: EpilogueArg,
         rows: i32,
@@ -69,6 +81,8 @@ impl Workspace {
         let items = problem.items(rows);
         let gathers = problem.is_stack() || !problem.input_is_ready();
         let gathered_rows = if gathers { items } else { 0 };
+        let gathered_bytes = gathered_rows * problem.padded_cols() * DType::Bf16.bytes();
+        let code_bytes = if problem.fp8_inputs { items * problem.k_tiles() * K_TILE_BYTES } else { 0 };
 
         let mut end = 0;
         let mut take = |bytes: usize| {
@@ -77,16 +91,16 @@ impl Workspace {
             start
         };
         let workspace = Self {
-            rescales: take(rows * size_of::<f32>()),
+            rescales: take(items * size_of::<f32>()),
             tile_list: take(items * size_of::<TokenTile>()),
             order: take(items * size_of::<u32>()),
-            gathered: take(gathered_rows * problem.padded_cols() * DType::Bf16.bytes()),
+            gathered: take(gathered_bytes.max(code_bytes)),
         };
         builder.need_workspace(end);
         workspace
     }
 
-    /// Where [`find_rescales`] puts each row's factor.
+    /// Where [`find_rescales`] puts each row's factor, and [`quantize`] each item's.
     pub(super) fn rescales(&self, step: &DeviceStep) -> Address {
         step.workspace.plus(self.rescales)
     }
@@ -94,6 +108,12 @@ impl Workspace {
     /// Where [`gather`] puts each item's input.
     pub(super) fn gathered(&self, step: &DeviceStep, problem: &Problem) -> Tensor {
         Tensor::packed(step.workspace.plus(self.gathered), problem.padded_cols(), DType::Bf16)
+    }
+
+    /// Where [`quantize`] puts each item's input. No step both gathers and quantizes.
+    pub(super) fn codes(&self, step: &DeviceStep, problem: &Problem) -> RowsArg {
+        let width = (problem.k_tiles() * K_TILE_BYTES) as i32;
+        RowsArg { data: step.workspace.plus(self.gathered), stride: width, width }
     }
 }
 
@@ -134,6 +154,29 @@ pub(super) fn gather(problem: &Problem, rows: usize, order: Address, gathered: T
         slots: problem.operands.slots,
         order,
         gathered: gathered.arg(),
+    })
+}
+
+/// Rounds each item's input to FP8, as a row of `codes`, in `order` unless that is null.
+pub(super) fn quantize(problem: &Problem, rows: usize, order: Address, codes: RowsArg, rescales: Address) -> Launch {
+    const THREADS: usize = 256;
+    /// The columns that a thread takes at a time.
+    const RUN_COLS: usize = 16;
+    let runs = codes.width as usize / RUN_COLS;
+    let threads = runs.next_multiple_of(WARP_SIZE).min(THREADS);
+    let kernel = problem
+        .kernel(kernel_file!("quantize_inputs.cu"), "quantize_inputs")
+        .define("THREADS", threads)
+        .define("WHOLE_RUNS", problem.input_is_ready())
+        .define("THREAD_RUNS", runs.div_ceil(threads));
+    kernel.launch([problem.items(rows), 1, 1], threads).args(QuantizeInputsArgs {
+        x: problem.operands.x.arg(),
+        cols: problem.matrix().cols as i32,
+        slots: problem.operands.slots,
+        order,
+        codes,
+        rescales,
+        epilogue: problem.operands.epilogue,
     })
 }
 

@@ -1,16 +1,19 @@
 //! The provider of matmuls on the tensor cores, which picks a kernel by the step's row count.
 
+mod block;
+mod estimate;
 mod gemm;
 mod gemv;
 mod inputs;
 mod problem;
 mod tensor_map;
 mod tiling;
+mod wgmma;
 
 use anyhow::Result;
 use celer_core::{BATCH_INVARIANT_ROWS, Call, KernelChoice, Provider, inventory, ops};
 use celer_gpu_kernels::{
-    Address, Build, Builder, DeviceStep, Launch, Launcher, supports_matmul_with_split_norm,
+    Address, Build, Builder, DeviceStep, Launch, Launcher, RowsArg, Tensor, supports_matmul_with_split_norm,
 };
 
 use self::inputs::{TokenTiles, Workspace};
@@ -69,18 +72,30 @@ fn launch_gemm(
     let tiling = Tiling::choose(problem, rows, step.shape.kernel_choice.for_rows(problem.operands.x.rows));
     let tiles = TokenTiles::new(workspace, step, problem.items(rows));
     let rescales = workspace.rescales(step);
-    if problem.operands.matmul.rescale_eps().is_some() {
-        out.push(inputs::find_rescales(problem, rows, rescales));
-    }
-
-    let mut x = problem.operands.x;
+    let mut order = Address::NULL;
     if problem.is_stack() {
-        x = workspace.gathered(step, problem);
         out.push(inputs::sort_items(problem, &tiling, tiles));
-        out.push(inputs::gather(problem, rows, tiles.order, x));
-    } else if !problem.input_is_ready() {
-        x = workspace.gathered(step, problem);
-        out.push(inputs::gather(problem, rows, Address::NULL, x));
+        order = tiles.order;
     }
+    let x = if problem.fp8_inputs {
+        let codes = workspace.codes(step, problem);
+        out.push(inputs::quantize(problem, rows, order, codes, rescales));
+        codes
+    } else {
+        if problem.operands.matmul.rescale_eps().is_some() {
+            out.push(inputs::find_rescales(problem, rows, rescales));
+        }
+        let mut x = problem.operands.x;
+        if problem.is_stack() || !problem.input_is_ready() {
+            x = workspace.gathered(step, problem);
+            out.push(inputs::gather(problem, rows, order, x));
+        }
+        as_bytes(x)
+    };
     out.push(gemm::launch(problem, &tiling, x, tiles, rescales));
+}
+
+fn as_bytes(x: Tensor) -> RowsArg {
+    let bytes = |elements: usize| (elements * x.dtype.bytes()) as i32;
+    RowsArg { data: x.data, stride: bytes(x.stride), width: bytes(x.width) }
 }

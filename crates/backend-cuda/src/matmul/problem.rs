@@ -9,17 +9,23 @@ use crate::hardware::HOPPER;
 
 /// The bytes of one input row that meet one weight tile. The kernels read their inputs as bf16.
 pub(super) const CHUNK_BYTES: usize = TILE_COLS * DType::Bf16.bytes();
+/// The bytes of one input row that a GEMM takes at a time. That is a K tile: one chunk in bf16, and two in FP8.
+pub(super) const K_TILE_BYTES: usize = CHUNK_BYTES;
 
 pub(super) struct Problem {
     pub(super) operands: Operands,
     pub(super) hardware: Hardware,
     pub(super) hopper: bool,
+    /// The GEMM rounds its inputs to FP8. The GEMV never does.
+    pub(super) fp8_inputs: bool,
 }
 
 impl Problem {
     pub(super) fn new(builder: &mut Builder, call: &Call) -> Result<Self> {
+        let operands = Operands::new(builder, call)?;
         Ok(Self {
-            operands: Operands::new(builder, call)?,
+            fp8_inputs: builder.abilities().rounds_to_fp8(operands.matrix.format),
+            operands,
             hardware: builder.hardware().clone(),
             hopper: builder.abilities().has(HOPPER),
         })
@@ -48,6 +54,14 @@ impl Problem {
     /// The columns of the input, once it is padded to whole tiles.
     pub(super) fn padded_cols(&self) -> usize {
         self.matrix().chunks() * TILE_COLS
+    }
+
+    pub(super) fn k_tile_chunks(&self) -> usize {
+        if self.fp8_inputs { 2 } else { 1 }
+    }
+
+    pub(super) fn k_tiles(&self) -> usize {
+        self.matrix().chunks().div_ceil(self.k_tile_chunks())
     }
 
     /// A kernel with this matmul's macros.

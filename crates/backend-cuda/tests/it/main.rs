@@ -67,6 +67,7 @@ const COVERING: &[&str] = &[
     "matmul/q3g64-bf16/80x384",
     "matmul/q8g64-bf16/80x384",
     "matmul/f16/75x384",
+    "matmul/w8a8g128-f32/75x384",
 ];
 
 #[test]

@@ -4,6 +4,7 @@ mod adapters;
 mod coverage;
 mod damaged;
 mod families;
+mod fp8;
 mod ordinary;
 mod quantize;
 mod sample;

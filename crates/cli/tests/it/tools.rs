@@ -24,6 +24,14 @@ fn a_quantized_copy_computes_what_quantizing_at_load_does_and_overwrites_nothing
 }
 
 #[test]
+fn fp8_is_made_at_load_and_never_written() {
+    let place = Place::with("llama");
+    place.run("generate -m model --quantize fp8 -p Hello -n 2").ok();
+    place.run("generate -m model --quantize fp4 -p Hello").fails(2, &["number of bits", "fp8"]);
+    place.run("quantize -m model -o out --mode fp8").fails(2, &["no fp8 mode", "--quantize fp8"]);
+}
+
+#[test]
 fn inspect_needs_only_a_config() {
     let place = Place::with("llama");
     place.write("bare/shape.json", place.read("model/config.json"));

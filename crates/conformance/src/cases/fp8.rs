@@ -39,17 +39,16 @@ pub(super) fn add(cases: &mut Cases) {
 }
 
 fn fused(cases: &mut Cases) {
-    // The larger one has enough rows for the widest tiles of tokens.
-    for (rows, cols) in cases.pick(&[(416, 256)], &[(16384, 512)]) {
-        let detail = format!("{}/{rows}x{cols}/silu+residual", label(FP8));
-        let case = cases.add_matmul("fused_matmul", detail, Compound, move |b| {
-            let inputs = [lossless_input(b, 1, cols, Form::Narrow)?, b.input(rows / 2, Form::Exact)?];
-            let epilogue = Epilogue { gate: Some(Activation::Silu), residual: Some(0.4), next_norm: None };
-            let matmul = b.matmul(rows, cols, FP8, true);
-            b.graph.op(ops::MATMUL, inputs, Matmul { epilogue, ..matmul })
-        });
-        case.optional(true).steps(Steps::Prompts);
-    }
+    const ROWS: usize = 416;
+    const COLS: usize = 256;
+    let detail = format!("{}/{ROWS}x{COLS}/silu+residual", label(FP8));
+    let case = cases.add_matmul("fused_matmul", detail, Compound, |b| {
+        let inputs = [lossless_input(b, 1, COLS, Form::Narrow)?, b.input(ROWS / 2, Form::Exact)?];
+        let epilogue = Epilogue { gate: Some(Activation::Silu), residual: Some(0.4), next_norm: None };
+        let matmul = b.matmul(ROWS, COLS, FP8, true);
+        b.graph.op(ops::MATMUL, inputs, Matmul { epilogue, ..matmul })
+    });
+    case.optional(true).steps(Steps::Prompts);
 }
 
 fn stacks(cases: &mut Cases) {
@@ -89,7 +88,7 @@ fn outliers(cases: &mut Cases) {
 }
 
 /// Rows of `count` inputs, which rounding to FP8 or to bf16 leaves as they are. Their scales differ.
-fn lossless_input(b: &mut CaseBuilder, count: usize, cols: usize, form: Form) -> Result<Value> {
+pub(super) fn lossless_input(b: &mut CaseBuilder, count: usize, cols: usize, form: Form) -> Result<Value> {
     /// No random value is larger, and it is E4M3's largest value times a power of two.
     const LARGEST: f32 = 3.5;
     let mut values = b.random.values(TOKENS * count * cols, 1.0);

@@ -1,0 +1,67 @@
+// Dequantizes weights for a GEMM's bf16 tensor cores, which pays because each weight is used for many tokens.
+//
+// An affine pair takes one multiply-add. Read as a bf16, the code n is the subnormal n * 2^-133, so
+//
+//   (scale * n + bias) * 2^-64 = fma(code, scale * 2^69, bias * 2^-64)
+//
+// with one rounding. The factor of 2^-64 keeps the scale finite, and the epilogue takes it out of the sums.
+//
+// Defines: those of tile.cuh.
+#ifndef GEMM_WEIGHTS_CUH
+#define GEMM_WEIGHTS_CUH
+#include "gemv_tile.cuh"
+
+template <class T>
+constexpr bool IS_BF16 = false;
+template <>
+constexpr bool IS_BF16<bf16> = true;
+
+// Other scales would have to be rounded to bf16, which only centred codes can bear.
+constexpr bool SUBNORMAL_CODES = CODE == AFFINE && IS_BF16<SCALE>;
+// The weights, and so the sums, are the true ones times two to this power.
+constexpr int WEIGHT_EXPONENT = SUBNORMAL_CODES ? -64 : 0;
+
+DEVICE float true_sum(float sum) {
+    // A bf16 is the top half of an f32.
+    return sum * __uint_as_float(bf16x2_power_of_two(-WEIGHT_EXPONENT) << 16);
+}
+
+// A lane's share of a tile, which it dequantizes a pair at a time.
+struct TileWeights {
+    Codes codes;
+    Scales scales[GROUPS];
+
+    DEVICE void load(const u8* tile) {
+        codes.load(tile, lane_id());
+#pragma unroll
+        for (int group = 0; group < GROUPS; group++) {
+            if (QUANTIZED) scales[group] = *scales_at(tile, lane_id(), group);
+        }
+    }
+
+    // One register of an A fragment.
+    DEVICE u32 dequantized(int pair) {
+        if (!QUANTIZED) return float_pair(codes, pair);
+        const Scales& own = scales[pair_col(0, pair) / GROUP];
+        const int half = pair_half(pair);
+        if constexpr (SUBNORMAL_CODES) return from_subnormals(raw_pair(codes, pair), own, half);
+
+        const float scale = scale_of(own, half);
+        const float bias = fmaf(MIDPOINT, scale, bias_of(own, half));
+        const u32 unscaled = CODE == AFFINE ? centred_pair(codes, pair) : float_pair(codes, pair);
+        return bf16x2_fma(unscaled, to_bf16x2(scale, scale), to_bf16x2(bias, bias));
+    }
+
+private:
+    DEVICE static u32 from_subnormals(u32 raw, const Scales& scales, int half) {
+        // Selectors for `__byte_perm`, which take the first half of each of two words, or one half of a word twice.
+        constexpr u32 BOTH_FIRSTS = 0x5410, FIRST_TWICE = 0x1010, SECOND_TWICE = 0x3232;
+        const int code_exponent = sum_exponent(half) - INPUT_EXPONENT;
+        const u32 factors = __byte_perm(bf16x2_power_of_two(WEIGHT_EXPONENT - code_exponent),
+                                        bf16x2_power_of_two(WEIGHT_EXPONENT), BOTH_FIRSTS);
+        const u32 scale_and_bias = bf16x2_fma(((const u32*)&scales)[half], factors, 0);
+        return bf16x2_fma(raw, __byte_perm(scale_and_bias, 0, FIRST_TWICE),
+                          __byte_perm(scale_and_bias, 0, SECOND_TWICE));
+    }
+};
+#endif
