@@ -30,30 +30,39 @@ DEVICE u32 unmasked_pair(Codes& codes, int pair) {
     return codes.word(offset / HALF_WORD_BITS % BITS) >> (offset % HALF_WORD_BITS);
 }
 
-// Widens a pair of FP4 or FP8 codes. With its fields moved to where bf16 has them, a small float is wrong
-// only by the difference of the exponent biases, even if it is subnormal. For E4M3:
+constexpr bool SMALL_FLOATS = CODE == E2M1 || CODE == E4M3;
+constexpr int SMALL_EXPONENT_BITS = CODE == E2M1 ? 2 : 4;
+constexpr int SMALL_MANTISSA_BITS = CODE == E2M1 ? 1 : 3;
+constexpr int SMALL_EXPONENT_BIAS = (1 << (SMALL_EXPONENT_BITS - 1)) - 1;
+// `moved_pair` gives the true values times two to this power.
+constexpr int MOVED_EXPONENT = SMALL_EXPONENT_BIAS - BF16_EXPONENT_BIAS;
+
+// A pair of FP4 or FP8 codes, with their fields moved to where bf16 has them. Such a value is wrong only by
+// the difference of the exponent biases, even if it is subnormal. For E4M3:
 //
 //   code   . . . . . . . . s e e e e m m m
 //   bf16   s 0 0 0 0 e e e e m m m 0 0 0 0   times 2^(127 - 7)
-template <int EXPONENT_BITS, int MANTISSA_BITS>
-DEVICE u32 widen_small_floats(u32 unmasked) {
-    constexpr int MAGNITUDE_BITS = EXPONENT_BITS + MANTISSA_BITS;
-    constexpr int MAGNITUDE_SHIFT = BF16_MANTISSA_BITS - MANTISSA_BITS;
+DEVICE u32 moved_pair(Codes& codes, int pair) {
+    constexpr int MAGNITUDE_BITS = SMALL_EXPONENT_BITS + SMALL_MANTISSA_BITS;
+    constexpr int MAGNITUDE_SHIFT = BF16_MANTISSA_BITS - SMALL_MANTISSA_BITS;
     constexpr u32 MAGNITUDES = in_both_halves(((1 << MAGNITUDE_BITS) - 1) << MAGNITUDE_SHIFT);
     constexpr int SIGN_SHIFT = BF16_SIGN_BIT - MAGNITUDE_BITS;
-    constexpr int EXPONENT_BIAS = (1 << (EXPONENT_BITS - 1)) - 1;
-
-    const u32 moved =
-        and_or(unmasked << MAGNITUDE_SHIFT, MAGNITUDES, (unmasked << SIGN_SHIFT) & BF16X2_SIGNS);
-    return bf16x2_fma(moved, bf16x2_power_of_two(BF16_EXPONENT_BIAS - EXPONENT_BIAS), 0);
+    if (CODE == E2M1) {
+        // The two shifted copies of an FP4 code don't overlap, so one multiplication makes both. It also
+        // allows for the code's place in its byte.
+        const int place = pair % 2 * (MAGNITUDE_BITS + 1);
+        const u32 masked = unmasked_pair(codes, pair / 2 * 2) & (Codes::mask(MAGNITUDE_BITS + 1) << place);
+        return masked * (((1 << MAGNITUDE_SHIFT) + (1 << SIGN_SHIFT)) >> place) & (MAGNITUDES | BF16X2_SIGNS);
+    }
+    const u32 unmasked = unmasked_pair(codes, pair);
+    return and_or(unmasked << MAGNITUDE_SHIFT, MAGNITUDES, (unmasked << SIGN_SHIFT) & BF16X2_SIGNS);
 }
 
 // A pair of floating-point weights of any width, before their scale.
 DEVICE u32 float_pair(Codes& codes, int pair) {
     if (CODE == DENSE_BF16) return codes.pair(pair);
     if (!QUANTIZED) return to_bf16x2(codes.value(pair, 0), codes.value(pair, 1));
-    if (CODE == E2M1) return widen_small_floats<2, 1>(unmasked_pair(codes, pair));
-    return widen_small_floats<4, 3>(unmasked_pair(codes, pair));
+    return bf16x2_fma(moved_pair(codes, pair), bf16x2_power_of_two(-MOVED_EXPONENT), 0);
 }
 
 // The middle of the range of affine codes. Subtracting it centres them on zero, which leaves the bias too
@@ -75,20 +84,5 @@ DEVICE u32 centred_pair(Codes& codes, int pair) {
     // This is exact in bf16, which is the top half of an f32.
     const u32 offset = in_both_halves(__float_as_uint(-128.0f - MIDPOINT) >> 16);
     return bf16x2_fma(plus_128, BF16X2_ONE, offset);
-}
-
-// A lane's share of a tile, with its scale and bias applied. It pays if each weight is used many times.
-DEVICE void dequantize(const u8* tile, u32 (&fragments)[PAIRS]) {
-    Codes codes;
-    codes.load(tile, lane_id());
-#pragma unroll
-    for (int pair = 0; pair < PAIRS; pair++) {
-        fragments[pair] = CODE == AFFINE ? centred_pair(codes, pair) : float_pair(codes, pair);
-        if (!QUANTIZED) continue;
-        const Scales scales = *scales_at(tile, lane_id(), pair_col(0, pair) / GROUP);
-        const float scale = scale_of(scales, pair_half(pair));
-        const float bias = fmaf(MIDPOINT, scale, bias_of(scales, pair_half(pair)));
-        fragments[pair] = bf16x2_fma(fragments[pair], to_bf16x2(scale, scale), to_bf16x2(bias, bias));
-    }
 }
 #endif

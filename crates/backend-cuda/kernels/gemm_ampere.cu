@@ -1,13 +1,15 @@
 // A matmul for many rows, on every GPU but Hopper: a multistage pipeline of `cp_async` and `mma`.
 //
-// The weights are the A operand, and are dequantized in registers. A warp takes several rows of tiles, so that
-// each B fragment that it reads from shared memory feeds several instructions. Its accumulators leave no registers
-// for producer warps, so every warp copies as well: its own weights, and a share of its slice's inputs.
+// The weights are the A operand, and are dequantized in registers. A warp takes several rows of tiles, so
+// that each B fragment that it reads from shared memory feeds several instructions. Its accumulators leave no
+// registers for producer warps, so every warp copies as well: its own weights, and a share of its slice's
+// inputs.
 //
 // Slices let a narrow matrix keep every SM busy with large tiles for each warp, and need no reduction between
 // blocks. Marlin divides K among warps too: https://arxiv.org/abs/2408.11743
 //
-// Defines: those of gemm_epilogue.cuh; BLOCKS_PER_SM; PASS_TOKENS, the tokens whose sums fit shared memory at once.
+// Defines: those of gemm_epilogue.cuh; BLOCKS_PER_SM; PASS_TOKENS, the tokens whose sums fit shared memory at
+// once.
 #include "gemm_epilogue.cuh"
 
 constexpr int VECTOR_BYTES = CP_ASYNC_BYTES;
@@ -32,8 +34,8 @@ struct Copier {
     static constexpr int INPUT_ROUNDS = ceil_div(TOKENS, ROUND_TOKENS);
     static constexpr int WARP_BYTES = WARP_SIZE * VECTOR_BYTES;
     static constexpr int TILE_ROUNDS = ceil_div(TILE_BYTES, WARP_BYTES);
-    // A burst of copies holds up the loads of fragments, so they are spread over this many steps along K. That takes
-    // registers, which the largest tiles can't spare.
+    // A burst of copies holds up the loads of fragments, so they are spread over this many steps along K.
+    // That takes registers, which the largest tiles can't spare.
     static constexpr int PARTS = WARP_TILES * TOKENS > 128 || STAGES == 2 ? 1 : TILE_K_STEPS;
 
     const GemmArgs& args;
@@ -47,7 +49,8 @@ struct Copier {
         token_count = tile.tokens.count;
         tile_rows_left = args.total_tile_rows - first_tile_row;
         k_tiles_left = tile.k_tile_count - slice_id();
-        inputs = args.x[tile.tokens.first + first_token()] + slice_id() * K_TILE_BYTES + vector() * VECTOR_BYTES;
+        inputs =
+            args.x[tile.tokens.first + first_token()] + slice_id() * K_TILE_BYTES + vector() * VECTOR_BYTES;
         weights = args.w.tile(first_tile_row, slice_id()) + lane_id() * VECTOR_BYTES;
     }
 
@@ -83,7 +86,8 @@ private:
         const int token = first_token() + round * ROUND_TOKENS;
         if (TOKENS % ROUND_TOKENS != 0 && token >= TOKENS) return;
         u8* to = stages.inputs(stage) + slice_id() * SLICE_INPUT_BYTES + swizzled_offset(token, vector());
-        cp_async(to, inputs + (u64)round * ROUND_TOKENS * args.x.stride, k_tiles_left > 0 && token < token_count);
+        cp_async(to, inputs + (u64)round * ROUND_TOKENS * args.x.stride,
+                 k_tiles_left > 0 && token < token_count);
     }
 
     DEVICE void copy_tile(int stage, int row) const {
@@ -91,7 +95,8 @@ private:
         const u8* from = weights + (u64)row * args.w.chunks * TILE_BYTES;
 #pragma unroll
         for (int at = 0; at < TILE_BYTES; at += WARP_BYTES) {
-            const bool is_in_tile = at + WARP_BYTES <= TILE_BYTES || at + lane_id() * VECTOR_BYTES < TILE_BYTES;
+            const bool is_in_tile =
+                at + WARP_BYTES <= TILE_BYTES || at + lane_id() * VECTOR_BYTES < TILE_BYTES;
             if (is_in_tile) cp_async(to + at, from + at, k_tiles_left > 0 && row < tile_rows_left);
         }
     }
@@ -129,8 +134,8 @@ struct Fragments {
     }
 };
 
-// Multiplies the first TOKENS tokens. The multiplications lag one step behind the loads of their fragments, even
-// from one stage to the next, so the tensor cores have work while a warp begins a stage.
+// Multiplies the first TOKENS tokens. The multiplications lag one step behind the loads of their fragments,
+// even from one stage to the next, so the tensor cores have work while a warp begins a stage.
 template <int TOKENS>
 DEVICE void main_loop(const GemmArgs& args, Stages stages, const BlockTile& tile, WarpSums& sums) {
     Copier<TOKENS> copier(args, stages, tile);
@@ -170,7 +175,8 @@ DEVICE void main_loop(const GemmArgs& args, Stages stages, const BlockTile& tile
     cp_async_wait<0>();
 }
 
-// An expert's tile is seldom full, so a stack has a loop for each quarter of it, and runs the shortest that will do.
+// An expert's tile is seldom full, so a stack has a loop for each quarter of it, and runs the shortest that
+// will do.
 template <int TOKENS = TILE_TOKENS>
 DEVICE void run_shortest_loop(const GemmArgs& args, Stages stages, const BlockTile& tile, WarpSums& sums) {
     constexpr int FEWER = TOKENS - (TILE_TOKENS / 4 > LOAD_TOKENS ? TILE_TOKENS / 4 : LOAD_TOKENS);

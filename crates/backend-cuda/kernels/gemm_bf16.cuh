@@ -28,12 +28,7 @@ DEVICE void main_loop(Ring& ring, Stages stages, const BlockTile& tile, float (&
     int previous_stage = -1;
     const auto consume_stage = [&](u32(&weights)[PAIRS]) {
         ring.wait_full(cursor);
-        TileWeights stored;
-        stored.load(stages.weights(cursor.stage, warp_id()));
-#pragma unroll
-        for (int pair = 0; pair < PAIRS; pair++) {
-            weights[pair] = stored.dequantized(pair);
-        }
+        dequantize(stages.weights(cursor.stage, warp_id()), weights);
         multiply_stage(sums, weights, stages.inputs(cursor.stage));
         if (previous_stage >= 0) ring.release(previous_stage);
         previous_stage = cursor.stage;

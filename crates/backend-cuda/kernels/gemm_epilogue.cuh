@@ -1,8 +1,8 @@
 // Takes a GEMM's sums from the accumulators to the results.
 //
 // The sums are first transposed through shared memory, so that a thread can store neighbouring features. They
-// become a row of BLOCK_FEATURES floats for each token. A gated matrix's rows are sorted on the way, so that one
-// thread can read both some gates and what they multiply:
+// become a row of BLOCK_FEATURES floats for each token. A gated matrix's rows are sorted on the way, so that
+// one thread can read both some gates and what they multiply:
 //
 //   ungated   |     tile 0      |     tile 1      | ...                               | padding |
 //   gated     | gates 0 | gates 1 | ...             |  up 0  |  up 1  | ...           | padding |
@@ -20,8 +20,8 @@ constexpr bool GATED = GATE != UNGATED;
 constexpr int BLOCK_RESULTS = GATED ? BLOCK_FEATURES / 2 : BLOCK_FEATURES;
 constexpr int TILE_RESULTS = GATED ? HALF_ROWS : TILE_ROWS;
 
-// What the epilogue must know of one token. Each consumer thread looks up one, and leaves it in shared memory, so
-// that the block waits for global memory only once.
+// What the epilogue must know of one token. Each consumer thread looks up one, and leaves it in shared
+// memory, so that the block waits for global memory only once.
 struct alignas(8) TokenInfo {
     int item;
     float rescale;
@@ -38,8 +38,8 @@ struct alignas(8) TokenInfo {
     }
 };
 
-// Starts bringing the block's part of the residual into the L2 cache, so that the epilogue need not wait for memory.
-// THREADS neighbouring threads call this.
+// Starts bringing the block's part of the residual into the L2 cache, so that the epilogue need not wait for
+// memory. THREADS neighbouring threads call this.
 template <int THREADS>
 DEVICE void prefetch_residual(const GemmArgs& args, const BlockTile& tile) {
     if (!RESIDUAL || GATED || STACK != ONE_MATRIX || blockIdx.z > 0) return;
@@ -77,7 +77,8 @@ struct ThreadResults {
     DEVICE void load(const GemmArgs& args, const BlockTile& tile, TokenInfo token, int result, bool exists) {
         const int in_block = result / TILE_RESULTS * TILE_ROWS + result % TILE_RESULTS;
         const int feature = tile.feature_tile * BLOCK_FEATURES + in_block;
-        Place place = {args.slots.row(token.item), args.slots.slot(token.item), tile.tokens.matrix, feature, exists};
+        Place place = {args.slots.row(token.item), args.slots.slot(token.item), tile.tokens.matrix, feature,
+                       exists};
         output.load(args.epilogue, place);
         place.feature += HALF_ROWS;
         if (GATED) up_output.load(args.epilogue, place);
@@ -107,16 +108,18 @@ struct ThreadResults {
     }
 };
 
-// Adds up the `k_parts` parts of K, whose sums are at `sums_of(part)`, and applies the epilogue to `count` tokens.
+// Adds up the `k_parts` parts of K, whose sums are at `sums_of(part)`, and applies the epilogue to `count`
+// tokens.
 //
 // The block covers a few tokens in a sweep, and does several sweeps together so that their loads overlap. If
 // `blocks` blocks have the same tokens, they take the sweeps in turn.
 template <class SumsOf>
-DEVICE void run_epilogue(const GemmArgs& args, const BlockTile& tile, const TokenInfo* infos, int count, int blocks,
-                         int k_parts, SumsOf sums_of) {
+DEVICE void run_epilogue(const GemmArgs& args, const BlockTile& tile, const TokenInfo* infos, int count,
+                         int blocks, int k_parts, SumsOf sums_of) {
     constexpr int TOKEN_THREADS = BLOCK_RESULTS / ThreadResults::COUNT;
     constexpr int SWEEP_TOKENS = CONSUMER_THREADS / TOKEN_THREADS;
-    constexpr int SWEEPS = EPILOGUE_SWEEPS * SWEEP_TOKENS <= PASS_TOKENS ? EPILOGUE_SWEEPS : ceil_div(PASS_TOKENS, SWEEP_TOKENS);
+    constexpr int SWEEPS =
+        EPILOGUE_SWEEPS * SWEEP_TOKENS <= PASS_TOKENS ? EPILOGUE_SWEEPS : ceil_div(PASS_TOKENS, SWEEP_TOKENS);
     const int result = threadIdx.x % TOKEN_THREADS * ThreadResults::COUNT;
     const int sweep_stride = SWEEP_TOKENS * blocks;
 
@@ -157,15 +160,16 @@ DEVICE void sync_consumers() {
     barrier_sync<0, CONSUMER_THREADS>();
 }
 
-// The epilogue's shared memory: each slice's sums for PASS_TOKENS tokens, and what it must know of every token.
+// The epilogue's shared memory: each slice's sums for PASS_TOKENS tokens, and what it must know of every
+// token.
 struct Staging {
     float sums[K_SLICES][PASS_TOKENS * SUMS_PITCH];
     TokenInfo infos[TILE_TOKENS];
 };
 
 // The whole epilogue of a block that has all of K. `staging` may overlap the stages.
-DEVICE void store_results(const GemmArgs& args, const BlockTile& tile, TokenInfo info, const WarpSums& fragments,
-                          Staging& staging) {
+DEVICE void store_results(const GemmArgs& args, const BlockTile& tile, TokenInfo info,
+                          const WarpSums& fragments, Staging& staging) {
 #pragma unroll
     for (int first = 0; first < TILE_TOKENS; first += PASS_TOKENS) {
         if (first > 0 && first >= tile.tokens.count) return;
@@ -177,8 +181,8 @@ DEVICE void store_results(const GemmArgs& args, const BlockTile& tile, TokenInfo
         }
         if (first == 0) info.store(staging.infos);
         sync_consumers();
-        run_epilogue(args, tile, staging.infos + first, min(PASS_TOKENS, tile.tokens.count - first), 1, K_SLICES,
-                     [&](int slice) { return staging.sums[slice]; });
+        run_epilogue(args, tile, staging.infos + first, min(PASS_TOKENS, tile.tokens.count - first), 1,
+                     K_SLICES, [&](int slice) { return staging.sums[slice]; });
     }
 }
 #endif

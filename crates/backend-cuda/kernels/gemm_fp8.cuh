@@ -1,12 +1,13 @@
 // The main loop of gemm_hopper.cu for FP8 inputs, which quantize_inputs.cu makes.
 //
-// Hopper adds FP8 products with only about 14 bits of precision. So the tensor cores sum just one quantization
-// group at a time, and that sum is promoted: multiplied by the weights' scale, and added to the total in f32. The
-// inputs' scales are left to the epilogue.
+// Hopper adds FP8 products with only about 14 bits of precision. So the tensor cores sum just one
+// quantization group at a time, and that sum is promoted: multiplied by the weights' scale, and added to the
+// total in f32. The inputs' scales are left to the epilogue.
 //
 // The DeepSeek-V3 report describes promotion: https://arxiv.org/abs/2412.19437
 //
-// Defines: those of wgmma.cuh and ring.cuh; SCALE_GROUP, the columns that share a scale, which may span two tiles.
+// Defines: those of wgmma.cuh and ring.cuh; SCALE_GROUP, the columns that share a scale, which may span two
+// tiles.
 #ifndef GEMM_FP8_CUH
 #define GEMM_FP8_CUH
 #include "ring.cuh"
@@ -29,15 +30,16 @@ struct StoredWeights {
 #pragma unroll
         for (int group = 0; group < K_TILE_GROUPS; group++) {
             const int col = group * SCALE_GROUP;
-            scales[group] = *scales_at(tiles + col / TILE_COLS * TILE_BYTES, lane_id(), col % TILE_COLS / GROUP);
+            scales[group] =
+                *scales_at(tiles + col / TILE_COLS * TILE_BYTES, lane_id(), col % TILE_COLS / GROUP);
         }
     }
 };
 
 // The same as A fragments and scales.
 //
-// A register of an FP8 fragment has four columns of one row, where a stored word has two columns of each of two
-// rows. So two words make two registers. Below, c = 2 * (lane % 4), and the bytes start from the lowest:
+// A register of an FP8 fragment has four columns of one row, where a stored word has two columns of each of
+// two rows. So two words make two registers. Below, c = 2 * (lane % 4), and the bytes start from the lowest:
 //
 //   word 0   | upper c   | lower c   | upper c+1 | lower c+1 |      a[0]   upper row:  c, c+1, c+8, c+9
 //   word 1   | upper c+8 | lower c+8 | upper c+9 | lower c+9 |      a[1]   lower row:  c, c+1, c+8, c+9
@@ -69,8 +71,9 @@ struct WeightFragments {
     }
 };
 
-// Left to themselves, the warpgroups share the tensor cores evenly, finish together, and leave them idle while they
-// all promote. So they start their groups in a fixed order, as in the ping-pong scheduling of FlashAttention-3:
+// Left to themselves, the warpgroups share the tensor cores evenly, finish together, and leave them idle
+// while they all promote. So they start their groups in a fixed order, as in the ping-pong scheduling of
+// FlashAttention-3:
 //
 //   warpgroup 0   | multiply | promote  | multiply | promote  |
 //   warpgroup 1              | multiply | promote  | multiply |
@@ -91,15 +94,18 @@ struct PingPong {
 
     DEVICE void wait() const {
         if (WARPGROUPS == 1) return;
-        // The branch is never taken. It keeps the compiler from putting the promotion off until after the wait.
-        asm volatile("{ .reg .pred never; setp.eq.s32 never, %0, 0; again: bar.sync %0, %1; @never bra.uni again; }"
-                     :
-                     : "r"(own), "n"(2 * WARPGROUP_THREADS)
-                     : "memory");
+        // The branch is never taken. It keeps the compiler from putting the promotion off until after the
+        // wait.
+        asm volatile(
+            "{ .reg .pred never; setp.eq.s32 never, %0, 0; again: bar.sync %0, %1; @never bra.uni again; }"
+            :
+            : "r"(own), "n"(2 * WARPGROUP_THREADS)
+            : "memory");
     }
 
     DEVICE void let_next_start() const {
-        if (WARPGROUPS > 1) asm volatile("bar.arrive %0, %1;" : : "r"(next), "n"(2 * WARPGROUP_THREADS) : "memory");
+        if (WARPGROUPS > 1)
+            asm volatile("bar.arrive %0, %1;" : : "r"(next), "n"(2 * WARPGROUP_THREADS) : "memory");
     }
 };
 

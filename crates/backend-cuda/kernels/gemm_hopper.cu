@@ -1,10 +1,11 @@
 // A warp-specialized matmul for many rows, on Hopper. Two producer warps fill a ring with weights and inputs
 // through the TMA, and each consumer warpgroup multiplies 64 weight rows by all the block's tokens.
 //
-// A cluster of blocks along the grid's z may split K, and reduce their sums through distributed shared memory.
+// A cluster of blocks along the grid's z may split K, and reduce their sums through distributed shared
+// memory.
 //
-// Defines: those of the headers below; BLOCK_THREADS and BLOCKS_PER_SM; MAP_ROWS_PER_TILE; REBALANCE_REGISTERS, if
-// idle warps pad the producers to a warpgroup, whose registers go to the consumers.
+// Defines: those of the headers below; BLOCK_THREADS and BLOCKS_PER_SM; MAP_ROWS_PER_TILE;
+// REBALANCE_REGISTERS, if idle warps pad the producers to a warpgroup, whose registers go to the consumers.
 #define MAX_STAGES STAGES
 #include "gemm_epilogue.cuh"
 #if FP8_INPUTS
@@ -24,8 +25,8 @@ HOST_STRUCT(GemmMaps);
 
 enum ProducerWarp { WEIGHT_PRODUCER_WARP = CONSUMER_WARPS, INPUT_PRODUCER_WARP };
 
-// The accumulators of the largest tiles fit only if the producers give up most of their registers. A thread of each
-// warpgroup has 512 between them.
+// The accumulators of the largest tiles fit only if the producers give up most of their registers. A thread
+// of each warpgroup has 512 between them.
 constexpr bool TWO_CONSUMERS = CONSUMER_WARPS == 8;
 constexpr int PRODUCER_REGISTERS = TWO_CONSUMERS ? 40 : 32;
 constexpr int CONSUMER_REGISTERS = TWO_CONSUMERS ? 232 : 160;
@@ -92,8 +93,8 @@ DEVICE const float* in_block(const float* own, int block) {
 }
 
 // The epilogue of a cluster that splits K. Its sums take one pass.
-DEVICE void reduce_and_store(const GemmArgs& args, const BlockTile& tile, TokenInfo info, const WarpSums& fragments,
-                             Staging& staging) {
+DEVICE void reduce_and_store(const GemmArgs& args, const BlockTile& tile, TokenInfo info,
+                             const WarpSums& fragments, Staging& staging) {
     sync_consumers();
     store_sums(fragments[0], warp_id(), staging.sums[0]);
     info.store(staging.infos);

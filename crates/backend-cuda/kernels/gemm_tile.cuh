@@ -1,8 +1,8 @@
 // The shape of one block's work in a GEMM, on any GPU.
 //
 // A block multiplies BLOCK_FEATURES weight rows by a tile of TILE_TOKENS inputs. Each of its consumer warps
-// takes WARP_TILES rows of weight tiles, and all the tokens. The warps may form several slices, which have the
-// same rows and divide K between them. With 8 warps in 2 slices:
+// takes WARP_TILES rows of weight tiles, and all the tokens. The warps may form several slices, which have
+// the same rows and divide K between them. With 8 warps in 2 slices:
 //
 //                 K tile 0   K tile 1   K tile 2   ...
 //               +----------+----------+----------+--
@@ -12,8 +12,8 @@
 //   WARP_TILES  |  warp 3  |  warp 7  |  warp 3  |
 //               +----------+----------+----------+--
 //
-// A K tile is 128 bytes of each input, which is one chunk in bf16 and two in FP8. A stage in shared memory holds
-// one K tile for each slice. The inputs of all the stages come first, since they must be aligned to
+// A K tile is 128 bytes of each input, which is one chunk in bf16 and two in FP8. A stage in shared memory
+// holds one K tile for each slice. The inputs of all the stages come first, since they must be aligned to
 // SWIZZLE_BYTES.
 //
 //   +----------+----------+-----+-----------+-----------+-----+
@@ -81,11 +81,11 @@ struct Stages {
     }
 };
 
-// What one block multiplies. The grid's x is the token tile, and its z the split of K among blocks. Its y is the
-// feature tile, which is a run of BLOCK_FEATURES weight rows.
+// What one block multiplies. The grid's x is the token tile, and its z the split of K among blocks. Its y is
+// the feature tile, which is a run of BLOCK_FEATURES weight rows.
 //
-// With HALF_TILES, each of the last few feature tiles goes to two blocks, which take half of the tokens each. That
-// shortens a last wave that would leave most SMs idle.
+// With HALF_TILES, each of the last few feature tiles goes to two blocks, which take half of the tokens each.
+// That shortens a last wave that would leave most SMs idle.
 struct BlockTile {
     TokenTile tokens;
     int feature_tile;

@@ -11,19 +11,13 @@
 #define GEMM_WEIGHTS_CUH
 #include "gemv_tile.cuh"
 
-template <class T>
-constexpr bool IS_BF16 = false;
-template <>
-constexpr bool IS_BF16<bf16> = true;
-
 // Other scales would have to be rounded to bf16, which only centred codes can bear.
-constexpr bool SUBNORMAL_CODES = CODE == AFFINE && IS_BF16<SCALE>;
+constexpr bool SUBNORMAL_CODES = BF16_SCALE_AND_BIAS;
 // The weights, and so the sums, are the true ones times two to this power.
 constexpr int WEIGHT_EXPONENT = SUBNORMAL_CODES ? -64 : 0;
 
 DEVICE float true_sum(float sum) {
-    // A bf16 is the top half of an f32.
-    return sum * __uint_as_float(bf16x2_power_of_two(-WEIGHT_EXPONENT) << 16);
+    return sum * power_of_two(-WEIGHT_EXPONENT);
 }
 
 // A lane's share of a tile, which it dequantizes a pair at a time.
@@ -54,7 +48,8 @@ struct TileWeights {
 
 private:
     DEVICE static u32 from_subnormals(u32 raw, const Scales& scales, int half) {
-        // Selectors for `__byte_perm`, which take the first half of each of two words, or one half of a word twice.
+        // Selectors for `__byte_perm`, which take the first half of each of two words, or one half of a word
+        // twice.
         constexpr u32 BOTH_FIRSTS = 0x5410, FIRST_TWICE = 0x1010, SECOND_TWICE = 0x3232;
         const int code_exponent = sum_exponent(half) - INPUT_EXPONENT;
         const u32 factors = __byte_perm(bf16x2_power_of_two(WEIGHT_EXPONENT - code_exponent),
@@ -64,4 +59,14 @@ private:
                           __byte_perm(scale_and_bias, 0, SECOND_TWICE));
     }
 };
+
+// All the A fragments of a tile in shared memory.
+DEVICE void dequantize(const u8* tile, u32 (&fragments)[PAIRS]) {
+    TileWeights weights;
+    weights.load(tile);
+#pragma unroll
+    for (int pair = 0; pair < PAIRS; pair++) {
+        fragments[pair] = weights.dequantized(pair);
+    }
+}
 #endif

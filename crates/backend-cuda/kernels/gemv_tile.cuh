@@ -7,7 +7,7 @@
 //
 // Affine codes are not even converted. Read as a bf16, the integer n is the subnormal n * 2^-133. The inputs
 // are multiplied by 2^80 to keep the products in range, so the sums come out 2^53 times too small, and
-// `normalized_sum` corrects that at the end.
+// `normalized_sum` corrects that at the end. FP4 and FP8 codes are left too small in the same way.
 //
 // Defines: those of tile.cuh.
 #ifndef GEMV_TILE_CUH
@@ -39,42 +39,66 @@ DEVICE u32 nibble_pair(Codes& codes, int pair) {
 
 // One register of an A fragment, before scale and bias.
 DEVICE u32 raw_pair(Codes& codes, int pair) {
+    if (SMALL_FLOATS) return moved_pair(codes, pair);
     if (CODE != AFFINE) return float_pair(codes, pair);
     if (BITS == NIBBLE_BITS) return nibble_pair(codes, pair);
     return codes.pair(pair);
 }
 
+// The bits by which the raw codes of one half of a tile are shifted up.
+DEVICE constexpr int raw_pair_shift(int half) {
+    return BITS == NIBBLE_BITS && half == 1 ? NIBBLE_BITS : 0;
+}
+
 // The sums of one half of a tile are the true sums times two to this power.
 DEVICE constexpr int sum_exponent(int half) {
-    if (CODE != AFFINE) return 0;
-    const bool in_high_nibble = BITS == NIBBLE_BITS && half == 1;
-    return SUBNORMAL_EXPONENT + INPUT_EXPONENT + (in_high_nibble ? NIBBLE_BITS : 0);
+    if (SMALL_FLOATS) return MOVED_EXPONENT + INPUT_EXPONENT;
+    return CODE == AFFINE ? SUBNORMAL_EXPONENT + INPUT_EXPONENT + raw_pair_shift(half) : 0;
+}
+
+DEVICE float power_of_two(int exponent) {
+    constexpr int F32_MANTISSA_BITS = 23;
+    return __int_as_float((BF16_EXPONENT_BIAS + exponent) << F32_MANTISSA_BITS);
 }
 
 DEVICE float normalized_sum(float sum, int half) {
-    constexpr int F32_MANTISSA_BITS = 23;
-    return sum * __int_as_float((BF16_EXPONENT_BIAS - sum_exponent(half)) << F32_MANTISSA_BITS);
+    return sum * power_of_two(-sum_exponent(half));
 }
 
-// Readies one B fragment for affine codes. It adds the inputs to `input_sums`, which the bias will multiply,
-// and then scales them up. The tensor cores do the adding, with a constant for A.
-DEVICE void prepare_affine_inputs(u32* inputs, float (&input_sums)[C_REGISTERS]) {
+// Readies one B fragment for raw codes, by scaling it up. For affine ones it first adds the inputs to
+// `input_sums`, which the bias will multiply. The tensor cores do the adding, with a constant for A.
+DEVICE void prepare_inputs(u32* inputs, float (&input_sums)[C_REGISTERS]) {
     constexpr u32 HALF_0 = bf16x2_power_of_two(sum_exponent(0));
     constexpr u32 HALF_1 = bf16x2_power_of_two(sum_exponent(1));
     const u32 constants[A_REGISTERS] = {HALF_0, HALF_1, HALF_0, HALF_1};
-    mma(input_sums, constants, inputs);
+    if (CODE == AFFINE) mma(input_sums, constants, inputs);
 #pragma unroll
     for (int i = 0; i < B_REGISTERS; i++) {
         inputs[i] = bf16x2_fma(inputs[i], bf16x2_power_of_two(INPUT_EXPONENT), 0);
     }
 }
 
+template <class T>
+constexpr bool IS_BF16 = false;
+template <>
+constexpr bool IS_BF16<bf16> = true;
+// Whether a row's scale and bias are the two halves of a word.
+constexpr bool BF16_SCALE_AND_BIAS = CODE == AFFINE && IS_BF16<SCALE>;
+
 // Adds one quantization group to `sums`.
 DEVICE void add_group(const Scales* stored_scales, const float (&code_sums)[C_REGISTERS],
                       const float (&input_sums)[C_REGISTERS], float (&sums)[C_REGISTERS]) {
     float scale[2] = {1, 1};
     float bias[2];
-    if (QUANTIZED) {
+    if (BF16_SCALE_AND_BIAS) {
+        // Widened one by one, each bias would take three instructions.
+        const auto words = *(const Pack<u32, 2>*)stored_scales;
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            scale[half] = __uint_as_float(words.at[half] << 16);
+            bias[half] = __uint_as_float(words.at[half] & 0xffff0000);
+        }
+    } else if (QUANTIZED) {
         const Scales scales = *stored_scales;
 #pragma unroll
         for (int half = 0; half < 2; half++) {
@@ -121,10 +145,10 @@ DEVICE void multiply_tiles(TileAt tile_at, InputAt input_at, int lane, float (&s
         float input_sums[CHUNKS][C_REGISTERS] = {};
 #pragma unroll
         for (int step = group * GROUP_K_STEPS; step < (group + 1) * GROUP_K_STEPS; step++) {
-            if (CODE == AFFINE) {
+            if (QUANTIZED) {
 #pragma unroll
                 for (int chunk = 0; chunk < CHUNKS; chunk++) {
-                    prepare_affine_inputs(inputs[chunk] + step * B_REGISTERS, input_sums[chunk]);
+                    prepare_inputs(inputs[chunk] + step * B_REGISTERS, input_sums[chunk]);
                 }
             }
             for_each_tile([&](int chunk, int row) {
@@ -140,6 +164,19 @@ DEVICE void multiply_tiles(TileAt tile_at, InputAt input_at, int lane, float (&s
             const Scales* scales = scales_at(tile_at(chunk, row), lane, group);
             add_group(scales, code_sums[chunk][row], input_sums[chunk], sums[row]);
         });
+    }
+}
+
+// The same, with sums in the order of the chunks however many there are.
+template <int CHUNKS, int ROWS, class TileAt, class InputAt>
+DEVICE void multiply_run(TileAt tile_at, InputAt input_at, int lane, float (&sums)[ROWS][C_REGISTERS]) {
+    // Chunks that advance together add their groups in turn, so they may do that only if a chunk is one
+    // group.
+    constexpr int TOGETHER = GROUPS == 1 ? CHUNKS : 1;
+#pragma unroll
+    for (int first = 0; first < CHUNKS; first += TOGETHER) {
+        multiply_tiles<TOGETHER>([&](int chunk, int row) { return tile_at(first + chunk, row); },
+                                 [&](int chunk) { return input_at(first + chunk); }, lane, sums);
     }
 }
 #endif

@@ -34,6 +34,16 @@ struct MBarrier {
                      : "memory");
     }
 
+    // Waits for this barrier and another. The two polls overlap.
+    DEVICE void wait_with(MBarrier& other, int parity) {
+        asm volatile("{ .reg .pred own, other; again: " MBARRIER_POLL
+                     ".parity.shared.b64 own, [%0], %2; " MBARRIER_POLL
+                     ".parity.shared.b64 other, [%1], %2; and.pred own, own, other; @!own bra again; }"
+                     :
+                     : "r"(address()), "r"(other.address()), "r"(parity)
+                     : "memory");
+    }
+
     DEVICE void arrive() {
         asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }"
                      :
@@ -42,6 +52,11 @@ struct MBarrier {
     }
 
 #if HOPPER
+    // Makes the barrier also wait for every `cp_async` that this thread has started.
+    DEVICE void await_copies() {
+        asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" : : "r"(address()) : "memory");
+    }
+
     // Arrives, and makes the barrier also wait for this many bytes of TMA copies.
     DEVICE void arrive_and_expect(int bytes) {
         asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"

@@ -11,11 +11,14 @@
 //
 //   consumers            control warp              prefetch warp         weight producer
 //   (CONSUMER_WARPS)          |                         |                       |
-//       |                grid barrier              `prefetch`           `produce_weights`,
+//       |                grid barrier              `prefetch`           copies the weights,
 //   `run` begins              |                         |               as many phases ahead
 //       |                     +--[PREFETCH_HANDOVER]----+               as the ring can hold
 //       +<--- PHASE_START ----+                         .                       |
-//       |                     +--[WEIGHTS_KNOWN]--------------------------------+
+//       +-----[ROUTING]-------+-------------------------------------------------+
+//   sorts the items           |                         .                       |
+//       +-----[ROUTING]-------+-------------------------------------------------+
+//       |                     |                         .                       |
 //   reads the ring <---- `produce_inputs`               .                       |
 //       |                loads the next descriptor      .                       |
 //       +----- PHASE_END -----+                         .                       |
@@ -24,10 +27,10 @@
 //
 // Dynamic shared memory holds these, each as large as the most that any phase needs:
 //
-//   0                     prefetch_start      ring_start
-//   +---------------------+-------------------+---------+---------+-----+---------+
-//   | the running phase's | prefetch buffer   | stage 0 | stage 1 | ... |         |
-//   +---------------------+-------------------+---------+---------+-----+---------+
+//   0                     routing_start   prefetch_start    ring_start
+//   +---------------------+---------------+-----------------+---------+---------+-----+
+//   | the running phase's | routing table | prefetch buffer | stage 0 | stage 1 | ... |
+//   +---------------------+---------------+-----------------+---------+---------+-----+
 //
 // A variant is a phase's source with one set of macros, and many phases share each. The host puts the
 // variants before this file, each in a namespace of its own, and lists their types as `Variants`.
@@ -44,10 +47,14 @@ struct PhaseList {
 struct GridBarrier {
     HOST_FIELDS(GridBarrier);
 
-    // Waits until every block has arrived `times` times.
-    DEVICE void sync(u32 times) {
-        if (lane_id() == 0) {
+    DEVICE void arrive() {
+        if (lane_id() == 0)
             asm volatile("red.release.gpu.global.add.u32 [%0], 1;" : : "l"(&arrivals) : "memory");
+    }
+
+    // Waits until every block has arrived `times` times.
+    DEVICE void wait(u32 times) {
+        if (lane_id() == 0) {
             u32 seen = 0;
             while (seen < times * gridDim.x) {
                 asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(&arrivals) : "memory");
@@ -89,6 +96,7 @@ DEVICE Pipeline pipeline_at(RingCursor cursor) {
     DYNAMIC_SHARED(shared);
     return {
         *keep_in_register(&ring),
+        keep_in_register(shared + layout.routing_start),
         keep_in_register(shared + layout.prefetch_start),
         keep_in_register(shared + layout.ring_start),
         layout.stage_count,
@@ -97,10 +105,16 @@ DEVICE Pipeline pipeline_at(RingCursor cursor) {
     };
 }
 
-// The control warp and one other warp wait for each other.
-template <MegakernelBarrier BARRIER>
-DEVICE void rendezvous() {
-    barrier_sync<BARRIER, 2 * WARP_SIZE>();
+// The control warp and the prefetch warp wait for each other.
+DEVICE void hand_over_prefetch_buffer() {
+    barrier_sync<PREFETCH_HANDOVER, 2 * WARP_SIZE>();
+}
+
+// A producer gives up the routing table, and waits until the consumers have filled it again.
+DEVICE void wait_for_routing(const PhaseDescriptor& descriptor) {
+    if (descriptor.reuses_routing) return;
+    sync_routing();
+    sync_routing();
 }
 
 // If this were inlined, the invariants of every variant would be hoisted out of the loop over phases, and
@@ -125,8 +139,15 @@ DEVICE void weight_producer_loop(const PhaseList& phases, int phase_count) {
     Pipeline pipeline = pipeline_at({});
     for (int i = 0; i < phase_count; i++) {
         Variants::dispatch(phases.at[i], [&](auto phase) {
-            if (phase.DYNAMIC_WEIGHTS) rendezvous<WEIGHTS_KNOWN>();
-            phase.produce_weights(phases.at[i], pipeline);
+            if (phase.ROUTED) wait_for_routing(phases.at[i]);
+            phase.for_each_weight_copy(phases.at[i], pipeline.routing_table,
+                                       [&](RowCopy copy, int in_flight) {
+                                           copy.to = pipeline.stage();
+                                           pipeline.ring.wait_empty(pipeline.cursor);
+                                           pipeline.throttle_weights(in_flight);
+                                           pipeline.ring.fill(WEIGHTS, pipeline.cursor.stage, copy);
+                                           pipeline.advance();
+                                       });
         });
     }
 }
@@ -138,28 +159,40 @@ DEVICE void prefetch_loop(const PhaseList& phases, int phase_count) {
             if (!phase.PREFETCHES) return;
             phase.prefetch(phases.at[i], pipeline.prefetch_buffer);
             // The buffer is handed over as the phase starts, and comes back when it ends.
-            rendezvous<PREFETCH_HANDOVER>();
-            rendezvous<PREFETCH_HANDOVER>();
+            hand_over_prefetch_buffer();
+            hand_over_prefetch_buffer();
         });
     }
+}
+
+// Waits until every block has finished the `index` earlier phases, and lets the consumers go on.
+template <class Phase>
+DEVICE void start_phase(Phase, const PhaseDescriptor& descriptor, int index, GridBarrier& grid_barrier) {
+    grid_barrier.wait(index);
+    if (Phase::PREFETCHES) hand_over_prefetch_buffer();
+    barrier_arrive<PHASE_START, CONSUMER_AND_CONTROL_THREADS>();
+    if (Phase::ROUTED) wait_for_routing(descriptor);
+#if HOPPER
+    // The TMA is about to read what other blocks have stored.
+    asm volatile("fence.proxy.async.global;" ::: "memory");
+#endif
 }
 
 DEVICE void control_loop(const PhaseList& phases, int phase_count, GridBarrier& grid_barrier) {
     Pipeline pipeline = pipeline_at({});
     for (int i = 0; i < phase_count; i++) {
         Variants::dispatch(phases.at[i], [&](auto phase) {
-            if (i > 0) grid_barrier.sync(i);
-            if (phase.PREFETCHES) rendezvous<PREFETCH_HANDOVER>();
-            barrier_arrive<PHASE_START, CONSUMER_AND_CONTROL_THREADS>();
-            if (phase.DYNAMIC_WEIGHTS) rendezvous<WEIGHTS_KNOWN>();
-#if HOPPER
-            // The TMA is about to read what other blocks have stored.
-            asm volatile("fence.proxy.async.global;" ::: "memory");
-#endif
-            phase.produce_inputs(phases.at[i], pipeline);
+            bool has_started = false;
+            const auto start = [&] {
+                if (!has_started) start_phase(phase, phases.at[i], i, grid_barrier);
+                has_started = true;
+            };
+            phase.produce_inputs(phases.at[i], pipeline, start);
+            start();
             if (i + 1 < phase_count) stage_descriptor(phases, i + 1);
             barrier_sync<PHASE_END, CONSUMER_AND_CONTROL_THREADS>();
-            if (phase.PREFETCHES) rendezvous<PREFETCH_HANDOVER>();
+            if (i + 1 < phase_count) grid_barrier.arrive();
+            if (phase.PREFETCHES) hand_over_prefetch_buffer();
         });
     }
     grid_barrier.depart();

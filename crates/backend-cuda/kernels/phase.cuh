@@ -19,7 +19,7 @@ DEVICE const Args& args_of(const PhaseDescriptor& descriptor) {
 }
 
 // The named barriers at which the control warp meets the others.
-enum MegakernelBarrier { PHASE_END = 12, PHASE_START = 13, WEIGHTS_KNOWN = 14, PREFETCH_HANDOVER = 15 };
+enum MegakernelBarrier { PHASE_END = 12, PHASE_START = 13, ROUTING = 14, PREFETCH_HANDOVER = 15 };
 constexpr int CONSUMER_AND_CONTROL_THREADS = CONSUMER_THREADS + WARP_SIZE;
 
 // Waits until every block has finished every earlier phase.
@@ -27,9 +27,15 @@ DEVICE void wait_for_phase_start() {
     barrier_sync<PHASE_START, CONSUMER_AND_CONTROL_THREADS>();
 }
 
+// The consumers, the weight producer and the control warp wait for each other.
+DEVICE void sync_routing() {
+    barrier_sync<ROUTING, CONSUMER_AND_CONTROL_THREADS + WARP_SIZE>();
+}
+
 // One warp's view of the ring and of the prefetch buffer. Its cursor carries on from one phase to the next.
 struct Pipeline {
     Ring& ring;
+    u8* routing_table;
     u8* prefetch_buffer;
     u8* stages;
     int stage_count, stage_bytes;
@@ -43,11 +49,10 @@ struct Pipeline {
         cursor.advance(stage_count);
     }
 
-    // Waits until another copy of weights may start. Two at a time keep the memory busy. More would only form
-    // a queue, in which the grid barrier and the inputs would then have to wait.
-    DEVICE void throttle_weights() const {
-        constexpr int MAX_IN_FLIGHT = 2;
-        const int back = min(MAX_IN_FLIGHT, stage_count);
+    // Waits until another copy of weights may start. A few at a time keep the memory busy. More would only
+    // form a queue, in which the grid barrier and the inputs would then have to wait.
+    DEVICE void throttle_weights(int max_in_flight) const {
+        const int back = min(max_in_flight, stage_count);
         const bool wraps = cursor.stage < back;
         ring.wait_full(WEIGHTS, {cursor.stage - back + wraps * stage_count, cursor.parity ^ wraps});
     }
@@ -61,14 +66,22 @@ struct Pipeline {
 // Every consumer thread must call `wait_for_phase_start` exactly once in `run`. Until then it may not touch
 // anything that this step computes.
 struct BasePhase {
-    // Whether earlier phases decide which weights to read, so that `produce_weights` can't run ahead of them.
-    static constexpr bool DYNAMIC_WEIGHTS = false;
+    // Whether a router decides which weights to read. Then `run` fills the routing table between two calls of
+    // `sync_routing`, unless the descriptor says that the previous phase left the same one.
+    static constexpr bool ROUTED = false;
     // Whether `prefetch` does anything. It may start as soon as the previous phase that prefetches has ended.
     static constexpr bool PREFETCHES = false;
 
     DEVICE static void prefetch(const PhaseDescriptor&, u8* buffer) {}
-    DEVICE static void produce_weights(const PhaseDescriptor&, Pipeline&) {}
-    DEVICE static void produce_inputs(const PhaseDescriptor&, Pipeline&) {}
+
+    // Copies the inputs to the ring. It must call `start` before it reads any, and may do so repeatedly. The
+    // first call waits for the grid barrier, which so hides the time of whatever comes before it.
+    template <class Start>
+    DEVICE static void produce_inputs(const PhaseDescriptor&, Pipeline&, Start start) {}
+
+    // Calls `visit(copy, stages_in_flight)` with the weights of each stage that this block uses, in order.
+    template <class Visit>
+    DEVICE static void for_each_weight_copy(const PhaseDescriptor&, u8* routing_table, Visit visit) {}
 };
 
 // The phase types of one megakernel, in the order of `PhaseDescriptor::variant`.

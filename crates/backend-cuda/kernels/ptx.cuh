@@ -24,6 +24,18 @@ DEVICE int uniform_warp_id() {
     return __shfl_sync(ALL_LANES, warp_id(), 0);
 }
 
+#if HOPPER
+// True in one lane of the warp. The compiler knows that, and so issues what follows without a loop over
+// lanes.
+DEVICE bool elect_one_lane() {
+    u32 elected;
+    asm volatile("{ .reg .pred is; elect.sync _|is, %1; selp.u32 %0, 1, 0, is; }"
+                 : "=r"(elected)
+                 : "n"(ALL_LANES));
+    return elected;
+}
+#endif
+
 // Computes `(x & mask) | bits` in one instruction, which the compiler doesn't do when both are constants.
 DEVICE u32 and_or(u32 x, u32 mask, u32 bits) {
     // lop3 takes the truth table of a function, which is the function's value at these three bytes.

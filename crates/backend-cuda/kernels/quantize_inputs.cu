@@ -1,5 +1,6 @@
-// Rounds each item's input to FP8 for gemm_fp8.cuh, as `round_to_fp8` in the core crate defines. A block takes one
-// item. Like gather_inputs.cu, it pads the rows with zeros and puts them in sorted order, if there is one.
+// Rounds each item's input to FP8 for gemm_fp8.cuh, as `round_to_fp8` in the core crate defines. A block
+// takes one item. Like gather_inputs.cu, it pads the rows with zeros and puts them in sorted order, if there
+// is one.
 //
 // An input's scale is one factor for all its sums, as a split norm's is. So the GEMM gets their product, and
 // find_rescales.cu is not needed.
@@ -114,6 +115,7 @@ KERNEL(THREADS) quantize_inputs(const QuantizeInputsArgs args) {
 #pragma unroll
     for (int run = 0; run < THREAD_RUNS; run++) {
         const int col = col_of(run);
-        if (col < args.codes.width) *(RunCodes*)(args.codes[position] + col) = encode(runs[run], E4M3_MAX / largest);
+        if (col < args.codes.width)
+            *(RunCodes*)(args.codes[position] + col) = encode(runs[run], E4M3_MAX / largest);
     }
 }

@@ -41,6 +41,10 @@ struct RowCopy {
     int from_pitch;
     int rows;
     int row_bytes;
+
+    DEVICE int bytes() const {
+        return rows * row_bytes;
+    }
 };
 
 // The whole block calls `init`. Every other function is called by a whole warp.
@@ -72,8 +76,7 @@ struct Ring {
     }
 
     DEVICE void wait_full(RingCursor at) {
-        wait_full(WEIGHTS, at);
-        wait_full(INPUTS, at);
+        full[WEIGHTS][at.stage].wait_with(full[INPUTS][at.stage], at.parity);
     }
 
     // Waits until the consumers have released what the stage held. The first time round it returns at once.
@@ -88,20 +91,32 @@ struct Ring {
     }
 
 #if HOPPER
-    // Fills one part of a stage. Each lane starts the copy of one row, so there can be at most 32.
+    // Makes one part of a stage full as soon as the copies that this warp has started are done.
+    DEVICE void commit(StagePart part, int stage) {
+        full[part][stage].await_copies();
+        __syncwarp();
+        if (lane_id() == 0) full[part][stage].arrive();
+    }
+
+    // Fills one part of a stage.
     DEVICE void fill(StagePart part, int stage, RowCopy copy) {
         MBarrier& barrier = full[part][stage];
-        if (lane_id() == 0) barrier.arrive_and_expect(copy.rows * copy.row_bytes);
-        if (lane_id() >= copy.rows) return;
         const u64 policy = l2_policy(part);
-        const u32 to = shared_address(copy.to) + lane_id() * copy.to_pitch;
-        const u8* from = (const u8*)copy.from + lane_id() * copy.from_pitch;
-        asm volatile(
-            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-            "[%0], [%1], %2, [%3], %4;"
-            :
-            : "r"(to), "l"(from), "r"(copy.row_bytes), "r"(barrier.address()), "l"(policy)
-            : "memory");
+        if (elect_one_lane()) {
+            barrier.arrive_and_expect(copy.bytes());
+#pragma unroll 2
+            for (int row = 0; row < copy.rows; row++) {
+                const u32 to = shared_address(copy.to) + row * copy.to_pitch;
+                const u8* from = (const u8*)copy.from + row * copy.from_pitch;
+                asm volatile(
+                    "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+                    "[%0], [%1], %2, [%3], %4;"
+                    :
+                    : "r"(to), "l"(from), "r"(copy.row_bytes), "r"(barrier.address()), "l"(policy)
+                    : "memory");
+            }
+        }
+        __syncwarp();
     }
 
     // Fills one part of a stage with the box of a tensor map whose corner is at (0, col, row).
@@ -132,10 +147,24 @@ private:
 #else
     // Fills one part of a stage.
     DEVICE void fill(StagePart part, int stage, RowCopy copy) {
-        for (int row = 0; row < copy.rows; row++) {
-            for (int at = lane_id() * CP_ASYNC_BYTES; at < copy.row_bytes; at += WARP_SIZE * CP_ASYNC_BYTES) {
-                cp_async(copy.to + row * copy.to_pitch + at,
-                         (const u8*)copy.from + row * copy.from_pitch + at);
+        constexpr int WARP_BYTES = WARP_SIZE * CP_ASYNC_BYTES;
+        const auto copy_vector = [&](int row, int at) {
+            cp_async(copy.to + row * copy.to_pitch + at, (const u8*)copy.from + row * copy.from_pitch + at);
+        };
+        // One warp makes all the copies, and keeps up with the memory only if its inner loop is the long one.
+        if (copy.rows * WARP_BYTES <= copy.row_bytes) {
+            for (int row = 0; row < copy.rows; row++) {
+                for (int at = lane_id() * CP_ASYNC_BYTES; at < copy.row_bytes; at += WARP_BYTES) {
+                    copy_vector(row, at);
+                }
+            }
+        } else {
+#pragma unroll 1
+            for (int at = lane_id() * CP_ASYNC_BYTES; at < copy.row_bytes; at += WARP_BYTES) {
+#pragma unroll 4
+                for (int row = 0; row < copy.rows; row++) {
+                    copy_vector(row, at);
+                }
             }
         }
         commit(part, stage);

@@ -4,7 +4,7 @@
 // Here there is no second kernel: blocks publish their states in global memory, and one collects them.
 #ifndef SPLIT_KV_CUH
 #define SPLIT_KV_CUH
-#include "ptx.cuh"
+#include "mailbox.cuh"
 
 // Two dims of one query's attention over some keys. The default state is that of no keys.
 struct AttentionState {
@@ -32,71 +32,23 @@ DEVICE AttentionState merge_states(const AttentionState (&states)[N]) {
     return merged;
 }
 
-// A state in global memory, which one block publishes and another waits for.
-//
-// Zero means that a word has not arrived. Each float is stored as its bits plus one, which is zero only for a
-// NaN that arithmetic never makes. So the reader needs neither a flag nor a fence.
-struct PublishedState {
-    uint4 words;
+DEVICE float4 to_floats(AttentionState state) {
+    return {state.max, state.sum, state.output.x, state.output.y};
+}
 
-    DEVICE static uint4 encode(AttentionState state) {
-        const auto word = [](float x) { return __float_as_uint(x) + 1; };
-        return {word(state.max), word(state.sum), word(state.output.x), word(state.output.y)};
-    }
-
-    DEVICE static AttentionState decode(uint4 words) {
-        const auto value = [](u32 word) { return __uint_as_float(word - 1); };
-        return {value(words.x), value(words.y), {value(words.z), value(words.w)}};
-    }
-
-    DEVICE static bool has_arrived(uint4 words) {
-        return min(min(words.x, words.y), min(words.z, words.w)) != 0;
-    }
-
-    DEVICE void publish(AttentionState state) {
-        __stcg(&words, encode(state));
-    }
-
-    DEVICE uint4 poll() const {
-        uint4 seen;
-        asm volatile("ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(seen.x), "=r"(seen.y), "=r"(seen.z), "=r"(seen.w)
-                     : "l"(this)
-                     : "memory");
-        return seen;
-    }
-
-    DEVICE void clear() {
-        words = {};
-    }
-};
-
-// Waits for `count` states that lie `stride` apart, merges them into `own`, and clears them for reuse.
-DEVICE AttentionState collect_states(AttentionState own, PublishedState* first, int stride, int count) {
-    // Several are polled at once, so that their loads overlap.
+// Waits for the states in `count` mailboxes that lie `stride` apart, and merges them into `own`.
+DEVICE AttentionState collect_states(AttentionState own, Mailbox* first, int stride, int count) {
     constexpr int BATCH = 8;
 #pragma unroll 1
     for (; count > 0; count -= BATCH, first += BATCH * stride) {
+        float4 received[BATCH];
+        receive(first, stride, count, to_floats({}), received);
         AttentionState states[1 + BATCH] = {own};
-        bool all_arrived = false;
-        while (!all_arrived) {
-            uint4 seen[BATCH];
 #pragma unroll
-            for (int i = 0; i < BATCH; i++) {
-                seen[i] = i < count ? first[i * stride].poll() : PublishedState::encode({});
-            }
-            all_arrived = true;
-#pragma unroll
-            for (int i = 0; i < BATCH; i++) {
-                states[1 + i] = PublishedState::decode(seen[i]);
-                all_arrived &= PublishedState::has_arrived(seen[i]);
-            }
+        for (int i = 0; i < BATCH; i++) {
+            states[1 + i] = {received[i].x, received[i].y, {received[i].z, received[i].w}};
         }
         own = merge_states(states);
-#pragma unroll
-        for (int i = 0; i < BATCH && i < count; i++) {
-            first[i * stride].clear();
-        }
     }
     return own;
 }

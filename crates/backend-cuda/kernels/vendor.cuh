@@ -23,8 +23,8 @@ DEVICE T shuffle_xor(T x, int lanes) {
     return __shfl_xor_sync(~0u, x, lanes);
 }
 
-// This is within a few units in the last place, and takes subnormals for zero. A full division, or care for those,
-// would double the time of a gated epilogue.
+// This is within a few units in the last place, and takes subnormals for zero. A full division, or care for
+// those, would double the time of a gated epilogue.
 DEVICE float sigmoid(float x) {
     constexpr float MINUS_LOG2_E = -1.44269504f;
     float y = x * MINUS_LOG2_E;

@@ -1,5 +1,5 @@
-// Hopper's asynchronous matmul, `wgmma`, with A in registers and B in shared memory. Four warps issue it together,
-// and in each of them A and C are laid out as for `mma`.
+// Hopper's asynchronous matmul, `wgmma`, with A in registers and B in shared memory. Four warps issue it
+// together, and in each of them A and C are laid out as for `mma`.
 //
 // https://docs.nvidia.com/cuda/parallel-thread-execution/#asynchronous-warpgroup-level-matrix-instructions
 //
@@ -44,7 +44,8 @@ DEVICE void wgmma_fence() {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-// Starts computing C += A B, or without ACCUMULATE C = A B. The registers must be left alone until it is done.
+// Starts computing C += A B, or without ACCUMULATE C = A B. The registers must be left alone until it is
+// done.
 template <bool ACCUMULATE = true>
 DEVICE void wgmma(float* c, const u32* a, MatrixDescriptor b) {
     asm volatile(WGMMA_INSTRUCTION

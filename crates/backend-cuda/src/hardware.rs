@@ -6,6 +6,9 @@ pub(crate) const WARPGROUP_WARPS: usize = 4;
 /// The kernels put this much between rows in shared memory, so that the rows of an `ldmatrix` lie in different banks.
 pub(crate) const ROW_PADDING_BYTES: usize = 16;
 
+/// The size of a `Mailbox` of mailbox.cuh, which is that of the widest load.
+pub(crate) const MAILBOX_BYTES: usize = 16;
+
 /// The compute capability of Ampere, the first with bf16 tensor cores.
 pub(crate) const OLDEST_ARCHITECTURE: u32 = 80;
 

@@ -6,7 +6,8 @@
 //!
 //! | Rows in a step | Matmul | Attention |
 //! |---|---|---|
-//! | A few (decode) | gemv.cu, a phase of megakernel.cu | decode_attention.cu, usually a phase too |
+//! | One or two (decode) | gemv.cu, or skinny_gemm.cu for a stack, as a phase of megakernel.cu | decode_attention.cu, usually a phase too |
+//! | Up to 16 for each matrix | skinny_gemm.cu, as a phase | The same |
 //! | More (prefill, large batches) | gemm_hopper.cu or gemm_ampere.cu | prefill_attention.cu for long spans, and decode_attention.cu for short ones |
 
 // The driver and the compiler are C libraries.
@@ -36,7 +37,7 @@ const KERNEL_SET: &str = "cuda";
 inventory::submit!(Backend { name: "cuda", priority: 100, open });
 
 fn open(options: &DeviceOptions) -> Result<Box<dyn Device>> {
-    let driver = CudaDriver::open(options.settings.backend::<CudaSettings>().portable)?;
+    let driver = CudaDriver::open(options.settings.backend::<CudaSettings>())?;
     let architecture = driver.architecture;
     Ok(Box::new(device(driver, architecture, options)?))
 }

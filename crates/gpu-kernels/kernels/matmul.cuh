@@ -51,14 +51,20 @@ struct Place {
 struct Epilogue {
     HOST_FIELDS(Epilogue);
 
-    // What RESCALE multiplies a row by. A whole warp calls this.
+    // What RESCALE multiplies a row by. A whole warp calls this, with LANES neighbours for each row.
+    template <int LANES = WARP_SIZE>
     DEVICE float rescale(int row) const {
+        // The loads of this many squares overlap, which for most models is all of them.
+        constexpr int BATCH = 256;
+        const float* own_squares = squares[row] + lane_id() % LANES;
         float sum = 0;
-#pragma unroll 8
-        for (int i = lane_id(); i < squares.width; i += WARP_SIZE) {
-            sum += squares[row][i];
+        for (int left = squares.width - lane_id() % LANES; left > 0; left -= BATCH, own_squares += BATCH) {
+#pragma unroll
+            for (int i = 0; i < BATCH; i += LANES) {
+                sum += i < left ? own_squares[i] : 0.0f;
+            }
         }
-        return inverse_rms(warp_reduce_sum(sum), squares.width * TILE_ROWS, eps);
+        return inverse_rms(warp_reduce_sum<LANES>(sum), squares.width * TILE_ROWS, eps);
     }
 };
 

@@ -8,18 +8,17 @@ use celer_gpu_kernels::{
 };
 
 use super::problem::Problem;
+use crate::hardware::{MAILBOX_BYTES, ROW_PADDING_BYTES};
 use crate::megakernel::Phase;
 
 const MAX_SPLITS: usize = 64;
 /// The splits of every row when the step's size may not decide them. More would suit a row that is alone, and fewer a
 /// crowd.
 const FIXED_SPLITS: usize = 4;
-/// The kernel's `PublishedState`, which holds two dims of one query's output.
-const PUBLISHED_STATE_BYTES: usize = 16;
 /// The kernel's `Rotation`: a cosine and a sine.
 const ROTATION_BYTES: usize = 2 * size_of::<f32>();
-/// Room for the kernel's `Split`.
-const SPLIT_BYTES: usize = 64;
+/// Room for the kernel's `Share`.
+const SHARE_BYTES: usize = 72;
 
 kernel_struct! {
     struct DecodeAttentionArgs {
@@ -28,8 +27,9 @@ kernel_struct! {
         short_rows: Address as "const u32*",
         /// How many of those there are.
         row_count: i32,
-        /// The blocks for each row and KV head.
-        max_splits: i32,
+        /// The splits of each row and KV head, and the blocks that share them.
+        max_splits: u16,
+        max_shares: u16,
         rope: RopeArg,
         q: RowsArg as "Rows<Q>",
         q_norm: NormArg,
@@ -39,7 +39,7 @@ kernel_struct! {
         cache: CacheArg as "KvCache",
         scoring: ScoringArg,
         /// Where each block leaves its results for the last split. It is all zeros between launches.
-        published: Address as "PublishedState*",
+        published: Address as "Mailbox*",
         y: RowsArg as "Rows<bf16>",
     }
 }
@@ -54,16 +54,24 @@ pub(super) struct Decode {
 
 impl Decode {
     pub(super) fn new(builder: &mut Builder, problem: &Problem) -> Result<Self> {
-        let warps = if problem.has_large_heads() { 4 } else { 8 };
         // A tile has the same size in bytes, and so keeps the memory as busy, with either type of cache.
         let tile_keys = if problem.has_int8_cache() { 32 } else { 16 };
         let gqa_group = problem.heads / problem.kv_heads;
+        let keys_bytes = tile_keys * problem.kv_row_bytes();
+        // Each query's output is followed by its greatest score and its sum.
+        let result_bytes = gqa_group * (problem.inputs.q.width / problem.heads + 2) * size_of::<f32>();
+        let warp_bytes = keys_bytes + keys_bytes.max(result_bytes.next_multiple_of(ROW_PADDING_BYTES));
+        let mut warps = if problem.has_large_heads() { 4 } else { 8 };
+        // The megakernel needs the other half of the shared memory for its ring.
+        if 2 * warps * warp_bytes > builder.hardware().shared_memory {
+            warps /= 2;
+        }
 
         // These are the parts of the kernel's `SharedMemory`, and it checks that they are enough.
-        let tile_bytes = warps * 2 * tile_keys * problem.kv_row_bytes();
+        let tile_bytes = warps * warp_bytes;
         let query_bytes = gqa_group * problem.query_row_bytes();
         let rotation_bytes = SHORT_SPAN * (problem.rope_pairs + 1) * ROTATION_BYTES;
-        let shared_bytes = tile_bytes + query_bytes + rotation_bytes + SPLIT_BYTES;
+        let shared_bytes = tile_bytes + query_bytes + rotation_bytes + SHARE_BYTES;
 
         let kernel = problem
             .kernel(kernel_file!("decode_attention.cu"), "decode_attention")
@@ -77,16 +85,18 @@ impl Decode {
 
         let splitting = Splitting { processors: builder.hardware().processors, kv_heads: problem.kv_heads };
         let states = splitting.max_row_splits(builder.plan) * problem.inputs.q.width / 2;
-        let published =
-            builder.shared_zeroed("published attention states", states * PUBLISHED_STATE_BYTES)?;
+        let published = builder.shared_zeroed("published attention states", states * MAILBOX_BYTES)?;
         Ok(Self { kernel, threads: warps * WARP_SIZE, shared_bytes, splitting, published })
     }
 
     pub(super) fn launch(&self, problem: &Problem, step: &DeviceStep) -> Launch {
         let rows = step.shape.short_rows;
-        let splits = match step.shape.kernel_choice {
-            KernelChoice::Decode => FIXED_SPLITS,
-            _ => self.splitting.splits(rows),
+        let shares = self.splitting.shares(rows, step.shape.runs == 0);
+        let (splits, shares) = match step.shape.kernel_choice {
+            KernelChoice::Decode => (FIXED_SPLITS, shares.min(FIXED_SPLITS)),
+            // A few rows are split as one row is, so that their results are bit-identical to its.
+            _ if rows <= BATCH_INVARIANT_ROWS => (self.splitting.for_one_row(), shares),
+            _ => (shares, shares),
         };
         // A few rows gain less from the list's order than they lose by the wait for it.
         let needs_list = step.shape.runs > 0 || rows > BATCH_INVARIANT_ROWS;
@@ -95,7 +105,8 @@ impl Decode {
             rows: step.rows,
             short_rows: if needs_list { step.short_rows } else { Address::NULL },
             row_count: rows as i32,
-            max_splits: splits as i32,
+            max_splits: splits as u16,
+            max_shares: shares as u16,
             rope: inputs.rope,
             q: inputs.q.arg(),
             q_norm: inputs.q_norm,
@@ -108,7 +119,7 @@ impl Decode {
             y: problem.y.arg(),
         };
         self.kernel
-            .launch([problem.kv_heads * rows * splits, 1, 1], self.threads)
+            .launch([problem.kv_heads * rows * shares, 1, 1], self.threads)
             .shared(self.shared_bytes)
             .args(args)
             .attach(Phase::Prefetching)
@@ -122,20 +133,20 @@ struct Splitting {
 }
 
 impl Splitting {
-    fn splits(&self, rows: usize) -> usize {
-        const BLOCKS_PER_SM: usize = 2;
-        let for_one_row = (self.processors / self.kv_heads).clamp(1, MAX_SPLITS);
-        // A few rows are split as one row is, so that their results are bit-identical to its.
-        if rows <= BATCH_INVARIANT_ROWS {
-            return for_one_row;
-        }
-        (BLOCKS_PER_SM * self.processors / (rows * self.kv_heads)).clamp(1, for_one_row)
+    fn for_one_row(&self) -> usize {
+        (self.processors / self.kv_heads).clamp(1, MAX_SPLITS)
+    }
+
+    /// A step that only decodes is likely to run in the megakernel, which has one block on each SM.
+    fn shares(&self, rows: usize, only_decodes: bool) -> usize {
+        let blocks_per_sm = if only_decodes { 1 } else { 2 };
+        (blocks_per_sm * self.processors / (rows * self.kv_heads)).clamp(1, self.for_one_row())
     }
 
     /// The most splits, over all its rows, of any step that is split at all.
     fn max_row_splits(&self, plan: &Plan) -> usize {
-        let split_steps = (1..=plan.limits.rows).filter(|&rows| self.splits(rows) > 1);
-        let by_size = split_steps.map(|rows| rows * self.splits(rows)).max().unwrap_or(0);
+        let of_few_rows = plan.limits.rows.min(BATCH_INVARIANT_ROWS) * self.for_one_row();
+        let by_size = of_few_rows.max(2 * self.processors / self.kv_heads);
         if plan.deterministic { by_size.max(plan.limits.decode_rows() * FIXED_SPLITS) } else { by_size }
     }
 }

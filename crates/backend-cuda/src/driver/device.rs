@@ -6,6 +6,7 @@ use std::ptr::NonNull;
 use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context as _, Result, anyhow, ensure};
+use celer_env_config::cuda::CudaSettings;
 use celer_gpu_kernels::{Address, Driver, Handle, Hardware, Stream};
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute as FunctionAttribute};
@@ -31,7 +32,7 @@ pub(crate) struct CudaDriver {
 
 impl CudaDriver {
     /// Opens the first GPU that is new enough. The driver lists the fastest first.
-    pub(crate) fn open(portable: bool) -> Result<Self> {
+    pub(crate) fn open(settings: &CudaSettings) -> Result<Self> {
         let version = version()?;
         ensure!(
             version >= OLDEST_DRIVER,
@@ -42,7 +43,7 @@ impl CudaDriver {
             CudaContext::device_count().map_err(explain).context("the NVIDIA driver did not start")?;
         let mut refusal = anyhow!("the NVIDIA driver found no GPU");
         for ordinal in 0..count as usize {
-            match Self::open_one(ordinal, portable) {
+            match Self::open_one(ordinal, settings) {
                 Ok(driver) => return Ok(driver),
                 Err(error) => refusal = error,
             }
@@ -50,26 +51,33 @@ impl CudaDriver {
         Err(refusal)
     }
 
-    fn open_one(ordinal: usize, portable: bool) -> Result<Self> {
+    fn open_one(ordinal: usize, settings: &CudaSettings) -> Result<Self> {
         let context = CudaContext::new(ordinal).map_err(explain)?;
         let attribute = |which| context.attribute(which).map_err(explain);
         let name = context.name().map_err(explain)?;
         let (major, minor) = context.compute_capability().map_err(explain)?;
         let architecture = (10 * major + minor) as u32;
         ensure!(architecture >= OLDEST_ARCHITECTURE, "{name} is sm_{architecture}; sm_80 or later is needed");
+
+        let mut shared_per_block =
+            attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
+        let mut shared_per_sm =
+            attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)?;
+        if let Some(limit) = settings.shared_memory_limit {
+            let excess = (shared_per_block - limit as i32).max(0);
+            shared_per_block -= excess;
+            shared_per_sm -= excess;
+        }
         Ok(Self {
             architecture,
             hardware: Hardware {
                 name: format!("{name} (sm_{architecture})"),
                 processors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
-                shared_memory: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)?
-                    as usize,
+                shared_memory: shared_per_sm as usize,
             },
             integrated: attribute(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
-            max_shared_per_block: attribute(
-                Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
-            )?,
-            overlap: is_hopper(architecture, portable),
+            max_shared_per_block: shared_per_block,
+            overlap: is_hopper(architecture, settings.portable),
             context: Context(context),
             modules: Mutex::default(),
         })

@@ -107,7 +107,8 @@ impl BlockShape {
         const PADDING: usize = 4;
         /// The size of its `TokenInfo`.
         const INFO_BYTES: usize = 8;
-        self.k_slices * pass_tokens * (self.features() + PADDING) * size_of::<f32>() + self.tokens * INFO_BYTES
+        self.k_slices * pass_tokens * (self.features() + PADDING) * size_of::<f32>()
+            + self.tokens * INFO_BYTES
     }
 
     fn shared_budget(&self, problem: &Problem) -> usize {

@@ -2,8 +2,8 @@
 
 use celer_core::Format;
 use celer_gpu_kernels::{
-    Address, Arg, EpilogueArg, KernelSource, KernelValue, Launch, RowsArg, SlotsArg, TiledMatrix, TiledMatrixArg,
-    kernel_file, kernel_struct,
+    Address, Arg, EpilogueArg, KernelSource, KernelValue, Launch, RowsArg, SlotsArg, TiledMatrix,
+    TiledMatrixArg, kernel_file, kernel_struct,
 };
 
 use super::block::{BlockShape, MAX_TILE_TOKENS};
@@ -60,7 +60,8 @@ pub(super) fn launch(
     };
     let kernel = if problem.hopper { hopper_kernel(problem, block) } else { ampere_kernel(problem, block) };
     let grid = tiling.grid();
-    let mut launch = kernel.launch(grid, block.threads(problem)).shared(block.shared_bytes(problem)).args(args);
+    let mut launch =
+        kernel.launch(grid, block.threads(problem)).shared(block.shared_bytes(problem)).args(args);
     if !problem.hopper {
         return launch;
     }
@@ -70,7 +71,12 @@ pub(super) fn launch(
     let [inputs, half_inputs] =
         [block.tokens, block.tokens / 2].map(|tokens| input_layout(problem, tokens, x, tiles.items as usize));
     launch.arg(Arg::Deferred(Box::new(move || {
-        Ok(GemmMaps { weights: weights.encode()?, inputs: inputs.encode()?, half_inputs: half_inputs.encode()? }.to_bytes())
+        Ok(GemmMaps {
+            weights: weights.encode()?,
+            inputs: inputs.encode()?,
+            half_inputs: half_inputs.encode()?,
+        }
+        .to_bytes())
     })))
 }
 

@@ -1,25 +1,24 @@
-//! The launch of gemv.cu, the matmul for a few rows.
+//! The launch of gemv.cu, the matmul for one matrix and very few rows.
 
-use celer_core::BATCH_INVARIANT_ROWS;
 use celer_gpu_kernels::{
-    EpilogueArg, Launch, RowsArg, SlotsArg, TILE_ROWS, Tensor, TiledMatrixArg, kernel_file, kernel_struct,
+    EpilogueArg, Launch, RowsArg, TILE_ROWS, Tensor, TiledMatrixArg, kernel_file, kernel_struct,
 };
 
 use super::problem::{CHUNK_BYTES, Problem};
+use super::streaming;
 use crate::hardware::ROW_PADDING_BYTES;
 use crate::megakernel::{CONSUMER_THREADS, CONSUMER_WARPS, Phase};
 
-/// A stage's weights should be enough to keep the warps busy, and few enough that the ring holds several stages.
-const TARGET_STAGE_BYTES: usize = 20_000;
-/// The most tiles that a warp takes from one stage.
-const MAX_WARP_TILES: usize = 4;
+/// Every block reads the whole input for each of its passes. With more rows than this, that costs more than the
+/// exchange between the blocks of skinny_gemm.cu does.
+pub(super) const MAX_ROWS: usize = 2;
 
 kernel_struct! {
     struct GemvArgs {
         w: TiledMatrixArg,
         x: RowsArg as "Rows<bf16>",
-        slots: SlotsArg,
         rows: i32,
+        stages_in_flight: i32,
         epilogue: EpilogueArg,
     }
 }
@@ -34,31 +33,27 @@ struct StageShape {
 }
 
 impl StageShape {
-    fn choose(problem: &Problem, rows: usize) -> Self {
+    fn choose(problem: &Problem, input_rows: usize) -> Self {
         let matrix = problem.matrix();
-        // Each matrix of a stack meets only one item at a time.
-        let input_rows = if problem.is_stack() { 1 } else { rows };
-        let warp_tiles =
-            (TARGET_STAGE_BYTES / (CONSUMER_WARPS * matrix.tile_bytes())).clamp(1, MAX_WARP_TILES);
+        let warp_tiles = streaming::warp_tiles(problem);
         let pass_tiles = (1..=warp_tiles).min_by_key(|&tiles| cost(problem, tiles)).unwrap_or(1);
-
-        // With several rows, the inputs of a wider stage would crowd the weights out of the ring.
-        let max_chunks = if input_rows > 1 { 2 } else { MAX_WARP_TILES };
-        let useful_chunks = matrix.chunks().div_ceil(CONSUMER_WARPS);
-        let warp_chunks = (warp_tiles / pass_tiles).min(useful_chunks).min(max_chunks);
+        let warp_chunks = (warp_tiles / pass_tiles).min(matrix.chunks().div_ceil(CONSUMER_WARPS));
         Self { pass_tiles, warp_chunks, input_rows }
+    }
+
+    fn weight_bytes(&self, problem: &Problem) -> usize {
+        self.pass_tiles * CONSUMER_WARPS * self.warp_chunks * problem.matrix().tile_bytes()
     }
 
     fn bytes(&self, problem: &Problem) -> usize {
         let chunks = CONSUMER_WARPS * self.warp_chunks;
-        let weight_bytes = self.pass_tiles * chunks * problem.matrix().tile_bytes();
-        weight_bytes + self.input_rows * (chunks * CHUNK_BYTES + ROW_PADDING_BYTES)
+        self.weight_bytes(problem) + self.input_rows * (chunks * CHUNK_BYTES + ROW_PADDING_BYTES)
     }
 
     /// The part of the kernel's `SharedMemory` that is used.
     fn shared_bytes(&self) -> usize {
         let partial_sums = self.input_rows * CONSUMER_WARPS * self.pass_tiles * TILE_ROWS;
-        (BATCH_INVARIANT_ROWS + partial_sums) * size_of::<f32>()
+        (MAX_ROWS + partial_sums) * size_of::<f32>()
     }
 }
 
@@ -67,28 +62,32 @@ impl StageShape {
 fn cost(problem: &Problem, pass_tiles: usize) -> usize {
     const TILE_ROW_COST: usize = 4;
     const INPUT_COST: usize = 1;
-    // This assumes one input row, since each new variant means compiling the whole megakernel again.
-    let passes = problem.items(1) * problem.matrix().tile_rows().div_ceil(pass_tiles);
+    let passes = problem.matrix().tile_rows().div_ceil(pass_tiles);
     passes.div_ceil(problem.hardware.processors) * (pass_tiles * TILE_ROW_COST + INPUT_COST)
 }
 
+/// The length of the runs in which the warps take K, which settles the order of the sums.
+pub(super) fn warp_chunks(problem: &Problem) -> usize {
+    StageShape::choose(problem, 1).warp_chunks
+}
+
 /// A launch that only the [megakernel](crate::megakernel) can run. `x` must be aligned bf16, in whole tiles.
-pub(super) fn launch(problem: &Problem, rows: usize, x: Tensor, slots: SlotsArg) -> Launch {
+pub(super) fn launch(problem: &Problem, rows: usize, x: Tensor) -> Launch {
     let stage = StageShape::choose(problem, rows);
     let args = GemvArgs {
         w: problem.matrix().arg(),
         x: x.arg(),
-        slots,
         rows: rows as i32,
+        stages_in_flight: streaming::stages_in_flight(stage.weight_bytes(problem)).into(),
         epilogue: problem.operands.epilogue,
     };
     problem
         .kernel(kernel_file!("gemv.cu"), "gemv")
-        .define("MAX_ROWS", BATCH_INVARIANT_ROWS)
+        .define("MAX_ROWS", MAX_ROWS)
         .define("PASS_TILES", stage.pass_tiles)
         .define("WARP_CHUNKS", stage.warp_chunks)
         .launch([problem.hardware.processors, 1, 1], CONSUMER_THREADS)
         .shared(stage.shared_bytes())
         .args(args)
-        .attach(Phase::Streaming { stage_bytes: stage.bytes(problem) })
+        .attach(Phase::Streaming { stage_bytes: stage.bytes(problem), routing: None })
 }

@@ -158,7 +158,13 @@ pub(super) fn gather(problem: &Problem, rows: usize, order: Address, gathered: T
 }
 
 /// Rounds each item's input to FP8, as a row of `codes`, in `order` unless that is null.
-pub(super) fn quantize(problem: &Problem, rows: usize, order: Address, codes: RowsArg, rescales: Address) -> Launch {
+pub(super) fn quantize(
+    problem: &Problem,
+    rows: usize,
+    order: Address,
+    codes: RowsArg,
+    rescales: Address,
+) -> Launch {
     const THREADS: usize = 256;
     /// The columns that a thread takes at a time.
     const RUN_COLS: usize = 16;

@@ -6,18 +6,22 @@ mod gemm;
 mod gemv;
 mod inputs;
 mod problem;
+mod skinny;
+mod skinny_shape;
+mod streaming;
 mod tensor_map;
 mod tiling;
 mod wgmma;
 
 use anyhow::Result;
-use celer_core::{BATCH_INVARIANT_ROWS, Call, KernelChoice, Provider, inventory, ops};
+use celer_core::{Call, KernelChoice, Provider, inventory, ops};
 use celer_gpu_kernels::{
     Address, Build, Builder, DeviceStep, Launch, Launcher, RowsArg, Tensor, supports_matmul_with_split_norm,
 };
 
 use self::inputs::{TokenTiles, Workspace};
 use self::problem::Problem;
+use self::skinny::Skinny;
 use self::tiling::Tiling;
 use crate::KERNEL_SET;
 
@@ -33,19 +37,21 @@ inventory::submit!(Provider {
 fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let problem = Problem::new(builder, call)?;
     let workspace = Workspace::reserve(builder, &problem);
+    let skinny = Skinny::new(builder, &problem)?;
     Ok(Box::new(move |step, out| {
         let rows = step.count(problem.operands.x.rows);
-        if rows <= BATCH_INVARIANT_ROWS && step.shape.kernel_choice == KernelChoice::BySize {
-            launch_gemv(&problem, &workspace, step, rows, out);
+        if skinny.takes(rows) && step.shape.kernel_choice == KernelChoice::BySize {
+            launch_phase(&problem, &workspace, &skinny, step, rows, out);
         } else {
             launch_gemm(&problem, &workspace, step, rows, out);
         }
     }))
 }
 
-fn launch_gemv(
+fn launch_phase(
     problem: &Problem,
     workspace: &Workspace,
+    skinny: &Skinny,
     step: &DeviceStep,
     rows: usize,
     out: &mut Vec<Launch>,
@@ -59,7 +65,11 @@ fn launch_gemv(
         slots.x_step = x.width as i32;
         x.stride *= slots.count as usize;
     }
-    out.push(gemv::launch(problem, rows, x, slots));
+    if rows <= gemv::MAX_ROWS && !problem.is_stack() {
+        out.push(gemv::launch(problem, rows, x));
+    } else {
+        out.push(skinny.launch(problem, rows, x, slots));
+    }
 }
 
 fn launch_gemm(

@@ -16,7 +16,7 @@ pub(super) struct Problem {
     pub(super) operands: Operands,
     pub(super) hardware: Hardware,
     pub(super) hopper: bool,
-    /// The GEMM rounds its inputs to FP8. The GEMV never does.
+    /// The GEMM rounds its inputs to FP8. The megakernel's phases never do.
     pub(super) fp8_inputs: bool,
 }
 

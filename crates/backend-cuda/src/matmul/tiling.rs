@@ -142,7 +142,13 @@ fn ampere_blocks(problem: &Problem, typical_items: usize, k_slices: usize) -> Ve
 /// A block that fits any GPU, whatever the format of the weights.
 fn smallest_block(problem: &Problem, k_parts: usize) -> BlockShape {
     let k_slices = if problem.hopper { 1 } else { k_parts };
-    BlockShape { consumer_warps: WARPGROUP_WARPS, warp_tiles: 1, k_slices, tokens: MIN_TILE_TOKENS, per_sm: 1 }
+    BlockShape {
+        consumer_warps: WARPGROUP_WARPS,
+        warp_tiles: 1,
+        k_slices,
+        tokens: MIN_TILE_TOKENS,
+        per_sm: 1,
+    }
 }
 
 /// How many items one matrix is likely to meet.

@@ -37,7 +37,8 @@ impl Wgmma {
     /// B, and whether to accumulate.
     fn instruction(&self) -> String {
         let Self { tokens, suffix, flags } = self;
-        let operands = |indices: Range<usize>| Vec::from_iter(indices.map(|index| format!("%{index}"))).join(",");
+        let operands =
+            |indices: Range<usize>| Vec::from_iter(indices.map(|index| format!("%{index}"))).join(",");
         let first_a = self.accumulators();
         let first_b = first_a + 4;
         let c = operands(0..first_a);

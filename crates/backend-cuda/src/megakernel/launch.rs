@@ -39,6 +39,7 @@ kernel_struct! {
 
     /// Offsets in dynamic shared memory, and the ring's size. megakernel.cu has a diagram.
     struct SharedLayout {
+        routing_start: i32,
         prefetch_start: i32,
         ring_start: i32,
         stage_count: i32,
@@ -52,6 +53,8 @@ kernel_struct! {
         variant: u16,
         threads: u16,
         grid: [u16; 3],
+        /// One if the previous phase left the routing table that this one needs.
+        reuses_routing: u16,
         args: [u64; ARGS_WORDS],
     }
 }
@@ -85,8 +88,13 @@ impl Megakernel {
         let variants = Variants::of(phases);
         let capacity = if phases.len() <= FEW_PHASES { FEW_PHASES } else { MAX_PHASES };
         let mut descriptors = Vec::new();
-        for PhaseLaunch { launch, .. } in phases {
-            descriptors.extend(descriptor(launch, variants.index_of(&launch.kernel))?.to_bytes());
+        let mut previous_routing = None;
+        for PhaseLaunch { phase, launch } in phases {
+            let mut descriptor = descriptor(launch, variants.index_of(&launch.kernel))?;
+            descriptor.reuses_routing =
+                (previous_routing.is_some() && previous_routing == phase.routing()).into();
+            previous_routing = phase.routing();
+            descriptors.extend(descriptor.to_bytes());
         }
         descriptors.resize(capacity * size_of::<PhaseDescriptor>(), 0);
 
@@ -111,6 +119,7 @@ impl Megakernel {
 
     fn shared_layout(&self, phases: &[PhaseLaunch]) -> Result<SharedLayout> {
         let mut running_bytes = 0;
+        let mut routing_bytes = 0;
         let mut prefetch_bytes = 0;
         let mut stage_bytes = 0;
         for PhaseLaunch { phase, launch } in phases {
@@ -120,14 +129,19 @@ impl Megakernel {
             } else {
                 running_bytes = running_bytes.max(own_bytes);
             }
+            if let Some(routing) = phase.routing() {
+                routing_bytes = routing_bytes.max(routing.table_bytes.next_multiple_of(SHARED_ALIGNMENT));
+            }
             stage_bytes = stage_bytes.max(phase.stage_bytes().next_multiple_of(SHARED_ALIGNMENT));
         }
 
-        let ring_start = running_bytes + prefetch_bytes;
+        let prefetch_start = running_bytes + routing_bytes;
+        let ring_start = prefetch_start + prefetch_bytes;
         let stage_count = (self.ring_bytes(ring_start) / stage_bytes).min(MAX_STAGES);
         ensure!(stage_count > 0, "this GPU has too little shared memory for a matmul");
         Ok(SharedLayout {
-            prefetch_start: running_bytes as i32,
+            routing_start: running_bytes as i32,
+            prefetch_start: prefetch_start as i32,
             ring_start: ring_start as i32,
             stage_count: stage_count as i32,
             stage_bytes: stage_bytes as i32,

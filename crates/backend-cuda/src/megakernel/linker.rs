@@ -81,7 +81,7 @@ mod tests {
     }
 
     fn streaming() -> Launch {
-        kernel("streaming", PROCESSORS).attach(Phase::Streaming { stage_bytes: 20_000 })
+        kernel("streaming", PROCESSORS).attach(Phase::Streaming { stage_bytes: 20_000, routing: None })
     }
 
     fn linked(launches: Vec<Launch>) -> Vec<&'static str> {

@@ -9,4 +9,4 @@ mod phase;
 mod source;
 
 pub(crate) use linker::linker;
-pub(crate) use phase::{CONSUMER_THREADS, CONSUMER_WARPS, Phase};
+pub(crate) use phase::{CONSUMER_THREADS, CONSUMER_WARPS, Phase, Routing};

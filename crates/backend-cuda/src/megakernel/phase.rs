@@ -1,6 +1,6 @@
 //! The kinds of launch that the megakernel can run.
 
-use celer_gpu_kernels::{Launch, WARP_SIZE};
+use celer_gpu_kernels::{Address, Launch, WARP_SIZE};
 
 /// The warps that do a phase's arithmetic. The order of a matmul's sums follows from this number.
 pub(crate) const CONSUMER_WARPS: usize = 8;
@@ -11,13 +11,25 @@ pub(crate) const CONSUMER_THREADS: usize = CONSUMER_WARPS * WARP_SIZE;
 pub(crate) enum Phase {
     /// It reads its weights and inputs from the ring, so it can't run outside the megakernel. Its source
     /// defines a `Phase` type, as phase.cuh describes.
-    Streaming { stage_bytes: usize },
+    Streaming { stage_bytes: usize, routing: Option<Routing> },
     /// The prefetch warp prepares its shared memory while earlier phases run. Its source defines a `Phase`
     /// type too, and a kernel for when it runs alone.
     Prefetching,
     /// An ordinary kernel, which runs as virtual_grid.cuh describes. Any [inlinable](Launch::inlinable) launch
     /// is one of these.
     Plain,
+}
+
+/// The table in which a streaming phase groups its items by expert. Neighbouring phases whose tables are equal
+/// share one, so that the second can read its weights ahead of the grid barrier.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Routing {
+    /// Each row's experts.
+    pub(crate) ids: Address,
+    pub(crate) experts: usize,
+    pub(crate) items: usize,
+    pub(crate) group_items: usize,
+    pub(crate) table_bytes: usize,
 }
 
 impl Phase {
@@ -30,10 +42,17 @@ impl Phase {
         }
     }
 
+    pub(super) fn routing(self) -> Option<Routing> {
+        match self {
+            Self::Streaming { routing, .. } => routing,
+            Self::Prefetching | Self::Plain => None,
+        }
+    }
+
     /// The size of the ring's stages that it needs, or zero if it doesn't use the ring.
     pub(super) fn stage_bytes(self) -> usize {
         match self {
-            Self::Streaming { stage_bytes } => stage_bytes,
+            Self::Streaming { stage_bytes, .. } => stage_bytes,
             Self::Prefetching | Self::Plain => 0,
         }
     }

@@ -1,28 +1,67 @@
-//! A driver that notes which kernels are loaded, and runs nothing.
+//! A driver that notes which kernels are loaded and launched, and runs nothing.
 
 use std::collections::BTreeSet;
 use std::ptr::NonNull;
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Result;
-use celer_gpu_kernels::{Address, Driver, Handle, Hardware, Launch, Stream};
+use celer_gpu_kernels::{Address, Compiler, Driver, Handle, Hardware, Launch, SourceFile, Stream};
 
-static H100: LazyLock<Hardware> =
-    LazyLock::new(|| Hardware { name: "idle".into(), processors: 132, shared_memory: 228 << 10 });
+/// Counts the kernels that it is given, and compiles none.
+#[derive(Default)]
+pub(crate) struct Counting(pub(crate) Arc<AtomicUsize>);
 
-#[derive(Clone, Default)]
-pub(crate) struct Idle(Arc<Mutex<BTreeSet<String>>>);
+impl Compiler for Counting {
+    fn version(&self) -> String {
+        "counting".into()
+    }
+    fn options(&self) -> Vec<String> {
+        Vec::new()
+    }
+    fn headers(&self) -> &'static [SourceFile] {
+        &[]
+    }
+    fn compile(&self, _: &str, _: &str, _: &[SourceFile], _: &[String]) -> Result<Vec<u8>> {
+        self.0.fetch_add(1, Ordering::Relaxed);
+        Ok(b"\x7fELF".into())
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Idle {
+    hardware: Hardware,
+    loaded: Arc<Mutex<BTreeSet<String>>>,
+    /// Each launch's kernel, and its dynamic shared memory.
+    launched: Arc<Mutex<Vec<(&'static str, usize)>>>,
+}
+
+/// An H100.
+impl Default for Idle {
+    fn default() -> Self {
+        Self::with_shared_memory(228 << 10)
+    }
+}
 
 impl Idle {
+    pub(crate) fn with_shared_memory(shared_memory: usize) -> Self {
+        let hardware = Hardware { name: "idle".into(), processors: 132, shared_memory };
+        Self { hardware, loaded: Arc::default(), launched: Arc::default() }
+    }
+
     pub(crate) fn loaded(&self) -> BTreeSet<String> {
-        self.0.lock().unwrap().clone()
+        self.loaded.lock().unwrap().clone()
+    }
+
+    pub(crate) fn launched(&self) -> Vec<(&'static str, usize)> {
+        self.launched.lock().unwrap().clone()
     }
 }
 
 impl Driver for Idle {
     fn hardware(&self) -> &Hardware {
-        &H100
+        &self.hardware
     }
     fn fingerprint(&self) -> String {
         "idle".into()
@@ -42,7 +81,7 @@ impl Driver for Idle {
         let is_ptx =
             code.ends_with(b"\0") && String::from_utf8_lossy(code).contains(&format!(".entry {entry}("));
         assert!(code.starts_with(b"\x7fELF") || is_ptx, "{entry} is neither a cubin nor PTX");
-        self.0.lock().unwrap().insert(entry.into());
+        self.loaded.lock().unwrap().insert(entry.into());
         Ok(Handle(0))
     }
     fn stream(&self) -> Result<Box<dyn Stream>> {
@@ -66,10 +105,14 @@ impl Stream for Idle {
     fn zero(&mut self, _: Address, _: usize) -> Result<()> {
         Ok(())
     }
-    fn launch(&mut self, _: Handle, _: &Launch) -> Result<()> {
+    fn launch(&mut self, _: Handle, launch: &Launch) -> Result<()> {
+        self.launched.lock().unwrap().push((launch.kernel.entry, launch.shared as usize));
         Ok(())
     }
-    fn record(&mut self, _: &[(Handle, Launch)]) -> Result<Handle> {
+    fn record(&mut self, launches: &[(Handle, Launch)]) -> Result<Handle> {
+        for (function, launch) in launches {
+            self.launch(*function, launch)?;
+        }
         Ok(Handle(0))
     }
     fn replay(&mut self, _: Handle) -> Result<()> {

@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 mod idle;
+mod shared_memory;
 mod warm_up;
 
 use std::collections::BTreeSet;

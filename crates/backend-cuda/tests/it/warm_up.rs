@@ -9,32 +9,13 @@ use celer_core::{
     Abilities, BATCH_INVARIANT_ROWS, BLOCK_TOKENS, Batch, Device, DeviceOptions, KernelChoice, Limits,
     Output, Plan, Program, Sampling, Span, Token, Want,
 };
-use celer_gpu_kernels::{Compiler, Gpu, SourceFile, StepShape};
+use celer_gpu_kernels::{Gpu, StepShape};
 
-use crate::idle::Idle;
+use crate::idle::{Counting, Idle};
 
 const ROWS: usize = 700;
 const SEQUENCES: usize = 80;
 const STEPS: usize = 400;
-
-/// Counts the kernels that it is given, and compiles none.
-struct Counting(Arc<AtomicUsize>);
-
-impl Compiler for Counting {
-    fn version(&self) -> String {
-        "counting".into()
-    }
-    fn options(&self) -> Vec<String> {
-        Vec::new()
-    }
-    fn headers(&self) -> &'static [SourceFile] {
-        &[]
-    }
-    fn compile(&self, _: &str, _: &str, _: &[SourceFile], _: &[String]) -> Result<Vec<u8>> {
-        self.0.fetch_add(1, Ordering::Relaxed);
-        Ok(b"\x7fELF".into())
-    }
-}
 
 /// Borrows the first plan of a conformance case, to warm it up and run steps of random shapes through it.
 struct Probe {

@@ -6,6 +6,7 @@
 
 mod code_object;
 mod fixture;
+#[expect(dead_code, reason = "only the tests of CUDA use all of it")]
 #[path = "../../../backend-cuda/tests/it/idle.rs"]
 mod idle;
 mod real_hip;

@@ -12,14 +12,17 @@ fn fp8() -> Option<Quantization> {
 
 /// The weights that are marked. Synthetic ones must be the same, in the same formats.
 fn marked(sample: &Sample) -> Vec<Weight> {
-    let [stored, synthetic] = [false, true].map(|synthetic| {
-        let checkpoint = Checkpoint::open(&sample.folder).unwrap();
-        let mut module = checkpoint.describe().unwrap();
-        let options = BindOptions { synthetic, quantize: sample.options.quantize, adapter: None };
-        checkpoint.bind(&mut module, &options).unwrap();
-        let weights = module.declared().iter().map(|&(param, _)| module.weight(param).unwrap().clone());
-        Vec::from_iter(weights.filter(|weight| matches!(weight.format, Format::Quantized(Quantized { fp8_inputs: true, .. }))))
-    });
+    let [stored, synthetic] =
+        [false, true].map(|synthetic| {
+            let checkpoint = Checkpoint::open(&sample.folder).unwrap();
+            let mut module = checkpoint.describe().unwrap();
+            let options = BindOptions { synthetic, quantize: sample.options.quantize, adapter: None };
+            checkpoint.bind(&mut module, &options).unwrap();
+            let weights = module.declared().iter().map(|&(param, _)| module.weight(param).unwrap().clone());
+            Vec::from_iter(weights.filter(|weight| {
+                matches!(weight.format, Format::Quantized(Quantized { fp8_inputs: true, .. }))
+            }))
+        });
     assert_eq!(format!("{stored:?}"), format!("{synthetic:?}"));
     stored
 }
@@ -64,7 +67,10 @@ fn quantizing_to_fp8_takes_only_the_layers_projections() {
         let mut sample = Sample::of(case);
         sample.options.quantize = fp8();
         let weights = marked(&sample);
-        assert!(!weights.is_empty() && weights.iter().all(|weight| weight.name.contains("_proj")), "{weights:?}");
+        assert!(
+            !weights.is_empty() && weights.iter().all(|weight| weight.name.contains("_proj")),
+            "{weights:?}"
+        );
         let error = errors(&sample.logits(), &sample.expected())[24];
         assert!(error > 1e-3 && error < 0.15, "{case} has a median error of {error}");
     }

@@ -17,6 +17,8 @@ pub struct CudaSettings {
     pub nvrtc_dirs: Vec<PathBuf>,
     /// Use only the kernels that sm_80 has.
     pub portable: bool,
+    /// The most bytes of shared memory that a block may have, even if the GPU has more.
+    pub shared_memory_limit: Option<usize>,
 }
 
 inventory::submit!(Registration::of::<CudaSettings>());
@@ -24,17 +26,28 @@ inventory::submit!(Registration::of::<CudaSettings>());
 impl BackendSettings for CudaSettings {
     const NAME: &str = "cuda";
     const VARIABLES: &[Variable] = variables::VARIABLES;
-    // The log's format calls the one setting that bears on speed `portable_kernels`.
+    // The log's format has its own names for the settings that bear on speed.
     const BENCHMARK_VARIABLES: bool = false;
 
     fn resolve(values: &Values) -> Self {
         Self {
             nvrtc_dirs: nvrtc::search_path(values),
             portable: values.text(&variables::CELER_CUDA_ARCH) == Some("sm_80"),
+            shared_memory_limit: match values.text(&variables::CELER_CUDA_SHARED_MEMORY) {
+                Some("99K") => Some(99 << 10),
+                _ => None,
+            },
         }
     }
 
     fn benchmark_entries(&self) -> Vec<String> {
-        if self.portable { vec!["portable_kernels=true".into()] } else { Vec::new() }
+        let mut entries = Vec::new();
+        if self.portable {
+            entries.push("portable_kernels=true".into());
+        }
+        if let Some(bytes) = self.shared_memory_limit {
+            entries.push(format!("shared_memory_limit={bytes}"));
+        }
+        entries
     }
 }

@@ -14,6 +14,12 @@ variables! {
             purpose: "`sm_80` makes a newer GPU use only the kernels that an A100 has.",
             effect: Effect::Sets("portable"),
         }
+        CELER_CUDA_SHARED_MEMORY: Debug, Load {
+            parser: Parser::OneOf { words: &["native", "99K"], unset: Some("native") },
+            default: "`native`",
+            purpose: "`99K` gives a block only the shared memory that it has on an RTX 30, 40 or 50 series card.",
+            effect: Effect::Sets("shared_memory_limit"),
+        }
         CELER_NVRTC_DIR: Stable, Load {
             parser: Parser::Path,
             default: "unset",

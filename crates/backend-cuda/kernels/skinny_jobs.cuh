@@ -1,0 +1,113 @@
+// How skinny_gemm.cu divides a matmul among the blocks.
+//
+// A job multiplies a band of one matrix by a group of the items that meet it, over one slice of K. The slices
+// take runs of STAGE_CHUNKS chunks in turn. With two slices, the jobs of one matrix are:
+//
+//              run 0   run 1   run 2   run 3
+//            +-------+-------+-------+-------+
+//   band 0   | job 0 | job 1 | job 0 | job 1 |   `band_tiles` rows of tiles
+//            +-------+-------+-------+-------+
+//   band 1   | job 2 | job 3 | job 2 | job 3 |
+//            +-------+-------+-------+-------+
+//
+// A job may instead take several slices, one after another. That only gives its sums the same order.
+//
+// Defines: those of expert_groups.cuh; K_SLICES, the jobs of a band; LOCAL_SLICES, the slices of a job;
+// STAGE_CHUNKS.
+#ifndef SKINNY_JOBS_CUH
+#define SKINNY_JOBS_CUH
+#include "expert_groups.cuh"
+#include "mailbox.cuh"
+
+static_assert(K_SLICES == 1 || LOCAL_SLICES == 1, "slices are added up in their order, in one place");
+
+HOST_STRUCT(SkinnyGemmArgs);
+typedef SkinnyGemmArgs Args;
+
+struct Job {
+    int index;
+    ItemGroup items;
+    int first_tile_row, tile_rows;
+
+    DEVICE int slice() const {
+        return index % K_SLICES;
+    }
+};
+
+// The jobs of one matmul. For experts, the table must have been filled.
+struct Jobs {
+    const Args& args;
+    ExpertGroups table;
+
+    DEVICE Jobs(const Args& args, u8* table) : args(args), table(table, args.rows, args.slots) {}
+
+    // Calls `visit` with each of this block's jobs. The slices of a band wait for each other, so they must
+    // run at the same time, which leaves out the blocks past the last whole set.
+    template <class Visit>
+    DEVICE void for_each(Visit visit) const {
+        const int blocks = gridDim.x / K_SLICES * K_SLICES;
+        if (blockIdx.x >= blocks) return;
+        const int groups = group_count();
+        const int band_tiles = STACK == PER_EXPERT ? even_band_tiles(groups) : args.band_tiles;
+        const int bands = ceil_div(args.w.tile_rows(), band_tiles);
+        const int count = groups * bands * K_SLICES;
+#pragma unroll 1
+        for (int index = blockIdx.x; index < count; index += blocks) {
+            const int group = STACK == ONE_MATRIX ? 0 : index / K_SLICES / bands;
+            const int first_tile_row = (index / K_SLICES - group * bands) * band_tiles;
+            const int tile_rows = min(band_tiles, args.w.tile_rows() - first_tile_row);
+            visit(Job{index, group_at(group), first_tile_row, tile_rows});
+        }
+    }
+
+    // Calls `visit` with each of a job's slices.
+    template <class Visit>
+    DEVICE void for_each_slice(const Job& job, Visit visit) const {
+#pragma unroll 1
+        for (int local = 0; local < LOCAL_SLICES; local++) {
+            visit(job.slice() * LOCAL_SLICES + local);
+        }
+    }
+
+    // Calls `visit(first_chunk, chunk_count)` with each run of a slice.
+    template <class Visit>
+    DEVICE void for_each_run(int slice, Visit visit) const {
+        constexpr int STRIDE = K_SLICES * LOCAL_SLICES * STAGE_CHUNKS;
+        const int chunks = args.w.chunks;
+#pragma unroll 1
+        for (int first = slice * STAGE_CHUNKS; first < chunks; first += STRIDE) {
+            visit(first, min(STAGE_CHUNKS, chunks - first));
+        }
+    }
+
+    // The same for all of a job's slices.
+    template <class Visit>
+    DEVICE void for_each_run(const Job& job, Visit visit) const {
+        for_each_slice(job, [&](int slice) { for_each_run(slice, visit); });
+    }
+
+    // One of a job's items. Past the end it is the last.
+    DEVICE int item(const Job& job, int index) const {
+        index = min(index, job.items.count - 1);
+        if (STACK == PER_EXPERT) return table.order[job.items.first + index];
+        return STACK == PER_HEAD ? index * MATRICES + job.items.matrix : index;
+    }
+
+private:
+    // The host can't know how many experts a step uses. This is the lowest band that needs no more waves of
+    // jobs than the tallest does, so that the last wave is nearly full.
+    DEVICE int even_band_tiles(int groups) const {
+        const int waves = ceil_div(groups * ceil_div(args.w.tile_rows(), args.band_tiles), gridDim.x);
+        return ceil_div(args.w.tile_rows(), waves * gridDim.x / groups);
+    }
+
+    // Every matrix but an expert meets all the rows, as one group.
+    DEVICE int group_count() const {
+        return STACK == PER_EXPERT ? *table.group_count : MATRICES;
+    }
+
+    DEVICE ItemGroup group_at(u16 group) const {
+        return STACK == PER_EXPERT ? table.groups[group] : ItemGroup{group, 0, args.rows};
+    }
+};
+#endif
