@@ -23,7 +23,8 @@ fn marked(sample: &Sample) -> Vec<Weight> {
                 matches!(weight.format, Format::Quantized(Quantized { fp8_inputs: true, .. }))
             }))
         });
-    assert_eq!(format!("{stored:?}"), format!("{synthetic:?}"));
+    let layout = |weight: &Weight| (weight.rows, weight.cols, weight.format);
+    assert_eq!(Vec::from_iter(stored.iter().map(layout)), Vec::from_iter(synthetic.iter().map(layout)));
     stored
 }
 

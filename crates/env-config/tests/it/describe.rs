@@ -32,6 +32,7 @@ fn text_is_grouped() {
     let expected = "\n\nCPU backend
   CELER_CPU_LEVEL = neon
       The highest SIMD level that CPU kernels may use.
-      Values: portable, avx2, avx512, neon. Default: the best that the processor has.\n\n";
+      Values: portable, avx2, avx512, neon. Default: the best that the processor has.
+  CELER_CPU_FP8_INPUTS is unset\n";
     assert!(text.contains(expected), "{text}");
 }
