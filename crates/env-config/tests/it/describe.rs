@@ -33,6 +33,6 @@ fn text_is_grouped() {
   CELER_CPU_LEVEL = neon
       The highest SIMD level that CPU kernels may use.
       Values: portable, avx2, avx512, neon. Default: the best that the processor has.
-  CELER_CPU_FP8_INPUTS is unset\n";
+  CELER_CPU_FP8_INPUTS = off\n";
     assert!(text.contains(expected), "{text}");
 }
