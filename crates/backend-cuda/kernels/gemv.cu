@@ -158,8 +158,7 @@ private:
 };
 
 struct Phase : BasePhase {
-    template <class Visit>
-    DEVICE static void for_each_weight_copy(const PhaseDescriptor& descriptor, u8*, Visit visit) {
+    DEVICE static void produce_weights(const PhaseDescriptor& descriptor, Pipeline& pipeline) {
         const GemvArgs args = args_of<GemvArgs>(descriptor);
         const TiledMatrix w = args.w;
         for_each_stage(args, [&](int pass, int first_chunk, int chunk_count) {
@@ -169,7 +168,7 @@ struct Phase : BasePhase {
             copy.from_pitch = w.chunks * TILE_BYTES;
             copy.rows = min(PASS_TILES, w.tile_rows() - pass * PASS_TILES);
             copy.row_bytes = chunk_count * TILE_BYTES;
-            visit(copy, args.stages_in_flight);
+            pipeline.push_weights(copy, args.stages_in_flight);
         });
     }
 

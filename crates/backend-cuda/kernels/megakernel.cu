@@ -140,14 +140,7 @@ DEVICE void weight_producer_loop(const PhaseList& phases, int phase_count) {
     for (int i = 0; i < phase_count; i++) {
         Variants::dispatch(phases.at[i], [&](auto phase) {
             if (phase.ROUTED) wait_for_routing(phases.at[i]);
-            phase.for_each_weight_copy(phases.at[i], pipeline.routing_table,
-                                       [&](RowCopy copy, int in_flight) {
-                                           copy.to = pipeline.stage();
-                                           pipeline.ring.wait_empty(pipeline.cursor);
-                                           pipeline.throttle_weights(in_flight);
-                                           pipeline.ring.fill(WEIGHTS, pipeline.cursor.stage, copy);
-                                           pipeline.advance();
-                                       });
+            phase.produce_weights(phases.at[i], pipeline);
         });
     }
 }

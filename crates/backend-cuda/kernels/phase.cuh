@@ -56,6 +56,15 @@ struct Pipeline {
         const bool wraps = cursor.stage < back;
         ring.wait_full(WEIGHTS, {cursor.stage - back + wraps * stage_count, cursor.parity ^ wraps});
     }
+
+    // Starts copying weights to the next stage, which sets `copy.to`, and moves on.
+    DEVICE void push_weights(RowCopy copy, int max_in_flight) {
+        copy.to = stage();
+        ring.wait_empty(cursor);
+        throttle_weights(max_in_flight);
+        ring.fill(WEIGHTS, cursor.stage, copy);
+        advance();
+    }
 };
 
 // A phase is a type with a function for each kind of warp. It derives from this one, which gives the
@@ -73,15 +82,12 @@ struct BasePhase {
     static constexpr bool PREFETCHES = false;
 
     DEVICE static void prefetch(const PhaseDescriptor&, u8* buffer) {}
+    DEVICE static void produce_weights(const PhaseDescriptor&, Pipeline&) {}
 
     // Copies the inputs to the ring. It must call `start` before it reads any, and may do so repeatedly. The
     // first call waits for the grid barrier, which so hides the time of whatever comes before it.
     template <class Start>
     DEVICE static void produce_inputs(const PhaseDescriptor&, Pipeline&, Start start) {}
-
-    // Calls `visit(copy, stages_in_flight)` with the weights of each stage that this block uses, in order.
-    template <class Visit>
-    DEVICE static void for_each_weight_copy(const PhaseDescriptor&, u8* routing_table, Visit visit) {}
 };
 
 // The phase types of one megakernel, in the order of `PhaseDescriptor::variant`.

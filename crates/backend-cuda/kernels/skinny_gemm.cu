@@ -239,11 +239,9 @@ DEVICE void find_rescales(const Args& args, SharedMemory& memory) {
 struct Phase : BasePhase {
     static constexpr bool ROUTED = STACK == PER_EXPERT;
 
-    template <class Visit>
-    DEVICE static void for_each_weight_copy(const PhaseDescriptor& descriptor, u8* routing_table,
-                                            Visit visit) {
+    DEVICE static void produce_weights(const PhaseDescriptor& descriptor, Pipeline& pipeline) {
         const Args args = args_of<Args>(descriptor);
-        const Jobs jobs(args, routing_table);
+        const Jobs jobs(args, pipeline.routing_table);
         const TiledMatrix w = args.w;
         jobs.for_each([&](const Job& job) {
             const u8* tiles = w.tile(job.items.matrix * w.tile_rows() + job.first_tile_row, 0);
@@ -254,7 +252,7 @@ struct Phase : BasePhase {
                 copy.from_pitch = w.chunks * TILE_BYTES;
                 copy.rows = job.tile_rows;
                 copy.row_bytes = chunk_count * TILE_BYTES;
-                visit(copy, jobs.args.stages_in_flight);
+                pipeline.push_weights(copy, jobs.args.stages_in_flight);
             });
         });
     }

@@ -59,7 +59,7 @@ impl Decode {
         let gqa_group = problem.heads / problem.kv_heads;
         let keys_bytes = tile_keys * problem.kv_row_bytes();
         // Each query's output is followed by its greatest score and its sum.
-        let result_bytes = gqa_group * (problem.inputs.q.width / problem.heads + 2) * size_of::<f32>();
+        let result_bytes = gqa_group * (problem.head_dim + 2) * size_of::<f32>();
         let warp_bytes = keys_bytes + keys_bytes.max(result_bytes.next_multiple_of(ROW_PADDING_BYTES));
         let mut warps = if problem.has_large_heads() { 4 } else { 8 };
         // The megakernel needs the other half of the shared memory for its ring.

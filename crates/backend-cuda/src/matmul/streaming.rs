@@ -17,5 +17,5 @@ pub(super) fn warp_tiles(problem: &Problem) -> usize {
 /// How many copies of this many bytes an SM must have under way to keep its share of the memory busy.
 pub(super) fn stages_in_flight(stage_weight_bytes: usize) -> u16 {
     const BYTES_IN_FLIGHT: usize = 27_000;
-    BYTES_IN_FLIGHT.div_ceil(stage_weight_bytes).max(1) as u16
+    BYTES_IN_FLIGHT.div_ceil(stage_weight_bytes) as u16
 }

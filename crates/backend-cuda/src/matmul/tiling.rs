@@ -58,7 +58,7 @@ impl Tiling {
         })
     }
 
-    pub(super) fn new(problem: &Problem, rows: usize, block: BlockShape, k_parts: usize) -> Self {
+    fn new(problem: &Problem, rows: usize, block: BlockShape, k_parts: usize) -> Self {
         let items = problem.items(rows);
         let token_tiles = if problem.is_stack() {
             // Each matrix may end with a tile that is not full.
