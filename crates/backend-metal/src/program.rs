@@ -103,10 +103,7 @@ impl GpuProgram {
 
     fn check(&self, batch: &Batch) -> Result<()> {
         ensure!(self.pending.len() < MAX_PENDING_STEPS, "collect a step before submitting another");
-        ensure!(
-            batch.draws().all(draws::can_encode),
-            "a draw wants too many log-probabilities; ask for logits"
-        );
+        draws::check(batch)?;
         self.plan.check(batch, self.previous_outputs)
     }
 

@@ -117,10 +117,7 @@ impl GpuProgram {
     ) -> Result<()> {
         ensure!(self.pending < MAX_PENDING_STEPS, "collect a step before submitting another");
         self.plan.check(batch, self.previous_outputs)?;
-        ensure!(
-            batch.draws().all(draws::can_encode),
-            "a draw wants too many log-probabilities; ask for logits"
-        );
+        draws::check(batch)?;
         queue(self, batch, StepShape::of(batch)).inspect_err(|_| {
             // The step's buffers must be at rest before they are used again. The first error says more.
             let _ = self.stream.finish();

@@ -1,6 +1,7 @@
 //! How each output's token is drawn, as kernels read it in the [step table](crate::step).
 
-use celer_core::{AdjustedToken, MAX_ADJUSTED_TOKENS, Penalties, Plan, Sampling};
+use anyhow::{Result, ensure};
+use celer_core::{AdjustedToken, Batch, MAX_ADJUSTED_TOKENS, Penalties, Plan, Sampling};
 
 use crate::kernel_struct;
 use crate::layout::KernelValue;
@@ -58,6 +59,12 @@ const ADJUSTMENT_WORDS: usize = size_of::<Adjustment>() / size_of::<u32>();
 /// Whether a [`Draw`] can say all that these settings do.
 pub fn can_encode(sampling: &Sampling) -> bool {
     sampling.top_logprobs.is_none_or(|count| count <= MAX_TOP_LOGPROBS)
+}
+
+/// Fails unless every draw of a batch [can be encoded](can_encode).
+pub fn check(batch: &Batch) -> Result<()> {
+    ensure!(batch.draws().all(can_encode), "a draw wants too many log-probabilities; ask for logits");
+    Ok(())
 }
 
 /// The most words that the masks and adjustments of one of the plan's steps can take.

@@ -138,12 +138,18 @@ impl Sampler {
         self.program.submit(batch)
     }
 
+    /// The results of the oldest step, which had this many outputs.
+    fn collect(&mut self, outputs: usize) -> Result<Vec<StepResult>> {
+        let results = self.program.collect()?;
+        ensure!(results.len() == outputs, "{outputs} outputs gave {} results", results.len());
+        Ok(results)
+    }
+
     fn draws(&mut self) -> Result<()> {
         for rows in [1, ROWS, 3, 1, 8, ROWS, ROWS, 5, ROWS] {
             let wants: Vec<_> = (0..rows).map(|token| self.want(token)).collect();
             self.submit(&batch((0..rows as u32).map(Token::Id).collect(), wants.clone()))?;
-            let results = self.program.collect()?;
-            ensure!(results.len() == rows, "{rows} outputs gave {} results", results.len());
+            let results = self.collect(rows)?;
             for ((logits, want), result) in self.logits.iter().zip(&wants).zip(&results) {
                 match want {
                     Want::Token(sampling) => judge(logits, sampling, result)?,
@@ -174,8 +180,7 @@ impl Sampler {
                     })
                     .collect();
             submit(&mut *self.program, next.clone())?;
-            let results = self.program.collect()?;
-            ensure!(results.len() == WIDTH, "{WIDTH} outputs gave {} results", results.len());
+            let results = self.collect(WIDTH)?;
             for (&token, result) in fed.iter().zip(&results) {
                 judge(&self.logits[token as usize], &Sampling::GREEDY, result)
                     .with_context(|| format!("in step {step}"))?;
@@ -212,8 +217,7 @@ impl Sampler {
         self.submit(&step_batch(0, &histories))?;
         for step in 0..12 {
             self.submit(&step_batch(step + 1, &histories))?;
-            let results = self.program.collect()?;
-            ensure!(results.len() == SEQUENCES, "{SEQUENCES} outputs gave {} results", results.len());
+            let results = self.collect(SEQUENCES)?;
             for (output, result) in results.iter().enumerate() {
                 let sequence = sequence_at(step, output);
                 judge(&self.logits[sequence], &greedy_with(histories[sequence].clone()), result)
@@ -249,8 +253,7 @@ impl Sampler {
             (0..draws.len() as u32).map(Token::Id).collect(),
             draws.clone().map(Want::Token),
         ))?;
-        let results = self.program.collect()?;
-        ensure!(results.len() == draws.len(), "{} outputs gave {} results", draws.len(), results.len());
+        let results = self.collect(draws.len())?;
         for ((logits, sampling), result) in self.logits.iter().zip(&draws).zip(&results) {
             judge(logits, sampling, result)?;
         }
