@@ -33,6 +33,8 @@ fn text_is_grouped() {
   CELER_CPU_LEVEL = neon
       The highest SIMD level that CPU kernels may use.
       Values: portable, avx2, avx512, neon. Default: the best that the processor has.
-  CELER_CPU_FP8_INPUTS = off\n";
+  CELER_CPU_FP8_INPUTS = off
+      Rounds the activations of an FP8 model as a GPU with FP8 tensor cores does, to measure what that costs in quality.
+      Values: 1, true, on, yes; 0, false, off, no. Default: off.\n\n";
     assert!(text.contains(expected), "{text}");
 }
