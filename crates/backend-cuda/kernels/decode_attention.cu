@@ -2,89 +2,11 @@
 // runs as a kernel or as a phase of the megakernel. For the idea, see Flash-Decoding
 // (https://crfm.stanford.edu/2023/10/12/flashdecoding.html).
 //
-// The keys of one KV head of one row are cut into splits, which are attended to apart and then merged. The
-// query heads of that head's GQA group are the rows of one `mma` tile, so the cache is read once for all of
-// them. Within a split, the warps take tiles in turn:
-//
-//          first_key                                       first_new   position
-//            v                                                      v    v
-//   keys   |  ..............................|.............................  |
-//          | split 0                        | split 1, the last             |
-//          | round 0       | round 1        | round 0       | round 1       |
-//   warp   | 0 | 1 | 2 | 3 | 0 | 1 | 2 | 3  | 0 | 1 | 2 | 3 | 0 | 1 | 2 | 3 |
-//
-// A block takes a share of neighbouring splits: one if the row is alone, and more the more rows the GPU has
-// to serve. Its first round is prefetched before the queries exist. The block of the last split merges the
-// others. Where the splits lie depends only on the row's position, and so does the order of its sums.
-//
-// Defines: those of flash_attention.cuh and rope.cuh; Q, K and V, the types of the inputs; GQA_GROUP;
-// WARP_TILE_KEYS; WARPS; APPEND, if this kernel writes the new keys and values to the cache; HEAD_NORM;
-// MAX_SPAN_ROWS; SHARED_BYTES, the shared memory that the launch has.
+// Defines: those of decode_share.cuh and flash_attention.cuh; GQA_GROUP; APPEND, if this kernel writes the new
+// keys and values to the cache; HEAD_NORM; MAX_SPAN_ROWS; SHARED_BYTES, the shared memory that the launch has.
+#include "decode_share.cuh"
 #include "flash_attention.cuh"
-#include "rope.cuh"
 #include "split_kv.cuh"
-
-constexpr int ROUND_KEYS = WARPS * WARP_TILE_KEYS;
-constexpr int THREADS = WARPS * WARP_SIZE;
-
-HOST_STRUCT(DecodeAttentionArgs);
-typedef DecodeAttentionArgs Args;
-
-// One block's work.
-struct Share {
-    const u32* page_table;
-    int kv_head, row, position;
-    // Which pair of a row and a KV head this is.
-    int row_head;
-    // The first of its splits, and how many the row has. A row with few keys has fewer than it might.
-    int first_split, row_splits;
-    int split_keys;
-    // The first key that the row sees.
-    int first_key;
-    // The keys of this share. `begin` is a multiple of WARP_TILE_KEYS.
-    int begin, last;
-    // The share's keys from this one on are computed in this step.
-    int first_new;
-    // The new keys lie in at most two pages.
-    u32 first_new_page, last_page;
-
-    DEVICE bool is_empty() const {
-        return first_split >= row_splits;
-    }
-    DEVICE u32 page_of(int key) const {
-        return page_table[key / BLOCK_TOKENS];
-    }
-    DEVICE u32 page_if_own(int key) const {
-        return key <= last ? page_of(key) : 0;
-    }
-};
-
-// Blocks count through KV heads, then rows, then shares. They start in that order, so a last split never
-// waits for a block that has yet to start.
-DEVICE Share find_share(const Args& args, int block) {
-    const int row_heads = args.cache.heads * args.row_count;
-    Share share;
-    share.row_head = block % row_heads;
-    share.kv_head = block % args.cache.heads;
-    share.row = share.row_head / args.cache.heads;
-    if (args.short_rows) share.row = args.short_rows[share.row];
-
-    const Row row = args.rows[share.row];
-    share.page_table = block_table(args.rows, row, args.cache.pool);
-    share.position = row.position;
-    share.first_key = args.cache.window_start(row.position);
-
-    const int origin = share.first_key / WARP_TILE_KEYS * WARP_TILE_KEYS;
-    const int keys = row.position + 1 - origin;
-    share.split_keys = ceil_div(keys, args.max_splits * ROUND_KEYS) * ROUND_KEYS;
-    share.row_splits = ceil_div(keys, share.split_keys);
-    const int own_splits = ceil_div(share.row_splits, args.max_shares);
-    share.first_split = block / row_heads * own_splits;
-    share.begin = origin + share.first_split * share.split_keys;
-    share.last = min(row.position, share.begin + own_splits * share.split_keys - 1);
-    share.first_new = max(share.begin, row.span_position);
-    return share;
-}
 
 struct WarpMemory {
     KV keys[WARP_TILE_KEYS * KV_PITCH];
@@ -101,11 +23,57 @@ struct WarpMemory {
 struct SharedMemory {
     WarpMemory warps[WARPS];
     bf16 queries[GQA_GROUP * Q_PITCH];
+    // Where each warp receives a forwarded head.
+    bf16 received[WARPS][KEY_DIM];
+    // Those of the queries' norm and of the keys'.
+    float gains[HEAD_NORM ? 2 * KEY_DIM : 1];
     // For this row, and then for each earlier row of its span. The extra pair allows for no RoPE.
     Rotation rotations[MAX_SPAN_ROWS][ROPE_PAIRS + 1];
     Share share;
 };
 static_assert(sizeof(SharedMemory) <= SHARED_BYTES);
+
+#ifdef IN_MEGAKERNEL
+// How a phase gets the step's heads and stores its output, either of which may be forwarded.
+struct StepValues {
+    const PhaseDescriptor& descriptor;
+    PhaseStart start;
+
+    // Gives an address from which a head can be read until the next call. A whole warp calls this.
+    template <class T>
+    DEVICE const T* input(const T* head, SharedMemory& memory) const {
+        if (!descriptor.input.exists()) return head;
+        constexpr int HEAD_BYTES = KEY_DIM * sizeof(bf16);
+        u8* own = (u8*)memory.received[warp_id()];
+        __syncwarp();
+        descriptor.input.receive<1, HEAD_BYTES>(own, 0, [&](int) { return head; }, 1, HEAD_BYTES);
+        return (const T*)own;
+    }
+
+    DEVICE void wait_to_store() {
+        start.wait();
+    }
+
+    DEVICE void store(u32* to, u32 pair) const {
+        descriptor.output.send(to, pair);
+        *to = pair;
+    }
+};
+#else
+// The same for a kernel of its own.
+struct StepValues {
+    template <class T>
+    DEVICE const T* input(const T* head, SharedMemory&) const {
+        return head;
+    }
+
+    DEVICE void wait_to_store() {}
+
+    DEVICE void store(u32* to, u32 pair) const {
+        *to = pair;
+    }
+};
+#endif
 
 // Starts a warp's copy of the tile that begins at key `start`. The keys after `last` become zero.
 DEVICE void start_tile_copy(KV* tile, const Args& args, const Share& share, KvPart part, u32 page, int start,
@@ -132,6 +100,14 @@ DEVICE void compute_rotations(const Args& args, const Share& share, SharedMemory
     }
 }
 
+// A whole warp calls this.
+DEVICE void start_gains_copy(const Args& args, SharedMemory& memory) {
+    for (int dim = lane_id(); dim < KEY_DIM; dim += WARP_SIZE) {
+        cp_async_float(memory.gains + dim, args.q_norm.gain + dim, true);
+        cp_async_float(memory.gains + KEY_DIM + dim, args.k_norm.gain + dim, true);
+    }
+}
+
 // Does everything that needs no result of this step. LOADERS warps share the work, and this is warp `loader`.
 template <int LOADERS>
 DEVICE void prefetch_share(const Args& args, int block, SharedMemory& memory, int loader) {
@@ -144,6 +120,7 @@ DEVICE void prefetch_share(const Args& args, int block, SharedMemory& memory, in
         share.first_new_page = share.page_of(min(share.first_new, share.last));
         share.last_page = share.page_of(share.last);
         compute_rotations<LOADERS * WARP_SIZE>(args, share, memory, loader * WARP_SIZE + lane_id());
+        if (HEAD_NORM && loader == 0) start_gains_copy(args, memory);
 
         int start = share.begin + loader * WARP_TILE_KEYS;
 #pragma unroll 1
@@ -160,10 +137,10 @@ DEVICE void prefetch_share(const Args& args, int block, SharedMemory& memory, in
 }
 
 // Normalises and rotates one query head of the group. A whole warp calls this.
-DEVICE void load_query(const Args& args, const Share& share, SharedMemory& memory, int query) {
+DEVICE void load_query(const Args& args, const Share& share, SharedMemory& memory, const StepValues& step, int query) {
     Head head;
-    head.load(args.q[share.row] + (share.kv_head * GQA_GROUP + query) * KEY_DIM);
-    if (HEAD_NORM) head.normalise(args.q_norm);
+    head.load(step.input(args.q[share.row] + (share.kv_head * GQA_GROUP + query) * KEY_DIM, memory));
+    if (HEAD_NORM) head.normalise({memory.gains, args.q_norm.eps});
     head.rotate(memory.rotations[0]);
     head.store(memory.queries + query * Q_PITCH);
 }
@@ -171,7 +148,7 @@ DEVICE void load_query(const Args& args, const Share& share, SharedMemory& memor
 // Takes a key or a value that this step computed, appends it to the cache, and fills the gap that the
 // prefetch left for it. The blocks of the span's other rows may append identical values too. A whole warp
 // calls this.
-DEVICE void load_new_head(const Args& args, const Share& share, SharedMemory& memory, KvPart part,
+DEVICE void load_new_head(const Args& args, const Share& share, SharedMemory& memory, const StepValues& step, KvPart part,
                           int position) {
     const int rows_back = share.position - position;
     const bool in_first_page = position / BLOCK_TOKENS == share.first_new / BLOCK_TOKENS;
@@ -182,11 +159,11 @@ DEVICE void load_new_head(const Args& args, const Share& share, SharedMemory& me
     float scale = 1;
     if (APPEND) {
         if (part == KEYS) {
-            head.load(args.k[share.row - rows_back] + share.kv_head * KEY_DIM);
-            if (HEAD_NORM) head.normalise(args.k_norm);
+            head.load(step.input(args.k[share.row - rows_back] + share.kv_head * KEY_DIM, memory));
+            if (HEAD_NORM) head.normalise({memory.gains + KEY_DIM, args.k_norm.eps});
             head.rotate(memory.rotations[rows_back]);
         } else {
-            head.load(args.v[share.row - rows_back] + share.kv_head * KEY_DIM);
+            head.load(step.input(args.v[share.row - rows_back] + share.kv_head * KEY_DIM, memory));
         }
         if (INT8_CACHE) scale = head.fit_int8<bf16>(0, KEY_DIM);
         head.store(cached.elements);
@@ -205,14 +182,14 @@ DEVICE void load_new_head(const Args& args, const Share& share, SharedMemory& me
 }
 
 // Loads this step's heads, which the warps take in turn: the queries, and then each new key and its value.
-DEVICE void load_new_heads(const Args& args, const Share& share, SharedMemory& memory) {
+DEVICE void load_new_heads(const Args& args, const Share& share, SharedMemory& memory, const StepValues& step) {
     const int new_keys = max(0, share.last + 1 - share.first_new);
     for (int task = warp_id(); task < GQA_GROUP + 2 * new_keys; task += WARPS) {
         if (task < GQA_GROUP) {
-            load_query(args, share, memory, task);
+            load_query(args, share, memory, step, task);
         } else {
             const int new_head = task - GQA_GROUP;
-            load_new_head(args, share, memory, new_head % 2 == 0 ? KEYS : VALUES,
+            load_new_head(args, share, memory, step, new_head % 2 == 0 ? KEYS : VALUES,
                           share.first_new + new_head / 2);
         }
     }
@@ -277,7 +254,7 @@ DEVICE void attend_to_tiles(const Args& args, const Share& share, int begin, Sha
 
 // Merges the warps' results, with a thread for each pair of dims. The last split goes on to merge the other
 // splits and the attention sink, and stores the output. Every other split publishes its states for that.
-DEVICE void merge_results(const Args& args, const Share& share, int split, const SharedMemory& memory) {
+DEVICE void merge_results(const Args& args, const Share& share, int split, const SharedMemory& memory, const StepValues& step) {
     constexpr int HEAD_PAIRS = KEY_DIM / 2;
     constexpr int BLOCK_PAIRS = GQA_GROUP * HEAD_PAIRS;
     const bool is_last = split + 1 == share.row_splits;
@@ -304,16 +281,16 @@ DEVICE void merge_results(const Args& args, const Share& share, int split, const
         merged = collect_states(merged, first, stride, split);
         const float inverse = __fdividef(1.0f, merged.sum);
         u32* output_pairs = (u32*)args.y[share.row];
-        output_pairs[share.kv_head * BLOCK_PAIRS + pair] =
-            to_bf16x2(merged.output.x * inverse, merged.output.y * inverse);
+        step.store(output_pairs + share.kv_head * BLOCK_PAIRS + pair,
+            to_bf16x2(merged.output.x * inverse, merged.output.y * inverse));
     }
 }
 
 // Does the rest, once the step's inputs exist and every warp can see what `prefetch_share` did.
-DEVICE void attend_to_share(const Args& args, SharedMemory& memory) {
+DEVICE void attend_to_share(const Args& args, SharedMemory& memory, StepValues& step) {
     const Share share = memory.share;
     if (share.is_empty()) return;
-    load_new_heads(args, share, memory);
+    load_new_heads(args, share, memory, step);
     sync_first_threads(THREADS);
 #pragma unroll 1
     for (int split = share.first_split, begin = share.begin;; split++) {
@@ -322,7 +299,8 @@ DEVICE void attend_to_share(const Args& args, SharedMemory& memory) {
         begin += share.split_keys;
         const int next_start = begin + warp_id() * WARP_TILE_KEYS;
         const u32 next_page = share.page_if_own(next_start);
-        merge_results(args, share, split, memory);
+        if (split + 1 == share.row_splits) step.wait_to_store();
+        merge_results(args, share, split, memory, step);
         if (begin > share.last) return;
         sync_first_threads(THREADS);
         refill_tile(memory.warps[warp_id()].values, args, share, VALUES, next_page, next_start);
@@ -343,7 +321,9 @@ struct Phase : BasePhase {
     DEVICE static void run(const PhaseDescriptor& descriptor, Pipeline& pipeline) {
         const Args& args = args_of<Args>(descriptor);
         SharedMemory& memory = *(SharedMemory*)pipeline.prefetch_buffer;
-        wait_for_phase_start();
+        StepValues step = {descriptor};
+        handovers.prefetched.wait(descriptor.parity);
+        if (!descriptor.input.exists()) step.start.wait();
         for (int block = blockIdx.x; threadIdx.x < THREADS && block < descriptor.grid[0];
              block += gridDim.x) {
             if (block != blockIdx.x) {
@@ -352,8 +332,9 @@ struct Phase : BasePhase {
                 prefetch_share<WARPS>(args, block, memory, warp_id());
                 sync_first_threads(THREADS);
             }
-            attend_to_share(args, memory);
+            attend_to_share(args, memory, step);
         }
+        step.start.wait();
     }
 };
 #else
@@ -364,6 +345,7 @@ KERNEL(THREADS, 2) decode_attention(const __grid_constant__ DecodeAttentionArgs 
     __syncthreads();
     await_inputs();
     start_next_kernel();
-    attend_to_share(args, memory);
+    StepValues step;
+    attend_to_share(args, memory, step);
 }
 #endif

@@ -114,48 +114,61 @@ DEVICE void store_partial_sums(const GemvArgs& args, const PassSums& sums, Share
     }
 }
 
-// The epilogue of one pass. Its outputs are numbered row by row, and the threads take them in turn.
+// The epilogue of one pass. Its outputs are numbered row by row, and a thread takes one.
 struct PassEpilogue {
-    static constexpr int THREAD_OUTPUTS = ceil_div(MAX_ROWS * PASS_FEATURES, CONSUMER_THREADS);
+    static_assert(MAX_ROWS * PASS_FEATURES <= CONSUMER_THREADS);
 
-    int output_count;
-    OutputFragment<1> outputs[THREAD_OUTPUTS];
+    const GemvArgs& args;
+    OutputFragment<1> output;
 
     // Loads the bias and the residual, whose latency the pass then hides.
-    DEVICE void load(const GemvArgs& args, int pass) {
-        for_each_output([&](int i, int output) {
-            const int feature = pass * PASS_FEATURES + output % PASS_FEATURES;
-            outputs[i].load(args.epilogue, {row_of(output), 0, 0, feature, output < output_count});
-        });
+    DEVICE PassEpilogue(const GemvArgs& args, int pass) : args(args) {
+        if (!warp_takes_part()) return;
+        const int row = threadIdx.x / PASS_FEATURES;
+        const int feature = pass * PASS_FEATURES + threadIdx.x % PASS_FEATURES;
+        output.load(args.epilogue, {min(row, args.rows - 1), 0, 0, feature, row < args.rows});
     }
 
     // Adds up the warps' partial sums, and stores the results.
-    DEVICE void store(const GemvArgs& args, const SharedMemory& memory) const {
-        for_each_output([&](int i, int output) {
-            float sum[1] = {};
+    DEVICE void store(const SharedMemory& memory, ForwardedCopy copy) const {
+        if (!warp_takes_part()) return;
+        float sum[1] = {};
 #pragma unroll
-            for (int warp = 0; warp < CONSUMER_WARPS; warp++) {
-                sum[0] += memory.partial_sums[row_of(output)][warp][output % PASS_FEATURES];
-            }
-            outputs[i].store(args.epilogue, sum, RESCALE ? memory.rescales[outputs[i].place.row] : 1.0f);
-        });
+        for (int warp = 0; warp < CONSUMER_WARPS; warp++) {
+            sum[0] += memory.partial_sums[output.place.row][warp][threadIdx.x % PASS_FEATURES];
+        }
+        output.store(args.epilogue, sum, RESCALE ? memory.rescales[output.place.row] : 1.0f);
+        output.visit_next_input(args.epilogue, sum, [&](void* at, auto values) { copy.send(at, values); });
     }
 
 private:
-    DEVICE int row_of(int output) const {
-        return min(output, output_count - 1) / PASS_FEATURES;
-    }
-
     // The epilogue shuffles between lanes, so a warp takes part as a whole, even past the last output.
-    template <class Visit>
-    DEVICE void for_each_output(Visit visit) const {
-#pragma unroll
-        for (int i = 0; i < THREAD_OUTPUTS && i * CONSUMER_THREADS + warp_id() * WARP_SIZE < output_count;
-             i++) {
-            visit(i, i * CONSUMER_THREADS + (int)threadIdx.x);
-        }
+    DEVICE bool warp_takes_part() const {
+        return warp_id() * WARP_SIZE < args.rows * PASS_FEATURES;
     }
 };
+
+// The stages at the start of this block's first pass whose inputs are forwarded.
+DEVICE int forwarded_stages(const PhaseDescriptor& descriptor, const GemvArgs& args, const Pipeline& pipeline) {
+    return pipeline.forwarded_stages(descriptor, ceil_div(args.w.chunks, STAGE_CHUNKS));
+}
+
+DEVICE void receive_inputs(const PhaseDescriptor& descriptor, const GemvArgs& args, const Pipeline& pipeline) {
+    if (warp_id() >= forwarded_stages(descriptor, args, pipeline)) return;
+    const int first_chunk = warp_id() * STAGE_CHUNKS;
+    const int bytes = min(STAGE_CHUNKS, args.w.chunks - first_chunk) * CHUNK_BYTES;
+    const auto piece_at = [&](int row) { return args.x[row] + first_chunk * TILE_COLS; };
+    pipeline.fill_forwarded_stage([&](u8* stage) {
+        descriptor.input.receive<MAX_ROWS, STAGE_CHUNKS * CHUNK_BYTES>(stage + STAGE_WEIGHT_BYTES, INPUT_PITCH,
+                                                                       piece_at, args.rows, bytes);
+    });
+}
+
+// The last warps compute a row's rescale each, since the first have epilogues to load.
+DEVICE void find_rescales(const GemvArgs& args, SharedMemory& memory) {
+    const int row = CONSUMER_WARPS - 1 - warp_id();
+    if (RESCALE && row < args.rows) memory.rescales[row] = args.epilogue.rescale(row);
+}
 
 struct Phase : BasePhase {
     DEVICE static void produce_weights(const PhaseDescriptor& descriptor, Pipeline& pipeline) {
@@ -175,7 +188,9 @@ struct Phase : BasePhase {
     template <class Start>
     DEVICE static void produce_inputs(const PhaseDescriptor& descriptor, Pipeline& pipeline, Start start) {
         const GemvArgs args = args_of<GemvArgs>(descriptor);
+        int stages_to_skip = forwarded_stages(descriptor, args, pipeline);
         for_each_stage(args, [&](int, int first_chunk, int chunk_count) {
+            if (stages_to_skip-- > 0) return pipeline.advance();
             RowCopy copy;
             copy.to = pipeline.stage() + STAGE_WEIGHT_BYTES;
             copy.to_pitch = INPUT_PITCH;
@@ -194,28 +209,25 @@ struct Phase : BasePhase {
         DYNAMIC_SHARED(shared);
         SharedMemory& memory = *(SharedMemory*)shared;
         const GemvArgs args = args_of<GemvArgs>(descriptor);
-        const int output_count = args.rows * PASS_FEATURES;
-        wait_for_phase_start();
+        PhaseStart start;
+        if (blockIdx.x >= args.passes()) return start.wait();
 
-        // The last warps compute a row's rescale each, since the first have epilogues to load.
-        const int own_row = CONSUMER_WARPS - 1 - warp_id();
-        if (RESCALE && own_row < args.rows && blockIdx.x < args.passes()) {
-            memory.rescales[own_row] = args.epilogue.rescale(own_row);
-        }
-
+        const auto wait_and_find_rescales = [&] {
+            start.wait();
+            find_rescales(args, memory);
+        };
+        descriptor.input.exists() ? receive_inputs(descriptor, args, pipeline) : wait_and_find_rescales();
         for (int pass = blockIdx.x; pass < args.passes(); pass += gridDim.x) {
-            PassEpilogue epilogue;
-            epilogue.output_count = output_count;
-            epilogue.load(args, pass);
-
+            const PassEpilogue epilogue(args, pass);
             PassSums sums = {};
             consume_pass(args, pipeline, sums);
 
             // Other warps may still be reading the partial sums of the previous pass.
             if (pass != blockIdx.x) sync_first_threads(CONSUMER_THREADS);
             store_partial_sums(args, sums, memory);
+            if (!start.has_passed) wait_and_find_rescales();
             sync_first_threads(CONSUMER_THREADS);
-            epilogue.store(args, memory);
+            epilogue.store(memory, descriptor.output);
         }
     }
 };

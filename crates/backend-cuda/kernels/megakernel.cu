@@ -7,22 +7,22 @@
 // (https://hazyresearch.stanford.edu/blog/2025-05-27-no-bubbles).
 //
 // A block has four kinds of warp. This is one phase, with time running downwards. A barrier in brackets is
-// used only by the phases that need it.
+// used only by the phases that need it, and a phase whose input is forwarded waits for PHASE_START later.
 //
 //   consumers            control warp              prefetch warp         weight producer
 //   (CONSUMER_WARPS)          |                         |                       |
 //       |                grid barrier              `prefetch`           copies the weights,
 //   `run` begins              |                         |               as many phases ahead
-//       |                     +--[PREFETCH_HANDOVER]----+               as the ring can hold
+//       +<---[prefetched]-----|-------------------------+               as the ring can hold
 //       +<--- PHASE_START ----+                         .                       |
-//       +-----[ROUTING]-------+-------------------------------------------------+
+//       +<---[table_free]-----|-------------------------------------------------+
 //   sorts the items           |                         .                       |
-//       +-----[ROUTING]-------+-------------------------------------------------+
+//       +---[table_filled]--->+------------------------------------------------>+
 //       |                     |                         .                       |
 //   reads the ring <---- `produce_inputs`               .                       |
 //       |                loads the next descriptor      .                       |
 //       +----- PHASE_END -----+                         .                       |
-//       |                     +--[PREFETCH_HANDOVER]----+                       |
+//       |                     +-[PREFETCH_BUFFER_FREE]--+                       |
 //       v                     v                         v                       v
 //
 // Dynamic shared memory holds these, each as large as the most that any phase needs:
@@ -35,7 +35,7 @@
 // A variant is a phase's source with one set of macros, and many phases share each. The host puts the
 // variants before this file, each in a namespace of its own, and lists their types as `Variants`.
 //
-// Defines: those of phase.cuh; MAX_PHASES.
+// Defines: those of phase.cuh; MAX_PHASES; FORWARDING_BUFFER_BYTES.
 
 HOST_STRUCT(SharedLayout);
 
@@ -105,16 +105,9 @@ DEVICE Pipeline pipeline_at(RingCursor cursor) {
     };
 }
 
-// The control warp and the prefetch warp wait for each other.
-DEVICE void hand_over_prefetch_buffer() {
-    barrier_sync<PREFETCH_HANDOVER, 2 * WARP_SIZE>();
-}
-
-// A producer gives up the routing table, and waits until the consumers have filled it again.
-DEVICE void wait_for_routing(const PhaseDescriptor& descriptor) {
-    if (descriptor.reuses_routing) return;
-    sync_routing();
-    sync_routing();
+// The control warp tells the prefetch warp that a phase has finished with the buffer.
+DEVICE void return_prefetch_buffer() {
+    barrier_sync<PREFETCH_BUFFER_FREE, 2 * WARP_SIZE>();
 }
 
 // If this were inlined, the invariants of every variant would be hoisted out of the loop over phases, and
@@ -139,7 +132,10 @@ DEVICE void weight_producer_loop(const PhaseList& phases, int phase_count) {
     Pipeline pipeline = pipeline_at({});
     for (int i = 0; i < phase_count; i++) {
         Variants::dispatch(phases.at[i], [&](auto phase) {
-            if (phase.ROUTED) wait_for_routing(phases.at[i]);
+            if (phase.ROUTED && phases.at[i].routing != NEVER_ROUTES) {
+                handovers.table_free.arrive_as_warp();
+                handovers.table_filled.wait(phases.at[i].parity);
+            }
             phase.produce_weights(phases.at[i], pipeline);
         });
     }
@@ -151,51 +147,58 @@ DEVICE void prefetch_loop(const PhaseList& phases, int phase_count) {
         Variants::dispatch(phases.at[i], [&](auto phase) {
             if (!phase.PREFETCHES) return;
             phase.prefetch(phases.at[i], pipeline.prefetch_buffer);
-            // The buffer is handed over as the phase starts, and comes back when it ends.
-            hand_over_prefetch_buffer();
-            hand_over_prefetch_buffer();
+            handovers.prefetched.arrive_as_warp();
+            return_prefetch_buffer();
         });
     }
 }
 
 // Waits until every block has finished the `index` earlier phases, and lets the consumers go on.
-template <class Phase>
-DEVICE void start_phase(Phase, const PhaseDescriptor& descriptor, int index, GridBarrier& grid_barrier) {
+DEVICE void start_phase(int index, GridBarrier& grid_barrier) {
     grid_barrier.wait(index);
-    if (Phase::PREFETCHES) hand_over_prefetch_buffer();
     barrier_arrive<PHASE_START, CONSUMER_AND_CONTROL_THREADS>();
-    if (Phase::ROUTED) wait_for_routing(descriptor);
 #if HOPPER
     // The TMA is about to read what other blocks have stored.
     asm volatile("fence.proxy.async.global;" ::: "memory");
 #endif
 }
 
-DEVICE void control_loop(const PhaseList& phases, int phase_count, GridBarrier& grid_barrier) {
+// Clears the copy that a phase received. Every block must have finished that phase.
+DEVICE void clear_input_of(int phase, const MegakernelArgs& args, const PhaseList& phases) {
+    u8* buffer = args.forwarding_buffers + phase % FORWARDING_BUFFERS * FORWARDING_BUFFER_BYTES;
+    clear_forwarded((uint4*)buffer, phases.at[phase].received_bytes);
+}
+
+DEVICE void control_loop(const MegakernelArgs& args, const PhaseList& phases) {
+    GridBarrier& grid_barrier = *args.grid_barrier;
     Pipeline pipeline = pipeline_at({});
-    for (int i = 0; i < phase_count; i++) {
+    for (int i = 0; i < args.phase_count; i++) {
+        const bool is_last = i + 1 == args.phase_count;
+        bool has_started = false, has_prefetched = false;
+        const auto start = [&] {
+            if (!has_started) start_phase(i, grid_barrier);
+            has_started = true;
+        };
         Variants::dispatch(phases.at[i], [&](auto phase) {
-            bool has_started = false;
-            const auto start = [&] {
-                if (!has_started) start_phase(phase, phases.at[i], i, grid_barrier);
-                has_started = true;
-            };
             phase.produce_inputs(phases.at[i], pipeline, start);
-            start();
-            if (i + 1 < phase_count) stage_descriptor(phases, i + 1);
-            barrier_sync<PHASE_END, CONSUMER_AND_CONTROL_THREADS>();
-            if (i + 1 < phase_count) grid_barrier.arrive();
-            if (phase.PREFETCHES) hand_over_prefetch_buffer();
+            has_prefetched = phase.PREFETCHES;
         });
+        start();
+        if (i > 0) clear_input_of(i - 1, args, phases);
+        if (!is_last) stage_descriptor(phases, i + 1);
+        barrier_sync<PHASE_END, CONSUMER_AND_CONTROL_THREADS>();
+        if (!is_last) grid_barrier.arrive();
+        if (has_prefetched) return_prefetch_buffer();
     }
     grid_barrier.depart();
 }
 
 GLOBAL_KERNEL(BLOCK_WARPS* WARP_SIZE, 1)
 megakernel(const MegakernelArgs args, const __grid_constant__ PhaseList phases) {
-    // Two different warps fill these, so that their loads overlap. `ring.init` then syncs the block.
+    // Different warps fill these, so that their loads overlap. `ring.init` then syncs the block.
     if (threadIdx.x == 0) layout = args.layout;
     if (warp_id() == 1) stage_descriptor(phases, 0);
+    if (threadIdx.x == 2 * WARP_SIZE) handovers.init();
     ring.init(CONSUMER_WARPS);
 
     if (uniform_warp_id() < CONSUMER_WARPS) {
@@ -205,6 +208,6 @@ megakernel(const MegakernelArgs args, const __grid_constant__ PhaseList phases) 
     } else if (uniform_warp_id() == PREFETCH_WARP) {
         prefetch_loop(phases, args.phase_count);
     } else {
-        control_loop(phases, args.phase_count, *args.grid_barrier);
+        control_loop(args, phases);
     }
 }

@@ -3,9 +3,13 @@
 // Defines: those of ring.cuh; CONSUMER_WARPS.
 #ifndef PHASE_CUH
 #define PHASE_CUH
+#include "forwarding.cuh"
 #include "ring.cuh"
 
 constexpr int CONSUMER_THREADS = CONSUMER_WARPS * WARP_SIZE;
+
+// When a routed phase fills the routing table.
+enum RoutingTime { NEVER_ROUTES, ROUTES_AFTER_BARRIER, ROUTES_BEFORE_BARRIER };
 
 // A launch that has become a phase.
 struct alignas(16) PhaseDescriptor {
@@ -19,18 +23,35 @@ DEVICE const Args& args_of(const PhaseDescriptor& descriptor) {
 }
 
 // The named barriers at which the control warp meets the others.
-enum MegakernelBarrier { PHASE_END = 12, PHASE_START = 13, ROUTING = 14, PREFETCH_HANDOVER = 15 };
+enum MegakernelBarrier { PHASE_END = 13, PHASE_START = 14, PREFETCH_BUFFER_FREE = 15 };
 constexpr int CONSUMER_AND_CONTROL_THREADS = CONSUMER_THREADS + WARP_SIZE;
 
-// Waits until every block has finished every earlier phase.
-DEVICE void wait_for_phase_start() {
-    barrier_sync<PHASE_START, CONSUMER_AND_CONTROL_THREADS>();
-}
+// The consumers' side of the grid barrier before a phase.
+struct PhaseStart {
+    bool has_passed = false;
 
-// The consumers, the weight producer and the control warp wait for each other.
-DEVICE void sync_routing() {
-    barrier_sync<ROUTING, CONSUMER_AND_CONTROL_THREADS + WARP_SIZE>();
-}
+    // Waits until every block has finished every earlier phase. A warp may call this repeatedly.
+    DEVICE void wait() {
+        if (!has_passed) barrier_sync<PHASE_START, CONSUMER_AND_CONTROL_THREADS>();
+        has_passed = true;
+    }
+};
+
+// The barriers at which one kind of warp hands a buffer to another. A descriptor has the parity to wait for.
+struct Handovers {
+    // The weight producer has no more use for the routing table, and the consumers have filled it again.
+    MBarrier table_free, table_filled;
+    MBarrier prefetched;
+
+    // One thread calls this.
+    DEVICE void init() {
+        table_free.init(1);
+        table_filled.init(CONSUMER_WARPS);
+        prefetched.init(1);
+    }
+};
+
+__shared__ Handovers handovers;
 
 // One warp's view of the ring and of the prefetch buffer. Its cursor carries on from one phase to the next.
 struct Pipeline {
@@ -65,6 +86,20 @@ struct Pipeline {
         ring.fill(WEIGHTS, cursor.stage, copy);
         advance();
     }
+
+    // Of the first `stages` stages of a phase, those whose inputs come from the forwarded copy. Each consumer
+    // warp fills one, and the control warp skips them.
+    DEVICE int forwarded_stages(const PhaseDescriptor& descriptor, int stages) const {
+        return descriptor.input.exists() ? min(stages, min(stage_count, CONSUMER_WARPS)) : 0;
+    }
+
+    // Calls `fill(stage)` with the address of this consumer warp's forwarded stage, and marks its inputs full.
+    template <class Fill>
+    DEVICE void fill_forwarded_stage(Fill fill) const {
+        const int stage = cursor.plus(warp_id(), stage_count).stage;
+        fill(stages + stage * stage_bytes);
+        ring.commit_stores(INPUTS, stage);
+    }
 };
 
 // A phase is a type with a function for each kind of warp. It derives from this one, which gives the
@@ -72,11 +107,11 @@ struct Pipeline {
 //
 //   DEVICE static void run(const PhaseDescriptor&, Pipeline&);
 //
-// Every consumer thread must call `wait_for_phase_start` exactly once in `run`. Until then it may not touch
-// anything that this step computes.
+// Every consumer thread must wait for the `PhaseStart` in `run`. Until then it may write nothing to global
+// memory that another phase uses, and of the previous phase's results it may read only the forwarded copy.
 struct BasePhase {
-    // Whether a router decides which weights to read. Then `run` fills the routing table between two calls of
-    // `sync_routing`, unless the descriptor says that the previous phase left the same one.
+    // Whether a router decides which weights to read. Then `run` fills the routing table when the descriptor
+    // says so, which it doesn't if the previous phase left the same one.
     static constexpr bool ROUTED = false;
     // Whether `prefetch` does anything. It may start as soon as the previous phase that prefetches has ended.
     static constexpr bool PREFETCHES = false;

@@ -29,6 +29,12 @@ struct RingCursor {
             parity ^= 1;
         }
     }
+
+    // The position that is this many stages further on, which may be once round at most.
+    DEVICE RingCursor plus(int stages, int stage_count) const {
+        const bool wraps = stage + stages >= stage_count;
+        return {stage + stages - wraps * stage_count, parity ^ wraps};
+    }
 };
 
 enum StagePart { WEIGHTS, INPUTS };
@@ -86,16 +92,19 @@ struct Ring {
 
     // Says that this consumer warp has finished reading a stage.
     DEVICE void release(int stage) {
-        __syncwarp();
-        if (lane_id() == 0) empty[stage].arrive();
+        empty[stage].arrive_as_warp();
+    }
+
+    // Makes one part of a stage full with what this warp has stored there.
+    DEVICE void commit_stores(StagePart part, int stage) {
+        HOPPER ? full[part][stage].arrive_as_warp() : full[part][stage].arrive();
     }
 
 #if HOPPER
     // Makes one part of a stage full as soon as the copies that this warp has started are done.
     DEVICE void commit(StagePart part, int stage) {
         full[part][stage].await_copies();
-        __syncwarp();
-        if (lane_id() == 0) full[part][stage].arrive();
+        full[part][stage].arrive_as_warp();
     }
 
     // Fills one part of a stage.

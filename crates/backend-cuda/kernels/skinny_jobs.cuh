@@ -32,6 +32,15 @@ struct Job {
     DEVICE int slice() const {
         return index % K_SLICES;
     }
+
+    // The same, counted in local slices.
+    DEVICE int first_slice() const {
+        return slice() * LOCAL_SLICES;
+    }
+
+    DEVICE bool is_first_of_block() const {
+        return index == blockIdx.x;
+    }
 };
 
 // The jobs of one matmul. For experts, the table must have been filled.
@@ -65,18 +74,28 @@ struct Jobs {
     DEVICE void for_each_slice(const Job& job, Visit visit) const {
 #pragma unroll 1
         for (int local = 0; local < LOCAL_SLICES; local++) {
-            visit(job.slice() * LOCAL_SLICES + local);
+            visit(job.first_slice() + local);
         }
     }
 
-    // Calls `visit(first_chunk, chunk_count)` with each run of a slice.
+    DEVICE int run_count(int slice) const {
+        return ceil_div(max(args.w.chunks - slice * STAGE_CHUNKS, 0), RUN_STRIDE);
+    }
+
+    // Calls `visit(first_chunk, chunk_count)` with one run of a slice.
+    template <class Visit>
+    DEVICE void visit_run(int slice, int run, Visit visit) const {
+        const int first = slice * STAGE_CHUNKS + run * RUN_STRIDE;
+        visit(first, min(STAGE_CHUNKS, args.w.chunks - first));
+    }
+
+    // The same for each of its runs.
     template <class Visit>
     DEVICE void for_each_run(int slice, Visit visit) const {
-        constexpr int STRIDE = K_SLICES * LOCAL_SLICES * STAGE_CHUNKS;
-        const int chunks = args.w.chunks;
+        const int runs = run_count(slice);
 #pragma unroll 1
-        for (int first = slice * STAGE_CHUNKS; first < chunks; first += STRIDE) {
-            visit(first, min(STAGE_CHUNKS, chunks - first));
+        for (int run = 0; run < runs; run++) {
+            visit_run(slice, run, visit);
         }
     }
 
@@ -94,6 +113,9 @@ struct Jobs {
     }
 
 private:
+    // The chunks from one run of a slice to the next.
+    static constexpr int RUN_STRIDE = K_SLICES * LOCAL_SLICES * STAGE_CHUNKS;
+
     // The host can't know how many experts a step uses. This is the lowest band that needs no more waves of
     // jobs than the tallest does, so that the last wave is nearly full.
     DEVICE int even_band_tiles(int groups) const {

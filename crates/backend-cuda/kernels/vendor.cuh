@@ -23,6 +23,8 @@ DEVICE T shuffle_xor(T x, int lanes) {
     return __shfl_xor_sync(~0u, x, lanes);
 }
 
+#define VENDOR_WARP_MAX(x) __reduce_max_sync(~0u, x)
+
 // This is within a few units in the last place, and takes subnormals for zero. A full division, or care for
 // those, would double the time of a gated epilogue.
 DEVICE float sigmoid(float x) {

@@ -2,7 +2,8 @@
 //
 // The kernel is compiled as a device function inside this namespace, where the declarations below hide the
 // built-in names. So it sees the grid that it was launched with. The megakernel's blocks take the blocks of
-// that virtual grid in turn, and run each on their first consumer threads.
+// that virtual grid in turn, and run each on their first consumer threads. If the phase is replicated, each
+// of them takes the whole grid, and so can read its results without waiting for the grid barrier.
 //
 // The kernel must take one argument struct, and none of its threads may return while others still have a
 // barrier to reach.
@@ -40,10 +41,12 @@ struct KernelPhase : BasePhase {
 
     DEVICE static void run(const PhaseDescriptor& descriptor, Pipeline&) {
         const uint3 grid = {descriptor.grid[0], descriptor.grid[1], descriptor.grid[2]};
-        enter_block(::blockIdx.x, grid, descriptor);
-        wait_for_phase_start();
-        for (u32 block = ::blockIdx.x; block < grid.x * grid.y * grid.z; block += ::gridDim.x) {
-            if (block != ::blockIdx.x) {
+        const u32 first = descriptor.is_replicated ? 0 : ::blockIdx.x;
+        const u32 stride = descriptor.is_replicated ? 1 : ::gridDim.x;
+        enter_block(first, grid, descriptor);
+        PhaseStart().wait();
+        for (u32 block = first; block < grid.x * grid.y * grid.z; block += stride) {
+            if (block != first) {
                 sync_first_threads(CONSUMER_THREADS);
                 enter_block(block, grid, descriptor);
                 sync_first_threads(CONSUMER_THREADS);

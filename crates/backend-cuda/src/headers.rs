@@ -4,9 +4,11 @@ use celer_gpu_kernels::{SourceFile, kernel_file};
 
 pub(crate) const HEADERS: &[SourceFile] = &[
     kernel_file!("bf16x2.cuh"),
+    kernel_file!("decode_share.cuh"),
     kernel_file!("dequantize.cuh"),
     kernel_file!("expert_groups.cuh"),
     kernel_file!("flash_attention.cuh"),
+    kernel_file!("forwarding.cuh"),
     kernel_file!("gemm_bf16.cuh"),
     kernel_file!("gemm_epilogue.cuh"),
     kernel_file!("gemm_fp8.cuh"),
@@ -21,6 +23,7 @@ pub(crate) const HEADERS: &[SourceFile] = &[
     kernel_file!("ptx.cuh"),
     kernel_file!("ring.cuh"),
     kernel_file!("row_gather.cuh"),
+    kernel_file!("skinny_epilogue.cuh"),
     kernel_file!("skinny_jobs.cuh"),
     kernel_file!("skinny_tile.cuh"),
     kernel_file!("split_kv.cuh"),

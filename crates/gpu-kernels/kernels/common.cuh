@@ -146,6 +146,12 @@ DEVICE u32 sort_key(float x) {
     return bits & SIGN ? ~bits : bits | SIGN;
 }
 
+// The inverse of `sort_key`.
+DEVICE float sorted_value(u32 key) {
+    constexpr u32 SIGN = 0x80000000u;
+    return __uint_as_float(key & SIGN ? key ^ SIGN : ~key);
+}
+
 // Memory.
 
 // N neighbouring elements, aligned so that they move in one access, or 16 bytes at a time.
@@ -192,6 +198,19 @@ DEVICE float warp_reduce_max(float x) {
         x = fmaxf(x, shuffle_xor(x, step));
     }
     return x;
+}
+
+// The same for a whole warp's integers.
+DEVICE u32 warp_reduce_max(u32 x) {
+#ifdef VENDOR_WARP_MAX
+    return VENDOR_WARP_MAX(x);
+#else
+#pragma unroll
+    for (int step = WARP_SIZE / 2; step > 0; step /= 2) {
+        x = max(x, shuffle_xor(x, step));
+    }
+    return x;
+#endif
 }
 
 // Every thread of the block gets the same sum.

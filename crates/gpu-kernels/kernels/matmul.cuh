@@ -125,15 +125,26 @@ struct OutputFragment {
             }
         }
         if (NEXT_GAIN) squares = warp_reduce_sum<TILE_ROWS / N>(squares);
-        if (!place.exists || (GATE != UNGATED && !holds_gates())) return;
+        if (!has_results()) return;
 
-        const int width = GATE == UNGATED ? epilogue.features : epilogue.features / 2;
-        write(epilogue.y[place.row] + place.slot * width + column(), width - column(), sums);
+        write(results_at(epilogue), width(epilogue) - column(), sums);
         if (!NEXT_GAIN) return;
-        write(epilogue.gained[place.row] + place.feature, N, gained);
+        write(gained_at(epilogue), N, gained);
         if (place.feature % TILE_ROWS == 0) {
             epilogue.next_squares[place.row][place.feature / TILE_ROWS] = squares;
         }
+    }
+
+    // Calls `visit(address, values)` with what `store` left for the next op to read, given the sums as it left
+    // them. That is the results, or with NEXT_GAIN those times the gain, and it must be aligned bf16.
+    template <class Visit>
+    DEVICE void visit_next_input(const Epilogue& epilogue, const float (&results)[N], Visit visit) const {
+        Pack<bf16, N> values;
+#pragma unroll
+        for (int i = 0; i < N; i++) {
+            assign(values.at[i], NEXT_GAIN ? results[i] * gain[i] : results[i]);
+        }
+        if (has_results()) visit(NEXT_GAIN ? (void*)gained_at(epilogue) : results_at(epilogue), values);
     }
 
 private:
@@ -147,6 +158,23 @@ private:
     DEVICE int column() const {
         if (GATE == UNGATED) return place.feature;
         return place.feature / TILE_ROWS * GATES_IN_TILE + place.feature % GATES_IN_TILE;
+    }
+
+    DEVICE bool has_results() const {
+        return place.exists && (GATE == UNGATED || holds_gates());
+    }
+
+    // The results of one item.
+    DEVICE static int width(const Epilogue& epilogue) {
+        return GATE == UNGATED ? epilogue.features : epilogue.features / 2;
+    }
+
+    DEVICE Y* results_at(const Epilogue& epilogue) const {
+        return epilogue.y[place.row] + place.slot * width(epilogue) + column();
+    }
+
+    DEVICE bf16* gained_at(const Epilogue& epilogue) const {
+        return epilogue.gained[place.row] + place.feature;
     }
 
     // Reads the first `count` of N elements, and takes the rest as zero. If ALIGNED, that is all or none.

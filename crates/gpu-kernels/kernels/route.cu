@@ -1,117 +1,173 @@
 // The router of a mixture of experts: chooses each row's top-k experts, and gives each its share of the
-// result.
-//
-// A block takes a row. Every expert counts those that beat it. That gives its rank without a sort, and the
-// ranks are distinct whatever the scores are.
+// result. A warp takes a row, and keeps it in registers.
 //
 // The bias and the groups are those of DeepSeek-V3: https://arxiv.org/abs/2412.19437
 //
-// Defines: X, the logits' type; EXPERTS; SOFTMAX, or else the scores are sigmoids; MAX_THREADS;
-// SHARED_BYTES, the dynamic shared memory that the launch has.
+// Defines: X, the logits' type; EXPERTS; TOP_K; EXPERT_GROUPS and KEPT_GROUPS, which are 1 if there are no
+// groups; SOFTMAX, or else the scores are sigmoids; MAX_THREADS.
 #include "common.cuh"
 
 HOST_STRUCT(RouteArgs);
 
-struct RouterMemory {
-    float scores[EXPERTS];
-    // The scores with their biases, which affect the choice but not the shares.
-    float biased[EXPERTS];
-    union {
-        float logits[EXPERTS];
-        // The scores of the chosen experts, best first.
-        float chosen[EXPERTS];
+// The experts that a lane holds.
+constexpr int EACH = ceil_div(EXPERTS, WARP_SIZE);
+
+// Which expert, or which group, is this lane's `i`.
+DEVICE u32 index_of(int i) {
+    return i * WARP_SIZE + lane_id();
+}
+
+// The sort keys of those that are to be chosen from. The lowest keys have meanings of their own, so no one is
+// chosen twice, whatever the scores are.
+struct Candidates {
+    enum LowKey : u32 { ABSENT, DROPPED, LOWEST_SCORE };
+    u32 keys[EACH] = {};
+
+    struct Choice {
+        u32 index, key;
     };
-    // The sort key of each biased score, or zero for an expert whose group was dropped.
-    u32 keys[EXPERTS];
-    u32 group_keys[EXPERTS];
+
+    DEVICE void add(int i, float score) {
+        keys[i] = max(sort_key(score), (u32)LOWEST_SCORE);
+    }
+
+    // Takes out the best one. A tie goes to the lower index.
+    DEVICE Choice take_best() {
+        u32 best = ABSENT;
+#pragma unroll
+        for (int i = 0; i < EACH; i++) {
+            best = max(best, keys[i]);
+        }
+        best = warp_reduce_max(best);
+
+        // The lowest index has the highest complement.
+        u32 complement = 0;
+#pragma unroll
+        for (int i = EACH - 1; i >= 0; i--) {
+            if (keys[i] == best) complement = ~index_of(i);
+        }
+        const u32 index = ~warp_reduce_max(complement);
+#pragma unroll
+        for (int i = 0; i < EACH; i++) {
+            if (index_of(i) == index) keys[i] = ABSENT;
+        }
+        return {index, best};
+    }
 };
-static_assert(sizeof(RouterMemory) == SHARED_BYTES);
 
-// How many of `keys` come before the one at `index`. A tie goes to the lower index.
-DEVICE int rank_of(const u32* keys, int count, int index) {
-    const u32 key = keys[index];
-    int rank = 0;
-#pragma unroll 32
-    for (int other = 0; other < count; other++) {
-        rank += other < index ? keys[other] >= key : keys[other] > key;
-    }
-    return rank;
-}
-
-// Fills in the scores and their keys from the logits.
-DEVICE void score_experts(RouterMemory& memory, const float* bias) {
-    // Each warp finds the softmax's terms for itself, which is cheaper than a barrier.
+// Turns the logits into scores.
+DEVICE void score_experts(float (&values)[EACH]) {
     float max_logit = NO_SCORE, total = 0;
-    if (SOFTMAX) {
-        for (int e = lane_id(); e < EXPERTS; e += WARP_SIZE) {
-            max_logit = fmaxf(max_logit, memory.logits[e]);
-        }
-        max_logit = warp_reduce_max(max_logit);
-        for (int e = lane_id(); e < EXPERTS; e += WARP_SIZE) {
-            total += expf(memory.logits[e] - max_logit);
-        }
-        total = warp_reduce_sum(total);
+#pragma unroll
+    for (int i = 0; i < EACH; i++) {
+        max_logit = fmaxf(max_logit, values[i]);
     }
-    for (int e = threadIdx.x; e < EXPERTS; e += blockDim.x) {
-        const float logit = memory.logits[e];
-        memory.scores[e] = SOFTMAX ? expf(logit - max_logit) / total : sigmoid(logit);
-        memory.biased[e] = bias ? memory.scores[e] + bias[e] : memory.scores[e];
-        memory.keys[e] = sort_key(memory.biased[e]);
+    if (SOFTMAX) max_logit = warp_reduce_max(max_logit);
+#pragma unroll
+    for (int i = 0; i < EACH; i++) {
+        values[i] = SOFTMAX ? expf(values[i] - max_logit) : sigmoid(values[i]);
+        total += index_of(i) < EXPERTS ? values[i] : 0.0f;
+    }
+    if (!SOFTMAX) return;
+    total = warp_reduce_sum(total);
+#pragma unroll
+    for (int i = 0; i < EACH; i++) {
+        values[i] /= total;
     }
 }
 
-// Rules out the experts of all but the best `kept` groups. A group's score is the sum of its best two.
-DEVICE void drop_groups(RouterMemory& memory, int groups, int kept) {
-    const int group_size = EXPERTS / groups;
-    for (int group = threadIdx.x; group < groups; group += blockDim.x) {
-        float best = NO_SCORE, second = NO_SCORE;
-        for (int e = group * group_size; e < (group + 1) * group_size; e++) {
-            second = fmaxf(second, fminf(best, memory.biased[e]));
-            best = fmaxf(best, memory.biased[e]);
+// Rules out the experts of all but the best KEPT_GROUPS groups. A group's score is the sum of its best two.
+DEVICE void drop_groups(Candidates& experts) {
+    const auto group_of = [](int i) { return index_of(i) / (EXPERTS / EXPERT_GROUPS); };
+    Candidates groups;
+#pragma unroll 1
+    for (u32 group = 0; group < EXPERT_GROUPS; group++) {
+        Candidates members;
+#pragma unroll
+        for (int i = 0; i < EACH; i++) {
+            if (group_of(i) == group) members.keys[i] = experts.keys[i];
         }
-        memory.group_keys[group] = sort_key(best + second);
+        const float best = sorted_value(members.take_best().key);
+        const float second = sorted_value(members.take_best().key);
+#pragma unroll
+        for (int i = 0; i < ceil_div(EXPERT_GROUPS, WARP_SIZE); i++) {
+            if (index_of(i) == group) groups.add(i, best + second);
+        }
     }
-    __syncthreads();
-    for (int e = threadIdx.x; e < EXPERTS; e += blockDim.x) {
-        if (rank_of(memory.group_keys, groups, e / group_size) >= kept) memory.keys[e] = 0;
+
+    bool is_kept[EACH] = {};
+#pragma unroll 1
+    for (int kept = 0; kept < KEPT_GROUPS; kept++) {
+        const u32 group = groups.take_best().index;
+#pragma unroll
+        for (int i = 0; i < EACH; i++) {
+            is_kept[i] |= group_of(i) == group;
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < EACH; i++) {
+        if (!is_kept[i] && index_of(i) < EXPERTS) experts.keys[i] = Candidates::DROPPED;
+    }
+}
+
+// Gives each of this lane's experts its place among the chosen, best first, or else TOP_K.
+DEVICE void choose(Candidates& experts, int (&ranks)[EACH]) {
+#pragma unroll
+    for (int i = 0; i < EACH; i++) {
+        ranks[i] = TOP_K;
+    }
+#pragma unroll 1
+    for (int rank = 0; rank < TOP_K; rank++) {
+        const u32 expert = experts.take_best().index;
+#pragma unroll
+        for (int i = 0; i < EACH; i++) {
+            if (index_of(i) == expert) ranks[i] = rank;
+        }
+    }
+}
+
+DEVICE void store_chosen(const RouteArgs& args, int row, const float (&scores)[EACH],
+                         const int (&ranks)[EACH]) {
+    // This keeps scores that are all zero from being divided by zero.
+    constexpr float EPSILON = 1e-20f;
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < EACH; i++) {
+        if (ranks[i] < TOP_K) args.ids[row][ranks[i]] = index_of(i);
+        sum += ranks[i] < TOP_K ? scores[i] : 0.0f;
+    }
+    sum = warp_reduce_sum(sum);
+    const float factor = args.normalize ? args.scale / (sum + EPSILON) : args.scale;
+#pragma unroll
+    for (int i = 0; i < EACH; i++) {
+        if (ranks[i] < TOP_K) args.shares[row][ranks[i]] = scores[i] * factor;
     }
 }
 
 KERNEL(MAX_THREADS) route(RouteArgs args) {
-    // This keeps scores that are all zero from being divided by zero.
-    constexpr float EPSILON = 1e-20f;
-    DYNAMIC_SHARED(shared);
-    RouterMemory& memory = *(RouterMemory*)shared;
     await_previous_kernel();
-    const int row = blockIdx.x;
-    const int top_k = args.ids.width;
+    const int row = blockIdx.x * (blockDim.x / WARP_SIZE) + warp_id();
+    if (row >= args.rows) return;
 
-    for (int e = threadIdx.x; e < EXPERTS; e += blockDim.x) {
-        memory.logits[e] = widen(args.logits[row][e]);
+    float scores[EACH], biases[EACH];
+#pragma unroll
+    for (int i = 0; i < EACH; i++) {
+        // Lanes past the end read the last expert, so that no load is behind a branch and all of them overlap.
+        const u32 expert = min(index_of(i), u32(EXPERTS - 1));
+        scores[i] = widen(args.logits[row][expert]);
+        biases[i] = args.bias ? args.bias[expert] : 0.0f;
     }
-    __syncthreads();
-    score_experts(memory, args.bias);
-    __syncthreads();
-    if (args.kept_groups < args.groups) {
-        drop_groups(memory, args.groups, args.kept_groups);
-        __syncthreads();
-    }
+    score_experts(scores);
 
-    for (int e = threadIdx.x; e < EXPERTS; e += blockDim.x) {
-        const int rank = rank_of(memory.keys, EXPERTS, e);
-        if (rank < top_k) {
-            args.ids[row][rank] = e;
-            memory.chosen[rank] = memory.scores[e];
-        }
+    // The biases affect the choice, but not the shares.
+    Candidates experts;
+#pragma unroll
+    for (int i = 0; i < EACH; i++) {
+        if (index_of(i) < EXPERTS) experts.add(i, scores[i] + biases[i]);
     }
-    __syncthreads();
+    if (KEPT_GROUPS < EXPERT_GROUPS) drop_groups(experts);
 
-    for (int rank = threadIdx.x; rank < top_k; rank += blockDim.x) {
-        float sum = 0;
-        for (int i = 0; i < top_k; i++) {
-            sum += memory.chosen[i];
-        }
-        const float share = args.normalize ? memory.chosen[rank] / (sum + EPSILON) : memory.chosen[rank];
-        args.shares[row][rank] = share * args.scale;
-    }
+    int ranks[EACH];
+    choose(experts, ranks);
+    store_chosen(args, row, scores, ranks);
 }

@@ -33,6 +33,8 @@ pub struct Launch {
     pub cooperative: bool,
     /// A [linker](crate::Linker) may run the kernel as a function inside another one. See [`Self::inlinable`].
     pub inlinable: bool,
+    /// A linker may run each of its blocks several times, even at once. See [`Self::replicable`].
+    pub replicable: bool,
     /// The value of each of the kernel's parameters. Nearly every kernel has just one, its argument struct.
     pub args: Vec<Arg>,
     /// Its name in a profile, if that is more than its kernel's.
@@ -73,6 +75,7 @@ impl KernelSource {
             clustered: false,
             cooperative: false,
             inlinable: false,
+            replicable: false,
             args: Vec::new(),
             label: None,
             attachment: None,
@@ -91,6 +94,12 @@ impl Launch {
     /// thread returns while others still have a barrier to reach.
     pub fn inlinable(self) -> Self {
         Self { inlinable: true, ..self }
+    }
+
+    /// Lets a linker run the whole grid wherever its results are needed, which is quicker than passing them on. That
+    /// suits a very short [inlinable](Self::inlinable) kernel that reads nothing that it writes.
+    pub fn replicable(self) -> Self {
+        Self { replicable: true, ..self }
     }
 
     /// Leaves a value for the backend's own linker, which this crate doesn't look at.

@@ -1,15 +1,15 @@
 //! The launch of decode_attention.cu, the split-KV attention for the rows of short spans.
 
 use anyhow::Result;
-use celer_core::{BATCH_INVARIANT_ROWS, KernelChoice, Plan};
+use celer_core::{BATCH_INVARIANT_ROWS, DType, KernelChoice, Plan};
 use celer_gpu_kernels::{
-    Address, Builder, CacheArg, DeviceStep, KernelSource, Launch, NormArg, RopeArg, RowsArg, SHORT_SPAN,
+    Address, Builder, CacheArg, DeviceStep, KernelSource, Launch, NormArg, RopeAppend, RopeArg, RowsArg, SHORT_SPAN,
     ScoringArg, WARP_SIZE, kernel_file, kernel_struct,
 };
 
 use super::problem::Problem;
 use crate::hardware::{MAILBOX_BYTES, ROW_PADDING_BYTES};
-use crate::megakernel::Phase;
+use crate::megakernel::{Phase, Ports, Region};
 
 const MAX_SPLITS: usize = 64;
 /// The splits of every row when the step's size may not decide them. More would suit a row that is alone, and fewer a
@@ -71,7 +71,9 @@ impl Decode {
         let tile_bytes = warps * warp_bytes;
         let query_bytes = gqa_group * problem.query_row_bytes();
         let rotation_bytes = SHORT_SPAN * (problem.rope_pairs + 1) * ROTATION_BYTES;
-        let shared_bytes = tile_bytes + query_bytes + rotation_bytes + SHARE_BYTES;
+        let received_bytes = warps * problem.head_dim * DType::Bf16.bytes();
+        let gain_bytes = if problem.has_head_norms { 2 * problem.head_dim } else { 2 } * size_of::<f32>();
+        let shared_bytes = tile_bytes + query_bytes + received_bytes + gain_bytes + rotation_bytes + SHARE_BYTES;
 
         let kernel = problem
             .kernel(kernel_file!("decode_attention.cu"), "decode_attention")
@@ -122,8 +124,20 @@ impl Decode {
             .launch([problem.kv_heads * rows * shares, 1, 1], self.threads)
             .shared(self.shared_bytes)
             .args(args)
-            .attach(Phase::Prefetching)
+            .attach(Phase::Prefetching { ports: ports(problem, step) })
     }
+}
+
+fn ports(problem: &Problem, step: &DeviceStep) -> Ports {
+    // Beside a prompt, this kernel has only some of the rows.
+    if step.shape.runs > 0 {
+        return Ports::default();
+    }
+    let region = |tensor| Region::of(tensor, step.shape.rows);
+    let RopeAppend { q, k, v, .. } = problem.inputs;
+    let new_heads = if problem.appends { &[k, v][..] } else { &[] };
+    let input = region(q).and_then(|q| new_heads.iter().try_fold(q, |all, &next| all.union(region(next)?)));
+    Ports { input, output: region(problem.y) }
 }
 
 /// How many blocks the keys of one row and KV head are split among, so that the GPU is full.

@@ -44,7 +44,7 @@ impl BlockShape {
 
     /// Whether Hopper's producers give their registers to the consumers. FP8 needs a second set of accumulators.
     pub(super) fn rebalances_registers(&self, problem: &Problem) -> bool {
-        let is_crowded = self.consumer_warps > 2 * WARPGROUP_WARPS && self.tokens == MAX_TILE_TOKENS;
+        let is_crowded = self.consumer_warps > 2 * WARPGROUP_WARPS && self.tokens > MAX_TILE_TOKENS / 2;
         self.tokens > MAX_TILE_TOKENS || (problem.fp8_inputs && is_crowded)
     }
 

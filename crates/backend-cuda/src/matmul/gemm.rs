@@ -6,7 +6,7 @@ use celer_gpu_kernels::{
     TiledMatrixArg, kernel_file, kernel_struct,
 };
 
-use super::block::{BlockShape, MAX_TILE_TOKENS};
+use super::block::BlockShape;
 use super::inputs::{TokenTile, TokenTiles};
 use super::problem::{K_TILE_BYTES, Problem};
 use super::tensor_map::{Element, MAX_BOX_LEN, Swizzle, TensorLayout, TensorMap};
@@ -109,7 +109,8 @@ fn hopper_kernel(problem: &Problem, block: BlockShape) -> KernelSource {
     match problem.matrix().format {
         Format::Quantized(format) if problem.fp8_inputs => {
             let kernel = kernel.define("SCALE_GROUP", format.group).define("RESCALE", true);
-            Wgmma::fp8(block.tokens.min(MAX_TILE_TOKENS)).define_in(kernel)
+            let turns = if block.has_half_tiles(problem) { 2 } else { 1 };
+            Wgmma::fp8(block.tokens / turns).define_in(kernel)
         }
         _ => Wgmma::bf16(block.tokens).define_in(kernel),
     }

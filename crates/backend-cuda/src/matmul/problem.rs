@@ -3,9 +3,10 @@
 use anyhow::Result;
 use celer_core::ops::Stack;
 use celer_core::{Call, DType};
-use celer_gpu_kernels::{Builder, Hardware, KernelSource, Operands, SourceFile, TILE_COLS, TiledMatrix};
+use celer_gpu_kernels::{Address, Builder, Hardware, KernelSource, Operands, SourceFile, TILE_COLS, TILE_ROWS, Tensor, TiledMatrix};
 
 use crate::hardware::HOPPER;
+use crate::megakernel::{Ports, Region};
 
 /// The bytes of one input row that meet one weight tile. The kernels read their inputs as bf16.
 pub(super) const CHUNK_BYTES: usize = TILE_COLS * DType::Bf16.bytes();
@@ -18,12 +19,16 @@ pub(super) struct Problem {
     pub(super) hopper: bool,
     /// The GEMM rounds its inputs to FP8. The megakernel's phases never do.
     pub(super) fp8_inputs: bool,
+    /// What the next op reads of the outputs: the result, or that times the next norm's gain.
+    next_input: Tensor,
 }
 
 impl Problem {
     pub(super) fn new(builder: &mut Builder, call: &Call) -> Result<Self> {
         let operands = Operands::new(builder, call)?;
+        let [y, gained, _] = builder.tensors(&call.outputs);
         Ok(Self {
+            next_input: if operands.matmul.epilogue.next_norm.is_some() { gained } else { y },
             fp8_inputs: builder.abilities().rounds_to_fp8(operands.matrix.format),
             operands,
             hardware: builder.hardware().clone(),
@@ -62,6 +67,18 @@ impl Problem {
 
     pub(super) fn k_tiles(&self) -> usize {
         self.matrix().chunks().div_ceil(self.k_tile_chunks())
+    }
+
+    /// What a phase with this many rows of `x` may be forwarded, and may forward.
+    pub(super) fn ports(&self, rows: usize, x: Tensor) -> Ports {
+        // gemv.cu loads the residual ahead of the barrier, so that may not have been computed along with the input.
+        let residual = self.operands.epilogue.residual.data;
+        let is_rescaled = self.operands.matmul.rescale_eps().is_some();
+        let may_come_with = |x: &Region| x.spans(residual) || (is_rescaled && residual != Address::NULL);
+        Ports {
+            input: Region::of(x, rows).filter(|x| !may_come_with(x)),
+            output: Region::of(self.next_input, rows).filter(|_| self.matrix().rows.is_multiple_of(TILE_ROWS)),
+        }
     }
 
     /// A kernel with this matmul's macros.

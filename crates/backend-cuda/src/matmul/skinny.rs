@@ -86,6 +86,7 @@ impl Skinny {
             .attach(Phase::Streaming {
                 stage_bytes: weight_bytes + input_bytes,
                 routing: routing(problem, rows, shape),
+ ports: problem.ports(rows, x),
             })
     }
 }

@@ -1,20 +1,20 @@
 //! The launch of megakernel.cu for a run of phases: its shared memory and its arguments.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use celer_gpu_kernels::{
     Address, Arg, Hardware, KernelSource, KernelValue, Launch, WARP_SIZE, kernel_file, kernel_struct,
 };
 
-use super::phase::{CONSUMER_WARPS, Phase, PhaseLaunch};
+use super::descriptor::{PhaseDescriptor, describe};
+use super::forwarding;
+use super::phase::{CONSUMER_WARPS, PhaseLaunch};
 use super::source::Variants;
 use crate::ring::MAX_STAGES;
 
 /// The descriptors that fit the 32 KiB of parameters that every driver we accept allows a kernel.
-pub(super) const MAX_PHASES: usize = 156;
+pub(super) const MAX_PHASES: usize = 146;
 /// The descriptors that fit 4 KiB. A kernel whose parameters are that small launches faster.
 const FEW_PHASES: usize = 16;
-/// The room for a phase's arguments.
-const ARGS_WORDS: usize = 24;
 
 /// The weight producer, the prefetch warp and the control warp.
 const HELPER_WARPS: usize = 3;
@@ -27,12 +27,13 @@ kernel_struct! {
     /// The kernel's second parameter is an array of descriptors.
     struct MegakernelArgs {
         grid_barrier: Address as "GridBarrier*",
+        forwarding_buffers: Address as "u8*",
         phase_count: i32,
         layout: SharedLayout,
     }
 
     /// A barrier for all the blocks. Both counts are zero between launches.
-    pub(super) struct GridBarrier {
+    struct GridBarrier {
         arrivals: u32,
         departures: u32,
     }
@@ -45,30 +46,20 @@ kernel_struct! {
         stage_count: i32,
         stage_bytes: i32,
     }
-
-    /// A launch that has become a phase.
-    #[derive(Default)]
-    struct PhaseDescriptor {
-        /// Its index among the megakernel's variants.
-        variant: u16,
-        threads: u16,
-        grid: [u16; 3],
-        /// One if the previous phase left the routing table that this one needs.
-        reuses_routing: u16,
-        args: [u64; ARGS_WORDS],
-    }
 }
 
 /// What all the megakernel launches of one program share.
 pub(super) struct Megakernel {
     hardware: Hardware,
     grid_barrier: Address,
+    forwarding_buffers: Address,
 }
 
 impl Megakernel {
-    /// `grid_barrier` is a zeroed [`GridBarrier`].
-    pub(super) fn new(hardware: Hardware, grid_barrier: Address) -> Self {
-        Self { hardware, grid_barrier }
+    /// `zeroed` allocates device memory.
+    pub(super) fn new(hardware: Hardware, mut zeroed: impl FnMut(usize) -> Result<Address>) -> Result<Self> {
+        let grid_barrier = zeroed(size_of::<GridBarrier>())?;
+        Ok(Self { hardware, grid_barrier, forwarding_buffers: zeroed(forwarding::MEMORY_BYTES)? })
     }
 
     /// There is one block on each SM.
@@ -87,15 +78,8 @@ impl Megakernel {
         let layout = self.shared_layout(phases)?;
         let variants = Variants::of(phases);
         let capacity = if phases.len() <= FEW_PHASES { FEW_PHASES } else { MAX_PHASES };
-        let mut descriptors = Vec::new();
-        let mut previous_routing = None;
-        for PhaseLaunch { phase, launch } in phases {
-            let mut descriptor = descriptor(launch, variants.index_of(&launch.kernel))?;
-            descriptor.reuses_routing =
-                (previous_routing.is_some() && previous_routing == phase.routing()).into();
-            previous_routing = phase.routing();
-            descriptors.extend(descriptor.to_bytes());
-        }
+        let descriptors = describe(phases, &variants, self.forwarding_buffers)?;
+        let mut descriptors = Vec::from_iter(descriptors.iter().flat_map(KernelValue::to_bytes));
         descriptors.resize(capacity * size_of::<PhaseDescriptor>(), 0);
 
         let kernel = KernelSource::new(kernel_file!("megakernel.cu"), "megakernel")
@@ -103,11 +87,12 @@ impl Megakernel {
             .define("CONSUMER_WARPS", CONSUMER_WARPS)
             .define("MAX_PHASES", capacity)
             .define("MAX_STAGES", MAX_STAGES)
+            .define("FORWARDING_BUFFER_BYTES", forwarding::BUFFER_BYTES)
             .declare::<GridBarrier>()
             .declare::<PhaseDescriptor>()
             .preceded_by(&variants.source());
         let args =
-            MegakernelArgs { grid_barrier: self.grid_barrier, phase_count: phases.len() as i32, layout };
+            MegakernelArgs { grid_barrier: self.grid_barrier, forwarding_buffers: self.forwarding_buffers, phase_count: phases.len() as i32, layout };
         let mut launch = kernel
             .launch([self.blocks(), 1, 1], (CONSUMER_WARPS + HELPER_WARPS) * WARP_SIZE)
             .shared((layout.ring_start + layout.stage_count * layout.stage_bytes) as usize)
@@ -124,7 +109,7 @@ impl Megakernel {
         let mut stage_bytes = 0;
         for PhaseLaunch { phase, launch } in phases {
             let own_bytes = (launch.shared as usize).next_multiple_of(SHARED_ALIGNMENT);
-            if *phase == Phase::Prefetching {
+            if phase.prefetches() {
                 prefetch_bytes = prefetch_bytes.max(own_bytes);
             } else {
                 running_bytes = running_bytes.max(own_bytes);
@@ -147,20 +132,4 @@ impl Megakernel {
             stage_bytes: stage_bytes as i32,
         })
     }
-}
-
-fn descriptor(launch: &Launch, variant: usize) -> Result<PhaseDescriptor> {
-    let mut descriptor = PhaseDescriptor {
-        variant: variant as u16,
-        threads: launch.threads as u16,
-        grid: launch.grid.map(|blocks| blocks as u16),
-        ..PhaseDescriptor::default()
-    };
-    let entry = launch.kernel.entry;
-    let [args] = &launch.args[..] else { bail!("`{entry}` must take one argument struct to be a phase") };
-    let args = args.bytes()?;
-    let room: &mut [u8] = bytemuck::cast_slice_mut(&mut descriptor.args);
-    ensure!(args.len() <= room.len(), "the arguments of `{entry}` are too large for a phase");
-    room[..args.len()].copy_from_slice(&args);
-    Ok(descriptor)
 }

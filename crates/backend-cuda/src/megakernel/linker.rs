@@ -5,7 +5,7 @@ use std::mem;
 use anyhow::Result;
 use celer_gpu_kernels::{Builder, Launch, Linker};
 
-use super::launch::{GridBarrier, MAX_PHASES, Megakernel};
+use super::launch::{MAX_PHASES, Megakernel};
 use super::phase::{CONSUMER_THREADS, Phase, PhaseLaunch};
 use crate::ring::MIN_GOOD_STAGES;
 
@@ -16,8 +16,7 @@ const MAX_PREFETCHING_BLOCKS_PER_SM: usize = 8;
 
 /// The backend's [`Linker`].
 pub(crate) fn linker(builder: &mut Builder) -> Result<Linker> {
-    let grid_barrier = builder.zeroed(size_of::<GridBarrier>())?;
-    let megakernel = Megakernel::new(builder.hardware().clone(), grid_barrier);
+    let megakernel = Megakernel::new(builder.hardware().clone(), |bytes| builder.zeroed(bytes))?;
     Ok(Box::new(move |launches| link(&megakernel, launches)))
 }
 
@@ -48,7 +47,7 @@ fn link(megakernel: &Megakernel, launches: Vec<Launch>) -> Result<Vec<Launch>> {
 fn should_join(megakernel: &Megakernel, phase: Phase, launch: &Launch, stage_bytes: usize) -> bool {
     let max_blocks_per_sm = match phase {
         Phase::Streaming { .. } => return true,
-        Phase::Prefetching => MAX_PREFETCHING_BLOCKS_PER_SM,
+        Phase::Prefetching { .. } => MAX_PREFETCHING_BLOCKS_PER_SM,
         Phase::Plain => MAX_PLAIN_BLOCKS_PER_SM,
     };
     let blocks = launch.grid.iter().product::<u32>() as usize;
@@ -71,6 +70,7 @@ mod tests {
     use celer_gpu_kernels::{Address, Hardware, KernelSource, SourceFile};
 
     use super::*;
+    use crate::megakernel::Ports;
 
     const PROCESSORS: usize = 132;
 
@@ -81,19 +81,19 @@ mod tests {
     }
 
     fn streaming() -> Launch {
-        kernel("streaming", PROCESSORS).attach(Phase::Streaming { stage_bytes: 20_000, routing: None })
+        kernel("streaming", PROCESSORS).attach(Phase::Streaming { stage_bytes: 20_000, routing: None, ports: Ports::default() })
     }
 
     fn linked(launches: Vec<Launch>) -> Vec<&'static str> {
         let hardware = Hardware { name: "test".into(), processors: PROCESSORS, shared_memory: 228 << 10 };
-        let linked = link(&Megakernel::new(hardware, Address::NULL), launches).unwrap();
+        let linked = link(&Megakernel::new(hardware, |_| Ok(Address::NULL)).unwrap(), launches).unwrap();
         linked.iter().map(|launch| launch.kernel.entry).collect()
     }
 
     #[test]
     fn a_run_is_merged_only_if_it_streams_weights() {
         let plain = || kernel("plain", 1).inlinable();
-        let prefetching = kernel("prefetching", 1).attach(Phase::Prefetching);
+        let prefetching = kernel("prefetching", 1).attach(Phase::Prefetching { ports: Ports::default() });
         let launches = vec![plain(), streaming(), prefetching, kernel("other", 1), plain(), plain()];
         assert_eq!(linked(launches), ["megakernel", "other", "plain", "plain"]);
     }

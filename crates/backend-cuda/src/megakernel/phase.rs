@@ -2,6 +2,8 @@
 
 use celer_gpu_kernels::{Address, Launch, WARP_SIZE};
 
+use super::forwarding::Ports;
+
 /// The warps that do a phase's arithmetic. The order of a matmul's sums follows from this number.
 pub(crate) const CONSUMER_WARPS: usize = 8;
 pub(crate) const CONSUMER_THREADS: usize = CONSUMER_WARPS * WARP_SIZE;
@@ -11,10 +13,10 @@ pub(crate) const CONSUMER_THREADS: usize = CONSUMER_WARPS * WARP_SIZE;
 pub(crate) enum Phase {
     /// It reads its weights and inputs from the ring, so it can't run outside the megakernel. Its source
     /// defines a `Phase` type, as phase.cuh describes.
-    Streaming { stage_bytes: usize, routing: Option<Routing> },
+    Streaming { stage_bytes: usize, routing: Option<Routing>, ports: Ports },
     /// The prefetch warp prepares its shared memory while earlier phases run. Its source defines a `Phase`
     /// type too, and a kernel for when it runs alone.
-    Prefetching,
+    Prefetching { ports: Ports },
     /// An ordinary kernel, which runs as virtual_grid.cuh describes. Any [inlinable](Launch::inlinable) launch
     /// is one of these.
     Plain,
@@ -45,15 +47,26 @@ impl Phase {
     pub(super) fn routing(self) -> Option<Routing> {
         match self {
             Self::Streaming { routing, .. } => routing,
-            Self::Prefetching | Self::Plain => None,
+            Self::Prefetching { .. } | Self::Plain => None,
         }
+    }
+
+    pub(super) fn ports(self) -> Ports {
+        match self {
+            Self::Streaming { ports, .. } | Self::Prefetching { ports } => ports,
+            Self::Plain => Ports::default(),
+        }
+    }
+
+    pub(super) fn prefetches(self) -> bool {
+        matches!(self, Self::Prefetching { .. })
     }
 
     /// The size of the ring's stages that it needs, or zero if it doesn't use the ring.
     pub(super) fn stage_bytes(self) -> usize {
         match self {
             Self::Streaming { stage_bytes, .. } => stage_bytes,
-            Self::Prefetching | Self::Plain => 0,
+            Self::Prefetching { .. } | Self::Plain => 0,
         }
     }
 }
