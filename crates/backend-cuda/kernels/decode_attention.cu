@@ -198,7 +198,7 @@ DEVICE void load_new_heads(const Args& args, const Share& share, SharedMemory& m
 constexpr int QUERY_HALVES = ceil_div(GQA_GROUP, HALF_ROWS);
 typedef FlashAttention<1, WARP_TILE_KEYS, QUERY_HALVES> WarpAttention;
 
-DEVICE void store_warp_results(const WarpAttention& attention, WarpMemory& own) {
+DEVICE void store_warp_results(WarpAttention& attention, WarpMemory& own) {
 #pragma unroll
     for (int half = 0; half < QUERY_HALVES; half++) {
         const float sum = warp_reduce_sum<QUAD_LANES>(attention.row_sum[0][half]);

@@ -8,7 +8,7 @@
 //   order    1  4  5  7  8  9 | 0  3  6 | 2     the item at each sorted position
 //   groups  [----------][----] [-------] [-]
 //
-// Defines: those of matmul.cuh; MATRICES, the size of the stack.
+// Defines: those of matmul.cuh; MATRICES, the size of the stack; ONE_ROW, if the step has no more.
 #ifndef EXPERT_GROUPS_CUH
 #define EXPERT_GROUPS_CUH
 #include "matmul.cuh"
@@ -34,7 +34,7 @@ struct ExpertGroups {
     u16* order;
 
     DEVICE ExpertGroups(u8* table, int rows, const Slots& slots)
-        : slots(slots), items(rows * slots.count), set_words(ceil_div(rows, SET_WORD_BITS)) {
+        : slots(slots), items((ONE_ROW ? 1 : rows) * SLOTS), set_words(ONE_ROW ? 1 : ceil_div(rows, SET_WORD_BITS)) {
         group_count = (int*)table;
         groups = (ItemGroup*)table + 1;
         row_sets = (u32*)(groups + min(items, items / MMA_N + MATRICES));
@@ -42,11 +42,22 @@ struct ExpertGroups {
         order = starts + MATRICES;
     }
 
+    // With one row, each item is a group, and all but the groups' matrices is known without the table.
+    DEVICE int size() const {
+        return ONE_ROW ? SLOTS : *group_count;
+    }
+    DEVICE ItemGroup group(u16 index) const {
+        return ONE_ROW ? ItemGroup{groups[index].matrix, index, 1} : groups[index];
+    }
+    DEVICE int item_at(int position) const {
+        return ONE_ROW ? position : order[position];
+    }
+
     // Fills the table with groups of at most GROUP_ITEMS. All the consumer threads call this.
     template <int GROUP_ITEMS>
     DEVICE void sort() const {
         static_assert(GROUP_ITEMS >= MMA_N, "the table has no room for more groups");
-        if (items == slots.count) return list_one_row();
+        if (ONE_ROW) return list_one_row();
         fill_row_sets();
         list_groups<GROUP_ITEMS>();
         for_each_below(items, [&](int item) {
@@ -65,11 +76,7 @@ private:
     }
 
     DEVICE void list_one_row() const {
-        if (threadIdx.x == 0) *group_count = items;
-        for_each_below(items, [&](u16 item) {
-            order[item] = item;
-            groups[item] = {(u16)slots.ids[0][item], item, 1};
-        });
+        for_each_below(items, [&](int item) { groups[item].matrix = slots.ids[0][item]; });
     }
 
     DEVICE void fill_row_sets() const {
@@ -123,17 +130,17 @@ private:
         }
 
         const u32 earlier = exclusive_scan(own);
-        int position = earlier % ONE_GROUP, group = earlier / ONE_GROUP;
+        int position = earlier % ONE_GROUP, next_group = earlier / ONE_GROUP;
         for (int expert = begin; expert < end; expert++) {
             starts[expert] = position;
 #pragma unroll 1
             for (int left = items_of(expert); left > 0; left -= GROUP_ITEMS) {
                 const int count = min(left, GROUP_ITEMS);
-                groups[group++] = {u16(expert), u16(position), u16(count)};
+                groups[next_group++] = {u16(expert), u16(position), u16(count)};
                 position += count;
             }
         }
-        if (threadIdx.x == CONSUMER_THREADS - 1) *group_count = group;
+        if (threadIdx.x == CONSUMER_THREADS - 1) *group_count = next_group;
         sync_first_threads(CONSUMER_THREADS);
     }
 };

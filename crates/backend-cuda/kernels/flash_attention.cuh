@@ -50,7 +50,8 @@ struct FlashAttention {
     static constexpr int OUTPUT_FRAGMENTS = KEY_DIM / MMA_N;
 
     // O, which has not yet been divided by the row's sum.
-    float output[Q_TILES][OUTPUT_FRAGMENTS][C_REGISTERS] = {};
+    // With one half of queries, two fragments of O are the two halves of one C fragment, which saves registers.
+    float output[Q_TILES][OUTPUT_FRAGMENTS * HALVES / 2][C_REGISTERS] = {};
     // For the query in each half of a tile: its greatest score so far, and this lane's part of the sum of P.
     float row_max[Q_TILES][2];
     float row_sum[Q_TILES][2] = {};
@@ -176,11 +177,8 @@ struct FlashAttention {
             for (int n = 0; n < OUTPUT_FRAGMENTS; n += 2) {
                 u32 v[LDMATRIX_COUNT];
                 ldmatrix_transposed(v, value + step * MMA_K * KV_PITCH + n * MMA_N);
-#pragma unroll
-                for (int tile = 0; tile < Q_TILES; tile++) {
-                    mma(output[tile][n], p[tile], v);
-                    mma(output[tile][n + 1], p[tile], v + B_REGISTERS);
-                }
+                accumulate(n, p, {v[0], v[1]});
+                accumulate(n + 1, p, {v[2], v[3]});
             }
         }
     }
@@ -216,19 +214,18 @@ struct FlashAttention {
 
     // Calls `visit(pair, first, second)` with each pair of dims that this lane holds of a query's output.
     template <class Visit>
-    DEVICE void for_each_output_pair(int tile, int half, Visit visit) const {
+    DEVICE void for_each_output_pair(int tile, int half, Visit visit) {
         constexpr int FRAGMENT_PAIRS = MMA_N / 2;
 #pragma unroll
         for (int n = 0; n < OUTPUT_FRAGMENTS; n++) {
             if (INT8_CACHE) {
                 // A pair is the same register of the even dims' fragment and of the odd dims'.
                 const int even = n / 2 * 2;
-                const int i = 2 * half + n % 2;
-                visit(even * FRAGMENT_PAIRS + c_column(lane_id(), i), output[tile][even][i],
-                      output[tile][even + 1][i]);
+                visit(even * FRAGMENT_PAIRS + c_column(lane_id(), n % 2), output_at(tile, even, half, n % 2),
+                      output_at(tile, even + 1, half, n % 2));
             } else {
-                const float* pair = output[tile][n] + 2 * half;
-                visit(n * FRAGMENT_PAIRS + lane_id() % QUAD_LANES, pair[0], pair[1]);
+                visit(n * FRAGMENT_PAIRS + lane_id() % QUAD_LANES, output_at(tile, n, half, 0),
+                      output_at(tile, n, half, 1));
             }
         }
     }
@@ -237,6 +234,11 @@ private:
     // Element `i` of those that a lane holds of one row, across neighbouring C fragments.
     DEVICE static float& row_element(float (*fragments)[C_REGISTERS], int half, int i) {
         return fragments[i / 2][2 * half + i % 2];
+    }
+
+    // Element `i` of the two that a lane holds of one row, in fragment `n` of O.
+    DEVICE float& output_at(int tile, int n, int half, int i) {
+        return HALVES == 1 ? output[tile][n / 2][2 * (n % 2) + i] : output[tile][n][2 * half + i];
     }
 
     // The online softmax of one query. A new maximum shrinks everything that was summed under the old one.
@@ -258,7 +260,7 @@ private:
         }
 #pragma unroll
         for (int i = 0; i < 2 * OUTPUT_FRAGMENTS; i++) {
-            row_element(output[tile], half, i) *= correction;
+            output_at(tile, i / 2, half, i % 2) *= correction;
         }
     }
 
@@ -278,7 +280,8 @@ private:
     DEVICE void accumulate(int n, const u32 (&p)[Q_TILES][A_REGISTERS], const u32 (&v)[B_REGISTERS]) {
 #pragma unroll
         for (int tile = 0; tile < Q_TILES; tile++) {
-            mma(output[tile][n], p[tile], v);
+            const u32 in_lower_half[A_REGISTERS] = {0, p[tile][0], 0, p[tile][2]};
+            mma(output[tile][n * HALVES / 2], HALVES == 1 && n % 2 == 1 ? in_lower_half : p[tile], v);
         }
     }
 

@@ -1,6 +1,6 @@
 // Takes the sums of one job of skinny_gemm.cu to the results, by way of the other slices of its band.
 //
-// Defines: those of skinny_jobs.cuh; WARP_TILES; ITEM_FRAGMENTS, the B fragments that hold a group's items;
+// Defines: those of skinny_jobs.cuh; ITEM_FRAGMENTS, the B fragments that hold a group's items;
 // MAX_ROWS; SHARED_BYTES, the shared memory that the launch has.
 #ifndef SKINNY_EPILOGUE_CUH
 #define SKINNY_EPILOGUE_CUH
@@ -148,7 +148,7 @@ DEVICE void find_rescales(const Args& args, SharedMemory& memory) {
 
 DEVICE void find_rescales(const Args& args, SharedMemory& memory) {
     // A few rows take a warp each, as they do in gemv.cu.
-    const bool is_few = ITEM_FRAGMENTS == 1 && args.rows <= CONSUMER_WARPS;
+    const bool is_few = ONE_ROW || (ITEM_FRAGMENTS == 1 && args.rows <= CONSUMER_WARPS);
     if (RESCALE) is_few ? find_rescales<WARP_SIZE>(args, memory) : find_rescales<MMA_N>(args, memory);
 }
 #endif

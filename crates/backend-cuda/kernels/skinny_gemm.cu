@@ -24,6 +24,8 @@
 #include "skinny_epilogue.cuh"
 
 constexpr int GROUP_ITEMS = ITEM_FRAGMENTS * MMA_N;
+// The most that a group can have.
+constexpr int INPUT_ROWS = ONE_ROW ? 1 : GROUP_ITEMS;
 constexpr int WEIGHT_PITCH = STAGE_CHUNKS * TILE_BYTES;
 // The padding puts the rows that one `ldmatrix` reads in different banks.
 constexpr int INPUT_PITCH = STAGE_CHUNKS * CHUNK_BYTES + LDMATRIX_ROW_BYTES;
@@ -115,7 +117,7 @@ DEVICE void receive_inputs(const PhaseDescriptor& descriptor, const Jobs& jobs, 
         const int own_offset = own_input(jobs, job) - base + first_chunk * TILE_COLS;
         const auto piece_at = [&](int item) { return base + __shfl_sync(ALL_LANES, own_offset, item); };
         pipeline.fill_forwarded_stage([&](u8* stage) {
-            descriptor.input.receive<GROUP_ITEMS, STAGE_CHUNKS * CHUNK_BYTES>(
+            descriptor.input.receive<INPUT_ROWS, STAGE_CHUNKS * CHUNK_BYTES>(
                 stage + stage_weight_bytes(jobs.args), INPUT_PITCH, piece_at, job.items.count,
                 chunk_count * CHUNK_BYTES);
         });
@@ -137,7 +139,7 @@ struct Phase : BasePhase {
         const Jobs jobs(args, pipeline.routing_table);
         const TiledMatrix w = args.w;
         jobs.for_each([&](const Job& job) {
-            const u8* tiles = w.tile(job.items.matrix * w.tile_rows() + job.first_tile_row, 0);
+            const u8* tiles = w.tile(job.items.matrix * MATRIX_TILE_ROWS + job.first_tile_row, 0);
             jobs.for_each_run(job, [&](int first_chunk, int chunk_count) {
                 RowCopy copy;
                 copy.to_pitch = WEIGHT_PITCH;
@@ -160,7 +162,7 @@ struct Phase : BasePhase {
             handovers.table_filled.wait(descriptor.parity);
         }
         jobs.for_each([&](const Job& job) {
-            const RowGather<GROUP_ITEMS, STAGE_CHUNKS * CHUNK_BYTES> gather(args.x.data, own_input(jobs, job),
+            const RowGather<INPUT_ROWS, STAGE_CHUNKS * CHUNK_BYTES> gather(args.x.data, own_input(jobs, job),
                                                                             job.items.count);
             int stages_to_skip = forwarded_stages(descriptor, jobs, job, pipeline);
             start();

@@ -13,7 +13,8 @@
 // A job may instead take several slices, one after another. That only gives its sums the same order.
 //
 // Defines: those of expert_groups.cuh; K_SLICES, the jobs of a band; LOCAL_SLICES, the slices of a job;
-// STAGE_CHUNKS.
+// STAGE_CHUNKS; WARP_TILES; MATRIX_TILE_ROWS and BLOCKS, the size of the grid. Those two are macros because a
+// division at run time would take a noticeable part of a short phase.
 #ifndef SKINNY_JOBS_CUH
 #define SKINNY_JOBS_CUH
 #include "expert_groups.cuh"
@@ -54,18 +55,18 @@ struct Jobs {
     // run at the same time, which leaves out the blocks past the last whole set.
     template <class Visit>
     DEVICE void for_each(Visit visit) const {
-        const int blocks = gridDim.x / K_SLICES * K_SLICES;
-        if (blockIdx.x >= blocks) return;
-        const int groups = group_count();
-        const int band_tiles = STACK == PER_EXPERT ? even_band_tiles(groups) : args.band_tiles;
-        const int bands = ceil_div(args.w.tile_rows(), band_tiles);
-        const int count = groups * bands * K_SLICES;
+        constexpr int BUSY_BLOCKS = BLOCKS / K_SLICES * K_SLICES;
+        if (blockIdx.x >= BUSY_BLOCKS) return;
+        const u32 groups = group_count();
+        const u32 band_tiles = STACK == PER_EXPERT ? even_band_tiles(groups) : args.band_tiles;
+        const u32 bands = (MATRIX_TILE_ROWS + band_tiles - 1) / band_tiles;
 #pragma unroll 1
-        for (int index = blockIdx.x; index < count; index += blocks) {
-            const int group = STACK == ONE_MATRIX ? 0 : index / K_SLICES / bands;
+        for (u32 index = blockIdx.x;; index += BUSY_BLOCKS) {
+            const u32 group = STACK == ONE_MATRIX ? 0 : index / K_SLICES / bands;
             const int first_tile_row = (index / K_SLICES - group * bands) * band_tiles;
-            const int tile_rows = min(band_tiles, args.w.tile_rows() - first_tile_row);
-            visit(Job{index, group_at(group), first_tile_row, tile_rows});
+            if (group >= groups || first_tile_row >= MATRIX_TILE_ROWS) return;
+            const int tile_rows = min((int)band_tiles, MATRIX_TILE_ROWS - first_tile_row);
+            visit(Job{(int)index, group_at(group), first_tile_row, tile_rows});
         }
     }
 
@@ -108,7 +109,7 @@ struct Jobs {
     // One of a job's items. Past the end it is the last.
     DEVICE int item(const Job& job, int index) const {
         index = min(index, job.items.count - 1);
-        if (STACK == PER_EXPERT) return table.order[job.items.first + index];
+        if (STACK == PER_EXPERT) return table.item_at(job.items.first + index);
         return STACK == PER_HEAD ? index * MATRICES + job.items.matrix : index;
     }
 
@@ -118,18 +119,20 @@ private:
 
     // The host can't know how many experts a step uses. This is the lowest band that needs no more waves of
     // jobs than the tallest does, so that the last wave is nearly full.
-    DEVICE int even_band_tiles(int groups) const {
-        const int waves = ceil_div(groups * ceil_div(args.w.tile_rows(), args.band_tiles), gridDim.x);
-        return ceil_div(args.w.tile_rows(), waves * gridDim.x / groups);
+    DEVICE static u32 even_band_tiles(u32 groups) {
+        constexpr int FEWEST_BANDS = ceil_div(MATRIX_TILE_ROWS, CONSUMER_WARPS * WARP_TILES);
+        const u32 waves = (groups * FEWEST_BANDS + BLOCKS - 1) / BLOCKS;
+        const u32 bands = waves * BLOCKS / groups;
+        return (MATRIX_TILE_ROWS + bands - 1) / bands;
     }
 
     // Every matrix but an expert meets all the rows, as one group.
     DEVICE int group_count() const {
-        return STACK == PER_EXPERT ? *table.group_count : MATRICES;
+        return STACK == PER_EXPERT ? table.size() : MATRICES;
     }
 
     DEVICE ItemGroup group_at(u16 group) const {
-        return STACK == PER_EXPERT ? table.groups[group] : ItemGroup{group, 0, args.rows};
+        return STACK == PER_EXPERT ? table.group(group) : ItemGroup{group, 0, args.rows};
     }
 };
 #endif

@@ -1,6 +1,6 @@
 // What every matmul kernel shares: which matrix each input is multiplied by, and the epilogue.
 //
-// Defines: those of tile.cuh; STACK; Y and R, the types of the result and the residual; the epilogue's stages
+// Defines: those of tile.cuh; STACK; SLOTS, the slots in a row; Y and R, the types of the result and the residual; the epilogue's stages
 // RESCALE, BIAS, GATE, RESIDUAL and NEXT_GAIN; ALIGNED, when a matrix is whole tiles high and the residual is
 // aligned.
 #ifndef MATMUL_CUH
@@ -16,10 +16,10 @@ struct Slots {
     HOST_FIELDS(Slots);
 
     DEVICE int row(int item) const {
-        return STACK == ONE_MATRIX ? item : item / count;
+        return item / SLOTS;
     }
     DEVICE int slot(int item) const {
-        return STACK == ONE_MATRIX ? 0 : item % count;
+        return item % SLOTS;
     }
     DEVICE int matrix(int item) const {
         return STACK == PER_EXPERT ? ids[row(item)][slot(item)] : slot(item);

@@ -4,45 +4,52 @@
 //           weighted sum    branch_norm     residual + factor  norm
 //                                           * branch --> sum
 //
-// A block takes one run of `len` elements, and keeps it in registers. Every stage rounds as a kernel of its
+// A block takes one run of LEN elements, and keeps it in registers. Every stage rounds as a kernel of its
 // own would, and all variants share this text, so the fused result is bit-identical to the unfused one.
 //
 // Root Mean Square Layer Normalization: https://arxiv.org/abs/1910.07467
 //
-// Defines: X, the branch's type; R, the residual's; Y, the type of activations; EACH, the elements that a
-// thread holds; MAX_THREADS; and the stages, of which EXPERTS is the number to sum, or zero.
+// Defines: X, the branch's type; R, the residual's; Y, the type of activations; LEN; THREADS; and the stages,
+// of which EXPERTS is the number to sum, or zero.
 #include "common.cuh"
 
 HOST_STRUCT(RmsNormArgs);
 
+// The elements that a thread holds.
+constexpr int EACH = ceil_div(LEN, THREADS);
+
 // Where this thread's element `i` lies in the run.
 DEVICE int element(int i) {
-    return i * blockDim.x + threadIdx.x;
+    return i * THREADS + threadIdx.x;
+}
+
+DEVICE bool is_within(int i) {
+    return (i + 1) * THREADS <= LEN || element(i) < LEN;
 }
 
 // Threads past the end read the last element, so that no load is behind a branch and all of them overlap.
-DEVICE int clamped_element(int i, int len) {
-    return min(element(i), len - 1);
+DEVICE int clamped_element(int i) {
+    return is_within(i) ? element(i) : LEN - 1;
 }
 
 struct Gains {
     float at[EACH];
 
-    DEVICE void load(Norm norm, int len) {
+    DEVICE void load(Norm norm) {
 #pragma unroll
         for (int i = 0; i < EACH; i++) {
-            at[i] = norm.gain[clamped_element(i, len)];
+            at[i] = norm.gain[clamped_element(i)];
         }
     }
 };
 
-DEVICE void normalise(float (&values)[EACH], const Gains& gains, int len, float eps) {
+DEVICE void normalise(float (&values)[EACH], const Gains& gains, float eps) {
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
         squares = fmaf(values[i], values[i], squares);
     }
-    const float factor = inverse_rms(block_reduce_sum(squares), len, eps);
+    const float factor = inverse_rms(block_reduce_sum(squares), LEN, eps);
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
         values[i] = rounded<Y>(values[i] * factor * gains.at[i]);
@@ -54,43 +61,42 @@ DEVICE void sum_experts(const RmsNormArgs& args, int row, float (&values)[EACH])
 #pragma unroll 8
     for (int slot = 0; slot < EXPERTS; slot++) {
         const float share = args.shares[row][slot];
+        const X* results = args.x[row] + slot * LEN;
 #pragma unroll
         for (int i = 0; i < EACH; i++) {
-            const float result = widen(args.x[row][slot * args.len + clamped_element(i, args.len)]);
-            values[i] = fmaf(share, result, values[i]);
+            values[i] = fmaf(share, widen(results[clamped_element(i)]), values[i]);
         }
     }
 }
 
 // The grid is rows, and the runs within a row.
-KERNEL(MAX_THREADS) rms_norm(RmsNormArgs args) {
-    const int len = args.len;
+KERNEL(THREADS) rms_norm(RmsNormArgs args) {
     // The gains are weights, so they are loaded while the kernel before is still running.
     Gains branch_gains, gains;
-    if (NORM_BRANCH) branch_gains.load(args.branch_norm, len);
-    if (NORM) gains.load(args.norm, len);
+    if (NORM_BRANCH) branch_gains.load(args.branch_norm);
+    if (NORM) gains.load(args.norm);
     await_previous_kernel();
 
     const int row = blockIdx.x;
-    const int first = blockIdx.y * len;
+    const int first = blockIdx.y * LEN;
     float values[EACH] = {}, residual[EACH];
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
-        if (ADD) residual[i] = widen(args.residual[row][clamped_element(i, len)]);
-        if (!EXPERTS) values[i] = widen(args.x[row][first + clamped_element(i, len)]);
+        if (ADD) residual[i] = widen(args.residual[row][clamped_element(i)]);
+        if (!EXPERTS) values[i] = widen(args.x[row][first + clamped_element(i)]);
     }
     sum_experts(args, row, values);
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
-        values[i] = element(i) < len ? values[i] : 0.0f;
+        values[i] = is_within(i) ? values[i] : 0.0f;
     }
 
-    if (NORM_BRANCH) normalise(values, branch_gains, len, args.branch_norm.eps);
+    if (NORM_BRANCH) normalise(values, branch_gains, args.branch_norm.eps);
 
     if (ADD) {
 #pragma unroll
         for (int i = 0; i < EACH; i++) {
-            if (element(i) < len) {
+            if (is_within(i)) {
                 values[i] = fmaf(args.factor, values[i], residual[i]);
                 args.sum[row][element(i)] = values[i];
             }
@@ -98,10 +104,10 @@ KERNEL(MAX_THREADS) rms_norm(RmsNormArgs args) {
     }
 
     if (NORM) {
-        normalise(values, gains, len, args.norm.eps);
+        normalise(values, gains, args.norm.eps);
 #pragma unroll
         for (int i = 0; i < EACH; i++) {
-            if (element(i) < len) assign(args.y[row][first + element(i)], values[i]);
+            if (is_within(i)) assign(args.y[row][first + element(i)], values[i]);
         }
     }
 }

@@ -69,10 +69,10 @@ DEVICE void score_experts(float (&values)[EACH]) {
         total += index_of(i) < EXPERTS ? values[i] : 0.0f;
     }
     if (!SOFTMAX) return;
-    total = warp_reduce_sum(total);
+    const float inverse_total = 1.0f / warp_reduce_sum(total);
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
-        values[i] /= total;
+        values[i] *= inverse_total;
     }
 }
 

@@ -73,6 +73,9 @@ impl Skinny {
         problem
             .kernel(kernel_file!("skinny_gemm.cu"), "skinny_gemm")
             .define("MATRICES", matrix.count)
+            .define("MATRIX_TILE_ROWS", matrix.tile_rows())
+            .define("BLOCKS", problem.hardware.processors)
+            .define("ONE_ROW", rows == 1)
             .define("MAX_ROWS", MAX_EXPERT_ROWS)
             .define("ITEM_FRAGMENTS", shape.item_fragments)
             .define("WARP_TILES", shape.warp_tiles)

@@ -100,14 +100,20 @@ fn hopper_blocks(typical_items: usize) -> Vec<BlockShape> {
         tokens,
         per_sm,
     };
-    let tokens = tile_tokens(typical_items);
+    // Between two powers of two, a full-sized tile would spend much of its arithmetic on padding.
+    let fitted = |tokens: usize| {
+        let narrower = tokens / 4 * 3;
+        let is_enough = typical_items.div_ceil(narrower) == typical_items.div_ceil(tokens);
+        if tokens >= MAX_TILE_TOKENS && is_enough { narrower } else { tokens }
+    };
+    let tokens = fitted(tile_tokens(typical_items));
     let mut blocks = Vec::new();
-    if tokens < MAX_TILE_TOKENS {
+    if tokens <= MAX_TILE_TOKENS / 2 {
         blocks.push(block(2, tokens, 2));
     }
     blocks.extend([block(2, tokens, 1), block(3, tokens, 1)]);
     if typical_items > MAX_TILE_TOKENS {
-        blocks.push(block(2, WIDE_TILE_TOKENS, 1));
+        blocks.push(block(2, fitted(WIDE_TILE_TOKENS), 1));
     }
     blocks
 }

@@ -92,6 +92,7 @@ impl Operands {
         let kernel = matrix
             .kernel(kernel_file!("matmul.cu"), "matmul")
             .define("STACK", stack_name(matmul.stack))
+            .define("SLOTS", slots)
             .define("X", x.dtype)
             .define("Y", y.dtype)
             .define("R", residual.dtype)

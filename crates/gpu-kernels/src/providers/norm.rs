@@ -4,7 +4,7 @@ use anyhow::Result;
 use celer_core::ops::{self, RmsNorm};
 use celer_core::{Call, FusionRule, Node, Op, Rewrite, Site, Value, inventory};
 
-use crate::launch::{MAX_THREADS, block_threads};
+use crate::launch::block_threads;
 use crate::provider::NAME;
 use crate::{Builder, KernelSource, Launcher, NormArg, RowsArg, Tensor, kernel_file, kernel_struct, provide};
 
@@ -102,8 +102,6 @@ kernel_struct! {
         sum: RowsArg as "Rows<float>",
         norm: NormArg,
         y: RowsArg as "Rows<Y>",
-        /// The elements that are normalised together.
-        len: i32,
     }
 }
 
@@ -159,8 +157,8 @@ fn build(builder: &mut Builder, stages: Stages, operands: Operands) -> Result<La
         .define("X", x.dtype)
         .define("R", residual.dtype)
         .define("Y", builder.abilities().activation)
-        .define("EACH", len.div_ceil(threads))
-        .define("MAX_THREADS", MAX_THREADS)
+        .define("LEN", len)
+        .define("THREADS", threads)
         .define("EXPERTS", shares.width)
         .define("NORM_BRANCH", stages.branch_norm.is_some())
         .define("ADD", adds)
@@ -174,7 +172,6 @@ fn build(builder: &mut Builder, stages: Stages, operands: Operands) -> Result<La
         sum: sum.arg(),
         norm: builder.norm(stages.norm)?,
         y: y.arg(),
-        len: len as i32,
     };
     Ok(Box::new(move |step, out| {
         out.push(kernel.launch([step.count(x.rows), runs, 1], threads).inlinable().args(args));
