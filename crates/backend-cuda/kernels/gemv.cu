@@ -175,7 +175,7 @@ struct Phase : BasePhase {
         const GemvArgs args = args_of<GemvArgs>(descriptor);
         const TiledMatrix w = args.w;
         for_each_stage(args, [&](int pass, int first_chunk, int chunk_count) {
-            RowCopy copy;
+            RowCopy<WEIGHT_PITCH> copy;
             copy.to_pitch = WEIGHT_PITCH;
             copy.from = w.tile(pass * PASS_TILES, first_chunk);
             copy.from_pitch = w.chunks * TILE_BYTES;
@@ -191,7 +191,7 @@ struct Phase : BasePhase {
         int stages_to_skip = forwarded_stages(descriptor, args, pipeline);
         for_each_stage(args, [&](int, int first_chunk, int chunk_count) {
             if (stages_to_skip-- > 0) return pipeline.advance();
-            RowCopy copy;
+            RowCopy<STAGE_CHUNKS * CHUNK_BYTES> copy;
             copy.to = pipeline.stage() + STAGE_WEIGHT_BYTES;
             copy.to_pitch = INPUT_PITCH;
             copy.from = args.x[0] + first_chunk * TILE_COLS;

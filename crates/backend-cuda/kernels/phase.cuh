@@ -79,7 +79,8 @@ struct Pipeline {
     }
 
     // Starts copying weights to the next stage, which sets `copy.to`, and moves on.
-    DEVICE void push_weights(RowCopy copy, int max_in_flight) {
+    template <int MAX_ROW_BYTES>
+    DEVICE void push_weights(RowCopy<MAX_ROW_BYTES> copy, int max_in_flight) {
         copy.to = stage();
         ring.wait_empty(cursor);
         throttle_weights(max_in_flight);

@@ -40,6 +40,7 @@ struct RingCursor {
 enum StagePart { WEIGHTS, INPUTS };
 
 // Some rows of bytes to copy from global to shared memory. A pitch is the bytes from one row to the next.
+template <int MAX_ROW_BYTES>
 struct RowCopy {
     u8* to;
     int to_pitch;
@@ -108,7 +109,8 @@ struct Ring {
     }
 
     // Fills one part of a stage.
-    DEVICE void fill(StagePart part, int stage, RowCopy copy) {
+    template <int MAX_ROW_BYTES>
+    DEVICE void fill(StagePart part, int stage, RowCopy<MAX_ROW_BYTES> copy) {
         MBarrier& barrier = full[part][stage];
         const u64 policy = l2_policy(part);
         if (elect_one_lane()) {
@@ -155,25 +157,19 @@ private:
     }
 #else
     // Fills one part of a stage.
-    DEVICE void fill(StagePart part, int stage, RowCopy copy) {
+    template <int MAX_ROW_BYTES>
+    DEVICE void fill(StagePart part, int stage, RowCopy<MAX_ROW_BYTES> copy) {
         constexpr int WARP_BYTES = WARP_SIZE * CP_ASYNC_BYTES;
-        const auto copy_vector = [&](int row, int at) {
-            cp_async(copy.to + row * copy.to_pitch + at, (const u8*)copy.from + row * copy.from_pitch + at);
-        };
-        // One warp makes all the copies, and keeps up with the memory only if its inner loop is the long one.
-        if (copy.rows * WARP_BYTES <= copy.row_bytes) {
-            for (int row = 0; row < copy.rows; row++) {
-                for (int at = lane_id() * CP_ASYNC_BYTES; at < copy.row_bytes; at += WARP_BYTES) {
-                    copy_vector(row, at);
-                }
-            }
-        } else {
-#pragma unroll 1
-            for (int at = lane_id() * CP_ASYNC_BYTES; at < copy.row_bytes; at += WARP_BYTES) {
-#pragma unroll 4
-                for (int row = 0; row < copy.rows; row++) {
-                    copy_vector(row, at);
-                }
+        // One warp makes all the copies, so it has time for little more than one instruction for each. Within a
+        // row, their addresses differ only by constants.
+        const int first = lane_id() * CP_ASYNC_BYTES;
+        u8* to = copy.to + first;
+        const u8* from = (const u8*)copy.from + first;
+#pragma unroll(MAX_ROW_BYTES < 4 * WARP_BYTES ? 4 : 1)
+        for (int row = 0; row < copy.rows; row++, to += copy.to_pitch, from += copy.from_pitch) {
+#pragma unroll
+            for (int at = 0; at < MAX_ROW_BYTES; at += WARP_BYTES) {
+                if (at < copy.row_bytes - first) cp_async(to + at, from + at);
             }
         }
         commit(part, stage);

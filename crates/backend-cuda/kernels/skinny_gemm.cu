@@ -141,7 +141,7 @@ struct Phase : BasePhase {
         jobs.for_each([&](const Job& job) {
             const u8* tiles = w.tile(job.items.matrix * MATRIX_TILE_ROWS + job.first_tile_row, 0);
             jobs.for_each_run(job, [&](int first_chunk, int chunk_count) {
-                RowCopy copy;
+                RowCopy<WEIGHT_PITCH> copy;
                 copy.to_pitch = WEIGHT_PITCH;
                 copy.from = tiles + first_chunk * TILE_BYTES;
                 copy.from_pitch = w.chunks * TILE_BYTES;

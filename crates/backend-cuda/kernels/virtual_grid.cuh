@@ -23,6 +23,13 @@ DEVICE void __syncthreads() {
 DEVICE void await_inputs() {}
 DEVICE void start_next_kernel() {}
 
+__shared__ ForwardedCopy output_copy;
+
+template <class T>
+DEVICE void forward_result(const T& stored_at, T value) {
+    output_copy.send(&stored_at, value);
+}
+
 // Declared only so that `decltype` can name a kernel's argument struct.
 template <class Args>
 Args argument_of(void (*kernel)(Args));
@@ -37,6 +44,7 @@ struct KernelPhase : BasePhase {
         blockIdx = {block % grid.x, block / grid.x % grid.y, block / grid.x / grid.y};
         blockDim = {descriptor.threads, 1, 1};
         gridDim = grid;
+        output_copy = descriptor.output;
     }
 
     DEVICE static void run(const PhaseDescriptor& descriptor, Pipeline&) {

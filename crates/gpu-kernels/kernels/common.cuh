@@ -180,6 +180,13 @@ DEVICE void await_previous_kernel() {
     await_inputs();
 }
 
+// Offers an element of a result to the next kernel. Only a linker that merges the two has a use for it, and
+// that has its own definition.
+#ifndef IN_MEGAKERNEL
+template <class T>
+DEVICE void forward_result(const T& stored_at, T value) {}
+#endif
+
 // Every one of N neighbouring lanes gets the same sum.
 template <int N = WARP_SIZE>
 DEVICE float warp_reduce_sum(float x) {

@@ -107,7 +107,12 @@ KERNEL(THREADS) rms_norm(RmsNormArgs args) {
         normalise(values, gains, args.norm.eps);
 #pragma unroll
         for (int i = 0; i < EACH; i++) {
-            if (is_within(i)) assign(args.y[row][first + element(i)], values[i]);
+            if (!is_within(i)) continue;
+            Y result;
+            assign(result, values[i]);
+            Y& to = args.y[row][first + element(i)];
+            forward_result(to, result);
+            to = result;
         }
     }
 }

@@ -6,7 +6,7 @@ use std::borrow::Cow;
 use anyhow::Result;
 use celer_gpu_runtime::layout::{KernelStruct, KernelValue};
 
-use crate::KernelSource;
+use crate::{KernelSource, Tensor};
 
 /// The widest wave of any GPU. A block that is a multiple of this wastes no lanes.
 const WIDEST_WAVE: usize = 64;
@@ -35,6 +35,8 @@ pub struct Launch {
     pub inlinable: bool,
     /// A linker may run each of its blocks several times, even at once. See [`Self::replicable`].
     pub replicable: bool,
+    /// A result and its rows, if the kernel offers one to the next. See [`Self::forwards`].
+    pub forwarded: Option<(Tensor, usize)>,
     /// The value of each of the kernel's parameters. Nearly every kernel has just one, its argument struct.
     pub args: Vec<Arg>,
     /// Its name in a profile, if that is more than its kernel's.
@@ -76,6 +78,7 @@ impl KernelSource {
             cooperative: false,
             inlinable: false,
             replicable: false,
+            forwarded: None,
             args: Vec::new(),
             label: None,
             attachment: None,
@@ -100,6 +103,12 @@ impl Launch {
     /// suits a very short [inlinable](Self::inlinable) kernel that reads nothing that it writes.
     pub fn replicable(self) -> Self {
         Self { replicable: true, ..self }
+    }
+
+    /// Says that an [inlinable](Self::inlinable) kernel calls `forward_result` with every element in these rows of a
+    /// result. A linker may then pass them straight to the next kernel.
+    pub fn forwards(self, result: Tensor, rows: usize) -> Self {
+        Self { forwarded: Some((result, rows)), ..self }
     }
 
     /// Leaves a value for the backend's own linker, which this crate doesn't look at.

@@ -137,7 +137,8 @@ fn ports(problem: &Problem, step: &DeviceStep) -> Ports {
     let RopeAppend { q, k, v, .. } = problem.inputs;
     let new_heads = if problem.appends { &[k, v][..] } else { &[] };
     let input = region(q).and_then(|q| new_heads.iter().try_fold(q, |all, &next| all.union(region(next)?)));
-    Ports { input, output: region(problem.y) }
+    // Unless it appends to the cache itself, it reads what another phase has appended.
+    Ports { input, has_other_input: !problem.appends, output: region(problem.y), has_other_output: false }
 }
 
 /// How many blocks the keys of one row and KV head are split among, so that the GPU is full.

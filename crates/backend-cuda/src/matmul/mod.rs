@@ -92,7 +92,7 @@ fn launch_gemm(
         out.push(inputs::quantize(problem, rows, order, codes, rescales));
         codes
     } else {
-        if problem.operands.matmul.rescale_eps().is_some() {
+        if problem.is_rescaled() {
             out.push(inputs::find_rescales(problem, rows, rescales));
         }
         let mut x = problem.operands.x;

@@ -45,6 +45,11 @@ impl Problem {
         self.operands.matmul.stack != Stack::One
     }
 
+    /// Whether it is the second half of a split norm.
+    pub(super) fn is_rescaled(&self) -> bool {
+        self.operands.matmul.rescale_eps().is_some()
+    }
+
     /// The items in this many rows. An item is a pair of a row and a slot, such as a token and one of its experts.
     pub(super) fn items(&self, rows: usize) -> usize {
         rows * self.operands.slots.count as usize
@@ -71,12 +76,12 @@ impl Problem {
 
     /// What a phase with this many rows of `x` may be forwarded, and may forward.
     pub(super) fn ports(&self, rows: usize, x: Tensor) -> Ports {
-        // gemv.cu loads the residual ahead of the barrier, so that may not have been computed along with the input.
+        // gemv.cu loads the residual ahead of the barrier, and not from the forwarded copy.
         let residual = self.operands.epilogue.residual.data;
-        let is_rescaled = self.operands.matmul.rescale_eps().is_some();
-        let may_come_with = |x: &Region| x.spans(residual) || (is_rescaled && residual != Address::NULL);
         Ports {
-            input: Region::of(x, rows).filter(|x| !may_come_with(x)),
+            input: Region::of(x, rows).filter(|x| !x.may_share_value(residual)),
+            has_other_input: residual != Address::NULL,
+            has_other_output: self.operands.matmul.epilogue.next_norm.is_some(),
             output: Region::of(self.next_input, rows).filter(|_| self.matrix().rows.is_multiple_of(TILE_ROWS)),
         }
     }

@@ -80,7 +80,7 @@ fn usable_ports(phases: &[PhaseLaunch], index: usize) -> Ports {
     let must_route = routing_time(phases, index) != RoutingTime::Never;
     // Attention uses its mailboxes ahead of the barrier, and all attentions share those.
     let shares_mailboxes = phase.prefetches() && index > 0 && phases[index - 1].phase.prefetches();
-    let ports = phase.ports();
+    let ports = phases[index].ports();
     Ports { input: ports.input.filter(|_| !must_route && !shares_mailboxes), ..ports }
 }
 

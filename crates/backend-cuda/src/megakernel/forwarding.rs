@@ -21,10 +21,13 @@ kernel_struct! {
 /// The values of a phase that may be forwarded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Ports {
-    /// Until the barrier, the phase reads nothing else that the previous one can have written along with this.
     pub(crate) input: Option<Region>,
+    /// Ahead of the barrier, the phase also reads a value that is not part of that.
+    pub(crate) has_other_input: bool,
     /// The phase sends all of this.
     pub(crate) output: Option<Region>,
+    /// It also writes a value that another phase might read in that way.
+    pub(crate) has_other_output: bool,
 }
 
 /// The same columns of some rows of bf16.
@@ -53,9 +56,9 @@ impl Region {
         same_rows.then_some(Self { start, row_bytes, ..self })
     }
 
-    /// Whether an address lies among its rows, or in the gaps between them.
-    pub(crate) fn spans(&self, address: Address) -> bool {
-        (self.start..self.start + self.bytes() as u64).contains(&address.0)
+    /// Whether an address may belong to the value whose columns these are.
+    pub(crate) fn may_share_value(&self, address: Address) -> bool {
+        (self.first_row_end().saturating_sub(self.pitch)..self.start + self.pitch).contains(&address.0)
     }
 
     fn first_row_end(&self) -> u64 {
@@ -78,13 +81,14 @@ pub(super) struct Link {
 /// What each phase of a launch receives. `memory` has [`MEMORY_BYTES`].
 pub(super) fn links(phases: &[Ports], memory: Address) -> Vec<Link> {
     let link = |receiver: usize| {
-        let (sent, wanted) = (phases[receiver.checked_sub(1)?].output?, phases[receiver].input?);
+        let (from, to) = (phases[receiver.checked_sub(1)?], phases[receiver]);
+        let sent = from.output?;
+        let sends_all = sent.union(to.input?) == Some(sent) && !(from.has_other_output && to.has_other_input);
         // The last phase would have no phase after it to clear the copy.
         let is_cleared = receiver + 1 < phases.len();
         let buffer = memory.plus(receiver % BUFFERS * BUFFER_BYTES);
         let copy = ForwardedCopy { offset: buffer.0.wrapping_sub(sent.start) };
-        (is_cleared && sent.union(wanted) == Some(sent) && sent.bytes() <= BUFFER_BYTES)
-            .then_some(Link { copy, bytes: sent.bytes() })
+        (sends_all && is_cleared && sent.bytes() <= BUFFER_BYTES).then_some(Link { copy, bytes: sent.bytes() })
     };
     (0..phases.len()).map(|receiver| link(receiver).unwrap_or_default()).collect()
 }
@@ -101,9 +105,21 @@ mod tests {
         Region::of(Tensor { width, ..Tensor::packed(data, 64, DType::Bf16) }, rows)
     }
 
+    fn is_linked(from: Ports, to: Ports) -> bool {
+        links(&[from, to, Ports::default()], MEMORY)[1].copy.offset != 0
+    }
+
     fn is_forwarded(output: Option<Region>, input: Option<Region>) -> bool {
-        let phases = [Ports { input: None, output }, Ports { input, output: None }, Ports::default()];
-        links(&phases, MEMORY)[1].copy.offset != 0
+        is_linked(Ports { output, ..Ports::default() }, Ports { input, ..Ports::default() })
+    }
+
+    #[test]
+    fn nothing_is_forwarded_to_a_phase_that_might_read_another_result_too_early() {
+        let value = columns(1, 0, 64, 1);
+        let plain = Ports { input: value, output: value, ..Ports::default() };
+        let busy = Ports { has_other_input: true, has_other_output: true, ..plain };
+        assert!(is_linked(plain, busy) && is_linked(busy, plain));
+        assert!(!is_linked(busy, busy));
     }
 
     #[test]
@@ -129,7 +145,7 @@ mod tests {
     #[test]
     fn the_buffers_are_used_in_turn_and_the_last_phase_receives_nothing() {
         let value = columns(1, 0, 64, 1);
-        let links = links(&[Ports { input: value, output: value }; 6], MEMORY);
+        let links = links(&[Ports { input: value, output: value, ..Ports::default() }; 6], MEMORY);
         let buffer = |link: &Link| {
             (link.bytes > 0).then(|| (link.copy.offset.wrapping_add(1 << 32) - MEMORY.0) as usize / BUFFER_BYTES)
         };

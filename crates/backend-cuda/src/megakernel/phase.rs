@@ -2,7 +2,7 @@
 
 use celer_gpu_kernels::{Address, Launch, WARP_SIZE};
 
-use super::forwarding::Ports;
+use super::forwarding::{Ports, Region};
 
 /// The warps that do a phase's arithmetic. The order of a matmul's sums follows from this number.
 pub(crate) const CONSUMER_WARPS: usize = 8;
@@ -51,13 +51,6 @@ impl Phase {
         }
     }
 
-    pub(super) fn ports(self) -> Ports {
-        match self {
-            Self::Streaming { ports, .. } | Self::Prefetching { ports } => ports,
-            Self::Plain => Ports::default(),
-        }
-    }
-
     pub(super) fn prefetches(self) -> bool {
         matches!(self, Self::Prefetching { .. })
     }
@@ -75,4 +68,16 @@ impl Phase {
 pub(super) struct PhaseLaunch {
     pub(super) phase: Phase,
     pub(super) launch: Launch,
+}
+
+impl PhaseLaunch {
+    pub(super) fn ports(&self) -> Ports {
+        match self.phase {
+            Phase::Streaming { ports, .. } | Phase::Prefetching { ports } => ports,
+            Phase::Plain => {
+                let output = self.launch.forwarded.and_then(|(result, rows)| Region::of(result, rows));
+                Ports { output, has_other_output: true, ..Ports::default() }
+            }
+        }
+    }
 }

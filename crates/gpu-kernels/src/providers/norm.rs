@@ -174,6 +174,8 @@ fn build(builder: &mut Builder, stages: Stages, operands: Operands) -> Result<La
         y: y.arg(),
     };
     Ok(Box::new(move |step, out| {
-        out.push(kernel.launch([step.count(x.rows), runs, 1], threads).inlinable().args(args));
+        let rows = step.count(x.rows);
+        let launch = kernel.launch([rows, runs, 1], threads).inlinable().args(args);
+        out.push(if stages.norm.is_some() { launch.forwards(y, rows) } else { launch });
     }))
 }
