@@ -2,8 +2,9 @@
 // runs as a kernel or as a phase of the megakernel. For the idea, see Flash-Decoding
 // (https://crfm.stanford.edu/2023/10/12/flashdecoding.html).
 //
-// Defines: those of decode_share.cuh and flash_attention.cuh; GQA_GROUP; APPEND, if this kernel writes the new
-// keys and values to the cache; HEAD_NORM; MAX_SPAN_ROWS; SHARED_BYTES, the shared memory that the launch has.
+// Defines: those of decode_share.cuh and flash_attention.cuh; GQA_GROUP; APPEND, if this kernel writes the
+// new keys and values to the cache; HEAD_NORM; MAX_SPAN_ROWS; SHARED_BYTES, the shared memory that the launch
+// has.
 #include "decode_share.cuh"
 #include "flash_attention.cuh"
 #include "split_kv.cuh"
@@ -25,7 +26,7 @@ struct SharedMemory {
     bf16 queries[GQA_GROUP * Q_PITCH];
     // Where each warp receives a forwarded head.
     bf16 received[WARPS][KEY_DIM];
-    // Those of the queries' norm and of the keys'.
+    // The gains of the queries' norm, and then those of the keys'.
     float gains[HEAD_NORM ? 2 * KEY_DIM : 1];
     // For this row, and then for each earlier row of its span. The extra pair allows for no RoPE.
     Rotation rotations[MAX_SPAN_ROWS][ROPE_PAIRS + 1];
@@ -100,7 +101,7 @@ DEVICE void compute_rotations(const Args& args, const Share& share, SharedMemory
     }
 }
 
-// A whole warp calls this.
+// Takes the gains' latency out of the step's own time. A whole warp calls this.
 DEVICE void start_gains_copy(const Args& args, SharedMemory& memory) {
     for (int dim = lane_id(); dim < KEY_DIM; dim += WARP_SIZE) {
         cp_async_float(memory.gains + dim, args.q_norm.gain + dim, true);
@@ -137,7 +138,8 @@ DEVICE void prefetch_share(const Args& args, int block, SharedMemory& memory, in
 }
 
 // Normalises and rotates one query head of the group. A whole warp calls this.
-DEVICE void load_query(const Args& args, const Share& share, SharedMemory& memory, const StepValues& step, int query) {
+DEVICE void load_query(const Args& args, const Share& share, SharedMemory& memory, const StepValues& step,
+                       int query) {
     Head head;
     head.load(step.input(args.q[share.row] + (share.kv_head * GQA_GROUP + query) * KEY_DIM, memory));
     if (HEAD_NORM) head.normalise({memory.gains, args.q_norm.eps});
@@ -148,8 +150,8 @@ DEVICE void load_query(const Args& args, const Share& share, SharedMemory& memor
 // Takes a key or a value that this step computed, appends it to the cache, and fills the gap that the
 // prefetch left for it. The blocks of the span's other rows may append identical values too. A whole warp
 // calls this.
-DEVICE void load_new_head(const Args& args, const Share& share, SharedMemory& memory, const StepValues& step, KvPart part,
-                          int position) {
+DEVICE void load_new_head(const Args& args, const Share& share, SharedMemory& memory, const StepValues& step,
+                          KvPart part, int position) {
     const int rows_back = share.position - position;
     const bool in_first_page = position / BLOCK_TOKENS == share.first_new / BLOCK_TOKENS;
     const u32 page = in_first_page ? share.first_new_page : share.last_page;
@@ -182,7 +184,8 @@ DEVICE void load_new_head(const Args& args, const Share& share, SharedMemory& me
 }
 
 // Loads this step's heads, which the warps take in turn: the queries, and then each new key and its value.
-DEVICE void load_new_heads(const Args& args, const Share& share, SharedMemory& memory, const StepValues& step) {
+DEVICE void load_new_heads(const Args& args, const Share& share, SharedMemory& memory,
+                           const StepValues& step) {
     const int new_keys = max(0, share.last + 1 - share.first_new);
     for (int task = warp_id(); task < GQA_GROUP + 2 * new_keys; task += WARPS) {
         if (task < GQA_GROUP) {
@@ -254,7 +257,8 @@ DEVICE void attend_to_tiles(const Args& args, const Share& share, int begin, Sha
 
 // Merges the warps' results, with a thread for each pair of dims. The last split goes on to merge the other
 // splits and the attention sink, and stores the output. Every other split publishes its states for that.
-DEVICE void merge_results(const Args& args, const Share& share, int split, const SharedMemory& memory, const StepValues& step) {
+DEVICE void merge_results(const Args& args, const Share& share, int split, const SharedMemory& memory,
+                          const StepValues& step) {
     constexpr int HEAD_PAIRS = KEY_DIM / 2;
     constexpr int BLOCK_PAIRS = GQA_GROUP * HEAD_PAIRS;
     const bool is_last = split + 1 == share.row_splits;
@@ -282,7 +286,7 @@ DEVICE void merge_results(const Args& args, const Share& share, int split, const
         const float inverse = __fdividef(1.0f, merged.sum);
         u32* output_pairs = (u32*)args.y[share.row];
         step.store(output_pairs + share.kv_head * BLOCK_PAIRS + pair,
-            to_bf16x2(merged.output.x * inverse, merged.output.y * inverse));
+                   to_bf16x2(merged.output.x * inverse, merged.output.y * inverse));
     }
 }
 

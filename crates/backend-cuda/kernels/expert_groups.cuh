@@ -8,7 +8,7 @@
 //   order    1  4  5  7  8  9 | 0  3  6 | 2     the item at each sorted position
 //   groups  [----------][----] [-------] [-]
 //
-// Defines: those of matmul.cuh; MATRICES, the size of the stack; ONE_ROW, if the step has no more.
+// Defines: those of matmul.cuh; MATRICES, the size of the stack; ONE_ROW, if the step has only one.
 #ifndef EXPERT_GROUPS_CUH
 #define EXPERT_GROUPS_CUH
 #include "matmul.cuh"
@@ -34,7 +34,9 @@ struct ExpertGroups {
     u16* order;
 
     DEVICE ExpertGroups(u8* table, int rows, const Slots& slots)
-        : slots(slots), items((ONE_ROW ? 1 : rows) * SLOTS), set_words(ONE_ROW ? 1 : ceil_div(rows, SET_WORD_BITS)) {
+        : slots(slots),
+          items((ONE_ROW ? 1 : rows) * SLOTS),
+          set_words(ONE_ROW ? 1 : ceil_div(rows, SET_WORD_BITS)) {
         group_count = (int*)table;
         groups = (ItemGroup*)table + 1;
         row_sets = (u32*)(groups + min(items, items / MMA_N + MATRICES));
@@ -42,7 +44,7 @@ struct ExpertGroups {
         order = starts + MATRICES;
     }
 
-    // With one row, each item is a group, and all but the groups' matrices is known without the table.
+    // With one row, each item is a group of its own, so the table holds only their matrices.
     DEVICE int size() const {
         return ONE_ROW ? SLOTS : *group_count;
     }

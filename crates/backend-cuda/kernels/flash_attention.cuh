@@ -50,7 +50,7 @@ struct FlashAttention {
     static constexpr int OUTPUT_FRAGMENTS = KEY_DIM / MMA_N;
 
     // O, which has not yet been divided by the row's sum.
-    // With one half of queries, two fragments of O are the two halves of one C fragment, which saves registers.
+    // If HALVES is 1, two fragments of O are the two halves of one C fragment, which saves registers.
     float output[Q_TILES][OUTPUT_FRAGMENTS * HALVES / 2][C_REGISTERS] = {};
     // For the query in each half of a tile: its greatest score so far, and this lane's part of the sum of P.
     float row_max[Q_TILES][2];

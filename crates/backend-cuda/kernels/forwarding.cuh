@@ -79,10 +79,11 @@ private:
         return seen;
     }
 
-    // It is not zero if any of the eight values is. Only such a value gains a high bit by being decremented.
+    // This is zero once all eight values have arrived. Only a zero gains its high bit by being decremented.
     DEVICE static u32 missing_values(uint4 seen) {
         const auto gained_bits = [](u32 pair) { return (pair - 0x00010001) & ~pair; };
-        return (gained_bits(seen.x) | gained_bits(seen.y) | gained_bits(seen.z) | gained_bits(seen.w)) & 0x80008000;
+        return (gained_bits(seen.x) | gained_bits(seen.y) | gained_bits(seen.z) | gained_bits(seen.w)) &
+               0x80008000;
     }
 
     template <int COUNT, class IsWanted>

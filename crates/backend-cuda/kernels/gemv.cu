@@ -149,18 +149,20 @@ private:
 };
 
 // The stages at the start of this block's first pass whose inputs are forwarded.
-DEVICE int forwarded_stages(const PhaseDescriptor& descriptor, const GemvArgs& args, const Pipeline& pipeline) {
+DEVICE int forwarded_stages(const PhaseDescriptor& descriptor, const GemvArgs& args,
+                            const Pipeline& pipeline) {
     return pipeline.forwarded_stages(descriptor, ceil_div(args.w.chunks, STAGE_CHUNKS));
 }
 
-DEVICE void receive_inputs(const PhaseDescriptor& descriptor, const GemvArgs& args, const Pipeline& pipeline) {
+DEVICE void receive_inputs(const PhaseDescriptor& descriptor, const GemvArgs& args,
+                           const Pipeline& pipeline) {
     if (warp_id() >= forwarded_stages(descriptor, args, pipeline)) return;
     const int first_chunk = warp_id() * STAGE_CHUNKS;
     const int bytes = min(STAGE_CHUNKS, args.w.chunks - first_chunk) * CHUNK_BYTES;
     const auto piece_at = [&](int row) { return args.x[row] + first_chunk * TILE_COLS; };
     pipeline.fill_forwarded_stage([&](u8* stage) {
-        descriptor.input.receive<MAX_ROWS, STAGE_CHUNKS * CHUNK_BYTES>(stage + STAGE_WEIGHT_BYTES, INPUT_PITCH,
-                                                                       piece_at, args.rows, bytes);
+        descriptor.input.receive<MAX_ROWS, STAGE_CHUNKS * CHUNK_BYTES>(
+            stage + STAGE_WEIGHT_BYTES, INPUT_PITCH, piece_at, args.rows, bytes);
     });
 }
 

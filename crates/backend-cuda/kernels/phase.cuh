@@ -94,7 +94,7 @@ struct Pipeline {
         return descriptor.input.exists() ? min(stages, min(stage_count, CONSUMER_WARPS)) : 0;
     }
 
-    // Calls `fill(stage)` with the address of this consumer warp's forwarded stage, and marks its inputs full.
+    // Calls `fill` with the address of this consumer warp's forwarded stage, and marks its inputs full.
     template <class Fill>
     DEVICE void fill_forwarded_stage(Fill fill) const {
         const int stage = cursor.plus(warp_id(), stage_count).stage;

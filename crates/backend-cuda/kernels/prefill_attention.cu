@@ -65,8 +65,8 @@ DEVICE void start_query_copy(bf16* to, Rows<bf16> q, QueryRun run, int head) {
 }
 
 // Divides the warp's outputs by their rows' sums, to which an attention sink adds a term, and stores them.
-DEVICE void store_outputs(const PrefillAttentionArgs& args, WarpAttention& attention, QueryRun run,
-                          int head, int first_query) {
+DEVICE void store_outputs(const PrefillAttentionArgs& args, WarpAttention& attention, QueryRun run, int head,
+                          int first_query) {
 #pragma unroll
     for (int tile = 0; tile < WARP_Q_TILES; tile++) {
 #pragma unroll

@@ -160,8 +160,8 @@ private:
     template <int MAX_ROW_BYTES>
     DEVICE void fill(StagePart part, int stage, RowCopy<MAX_ROW_BYTES> copy) {
         constexpr int WARP_BYTES = WARP_SIZE * CP_ASYNC_BYTES;
-        // One warp makes all the copies, so it has time for little more than one instruction for each. Within a
-        // row, their addresses differ only by constants.
+        // One warp makes all the copies, so it has time for little more than one instruction for each. Within
+        // a row, their addresses differ only by constants.
         const int first = lane_id() * CP_ASYNC_BYTES;
         u8* to = copy.to + first;
         const u8* from = (const u8*)copy.from + first;

@@ -24,7 +24,7 @@
 #include "skinny_epilogue.cuh"
 
 constexpr int GROUP_ITEMS = ITEM_FRAGMENTS * MMA_N;
-// The most that a group can have.
+// The most items that a group really has.
 constexpr int INPUT_ROWS = ONE_ROW ? 1 : GROUP_ITEMS;
 constexpr int WEIGHT_PITCH = STAGE_CHUNKS * TILE_BYTES;
 // The padding puts the rows that one `ldmatrix` reads in different banks.
@@ -101,7 +101,8 @@ DEVICE void consume_job(const Jobs& jobs, const Job& job, Pipeline& pipeline, Wa
 // The stages at the start of a job whose inputs are forwarded.
 DEVICE int forwarded_stages(const PhaseDescriptor& descriptor, const Jobs& jobs, const Job& job,
                             const Pipeline& pipeline) {
-    return job.is_first_of_block() ? pipeline.forwarded_stages(descriptor, jobs.run_count(job.first_slice())) : 0;
+    if (!job.is_first_of_block()) return 0;
+    return pipeline.forwarded_stages(descriptor, jobs.run_count(job.first_slice()));
 }
 
 // In each lane, the input of that item of the job.
@@ -163,7 +164,7 @@ struct Phase : BasePhase {
         }
         jobs.for_each([&](const Job& job) {
             const RowGather<INPUT_ROWS, STAGE_CHUNKS * CHUNK_BYTES> gather(args.x.data, own_input(jobs, job),
-                                                                            job.items.count);
+                                                                           job.items.count);
             int stages_to_skip = forwarded_stages(descriptor, jobs, job, pipeline);
             start();
             jobs.for_each_run(job, [&](int first_chunk, int chunk_count) {

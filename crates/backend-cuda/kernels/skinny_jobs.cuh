@@ -13,8 +13,8 @@
 // A job may instead take several slices, one after another. That only gives its sums the same order.
 //
 // Defines: those of expert_groups.cuh; K_SLICES, the jobs of a band; LOCAL_SLICES, the slices of a job;
-// STAGE_CHUNKS; WARP_TILES; MATRIX_TILE_ROWS and BLOCKS, the size of the grid. Those two are macros because a
-// division at run time would take a noticeable part of a short phase.
+// STAGE_CHUNKS; WARP_TILES; MATRIX_TILE_ROWS; BLOCKS, the size of the grid. The last two are macros because
+// divisions at run time would take a noticeable part of a short phase.
 #ifndef SKINNY_JOBS_CUH
 #define SKINNY_JOBS_CUH
 #include "expert_groups.cuh"

@@ -1,8 +1,8 @@
 // What every matmul kernel shares: which matrix each input is multiplied by, and the epilogue.
 //
-// Defines: those of tile.cuh; STACK; SLOTS, the slots in a row; Y and R, the types of the result and the residual; the epilogue's stages
-// RESCALE, BIAS, GATE, RESIDUAL and NEXT_GAIN; ALIGNED, when a matrix is whole tiles high and the residual is
-// aligned.
+// Defines: those of tile.cuh; STACK; SLOTS, the slots in a row; Y and R, the types of the result and the
+// residual; the epilogue's stages RESCALE, BIAS, GATE, RESIDUAL and NEXT_GAIN; ALIGNED, when a matrix is
+// whole tiles high and the residual is aligned.
 #ifndef MATMUL_CUH
 #define MATMUL_CUH
 #include "gate.cuh"
@@ -135,8 +135,8 @@ struct OutputFragment {
         }
     }
 
-    // Calls `visit(address, values)` with what `store` left for the next op to read, given the sums as it left
-    // them. That is the results, or with NEXT_GAIN those times the gain, and it must be aligned bf16.
+    // Calls `visit(address, values)` with what `store` left for the next op to read, given the sums as it
+    // left them. That is the results, or with NEXT_GAIN those times the gain, and it must be aligned bf16.
     template <class Visit>
     DEVICE void visit_next_input(const Epilogue& epilogue, const float (&results)[N], Visit visit) const {
         Pack<bf16, N> values;

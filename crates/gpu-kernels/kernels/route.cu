@@ -152,7 +152,8 @@ KERNEL(MAX_THREADS) route(RouteArgs args) {
     float scores[EACH], biases[EACH];
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
-        // Lanes past the end read the last expert, so that no load is behind a branch and all of them overlap.
+        // Lanes past the end read the last expert, so that no load is behind a branch and all of them
+        // overlap.
         const u32 expert = min(index_of(i), u32(EXPERTS - 1));
         scores[i] = widen(args.logits[row][expert]);
         biases[i] = args.bias ? args.bias[expert] : 0.0f;
