@@ -114,17 +114,14 @@ struct OutputFragment {
     }
 
     DEVICE void finish(const Epilogue& epilogue, float (&sums)[N], const float (&ups)[N]) const {
-        float squares = 0, gained[N];
+        float gained[N];
 #pragma unroll
         for (int i = 0; i < N; i++) {
             if (GATE != UNGATED) sums[i] = gated<GATE>(sums[i], ups[i], epilogue.alpha, epilogue.limit);
             if (RESIDUAL) sums[i] = fmaf(epilogue.factor, sums[i], residual[i]);
-            if (NEXT_GAIN) {
-                gained[i] = sums[i] * gain[i];
-                squares = fmaf(sums[i], sums[i], squares);
-            }
+            if (NEXT_GAIN) gained[i] = sums[i] * gain[i];
         }
-        if (NEXT_GAIN) squares = warp_reduce_sum<TILE_ROWS / N>(squares);
+        const float squares = NEXT_GAIN ? sum_tile_squares(sums) : 0.0f;
         if (!has_results()) return;
 
         write(results_at(epilogue), width(epilogue) - column(), sums);
@@ -149,6 +146,28 @@ struct OutputFragment {
 
 private:
     static constexpr int GATES_IN_TILE = TILE_ROWS / 2;
+
+    // Adds neighbours in pairs, then those sums in pairs, and so on. That order is the same for every N, so a
+    // row's result doesn't depend on which kernel it is given to.
+    DEVICE static float sum_tile_squares(const float (&results)[N]) {
+        float sums[N];
+#pragma unroll
+        for (int i = 0; i < N; i++) {
+            sums[i] = results[i] * results[i];
+        }
+#pragma unroll
+        for (int count = N / 2; count > 0; count /= 2) {
+#pragma unroll
+            for (int i = 0; i < count; i++) {
+                sums[i] = sums[2 * i] + sums[2 * i + 1];
+            }
+        }
+#pragma unroll
+        for (int lanes = 1; lanes < TILE_ROWS / N; lanes *= 2) {
+            sums[0] += shuffle_xor(sums[0], lanes);
+        }
+        return sums[0];
+    }
 
     DEVICE bool holds_gates() const {
         return place.feature % TILE_ROWS < GATES_IN_TILE;
