@@ -125,7 +125,7 @@ DEVICE void run_consumers(const GemmArgs& args, Ring& ring, Stages stages, const
 KERNEL(BLOCK_THREADS, BLOCKS_PER_SM) gemm(const GemmArgs args, const __grid_constant__ GemmMaps maps) {
     DYNAMIC_SHARED(shared);
     __shared__ Ring ring;
-    ring.init(CONSUMER_WARPS);
+    ring.init(CONSUMER_WARPS, 1);
     // The hardware swizzles by address, so the stages must start where its pattern does.
     const Stages stages = {shared + (0u - shared_address(shared)) % SWIZZLE_BYTES};
 

@@ -51,12 +51,6 @@ struct MBarrier {
                      : "memory");
     }
 
-    // One arrival for a whole warp, which all its lanes call.
-    DEVICE void arrive_as_warp() {
-        __syncwarp();
-        if (lane_id() == 0) arrive();
-    }
-
 #if HOPPER
     // Makes the barrier also wait for every `cp_async` that this thread has started.
     DEVICE void await_copies() {

@@ -133,7 +133,7 @@ DEVICE void weight_producer_loop(const PhaseList& phases, int phase_count) {
     for (int i = 0; i < phase_count; i++) {
         Variants::dispatch(phases.at[i], [&](auto phase) {
             if (phase.ROUTED && phases.at[i].routing != NEVER_ROUTES) {
-                handovers.table_free.arrive_as_warp();
+                handovers.table_free.arrive();
                 handovers.table_filled.wait(phases.at[i].parity);
             }
             phase.produce_weights(phases.at[i], pipeline);
@@ -147,7 +147,7 @@ DEVICE void prefetch_loop(const PhaseList& phases, int phase_count) {
         Variants::dispatch(phases.at[i], [&](auto phase) {
             if (!phase.PREFETCHES) return;
             phase.prefetch(phases.at[i], pipeline.prefetch_buffer);
-            handovers.prefetched.arrive_as_warp();
+            handovers.prefetched.arrive();
             return_prefetch_buffer();
         });
     }
@@ -199,7 +199,7 @@ megakernel(const MegakernelArgs args, const __grid_constant__ PhaseList phases) 
     if (threadIdx.x == 0) layout = args.layout;
     if (warp_id() == 1) stage_descriptor(phases, 0);
     if (threadIdx.x == 2 * WARP_SIZE) handovers.init();
-    ring.init(CONSUMER_WARPS);
+    ring.init(CONSUMER_WARPS, WARP_SIZE);
 
     if (uniform_warp_id() < CONSUMER_WARPS) {
         consumer_loop(args.phase_count);

@@ -38,6 +38,7 @@ struct PhaseStart {
 };
 
 // The barriers at which one kind of warp hands a buffer to another. A descriptor has the parity to wait for.
+// Every lane arrives for itself, since racecheck doesn't let one lane speak for the accesses of its warp.
 struct Handovers {
     // The weight producer has no more use for the routing table, and the consumers have filled it again.
     MBarrier table_free, table_filled;
@@ -45,9 +46,9 @@ struct Handovers {
 
     // One thread calls this.
     DEVICE void init() {
-        table_free.init(1);
-        table_filled.init(CONSUMER_WARPS);
-        prefetched.init(1);
+        table_free.init(WARP_SIZE);
+        table_filled.init(CONSUMER_THREADS);
+        prefetched.init(WARP_SIZE);
     }
 };
 
@@ -99,7 +100,7 @@ struct Pipeline {
     DEVICE void fill_forwarded_stage(Fill fill) const {
         const int stage = cursor.plus(warp_id(), stage_count).stage;
         fill(stages + stage * stage_bytes);
-        ring.commit_stores(INPUTS, stage);
+        ring.commit_stores(stage);
     }
 };
 

@@ -81,19 +81,22 @@ DEVICE void cp_async_wait() {
 }
 
 // Named barriers, of which a block has 16. `__syncthreads` uses barrier 0, `sync_first_threads` those that
-// follow it, and the megakernel the last four.
+// follow it, and the megakernel the last three. A warp must arrive as one. Where only some lanes have just
+// made a store, racecheck knows that it does only from the `__syncwarp`.
 //
 // https://docs.nvidia.com/cuda/parallel-thread-execution/#parallel-synchronization-and-communication-instructions-bar
 
 // Waits until THREADS threads have arrived at the barrier.
 template <int BARRIER, int THREADS>
 DEVICE void barrier_sync() {
+    __syncwarp();
     asm volatile("bar.sync %0, %1;" : : "n"(BARRIER), "n"(THREADS) : "memory");
 }
 
 // Arrives at the barrier, and goes on without waiting.
 template <int BARRIER, int THREADS>
 DEVICE void barrier_arrive() {
+    __syncwarp();
     asm volatile("bar.arrive %0, %1;" : : "n"(BARRIER), "n"(THREADS) : "memory");
 }
 
@@ -101,6 +104,7 @@ DEVICE void barrier_arrive() {
 // has a barrier of its own, so threads that skip a narrow barrier can already wait at a wider one.
 DEVICE void sync_first_threads(int threads) {
     const int barrier = threads / (2 * WARP_SIZE);
+    __syncwarp();
     asm volatile("bar.sync %0, %1;" : : "r"(barrier), "r"(threads) : "memory");
 }
 #endif

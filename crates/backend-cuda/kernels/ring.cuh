@@ -59,15 +59,16 @@ struct Ring {
     MBarrier full[2][MAX_STAGES];
     MBarrier empty[MAX_STAGES];
 
-    DEVICE void init(int consumer_warps) {
-        // With the TMA one lane speaks for a producer. With `cp_async` each lane reports its own copies.
-        constexpr int PRODUCER_ARRIVALS = HOPPER ? 1 : WARP_SIZE;
+    // `input_lanes` is how many lanes report a stage's inputs: one for `fill_from_map`, and otherwise all.
+    DEVICE void init(int consumer_warps, int input_lanes) {
+        // With the TMA one lane speaks for the weights. With `cp_async` each lane reports its own copies.
+        constexpr int WEIGHT_LANES = HOPPER ? 1 : WARP_SIZE;
         // Hopper would run several lanes one by one, each behind a fence, which takes microseconds.
         if (threadIdx.x == 0) {
 #pragma unroll
             for (int stage = 0; stage < MAX_STAGES; stage++) {
-                full[WEIGHTS][stage].init(PRODUCER_ARRIVALS);
-                full[INPUTS][stage].init(PRODUCER_ARRIVALS);
+                full[WEIGHTS][stage].init(WEIGHT_LANES);
+                full[INPUTS][stage].init(input_lanes);
                 empty[stage].init(consumer_warps);
             }
 #if HOPPER
@@ -93,19 +94,20 @@ struct Ring {
 
     // Says that this consumer warp has finished reading a stage.
     DEVICE void release(int stage) {
-        empty[stage].arrive_as_warp();
+        __syncwarp();
+        if (lane_id() == 0) empty[stage].arrive();
     }
 
-    // Makes one part of a stage full with what this warp has stored there.
-    DEVICE void commit_stores(StagePart part, int stage) {
-        HOPPER ? full[part][stage].arrive_as_warp() : full[part][stage].arrive();
+    // Makes a stage's inputs full with what this warp has stored there.
+    DEVICE void commit_stores(int stage) {
+        full[INPUTS][stage].arrive();
     }
 
 #if HOPPER
-    // Makes one part of a stage full as soon as the copies that this warp has started are done.
-    DEVICE void commit(StagePart part, int stage) {
-        full[part][stage].await_copies();
-        full[part][stage].arrive_as_warp();
+    // Makes a stage's inputs full as soon as the copies that this warp has started are done.
+    DEVICE void commit_copies(int stage) {
+        full[INPUTS][stage].await_copies();
+        full[INPUTS][stage].arrive();
     }
 
     // Fills one part of a stage.
@@ -126,6 +128,8 @@ struct Ring {
                     : "r"(to), "l"(from), "r"(copy.row_bytes), "r"(barrier.address()), "l"(policy)
                     : "memory");
             }
+        } else if (part == INPUTS) {
+            barrier.arrive();
         }
         __syncwarp();
     }
@@ -172,12 +176,12 @@ private:
                 if (at < copy.row_bytes - first) cp_async(to + at, from + at);
             }
         }
-        commit(part, stage);
+        full[part][stage].arrive_after_copies();
     }
 
-    // Makes one part of a stage full as soon as the copies that this warp has started are done.
-    DEVICE void commit(StagePart part, int stage) {
-        full[part][stage].arrive_after_copies();
+    // Makes a stage's inputs full as soon as the copies that this warp has started are done.
+    DEVICE void commit_copies(int stage) {
+        full[INPUTS][stage].arrive_after_copies();
     }
 #endif
 };

@@ -128,7 +128,7 @@ DEVICE void receive_inputs(const PhaseDescriptor& descriptor, const Jobs& jobs, 
 DEVICE void fill_routing_table(const PhaseDescriptor& descriptor, const Args& args, u8* table) {
     handovers.table_free.wait(descriptor.parity);
     ExpertGroups(table, args.rows, args.slots).sort<GROUP_ITEMS>();
-    handovers.table_filled.arrive_as_warp();
+    handovers.table_filled.arrive();
     handovers.table_filled.wait(descriptor.parity);
 }
 
@@ -172,7 +172,7 @@ struct Phase : BasePhase {
                 pipeline.ring.wait_empty(pipeline.cursor);
                 gather.start(pipeline.stage() + weight_bytes, INPUT_PITCH, first_chunk * CHUNK_BYTES,
                              chunk_count * CHUNK_BYTES);
-                pipeline.ring.commit(INPUTS, pipeline.cursor.stage);
+                pipeline.ring.commit_copies(pipeline.cursor.stage);
                 pipeline.advance();
             });
         });
