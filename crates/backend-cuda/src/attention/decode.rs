@@ -3,8 +3,8 @@
 use anyhow::Result;
 use celer_core::{BATCH_INVARIANT_ROWS, DType, KernelChoice, Plan};
 use celer_gpu_kernels::{
-    Address, Builder, CacheArg, DeviceStep, KernelSource, Launch, NormArg, RopeAppend, RopeArg, RowsArg, SHORT_SPAN,
-    ScoringArg, WARP_SIZE, kernel_file, kernel_struct,
+    Address, Builder, CacheArg, DeviceStep, KernelSource, Launch, NormArg, RopeAppend, RopeArg, RowsArg,
+    SHORT_SPAN, ScoringArg, WARP_SIZE, kernel_file, kernel_struct,
 };
 
 use super::problem::Problem;
@@ -73,7 +73,8 @@ impl Decode {
         let rotation_bytes = SHORT_SPAN * (problem.rope_pairs + 1) * ROTATION_BYTES;
         let received_bytes = warps * problem.head_dim * DType::Bf16.bytes();
         let gain_bytes = if problem.has_head_norms { 2 * problem.head_dim } else { 2 } * size_of::<f32>();
-        let shared_bytes = tile_bytes + query_bytes + received_bytes + gain_bytes + rotation_bytes + SHARE_BYTES;
+        let shared_bytes =
+            tile_bytes + query_bytes + received_bytes + gain_bytes + rotation_bytes + SHARE_BYTES;
 
         let kernel = problem
             .kernel(kernel_file!("decode_attention.cu"), "decode_attention")

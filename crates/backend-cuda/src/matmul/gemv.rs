@@ -89,5 +89,9 @@ pub(super) fn launch(problem: &Problem, rows: usize, x: Tensor) -> Launch {
         .launch([problem.hardware.processors, 1, 1], CONSUMER_THREADS)
         .shared(stage.shared_bytes())
         .args(args)
-        .attach(Phase::Streaming { stage_bytes: stage.bytes(problem), routing: None, ports: problem.ports(rows, x) })
+        .attach(Phase::Streaming {
+            stage_bytes: stage.bytes(problem),
+            routing: None,
+            ports: problem.ports(rows, x),
+        })
 }

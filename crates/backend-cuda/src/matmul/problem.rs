@@ -3,7 +3,9 @@
 use anyhow::Result;
 use celer_core::ops::Stack;
 use celer_core::{Call, DType};
-use celer_gpu_kernels::{Address, Builder, Hardware, KernelSource, Operands, SourceFile, TILE_COLS, TILE_ROWS, Tensor, TiledMatrix};
+use celer_gpu_kernels::{
+    Address, Builder, Hardware, KernelSource, Operands, SourceFile, TILE_COLS, TILE_ROWS, Tensor, TiledMatrix,
+};
 
 use crate::hardware::HOPPER;
 use crate::megakernel::{Ports, Region};
@@ -82,7 +84,8 @@ impl Problem {
             input: Region::of(x, rows).filter(|x| !x.may_share_value(residual)),
             has_other_input: residual != Address::NULL,
             has_other_output: self.operands.matmul.epilogue.next_norm.is_some(),
-            output: Region::of(self.next_input, rows).filter(|_| self.matrix().rows.is_multiple_of(TILE_ROWS)),
+            output: Region::of(self.next_input, rows)
+                .filter(|_| self.matrix().rows.is_multiple_of(TILE_ROWS)),
         }
     }
 

@@ -89,7 +89,7 @@ impl Skinny {
             .attach(Phase::Streaming {
                 stage_bytes: weight_bytes + input_bytes,
                 routing: routing(problem, rows, shape),
- ports: problem.ports(rows, x),
+                ports: problem.ports(rows, x),
             })
     }
 }

@@ -97,7 +97,9 @@ fn routing_time(phases: &[PhaseLaunch], index: usize) -> RoutingTime {
 }
 
 fn can_replicate(PhaseLaunch { phase, launch }: &PhaseLaunch) -> bool {
-    *phase == Phase::Plain && launch.replicable && launch.grid.iter().product::<u32>() <= MAX_REPLICATED_BLOCKS
+    *phase == Phase::Plain
+        && launch.replicable
+        && launch.grid.iter().product::<u32>() <= MAX_REPLICATED_BLOCKS
 }
 
 fn args_of(launch: &Launch) -> Result<[u64; ARGS_WORDS]> {

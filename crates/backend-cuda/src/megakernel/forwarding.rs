@@ -88,7 +88,8 @@ pub(super) fn links(phases: &[Ports], memory: Address) -> Vec<Link> {
         let is_cleared = receiver + 1 < phases.len();
         let buffer = memory.plus(receiver % BUFFERS * BUFFER_BYTES);
         let copy = ForwardedCopy { offset: buffer.0.wrapping_sub(sent.start) };
-        (sends_all && is_cleared && sent.bytes() <= BUFFER_BYTES).then_some(Link { copy, bytes: sent.bytes() })
+        (sends_all && is_cleared && sent.bytes() <= BUFFER_BYTES)
+            .then_some(Link { copy, bytes: sent.bytes() })
     };
     (0..phases.len()).map(|receiver| link(receiver).unwrap_or_default()).collect()
 }
@@ -127,7 +128,9 @@ mod tests {
         let sent = columns(1, 8, 32, 4);
         assert!(is_forwarded(sent, sent));
         assert!(is_forwarded(sent, columns(1, 16, 24, 4)));
-        for unsent in [columns(1, 0, 16, 4), columns(1, 16, 32, 4), columns(1, 8, 32, 5), columns(2, 8, 32, 4)] {
+        for unsent in
+            [columns(1, 0, 16, 4), columns(1, 16, 32, 4), columns(1, 8, 32, 5), columns(2, 8, 32, 4)]
+        {
             assert!(!is_forwarded(sent, unsent), "{unsent:?}");
         }
     }
@@ -147,8 +150,12 @@ mod tests {
         let value = columns(1, 0, 64, 1);
         let links = links(&[Ports { input: value, output: value, ..Ports::default() }; 6], MEMORY);
         let buffer = |link: &Link| {
-            (link.bytes > 0).then(|| (link.copy.offset.wrapping_add(1 << 32) - MEMORY.0) as usize / BUFFER_BYTES)
+            (link.bytes > 0)
+                .then(|| (link.copy.offset.wrapping_add(1 << 32) - MEMORY.0) as usize / BUFFER_BYTES)
         };
-        assert_eq!(Vec::from_iter(links.iter().map(buffer)), [None, Some(1), Some(2), Some(0), Some(1), None]);
+        assert_eq!(
+            Vec::from_iter(links.iter().map(buffer)),
+            [None, Some(1), Some(2), Some(0), Some(1), None]
+        );
     }
 }

@@ -91,8 +91,12 @@ impl Megakernel {
             .declare::<GridBarrier>()
             .declare::<PhaseDescriptor>()
             .preceded_by(&variants.source());
-        let args =
-            MegakernelArgs { grid_barrier: self.grid_barrier, forwarding_buffers: self.forwarding_buffers, phase_count: phases.len() as i32, layout };
+        let args = MegakernelArgs {
+            grid_barrier: self.grid_barrier,
+            forwarding_buffers: self.forwarding_buffers,
+            phase_count: phases.len() as i32,
+            layout,
+        };
         let mut launch = kernel
             .launch([self.blocks(), 1, 1], (CONSUMER_WARPS + HELPER_WARPS) * WARP_SIZE)
             .shared((layout.ring_start + layout.stage_count * layout.stage_bytes) as usize)

@@ -81,7 +81,11 @@ mod tests {
     }
 
     fn streaming() -> Launch {
-        kernel("streaming", PROCESSORS).attach(Phase::Streaming { stage_bytes: 20_000, routing: None, ports: Ports::default() })
+        kernel("streaming", PROCESSORS).attach(Phase::Streaming {
+            stage_bytes: 20_000,
+            routing: None,
+            ports: Ports::default(),
+        })
     }
 
     fn linked(launches: Vec<Launch>) -> Vec<&'static str> {

@@ -159,7 +159,9 @@ pub(super) fn add(cases: &mut Cases) {
     for (name, decoder) in cases.pick(&[plain, experts], &others) {
         decoder.add_case(cases, format!("deterministic/{name}"), Steps::Deterministic);
     }
-    cases.push("model/norm-between-matmuls".into(), None, Compound, Box::new(norm_between_matmuls)).steps(Steps::Varied);
+    cases
+        .push("model/norm-between-matmuls".into(), None, Compound, Box::new(norm_between_matmuls))
+        .steps(Steps::Varied);
 }
 
 /// A backend may split such a norm between the matmuls. The result is not rounded, so it shows even the last bit of

@@ -6,7 +6,9 @@ use celer_core::{Call, Query, Support, require};
 
 use crate::launch::{MAX_THREADS, block_threads};
 use crate::provider::NAME;
-use crate::{Address, Builder, KernelSource, Launcher, RowsArg, WARP_SIZE, kernel_file, kernel_struct, provide};
+use crate::{
+    Address, Builder, KernelSource, Launcher, RowsArg, WARP_SIZE, kernel_file, kernel_struct, provide,
+};
 
 provide!(ops::ROUTE, NAME, build, 0, supports);
 
