@@ -173,8 +173,7 @@ fn tile_tokens(typical_items: usize) -> usize {
 fn possible_k_parts(problem: &Problem) -> Vec<usize> {
     let mut possible = vec![1];
     if !problem.is_stack() {
-        // Clusters of seven often fit the GPU in one wave where clusters of eight don't.
-        let more: &[usize] = if problem.hopper { &[2, 4, 7, 8] } else { &[2, 4] };
+        let more: &[usize] = if problem.hopper { &[2, 4, 8] } else { &[2, 4] };
         possible.extend(more.iter().filter(|&parts| parts * MIN_PART_K_TILES <= problem.k_tiles()));
     }
     possible
