@@ -81,8 +81,7 @@ DEVICE void cp_async_wait() {
 }
 
 // Named barriers, of which a block has 16. `__syncthreads` uses barrier 0, `sync_first_threads` those that
-// follow it, and the megakernel the last three. A warp must arrive as one. Where only some lanes have just
-// made a store, racecheck knows that it does only from the `__syncwarp`.
+// follow it, and the megakernel the last three. A warp must arrive as one.
 //
 // https://docs.nvidia.com/cuda/parallel-thread-execution/#parallel-synchronization-and-communication-instructions-bar
 

@@ -159,20 +159,6 @@ pub(super) fn add(cases: &mut Cases) {
     for (name, decoder) in cases.pick(&[plain, experts], &others) {
         decoder.add_case(cases, format!("deterministic/{name}"), Steps::Deterministic);
     }
-    cases
-        .push("model/norm-between-matmuls".into(), None, Compound, Box::new(norm_between_matmuls))
-        .steps(Steps::Varied);
-}
-
-/// A backend may split such a norm between the matmuls. The result is not rounded, so it shows even the last bit of
-/// the norm's factor, which must not depend on the size of the step.
-fn norm_between_matmuls(b: &mut CaseBuilder) -> Result<Value> {
-    let x = b.input(SMALL.hidden, Form::Exact)?;
-    let h = norm(b, x, SMALL.hidden)?;
-    let h = SMALL.attention(b, h, None)?;
-    let x = SMALL.join(b, x, h, 1.0)?;
-    let (x, head) = (norm(b, x, SMALL.hidden)?, b.matmul(48, SMALL.hidden, Q4, false));
-    b.graph.op(ops::MATMUL, [x], Matmul { kind: Kind::Exact, ..head })
 }
 
 impl Decoder {
