@@ -70,15 +70,6 @@ struct ForwardedCopy {
     }
 
 private:
-    DEVICE static uint4 poll(const u8* from) {
-        uint4 seen;
-        asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(seen.x), "=r"(seen.y), "=r"(seen.z), "=r"(seen.w)
-                     : "l"(from)
-                     : "memory");
-        return seen;
-    }
-
     // This is zero once all eight values have arrived. Only a zero gains its high bit by being decremented.
     DEVICE static u32 missing_values(uint4 seen) {
         const auto gained_bits = [](u32 pair) { return (pair - 0x00010001) & ~pair; };

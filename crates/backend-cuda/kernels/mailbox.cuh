@@ -28,15 +28,6 @@ struct Mailbox {
         __stcg(&words, encode(values));
     }
 
-    DEVICE uint4 poll() const {
-        uint4 seen;
-        asm volatile("ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(seen.x), "=r"(seen.y), "=r"(seen.z), "=r"(seen.w)
-                     : "l"(this)
-                     : "memory");
-        return seen;
-    }
-
     DEVICE void clear() {
         words = {};
     }
@@ -51,7 +42,7 @@ DEVICE void receive(Mailbox* first, int stride, int count, float4 absent, float4
         uint4 seen[N];
 #pragma unroll
         for (int i = 0; i < N; i++) {
-            seen[i] = i < count ? first[i * stride].poll() : Mailbox::encode(absent);
+            seen[i] = i < count ? poll(first + i * stride) : Mailbox::encode(absent);
         }
         all_arrived = true;
 #pragma unroll

@@ -49,6 +49,16 @@ DEVICE float fast_exp2(float x) {
     return x;
 }
 
+// Reads 16 bytes of global memory that another block may be writing, and never takes them from the L1 cache.
+DEVICE uint4 poll(const void* from) {
+    uint4 seen;
+    asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(seen.x), "=r"(seen.y), "=r"(seen.z), "=r"(seen.w)
+                 : "l"(from)
+                 : "memory");
+    return seen;
+}
+
 // Asynchronous copies from global to shared memory. A thread commits the copies that it has started as a
 // group, and later waits for its groups in order.
 
