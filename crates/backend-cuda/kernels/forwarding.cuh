@@ -15,8 +15,6 @@
 #define FORWARDING_CUH
 #include "ptx.cuh"
 
-constexpr int FORWARDING_BUFFERS = 3;
-
 // Where the forwarded copy of a value lies. It has the value's own layout, and its functions take addresses
 // in the value itself.
 struct ForwardedCopy {

@@ -35,7 +35,7 @@
 // A variant is a phase's source with one set of macros, and many phases share each. The host puts the
 // variants before this file, each in a namespace of its own, and lists their types as `Variants`.
 //
-// Defines: those of phase.cuh; MAX_PHASES; FORWARDING_BUFFER_BYTES.
+// Defines: those of phase.cuh; MAX_PHASES; FORWARDING_BUFFERS and FORWARDING_BUFFER_BYTES.
 
 HOST_STRUCT(SharedLayout);
 

@@ -98,7 +98,8 @@ struct Pipeline {
     // Calls `fill` with the address of this consumer warp's forwarded stage, and marks its inputs full.
     template <class Fill>
     DEVICE void fill_forwarded_stage(Fill fill) const {
-        const int stage = cursor.plus(warp_id(), stage_count).stage;
+        int stage = cursor.stage + warp_id();
+        if (stage >= stage_count) stage -= stage_count;
         fill(stages + stage * stage_bytes);
         ring.commit_stores(stage);
     }

@@ -29,12 +29,6 @@ struct RingCursor {
             parity ^= 1;
         }
     }
-
-    // The position that is this many stages further on, which may be once round at most.
-    DEVICE RingCursor plus(int stages, int stage_count) const {
-        const bool wraps = stage + stages >= stage_count;
-        return {stage + stages - wraps * stage_count, parity ^ wraps};
-    }
 };
 
 enum StagePart { WEIGHTS, INPUTS };

@@ -16,8 +16,8 @@ KERNEL(MAX_THREADS) fused_moe_down(FusedMoeDownArgs args) {
     const int features = args.y.width;
 
     float total = 0;
-    for (int slot = 0; slot < slots.count; slot++) {
-        const int item = row * slots.count + slot;
+    for (int slot = 0; slot < SLOTS; slot++) {
+        const int item = row * SLOTS + slot;
         const int expert = slots.matrix(item);
         RowPairDots dots = {};
         dots.inputs[0] = slots.input(args.x, item);

@@ -17,11 +17,11 @@ KERNEL(THREADS) group_by_expert(GroupByExpertArgs args) {
     for (int row = threadIdx.x; row < args.work.rows; row += blockDim.x) {
         // A router never gives a row the same expert twice, so the first match is the only one.
         int slot = 0;
-        while (slot < slots.count && slots.ids[row][slot] != expert)
+        while (slot < SLOTS && slots.ids[row][slot] != expert)
             slot++;
-        if (slot < slots.count) {
+        if (slot < SLOTS) {
             const u32 index = atomicAdd(&count, 1);
-            args.work.expert_item(expert, index) = row * slots.count + slot;
+            args.work.expert_item(expert, index) = row * SLOTS + slot;
         }
     }
     __syncthreads();

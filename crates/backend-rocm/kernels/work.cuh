@@ -32,7 +32,7 @@ struct Work {
     }
 
     DEVICE int item(const Slots& slots, int index) const {
-        return BY_EXPERT ? expert_item(blockIdx.z, index) : index * slots.count + blockIdx.z;
+        return BY_EXPERT ? expert_item(blockIdx.z, index) : index * SLOTS + blockIdx.z;
     }
 
     // The matrix of the stack that an item of the batch is multiplied by.

@@ -64,9 +64,7 @@ DEVICE u32 key_of(u64 candidate) {
     return candidate >> WORD_BITS;
 }
 DEVICE float score_of(u64 candidate) {
-    constexpr u32 SIGN = 0x80000000u;
-    const u32 key = key_of(candidate);
-    return __uint_as_float(key & SIGN ? key & ~SIGN : ~key);
+    return sorted_value(key_of(candidate));
 }
 
 DEVICE u64 best_in_warp(u64 best) {

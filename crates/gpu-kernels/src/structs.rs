@@ -68,8 +68,6 @@ kernel_struct! {
     pub struct SlotsArg as Slots {
         /// The expert of each slot, if the stack is of experts.
         pub ids: RowsArg as "Rows<u32>",
-        /// The slots in a row.
-        pub count: i32,
         /// Elements from one slot's input to the next, or zero if they share one input.
         pub x_step: i32,
     }

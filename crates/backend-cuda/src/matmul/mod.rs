@@ -63,7 +63,7 @@ fn launch_phase(
         out.push(inputs::gather(problem, rows, Address::NULL, x));
         // Each item now has a row of its own, so the items of one input row lie side by side.
         slots.x_step = x.width as i32;
-        x.stride *= slots.count as usize;
+        x.stride *= problem.operands.slot_count;
     }
     if rows <= gemv::MAX_ROWS && !problem.is_stack() {
         out.push(gemv::launch(problem, rows, x));

@@ -54,7 +54,7 @@ impl Problem {
 
     /// The items in this many rows. An item is a pair of a row and a slot, such as a token and one of its experts.
     pub(super) fn items(&self, rows: usize) -> usize {
-        rows * self.operands.slots.count as usize
+        rows * self.operands.slot_count
     }
 
     /// Whether the input is already what the kernels copy: aligned bf16, in whole tiles.

@@ -50,7 +50,7 @@ pub(super) fn describe(
     forwarding_buffers: Address,
 ) -> Result<Vec<PhaseDescriptor>> {
     let times = Vec::from_iter((0..phases.len()).map(|index| routing_time(phases, index)));
-    let ports = Vec::from_iter((0..phases.len()).map(|index| usable_ports(phases, index)));
+    let ports = Vec::from_iter((0..phases.len()).map(|index| usable_ports(phases, index, times[index])));
     let links = forwarding::links(&ports, forwarding_buffers);
 
     let (mut routing_parity, mut prefetch_parity) = (0, 0);
@@ -74,10 +74,10 @@ pub(super) fn describe(
     Ok(descriptors)
 }
 
-fn usable_ports(phases: &[PhaseLaunch], index: usize) -> Ports {
+fn usable_ports(phases: &[PhaseLaunch], index: usize, time: RoutingTime) -> Ports {
     let phase = phases[index].phase;
     // A phase that has yet to route doesn't know which of its inputs it needs.
-    let must_route = routing_time(phases, index) != RoutingTime::Never;
+    let must_route = time != RoutingTime::Never;
     // Attention uses its mailboxes ahead of the barrier, and all attentions share those.
     let shares_mailboxes = phase.prefetches() && index > 0 && phases[index - 1].phase.prefetches();
     let ports = phases[index].ports();

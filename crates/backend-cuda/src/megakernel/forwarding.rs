@@ -3,8 +3,8 @@
 use celer_core::DType;
 use celer_gpu_kernels::{Address, Tensor, kernel_struct};
 
-/// As many as forwarding.cuh has.
-const BUFFERS: usize = 3;
+/// While one is being sent to, another is being received from and a third is being cleared.
+pub(super) const BUFFERS: usize = 3;
 /// A larger value belongs to a long phase, to which the barrier matters little.
 pub(super) const BUFFER_BYTES: usize = 1 << 20;
 /// The zeroed memory that a program needs.

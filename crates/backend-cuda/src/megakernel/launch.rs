@@ -87,6 +87,7 @@ impl Megakernel {
             .define("CONSUMER_WARPS", CONSUMER_WARPS)
             .define("MAX_PHASES", capacity)
             .define("MAX_STAGES", MAX_STAGES)
+            .define("FORWARDING_BUFFERS", forwarding::BUFFERS)
             .define("FORWARDING_BUFFER_BYTES", forwarding::BUFFER_BYTES)
             .declare::<GridBarrier>()
             .declare::<PhaseDescriptor>()

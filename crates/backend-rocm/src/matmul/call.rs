@@ -27,7 +27,7 @@ impl MatmulCall {
 
     /// The matrices that each row is multiplied by.
     pub(super) fn slots(&self) -> usize {
-        self.operands.slots.count as usize
+        self.operands.slot_count
     }
 
     pub(super) fn has_experts(&self) -> bool {

@@ -59,6 +59,8 @@ pub struct Operands {
     pub matrix: TiledMatrix,
     pub x: Tensor,
     pub slots: SlotsArg,
+    /// The slots in a row, which kernels know as `SLOTS`.
+    pub slot_count: usize,
     pub epilogue: EpilogueArg,
 }
 
@@ -82,7 +84,7 @@ impl Operands {
         let squares = optional(inputs.squares);
         let [y, gained, next_squares] = builder.tensors(outputs);
 
-        let (slots, matrices) = match matmul.stack {
+        let (slot_count, matrices) = match matmul.stack {
             Stack::One => (1, 1),
             Stack::PerHead(heads) => (heads, heads),
             Stack::PerExpert(experts) => (ids.width, experts),
@@ -92,7 +94,7 @@ impl Operands {
         let kernel = matrix
             .kernel(kernel_file!("matmul.cu"), "matmul")
             .define("STACK", stack_name(matmul.stack))
-            .define("SLOTS", slots)
+            .define("SLOTS", slot_count)
             .define("X", x.dtype)
             .define("Y", y.dtype)
             .define("R", residual.dtype)
@@ -117,8 +119,8 @@ impl Operands {
             factor: matmul.epilogue.residual.unwrap_or(0.0),
             features: matrix.rows as i32,
         };
-        let slots = SlotsArg { ids: ids.arg(), count: slots as i32, x_step: x_step as i32 };
-        Ok(Self { matmul, kernel, matrix, x, slots, epilogue })
+        let slots = SlotsArg { ids: ids.arg(), x_step: x_step as i32 };
+        Ok(Self { matmul, kernel, matrix, x, slots, slot_count, epilogue })
     }
 
     /// The portable kernel's launch for a step of this many rows.
@@ -126,7 +128,7 @@ impl Operands {
         let &Self { matmul, matrix, x, slots, epilogue, .. } = self;
         // In a stack, neighbouring items have different matrices.
         let block_items = if matmul.stack == Stack::One { BLOCK_ROWS } else { 1 };
-        let items = rows * slots.count as usize;
+        let items = rows * self.slot_count;
         let blocks = matrix.tile_rows() * items.div_ceil(block_items);
         let kernel = self.kernel.clone().define("ITEMS", block_items).define("WARPS", WARPS);
         let args = MatmulArgs {
