@@ -87,7 +87,7 @@ struct BlockItems {
 
     // An index past the end repeats the last item, whose results are not stored again.
     DEVICE int item(const GemmArgs& args, int index) const {
-        return args.work.item(args.slots, min(first + index, batch_end - 1));
+        return args.work.item(min(first + index, batch_end - 1));
     }
 };
 

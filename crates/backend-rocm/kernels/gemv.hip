@@ -25,7 +25,7 @@ KERNEL(MAX_THREADS) NAME(GemvArgs args) {
         const int count = min(MAX_ITEMS, end - first);
         const int matrix = work.matrix(slots, first);
         // An input past the end repeats the last item, and is never stored.
-        const auto item_of = [&](int input) { return work.item(slots, first + min(input, count - 1)); };
+        const auto item_of = [&](int input) { return work.item(first + min(input, count - 1)); };
 
         RowPairDots dots = {};
 #pragma unroll

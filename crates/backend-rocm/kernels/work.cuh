@@ -31,12 +31,12 @@ struct Work {
         return BY_EXPERT ? expert_count(blockIdx.z) : rows;
     }
 
-    DEVICE int item(const Slots& slots, int index) const {
+    DEVICE int item(int index) const {
         return BY_EXPERT ? expert_item(blockIdx.z, index) : index * SLOTS + blockIdx.z;
     }
 
     // The matrix of the stack that an item of the batch is multiplied by.
     DEVICE int matrix(const Slots& slots, int index) const {
-        return BY_EXPERT ? blockIdx.z : slots.matrix(item(slots, index));
+        return BY_EXPERT ? blockIdx.z : slots.matrix(item(index));
     }
 };
