@@ -27,8 +27,10 @@ pub(crate) type Names = BTreeSet<String>;
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
 const TEMPLATES: [&str; 3] = ["chat_template.jinja", "chat_template.json", "tokenizer_config.json"];
+/// Mistral's tokenizer, which also settles the chat template and the tokens that it prints.
+const TEKKEN: &str = "tekken.json";
 /// Best first.
-const TOKENIZERS: [&str; 2] = ["tokenizer.json", "tokenizer.model"];
+const TOKENIZERS: [&str; 3] = ["tokenizer.json", "tokenizer.model", TEKKEN];
 
 impl Files {
     /// The files wanted other than weights. Those that [`Self::lacking`] looks for come after their
@@ -39,9 +41,10 @@ impl Files {
             names.extend(["special_tokens_map.json", "additional_chat_templates/tool_use.jinja"]);
             names.extend(TEMPLATES);
         }
-        if self >= Self::Tokenizer {
+        let tokenizer = TOKENIZERS.into_iter().find(|name| listed.contains(*name));
+        if self >= Self::Tokenizer || (self == Self::Template && tokenizer == Some(TEKKEN)) {
             names.push("added_tokens.json");
-            names.extend(TOKENIZERS.into_iter().find(|name| listed.contains(*name)));
+            names.extend(tokenizer);
         }
         if self == Self::Model {
             names.push(INDEX);
@@ -75,7 +78,7 @@ impl Files {
         let has_any = |names: &[&str]| names.iter().any(|name| folder.join(name).is_file());
         match self {
             Self::Config | Self::Model if !has_any(&[CONFIG]) => Some(CONFIG),
-            Self::Template if !has_any(&TEMPLATES) => Some("its chat template"),
+            Self::Template if !has_any(&TEMPLATES) && !has_any(&[TEKKEN]) => Some("its chat template"),
             Self::Tokenizer | Self::Model if !has_any(&TOKENIZERS) => Some("its tokenizer"),
             Self::Model if !has_weights(folder) => Some("some of its weights"),
             _ => None,

@@ -2,6 +2,7 @@
 
 pub mod families;
 pub mod published;
+pub mod tekken;
 
 use std::path::{Path, PathBuf};
 

@@ -6,6 +6,8 @@ use anyhow::Result;
 use serde_json::{Map, Value};
 
 use crate::files::read_object;
+use crate::format::Format;
+use crate::tekken;
 
 /// The settings that a tokenizer and a chat template share.
 pub struct TokenizerConfig(Map<String, Value>);
@@ -25,6 +27,7 @@ impl TokenizerConfig {
         let class_defaults: &[_] = match config.class() {
             "LlamaTokenizer" => &[("bos_token", "<s>"), ("eos_token", "</s>"), ("unk_token", "<unk>")],
             "GemmaTokenizer" => &[("bos_token", "<bos>"), ("eos_token", "<eos>"), ("unk_token", "<unk>")],
+            _ if Format::of(dir) == Some(Format::Tekken) => &tekken::NAMED_TOKENS,
             _ => &[],
         };
         for &(name, token) in class_defaults {

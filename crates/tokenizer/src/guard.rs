@@ -25,7 +25,7 @@ impl Controls {
     /// Every special token, and each other added token that is markup: many families flag neither their
     /// roles nor their tool tags as special, but the template spells those.
     pub fn new(tokenizer: &Tokenizer, markup: &str) -> Result<Self> {
-        let is_markup = |text: &str| text.contains(['<', '[', '|']) && markup.contains(text);
+        let is_markup = |text: &str| text.contains(['<', '[', '|', '｜']) && markup.contains(text);
         let mut tokens: Vec<_> = tokenizer.added_tokens().collect();
         tokens.retain(|&(id, text)| {
             text.chars().nth(1).is_some() && (tokenizer.is_special(id) || is_markup(text))

@@ -21,13 +21,16 @@
 mod added;
 mod config;
 pub mod files;
+mod format;
 mod guard;
 mod marked;
 mod proto;
+mod recipe;
 pub mod scan;
 mod sentencepiece;
 mod stop;
 mod stream;
+pub mod tekken;
 mod tokenizer;
 mod vocabulary;
 mod windows;

@@ -11,13 +11,11 @@ use tokenizers::{AddedToken, Result, Tokenizer};
 
 use crate::config::TokenizerConfig;
 use crate::proto::{Model, ModelType, PieceKind};
+use crate::recipe::{MAX_PIECE_BYTES, Merge, around, splits};
 
 /// Families for which transformers overrules a config that names the Llama class.
 const NOT_LLAMA: [&str; 8] =
     ["mistral", "mixtral", "phi3", "phimoe", "granite", "granitemoe", "qwen2", "iquestcoder"];
-
-/// Finding a piece's merges takes time in the square of its length.
-const MAX_PIECE_BYTES: usize = 512;
 
 /// Also brings `declared` in line with the model, ready to be added to the result.
 pub(crate) fn convert(
@@ -147,29 +145,6 @@ fn own_recipe(model: &Model, declared: &BTreeMap<u32, AddedToken>, legacy: bool)
     }))
 }
 
-/// A piece's id, and two pieces that join into it.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Merge<'a> {
-    id: usize,
-    left: &'a str,
-    right: &'a str,
-}
-
-/// SentencePiece stores no merges: any two pieces that spell a third are one.
-fn splits<'a>(names: &[&'a str], merges: impl Fn(usize) -> bool) -> Vec<Merge<'a>> {
-    let ids: HashMap<&str, usize> = names.iter().copied().zip(0..).filter(|&(_, id)| merges(id)).collect();
-    let mut found = Vec::new();
-    for (name, &id) in &ids {
-        for (at, _) in name.char_indices() {
-            let (left, right) = name.split_at(at);
-            if ids.contains_key(left) && ids.contains_key(right) {
-                found.push(Merge { id, left, right });
-            }
-        }
-    }
-    found
-}
-
 fn bpe(
     names: &[&str],
     merges: &[Merge],
@@ -201,17 +176,6 @@ fn decoder(byte_fallback: bool, strip_space: bool) -> Value {
         steps.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
     }
     json!({"type": "Sequence", "decoders": steps})
-}
-
-/// The post-processor that puts these tokens around a raw prompt.
-fn around(before: Option<(&str, usize)>, after: Option<(&str, usize)>) -> Value {
-    let special = |(token, _)| json!({"SpecialToken": {"id": token, "type_id": 0}});
-    let text = json!({"Sequence": {"id": "A", "type_id": 0}});
-    let single: Vec<_> =
-        [before.map(special), Some(text), after.map(special)].into_iter().flatten().collect();
-    let entry = |(token, id)| (token, json!({"id": token, "ids": [id], "tokens": [token]}));
-    let tokens: HashMap<_, _> = before.into_iter().chain(after).map(entry).collect();
-    json!({"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": tokens})
 }
 
 /// The map is a trie, in blocks of 256 units, and then the texts that its leaves point into. The library follows its

@@ -4,15 +4,16 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use tokenizers::{Encoding, Token};
 
 use crate::config::TokenizerConfig;
 use crate::files::{contain, read_bytes, read_object, read_text};
+use crate::format::Format;
 use crate::guard::Controls;
 use crate::stream::Detokenizer;
 use crate::vocabulary::{Kind, Vocabulary};
-use crate::{added, sentencepiece, windows};
+use crate::{added, sentencepiece, tekken, windows};
 
 /// Tokens that end a turn in some family. Published configs often leave them out of their end tokens.
 const TURN_ENDERS: [&str; 9] = [
@@ -40,31 +41,37 @@ struct Shared {
 }
 
 impl Tokenizer {
-    /// Loads a model folder's `tokenizer.json`, or else its SentencePiece `tokenizer.model`.
+    /// Loads the first that a model's folder has of `tokenizer.json`, SentencePiece's `tokenizer.model` and
+    /// Mistral's `tekken.json`.
     pub fn load(dir: impl AsRef<Path>) -> Result<Self> {
         let dir = dir.as_ref();
         let config = TokenizerConfig::load(dir)?;
         let mut declared = added::declared(dir, &config)?;
-        let json = dir.join("tokenizer.json");
-        let model = dir.join("tokenizer.model");
-        let (path, encoder) = if let Some(text) = read_text(&json)? {
-            (json, contain("tokenizer.json", || text.parse())?)
-        } else if let Some(bytes) = read_bytes(&model)? {
-            let family = read_object(&dir.join("config.json"))?.remove("model_type").unwrap_or_default();
-            (
-                model,
-                sentencepiece::convert(&bytes, family.as_str().unwrap_or_default(), &config, &mut declared),
-            )
-        } else {
-            bail!(
-                "{} has no tokenizer.json or tokenizer.model; copy them from the original model",
+        let format = Format::of(dir).with_context(|| {
+            format!(
+                "{} has no tokenizer.json, tokenizer.model or tekken.json; copy one from the original model",
                 dir.display()
-            );
+            )
+        })?;
+        let path = dir.join(format.file_name());
+        let library_error = |error: tokenizers::Error| anyhow!(error);
+        let encoder = match format {
+            Format::Json => {
+                let text = read_text(&path)?.unwrap_or_default();
+                contain(format.file_name(), || text.parse())?.map_err(library_error)
+            }
+            Format::SentencePiece => {
+                let bytes = read_bytes(&path)?.unwrap_or_default();
+                let family = read_object(&dir.join("config.json"))?.remove("model_type").unwrap_or_default();
+                sentencepiece::convert(&bytes, family.as_str().unwrap_or_default(), &config, &mut declared)
+                    .map_err(library_error)
+            }
+            Format::Tekken => tekken::convert(&read_text(&path)?.unwrap_or_default(), &config),
         };
-        let encoder = encoder
-            .and_then(|mut encoder| added::complete(&mut encoder, &declared, &config).map(|()| encoder));
-        let tokenizer =
-            encoder.map_err(|error| anyhow!(error)).and_then(|encoder| Self::new(encoder, &config));
+        let tokenizer = encoder.and_then(|mut encoder| {
+            added::complete(&mut encoder, &declared, &config).map_err(library_error)?;
+            Self::new(encoder, &config)
+        });
         tokenizer.with_context(|| format!("cannot load the tokenizer {}", path.display()))
     }
 

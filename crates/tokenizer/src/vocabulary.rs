@@ -3,6 +3,7 @@
 use anyhow::{Result, bail, ensure};
 use serde_json::Value;
 use tokenizers::Model;
+use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
 /// Far above any published vocabulary; it keeps one absurd id from sizing the table.
 const MAX_TOKENS: usize = 1 << 22;
@@ -131,6 +132,17 @@ impl Decoder {
 fn fallback_byte(spelling: &str) -> Option<u8> {
     let hex = spelling.strip_prefix("<0x")?.strip_suffix('>').filter(|hex| hex.len() == 2)?;
     u8::from_str_radix(hex, 16).ok()
+}
+
+/// The letter that stands for each byte in a byte-level vocabulary.
+pub(crate) fn byte_letters() -> [char; 256] {
+    let mut letters = ['\0'; 256];
+    for letter in ByteLevel::alphabet() {
+        if let Some(byte) = byte_of(letter) {
+            letters[usize::from(byte)] = letter;
+        }
+    }
+    letters
 }
 
 /// GPT-2's alphabet: printable bytes stand for themselves, and the others follow in order from U+0100.

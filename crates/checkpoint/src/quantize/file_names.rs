@@ -5,7 +5,7 @@ use crate::files::INDEX;
 pub(super) const CONFIG: &str = "config.json";
 
 /// How the names start of the files that are copied as they are.
-const COMPANIONS: [&str; 10] = [
+const COMPANIONS: [&str; 11] = [
     "LICENSE",
     "NOTICE",
     "added_tokens.json",
@@ -13,6 +13,7 @@ const COMPANIONS: [&str; 10] = [
     "generation_config.json",
     "merges.txt",
     "special_tokens_map.json",
+    "tekken.json",
     "tiktoken.model",
     "tokenizer",
     "vocab.json",

@@ -15,7 +15,8 @@ fn assert_has_weights(mock: &Mock) {
 
 #[test]
 fn each_job_fetches_only_its_files() {
-    let litter = ["README.md", "pytorch_model.bin", "tokenizer.model", "consolidated.safetensors"];
+    let litter =
+        ["README.md", "pytorch_model.bin", "tokenizer.model", "tekken.json", "consolidated.safetensors"];
     let nested = ["original/model.safetensors", "../model.safetensors", "._model.safetensors"];
     let mock = Mock::new(&[&MODEL[..], &litter, &nested, &["chat_template.jinja"]].concat());
     let mut expected = Vec::new();
@@ -31,6 +32,19 @@ fn each_job_fetches_only_its_files() {
     }
     let downloads = mock.take_log().into_iter().filter(|line| line.starts_with("GET /owner"));
     assert_eq!(downloads.count(), expected.len());
+}
+
+#[test]
+fn a_tekken_file_serves_as_both_tokenizer_and_template() {
+    let mut mock = Mock::new(&["config.json", WEIGHTS, "tekken.json"]);
+    assert_eq!(names_in(&mock.hub().resolve(REPO, Files::Config).unwrap()), ["config.json"]);
+    assert_eq!(names_in(&mock.hub().resolve(REPO, Files::Template).unwrap()), ["config.json", "tekken.json"]);
+    let snapshot = mock.hub().pull(REPO).unwrap();
+
+    mock.settings.offline = true;
+    for files in [Files::Template, Files::Tokenizer, Files::Model] {
+        assert_eq!(mock.hub().resolve(REPO, files).unwrap(), snapshot);
+    }
 }
 
 #[test]

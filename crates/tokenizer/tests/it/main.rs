@@ -1,4 +1,5 @@
 //! The tokenizer crate, through its public API.
 
+mod tekken;
 mod tokenizer;
 mod windows;
