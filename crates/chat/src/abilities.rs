@@ -10,6 +10,8 @@ use serde_json::json;
 
 const SYSTEM: &str = "probe_system";
 const LATER: &str = "probe_later";
+/// [`RESULT`] as a JSON string, with one of its letters escaped.
+const ESCAPED_RESULT: &str = r#""\u0070robe_result""#;
 
 #[derive(Clone)]
 pub(crate) struct TemplateAbilities {
@@ -34,6 +36,8 @@ pub(crate) struct TemplateAbilities {
     pub(crate) orphan_results: bool,
     /// A call may have a second result.
     pub(crate) extra_results: bool,
+    /// It parses a result that is JSON, and writes it out again without its escapes.
+    pub(crate) unescapes_results: bool,
     /// How it ends a prompt when it opens the reasoning.
     pub(crate) open_invitation: String,
 }
@@ -91,7 +95,9 @@ impl TemplateAbilities {
         ) && (!results || keeps_start(probe, &round, later("system")));
         let shows_preamble = |turn: Message, more: &[Message]| {
             let prompt = probe.render(&[&[question(), with_answer(turn), result.clone()], more].concat());
-            prompt.contains(ANSWER) && prompt.contains(VALUES[0])
+            // Gemma 4's template shows it after the results, as an answer that ends the turn.
+            let is_answer = in_order(&prompt, &[RESULT, ANSWER]);
+            prompt.contains(ANSWER) && prompt.contains(VALUES[0]) && !is_answer
         };
         let both = probe.caller(&[json!({KEYS[0]: VALUES[0]}), json!({KEYS[0]: VALUES[1]})]);
         Self {
@@ -121,11 +127,16 @@ impl TemplateAbilities {
             preambles: Preambles {
                 alone: shows_preamble(caller.clone(), &[]),
                 beside_reasoning: shows_preamble(with_reasoning(caller.clone()), &[]),
-                after_answer: shows_preamble(caller, &[later("assistant"), question()]),
+                after_answer: shows_preamble(caller.clone(), &[later("assistant"), question()]),
             },
             results,
             orphan_results: !calls || shows(probe, &[question(), answer(), result.clone()], &[RESULT]),
             extra_results: keeps_start(probe, &round, probe.result(0, LATER)),
+            unescapes_results: shows(
+                probe,
+                &[question(), caller, probe.result(0, ESCAPED_RESULT)],
+                &[RESULT],
+            ),
             open_invitation: open_invitation(&invitation, &found.dialect.frame),
         }
     }

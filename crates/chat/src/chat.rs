@@ -97,6 +97,9 @@ impl Chat {
             Some(last) if request.continues() => Some(last.text().to_owned()),
             _ => None,
         };
+        if self.abilities.unescapes_results {
+            normalize::unescape_results(&mut request.messages, &mut stand_ins)?;
+        }
         let guard =
             guard::protect(&self.controls, &mut request, &[&frame.reasoning_open, &frame.reasoning_close])?;
         let size = JsonSize::of(&request);

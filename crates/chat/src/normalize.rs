@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use celer_allowance::JsonSize;
 use celer_template::{ChatRequest, Message};
 use celer_tools::{Tool, parse_literal};
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use crate::stand_ins::StandIns;
@@ -85,6 +86,20 @@ fn normalize_call(call: &Value, default_id: String, stand_ins: &mut StandIns) ->
     };
     let id = call["id"].as_str().map_or(default_id, str::to_owned);
     Ok(json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}))
+}
+
+/// Writes each result that is JSON with no needless escapes. These could hide a control token's spelling from the
+/// guard, for a template that parses results to bring out later.
+pub(crate) fn unescape_results(messages: &mut [Message], stand_ins: &mut StandIns) -> Result<()> {
+    let is_json = |text: &str| serde_json::from_str::<IgnoredAny>(text).is_ok();
+    for result in messages.iter_mut().filter(|message| message.role() == "tool" && is_json(message.text())) {
+        let json = stand_ins.for_long_numbers(result.text());
+        celer_allowance::spend(JsonSize::of_text(json.as_bytes()).parsed())?;
+        if let Ok(value) = serde_json::from_str::<Value>(&json) {
+            result.set("content", value.to_string());
+        }
+    }
+    Ok(())
 }
 
 /// Gives each result the id and the name of its call, which is the next unanswered one unless it says.

@@ -60,7 +60,7 @@ impl StandIns {
         })
     }
 
-    /// Replaces the numbers in compact JSON that have more digits than 64 bits hold.
+    /// Replaces the numbers in valid JSON that have more digits than 64 bits hold.
     pub(crate) fn for_long_numbers(&mut self, json: &str) -> String {
         const SAFE_LENGTH: usize = 16;
         let mut replaced = String::new();
@@ -102,7 +102,7 @@ impl StandIns {
     }
 }
 
-/// The length of the string or the number that compact JSON starts with.
+/// The length of the string or the number that valid JSON starts with.
 fn token_length(json: &str) -> usize {
     let mut values = serde_json::Deserializer::from_str(json).into_iter::<serde::de::IgnoredAny>();
     values.next();

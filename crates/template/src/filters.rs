@@ -22,6 +22,8 @@ pub(crate) fn install(env: &mut Environment) {
         minijinja::formatting::format(FormatStyle::Printf, text, &args)
     });
     env.add_filter("tojson", json::tojson);
+    // transformers has no such filter. It is for the built-in template.
+    env.add_filter("json_or_text", json::json_or_text);
     env.add_filter("join", join);
     env.add_filter("truncate", truncate);
     env.add_filter("reverse", |state: &mut State, value: &Value| {

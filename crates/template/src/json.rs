@@ -1,8 +1,10 @@
-//! transformers' `tojson` filter, which is Python's `json.dumps`.
+//! transformers' `tojson` filter, which is Python's `json.dumps`, and a filter that reads JSON.
 
-use minijinja::value::{Rest, ValueKind, ValueOrKwargs};
+use celer_allowance::JsonSize;
+use minijinja::value::{Rest, Serde, ValueKind, ValueOrKwargs};
 use minijinja::{Error, State, Value};
 
+use crate::budget::pay;
 use crate::builtins::bind;
 use crate::jinja::invalid;
 use crate::repr::{Text, as_float, children, float_repr};
@@ -42,6 +44,13 @@ pub(crate) fn tojson(state: &State, value: &Value, args: Rest<ValueOrKwargs>) ->
     let mut text = Text::new(state);
     style.write(&mut text, value, 0)?;
     Ok(text.out)
+}
+
+/// The value that a text spells in JSON, or else the text itself.
+pub(crate) fn json_or_text(state: &State, value: Value) -> Result<Value, Error> {
+    let Some(text) = value.as_str() else { return Ok(value) };
+    pay(state, 2, JsonSize::of_text(text.as_bytes()).parsed())?;
+    Ok(serde_json::from_str::<serde_json::Value>(text).map_or(value, |parsed| Serde(parsed).into()))
 }
 
 impl Style {

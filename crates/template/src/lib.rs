@@ -20,6 +20,7 @@ mod operators;
 mod repr;
 mod request;
 mod source;
+mod tekken;
 mod template;
 
 pub use jinja::OverBudget;

@@ -7,9 +7,8 @@ use std::str::FromStr;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value};
 
-use crate::jinja;
 use crate::request::REASONING_FIELDS;
-use crate::{ChatRequest, Message};
+use crate::{ChatRequest, Message, jinja, tekken};
 use celer_tokenizer::TokenizerConfig;
 use celer_tokenizer::files::{read_object, read_text};
 
@@ -44,9 +43,17 @@ impl ChatTemplate {
         Self { sources, tokens: Map::new(), date: None, response_template: None }
     }
 
-    /// Loads the template in a model's folder, if it has one. It needs no tokenizer.
+    /// Loads the template in a model's folder, if it has one. A model whose tokenizer is Mistral's `tekken.json`
+    /// otherwise gets the built-in template for that file's version.
     pub fn load(dir: impl AsRef<Path>) -> Result<Option<Self>> {
         let dir = dir.as_ref();
+        match Self::load_own(dir)? {
+            None => Ok(tekken::source(dir)?.map(Self::new)),
+            own => Ok(own),
+        }
+    }
+
+    fn load_own(dir: &Path) -> Result<Option<Self>> {
         ensure!(dir.is_dir(), "{} is not a folder", dir.display());
         let config = TokenizerConfig::load(dir)?;
         let mut sources = BTreeMap::new();
@@ -74,7 +81,7 @@ impl ChatTemplate {
     /// Loads the template that an adapter was saved with, or else its base model's. Special tokens that the adapter
     /// does not name are the base's.
     pub fn load_over(adapter: &Path, base: &Path) -> Result<Option<Self>> {
-        let Some(mut template) = Self::load(adapter)? else { return Self::load(base) };
+        let Some(mut template) = Self::load_own(adapter)? else { return Self::load(base) };
         for (name, token) in TokenizerConfig::load(base)?.named_tokens() {
             template.tokens.entry(name).or_insert_with(|| token.into());
         }

@@ -51,6 +51,15 @@ pub enum IdForm {
 }
 
 impl IdForm {
+    /// Whether a client's id can stay as it is.
+    pub fn takes(self, id: &str) -> bool {
+        match self {
+            Self::Any => true,
+            Self::Short => id.len() == 9 && id.bytes().all(|byte| byte.is_ascii_alphanumeric()),
+            Self::Named => false,
+        }
+    }
+
     /// The id of a conversation's call with this number, unless any will do.
     pub fn id(self, name: &str, number: usize) -> Option<String> {
         match self {

@@ -32,6 +32,9 @@ impl Repair<'_> {
         // Numbering them in order keeps an id the same as the conversation grows.
         let mut recast = HashMap::new();
         let mut recast_id = |id: &Value, name: &Value| {
+            if id.as_str().is_some_and(|id| self.can.form.ids.takes(id)) {
+                return id.clone();
+            }
             let number = recast.len();
             let own = || {
                 self.can

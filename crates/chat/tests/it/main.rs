@@ -4,3 +4,4 @@ mod agents;
 mod bounds;
 mod chat;
 mod published;
+mod tekken;
