@@ -20,13 +20,15 @@ pub struct Frame {
 const KNOWN_MARKS: [(&str, &str); 6] = [
     ("[THINK]", "[/THINK]"),
     ("<seed:think>", "</seed:think>"),
-    ("<|channel>thought", "<channel|>"),
+    CHANNEL_MARKS,
     ("<|inner_prefix|>", "<|inner_suffix|>"),
     ("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),
     USUAL_MARKS,
 ];
 /// Fine-tunes use these without their template saying so.
 const USUAL_MARKS: (&str, &str) = ("<think>", "</think>");
+/// Gemma 4 sometimes writes these again after its answer, with nothing between them, or only the second.
+const CHANNEL_MARKS: (&str, &str) = ("<|channel>thought", "<channel|>");
 /// What Granite 3 puts around an answer that follows reasoning.
 const ANSWER_TAGS: (&str, &str) = ("<response>", "</response>");
 
@@ -42,13 +44,18 @@ impl Frame {
         }
     }
 
-    /// The frame whose marks a template's source spells, or else the usual one.
-    pub(super) fn spelled_in(source: &str) -> Self {
+    /// The frame whose marks a template's source spells, or else the usual one. `tool_round` is what it renders for
+    /// a call and its result.
+    pub(super) fn spelled_in(source: &str, tool_round: &str) -> Self {
         let spells = |&(open, close): &(&str, &str)| source.contains(open) && source.contains(close);
         let (open, close) = KNOWN_MARKS.into_iter().find(spells).unwrap_or(USUAL_MARKS);
         let mut frame =
             Self { reasons: source.contains(open) || source.contains(close), ..Self::new(open, close) };
-        if frame.reasons && spells(&ANSWER_TAGS) {
+        if (open, close) == CHANNEL_MARKS {
+            frame.breaks.extend([open, close].map(String::from));
+        }
+        // MiniMax M2 puts the same tags around a tool's result, and in its answers they are only text.
+        if frame.reasons && spells(&ANSWER_TAGS) && !tool_round.contains(ANSWER_TAGS.0) {
             frame.answer_opens.push(Pattern::new(ANSWER_TAGS.0));
             frame.breaks.push(ANSWER_TAGS.1.into());
         }

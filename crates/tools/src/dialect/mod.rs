@@ -25,7 +25,7 @@ use self::leads::Lead;
 pub(crate) use self::pattern::{ID, NAME, Pattern, Piece};
 pub(crate) use self::syntax::{Arguments, Envelope, Fields, Notation, Padding, Syntax, Wrapper, spaced_json};
 use crate::ReplyEvent;
-use crate::probe::{KEYS, Probe, TOOLS, VALUES, definition, question};
+use crate::probe::{KEYS, Probe, RESULT, TOOLS, VALUES, definition, question};
 use crate::reply::{ParserSetup, ReplyParser};
 use crate::tool::Tool;
 
@@ -63,7 +63,9 @@ impl Dialect {
     /// Finds the dialect of the probe's template.
     pub fn find(probe: &Probe, tokenizer: &Tokenizer) -> Found {
         let source = probe.template.sources();
-        let samples = Samples::new(probe, tokenizer, Frame::spelled_in(&source));
+        let tool_round = probe.after_question(&[probe.caller(&[json!({})]), probe.result(0, RESULT)], false);
+        let spelled = Frame::spelled_in(&source, &tool_round.unwrap_or_default());
+        let samples = Samples::new(probe, tokenizer, spelled);
         let evidence = source + &probe.render(&[question()]);
         let own = Self::of_template(&samples, &evidence);
         let is_taught = own.is_none();
@@ -156,9 +158,12 @@ impl Dialect {
     /// How the model writes the text that comes before its calls.
     pub fn preamble_markup(&self) -> PreambleMarkup {
         let lead = self.syntaxes[0].leads().next().unwrap_or_default();
-        let space = if lead.write("", 0).starts_with(' ') { " " } else { "" };
+        let header = self.frame.answer_opens.first();
+        // A space that parts a message's header from the role before it must stay with each message.
+        let is_spaced = header.into_iter().chain([&lead]).any(|start| start.write("", 0).starts_with(' '));
+        let space = if is_spaced { " " } else { "" };
         let calls_start = [space, lead.first_text().unwrap_or_default()].concat();
-        let Some(header) = self.frame.answer_opens.first() else {
+        let Some(header) = header else {
             let after = if lead.marker().is_none() { "\n" } else { "" };
             return PreambleMarkup { before: String::new(), after: after.to_owned(), calls_start };
         };

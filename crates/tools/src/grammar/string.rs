@@ -160,9 +160,10 @@ impl Quoting {
         match self {
             Self::Bare => "(?s:.)".into(),
             Self::Json => format!(r#"[^"\\\x00-\x1F]|\\["\\\/bfnrt]|{UNICODE}"#),
+            // Python takes a tab or another control character as it is, and LFM2.5 writes them so.
             Self::Python(quote) => {
                 format!(
-                    r#"[^{quote}\\\x00-\x1F]|\\["'\\\/bfnrt]|{UNICODE}|\\x[0-9a-f]{{2}}|\\U00(0[0-9a-f]|10)[0-9a-f]{{4}}"#
+                    r#"[^{quote}\\\x00\n\r]|\\["'\\\/bfnrt]|{UNICODE}|\\x[0-9a-f]{{2}}|\\U00(0[0-9a-f]|10)[0-9a-f]{{4}}"#
                 )
             }
         }

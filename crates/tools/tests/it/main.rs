@@ -9,3 +9,4 @@ mod published;
 mod reply;
 mod round_trip;
 mod schemas;
+mod turns;

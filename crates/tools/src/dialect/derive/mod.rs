@@ -49,6 +49,7 @@ impl<'a> Samples<'a> {
         samples.find_reasoning_marks(before);
         samples.find_answer_opens(before);
         samples.find_turn_end(after);
+        samples.find_message_break();
         samples
     }
 
@@ -115,6 +116,26 @@ impl<'a> Samples<'a> {
             self.turn_end = after_answer[own.len()..].to_owned();
         } else {
             self.turn_end = after_answer.to_owned();
+        }
+    }
+
+    /// Where the reasoning ends by starting the model's turn afresh, a reply is a series of messages, and any other
+    /// message may end in the same way. The template need not show that, as when it drops the text before a call.
+    fn find_message_break(&mut self) {
+        let Frame { reasoning_open, reasoning_close, answer_opens, breaks, .. } = &mut self.frame;
+        let role = atoms(&self.header).into_iter().rfind(|atom| atom.is_tag());
+        let restarts =
+            role.is_some_and(|tag| strip_end(reasoning_close, &self.header[tag.start..]).is_some());
+        if !restarts || answer_opens.is_empty() || !breaks.is_empty() {
+            return;
+        }
+        breaks.push(reasoning_close.clone());
+        // A message whose header names no recipient is the answer too.
+        if let [_recipient, .., header_end] = atoms(reasoning_open)[..]
+            && header_end.is_tag()
+            && answer_opens[0].texts().last() == Some(&header_end.text)
+        {
+            answer_opens.push(Pattern::new(header_end.text));
         }
     }
 
