@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -62,6 +63,17 @@ def gptq(name: str, w: Tensor, bits: int, group: int, symmetric: bool) -> tuple[
     return {name.removesuffix("weight") + leaf: t for leaf, t in stored.items()}, values
 
 
+def gptq_desc_act(name: str, w: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+    """Groups that are scattered over each row, in the same way for the projections that share an input."""
+    shared_input = re.sub(r"([qkv]|gate|up)_proj", "", name)
+    order = torch.randperm(w.shape[1], generator=torch.Generator().manual_seed(zlib.crc32(shared_input.encode())))
+    place = order.argsort()
+    codes, scales, zeros, values = integers(w[:, order], 4, 32, symmetric=False)
+    stored = dict(qweight=words(codes[:, place], 4).T, qzeros=words(zeros.T - 1, 4), scales=scales.T,
+                  g_idx=(place // 32).int())
+    return {name.removesuffix("weight") + leaf: t for leaf, t in stored.items()}, values[:, place]
+
+
 def compressed(name: str, w: Tensor) -> tuple[dict[str, Tensor], Tensor]:
     """Symmetric in the MLPs, and with zero points in attention."""
     symmetric = "mlp" in name
@@ -93,6 +105,51 @@ def mxfp4(name: str, w: Tensor) -> tuple[dict[str, Tensor], Tensor]:
     return {f"{name}_{leaf}": t.to(torch.uint8) for leaf, t in stored.items()}, values
 
 
+def e2m1(w: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """Two codes to a byte, and the values that they stand for with `scales` [out, groups]."""
+    groups = w.float().unflatten(-1, (scales.shape[-1], -1))
+    codes = ((groups / scales[..., None])[..., None] - E2M1).abs().argmin(-1).flatten(-2)
+    values = E2M1[codes].view_as(groups) * scales[..., None]
+    return (codes[..., ::2] | codes[..., 1::2] << 4).to(torch.uint8), values.flatten(-2)
+
+
+def nvfp4(w: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The codes, each group's scale, the global scale, and the values."""
+    peaks = w.float().unflatten(-1, (-1, 16)).abs().amax(-1)
+    global_scale = peaks.max() / (6 * 448)
+    scales = (peaks / 6 / global_scale).to(torch.float8_e4m3fn)
+    codes, values = e2m1(w, scales.float() * global_scale)
+    return codes, scales, global_scale, values
+
+
+def modelopt(name: str, w: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+    """FP8 in attention, and NVFP4 in the MLPs."""
+    calibration = {name.removesuffix("weight") + "input_scale": torch.tensor(0.01)}
+    if "self_attn" in name:
+        scale = w.float().abs().max() / 448
+        codes = (w.float() / scale).to(torch.float8_e4m3fn)
+        return calibration | {name: codes, f"{name}_scale": scale}, codes.float() * scale
+    codes, scales, global_scale, values = nvfp4(w)
+    return calibration | {name: codes, f"{name}_scale": scales, f"{name}_scale_2": global_scale}, values
+
+
+def compressed_fp4(name: str, w: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+    """MXFP4 in attention, and NVFP4 in the MLPs."""
+    if "self_attn" in name:
+        exponents = (w.float().unflatten(-1, (-1, 32)).abs().amax(-1) / 6).log2().ceil()
+        codes, values = e2m1(w, 2**exponents)
+        stored = dict(packed=codes, scale=(exponents + 127).to(torch.uint8))
+    else:
+        codes, scales, global_scale, values = nvfp4(w)
+        stored = dict(packed=codes, scale=scales, global_scale=1 / global_scale[None])
+    return {f"{name}_{leaf}": t for leaf, t in stored.items()}, values
+
+
+def fp4_group(targets: str, kind: str, strategy: str, group: int) -> dict[str, Any]:
+    weights = dict(num_bits=4, type="float", strategy=strategy, group_size=group, symmetric=True)
+    return dict(targets=[targets], weights=weights, format=f"{kind}-pack-quantized")
+
+
 def int4_group(targets: str, symmetric: bool) -> dict[str, Any]:
     weights = dict(num_bits=4, type="int", strategy="group", group_size=32, symmetric=symmetric)
     return dict(targets=[targets], weights=weights)
@@ -108,6 +165,15 @@ PACKINGS = {
         quant_method="compressed-tensors", format="pack-quantized", quantization_status="compressed",
         ignore=["lm_head"], config_groups=dict(group_0=int4_group("re:.*mlp.*", symmetric=True),
                                                group_1=int4_group("re:.*self_attn.*", symmetric=False)))),
+    "gptq_desc_act": Packing(gptq_desc_act, dict(
+        quant_method="gptq", bits=4, group_size=32, sym=False, desc_act=True)),
+    "compressed_fp4": Packing(compressed_fp4, dict(
+        quant_method="compressed-tensors", format="mixed-precision", quantization_status="compressed",
+        ignore=["lm_head"], config_groups=dict(group_0=fp4_group("re:.*mlp.*_proj", "nvfp4", "tensor_group", 16),
+                                               group_1=fp4_group("re:.*self_attn.*", "mxfp4", "group", 32)))),
+    "modelopt": Packing(modelopt, dict(quant_method="modelopt", quant_algo="MIXED_PRECISION", quantized_layers={
+        f"model.layers.{layer}.{module}": dict(quant_algo=algorithm) for layer in range(2)
+        for module, algorithm in [("self_attn", "FP8"), ("mlp", "NVFP4")]})),
     "fp8": Packing(fp8, dict(quant_method="fp8", fmt="e4m3", activation_scheme="dynamic",
                              weight_block_size=[128, 128])),
     "mxfp4": Packing(mxfp4, dict(quant_method="mxfp4", modules_to_not_convert=[

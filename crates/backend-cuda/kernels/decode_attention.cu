@@ -2,9 +2,9 @@
 // runs as a kernel or as a phase of the megakernel. For the idea, see Flash-Decoding
 // (https://crfm.stanford.edu/2023/10/12/flashdecoding.html).
 //
-// Defines: those of decode_share.cuh and flash_attention.cuh; GQA_GROUP; APPEND, if this kernel writes the
-// new keys and values to the cache; HEAD_NORM; MAX_SPAN_ROWS; SHARED_BYTES, the shared memory that the launch
-// has.
+// Defines: those of decode_share.cuh and flash_attention.cuh; GQA_GROUP, the query heads of one part; APPEND,
+// if this kernel writes the new keys and values to the cache; HEAD_NORM, if the queries and keys have norms;
+// GAINS, the floats of all its norms; MAX_SPAN_ROWS; SHARED_BYTES, the shared memory that the launch has.
 #include "decode_share.cuh"
 #include "flash_attention.cuh"
 #include "split_kv.cuh"
@@ -22,12 +22,11 @@ struct WarpMemory {
 };
 
 struct SharedMemory {
-    WarpMemory warps[WARPS];
+    WarpMemory warps[TILE_WARPS];
     bf16 queries[GQA_GROUP * Q_PITCH];
     // Where each warp receives a forwarded head.
     bf16 received[WARPS][KEY_DIM];
-    // The gains of the queries' norm, and then those of the keys'.
-    float gains[HEAD_NORM ? 2 * KEY_DIM : 1];
+    float gains[GAINS ? GAINS : 1];
     // For this row, and then for each earlier row of its span. The extra pair allows for no RoPE.
     Rotation rotations[MAX_SPAN_ROWS][ROPE_PAIRS + 1];
     Share share;
@@ -79,7 +78,7 @@ struct StepValues {
 // Starts a warp's copy of the tile that begins at key `start`. The keys after `last` become zero.
 DEVICE void start_tile_copy(KV* tile, const Args& args, const Share& share, KvPart part, u32 page, int start,
                             int last) {
-    const CachedRows rows(args.cache, part, page, share.kv_head, start);
+    const CachedRows rows(args.cache, part, page, share.kv_head(), start);
     rows.copy_to<WARP_TILE_KEYS, WARP_SIZE>(tile, 0, last - start);
 }
 
@@ -103,10 +102,15 @@ DEVICE void compute_rotations(const Args& args, const Share& share, SharedMemory
 
 // Takes the gains' latency out of the step's own time. A whole warp calls this.
 DEVICE void start_gains_copy(const Args& args, SharedMemory& memory) {
-    for (int dim = lane_id(); dim < KEY_DIM; dim += WARP_SIZE) {
-        cp_async_float(memory.gains + dim, args.q_norm.gain + dim, true);
-        cp_async_float(memory.gains + KEY_DIM + dim, args.k_norm.gain + dim, true);
+    for (int i = lane_id(); i < GAINS; i += WARP_SIZE) {
+        cp_async_float(memory.gains + i, args.gains + i, true);
     }
+}
+
+enum NormOf { QUERY_NORM, KEY_NORM, VALUE_HEAD_NORM };
+
+DEVICE Norm head_norm(const Args& args, const SharedMemory& memory, NormOf which) {
+    return {memory.gains + which * KEY_DIM, args.eps[which]};
 }
 
 // Does everything that needs no result of this step. LOADERS warps share the work, and this is warp `loader`.
@@ -121,11 +125,11 @@ DEVICE void prefetch_share(const Args& args, int block, SharedMemory& memory, in
         share.first_new_page = share.page_of(min(share.first_new, share.last));
         share.last_page = share.page_of(share.last);
         compute_rotations<LOADERS * WARP_SIZE>(args, share, memory, loader * WARP_SIZE + lane_id());
-        if (HEAD_NORM && loader == 0) start_gains_copy(args, memory);
+        if (loader == 0) start_gains_copy(args, memory);
 
         int start = share.begin + loader * WARP_TILE_KEYS;
 #pragma unroll 1
-        for (int warp = loader; warp < WARPS && start <= share.last; warp += LOADERS) {
+        for (int warp = loader; warp < TILE_WARPS && start <= share.last; warp += LOADERS) {
             const u32 page = __shfl_sync(ALL_LANES, first_pages, warp);
             start_tile_copy(memory.warps[warp].keys, args, share, KEYS, page, start, last_old);
             start_tile_copy(memory.warps[warp].values, args, share, VALUES, page, start, last_old);
@@ -141,8 +145,9 @@ DEVICE void prefetch_share(const Args& args, int block, SharedMemory& memory, in
 DEVICE void load_query(const Args& args, const Share& share, SharedMemory& memory, const StepValues& step,
                        int query) {
     Head head;
-    head.load(step.input(args.q[share.row] + (share.kv_head * GQA_GROUP + query) * KEY_DIM, memory));
-    if (HEAD_NORM) head.normalise({memory.gains, args.q_norm.eps});
+    head.load(step.input(args.q[share.row] + (share.group * GQA_GROUP + query) * KEY_DIM, memory));
+    if (HEAD_NORM) head.normalise(head_norm(args, memory, QUERY_NORM));
+    if (SCALE_QUERIES) head.scale(args.q_scale.at(share.position));
     head.rotate(memory.rotations[0]);
     head.store(memory.queries + query * Q_PITCH);
 }
@@ -155,17 +160,18 @@ DEVICE void load_new_head(const Args& args, const Share& share, SharedMemory& me
     const int rows_back = share.position - position;
     const bool in_first_page = position / BLOCK_TOKENS == share.first_new / BLOCK_TOKENS;
     const u32 page = in_first_page ? share.first_new_page : share.last_page;
-    const CachedRows cached(args.cache, part, page, share.kv_head, position);
+    const CachedRows cached(args.cache, part, page, share.kv_head(), position);
 
     Head head;
     float scale = 1;
     if (APPEND) {
         if (part == KEYS) {
-            head.load(step.input(args.k[share.row - rows_back] + share.kv_head * KEY_DIM, memory));
-            if (HEAD_NORM) head.normalise({memory.gains + KEY_DIM, args.k_norm.eps});
+            head.load(step.input(args.k[share.row - rows_back] + share.kv_head() * KEY_DIM, memory));
+            if (HEAD_NORM) head.normalise(head_norm(args, memory, KEY_NORM));
             head.rotate(memory.rotations[rows_back]);
         } else {
-            head.load(step.input(args.v[share.row - rows_back] + share.kv_head * KEY_DIM, memory));
+            head.load(step.input(args.v[share.row - rows_back] + share.kv_head() * KEY_DIM, memory));
+            if (VALUE_NORM) head.normalise(head_norm(args, memory, VALUE_HEAD_NORM));
         }
         if (INT8_CACHE) scale = head.fit_int8<bf16>(0, KEY_DIM);
         head.store(cached.elements);
@@ -265,19 +271,19 @@ DEVICE void merge_results(const Args& args, const Share& share, int split, const
 #pragma unroll 1
     for (int pair = threadIdx.x; pair < BLOCK_PAIRS; pair += THREADS) {
         const int query = 2 * pair / KEY_DIM;
-        const int head = share.kv_head * GQA_GROUP + query;
-        AttentionState states[WARPS + 1];
+        const int head = share.group * GQA_GROUP + query;
+        AttentionState states[TILE_WARPS + 1];
 #pragma unroll
-        for (int warp = 0; warp < WARPS; warp++) {
+        for (int warp = 0; warp < TILE_WARPS; warp++) {
             const auto& result = memory.warps[warp].results[query];
             states[warp] = {result.max, result.sum, ((const float2*)result.output)[pair % HEAD_PAIRS]};
         }
         // A sink is a key whose value is zero.
-        if (is_last) states[WARPS] = {args.scoring.sink(head) * LOG2_E, 1.0f};
+        if (is_last) states[TILE_WARPS] = {args.scoring.sink(head) * LOG2_E, 1.0f};
         AttentionState merged = merge_states(states);
 
         Mailbox* first = args.published + share.row_head * BLOCK_PAIRS + pair;
-        const int stride = args.cache.heads * args.row_count * BLOCK_PAIRS;
+        const int stride = args.cache.heads * GROUP_PARTS * args.row_count * BLOCK_PAIRS;
         if (!is_last) {
             first[split * stride].publish(to_floats(merged));
             continue;
@@ -285,7 +291,7 @@ DEVICE void merge_results(const Args& args, const Share& share, int split, const
         merged = collect_states(merged, first, stride, split);
         const float inverse = __fdividef(1.0f, merged.sum);
         u32* output_pairs = (u32*)args.y[share.row];
-        step.store(output_pairs + share.kv_head * BLOCK_PAIRS + pair,
+        step.store(output_pairs + share.group * BLOCK_PAIRS + pair,
                    to_bf16x2(merged.output.x * inverse, merged.output.y * inverse));
     }
 }
@@ -294,11 +300,12 @@ DEVICE void merge_results(const Args& args, const Share& share, int split, const
 DEVICE void attend_to_share(const Args& args, SharedMemory& memory, StepValues& step) {
     const Share share = memory.share;
     if (share.is_empty()) return;
+    const bool has_tiles = TILE_WARPS == WARPS || warp_id() < TILE_WARPS;
     load_new_heads(args, share, memory, step);
     sync_first_threads(THREADS);
 #pragma unroll 1
     for (int split = share.first_split, begin = share.begin;; split++) {
-        attend_to_tiles(args, share, begin, memory);
+        if (has_tiles) attend_to_tiles(args, share, begin, memory);
         sync_first_threads(THREADS);
         begin += share.split_keys;
         const int next_start = begin + warp_id() * WARP_TILE_KEYS;
@@ -307,7 +314,8 @@ DEVICE void attend_to_share(const Args& args, SharedMemory& memory, StepValues& 
         merge_results(args, share, split, memory, step);
         if (begin > share.last) return;
         sync_first_threads(THREADS);
-        refill_tile(memory.warps[warp_id()].values, args, share, VALUES, next_page, next_start);
+        if (has_tiles)
+            refill_tile(memory.warps[warp_id()].values, args, share, VALUES, next_page, next_start);
     }
 }
 
@@ -342,7 +350,8 @@ struct Phase : BasePhase {
     }
 };
 #else
-KERNEL(THREADS, 2) decode_attention(const __grid_constant__ DecodeAttentionArgs args) {
+KERNEL(THREADS, TILE_WARPS == WARPS ? 2 : 1)
+decode_attention(const __grid_constant__ DecodeAttentionArgs args) {
     DYNAMIC_SHARED(shared);
     SharedMemory& memory = *(SharedMemory*)shared;
     prefetch_share<WARPS>(args, blockIdx.x, memory, warp_id());

@@ -2,7 +2,8 @@
 //
 // The keys of one KV head of one row are cut into splits, which are attended to apart and then merged. The
 // query heads of that head's GQA group are the rows of one `mma` tile, so the cache is read once for all of
-// them. Within a split, the warps take tiles in turn:
+// them. A group that is too large for that is cut into GROUP_PARTS, each of which is treated as a KV head of
+// its own. Within a split, the first TILE_WARPS warps take tiles in turn:
 //
 //          first_key                                       first_new   position
 //            v                                                      v    v
@@ -15,14 +16,15 @@
 // to serve. Its first round is prefetched before the queries exist. The block of the last split merges the
 // others. Where the splits lie depends only on the row's position, and so does the order of its sums.
 //
-// Defines: those of kv_tile.cuh and rope.cuh; Q, K and V, the types of the inputs; WARP_TILE_KEYS; WARPS.
+// Defines: those of kv_tile.cuh and rope.cuh; Q, K and V, the types of the inputs; WARP_TILE_KEYS; WARPS;
+// TILE_WARPS; GROUP_PARTS.
 #ifndef DECODE_SHARE_CUH
 #define DECODE_SHARE_CUH
 #include "kv_tile.cuh"
 #include "mailbox.cuh"
 #include "rope.cuh"
 
-constexpr int ROUND_KEYS = WARPS * WARP_TILE_KEYS;
+constexpr int ROUND_KEYS = TILE_WARPS * WARP_TILE_KEYS;
 constexpr int THREADS = WARPS * WARP_SIZE;
 
 HOST_STRUCT(DecodeAttentionArgs);
@@ -31,8 +33,10 @@ typedef DecodeAttentionArgs Args;
 // One block's work.
 struct Share {
     const u32* page_table;
-    int kv_head, row, position;
-    // Which pair of a row and a KV head this is.
+    // Its group of query heads, counting each part as one.
+    int group;
+    int row, position;
+    // Which pair of a row and a group this is.
     int row_head;
     // The first of its splits, and how many the row has. A row with few keys has fewer than it might.
     int first_split, row_splits;
@@ -46,6 +50,9 @@ struct Share {
     // The new keys lie in at most two pages.
     u32 first_new_page, last_page;
 
+    DEVICE int kv_head() const {
+        return group / GROUP_PARTS;
+    }
     DEVICE bool is_empty() const {
         return first_split >= row_splits;
     }
@@ -57,14 +64,15 @@ struct Share {
     }
 };
 
-// Blocks count through KV heads, then rows, then shares. They start in that order, so a last split never
+// Blocks count through groups, then rows, then shares. They start in that order, so a last split never
 // waits for a block that has yet to start.
 DEVICE Share find_share(const Args& args, int block) {
-    const int row_heads = args.cache.heads * args.row_count;
+    const int groups = args.cache.heads * GROUP_PARTS;
+    const int row_heads = groups * args.row_count;
     Share share;
     share.row_head = block % row_heads;
-    share.kv_head = block % args.cache.heads;
-    share.row = share.row_head / args.cache.heads;
+    share.group = block % groups;
+    share.row = share.row_head / groups;
     if (args.short_rows) share.row = args.short_rows[share.row];
 
     const Row row = args.rows[share.row];

@@ -43,11 +43,12 @@ DEVICE u32 odd_bytes_to_bf16x2(u32 word) {
 }
 
 // The warp has Q_TILES tiles of 16 queries, and takes TILE_KEYS keys at a time. If HALVES is 1, only the
-// first 8 queries of a tile are wanted, and the others have no softmax.
-template <int Q_TILES, int TILE_KEYS, int HALVES = 2>
+// first 8 queries of a tile are wanted, and the others have no softmax. It computes OUTPUT_DIM elements of
+// each output.
+template <int Q_TILES, int TILE_KEYS, int HALVES, int OUTPUT_DIM = KEY_DIM>
 struct FlashAttention {
     static constexpr int SCORE_FRAGMENTS = TILE_KEYS / MMA_N;
-    static constexpr int OUTPUT_FRAGMENTS = KEY_DIM / MMA_N;
+    static constexpr int OUTPUT_FRAGMENTS = OUTPUT_DIM / MMA_N;
 
     // O, which has not yet been divided by the row's sum.
     // If HALVES is 1, two fragments of O are the two halves of one C fragment, which saves registers.
@@ -162,7 +163,7 @@ struct FlashAttention {
         }
     }
 
-    DEVICE void accumulate_values(const bf16* values) {
+    DEVICE void accumulate_values(const bf16* values, int first_dim = 0) {
         // The four matrices of each `ldmatrix`:
         //
         //                dims 0..7  8..15
@@ -176,7 +177,7 @@ struct FlashAttention {
 #pragma unroll
             for (int n = 0; n < OUTPUT_FRAGMENTS; n += 2) {
                 u32 v[LDMATRIX_COUNT];
-                ldmatrix_transposed(v, value + step * MMA_K * KV_PITCH + n * MMA_N);
+                ldmatrix_transposed(v, value + step * MMA_K * KV_PITCH + first_dim + n * MMA_N);
                 accumulate(n, p, {v[0], v[1]});
                 accumulate(n + 1, p, {v[2], v[3]});
             }
@@ -189,7 +190,7 @@ struct FlashAttention {
     //          key k, dim d    key k, d + 1    key k + 1, d    key k + 1, d + 1
     //
     // So of every 16 dims, one fragment of O takes the even ones, and the next fragment takes the odd ones.
-    DEVICE void accumulate_values(const i8* values) {
+    DEVICE void accumulate_values(const i8* values, int first_dim = 0) {
         constexpr int LOAD_K_STEPS = LDMATRIX_COUNT / B_REGISTERS;
         for_each_score([&](float& probability, int, int key) { probability *= *scale_of_row(values, key); });
 #pragma unroll
@@ -200,7 +201,8 @@ struct FlashAttention {
 #pragma unroll
             for (int n = 0; n < OUTPUT_FRAGMENTS; n += 2) {
                 u32 codes[LDMATRIX_COUNT];
-                ldmatrix_transposed(codes, values + (first_step * MMA_K + lane_id()) * KV_PITCH + n * MMA_N);
+                ldmatrix_transposed(
+                    codes, values + (first_step * MMA_K + lane_id()) * KV_PITCH + first_dim + n * MMA_N);
 #pragma unroll
                 for (int step = 0; step < LOAD_K_STEPS; step++) {
                     const u32* words = codes + step * B_REGISTERS;

@@ -43,8 +43,10 @@ struct CachedRows {
     // because the cache may hold a stale NaN there, which a probability of zero would not cancel.
     template <int ROWS, int THREADS>
     DEVICE void copy_to(KV* tile, int first, int last) const {
-        constexpr int ROW_VECTORS = KEY_DIM / KV_VECTOR_LEN;
-        static_assert(ROW_VECTORS <= THREADS);
+        // A pass copies whole rows, unless one is too long for that.
+        constexpr int PASS_DIM = KEY_DIM < THREADS * KV_VECTOR_LEN ? KEY_DIM : THREADS * KV_VECTOR_LEN;
+        static_assert(KEY_DIM % PASS_DIM == 0);
+        constexpr int ROW_VECTORS = PASS_DIM / KV_VECTOR_LEN;
         // A thread keeps to one column, so its addresses differ only by constants and take few registers.
         constexpr int PASS_ROWS = THREADS / ROW_VECTORS;
         const int thread = threadIdx.x % THREADS;
@@ -56,7 +58,11 @@ struct CachedRows {
         for (int offset = 0; offset < ROWS; offset += PASS_ROWS) {
             const int row = first_row + offset;
             if (!has_column || (ROWS % PASS_ROWS != 0 && row >= ROWS)) break;
-            cp_async(to + offset * KV_PITCH, from + offset * KEY_DIM, row >= first && row <= last);
+#pragma unroll
+            for (int dim = 0; dim < KEY_DIM; dim += PASS_DIM) {
+                cp_async(to + offset * KV_PITCH + dim, from + offset * KEY_DIM + dim,
+                         row >= first && row <= last);
+            }
         }
         if (INT8_CACHE && thread < ROWS) {
             cp_async_float(scale_of_row(tile, thread), scales + thread, thread >= first && thread <= last);

@@ -1,23 +1,25 @@
 // Causal attention over the paged KV cache, for the rows of long spans.
 //
-// A block takes one head of a run of up to BLOCK_QUERIES rows, and each warp takes some of those rows. Shared
+// A block takes one head of up to BLOCK_QUERIES rows of a run, and each warp takes some of those rows. Shared
 // memory holds the queries, one tile of keys and one of values. Each is copied while the other is in use:
 //
 //   copy      | keys 0 | values 0 | keys 1       | values 1 | keys 2       |
 //   compute            | scores 0 | softmax, P V | scores 1 | softmax, P V |
 //
 // Defines: those of flash_attention.cuh; BLOCK_QUERIES; WARP_Q_TILES, the tiles of 16 queries that each warp
-// has; KV_TILE_KEYS, which is one or two pages.
+// has; KV_TILE_KEYS, which is one or two pages; OUTPUT_SLICES, the warps that compute the same scores and
+// divide the output, where that is too large for one.
 #include "flash_attention.cuh"
 
 constexpr int WARP_QUERIES = WARP_Q_TILES * MMA_M;
-constexpr int THREADS = BLOCK_QUERIES / WARP_QUERIES * WARP_SIZE;
+constexpr int SLICE_DIM = KEY_DIM / OUTPUT_SLICES;
+constexpr int THREADS = BLOCK_QUERIES / WARP_QUERIES * OUTPUT_SLICES * WARP_SIZE;
 constexpr int BLOCKS_PER_SM = KEY_DIM > 128 ? 1 : 2;
 constexpr int TILE_PAGES = KV_TILE_KEYS / BLOCK_TOKENS;
 
 HOST_STRUCT(PrefillAttentionArgs);
 
-typedef FlashAttention<WARP_Q_TILES, KV_TILE_KEYS> WarpAttention;
+typedef FlashAttention<WARP_Q_TILES, KV_TILE_KEYS, 2, SLICE_DIM> WarpAttention;
 
 // Copies tiles of one KV head to shared memory. The whole block calls each function.
 struct KvLoader {
@@ -66,7 +68,7 @@ DEVICE void start_query_copy(bf16* to, Rows<bf16> q, QueryRun run, int head) {
 
 // Divides the warp's outputs by their rows' sums, to which an attention sink adds a term, and stores them.
 DEVICE void store_outputs(const PrefillAttentionArgs& args, WarpAttention& attention, QueryRun run, int head,
-                          int first_query) {
+                          int first_query, int first_dim) {
 #pragma unroll
     for (int tile = 0; tile < WARP_Q_TILES; tile++) {
 #pragma unroll
@@ -76,7 +78,7 @@ DEVICE void store_outputs(const PrefillAttentionArgs& args, WarpAttention& atten
             const float sink = fast_exp2(args.scoring.sink(head) * LOG2_E - attention.row_max[tile][half]);
             const float sum = key_sum + sink;
             if (query >= run.count) continue;
-            u32* pairs = (u32*)(args.y[run.first_row + query] + head * KEY_DIM);
+            u32* pairs = (u32*)(args.y[run.first_row + query] + head * KEY_DIM + first_dim);
             const float inverse = 1.0f / sum;
             attention.for_each_output_pair(tile, half, [&](int pair, float first, float second) {
                 pairs[pair] = to_bf16x2(first * inverse, second * inverse);
@@ -85,7 +87,7 @@ DEVICE void store_outputs(const PrefillAttentionArgs& args, WarpAttention& atten
     }
 }
 
-// The grid's x is the head, and its y the run.
+// The grid's x is the head, its y the run, and its z the part of that run.
 KERNEL(THREADS, BLOCKS_PER_SM) prefill_attention(const PrefillAttentionArgs args) {
     DYNAMIC_SHARED(shared);
     bf16* queries = (bf16*)shared;
@@ -93,7 +95,10 @@ KERNEL(THREADS, BLOCKS_PER_SM) prefill_attention(const PrefillAttentionArgs args
     KV* values = keys + KV_TILE_KEYS * KV_PITCH;
 
     // A span's last rows have the most keys, so they start first.
-    const QueryRun run = args.runs[gridDim.y - 1 - blockIdx.y];
+    QueryRun run = args.runs[gridDim.y - 1 - blockIdx.y];
+    const int skipped = blockIdx.z * BLOCK_QUERIES;
+    if (skipped >= run.count) return;
+    run = {run.first_row + skipped, min(run.count - skipped, BLOCK_QUERIES)};
     const Row first_row = args.rows[run.first_row];
     const KvCache& cache = args.cache;
     const int head = blockIdx.x;
@@ -110,8 +115,9 @@ KERNEL(THREADS, BLOCKS_PER_SM) prefill_attention(const PrefillAttentionArgs args
     start_query_copy(queries, args.q, run, head);
     loader.start_copy(KEYS, keys, start);
 
-    // This warp's rows.
-    const int first_query = warp_id() * WARP_QUERIES;
+    // This warp's rows, and its slice of their outputs.
+    const int first_query = warp_id() / OUTPUT_SLICES * WARP_QUERIES;
+    const int first_dim = warp_id() % OUTPUT_SLICES * SLICE_DIM;
     const int first_position = first_row.position + first_query;
     const int last_position = first_position + WARP_QUERIES - 1;
     const auto query_at = [&](int query) { return queries + (first_query + query) * Q_PITCH; };
@@ -136,8 +142,8 @@ KERNEL(THREADS, BLOCKS_PER_SM) prefill_attention(const PrefillAttentionArgs args
             // The distance to a later key wraps around, so one comparison is the causal mask and the window.
             return u32(first_position + query - start - key) < u32(cache.window);
         });
-        attention.accumulate_values(values);
+        attention.accumulate_values(values, first_dim);
     }
     start_next_kernel();
-    store_outputs(args, attention, run, head, first_query);
+    store_outputs(args, attention, run, head, first_query, first_dim);
 }

@@ -21,6 +21,7 @@ mod matmul;
 mod megakernel;
 mod nvrtc;
 mod ring;
+mod scan;
 
 use anyhow::Result;
 use celer_core::{Abilities, Backend, DType, Device, DeviceOptions, Precision, inventory};

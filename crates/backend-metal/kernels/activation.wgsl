@@ -8,7 +8,9 @@ const SILU = 1u;
 const GELU = 2u;
 const GELU_TANH = 3u;
 const SIGMOID = 4u;
-const CLAMPED_SILU = 5u;
+const RELU = 5u;
+const IDENTITY = 6u;
+const CLAMPED_SILU = 7u;
 
 // The standard normal distribution function, by formula 7.1.26 for `erf` in Abramowitz and Stegun's Handbook of
 // Mathematical Functions.
@@ -33,6 +35,8 @@ fn gated_activation(gate: f32, up: f32) -> f32 {
   if ACTIVATION == GELU { return gate * normal_cdf(gate) * up; }
   if ACTIVATION == GELU_TANH { return gate * normal_cdf_by_tanh(gate) * up; }
   if ACTIVATION == SIGMOID { return sigmoid(gate) * up; }
+  if ACTIVATION == RELU { return select(gate, 0.0, gate < 0.0) * up; }
+  if ACTIVATION == IDENTITY { return gate * up; }
   // CLAMPED_SILU, which gpt-oss uses.
   let clamped = min(gate, args.limit);
   return clamped * sigmoid(args.alpha * clamped) * (clamp(up, -args.limit, args.limit) + 1.0);

@@ -1,4 +1,4 @@
-// A depthwise causal convolution over time, followed by SiLU, as in Mamba (https://arxiv.org/abs/2312.00752).
+// A depthwise causal convolution over time, as in Mamba (https://arxiv.org/abs/2312.00752).
 //
 // A thread takes one channel through a whole span. The grid is (rows, groups of channels), and only the first row of
 // each span has work. The state is the latest inputs, oldest first, indexed by [token][channel].
@@ -6,6 +6,7 @@
 // Constants from the host:
 //   TAPS
 //   HISTORY   the inputs that the state holds, which is one fewer
+//   SILU      whether the result goes through SiLU
 
 @compute @workgroup_size(THREADS)
 fn main(t: Thread) {
@@ -22,13 +23,14 @@ fn main(t: Thread) {
   for (var row_index = first_row; row_index < first_row + row.span_rows; row_index++) {
     let input = x[x_at(row_index) + channel];
     var sum = 0.0;
+    if HAS_BIAS { sum = bias[channel]; }
     for (var i = 0u; i < HISTORY; i++) {  // unroll
       sum = fma(taps[channel * TAPS + i], history[i], sum);
       // The history moves up by one place, and the input enters at its end.
       history[i] = select(input, history[(i + 1u) % HISTORY], i + 1u < HISTORY);
     }
     sum = fma(taps[channel * TAPS + HISTORY], input, sum);
-    y[y_at(row_index) + channel] = sum * sigmoid(sum);
+    y[y_at(row_index) + channel] = select(sum, sum * sigmoid(sum), SILU);
   }
   for (var i = 0u; i < HISTORY; i++) {  // unroll
     state_store(row.slot, i * args.x_width + channel, history[i]);

@@ -25,14 +25,6 @@ const L2_NORM_EPS = 1e-6;
 // A lane's share of a column of the state, or of a query or a key.
 alias LaneElements = array<f32, LANE_ELEMENTS>;
 
-// The built-in logarithm is too coarse near one, so there the Taylor series takes over.
-fn softplus(x: f32) -> f32 {
-  const SERIES_LIMIT = 0.03;
-  let e = exp(-abs(x));
-  let series = e * (1.0 - e * (1.0 / 2.0 - e * (1.0 / 3.0 - e / 4.0)));
-  return max(x, 0.0) + select(log(1.0 + e), series, e < SERIES_LIMIT);
-}
-
 // Adds up each component over the four lanes of a column.
 fn column_sum(value: vec3f) -> vec3f {
   let pairs = value + subgroupShuffleXor(value, 1u);

@@ -9,6 +9,7 @@ const GATED = 2u;
 const CONCAT = 3u;
 const SELECT_ROWS = 4u;
 const EXPERT_SUM = 5u;
+const POSITION_SCALE = 6u;
 
 // The gates are in `a`, which may have one for a whole head of `b`.
 fn gated(row: u32, col: u32) -> f32 {
@@ -35,9 +36,15 @@ fn expert_sum(row: u32, col: u32) -> f32 {
   return sum;
 }
 
+fn position_scale(row: u32, col: u32) -> f32 {
+  let periods = row_at(row).position / args.period;
+  return a[a_at(row) + col] * fma(args.factor, log(f32(1u + periods)), 1.0);
+}
+
 fn result_at(row: u32, col: u32) -> f32 {
   if OP == ADD { return fma(args.factor, b[b_at(row) + col], a[a_at(row) + col]); }
   if OP == SCALE { return softcap(a[a_at(row) + col] * args.factor, args.cap); }
+  if OP == POSITION_SCALE { return position_scale(row, col); }
   if OP == GATED { return gated(row, col); }
   if OP == CONCAT { return concat(row, col); }
   if OP == SELECT_ROWS { return a[a_at(selected_row(row)) + col]; }

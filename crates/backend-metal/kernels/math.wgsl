@@ -73,3 +73,11 @@ fn softcap(x: f32, cap: f32) -> f32 {
   let series = z * (1.0 + square * (-1.0 / 3.0 + square * (2.0 / 15.0 - square * (17.0 / 315.0))));
   return cap * select(2.0 * sigmoid(2.0 * z) - 1.0, series, square < SERIES_LIMIT);
 }
+
+// The built-in logarithm is too coarse near one, so there the Taylor series takes over.
+fn softplus(x: f32) -> f32 {
+  const SERIES_LIMIT = 0.03;
+  let e = exp(-abs(x));
+  let series = e * (1.0 - e * (1.0 / 2.0 - e * (1.0 / 3.0 - e / 4.0)));
+  return max(x, 0.0) + select(log(1.0 + e), series, e < SERIES_LIMIT);
+}

@@ -6,6 +6,7 @@
 //
 // Constants from the host:
 //   THREAD_ELEMENTS   the elements that each thread holds
+//   GROUPED           whether each head has its own part of the gain
 
 @compute @workgroup_size(THREADS)
 fn main(t: Thread) {
@@ -18,7 +19,7 @@ fn main(t: Thread) {
     let col = i * THREADS + thread_index(t);
     // A thread past the end rereads the last element and does not count it, so the loads need no branch.
     let read_col = min(col, args.len - 1u);
-    gains[i] = gain[read_col];
+    gains[i] = gain[select(0u, head_start, GROUPED) + read_col];
     values[i] = x[x_at(row) + head_start + read_col];
     if HAS_BRANCH { values[i] = fma(args.branch_factor, branch[branch_at(row) + read_col], values[i]); }
     let counted = select(0.0, values[i], col < args.len);

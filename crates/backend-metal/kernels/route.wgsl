@@ -9,8 +9,6 @@
 //   SOFTMAX     whether scores are a softmax of the logits, rather than their sigmoids
 //   NORMALIZE   whether the chosen experts' weights are scaled to sum to one
 
-// Keeps a sum of zero from being divided by.
-const NORMALIZE_EPS = 1e-20;
 // The sort key of an expert whose group was dropped.
 const DROPPED = 0u;
 
@@ -20,8 +18,8 @@ const GROUP_KEYS = EXPERTS;
 
 var<workgroup> keys: array<u32, 2u * EXPERTS>;
 var<workgroup> scores: array<f32, EXPERTS>;
-// The chosen experts' scores, by rank.
-var<workgroup> chosen_scores: array<f32, EXPERTS>;
+// By rank.
+var<workgroup> chosen_experts: array<u32, EXPERTS>;
 
 // How many of the `count` keys at `start` beat the `index`th of them. A tie goes to the lower index.
 fn rank_of(start: u32, count: u32, index: u32) -> u32 {
@@ -92,16 +90,18 @@ fn main(t: Thread) {
   for (var e = index; e < EXPERTS; e += THREADS) {
     let rank = rank_of(EXPERT_KEYS, EXPERTS, e);
     if rank < top_k {
-      expert_ids[expert_ids_at(row) + rank] = e;
-      chosen_scores[rank] = scores[e];
+      chosen_experts[rank] = e;
     }
   }
   workgroupBarrier();
 
   for (var rank = index; rank < top_k; rank += THREADS) {
     var sum = 0.0;
-    for (var i = 0u; i < top_k; i++) { sum += chosen_scores[i]; }
-    let divisor = select(1.0, sum + NORMALIZE_EPS, NORMALIZE);
-    expert_weights[expert_weights_at(row) + rank] = chosen_scores[rank] / divisor * args.scale;
+    for (var i = 0u; i < top_k; i++) { sum += scores[chosen_experts[i]]; }
+    let expert = chosen_experts[rank];
+    var weight = scores[expert] / select(1.0, sum + args.epsilon, NORMALIZE) * args.scale;
+    if HAS_EXPERT_SCALES { weight *= expert_scales[expert]; }
+    expert_ids[expert_ids_at(row) + rank] = expert;
+    expert_weights[expert_weights_at(row) + rank] = weight;
   }
 }

@@ -52,5 +52,7 @@ pub(crate) const CAUSAL_CONV: Source = wgsl!("causal_conv", MATH);
 pub(crate) const COUNT_PASS: Source = wgsl!("count_pass");
 pub(crate) const DELTA_RULE: Source = wgsl!("delta_rule", MATH);
 pub(crate) const ELEMENTWISE: Source = wgsl!("elementwise", ACTIVATION);
+pub(crate) const PERMUTE: Source = wgsl!("permute");
 pub(crate) const RMS_NORM: Source = wgsl!("rms_norm", MATH, REDUCE);
 pub(crate) const ROUTE: Source = wgsl!("route", MATH, REDUCE);
+pub(crate) const SELECTIVE_SCAN: Source = wgsl!("selective_scan", MATH);

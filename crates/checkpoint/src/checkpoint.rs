@@ -1,5 +1,6 @@
 //! One checkpoint: from its config to a graph, and from its files to that graph's weights.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -11,8 +12,10 @@ use crate::files::{self, Tensors};
 use crate::formats::Scheme;
 use crate::generation::GenerationConfig;
 use crate::json::{self, Object};
+use crate::names::is_in_layer;
 use crate::quantization::Quantization;
 use crate::quantize::lazily;
+use crate::reorder::reorder_inputs;
 use crate::resolve::Resolver;
 use crate::wrong_file::refuse_weight_file;
 use crate::{adapter, synthetic, tied};
@@ -55,8 +58,21 @@ impl Checkpoint {
         let file = json::read(&config_path)?;
         let in_config = || format!("in {}", config_path.display());
         let mut checkpoint = Self::from_config(folder, file).with_context(in_config)?;
+        checkpoint.read_modelopt_settings()?;
         checkpoint.generation = checkpoint.read_generation(&config_path)?;
         Ok(checkpoint)
+    }
+
+    /// ModelOpt may keep its settings in a file of their own.
+    fn read_modelopt_settings(&mut self) -> Result<()> {
+        if self.config.states("quantization") || self.config.states("quantization_config") {
+            return Ok(());
+        }
+        let file = json::read_optional(&self.folder.join("hf_quant_config.json"))?;
+        if let Some(settings) = file.and_then(|mut file| file.shift_remove("quantization")) {
+            self.config = self.config.with("quantization", settings);
+        }
+        Ok(())
     }
 
     fn read_generation(&self, config_path: &Path) -> Result<GenerationConfig> {
@@ -99,7 +115,8 @@ impl Checkpoint {
         }
         let config = Config::new(keys);
         let family = find_family(&model_type, &config)?;
-        let config = config.with_defaults(json::parse(family.defaults.as_bytes())?);
+        let config =
+            config.with_defaults(json::parse(family.defaults.as_bytes())?).with_aliases(family.aliases);
         let context = context(&config)?;
         Ok(Self {
             folder,
@@ -155,19 +172,29 @@ impl Checkpoint {
                 None => weight,
             }
         };
+        let mut orders = HashMap::new();
         if options.synthetic {
             module.bind(|declared| {
                 Ok(synthetic::weight(declared, scheme.format(declared, options.quantize)?))
             })?;
         } else {
-            let tensors = self.tensors()?;
+            let tensors = self.tensors(module)?;
             let resolver = Resolver::new(&tensors, &scheme);
             tied::untie_if_different(module, &resolver)?;
+            let params: HashMap<_, _> =
+                module.declared().iter().map(|(param, declared)| (declared.clone(), *param)).collect();
             let mut changed = false;
             module.bind(|declared| {
-                let stored = resolver.weight(declared)?;
-                let weight = quantized(declared, stored.clone());
-                changed |= weight.format != stored.format;
+                let mut stored = resolver.as_stored(declared)?;
+                // The head may be the embedding table too, or be replaced by an adapter's.
+                if !is_in_layer(declared.origin.name()) {
+                    stored = stored.in_order().into();
+                }
+                if !stored.orders.is_empty() {
+                    orders.insert(params[declared], stored.orders);
+                }
+                let weight = quantized(declared, stored.weight.clone());
+                changed |= weight.format != stored.weight.format;
                 Ok(weight)
             })?;
             if options.quantize.is_some() && !changed {
@@ -175,13 +202,16 @@ impl Checkpoint {
             }
             check_coverage(&tensors, &self.config, &self.model_type)?;
         }
-        let Some(folder) = &options.adapter else { return Ok(()) };
-        adapter::apply(folder, module, quantized)
-            .with_context(|| format!("can't apply the adapter {}", folder.display()))
+        if let Some(folder) = &options.adapter {
+            adapter::apply(folder, module, quantized)
+                .with_context(|| format!("can't apply the adapter {}", folder.display()))?;
+        }
+        // This comes last, since an adapter's factors read their input in its true order.
+        reorder_inputs(module, orders)
     }
 
-    pub(crate) fn tensors(&self) -> Result<Tensors> {
-        Tensors::of_model(&self.folder)
+    pub(crate) fn tensors(&self, module: &Module) -> Result<Tensors> {
+        Tensors::of_model(&self.folder, module)
     }
 }
 

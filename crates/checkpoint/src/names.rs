@@ -12,6 +12,15 @@ pub(crate) fn canonical(name: &str) -> String {
     }
 }
 
+/// The same for a module that a config's quantization settings name. There are no tensors there to show the
+/// [text model's root](crate::text_root), so this knows the other common ones.
+pub(crate) fn canonical_in_config(name: &str) -> String {
+    match ["backbone.", "model.text_model."].into_iter().find_map(|root| name.strip_prefix(root)) {
+        Some(rest) => format!("model.{rest}"),
+        None => canonical(name),
+    }
+}
+
 /// The module that holds the tensor `name`.
 pub(crate) fn module_of(name: &str) -> &str {
     name.strip_suffix(".weight").unwrap_or(name)

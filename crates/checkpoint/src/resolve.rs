@@ -6,6 +6,7 @@ use celer_core::{DType, Declared, Origin, Slab, Weight};
 use crate::files::Tensors;
 use crate::formats::{self, Scheme};
 use crate::names::numbered;
+use crate::reorder::Reordered;
 use crate::transpose::transposed;
 
 pub(crate) struct Resolver<'a> {
@@ -18,37 +19,44 @@ impl<'a> Resolver<'a> {
         Self { tensors, scheme }
     }
 
+    /// The weight with its columns in their true order, even if that takes dequantizing it.
     pub(crate) fn weight(&self, declared: &Declared) -> Result<Weight> {
+        Ok(self.as_stored(declared)?.in_order())
+    }
+
+    /// The weight in its stored format, for which its columns may have to be in another order.
+    pub(crate) fn as_stored(&self, declared: &Declared) -> Result<Reordered> {
         self.follow(&declared.origin, declared.cols, 0)
     }
 
     /// The matrix at `origin`, which is `cols` wide. `number` stands for the `#` in a name.
-    fn follow(&self, origin: &Origin, cols: usize, number: usize) -> Result<Weight> {
+    fn follow(&self, origin: &Origin, cols: usize, number: usize) -> Result<Reordered> {
+        let computed = |of: &Origin, compute: &dyn Fn(f32) -> f32| {
+            let weight = self.follow(of, cols, number)?.in_order();
+            let values: Vec<_> = weight.to_f32()?.into_iter().map(compute).collect();
+            Ok(Weight::from_slab(&weight.name, Slab::dense(DType::F32, cols, &values)).into())
+        };
         match origin {
             Origin::Tensor { name, shape } => {
                 formats::load(self.tensors, self.scheme, &numbered(name, number), shape, cols)
             }
-            Origin::Rows { of, pick, period } => {
-                self.follow(of, cols, number)?.pick_rows(pick.clone(), *period)
+            Origin::Rows { of, picks, period } => {
+                let whole = self.follow(of, cols, number)?;
+                Ok(Reordered { weight: whole.weight.pick_rows_in_turn(picks, *period)?, ..whole })
             }
-            Origin::Numbered { of, count } => {
-                let mut parts = Vec::new();
-                for number in 0..*count {
-                    parts.push(self.follow(of, cols, number)?);
-                }
-                Weight::concat(parts)
+            Origin::Numbered { of, count } => Reordered::stack(
+                (0..*count).map(|number| self.follow(of, cols, number)).collect::<Result<_>>()?,
+            ),
+            Origin::Transposed { of, rows } => {
+                Ok(transposed(self.follow(of, *rows, number)?.in_order(), cols).into())
             }
-            Origin::Transposed { of, rows } => Ok(transposed(self.follow(of, *rows, number)?, cols)),
-            Origin::PlusOne(of) => {
-                let weight = self.follow(of, cols, number)?;
-                let values: Vec<_> = weight.to_f32()?.iter().map(|value| value + 1.0).collect();
-                Ok(Weight::from_slab(&weight.name, Slab::dense(DType::F32, cols, &values)))
-            }
+            Origin::PlusOne(of) => computed(of, &|value| value + 1.0),
+            Origin::OverRoot { of, len } => computed(of, &|value| value / (*len as f32).sqrt()),
             Origin::Beside { of, .. } => self.follow(of, cols, number),
             Origin::FirstOf(spellings) => {
                 let Some(found) = spellings.iter().find(|spelling| self.has(spelling)) else {
                     let mut names: Vec<_> =
-                        spellings.iter().map(|each| numbered(each.name(), number)).collect();
+                        origin.names().into_iter().map(|name| numbered(name, number)).collect();
                     names.dedup();
                     return Err(self.tensors.lacks(&names.join("` or `")));
                 };
@@ -68,6 +76,7 @@ impl<'a> Resolver<'a> {
             Origin::Rows { of, .. }
             | Origin::Numbered { of, .. }
             | Origin::Transposed { of, .. }
+            | Origin::OverRoot { of, .. }
             | Origin::PlusOne(of) => self.has(of),
         }
     }

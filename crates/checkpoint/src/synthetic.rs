@@ -31,10 +31,12 @@ pub(crate) fn weight(declared: &Declared, format: Format) -> Weight {
         _ if name.contains("o_proj") => 0.125 / (cols as f32).sqrt(),
         _ => 1.0 / (cols as f32).sqrt(),
     };
-    let pattern = match declared.role {
+    // A buffer of one value is a gain on a whole row.
+    let is_gain = declared.role == Role::Gain || (declared.role, declared.rows) == (Role::Buffer, 1);
+    let pattern = match is_gain {
         // Without its random bits, a dense value of this spread is exactly one.
-        Role::Gain => Pattern { random_bits: 0, ..Pattern::new(format, cols, MANTISSA_SPREAD) },
-        _ => Pattern::new(format, cols, spread),
+        true => Pattern { random_bits: 0, ..Pattern::new(format, cols, MANTISSA_SPREAD) },
+        false => Pattern::new(format, cols, spread),
     };
     let mut hasher = DefaultHasher::new();
     declared.origin.hash(&mut hasher);

@@ -28,8 +28,12 @@ const NAMES: [&str; 5] = ["generation_embeddings", "generation_head", "vqmodel",
 /// The tower that holds the tensor or module with this canonical name, if the text model does not.
 pub(crate) fn tower_of(name: &str) -> Option<&str> {
     let top = name.strip_prefix("model.").unwrap_or(name).split('.').next()?;
-    let is_tower = NAMES.contains(&top) || top.split('_').any(|word| WORDS.contains(&word));
-    if is_tower { Some(top) } else { None }
+    Some(top).filter(|top| is_tower(top))
+}
+
+/// Whether one part of a name is that of a tower.
+pub(crate) fn is_tower(module: &str) -> bool {
+    NAMES.contains(&module) || module.split('_').any(|word| WORDS.contains(&word))
 }
 
 /// Says once which towers of a checkpoint or an adapter were skipped.

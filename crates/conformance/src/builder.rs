@@ -1,7 +1,7 @@
 //! Builds a case's graph, with random inputs and weights.
 
 use anyhow::Result;
-use celer_core::ops::{self, Embed, Matmul, RmsNorm, Rope};
+use celer_core::ops::{self, CausalConv, Embed, Matmul, RmsNorm, Rope};
 use celer_core::{DType, Format, Graph, Module, Param, Rows, Slab, Value, Weight};
 
 use crate::random::Random;
@@ -124,6 +124,32 @@ impl CaseBuilder {
     pub(crate) fn matmul(&mut self, rows: usize, cols: usize, format: Format, bias: bool) -> Matmul {
         let bias = bias.then(|| self.vector(rows, 0.5));
         Matmul { bias, ..Matmul::new(self.matrix(rows, cols, format)) }
+    }
+
+    /// The weight of a [`PERMUTE`](ops::PERMUTE), with a random order for each matrix.
+    pub(crate) fn orders(&mut self, matrices: usize, len: usize) -> Param {
+        let mut orders = Vec::new();
+        for _ in 0..matrices {
+            let keys = self.random.values(len, 1.0);
+            let mut order = Vec::from_iter(0..len);
+            order.sort_by(|&a, &b| keys[a].total_cmp(&keys[b]));
+            orders.extend(order.into_iter().map(|source| source as f32));
+        }
+        self.dense(DType::F32, len, &orders)
+    }
+
+    /// A convolution with a state of its own.
+    pub(crate) fn conv(&mut self, width: usize, taps: usize, bias: bool, silu: bool) -> CausalConv {
+        let values = self.random.values(width * taps, 0.5);
+        let state = self.graph.states.add_recurrent(width * (taps - 1));
+        let bias = bias.then(|| self.vector(width, 0.5));
+        CausalConv { taps: self.dense(DType::Bf16, taps, &values), bias, silu, state }
+    }
+
+    /// The `a_log` of a recurrent op. Some heads forget slowly, so that old tokens still count.
+    pub(crate) fn decay_rates(&mut self, heads: usize) -> Param {
+        let a_log: Vec<_> = (0..heads).map(|head| (head % 5) as f32 - 4.0).collect();
+        self.dense(DType::F32, 1, &a_log)
     }
 
     /// A norm whose whole gain is about one, and whose epsilon is large enough to matter.

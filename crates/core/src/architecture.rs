@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 
-use crate::{Config, Graph, Module, Value, Weights};
+use crate::{Alias, Config, Graph, Module, Value, Weights};
 
 /// Describes a model in `Graph`, and gives the [result](Graph::finish) of its main graph: usually its logits.
 type Build = fn(&mut Graph, &Config, Weights) -> Result<Value>;
@@ -15,6 +15,7 @@ pub struct Architecture {
     pub build: Build,
     /// A JSON object with the values of keys that a config may leave out.
     pub defaults: &'static str,
+    pub aliases: &'static [Alias],
     /// Tokens that end a reply, although some checkpoints don't list them.
     pub turn_enders: &'static [&'static str],
 }
@@ -23,11 +24,15 @@ inventory::collect!(Architecture);
 
 impl Architecture {
     pub const fn new(model_types: &'static [&'static str], build: Build) -> Self {
-        Self { model_types, build, defaults: "{}", turn_enders: &[] }
+        Self { model_types, build, defaults: "{}", aliases: &[], turn_enders: &[] }
     }
 
     pub const fn with_defaults(self, defaults: &'static str) -> Self {
         Self { defaults, ..self }
+    }
+
+    pub const fn with_aliases(self, aliases: &'static [Alias]) -> Self {
+        Self { aliases, ..self }
     }
 
     pub const fn with_turn_enders(self, turn_enders: &'static [&'static str]) -> Self {
@@ -54,10 +59,17 @@ impl Architecture {
         match (found.next(), found.next()) {
             (Some(family), None) => Ok(family),
             (Some(_), Some(_)) => bail!("two linked crates both register the model type `{model_type}`"),
-            (None, _) => bail!(
-                "the model type `{model_type}` is not supported; use one of: {}",
-                Self::model_types().join(", ")
-            ),
+            (None, _) => {
+                let supported = Self::model_types();
+                let similarity = |other: &&str| strsim::jaro_winkler(model_type, other);
+                let nearest = supported.iter().max_by(|a, b| similarity(a).total_cmp(&similarity(b)));
+                bail!(
+                    "the model type `{model_type}` is not supported; the nearest that is supported is `{}`, and the \
+                     whole list is: {}",
+                    nearest.unwrap_or(&""),
+                    supported.join(", ")
+                )
+            }
         }
     }
 }

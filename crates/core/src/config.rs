@@ -4,11 +4,19 @@ use anyhow::{Context, Result, anyhow, ensure};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
+/// A family's own name for a key that the shared blocks read.
+#[derive(Clone, Copy, Debug)]
+pub struct Alias {
+    pub usual: &'static str,
+    pub own: &'static str,
+}
+
 /// The text model's configuration, over its family's defaults.
 #[derive(Clone, Debug, Default)]
 pub struct Config {
     keys: Map<String, Value>,
     defaults: Map<String, Value>,
+    aliases: &'static [Alias],
     /// Where a section stands in its file, such as `rope_scaling.`.
     path: String,
 }
@@ -27,9 +35,20 @@ impl Config {
         Self { defaults, ..self }
     }
 
+    pub fn with_aliases(self, aliases: &'static [Alias]) -> Self {
+        Self { aliases, ..self }
+    }
+
+    /// A copy that states a value which its family derives from other keys, or which holds only for some layers.
+    pub fn with(&self, key: &str, value: impl Into<Value>) -> Self {
+        let mut copy = self.clone();
+        copy.keys.insert(self.spelling(key).to_owned(), value.into());
+        copy
+    }
+
     /// Whether the file itself gives `key` a value.
     pub fn states(&self, key: &str) -> bool {
-        self.keys.get(key).is_some_and(|value| !value.is_null())
+        self.keys.get(self.spelling(key)).is_some_and(|value| !value.is_null())
     }
 
     /// The keys that the file itself has.
@@ -39,12 +58,14 @@ impl Config {
 
     /// A setting that null turns off, even where the family has a default.
     pub fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        let key = self.spelling(key);
         let value = self.keys.get(key).or_else(|| self.defaults.get(key));
         value.filter(|value| !value.is_null()).map(|value| self.parse(key, value)).transpose()
     }
 
     /// A setting that must have a value. Null stands for the family's default.
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
+        let key = self.spelling(key);
         self.parse(key, self.value(key).with_context(|| format!("the config has no `{}{key}`", self.path))?)
     }
 
@@ -83,7 +104,7 @@ impl Config {
     /// The object at `key`, unless it is absent or empty.
     pub fn section(&self, key: &str) -> Result<Option<Self>> {
         let keys = self.optional::<Map<_, _>>(key)?.filter(|keys| !keys.is_empty());
-        Ok(keys.map(|keys| Self { keys, defaults: Map::new(), path: format!("{}{key}.", self.path) }))
+        Ok(keys.map(|keys| Self { keys, path: format!("{}{key}.", self.path), ..Self::default() }))
     }
 
     /// Refuses a setting that would change the maths, unless it has the one value that is implemented.
@@ -95,15 +116,27 @@ impl Config {
 
     /// The error for a value that can't be used.
     pub fn invalid(&self, key: &str, expected: impl std::fmt::Display) -> anyhow::Error {
+        let key = self.spelling(key);
         let found = self.value(key).unwrap_or(&Value::Null);
         anyhow!("the config's `{}{key}` is {:.80}, but it must be {expected}", self.path, found.to_string())
     }
 
+    /// The family's own name for `key`, if the file or the defaults use that.
+    fn spelling<'a>(&self, key: &'a str) -> &'a str {
+        let is_used = |own| self.keys.contains_key(own) || self.defaults.contains_key(own);
+        self.aliases
+            .iter()
+            .find(|alias| alias.usual == key && is_used(alias.own))
+            .map_or(key, |alias| alias.own)
+    }
+
     fn value(&self, key: &str) -> Option<&Value> {
+        let key = self.spelling(key);
         [&self.keys, &self.defaults].into_iter().filter_map(|map| map.get(key)).find(|value| !value.is_null())
     }
 
     fn parse<T: DeserializeOwned>(&self, key: &str, value: &Value) -> Result<T> {
+        let key = self.spelling(key);
         T::deserialize(value).with_context(|| format!("the config's `{}{key}` is not valid", self.path))
     }
 
@@ -140,6 +173,17 @@ mod tests {
             .with_defaults(from_value(json!({"window": 8, "eps": 0.5, "cap": 30})).unwrap());
         assert_eq!(config.maybe("window", Config::length).unwrap(), None);
         assert_eq!(config.maybe("cap", Config::positive).unwrap(), Some(30.0));
+        assert_eq!(config.positive("eps").unwrap(), 0.5);
+    }
+
+    #[test]
+    fn a_familys_own_key_wins_and_is_the_one_that_errors_name() {
+        const ALIASES: [Alias; 2] =
+            [Alias { usual: "width", own: "ff" }, Alias { usual: "eps", own: "tiny" }];
+        let config =
+            Config::new(from_value(json!({"width": 8, "ff": 0, "eps": 0.5})).unwrap()).with_aliases(&ALIASES);
+        assert!(config.width("width").unwrap_err().to_string().contains("`ff` is 0"));
+        assert_eq!(config.with("width", 3).width("width").unwrap(), 3);
         assert_eq!(config.positive("eps").unwrap(), 0.5);
     }
 

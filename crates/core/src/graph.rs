@@ -5,7 +5,8 @@ use std::collections::HashSet;
 use anyhow::{Context, Result, ensure};
 
 use crate::{
-    Attributes, Declared, Kind, Module, NamedGraph, Node, Op, Param, Port, Rows, Shape, States, Value, Weight,
+    Attributes, Declared, Kind, Module, NamedGraph, Node, Op, Param, Port, Rows, Shape, States, Value,
+    Weight, Weights,
 };
 
 /// A graph that is being described: declare its inputs, append its ops in order, and declare its outputs.
@@ -126,6 +127,11 @@ impl Graph {
     /// Adds a weight whose data the caller already has, so that no checkpoint is asked for it.
     pub fn add_weight(&mut self, weight: Weight) -> Param {
         self.module.add_weight(weight)
+    }
+
+    /// States that a checkpoint may have tensors under `module`, although the model's own code does not use them.
+    pub fn ignore(&mut self, module: Weights) {
+        self.module.ignored.push(module);
     }
 
     /// Ends the description. `result` becomes the main graph's logits, unless it is already one of its outputs.

@@ -34,7 +34,7 @@ pub use backend::{
 pub use batch::{
     Batch, Feed, FeedSource, KernelChoice, Limits, Output, Span, StateCopy, StepResult, Token, Want,
 };
-pub use config::Config;
+pub use config::{Alias, Config};
 pub use dtype::DType;
 pub use fp8_inputs::round_to_fp8;
 pub use fusion::{FusionRule, Rewrite, Site, Switch};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{Attributes, Declared, Node, Op, Param, Shape, States, Value, Weight, ops};
+use crate::{Attributes, Declared, Node, Op, Param, Shape, States, Value, Weight, Weights, ops};
 
 /// All the graphs of one model. [`Graph::finish`](crate::Graph::finish) makes one.
 ///
@@ -16,6 +16,8 @@ pub struct Module {
     /// The main graph comes first.
     pub graphs: Vec<NamedGraph>,
     pub states: States,
+    /// See [`Graph::ignore`](crate::Graph::ignore).
+    pub ignored: Vec<Weights>,
     /// The shape of every value of every graph.
     shapes: Vec<Shape>,
     /// The data of every [`Param`], once it is bound.
@@ -174,6 +176,11 @@ impl Module {
         let param = Param { index: self.weights.len(), rows: weight.rows, cols: weight.cols };
         self.weights.push(Some(weight));
         param
+    }
+
+    /// The value of a weight that has only one.
+    pub fn scalar(&self, param: Param) -> Result<f32> {
+        Ok(self.weight(param)?.to_f32()?[0])
     }
 
     pub fn weight(&self, param: Param) -> Result<&Weight> {

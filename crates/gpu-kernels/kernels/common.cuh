@@ -253,6 +253,12 @@ DEVICE float sigmoid(float x) {
 }
 #endif
 
+DEVICE float softplus(float x) {
+    // Above this the result rounds to `x`, and further on the exponential would overflow.
+    constexpr float LINEAR_FROM = 20.0f;
+    return x > LINEAR_FROM ? x : log1pf(expf(x));
+}
+
 HOST_STRUCT(Norm);
 
 // What an RMS norm multiplies `count` elements by, given the sum of their squares.

@@ -47,12 +47,6 @@ DEVICE void load_with_length(const T* head, float length, float (&to)[EACH]) {
     }
 }
 
-DEVICE float softplus(float x) {
-    // Above this the result rounds to `x`, and further on the exponential would overflow.
-    constexpr float LINEAR_FROM = 20.0f;
-    return x > LINEAR_FROM ? x : log1pf(expf(x));
-}
-
 // The grid is rows, value heads, and runs of columns.
 KERNEL(THREADS) delta_rule(DeltaRuleArgs args) {
     await_previous_kernel();

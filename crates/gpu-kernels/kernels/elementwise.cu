@@ -2,11 +2,14 @@
 //
 // Defines: A, B and Y, the types of the inputs and the result; GATE; THREADS.
 #include "gate.cuh"
+#include "step.cuh"
 
 HOST_STRUCT(AddArgs);
 HOST_STRUCT(ScaleArgs);
+HOST_STRUCT(PositionScaleArgs);
 HOST_STRUCT(GateArgs);
 HOST_STRUCT(ConcatArgs);
+HOST_STRUCT(PermuteArgs);
 HOST_STRUCT(SelectRowsArgs);
 HOST_STRUCT(ExpertSumArgs);
 
@@ -31,6 +34,11 @@ KERNEL(THREADS) scale(ScaleArgs args) {
     });
 }
 
+KERNEL(THREADS) position_scale(PositionScaleArgs args) {
+    fill(args.y,
+         [&](int row, int col) { return widen(args.x[row][col]) * args.scale.at(args.rows[row].position); });
+}
+
 KERNEL(THREADS) gate(GateArgs args) {
     fill(args.y, [&](int row, int col) {
         const int cols_per_gate = args.up.width / args.gates.width;
@@ -48,6 +56,16 @@ KERNEL(THREADS) concat(ConcatArgs args) {
         const int i = col % (a_dim + b_dim);
         return i < a_dim ? widen(args.a[row][head * a_dim + i])
                          : widen(args.b[row][head * b_dim + i - a_dim]);
+    });
+}
+
+KERNEL(THREADS) permute(PermuteArgs args) {
+    fill(args.y, [&](int row, int col) {
+        const int slot = col / args.len;
+        const u64 matrix = args.expert_ids.data ? args.expert_ids[row][slot] : 0;
+        // The slots may all share one input.
+        const int first = slot * args.len % args.x.width;
+        return widen(args.x[row][first + int(args.orders[matrix * args.len + col % args.len])]);
     });
 }
 

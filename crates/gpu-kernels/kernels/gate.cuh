@@ -6,13 +6,15 @@
 #define GATE_CUH
 #include "common.cuh"
 
-enum Activation { UNGATED, SILU, GELU, GELU_TANH, SIGMOID, CLAMPED_SILU };
+enum Activation { UNGATED, SILU, GELU, GELU_TANH, SIGMOID, RELU, IDENTITY, CLAMPED_SILU };
 
 // Only CLAMPED_SILU, which is gpt-oss's activation, uses `alpha` and `limit`.
 template <Activation KIND>
 DEVICE float gated(float gate, float up, float alpha, float limit) {
     if (KIND == SILU) return gate * sigmoid(gate) * up;
     if (KIND == SIGMOID) return sigmoid(gate) * up;
+    if (KIND == RELU) return (gate < 0 ? 0.0f : gate) * up;
+    if (KIND == IDENTITY) return gate * up;
     if (KIND == GELU) {
         constexpr float SQRT_HALF = 0.70710678f;
         return 0.5f * gate * (1.0f + erff(gate * SQRT_HALF)) * up;

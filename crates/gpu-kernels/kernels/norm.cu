@@ -1,16 +1,17 @@
 // RMS norm, alone or after the ops that add a branch to the residual stream. Its stages run in this order:
 //
 //     x --> EXPERTS ------> NORM_BRANCH --> ADD -------------> NORM --> y
-//           weighted sum    branch_norm     residual + factor  norm
-//                                           * branch --> sum
+//           weighted sum    branch_norm     (residual + factor norm
+//                                           * branch)
+//                                           * sum_scale --> sum
 //
 // A block takes one run of LEN elements, and keeps it in registers. Every stage rounds as a kernel of its
 // own would, and all variants share this text, so the fused result is bit-identical to the unfused one.
 //
 // Root Mean Square Layer Normalization: https://arxiv.org/abs/1910.07467
 //
-// Defines: X, the branch's type; R, the residual's; Y, the type of activations; LEN; THREADS; and the stages,
-// of which EXPERTS is the number to sum, or zero.
+// Defines: X, the branch's type; R, the residual's; Y, the type of activations; LEN; THREADS; GROUPED, if
+// each run has its own part of the gain; and the stages, of which EXPERTS is the number to sum, or zero.
 #include "common.cuh"
 
 HOST_STRUCT(RmsNormArgs);
@@ -38,7 +39,7 @@ struct Gains {
     DEVICE void load(Norm norm) {
 #pragma unroll
         for (int i = 0; i < EACH; i++) {
-            at[i] = norm.gain[clamped_element(i)];
+            at[i] = norm.gain[(GROUPED ? blockIdx.y * LEN : 0) + clamped_element(i)];
         }
     }
 };
@@ -97,7 +98,7 @@ KERNEL(THREADS) rms_norm(RmsNormArgs args) {
 #pragma unroll
         for (int i = 0; i < EACH; i++) {
             if (is_within(i)) {
-                values[i] = fmaf(args.factor, values[i], residual[i]);
+                values[i] = fmaf(args.factor, values[i], residual[i]) * args.sum_scale;
                 args.sum[row][element(i)] = values[i];
             }
         }

@@ -11,28 +11,48 @@
 typedef Cache<CACHE, KEY_DIM, OWN_VALUE_DIM> KvCache;
 HOST_STRUCT(RopeAppendArgs);
 
+// One head of the values, after its norm if it has one. A whole warp makes it.
+struct ValueHead {
+    const V* elements;
+    const float* gain;
+    float factor = 1;
+
+    DEVICE ValueHead(const V* elements, Norm norm) : elements(elements), gain(norm.gain) {
+        if (!VALUE_NORM) return;
+        float squares = 0;
+        for (int i = lane_id(); i < OWN_VALUE_DIM; i += WARP_SIZE) {
+            squares = fmaf(widen(elements[i]), widen(elements[i]), squares);
+        }
+        factor = inverse_rms(warp_reduce_sum(squares), OWN_VALUE_DIM, norm.eps);
+    }
+
+    DEVICE float operator[](int i) const {
+        return VALUE_NORM ? widen(elements[i]) * factor * gain[i] : widen(elements[i]);
+    }
+};
+
 DEVICE void append_float(const KvCache& cache, u32 block, int kv_head, int position, const Head& key,
-                         const V* value) {
+                         const ValueHead& value) {
     key.store(cache.key(block, kv_head, position));
     CACHE* cached = cache.value(block, kv_head, position);
 #pragma unroll
     for (int i = lane_id(); i < OWN_VALUE_DIM; i += WARP_SIZE) {
-        assign(cached[i], widen(value[i]));
+        assign(cached[i], value[i]);
     }
 }
 
 DEVICE void append_int8(const KvCache& cache, u32 block, int kv_head, int position, Head& key,
-                        const V* value) {
+                        const ValueHead& value) {
     float peak = 0;
     for (int i = lane_id(); i < OWN_VALUE_DIM; i += WARP_SIZE) {
-        peak = fmaxf(peak, fabsf(rounded<Y>(widen(value[i]))));
+        peak = fmaxf(peak, fabsf(rounded<Y>(value[i])));
     }
     const float key_scale = key.fit_int8<Y>(SHARED_DIM, KEY_DIM);
     const float value_scale = SHARED_DIM ? key.fit_int8<Y>(0, SHARED_DIM) : int8_scale(peak);
 
     key.store(cache.key(block, kv_head, position));
     for (int i = lane_id(); i < OWN_VALUE_DIM; i += WARP_SIZE) {
-        assign(cache.value(block, kv_head, position)[i], rounded<Y>(widen(value[i])) / value_scale);
+        assign(cache.value(block, kv_head, position)[i], rounded<Y>(value[i]) / value_scale);
     }
     if (lane_id() == 0) {
         *cache.scale(block, kv_head, position, KEY_SCALE) = key_scale;
@@ -67,12 +87,13 @@ KERNEL(MAX_THREADS) rope_append(RopeAppendArgs args) {
             head.load(args.k[r] + kv_head * KEY_DIM);
         }
         head.normalise(is_query ? args.q_norm : args.k_norm);
+        if (SCALE_QUERIES && is_query) head.scale(args.q_scale.at(row.position));
         head.rotate(rotations);
         if (is_query) {
             head.store(args.rotated_q[r] + h * KEY_DIM);
             continue;
         }
-        const V* value = args.v[r] + kv_head * OWN_VALUE_DIM;
+        const ValueHead value(args.v[r] + kv_head * OWN_VALUE_DIM, args.v_norm);
         if (KvCache::SCALED) {
             append_int8(cache, block, kv_head, row.position, head, value);
         } else {

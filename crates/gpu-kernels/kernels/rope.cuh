@@ -7,7 +7,8 @@
 //
 // RoFormer: https://arxiv.org/abs/2104.09864
 //
-// Defines: KEY_DIM, the head size; ROPE_START, ROPE_PAIRS and ROPE_INTERLEAVED.
+// Defines: KEY_DIM, the head size; ROPE_START, ROPE_PAIRS and ROPE_INTERLEAVED; SCALE_QUERIES, if
+// queries grow with their position; VALUE_NORM, if each head of the values is normalised too.
 #ifndef ROPE_CUH
 #define ROPE_CUH
 #include "step.cuh"
@@ -84,6 +85,14 @@ struct Head {
         for (int i = 0; i < EACH; i++) {
             own[i] = own[i] * factor * gain.own[i];
             partner[i] = partner[i] * factor * gain.partner[i];
+        }
+    }
+
+    DEVICE void scale(float factor) {
+#pragma unroll
+        for (int i = 0; i < EACH; i++) {
+            own[i] *= factor;
+            partner[i] *= factor;
         }
     }
 

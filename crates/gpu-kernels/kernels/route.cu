@@ -4,7 +4,7 @@
 // The bias and the groups are those of DeepSeek-V3: https://arxiv.org/abs/2412.19437
 //
 // Defines: X, the logits' type; EXPERTS; TOP_K; EXPERT_GROUPS and KEPT_GROUPS, which are 1 if there are no
-// groups; SOFTMAX, or else the scores are sigmoids; MAX_THREADS.
+// groups; SOFTMAX, or else the scores are sigmoids; EXPERT_SCALES, if each expert has a scale; MAX_THREADS.
 #include "common.cuh"
 
 HOST_STRUCT(RouteArgs);
@@ -127,9 +127,7 @@ DEVICE void choose(Candidates& experts, int (&ranks)[EACH]) {
 }
 
 DEVICE void store_chosen(const RouteArgs& args, int row, const float (&scores)[EACH],
-                         const int (&ranks)[EACH]) {
-    // This keeps scores that are all zero from being divided by zero.
-    constexpr float EPSILON = 1e-20f;
+                         const float (&expert_scales)[EACH], const int (&ranks)[EACH]) {
     float sum = 0;
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
@@ -137,10 +135,10 @@ DEVICE void store_chosen(const RouteArgs& args, int row, const float (&scores)[E
         sum += ranks[i] < TOP_K ? scores[i] : 0.0f;
     }
     sum = warp_reduce_sum(sum);
-    const float factor = args.normalize ? args.scale / (sum + EPSILON) : args.scale;
+    const float factor = args.normalize ? args.scale / (sum + args.epsilon) : args.scale;
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
-        if (ranks[i] < TOP_K) args.shares[row][ranks[i]] = scores[i] * factor;
+        if (ranks[i] < TOP_K) args.shares[row][ranks[i]] = scores[i] * factor * expert_scales[i];
     }
 }
 
@@ -149,7 +147,7 @@ KERNEL(MAX_THREADS) route(RouteArgs args) {
     const int row = blockIdx.x * (blockDim.x / WARP_SIZE) + warp_id();
     if (row >= args.rows) return;
 
-    float scores[EACH], biases[EACH];
+    float scores[EACH], biases[EACH], expert_scales[EACH];
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
         // Lanes past the end read the last expert, so that no load is behind a branch and all of them
@@ -157,6 +155,7 @@ KERNEL(MAX_THREADS) route(RouteArgs args) {
         const u32 expert = min(index_of(i), u32(EXPERTS - 1));
         scores[i] = widen(args.logits[row][expert]);
         biases[i] = args.bias ? args.bias[expert] : 0.0f;
+        expert_scales[i] = EXPERT_SCALES ? args.expert_scales[expert] : 1.0f;
     }
     score_experts(scores);
 
@@ -170,5 +169,5 @@ KERNEL(MAX_THREADS) route(RouteArgs args) {
 
     int ranks[EACH];
     choose(experts, ranks);
-    store_chosen(args, row, scores, ranks);
+    store_chosen(args, row, scores, expert_scales, ranks);
 }

@@ -78,6 +78,15 @@ struct Cache {
     }
 };
 
+// A factor that grows with the position.
+struct PositionScale {
+    HOST_FIELDS(PositionScale);
+
+    DEVICE float at(int position) const {
+        return fmaf(beta, log1pf(float(position / period)), 1.0f);
+    }
+};
+
 // What turns the dot product of a query and a key into a score for the softmax.
 struct Scoring {
     HOST_FIELDS(Scoring);

@@ -46,7 +46,7 @@ pub use address::Address;
 pub use builder::Builder;
 pub use c_strings::CStrings;
 pub use celer_gpu_runtime::layout::{KernelStruct, KernelValue};
-pub use celer_gpu_runtime::{QUERY_RUN, SHORT_SPAN, StepShape, kernel_struct, supports_format};
+pub use celer_gpu_runtime::{QUERY_RUN, SHORT_SPAN, StepShape, kernel_struct, supports_format, whole_gain};
 pub use device::Gpu;
 pub use driver::{Compiler, Driver, Handle, Hardware, Stream};
 pub use launch::{Arg, Launch};
@@ -55,11 +55,12 @@ pub use provider::{Build, BuildLinker, Launcher, Linker, PORTABLE};
 pub use providers::attention::{portable_attention, with_cache};
 pub use providers::matmul::{Operands, supports_matmul, supports_matmul_with_split_norm};
 pub use providers::rope::{RopeAppend, RopeParts};
+pub use providers::scan::{ScanArgs, SequentialScan};
 pub use source::{HEADERS, KernelSource, SourceFile};
 pub use step::DeviceStep;
 pub use structs::{
-    CacheArg, EpilogueArg, NormArg, RopeArg, RowsArg, ScoringArg, SlotsArg, TILE_COLS, TILE_ROWS,
-    TiledMatrixArg, WARP_SIZE,
+    CacheArg, EpilogueArg, NormArg, PositionScaleArg, RopeArg, RowsArg, ScoringArg, SlotsArg, TILE_COLS,
+    TILE_ROWS, TiledMatrixArg, WARP_SIZE,
 };
 pub use tensor::Tensor;
 

@@ -46,6 +46,7 @@ pub const HEADERS: &[SourceFile] = &[
     kernel_file!("matmul.cuh"),
     kernel_file!("rope.cuh"),
     kernel_file!("sample.cuh"),
+    kernel_file!("scan.cuh"),
     kernel_file!("splits.cuh"),
     kernel_file!("step.cuh"),
     kernel_file!("tile.cuh"),

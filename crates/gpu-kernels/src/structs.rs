@@ -1,6 +1,7 @@
 //! The constants and structs that the shared headers take from the host. Every kernel is compiled with them.
 
 use celer_core::BLOCK_TOKENS;
+use celer_core::ops::PositionScale;
 use celer_gpu_runtime::kernel_struct;
 use celer_gpu_runtime::layout::{KernelStruct, StructLayout};
 use celer_gpu_runtime::step::{CHOSEN, NO_TOKEN, QueryRun, Row};
@@ -33,6 +34,7 @@ pub(crate) const SHARED_STRUCTS: &[&StructLayout] = &[
     SlotsArg::LAYOUT,
     EpilogueArg::LAYOUT,
     RopeArg::LAYOUT,
+    PositionScaleArg::LAYOUT,
     CacheArg::LAYOUT,
     ScoringArg::LAYOUT,
     SplitsArg::LAYOUT,
@@ -105,6 +107,12 @@ kernel_struct! {
         pub magnitude: f32,
     }
 
+    /// A factor that grows with the position. See step.cuh.
+    pub struct PositionScaleArg as PositionScale {
+        beta: f32,
+        period: i32,
+    }
+
     /// One layer's paged KV cache. In a kernel this is `Cache<T, KEY, OWN_VALUE>` of step.cuh.
     #[derive(Default)]
     pub struct CacheArg as Cache {
@@ -132,5 +140,13 @@ kernel_struct! {
         pub(crate) partials: Address as "Partial*",
         /// The most splits that a row has.
         pub(crate) most: i32,
+    }
+}
+
+impl PositionScaleArg {
+    /// Without a scale, the factor is one at every position.
+    pub fn new(scale: Option<PositionScale>) -> Self {
+        let PositionScale { beta, period } = scale.unwrap_or(PositionScale { beta: 0.0, period: 1 });
+        Self { beta, period: period.try_into().unwrap_or(i32::MAX) }
     }
 }

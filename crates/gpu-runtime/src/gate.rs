@@ -18,6 +18,8 @@ impl Gate {
             Some(Activation::Gelu) => "GELU",
             Some(Activation::GeluTanh) => "GELU_TANH",
             Some(Activation::Sigmoid) => "SIGMOID",
+            Some(Activation::Relu) => "RELU",
+            Some(Activation::Identity) => "IDENTITY",
             Some(Activation::ClampedSilu { alpha, limit }) => {
                 return Self { name: "CLAMPED_SILU", alpha, limit };
             }

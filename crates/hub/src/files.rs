@@ -47,7 +47,7 @@ impl Files {
             names.extend(tokenizer);
         }
         if self == Self::Model {
-            names.push(INDEX);
+            names.extend(["hf_quant_config.json", INDEX]);
         }
         names.into_iter().filter(|name| listed.contains(*name)).map(str::to_owned).collect()
     }

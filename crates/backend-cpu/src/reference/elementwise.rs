@@ -4,15 +4,18 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use anyhow::Result;
 use celer_core::Call;
-use celer_core::ops::{self, Activation, RmsNorm};
+use celer_core::ops::{self, Activation, GroupRmsNorm, PositionScale, RmsNorm, Scale};
 
 use super::{NAME, dot, sigmoid, soft_cap};
 use crate::{Kernel, Loader, provide};
 
 provide!(ops::RMS_NORM, NAME, rms_norm);
+provide!(ops::GROUP_RMS_NORM, NAME, group_rms_norm);
 provide!(ops::ADD, NAME, add);
 provide!(ops::FUSED_ADD_RMS_NORM, NAME, add_rms_norm);
 provide!(ops::SCALE, NAME, scale);
+provide!(ops::LEARNED_SCALE, NAME, learned_scale);
+provide!(ops::POSITION_SCALE, NAME, position_scale);
 provide!(ops::GATED, NAME, gated);
 
 /// An [`RmsNorm`] with its gain loaded.
@@ -31,11 +34,16 @@ impl Norm {
     #[inline(always)]
     pub(crate) fn apply(&self, x: &[f32], out: &mut [f32]) {
         for (x, out) in x.chunks(self.gain.len()).zip(out.chunks_mut(self.gain.len())) {
-            let factor = 1.0 / (dot(x, x) / x.len() as f32 + self.eps).sqrt();
-            for ((out, x), gain) in out.iter_mut().zip(x).zip(&self.gain) {
-                *out = x * factor * gain;
-            }
+            normalise(x, &self.gain, self.eps, out);
         }
+    }
+}
+
+#[inline(always)]
+fn normalise(x: &[f32], gain: &[f32], eps: f32, out: &mut [f32]) {
+    let factor = 1.0 / (dot(x, x) / x.len() as f32 + eps).sqrt();
+    for ((out, x), gain) in out.iter_mut().zip(x).zip(gain) {
+        *out = x * factor * gain;
     }
 }
 
@@ -43,6 +51,21 @@ fn rms_norm(loader: &mut Loader, call: &Call) -> Result<Kernel> {
     let norm = Norm::load(loader, call.node.expect(ops::RMS_NORM)?)?;
     Ok(Box::new(move |step, inputs, outputs| {
         step.each_row(&mut outputs[0], |row, out| norm.apply(inputs[0].row(row), out));
+    }))
+}
+
+fn group_rms_norm(loader: &mut Loader, call: &Call) -> Result<Kernel> {
+    let GroupRmsNorm { norm, groups } = call.node.expect(ops::GROUP_RMS_NORM)?;
+    let Norm { gain, eps } = Norm::load(loader, norm)?;
+    let len = gain.len() / groups;
+    Ok(Box::new(move |step, inputs, outputs| {
+        step.each_row(&mut outputs[0], |row, out| {
+            for ((x, gain), out) in
+                inputs[0].row(row).chunks(len).zip(gain.chunks(len)).zip(out.chunks_mut(len))
+            {
+                normalise(x, gain, eps, out);
+            }
+        });
     }))
 }
 
@@ -74,12 +97,29 @@ fn add_rms_norm(loader: &mut Loader, call: &Call) -> Result<Kernel> {
 }
 
 fn scale(_: &mut Loader, call: &Call) -> Result<Kernel> {
-    let op = *call.node.expect(ops::SCALE)?;
-    Ok(Box::new(move |step, inputs, outputs| {
+    Ok(scale_by(*call.node.expect(ops::SCALE)?))
+}
+
+fn learned_scale(loader: &mut Loader, call: &Call) -> Result<Kernel> {
+    let factor = loader.module.scalar(*call.node.expect(ops::LEARNED_SCALE)?)?;
+    Ok(scale_by(Scale { factor, cap: None }))
+}
+
+fn scale_by(Scale { factor, cap }: Scale) -> Kernel {
+    Box::new(move |step, inputs, outputs| {
         step.each_row(&mut outputs[0], |row, out| {
-            out.iter_mut()
-                .zip(inputs[0].row(row))
-                .for_each(|(out, x)| *out = soft_cap(x * op.factor, op.cap));
+            out.iter_mut().zip(inputs[0].row(row)).for_each(|(out, x)| *out = soft_cap(x * factor, cap));
+        });
+    })
+}
+
+fn position_scale(_: &mut Loader, call: &Call) -> Result<Kernel> {
+    let PositionScale { beta, period } = *call.node.expect(ops::POSITION_SCALE)?;
+    Ok(Box::new(move |step, inputs, outputs| {
+        let rows = step.rows;
+        step.each_row(&mut outputs[0], |row, out| {
+            let factor = 1.0 + beta * ((rows[row].position / period) as f32).ln_1p();
+            out.iter_mut().zip(inputs[0].row(row)).for_each(|(out, x)| *out = x * factor);
         });
     }))
 }
@@ -93,6 +133,9 @@ pub(super) fn activate(activation: Activation, gate: f32, up: f32) -> f32 {
             0.5 * gate * (1.0 + inner.tanh()) * up
         }
         Activation::Sigmoid => sigmoid(gate) * up,
+        // Unlike `f32::max`, `clamp` keeps a NaN.
+        Activation::Relu => gate.clamp(0.0, f32::INFINITY) * up,
+        Activation::Identity => gate * up,
         Activation::ClampedSilu { alpha, limit } => {
             // Unlike `f32::min`, this keeps a NaN.
             let at_most = |x: f32| if x > limit { limit } else { x };

@@ -13,12 +13,17 @@ provide!(ops::EXPERT_SUM, NAME, expert_sum);
 fn route(loader: &mut Loader, call: &Call) -> Result<Kernel> {
     let op = *call.node.expect(ops::ROUTE)?;
     let bias = loader.optional(op.bias)?;
+    let expert_scales = loader.optional(op.expert_scales)?;
     Ok(Box::new(move |step, inputs, outputs| {
         let (ids, shares) = outputs.split_at_mut(1);
         step.each_row(&mut shares[0], |row, shares| {
             // SAFETY: each task takes a different row.
             let ids = unsafe { ids[0].part(row, 0..op.top_k) };
-            route_row(&op, bias.as_deref(), inputs[0].row(row), bytemuck::cast_slice_mut(ids), shares);
+            let ids: &mut [u32] = bytemuck::cast_slice_mut(ids);
+            route_row(&op, bias.as_deref(), inputs[0].row(row), ids, shares);
+            if let Some(scales) = &expert_scales {
+                shares.iter_mut().zip(ids).for_each(|(share, id)| *share *= scales[*id as usize]);
+            }
         });
     }))
 }
@@ -36,11 +41,12 @@ fn route_row(op: &Route, bias: Option<&[f32]>, logits: &[f32], ids: &mut [u32], 
         let worth = |group: &[f32]| best(group, 2).iter().map(|&at| group[at]).sum();
         let kept = best(&biased.chunks(size).map(worth).collect::<Vec<_>>(), keep);
         for (_, group) in biased.chunks_mut(size).enumerate().filter(|(index, _)| !kept.contains(index)) {
-            group.fill(0.0);
+            group.fill(f32::NEG_INFINITY);
         }
     }
     let chosen = best(&biased, op.top_k);
-    let total = if op.normalize { chosen.iter().map(|&id| scores[id]).sum::<f32>() + 1e-20 } else { 1.0 };
+    let total =
+        if op.normalize { chosen.iter().map(|&id| scores[id]).sum::<f32>() + op.epsilon } else { 1.0 };
     for (slot, &id) in chosen.iter().enumerate() {
         (ids[slot], shares[slot]) = (id as u32, scores[id] / total * op.scale);
     }

@@ -7,6 +7,7 @@ use super::NAME;
 use crate::{Kernel, Loader, provide};
 
 provide!(ops::CONCAT, NAME, concat);
+provide!(ops::PERMUTE, NAME, permute);
 provide!(ops::SELECT_ROWS, NAME, select_rows);
 
 fn concat(_: &mut Loader, call: &Call) -> Result<Kernel> {
@@ -26,5 +27,22 @@ fn select_rows(_: &mut Loader, _: &Call) -> Result<Kernel> {
     Ok(Box::new(|step, inputs, outputs| {
         let wanted = &step.batch.outputs;
         step.each_row(&mut outputs[0], |row, out| out.copy_from_slice(inputs[0].row(wanted[row].row)));
+    }))
+}
+
+fn permute(loader: &mut Loader, call: &Call) -> Result<Kernel> {
+    let orders = *call.node.expect(ops::PERMUTE)?;
+    let len = orders.cols;
+    let orders: Vec<_> = loader.values(orders)?.into_iter().map(|source| source as u32).collect();
+    Ok(Box::new(move |step, inputs, outputs| {
+        step.each_row(&mut outputs[0], |row, out| {
+            let runs = inputs[0].row(row).chunks(len).cycle();
+            for (slot, (out, x)) in out.chunks_mut(len).zip(runs).enumerate() {
+                let matrix = inputs.get(1).map_or(0, |ids| ids.indices(row)[slot] as usize);
+                out.iter_mut()
+                    .zip(&orders[matrix * len..])
+                    .for_each(|(out, &source)| *out = x[source as usize]);
+            }
+        });
     }))
 }

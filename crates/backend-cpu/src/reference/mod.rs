@@ -6,6 +6,7 @@ mod experts;
 mod layout;
 mod matmul;
 pub(crate) mod recurrent;
+pub(crate) mod scan;
 
 const NAME: &str = "reference";
 
@@ -24,6 +25,10 @@ pub(crate) fn dot(a: &[f32], b: &[f32]) -> f32 {
 
 pub(crate) fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + (-x).exp())
+}
+
+fn softplus(x: f32) -> f32 {
+    x.max(0.0) + (-x.abs()).exp().ln_1p()
 }
 
 /// `cap * tanh(x / cap)`, or `x` with no cap.

@@ -1,10 +1,10 @@
-//! Ops that carry a state from token to token.
+//! The causal convolution and the gated delta rule.
 
 use anyhow::Result;
 use celer_core::Call;
 use celer_core::ops::{self, DeltaRule};
 
-use super::{NAME, dot, sigmoid};
+use super::{NAME, dot, sigmoid, softplus};
 use crate::{Input, Kernel, Loader, provide};
 
 provide!(ops::CAUSAL_CONV, NAME, causal_conv);
@@ -14,6 +14,7 @@ provide!(ops::DELTA_RULE, NAME, delta_rule);
 fn causal_conv(loader: &mut Loader, call: &Call) -> Result<Kernel> {
     let op = *call.node.expect(ops::CAUSAL_CONV)?;
     let (taps, width) = (loader.values(op.taps)?, op.taps.rows);
+    let bias = loader.optional(op.bias)?.unwrap_or(vec![0.0; width]);
     Ok(Box::new(move |step, inputs, outputs| {
         for span in &step.batch.spans {
             let history = step.state.recurrent(op.state, span);
@@ -23,8 +24,8 @@ fn causal_conv(loader: &mut Loader, call: &Call) -> Result<Kernel> {
                     outputs[0].row(row).iter_mut().zip(taps.chunks(op.taps.cols)).enumerate()
                 {
                     let seen = history[channel..].iter().step_by(width).chain([&x[channel]]);
-                    let sum: f32 = seen.zip(taps).map(|(x, tap)| x * tap).sum();
-                    *out = sum * sigmoid(sum);
+                    let sum = seen.zip(taps).fold(bias[channel], |sum, (x, tap)| sum + x * tap);
+                    *out = if op.silu { sum * sigmoid(sum) } else { sum };
                 }
                 history.copy_within(width.., 0);
                 history[op.state.len - width..].copy_from_slice(x);
@@ -63,15 +64,14 @@ impl Delta {
         let DeltaRule { key_dim, value_dim, .. } = self.op;
         let shared = head / (self.a_log.len() / (inputs[1].width() / key_dim));
         let [q, k] = [0, 1].map(|input| &inputs[input].row(row)[shared * key_dim..][..key_dim]);
-        let a = inputs[3].row(row)[head] + self.dt_bias[head];
-        let softplus = a.max(0.0) + (-a.abs()).exp().ln_1p();
+        let time_step = softplus(inputs[3].row(row)[head] + self.dt_bias[head]);
         DeltaInput {
             q,
             k,
             v: &inputs[2].row(row)[head * value_dim..][..value_dim],
             q_scale: 1.0 / (dot(q, q) + 1e-6).sqrt() / (key_dim as f32).sqrt(),
             k_scale: 1.0 / (dot(k, k) + 1e-6).sqrt(),
-            decay: (-self.a_log[head].exp() * softplus).exp(),
+            decay: (-self.a_log[head].exp() * time_step).exp(),
             beta: sigmoid(inputs[4].row(row)[head]),
         }
     }

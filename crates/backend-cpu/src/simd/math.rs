@@ -80,6 +80,8 @@ pub(crate) trait Math: Simd {
                 self.mul(self.times_sigmoid(gate, 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2, inner), up)
             }
             Activation::Sigmoid => self.times_sigmoid(up, 1.0, gate),
+            Activation::Relu => self.mul(self.max(self.splat(0.0), gate), up),
+            Activation::Identity => self.mul(gate, up),
             Activation::ClampedSilu { alpha, limit } => {
                 let gate = self.min(self.splat(limit), gate);
                 let up = self.max(self.splat(-limit), self.min(self.splat(limit), up));

@@ -7,6 +7,7 @@ mod attention;
 mod elementwise;
 mod matmul;
 mod recurrent;
+mod scan;
 
 const NAME: &str = "simd";
 const PRIORITY: i32 = 10;

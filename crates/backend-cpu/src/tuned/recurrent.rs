@@ -1,4 +1,4 @@
-//! The recurrent ops. Tokens follow one another, so threads split the channels or the heads.
+//! The causal convolution and the gated delta rule. Tokens follow one another, so threads split the channels or the heads.
 
 use anyhow::Result;
 use celer_core::{Call, ops, require};
@@ -23,6 +23,7 @@ fn causal_conv<S: Simd>(s: S, loader: &mut Loader, call: &Call) -> Result<Kernel
     let (by_channel, width, past) = (loader.values(op.taps)?, op.taps.rows, op.taps.cols - 1);
     let taps: Vec<Vec<_>> =
         (0..=past).map(|tap| by_channel[tap..].iter().step_by(past + 1).copied().collect()).collect();
+    let bias = loader.optional(op.bias)?.unwrap_or(vec![0.0; width]);
     Ok(Box::new(move |step, inputs, outputs| {
         for span in &step.batch.spans {
             let history = Parts::new(step.state.recurrent(op.state, span));
@@ -37,7 +38,7 @@ fn causal_conv<S: Simd>(s: S, loader: &mut Loader, call: &Call) -> Result<Kernel
                     for (time, row) in span.rows.clone().enumerate() {
                         // SAFETY: each task has its own channels.
                         let out = unsafe { outputs[0].part(row, cols.clone()) };
-                        out.fill(0.0);
+                        out.copy_from_slice(&bias[cols.clone()]);
                         for (tap, taps) in taps.iter().enumerate() {
                             for ((out, x), tap) in
                                 out.iter_mut().zip(input(time + tap)).zip(&taps[cols.clone()])
@@ -45,9 +46,11 @@ fn causal_conv<S: Simd>(s: S, loader: &mut Loader, call: &Call) -> Result<Kernel
                                 *out += x * tap;
                             }
                         }
-                        for out in out.chunks_mut(LANES) {
-                            let sum = s.load_some(out);
-                            s.store_some(s.times_sigmoid(sum, 1.0, sum), out);
+                        if op.silu {
+                            for out in out.chunks_mut(LANES) {
+                                let sum = s.load_some(out);
+                                s.store_some(s.times_sigmoid(sum, 1.0, sum), out);
+                            }
                         }
                     }
                 });

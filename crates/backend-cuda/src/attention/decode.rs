@@ -3,8 +3,8 @@
 use anyhow::Result;
 use celer_core::{BATCH_INVARIANT_ROWS, DType, KernelChoice, Plan};
 use celer_gpu_kernels::{
-    Address, Builder, CacheArg, DeviceStep, KernelSource, Launch, NormArg, RopeAppend, RopeArg, RowsArg,
-    SHORT_SPAN, ScoringArg, WARP_SIZE, kernel_file, kernel_struct,
+    Address, Builder, CacheArg, DeviceStep, KernelSource, Launch, PositionScaleArg, RopeAppend, RopeArg,
+    RowsArg, SHORT_SPAN, ScoringArg, WARP_SIZE, kernel_file, kernel_struct, whole_gain,
 };
 
 use super::problem::Problem;
@@ -19,6 +19,10 @@ const FIXED_SPLITS: usize = 4;
 const ROTATION_BYTES: usize = 2 * size_of::<f32>();
 /// Room for the kernel's `Share`.
 const SHARE_BYTES: usize = 72;
+/// The query heads that a block takes are the rows of one `mma`.
+const MAX_BLOCK_HEADS: usize = 16;
+/// With huge heads it takes fewer, since merging the splits would otherwise take longer than attending.
+const MAX_HUGE_BLOCK_HEADS: usize = 4;
 
 kernel_struct! {
     struct DecodeAttentionArgs {
@@ -27,15 +31,17 @@ kernel_struct! {
         short_rows: Address as "const u32*",
         /// How many of those there are.
         row_count: i32,
-        /// The splits of each row and KV head, and the blocks that share them.
+        /// The splits of each row and group of query heads, and the blocks that share them.
         max_splits: u16,
         max_shares: u16,
         rope: RopeArg,
         q: RowsArg as "Rows<Q>",
-        q_norm: NormArg,
         k: RowsArg as "Rows<K>",
-        k_norm: NormArg,
         v: RowsArg as "Rows<V>",
+        /// The gains of the queries', the keys' and the values' norms, as far as the last that it has.
+        gains: Address as "const float*",
+        eps: [f32; 3],
+        q_scale: PositionScaleArg,
         cache: CacheArg as "KvCache",
         scoring: ScoringArg,
         /// Where each block leaves its results for the last split. It is all zeros between launches.
@@ -49,6 +55,7 @@ pub(super) struct Decode {
     threads: usize,
     shared_bytes: usize,
     splitting: Splitting,
+    gains: Address,
     published: Address,
 }
 
@@ -56,40 +63,56 @@ impl Decode {
     pub(super) fn new(builder: &mut Builder, problem: &Problem) -> Result<Self> {
         // A tile has the same size in bytes, and so keeps the memory as busy, with either type of cache.
         let tile_keys = if problem.has_int8_cache() { 32 } else { 16 };
-        let gqa_group = problem.heads / problem.kv_heads;
+        let whole_group = problem.heads / problem.kv_heads;
+        let max_heads = if problem.has_huge_heads() { MAX_HUGE_BLOCK_HEADS } else { MAX_BLOCK_HEADS };
+        let gqa_group = (1..=max_heads).rfind(|&heads| whole_group.is_multiple_of(heads)).unwrap_or(1);
         let keys_bytes = tile_keys * problem.kv_row_bytes();
         // Each query's output is followed by its greatest score and its sum.
         let result_bytes = gqa_group * (problem.head_dim + 2) * size_of::<f32>();
         let warp_bytes = keys_bytes + keys_bytes.max(result_bytes.next_multiple_of(ROW_PADDING_BYTES));
-        let mut warps = if problem.has_large_heads() { 4 } else { 8 };
+        let mut tile_warps = if problem.has_huge_heads() {
+            2
+        } else if problem.has_large_heads() {
+            4
+        } else {
+            8
+        };
         // The megakernel needs the other half of the shared memory for its ring.
-        if 2 * warps * warp_bytes > builder.hardware().shared_memory {
-            warps /= 2;
+        if 2 * tile_warps * warp_bytes > builder.hardware().shared_memory {
+            tile_warps /= 2;
         }
+        // So few warps would be slow to prepare huge heads and to merge them, so others help with that.
+        let warps = if problem.has_huge_heads() { 8 } else { tile_warps };
 
         // These are the parts of the kernel's `SharedMemory`, and it checks that they are enough.
-        let tile_bytes = warps * warp_bytes;
+        let tile_bytes = tile_warps * warp_bytes;
         let query_bytes = gqa_group * problem.query_row_bytes();
         let rotation_bytes = SHORT_SPAN * (problem.rope_pairs + 1) * ROTATION_BYTES;
         let received_bytes = warps * problem.head_dim * DType::Bf16.bytes();
-        let gain_bytes = if problem.has_head_norms { 2 * problem.head_dim } else { 2 } * size_of::<f32>();
+        let gains = head_gains(builder, problem)?;
+        let gain_bytes = gains.len().max(2) * size_of::<f32>();
         let shared_bytes =
             tile_bytes + query_bytes + received_bytes + gain_bytes + rotation_bytes + SHARE_BYTES;
 
         let kernel = problem
             .kernel(kernel_file!("decode_attention.cu"), "decode_attention")
             .define("WARPS", warps)
+            .define("TILE_WARPS", tile_warps)
             .define("WARP_TILE_KEYS", tile_keys)
             .define("GQA_GROUP", gqa_group)
             .define("APPEND", problem.appends)
-            .define("HEAD_NORM", problem.has_head_norms)
+            .define("GROUP_PARTS", whole_group / gqa_group)
+            .define("HEAD_NORM", problem.norms[0].is_some())
+            .define("GAINS", gains.len())
             .define("MAX_SPAN_ROWS", SHORT_SPAN)
             .define("SHARED_BYTES", shared_bytes);
 
-        let splitting = Splitting { processors: builder.hardware().processors, kv_heads: problem.kv_heads };
+        let splitting =
+            Splitting { processors: builder.hardware().processors, groups: problem.heads / gqa_group };
         let states = splitting.max_row_splits(builder.plan) * problem.inputs.q.width / 2;
         let published = builder.shared_zeroed("published attention states", states * MAILBOX_BYTES)?;
-        Ok(Self { kernel, threads: warps * WARP_SIZE, shared_bytes, splitting, published })
+        let gains = builder.floats(&gains)?;
+        Ok(Self { kernel, threads: warps * WARP_SIZE, shared_bytes, splitting, gains, published })
     }
 
     pub(super) fn launch(&self, problem: &Problem, step: &DeviceStep) -> Launch {
@@ -112,21 +135,33 @@ impl Decode {
             max_shares: shares as u16,
             rope: inputs.rope,
             q: inputs.q.arg(),
-            q_norm: inputs.q_norm,
             k: inputs.k.arg(),
-            k_norm: inputs.k_norm,
             v: inputs.v.arg(),
+            gains: self.gains,
+            eps: [inputs.q_norm.eps, inputs.k_norm.eps, inputs.v_norm.eps],
+            q_scale: inputs.q_scale,
             cache: problem.cache,
             scoring: problem.scoring,
             published: self.published,
             y: problem.y.arg(),
         };
         self.kernel
-            .launch([problem.kv_heads * rows * shares, 1, 1], self.threads)
+            .launch([self.splitting.groups * rows * shares, 1, 1], self.threads)
             .shared(self.shared_bytes)
             .args(args)
             .attach(Phase::Prefetching { ports: ports(problem, step) })
     }
+}
+
+fn head_gains(builder: &Builder, problem: &Problem) -> Result<Vec<f32>> {
+    let mut gains = Vec::new();
+    for (index, norm) in problem.norms.iter().enumerate() {
+        if let Some(norm) = *norm {
+            gains.resize(index * problem.head_dim, 0.0);
+            gains.extend(whole_gain(&builder.plan.module, norm)?);
+        }
+    }
+    Ok(gains)
 }
 
 fn ports(problem: &Problem, step: &DeviceStep) -> Ports {
@@ -142,27 +177,27 @@ fn ports(problem: &Problem, step: &DeviceStep) -> Ports {
     Ports { input, has_other_input: !problem.appends, output: region(problem.y), has_other_output: false }
 }
 
-/// How many blocks the keys of one row and KV head are split among, so that the GPU is full.
+/// How many blocks the keys of one row and group of query heads are split among, so that the GPU is full.
 struct Splitting {
     processors: usize,
-    kv_heads: usize,
+    groups: usize,
 }
 
 impl Splitting {
     fn for_one_row(&self) -> usize {
-        (self.processors / self.kv_heads).clamp(1, MAX_SPLITS)
+        (self.processors / self.groups).clamp(1, MAX_SPLITS)
     }
 
     /// A step that only decodes is likely to run in the megakernel, which has one block on each SM.
     fn shares(&self, rows: usize, only_decodes: bool) -> usize {
         let blocks_per_sm = if only_decodes { 1 } else { 2 };
-        (blocks_per_sm * self.processors / (rows * self.kv_heads)).clamp(1, self.for_one_row())
+        (blocks_per_sm * self.processors / (rows * self.groups)).clamp(1, self.for_one_row())
     }
 
     /// The most splits, over all its rows, of any step that is split at all.
     fn max_row_splits(&self, plan: &Plan) -> usize {
         let of_few_rows = plan.limits.rows.min(BATCH_INVARIANT_ROWS) * self.for_one_row();
-        let by_size = of_few_rows.max(2 * self.processors / self.kv_heads);
+        let by_size = of_few_rows.max(2 * self.processors / self.groups);
         if plan.deterministic { by_size.max(plan.limits.decode_rows() * FIXED_SPLITS) } else { by_size }
     }
 }

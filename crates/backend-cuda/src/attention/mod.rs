@@ -15,15 +15,11 @@ use celer_gpu_kernels::{Build, Builder, Launcher};
 use self::decode::Decode;
 use self::fusion::{ROPE_ATTENTION, RopeAttention};
 use self::prefill::Prefill;
-use self::problem::Problem;
+use self::problem::{MAX_WARP_OUTPUT_DIM, Problem};
 use crate::KERNEL_SET;
 
 /// The kernels step through a head by the K of an `mma`.
 const HEAD_DIM_STEP: usize = 16;
-/// The output of a larger head would not fit the registers.
-const MAX_HEAD_DIM: usize = 256;
-/// In decoding, the query heads of a group are the rows of one `mma`.
-const MAX_GQA_GROUP: usize = 16;
 
 const fn provider(op: &'static str) -> Provider {
     Provider { set: KERNEL_SET, op, name: "cuda-flash", priority: 10, supports, build: &(build as Build) }
@@ -35,13 +31,10 @@ inventory::submit!(provider(ROPE_ATTENTION.name));
 fn supports(query: &Query) -> Support {
     let attention = RopeAttention::of(query.node)?.attention;
     let layout = attention.cache.layout;
-    let heads = query.module.shape(query.node.inputs[0]).width / layout.key_dim;
     require(layout.values == Values::Own(layout.key_dim), "the values are not the keys' size")?;
-    require(
-        layout.key_dim.is_multiple_of(HEAD_DIM_STEP) && layout.key_dim <= MAX_HEAD_DIM,
-        "the head size is not 16, 32, ... 256",
-    )?;
-    require(heads <= MAX_GQA_GROUP * layout.heads, "more than 16 query heads share a key head")?;
+    let fits_a_warp = layout.key_dim.is_multiple_of(HEAD_DIM_STEP) && layout.key_dim <= MAX_WARP_OUTPUT_DIM;
+    let fits_two = layout.key_dim == 2 * MAX_WARP_OUTPUT_DIM;
+    require(fits_a_warp || fits_two, "the head size is not 16, 32, ... 256 or 512")?;
     // The kernels find the greatest score before they scale it.
     require(attention.scale > 0.0, "the scale is not positive")
 }

@@ -6,7 +6,7 @@ use celer_gpu_kernels::{
     WARP_SIZE, kernel_file, kernel_struct,
 };
 
-use super::problem::Problem;
+use super::problem::{MAX_WARP_OUTPUT_DIM, Problem};
 
 /// The queries in one `mma` tile.
 const TILE_QUERIES: usize = 16;
@@ -26,6 +26,7 @@ kernel_struct! {
 pub(super) struct Prefill {
     kernel: KernelSource,
     threads: usize,
+    blocks_per_run: usize,
     shared_bytes: usize,
 }
 
@@ -35,9 +36,18 @@ impl Prefill {
         let warp_q_tiles = if problem.has_large_heads() { 1 } else { 2 };
         let tile_pages = if problem.has_large_heads() || problem.has_int8_cache() { 1 } else { 2 };
         let tile_keys = tile_pages * BLOCK_TOKENS;
+        let output_slices = problem.head_dim.div_ceil(MAX_WARP_OUTPUT_DIM);
+        // It holds the queries, a tile of keys and a tile of values.
+        let shared_bytes =
+            |queries| queries * problem.query_row_bytes() + 2 * tile_keys * problem.kv_row_bytes();
+        let mut block_queries = QUERY_RUN / output_slices;
+        if shared_bytes(block_queries) > builder.hardware().shared_memory {
+            block_queries /= 2;
+        }
         let kernel = problem
             .kernel(kernel_file!("prefill_attention.cu"), "prefill_attention")
-            .define("BLOCK_QUERIES", QUERY_RUN)
+            .define("BLOCK_QUERIES", block_queries)
+            .define("OUTPUT_SLICES", output_slices)
             .define("WARP_Q_TILES", warp_q_tiles)
             .define("KV_TILE_KEYS", tile_keys);
 
@@ -45,16 +55,16 @@ impl Prefill {
         builder.need_workspace(builder.max_rows(Rows::Tokens) * problem.inputs.q.width * DType::Bf16.bytes());
         Self {
             kernel,
-            threads: QUERY_RUN / (warp_q_tiles * TILE_QUERIES) * WARP_SIZE,
-            // It holds the queries, a tile of keys and a tile of values.
-            shared_bytes: QUERY_RUN * problem.query_row_bytes() + 2 * tile_keys * problem.kv_row_bytes(),
+            threads: block_queries / (warp_q_tiles * TILE_QUERIES) * output_slices * WARP_SIZE,
+            blocks_per_run: QUERY_RUN / block_queries,
+            shared_bytes: shared_bytes(block_queries),
         }
     }
 
     /// The kernel does only attention, and reads only aligned bf16 queries. Anything more takes a launch before it.
     pub(super) fn launch(&self, problem: &Problem, step: &DeviceStep, out: &mut Vec<Launch>) {
         let mut q = problem.inputs.q;
-        if problem.appends || q.dtype != DType::Bf16 || !q.is_aligned() {
+        if problem.prepares_inputs || q.dtype != DType::Bf16 || !q.is_aligned() {
             q = Tensor::packed(step.workspace, q.width, DType::Bf16);
             out.push(problem.inputs.launch(step, q));
         }
@@ -66,7 +76,7 @@ impl Prefill {
             scoring: problem.scoring,
             y: problem.y.arg(),
         };
-        let grid = [problem.heads, step.shape.runs, 1];
+        let grid = [problem.heads, step.shape.runs, self.blocks_per_run];
         out.push(self.kernel.launch(grid, self.threads).shared(self.shared_bytes).args(args));
     }
 }

@@ -1,6 +1,7 @@
 //! One attention of the plan, as both of its kernels see it.
 
 use anyhow::Result;
+use celer_core::ops::{self, RmsNorm};
 use celer_core::{Call, DType, Storage};
 use celer_gpu_kernels::{
     Builder, CacheArg, KernelSource, RopeAppend, RopeParts, ScoringArg, SourceFile, Tensor,
@@ -11,13 +12,18 @@ use crate::hardware::ROW_PADDING_BYTES;
 
 /// A head that is larger than this needs so many registers that a block takes fewer queries or keys at a time.
 const LARGEST_USUAL_HEAD_DIM: usize = 128;
+/// A warp has registers for this much of the outputs of 16 queries.
+pub(super) const MAX_WARP_OUTPUT_DIM: usize = 256;
 
 pub(super) struct Problem {
     pub(super) head_dim: usize,
     pub(super) heads: usize,
     pub(super) kv_heads: usize,
     pub(super) rope_pairs: usize,
-    pub(super) has_head_norms: bool,
+    /// The norm of each head of the queries, of the keys and of the values.
+    pub(super) norms: [Option<RmsNorm>; 3],
+    /// The op does more than attend.
+    pub(super) prepares_inputs: bool,
     /// The op is given the new keys and values, and has to append them to the cache.
     pub(super) appends: bool,
     /// The inputs, and whatever is done to them before attention.
@@ -30,7 +36,8 @@ pub(super) struct Problem {
 
 impl Problem {
     pub(super) fn new(builder: &mut Builder, call: &Call) -> Result<Self> {
-        let RopeAttention { norms, rope, attention } = RopeAttention::of(&call.node)?;
+        let RopeAttention { q_norm, k_norm, v_norm, q_scale, rope, attention } =
+            RopeAttention::of(&call.node)?;
         let [q, k, v] = builder.tensors(&call.inputs);
         let [y] = builder.tensors(&call.outputs);
         let layout = attention.cache.layout;
@@ -40,8 +47,10 @@ impl Problem {
             q,
             k,
             v,
-            q_norm: norms.map(|norms| norms.q),
-            k_norm: norms.map(|norms| norms.k),
+            q_norm,
+            k_norm,
+            v_norm,
+            q_scale,
             rope: rope.as_ref(),
             cache: if appends { Some(attention.cache) } else { None },
         };
@@ -50,7 +59,8 @@ impl Problem {
             heads: q.width / layout.key_dim,
             kv_heads: layout.heads,
             rope_pairs: rope.as_ref().map_or(0, |rope| rope.frequencies.len()),
-            has_head_norms: norms.is_some(),
+            norms: [q_norm, k_norm, v_norm],
+            prepares_inputs: call.node.op != ops::ATTENTION.name,
             appends,
             inputs: RopeAppend::new(builder, parts)?,
             cache: CacheArg::new(builder, attention.cache)?,
@@ -67,6 +77,10 @@ impl Problem {
 
     pub(super) fn has_large_heads(&self) -> bool {
         self.head_dim > LARGEST_USUAL_HEAD_DIM
+    }
+
+    pub(super) fn has_huge_heads(&self) -> bool {
+        self.head_dim > MAX_WARP_OUTPUT_DIM
     }
 
     pub(super) fn has_int8_cache(&self) -> bool {

@@ -9,8 +9,11 @@ use crate::{Builder, Shader, kernels, provide};
 
 provide!(ops::ADD, PORTABLE, add);
 provide!(ops::SCALE, PORTABLE, scale);
+provide!(ops::LEARNED_SCALE, PORTABLE, learned_scale);
+provide!(ops::POSITION_SCALE, PORTABLE, position_scale);
 provide!(ops::GATED, PORTABLE, gated);
 provide!(ops::CONCAT, PORTABLE, concat);
+provide!(ops::PERMUTE, PORTABLE, permute);
 provide!(ops::SELECT_ROWS, PORTABLE, |builder, call| Elementwise::new("SELECT_ROWS").dispatch(builder, call));
 provide!(ops::EXPERT_SUM, PORTABLE, |builder, call| Elementwise::new("EXPERT_SUM").dispatch(builder, call));
 
@@ -24,6 +27,16 @@ fn scale(builder: &mut Builder, call: &Call) -> Result<()> {
     Elementwise { factor: scale.factor, cap: scale.cap, ..Elementwise::new("SCALE") }.dispatch(builder, call)
 }
 
+fn learned_scale(builder: &mut Builder, call: &Call) -> Result<()> {
+    let factor = builder.plan.module.scalar(*call.node.expect(ops::LEARNED_SCALE)?)?;
+    Elementwise { factor, ..Elementwise::new("SCALE") }.dispatch(builder, call)
+}
+
+fn position_scale(builder: &mut Builder, call: &Call) -> Result<()> {
+    let ops::PositionScale { beta, period } = *call.node.expect(ops::POSITION_SCALE)?;
+    Elementwise { factor: beta, period, ..Elementwise::new("POSITION_SCALE") }.dispatch(builder, call)
+}
+
 fn gated(builder: &mut Builder, call: &Call) -> Result<()> {
     let activation = Some(*call.node.expect(ops::GATED)?);
     Elementwise { activation, ..Elementwise::new("GATED") }.dispatch(builder, call)
@@ -34,6 +47,18 @@ fn concat(builder: &mut Builder, call: &Call) -> Result<()> {
     Elementwise { heads, ..Elementwise::new("CONCAT") }.dispatch(builder, call)
 }
 
+fn permute(builder: &mut Builder, call: &Call) -> Result<()> {
+    let orders = *call.node.expect(ops::PERMUTE)?;
+    let y = call.outputs[0];
+    let shader = Shader::new(kernels::PERMUTE, THREADS)
+        .u32_arg("len", orders.cols)
+        .table("orders", builder.weight_table(orders)?)
+        .value("x", &call.inputs[0])
+        .indices("expert_ids", call.inputs.get(1))
+        .value("y", &y);
+    builder.dispatch(shader, move |step| [step.rows, y.width.div_ceil(THREADS), 1])
+}
+
 /// The settings of elementwise.wgsl. Each op reads only some of them.
 struct Elementwise {
     /// The op's constant in that file.
@@ -42,11 +67,12 @@ struct Elementwise {
     factor: f32,
     cap: Option<f32>,
     heads: usize,
+    period: usize,
 }
 
 impl Elementwise {
     fn new(op: &'static str) -> Self {
-        Self { op, activation: None, factor: 1.0, cap: None, heads: 1 }
+        Self { op, activation: None, factor: 1.0, cap: None, heads: 1, period: 1 }
     }
 
     fn dispatch(self, builder: &mut Builder, call: &Call) -> Result<()> {
@@ -58,6 +84,7 @@ impl Elementwise {
             .f32_arg("factor", self.factor)
             .f32_arg("cap", self.cap.unwrap_or(0.0))
             .u32_arg("heads", self.heads)
+            .u32_arg("period", self.period)
             .value("a", call.inputs.first())
             .value("b", call.inputs.get(1))
             .value("y", &y);

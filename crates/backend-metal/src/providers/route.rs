@@ -24,8 +24,10 @@ fn route(builder: &mut Builder, call: &Call) -> Result<()> {
         .define("NORMALIZE", op.normalize)
         .u32_arg("groups", groups.count)
         .u32_arg("kept_groups", groups.keep)
+        .f32_arg("epsilon", op.epsilon)
         .f32_arg("scale", op.scale)
         .table("bias", builder.weight_table(op.bias)?)
+        .table("expert_scales", builder.weight_table(op.expert_scales)?)
         .value("logits", &logits)
         .indices("expert_ids", &call.outputs[0])
         .value("expert_weights", &call.outputs[1]);

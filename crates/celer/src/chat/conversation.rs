@@ -73,6 +73,7 @@ impl Conversation {
             other => other,
         };
         self.suggest("reasoning_effort", known);
+        self.suggest("reasoning_strength", known);
     }
 
     /// The texts that every template puts in the prompt, which leaves out the reasoning of earlier turns. Their tokens

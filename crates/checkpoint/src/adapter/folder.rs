@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
-use celer_core::{Config, Origin, Param, Weight};
+use celer_core::{Config, Module, Origin, Param, Weight};
 
 use super::peft::{PeftConfig, finite};
 use crate::files::Tensors;
@@ -44,7 +44,7 @@ enum Trainer {
 }
 
 impl Adapter {
-    pub(super) fn open(folder: &Path) -> Result<Self> {
+    pub(super) fn open(folder: &Path, module: &Module) -> Result<Self> {
         ensure!(folder.is_dir(), "it must be a folder with an adapter_config.json");
         let config = Config::new(json::read(&folder.join("adapter_config.json"))?);
         config.only("fine_tune_type", "lora")?;
@@ -58,7 +58,7 @@ impl Adapter {
         if !file.exists() && pickle.exists() {
             refuse_weight_file(&pickle)?;
         }
-        let tensors = Tensors::read(folder, &[file])?;
+        let tensors = Tensors::read(folder, &[file], module)?;
         ensure!(tensors.unused().next().is_some(), "it has no tensors");
         Ok(Self { tensors, trainer })
     }
@@ -83,9 +83,9 @@ impl Adapter {
                 let leaves = if self.is_mlx() { MLX_LM_LEAVES } else { PEFT_LEAVES };
                 self.load_factors(module_of(&numbered(name, number)), leaves, shape)
             }
-            Origin::Rows { of, pick, period } => {
+            Origin::Rows { of, picks, period } => {
                 let Some(whole) = self.for_matrix(of, cols, number)? else { return Ok(None) };
-                Ok(Some(Factors { up: whole.up.pick_rows(pick.clone(), *period)?, ..whole }))
+                Ok(Some(Factors { up: whole.up.pick_rows_in_turn(picks, *period)?, ..whole }))
             }
             Origin::Transposed { of, rows } => {
                 let Some(Factors { down, up, scale }) = self.for_matrix(of, *rows, number)? else {
@@ -103,7 +103,9 @@ impl Adapter {
                 }
                 Ok(None)
             }
-            Origin::PlusOne(of) | Origin::Beside { of, .. } => self.for_matrix(of, cols, number),
+            Origin::PlusOne(of) | Origin::OverRoot { of, .. } | Origin::Beside { of, .. } => {
+                self.for_matrix(of, cols, number)
+            }
         }
     }
 

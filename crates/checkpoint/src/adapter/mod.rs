@@ -22,7 +22,7 @@ pub(crate) fn apply(
     module: &mut Module,
     quantized: impl Fn(&Declared, Weight) -> Weight,
 ) -> Result<()> {
-    let adapter = Adapter::open(folder)?;
+    let adapter = Adapter::open(folder, module)?;
     use_saved_matrices(&adapter, module, quantized)?;
     let origins =
         module.declared().iter().map(|(param, declared)| (*param, declared.origin.clone())).collect();

@@ -11,12 +11,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, bail};
+use celer_core::Module;
 
 use self::folder::{Doubts, Listing};
 pub(crate) use self::folder::{INDEX, refuse_other_kinds, visible_names};
 use self::shards::ShardSet;
 pub(crate) use self::tensor::Tensor;
 use crate::names::canonical;
+use crate::text_root::TextRoot;
 
 /// The tensors of some files. It notes which have been taken, so that none can go unused unnoticed.
 pub(crate) struct Tensors {
@@ -32,26 +34,36 @@ struct Tracked {
 
 impl Tensors {
     /// Finds and reads the weight files in a model's folder.
-    pub(crate) fn of_model(folder: &Path) -> Result<Self> {
+    pub(crate) fn of_model(folder: &Path, module: &Module) -> Result<Self> {
         let Listing { files, doubts } = folder::weight_files(folder)?;
-        Ok(Self { doubts, ..Self::read(folder, &files)? })
+        Ok(Self { doubts, ..Self::read(folder, &files, module)? })
     }
 
-    /// Reads the headers of these files, which are in `folder`.
-    pub(crate) fn read(folder: &Path, files: &[PathBuf]) -> Result<Self> {
+    /// Reads the headers of these files, which are in `folder`, and names their tensors as `module` does.
+    pub(crate) fn read(folder: &Path, files: &[PathBuf], module: &Module) -> Result<Self> {
         let resident = Arc::default();
-        let mut by_name = BTreeMap::new();
+        let mut named = Vec::new();
         for path in files {
-            for tensor in tensor::read_file(path, &resident)? {
-                let name = canonical(&tensor.name);
-                if let Some(twin) = by_name.insert(name, Tracked { tensor, is_taken: Cell::new(false) }) {
-                    bail!(
-                        "{} is in {} too; move away the file that does not belong",
-                        twin.tensor,
-                        path.display()
-                    );
-                }
+            let tensors = tensor::read_file(path, &resident)?;
+            named.extend(tensors.into_iter().map(|tensor| (canonical(&tensor.name), tensor)));
+        }
+        let root = TextRoot::find(module, named.iter().map(|(name, _)| name.as_str()));
+
+        let mut by_name = BTreeMap::new();
+        for (name, tensor) in named {
+            let name = root.as_ref().map(|root| root.rename(&name)).unwrap_or(name);
+            let path = tensor.path.clone();
+            if let Some(twin) = by_name.insert(name, Tracked { tensor, is_taken: Cell::new(false) }) {
+                bail!(
+                    "{} is in {} too; move away the file that does not belong",
+                    twin.tensor,
+                    path.display()
+                );
             }
+        }
+        // These count as used, so that nothing reports them.
+        for (name, tracked) in &by_name {
+            tracked.is_taken.set(module.ignored.iter().any(|ignored| ignored.contains(name)));
         }
         Ok(Self { by_name, folder: folder.into(), doubts: Doubts::default() })
     }

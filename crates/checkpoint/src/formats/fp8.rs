@@ -9,13 +9,26 @@ use anyhow::{Context, Result, ensure};
 use celer_core::{Code, DType, Format, ScaleType, Slab, Weight};
 use safetensors::Dtype;
 
-use super::method::{BlockSize, Method};
 use super::wanted::Wanted;
 use crate::files::Tensor;
 use crate::quantization::supported_group;
 
 /// The block that is assumed when neither the config nor the number of scales says otherwise.
 const USUAL_BLOCK: BlockSize = BlockSize { rows: 128, cols: 128 };
+
+/// What a config says about an FP8 matrix.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Fp8Setting {
+    pub(super) block: Option<BlockSize>,
+    pub(super) fp8_inputs: bool,
+}
+
+/// The part of an FP8 matrix that shares one scale.
+#[derive(Clone, Copy)]
+pub(super) struct BlockSize {
+    pub(super) rows: usize,
+    pub(super) cols: usize,
+}
 
 /// The scales of one matrix, which has one for each block.
 #[derive(Clone, Copy)]
@@ -36,14 +49,14 @@ impl ScaleGrid {
 }
 
 /// The format that a matrix has once it is loaded.
-pub(super) fn format(group: usize, method: &Method) -> Format {
-    match method {
-        Method::Fp8 { fp8_inputs: true, .. } => Format::fp8(group, DType::F32),
-        _ => Format::quantized(Code::E4m3, group, ScaleType::Float(DType::F32)),
+pub(super) fn format(group: usize, setting: Fp8Setting) -> Format {
+    match setting.fp8_inputs {
+        true => Format::fp8(group, DType::F32),
+        false => Format::quantized(Code::E4m3, group, ScaleType::Float(DType::F32)),
     }
 }
 
-pub(super) fn load(wanted: &Wanted, codes: Tensor, method: &Method) -> Result<Weight> {
+pub(super) fn load(wanted: &Wanted, codes: Tensor, setting: Fp8Setting) -> Result<Weight> {
     codes.expect_shape(wanted.shape)?;
     let Wanted { name, cols, .. } = *wanted;
     // Despite the first name, both of these multiply the codes.
@@ -58,9 +71,8 @@ pub(super) fn load(wanted: &Wanted, codes: Tensor, method: &Method) -> Result<We
 
     // The tensor may be a stack of matrices, such as a layer's experts.
     let matrix_rows = if let [.., rows, _] = *wanted.shape { rows } else { 1 };
-    let stated_block = if let Method::Fp8 { block, .. } = *method { block } else { None };
     let grid =
-        find_grid(&scales, wanted.rows / matrix_rows, BlockSize { rows: matrix_rows, cols }, stated_block)?;
+        find_grid(&scales, wanted.rows / matrix_rows, BlockSize { rows: matrix_rows, cols }, setting.block)?;
     let group = supported_group(grid.block.cols, cols).with_context(|| {
         format!(
             "{codes} has a scale for every {} of {cols} values, and both must be multiples of 32",
@@ -68,7 +80,7 @@ pub(super) fn load(wanted: &Wanted, codes: Tensor, method: &Method) -> Result<We
         )
     })?;
 
-    let format = format(group, method);
+    let format = format(group, setting);
     Ok(Weight::new(name, wanted.rows, cols, format, move |rows: Range<usize>, out: &mut Slab| {
         codes.append_rows(&rows, cols, &mut out.codes);
         let scales = scales.bytes();

@@ -10,6 +10,7 @@ use celer_core::{DType, Format, Slab, Weight};
 use safetensors::Dtype;
 
 use super::gptq::{Encoding, Writer};
+use super::group_index::{sort_codes, sorting_order};
 use super::method::Method;
 use super::settings::Setting;
 use super::wanted::Wanted;
@@ -19,6 +20,7 @@ use crate::files::Tensor;
 use crate::names::module_of;
 use crate::quantization::AFFINE_BITS;
 use crate::quantization::supported_group;
+use crate::reorder::Reordered;
 
 /// GPTQ's writers disagree on how to lay out codes of any other width.
 const GPTQ_BITS: [usize; 4] = [2, 3, 4, 8];
@@ -47,7 +49,7 @@ struct Packed {
 }
 
 /// Loads a module that has a `qweight`, as AWQ and GPTQ write it.
-pub(super) fn load_transposed(wanted: &Wanted, method: &Method) -> Result<Weight> {
+pub(super) fn load_transposed(wanted: &Wanted, method: &Method) -> Result<Reordered> {
     let Wanted { rows, cols, .. } = *wanted;
     let codes = wanted.take("qweight")?;
     let scales = wanted.take("scales")?;
@@ -87,9 +89,8 @@ fn transposed_grid(wanted: &Wanted, codes: &Tensor, scales: &Tensor, bits: usize
 }
 
 /// Loads a module that has a `weight_packed`, as compressed-tensors writes it.
-pub(super) fn load_compressed(wanted: &Wanted, method: &Method) -> Result<Weight> {
+pub(super) fn load_compressed(wanted: &Wanted, codes: Tensor, method: &Method) -> Result<Reordered> {
     let Wanted { rows, cols, .. } = *wanted;
-    let codes = wanted.take("weight_packed")?;
     let scales = wanted.take("weight_scale")?;
     let setting = method.setting(module_of(wanted.name))?;
     let symmetric = setting.is_none_or(|setting| setting.symmetric);
@@ -149,7 +150,7 @@ fn bits_of(codes: &Tensor, row_words: Option<usize>, wanted: &Wanted) -> Result<
 
 impl Packed {
     /// `group_index` names the optional tensor that says which group each column is in.
-    fn into_weight(self, wanted: &Wanted, group_index: &str, setting: Option<Setting>) -> Result<Weight> {
+    fn into_weight(self, wanted: &Wanted, group_index: &str, setting: Option<Setting>) -> Result<Reordered> {
         let Grid { rows, groups, bits } = self.grid;
         let cols = self.cols;
         let bad_groups = || {
@@ -157,31 +158,39 @@ impl Packed {
         };
         let stored_group = self.stored_group(setting).with_context(bad_groups)?;
         let group = supported_group(stored_group, cols).with_context(bad_groups)?;
-        if let Some(group_index) = wanted.optional(group_index) {
-            expect_in_order(&group_index, cols, stored_group)?;
-        }
+        let order = match wanted.optional(group_index) {
+            Some(group_index) => sorting_order(&group_index, cols, stored_group)?,
+            None => None,
+        };
+        let orders = Vec::from_iter(order.clone());
 
         // A 16-bit scale times the middle code, which is a power of two, is exact. Times any other code, it
         // needs f32.
         let stored_type = self.scales.float_type()?;
         let dtype = if self.zeros.is_none() { stored_type } else { DType::F32 };
         let format = Format::affine(bits as u8, group, dtype);
-        Ok(Weight::new(wanted.name, rows, cols, format, move |rows: Range<usize>, out: &mut Slab| {
-            self.append_codes(&rows, &mut out.codes);
-            let scales = self.scales.bytes();
-            let zero_at = self.zeros.as_ref().map(ZeroPoints::reader);
-            for row in rows {
-                for first_col in (0..cols).step_by(group) {
-                    let source_group = first_col / stored_group;
-                    let scale = stored_type.read(scales, self.scale_index(row, source_group));
-                    let zero =
-                        zero_at.as_ref().map_or(self.grid.middle(), |zero_at| zero_at(row, source_group));
-                    dtype.push(&mut out.scales, scale);
-                    dtype.push(&mut out.biases, -scale * f32::from(zero));
+        let weight =
+            Weight::new(wanted.name, rows, cols, format, move |rows: Range<usize>, out: &mut Slab| {
+                let start = out.codes.len();
+                self.append_codes(&rows, &mut out.codes);
+                if let Some(order) = &order {
+                    sort_codes(&mut out.codes[start..], bits, order);
                 }
-            }
-            Ok(())
-        }))
+                let scales = self.scales.bytes();
+                let zero_at = self.zeros.as_ref().map(ZeroPoints::reader);
+                for row in rows {
+                    for first_col in (0..cols).step_by(group) {
+                        let source_group = first_col / stored_group;
+                        let scale = stored_type.read(scales, self.scale_index(row, source_group));
+                        let zero =
+                            zero_at.as_ref().map_or(self.grid.middle(), |zero_at| zero_at(row, source_group));
+                        dtype.push(&mut out.scales, scale);
+                        dtype.push(&mut out.biases, -scale * f32::from(zero));
+                    }
+                }
+                Ok(())
+            });
+        Ok(Reordered { weight, orders })
     }
 
     /// How many values share a stored scale. Only the config can tell that a row's last group is short.
@@ -244,18 +253,4 @@ impl Packed {
             }
         }
     }
-}
-
-/// Refuses groups whose members are scattered over a row.
-fn expect_in_order(group_index: &Tensor, cols: usize, group: usize) -> Result<()> {
-    group_index.expect_type(&WORD_TYPES)?;
-    group_index.expect_shape(&[cols])?;
-    let (words, _) = group_index.bytes().as_chunks();
-    let stored_groups = words.iter().map(|&word| u32::from_le_bytes(word) as usize);
-    ensure!(
-        stored_groups.eq((0..cols).map(|col| col / group)),
-        "{group_index} scatters each group over a row (`desc_act` or `actorder`), which is not supported; use a \
-         release without it, or quantize the original model"
-    );
-    Ok(())
 }

@@ -6,9 +6,11 @@ use anyhow::{Context, Result, ensure};
 use celer_core::Config;
 use serde_json::Value;
 
+use super::fp8::{BlockSize, Fp8Setting};
 use super::gptq::Writer;
-use super::settings::{ConfigGroup, Setting, Settings};
-use crate::names::canonical;
+use super::modelopt;
+use super::settings::{ConfigGroup, FloatSetting, Setting, Settings};
+use crate::names::canonical_in_config;
 use crate::quantization::{Mode, Quantization};
 
 /// Sections that ask for activations to be rotated at run time, to match weights that were rotated.
@@ -19,21 +21,25 @@ pub(super) enum Method {
     Dense,
     Mlx(MlxSettings),
     Mxfp4,
-    Awq { settings: Settings, has_zeros: bool },
-    Gptq { settings: Settings, writer: Writer },
+    Awq {
+        settings: Settings,
+        has_zeros: bool,
+    },
+    Gptq {
+        settings: Settings,
+        writer: Writer,
+    },
     Compressed(Settings),
-    Fp8 { block: Option<BlockSize>, fp8_inputs: bool },
-}
-
-/// The part of an FP8 matrix that shares one scale.
-#[derive(Clone, Copy)]
-pub(super) struct BlockSize {
-    pub(super) rows: usize,
-    pub(super) cols: usize,
+    Fp8(Fp8Setting),
+    /// ModelOpt, and compressed-tensors with small floats.
+    Floats(Settings<FloatSetting>),
 }
 
 impl Method {
     pub(super) fn new(section: Config) -> Result<Self> {
+        if modelopt::is_modelopt(&section)? {
+            return modelopt::settings(&section).map(Self::Floats);
+        }
         // MLX is the one writer that does not name itself.
         let Some(method) = section.optional::<String>("quant_method")? else {
             return Ok(Self::Mlx(MlxSettings::new(section)?));
@@ -45,25 +51,25 @@ impl Method {
         }
         match method.to_lowercase().as_str() {
             "mxfp4" => Ok(Self::Mxfp4),
-            "fp8" => Self::fp8(&section),
+            "fp8" => Self::fine_grained_fp8(&section),
             "awq" => Self::awq(&section),
             "gptq" => Self::gptq(&section),
             "auto-round" => Self::auto_round(&section),
             "compressed-tensors" => Self::compressed(&section),
-            _ => {
-                Err(section
-                    .invalid("quant_method", "auto-round, awq, gptq, compressed-tensors, fp8 or mxfp4"))
-            }
+            _ => Err(section.invalid(
+                "quant_method",
+                "auto-round, awq, gptq, compressed-tensors, fp8, modelopt or mxfp4",
+            )),
         }
     }
 
-    fn fp8(section: &Config) -> Result<Self> {
+    fn fine_grained_fp8(section: &Config) -> Result<Self> {
         section.only("fmt", "e4m3")?;
         // transformers knows these two schemes, and its default is the first. Either way celer finds each input's
         // scale as it runs, which is at least as exact as a stored one.
         let scheme = section.optional::<String>("activation_scheme")?.map(|name| name.to_lowercase());
         let fp8_inputs = matches!(scheme.as_deref(), None | Some("dynamic" | "static"));
-        Ok(Self::Fp8 { block: block_size(section, "weight_block_size")?, fp8_inputs })
+        Ok(Self::Fp8(Fp8Setting { block: block_size(section, "weight_block_size")?, fp8_inputs }))
     }
 
     fn awq(section: &Config) -> Result<Self> {
@@ -108,23 +114,47 @@ impl Method {
     }
 
     fn compressed(section: &Config) -> Result<Self> {
-        let format = one_of(section, &["format"], &["pack-quantized", "float-quantized"])?;
+        const FORMATS: [&str; 5] = [
+            "pack-quantized",
+            "float-quantized",
+            "nvfp4-pack-quantized",
+            "mxfp4-pack-quantized",
+            "mixed-precision",
+        ];
+        let format = one_of(section, &["format"], &FORMATS)?;
         let entries = section.section("config_groups")?.unwrap_or_default();
         let mut groups = Vec::new();
-        // This stays true only if every group asks for it.
-        let mut fp8_inputs = true;
         for name in entries.keys() {
             let entry = entries.section(name)?.unwrap_or_default();
             let Some(weights) = entry.section("weights")? else { continue };
-            fp8_inputs &= has_fp8_inputs(&entry)?;
-            groups.push(ConfigGroup { targets: entry.optional("targets")?.unwrap_or_default(), weights });
+            let targets = entry.optional("targets")?.unwrap_or_default();
+            groups.push(ConfigGroup { targets, weights, fp8_inputs: has_fp8_inputs(&entry)? });
         }
+        let is_float =
+            |group: &ConfigGroup| group.weights.get::<String>("type").is_ok_and(|kind| kind == "float");
         match groups.first() {
             Some(first) if format == "float-quantized" => {
-                Ok(Self::Fp8 { block: block_size(&first.weights, "block_structure")?, fp8_inputs })
+                let fp8_inputs = groups.iter().all(|group| group.fp8_inputs);
+                Ok(Self::Fp8(Fp8Setting {
+                    block: block_size(&first.weights, "block_structure")?,
+                    fp8_inputs,
+                }))
             }
-            _ => Ok(Self::Compressed(Settings::compressed(&groups)?)),
+            Some(first) if is_float(first) => Settings::compressed(&groups, float_setting).map(Self::Floats),
+            _ => Settings::compressed(&groups, Setting::compressed).map(Self::Compressed),
         }
+    }
+
+    /// What the config says about a module that holds FP8 codes.
+    pub(super) fn fp8(&self, module: &str) -> Result<Fp8Setting> {
+        Ok(match self {
+            Self::Fp8(setting) => *setting,
+            Self::Floats(settings) => match settings.of(module)? {
+                Some(FloatSetting::Fp8(setting)) => setting,
+                _ => Fp8Setting::default(),
+            },
+            _ => Fp8Setting::default(),
+        })
     }
 
     /// The settings of a method that has integer codes with zero points.
@@ -133,7 +163,7 @@ impl Method {
             Self::Awq { settings, .. } | Self::Gptq { settings, .. } | Self::Compressed(settings) => {
                 Some(settings)
             }
-            Self::Dense | Self::Mlx(_) | Self::Mxfp4 | Self::Fp8 { .. } => None,
+            Self::Dense | Self::Mlx(_) | Self::Mxfp4 | Self::Fp8(_) | Self::Floats(_) => None,
         }
     }
 
@@ -162,7 +192,7 @@ impl MlxSettings {
                 mlx_mode(&entry)?;
             }
         }
-        let keys = section.keys().map(|key| (canonical(key), key.to_owned())).collect();
+        let keys = section.keys().map(|key| (canonical_in_config(key), key.to_owned())).collect();
         Ok(Self { section, keys })
     }
 
@@ -184,6 +214,22 @@ fn mlx_mode(entry: &Config) -> Result<Mode> {
     let Some(name) = entry.optional::<String>("mode")? else { return Ok(Mode::Affine) };
     let mode = name.parse::<Mode>().ok().filter(|mode| mode.is_in_mlx());
     mode.ok_or_else(|| entry.invalid("mode", "affine, mxfp4, mxfp8 or nvfp4"))
+}
+
+/// What one of the `config_groups` of compressed-tensors makes of its weights, if they are small floats.
+fn float_setting(group: &ConfigGroup) -> Result<FloatSetting> {
+    let ConfigGroup { weights, fp8_inputs, .. } = group;
+    weights.only("type", "float")?;
+    match (weights.get("num_bits")?, weights.optional("group_size")?) {
+        (8, _) => Ok(FloatSetting::Fp8(Fp8Setting {
+            block: block_size(weights, "block_structure")?,
+            fp8_inputs: *fp8_inputs,
+        })),
+        (4, Some(16)) => Ok(FloatSetting::Nvfp4),
+        (4, Some(32)) => Ok(FloatSetting::Mxfp4),
+        (4, _) => Err(weights.invalid("group_size", "16 or 32")),
+        _ => Err(weights.invalid("num_bits", "4 or 8")),
+    }
 }
 
 /// Whether one of the `config_groups` of compressed-tensors quantizes its inputs to 8-bit floats.

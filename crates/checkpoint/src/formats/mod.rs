@@ -3,11 +3,14 @@
 //! A matrix's format follows from which tensors are there, and from their shapes. Configs are often wrong, so
 //! they are asked only for what shapes can't tell.
 
+mod fp4;
 mod fp8;
 mod gptq;
+mod group_index;
 mod integer;
 mod method;
 mod mlx;
+mod modelopt;
 #[cfg(test)]
 mod packers;
 mod scheme;
@@ -23,7 +26,8 @@ use safetensors::Dtype;
 pub(crate) use self::scheme::Scheme;
 use self::wanted::Wanted;
 use crate::files::Tensors;
-use crate::names::sibling;
+use crate::names::{module_of, sibling};
+use crate::reorder::Reordered;
 
 /// Whether the checkpoint has the tensor `name`, in any format.
 pub(crate) fn is_stored(tensors: &Tensors, name: &str) -> bool {
@@ -37,21 +41,25 @@ pub(crate) fn load(
     name: &str,
     shape: &[usize],
     cols: usize,
-) -> Result<Weight> {
+) -> Result<Reordered> {
     let wanted = Wanted::new(tensors, name, shape, cols);
     if !tensors.has(name) && tensors.has(&sibling(name, "qweight")) {
         return integer::load_transposed(&wanted, &scheme.method);
     }
-    if tensors.has(&format!("{name}_packed")) {
-        return integer::load_compressed(&wanted, &scheme.method);
+    match tensors.optional(&format!("{name}_packed")) {
+        Some(codes) if codes.dtype == Dtype::U8 => return fp4::load(&wanted, codes).map(Reordered::from),
+        Some(codes) => return integer::load_compressed(&wanted, codes, &scheme.method),
+        None => {}
     }
     let tensor = tensors.take(name)?;
-    match tensor.dtype {
+    let weight = match tensor.dtype {
         Dtype::U32 => mlx::load(&wanted, tensor),
         Dtype::U8 if name.ends_with("_blocks") => mlx::load_blocks(&wanted, tensor),
-        Dtype::F8_E4M3 => fp8::load(&wanted, tensor, &scheme.method),
+        Dtype::U8 if tensors.has(&format!("{name}_scale_2")) => fp4::load(&wanted, tensor),
+        Dtype::F8_E4M3 => fp8::load(&wanted, tensor, scheme.method.fp8(module_of(name))?),
         _ => load_dense(tensors, name, shape, cols),
-    }
+    };
+    weight.map(Reordered::from)
 }
 
 /// Like [`load`], for a tensor that must hold floats.

@@ -4,16 +4,15 @@ use anyhow::Result;
 use celer_core::{Config, DType, Declared, Format, Role};
 use serde_json::Value;
 
-use super::fp8;
+use super::fp4::{self, MXFP4_GROUP};
+use super::fp8::{self, Fp8Setting};
 use super::method::Method;
-use super::settings::Setting;
-use crate::names::{canonical, is_in_layer, module_of};
+use super::settings::{FloatSetting, Setting, Settings};
+use crate::names::{canonical_in_config, is_in_layer, module_of, numbered};
 use crate::quantization::{Quantization, supported_group};
 
 /// The keys under which different writers list the modules that they left dense.
-const SKIP_LISTS: [&str; 3] = ["modules_to_not_convert", "ignored_layers", "ignore"];
-/// The values that share a scale in MXFP4.
-const MXFP4_GROUP: usize = 32;
+const SKIP_LISTS: [&str; 4] = ["modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules"];
 
 pub(crate) struct Scheme {
     /// The type of dense weights.
@@ -37,7 +36,7 @@ impl Scheme {
         let mut skipped = Vec::new();
         for key in SKIP_LISTS {
             let patterns: Vec<String> = section.optional(key)?.unwrap_or_default();
-            skipped.extend(patterns.iter().map(|pattern| canonical(pattern)));
+            skipped.extend(patterns.iter().map(|pattern| canonical_in_config(pattern)));
         }
         Ok(Self { dtype, method: Method::new(section)?, skipped })
     }
@@ -69,9 +68,13 @@ impl Scheme {
             Method::Awq { .. } | Method::Gptq { .. } | Method::Compressed(_) => {
                 self.method.setting(module)?.and_then(|setting| self.affine_format(setting, cols))
             }
-            Method::Fp8 { block, .. } => {
-                let group = loaded_group(block.map(|block| block.cols), cols);
-                group.map(|group| fp8::format(group, &self.method))
+            Method::Fp8(setting) => fp8_format(*setting, cols),
+            Method::Floats(settings) => {
+                float_setting(settings, declared)?.and_then(|setting| match setting {
+                    FloatSetting::Nvfp4 => Some(fp4::NVFP4).filter(|_| cols.is_multiple_of(fp4::NVFP4_GROUP)),
+                    FloatSetting::Mxfp4 => Some(Format::MXFP4).filter(|_| cols.is_multiple_of(MXFP4_GROUP)),
+                    FloatSetting::Fp8(setting) => fp8_format(setting, cols),
+                })
             }
         })
     }
@@ -91,6 +94,17 @@ impl Scheme {
         let dtype = if setting.symmetric { self.dtype } else { DType::F32 };
         Some(Format::affine(setting.bits, loaded_group(setting.group, cols)?, dtype))
     }
+}
+
+/// These configs name modules as transformers does, which is seldom a weight's first spelling.
+fn float_setting(settings: &Settings<FloatSetting>, declared: &Declared) -> Result<Option<FloatSetting>> {
+    let mut found =
+        declared.origin.names().into_iter().map(|name| settings.of(module_of(&numbered(name, 0))));
+    found.find_map(Result::transpose).transpose()
+}
+
+fn fp8_format(setting: Fp8Setting, cols: usize) -> Option<Format> {
+    loaded_group(setting.block.map(|block| block.cols), cols).map(|group| fp8::format(group, setting))
 }
 
 /// The group size after loading. If none is stated, a whole row was stored as one group.

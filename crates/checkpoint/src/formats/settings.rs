@@ -1,4 +1,4 @@
-//! The width and the group size that a config gives each module's integer codes.
+//! The kind of code and the group size that a config gives each module.
 
 use std::collections::HashMap;
 
@@ -6,10 +6,12 @@ use anyhow::{Context, Result, ensure};
 use celer_core::Config;
 use fancy_regex::Regex;
 
-use crate::names::canonical;
+use super::fp8::Fp8Setting;
+use crate::names::canonical_in_config;
 use crate::quantization::AFFINE_BITS;
 use crate::towers::tower_of;
 
+/// How a module's integer codes are laid out.
 #[derive(Clone, Copy)]
 pub(super) struct Setting {
     pub(super) bits: u8,
@@ -18,19 +20,32 @@ pub(super) struct Setting {
     pub(super) symmetric: bool,
 }
 
-/// The setting of every module. A setting of `None` leaves a module dense.
-#[derive(Default)]
-pub(super) struct Settings {
-    usual: Option<Setting>,
-    /// These are kept apart from the patterns, because a model with experts may name tens of thousands of
-    /// modules.
-    named: HashMap<String, Option<Setting>>,
-    patterns: Vec<Pattern>,
+/// The kind of small float that a module holds.
+#[derive(Clone, Copy)]
+pub(super) enum FloatSetting {
+    Nvfp4,
+    Mxfp4,
+    Fp8(Fp8Setting),
 }
 
-struct Pattern {
+/// The setting of every module. A setting of `None` leaves a module dense.
+pub(super) struct Settings<S = Setting> {
+    usual: Option<S>,
+    /// These are kept apart from the patterns, because a model with experts may name tens of thousands of
+    /// modules.
+    named: HashMap<String, Option<S>>,
+    patterns: Vec<Pattern<S>>,
+}
+
+impl<S> Default for Settings<S> {
+    fn default() -> Self {
+        Self { usual: None, named: HashMap::new(), patterns: Vec::new() }
+    }
+}
+
+struct Pattern<S> {
     regex: Regex,
-    setting: Option<Setting>,
+    setting: Option<S>,
 }
 
 /// One of the `config_groups` of compressed-tensors.
@@ -38,6 +53,7 @@ pub(super) struct ConfigGroup {
     /// The names of its modules, or patterns for them.
     pub(super) targets: Vec<String>,
     pub(super) weights: Config,
+    pub(super) fp8_inputs: bool,
 }
 
 /// Where in a module's name a pattern must match.
@@ -54,6 +70,12 @@ impl Setting {
     fn new(section: &Config) -> Result<Self> {
         let symmetric = section.optional("sym")?.unwrap_or(true);
         Ok(Self { bits: bits(section, "bits")?, group: group(section)?, symmetric })
+    }
+
+    pub(super) fn compressed(ConfigGroup { weights, .. }: &ConfigGroup) -> Result<Self> {
+        weights.only("type", "int")?;
+        let symmetric = weights.optional("symmetric")?.unwrap_or(true);
+        Ok(Self { bits: bits(weights, "num_bits")?, group: group(weights)?, symmetric })
     }
 
     /// This setting with whatever one module's entry changes.
@@ -104,14 +126,14 @@ impl Settings {
         }
         Ok(settings)
     }
+}
 
-    pub(super) fn compressed(groups: &[ConfigGroup]) -> Result<Self> {
+impl<S: Copy> Settings<S> {
+    pub(super) fn compressed(groups: &[ConfigGroup], read: fn(&ConfigGroup) -> Result<S>) -> Result<Self> {
         let mut targets = Vec::new();
-        for ConfigGroup { targets: names, weights } in groups {
-            weights.only("type", "int")?;
-            let symmetric = weights.optional("symmetric")?.unwrap_or(true);
-            let setting = Setting { bits: bits(weights, "num_bits")?, group: group(weights)?, symmetric };
-            targets.extend(names.iter().map(|name| (name.as_str(), Some(setting))));
+        for group in groups {
+            let setting = Some(read(group)?);
+            targets.extend(group.targets.iter().map(|name| (name.as_str(), setting)));
         }
         // compressed-tensors tries its patterns in alphabetical order.
         targets.sort_by_key(|&(target, _)| target);
@@ -127,12 +149,16 @@ impl Settings {
         Ok(settings)
     }
 
-    fn uniform(setting: Setting) -> Self {
+    pub(super) fn uniform(setting: S) -> Self {
         Self { usual: Some(setting), ..Self::default() }
     }
 
-    fn add(&mut self, pattern: &str, anchor: Anchor, setting: Option<Setting>) -> Result<()> {
-        let name = canonical(&without_pattern_syntax(pattern));
+    pub(super) fn add_named(&mut self, module: &str, setting: S) {
+        self.named.insert(canonical_in_config(module), Some(setting));
+    }
+
+    fn add(&mut self, pattern: &str, anchor: Anchor, setting: Option<S>) -> Result<()> {
+        let name = canonical_in_config(&without_pattern_syntax(pattern));
         let is_plain = name.chars().all(|letter| letter.is_ascii_alphanumeric() || "._".contains(letter));
         let is_whole = name.starts_with("model.") || name == "lm_head" || tower_of(&name).is_some();
         if is_plain && is_whole {
@@ -155,7 +181,7 @@ impl Settings {
 
     /// A module's setting. An entry that names the module or one of its parents wins over a pattern, and a
     /// pattern wins over the usual setting.
-    pub(super) fn of(&self, module: &str) -> Result<Option<Setting>> {
+    pub(super) fn of(&self, module: &str) -> Result<Option<S>> {
         let mut ancestors = std::iter::successors(Some(module), |name| Some(name.rsplit_once('.')?.0));
         if let Some(setting) = ancestors.find_map(|name| self.named.get(name)) {
             return Ok(*setting);

@@ -12,9 +12,17 @@ use crate::names::module_of;
 use crate::quantization::Quantization;
 
 /// Text models that mlx-lm knows only inside their multimodal wrapper.
-const ALWAYS_WRAPPED: [&str; 2] = ["qwen3_5_text", "qwen3_5_moe_text"];
+const ALWAYS_WRAPPED: [&str; 6] = [
+    "gemma4_unified_text",
+    "muse_glimmer_text",
+    "qwen3_5_text",
+    "qwen3_5_moe_text",
+    "qwen3_vl_text",
+    "qwen3_vl_moe_text",
+];
 /// Families for which mlx-lm always wants a head of its own.
-const NEVER_TIED: [&str; 3] = ["deepseek_v3", "glm4_moe", "gpt_oss"];
+const NEVER_TIED: [&str; 6] =
+    ["deepseek_v3", "glm4_moe", "glm4_moe_lite", "gpt_oss", "nemotron_h", "qwen3_vl_moe"];
 const HEAD: &str = "lm_head.weight";
 /// mlx-lm writes its settings under both of these keys.
 const QUANTIZATION_KEYS: [&str; 2] = ["quantization", "quantization_config"];
@@ -34,9 +42,14 @@ pub(super) fn convert(
     }
     let mut tied = !entries.iter().any(|entry| entry.name == HEAD);
     if tied && NEVER_TIED.contains(&source.model_type()) {
-        let table = entries.iter().find(|entry| entry.name.contains("embed_tokens")).cloned();
+        let table = entries.iter().find(|entry| entry.name.starts_with("model.embed")).cloned();
         entries.extend(table.map(|table| Entry { name: HEAD.into(), ..table }));
         tied = false;
+    }
+    if source.model_type() == "nemotron_h" {
+        for entry in entries.iter_mut() {
+            entry.name = entry.name.replacen("model.", "backbone.", 1);
+        }
     }
     if let Some(Value::Object(text)) = file.get_mut("text_config") {
         spell_out(text, source, module, tied)?;

@@ -65,7 +65,7 @@ impl Checkpoint {
     /// Every weight in MLX's spelling, quantized where it can be.
     fn entries(&self, module: &mut Module, to: Quantization) -> Result<Vec<Entry>> {
         let scheme = Scheme::new(&self.config)?;
-        let tensors = self.tensors()?;
+        let tensors = self.tensors(module)?;
         let resolver = Resolver::new(&tensors, &scheme);
         tied::untie_if_different(module, &resolver)?;
         let mut entries = Vec::new();
@@ -76,12 +76,14 @@ impl Checkpoint {
             if !seen.insert(name.clone()) {
                 continue;
             }
-            let mut weight = resolver.weight(&declared)?;
+            let stored = resolver.as_stored(&declared)?;
+            let is_reordered = !stored.orders.is_empty();
+            let mut weight = stored.in_order();
             // Loading widens what it has to compute, and one f32 tensor would slow all of an MLX model.
             let widened = tensors.peek(&weight.name).is_some_and(|stored| stored.dtype != Dtype::F32);
             // A format that MLX lacks can only be written dense, or be quantized again from there.
-            let foreign =
-                matches!(weight.format, Format::Quantized(format) if Quantization::of(format).is_none());
+            let foreign = is_reordered
+                || matches!(weight.format, Format::Quantized(format) if Quantization::of(format).is_none());
             if foreign || (widened && weight.format == Format::Dense(DType::F32)) {
                 weight = narrowed(weight, scheme.dtype);
             }
@@ -135,9 +137,13 @@ impl MlxTensor {
                 }
                 Origin::FirstOf(spellings) if !spellings.is_empty() => origin = &spellings[0],
                 Origin::Beside { of, .. } => origin = of,
-                Origin::Rows { of, pick, period } => {
-                    whole =
-                        Declared { rows: whole.rows / pick.len() * period, origin: (**of).clone(), ..whole };
+                Origin::Rows { of, picks, period } => {
+                    let picked: usize = picks.iter().map(Range::len).sum();
+                    whole = Declared { rows: whole.rows / picked * period, origin: (**of).clone(), ..whole };
+                    origin = of;
+                }
+                Origin::OverRoot { of, .. } => {
+                    whole.origin = (**of).clone();
                     origin = of;
                 }
                 _ => bail!("this family does not say how MLX stores `{}`", origin.name()),

@@ -137,6 +137,8 @@ fn attention(cases: &mut Cases) {
         Heads::new(12, 1, 128).with_sinks(),
         Heads::new(4, 1, 256).window(257),
         Heads::new(4, 2, 256).capped(),
+        Heads::new(16, 2, 512),
+        Heads::new(34, 1, 64).with_sinks(),
         Heads::new(2, 2, 192).values(Values::Own(128)),
         Heads::new(16, 1, 576).values(Values::KeyPrefix(512)),
     ];
@@ -152,6 +154,7 @@ fn attention(cases: &mut Cases) {
         Heads::new(14, 2, 128),
         Heads::new(12, 1, 128).with_sinks(),
         Heads::new(4, 1, 256).window(257),
+        Heads::new(6, 1, 512),
         Heads::new(2, 2, 192).values(Values::Own(128)),
         Heads::new(16, 1, 576).values(Values::KeyPrefix(512)),
     ];

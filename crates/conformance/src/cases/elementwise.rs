@@ -1,17 +1,19 @@
 //! Norms, sums, activations and the ops that only move values.
 
-use celer_core::ops::{self, Activation, AddRmsNorm, Scale};
+use celer_core::ops::{self, Activation, AddRmsNorm, GroupRmsNorm, PositionScale, Scale};
 
 use super::Cases;
 use crate::builder::Form::{self, Narrow, Sliced, Unaligned};
 use crate::compare::Tolerance::{Exact, Rounded};
 
-pub(super) const ACTIVATIONS: [(&str, Activation); 5] = [
+pub(super) const ACTIVATIONS: [(&str, Activation); 7] = [
     ("silu", Activation::Silu),
     ("gelu", Activation::Gelu),
     ("gelu-tanh", Activation::GeluTanh),
     ("sigmoid", Activation::Sigmoid),
     ("clamped", Activation::ClampedSilu { alpha: 1.702, limit: 1.5 }),
+    ("relu", Activation::Relu),
+    ("identity", Activation::Identity),
 ];
 
 pub(super) fn add(cases: &mut Cases) {
@@ -23,6 +25,14 @@ pub(super) fn add(cases: &mut Cases) {
         cases.add(ops::ADD, &detail, Exact, move |b| {
             let inputs = [b.scaled_input(width, 3.0, Form::Exact)?, b.input(width, form)?];
             b.graph.op(ops::ADD, inputs, 0.22)
+        });
+        cases.add(ops::LEARNED_SCALE, &detail, Exact, move |b| {
+            let (x, factor) = (b.input(width, form)?, b.vector(1, 1.0));
+            b.graph.op(ops::LEARNED_SCALE, [x], factor)
+        });
+        cases.add(ops::POSITION_SCALE, &detail, Rounded, move |b| {
+            let inputs = [b.input(width, form)?, b.graph.positions()];
+            b.graph.op(ops::POSITION_SCALE, inputs, PositionScale { beta: 0.3, period: 7 })
         });
         for (name, cap) in [("plain", None), ("capped", Some(30.0))] {
             cases.add(ops::SCALE, format!("{detail}/{name}"), Exact, move |b| {
@@ -61,6 +71,12 @@ fn norms(cases: &mut Cases) {
             b.graph.op(ops::RMS_NORM, [x], norm)
         });
     }
+    for (width, groups) in cases.pick(&[(72, 3)], &[(4096, 8)]) {
+        cases.add(ops::GROUP_RMS_NORM, format!("{width}/{groups}"), Rounded, move |b| {
+            let (x, norm) = (b.input(width, Narrow)?, b.norm(width, 0.0));
+            b.graph.op(ops::GROUP_RMS_NORM, [x], GroupRmsNorm { norm, groups })
+        });
+    }
     // Gemma's residual passes the range of f16.
     cases.add(ops::RMS_NORM, "huge", Rounded, |b| {
         let (x, norm) = (b.scaled_input(128, 2e5, Form::Exact)?, b.norm(128, 1.0));
@@ -81,7 +97,7 @@ fn norms(cases: &mut Cases) {
 
 fn gates(cases: &mut Cases) {
     let shapes = [(200, Narrow), (96, Sliced), (45, Unaligned), (64, Form::Exact), (72, Narrow)];
-    for ((name, activation), (width, form)) in ACTIVATIONS.into_iter().zip(shapes) {
+    for ((name, activation), (width, form)) in ACTIVATIONS.into_iter().zip(shapes.into_iter().cycle()) {
         cases.add(ops::GATED, format!("{name}/{width}/{}", form.label()), Rounded, move |b| {
             let inputs = [b.scaled_input(width, 2.0, form)?, b.input(width, form)?];
             b.graph.op(ops::GATED, inputs, activation)

@@ -8,14 +8,14 @@ use super::Cases;
 use super::elementwise::ACTIVATIONS;
 use super::matmul::{BF16, Q4, Q8, every_format};
 use crate::builder::{CaseBuilder, Form, TOKENS};
-use crate::compare::Tolerance::{Compound, Exact, Sum};
+use crate::compare::Tolerance::{Compound, Exact, Rounded, Sum};
 use crate::random::label;
 
-pub(super) const PLAIN: Route =
-    Route { top_k: 2, scoring: Scoring::Softmax, bias: None, groups: None, normalize: true, scale: 1.0 };
+pub(super) const PLAIN: Route = Route::softmax(2);
 
 pub(super) fn add(cases: &mut Cases) {
     routes(cases);
+    permutes(cases);
     for (top_k, width) in cases.pick(&[(2, 96), (3, 37)], &[(8, 2048)]) {
         cases.add(ops::EXPERT_SUM, format!("{top_k}x{width}"), Exact, move |b| {
             let inputs = [b.input(top_k * width, Form::Narrow)?, b.input(top_k, Form::Exact)?];
@@ -56,6 +56,21 @@ pub(super) fn add(cases: &mut Cases) {
     }
 }
 
+fn permutes(cases: &mut Cases) {
+    const EXPERTS: usize = 5;
+    for (inputs, len) in cases.pick(&[(1, 96), (2, 37)], &[(2, 2880)]) {
+        cases.add(ops::PERMUTE, format!("one-order/{inputs}x{len}"), Rounded, move |b| {
+            let (x, orders) = (b.input(inputs * len, Form::Sliced)?, b.orders(1, len));
+            b.graph.op(ops::PERMUTE, [x], orders)
+        });
+        cases.add(ops::PERMUTE, format!("experts/{inputs}x{len}"), Rounded, move |b| {
+            let (x, [ids, _]) = (b.input(inputs * len, Form::Exact)?, route(b, EXPERTS, PLAIN, false)?);
+            let orders = b.orders(EXPERTS, len);
+            b.graph.op(ops::PERMUTE, [x, ids], orders)
+        });
+    }
+}
+
 fn routes(cases: &mut Cases) {
     let grouped = |top_k, count, keep| Route {
         top_k,
@@ -75,6 +90,17 @@ fn routes(cases: &mut Cases) {
         ("grouped", 256, grouped(8, 8, 4)),
         ("sigmoid", 160, Route { groups: None, ..grouped(8, 1, 1) }),
     ];
+    cases.add(ops::ROUTE, "expert-scales", Exact, |b| {
+        let op = Route { epsilon: 0.1, expert_scales: Some(b.vector(37, 1.0)), ..Route::softmax(3) };
+        Ok(route(b, 37, op, false)?[1])
+    });
+    // A dropped group must lose even to scores that their biases make negative.
+    cases.add(ops::ROUTE, "negative-scores", Exact, move |b| {
+        let (logits, op) = steady_logits(b, 12, grouped(5, 2, 1), false)?;
+        let biases: Vec<_> = (0..12).map(|expert| if expert < 6 { -8.0 } else { -4.0 }).collect();
+        let op = Route { bias: Some(b.dense(DType::F32, 1, &biases)), ..op };
+        Ok(b.graph.op_n::<_, 2>(ops::ROUTE, [logits], op)?[1])
+    });
     for (name, experts, op) in cases.pick(&quick, &full) {
         let (detail, biased) = (format!("{name}/{}-of-{experts}", op.top_k), op.scoring == Scoring::Sigmoid);
         cases.add(ops::ROUTE, format!("{detail}/shares"), Exact, move |b| {

@@ -1,8 +1,8 @@
 //! Small decoders, in which the fusion rules fire and each kernel reads what the one before it wrote.
 
 use anyhow::Result;
-use celer_core::ops::{self, Activation, Attention, Matmul, Route, Stack};
-use celer_core::{Format, Kind, Paged, Value, Values};
+use celer_core::ops::{self, Activation, Attention, Matmul, PositionScale, Route, Stack};
+use celer_core::{DType, Format, Kind, Paged, PagedId, Value, Values};
 
 use super::Cases;
 use super::attention::rope;
@@ -30,6 +30,10 @@ struct Decoder {
     int8_cache: bool,
     /// Caps the scores, normalises each block's result and gates with GELU.
     like_gemma: bool,
+    /// Takes the values from the keys and normalises them, shares the first layer's cache with a further attention,
+    /// and scales each layer's output.
+    like_gemma4: bool,
+    scales_queries: bool,
     experts: Option<Experts>,
 }
 
@@ -58,11 +62,14 @@ const SMALL: Decoder = Decoder {
     sinks: false,
     int8_cache: false,
     like_gemma: false,
+    like_gemma4: false,
+    scales_queries: false,
     experts: None,
 };
 
 pub(super) fn add(cases: &mut Cases) {
     let medium = Decoder { hidden: 512, inner: 1024, ..SMALL };
+    let gemma4 = Decoder { like_gemma: true, like_gemma4: true, head_norms: true, ..SMALL };
     let quick = [
         ("plain", SMALL),
         ("bf16", Decoder { format: BF16, hidden: 64, inner: 96, biases: true, ..SMALL }),
@@ -118,6 +125,16 @@ pub(super) fn add(cases: &mut Cases) {
             Decoder { heads: Heads { query: 32, kv: 8, dim: 128 }, int8_cache: true, ..medium },
         ),
         ("gemma-256", Decoder { heads: Heads { query: 8, kv: 4, dim: 256 }, like_gemma: true, ..medium }),
+        ("gemma4-256", Decoder { heads: Heads { query: 4, kv: 2, dim: 256 }, ..gemma4 }),
+        ("gemma4-512", Decoder { heads: Heads { query: 8, kv: 1, dim: 512 }, ..gemma4 }),
+        (
+            "gemma4-int8-experts",
+            Decoder { int8_cache: true, experts: Some(Experts { count: 6, top_k: 2 }), ..gemma4 },
+        ),
+        (
+            "scaled-queries",
+            Decoder { heads: Heads { query: 8, kv: 2, dim: 128 }, scales_queries: true, ..medium },
+        ),
         (
             "sinks",
             Decoder {
@@ -173,9 +190,19 @@ impl Decoder {
             let h = norm(b, x, self.hidden)?;
             let h = self.attention(b, h, window)?;
             x = self.join(b, x, h, 0.5)?;
+            if self.like_gemma4 && window.is_some() {
+                let h = norm(b, x, self.hidden)?;
+                let q = self.project(b, h, self.heads.query * self.heads.dim, false)?;
+                let h = self.attend(b, q, None, b.graph.states.paged[0])?;
+                x = self.join(b, x, h, 0.5)?;
+            }
             let h = norm(b, x, self.hidden)?;
             let h = self.mlp(b, h, inner)?;
             x = self.join(b, x, h, 1.0)?;
+            if self.like_gemma4 {
+                let factor = b.dense(DType::F32, 1, &[0.75]);
+                x = b.graph.op(ops::LEARNED_SCALE, [x], factor)?;
+            }
         }
         let x = b.graph.op(ops::SELECT_ROWS, [x], ())?;
         let (x, head) = (norm(b, x, self.hidden)?, b.matmul(203, self.hidden, self.format, false));
@@ -196,15 +223,36 @@ impl Decoder {
         let Heads { query: queries, kv: heads, dim } = self.heads;
         let cache = b.graph.states.add_paged(Paged { heads, key_dim: dim, values: Values::Own(dim), window });
         b.graph.states.int8.extend(self.int8_cache.then_some(cache.index));
-        let mut q = self.project(b, x, queries * dim, self.biases)?;
-        let mut k = self.project(b, x, heads * dim, self.biases)?;
-        let v = self.project(b, x, heads * dim, self.biases)?;
-        if self.head_norms {
-            (q, k) = (norm(b, q, dim)?, norm(b, k, dim)?);
-        }
+        let q = self.project(b, x, queries * dim, self.biases)?;
+        let k = self.project(b, x, heads * dim, self.biases)?;
+        let v =
+            if self.like_gemma4 { norm(b, k, dim)? } else { self.project(b, x, heads * dim, self.biases)? };
+        self.attend(b, q, Some([k, v]), cache)
+    }
+
+    /// Appends the `new` keys and values to the cache, if there are any, and attends to it.
+    fn attend(
+        self,
+        b: &mut CaseBuilder,
+        mut q: Value,
+        new: Option<[Value; 2]>,
+        cache: PagedId,
+    ) -> Result<Value> {
+        let Heads { query: queries, dim, .. } = self.heads;
         let rope = rope(dim, 0, (self.rotary_share * dim as f32) as usize / 2, self.interleaved);
-        let (q, k) = (b.rope(q, rope.clone())?, b.rope(k, rope)?);
-        let [] = b.graph.op_n(ops::KV_APPEND, [k, v], cache)?;
+        if self.head_norms {
+            q = norm(b, q, dim)?;
+        }
+        if self.scales_queries {
+            let positions = b.graph.positions();
+            q = b.graph.op(ops::POSITION_SCALE, [q, positions], PositionScale { beta: 0.2, period: 7 })?;
+        }
+        let q = b.rope(q, rope.clone())?;
+        if let Some([k, v]) = new {
+            let k = if self.head_norms { norm(b, k, dim)? } else { k };
+            let k = b.rope(k, rope)?;
+            let [] = b.graph.op_n(ops::KV_APPEND, [k, v], cache)?;
+        }
         let (cap, sinks) = (self.like_gemma.then_some(3.0), self.sinks.then(|| b.vector(queries, 3.0)));
         let mixed = b.graph.op(
             ops::ATTENTION,

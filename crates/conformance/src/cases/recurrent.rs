@@ -1,25 +1,32 @@
 //! Ops that carry a state from token to token.
 
-use celer_core::DType;
-use celer_core::ops::{self, CausalConv, DeltaRule};
+use celer_core::ops::{self, DeltaRule, SelectiveScan};
 
 use super::Cases;
 use crate::builder::Form;
-use crate::compare::Tolerance::{Rounded, Sum};
+use crate::compare::Tolerance::{Compound, Rounded, Sum};
 use crate::script::Steps;
 
 pub(super) fn add(cases: &mut Cases) {
-    for (width, taps, form) in
-        cases.pick(&[(96, 4, Form::Sliced), (37, 2, Form::Narrow)], &[(8192, 4, Form::Narrow)])
-    {
+    convolutions(cases);
+    delta_rules(cases);
+    scans(cases);
+}
+
+fn convolutions(cases: &mut Cases) {
+    // The width, the taps, and whether there is a bias and a SiLU.
+    let quick = [(96, 4, false, true, Form::Sliced), (37, 2, true, false, Form::Narrow)];
+    let full = [(8192, 4, true, true, Form::Narrow), (300, 3, false, false, Form::Exact)];
+    for (width, taps, bias, silu, form) in cases.pick(&quick, &full) {
         let case = cases.add(ops::CAUSAL_CONV, format!("{width}x{taps}"), Rounded, move |b| {
-            let (x, values) = (b.input(width, form)?, b.random.values(width * taps, 0.5));
-            let state = b.graph.states.add_recurrent(width * (taps - 1));
-            let taps = b.dense(DType::Bf16, taps, &values);
-            b.graph.op(ops::CAUSAL_CONV, [x], CausalConv { taps, state })
+            let (x, conv) = (b.input(width, form)?, b.conv(width, taps, bias, silu));
+            b.graph.op(ops::CAUSAL_CONV, [x], conv)
         });
         case.steps(Steps::Stale);
     }
+}
+
+fn delta_rules(cases: &mut Cases) {
     for (key_heads, heads, key_dim, value_dim) in
         cases.pick(&[(2, 4, 16, 32), (1, 3, 24, 24)], &[(2, 6, 128, 128)])
     {
@@ -32,12 +39,42 @@ pub(super) fn add(cases: &mut Cases) {
                 b.input(heads, Form::Exact)?,
                 b.input(heads, Form::Narrow)?,
             ];
-            // The first head forgets slowly, so that old tokens still count.
-            let a_log: Vec<_> = (0..heads).map(|head| head as f32 - 4.0).collect();
-            let (a_log, dt_bias) = (b.dense(DType::F32, 1, &a_log), b.vector(heads, 1.0));
+            let (a_log, dt_bias) = (b.decay_rates(heads), b.vector(heads, 1.0));
             let state = b.graph.states.add_recurrent(heads * value_dim * key_dim);
             b.graph.op(ops::DELTA_RULE, inputs, DeltaRule { key_dim, value_dim, a_log, dt_bias, state })
         });
         case.steps(Steps::Stale);
+    }
+}
+
+fn scans(cases: &mut Cases) {
+    let quick = [(2, 4, 32, 16, f32::MAX, Form::Sliced), (1, 3, 10, 24, 0.8, Form::Unaligned)];
+    let full = [(2, 6, 64, 128, f32::MAX, Form::Sliced), (1, 2, 80, 128, 0.8, Form::Narrow)];
+    for (groups, heads, head_dim, state_dim, max_step, form) in cases.pick(&quick, &full) {
+        for (name, steps) in [("stale", Steps::Stale), ("varied", Steps::Varied)] {
+            let detail = format!("{groups}x{state_dim}-on-{heads}x{head_dim}/{name}");
+            // A chunked kernel rounds its partial results to the type of activations.
+            let case = cases.add(ops::SELECTIVE_SCAN, detail, Compound, move |b| {
+                let inputs = [
+                    b.input(heads * head_dim, form)?,
+                    b.input(groups * state_dim, form)?,
+                    b.input(groups * state_dim, form)?,
+                    b.input(heads, Form::Narrow)?,
+                    b.input(heads * head_dim, form)?,
+                ];
+                let scan = SelectiveScan {
+                    head_dim,
+                    state_dim,
+                    a_log: b.decay_rates(heads),
+                    dt_bias: b.vector(heads, 1.0),
+                    skip: b.vector(heads, 4.0),
+                    min_step: if max_step < f32::MAX { max_step / 4.0 } else { 0.0 },
+                    max_step,
+                    state: b.graph.states.add_recurrent(heads * head_dim * state_dim),
+                };
+                b.graph.op(ops::SELECTIVE_SCAN, inputs, scan)
+            });
+            case.steps(steps);
+        }
     }
 }

@@ -51,7 +51,7 @@ impl<'a> Selection<'a> {
 struct Section<'a> {
     nodes: &'a [Node],
     output: Value,
-    /// Its input, if it is a residual branch, which ends by adding to that.
+    /// Its input, if it is a residual branch, which ends by adding to that or by scaling it.
     residual: Option<Value>,
 }
 
@@ -59,6 +59,10 @@ fn sections(model: &Module, result: Value) -> Vec<Section<'_>> {
     let mut last_reader = HashMap::new();
     for (index, node) in model.main().nodes.iter().enumerate() {
         last_reader.extend(node.inputs.iter().map(|&input| (input, index)));
+    }
+    // A value that each layer takes a slice of would otherwise make all the layers one section.
+    for value in side_inputs(model) {
+        last_reader.remove(&value);
     }
     last_reader.insert(result, model.main().nodes.len());
 
@@ -68,12 +72,28 @@ fn sections(model: &Module, result: Value) -> Vec<Section<'_>> {
         live.retain(|value| last_reader.get(value).is_some_and(|&reader| reader > index));
         if let (1, Some(&output)) = (live.len(), live.iter().next()) {
             let input = sections.last().map(|before: &Section| before.output);
-            let residual = input.filter(|&input| node.op == ops::ADD.name && node.inputs[0] == input);
+            let residual = input.filter(|&input| {
+                [ops::ADD.name, ops::LEARNED_SCALE.name].contains(&node.op) && node.inputs[0] == input
+            });
             sections.push(Section { nodes: &model.main().nodes[start..=index], output, residual });
             start = index + 1;
         }
     }
     sections
+}
+
+/// The values of which slices are taken on both sides of an attention.
+fn side_inputs(model: &Module) -> HashSet<Value> {
+    let (mut sliced, mut sliced_earlier, mut found) = (Vec::new(), HashSet::new(), HashSet::new());
+    for node in &model.main().nodes {
+        if node.op == ops::ATTENTION.name {
+            sliced_earlier.extend(sliced.drain(..));
+        } else if node.op == ops::SLICE.name {
+            found.extend(sliced_earlier.get(&node.inputs[0]));
+            sliced.push(node.inputs[0]);
+        }
+    }
+    found
 }
 
 /// All that may decide a node's kernel, without the handles that tell one layer from another.
@@ -92,7 +112,8 @@ fn signature(model: &Module, node: &Node) -> Result<String> {
             (op.head_dim, op.start, op.frequencies.len(), op.interleaved, op.long_frequencies.is_some())
         )
     } else if let Some(op) = node.attrs(ops::ROUTE) {
-        format!("{:?} bias {}", Route { bias: None, ..*op }, op.bias.is_some())
+        let weights = (op.bias.is_some(), op.expert_scales.is_some());
+        format!("{:?} {weights:?}", Route { bias: None, expert_scales: None, ..*op })
     } else if let Some(op) = node.attrs(ops::RMS_NORM) {
         format!("{:?}", (op.gain.rows, op.offset))
     } else if let Some(activation) = node.attrs(ops::GATED) {
@@ -100,7 +121,11 @@ fn signature(model: &Module, node: &Node) -> Result<String> {
     } else if let Some(op) = node.attrs(ops::SCALE) {
         format!("cap {}", op.cap.is_some())
     } else if let Some(op) = node.attrs(ops::CAUSAL_CONV) {
-        format!("{} taps", op.taps.cols)
+        format!("{:?}", (op.taps.cols, op.bias.is_some(), op.silu))
+    } else if let Some(op) = node.attrs(ops::SELECTIVE_SCAN) {
+        format!("{:?}", (op.head_dim, op.state_dim))
+    } else if let Some(op) = node.attrs(ops::GROUP_RMS_NORM) {
+        format!("{} groups", op.groups)
     } else if let Some(op) = node.attrs(ops::DELTA_RULE) {
         format!("{:?}", (op.key_dim, op.value_dim))
     } else {

@@ -7,9 +7,10 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result};
 use celer_core::ops::{
-    self, Attention, CausalConv, DeltaRule, Embed, Matmul, RmsNorm, Rope, Route, Scale, Stack,
+    self, Attention, DeltaRule, Embed, GroupRmsNorm, Matmul, PositionScale, RmsNorm, Rope, Route, Scale,
+    SelectiveScan, Stack,
 };
-use celer_core::{DType, Kind, Module, Node, Paged, PagedId, Rows, Value};
+use celer_core::{DType, Kind, Module, Node, Paged, PagedId, Param, Rows, Value};
 
 use super::widths::Widths;
 use crate::builder::{CaseBuilder, Form, TOKENS};
@@ -23,6 +24,10 @@ const CAP: f32 = 3.0;
 const SCORE_SPREAD: f32 = 1.5;
 /// RoPE's magnitude multiplies the scores twice over.
 const MAX_MAGNITUDE: f32 = 1.1;
+/// A learned factor on the residual stream.
+const LAYER_SCALE: f32 = 0.75;
+/// A scale on the queries that grows within the scripts' sequences.
+const POSITION_SCALE: PositionScale = PositionScale { beta: 0.1, period: 16 };
 /// With more experts than this, random biased scores are hardly ever all well apart.
 const MAX_BIASED_EXPERTS: usize = 1024;
 
@@ -104,7 +109,20 @@ impl<'a> Rebuilder<'a> {
         } else if let Some(&attention) = node.attrs(ops::ATTENTION) {
             self.attention(attention, inputs[0])
         } else if let Some(&conv) = node.attrs(ops::CAUSAL_CONV) {
-            self.causal_conv(conv, inputs[0])
+            let conv = self.b.conv(conv.taps.rows, conv.taps.cols, conv.bias.is_some(), conv.silu);
+            self.b.graph.op(ops::CAUSAL_CONV, inputs, conv)
+        } else if let Some(&scan) = node.attrs(ops::SELECTIVE_SCAN) {
+            self.selective_scan(scan, inputs)
+        } else if let Some(&GroupRmsNorm { norm, groups }) = node.attrs(ops::GROUP_RMS_NORM) {
+            let norm = self.b.norm(norm.gain.rows, norm.offset);
+            self.b.graph.op(ops::GROUP_RMS_NORM, inputs, GroupRmsNorm { norm, groups })
+        } else if let Some(&orders) = node.attrs(ops::PERMUTE) {
+            self.permute(orders, node, inputs)
+        } else if node.op == ops::LEARNED_SCALE.name {
+            let factor = self.b.dense(DType::F32, 1, &[LAYER_SCALE]);
+            self.b.graph.op(ops::LEARNED_SCALE, inputs, factor)
+        } else if node.op == ops::POSITION_SCALE.name {
+            self.b.graph.op(ops::POSITION_SCALE, inputs, POSITION_SCALE)
         } else if let Some(&rule) = node.attrs(ops::DELTA_RULE) {
             self.delta_rule(rule, inputs)
         } else if let Some(&factor) = node.attrs(ops::ADD) {
@@ -202,28 +220,39 @@ impl<'a> Rebuilder<'a> {
     /// router still has its say in the shares, since its best scores, in order, change only as little as it does.
     fn route(&mut self, like: Route, router: Value) -> Result<[Value; 2]> {
         let (experts, rows) = (self.width(router), self.b.graph.shape(router).rows);
-        let plain = Route { bias: None, groups: None, scale: moderate(like.scale), ..like };
+        let scales = like
+            .expert_scales
+            .map(|_| (0..experts).map(|_| self.b.random.between(0.5, 1.5)).collect::<Vec<_>>());
+        let expert_scales = scales.map(|scales| self.b.dense(DType::F32, 1, &scales));
+        let plain =
+            Route { bias: None, groups: None, expert_scales: None, scale: moderate(like.scale), ..like };
         let biased = like.bias.is_some() && experts <= MAX_BIASED_EXPERTS;
         let groups = like.groups.filter(|_| biased);
-        let (logits, op) = steady_logits(&mut self.b, experts, Route { groups, ..plain }, biased)?;
+        let (logits, op) =
+            steady_logits(&mut self.b, experts, Route { groups, expert_scales, ..plain }, biased)?;
         let logits = self.with_rows(logits, rows)?;
         let [ids, steady_shares] = self.b.graph.op_n(ops::ROUTE, [logits], op)?;
         let [_, router_shares] = self.b.graph.op_n(ops::ROUTE, [router], plain)?;
         Ok([ids, self.b.graph.op(ops::ADD, [steady_shares, router_shares], 1.0)?])
     }
 
-    fn causal_conv(&mut self, like: CausalConv, x: Value) -> Result<Value> {
-        let values = self.b.random.values(like.taps.rows * like.taps.cols, 0.5);
-        let taps = self.b.dense(DType::Bf16, like.taps.cols, &values);
+    fn permute(&mut self, like: Param, node: &Node, inputs: &[Value]) -> Result<Value> {
+        let runs = self.model.shape(node.inputs[0]).width / like.cols;
+        let orders = self.b.orders(like.rows, self.width(inputs[0]) / runs);
+        self.b.graph.op(ops::PERMUTE, inputs, orders)
+    }
+
+    fn selective_scan(&mut self, like: SelectiveScan, inputs: &[Value]) -> Result<Value> {
+        let heads = like.a_log.rows;
+        let (a_log, dt_bias, skip) =
+            (self.b.decay_rates(heads), self.b.vector(heads, 1.0), self.b.vector(heads, 1.0));
         let state = self.b.graph.states.add_recurrent(like.state.len);
-        self.b.graph.op(ops::CAUSAL_CONV, [x], CausalConv { taps, state })
+        self.b.graph.op(ops::SELECTIVE_SCAN, inputs, SelectiveScan { a_log, dt_bias, skip, state, ..like })
     }
 
     fn delta_rule(&mut self, like: DeltaRule, inputs: &[Value]) -> Result<Value> {
         let heads = like.a_log.rows;
-        // Some heads forget slowly, so that old tokens still count.
-        let a_log: Vec<_> = (0..heads).map(|head| (head % 5) as f32 - 4.0).collect();
-        let (a_log, dt_bias) = (self.b.dense(DType::F32, 1, &a_log), self.b.vector(heads, 1.0));
+        let (a_log, dt_bias) = (self.b.decay_rates(heads), self.b.vector(heads, 1.0));
         let state = self.b.graph.states.add_recurrent(like.state.len);
         let output = self.b.graph.op(ops::DELTA_RULE, inputs, DeltaRule { a_log, dt_bias, state, ..like })?;
         // The product of two unit vectors is about the inverse root of their length, and the op divides by that root.

@@ -1,6 +1,8 @@
 //! Norms, sums and activations.
 
-use super::{count_of, expect_width, inputs};
+use anyhow::ensure;
+
+use super::{before_positions, count_of, expect_width, inputs};
 use crate::{Kind, Op, Param};
 
 /// `[x]`: `x / sqrt(mean(x²) + eps) * (offset + gain)`. A gain shorter than the row normalises each run of
@@ -20,6 +22,23 @@ pub struct RmsNorm {
     pub eps: f32,
     /// 1 for families that store the gain as its distance from one, else 0.
     pub offset: f32,
+}
+
+/// `[x]`: like [`RMS_NORM`] for each of some equal groups, except that every group has its own part of the gain.
+pub const GROUP_RMS_NORM: Op<GroupRmsNorm> = Op {
+    name: "group_rms_norm",
+    shapes: |op, shapes| {
+        let [x] = inputs(shapes)?;
+        expect_width("the gain", op.norm.gain.rows, x.width)?;
+        count_of("the number of groups", op.groups, x.width)?;
+        Ok(vec![x.with(x.width, Kind::Activation)])
+    },
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct GroupRmsNorm {
+    pub norm: RmsNorm,
+    pub groups: usize,
 }
 
 /// `[a, b]`: `a + factor * b`, where the attribute is the factor.
@@ -47,6 +66,33 @@ pub struct Scale {
     pub cap: Option<f32>,
 }
 
+/// `[x]`: `x` times the one value of a weight.
+pub const LEARNED_SCALE: Op<Param> = Op {
+    name: "learned_scale",
+    shapes: |factor, shapes| {
+        let [x] = inputs(shapes)?;
+        expect_width("the factor", factor.rows * factor.cols, 1)?;
+        Ok(vec![x.with(x.width, Kind::Exact)])
+    },
+};
+
+/// `[x, positions]`: `x * (1 + beta * ln(1 + ⌊position / period⌋))`. On queries, it keeps attention sharp as the
+/// context grows.
+pub const POSITION_SCALE: Op<PositionScale> = Op {
+    name: "position_scale",
+    shapes: |scale, shapes| {
+        let [x] = inputs(before_positions(shapes)?)?;
+        ensure!(scale.period > 0, "a period must hold at least one token");
+        Ok(vec![x.with(x.width, Kind::Activation)])
+    },
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct PositionScale {
+    pub beta: f32,
+    pub period: usize,
+}
+
 /// `[gate, up]`: `activation(gate) * up`. Each element of a narrower gate covers a run of `up`.
 pub const GATED: Op<Activation> = Op {
     name: "gated",
@@ -65,6 +111,10 @@ pub enum Activation {
     /// GELU through its tanh approximation.
     GeluTanh,
     Sigmoid,
+    /// With one value as both inputs, this gives its squared ReLU.
+    Relu,
+    /// The plain product of the two inputs.
+    Identity,
     /// `g * sigmoid(alpha * g) * (u + 1)`, with `g = min(gate, limit)` and `u = clamp(up, ±limit)`.
     ClampedSilu {
         alpha: f32,

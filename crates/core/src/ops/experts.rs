@@ -13,6 +13,9 @@ pub const ROUTE: Op<Route> = Op {
         let [logits] = inputs(shapes)?;
         let experts = logits.width;
         route.bias.map_or(Ok(()), |bias| expect_width("the selection bias", bias.rows, experts))?;
+        route
+            .expert_scales
+            .map_or(Ok(()), |scales| expect_width("the experts' scales", scales.rows, experts))?;
         let mut eligible = experts;
         if let Some(ExpertGroups { count, keep }) = route.groups {
             let size = count_of("the number of groups", count, experts)?;
@@ -31,10 +34,29 @@ pub struct Route {
     /// Added to the scores for choosing, and left out of the shares.
     pub bias: Option<Param>,
     pub groups: Option<ExpertGroups>,
-    /// Divides the chosen scores by their sum, plus 1e-20.
+    /// Divides the chosen scores by their sum, plus `epsilon`.
     pub normalize: bool,
-    /// Multiplies the shares, last of all.
+    pub epsilon: f32,
+    /// Then multiplies all the shares.
     pub scale: f32,
+    /// Last of all, each share is multiplied by its expert's element of this.
+    pub expert_scales: Option<Param>,
+}
+
+impl Route {
+    /// The usual router, whose shares are a softmax over the chosen experts.
+    pub const fn softmax(top_k: usize) -> Self {
+        Self {
+            top_k,
+            scoring: Scoring::Softmax,
+            bias: None,
+            groups: None,
+            normalize: true,
+            epsilon: 1e-20,
+            scale: 1.0,
+            expert_scales: None,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -5,12 +5,13 @@ use anyhow::ensure;
 use super::{count_of, expect_width, inputs};
 use crate::{Kind, Op, Param, RecurrentId};
 
-/// `[x]`: SiLU of a causal convolution of each channel over time.
+/// `[x]`: a causal convolution of each channel over time.
 pub const CAUSAL_CONV: Op<CausalConv> = Op {
     name: "causal_conv",
     shapes: |conv, shapes| {
         let [x] = inputs(shapes)?;
         expect_width("the input", x.width, conv.taps.rows)?;
+        conv.bias.map_or(Ok(()), |bias| expect_width("the bias", bias.rows, x.width))?;
         ensure!(conv.taps.cols >= 2, "a convolution needs at least two taps");
         expect_width("the state", conv.state.len, x.width * (conv.taps.cols - 1))?;
         Ok(vec![x.with(x.width, Kind::Activation)])
@@ -21,6 +22,9 @@ pub const CAUSAL_CONV: Op<CausalConv> = Op {
 pub struct CausalConv {
     /// A row for each channel. Its last tap meets the current token.
     pub taps: Param,
+    pub bias: Option<Param>,
+    /// Whether the result goes through SiLU.
+    pub silu: bool,
     /// The inputs of the latest tokens.
     pub state: RecurrentId,
 }
@@ -55,5 +59,46 @@ pub struct DeltaRule {
     pub value_dim: usize,
     pub a_log: Param,
     pub dt_bias: Param,
+    pub state: RecurrentId,
+}
+
+/// `[x, b, c, dt, z]`: the selective scan of [Mamba-2](https://arxiv.org/abs/2405.21060). Each head keeps a matrix
+/// `S`, and for each token:
+///
+/// ```text
+/// Δ = clamp(softplus(dt + dt_bias), min_step, max_step)
+/// S = S * exp(-exp(a_log) * Δ) + Δ * x ⊗ b
+/// result = (S c + skip * x) * silu(z)
+/// ```
+///
+/// Neighbouring heads share a group of `b` and `c`. `dt` has one element a head.
+pub const SELECTIVE_SCAN: Op<SelectiveScan> = Op {
+    name: "selective_scan",
+    shapes: |scan, shapes| {
+        let [x, b, c, dt, z] = inputs(shapes)?;
+        let heads = count_of("the head size", scan.head_dim, x.width)?;
+        count_of("the number of groups", count_of("the state size", scan.state_dim, b.width)?, heads)?;
+        expect_width("the third input", c.width, b.width)?;
+        expect_width("the gate", z.width, x.width)?;
+        for width in [dt.width, scan.a_log.rows, scan.dt_bias.rows, scan.skip.rows] {
+            expect_width("a list of one value a head", width, heads)?;
+        }
+        expect_width("the state", scan.state.len, x.width * scan.state_dim)?;
+        ensure!(scan.min_step <= scan.max_step, "the limits on the time step are in the wrong order");
+        Ok(vec![x.with(x.width, Kind::Activation)])
+    },
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct SelectiveScan {
+    pub head_dim: usize,
+    /// The size of one group of `b` or `c`.
+    pub state_dim: usize,
+    pub a_log: Param,
+    pub dt_bias: Param,
+    /// The paper's `D`.
+    pub skip: Param,
+    pub min_step: f32,
+    pub max_step: f32,
     pub state: RecurrentId,
 }

@@ -39,14 +39,17 @@ pub enum Role {
 pub enum Origin {
     /// A stored tensor, whose elements are taken in order.
     Tensor { name: String, shape: Vec<usize> },
-    /// The rows at `pick` within every `period` rows, for tensors that hold several projections.
-    Rows { of: Box<Origin>, pick: Range<usize>, period: usize },
+    /// For each of `picks` in turn, the rows there within every `period` rows. It is for tensors that hold several
+    /// projections.
+    Rows { of: Box<Origin>, picks: Vec<Range<usize>>, period: usize },
     /// The rows of `count` tensors, whose names have 0, 1, 2... in place of the `#` in this one's.
     Numbered { of: Box<Origin>, count: usize },
     /// Each run of `rows` rows is a matrix that is stored the other way round.
     Transposed { of: Box<Origin>, rows: usize },
     /// Values that are stored as their distance from one.
     PlusOne(Box<Origin>),
+    /// The stored values, divided by the square root of `len`.
+    OverRoot { of: Box<Origin>, len: usize },
     /// A spelling that holds only in checkpoints that also have the tensor `name`, with exactly this shape.
     Beside { of: Box<Origin>, name: String, shape: Vec<usize> },
     /// The first spelling that the checkpoint has. The first of all is MLX's, which `quantize` writes.
@@ -55,7 +58,11 @@ pub enum Origin {
 
 impl Origin {
     pub fn rows(self, pick: Range<usize>, period: usize) -> Self {
-        Self::Rows { of: self.into(), pick, period }
+        self.rows_in_turn(vec![pick], period)
+    }
+
+    pub fn rows_in_turn(self, picks: Vec<Range<usize>>, period: usize) -> Self {
+        Self::Rows { of: self.into(), picks, period }
     }
 
     pub fn numbered(self, count: usize) -> Self {
@@ -68,6 +75,10 @@ impl Origin {
 
     pub fn plus_one(self) -> Self {
         Self::PlusOne(self.into())
+    }
+
+    pub fn over_root(self, len: usize) -> Self {
+        Self::OverRoot { of: self.into(), len }
     }
 
     pub fn beside(self, witness: &Weights, shape: &[usize]) -> Self {
@@ -87,14 +98,20 @@ impl Origin {
 
     /// The name of the tensor behind the first spelling.
     pub fn name(&self) -> &str {
+        self.names().first().unwrap_or(&"")
+    }
+
+    /// The names of the tensors behind all the spellings.
+    pub fn names(&self) -> Vec<&str> {
         match self {
-            Self::Tensor { name, .. } => name,
+            Self::Tensor { name, .. } => vec![name],
             Self::Rows { of, .. }
             | Self::Numbered { of, .. }
             | Self::Transposed { of, .. }
             | Self::PlusOne(of)
-            | Self::Beside { of, .. } => of.name(),
-            Self::FirstOf(spellings) => spellings.first().map_or("", Self::name),
+            | Self::OverRoot { of, .. }
+            | Self::Beside { of, .. } => of.names(),
+            Self::FirstOf(spellings) => spellings.iter().flat_map(Self::names).collect(),
         }
     }
 }
@@ -127,6 +144,11 @@ pub struct Weights(String);
 impl Weights {
     pub fn at(&self, name: impl std::fmt::Display) -> Self {
         Self(if self.0.is_empty() { name.to_string() } else { format!("{}.{name}", self.0) })
+    }
+
+    /// Whether the tensor or module `name` lies under this prefix.
+    pub fn contains(&self, name: &str) -> bool {
+        name.strip_prefix(&self.0).is_some_and(|rest| rest.starts_with('.'))
     }
 
     /// The numbered children of this prefix, without end.

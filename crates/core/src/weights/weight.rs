@@ -105,8 +105,13 @@ impl Weight {
         }))
     }
 
-    /// The rows at `pick` within every `period` rows.
-    pub fn pick_rows(self, pick: Range<usize>, period: usize) -> Result<Self> {
+    /// For each of `picks` in turn, the rows there within every `period` rows.
+    pub fn pick_rows_in_turn(self, picks: &[Range<usize>], period: usize) -> Result<Self> {
+        let parts = picks.iter().map(|pick| self.clone().pick_rows(pick.clone(), period));
+        Ok(Self { name: self.name.clone(), ..Self::concat(parts.collect::<Result<_>>()?)? })
+    }
+
+    fn pick_rows(self, pick: Range<usize>, period: usize) -> Result<Self> {
         let fits = !pick.is_empty() && pick.end <= period && self.rows.is_multiple_of(period);
         ensure!(fits, "{} has {} rows, so rows {pick:?} of every {period} don't exist", self.name, self.rows);
         let (name, total) = (self.name.clone(), self.rows / period * pick.len());

@@ -4,7 +4,7 @@ use std::fmt::Debug;
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
-use celer_core::ops::{self, Activation, Attention, Embed, Matmul, RmsNorm, Rope, Route, Scoring, Stack};
+use celer_core::ops::{self, Activation, Attention, Embed, Matmul, RmsNorm, Rope, Route, Stack};
 use celer_core::{
     Abilities, DType, Graph, Limits, Paged, Plan, PlanOptions, Precision, Slab, Value, Values, Weight,
     Weights, require,
@@ -86,14 +86,7 @@ impl Model {
         let x = g.op(ops::ADD, [x, h], 1.0)?;
 
         let h = g.op(ops::RMS_NORM, [x], norm)?;
-        let route = Route {
-            top_k: 1,
-            scoring: Scoring::Softmax,
-            bias: None,
-            groups: None,
-            normalize: false,
-            scale: 1.0,
-        };
+        let route = Route { normalize: false, ..Route::softmax(1) };
         let ids = self.experts.then(|| g.op_n(ops::ROUTE, [h], route)).transpose()?.map(|[ids, _]| ids);
         let halves = [project(g, "gate", h, ids)?, project(g, "up", h, ids)?];
         let h = g.op(ops::GATED, halves, Activation::Silu)?;

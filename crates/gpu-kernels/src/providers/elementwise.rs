@@ -6,14 +6,17 @@ use celer_gpu_runtime::Gate;
 
 use crate::provider::NAME;
 use crate::{
-    Address, Builder, DeviceStep, KernelSource, KernelStruct, Launcher, RowsArg, kernel_file, kernel_struct,
-    provide,
+    Address, Builder, DeviceStep, KernelSource, KernelStruct, Launcher, PositionScaleArg, RowsArg,
+    kernel_file, kernel_struct, provide,
 };
 
 provide!(ops::ADD, NAME, add);
 provide!(ops::SCALE, NAME, scale);
+provide!(ops::LEARNED_SCALE, NAME, learned_scale);
+provide!(ops::POSITION_SCALE, NAME, position_scale);
 provide!(ops::GATED, NAME, gate);
 provide!(ops::CONCAT, NAME, concat);
+provide!(ops::PERMUTE, NAME, permute);
 provide!(ops::SELECT_ROWS, NAME, select_rows);
 provide!(ops::EXPERT_SUM, NAME, expert_sum);
 
@@ -36,6 +39,13 @@ kernel_struct! {
         cap: f32,
     }
 
+    struct PositionScaleArgs {
+        rows: Address as "const Row*",
+        x: RowsArg as "Rows<A>",
+        y: RowsArg as "Rows<Y>",
+        scale: PositionScaleArg,
+    }
+
     struct GateArgs {
         /// A gate for each element of `up`, or for each equal run of its elements.
         gates: RowsArg as "Rows<A>",
@@ -50,6 +60,16 @@ kernel_struct! {
         b: RowsArg as "Rows<B>",
         y: RowsArg as "Rows<Y>",
         heads: i32,
+    }
+
+    struct PermuteArgs {
+        x: RowsArg as "Rows<A>",
+        /// Absent if there is only one order.
+        expert_ids: RowsArg as "Rows<u32>",
+        y: RowsArg as "Rows<Y>",
+        /// For each matrix, the `len` elements of the input that its columns take.
+        orders: Address as "const float*",
+        len: i32,
     }
 
     struct SelectRowsArgs {
@@ -76,9 +96,25 @@ fn add(builder: &mut Builder, call: &Call) -> Result<Launcher> {
 
 fn scale(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let scale = call.node.expect(ops::SCALE)?;
+    Ok(scale_by(builder, call, scale.factor, scale.cap))
+}
+
+fn learned_scale(builder: &mut Builder, call: &Call) -> Result<Launcher> {
+    let factor = builder.plan.module.scalar(*call.node.expect(ops::LEARNED_SCALE)?)?;
+    Ok(scale_by(builder, call, factor, None))
+}
+
+fn scale_by(builder: &Builder, call: &Call, factor: f32, cap: Option<f32>) -> Launcher {
     let op = Elementwise::new(builder, call, "scale");
-    let args = ScaleArgs { x: op.a, y: op.y, factor: scale.factor, cap: scale.cap.unwrap_or(0.0) };
-    Ok(op.into_launcher(move |_| args))
+    let args = ScaleArgs { x: op.a, y: op.y, factor, cap: cap.unwrap_or(0.0) };
+    op.into_launcher(move |_| args)
+}
+
+fn position_scale(builder: &mut Builder, call: &Call) -> Result<Launcher> {
+    let scale = PositionScaleArg::new(Some(*call.node.expect(ops::POSITION_SCALE)?));
+    let op = Elementwise::new(builder, call, "position_scale");
+    let Elementwise { a: x, y, .. } = op;
+    Ok(op.into_launcher(move |step| PositionScaleArgs { rows: step.rows, x, y, scale }))
 }
 
 fn gate(builder: &mut Builder, call: &Call) -> Result<Launcher> {
@@ -93,6 +129,14 @@ fn concat(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let heads = *call.node.expect(ops::CONCAT)?;
     let op = Elementwise::new(builder, call, "concat");
     let args = ConcatArgs { a: op.a, b: op.b, y: op.y, heads: heads as i32 };
+    Ok(op.into_launcher(move |_| args))
+}
+
+fn permute(builder: &mut Builder, call: &Call) -> Result<Launcher> {
+    let orders = *call.node.expect(ops::PERMUTE)?;
+    let (len, orders) = (orders.cols as i32, builder.vector(orders)?);
+    let op = Elementwise::new(builder, call, "permute");
+    let args = PermuteArgs { x: op.a, expert_ids: op.b, y: op.y, orders, len };
     Ok(op.into_launcher(move |_| args))
 }
 
@@ -130,8 +174,10 @@ impl Elementwise {
             // The whole file is compiled, whichever of its kernels is wanted.
             .declare::<AddArgs>()
             .declare::<ScaleArgs>()
+            .declare::<PositionScaleArgs>()
             .declare::<GateArgs>()
             .declare::<ConcatArgs>()
+            .declare::<PermuteArgs>()
             .declare::<SelectRowsArgs>()
             .declare::<ExpertSumArgs>();
         Self { kernel, a: a.arg(), b: b.arg(), y: y.arg(), rows: y.rows }

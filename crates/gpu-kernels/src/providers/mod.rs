@@ -3,8 +3,10 @@
 pub(crate) mod attention;
 mod elementwise;
 mod embed;
+mod join;
 pub(crate) mod matmul;
 mod norm;
 mod recurrent;
 pub(crate) mod rope;
 mod route;
+pub(crate) mod scan;

@@ -1,4 +1,4 @@
-//! Ops that carry a state from token to token.
+//! The causal convolution and the gated delta rule.
 
 use anyhow::Result;
 use celer_core::{Call, ops};
@@ -17,6 +17,8 @@ kernel_struct! {
         x: RowsArg as "Rows<X>",
         /// The weights of each channel, the oldest input's first.
         taps: Address as "const float*",
+        /// Null if there is none.
+        bias: Address as "const float*",
         /// A state for each slot.
         states: Address as "float*",
         y: RowsArg as "Rows<Y>",
@@ -40,7 +42,7 @@ kernel_struct! {
 }
 
 fn causal_conv(builder: &mut Builder, call: &Call) -> Result<Launcher> {
-    const THREADS: usize = 128;
+    const THREADS: usize = 256;
 
     let conv = call.node.expect(ops::CAUSAL_CONV)?;
     let [x] = builder.tensors(&call.inputs);
@@ -49,12 +51,14 @@ fn causal_conv(builder: &mut Builder, call: &Call) -> Result<Launcher> {
         .define("X", x.dtype)
         .define("Y", y.dtype)
         .define("TAPS", conv.taps.cols)
+        .define("SILU", conv.silu)
         .define("THREADS", THREADS);
     let taps = builder.vector(conv.taps)?;
+    let bias = builder.vector(conv.bias)?;
     let states = builder.recurrent(conv.state)?;
     Ok(Box::new(move |step, out| {
         let grid = [step.shape.rows, x.width.div_ceil(THREADS), 1];
-        let args = CausalConvArgs { rows: step.rows, x: x.arg(), taps, states, y: y.arg() };
+        let args = CausalConvArgs { rows: step.rows, x: x.arg(), taps, bias, states, y: y.arg() };
         out.push(kernel.launch(grid, THREADS).inlinable().args(args));
     }))
 }

@@ -1,14 +1,14 @@
 //! RoPE and the append to the KV cache, apart and together.
 
 use anyhow::Result;
-use celer_core::ops::{self, RmsNorm, Rope};
+use celer_core::ops::{self, PositionScale, RmsNorm, Rope};
 use celer_core::{Call, PagedId, Query, Rows, Storage, Support, require};
 
 use crate::launch::{MAX_THREADS, block_threads};
 use crate::provider::NAME;
 use crate::{
-    Address, Builder, CacheArg, DeviceStep, KernelSource, Launch, Launcher, NormArg, RopeArg, RowsArg,
-    Tensor, WARP_SIZE, kernel_file, kernel_struct, provide,
+    Address, Builder, CacheArg, DeviceStep, KernelSource, Launch, Launcher, NormArg, PositionScaleArg,
+    RopeArg, RowsArg, Tensor, WARP_SIZE, kernel_file, kernel_struct, provide,
 };
 
 provide!(ops::ROPE, NAME, rope, 0, supports_rope);
@@ -21,10 +21,12 @@ kernel_struct! {
         rope: RopeArg,
         q: RowsArg as "Rows<Q>",
         q_norm: NormArg,
+        q_scale: PositionScaleArg,
         rotated_q: RowsArg as "Rows<Y>",
         k: RowsArg as "Rows<K>",
         k_norm: NormArg,
         v: RowsArg as "Rows<V>",
+        v_norm: NormArg,
         /// It has no heads if nothing is appended.
         cache: CacheArg as "KvCache",
     }
@@ -65,8 +67,8 @@ fn fused_rope_qk_append(builder: &mut Builder, call: &Call) -> Result<Launcher> 
     Ok(RopeAppend::new(builder, parts)?.into_launcher(y))
 }
 
-/// What rope.cu is to do: each head of `q` and `k` is normalised and rotated, and `k` and `v` are cached.
-/// Any of those parts may be absent.
+/// What rope.cu is to do: each head is normalised, `q` is scaled, `q` and `k` are rotated, and `k` and `v` are
+/// cached. Any of those parts may be absent.
 pub struct RopeParts<'a> {
     pub head_dim: usize,
     pub q: Tensor,
@@ -74,6 +76,8 @@ pub struct RopeParts<'a> {
     pub v: Tensor,
     pub q_norm: Option<RmsNorm>,
     pub k_norm: Option<RmsNorm>,
+    pub v_norm: Option<RmsNorm>,
+    pub q_scale: Option<PositionScale>,
     pub rope: Option<&'a Rope>,
     pub cache: Option<PagedId>,
 }
@@ -88,6 +92,8 @@ impl RopeParts<'_> {
             v: Tensor::NONE,
             q_norm: None,
             k_norm: None,
+            v_norm: None,
+            q_scale: None,
             rope: None,
             cache: None,
         }
@@ -103,6 +109,8 @@ pub struct RopeAppend {
     pub v: Tensor,
     pub q_norm: NormArg,
     pub k_norm: NormArg,
+    pub v_norm: NormArg,
+    pub q_scale: PositionScaleArg,
     pub rope: RopeArg,
     cache: CacheArg,
     threads: usize,
@@ -110,7 +118,7 @@ pub struct RopeAppend {
 
 impl RopeAppend {
     pub fn new(builder: &mut Builder, parts: RopeParts) -> Result<Self> {
-        let RopeParts { head_dim, q, k, v, q_norm, k_norm, rope, cache } = parts;
+        let RopeParts { head_dim, q, k, v, q_norm, k_norm, v_norm, q_scale, rope, cache } = parts;
         let frequencies = match rope {
             Some(rope) => [rope.frequencies(false), rope.frequencies(true)].concat(),
             None => Vec::new(),
@@ -126,6 +134,8 @@ impl RopeAppend {
             .define("ROPE_START", rope.map_or(0, |rope| rope.start))
             .define("ROPE_PAIRS", frequencies.len() / 2)
             .define("ROPE_INTERLEAVED", rope.is_some_and(|rope| rope.interleaved))
+            .define("SCALE_QUERIES", q_scale.is_some())
+            .define("VALUE_NORM", v_norm.is_some())
             .define("Q", q.dtype)
             .define("K", k.dtype)
             .define("V", v.dtype)
@@ -139,6 +149,8 @@ impl RopeAppend {
             v,
             q_norm: builder.norm(q_norm)?,
             k_norm: builder.norm(k_norm)?,
+            v_norm: builder.norm(v_norm)?,
+            q_scale: PositionScaleArg::new(q_scale),
             rope: RopeArg {
                 frequencies: builder.floats(&frequencies)?,
                 magnitude: rope.map_or(1.0, |rope| rope.magnitude),
@@ -155,10 +167,12 @@ impl RopeAppend {
             rope: self.rope,
             q: self.q.arg(),
             q_norm: self.q_norm,
+            q_scale: self.q_scale,
             rotated_q: rotated_q.arg(),
             k: self.k.arg(),
             k_norm: self.k_norm,
             v: self.v.arg(),
+            v_norm: self.v_norm,
             cache: self.cache,
         };
         let kernel = self.kernel.clone().define("MAX_THREADS", MAX_THREADS);

@@ -19,9 +19,11 @@ kernel_struct! {
         logits: RowsArg as "Rows<X>",
         /// What is added to each expert's score for the choice, or null.
         bias: Address as "const float*",
+        expert_scales: Address as "const float*",
         rows: i32,
-        /// One if the chosen experts' shares are divided by their sum.
+        /// One if the chosen experts' shares are divided by their sum plus `epsilon`.
         normalize: i32,
+        epsilon: f32,
         /// What the shares are then multiplied by.
         scale: f32,
         ids: RowsArg as "Rows<u32>",
@@ -46,12 +48,15 @@ fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
         .define("EXPERT_GROUPS", groups.count)
         .define("KEPT_GROUPS", groups.keep)
         .define("SOFTMAX", route.scoring == Scoring::Softmax)
+        .define("EXPERT_SCALES", route.expert_scales.is_some())
         .define("MAX_THREADS", MAX_THREADS);
     let args = RouteArgs {
         logits: logits.arg(),
         bias: builder.vector(route.bias)?,
+        expert_scales: builder.vector(route.expert_scales)?,
         rows: 0,
         normalize: route.normalize.into(),
+        epsilon: route.epsilon,
         scale: route.scale,
         ids: ids.arg(),
         shares: shares.arg(),

@@ -10,9 +10,9 @@
 //! - [`modeling_gemma2.py`](https://github.com/huggingface/transformers/blob/main/src/transformers/models/gemma2/modeling_gemma2.py)
 //! - [`modeling_gemma3.py`](https://github.com/huggingface/transformers/blob/main/src/transformers/models/gemma3/modeling_gemma3.py)
 
-use celer_core::ops::{self, Activation, Scale};
+use celer_core::ops::{Activation, Scale};
 use celer_core::{Architecture, Config, Graph, Value, Weights, inventory};
-use celer_layers::{Attention, Block, Decoder, Mlp, Result, Rotary, windows};
+use celer_layers::{Attention, Decoder, Mlp, Result, Rotary, windows};
 
 inventory::submit! {
     Architecture::new(&["gemma"], gemma1).with_turn_enders(&["<end_of_turn>"]).with_defaults(
@@ -89,15 +89,7 @@ fn sandwiched(
 
     let mut x = decoder.embed(g)?;
     for (layer, window) in decoder.layers().zip(windows(config, |index| (index + 1) % period > 0)?) {
-        let add = |g: &mut Graph, x, before, block: &dyn Block, after| {
-            let h = decoder.norm.apply(g, x, layer.at(before))?;
-            let h = block.apply(g, h, &layer)?;
-            let h = decoder.norm.apply(g, h, layer.at(after))?;
-            g.op(ops::ADD, [x, h], 1.0)
-        };
-        x = add(g, x, "input_layernorm", &attention.with_window(window), "post_attention_layernorm")?;
-        x = decoder.select_if_last(g, x, &layer)?;
-        x = add(g, x, "pre_feedforward_layernorm", &mlp, "post_feedforward_layernorm")?;
+        x = decoder.sandwich_layer(g, x, &layer, [&attention.with_window(window), &mlp], &decoder.norm)?;
     }
     decoder.head(g, x)
 }

@@ -1,11 +1,14 @@
 //! Granite, dense and with experts. It is Llama with constant multipliers on the embeddings, the attention
-//! scores, the residual branches and the logits.
+//! scores, the residual branches and the logits. Granite 4 has Mamba-2 in place of most attention.
 //!
 //! References:
 //!
 //! - [Granite 3.0 Language Models](https://github.com/ibm-granite/granite-3.0-language-models/blob/main/paper.pdf)
 //! - [`modeling_granite.py`](https://github.com/huggingface/transformers/blob/main/src/transformers/models/granite/modeling_granite.py)
 //! - [`modeling_granitemoe.py`](https://github.com/huggingface/transformers/blob/main/src/transformers/models/granitemoe/modeling_granitemoe.py)
+//! - [`modeling_granitemoehybrid.py`](https://github.com/huggingface/transformers/blob/main/src/transformers/models/granitemoehybrid/modeling_granitemoehybrid.py)
+
+mod hybrid;
 
 use celer_core::ops::Scale;
 use celer_core::{Architecture, Config, Graph, Value, Weights, inventory};
@@ -24,20 +27,11 @@ fn dense(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
 }
 
 fn with_experts(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
-    let experts = Experts {
-        name: "block_sparse_moe",
-        router: "router.layer",
-        weights: |each| each.stacked().or(each.fused("input_linear.weight", "output_linear.weight")),
-        ..Experts::new(config, "intermediate_size")?
-    };
-    build(g, config, w, &experts)
+    build(g, config, w, &experts(config)?)
 }
 
 fn build(g: &mut Graph, config: &Config, w: Weights, mlp: &dyn Block) -> Result<Value> {
-    let mut decoder = Decoder::new(config, w)?;
-    decoder.embedding_scale = config.positive("embedding_multiplier")?;
-    decoder.residual_scale = config.positive("residual_multiplier")?;
-    decoder.logit_scale = Some(Scale { factor: config.positive("logits_scaling")?.recip(), cap: None });
+    let decoder = decoder(config, w)?;
     let attention = Attention { scale: config.positive("attention_multiplier")?, ..Attention::new(config)? };
 
     let mut x = decoder.embed(g)?;
@@ -45,4 +39,21 @@ fn build(g: &mut Graph, config: &Config, w: Weights, mlp: &dyn Block) -> Result<
         x = decoder.layer(g, x, &layer, &attention, mlp)?;
     }
     decoder.head(g, x)
+}
+
+fn decoder(config: &Config, w: Weights) -> Result<Decoder> {
+    let mut decoder = Decoder::new(config, w)?;
+    decoder.embedding_scale = config.positive("embedding_multiplier")?;
+    decoder.residual_scale = config.positive("residual_multiplier")?;
+    decoder.logit_scale = Some(Scale { factor: config.positive("logits_scaling")?.recip(), cap: None });
+    Ok(decoder)
+}
+
+fn experts(config: &Config) -> Result<Experts> {
+    Ok(Experts {
+        name: "block_sparse_moe",
+        router: "router.layer",
+        weights: |each| each.stacked().or(each.fused("input_linear.weight", "output_linear.weight")),
+        ..Experts::new(config, "intermediate_size")?
+    })
 }

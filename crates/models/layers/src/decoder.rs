@@ -11,6 +11,10 @@ pub struct Decoder {
     pub hidden: usize,
     pub depth: usize,
     pub norm: Norm,
+    /// The modules of the norms before a [layer](Self::layer)'s two blocks.
+    pub block_norms: [&'static str; 2],
+    /// The module of the norm before the head.
+    pub final_norm: &'static str,
     /// Multiplies each token's embedding.
     pub embedding_scale: f32,
     /// Multiplies each block's result before it joins the residual stream.
@@ -25,9 +29,17 @@ pub struct Decoder {
 
 impl Decoder {
     pub fn new(config: &Config, root: Weights) -> Result<Self> {
-        config.only("use_bidirectional_attention", false)?;
+        Self::with_table(config, root, "model.embed_tokens")
+    }
+
+    /// For a family whose embedding table has another name.
+    pub fn with_table(config: &Config, root: Weights, table: &str) -> Result<Self> {
+        // With "vision", only the tokens of one picture see those after them.
+        config
+            .only("use_bidirectional_attention", "vision")
+            .or(config.only("use_bidirectional_attention", false))?;
         let (vocab, hidden) = (config.width("vocab_size")?, config.width("hidden_size")?);
-        let mut table = root.at("model.embed_tokens").matrix(vocab, hidden);
+        let mut table = root.at(table).matrix(vocab, hidden);
         let mut head = root.at("lm_head").matrix(vocab, hidden);
         if config.flag("tie_word_embeddings")? {
             // A checkpoint stores only one of the two tied tensors, and libraries differ in which.
@@ -44,6 +56,8 @@ impl Decoder {
             hidden,
             depth,
             norm,
+            block_norms: ["input_layernorm", "post_attention_layernorm"],
+            final_norm: "model.norm",
             embedding_scale,
             residual_scale,
             logit_scale,
@@ -74,14 +88,43 @@ impl Decoder {
         attention: &dyn Block,
         mlp: &dyn Block,
     ) -> Result<Value> {
-        let add = |g: &mut Graph, x, norm, block: &dyn Block| {
-            let h = self.norm.apply(g, x, layer.at(norm))?;
+        let x = self.add_block(g, x, layer, self.block_norms[0], attention)?;
+        let x = self.select_if_last(g, x, layer)?;
+        self.add_block(g, x, layer, self.block_norms[1], mlp)
+    }
+
+    /// Adds to the stream what `block` makes of it after the norm in the module `norm`.
+    pub fn add_block(
+        &self,
+        g: &mut Graph,
+        x: Value,
+        layer: &Weights,
+        norm: &str,
+        block: &dyn Block,
+    ) -> Result<Value> {
+        let h = self.norm.apply(g, x, layer.at(norm))?;
+        let h = block.apply(g, h, layer)?;
+        g.op(ops::ADD, [x, h], self.residual_scale)
+    }
+
+    /// A layer as in Gemma 2, in which each block's result goes through `post_norm` before it is added.
+    pub fn sandwich_layer(
+        &self,
+        g: &mut Graph,
+        x: Value,
+        layer: &Weights,
+        [attention, mlp]: [&dyn Block; 2],
+        post_norm: &Norm,
+    ) -> Result<Value> {
+        let add = |g: &mut Graph, x, before, block: &dyn Block, after| {
+            let h = self.norm.apply(g, x, layer.at(before))?;
             let h = block.apply(g, h, layer)?;
+            let h = post_norm.apply(g, h, layer.at(after))?;
             g.op(ops::ADD, [x, h], self.residual_scale)
         };
-        let x = add(g, x, "input_layernorm", attention)?;
+        let x = add(g, x, "input_layernorm", attention, "post_attention_layernorm")?;
         let x = self.select_if_last(g, x, layer)?;
-        add(g, x, "post_attention_layernorm", mlp)
+        add(g, x, "pre_feedforward_layernorm", mlp, "post_feedforward_layernorm")
     }
 
     /// After the last layer's attention, only the rows whose logits are wanted need to go on.
@@ -99,7 +142,7 @@ impl Decoder {
         if g.shape(x).rows == Rows::Tokens {
             x = g.op(ops::SELECT_ROWS, [x], ())?;
         }
-        let x = self.norm.apply(g, x, self.root.at("model.norm"))?;
+        let x = self.norm.apply(g, x, self.root.at(self.final_norm))?;
         let weight = g.declare(self.head.clone());
         let logits = g.op(ops::MATMUL, [x], Matmul { kind: Kind::Exact, ..Matmul::new(weight) })?;
         self.logit_scale.map_or(Ok(logits), |scale| g.op(ops::SCALE, [logits], scale))

@@ -10,6 +10,7 @@ use anyhow::{Result, ensure};
 use celer_core::ops::{self, Activation, ExpertGroups, Matmul, Route, Scoring, Stack};
 use celer_core::{Config, Declared, Graph, Kind, Origin, Role, Value, Weights};
 
+use crate::mlp::numbered_name;
 use crate::{Block, Mlp};
 
 #[derive(Clone, Debug)]
@@ -22,8 +23,13 @@ pub struct Experts {
     /// The intermediate size of one expert.
     pub width: usize,
     pub activation: Activation,
-    /// Sigmoid scoring comes with a selection bias, which is declared here.
+    /// Without a gate projection, the up projection gates itself.
+    pub gated: bool,
     pub route: Route,
+    /// Where in the mixture's module the router's selection bias is, if it has one.
+    pub selection_bias: Option<&'static str>,
+    /// Whether quantizing applies to the router.
+    pub router_role: Role,
     /// Where checkpoints keep a projection's matrices.
     pub weights: fn(&Projection) -> Origin,
     /// Where they keep its biases. A family that has these has one on the router too.
@@ -63,6 +69,11 @@ impl Projection {
         self.module.at("experts.#").at(name).weight(&self.shape[1..]).numbered(self.shape[0])
     }
 
+    /// The names that Mixtral began, or MLX's.
+    pub fn numbered(&self) -> Origin {
+        self.stacked().or(self.one_by_one(numbered_name(self.half)))
+    }
+
     /// Two tensors for all experts. In the first, each expert's gate rows come before its up rows.
     pub fn fused(&self, gate_up: &str, down: &str) -> Origin {
         let [count, rows, cols] = self.shape;
@@ -94,14 +105,10 @@ impl Experts {
             count,
             width: config.width(width_key)?,
             activation: Mlp::activation(config, "hidden_act")?,
-            route: Route {
-                top_k,
-                scoring: Scoring::Softmax,
-                bias: None,
-                groups: None,
-                normalize: true,
-                scale: 1.0,
-            },
+            gated: true,
+            route: Route::softmax(top_k),
+            selection_bias: None,
+            router_role: Role::Router,
             weights: Projection::usual,
             biases: None,
             shared: None,
@@ -127,6 +134,9 @@ impl Experts {
             scale: config.positive("routed_scaling_factor")?,
             ..experts.route
         };
+        experts.selection_bias = Some("gate.e_score_correction_bias");
+        // No library quantizes this kind of router.
+        experts.router_role = Role::Small;
         if config.optional::<usize>("n_shared_experts")?.is_some_and(|shared| shared > 0) {
             let width = config.count("n_shared_experts")? * experts.width;
             let mlp = Mlp::sized("shared_experts", width, experts.activation);
@@ -135,19 +145,30 @@ impl Experts {
         Ok(experts)
     }
 
-    /// Each token's experts, and the routing weight of each.
-    fn choose(&self, g: &mut Graph, x: Value, router: Weights) -> Result<[Value; 2]> {
-        let (mut route, mut role) = (self.route, Role::Router);
-        if route.scoring == Scoring::Sigmoid {
-            let bias = router.at("e_score_correction_bias").vector(self.count);
-            route.bias = Some(g.declare(bias.with_role(Role::Buffer)));
-            // No library quantizes this kind of router.
-            role = Role::Small;
-        }
-        let weight = g.declare(router.matrix(self.count, g.shape(x).width).with_role(role));
-        let bias = self.biases.map(|_| g.declare(router.at("bias").vector(self.count)));
+    /// Each token's experts, and the routing weight of each. `module` is the mixture's.
+    pub fn choose(&self, g: &mut Graph, x: Value, module: &Weights) -> Result<[Value; 2]> {
+        let (router, count) = (module.at(self.router), self.count);
+        let selection_bias =
+            self.selection_bias.map(|name| g.declare(module.at(name).vector(count).with_role(Role::Buffer)));
+        let weight = g.declare(router.matrix(count, g.shape(x).width).with_role(self.router_role));
+        let bias = self.biases.map(|_| g.declare(router.at("bias").vector(count)));
         let scores = g.op(ops::MATMUL, [x], Matmul { bias, kind: Kind::Exact, ..Matmul::new(weight) })?;
-        g.op_n(ops::ROUTE, [scores], route)
+        g.op_n(ops::ROUTE, [scores], Route { bias: selection_bias, ..self.route })
+    }
+
+    /// The weighted sum of what the [chosen](Self::choose) experts make of `x`.
+    pub fn run(&self, g: &mut Graph, x: Value, [ids, shares]: [Value; 2], module: &Weights) -> Result<Value> {
+        let hidden = g.shape(x).width;
+        let project = |g: &mut Graph, x, name, half, rows, cols| {
+            let projection =
+                Projection { module: module.clone(), name, half, shape: [self.count, rows, cols] };
+            self.project(g, [x, ids], &projection)
+        };
+        let gate = self.gated.then(|| project(g, x, "gate_proj", Some(0), self.width, hidden)).transpose()?;
+        let up = project(g, x, "up_proj", Some(1), self.width, hidden)?;
+        let h = g.op(ops::GATED, [gate.unwrap_or(up), up], self.activation)?;
+        let results = project(g, h, "down_proj", None, hidden, self.width)?;
+        g.op(ops::EXPERT_SUM, [results, shares], ())
     }
 
     fn project(&self, g: &mut Graph, inputs: [Value; 2], projection: &Projection) -> Result<Value> {
@@ -161,18 +182,8 @@ impl Experts {
 impl Block for Experts {
     fn apply(&self, g: &mut Graph, x: Value, layer: &Weights) -> Result<Value> {
         let (w, hidden) = (layer.at(self.name), g.shape(x).width);
-        let of = |name, half, rows, cols| Projection {
-            module: w.clone(),
-            name,
-            half,
-            shape: [self.count, rows, cols],
-        };
-        let [ids, shares] = self.choose(g, x, w.at(self.router))?;
-        let gate = self.project(g, [x, ids], &of("gate_proj", Some(0), self.width, hidden))?;
-        let up = self.project(g, [x, ids], &of("up_proj", Some(1), self.width, hidden))?;
-        let h = g.op(ops::GATED, [gate, up], self.activation)?;
-        let results = self.project(g, [h, ids], &of("down_proj", None, hidden, self.width))?;
-        let routed = g.op(ops::EXPERT_SUM, [results, shares], ())?;
+        let chosen = self.choose(g, x, &w)?;
+        let routed = self.run(g, x, chosen, &w)?;
 
         let Some(SharedExperts { mlp, gate }) = self.shared else { return Ok(routed) };
         let mut shared = mlp.apply(g, x, &w)?;

@@ -4,9 +4,14 @@
 //! differently. A [`Decoder`] puts them in order.
 
 mod attention;
+mod conv;
 mod decoder;
+mod delta_net;
 mod experts;
+mod latent;
+mod layer_types;
 mod linear;
+mod mamba;
 mod mlp;
 mod norm;
 mod rope;
@@ -14,11 +19,16 @@ mod rope;
 use celer_core::{Graph, Value, Weights};
 
 pub use anyhow::Result;
-pub use attention::{Attention, Qkv, layer_types, windows};
+pub use attention::{Attention, Qkv, QkvNorms};
+pub use conv::Convolution;
 pub use decoder::Decoder;
+pub use delta_net::{DeltaNet, DeltaProjections};
 pub use experts::{Experts, Projection, SharedExperts};
+pub use latent::LatentAttention;
+pub use layer_types::{current_name, layer_types, per_layer, sparse_layers, stepped_sparse_layers, windows};
 pub use linear::{linear, linear_part};
-pub use mlp::Mlp;
+pub use mamba::Mamba2;
+pub use mlp::{Mlp, MlpProjection};
 pub use norm::Norm;
 pub use rope::Rotary;
 

@@ -36,3 +36,14 @@ fn project(
     let bias = bias.then(|| g.declare(part(module.at("bias").vector(rows))));
     g.op(ops::MATMUL, [x], Matmul { bias, ..Matmul::new(weight) })
 }
+
+/// Cuts a projection's result into parts of these widths.
+pub(crate) fn split<const N: usize>(g: &mut Graph, x: Value, widths: [usize; N]) -> Result<[Value; N]> {
+    let mut parts = [x; N];
+    let mut start = 0;
+    for (part, width) in parts.iter_mut().zip(widths) {
+        *part = g.op(ops::SLICE, [x], start..start + width)?;
+        start += width;
+    }
+    Ok(parts)
+}

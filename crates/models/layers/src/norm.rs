@@ -1,8 +1,8 @@
 //! [RMSNorm](https://arxiv.org/abs/1910.07467), over a whole row or over each head.
 
 use anyhow::Result;
-use celer_core::ops::{self, RmsNorm};
-use celer_core::{Config, Declared, Graph, Value, Weights};
+use celer_core::ops::{self, GroupRmsNorm, RmsNorm};
+use celer_core::{Config, DType, Declared, Graph, Slab, Value, Weight, Weights};
 
 #[derive(Clone, Debug)]
 pub struct Norm {
@@ -16,9 +16,14 @@ pub struct Norm {
 
 impl Norm {
     pub fn new(config: &Config) -> Result<Self> {
-        let eps: f32 = config.get("rms_norm_eps")?;
+        Self::read(config, "rms_norm_eps")
+    }
+
+    /// A norm whose epsilon is under `key`.
+    pub fn read(config: &Config, key: &str) -> Result<Self> {
+        let eps: f32 = config.get(key)?;
         if !(0.0..=1.0).contains(&eps) {
-            return Err(config.invalid("rms_norm_eps", "from 0 to 1"));
+            return Err(config.invalid(key, "from 0 to 1"));
         }
         Ok(Self::with_eps(eps))
     }
@@ -34,12 +39,32 @@ impl Norm {
 
     /// Normalises each head separately. All the heads share one weight vector.
     pub fn per_head(&self, g: &mut Graph, x: Value, module: Weights, head_dim: usize) -> Result<Value> {
-        let mut gain = module.gain(head_dim);
+        let norm = self.declare(g, module, head_dim);
+        g.op(ops::RMS_NORM, [x], norm)
+    }
+
+    /// Normalises each of some equal groups separately. The weight vector is as long as the row.
+    pub fn per_group(&self, g: &mut Graph, x: Value, module: Weights, groups: usize) -> Result<Value> {
+        let norm = self.declare(g, module, g.shape(x).width);
+        match groups {
+            1 => g.op(ops::RMS_NORM, [x], norm),
+            _ => g.op(ops::GROUP_RMS_NORM, [x], GroupRmsNorm { norm, groups }),
+        }
+    }
+
+    /// Normalises each run of `len` elements, with a gain of one.
+    pub fn weightless(&self, g: &mut Graph, x: Value, len: usize) -> Result<Value> {
+        let gain =
+            g.add_weight(Weight::from_slab("a gain of one", Slab::dense(DType::F32, 1, &vec![1.0; len])));
+        g.op(ops::RMS_NORM, [x], RmsNorm { gain, eps: self.eps, offset: 0.0 })
+    }
+
+    fn declare(&self, g: &mut Graph, module: Weights, len: usize) -> RmsNorm {
+        let mut gain = module.gain(len);
         if let Some((witness, shape)) = &self.whole_beside {
             let origin = gain.origin.clone().beside(witness, shape).or(gain.origin.plus_one());
             gain = Declared { origin, ..gain };
         }
-        let gain = g.declare(gain);
-        g.op(ops::RMS_NORM, [x], RmsNorm { gain, eps: self.eps, offset: self.offset })
+        RmsNorm { gain: g.declare(gain), eps: self.eps, offset: self.offset }
     }
 }

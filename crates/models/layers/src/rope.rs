@@ -14,11 +14,13 @@
 use std::f32::consts::TAU;
 
 use anyhow::{Result, ensure};
-use celer_core::ops::{self, Rope};
+use celer_core::ops::{self, PositionScale, Rope};
 use celer_core::{Config, Graph, Value};
 
-pub(crate) const SLIDING: &str = "sliding_attention";
+use crate::layer_types::{FULL, SLIDING};
+
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
+const QUERY_SCALE: &str = "llama_4_scaling_beta";
 
 #[derive(Clone, Debug)]
 pub struct Rotary {
@@ -31,7 +33,7 @@ pub struct Rotary {
 
 impl Rotary {
     pub fn new(config: &Config, head_dim: usize) -> Result<Self> {
-        Self::read(config, &sections(config, "full_attention")?, "rope_theta", head_dim)
+        Self::read(config, &sections(config, FULL)?, "rope_theta", head_dim)
     }
 
     /// The RoPE of sliding-window layers: from their own section of the config, or else unscaled, with the
@@ -44,6 +46,18 @@ impl Rotary {
     pub(crate) fn stated_local(config: &Config, head_dim: usize) -> Result<Option<Self>> {
         let stated = !sections(config, SLIDING)?.is_empty();
         stated.then(|| Self::local(config, head_dim, "rope_theta")).transpose()
+    }
+
+    /// How the queries grow beyond the original context, if the RoPE section asks for that.
+    pub(crate) fn query_scale(config: &Config) -> Result<Option<PositionScale>> {
+        let Some(section) = sections(config, FULL)?.into_iter().next() else { return Ok(None) };
+        let Some(beta) = nonzero(&section, QUERY_SCALE)? else { return Ok(None) };
+        Ok(Some(PositionScale { beta, period: section.length(ORIGINAL_CONTEXT)? }))
+    }
+
+    /// For a block that can't scale its queries.
+    pub(crate) fn refuse_query_scale(config: &Config) -> Result<()> {
+        sections(config, FULL)?.iter().try_for_each(|section| section.only(QUERY_SCALE, 0))
     }
 
     pub fn apply(&self, g: &mut Graph, x: Value) -> Result<Value> {
@@ -64,8 +78,7 @@ impl Rotary {
             pairs > 0 && share <= 1.0,
             partial.invalid("partial_rotary_factor", format_args!("a share of a head of {head_dim} values"))
         );
-        // This uses f32 in the same order as transformers, because large positions magnify any rounding.
-        let frequencies = (0..pairs).map(|pair| theta.powf(pair as f32 / pairs as f32).recip()).collect();
+        let frequencies = (0..pairs).map(|pair| frequency(theta, pair, pairs)).collect();
         let rope = Rope {
             head_dim,
             start: 0,
@@ -88,6 +101,11 @@ impl Rotary {
     }
 }
 
+/// This uses f32 in the same order as transformers, because large positions magnify any rounding.
+fn frequency(theta: f32, pair: usize, pairs: usize) -> f32 {
+    theta.powf(pair as f32 / pairs as f32).recip()
+}
+
 /// The sections for one kind of layer, under the older key and then the newer. As in transformers, the older
 /// wins. One that is not keyed by the kind of layer counts as that of full attention.
 fn sections(config: &Config, kind: &str) -> Result<Vec<Config>> {
@@ -108,18 +126,18 @@ struct Scaling<'a> {
 impl Scaling<'_> {
     fn apply(&self, rotary: &mut Rotary) -> Result<()> {
         let section = self.section;
-        section.only("llama_4_scaling_beta", 0)?;
         let key = if section.states("type") && !section.states("rope_type") { "type" } else { "rope_type" };
         match section.optional::<String>(key)?.as_deref() {
             None if !section.states("factor") => Ok(()),
             Some("default") => Ok(()),
             Some("linear") => section.positive("factor").map(|factor| stretch(rotary, factor, |_, _| 1.0)),
             Some("llama3") => self.llama3(rotary),
+            Some("proportional") => self.proportional(rotary),
             // Early Phi-3 checkpoints call longrope by two other names.
             Some("yarn") if section.states("long_factor") => self.longrope(rotary),
             Some("longrope" | "su") => self.longrope(rotary),
             Some("yarn") => self.yarn(rotary),
-            _ => Err(section.invalid(key, "default, linear, llama3, yarn or longrope")),
+            _ => Err(section.invalid(key, "default, linear, llama3, proportional, yarn or longrope")),
         }
     }
 
@@ -139,15 +157,6 @@ impl Scaling<'_> {
         Ok(self.section.maybe("factor", Config::positive)?.unwrap_or(growth))
     }
 
-    /// A number for which zero means that it is not set.
-    fn nonzero(&self, key: &str) -> Result<Option<f32>> {
-        if self.section.optional(key)? == Some(0.0) {
-            Ok(None)
-        } else {
-            self.section.maybe(key, Config::positive)
-        }
-    }
-
     /// Llama 3's scaling divides the frequencies that complete few rotations within the original context by
     /// `factor`. It keeps the high frequencies, and interpolates over a band between the two.
     fn llama3(&self, rotary: &mut Rotary) -> Result<()> {
@@ -161,6 +170,16 @@ impl Scaling<'_> {
         Ok(())
     }
 
+    /// Proportional RoPE pairs the elements and spaces the frequencies as if it rotated the whole head, and then stops
+    /// all but the first pairs.
+    fn proportional(&self, rotary: &mut Rotary) -> Result<()> {
+        let (rotated, pairs) = (rotary.rope.frequencies.len(), rotary.rope.head_dim / 2);
+        let factor = self.section.maybe("factor", Config::positive)?.unwrap_or(1.0);
+        let frequency = |pair| if pair < rotated { frequency(self.theta, pair, pairs) / factor } else { 0.0 };
+        rotary.rope.frequencies = (0..pairs).map(frequency).collect();
+        Ok(())
+    }
+
     /// YaRN also divides only the low frequencies, but its ramp is linear in the pair's index. It scales the
     /// rotated values too, which acts as a temperature on attention.
     fn yarn(&self, rotary: &mut Rotary) -> Result<()> {
@@ -168,8 +187,8 @@ impl Scaling<'_> {
         let pairs = rotary.rope.frequencies.len() as f32;
         let pair_with_rotations =
             |rotations: f32| pairs * (context / (rotations * TAU)).ln() / self.theta.ln();
-        let mut low = pair_with_rotations(self.nonzero("beta_fast")?.unwrap_or(32.0));
-        let mut high = pair_with_rotations(self.nonzero("beta_slow")?.unwrap_or(1.0));
+        let mut low = pair_with_rotations(nonzero(self.section, "beta_fast")?.unwrap_or(32.0));
+        let mut high = pair_with_rotations(nonzero(self.section, "beta_slow")?.unwrap_or(1.0));
         if self.section.optional("truncate")?.unwrap_or(true) {
             (low, high) = (low.floor(), high.ceil());
         }
@@ -178,8 +197,8 @@ impl Scaling<'_> {
         stretch(rotary, factor, |pair, _| (pair as f32 - low) / band);
 
         let magnitude = |mscale: f32| 1.0 + 0.1 * mscale * factor.max(1.0).ln();
-        let all_dims = self.nonzero("mscale_all_dim")?;
-        let usual = match self.nonzero("mscale")?.zip(all_dims) {
+        let all_dims = nonzero(self.section, "mscale_all_dim")?;
+        let usual = match nonzero(self.section, "mscale")?.zip(all_dims) {
             Some((mscale, all)) => magnitude(mscale) / magnitude(all),
             None => magnitude(1.0),
         };
@@ -206,6 +225,11 @@ impl Scaling<'_> {
         rotary.short_limit = Some(context);
         Ok(())
     }
+}
+
+/// A number for which zero means that it is not set.
+fn nonzero(section: &Config, key: &str) -> Result<Option<f32>> {
+    if section.optional(key)? == Some(0.0) { Ok(None) } else { section.maybe(key, Config::positive) }
 }
 
 /// Moves each frequency towards `frequency / factor`, by `share(pair, frequency)` held between 0 and 1.

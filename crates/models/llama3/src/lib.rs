@@ -1,4 +1,5 @@
-//! Llama 1 to 3, and Mistral, which is Llama with sliding-window attention.
+//! Llama 1 to 3, and Mistral, which is Llama with sliding-window attention. Ministral 3 is Mistral whose queries
+//! grow with their position, as its RoPE section says.
 //!
 //! References:
 //!
@@ -7,6 +8,7 @@
 //! - [Mistral 7B](https://arxiv.org/abs/2310.06825)
 //! - [`modeling_llama.py`](https://github.com/huggingface/transformers/blob/main/src/transformers/models/llama/modeling_llama.py)
 //! - [`modeling_mistral.py`](https://github.com/huggingface/transformers/blob/main/src/transformers/models/mistral/modeling_mistral.py)
+//! - [`modeling_ministral3.py`](https://github.com/huggingface/transformers/blob/main/src/transformers/models/ministral3/modeling_ministral3.py)
 
 use celer_core::{Architecture, Config, Graph, Value, Weights, inventory};
 use celer_layers::{Attention, Decoder, Mlp, Result, windows};
@@ -21,6 +23,15 @@ inventory::submit! {
     Architecture::new(&["mistral"], |g, config, w| build(g, config, w, true)).with_defaults(
         r#"{"max_position_embeddings": 131072, "num_key_value_heads": 8, "rms_norm_eps": 1e-6,
             "rope_theta": 1e4, "sliding_window": 4096}"#,
+    )
+}
+
+inventory::submit! {
+    Architecture::new(&["ministral3"], |g, config, w| build(g, config, w, true)).with_defaults(
+        r#"{"head_dim": 128, "max_position_embeddings": 262144, "num_key_value_heads": 8, "rms_norm_eps": 1e-5,
+            "rope_parameters": {"rope_type": "yarn", "factor": 16.0, "mscale": 1.0, "mscale_all_dim": 1.0,
+                                "original_max_position_embeddings": 16384, "llama_4_scaling_beta": 0.1},
+            "rope_theta": 1e6}"#,
     )
 }
 

@@ -5,7 +5,7 @@
 //! - [Mixtral of Experts](https://arxiv.org/abs/2401.04088)
 //! - [`modeling_mixtral.py`](https://github.com/huggingface/transformers/blob/main/src/transformers/models/mixtral/modeling_mixtral.py)
 
-use celer_core::{Architecture, Config, Graph, Origin, Value, Weights, inventory};
+use celer_core::{Architecture, Config, Graph, Value, Weights, inventory};
 use celer_layers::{Attention, Decoder, Experts, Projection, Result, windows};
 
 inventory::submit! {
@@ -18,16 +18,15 @@ inventory::submit! {
 fn build(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
     let decoder = Decoder::new(config, w)?;
     let attention = Attention::new(config)?;
-    let experts = Experts { name: "block_sparse_moe", weights, ..Experts::new(config, "intermediate_size")? };
+    let experts = Experts {
+        name: "block_sparse_moe",
+        weights: Projection::numbered,
+        ..Experts::new(config, "intermediate_size")?
+    };
 
     let mut x = decoder.embed(g)?;
     for (layer, window) in decoder.layers().zip(windows(config, |_| true)?) {
         x = decoder.layer(g, x, &layer, &attention.with_window(window), &experts)?;
     }
     decoder.head(g, x)
-}
-
-fn weights(projection: &Projection) -> Origin {
-    let name = projection.half.map_or("w2", |half| ["w1", "w3"][half]);
-    projection.stacked().or(projection.one_by_one(name))
 }

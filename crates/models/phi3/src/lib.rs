@@ -19,7 +19,7 @@ inventory::submit! {
 fn build(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
     let decoder = Decoder::new(config, w)?;
     let attention = Attention { qkv: Qkv::Fused, ..Attention::new(config)? };
-    let mlp = Mlp { fused: true, ..Mlp::new(config)? };
+    let mlp = Mlp { weights: |each| each.fused("gate_up_proj", "down_proj"), ..Mlp::new(config)? };
 
     let mut x = decoder.embed(g)?;
     for (layer, window) in decoder.layers().zip(windows(config, |_| true)?) {

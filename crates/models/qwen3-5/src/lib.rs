@@ -1,5 +1,5 @@
-//! Qwen3.5's text model, dense and with experts. Most layers use Gated DeltaNet, a linear attention whose
-//! recurrent state has a fixed size. The others use full attention with an output gate.
+//! Qwen3.5's text model, dense and with experts, and Qwen3-Next before it. Most layers use Gated DeltaNet, a linear
+//! attention whose recurrent state has a fixed size. The others use full attention with an output gate.
 //!
 //! References:
 //!
@@ -7,11 +7,12 @@
 //! - [Gated Delta Networks: Improving Mamba2 with Delta Rule](https://arxiv.org/abs/2412.06464)
 //! - [`modeling_qwen3_5.py`](https://github.com/huggingface/transformers/blob/main/src/transformers/models/qwen3_5/modeling_qwen3_5.py)
 //! - [`modeling_qwen3_5_moe.py`](https://github.com/huggingface/transformers/blob/main/src/transformers/models/qwen3_5_moe/modeling_qwen3_5_moe.py)
+//! - [`modeling_qwen3_next.py`](https://github.com/huggingface/transformers/blob/main/src/transformers/models/qwen3_next/modeling_qwen3_next.py)
 
-use celer_core::ops::{self, Activation, CausalConv, DeltaRule};
-use celer_core::{Architecture, Config, Declared, Graph, Role, Value, Weights, inventory};
+use celer_core::{Architecture, Config, Graph, Value, Weights, inventory};
 use celer_layers::{
-    Attention, Block, Decoder, Experts, Mlp, Norm, Qkv, Result, SharedExperts, layer_types, linear,
+    Attention, Block, Decoder, DeltaNet, DeltaProjections, Experts, Mlp, Qkv, Result, SharedExperts,
+    layer_types, stepped_sparse_layers,
 };
 
 inventory::submit! {
@@ -38,24 +39,54 @@ inventory::submit! {
         )
 }
 
+inventory::submit! {
+    Architecture::new(&["qwen3_next"], next).with_turn_enders(&["<|im_end|>"]).with_defaults(
+        r#"{"decoder_sparse_step": 1, "full_attention_interval": 4, "head_dim": 256, "intermediate_size": 5632,
+            "linear_conv_kernel_dim": 4, "linear_key_head_dim": 128, "linear_num_key_heads": 16,
+            "linear_num_value_heads": 32, "linear_value_head_dim": 128, "max_position_embeddings": 32768,
+            "mlp_only_layers": [], "moe_intermediate_size": 512, "norm_topk_prob": true, "num_experts": 512,
+            "num_experts_per_tok": 10, "num_key_value_heads": 2, "partial_rotary_factor": 0.25,
+            "rms_norm_eps": 1e-6, "rope_theta": 1e4, "shared_expert_intermediate_size": 512}"#,
+    )
+}
+
 fn dense(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
-    build(g, config, w, &Mlp::new(config)?)
+    let mlp = Mlp::new(config)?;
+    build(g, config, w, DeltaProjections::Separate, |_| &mlp)
 }
 
 fn with_experts(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
     config.only("norm_topk_prob", true)?;
+    let experts = experts(config)?;
+    build(g, config, w, DeltaProjections::Separate, |_| &experts)
+}
+
+fn next(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
+    let (mlp, mut experts) = (Mlp::new(config)?, experts(config)?);
+    experts.route.normalize = config.flag("norm_topk_prob")?;
+    let sparse = stepped_sparse_layers(config)?;
+    build(g, config, w, DeltaProjections::ByKeyHead, |index| if sparse[index] { &experts } else { &mlp })
+}
+
+fn experts(config: &Config) -> Result<Experts> {
     let mut experts = Experts::new(config, "moe_intermediate_size")?;
     let mlp =
         Mlp::sized("shared_expert", config.width("shared_expert_intermediate_size")?, experts.activation);
     experts.shared = Some(SharedExperts { mlp, gate: Some("shared_expert_gate") });
-    build(g, config, w, &experts)
+    Ok(experts)
 }
 
-fn build(g: &mut Graph, config: &Config, w: Weights, mlp: &dyn Block) -> Result<Value> {
+fn build<'a>(
+    g: &mut Graph,
+    config: &Config,
+    w: Weights,
+    projections: DeltaProjections,
+    mlp_of: impl Fn(usize) -> &'a dyn Block,
+) -> Result<Value> {
     config.only("attn_output_gate", true)?;
     let interval = config.count("full_attention_interval")?;
     let recurrent = layer_types(config, "linear_attention", |index| (index + 1) % interval > 0)?;
-    let delta_net = DeltaNet::new(config)?;
+    let delta_net = DeltaNet::new(config, projections)?;
 
     // The published norms multiply by `1 + weight`, but MLX's checkpoints have the 1 already added. MLX also
     // reorders the convolution's axes, so that tensor's shape tells the two kinds apart.
@@ -64,77 +95,19 @@ fn build(g: &mut Graph, config: &Config, w: Weights, mlp: &dyn Block) -> Result<
     let Some((layer, _)) = first_recurrent else {
         return Err(config.invalid("layer_types", "a list with some `linear_attention`"));
     };
-    decoder.norm.whole_beside = Some((layer.at("linear_attn.conv1d.weight"), delta_net.mlx_taps().into()));
+    decoder.norm.whole_beside = Some(delta_net.mlx_conv(&layer));
     let attention =
         Attention { qkv: Qkv::GatedQuery, qk_norm: Some(decoder.norm.clone()), ..Attention::new(config)? };
 
     let mut x = decoder.embed(g)?;
-    for (layer, recurrent) in decoder.layers().zip(recurrent) {
-        x = decoder.layer(g, x, &layer, if recurrent { &delta_net } else { &attention }, mlp)?;
+    for (index, layer) in decoder.layers().enumerate() {
+        x = decoder.layer(
+            g,
+            x,
+            &layer,
+            if recurrent[index] { &delta_net } else { &attention },
+            mlp_of(index),
+        )?;
     }
     decoder.head(g, x)
-}
-
-struct DeltaNet {
-    key_heads: usize,
-    key_dim: usize,
-    value_heads: usize,
-    value_dim: usize,
-    taps: usize,
-    norm: Norm,
-}
-
-impl DeltaNet {
-    fn new(config: &Config) -> Result<Self> {
-        config.only("hidden_act", "silu")?;
-        Ok(Self {
-            key_heads: config.count("linear_num_key_heads")?,
-            key_dim: config.count("linear_key_head_dim")?,
-            value_heads: config.count("linear_num_value_heads")?,
-            value_dim: config.count("linear_value_head_dim")?,
-            taps: config.count("linear_conv_kernel_dim")?,
-            norm: Norm::new(config)?,
-        })
-    }
-
-    /// The queries, keys and values, side by side.
-    fn channels(&self) -> usize {
-        2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
-    }
-
-    fn mlx_taps(&self) -> [usize; 3] {
-        [self.channels(), self.taps, 1]
-    }
-
-    fn convolve(&self, g: &mut Graph, x: Value, module: Weights) -> Result<Value> {
-        let taps = Declared::matrix(self.channels(), self.taps, module.weight(&self.mlx_taps()));
-        let taps = g.declare(taps.with_role(Role::Small));
-        let state = g.states.add_recurrent(self.channels() * (self.taps - 1));
-        g.op(ops::CAUSAL_CONV, [x], CausalConv { taps, state })
-    }
-}
-
-impl Block for DeltaNet {
-    fn apply(&self, g: &mut Graph, x: Value, layer: &Weights) -> Result<Value> {
-        let Self { key_dim, value_dim, value_heads, .. } = *self;
-        let (keys, values) = (self.key_heads * key_dim, value_heads * value_dim);
-        let w = layer.at("linear_attn");
-        let qkv = linear(g, x, w.at("in_proj_qkv"), self.channels(), false)?;
-        let gate = linear(g, x, w.at("in_proj_z"), values, false)?;
-        let decay = linear(g, x, w.at("in_proj_a"), value_heads, false)?;
-        let rate = linear(g, x, w.at("in_proj_b"), value_heads, false)?;
-
-        let qkv = self.convolve(g, qkv, w.at("conv1d"))?;
-        let q = g.op(ops::SLICE, [qkv], 0..keys)?;
-        let k = g.op(ops::SLICE, [qkv], keys..2 * keys)?;
-        let v = g.op(ops::SLICE, [qkv], 2 * keys..self.channels())?;
-        let [a_log, dt_bias] = ["A_log", "dt_bias"].map(|name| g.declare(w.at(name).vector(value_heads)));
-        let state = g.states.add_recurrent(values * key_dim);
-        let rule = DeltaRule { key_dim, value_dim, a_log, dt_bias, state };
-        let h = g.op(ops::DELTA_RULE, [q, k, v, decay, rate], rule)?;
-
-        let h = self.norm.per_head(g, h, w.at("norm"), value_dim)?;
-        let h = g.op(ops::GATED, [gate, h], Activation::Silu)?;
-        linear(g, h, w.at("out_proj"), g.shape(x).width, false)
-    }
 }

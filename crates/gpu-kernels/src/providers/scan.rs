@@ -1,0 +1,114 @@
+//! Mamba-2's selective scan, one token after another.
+
+use anyhow::Result;
+use celer_core::{Call, ops};
+
+use crate::provider::NAME;
+use crate::{
+    Address, Builder, DeviceStep, KernelSource, Launch, Launcher, RowsArg, SourceFile, WARP_SIZE,
+    kernel_file, kernel_struct, provide,
+};
+
+provide!(ops::SELECTIVE_SCAN, NAME, build);
+
+const WARPS: usize = 8;
+/// The rows of a state that one warp keeps.
+const WARP_CHANNELS: usize = 4;
+
+kernel_struct! {
+    /// The operands of a selective scan. See scan.cuh.
+    pub struct ScanArgs {
+        rows: Address as "const Row*",
+        x: RowsArg as "Rows<X>",
+        b: RowsArg as "Rows<B>",
+        c: RowsArg as "Rows<C>",
+        dt: RowsArg as "Rows<DT>",
+        z: RowsArg as "Rows<Z>",
+        y: RowsArg as "Rows<Y>",
+        a_log: Address as "const float*",
+        dt_bias: Address as "const float*",
+        skip: Address as "const float*",
+        /// A state for each slot.
+        states: Address as "float*",
+        min_step: f32,
+        max_step: f32,
+    }
+
+    struct SequentialScanArgs {
+        scan: ScanArgs,
+        /// The indices of the rows of short spans, or null if those are all the step's rows.
+        short_rows: Address as "const u32*",
+        runs: Address as "const QueryRun*",
+        short_row_count: u32,
+    }
+}
+
+fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
+    let scan = SequentialScan::new(builder, call)?;
+    Ok(Box::new(move |step, out| out.push(scan.launch(step, step.shape.runs))))
+}
+
+/// A selective scan in device memory, ready to launch.
+pub struct SequentialScan {
+    kernel: KernelSource,
+    args: ScanArgs,
+    blocks_per_span: usize,
+}
+
+impl SequentialScan {
+    pub fn new(builder: &mut Builder, call: &Call) -> Result<Self> {
+        let op = *call.node.expect(ops::SELECTIVE_SCAN)?;
+        let [x, b, c, dt, z] = builder.tensors(&call.inputs);
+        let [y] = builder.tensors(&call.outputs);
+        let heads = dt.width;
+        let kernel = KernelSource::new(kernel_file!("scan.cu"), "selective_scan")
+            .define("X", x.dtype)
+            .define("B", b.dtype)
+            .define("C", c.dtype)
+            .define("DT", dt.dtype)
+            .define("Z", z.dtype)
+            .define("Y", y.dtype)
+            .define("HEAD_DIM", op.head_dim)
+            .define("STATE_DIM", op.state_dim)
+            .define("GROUP_HEADS", heads / (b.width / op.state_dim));
+        let args = ScanArgs {
+            rows: Address::NULL,
+            x: x.arg(),
+            b: b.arg(),
+            c: c.arg(),
+            dt: dt.arg(),
+            z: z.arg(),
+            y: y.arg(),
+            a_log: builder.vector(op.a_log)?,
+            dt_bias: builder.vector(op.dt_bias)?,
+            skip: builder.vector(op.skip)?,
+            states: builder.recurrent(op.state)?,
+            min_step: op.min_step,
+            max_step: op.max_step,
+        };
+        let blocks_per_span = (heads * op.head_dim.div_ceil(WARP_CHANNELS)).div_ceil(WARPS);
+        Ok(Self { kernel, args, blocks_per_span })
+    }
+
+    /// Another kernel that includes scan.cuh.
+    pub fn sibling(&self, file: SourceFile, entry: &'static str) -> KernelSource {
+        self.kernel.sibling(file, entry)
+    }
+
+    pub fn args(&self, step: &DeviceStep) -> ScanArgs {
+        ScanArgs { rows: step.rows, ..self.args }
+    }
+
+    /// Does the step's short spans, and the long spans that start in its first `runs` runs.
+    pub fn launch(&self, step: &DeviceStep, runs: usize) -> Launch {
+        let args = SequentialScanArgs {
+            scan: self.args(step),
+            short_rows: if step.shape.runs > 0 { step.short_rows } else { Address::NULL },
+            runs: step.runs,
+            short_row_count: step.shape.short_rows as u32,
+        };
+        let kernel = self.kernel.clone().define("WARPS", WARPS).define("WARP_CHANNELS", WARP_CHANNELS);
+        let grid = [step.shape.short_rows + runs, self.blocks_per_span, 1];
+        kernel.launch(grid, WARPS * WARP_SIZE).inlinable().args(args)
+    }
+}
