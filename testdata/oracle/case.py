@@ -32,4 +32,4 @@ class Case:
     wrapper: Json | None = None  # the rest of a multimodal config, whose text_config is `config`
 
     def has_experts(self) -> bool:
-        return "num_experts_per_tok" in self.config or "top_k_experts" in self.config
+        return bool(self.config.get("num_experts_per_tok") or self.config.get("top_k_experts"))

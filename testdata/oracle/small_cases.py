@@ -34,7 +34,8 @@ def in_mlx(case: Case, **config: Any) -> Case:
 def small_cases(shape: Json | None, experts: int) -> dict[str, Case]:
     """`shape` has other sizes to use, if there are any."""
     base = (shape or BASE) | dict(head_dim=16, num_hidden_layers=2, tie_word_embeddings=True)
-    return gemma4(base, experts) | attending(base, experts) | recurrent(base, experts) | packed(base, experts)
+    groups = (gemma4, attending, recurrent, indexed, packed)
+    return {name: case for group in groups for name, case in group(base, experts).items()}
 
 
 def gemma4(base: Json, experts: int) -> dict[str, Case]:
@@ -178,6 +179,44 @@ def recurrent(base: Json, experts: int) -> dict[str, Case]:
         "qwen3_next": qwen3_next,
         "mlx_qwen3_next_q4": in_mlx(qwen3_next, moe_intermediate_size=32),
     }
+
+
+def indexed(base: Json, experts: int) -> dict[str, Case]:
+    """The families with sparse attention. Their indexers start to choose about halfway through the tokens."""
+    base = base | dict(tie_word_embeddings=False, num_experts_per_tok=2, moe_intermediate_size=16)
+    yarn = dict(type="yarn", factor=4.0, original_max_position_embeddings=64)
+    chooses: Ablations = {"indexer": dict(index_topk=LENGTH), "head weights": Edit("weights_proj", lambda w: -w)}
+    v32 = Case("deepseek_v32", without(base, "head_dim") | dict(
+        num_key_value_heads=base["num_attention_heads"], q_lora_rank=32, kv_lora_rank=32, qk_nope_head_dim=16,
+        qk_rope_head_dim=8, v_head_dim=16, n_routed_experts=experts, n_group=1, topk_group=1, first_k_dense_replace=1,
+        index_topk=20, index_n_heads=8, index_head_dim=16, rope_scaling=yarn | dict(mscale=1.0, mscale_all_dim=1.0)),
+        chooses | {"key norm's bias": Edit(r"k_norm\.bias", lambda w: -2 * w)}, {"o_proj": 3.0, r"gate\.weight": 0.5})
+    glm = replace(v32, model_type="glm_moe_dsa", ablations=chooses, config=without(v32.config, "rope_scaling") | dict(
+        num_hidden_layers=3, first_k_dense_replace=2, index_topk_pattern="FSF"))
+    v4 = Case("deepseek_v4", without(base, "intermediate_size") | dict(
+        num_hidden_layers=3, num_key_value_heads=1, head_dim=32, qk_rope_head_dim=8, q_lora_rank=32, o_groups=2,
+        o_lora_rank=16, n_routed_experts=experts - 2, num_hash_layers=1, compress_ratios=[0, 4, 128, 0],
+        compress_rate_hca=12, sliding_window=6, index_topk=4, index_n_heads=8, index_head_dim=16, swiglu_limit=1.0,
+        compress_rope_theta=200.0,
+        rope_scaling=yarn | dict(factor=16.0, original_max_position_embeddings=16)), chooses | NO_WINDOW | {
+        "limit": dict(swiglu_limit=100.0), "Sinkhorn": dict(hc_sinkhorn_iters=1), "sinks": Edit("sinks"),
+        "place in a group": Edit("position_bias", lambda w: -3 * w), "table": Edit("tid2eid", lambda w: w.roll(1, 0)),
+        "pooled RoPE": dict(compress_rope_theta=3.0), "YaRN": dict(rope_scaling=None)},
+        {"o_b_proj": 1.2, "sinks": 0.3, "down_proj": 2.0, r"gate\.weight": 0.5, r"_hc\.(fn|base)": 2.2}, extras=("v4",))
+    qwen4 = Case("qwen4_exp_text", without(base, "intermediate_size") | dict(
+        partial_rotary_factor=0.5, full_attention_interval=2, linear_num_key_heads=2, linear_num_value_heads=4,
+        linear_key_head_dim=16, linear_value_head_dim=16, num_experts=experts - 2, shared_expert_intermediate_size=16,
+        hc_lowrank=8, ple_layer_ids=[1], ple_embed_dim=64, heads_per_ngram=2, ngram_vocab_size_base=50,
+        split_ngram_parts=2, indexer_n_heads=8, indexer_kv_heads=1, indexer_head_dim=16, indexer_budget=16,
+        indexer_compress_ratio=4, output_gate_type="sigmoid"), {
+        "indexer": dict(indexer_budget=LENGTH), "output gate": dict(output_gate_type="silu"),
+        "n-gram hash": Edit("layer_multipliers", lambda w: w.flip(0)), "n-gram convolution": Edit(r"ple\.conv1d"),
+        "reading gates": Edit("weight_up"), "writing gates": Edit("inject")},
+        {"o_proj": 8.0, "out_proj": 4.0, "down_proj": 3.0, r"mlp\.gate\.": 0.5, "ngram_embedding": 2.0, 
+         "weight_(up|down)": 2.0, "inject": 5.0})
+    return {"deepseek_v32": v32, "glm_moe_dsa": glm, "deepseek_v4": v4, "qwen4_exp": qwen4,
+            "mlx_deepseek_v32_q4": in_mlx(v32, moe_intermediate_size=32, qk_nope_head_dim=32, n_shared_experts=1,
+                                          routed_scaling_factor=2.5)}
 
 
 def packed(base: Json, experts: int) -> dict[str, Case]:

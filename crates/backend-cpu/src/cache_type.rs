@@ -10,6 +10,8 @@ pub(crate) fn storage(loader: &Loader, call: &Call) -> Result<Storage> {
     let node = &call.node;
     let id = (node.attrs(ops::KV_APPEND).copied())
         .or(node.attrs(ops::ATTENTION).map(|op| op.cache))
+        .or(node.attrs(ops::INDEXER).map(|op| op.cache))
+        .or(node.attrs(ops::SPARSE_ATTENTION).map(|op| op.attention.cache))
         .or(node.attrs(ops::FUSED_ROPE_QK_APPEND).map(|op| op.cache))
         .with_context(|| format!("op `{}` has no cache", node.op))?;
     Ok(loader.module.states.storage(id, loader.abilities.cache))

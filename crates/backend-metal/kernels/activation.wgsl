@@ -10,7 +10,9 @@ const GELU_TANH = 3u;
 const SIGMOID = 4u;
 const RELU = 5u;
 const IDENTITY = 6u;
-const CLAMPED_SILU = 7u;
+const ROOT_SIGMOID = 7u;
+const LIMITED_SILU = 8u;
+const CLAMPED_SILU = 9u;
 
 // The standard normal distribution function, by formula 7.1.26 for `erf` in Abramowitz and Stegun's Handbook of
 // Mathematical Functions.
@@ -37,7 +39,9 @@ fn gated_activation(gate: f32, up: f32) -> f32 {
   if ACTIVATION == SIGMOID { return sigmoid(gate) * up; }
   if ACTIVATION == RELU { return select(gate, 0.0, gate < 0.0) * up; }
   if ACTIVATION == IDENTITY { return gate * up; }
-  // CLAMPED_SILU, which gpt-oss uses.
+  if ACTIVATION == ROOT_SIGMOID { return sigmoid(sign(gate) * sqrt(max(abs(gate), 1e-6))) * up; }
   let clamped = min(gate, args.limit);
+  if ACTIVATION == LIMITED_SILU { return clamped * sigmoid(clamped) * clamp(up, -args.limit, args.limit); }
+  // CLAMPED_SILU, which gpt-oss uses.
   return clamped * sigmoid(args.alpha * clamped) * (clamp(up, -args.limit, args.limit) + 1.0);
 }

@@ -6,8 +6,13 @@
 //
 // Constants from the host:
 //   EXPERTS
-//   SOFTMAX     whether scores are a softmax of the logits, rather than their sigmoids
+//   SCORING     one of those below
 //   NORMALIZE   whether the chosen experts' weights are scaled to sum to one
+
+const SOFTMAX_SCORES = 0u;
+const SIGMOID_SCORES = 1u;
+const SQRT_SOFTPLUS_SCORES = 2u;
+const SOFTMAX = SCORING == SOFTMAX_SCORES;
 
 // The sort key of an expert whose group was dropped.
 const DROPPED = 0u;
@@ -52,8 +57,10 @@ fn score_experts(t: Thread, row: u32) {
     let logit = logits[logits_at(row) + e];
     if SOFTMAX {
       scores[e] = exp(logit - max_logit) / total;
-    } else {
+    } else if SCORING == SIGMOID_SCORES {
       scores[e] = sigmoid(logit);
+    } else {
+      scores[e] = sqrt(softplus(logit));
     }
     keys[EXPERT_KEYS + e] = sort_key(biased_score(e));
   }

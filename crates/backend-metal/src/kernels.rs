@@ -20,11 +20,13 @@ const TILES: Source = wgsl!("tiles", MATMUL);
 const KV_CACHE: Source = wgsl!("kv_cache", MATH);
 const ROPE: Source = wgsl!("rope", KV_CACHE);
 const ATTENTION_COMMON: Source = wgsl!("attention_common", KV_CACHE);
+const KEY_DOT: Source = wgsl!("key_dot", KV_CACHE);
 const NOISE: Source = wgsl!("noise", MATH);
 const DRAW: Source = wgsl!("draw", NOISE);
 
 // Functions that a provider adds, along with the binding that they read.
 pub(crate) const STEP_TABLE: Source = wgsl!("step_table");
+pub(crate) const TOKENS: Source = wgsl!("tokens", MATH);
 pub(crate) const KV_LOAD_FLOAT: Source = wgsl!("kv_load_float", KV_CACHE);
 pub(crate) const KV_LOAD_INT8: Source = wgsl!("kv_load_int8", KV_CACHE);
 
@@ -42,6 +44,8 @@ pub(crate) const ROPE_APPEND_INT8: Source = wgsl!("rope_append_int8", ROPE, REDU
 pub(crate) const ATTENTION: Source = wgsl!("attention", ATTENTION_COMMON, REDUCE);
 pub(crate) const ATTENTION_MERGE: Source = wgsl!("attention_merge", ATTENTION_COMMON);
 pub(crate) const COOP_ATTENTION: Source = wgsl!("coop_attention", ATTENTION_COMMON);
+pub(crate) const INDEXER: Source = wgsl!("indexer", KEY_DOT, REDUCE);
+pub(crate) const SPARSE_ATTENTION: Source = wgsl!("sparse_attention", KEY_DOT, REDUCE);
 
 // Kernels that sample.
 pub(crate) const SUMMARIZE: Source = wgsl!("summarize", DRAW);
@@ -52,7 +56,13 @@ pub(crate) const CAUSAL_CONV: Source = wgsl!("causal_conv", MATH);
 pub(crate) const COUNT_PASS: Source = wgsl!("count_pass");
 pub(crate) const DELTA_RULE: Source = wgsl!("delta_rule", MATH);
 pub(crate) const ELEMENTWISE: Source = wgsl!("elementwise", ACTIVATION);
+pub(crate) const LAYER_NORM: Source = wgsl!("layer_norm", REDUCE);
+pub(crate) const MIX_STREAMS: Source = wgsl!("mix_streams");
+pub(crate) const NGRAM_IDS: Source = wgsl!("ngram_ids", MATH);
 pub(crate) const PERMUTE: Source = wgsl!("permute");
+pub(crate) const POOL_GROUPS: Source = wgsl!("pool_groups", MATH);
 pub(crate) const RMS_NORM: Source = wgsl!("rms_norm", MATH, REDUCE);
 pub(crate) const ROUTE: Source = wgsl!("route", MATH, REDUCE);
+pub(crate) const ROUTE_BY_TOKEN: Source = wgsl!("route_by_token", MATH);
 pub(crate) const SELECTIVE_SCAN: Source = wgsl!("selective_scan", MATH);
+pub(crate) const STREAM_WEIGHTS: Source = wgsl!("stream_weights", MATH);

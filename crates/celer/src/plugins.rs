@@ -11,6 +11,8 @@ use celer_backend_metal as _;
 use celer_backend_rocm as _;
 
 use celer_deepseek_v3 as _;
+use celer_deepseek_v32 as _;
+use celer_deepseek_v4 as _;
 use celer_gemma as _;
 use celer_gemma4 as _;
 use celer_glm4_moe as _;
@@ -28,4 +30,5 @@ use celer_phi3 as _;
 use celer_qwen2 as _;
 use celer_qwen3 as _;
 use celer_qwen3_5 as _;
+use celer_qwen4_exp as _;
 use celer_smollm3 as _;

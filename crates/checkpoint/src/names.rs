@@ -21,6 +21,14 @@ pub(crate) fn canonical_in_config(name: &str) -> String {
     }
 }
 
+/// A name with each run of whole parts replaced, for each pair in turn.
+pub(crate) fn renamed(name: String, renames: &[(&str, &str)]) -> String {
+    renames.iter().fold(name, |name, (from, to)| {
+        let dotted = format!(".{name}.").replace(&format!(".{from}."), &format!(".{to}."));
+        dotted[1..dotted.len() - 1].to_owned()
+    })
+}
+
 /// The module that holds the tensor `name`.
 pub(crate) fn module_of(name: &str) -> &str {
     name.strip_suffix(".weight").unwrap_or(name)

@@ -28,7 +28,7 @@ impl Checkpoint {
         let mut parameters = 0;
         let mut weight_bytes = 0;
         for (_, declared) in module.declared() {
-            if declared.role != Role::Buffer {
+            if !matches!(declared.role, Role::Buffer | Role::Ids { .. }) {
                 parameters += (declared.rows * declared.cols) as u64;
             }
             weight_bytes +=

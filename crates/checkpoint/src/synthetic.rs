@@ -24,6 +24,10 @@ const E4M3_MIN: f32 = 1.0 / 512.0;
 pub(crate) fn weight(declared: &Declared, format: Format) -> Weight {
     let name = declared.origin.name();
     let cols = declared.cols;
+    if let Role::Ids { count } = declared.role {
+        let ids: Vec<_> = (0..declared.rows * cols).map(|index| (index % count) as f32).collect();
+        return Weight::from_slab(name, Slab::dense(DType::F32, cols, &ids));
+    }
     let spread = match cols {
         1 => 1.0 / 64.0,
         // Random attention averages tokens together. At full strength it would make them all alike after a

@@ -1,7 +1,7 @@
 //! Builds a case's graph, with random inputs and weights.
 
 use anyhow::Result;
-use celer_core::ops::{self, CausalConv, Embed, Matmul, RmsNorm, Rope};
+use celer_core::ops::{self, CausalConv, Embed, Matmul, NgramHead, Ngrams, PoolGroups, RmsNorm, Rope, RouteByToken};
 use celer_core::{DType, Format, Graph, Module, Param, Rows, Slab, Value, Weight};
 
 use crate::random::Random;
@@ -139,11 +139,48 @@ impl CaseBuilder {
     }
 
     /// A convolution with a state of its own.
-    pub(crate) fn conv(&mut self, width: usize, taps: usize, bias: bool, silu: bool) -> CausalConv {
+    pub(crate) fn conv(&mut self, width: usize, taps: usize, bias: bool, silu: bool, dilation: usize) -> CausalConv {
         let values = self.random.values(width * taps, 0.5);
-        let state = self.graph.states.add_recurrent(width * (taps - 1));
+        let state = self.graph.states.add_recurrent(width * (taps - 1) * dilation);
         let bias = bias.then(|| self.vector(width, 0.5));
-        CausalConv { taps: self.dense(DType::Bf16, taps, &values), bias, silu, state }
+        CausalConv { taps: self.dense(DType::Bf16, taps, &values), bias, silu, dilation, state }
+    }
+
+    /// An input of small whole numbers, whose products and sums are exact in every type.
+    pub(crate) fn whole_input(&mut self, width: usize, form: Form) -> Result<Value> {
+        let values = self.random.values(TOKENS * width, 1.5).into_iter().map(f32::round).collect();
+        self.input_of(values, form)
+    }
+
+    /// A pooling of inputs this wide, with a state of its own.
+    pub(crate) fn pooling(&mut self, width: usize, period: usize, overlaps: bool, biased: bool) -> PoolGroups {
+        let biases = self.random.values(period * width, 1.0);
+        let gate_bias = biased.then(|| self.dense(DType::F32, width, &biases));
+        let state = self.graph.states.add_recurrent(PoolGroups::STATE_PER_CHANNEL * width);
+        PoolGroups { period, overlaps, gate_bias, state }
+    }
+
+    /// The ids of n-grams of up to `longest` tokens, which are all below [`TOKENS`].
+    pub(crate) fn ngram_ids(&mut self, longest: usize, heads: usize) -> Result<Value> {
+        let multipliers = (0..longest).map(|_| self.random.next() >> 8 | 1).collect();
+        let head = |index: usize| NgramHead {
+            length: 2 + index % (longest - 1),
+            size: [53, 59, 61][index % 3],
+            offset: (index % 64) as u32,
+        };
+        let (tokens, state) = (self.graph.token_ids(), self.graph.states.add_recurrent(longest - 1));
+        let ngrams = Ngrams { multipliers, heads: (0..heads).map(head).collect(), boundary: 5, state };
+        self.graph.op(ops::NGRAM_IDS, [tokens], ngrams)
+    }
+
+    /// Routes each token to `top_k` different experts, by a random table.
+    pub(crate) fn route_by_token(&mut self, logits: Value, top_k: usize, scale: f32) -> Result<[Value; 2]> {
+        let experts = self.graph.shape(logits).width;
+        let firsts: Vec<_> = (0..=TOKENS).map(|_| self.random.below(experts)).collect();
+        let ids = firsts.iter().flat_map(|first| (0..top_k).map(move |place| ((first + place) % experts) as f32));
+        let table = self.dense(DType::F32, top_k, &ids.collect::<Vec<_>>());
+        let inputs = [logits, self.graph.token_ids()];
+        self.graph.op_n(ops::ROUTE_BY_TOKEN, inputs, RouteByToken { table, scale })
     }
 
     /// The `a_log` of a recurrent op. Some heads forget slowly, so that old tokens still count.

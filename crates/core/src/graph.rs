@@ -134,6 +134,12 @@ impl Graph {
         self.module.ignored.push(module);
     }
 
+    /// For a family that was published under names of its own: replaces each run of parts, such as `attn.wq_a`, with
+    /// another in every stored tensor's name. The pairs apply in order, and must leave the declared names as they are.
+    pub fn rename_tensors(&mut self, renames: &'static [(&'static str, &'static str)]) {
+        self.module.renames = renames;
+    }
+
     /// Ends the description. `result` becomes the main graph's logits, unless it is already one of its outputs.
     pub fn finish(mut self, result: Value) -> Result<Module> {
         if !self.open.graph.is_output(result) {

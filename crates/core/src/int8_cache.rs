@@ -18,7 +18,8 @@ const MAX_RATIO: f32 = 12.0;
 const ROWS_AT_ONCE: usize = 64;
 
 impl Module {
-    /// Holds every paged state as int8, except those whose keys have outlier channels. The weights must be bound.
+    /// Holds every paged state as int8, except those whose keys have outlier channels and those of indexers. The
+    /// weights must be bound.
     pub fn use_int8_cache(&mut self) -> Result<()> {
         let mut int8: BTreeSet<_> = (0..self.states.paged.len()).collect();
         for node in self.nodes() {
@@ -28,6 +29,10 @@ impl Module {
             if self.channel_sizes(node.inputs[0])?.chunks_mut(cache.layout.key_dim).any(has_outlier) {
                 int8.remove(&cache.index);
             }
+        }
+        // Rounding could change which keys an indexer chooses, and its own keys are small anyway.
+        for indexer in self.nodes().filter_map(|node| node.attrs(ops::INDEXER)) {
+            int8.remove(&indexer.cache.index);
         }
         self.states.int8 = int8;
         Ok(())

@@ -18,6 +18,8 @@ pub struct Module {
     pub states: States,
     /// See [`Graph::ignore`](crate::Graph::ignore).
     pub ignored: Vec<Weights>,
+    /// See [`Graph::rename_tensors`](crate::Graph::rename_tensors).
+    pub renames: &'static [(&'static str, &'static str)],
     /// The shape of every value of every graph.
     shapes: Vec<Shape>,
     /// The data of every [`Param`], once it is bound.

@@ -9,15 +9,16 @@
 
 HOST_STRUCT(EmbedArgs);
 
-// The grid is rows.
+// The grid is rows, and the ids in each.
 KERNEL(MAX_THREADS) embed(EmbedArgs args) {
     constexpr int ROW_LANES = TileSquare::ROW_LANES;
     await_previous_kernel();
     const TiledMatrix& table = args.table;
-    u32 token = args.rows[blockIdx.x].token;
-    if (token & CHOSEN) token = args.chosen[token & ~CHOSEN];
-    // The step before may have chosen NO_TOKEN.
+    const int row = blockIdx.x;
+    u32 token = args.ids.data ? args.ids[row][blockIdx.y] : token_of(args.rows[row], args.chosen);
     if (token >= table.rows) token = 0;
+    const int width = args.y.width / gridDim.y;
+    float* result = args.y[row] + blockIdx.y * width;
 
     const int lane = token % TileSquare::SIDE * ROW_LANES + threadIdx.x % ROW_LANES;
     const int half = token / TileSquare::SIDE % 2;
@@ -29,8 +30,8 @@ KERNEL(MAX_THREADS) embed(EmbedArgs args) {
 #pragma unroll
             for (int second = 0; second < 2; second++) {
                 const int col = chunk * TILE_COLS + pair_col(lane, p) + second;
-                if (pair_half(p) == half && col < args.y.width) {
-                    args.y[blockIdx.x][col] = values[p][second] * args.scale;
+                if (pair_half(p) == half && col < width) {
+                    result[col] = values[p][second] * args.scale;
                 }
             }
         }

@@ -6,15 +6,20 @@
 #define GATE_CUH
 #include "common.cuh"
 
-enum Activation { UNGATED, SILU, GELU, GELU_TANH, SIGMOID, RELU, IDENTITY, CLAMPED_SILU };
+enum Activation { UNGATED, SILU, GELU, GELU_TANH, SIGMOID, RELU, IDENTITY, ROOT_SIGMOID, LIMITED_SILU, CLAMPED_SILU };
 
-// Only CLAMPED_SILU, which is gpt-oss's activation, uses `alpha` and `limit`.
+// Only CLAMPED_SILU, which is gpt-oss's activation, uses `alpha`. It and LIMITED_SILU use `limit`.
 template <Activation KIND>
 DEVICE float gated(float gate, float up, float alpha, float limit) {
     if (KIND == SILU) return gate * sigmoid(gate) * up;
     if (KIND == SIGMOID) return sigmoid(gate) * up;
     if (KIND == RELU) return (gate < 0 ? 0.0f : gate) * up;
     if (KIND == IDENTITY) return gate * up;
+    if (KIND == ROOT_SIGMOID) {
+        constexpr float MIN_MAGNITUDE = 1e-6f;
+        const float sign = (gate > 0) - (gate < 0);
+        return sigmoid(sign * sqrtf(fmaxf(fabsf(gate), MIN_MAGNITUDE))) * up;
+    }
     if (KIND == GELU) {
         constexpr float SQRT_HALF = 0.70710678f;
         return 0.5f * gate * (1.0f + erff(gate * SQRT_HALF)) * up;
@@ -25,7 +30,9 @@ DEVICE float gated(float gate, float up, float alpha, float limit) {
         return gate * sigmoid(TWICE_SQRT_2_OVER_PI * fmaf(CUBIC * gate * gate, gate, gate)) * up;
     }
     gate = fminf(gate, limit);
-    return gate * sigmoid(alpha * gate) * (fminf(fmaxf(up, -limit), limit) + 1.0f);
+    up = fminf(fmaxf(up, -limit), limit);
+    if (KIND == LIMITED_SILU) return gate * sigmoid(gate) * up;
+    return gate * sigmoid(alpha * gate) * (up + 1.0f);
 }
 
 #endif

@@ -1,7 +1,7 @@
 // What every matmul kernel shares: which matrix each input is multiplied by, and the epilogue.
 //
 // Defines: those of tile.cuh; STACK; SLOTS, the slots in a row; Y and R, the types of the result and the
-// residual; the epilogue's stages RESCALE, BIAS, GATE, RESIDUAL and NEXT_GAIN; ALIGNED, when a matrix is
+// residual; the epilogue's stages RESCALE, BIAS, SELF_GATE, GATE, RESIDUAL and NEXT_GAIN; ALIGNED, when a matrix is
 // whole tiles high and the residual is aligned.
 #ifndef MATMUL_CUH
 #define MATMUL_CUH
@@ -40,7 +40,7 @@ struct Place {
     bool exists;
 };
 
-// The stages that follow a sum, in the order RESCALE, BIAS, GATE, RESIDUAL, NEXT_GAIN.
+// The stages that follow a sum, in the order RESCALE, BIAS, SELF_GATE or GATE, RESIDUAL, NEXT_GAIN.
 //
 // An RMS norm between two matmuls needs no kernel, because its factor is the same for a whole row and so can
 // be applied after the second matmul. NEXT_GAIN makes the first one also store its result times the norm's
@@ -117,6 +117,7 @@ struct OutputFragment {
         float gained[N];
 #pragma unroll
         for (int i = 0; i < N; i++) {
+            if (SELF_GATE != UNGATED) sums[i] = gated<SELF_GATE>(sums[i], sums[i], epilogue.alpha, epilogue.limit);
             if (GATE != UNGATED) sums[i] = gated<GATE>(sums[i], ups[i], epilogue.alpha, epilogue.limit);
             if (RESIDUAL) sums[i] = fmaf(epilogue.factor, sums[i], residual[i]);
             if (NEXT_GAIN) gained[i] = sums[i] * gain[i];

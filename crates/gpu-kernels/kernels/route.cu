@@ -4,10 +4,13 @@
 // The bias and the groups are those of DeepSeek-V3: https://arxiv.org/abs/2412.19437
 //
 // Defines: X, the logits' type; EXPERTS; TOP_K; EXPERT_GROUPS and KEPT_GROUPS, which are 1 if there are no
-// groups; SOFTMAX, or else the scores are sigmoids; EXPERT_SCALES, if each expert has a scale; MAX_THREADS.
+// groups; SCORING; EXPERT_SCALES, if each expert has a scale; MAX_THREADS.
 #include "common.cuh"
 
 HOST_STRUCT(RouteArgs);
+
+enum ScoreFunction { SOFTMAX_SCORES, SIGMOID_SCORES, SQRT_SOFTPLUS_SCORES };
+constexpr bool SOFTMAX = SCORING == SOFTMAX_SCORES;
 
 // The experts that a lane holds.
 constexpr int EACH = ceil_div(EXPERTS, WARP_SIZE);
@@ -65,7 +68,9 @@ DEVICE void score_experts(float (&values)[EACH]) {
     if (SOFTMAX) max_logit = warp_reduce_max(max_logit);
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
-        values[i] = SOFTMAX ? expf(values[i] - max_logit) : sigmoid(values[i]);
+        if (SOFTMAX) values[i] = expf(values[i] - max_logit);
+        if (SCORING == SIGMOID_SCORES) values[i] = sigmoid(values[i]);
+        if (SCORING == SQRT_SOFTPLUS_SCORES) values[i] = sqrtf(softplus(values[i]));
         total += index_of(i) < EXPERTS ? values[i] : 0.0f;
     }
     if (!SOFTMAX) return;

@@ -17,6 +17,12 @@ struct alignas(16) Row {
     HOST_FIELDS(Row);
 };
 
+// A row's token id. `chosen` holds the tokens that the step before chose, which may be NO_TOKEN.
+DEVICE u32 token_of(const Row& row, const u32* chosen) {
+    const u32 token = row.token & CHOSEN ? chosen[row.token & ~CHOSEN] : row.token;
+    return token == NO_TOKEN ? 0 : token;
+}
+
 // Neighbouring rows of one long span, which attend together.
 HOST_STRUCT(QueryRun);
 
@@ -70,6 +76,18 @@ struct Cache {
 
     DEVICE float* scale(u32 block, int head, int position, ScaleOf which) const {
         return (float*)(page(block, head) + ELEMENTS) + which * BLOCK_TOKENS + position % BLOCK_TOKENS;
+    }
+
+    // One element of a key, with its scale applied. The first SHARED elements serve as the value too.
+    template <int SHARED>
+    DEVICE float key_element(u32 block, int head, int position, int i) const {
+        const float stored = widen(key(block, head, position)[i]);
+        return SCALED ? stored * *scale(block, head, position, i < SHARED ? VALUE_SCALE : KEY_SCALE) : stored;
+    }
+
+    DEVICE float value_element(u32 block, int head, int position, int i) const {
+        const float stored = widen(value(block, head, position)[i]);
+        return SCALED ? stored * *scale(block, head, position, VALUE_SCALE) : stored;
     }
 
     // The first position that a query sees.

@@ -44,6 +44,7 @@ pub const HEADERS: &[SourceFile] = &[
     kernel_file!("common.cuh"),
     kernel_file!("gate.cuh"),
     kernel_file!("matmul.cuh"),
+    kernel_file!("norm.cuh"),
     kernel_file!("rope.cuh"),
     kernel_file!("sample.cuh"),
     kernel_file!("scan.cuh"),

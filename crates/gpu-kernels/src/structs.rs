@@ -91,7 +91,7 @@ kernel_struct! {
         pub eps: f32,
         /// For `CLAMPED_SILU`: the slope of its sigmoid.
         pub alpha: f32,
-        /// For `CLAMPED_SILU`: the bound on its inputs.
+        /// For `CLAMPED_SILU` and `LIMITED_SILU`: the bound on its inputs.
         pub limit: f32,
         /// For `RESIDUAL`: what a sum is multiplied by before it is added.
         pub factor: f32,
@@ -105,6 +105,8 @@ kernel_struct! {
         pub frequencies: Address as "const float*",
         /// What the sines and cosines are multiplied by.
         pub magnitude: f32,
+        /// What is taken off each position.
+        pub lag: i32,
     }
 
     /// A factor that grows with the position. See step.cuh.

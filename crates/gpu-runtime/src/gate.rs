@@ -1,8 +1,8 @@
-//! A gated activation, in the form that kernels take it.
+//! Gated activations and the scorings of routers, in the form that kernels take them.
 
-use celer_core::ops::Activation;
+use celer_core::ops::{Activation, Scoring};
 
-/// An activation as the name of a kernel's constant, with the two arguments that only `CLAMPED_SILU` reads.
+/// An activation as the name of a kernel's constant, with the two arguments that only the clamped ones read.
 #[derive(Clone, Copy, Debug)]
 pub struct Gate {
     pub name: &'static str,
@@ -20,10 +20,21 @@ impl Gate {
             Some(Activation::Sigmoid) => "SIGMOID",
             Some(Activation::Relu) => "RELU",
             Some(Activation::Identity) => "IDENTITY",
+            Some(Activation::RootSigmoid) => "ROOT_SIGMOID",
+            Some(Activation::LimitedSilu { limit }) => return Self { name: "LIMITED_SILU", alpha: 0.0, limit },
             Some(Activation::ClampedSilu { alpha, limit }) => {
                 return Self { name: "CLAMPED_SILU", alpha, limit };
             }
         };
         Self { name, alpha: 0.0, limit: 0.0 }
+    }
+}
+
+/// A router's scoring, as the name of a kernel's constant.
+pub fn scoring_name(scoring: Scoring) -> &'static str {
+    match scoring {
+        Scoring::Softmax => "SOFTMAX_SCORES",
+        Scoring::Sigmoid => "SIGMOID_SCORES",
+        Scoring::SqrtSoftplus => "SQRT_SOFTPLUS_SCORES",
     }
 }

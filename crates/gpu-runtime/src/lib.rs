@@ -8,7 +8,7 @@ mod state;
 pub mod step;
 mod weights;
 
-pub use gate::Gate;
+pub use gate::{Gate, scoring_name};
 pub use results::{Download, DownloadSource, ResultLayout};
 pub use state::{StateId, StateMemory, UnitCopy};
 pub use step::{QUERY_RUN, SHORT_SPAN, StepShape};

@@ -11,6 +11,7 @@ use crate::{Kernel, Loader, provide};
 
 provide!(ops::RMS_NORM, NAME, rms_norm);
 provide!(ops::GROUP_RMS_NORM, NAME, group_rms_norm);
+provide!(ops::LAYER_NORM, NAME, layer_norm);
 provide!(ops::ADD, NAME, add);
 provide!(ops::FUSED_ADD_RMS_NORM, NAME, add_rms_norm);
 provide!(ops::SCALE, NAME, scale);
@@ -64,6 +65,22 @@ fn group_rms_norm(loader: &mut Loader, call: &Call) -> Result<Kernel> {
                 inputs[0].row(row).chunks(len).zip(gain.chunks(len)).zip(out.chunks_mut(len))
             {
                 normalise(x, gain, eps, out);
+            }
+        });
+    }))
+}
+
+fn layer_norm(loader: &mut Loader, call: &Call) -> Result<Kernel> {
+    let op = *call.node.expect(ops::LAYER_NORM)?;
+    let (gain, bias) = (loader.values(op.gain)?, loader.values(op.bias)?);
+    Ok(Box::new(move |step, inputs, outputs| {
+        step.each_row(&mut outputs[0], |row, out| {
+            let x = inputs[0].row(row);
+            let mean = x.iter().sum::<f32>() / x.len() as f32;
+            out.iter_mut().zip(x).for_each(|(out, x)| *out = x - mean);
+            let factor = 1.0 / (dot(out, out) / x.len() as f32 + op.eps).sqrt();
+            for ((out, gain), bias) in out.iter_mut().zip(&gain).zip(&bias) {
+                *out = *out * factor * gain + bias;
             }
         });
     }))
@@ -124,7 +141,7 @@ fn position_scale(_: &mut Loader, call: &Call) -> Result<Kernel> {
     }))
 }
 
-pub(super) fn activate(activation: Activation, gate: f32, up: f32) -> f32 {
+pub(crate) fn activate(activation: Activation, gate: f32, up: f32) -> f32 {
     match activation {
         Activation::Silu => gate * sigmoid(gate) * up,
         Activation::Gelu => 0.5 * gate * (1.0 + libm::erff(gate * FRAC_1_SQRT_2)) * up,
@@ -136,6 +153,11 @@ pub(super) fn activate(activation: Activation, gate: f32, up: f32) -> f32 {
         // Unlike `f32::max`, `clamp` keeps a NaN.
         Activation::Relu => gate.clamp(0.0, f32::INFINITY) * up,
         Activation::Identity => gate * up,
+        Activation::RootSigmoid if gate == 0.0 => 0.5 * up,
+        Activation::RootSigmoid => sigmoid(gate.abs().max(1e-6).sqrt() * gate.signum()) * up,
+        Activation::LimitedSilu { limit } => {
+            activate(Activation::Silu, gate.clamp(f32::NEG_INFINITY, limit), up.clamp(-limit, limit))
+        }
         Activation::ClampedSilu { alpha, limit } => {
             // Unlike `f32::min`, this keeps a NaN.
             let at_most = |x: f32| if x > limit { limit } else { x };

@@ -2,12 +2,13 @@
 
 use anyhow::Result;
 use celer_core::Call;
-use celer_core::ops::{self, ExpertGroups, Route, Scoring};
+use celer_core::ops::{self, ExpertGroups, Route, RouteByToken, Scoring};
 
-use super::{NAME, sigmoid, softmax};
+use super::{NAME, sigmoid, softmax, softplus};
 use crate::{Kernel, Loader, provide};
 
 provide!(ops::ROUTE, NAME, route);
+provide!(ops::ROUTE_BY_TOKEN, NAME, route_by_token);
 provide!(ops::EXPERT_SUM, NAME, expert_sum);
 
 fn route(loader: &mut Loader, call: &Call) -> Result<Kernel> {
@@ -33,6 +34,7 @@ fn route_row(op: &Route, bias: Option<&[f32]>, logits: &[f32], ids: &mut [u32], 
     match op.scoring {
         Scoring::Softmax => softmax(&mut scores),
         Scoring::Sigmoid => scores.iter_mut().for_each(|score| *score = sigmoid(*score)),
+        Scoring::SqrtSoftplus => scores.iter_mut().for_each(|score| *score = softplus(*score).sqrt()),
     }
     let mut biased = scores.clone();
     biased.iter_mut().zip(bias.unwrap_or_default()).for_each(|(score, bias)| *score += bias);
@@ -61,6 +63,22 @@ fn best(scores: &[f32], count: usize) -> Vec<usize> {
         ranked.truncate(count);
     }
     ranked
+}
+
+fn route_by_token(loader: &mut Loader, call: &Call) -> Result<Kernel> {
+    let op = *call.node.expect(ops::ROUTE_BY_TOKEN)?;
+    let (table, top_k) = (op.checked_table(loader.module, call.inputs[0].width)?, op.table.cols);
+    Ok(Box::new(move |step, inputs, outputs| {
+        for (row, logits) in (0..inputs[0].rows()).map(|row| (row, inputs[0].row(row))) {
+            let experts = table[step.token_id(row) as usize * top_k..][..top_k].iter().map(|&id| id as usize);
+            let score = |expert: usize| softplus(logits[expert]).sqrt();
+            let total = experts.clone().map(score).sum::<f32>() + RouteByToken::EPSILON;
+            for (slot, expert) in experts.enumerate() {
+                bytemuck::cast_slice_mut::<_, u32>(outputs[0].row(row))[slot] = expert as u32;
+                outputs[1].row(row)[slot] = score(expert) / total * op.scale;
+            }
+        }
+    }))
 }
 
 fn expert_sum(_: &mut Loader, _: &Call) -> Result<Kernel> {

@@ -1,4 +1,4 @@
-//! Ops that read a weight matrix.
+//! The matmul, with its prologue and its epilogue.
 
 use anyhow::Result;
 use celer_core::Call;
@@ -9,20 +9,7 @@ use super::{NAME, dot};
 use crate::matmul::LoadedMatmul;
 use crate::{Kernel, Loader, provide};
 
-provide!(ops::EMBED, NAME, embed);
 provide!(ops::MATMUL, NAME, matmul, 0, crate::matmul::supported);
-
-fn embed(loader: &mut Loader, call: &Call) -> Result<Kernel> {
-    let op = *call.node.expect(ops::EMBED)?;
-    let table = loader.matrix(op.table, 1)?;
-    Ok(Box::new(move |step, _, outputs| {
-        let rows = step.rows;
-        step.each_row(&mut outputs[0], |row, out| {
-            table.decode_row(0, rows[row].token as usize, out);
-            out.iter_mut().for_each(|value| *value *= op.scale);
-        });
-    }))
-}
 
 fn matmul(loader: &mut Loader, call: &Call) -> Result<Kernel> {
     let op = LoadedMatmul::load(loader, call)?;

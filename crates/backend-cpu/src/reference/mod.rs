@@ -2,11 +2,15 @@
 
 pub(crate) mod attention;
 pub(crate) mod elementwise;
+mod embed;
 mod experts;
 mod layout;
 mod matmul;
 pub(crate) mod recurrent;
 pub(crate) mod scan;
+mod pool;
+pub(crate) mod sparse;
+mod streams;
 
 const NAME: &str = "reference";
 
@@ -32,11 +36,11 @@ fn softplus(x: f32) -> f32 {
 }
 
 /// `cap * tanh(x / cap)`, or `x` with no cap.
-fn soft_cap(x: f32, cap: Option<f32>) -> f32 {
+pub(crate) fn soft_cap(x: f32, cap: Option<f32>) -> f32 {
     cap.map_or(x, |cap| cap * (x / cap).tanh())
 }
 
-fn softmax(scores: &mut [f32]) {
+pub(crate) fn softmax(scores: &mut [f32]) {
     let max = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
     scores.iter_mut().for_each(|score| *score = (*score - max).exp());
     let sum = scores.iter().copied().map(f64::from).sum::<f64>() as f32;

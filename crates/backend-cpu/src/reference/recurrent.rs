@@ -13,7 +13,7 @@ provide!(ops::DELTA_RULE, NAME, delta_rule);
 /// The state is the latest inputs, a whole row each, oldest first.
 fn causal_conv(loader: &mut Loader, call: &Call) -> Result<Kernel> {
     let op = *call.node.expect(ops::CAUSAL_CONV)?;
-    let (taps, width) = (loader.values(op.taps)?, op.taps.rows);
+    let (taps, width) = (op.undilated_taps(loader.module)?, op.taps.rows);
     let bias = loader.optional(op.bias)?.unwrap_or(vec![0.0; width]);
     Ok(Box::new(move |step, inputs, outputs| {
         for span in &step.batch.spans {
@@ -21,7 +21,7 @@ fn causal_conv(loader: &mut Loader, call: &Call) -> Result<Kernel> {
             for row in span.rows.clone() {
                 let x = inputs[0].row(row);
                 for (channel, (out, taps)) in
-                    outputs[0].row(row).iter_mut().zip(taps.chunks(op.taps.cols)).enumerate()
+                    outputs[0].row(row).iter_mut().zip(taps.chunks(op.reach())).enumerate()
                 {
                     let seen = history[channel..].iter().step_by(width).chain([&x[channel]]);
                     let sum = seen.zip(taps).fold(bias[channel], |sum, (x, tap)| sum + x * tap);

@@ -5,6 +5,7 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
 use celer_core::ops::Activation;
 
 use super::{LANES, Simd};
+use crate::reference::elementwise::activate;
 
 /// Adding this rounds a small float to an integer, and leaves that integer in the sum's low bits.
 pub(crate) const ROUNDER: f32 = (3 << 22) as f32;
@@ -82,6 +83,15 @@ pub(crate) trait Math: Simd {
             Activation::Sigmoid => self.times_sigmoid(up, 1.0, gate),
             Activation::Relu => self.mul(self.max(self.splat(0.0), gate), up),
             Activation::Identity => self.mul(gate, up),
+            // The vector layer has no square root, and this gates too few values to need one.
+            Activation::RootSigmoid => {
+                self.mul(self.load(&self.to_array(gate).map(|gate| activate(activation, gate, 1.0))), up)
+            }
+            Activation::LimitedSilu { limit } => {
+                let gate = self.min(self.splat(limit), gate);
+                let up = self.max(self.splat(-limit), self.min(self.splat(limit), up));
+                self.mul(self.times_sigmoid(gate, 1.0, gate), up)
+            }
             Activation::ClampedSilu { alpha, limit } => {
                 let gate = self.min(self.splat(limit), gate);
                 let up = self.max(self.splat(-limit), self.min(self.splat(limit), up));

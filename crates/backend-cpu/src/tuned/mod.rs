@@ -8,6 +8,7 @@ mod elementwise;
 mod matmul;
 mod recurrent;
 mod scan;
+mod sparse;
 
 const NAME: &str = "simd";
 const PRIORITY: i32 = 10;

@@ -20,7 +20,7 @@ const CHANNELS: usize = 256;
 
 fn causal_conv<S: Simd>(s: S, loader: &mut Loader, call: &Call) -> Result<Kernel> {
     let op = *call.node.expect(ops::CAUSAL_CONV)?;
-    let (by_channel, width, past) = (loader.values(op.taps)?, op.taps.rows, op.taps.cols - 1);
+    let (by_channel, width, past) = (op.undilated_taps(loader.module)?, op.taps.rows, op.reach() - 1);
     let taps: Vec<Vec<_>> =
         (0..=past).map(|tap| by_channel[tap..].iter().step_by(past + 1).copied().collect()).collect();
     let bias = loader.optional(op.bias)?.unwrap_or(vec![0.0; width]);

@@ -135,22 +135,7 @@ impl<'a> AttentionCall<'a> {
 
     /// A shader with what attention_common.wgsl needs.
     fn shader(&self, builder: &mut Builder, kernel: Source, threads: usize, splits: usize) -> Result<Shader> {
-        let layout = builder.cache_layout(self.op.cache);
-        let blocks = builder.cache_blocks(self.op.cache)?;
-        let shader = layout.declare(Shader::new(kernel, threads));
-        let shader = match layout.storage {
-            Storage::Float(dtype) => shader.include(kernels::KV_LOAD_FLOAT).sliced(
-                "cache",
-                blocks,
-                Element::Vec4(dtype),
-                Access::Read,
-            ),
-            Storage::Int8 => {
-                let words = Element::Scalar(DType::U32);
-                shader.include(kernels::KV_LOAD_INT8).sliced("cache", blocks, words, Access::Read)
-            }
-        };
-        Ok(shader
+        Ok(with_cache(builder, Shader::new(kernel, threads), self.op.cache)?
             .constant("CHUNK_KEYS", CHUNK_KEYS)
             .constant("SPLITS", splits)
             .u32_arg("kv_heads", self.paged.heads)
@@ -160,6 +145,17 @@ impl<'a> AttentionCall<'a> {
             .value("q", &self.call.inputs[0])
             .value("y", &self.call.outputs[0]))
     }
+}
+
+/// Lets a shader read the keys and values in a cache.
+pub(super) fn with_cache(builder: &mut Builder, shader: Shader, cache: celer_core::PagedId) -> Result<Shader> {
+    let layout = builder.cache_layout(cache);
+    let blocks = builder.cache_blocks(cache)?;
+    let (loader, element) = match layout.storage {
+        Storage::Float(dtype) => (kernels::KV_LOAD_FLOAT, Element::Vec4(dtype)),
+        Storage::Int8 => (kernels::KV_LOAD_INT8, Element::Scalar(DType::U32)),
+    };
+    Ok(layout.declare(shader).include(loader).sliced("cache", blocks, element, Access::Read))
 }
 
 /// The vectors that hold this many elements.

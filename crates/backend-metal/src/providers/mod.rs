@@ -9,6 +9,8 @@ mod recurrent;
 mod rope;
 mod route;
 mod sampler;
+mod sparse;
+mod streams;
 
 use celer_core::{Query, Support, require_device};
 

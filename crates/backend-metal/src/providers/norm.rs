@@ -1,4 +1,4 @@
-//! RMSNorm, alone or fused with the residual add before it.
+//! RMSNorm, alone or fused with the residual add before it, and LayerNorm.
 
 use anyhow::Result;
 use celer_core::Call;
@@ -11,6 +11,7 @@ use crate::{Builder, Shader, kernels, provide};
 provide!(ops::RMS_NORM, PORTABLE, rms_norm);
 provide!(ops::GROUP_RMS_NORM, PORTABLE, group_rms_norm);
 provide!(ops::FUSED_ADD_RMS_NORM, PORTABLE, fused_add_rms_norm);
+provide!(ops::LAYER_NORM, PORTABLE, layer_norm);
 
 /// The elements that a thread takes, unless the row is too short or too long for that.
 const THREAD_ELEMENTS: usize = 4;
@@ -55,4 +56,15 @@ fn dispatch(
         .value("residual", residual)
         .value("y", call.outputs.last());
     builder.dispatch(shader, move |step| [step.rows, x.width / len, 1])
+}
+
+fn layer_norm(builder: &mut Builder, call: &Call) -> Result<()> {
+    let op = call.node.expect(ops::LAYER_NORM)?;
+    let shader = Shader::new(kernels::LAYER_NORM, workgroup_size(op.gain.rows.div_ceil(THREAD_ELEMENTS)))
+        .f32_arg("eps", op.eps)
+        .table("gain", builder.weight_table(op.gain)?)
+        .table("bias", builder.weight_table(op.bias)?)
+        .value("x", &call.inputs[0])
+        .value("y", &call.outputs[0]);
+    builder.dispatch(shader, |step| [step.rows, 1, 1])
 }

@@ -16,7 +16,7 @@ const THREADS: usize = MIN_THREADS;
 /// The lanes that share a column of the state in delta_rule.wgsl and selective_scan.wgsl.
 const COLUMN_LANES: usize = 4;
 
-fn shader_with_state(builder: &Builder, kernel: Source, state: RecurrentId) -> Result<Shader> {
+pub(super) fn shader_with_state(builder: &Builder, kernel: Source, state: RecurrentId) -> Result<Shader> {
     let slots = builder.state_slots(state)?;
     let shader = Shader::new(kernel, THREADS).step_table();
     Ok(shader.sliced("state", slots, Element::Scalar(DType::F32), Access::ReadWrite))
@@ -25,11 +25,12 @@ fn shader_with_state(builder: &Builder, kernel: Source, state: RecurrentId) -> R
 fn causal_conv(builder: &mut Builder, call: &Call) -> Result<()> {
     let op = call.node.expect(ops::CAUSAL_CONV)?;
     let x = call.inputs[0];
+    let taps = op.undilated_taps(&builder.plan.module)?;
     let shader = shader_with_state(builder, kernels::CAUSAL_CONV, op.state)?
-        .constant("TAPS", op.taps.cols)
-        .constant("HISTORY", op.taps.cols - 1)
+        .constant("TAPS", op.reach())
+        .constant("HISTORY", op.reach() - 1)
         .define("SILU", op.silu)
-        .table("taps", builder.weight_table(op.taps)?)
+        .table("taps", builder.table(&taps))
         .table("bias", builder.weight_table(op.bias)?)
         .value("x", &x)
         .value("y", &call.outputs[0]);

@@ -17,7 +17,7 @@ use self::folder::{Doubts, Listing};
 pub(crate) use self::folder::{INDEX, refuse_other_kinds, visible_names};
 use self::shards::ShardSet;
 pub(crate) use self::tensor::Tensor;
-use crate::names::canonical;
+use crate::names::{canonical, renamed};
 use crate::text_root::TextRoot;
 
 /// The tensors of some files. It notes which have been taken, so that none can go unused unnoticed.
@@ -52,6 +52,7 @@ impl Tensors {
         let mut by_name = BTreeMap::new();
         for (name, tensor) in named {
             let name = root.as_ref().map(|root| root.rename(&name)).unwrap_or(name);
+            let name = renamed(name, module.renames);
             let path = tensor.path.clone();
             if let Some(twin) = by_name.insert(name, Tracked { tensor, is_taken: Cell::new(false) }) {
                 bail!(

@@ -1,5 +1,5 @@
-//! 4-bit floats as NVIDIA's ModelOpt and compressed-tensors write them: two codes to a byte, the first in its low
-//! half, and a one-byte scale for each group.
+//! 4-bit floats as NVIDIA's ModelOpt, compressed-tensors and DeepSeek write them: two codes to a byte, the first in
+//! its low half, and a one-byte scale for each group.
 //!
 //! In NVFP4 the whole matrix has one more scale. That is multiplied into each group's, which then takes an f32.
 
@@ -11,6 +11,7 @@ use safetensors::Dtype;
 
 use super::wanted::Wanted;
 use crate::files::Tensor;
+use crate::names::sibling;
 
 pub(super) const NVFP4_GROUP: usize = 16;
 pub(super) const MXFP4_GROUP: usize = 32;
@@ -18,9 +19,16 @@ pub(super) const MXFP4_GROUP: usize = 32;
 /// The format of NVFP4 once it is loaded.
 pub(super) const NVFP4: Format = Format::quantized(Code::E2m1, NVFP4_GROUP, ScaleType::Float(DType::F32));
 
+/// Whether a matrix of bytes has the powers of two beside it that DeepSeek's MXFP4 has.
+pub(super) fn has_deepseek_scales(wanted: &Wanted) -> bool {
+    let names = [sibling(wanted.name, "scale"), format!("{}_scale_inv", wanted.name)];
+    let mut found = names.iter().filter_map(|name| wanted.tensors.peek(name));
+    found.any(|scales| matches!(scales.dtype, Dtype::F8_E8M0 | Dtype::U8))
+}
+
 pub(super) fn load(wanted: &Wanted, codes: Tensor) -> Result<Weight> {
     let Wanted { name, rows, cols, .. } = *wanted;
-    let scales = wanted.tensors.take(&format!("{name}_scale"))?;
+    let scales = wanted.float_scales()?;
     scales.expect_type(&[Dtype::F8_E4M3, Dtype::U8, Dtype::F8_E8M0])?;
     let is_nvfp4 = scales.dtype == Dtype::F8_E4M3;
     let group = if is_nvfp4 { NVFP4_GROUP } else { MXFP4_GROUP };

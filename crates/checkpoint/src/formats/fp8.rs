@@ -59,11 +59,7 @@ pub(super) fn format(group: usize, setting: Fp8Setting) -> Format {
 pub(super) fn load(wanted: &Wanted, codes: Tensor, setting: Fp8Setting) -> Result<Weight> {
     codes.expect_shape(wanted.shape)?;
     let Wanted { name, cols, .. } = *wanted;
-    // Despite the first name, both of these multiply the codes.
-    let scales = match wanted.tensors.optional(&format!("{name}_scale_inv")) {
-        Some(scales) => scales,
-        None => wanted.tensors.take(&format!("{name}_scale"))?,
-    };
+    let scales = wanted.float_scales()?;
     let scale_type = match scales.dtype {
         Dtype::F8_E8M0 | Dtype::U8 => ScaleType::E8m0,
         _ => ScaleType::Float(scales.float_type()?),

@@ -7,6 +7,7 @@ mod fp4;
 mod fp8;
 mod gptq;
 mod group_index;
+mod ids;
 mod integer;
 mod method;
 mod mlx;
@@ -56,6 +57,8 @@ pub(crate) fn load(
         Dtype::U32 => mlx::load(&wanted, tensor),
         Dtype::U8 if name.ends_with("_blocks") => mlx::load_blocks(&wanted, tensor),
         Dtype::U8 if tensors.has(&format!("{name}_scale_2")) => fp4::load(&wanted, tensor),
+        Dtype::U8 | Dtype::I8 if fp4::has_deepseek_scales(&wanted) => fp4::load(&wanted, tensor),
+        Dtype::I32 | Dtype::I64 if !name.ends_with(".weight") => ids::load(&wanted, &tensor),
         Dtype::F8_E4M3 => fp8::load(&wanted, tensor, scheme.method.fp8(module_of(name))?),
         _ => load_dense(tensors, name, shape, cols),
     };

@@ -20,6 +20,8 @@ pub(crate) struct Scheme {
     pub(super) method: Method,
     /// Patterns for the modules that the method leaves dense.
     skipped: Vec<String>,
+    /// Whether the routed experts of an FP8 checkpoint are in MXFP4.
+    fp4_experts: bool,
 }
 
 impl Scheme {
@@ -31,18 +33,23 @@ impl Scheme {
             _ => DType::Bf16,
         };
         let Some(section) = config.section("quantization")?.or(config.section("quantization_config")?) else {
-            return Ok(Self { dtype, method: Method::Dense, skipped: Vec::new() });
+            return Ok(Self { dtype, method: Method::Dense, skipped: Vec::new(), fp4_experts: false });
         };
         let mut skipped = Vec::new();
         for key in SKIP_LISTS {
             let patterns: Vec<String> = section.optional(key)?.unwrap_or_default();
             skipped.extend(patterns.iter().map(|pattern| canonical_in_config(pattern)));
         }
-        Ok(Self { dtype, method: Method::new(section)?, skipped })
+        let expert_dtype = section.optional::<String>("expert_dtype")?.or(config.optional("expert_dtype")?);
+        let fp4_experts = expert_dtype.is_some_and(|name| name == "fp4");
+        Ok(Self { dtype, method: Method::new(section)?, skipped, fp4_experts })
     }
 
     /// The format that a weight would have once it is loaded, and quantized further if that is asked for.
     pub(crate) fn format(&self, declared: &Declared, quantize: Option<Quantization>) -> Result<Format> {
+        if let Role::Ids { .. } = declared.role {
+            return Ok(Format::Dense(DType::F32));
+        }
         let stored = self.packed_format(declared)?.unwrap_or(Format::Dense(self.dtype));
         let target = quantize.and_then(|to| to.target(declared, stored, self.dtype));
         Ok(target.map_or(stored, Format::Quantized))
@@ -67,6 +74,9 @@ impl Scheme {
             Method::Mxfp4 => None,
             Method::Awq { .. } | Method::Gptq { .. } | Method::Compressed(_) => {
                 self.method.setting(module)?.and_then(|setting| self.affine_format(setting, cols))
+            }
+            Method::Fp8(_) if self.fp4_experts && module.contains(".switch_mlp.") => {
+                Some(Format::MXFP4).filter(|_| cols.is_multiple_of(MXFP4_GROUP))
             }
             Method::Fp8(setting) => fp8_format(*setting, cols),
             Method::Floats(settings) => {

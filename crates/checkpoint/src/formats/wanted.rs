@@ -38,6 +38,13 @@ impl<'a> Wanted<'a> {
         if required { self.take(leaf).map(Some) } else { Ok(self.optional(leaf)) }
     }
 
+    /// Takes the scales of a matrix of small floats. Despite the first name, all of them multiply the codes.
+    pub(super) fn float_scales(&self) -> Result<Tensor> {
+        let name = self.name;
+        let found = self.tensors.optional(&format!("{name}_scale_inv")).or_else(|| self.optional("scale"));
+        found.map_or_else(|| self.tensors.take(&format!("{name}_scale")), Ok)
+    }
+
     /// The matrix's shape, with `width` as its last axis.
     pub(super) fn shape_with(&self, width: usize) -> Vec<usize> {
         let mut shape = self.shape.to_vec();

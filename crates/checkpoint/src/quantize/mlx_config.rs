@@ -21,8 +21,8 @@ const ALWAYS_WRAPPED: [&str; 6] = [
     "qwen3_vl_moe_text",
 ];
 /// Families for which mlx-lm always wants a head of its own.
-const NEVER_TIED: [&str; 6] =
-    ["deepseek_v3", "glm4_moe", "glm4_moe_lite", "gpt_oss", "nemotron_h", "qwen3_vl_moe"];
+const NEVER_TIED: [&str; 8] =
+    ["deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "gpt_oss", "nemotron_h", "qwen3_vl_moe"];
 const HEAD: &str = "lm_head.weight";
 /// mlx-lm writes its settings under both of these keys.
 const QUANTIZATION_KEYS: [&str; 2] = ["quantization", "quantization_config"];

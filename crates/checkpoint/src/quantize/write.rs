@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use celer_core::{DType, Declared, Format, Module, Origin, Slab, Weight};
+use celer_core::{DType, Declared, Format, Module, Origin, Role, Slab, Weight};
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
@@ -80,7 +80,7 @@ impl Checkpoint {
             let is_reordered = !stored.orders.is_empty();
             let mut weight = stored.in_order();
             // Loading widens what it has to compute, and one f32 tensor would slow all of an MLX model.
-            let widened = tensors.peek(&weight.name).is_some_and(|stored| stored.dtype != Dtype::F32);
+            let widened = !matches!(declared.role, Role::Ids { .. }) && tensors.peek(&weight.name).is_some_and(|stored| stored.dtype != Dtype::F32);
             // A format that MLX lacks can only be written dense, or be quantized again from there.
             let foreign = is_reordered
                 || matches!(weight.format, Format::Quantized(format) if Quantization::of(format).is_none());

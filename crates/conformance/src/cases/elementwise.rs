@@ -1,12 +1,12 @@
 //! Norms, sums, activations and the ops that only move values.
 
-use celer_core::ops::{self, Activation, AddRmsNorm, GroupRmsNorm, PositionScale, Scale};
+use celer_core::ops::{self, Activation, AddRmsNorm, GroupRmsNorm, LayerNorm, PositionScale, Scale};
 
 use super::Cases;
 use crate::builder::Form::{self, Narrow, Sliced, Unaligned};
 use crate::compare::Tolerance::{Exact, Rounded};
 
-pub(super) const ACTIVATIONS: [(&str, Activation); 7] = [
+pub(super) const ACTIVATIONS: [(&str, Activation); 9] = [
     ("silu", Activation::Silu),
     ("gelu", Activation::Gelu),
     ("gelu-tanh", Activation::GeluTanh),
@@ -14,6 +14,8 @@ pub(super) const ACTIVATIONS: [(&str, Activation); 7] = [
     ("clamped", Activation::ClampedSilu { alpha: 1.702, limit: 1.5 }),
     ("relu", Activation::Relu),
     ("identity", Activation::Identity),
+    ("root-sigmoid", Activation::RootSigmoid),
+    ("limited", Activation::LimitedSilu { limit: 1.5 }),
 ];
 
 pub(super) fn add(cases: &mut Cases) {
@@ -75,6 +77,13 @@ fn norms(cases: &mut Cases) {
         cases.add(ops::GROUP_RMS_NORM, format!("{width}/{groups}"), Rounded, move |b| {
             let (x, norm) = (b.input(width, Narrow)?, b.norm(width, 0.0));
             b.graph.op(ops::GROUP_RMS_NORM, [x], GroupRmsNorm { norm, groups })
+        });
+    }
+    for (width, form) in cases.pick(&[(37, Unaligned)], &[(128, Narrow), (1500, Form::Exact)]) {
+        cases.add(ops::LAYER_NORM, format!("{width}/{}", form.label()), Rounded, move |b| {
+            let (x, norm) = (b.input(width, form)?, b.norm(width, 0.0));
+            let norm = LayerNorm { gain: norm.gain, bias: b.vector(width, 0.5), eps: norm.eps };
+            b.graph.op(ops::LAYER_NORM, [x], norm)
         });
     }
     // Gemma's residual passes the range of f16.

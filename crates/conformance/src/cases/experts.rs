@@ -1,7 +1,7 @@
 //! Routing, the experts' projections and the sum of their results.
 
 use anyhow::Result;
-use celer_core::ops::{self, ExpertGroups, Matmul, Route, Scoring, Stack};
+use celer_core::ops::{self, Activation, ExpertGroups, Matmul, Route, Scoring, Stack};
 use celer_core::{DType, Format, Value};
 
 use super::Cases;
@@ -53,6 +53,14 @@ pub(super) fn add(cases: &mut Cases) {
             b.graph.op(ops::MATMUL, inputs, op)
         });
         case.optional(true);
+        if index % 4 == 1 {
+            let case = cases.add_matmul("gated_expert_matmul", format!("{detail}/squared-relu"), Compound, move |b| {
+                let (inputs, mut op) = parts(b, 1, rows)?;
+                op.epilogue.self_gate = Some(Activation::Relu);
+                b.graph.op(ops::MATMUL, inputs, op)
+            });
+            case.optional(true);
+        }
     }
 }
 
@@ -94,6 +102,18 @@ fn routes(cases: &mut Cases) {
         let op = Route { epsilon: 0.1, expert_scales: Some(b.vector(37, 1.0)), ..Route::softmax(3) };
         Ok(route(b, 37, op, false)?[1])
     });
+    cases.add(ops::ROUTE, "sqrt-softplus", Exact, |b| {
+        Ok(route(b, 37, Route { scoring: Scoring::SqrtSoftplus, scale: 1.5, ..Route::softmax(3) }, false)?[1])
+    });
+    for (experts, top_k) in cases.pick(&[(5, 2)], &[(256, 6)]) {
+        cases.add(ops::ROUTE_BY_TOKEN, format!("{top_k}-of-{experts}"), Sum, move |b| {
+            let logits = b.scaled_input(experts, 3.0, Form::Exact)?;
+            let [ids, shares] = b.route_by_token(logits, top_k, 1.5)?;
+            let (x, matmul) = (b.input(32, Form::Narrow)?, b.matmul(experts * 16, 32, BF16, false));
+            let results = b.graph.op(ops::MATMUL, [x, ids], Matmul { stack: Stack::PerExpert(experts), ..matmul })?;
+            b.graph.op(ops::EXPERT_SUM, [results, shares], ())
+        });
+    }
     // A dropped group must lose even to scores that their biases make negative.
     cases.add(ops::ROUTE, "negative-scores", Exact, move |b| {
         let (logits, op) = steady_logits(b, 12, grouped(5, 2, 1), false)?;

@@ -8,6 +8,8 @@ mod large_matmul;
 mod matmul;
 mod model;
 mod recurrent;
+mod sparse;
+mod streams;
 
 use anyhow::Result;
 use celer_core::{Abilities, Device, Module, Op, Provider, Query, UnsuitableDevice, Value, inventory, ops};
@@ -38,6 +40,8 @@ inventory::submit!(CaseSet { name: "matmul", add: matmul::add });
 inventory::submit!(CaseSet { name: "model", add: model::add });
 inventory::submit!(CaseSet { name: "program", add: add_program_checks });
 inventory::submit!(CaseSet { name: "recurrent", add: recurrent::add });
+inventory::submit!(CaseSet { name: "sparse", add: sparse::add });
+inventory::submit!(CaseSet { name: "streams", add: streams::add });
 
 /// Adds a case's ops to a graph, and gives the value to compare.
 type Describe = Box<dyn Fn(&mut CaseBuilder) -> Result<Value> + Sync>;

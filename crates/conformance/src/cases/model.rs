@@ -34,6 +34,10 @@ struct Decoder {
     /// and scales each layer's output.
     like_gemma4: bool,
     scales_queries: bool,
+    /// Its MLPs have no gate, and a squared ReLU.
+    squared_relu: bool,
+    /// A dense MLP runs beside the experts.
+    shared_expert: bool,
     experts: Option<Experts>,
 }
 
@@ -64,12 +68,15 @@ const SMALL: Decoder = Decoder {
     like_gemma: false,
     like_gemma4: false,
     scales_queries: false,
+    squared_relu: false,
+    shared_expert: false,
     experts: None,
 };
 
 pub(super) fn add(cases: &mut Cases) {
     let medium = Decoder { hidden: 512, inner: 1024, ..SMALL };
     let gemma4 = Decoder { like_gemma: true, like_gemma4: true, head_norms: true, ..SMALL };
+    let few_experts = Some(Experts { count: 6, top_k: 2 });
     let quick = [
         ("plain", SMALL),
         ("bf16", Decoder { format: BF16, hidden: 64, inner: 96, biases: true, ..SMALL }),
@@ -129,8 +136,10 @@ pub(super) fn add(cases: &mut Cases) {
         ("gemma4-512", Decoder { heads: Heads { query: 8, kv: 1, dim: 512 }, ..gemma4 }),
         (
             "gemma4-int8-experts",
-            Decoder { int8_cache: true, experts: Some(Experts { count: 6, top_k: 2 }), ..gemma4 },
+            Decoder { int8_cache: true, experts: few_experts, shared_expert: true, ..gemma4 },
         ),
+        ("squared-relu", Decoder { squared_relu: true, ..medium }),
+        ("squared-relu-experts", Decoder { squared_relu: true, experts: few_experts, shared_expert: true, ..SMALL }),
         (
             "scaled-queries",
             Decoder { heads: Heads { query: 8, kv: 2, dim: 128 }, scales_queries: true, ..medium },
@@ -197,8 +206,13 @@ impl Decoder {
                 x = self.join(b, x, h, 0.5)?;
             }
             let h = norm(b, x, self.hidden)?;
-            let h = self.mlp(b, h, inner)?;
-            x = self.join(b, x, h, 1.0)?;
+            let mut result = self.mlp(b, h, inner)?;
+            if self.shared_expert {
+                let shared = Self { experts: None, ..self }.mlp(b, h, inner)?;
+                let branches = [self.after_block(b, result)?, self.after_block(b, shared)?];
+                result = b.graph.op(ops::ADD, branches, 1.0)?;
+            }
+            x = self.join(b, x, result, 1.0)?;
             if self.like_gemma4 {
                 let factor = b.dense(DType::F32, 1, &[0.75]);
                 x = b.graph.op(ops::LEARNED_SCALE, [x], factor)?;
@@ -210,8 +224,23 @@ impl Decoder {
     }
 
     fn join(self, b: &mut CaseBuilder, x: Value, result: Value, factor: f32) -> Result<Value> {
-        let result = if self.like_gemma { norm(b, result, self.hidden)? } else { result };
+        let result = self.after_block(b, result)?;
         b.graph.op(ops::ADD, [x, result], factor)
+    }
+
+    fn after_block(self, b: &mut CaseBuilder, result: Value) -> Result<Value> {
+        if self.like_gemma { norm(b, result, self.hidden) } else { Ok(result) }
+    }
+
+    /// An MLP's activations, from one or two of the projections that `project` makes.
+    fn activate(self, b: &mut CaseBuilder, project: impl Fn(&mut CaseBuilder) -> Result<Value>) -> Result<Value> {
+        let gate = project(b)?;
+        let (up, activation) = match (self.squared_relu, self.like_gemma) {
+            (true, _) => (gate, Activation::Relu),
+            (false, true) => (project(b)?, Activation::GeluTanh),
+            (false, false) => (project(b)?, Activation::Silu),
+        };
+        b.graph.op(ops::GATED, [gate, up], activation)
     }
 
     fn project(self, b: &mut CaseBuilder, x: Value, rows: usize, bias: bool) -> Result<Value> {
@@ -263,10 +292,8 @@ impl Decoder {
     }
 
     fn mlp(self, b: &mut CaseBuilder, x: Value, inner: usize) -> Result<Value> {
-        let activation = if self.like_gemma { Activation::GeluTanh } else { Activation::Silu };
         let Some(Experts { count: experts, top_k }) = self.experts else {
-            let parts = [self.project(b, x, inner, false)?, self.project(b, x, inner, false)?];
-            let gated = b.graph.op(ops::GATED, parts, activation)?;
+            let gated = self.activate(b, |b| self.project(b, x, inner, false))?;
             return self.project(b, gated, self.hidden, false);
         };
         // Rounding could flip a real router's choice. So the ids follow from the token alone, and a router
@@ -279,8 +306,7 @@ impl Decoder {
             let matmul = b.matmul(experts * rows, cols, self.format, self.biases);
             b.graph.op(ops::MATMUL, [x, ids], Matmul { stack: Stack::PerExpert(experts), ..matmul })
         };
-        let parts = [project(b, x, inner, self.hidden)?, project(b, x, inner, self.hidden)?];
-        let gated = b.graph.op(ops::GATED, parts, activation)?;
+        let gated = self.activate(b, |b| project(b, x, inner, self.hidden))?;
         let results = project(b, gated, self.hidden, inner)?;
         b.graph.op(ops::EXPERT_SUM, [results, shares], ())
     }

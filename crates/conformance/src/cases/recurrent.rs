@@ -1,14 +1,18 @@
 //! Ops that carry a state from token to token.
 
-use celer_core::ops::{self, DeltaRule, SelectiveScan};
+use celer_core::ops::{self, DeltaRule, Embed, SelectiveScan};
+use celer_core::{DType, Format};
 
 use super::Cases;
-use crate::builder::Form;
-use crate::compare::Tolerance::{Compound, Rounded, Sum};
+use crate::builder::{Form, TOKENS};
+use crate::compare::Tolerance::{Compound, Exact, Rounded, Sum};
 use crate::script::Steps;
+
+const Q4_BY_32: Format = Format::affine(4, 32, DType::Bf16);
 
 pub(super) fn add(cases: &mut Cases) {
     convolutions(cases);
+    ngrams(cases);
     delta_rules(cases);
     scans(cases);
 }
@@ -19,8 +23,24 @@ fn convolutions(cases: &mut Cases) {
     let full = [(8192, 4, true, true, Form::Narrow), (300, 3, false, false, Form::Exact)];
     for (width, taps, bias, silu, form) in cases.pick(&quick, &full) {
         let case = cases.add(ops::CAUSAL_CONV, format!("{width}x{taps}"), Rounded, move |b| {
-            let (x, conv) = (b.input(width, form)?, b.conv(width, taps, bias, silu));
+            let (x, conv) = (b.input(width, form)?, b.conv(width, taps, bias, silu, 1));
             b.graph.op(ops::CAUSAL_CONV, [x], conv)
+        });
+        case.steps(Steps::Stale);
+    }
+    let dilated = cases.add(ops::CAUSAL_CONV, "dilated", Rounded, |b| {
+        let (x, conv) = (b.input(80, Form::Narrow)?, b.conv(80, 4, false, true, 3));
+        b.graph.op(ops::CAUSAL_CONV, [x], conv)
+    });
+    dilated.steps(Steps::Stale);
+}
+
+fn ngrams(cases: &mut Cases) {
+    for (longest, heads) in cases.pick(&[(3, 4)], &[(3, 16), (5, 8)]) {
+        // Each id has a row of its own, which shows it.
+        let case = cases.add(ops::NGRAM_IDS, format!("{heads}-heads-of-{longest}"), Exact, move |b| {
+            let (ids, table) = (b.ngram_ids(longest, heads)?, b.matrix(TOKENS, 32, Q4_BY_32));
+            b.graph.op(ops::EMBED, [ids], Embed { table, scale: 1.0 })
         });
         case.steps(Steps::Stale);
     }

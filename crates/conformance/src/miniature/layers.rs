@@ -73,7 +73,7 @@ fn sections(model: &Module, result: Value) -> Vec<Section<'_>> {
         if let (1, Some(&output)) = (live.len(), live.iter().next()) {
             let input = sections.last().map(|before: &Section| before.output);
             let residual = input.filter(|&input| {
-                [ops::ADD.name, ops::LEARNED_SCALE.name].contains(&node.op) && node.inputs[0] == input
+                [ops::ADD.name, ops::LEARNED_SCALE.name, ops::MIX_STREAMS.name].contains(&node.op) && node.inputs[0] == input
             });
             sections.push(Section { nodes: &model.main().nodes[start..=index], output, residual });
             start = index + 1;
@@ -121,7 +121,9 @@ fn signature(model: &Module, node: &Node) -> Result<String> {
     } else if let Some(op) = node.attrs(ops::SCALE) {
         format!("cap {}", op.cap.is_some())
     } else if let Some(op) = node.attrs(ops::CAUSAL_CONV) {
-        format!("{:?}", (op.taps.cols, op.bias.is_some(), op.silu))
+        format!("{:?}", (op.taps.cols, op.bias.is_some(), op.silu, op.dilation))
+    } else if let Some(op) = node.attrs(ops::SPARSE_ATTENTION) {
+        format!("{:?}", (op.attention.cache.layout, op.period, op.keys))
     } else if let Some(op) = node.attrs(ops::SELECTIVE_SCAN) {
         format!("{:?}", (op.head_dim, op.state_dim))
     } else if let Some(op) = node.attrs(ops::GROUP_RMS_NORM) {

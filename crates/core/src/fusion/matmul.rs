@@ -6,6 +6,7 @@ use crate::ops::{self, Activation, GATE_RUN, Matmul, MatmulInputs, Prologue, Sta
 use crate::{FusionRule, Kind, Module, Rewrite, Site, Value};
 
 inventory::submit!(FusionRule { name: "gate_into_matmul", priority: 40, switch: None, propose: gate });
+inventory::submit!(FusionRule { name: "activation_into_matmul", priority: 35, switch: None, propose: activation });
 inventory::submit!(FusionRule { name: "merge_matmuls", priority: 30, switch: None, propose: merge });
 inventory::submit!(FusionRule {
     name: "residual_into_matmul",
@@ -72,6 +73,25 @@ fn gate(site: &mut Site) -> Result<Option<Rewrite>> {
     let outputs = site.node().outputs.clone();
     let fused = site.replacement(ops::MATMUL, &gate.inputs.into_list(), matmul, &outputs)?;
     Ok(site.rewrite(vec![fused], [gate.position, up.position]))
+}
+
+/// A matmul whose result gates itself, and that gating, become one op.
+fn activation(site: &mut Site) -> Result<Option<Rewrite>> {
+    let gated = site.node().clone();
+    let Some(&activation) = gated.attrs(ops::GATED) else { return Ok(None) };
+    let x = gated.inputs[0];
+    if gated.inputs[1] != x || !site.is_read_only_here(x) {
+        return Ok(None);
+    }
+    let Some(mut matmul) = site.producer(x).and_then(|(position, _)| MatmulNode::at(site, position)) else {
+        return Ok(None);
+    };
+    if !matmul.op.is_plain() || matmul.op.kind != Kind::Activation {
+        return Ok(None);
+    }
+    matmul.op.epilogue.self_gate = Some(activation);
+    let fused = site.replacement(ops::MATMUL, &matmul.inputs.into_list(), matmul.op, &gated.outputs)?;
+    Ok(site.rewrite(vec![fused], [matmul.position]))
 }
 
 /// Matmuls of one input, such as the query, key and value projections, become one, and each result a slice of it.

@@ -4,6 +4,7 @@
 //! node. So rules know nothing of backends, and a fused kernel is always optional.
 
 mod matmul;
+mod shared_experts;
 mod site;
 mod split_norm;
 mod switched;

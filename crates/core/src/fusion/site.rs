@@ -136,6 +136,12 @@ impl<'a> Site<'a> {
         self.readers(value).len() == 1 && !self.module.graphs[self.graph.0].is_output(value)
     }
 
+    /// Whether only the node under the cursor reads `value`, however many of its inputs that is.
+    pub(super) fn is_read_only_here(&self, value: Value) -> bool {
+        self.readers(value).iter().all(|&reader| reader == self.position())
+            && !self.module.graphs[self.graph.0].is_output(value)
+    }
+
     /// Positions of the nodes that read `value`.
     pub fn readers(&self, value: Value) -> &[usize] {
         self.readers.get(&value).map_or(&[], Vec::as_slice)

@@ -38,6 +38,8 @@ pub struct Rope {
     pub interleaved: bool,
     /// Multiplies the sine and the cosine.
     pub magnitude: f32,
+    /// A row is rotated as if it stood this many positions earlier, but not before the first.
+    pub lag: usize,
 }
 
 impl Rope {

@@ -41,6 +41,24 @@ pub struct GroupRmsNorm {
     pub groups: usize,
 }
 
+/// `[x]`: `(x - mean(x)) / sqrt(variance(x) + eps) * gain + bias`, over the whole row.
+pub const LAYER_NORM: Op<LayerNorm> = Op {
+    name: "layer_norm",
+    shapes: |norm, shapes| {
+        let [x] = inputs(shapes)?;
+        expect_width("the gain", norm.gain.rows, x.width)?;
+        expect_width("the bias", norm.bias.rows, x.width)?;
+        Ok(vec![x.with(x.width, Kind::Activation)])
+    },
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LayerNorm {
+    pub gain: Param,
+    pub bias: Param,
+    pub eps: f32,
+}
+
 /// `[a, b]`: `a + factor * b`, where the attribute is the factor.
 pub const ADD: Op<f32> = Op {
     name: "add",
@@ -115,6 +133,12 @@ pub enum Activation {
     Relu,
     /// The plain product of the two inputs.
     Identity,
+    /// The sigmoid of `sign(gate) * sqrt(max(|gate|, 1e-6))`.
+    RootSigmoid,
+    /// `silu(min(gate, limit)) * clamp(up, ±limit)`.
+    LimitedSilu {
+        limit: f32,
+    },
     /// `g * sigmoid(alpha * g) * (u + 1)`, with `g = min(gate, limit)` and `u = clamp(up, ±limit)`.
     ClampedSilu {
         alpha: f32,

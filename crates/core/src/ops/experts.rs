@@ -1,9 +1,9 @@
 //! Mixtures of experts: choosing them, and adding up their results. A [`MATMUL`](super::MATMUL) runs them.
 
-use anyhow::ensure;
+use anyhow::{Result, bail, ensure};
 
 use super::{count_of, expect_width, inputs};
-use crate::{Kind, Op, Param};
+use crate::{Kind, Module, Op, Param, Shape};
 
 /// `[logits]`: gives `[ids, shares]`, each row's `top_k` experts, best first, and the weight of each. A tie
 /// goes to the lower id.
@@ -63,6 +63,8 @@ impl Route {
 pub enum Scoring {
     Softmax,
     Sigmoid,
+    /// The square root of the softplus.
+    SqrtSoftplus,
 }
 
 /// Experts stand in `count` equal groups, each ranked by the sum of its two best biased scores. Only those in
@@ -71,6 +73,40 @@ pub enum Scoring {
 pub struct ExpertGroups {
     pub count: usize,
     pub keep: usize,
+}
+
+/// `[logits, token_ids]`: like [`ROUTE`], but a table gives each token's experts, as in
+/// [hash layers](https://arxiv.org/abs/2106.04426). Their shares are their [`SqrtSoftplus`](Scoring::SqrtSoftplus)
+/// scores, divided by the sum of those plus 1e-20, and multiplied by `scale`.
+pub const ROUTE_BY_TOKEN: Op<RouteByToken> = Op {
+    name: "route_by_token",
+    shapes: |route, shapes| {
+        let [logits, ids @ Shape { kind: Kind::TokenId, .. }] = shapes else {
+            bail!("it takes the logits and the graph's token ids");
+        };
+        ensure!(logits.rows == ids.rows, "selected rows have no token ids");
+        Ok(vec![logits.with(route.table.cols, Kind::Index), logits.with(route.table.cols, Kind::Exact)])
+    },
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct RouteByToken {
+    /// A row of expert ids for each token.
+    pub table: Param,
+    pub scale: f32,
+}
+
+impl RouteByToken {
+    pub const EPSILON: f32 = 1e-20;
+
+    /// The table's values, after checking that each is the id of one of `experts`.
+    pub fn checked_table(&self, module: &Module, experts: usize) -> Result<Vec<f32>> {
+        let table = module.weight(self.table)?;
+        let ids = table.to_f32()?;
+        let in_range = ids.iter().all(|id| (0.0..experts as f32).contains(id));
+        ensure!(in_range, "{} names an expert that is not among the config's {experts}", table.name);
+        Ok(ids)
+    }
 }
 
 /// `[results, shares]`: the sum of each expert's result times its share, taken in order.

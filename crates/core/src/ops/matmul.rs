@@ -58,6 +58,8 @@ pub enum Prologue {
 /// What is done to the result after the bias, in the order of these fields.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Epilogue {
+    /// Gates each result by itself, as a squared ReLU does.
+    pub self_gate: Option<Activation>,
     /// Combines the two projections that the weight [interleaves](GATE_RUN), which halves the width.
     pub gate: Option<Activation>,
     /// Multiplies the result, which is then added to the residual input.
@@ -163,6 +165,7 @@ impl Matmul {
         if let Some(bias) = self.bias {
             expect_width("the bias", bias.rows, self.weight.rows)?;
         }
+        ensure!(self.epilogue.self_gate.and(self.epilogue.gate).is_none(), "it can't have two gates");
         let mut width = count_of("the number of stacked matrices", self.stack.matrices(), self.weight.rows)?;
         if self.epilogue.gate.is_some() {
             count_of("a pair of interleaved runs", 2 * GATE_RUN, width)?;
@@ -207,6 +210,9 @@ impl fmt::Display for Matmul {
             Stack::PerHead(_) => "head_matmul",
             Stack::PerExpert(_) => "expert_matmul",
         })?;
+        if self.epilogue.self_gate.is_some() {
+            f.write_str("+activation")?;
+        }
         if self.epilogue.gate.is_some() {
             f.write_str("+gate")?;
         }

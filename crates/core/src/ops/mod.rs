@@ -11,6 +11,8 @@ mod fused;
 mod layout;
 mod matmul;
 mod recurrent;
+mod sparse;
+mod streams;
 
 use anyhow::{Result, anyhow, bail, ensure};
 
@@ -22,6 +24,8 @@ pub use self::fused::*;
 pub use self::layout::*;
 pub use self::matmul::*;
 pub use self::recurrent::*;
+pub use self::sparse::*;
+pub use self::streams::*;
 use crate::{Kind, Shape};
 
 /// Exactly `N` input shapes, all with the same rows.

@@ -1,9 +1,9 @@
 //! Ops that carry a fixed-size state from token to token.
 
-use anyhow::ensure;
+use anyhow::{Result, ensure};
 
 use super::{count_of, expect_width, inputs};
-use crate::{Kind, Op, Param, RecurrentId};
+use crate::{Kind, Module, Op, Param, RecurrentId};
 
 /// `[x]`: a causal convolution of each channel over time.
 pub const CAUSAL_CONV: Op<CausalConv> = Op {
@@ -12,8 +12,8 @@ pub const CAUSAL_CONV: Op<CausalConv> = Op {
         let [x] = inputs(shapes)?;
         expect_width("the input", x.width, conv.taps.rows)?;
         conv.bias.map_or(Ok(()), |bias| expect_width("the bias", bias.rows, x.width))?;
-        ensure!(conv.taps.cols >= 2, "a convolution needs at least two taps");
-        expect_width("the state", conv.state.len, x.width * (conv.taps.cols - 1))?;
+        ensure!(conv.taps.cols >= 2 && conv.dilation > 0, "a convolution needs at least two taps, some way apart");
+        expect_width("the state", conv.state.len, x.width * (conv.reach() - 1))?;
         Ok(vec![x.with(x.width, Kind::Activation)])
     },
 };
@@ -22,11 +22,30 @@ pub const CAUSAL_CONV: Op<CausalConv> = Op {
 pub struct CausalConv {
     /// A row for each channel. Its last tap meets the current token.
     pub taps: Param,
+    /// The distance between two taps.
+    pub dilation: usize,
     pub bias: Option<Param>,
     /// Whether the result goes through SiLU.
     pub silu: bool,
     /// The inputs of the latest tokens.
     pub state: RecurrentId,
+}
+
+impl CausalConv {
+    /// How many tokens its taps span.
+    pub fn reach(&self) -> usize {
+        (self.taps.cols - 1) * self.dilation + 1
+    }
+
+    /// For each channel, a weight for each token in [reach](Self::reach), with zeros between the taps.
+    pub fn undilated_taps(&self, module: &Module) -> Result<Vec<f32>> {
+        let taps = module.weight(self.taps)?.to_f32()?;
+        let mut weights = vec![0.0; self.taps.rows * self.reach()];
+        for (weights, taps) in weights.chunks_mut(self.reach()).zip(taps.chunks(self.taps.cols)) {
+            weights.iter_mut().step_by(self.dilation).zip(taps).for_each(|(weight, &tap)| *weight = tap);
+        }
+        Ok(weights)
+    }
 }
 
 /// `[q, k, v, a, b]`: the gated delta rule. Each value head keeps a matrix `S`, and for each token:

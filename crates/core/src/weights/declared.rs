@@ -32,6 +32,8 @@ pub enum Role {
     Small,
     /// A small tensor that training sets without gradients, so that it is not counted as a parameter.
     Buffer,
+    /// A buffer of whole numbers below `count`, which must never be rounded.
+    Ids { count: usize },
 }
 
 /// Where a checkpoint keeps a weight.
@@ -146,9 +148,9 @@ impl Weights {
         Self(if self.0.is_empty() { name.to_string() } else { format!("{}.{name}", self.0) })
     }
 
-    /// Whether the tensor or module `name` lies under this prefix.
+    /// Whether the tensor or module `name` is this prefix, or lies under it.
     pub fn contains(&self, name: &str) -> bool {
-        name.strip_prefix(&self.0).is_some_and(|rest| rest.starts_with('.'))
+        name.strip_prefix(&self.0).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
     }
 
     /// The numbered children of this prefix, without end.

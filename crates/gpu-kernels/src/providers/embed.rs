@@ -17,6 +17,8 @@ kernel_struct! {
         rows: Address as "const Row*",
         /// The tokens that the step before chose.
         chosen: Address as "const u32*",
+        /// Absent if the ids are the tokens.
+        ids: RowsArg as "Rows<u32>",
         table: TiledMatrixArg,
         scale: f32,
         y: RowsArg as "Rows<float>",
@@ -31,6 +33,7 @@ fn supports(query: &Query) -> Support {
 fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let embed = *call.node.expect(ops::EMBED)?;
     let table = builder.matrix(embed.table, 1)?;
+    let [ids] = builder.tensors(&call.inputs);
     let [y] = builder.tensors(&call.outputs);
     let kernel = table.kernel(kernel_file!("embed.cu"), "embed").define("MAX_THREADS", MAX_THREADS);
     let threads = block_threads(TILE_THREADS * table.chunks());
@@ -38,10 +41,11 @@ fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
         let args = EmbedArgs {
             rows: step.rows,
             chosen: step.chosen,
+            ids: ids.arg(),
             table: table.arg(),
             scale: embed.scale,
             y: y.arg(),
         };
-        out.push(kernel.launch([step.shape.rows, 1, 1], threads).args(args));
+        out.push(kernel.launch([step.count(y.rows), y.width / embed.table.cols, 1], threads).args(args));
     }))
 }

@@ -90,7 +90,7 @@ impl Operands {
             Stack::PerExpert(experts) => (ids.width, experts),
         };
         let matrix = builder.matrix(matmul.weight, matrices)?;
-        let gate = Gate::new(matmul.epilogue.gate);
+        let gate = Gate::new(matmul.epilogue.gate.or(matmul.epilogue.self_gate));
         let kernel = matrix
             .kernel(kernel_file!("matmul.cu"), "matmul")
             .define("STACK", stack_name(matmul.stack))
@@ -100,7 +100,8 @@ impl Operands {
             .define("R", residual.dtype)
             .define("RESCALE", matmul.rescale_eps().is_some())
             .define("BIAS", matmul.bias.is_some())
-            .define("GATE", gate.name)
+            .define("SELF_GATE", Gate::new(matmul.epilogue.self_gate).name)
+            .define("GATE", Gate::new(matmul.epilogue.gate).name)
             .define("RESIDUAL", matmul.epilogue.residual.is_some())
             .define("NEXT_GAIN", matmul.epilogue.next_norm.is_some())
             .define("ALIGNED", matrix.rows.is_multiple_of(TILE_ROWS) && residual.is_aligned());

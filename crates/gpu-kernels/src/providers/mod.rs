@@ -10,3 +10,7 @@ mod recurrent;
 pub(crate) mod rope;
 mod route;
 pub(crate) mod scan;
+mod layer_norm;
+mod ngrams;
+mod sparse;
+mod streams;

@@ -1,114 +1,80 @@
-//! RMS norm, alone and fused with the ops that join a branch to the residual stream.
+//! RMS norm, alone and after a residual sum.
 
 use anyhow::Result;
-use celer_core::{Call, ops};
+use celer_core::Call;
+use celer_core::ops::{self, RmsNorm};
 
-use super::join::{JOIN, Stages};
 use crate::launch::block_threads;
 use crate::provider::NAME;
-use crate::{Builder, KernelSource, Launcher, NormArg, RowsArg, Tensor, kernel_file, kernel_struct, provide};
+use crate::{
+    Builder, KernelSource, Launcher, NormArg, RowsArg, SourceFile, Tensor, kernel_file, kernel_struct, provide,
+};
 
 provide!(ops::RMS_NORM, NAME, rms_norm);
 provide!(ops::GROUP_RMS_NORM, NAME, group_rms_norm);
 provide!(ops::FUSED_ADD_RMS_NORM, NAME, fused_add_rms_norm);
-provide!(JOIN, NAME, join);
 
 kernel_struct! {
     struct RmsNormArgs {
-        /// The branch. With experts, it is their results side by side.
         x: RowsArg as "Rows<X>",
-        shares: RowsArg as "Rows<float>",
-        branch_norm: NormArg,
+        /// For `ADD`: `sum` is `residual + factor * x`.
         residual: RowsArg as "Rows<R>",
         factor: f32,
-        sum_scale: f32,
         sum: RowsArg as "Rows<float>",
         norm: NormArg,
         y: RowsArg as "Rows<Y>",
     }
 }
 
-/// The values that norm.cu reads and writes. Those of a stage that doesn't run are [absent](Tensor::NONE).
-struct Operands {
-    x: Tensor,
-    shares: Tensor,
-    residual: Tensor,
-    sum: Tensor,
-    y: Tensor,
-    adds: bool,
-    /// How many runs of a row each have their own part of the gain.
-    groups: usize,
-}
-
-impl Operands {
-    fn of_norm(builder: &Builder, call: &Call) -> Self {
-        let [x] = builder.tensors(&call.inputs);
-        let [y] = builder.tensors(&call.outputs);
-        Self { x, shares: Tensor::NONE, residual: Tensor::NONE, sum: Tensor::NONE, y, adds: false, groups: 1 }
-    }
-
-    fn of_join(builder: &Builder, call: &Call) -> Self {
-        let [residual, x, shares] = builder.tensors(&call.inputs);
-        let [sum, y] = builder.tensors(&call.outputs);
-        Self { x, shares, residual, sum, y, adds: true, groups: 1 }
-    }
-}
-
 fn rms_norm(builder: &mut Builder, call: &Call) -> Result<Launcher> {
-    let stages = Stages { norm: Some(*call.node.expect(ops::RMS_NORM)?), ..Stages::default() };
-    build(builder, stages, Operands::of_norm(builder, call))
+    build(builder, call, *call.node.expect(ops::RMS_NORM)?, 1, None)
 }
 
 fn group_rms_norm(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let op = call.node.expect(ops::GROUP_RMS_NORM)?;
-    let stages = Stages { norm: Some(op.norm), ..Stages::default() };
-    build(builder, stages, Operands { groups: op.groups, ..Operands::of_norm(builder, call) })
+    build(builder, call, op.norm, op.groups, None)
 }
 
 fn fused_add_rms_norm(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let op = call.node.expect(ops::FUSED_ADD_RMS_NORM)?;
-    let stages = Stages { factor: op.factor, norm: Some(op.norm), ..Stages::default() };
-    build(builder, stages, Operands::of_join(builder, call))
+    build(builder, call, op.norm, 1, Some(op.factor))
 }
 
-fn join(builder: &mut Builder, call: &Call) -> Result<Launcher> {
-    build(builder, *call.node.expect(JOIN)?, Operands::of_join(builder, call))
-}
-
-fn build(builder: &mut Builder, stages: Stages, operands: Operands) -> Result<Launcher> {
+/// A kernel that includes norm.cuh, and its number of threads.
+pub(super) fn run_kernel(builder: &Builder, file: SourceFile, entry: &'static str, len: usize) -> (KernelSource, usize) {
     /// A thread holds this many elements, unless the block is as large as it can be.
     const THREAD_ELEMENTS: usize = 4;
 
-    let Operands { x, shares, residual, sum, y, adds, groups } = operands;
-    let len = stages.norm.map_or(sum.width, |norm| norm.gain.rows / groups);
-    let runs = if adds { 1 } else { x.width / len };
     // The order of the sum follows from the thread count, so that must depend on the length alone.
     let threads = block_threads(len.div_ceil(THREAD_ELEMENTS));
-    let kernel = KernelSource::new(kernel_file!("norm.cu"), "rms_norm")
+    let kernel = KernelSource::new(file, entry).define("LEN", len).define("THREADS", threads);
+    (kernel.define("Y", builder.abilities().activation), threads)
+}
+
+/// With a `factor`, the second input is scaled and added to the first, and that sum is the first output.
+fn build(builder: &mut Builder, call: &Call, norm: RmsNorm, groups: usize, factor: Option<f32>) -> Result<Launcher> {
+    let ([first, second], [result, normed]) = (builder.tensors(&call.inputs), builder.tensors(&call.outputs));
+    let [residual, x, sum, y] = match factor {
+        Some(_) => [first, second, result, normed],
+        None => [Tensor::NONE, first, Tensor::NONE, result],
+    };
+    let len = norm.gain.rows / groups;
+    let (kernel, threads) = run_kernel(builder, kernel_file!("norm.cu"), "rms_norm", len);
+    let kernel = kernel
         .define("X", x.dtype)
         .define("R", residual.dtype)
-        .define("Y", builder.abilities().activation)
-        .define("LEN", len)
-        .define("THREADS", threads)
-        .define("GROUPED", groups > 1)
-        .define("EXPERTS", shares.width)
-        .define("NORM_BRANCH", stages.branch_norm.is_some())
-        .define("ADD", adds)
-        .define("NORM", stages.norm.is_some());
+        .define("ADD", factor.is_some())
+        .define("GROUPED", groups > 1);
     let args = RmsNormArgs {
         x: x.arg(),
-        shares: shares.arg(),
-        branch_norm: builder.norm(stages.branch_norm)?,
         residual: residual.arg(),
-        factor: stages.factor,
-        sum_scale: stages.sum_scale.map_or(Ok(1.0), |scale| builder.plan.module.scalar(scale))?,
+        factor: factor.unwrap_or(0.0),
         sum: sum.arg(),
-        norm: builder.norm(stages.norm)?,
+        norm: builder.norm(Some(norm))?,
         y: y.arg(),
     };
     Ok(Box::new(move |step, out| {
         let rows = step.count(x.rows);
-        let launch = kernel.launch([rows, runs, 1], threads).inlinable().args(args);
-        out.push(if stages.norm.is_some() { launch.forwards(y, rows) } else { launch });
+        out.push(kernel.launch([rows, x.width / len, 1], threads).inlinable().args(args).forwards(y, rows));
     }))
 }

@@ -50,10 +50,10 @@ fn causal_conv(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let kernel = KernelSource::new(kernel_file!("conv.cu"), "causal_conv")
         .define("X", x.dtype)
         .define("Y", y.dtype)
-        .define("TAPS", conv.taps.cols)
+        .define("TAPS", conv.reach())
         .define("SILU", conv.silu)
         .define("THREADS", THREADS);
-    let taps = builder.vector(conv.taps)?;
+    let taps = builder.floats(&conv.undilated_taps(&builder.plan.module)?)?;
     let bias = builder.vector(conv.bias)?;
     let states = builder.recurrent(conv.state)?;
     Ok(Box::new(move |step, out| {

@@ -1,8 +1,9 @@
 //! The router of a mixture of experts.
 
 use anyhow::Result;
-use celer_core::ops::{self, ExpertGroups, Scoring};
+use celer_core::ops::{self, ExpertGroups, RouteByToken};
 use celer_core::{Call, Query, Support, require};
+use celer_gpu_runtime::scoring_name;
 
 use crate::launch::{MAX_THREADS, block_threads};
 use crate::provider::NAME;
@@ -11,6 +12,7 @@ use crate::{
 };
 
 provide!(ops::ROUTE, NAME, build, 0, supports);
+provide!(ops::ROUTE_BY_TOKEN, NAME, by_token);
 
 const MAX_EXPERTS: usize = 2048;
 
@@ -25,6 +27,19 @@ kernel_struct! {
         normalize: i32,
         epsilon: f32,
         /// What the shares are then multiplied by.
+        scale: f32,
+        ids: RowsArg as "Rows<u32>",
+        shares: RowsArg as "Rows<float>",
+    }
+
+    struct RouteByTokenArgs {
+        rows: Address as "const Row*",
+        /// The tokens that the step before chose.
+        chosen: Address as "const u32*",
+        logits: RowsArg as "Rows<X>",
+        /// A row of expert ids for each token.
+        table: Address as "const float*",
+        epsilon: f32,
         scale: f32,
         ids: RowsArg as "Rows<u32>",
         shares: RowsArg as "Rows<float>",
@@ -47,7 +62,7 @@ fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
         .define("TOP_K", route.top_k)
         .define("EXPERT_GROUPS", groups.count)
         .define("KEPT_GROUPS", groups.keep)
-        .define("SOFTMAX", route.scoring == Scoring::Softmax)
+        .define("SCORING", scoring_name(route.scoring))
         .define("EXPERT_SCALES", route.expert_scales.is_some())
         .define("MAX_THREADS", MAX_THREADS);
     let args = RouteArgs {
@@ -66,5 +81,26 @@ fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
         let threads = block_threads(rows * WARP_SIZE);
         let launch = kernel.launch([rows.div_ceil(threads / WARP_SIZE), 1, 1], threads);
         out.push(launch.inlinable().replicable().args(RouteArgs { rows: rows as i32, ..args }));
+    }))
+}
+
+fn by_token(builder: &mut Builder, call: &Call) -> Result<Launcher> {
+    let route = *call.node.expect(ops::ROUTE_BY_TOKEN)?;
+    let [logits] = builder.tensors(&call.inputs);
+    let [ids, shares] = builder.tensors(&call.outputs);
+    let kernel = KernelSource::new(kernel_file!("route_by_token.cu"), "route_by_token").define("X", logits.dtype);
+    let table = builder.floats(&route.checked_table(&builder.plan.module, logits.width)?)?;
+    Ok(Box::new(move |step, out| {
+        let args = RouteByTokenArgs {
+            rows: step.rows,
+            chosen: step.chosen,
+            logits: logits.arg(),
+            table,
+            epsilon: RouteByToken::EPSILON,
+            scale: route.scale,
+            ids: ids.arg(),
+            shares: shares.arg(),
+        };
+        out.push(kernel.launch([step.shape.rows, 1, 1], WARP_SIZE).inlinable().args(args));
     }))
 }

@@ -18,11 +18,16 @@ impl Convolution {
     }
 
     pub fn apply(&self, g: &mut Graph, x: Value, module: Weights) -> Result<Value> {
+        self.dilated(g, x, module, 1)
+    }
+
+    /// The same, with its taps `dilation` tokens apart.
+    pub fn dilated(&self, g: &mut Graph, x: Value, module: Weights, dilation: usize) -> Result<Value> {
         let channels = g.shape(x).width;
         let taps = Declared::matrix(channels, self.taps, module.weight(&self.mlx_shape(channels)));
         let taps = g.declare(taps.with_role(Role::Small));
         let bias = self.bias.then(|| g.declare(module.at("bias").vector(channels)));
-        let state = g.states.add_recurrent(channels * (self.taps - 1));
-        g.op(ops::CAUSAL_CONV, [x], CausalConv { taps, bias, silu: self.silu, state })
+        let state = g.states.add_recurrent(channels * (self.taps - 1) * dilation);
+        g.op(ops::CAUSAL_CONV, [x], CausalConv { taps, bias, silu: self.silu, dilation, state })
     }
 }

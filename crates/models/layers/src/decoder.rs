@@ -143,6 +143,11 @@ impl Decoder {
             x = g.op(ops::SELECT_ROWS, [x], ())?;
         }
         let x = self.norm.apply(g, x, self.root.at(self.final_norm))?;
+        self.logits(g, x)
+    }
+
+    /// The head's projection alone, for a family with no final norm.
+    pub fn logits(&self, g: &mut Graph, x: Value) -> Result<Value> {
         let weight = g.declare(self.head.clone());
         let logits = g.op(ops::MATMUL, [x], Matmul { kind: Kind::Exact, ..Matmul::new(weight) })?;
         self.logit_scale.map_or(Ok(logits), |scale| g.op(ops::SCALE, [logits], scale))

@@ -5,7 +5,7 @@ use celer_core::ops::{self, Activation, DeltaRule, Matmul};
 use celer_core::{Config, Declared, Graph, Value, Weights};
 
 use crate::linear::split;
-use crate::{Block, Convolution, Norm, linear, linear_part};
+use crate::{Block, Convolution, Decoder, Norm, linear, linear_part};
 
 #[derive(Clone, Debug)]
 pub struct DeltaNet {
@@ -16,6 +16,8 @@ pub struct DeltaNet {
     pub projections: DeltaProjections,
     pub conv: Convolution,
     pub norm: Norm,
+    /// The activation of the gate on its result.
+    pub gate: Activation,
 }
 
 /// How the input projections are stored.
@@ -44,12 +46,18 @@ impl DeltaNet {
             projections,
             conv: Convolution { taps: config.count("linear_conv_kernel_dim")?, bias: false, silu: true },
             norm: Norm::new(config)?,
+            gate: Activation::Silu,
         })
     }
 
-    /// The name and the shape that the convolution's weight has in a layer that MLX has converted.
-    pub fn mlx_conv(&self, layer: &Weights) -> (Weights, Vec<usize>) {
-        (layer.at("linear_attn.conv1d.weight"), self.conv.mlx_shape(self.channels()).into())
+    /// The norm of the model around it, which multiplies by `1 + weight`. MLX's checkpoints have the 1 already added.
+    /// MLX also reorders the convolution's axes, so that tensor's shape tells the two kinds apart.
+    pub fn offset_norm(&self, config: &Config, decoder: &Decoder, recurrent: &[bool]) -> Result<Norm> {
+        let Some((layer, _)) = decoder.layers().zip(recurrent).find(|(_, recurrent)| **recurrent) else {
+            return Err(config.invalid("layer_types", "a list with some `linear_attention`"));
+        };
+        let witness = (layer.at("linear_attn.conv1d.weight"), self.conv.mlx_shape(self.channels()).into());
+        Ok(Norm { whole_beside: Some(witness), ..self.norm.clone() })
     }
 
     /// The queries, keys and values, side by side.
@@ -100,7 +108,7 @@ impl Block for DeltaNet {
         let h = g.op(ops::DELTA_RULE, [q, k, v, decay, rate], rule)?;
 
         let h = self.norm.per_head(g, h, w.at("norm"), value_dim)?;
-        let h = g.op(ops::GATED, [gate, h], Activation::Silu)?;
+        let h = g.op(ops::GATED, [gate, h], self.gate)?;
         linear(g, h, w.at("out_proj"), g.shape(x).width, false)
     }
 }

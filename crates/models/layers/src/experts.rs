@@ -147,13 +147,17 @@ impl Experts {
 
     /// Each token's experts, and the routing weight of each. `module` is the mixture's.
     pub fn choose(&self, g: &mut Graph, x: Value, module: &Weights) -> Result<[Value; 2]> {
-        let (router, count) = (module.at(self.router), self.count);
         let selection_bias =
-            self.selection_bias.map(|name| g.declare(module.at(name).vector(count).with_role(Role::Buffer)));
+            self.selection_bias.map(|name| g.declare(module.at(name).vector(self.count).with_role(Role::Buffer)));
+        let logits = self.router_logits(g, x, module)?;
+        g.op_n(ops::ROUTE, [logits], Route { bias: selection_bias, ..self.route })
+    }
+
+    pub fn router_logits(&self, g: &mut Graph, x: Value, module: &Weights) -> Result<Value> {
+        let (router, count) = (module.at(self.router), self.count);
         let weight = g.declare(router.matrix(count, g.shape(x).width).with_role(self.router_role));
         let bias = self.biases.map(|_| g.declare(router.at("bias").vector(count)));
-        let scores = g.op(ops::MATMUL, [x], Matmul { bias, kind: Kind::Exact, ..Matmul::new(weight) })?;
-        g.op_n(ops::ROUTE, [scores], Route { bias: selection_bias, ..self.route })
+        g.op(ops::MATMUL, [x], Matmul { bias, kind: Kind::Exact, ..Matmul::new(weight) })
     }
 
     /// The weighted sum of what the [chosen](Self::choose) experts make of `x`.
@@ -177,21 +181,25 @@ impl Experts {
         let bias = self.biases.map(|origin| g.declare(Declared::vector(experts * rows, origin(projection))));
         g.op(ops::MATMUL, inputs, Matmul { bias, stack: Stack::PerExpert(experts), ..Matmul::new(weight) })
     }
-}
 
-impl Block for Experts {
-    fn apply(&self, g: &mut Graph, x: Value, layer: &Weights) -> Result<Value> {
-        let (w, hidden) = (layer.at(self.name), g.shape(x).width);
-        let chosen = self.choose(g, x, &w)?;
-        let routed = self.run(g, x, chosen, &w)?;
-
+    /// Adds to the `routed` result what the shared experts make of `x`, if there are any.
+    pub fn add_shared(&self, g: &mut Graph, x: Value, routed: Value, w: &Weights) -> Result<Value> {
         let Some(SharedExperts { mlp, gate }) = self.shared else { return Ok(routed) };
-        let mut shared = mlp.apply(g, x, &w)?;
+        let mut shared = mlp.apply(g, x, w)?;
         if let Some(name) = gate {
-            let weight = g.declare(w.at(name).matrix(1, hidden).with_role(Role::Router));
+            let weight = g.declare(w.at(name).matrix(1, g.shape(x).width).with_role(Role::Router));
             let gate = g.op(ops::MATMUL, [x], Matmul::new(weight))?;
             shared = g.op(ops::GATED, [gate, shared], Activation::Sigmoid)?;
         }
         g.op(ops::ADD, [routed, shared], 1.0)
+    }
+}
+
+impl Block for Experts {
+    fn apply(&self, g: &mut Graph, x: Value, layer: &Weights) -> Result<Value> {
+        let w = layer.at(self.name);
+        let chosen = self.choose(g, x, &w)?;
+        let routed = self.run(g, x, chosen, &w)?;
+        self.add_shared(g, x, routed, &w)
     }
 }

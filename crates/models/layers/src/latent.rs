@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use celer_core::ops::{self, Matmul, Stack};
+use celer_core::ops::{self, GroupKeys, Matmul, SparseAttention, Stack};
 use celer_core::{Config, Declared, Graph, Origin, Paged, Value, Values, Weights};
 
 use crate::{Block, Norm, Rotary, linear, linear_part};
@@ -19,7 +19,7 @@ pub struct LatentAttention {
     /// The size of the part of a query head that RoPE does not rotate.
     plain_dim: usize,
     value_dim: usize,
-    rotary: Rotary,
+    pub rotary: Rotary,
     bias: bool,
     norm: Norm,
 }
@@ -46,14 +46,16 @@ impl LatentAttention {
         self.plain_dim + self.rotary.rope.head_dim
     }
 
+    /// What the queries are projected from: `x`, after the bottleneck if there is one.
+    pub fn query_input(&self, g: &mut Graph, x: Value, w: &Weights) -> Result<Value> {
+        let Some(rank) = self.query_rank else { return Ok(x) };
+        let x = linear(g, x, w.at("q_a_proj"), rank, self.bias)?;
+        self.norm.apply(g, x, w.at("q_a_layernorm"))
+    }
+
     /// For each head, its query in the latent space and then its RoPE part.
-    fn queries(&self, g: &mut Graph, mut x: Value, w: &Weights) -> Result<Value> {
-        let mut module = w.at("q_proj");
-        if let Some(rank) = self.query_rank {
-            x = linear(g, x, w.at("q_a_proj"), rank, self.bias)?;
-            x = self.norm.apply(g, x, w.at("q_a_layernorm"))?;
-            module = w.at("q_b_proj");
-        }
+    fn queries(&self, g: &mut Graph, x: Value, w: &Weights) -> Result<Value> {
+        let module = w.at(if self.query_rank.is_some() { "q_b_proj" } else { "q_proj" });
         let Self { heads, latent, plain_dim, .. } = *self;
         let dim = self.head_dim();
         let plain = linear_part(g, x, module.clone(), heads * dim, false, (0..plain_dim, dim))?;
@@ -85,25 +87,36 @@ impl LatentAttention {
         let period = self.plain_dim + self.value_dim;
         w.at("kv_b_proj").weight(&[self.heads * period, self.latent]).rows(rows, period)
     }
-}
 
-impl Block for LatentAttention {
-    fn apply(&self, g: &mut Graph, x: Value, layer: &Weights) -> Result<Value> {
+    /// Attends to the tokens that an indexer has `chosen`, or else to all.
+    pub fn attend(&self, g: &mut Graph, [x, query_input]: [Value; 2], chosen: Option<Value>, w: &Weights) -> Result<Value> {
         let Self { heads, latent, plain_dim, value_dim, .. } = *self;
-        let w = layer.at("self_attn");
-        let (q, k) = (self.queries(g, x, &w)?, self.keys(g, x, &w)?);
+        let (q, k) = (self.queries(g, query_input, w)?, self.keys(g, x, w)?);
 
         let layout =
             Paged { heads: 1, key_dim: g.shape(k).width, values: Values::KeyPrefix(latent), window: None };
         let cache = g.states.add_paged(layout);
         let [] = g.op_n(ops::KV_APPEND, [k], cache)?;
         let scale = self.rotary.score_scale / (self.head_dim() as f32).sqrt();
-        let h = g.op(ops::ATTENTION, [q], ops::Attention { cache, scale, cap: None, sinks: None })?;
+        let attention = ops::Attention { cache, scale, cap: None, sinks: None };
+        let sparse = SparseAttention { attention, period: 1, keys: GroupKeys::Tokens };
+        let h = match chosen {
+            Some(chosen) => g.op(ops::SPARSE_ATTENTION, [q, chosen], sparse)?,
+            None => g.op(ops::ATTENTION, [q], attention)?,
+        };
 
         let origin = w.at("unembed_out").weight(&[heads, value_dim, latent]);
-        let origin = origin.or(self.expansion(&w, plain_dim..plain_dim + value_dim));
+        let origin = origin.or(self.expansion(w, plain_dim..plain_dim + value_dim));
         let weight = g.declare(Declared::matrix(heads * value_dim, latent, origin));
         let h = g.op(ops::MATMUL, [h], Matmul { stack: Stack::PerHead(heads), ..Matmul::new(weight) })?;
         linear(g, h, w.at("o_proj"), g.shape(x).width, self.bias)
+    }
+}
+
+impl Block for LatentAttention {
+    fn apply(&self, g: &mut Graph, x: Value, layer: &Weights) -> Result<Value> {
+        let w = layer.at("self_attn");
+        let query_input = self.query_input(g, x, &w)?;
+        self.attend(g, [x, query_input], None, &w)
     }
 }

@@ -68,7 +68,7 @@ fn either(config: &Config, key: &str, types: [&str; 2], usual: impl Fn(usize) ->
 pub fn current_name(layer_type: &str) -> &str {
     match layer_type {
         "mamba" => "linear_attention",
-        "attention" => FULL,
+        "attention" | "indexed_attention" => FULL,
         current => current,
     }
 }

@@ -47,3 +47,8 @@ pub(crate) fn split<const N: usize>(g: &mut Graph, x: Value, widths: [usize; N])
     }
     Ok(parts)
 }
+
+/// `count` copies of `x`, side by side.
+pub fn repeat(g: &mut Graph, x: Value, count: usize) -> Result<Value> {
+    (1..count).try_fold(x, |copies, _| g.op(ops::CONCAT, [copies, x], 1))
+}

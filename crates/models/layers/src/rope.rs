@@ -60,6 +60,21 @@ impl Rotary {
         sections(config, FULL)?.iter().try_for_each(|section| section.only(QUERY_SCALE, 0))
     }
 
+    /// The RoPE that `section` describes, wherever in the config it stands. Without one, it is unscaled.
+    pub fn of_section(config: &Config, section: Option<Config>, head_dim: usize, theta_key: &str) -> Result<Self> {
+        Self::read(config, section.as_slice(), theta_key, head_dim)
+    }
+
+    /// The same rotation, of the first elements of heads of another size.
+    pub fn for_heads_of(&self, head_dim: usize) -> Self {
+        Self { rope: Rope { head_dim, ..self.rope.clone() }, ..self.clone() }
+    }
+
+    /// For a key that is made at the last token of a group, but has the position of the first.
+    pub fn at_group_start(&self, period: usize) -> Self {
+        Self { rope: Rope { lag: period - 1, ..self.rope.clone() }, ..self.clone() }
+    }
+
     pub fn apply(&self, g: &mut Graph, x: Value) -> Result<Value> {
         g.states.short_limit = g.states.short_limit.or(self.short_limit);
         let positions = g.positions();
@@ -86,6 +101,7 @@ impl Rotary {
             long_frequencies: None,
             interleaved: false,
             magnitude: 1.0,
+lag: 0,
         };
         let mut rotary = Self { rope, score_scale: 1.0, short_limit: None };
         if let Some(section) = sections.first() {

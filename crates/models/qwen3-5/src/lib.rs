@@ -88,14 +88,8 @@ fn build<'a>(
     let recurrent = layer_types(config, "linear_attention", |index| (index + 1) % interval > 0)?;
     let delta_net = DeltaNet::new(config, projections)?;
 
-    // The published norms multiply by `1 + weight`, but MLX's checkpoints have the 1 already added. MLX also
-    // reorders the convolution's axes, so that tensor's shape tells the two kinds apart.
     let mut decoder = Decoder::new(config, w)?;
-    let first_recurrent = decoder.layers().zip(&recurrent).find(|(_, recurrent)| **recurrent);
-    let Some((layer, _)) = first_recurrent else {
-        return Err(config.invalid("layer_types", "a list with some `linear_attention`"));
-    };
-    decoder.norm.whole_beside = Some(delta_net.mlx_conv(&layer));
+    decoder.norm = delta_net.offset_norm(config, &decoder, &recurrent)?;
     let attention =
         Attention { qkv: Qkv::GatedQuery, qk_norm: Some(decoder.norm.clone()), ..Attention::new(config)? };
 

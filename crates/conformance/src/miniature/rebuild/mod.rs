@@ -3,6 +3,8 @@
 //! Factors and scales that suit trained weights are replaced by ones that keep every value's spread near one. Then
 //! a wrong kernel shows in the logits, and a right one's rounding is not blown up.
 
+mod sparse;
+
 use std::collections::HashMap;
 
 use anyhow::{Context, Result};
@@ -71,6 +73,8 @@ impl<'a> Rebuilder<'a> {
             Vec::new()
         } else if let Some(&route) = node.attrs(ops::ROUTE) {
             self.route(route, inputs[0])?.to_vec()
+        } else if let Some(route) = node.attrs(ops::ROUTE_BY_TOKEN) {
+            self.b.route_by_token(inputs[0], route.table.cols, moderate(route.scale))?.to_vec()
         } else if let Some(output) = self.copy_single(node, &inputs)? {
             vec![output]
         } else {
@@ -101,15 +105,16 @@ impl<'a> Rebuilder<'a> {
     /// Copies an op that has one output. It gives `None` for an op that is not built in.
     fn copy_single(&mut self, node: &Node, inputs: &[Value]) -> Result<Option<Value>> {
         let output = if let Some(&embed) = node.attrs(ops::EMBED) {
-            self.embed(embed, node.outputs[0])
+            self.embed(embed, inputs[0], node.outputs[0])
         } else if let Some(&matmul) = node.attrs(ops::MATMUL).filter(|matmul| matmul.is_plain()) {
             self.matmul(matmul, node, inputs)
         } else if let Some(&norm) = node.attrs(ops::RMS_NORM) {
             self.norm(norm, node, inputs[0])
         } else if let Some(&attention) = node.attrs(ops::ATTENTION) {
-            self.attention(attention, inputs[0])
+            let attention = self.attention(attention)?;
+            self.b.graph.op(ops::ATTENTION, inputs, attention)
         } else if let Some(&conv) = node.attrs(ops::CAUSAL_CONV) {
-            let conv = self.b.conv(conv.taps.rows, conv.taps.cols, conv.bias.is_some(), conv.silu);
+            let conv = self.b.conv(conv.taps.rows, conv.taps.cols, conv.bias.is_some(), conv.silu, conv.dilation);
             self.b.graph.op(ops::CAUSAL_CONV, inputs, conv)
         } else if let Some(&scan) = node.attrs(ops::SELECTIVE_SCAN) {
             self.selective_scan(scan, inputs)
@@ -146,7 +151,7 @@ impl<'a> Rebuilder<'a> {
         } else if node.op == ops::SELECT_ROWS.name {
             self.b.graph.op(ops::SELECT_ROWS, inputs, ())
         } else {
-            return Ok(None);
+            return self.copy_sparse(node, inputs);
         };
         output.map(Some)
     }
@@ -166,10 +171,10 @@ impl<'a> Rebuilder<'a> {
         if rows == Rows::Outputs { self.b.graph.op(ops::SELECT_ROWS, [value], ()) } else { Ok(value) }
     }
 
-    fn embed(&mut self, like: Embed, output: Value) -> Result<Value> {
+    fn embed(&mut self, like: Embed, ids: Value, output: Value) -> Result<Value> {
         let width = self.widths.narrowed(output, like.table.cols);
         let table = self.b.matrix(TOKENS + 1, width, self.model.weight(like.table)?.format);
-        self.b.embed(table, (width as f32).sqrt())
+        self.b.graph.op(ops::EMBED, [ids], Embed { table, scale: (width as f32).sqrt() })
     }
 
     fn matmul(&mut self, like: Matmul, node: &Node, inputs: &[Value]) -> Result<Value> {
@@ -206,14 +211,15 @@ impl<'a> Rebuilder<'a> {
         self.b.graph.op_n(ops::KV_APPEND, inputs, cache).map(|[]| ())
     }
 
-    fn attention(&mut self, like: Attention, q: Value) -> Result<Value> {
-        let cache = *self
-            .caches
-            .get(&self.kind_of(like.cache))
-            .context("attention reads a cache that nothing fills")?;
+    fn cache_like(&self, like: PagedId) -> Result<PagedId> {
+        self.caches.get(&self.kind_of(like)).copied().context("attention reads a cache that nothing fills")
+    }
+
+    fn attention(&mut self, like: Attention) -> Result<Attention> {
+        let cache = self.cache_like(like.cache)?;
         let scale = SCORE_SPREAD / (cache.layout.key_dim as f32).sqrt();
         let sinks = like.sinks.map(|sinks| self.b.vector(sinks.rows, SCORE_SPREAD));
-        self.b.graph.op(ops::ATTENTION, [q], Attention { cache, scale, cap: like.cap.and(Some(CAP)), sinks })
+        Ok(Attention { cache, scale, cap: like.cap.and(Some(CAP)), sinks })
     }
 
     /// Rounding could flip a router's choice, and with it a whole row. So the ids follow from the token alone. The
