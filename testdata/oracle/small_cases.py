@@ -216,7 +216,7 @@ def indexed(base: Json, experts: int) -> dict[str, Case]:
          "weight_(up|down)": 2.0, "inject": 5.0})
     return {"deepseek_v32": v32, "glm_moe_dsa": glm, "deepseek_v4": v4, "qwen4_exp": qwen4,
             "mlx_deepseek_v32_q4": in_mlx(v32, moe_intermediate_size=32, qk_nope_head_dim=32, n_shared_experts=1,
-                                          routed_scaling_factor=2.5)}
+                                          routed_scaling_factor=2.5, index_topk=36)}
 
 
 def packed(base: Json, experts: int) -> dict[str, Case]:

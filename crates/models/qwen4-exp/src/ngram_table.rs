@@ -58,7 +58,7 @@ impl NgramTable {
         let seed = config.get::<u64>("seed")?.wrapping_add(SEED_STEP * number);
         // A multiplier is odd, and its product with any token id fits an i64.
         let bound = i64::MAX as u64 / config.width("vocab_size")? as u64 / 2;
-        let multipliers = (1..=longest as u64).map(|step| 2 * (splitmix64(seed, step) % bound) + 1).collect();
+        let multipliers = (0..longest as u64).map(|place| 2 * (splitmix64(seed, place + 2) % bound) + 1).collect();
         Ok(Self {
             multipliers,
             heads: heads.into(),
