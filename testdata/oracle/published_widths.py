@@ -51,6 +51,17 @@ MODELS: dict[str, tuple[str, Json]] = {
     "minimax_m2": ("minimax_m2", dict(rotary_dim=64)),
     "smollm3": ("smollm3", dict(no_rope_layers=[1, 0])),
     "olmo3": ("olmo3", dict(layer_types=[SLIDING, FULL])),
+    # These four have fewer experts and n-grams than the published models, so that they fit a GPU in f32.
+    "deepseek_v32": ("deepseek_v32", dict(first_k_dense_replace=1, n_routed_experts=32)),
+    "glm_moe_dsa": ("glm_moe_dsa", dict(first_k_dense_replace=1, n_routed_experts=32, index_topk_pattern="FS")),
+    "deepseek_v4": ("deepseek_v4", dict(
+        num_hidden_layers=3, compress_ratios=[0, 4, 128], compress_rate_hca=16, num_hash_layers=1,
+        n_routed_experts=32)),
+    "qwen4_exp": ("qwen4_exp_text", dict(
+        hidden_size=2560, layer_types=[LINEAR, FULL], num_attention_heads=24, linear_num_value_heads=48,
+        num_experts=64, moe_intermediate_size=640, shared_expert_intermediate_size=640, partial_rotary_factor=0.25,
+        ple_layer_ids=[1], ngram_vocab_size_base=2000, split_ngram_parts=128, indexer_n_heads=4, indexer_kv_heads=1,
+        indexer_head_dim=128, indexer_budget=2048, indexer_compress_ratio=4, output_gate_type="sigmoid")),
 }
 
 # These text models come only inside a wrapper, which is given the smallest of towers.
@@ -75,6 +86,10 @@ def random_model(case: Case, device: str) -> Any:
     with torch.device(device):
         model = auto.from_config(config, dtype=torch.bfloat16, attn_implementation="eager")
     for name, w in model.state_dict().items():
+        if name.endswith("tid2eid"):
+            w.copy_(torch.rand(len(w), config.n_routed_experts).argsort()[:, :w.shape[1]])
+        if not w.is_floating_point():
+            continue
         noise = torch.randn_like(w)
         if name.endswith(("A_log", "dt_bias")):
             w.copy_(0.5 * noise - 1.2)

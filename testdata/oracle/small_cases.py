@@ -196,7 +196,7 @@ def indexed(base: Json, experts: int) -> dict[str, Case]:
     v4 = Case("deepseek_v4", without(base, "intermediate_size") | dict(
         num_hidden_layers=3, num_key_value_heads=1, head_dim=32, qk_rope_head_dim=8, q_lora_rank=32, o_groups=2,
         o_lora_rank=16, n_routed_experts=experts - 2, num_hash_layers=1, compress_ratios=[0, 4, 128, 0],
-        compress_rate_hca=12, sliding_window=6, index_topk=4, index_n_heads=8, index_head_dim=16, swiglu_limit=1.0,
+        compress_rate_hca=12, sliding_window=6, index_topk=3, index_n_heads=8, index_head_dim=16, swiglu_limit=1.0,
         compress_rope_theta=200.0,
         rope_scaling=yarn | dict(factor=16.0, original_max_position_embeddings=16)), chooses | NO_WINDOW | {
         "limit": dict(swiglu_limit=100.0), "Sinkhorn": dict(hc_sinkhorn_iters=1), "sinks": Edit("sinks"),

@@ -22,9 +22,11 @@ def router_margins(forward: Forward, ids: Array) -> Array:
     margins = [np.full(ids.size, np.inf)]
 
     def spy(real: Callable[..., Any], scores: Any, *args: Any, **kwargs: Any) -> Any:
-        k = abs(args[0] if args else kwargs["k" if "k" in kwargs else "kth"])
+        k = args[0] if args else kwargs["k" if "k" in kwargs else "kth"]
+        if real.__name__ == "argpartition":  # it counts from either end of the rising order
+            k = -k if k < 0 else scores.shape[-1] - k - 1
         s = np.sort(np.array(scores.tolist()).reshape(ids.size, -1, scores.shape[-1]))
-        if k < s.shape[-1] and s.shape[1] == 1:  # a top-k inside a group only feeds a sum
+        if 0 < k < s.shape[-1] and s.shape[1] == 1:  # a top-k inside a group only feeds a sum
             spread = np.ma.masked_less(s, MASKED).std(-1).data
             with np.errstate(invalid="ignore", divide="ignore"):
                 gaps = (s[..., -k] - s[..., -k - 1]) / spread
@@ -42,14 +44,14 @@ def router_margins(forward: Forward, ids: Array) -> Array:
     return np.min(margins, axis=0).reshape(ids.shape)
 
 
-def pick_tokens(forward: Forward, case: Case, rng: np.random.Generator) -> Array:
+def pick_tokens(forward: Forward, case: Case, rng: np.random.Generator, candidates: int = 24) -> Array:
     """Random ids [1, LENGTH]. With experts, each is the candidate farthest from a routing tie."""
     vocab = case.config["vocab_size"]
     ids = rng.integers(vocab, size=(1, LENGTH), dtype=np.int32)
     ids[0, 0] = vocab - 1  # the last embedding row is where size mistakes show
     if case.has_experts():
         for i in range(LENGTH):
-            trials = ids[:, :i + 1].repeat(24, axis=0)
+            trials = ids[:, :i + 1].repeat(candidates, axis=0)
             trials[:, i] = rng.choice(vocab, len(trials), replace=False)
             ids[0, i] = trials[router_margins(forward, trials)[:, i].argmax(), i]
     return ids

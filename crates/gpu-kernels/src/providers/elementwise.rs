@@ -1,7 +1,7 @@
 //! Ops with a thread for each element of the result.
 
 use anyhow::Result;
-use celer_core::{Call, Rows, ops};
+use celer_core::{DType, Call, Rows, ops};
 use celer_gpu_runtime::Gate;
 
 use crate::provider::NAME;
@@ -167,7 +167,8 @@ impl Elementwise {
         let [y] = builder.tensors(&call.outputs);
         let kernel = KernelSource::new(kernel_file!("elementwise.cu"), entry)
             .define("A", a.dtype)
-            .define("B", b.dtype)
+            // Ids are no second operand, and the other kernels must still compile.
+            .define("B", if b.dtype == DType::U32 { a.dtype } else { b.dtype })
             .define("Y", y.dtype)
             .define("GATE", Gate::new(None).name)
             .define("THREADS", THREADS)
