@@ -202,7 +202,7 @@ def indexed(base: Json, experts: int) -> dict[str, Case]:
         "limit": dict(swiglu_limit=100.0), "Sinkhorn": dict(hc_sinkhorn_iters=1), "sinks": Edit("sinks"),
         "place in a group": Edit("position_bias", lambda w: -3 * w), "table": Edit("tid2eid", lambda w: w.roll(1, 0)),
         "pooled RoPE": dict(compress_rope_theta=3.0), "YaRN": dict(rope_scaling=None)},
-        {"o_b_proj": 1.2, "sinks": 0.3, "down_proj": 2.0, r"gate\.weight": 0.5, r"_hc\.(fn|base)": 2.2}, extras=("v4",))
+        {"o_b_proj": 1.2, "sinks": 0.3, "down_proj": 2.0, r"gate\.weight": 0.5, r"_hc\.(fn|base)": 2.8}, extras=("v4",))
     qwen4 = Case("qwen4_exp_text", without(base, "intermediate_size") | dict(
         partial_rotary_factor=0.5, full_attention_interval=2, linear_num_key_heads=2, linear_num_value_heads=4,
         linear_key_head_dim=16, linear_value_head_dim=16, num_experts=experts - 2, shared_expert_intermediate_size=16,

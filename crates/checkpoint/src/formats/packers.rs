@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use celer_core::Config;
+use celer_core::{Config, Module};
 use serde_json::{Value, json};
 
 use super::{Scheme, load, load_dense};
@@ -21,7 +21,7 @@ impl Fixture {
     fn open() -> Self {
         let folder = Path::new(ORACLE);
         Self {
-            tensors: Tensors::read(folder, &[folder.join("packers.safetensors")]).unwrap(),
+            tensors: Tensors::read(folder, &[folder.join("packers.safetensors")], &Module::default()).unwrap(),
             sections: serde_json::from_slice(&fs::read(folder.join("packers.json")).unwrap()).unwrap(),
         }
     }
@@ -36,7 +36,7 @@ impl Fixture {
         let expected = load_dense(&self.tensors, &name, &shape, shape[1])?;
         let weight =
             load(&self.tensors, &Scheme::new(&config)?, &format!("{module}.weight"), &shape, shape[1])?;
-        Ok(weight.to_f32()? == expected.to_f32()?)
+        Ok(weight.in_order().to_f32()? == expected.to_f32()?)
     }
 }
 

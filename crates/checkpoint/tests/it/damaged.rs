@@ -157,10 +157,32 @@ fn settings_that_are_not_understood() {
 }
 
 #[test]
-fn gptq_with_reordered_groups() {
-    let scatter =
-        |all: &mut Tensors| all.get_mut("model.layers.1.mlp.up_proj.g_idx").unwrap().bytes.rotate_left(4);
-    Sample::of("llama_gptq").edit_tensors(scatter).is_refused("desc_act");
+fn gptq_with_groups_of_unequal_size() {
+    let shift = |all: &mut Tensors| all.get_mut("model.layers.1.mlp.up_proj.g_idx").unwrap().bytes[0] = 1;
+    Sample::of("llama_gptq").edit_tensors(shift).is_refused("columns in each group");
+}
+
+#[test]
+fn a_table_of_experts_that_names_one_too_many() {
+    let raise = |all: &mut Tensors| all.get_mut("model.layers.0.ffn.gate.tid2eid").unwrap().bytes[0] = 4;
+    Sample::of("deepseek_v4").edit_tensors(raise).is_refused("not among the config's 4");
+}
+
+#[test]
+fn configs_of_sparse_attention_that_make_no_sense() {
+    for (case, keys, words) in [
+        ("glm_moe_dsa", json!({"indexer_types": ["shared", "full", "full"]}), "`full` for the first"),
+        ("glm_moe_dsa", json!({"indexer_types": null, "index_topk_pattern": "FS"}), "`index_topk_pattern`"),
+        ("deepseek_v4", json!({"layer_types": null, "compress_ratios": [0, 4]}), "`compress_ratios`"),
+        ("deepseek_v4", json!({"index_head_dim": 4}), "values that RoPE rotates"),
+        ("deepseek_v4", json!({"hc_mult": 9}), "`hc_mult`"),
+        ("qwen4_exp", json!({"ple_layer_ids": [0]}), "`ple_layer_ids`"),
+        ("qwen4_exp", json!({"ngram_size": 1}), "`ngram_size`"),
+        ("qwen4_exp", json!({"ngram_vocab_size_base": 2_000_000_000}), "`ngram_vocab_size_base`"),
+        ("qwen4_exp", json!({"indexer_budget": 18}), "`indexer_budget`"),
+    ] {
+        Sample::of(case).set(keys).is_refused(words);
+    }
 }
 
 fn load(sample: &Sample) -> anyhow::Result<()> {

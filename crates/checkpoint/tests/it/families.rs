@@ -61,7 +61,7 @@ fn the_config_alone_tells_how_large_the_stored_weights_are() {
 
 #[test]
 fn parameters_are_those_in_the_file_with_a_tied_head_counted_once() {
-    for case in ["llama", "phi3", "gpt_oss", "qwen3_5_moe_text", "deepseek_v3", "glm4_moe"] {
+    for case in ["llama", "phi3", "gpt_oss", "qwen3_5_moe_text", "deepseek_v3", "glm4_moe", "nemotron_h", "glm_moe_dsa"] {
         let sample = Sample::of(case);
         let tensors = sample.tensors(WEIGHTS);
         let counted = tensors.iter().filter(|(name, _)| !name.contains("e_score"));
@@ -141,17 +141,23 @@ fn adding_yarn_to_a_config_lengthens_its_context() {
 #[ignore = "needs published configs in ../shared/configs, beside the repository"]
 fn published_configs_have_transformers_parameter_counts_and_a_plan() {
     let counts: [(&str, u64); _] = [
+        ("DeepSeek-V4-Flash", 284_332_230_231),
+        ("Devstral-Small-2-24B", 23_572_403_200),
         ("Llama-3.1-8B-Instruct", 8_030_261_248),
         ("Llama-3.2-1B", 1_235_814_400),
         ("Mistral-7B-v0.1", 7_241_732_096),
         ("Mixtral-8x7B-v0.1", 46_702_792_704),
+        ("Nemotron-3-Nano-30B-A3B", 31_577_937_344),
         ("Phi-3-mini-128k-instruct", 3_821_079_552),
         ("Qwen2.5-7B-Instruct", 7_615_616_512),
         ("Qwen3-30B-A3B", 30_532_122_624),
+        ("Qwen3-VL-8B-Instruct", 8_190_735_360),
         ("Qwen3.5-27B", 26_895_998_464),
+        ("Qwen3.8-Flash-Next", 176_943_899_520),
         ("gemma-2-9b", 9_241_705_984),
         ("gemma-3-1b-it", 999_885_952),
         ("gemma-3-4b-it", 3_880_263_168),
+        ("gemma-4-26B-A4B", 25_233_141_760),
         ("gpt-oss-20b", 20_914_757_184),
         ("mlx-community-Qwen3-8B-4bit", 8_190_735_360),
     ];

@@ -8,3 +8,4 @@ mod fp8;
 mod ordinary;
 mod quantize;
 mod sample;
+mod spellings;

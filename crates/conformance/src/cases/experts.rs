@@ -1,7 +1,7 @@
 //! Routing, the experts' projections and the sum of their results.
 
 use anyhow::Result;
-use celer_core::ops::{self, Activation, ExpertGroups, Matmul, Route, Scoring, Stack};
+use celer_core::ops::{self, ExpertGroups, Matmul, Route, Scoring, Stack};
 use celer_core::{DType, Format, Value};
 
 use super::Cases;
@@ -53,14 +53,6 @@ pub(super) fn add(cases: &mut Cases) {
             b.graph.op(ops::MATMUL, inputs, op)
         });
         case.optional(true);
-        if index % 4 == 1 {
-            let case = cases.add_matmul("gated_expert_matmul", format!("{detail}/squared-relu"), Compound, move |b| {
-                let (inputs, mut op) = parts(b, 1, rows)?;
-                op.epilogue.self_gate = Some(Activation::Relu);
-                b.graph.op(ops::MATMUL, inputs, op)
-            });
-            case.optional(true);
-        }
     }
 }
 

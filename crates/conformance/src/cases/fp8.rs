@@ -44,7 +44,7 @@ fn fused(cases: &mut Cases) {
     let detail = format!("{}/{ROWS}x{COLS}/silu+residual", label(FP8));
     let case = cases.add_matmul("fused_matmul", detail, Compound, |b| {
         let inputs = [lossless_input(b, 1, COLS, Form::Narrow)?, b.input(ROWS / 2, Form::Exact)?];
-        let epilogue = Epilogue { self_gate: None, gate: Some(Activation::Silu), residual: Some(0.4), next_norm: None };
+        let epilogue = Epilogue { gate: Some(Activation::Silu), residual: Some(0.4), ..Epilogue::default() };
         let matmul = b.matmul(ROWS, COLS, FP8, true);
         b.graph.op(ops::MATMUL, inputs, Matmul { epilogue, ..matmul })
     });
