@@ -11,8 +11,8 @@ use celer_backend_metal as _;
 use celer_backend_rocm as _;
 
 use celer_deepseek_v3 as _;
-use celer_deepseek_v32 as _;
 use celer_deepseek_v4 as _;
+use celer_deepseek_v32 as _;
 use celer_gemma as _;
 use celer_gemma4 as _;
 use celer_glm4_moe as _;

@@ -1,7 +1,9 @@
 //! Builds a case's graph, with random inputs and weights.
 
 use anyhow::Result;
-use celer_core::ops::{self, CausalConv, Embed, Matmul, NgramHead, Ngrams, PoolGroups, RmsNorm, Rope, RouteByToken};
+use celer_core::ops::{
+    self, CausalConv, Embed, Matmul, NgramHead, Ngrams, PoolGroups, RmsNorm, Rope, RouteByToken,
+};
 use celer_core::{DType, Format, Graph, Module, Param, Rows, Slab, Value, Weight};
 
 use crate::random::Random;
@@ -139,7 +141,14 @@ impl CaseBuilder {
     }
 
     /// A convolution with a state of its own.
-    pub(crate) fn conv(&mut self, width: usize, taps: usize, bias: bool, silu: bool, dilation: usize) -> CausalConv {
+    pub(crate) fn conv(
+        &mut self,
+        width: usize,
+        taps: usize,
+        bias: bool,
+        silu: bool,
+        dilation: usize,
+    ) -> CausalConv {
         let values = self.random.values(width * taps, 0.5);
         let state = self.graph.states.add_recurrent(width * (taps - 1) * dilation);
         let bias = bias.then(|| self.vector(width, 0.5));
@@ -153,7 +162,13 @@ impl CaseBuilder {
     }
 
     /// A pooling of inputs this wide, with a state of its own.
-    pub(crate) fn pooling(&mut self, width: usize, period: usize, overlaps: bool, biased: bool) -> PoolGroups {
+    pub(crate) fn pooling(
+        &mut self,
+        width: usize,
+        period: usize,
+        overlaps: bool,
+        biased: bool,
+    ) -> PoolGroups {
         let biases = self.random.values(period * width, 1.0);
         let gate_bias = biased.then(|| self.dense(DType::F32, width, &biases));
         let state = self.graph.states.add_recurrent(PoolGroups::STATE_PER_CHANNEL * width);
@@ -177,7 +192,8 @@ impl CaseBuilder {
     pub(crate) fn route_by_token(&mut self, logits: Value, top_k: usize, scale: f32) -> Result<[Value; 2]> {
         let experts = self.graph.shape(logits).width;
         let firsts: Vec<_> = (0..=TOKENS).map(|_| self.random.below(experts)).collect();
-        let ids = firsts.iter().flat_map(|first| (0..top_k).map(move |place| ((first + place) % experts) as f32));
+        let ids =
+            firsts.iter().flat_map(|first| (0..top_k).map(move |place| ((first + place) % experts) as f32));
         let table = self.dense(DType::F32, top_k, &ids.collect::<Vec<_>>());
         let inputs = [logits, self.graph.token_ids()];
         self.graph.op_n(ops::ROUTE_BY_TOKEN, inputs, RouteByToken { table, scale })

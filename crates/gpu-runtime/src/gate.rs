@@ -21,7 +21,9 @@ impl Gate {
             Some(Activation::Relu) => "RELU",
             Some(Activation::Identity) => "IDENTITY",
             Some(Activation::RootSigmoid) => "ROOT_SIGMOID",
-            Some(Activation::LimitedSilu { limit }) => return Self { name: "LIMITED_SILU", alpha: 0.0, limit },
+            Some(Activation::LimitedSilu { limit }) => {
+                return Self { name: "LIMITED_SILU", alpha: 0.0, limit };
+            }
             Some(Activation::ClampedSilu { alpha, limit }) => {
                 return Self { name: "CLAMPED_SILU", alpha, limit };
             }

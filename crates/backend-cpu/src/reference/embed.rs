@@ -36,9 +36,13 @@ fn ngram_ids(_: &mut Loader, call: &Call) -> Result<Kernel> {
                 if step.rows[row].position == 0 {
                     earlier.fill(boundary);
                 }
-                for (id, head) in bytemuck::cast_slice_mut::<_, u32>(outputs[0].row(row)).iter_mut().zip(&*heads) {
-                    let terms = [token].into_iter().chain(earlier.iter().copied()).zip(&multipliers[..head.length]);
-                    let hash = terms.fold(0, |hash, (token, factor)| hash ^ factor.wrapping_mul(token.into()));
+                for (id, head) in
+                    bytemuck::cast_slice_mut::<_, u32>(outputs[0].row(row)).iter_mut().zip(&*heads)
+                {
+                    let terms =
+                        [token].into_iter().chain(earlier.iter().copied()).zip(&multipliers[..head.length]);
+                    let hash =
+                        terms.fold(0, |hash, (token, factor)| hash ^ factor.wrapping_mul(token.into()));
                     *id = head.offset + (hash % u64::from(head.size)) as u32;
                 }
                 earlier.rotate_right(1);

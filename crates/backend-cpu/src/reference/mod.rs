@@ -6,9 +6,9 @@ mod embed;
 mod experts;
 mod layout;
 mod matmul;
+mod pool;
 pub(crate) mod recurrent;
 pub(crate) mod scan;
-mod pool;
 pub(crate) mod sparse;
 mod streams;
 

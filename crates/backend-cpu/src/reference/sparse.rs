@@ -79,7 +79,8 @@ fn sparse_attention<E: Element>(loader: &mut Loader, call: &Call) -> Result<Kern
     let op = *call.node.expect(ops::SPARSE_ATTENTION)?;
     let ops::Attention { cache, scale, cap, sinks } = op.attention;
     let (layout, sinks) = (cache.layout, loader.optional(sinks)?);
-    let (key_dim, value_dim, heads) = (layout.key_dim, layout.value_dim(), call.inputs[0].width / layout.key_dim);
+    let (key_dim, value_dim, heads) =
+        (layout.key_dim, layout.value_dim(), call.inputs[0].width / layout.key_dim);
     Ok(Box::new(move |step, inputs, outputs| {
         let (cache, rows, spans) = (step.state.cache::<E>(cache), step.rows, &step.batch.spans);
         step.pool.run(rows.len() * heads, &|task| {
@@ -88,7 +89,8 @@ fn sparse_attention<E: Element>(loader: &mut Loader, call: &Call) -> Result<Kern
             let chosen = inputs.get(1).map(|chosen| chosen.indices(row));
             let entries = visible_entries(&op, rows[row].position, head * layout.heads / heads, chosen);
 
-            let dot = |&(at, kv_head)| cache.key(span, at, kv_head).zip(query).map(|(k, q)| k * q).sum::<f32>();
+            let dot =
+                |&(at, kv_head)| cache.key(span, at, kv_head).zip(query).map(|(k, q)| k * q).sum::<f32>();
             let mut weights: Vec<_> = entries.iter().map(|entry| soft_cap(dot(entry) * scale, cap)).collect();
             weights.extend(sinks.as_ref().map(|sinks| sinks[head]));
             softmax(&mut weights);

@@ -15,7 +15,13 @@ use crate::workspace::Parts;
 use crate::{Kernel, Loader, provide};
 
 provide!(ops::INDEXER, NAME, for_cache!(|E| with_simd!(indexer::<_, E>)), PRIORITY, |_| Ok(()));
-provide!(ops::SPARSE_ATTENTION, NAME, for_cache!(|E| with_simd!(sparse_attention::<_, E>)), PRIORITY, |_| Ok(()));
+provide!(
+    ops::SPARSE_ATTENTION,
+    NAME,
+    for_cache!(|E| with_simd!(sparse_attention::<_, E>)),
+    PRIORITY,
+    |_| Ok(())
+);
 
 /// The groups that one task of the indexer scores.
 const TASK_GROUPS: usize = 4 * BLOCK_TOKENS;
@@ -62,7 +68,8 @@ fn sparse_attention<S: Simd, E: Element>(s: S, loader: &mut Loader, call: &Call)
     let op = *call.node.expect(ops::SPARSE_ATTENTION)?;
     let ops::Attention { cache, scale, cap, sinks } = op.attention;
     let (layout, sinks) = (cache.layout, loader.optional(sinks)?);
-    let (key_dim, value_dim, heads) = (layout.key_dim, layout.value_dim(), call.inputs[0].width / layout.key_dim);
+    let (key_dim, value_dim, heads) =
+        (layout.key_dim, layout.value_dim(), call.inputs[0].width / layout.key_dim);
     let gqa_group = if op.keys == GroupKeys::Tokens { heads / layout.heads } else { heads };
     let task_heads = (1..=TASK_HEADS).rfind(|&count| gqa_group.is_multiple_of(count)).unwrap_or(1);
     Ok(Box::new(move |step, inputs, outputs| {
@@ -74,7 +81,9 @@ fn sparse_attention<S: Simd, E: Element>(s: S, loader: &mut Loader, call: &Call)
             let chosen = inputs.get(1).map(|chosen| chosen.indices(row));
             let entries = visible_entries(&op, rows[row].position, first_head / gqa_group, chosen);
             // SAFETY: each task takes different heads or a different row.
-            let out = unsafe { outputs[0].part(row, first_head * value_dim..(first_head + task_heads) * value_dim) };
+            let out = unsafe {
+                outputs[0].part(row, first_head * value_dim..(first_head + task_heads) * value_dim)
+            };
             out.fill(0.0);
 
             let mut weights = vec![Vec::with_capacity(entries.len() + 1); task_heads];

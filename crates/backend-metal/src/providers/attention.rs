@@ -148,7 +148,11 @@ impl<'a> AttentionCall<'a> {
 }
 
 /// Lets a shader read the keys and values in a cache.
-pub(super) fn with_cache(builder: &mut Builder, shader: Shader, cache: celer_core::PagedId) -> Result<Shader> {
+pub(super) fn with_cache(
+    builder: &mut Builder,
+    shader: Shader,
+    cache: celer_core::PagedId,
+) -> Result<Shader> {
     let layout = builder.cache_layout(cache);
     let blocks = builder.cache_blocks(cache)?;
     let (loader, element) = match layout.storage {

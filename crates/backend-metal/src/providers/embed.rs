@@ -28,7 +28,8 @@ fn embed(builder: &mut Builder, call: &Call) -> Result<()> {
         .u32_arg("table_width", width)
         .indices("ids", call.inputs.first())
         .value("y", &y);
-    builder.dispatch(shader, move |step| [step.rows, width.div_ceil(OCTET_COLS * MIN_THREADS), y.width / width])
+    builder
+        .dispatch(shader, move |step| [step.rows, width.div_ceil(OCTET_COLS * MIN_THREADS), y.width / width])
 }
 
 /// Gives a kernel that has the step table what tokens.wgsl needs.
@@ -40,7 +41,8 @@ fn ngram_ids(builder: &mut Builder, call: &Call) -> Result<()> {
     let op = call.node.expect(ops::NGRAM_IDS)?;
     let array = |elements: Vec<String>| format!("array({})", elements.join(", "));
     let halves = |&factor: &u64| format!("vec2u({}u, {}u)", factor as u32, factor >> 32);
-    let head = |NgramHead { length, size, offset }: &NgramHead| format!("vec3u({length}u, {size}u, {offset}u)");
+    let head =
+        |NgramHead { length, size, offset }: &NgramHead| format!("vec3u({length}u, {size}u, {offset}u)");
     let shader = with_tokens(shader_with_state(builder, kernels::NGRAM_IDS, op.state)?)
         .define("MULTIPLIERS", array(op.multipliers.iter().map(halves).collect()))
         .define("HEADS", array(op.heads.iter().map(head).collect()))

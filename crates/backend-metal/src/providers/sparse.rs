@@ -14,7 +14,10 @@ provide!(ops::INDEXER, PORTABLE, indexer, 0, supports_indexer);
 provide!(ops::SPARSE_ATTENTION, PORTABLE, sparse_attention);
 
 fn supports_indexer(query: &Query) -> Support {
-    require(query.node.expect(ops::INDEXER)?.top_k <= 2048, "more than 2,048 candidates don't fit workgroup memory")
+    require(
+        query.node.expect(ops::INDEXER)?.top_k <= 2048,
+        "more than 2,048 candidates don't fit workgroup memory",
+    )
 }
 
 fn pool_groups(builder: &mut Builder, call: &Call) -> Result<()> {

@@ -8,7 +8,21 @@ use crate::{logits, options, prompt, tiny};
 
 /// Dense, quantized, windowed, with experts, with each kind of recurrent state, latent, with a short limit, with shared
 /// caches, and with each kind of sparse attention.
-const KINDS: [&str; 13] = ["llama", "mlx_qwen2_q4", "gemma3_text", "mlx_gpt_oss_mxfp4", "qwen3_5_text", "nemotron_h", "lfm2", "deepseek_v3", "phi3_long", "gemma4_text", "glm_moe_dsa", "deepseek_v4", "qwen4_exp"];
+const KINDS: [&str; 13] = [
+    "llama",
+    "mlx_qwen2_q4",
+    "gemma3_text",
+    "mlx_gpt_oss_mxfp4",
+    "qwen3_5_text",
+    "nemotron_h",
+    "lfm2",
+    "deepseek_v3",
+    "phi3_long",
+    "gemma4_text",
+    "glm_moe_dsa",
+    "deepseek_v4",
+    "qwen4_exp",
+];
 
 #[test]
 fn logits_keep_their_bytes_across_widths_threads_and_neighbours() {

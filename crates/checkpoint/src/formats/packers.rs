@@ -21,7 +21,8 @@ impl Fixture {
     fn open() -> Self {
         let folder = Path::new(ORACLE);
         Self {
-            tensors: Tensors::read(folder, &[folder.join("packers.safetensors")], &Module::default()).unwrap(),
+            tensors: Tensors::read(folder, &[folder.join("packers.safetensors")], &Module::default())
+                .unwrap(),
             sections: serde_json::from_slice(&fs::read(folder.join("packers.json")).unwrap()).unwrap(),
         }
     }

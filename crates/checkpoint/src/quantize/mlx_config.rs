@@ -5,6 +5,7 @@ use anyhow::Result;
 use celer_core::{Format, Module, ops};
 use serde_json::{Value, json};
 
+use super::older_keys::{fill, use_older_family_keys, use_older_rope_keys};
 use super::shard::Entry;
 use crate::checkpoint::Checkpoint;
 use crate::json::{self, Object};
@@ -21,8 +22,16 @@ const ALWAYS_WRAPPED: [&str; 6] = [
     "qwen3_vl_moe_text",
 ];
 /// Families for which mlx-lm always wants a head of its own.
-const NEVER_TIED: [&str; 8] =
-    ["deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "gpt_oss", "nemotron_h", "qwen3_vl_moe"];
+const NEVER_TIED: [&str; 8] = [
+    "deepseek_v3",
+    "deepseek_v32",
+    "glm4_moe",
+    "glm4_moe_lite",
+    "glm_moe_dsa",
+    "gpt_oss",
+    "nemotron_h",
+    "qwen3_vl_moe",
+];
 const HEAD: &str = "lm_head.weight";
 /// mlx-lm writes its settings under both of these keys.
 const QUANTIZATION_KEYS: [&str; 2] = ["quantization", "quantization_config"];
@@ -100,6 +109,7 @@ fn spell_out(text: &mut Object, source: &Checkpoint, module: &Module, tied: bool
     if let Some(rope) = text.get("rope_parameters").or(implied.get("rope_parameters")).cloned() {
         use_older_rope_keys(text, &rope);
     }
+    use_older_family_keys(text, source.model_type());
     implied.shift_remove("rope_parameters");
     implied.shift_remove("num_experts");
     let experts = module.nodes().find_map(|node| match node.attrs(ops::MATMUL)?.stack {
@@ -131,33 +141,4 @@ fn spell_out(text: &mut Object, source: &Checkpoint, module: &Module, tied: bool
     implied.retain(|key, _| !text.contains_key(key));
     text.extend(implied);
     Ok(())
-}
-
-/// Repeats `rope_parameters` as `rope_theta` and `rope_scaling`.
-fn use_older_rope_keys(text: &mut Object, rope: &Value) {
-    let global = rope.get("full_attention").unwrap_or(rope);
-    for (key, value) in [
-        ("rope_theta", &global["rope_theta"]),
-        ("partial_rotary_factor", &global["partial_rotary_factor"]),
-        ("rope_local_base_freq", &rope["sliding_attention"]["rope_theta"]),
-    ] {
-        if !value.is_null() {
-            text.insert(key.into(), value.clone());
-        }
-    }
-    let kind = global.get("rope_type").or(global.get("type")).filter(|kind| *kind != "default");
-    if let Some(kind) = kind
-        && let Some(scaling) = global.as_object()
-    {
-        let mut scaling = scaling.clone();
-        scaling.insert("type".into(), kind.clone());
-        fill(text, "rope_scaling", scaling.into());
-    }
-}
-
-/// Sets a key that is absent or null.
-fn fill(text: &mut Object, key: &str, value: Value) {
-    if text.get(key).is_none_or(Value::is_null) {
-        text.insert(key.into(), value);
-    }
 }

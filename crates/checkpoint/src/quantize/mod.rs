@@ -3,6 +3,7 @@
 mod encode;
 mod file_names;
 mod mlx_config;
+mod older_keys;
 mod partial;
 mod shard;
 mod write;

@@ -80,7 +80,8 @@ impl Checkpoint {
             let is_reordered = !stored.orders.is_empty();
             let mut weight = stored.in_order();
             // Loading widens what it has to compute, and one f32 tensor would slow all of an MLX model.
-            let widened = !matches!(declared.role, Role::Ids { .. }) && tensors.peek(&weight.name).is_some_and(|stored| stored.dtype != Dtype::F32);
+            let widened = !matches!(declared.role, Role::Ids { .. })
+                && tensors.peek(&weight.name).is_some_and(|stored| stored.dtype != Dtype::F32);
             // A format that MLX lacks can only be written dense, or be quantized again from there.
             let foreign = is_reordered
                 || matches!(weight.format, Format::Quantized(format) if Quantization::of(format).is_none());

@@ -250,7 +250,10 @@ fn any_tensor_of_a_packed_module_that_is_missing_or_misshapen() {
         let packed = sample.json("config.json").get("quantization_config").is_some();
         let names =
             clean.keys().filter(|name| packed && name.contains("layers.1.") && name.contains("down_proj"));
-        for name in names.filter(|name| !name.ends_with("shape") && !name.ends_with(".bias")) {
+        // The scales that were calibrated for a matrix's inputs are never read.
+        let is_weights =
+            |name: &&String| !["shape", ".bias", ".input_"].iter().any(|other| name.contains(other));
+        for name in names.filter(is_weights) {
             let mut tensors = clean.clone();
             let tensor = tensors.get_mut(name).unwrap();
             tensor.shape = vec![0, 3];

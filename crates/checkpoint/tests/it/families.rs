@@ -45,9 +45,25 @@ fn the_manual_lists_exactly_the_linked_model_types() {
 
 #[test]
 fn the_config_alone_tells_how_large_the_stored_weights_are() {
-    // These have an f32 router, or gains that are widened to add one.
-    let inexact = ["deepseek_v3", "glm4_moe", "qwen3_5_text", "qwen3_5_moe_text"];
-    for case in cases_in(ORACLE) {
+    // These have an f32 router or selection bias, or gains that are widened to be computed with.
+    let inexact = [
+        "deepseek_v3",
+        "glm4_moe",
+        "qwen3_5_text",
+        "qwen3_5_moe_text",
+        "deepseek_v32",
+        "gemma4",
+        "glm4_moe_lite",
+        "glm_moe_dsa",
+        "lfm2_moe",
+        "mlx_gemma4_q4",
+        "nemotron_h",
+        "nemotron_h_latent",
+        "qwen3_next",
+        "qwen4_exp",
+    ];
+    // DeepSeek V4 stores its streams' connections in f32, and at this size they are a fifth of it.
+    for case in cases_in(ORACLE).into_iter().filter(|case| !case.ends_with("deepseek_v4")) {
         let checkpoint = Checkpoint::open(&case).unwrap();
         let mut module = checkpoint.describe().unwrap();
         checkpoint.bind(&mut module, &BindOptions::default()).unwrap();
@@ -61,7 +77,16 @@ fn the_config_alone_tells_how_large_the_stored_weights_are() {
 
 #[test]
 fn parameters_are_those_in_the_file_with_a_tied_head_counted_once() {
-    for case in ["llama", "phi3", "gpt_oss", "qwen3_5_moe_text", "deepseek_v3", "glm4_moe", "nemotron_h", "glm_moe_dsa"] {
+    for case in [
+        "llama",
+        "phi3",
+        "gpt_oss",
+        "qwen3_5_moe_text",
+        "deepseek_v3",
+        "glm4_moe",
+        "nemotron_h",
+        "glm_moe_dsa",
+    ] {
         let sample = Sample::of(case);
         let tensors = sample.tensors(WEIGHTS);
         let counted = tensors.iter().filter(|(name, _)| !name.contains("e_score"));

@@ -38,8 +38,9 @@ fn a_written_copy_of_each_family_runs_as_quantizing_at_load_does() {
         let written = sample.logits_of(&sample.path("out")).unwrap();
         let error = errors(&written, &sample.expected())[24];
         assert!(error > 1e-4 && error < 0.08, "a median error of {error}");
-        // MLX's spelling rounds Qwen3.5's gains once more, and it has no FP8 blocks to keep.
-        if !["qwen3_5", "fp8"].iter().any(|name| case.to_string_lossy().contains(name)) {
+        // MLX's spelling rounds Qwen's offset gains once more. It can't keep FP8 blocks, a second scale or reordered groups.
+        let lossy = ["qwen3_5", "qwen3_next", "qwen4", "fp8", "compressed_fp4", "modelopt", "desc_act"];
+        if !lossy.iter().any(|name| case.to_string_lossy().contains(name)) {
             sample.options.quantize = Some(to);
             assert_close(&written, &sample.logits());
         }

@@ -7,7 +7,9 @@ use serde_json::json;
 use crate::sample::{Sample, Tensor, Tensors, assert_close};
 
 fn rename(sample: &Sample, new_name: impl Fn(&str) -> String) -> &Sample {
-    sample.edit_tensors(|all| *all = all.iter().map(|(name, tensor)| (new_name(name), tensor.clone())).collect())
+    sample.edit_tensors(|all| {
+        *all = all.iter().map(|(name, tensor)| (new_name(name), tensor.clone())).collect()
+    })
 }
 
 #[test]
@@ -19,16 +21,21 @@ fn a_text_model_under_any_prefix() {
 
 #[test]
 fn a_refusal_names_the_nearest_family() {
-    Sample::of("llama").set(json!({"model_type": "nemotron_hh"})).is_refused("nearest is `nemotron_h`");
+    Sample::of("llama")
+        .set(json!({"model_type": "nemotron_hh"}))
+        .is_refused("the nearest that is supported is `nemotron_h`");
 }
 
 #[test]
 fn modelopts_settings_in_a_file_of_their_own() {
     let sample = Sample::of("qwen3_moe_modelopt");
-    let size = || celer_checkpoint::Checkpoint::open(&sample.folder).unwrap().summary(None).unwrap().weight_bytes;
+    let size =
+        || celer_checkpoint::Checkpoint::open(&sample.folder).unwrap().summary(None).unwrap().weight_bytes;
     let (packed, mut settings) = (size(), sample.json("config.json")["quantization_config"].take());
     settings.as_object_mut().unwrap().remove("quant_method");
-    sample.unset("quantization_config").write("hf_quant_config.json", json!({"quantization": settings}).to_string());
+    sample
+        .unset("quantization_config")
+        .write("hf_quant_config.json", json!({"quantization": settings}).to_string());
     sample.gives_the_reference();
     assert_eq!(size(), packed);
 }
@@ -61,9 +68,14 @@ fn gemma_4s_unused_keys_of_layers_that_share_a_cache() {
 
 #[test]
 fn glm_5s_pattern_of_indexers_as_a_string_or_a_period() {
-    for keys in [json!({"index_topk_pattern": "FSF"}), json!({"index_topk_freq": 2, "index_skip_topk_offset": 1})] {
+    for keys in
+        [json!({"index_topk_pattern": "FSF"}), json!({"index_topk_freq": 2, "index_skip_topk_offset": 1})]
+    {
         let sample = Sample::of("glm_moe_dsa");
-        sample.set(json!({"indexer_types": null, "index_topk_pattern": null})).set(keys).gives_the_reference();
+        sample
+            .set(json!({"indexer_types": null, "index_topk_pattern": null}))
+            .set(keys)
+            .gives_the_reference();
     }
 }
 
@@ -80,7 +92,8 @@ fn qwen4_as_mlx_vlm_converts_it() {
             }
         }
     });
-    rename(&sample, |name| format!("language_model.{}", name.replace("shard_", "shards."))).gives_the_reference();
+    rename(&sample, |name| format!("language_model.{}", name.replace("shard_", "shards.")))
+        .gives_the_reference();
 }
 
 #[test]
@@ -115,7 +128,9 @@ fn deepseek_v4s_fp8_and_fp4_with_powers_of_two_as_scales() {
         let values: Vec<_> = codes(2048).map(|code| e4m3_to_f32(code) / 4.0).collect();
         all.insert(format!("{fp8}.weight"), Tensor::new(&[32, 64], &values));
         let halves = codes(512).flat_map(|byte| [byte & 15, byte >> 4]).enumerate();
-        let value = |(index, code): (usize, u8)| e2m1_to_f32(code) * (f32::from(fp4_scales[index / 32]) - 127.0).exp2();
+        let value = |(index, code): (usize, u8)| {
+            e2m1_to_f32(code) * (f32::from(fp4_scales[index / 32]) - 127.0).exp2()
+        };
         let values: Vec<_> = halves.map(value).collect();
         all.extend(experts().map(|module| (format!("{module}.weight"), Tensor::new(&[16, 64], &values))));
     });

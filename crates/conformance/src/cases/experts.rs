@@ -102,7 +102,8 @@ fn routes(cases: &mut Cases) {
             let logits = b.scaled_input(experts, 3.0, Form::Exact)?;
             let [ids, shares] = b.route_by_token(logits, top_k, 1.5)?;
             let (x, matmul) = (b.input(32, Form::Narrow)?, b.matmul(experts * 16, 32, BF16, false));
-            let results = b.graph.op(ops::MATMUL, [x, ids], Matmul { stack: Stack::PerExpert(experts), ..matmul })?;
+            let results =
+                b.graph.op(ops::MATMUL, [x, ids], Matmul { stack: Stack::PerExpert(experts), ..matmul })?;
             b.graph.op(ops::EXPERT_SUM, [results, shares], ())
         });
     }

@@ -139,7 +139,10 @@ pub(super) fn add(cases: &mut Cases) {
             Decoder { int8_cache: true, experts: few_experts, shared_expert: true, ..gemma4 },
         ),
         ("squared-relu", Decoder { squared_relu: true, ..medium }),
-        ("squared-relu-experts", Decoder { squared_relu: true, experts: few_experts, shared_expert: true, ..SMALL }),
+        (
+            "squared-relu-experts",
+            Decoder { squared_relu: true, experts: few_experts, shared_expert: true, ..SMALL },
+        ),
         (
             "scaled-queries",
             Decoder { heads: Heads { query: 8, kv: 2, dim: 128 }, scales_queries: true, ..medium },
@@ -233,7 +236,11 @@ impl Decoder {
     }
 
     /// An MLP's activations, from one or two of the projections that `project` makes.
-    fn activate(self, b: &mut CaseBuilder, project: impl Fn(&mut CaseBuilder) -> Result<Value>) -> Result<Value> {
+    fn activate(
+        self,
+        b: &mut CaseBuilder,
+        project: impl Fn(&mut CaseBuilder) -> Result<Value>,
+    ) -> Result<Value> {
         let gate = project(b)?;
         let (up, activation) = match (self.squared_relu, self.like_gemma) {
             (true, _) => (gate, Activation::Relu),

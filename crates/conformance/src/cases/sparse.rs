@@ -36,8 +36,13 @@ pub(super) fn add(cases: &mut Cases) {
         top_k: Some(11),
         index_heads: (4, 16),
     };
-    let grouped = Sparse { queries: 4, cache: cache(2, 32, Values::Own(32)), period: 4, top_k: Some(3), ..latent };
-    let pooled = Sparse { cache: cache(2, 32, Values::KeyPrefix(32)), keys: GroupKeys::Pooled { window: 7 }, ..grouped };
+    let grouped =
+        Sparse { queries: 4, cache: cache(2, 32, Values::Own(32)), period: 4, top_k: Some(3), ..latent };
+    let pooled = Sparse {
+        cache: cache(2, 32, Values::KeyPrefix(32)),
+        keys: GroupKeys::Pooled { window: 7 },
+        ..grouped
+    };
     let quick = [
         ("latent", latent),
         ("grouped", grouped),
@@ -48,7 +53,10 @@ pub(super) fn add(cases: &mut Cases) {
     let full = [
         ("latent-576", Sparse { cache: cache(1, 576, Values::KeyPrefix(512)), ..large }),
         ("grouped-256", Sparse { cache: cache(2, 256, Values::Own(256)), period: 2, ..large }),
-        ("pooled-512", Sparse { cache: cache(2, 512, Values::KeyPrefix(512)), period: 2, keys: pooled.keys, ..large }),
+        (
+            "pooled-512",
+            Sparse { cache: cache(2, 512, Values::KeyPrefix(512)), period: 2, keys: pooled.keys, ..large },
+        ),
     ];
     for (name, sparse) in cases.pick(&quick, &full) {
         cases.add(ops::SPARSE_ATTENTION, name, Compound, move |b| sparse.build(b));
@@ -73,7 +81,11 @@ impl Sparse {
         inputs.extend(self.top_k.map(|top_k| self.choose(b, top_k)).transpose()?);
         let sinks = (self.keys != GroupKeys::Tokens).then(|| b.vector(self.queries, 2.0));
         let attention = Attention { cache, scale: (key_dim as f32).sqrt().recip(), cap: None, sinks };
-        b.graph.op(ops::SPARSE_ATTENTION, inputs, SparseAttention { attention, period: self.period, keys: self.keys })
+        b.graph.op(
+            ops::SPARSE_ATTENTION,
+            inputs,
+            SparseAttention { attention, period: self.period, keys: self.keys },
+        )
     }
 
     /// The inputs are whole numbers, so no rounding can change a choice, and there are many ties.
@@ -93,7 +105,9 @@ impl Sparse {
 fn poolings(cases: &mut Cases) {
     // The width, the period, whether groups overlap, and whether there are gates.
     let quick = [(37, 4, false, false), (48, 4, true, true), (40, 7, false, true)];
-    for (width, period, overlaps, gated) in cases.pick(&quick, &[(1024, 4, true, true), (512, 128, false, true)]) {
+    for (width, period, overlaps, gated) in
+        cases.pick(&quick, &[(1024, 4, true, true), (512, 128, false, true)])
+    {
         let case = cases.add(ops::POOL_GROUPS, format!("{width}/by-{period}"), Rounded, move |b| {
             let mut inputs = vec![b.input(width, Form::Sliced)?];
             inputs.extend(gated.then(|| b.scaled_input(width, 3.0, Form::Narrow)).transpose()?);

@@ -7,10 +7,13 @@ use crate::builder::Form;
 use crate::compare::Tolerance::Exact;
 
 pub(super) fn add(cases: &mut Cases) {
-    for (streams, width, form) in cases.pick(&[(4, 37, Form::Exact), (2, 64, Form::Narrow)], &[(8, 4096, Form::Exact)]) {
+    for (streams, width, form) in
+        cases.pick(&[(4, 37, Form::Exact), (2, 64, Form::Narrow)], &[(8, 4096, Form::Exact)])
+    {
         for (name, parts, len) in [("block", 3, streams * (2 + streams)), ("head", 1, streams)] {
             cases.add(ops::STREAM_WEIGHTS, format!("{streams}/{name}"), Exact, move |b| {
-                let (logits, scales, bias) = (b.input(len, Form::Exact)?, b.vector(parts, 1.5), b.vector(len, 1.0));
+                let (logits, scales, bias) =
+                    (b.input(len, Form::Exact)?, b.vector(parts, 1.5), b.vector(len, 1.0));
                 let op = StreamWeights { streams, scales, bias, iterations: 3, eps: 0.01 };
                 b.graph.op(ops::STREAM_WEIGHTS, [logits], op)
             });

@@ -73,7 +73,8 @@ fn sections(model: &Module, result: Value) -> Vec<Section<'_>> {
         if let (1, Some(&output)) = (live.len(), live.iter().next()) {
             let input = sections.last().map(|before: &Section| before.output);
             let residual = input.filter(|&input| {
-                [ops::ADD.name, ops::LEARNED_SCALE.name, ops::MIX_STREAMS.name].contains(&node.op) && node.inputs[0] == input
+                [ops::ADD.name, ops::LEARNED_SCALE.name, ops::MIX_STREAMS.name].contains(&node.op)
+                    && node.inputs[0] == input
             });
             sections.push(Section { nodes: &model.main().nodes[start..=index], output, residual });
             start = index + 1;

@@ -6,7 +6,12 @@ use crate::ops::{self, Activation, GATE_RUN, Matmul, MatmulInputs, Prologue, Sta
 use crate::{FusionRule, Kind, Module, Rewrite, Site, Value};
 
 inventory::submit!(FusionRule { name: "gate_into_matmul", priority: 40, switch: None, propose: gate });
-inventory::submit!(FusionRule { name: "activation_into_matmul", priority: 35, switch: None, propose: activation });
+inventory::submit!(FusionRule {
+    name: "activation_into_matmul",
+    priority: 35,
+    switch: None,
+    propose: activation
+});
 inventory::submit!(FusionRule { name: "merge_matmuls", priority: 30, switch: None, propose: merge });
 inventory::submit!(FusionRule {
     name: "residual_into_matmul",

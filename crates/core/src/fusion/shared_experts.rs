@@ -23,6 +23,7 @@ fn propose(site: &mut Site) -> Result<Option<Rewrite>> {
         return Ok(None);
     }
     let first = site.module.node(ops::ADD, [outer.inputs[0], routed], factor)?;
-    let second = site.replacement(ops::ADD, &[first.outputs[0], shared], factor * shared_factor, &outer.outputs)?;
+    let second =
+        site.replacement(ops::ADD, &[first.outputs[0], shared], factor * shared_factor, &outer.outputs)?;
     Ok(Some(Rewrite(vec![(position, vec![first]), (site.position(), vec![second])])))
 }

@@ -12,7 +12,10 @@ pub const CAUSAL_CONV: Op<CausalConv> = Op {
         let [x] = inputs(shapes)?;
         expect_width("the input", x.width, conv.taps.rows)?;
         conv.bias.map_or(Ok(()), |bias| expect_width("the bias", bias.rows, x.width))?;
-        ensure!(conv.taps.cols >= 2 && conv.dilation > 0, "a convolution needs at least two taps, some way apart");
+        ensure!(
+            conv.taps.cols >= 2 && conv.dilation > 0,
+            "a convolution needs at least two taps, some way apart"
+        );
         expect_width("the state", conv.state.len, x.width * (conv.reach() - 1))?;
         Ok(vec![x.with(x.width, Kind::Activation)])
     },

@@ -18,7 +18,9 @@ pub const POOL_GROUPS: Op<PoolGroups> = Op {
     name: "pool_groups",
     shapes: |pool, shapes| {
         expect_alike(shapes)?;
-        let (&[values] | &[values, _]) = shapes else { bail!("it takes the values, and perhaps their gates") };
+        let (&[values] | &[values, _]) = shapes else {
+            bail!("it takes the values, and perhaps their gates")
+        };
         expect_width("the last input", shapes[shapes.len() - 1].width, values.width)?;
         ensure!(pool.period > 0, "a group must hold at least one token");
         if let Some(bias) = pool.gate_bias {
@@ -75,13 +77,21 @@ pub const SPARSE_ATTENTION: Op<SparseAttention> = Op {
     shapes: |op, shapes| {
         expect_alike(shapes)?;
         let (&[q] | &[q, _]) = shapes else { bail!("it takes the queries, and perhaps the chosen groups") };
-        ensure!(shapes[1..].iter().all(|chosen| chosen.kind == Kind::Index), "the groups must come from an indexer");
+        ensure!(
+            shapes[1..].iter().all(|chosen| chosen.kind == Kind::Index),
+            "the groups must come from an indexer"
+        );
         let layout = op.attention.cache.layout;
-        ensure!(layout.window.is_none() && op.period > 0, "it needs a cache with no window, and groups of tokens");
+        ensure!(
+            layout.window.is_none() && op.period > 0,
+            "it needs a cache with no window, and groups of tokens"
+        );
         let heads = count_of("the head size", layout.key_dim, q.width)?;
         match op.keys {
             GroupKeys::Tokens => _ = count_of("the number of key heads", layout.heads, heads)?,
-            GroupKeys::Pooled { window } => ensure!(layout.heads == 2 && window > 0, "it needs two heads and a window"),
+            GroupKeys::Pooled { window } => {
+                ensure!(layout.heads == 2 && window > 0, "it needs two heads and a window")
+            }
         }
         op.attention.sinks.map_or(Ok(()), |sinks| expect_width("the list of sinks", sinks.rows, heads))?;
         Ok(vec![q.with(heads * layout.value_dim(), Kind::Activation)])

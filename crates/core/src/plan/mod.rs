@@ -172,7 +172,13 @@ fn is_view(node: &Node) -> bool {
 }
 
 fn uses_kv_cache(graph: &NamedGraph) -> bool {
-    let cache_ops = [ops::INDEXER.name, ops::SPARSE_ATTENTION.name, ops::KV_APPEND.name, ops::ATTENTION.name, ops::FUSED_ROPE_QK_APPEND.name];
+    let cache_ops = [
+        ops::INDEXER.name,
+        ops::SPARSE_ATTENTION.name,
+        ops::KV_APPEND.name,
+        ops::ATTENTION.name,
+        ops::FUSED_ROPE_QK_APPEND.name,
+    ];
     graph.nodes.iter().any(|node| cache_ops.contains(&node.op))
 }
 
@@ -181,7 +187,8 @@ fn input_vocab(module: &Module, graph: &NamedGraph) -> Option<usize> {
     if !graph.inputs.iter().any(|port| module.shape(port.value).kind == Kind::TokenId) {
         return None;
     }
-    let reads_tokens = |node: &&Node| node.inputs.last().is_some_and(|&ids| module.shape(ids).kind == Kind::TokenId);
+    let reads_tokens =
+        |node: &&Node| node.inputs.last().is_some_and(|&ids| module.shape(ids).kind == Kind::TokenId);
     let table_rows = graph.nodes.iter().filter(reads_tokens).filter_map(|node| {
         let embedding = node.attrs(ops::EMBED).map(|embed| embed.table);
         Some(embedding.or(node.attrs(ops::ROUTE_BY_TOKEN).map(|route| route.table))?.rows)

@@ -1,7 +1,7 @@
 //! Ops with a thread for each element of the result.
 
 use anyhow::Result;
-use celer_core::{DType, Call, Rows, ops};
+use celer_core::{Call, DType, Rows, ops};
 use celer_gpu_runtime::Gate;
 
 use crate::provider::NAME;

@@ -7,7 +7,8 @@ use celer_core::ops::{self, RmsNorm};
 use crate::launch::block_threads;
 use crate::provider::NAME;
 use crate::{
-    Builder, KernelSource, Launcher, NormArg, RowsArg, SourceFile, Tensor, kernel_file, kernel_struct, provide,
+    Builder, KernelSource, Launcher, NormArg, RowsArg, SourceFile, Tensor, kernel_file, kernel_struct,
+    provide,
 };
 
 provide!(ops::RMS_NORM, NAME, rms_norm);
@@ -41,7 +42,12 @@ fn fused_add_rms_norm(builder: &mut Builder, call: &Call) -> Result<Launcher> {
 }
 
 /// A kernel that includes norm.cuh, and its number of threads.
-pub(super) fn run_kernel(builder: &Builder, file: SourceFile, entry: &'static str, len: usize) -> (KernelSource, usize) {
+pub(super) fn run_kernel(
+    builder: &Builder,
+    file: SourceFile,
+    entry: &'static str,
+    len: usize,
+) -> (KernelSource, usize) {
     /// A thread holds this many elements, unless the block is as large as it can be.
     const THREAD_ELEMENTS: usize = 4;
 
@@ -52,7 +58,13 @@ pub(super) fn run_kernel(builder: &Builder, file: SourceFile, entry: &'static st
 }
 
 /// With a `factor`, the second input is scaled and added to the first, and that sum is the first output.
-fn build(builder: &mut Builder, call: &Call, norm: RmsNorm, groups: usize, factor: Option<f32>) -> Result<Launcher> {
+fn build(
+    builder: &mut Builder,
+    call: &Call,
+    norm: RmsNorm,
+    groups: usize,
+    factor: Option<f32>,
+) -> Result<Launcher> {
     let ([first, second], [result, normed]) = (builder.tensors(&call.inputs), builder.tensors(&call.outputs));
     let [residual, x, sum, y] = match factor {
         Some(_) => [first, second, result, normed],

@@ -88,7 +88,8 @@ fn by_token(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let route = *call.node.expect(ops::ROUTE_BY_TOKEN)?;
     let [logits] = builder.tensors(&call.inputs);
     let [ids, shares] = builder.tensors(&call.outputs);
-    let kernel = KernelSource::new(kernel_file!("route_by_token.cu"), "route_by_token").define("X", logits.dtype);
+    let kernel =
+        KernelSource::new(kernel_file!("route_by_token.cu"), "route_by_token").define("X", logits.dtype);
     let table = builder.floats(&route.checked_table(&builder.plan.module, logits.width)?)?;
     Ok(Box::new(move |step, out| {
         let args = RouteByTokenArgs {

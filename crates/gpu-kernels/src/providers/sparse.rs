@@ -6,8 +6,8 @@ use celer_core::{Call, Query, Support, require};
 
 use crate::provider::NAME;
 use crate::{
-    Address, Builder, CacheArg, KernelSource, Launcher, RowsArg, ScoringArg, WARP_SIZE, kernel_file, kernel_struct,
-    provide, with_cache,
+    Address, Builder, CacheArg, KernelSource, Launcher, RowsArg, ScoringArg, WARP_SIZE, kernel_file,
+    kernel_struct, provide, with_cache,
 };
 
 provide!(ops::POOL_GROUPS, NAME, pool_groups);
@@ -54,12 +54,18 @@ kernel_struct! {
 }
 
 fn supports_indexer(query: &Query) -> Support {
-    require(query.node.expect(ops::INDEXER)?.top_k <= 4096, "more than 4,096 candidates don't fit shared memory")
+    require(
+        query.node.expect(ops::INDEXER)?.top_k <= 4096,
+        "more than 4,096 candidates don't fit shared memory",
+    )
 }
 
 fn supports_attention(query: &Query) -> Support {
     let layout = query.node.expect(ops::SPARSE_ATTENTION)?.attention.cache.layout;
-    require(layout.key_dim.max(layout.value_dim()) <= 1024, "a head of more than 1,024 values doesn't fit a warp")
+    require(
+        layout.key_dim.max(layout.value_dim()) <= 1024,
+        "a head of more than 1,024 values doesn't fit a warp",
+    )
 }
 
 fn pool_groups(builder: &mut Builder, call: &Call) -> Result<Launcher> {
@@ -105,7 +111,9 @@ fn indexer(builder: &mut Builder, call: &Call) -> Result<Launcher> {
         chosen: chosen.arg(),
     };
     Ok(Box::new(move |step, out| {
-        out.push(kernel.launch([step.shape.rows, 1, 1], THREADS).args(IndexerArgs { rows: step.rows, ..args }));
+        out.push(
+            kernel.launch([step.shape.rows, 1, 1], THREADS).args(IndexerArgs { rows: step.rows, ..args }),
+        );
     }))
 }
 

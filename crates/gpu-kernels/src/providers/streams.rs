@@ -66,7 +66,8 @@ fn mix_streams(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let [streams, result, weights] = builder.tensors(&call.inputs);
     let [y] = builder.tensors(&call.outputs);
     let kernel = kernel("mix_streams", streams.width / result.width, streams, result);
-    let args = MixStreamsArgs { streams: streams.arg(), result: result.arg(), weights: weights.arg(), y: y.arg() };
+    let args =
+        MixStreamsArgs { streams: streams.arg(), result: result.arg(), weights: weights.arg(), y: y.arg() };
     Ok(Box::new(move |step, out| {
         let grid = [step.count(y.rows), result.width.div_ceil(THREADS), 1];
         out.push(kernel.launch(grid, THREADS).inlinable().args(args));

@@ -11,7 +11,9 @@ use std::cell::Cell;
 
 use celer_core::ops::{self, LayerNorm, Matmul};
 use celer_core::{Architecture, Config, Graph, Kind, Role, Value, Weights, inventory};
-use celer_layers::{Block, Decoder, Experts, Indexer, LatentAttention, Mlp, Result, linear, per_layer, sparse_layers};
+use celer_layers::{
+    Block, Decoder, Experts, Indexer, LatentAttention, Mlp, Result, linear, per_layer, sparse_layers,
+};
 
 inventory::submit! {
     Architecture::new(&["deepseek_v32"], deepseek).with_defaults(
@@ -44,7 +46,13 @@ fn glm(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
     build(g, config, w, IndexedAttention::new(config)?, &indexed_layers(config)?)
 }
 
-fn build(g: &mut Graph, config: &Config, w: Weights, attention: IndexedAttention, indexed: &[bool]) -> Result<Value> {
+fn build(
+    g: &mut Graph,
+    config: &Config,
+    w: Weights,
+    attention: IndexedAttention,
+    indexed: &[bool],
+) -> Result<Value> {
     let decoder = Decoder::new(config, w)?;
     let (mlp, experts) = (Mlp::new(config)?, Experts::balanced(config)?);
     let sparse = sparse_layers(config, config.get("first_k_dense_replace")?)?;

@@ -60,7 +60,8 @@ impl CompressedAttention {
     fn pool(&self, g: &mut Graph, x: Value, w: &Weights, period: usize, dim: usize) -> Result<Value> {
         let overlaps = self.indexer.is_some();
         let width = if overlaps { 2 * dim } else { dim };
-        let inputs = [linear(g, x, w.at("kv_proj"), width, false)?, linear(g, x, w.at("gate_proj"), width, false)?];
+        let inputs =
+            [linear(g, x, w.at("kv_proj"), width, false)?, linear(g, x, w.at("gate_proj"), width, false)?];
         let bias = Declared::matrix(period, width, w.at("position_bias").tensor(&[period, width]));
         let gate_bias = Some(g.declare(bias.with_role(Role::Small)));
         let state = g.states.add_recurrent(PoolGroups::STATE_PER_CHANNEL * width);
@@ -68,7 +69,13 @@ impl CompressedAttention {
         self.norm.apply(g, pooled, w.at("kv_norm"))
     }
 
-    fn choose(&self, g: &mut Graph, indexer: &Indexer, [x, query_input]: [Value; 2], w: &Weights) -> Result<Value> {
+    fn choose(
+        &self,
+        g: &mut Graph,
+        indexer: &Indexer,
+        [x, query_input]: [Value; 2],
+        w: &Weights,
+    ) -> Result<Value> {
         let q = linear(g, query_input, w.at("q_b_proj"), indexer.heads * indexer.head_dim(), false)?;
         let k = self.pool(g, x, w, indexer.period, indexer.head_dim())?;
         let weight = w.at("scorer.weights_proj").matrix(indexer.heads, g.shape(x).width);
@@ -78,7 +85,13 @@ impl CompressedAttention {
     }
 
     /// Appends `entries` to a new cache, in which each head is its own value.
-    fn remember(&self, g: &mut Graph, entries: Value, window: Option<usize>, w: &Weights) -> Result<ops::Attention> {
+    fn remember(
+        &self,
+        g: &mut Graph,
+        entries: Value,
+        window: Option<usize>,
+        w: &Weights,
+    ) -> Result<ops::Attention> {
         let key_dim = self.rotary.rope.head_dim;
         let heads = g.shape(entries).width / key_dim;
         let cache = g.states.add_paged(Paged { heads, key_dim, values: Values::KeyPrefix(key_dim), window });
@@ -127,7 +140,8 @@ impl Block for CompressedAttention {
 
         let Self { out_groups, out_rank, .. } = *self;
         let weight = g.declare(w.at("o_a_proj").matrix(out_groups * out_rank, g.shape(h).width / out_groups));
-        let h = g.op(ops::MATMUL, [h], Matmul { stack: Stack::PerHead(out_groups), ..Matmul::new(weight) })?;
+        let h =
+            g.op(ops::MATMUL, [h], Matmul { stack: Stack::PerHead(out_groups), ..Matmul::new(weight) })?;
         linear(g, h, w.at("o_b_proj"), g.shape(x).width, false)
     }
 }

@@ -18,7 +18,10 @@ pub(crate) fn routed(config: &Config) -> Result<Experts> {
         route: Route { scoring: Scoring::SqrtSoftplus, scale, ..usual.route },
         selection_bias: Some("gate.e_score_correction_bias"),
         router_role: Role::Small,
-        shared: Some(SharedExperts { mlp: Mlp::sized("shared_experts", usual.width, activation), gate: None }),
+        shared: Some(SharedExperts {
+            mlp: Mlp::sized("shared_experts", usual.width, activation),
+            gate: None,
+        }),
         ..usual
     })
 }

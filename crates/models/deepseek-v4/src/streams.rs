@@ -49,7 +49,14 @@ impl Streams {
         g.op(ops::EXPERT_SUM, [x, reading], ())
     }
 
-    fn weights(&self, g: &mut Graph, x: Value, tensors: [Weights; 3], width: usize, parts: usize) -> Result<Value> {
+    fn weights(
+        &self,
+        g: &mut Graph,
+        x: Value,
+        tensors: [Weights; 3],
+        width: usize,
+        parts: usize,
+    ) -> Result<Value> {
         let ([projection, bias, scales], cols) = (tensors, g.shape(x).width);
         let h = self.norm.weightless(g, x, cols)?;
         let weight = Declared::matrix(width, cols, projection.tensor(&[width, cols]));

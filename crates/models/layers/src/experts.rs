@@ -147,8 +147,9 @@ impl Experts {
 
     /// Each token's experts, and the routing weight of each. `module` is the mixture's.
     pub fn choose(&self, g: &mut Graph, x: Value, module: &Weights) -> Result<[Value; 2]> {
-        let selection_bias =
-            self.selection_bias.map(|name| g.declare(module.at(name).vector(self.count).with_role(Role::Buffer)));
+        let selection_bias = self
+            .selection_bias
+            .map(|name| g.declare(module.at(name).vector(self.count).with_role(Role::Buffer)));
         let logits = self.router_logits(g, x, module)?;
         g.op_n(ops::ROUTE, [logits], Route { bias: selection_bias, ..self.route })
     }

@@ -89,7 +89,13 @@ impl LatentAttention {
     }
 
     /// Attends to the tokens that an indexer has `chosen`, or else to all.
-    pub fn attend(&self, g: &mut Graph, [x, query_input]: [Value; 2], chosen: Option<Value>, w: &Weights) -> Result<Value> {
+    pub fn attend(
+        &self,
+        g: &mut Graph,
+        [x, query_input]: [Value; 2],
+        chosen: Option<Value>,
+        w: &Weights,
+    ) -> Result<Value> {
         let Self { heads, latent, plain_dim, value_dim, .. } = *self;
         let (q, k) = (self.queries(g, query_input, w)?, self.keys(g, x, w)?);
 

@@ -61,7 +61,12 @@ impl Rotary {
     }
 
     /// The RoPE that `section` describes, wherever in the config it stands. Without one, it is unscaled.
-    pub fn of_section(config: &Config, section: Option<Config>, head_dim: usize, theta_key: &str) -> Result<Self> {
+    pub fn of_section(
+        config: &Config,
+        section: Option<Config>,
+        head_dim: usize,
+        theta_key: &str,
+    ) -> Result<Self> {
         Self::read(config, section.as_slice(), theta_key, head_dim)
     }
 
@@ -101,7 +106,7 @@ impl Rotary {
             long_frequencies: None,
             interleaved: false,
             magnitude: 1.0,
-lag: 0,
+            lag: 0,
         };
         let mut rotary = Self { rope, score_scale: 1.0, short_limit: None };
         if let Some(section) = sections.first() {

@@ -13,13 +13,15 @@ pub(crate) struct IndexedAttention {
 impl IndexedAttention {
     pub(crate) fn new(config: &Config, norm: &Norm) -> Result<Self> {
         config.only("indexer_kv_heads", 1)?;
-        let attention = Attention { qkv: Qkv::GatedQuery, qk_norm: Some(norm.clone()), ..Attention::new(config)? };
+        let attention =
+            Attention { qkv: Qkv::GatedQuery, qk_norm: Some(norm.clone()), ..Attention::new(config)? };
         let (period, budget) = (config.count("indexer_compress_ratio")?, config.width("indexer_budget")?);
         if !budget.is_multiple_of(period) {
             return Err(config.invalid("indexer_budget", "a multiple of `indexer_compress_ratio`"));
         }
         let rotary = Rotary::new(config, attention.head_dim)?.for_heads_of(config.count("indexer_head_dim")?);
-        let indexer = Indexer { heads: config.count("indexer_n_heads")?, period, top_k: budget / period, rotary };
+        let indexer =
+            Indexer { heads: config.count("indexer_n_heads")?, period, top_k: budget / period, rotary };
         Ok(Self { attention, indexer, norm: norm.clone() })
     }
 
@@ -30,7 +32,11 @@ impl IndexedAttention {
         let q = self.norm.per_head(g, q, w.at("q_layernorm"), dim)?;
         let k = g.op(ops::SLICE, [both], heads * dim..(heads + 1) * dim)?;
         let state = g.states.add_recurrent(PoolGroups::STATE_PER_CHANNEL * dim);
-        let k = g.op(ops::POOL_GROUPS, [k], PoolGroups { period: *period, overlaps: false, gate_bias: None, state })?;
+        let k = g.op(
+            ops::POOL_GROUPS,
+            [k],
+            PoolGroups { period: *period, overlaps: false, gate_bias: None, state },
+        )?;
         let k = self.norm.apply(g, k, w.at("k_layernorm"))?;
         self.indexer.choose(g, [q, k], None)
     }

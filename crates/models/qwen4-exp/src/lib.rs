@@ -10,7 +10,9 @@ mod streams;
 
 use celer_core::ops::{self, Activation};
 use celer_core::{Architecture, Config, Graph, Value, Weights, inventory};
-use celer_layers::{Block, Decoder, DeltaNet, DeltaProjections, Experts, Mlp, Result, SharedExperts, layer_types, repeat};
+use celer_layers::{
+    Block, Decoder, DeltaNet, DeltaProjections, Experts, Mlp, Result, SharedExperts, layer_types, repeat,
+};
 
 use self::attention::IndexedAttention;
 use self::ngram_layer::NgramLayer;
@@ -66,7 +68,8 @@ fn delta_net(config: &Config) -> Result<DeltaNet> {
 fn experts(config: &Config) -> Result<Experts> {
     let mut experts = Experts::new(config, "moe_intermediate_size")?;
     experts.route.normalize = config.flag("norm_topk_prob")?;
-    let mlp = Mlp::sized("shared_expert", config.width("shared_expert_intermediate_size")?, experts.activation);
+    let mlp =
+        Mlp::sized("shared_expert", config.width("shared_expert_intermediate_size")?, experts.activation);
     experts.shared = Some(SharedExperts { mlp, gate: Some("shared_expert_gate") });
     Ok(experts)
 }

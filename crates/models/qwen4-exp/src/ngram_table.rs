@@ -38,11 +38,15 @@ impl NgramTable {
         let (longest, per_length) = (config.count("ngram_size")?, config.count("heads_per_ngram")?);
         let count = (longest - 1) * per_length;
         if !(1..=MAX_HEADS).contains(&count) {
-            return Err(config.invalid("ngram_size", format_args!("at least 2, with {MAX_HEADS} heads at most")));
+            return Err(
+                config.invalid("ngram_size", format_args!("at least 2, with {MAX_HEADS} heads at most"))
+            );
         }
         let width = config.maybe("ple_embed_dim", Config::width)?.unwrap_or(config.width("hidden_size")?);
         if !width.is_multiple_of(count) {
-            return Err(config.invalid("ple_embed_dim", format_args!("a multiple of the {count} n-gram heads")));
+            return Err(
+                config.invalid("ple_embed_dim", format_args!("a multiple of the {count} n-gram heads"))
+            );
         }
 
         let smallest = config.get::<u32>("ngram_vocab_size_base")?.max(last_size + 1);
@@ -50,7 +54,8 @@ impl NgramTable {
         let (mut heads, mut offset) = (Vec::new(), 0);
         for index in 0..count {
             let size = sizes.next().filter(|size| offset + size <= i32::MAX as u32);
-            let size = size.ok_or_else(|| config.invalid("ngram_vocab_size_base", "small enough for 2³¹ rows"))?;
+            let size =
+                size.ok_or_else(|| config.invalid("ngram_vocab_size_base", "small enough for 2³¹ rows"))?;
             heads.push(NgramHead { length: 2 + index / per_length, size, offset });
             offset += size;
         }
@@ -58,7 +63,8 @@ impl NgramTable {
         let seed = config.get::<u64>("seed")?.wrapping_add(SEED_STEP * number);
         // A multiplier is odd, and its product with any token id fits an i64.
         let bound = i64::MAX as u64 / config.width("vocab_size")? as u64 / 2;
-        let multipliers = (0..longest as u64).map(|place| 2 * (splitmix64(seed, place + 2) % bound) + 1).collect();
+        let multipliers =
+            (0..longest as u64).map(|place| 2 * (splitmix64(seed, place + 2) % bound) + 1).collect();
         Ok(Self {
             multipliers,
             heads: heads.into(),

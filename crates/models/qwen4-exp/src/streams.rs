@@ -17,7 +17,14 @@ impl Streams {
     }
 
     /// The streams after `block`, whose gates are in the module `connection`.
-    pub(crate) fn add_block(&self, g: &mut Graph, x: Value, layer: &Weights, connection: &str, block: &dyn Block) -> Result<Value> {
+    pub(crate) fn add_block(
+        &self,
+        g: &mut Graph,
+        x: Value,
+        layer: &Weights,
+        connection: &str,
+        block: &dyn Block,
+    ) -> Result<Value> {
         let w = layer.at(connection);
         let normed = self.norm.per_group(g, x, w.at("hc_norm"), self.count)?;
         let h = self.gated_mean(g, normed, &w)?;

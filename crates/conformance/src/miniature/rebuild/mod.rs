@@ -114,7 +114,8 @@ impl<'a> Rebuilder<'a> {
             let attention = self.attention(attention)?;
             self.b.graph.op(ops::ATTENTION, inputs, attention)
         } else if let Some(&conv) = node.attrs(ops::CAUSAL_CONV) {
-            let conv = self.b.conv(conv.taps.rows, conv.taps.cols, conv.bias.is_some(), conv.silu, conv.dilation);
+            let conv =
+                self.b.conv(conv.taps.rows, conv.taps.cols, conv.bias.is_some(), conv.silu, conv.dilation);
             self.b.graph.op(ops::CAUSAL_CONV, inputs, conv)
         } else if let Some(&scan) = node.attrs(ops::SELECTIVE_SCAN) {
             self.selective_scan(scan, inputs)

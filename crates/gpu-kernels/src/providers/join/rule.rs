@@ -85,7 +85,8 @@ impl Join {
         if let Some((at, node)) = site.sole_producer(self.branch)
             && node.op == ops::EXPERT_SUM.name
         {
-            (self.stages.sums_experts, self.branch, self.shares) = (true, node.inputs[0], Some(node.inputs[1]));
+            (self.stages.sums_experts, self.branch, self.shares) =
+                (true, node.inputs[0], Some(node.inputs[1]));
             self.absorbed.push(at);
         }
     }
