@@ -17,7 +17,8 @@ TOLERANCE = 1e-4
 # mlx-lm rounds Gemma's embedding scale to bf16.
 GEMMA_TOLERANCE = 2e-3
 # mlx-lm's Qwen2 has no `head_dim`, and its longrope no short factors. `qwen2_yarn` and `phi3_long` stand in.
-# Its GLMs have dense layers only at the start, and an indexer in every layer. It lacks the other three model types.
+# Its GLMs have dense layers only at the start, and an indexer in every layer.
+# It lacks the other three model types.
 LEFT_OUT = {"qwen2", "phi3", "glm4_moe_lite", "glm_moe_dsa", "deepseek_v4", "idefics3", "qwen4_exp"}
 
 

@@ -66,7 +66,8 @@ def gptq(name: str, w: Tensor, bits: int, group: int, symmetric: bool) -> tuple[
 def gptq_desc_act(name: str, w: Tensor) -> tuple[dict[str, Tensor], Tensor]:
     """Groups that are scattered over each row, in the same way for the projections that share an input."""
     shared_input = re.sub(r"([qkv]|gate|up)_proj", "", name)
-    order = torch.randperm(w.shape[1], generator=torch.Generator().manual_seed(zlib.crc32(shared_input.encode())))
+    generator = torch.Generator().manual_seed(zlib.crc32(shared_input.encode()))
+    order = torch.randperm(w.shape[1], generator=generator)
     place = order.argsort()
     codes, scales, zeros, values = integers(w[:, order], 4, 32, symmetric=False)
     stored = dict(qweight=words(codes[:, place], 4).T, qzeros=words(zeros.T - 1, 4), scales=scales.T,
@@ -169,9 +170,11 @@ PACKINGS = {
         quant_method="gptq", bits=4, group_size=32, sym=False, desc_act=True)),
     "compressed_fp4": Packing(compressed_fp4, dict(
         quant_method="compressed-tensors", format="mixed-precision", quantization_status="compressed",
-        ignore=["lm_head"], config_groups=dict(group_0=fp4_group("re:.*mlp.*_proj", "nvfp4", "tensor_group", 16),
+        ignore=["lm_head"], config_groups=dict(group_0=fp4_group("re:.*mlp.*_proj", "nvfp4", "tensor_group",
+        16),
                                                group_1=fp4_group("re:.*self_attn.*", "mxfp4", "group", 32)))),
-    "modelopt": Packing(modelopt, dict(quant_method="modelopt", quant_algo="MIXED_PRECISION", quantized_layers={
+    "modelopt": Packing(modelopt,
+        dict(quant_method="modelopt", quant_algo="MIXED_PRECISION", quantized_layers={
         f"model.layers.{layer}.{module}": dict(quant_algo=algorithm) for layer in range(2)
         for module, algorithm in [("self_attn", "FP8"), ("mlp", "NVFP4")]})),
     "fp8": Packing(fp8, dict(quant_method="fp8", fmt="e4m3", activation_scheme="dynamic",

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Write random checkpoints with a few layers of each family's published widths, and transformers' logits for them.
+"""Write random checkpoints with a few layers of each family's published widths, and their true logits.
 
 They take gigabytes, so none is stored. Check them with `celer doctor --oracle OUT_DIR`.
 """
@@ -41,8 +41,8 @@ MODELS: dict[str, tuple[str, Json]] = {
         moe_shared_expert_intermediate_size=3712, routed_scaling_factor=2.5)),
     "granite_4_h_tiny": ("granitemoehybrid", dict(
         hidden_size=1536, layer_types=[LINEAR, FULL], num_attention_heads=12, num_key_value_heads=4,
-        mamba_n_heads=48, mamba_d_state=128, num_local_experts=64, num_experts_per_tok=6, intermediate_size=512,
-        attention_multiplier=0.0078125, residual_multiplier=0.22)),
+        mamba_n_heads=48, mamba_d_state=128, num_local_experts=64, num_experts_per_tok=6,
+        intermediate_size=512, attention_multiplier=0.0078125, residual_multiplier=0.22)),
     "lfm2": ("lfm2", dict(full_attn_idxs=[1])),
     "lfm2_moe": ("lfm2_moe", dict(layer_types=["conv", FULL], num_dense_layers=1)),
     "qwen3_next": ("qwen3_next", dict(layer_types=[LINEAR, FULL])),
@@ -53,15 +53,17 @@ MODELS: dict[str, tuple[str, Json]] = {
     "olmo3": ("olmo3", dict(layer_types=[SLIDING, FULL])),
     # These four have fewer experts and n-grams than the published models, so that they fit a GPU in f32.
     "deepseek_v32": ("deepseek_v32", dict(first_k_dense_replace=1, n_routed_experts=32)),
-    "glm_moe_dsa": ("glm_moe_dsa", dict(first_k_dense_replace=1, n_routed_experts=32, index_topk_pattern="FS")),
+    "glm_moe_dsa": ("glm_moe_dsa",
+                    dict(first_k_dense_replace=1, n_routed_experts=32, index_topk_pattern="FS")),
     "deepseek_v4": ("deepseek_v4", dict(
         num_hidden_layers=3, compress_ratios=[0, 4, 128], compress_rate_hca=16, num_hash_layers=1,
         n_routed_experts=32)),
     "qwen4_exp": ("qwen4_exp_text", dict(
         hidden_size=2560, layer_types=[LINEAR, FULL], num_attention_heads=24, linear_num_value_heads=48,
-        num_experts=64, moe_intermediate_size=640, shared_expert_intermediate_size=640, partial_rotary_factor=0.25,
-        ple_layer_ids=[1], ngram_vocab_size_base=2000, split_ngram_parts=128, indexer_n_heads=4, indexer_kv_heads=1,
-        indexer_head_dim=128, indexer_budget=2048, indexer_compress_ratio=4, output_gate_type="sigmoid")),
+        num_experts=64, moe_intermediate_size=640, shared_expert_intermediate_size=640,
+        partial_rotary_factor=0.25, ple_layer_ids=[1], ngram_vocab_size_base=2000, split_ngram_parts=128,
+        indexer_n_heads=4, indexer_kv_heads=1, indexer_head_dim=128, indexer_budget=2048,
+        indexer_compress_ratio=4, output_gate_type="sigmoid")),
 }
 
 # These text models come only inside a wrapper, which is given the smallest of towers.
@@ -96,8 +98,8 @@ def random_model(case: Case, device: str) -> Any:
         elif w.ndim == 1:
             w.add_(0.1 * noise)
         else:
-            w.copy_(noise * (1.0 if re.search(r"embed(dings|_tokens)\.", name) and "gemma" not in case.model_type
-                             else w.shape[-1] ** -0.5))
+            is_plain_table = re.search(r"embed(dings|_tokens)\.", name) and "gemma" not in case.model_type
+            w.copy_(noise if is_plain_table else noise * w.shape[-1] ** -0.5)
         w.mul_(np.prod([gain for pattern, gain in case.gains.items() if re.search(pattern, name)]))
     return model.eval()
 

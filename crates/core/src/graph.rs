@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use anyhow::{Context, Result, ensure};
 
 use crate::{
-    Attributes, Declared, Kind, Module, NamedGraph, Node, Op, Param, Port, Rows, Shape, States, Value,
-    Weight, Weights,
+    Attributes, DType, Declared, Kind, Module, NamedGraph, Node, Op, Param, Port, Rows, Shape, Slab, States,
+    Value, Weight, Weights,
 };
 
 /// A graph that is being described: declare its inputs, append its ops in order, and declare its outputs.
@@ -132,6 +132,12 @@ impl Graph {
     /// States that a checkpoint may have tensors under `module`, although the model's own code does not use them.
     pub fn ignore(&mut self, module: Weights) {
         self.module.ignored.push(module);
+    }
+
+    /// A weight that no checkpoint stores, with `value` as every element.
+    pub fn constant(&mut self, rows: usize, cols: usize, value: f32) -> Param {
+        let slab = Slab::dense(DType::F32, cols, &vec![value; rows * cols]);
+        self.add_weight(Weight::from_slab("a constant", slab))
     }
 
     /// For a family that was published under names of its own: replaces each run of parts, such as `attn.wq_a`, with

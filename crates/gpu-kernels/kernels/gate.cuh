@@ -6,7 +6,18 @@
 #define GATE_CUH
 #include "common.cuh"
 
-enum Activation { UNGATED, SILU, GELU, GELU_TANH, SIGMOID, RELU, IDENTITY, ROOT_SIGMOID, LIMITED_SILU, CLAMPED_SILU };
+enum Activation {
+    UNGATED,
+    SILU,
+    GELU,
+    GELU_TANH,
+    SIGMOID,
+    RELU,
+    IDENTITY,
+    ROOT_SIGMOID,
+    LIMITED_SILU,
+    CLAMPED_SILU
+};
 
 // Only CLAMPED_SILU, which is gpt-oss's activation, uses `alpha`. It and LIMITED_SILU use `limit`.
 template <Activation KIND>

@@ -30,7 +30,8 @@ DEVICE Candidate score_group(const IndexerArgs& args, const Row& row, int group)
         for (int i = 0; i < KEY_DIM; i++) {
             dot = fmaf(widen(query[i]), args.cache.key_element<SHARED_DIM>(block, 0, position, i), dot);
         }
-        score = fmaf(fmaxf(dot, 0.0f), args.weights.data ? widen(args.weights[blockIdx.x][head]) : 1.0f, score);
+        score =
+            fmaf(fmaxf(dot, 0.0f), args.weights.data ? widen(args.weights[blockIdx.x][head]) : 1.0f, score);
     }
     return {max(sort_key(score), 1u), u32(group)};
 }
@@ -74,7 +75,8 @@ DEVICE void keep_best(Candidate* list, int count) {
     int place = better_before + min(tied_before, tie_places);
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
-        if (own[i].key > threshold || (own[i].key == threshold && tied_before++ < tie_places)) list[place++] = own[i];
+        if (own[i].key > threshold || (own[i].key == threshold && tied_before++ < tie_places))
+            list[place++] = own[i];
     }
     __syncthreads();
 }

@@ -1,8 +1,8 @@
 // What every matmul kernel shares: which matrix each input is multiplied by, and the epilogue.
 //
 // Defines: those of tile.cuh; STACK; SLOTS, the slots in a row; Y and R, the types of the result and the
-// residual; the epilogue's stages RESCALE, BIAS, SELF_GATE, GATE, RESIDUAL and NEXT_GAIN; ALIGNED, when a matrix is
-// whole tiles high and the residual is aligned.
+// residual; the epilogue's stages RESCALE, BIAS, SELF_GATE, GATE, RESIDUAL and NEXT_GAIN; ALIGNED, when a
+// matrix is whole tiles high and the residual is aligned.
 #ifndef MATMUL_CUH
 #define MATMUL_CUH
 #include "gate.cuh"
@@ -117,7 +117,8 @@ struct OutputFragment {
         float gained[N];
 #pragma unroll
         for (int i = 0; i < N; i++) {
-            if (SELF_GATE != UNGATED) sums[i] = gated<SELF_GATE>(sums[i], sums[i], epilogue.alpha, epilogue.limit);
+            if (SELF_GATE != UNGATED)
+                sums[i] = gated<SELF_GATE>(sums[i], sums[i], epilogue.alpha, epilogue.limit);
             if (GATE != UNGATED) sums[i] = gated<GATE>(sums[i], ups[i], epilogue.alpha, epilogue.limit);
             if (RESIDUAL) sums[i] = fmaf(epilogue.factor, sums[i], residual[i]);
             if (NEXT_GAIN) gained[i] = sums[i] * gain[i];

@@ -1,10 +1,10 @@
 // The mean over each group of tokens so far, weighted by the softmax of their gates.
 //
-// A thread takes one channel of the result through a whole span, so only the blocks of a span's first row have
-// work. A sequence's state is a `Mean` for each channel of the input.
+// A thread takes one channel of the result through a whole span, so only the blocks of a span's first row
+// have work. A sequence's state is a `Mean` for each channel of the input.
 //
-// Defines: V and G, the types; GATED, if there are gates; OVERLAPS, if the first half of the input goes to the
-// next group; THREADS.
+// Defines: V and G, the types; GATED, if there are gates; OVERLAPS, if the first half of the input goes to
+// the next group; THREADS.
 #include "step.cuh"
 
 // An online softmax.

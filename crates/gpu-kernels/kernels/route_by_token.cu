@@ -1,5 +1,5 @@
-// A router whose table gives each token's experts, so that the logits only decide their shares. A warp takes a
-// row.
+// A router whose table gives each token's experts, so that the logits only decide their shares. A warp takes
+// a row.
 //
 // Defines: X, the logits' type.
 #include "step.cuh"

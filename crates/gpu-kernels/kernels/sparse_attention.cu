@@ -24,7 +24,8 @@ struct VisibleEntries {
     int period, kv_head, of_groups, first_latest, count;
 
     DEVICE VisibleEntries(const SparseAttentionArgs& args, int position)
-        : chosen(args.chosen.data ? args.chosen[blockIdx.x] : nullptr), period(args.period),
+        : chosen(args.chosen.data ? args.chosen[blockIdx.x] : nullptr),
+          period(args.period),
           kv_head(blockIdx.y * args.cache.heads / gridDim.y) {
         const int end = position + 1, whole_groups = end / period;
         of_groups = (chosen ? min(whole_groups, args.chosen.width) : whole_groups) * (POOLED ? 1 : period);
@@ -62,7 +63,8 @@ DEVICE void attend(const SparseAttentionArgs& args, WarpResult& result) {
 #pragma unroll
         for (int i = 0; i < LANE_KEYS; i++) {
             const int dim = min(i * WARP_SIZE + lane_id(), KEY_DIM - 1);
-            dot = fmaf(query[i], args.cache.key_element<SHARED_DIM>(block, entry.kv_head, entry.position, dim), dot);
+            dot = fmaf(query[i],
+                       args.cache.key_element<SHARED_DIM>(block, entry.kv_head, entry.position, dim), dot);
         }
         const float score = args.scoring(warp_reduce_sum(dot)), new_greatest = fmaxf(greatest, score);
         const float old_share = expf(greatest - new_greatest), share = expf(score - new_greatest);

@@ -13,7 +13,9 @@ template <bool BY_ROW>
 DEVICE void normalise(Matrix& matrix, float eps) {
 #pragma unroll
     for (int line = 0; line < STREAMS; line++) {
-        const auto at = [&](int i) -> float& { return matrix[BY_ROW ? line * STREAMS + i : i * STREAMS + line]; };
+        const auto at = [&](int i) -> float& {
+            return matrix[BY_ROW ? line * STREAMS + i : i * STREAMS + line];
+        };
         float sum = 0;
 #pragma unroll
         for (int i = 0; i < STREAMS; i++) {
@@ -48,7 +50,8 @@ KERNEL(THREADS) stream_weights(StreamWeightsArgs args) {
     const int row = blockIdx.x * THREADS + threadIdx.x;
     if (row >= args.rows) return;
     const auto logit = [&](int part, int i) {
-        return fmaf(widen(args.logits[row][part * STREAMS + i]), args.scales[part], args.bias[part * STREAMS + i]);
+        return fmaf(widen(args.logits[row][part * STREAMS + i]), args.scales[part],
+                    args.bias[part * STREAMS + i]);
     };
 
     float* weights = args.weights[row];

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use celer_core::ops::{self, GroupRmsNorm, RmsNorm};
-use celer_core::{Config, DType, Declared, Graph, Slab, Value, Weight, Weights};
+use celer_core::{Config, Declared, Graph, Value, Weights};
 
 #[derive(Clone, Debug)]
 pub struct Norm {
@@ -54,8 +54,7 @@ impl Norm {
 
     /// Normalises each run of `len` elements, with a gain of one.
     pub fn weightless(&self, g: &mut Graph, x: Value, len: usize) -> Result<Value> {
-        let gain =
-            g.add_weight(Weight::from_slab("a gain of one", Slab::dense(DType::F32, 1, &vec![1.0; len])));
+        let gain = g.constant(len, 1, 1.0);
         g.op(ops::RMS_NORM, [x], RmsNorm { gain, eps: self.eps, offset: 0.0 })
     }
 

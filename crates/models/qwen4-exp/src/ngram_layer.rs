@@ -1,7 +1,7 @@
 //! Adds to each stream the embedding of the latest n-grams, as far as the two agree.
 
 use celer_core::ops::{self, Activation, Matmul, Stack};
-use celer_core::{Config, DType, Graph, Kind, Slab, Value, Weight, Weights};
+use celer_core::{Config, Graph, Kind, Value, Weights};
 use celer_layers::{Block, Convolution, Norm, Result, linear, repeat};
 
 use crate::ngram_table::NgramTable;
@@ -36,11 +36,9 @@ impl NgramLayer {
 
     /// For each stream, `key · query / sqrt(hidden)`.
     fn agreement(&self, g: &mut Graph, key: Value, query: Value) -> Result<Value> {
-        let width = g.shape(key).width;
-        let hidden = width / self.streams;
+        let hidden = g.shape(key).width / self.streams;
         let products = g.op(ops::GATED, [key, query], Activation::Identity)?;
-        let terms = Slab::dense(DType::F32, hidden, &vec![(hidden as f32).sqrt().recip(); width]);
-        let weight = g.add_weight(Weight::from_slab("the sum over a stream", terms));
+        let weight = g.constant(self.streams, hidden, (hidden as f32).sqrt().recip());
         let sums = Matmul { stack: Stack::PerHead(self.streams), kind: Kind::Exact, ..Matmul::new(weight) };
         g.op(ops::MATMUL, [products], sums)
     }
