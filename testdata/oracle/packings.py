@@ -170,13 +170,13 @@ PACKINGS = {
         quant_method="gptq", bits=4, group_size=32, sym=False, desc_act=True)),
     "compressed_fp4": Packing(compressed_fp4, dict(
         quant_method="compressed-tensors", format="mixed-precision", quantization_status="compressed",
-        ignore=["lm_head"], config_groups=dict(group_0=fp4_group("re:.*mlp.*_proj", "nvfp4", "tensor_group",
-        16),
-                                               group_1=fp4_group("re:.*self_attn.*", "mxfp4", "group", 32)))),
-    "modelopt": Packing(modelopt,
-        dict(quant_method="modelopt", quant_algo="MIXED_PRECISION", quantized_layers={
-        f"model.layers.{layer}.{module}": dict(quant_algo=algorithm) for layer in range(2)
-        for module, algorithm in [("self_attn", "FP8"), ("mlp", "NVFP4")]})),
+        ignore=["lm_head"], config_groups=dict(
+            group_0=fp4_group("re:.*mlp.*_proj", "nvfp4", "tensor_group", 16),
+            group_1=fp4_group("re:.*self_attn.*", "mxfp4", "group", 32)))),
+    "modelopt": Packing(modelopt, dict(
+        quant_method="modelopt", quant_algo="MIXED_PRECISION", quantized_layers={
+            f"model.layers.{layer}.{module}": dict(quant_algo=algorithm) for layer in range(2)
+            for module, algorithm in [("self_attn", "FP8"), ("mlp", "NVFP4")]})),
     "fp8": Packing(fp8, dict(quant_method="fp8", fmt="e4m3", activation_scheme="dynamic",
                              weight_block_size=[128, 128])),
     "mxfp4": Packing(mxfp4, dict(quant_method="mxfp4", modules_to_not_convert=[

@@ -90,16 +90,15 @@ def attending(base: Json, experts: int) -> dict[str, Case]:
         "qk norm": flat("[qk]_norm")},
         {"o_proj": 2.0, r"experts\.down": 3.0, "w2|switch_mlp.down": 3.0}, extras=("v4",))
     return {
-        "mistral3": Case("mistral3",
-        without(base, "rope_theta") | ministral(0.6) | dict(model_type="ministral3"),
-                         {"query scale": ministral(0.0)}, {"o_proj": 2.0, "[qk]_proj": 0.8},
-                         wrapper=dict(vision_config=TOWER | dict(model_type="pixtral", image_size=4,
-                         head_dim=8))),
+        "mistral3": Case(
+            "mistral3", without(base, "rope_theta") | ministral(0.6) | dict(model_type="ministral3"),
+            {"query scale": ministral(0.0)}, {"o_proj": 2.0, "[qk]_proj": 0.8},
+            wrapper=dict(vision_config=TOWER | dict(model_type="pixtral", image_size=4, head_dim=8))),
         "idefics3": Case("idefics3", base | dict(model_type="llama", tie_word_embeddings=False),
                          {"rope theta": dict(rope_theta=1e5)}, {"o_proj": 2.0},
                          wrapper=dict(vision_config=TOWER | dict(image_size=4), pad_token_id=0)),
         "qwen3_vl": Case("qwen3_vl", qwen3_vl, {"qk norm": flat("[qk]_norm")}, {"o_proj": 2.0},
-        wrapper=qwen_tower),
+                         wrapper=qwen_tower),
         "qwen3_vl_moe": Case("qwen3_vl_moe", qwen3_vl | dict(
             num_experts=experts, num_experts_per_tok=2, moe_intermediate_size=16), TOP_1,
             {"experts.down": 3.0, r"mlp\.gate\.": 0.5}, wrapper=qwen_tower),
@@ -107,8 +106,7 @@ def attending(base: Json, experts: int) -> dict[str, Case]:
                         {"rope in every layer": dict(no_rope_layers=[1, 1])}, {"o_proj": 2.0}),
         "olmo3": Case("olmo3", base | dict(
             rope_theta=5e5, rope_scaling=yarn, sliding_window=WINDOW, layer_types=[SLIDING, FULL]),
-            NO_WINDOW | {
-            "rope scaling": dict(rope_scaling=None), "qk norm": flat("[qk]_norm")},
+            NO_WINDOW | {"rope scaling": dict(rope_scaling=None), "qk norm": flat("[qk]_norm")},
             {"embed": 4.0, "post_": 0.7}, extras=("v4",)),
         "muse_glimmer": Case("muse_glimmer", base | dict(
             sliding_window=WINDOW, qk_scale_factor=2.0, output_multiplier=0.5, final_logit_softcapping=1.5,
@@ -141,8 +139,7 @@ def recurrent(base: Json, experts: int) -> dict[str, Case]:
         n_groups=2, ssm_state_size=16, conv_kernel=4, chunk_size=16, use_conv_bias=True,
         n_routed_experts=experts, num_experts_per_tok=2, moe_intermediate_size=16,
         moe_shared_expert_intermediate_size=32, routed_scaling_factor=2.5, tie_word_embeddings=False),
-        mamba | {
-        "selection bias": Edit("e_score"), "routed scaling": dict(routed_scaling_factor=1.0)},
+        mamba | {"selection bias": Edit("e_score"), "routed scaling": dict(routed_scaling_factor=1.0)},
         {"embed": 3.0, "out_proj": 1.5, r"gate\.weight": 0.5, "fc2": 0.3}, extras=("v4",))
     granite = Case("granitemoehybrid", without(base, "head_dim") | dict(
         embedding_multiplier=3.0, residual_multiplier=0.5, attention_multiplier=0.125, logits_scaling=3.0,
@@ -174,11 +171,10 @@ def recurrent(base: Json, experts: int) -> dict[str, Case]:
             time_step_limit=[0.3, 0.5], tie_word_embeddings=False), ablations=TOP_1 | {
             "time step limits": dict(time_step_limit=[0.0, 100.0])},
             gains={"out_proj": 3.0, "dt_bias": 2.0, "latent": 1.5, r"gate\.weight": 0.5}),
-        "mlx_nemotron_h_q4": in_mlx(nemotron, hybrid_override_pattern="M*E", moe_intermediate_size=32,
-        n_group=1,
-                                    topk_group=1, n_shared_experts=1, norm_topk_prob=True,
-                                    attention_bias=False, mamba_proj_bias=False, mlp_bias=False,
-                                    use_bias=False),
+        "mlx_nemotron_h_q4": in_mlx(
+            nemotron, hybrid_override_pattern="M*E", moe_intermediate_size=32, n_group=1, topk_group=1,
+            n_shared_experts=1, norm_topk_prob=True, attention_bias=False, mamba_proj_bias=False,
+            mlp_bias=False, use_bias=False),
         "granitemoehybrid": granite,
         "granitemoehybrid_dense": replace(granite, config=dense_granite, extras=(), ablations={
             "rope": dict(position_embedding_type="nope"), "shared MLP": Edit("output_linear")}),
@@ -209,9 +205,8 @@ def indexed(base: Json, experts: int) -> dict[str, Case]:
         rope_scaling=yarn | dict(mscale=1.0, mscale_all_dim=1.0)),
         chooses | {"key norm's bias": Edit(r"k_norm\.bias", lambda w: -2 * w)},
         {"o_proj": 3.0, r"gate\.weight": 0.5})
-    glm = replace(v32, model_type="glm_moe_dsa", ablations=chooses,
-        config=without(v32.config, "rope_scaling") | dict(
-        num_hidden_layers=3, first_k_dense_replace=2, index_topk_pattern="FSF"))
+    sharing = dict(num_hidden_layers=3, first_k_dense_replace=2, index_topk_pattern="FSF")
+    glm = Case("glm_moe_dsa", without(v32.config, "rope_scaling") | sharing, chooses, v32.gains)
     v4 = Case("deepseek_v4", without(base, "intermediate_size") | dict(
         num_hidden_layers=3, num_key_value_heads=1, head_dim=32, qk_rope_head_dim=8, q_lora_rank=32,
         o_groups=2, o_lora_rank=16, n_routed_experts=experts - 2, num_hash_layers=1,
