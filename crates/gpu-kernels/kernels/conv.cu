@@ -44,18 +44,18 @@ KERNEL(THREADS) causal_conv(CausalConvArgs args) {
     }
 #pragma unroll
     for (int r = 0; r < SEGMENT_ROWS; r++) {
-        if (r < count) inputs[HISTORY + r] = widen(args.x[blockIdx.x + r][channel]);
+        inputs[HISTORY + r] = r < count ? widen(args.x[blockIdx.x + r][channel]) : 0.0f;
     }
 
+    // Leaving this loop early would make AMD's compiler keep `inputs` in scratch memory.
 #pragma unroll
     for (int r = 0; r < SEGMENT_ROWS; r++) {
-        if (r >= count) break;
         float sum = bias;
 #pragma unroll
         for (int i = 0; i < TAPS; i++) {
             sum = fmaf(weights[i], inputs[r + i], sum);
         }
-        assign(args.y[blockIdx.x + r][channel], SILU ? sum * sigmoid(sum) : sum);
+        if (r < count) assign(args.y[blockIdx.x + r][channel], SILU ? sum * sigmoid(sum) : sum);
     }
 #pragma unroll
     for (int i = 0; i < HISTORY; i++) {
