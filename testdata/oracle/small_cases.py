@@ -151,7 +151,8 @@ def recurrent(base: Json, experts: int) -> dict[str, Case]:
         {"[qk]_proj": 1.5, "(o|out|down)_proj": 4.0, r"router\.": 0.5}, extras=("v4",))
     dense_granite = without(granite.config, "num_experts_per_tok") | dict(
         num_local_experts=0, intermediate_size=32, position_embedding_type="rope")
-    lfm2_text = without(base, "rms_norm_eps") | dict(norm_eps=0.01, conv_L_cache=3, conv_bias=False)
+    lfm2_text = without(base, "rms_norm_eps", "head_dim") | dict(
+        norm_eps=0.01, conv_L_cache=3, conv_bias=False)
     taps: Ablations = {"conv tap order": Edit(r"conv\.conv\.weight", lambda w: w.flip(-1))}
     lfm2_moe = Case("lfm2_moe", lfm2_text | dict(
         layer_types=["conv", FULL], num_dense_layers=1, num_experts=experts, num_experts_per_tok=2,
