@@ -4,27 +4,16 @@
 //   S = decay * S + k * beta * (v - decay * k^T S)
 //   y = q^T S / sqrt(KEY_DIM)
 //
-// The columns of S are independent, so four neighbouring lanes keep one in registers through a whole span:
-//
-//               column 0   column 1  ...
-//   element 0 | thread 0 | thread 4 |
-//   element 1 | thread 1 | thread 5 |
-//   element 2 | thread 2 | thread 6 |
-//   element 3 | thread 3 | thread 7 |
-//   element 4 | thread 0 | thread 4 |
-//
-// The grid is (rows, value heads, groups of columns), and only the first row of each span has work.
+// span_recurrence.wgsl shares the state among threads, and takes it through a span.
 //
 // Constants from the host:
 //   KEY_DIM, VALUE_DIM
-//   LANE_ELEMENTS   the elements of a column that one lane holds
 
-const COLUMN_LANES = 4u;
+const STATE_ROWS = KEY_DIM;
+const STATE_COLUMNS = VALUE_DIM;
 const L2_NORM_EPS = 1e-6;
 
 // A lane's share of a column of the state, or of a query or a key.
-alias LaneElements = array<f32, LANE_ELEMENTS>;
-
 // Adds up each component over the four lanes of a column.
 fn column_sum(value: vec3f) -> vec3f {
   let pairs = value + subgroupShuffleXor(value, 1u);
@@ -65,31 +54,5 @@ fn advance(row_index: u32, head: u32, column: u32, lane: u32, column_state: ptr<
 
 @compute @workgroup_size(THREADS)
 fn main(t: Thread) {
-  let first_row = t.workgroup_id.x;
-  let row = row_at(first_row);
-  if !starts_span(row) { return; }
-  let head = t.workgroup_id.y;
-  let lane = thread_index(t) % COLUMN_LANES;
-  // Lanes past the last column repeat it, so that they take part in the shuffles, and they store nothing.
-  let own_column = (t.workgroup_id.z * THREADS + thread_index(t)) / COLUMN_LANES;
-  let column = min(own_column, VALUE_DIM - 1u);
-  let stores = own_column == column;
-  let column_start = head * KEY_DIM * VALUE_DIM + column;
-
-  // A sequence starts from zeros, whatever its slot holds.
-  var column_state: LaneElements;
-  for (var i = 0u; i < LANE_ELEMENTS; i++) {  // unroll
-    let element = COLUMN_LANES * i + lane;
-    if row.position > 0u && element < KEY_DIM {
-      column_state[i] = state_load(row.slot, column_start + element * VALUE_DIM);
-    }
-  }
-  for (var row_index = first_row; row_index < first_row + row.span_rows; row_index++) {
-    let result = advance(row_index, head, column, lane, &column_state);
-    if lane == 0u && stores { y[y_at(row_index) + head * VALUE_DIM + column] = result; }
-  }
-  for (var i = 0u; i < LANE_ELEMENTS; i++) {  // unroll
-    let element = COLUMN_LANES * i + lane;
-    if stores && element < KEY_DIM { state_store(row.slot, column_start + element * VALUE_DIM, column_state[i]); }
-  }
+  run_span(t);
 }

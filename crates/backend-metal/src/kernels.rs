@@ -12,6 +12,7 @@ macro_rules! wgsl {
 
 // Functions that kernels share.
 const MATH: Source = wgsl!("math");
+const SPAN_RECURRENCE: Source = wgsl!("span_recurrence");
 const REDUCE: Source = wgsl!("reduce");
 const ACTIVATION: Source = wgsl!("activation", MATH);
 const DEQUANTIZE: Source = wgsl!("dequantize", MATH);
@@ -54,7 +55,7 @@ pub(crate) const SAMPLE: Source = wgsl!("sample", DRAW, REDUCE);
 // The other kernels.
 pub(crate) const CAUSAL_CONV: Source = wgsl!("causal_conv", MATH);
 pub(crate) const COUNT_PASS: Source = wgsl!("count_pass");
-pub(crate) const DELTA_RULE: Source = wgsl!("delta_rule", MATH);
+pub(crate) const DELTA_RULE: Source = wgsl!("delta_rule", MATH, SPAN_RECURRENCE);
 pub(crate) const ELEMENTWISE: Source = wgsl!("elementwise", ACTIVATION);
 pub(crate) const LAYER_NORM: Source = wgsl!("layer_norm", REDUCE);
 pub(crate) const MIX_STREAMS: Source = wgsl!("mix_streams");
@@ -64,5 +65,5 @@ pub(crate) const POOL_GROUPS: Source = wgsl!("pool_groups", MATH);
 pub(crate) const RMS_NORM: Source = wgsl!("rms_norm", MATH, REDUCE);
 pub(crate) const ROUTE: Source = wgsl!("route", MATH, REDUCE);
 pub(crate) const ROUTE_BY_TOKEN: Source = wgsl!("route_by_token", MATH);
-pub(crate) const SELECTIVE_SCAN: Source = wgsl!("selective_scan", MATH);
+pub(crate) const SELECTIVE_SCAN: Source = wgsl!("selective_scan", MATH, SPAN_RECURRENCE);
 pub(crate) const STREAM_WEIGHTS: Source = wgsl!("stream_weights", MATH);
