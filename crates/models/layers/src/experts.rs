@@ -115,6 +115,14 @@ impl Experts {
         })
     }
 
+    /// Qwen's mixture, with one shared expert behind a gate.
+    pub fn with_gated_shared_expert(config: &Config) -> Result<Self> {
+        let routed = Self::new(config, "moe_intermediate_size")?;
+        let width = config.width("shared_expert_intermediate_size")?;
+        let mlp = Mlp::sized("shared_expert", width, routed.activation);
+        Ok(Self { shared: Some(SharedExperts { mlp, gate: Some("shared_expert_gate") }), ..routed })
+    }
+
     /// DeepSeek V3's mixture: sigmoid scores, a load-balancing bias, expert groups and shared experts.
     pub fn balanced(config: &Config) -> Result<Self> {
         config.only("scoring_func", "sigmoid")?;

@@ -11,8 +11,8 @@
 
 use celer_core::{Architecture, Config, Graph, Value, Weights, inventory};
 use celer_layers::{
-    Attention, Block, Decoder, DeltaNet, DeltaProjections, Experts, Mlp, Qkv, Result, SharedExperts,
-    layer_types, stepped_sparse_layers,
+    Attention, Block, Decoder, DeltaNet, DeltaProjections, Experts, Mlp, Qkv, Result, layer_types,
+    stepped_sparse_layers,
 };
 
 inventory::submit! {
@@ -57,23 +57,15 @@ fn dense(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
 
 fn with_experts(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
     config.only("norm_topk_prob", true)?;
-    let experts = experts(config)?;
+    let experts = Experts::with_gated_shared_expert(config)?;
     build(g, config, w, DeltaProjections::Separate, |_| &experts)
 }
 
 fn next(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
-    let (mlp, mut experts) = (Mlp::new(config)?, experts(config)?);
+    let (mlp, mut experts) = (Mlp::new(config)?, Experts::with_gated_shared_expert(config)?);
     experts.route.normalize = config.flag("norm_topk_prob")?;
     let sparse = stepped_sparse_layers(config)?;
     build(g, config, w, DeltaProjections::ByKeyHead, |index| if sparse[index] { &experts } else { &mlp })
-}
-
-fn experts(config: &Config) -> Result<Experts> {
-    let mut experts = Experts::new(config, "moe_intermediate_size")?;
-    let mlp =
-        Mlp::sized("shared_expert", config.width("shared_expert_intermediate_size")?, experts.activation);
-    experts.shared = Some(SharedExperts { mlp, gate: Some("shared_expert_gate") });
-    Ok(experts)
 }
 
 fn build<'a>(

@@ -10,9 +10,7 @@ mod streams;
 
 use celer_core::ops::{self, Activation};
 use celer_core::{Architecture, Config, Graph, Value, Weights, inventory};
-use celer_layers::{
-    Block, Decoder, DeltaNet, DeltaProjections, Experts, Mlp, Result, SharedExperts, layer_types, repeat,
-};
+use celer_layers::{Block, Decoder, DeltaNet, DeltaProjections, Experts, Result, layer_types, repeat};
 
 use self::attention::IndexedAttention;
 use self::ngram_layer::NgramLayer;
@@ -37,7 +35,8 @@ fn build(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
     let delta_net = delta_net(config)?;
     let norm = delta_net.offset_norm(config, &decoder, &recurrent)?;
     let (streams, attention) = (Streams::new(config, &norm)?, IndexedAttention::new(config, &norm)?);
-    let experts = experts(config)?;
+    let mut experts = Experts::with_gated_shared_expert(config)?;
+    experts.route.normalize = config.flag("norm_topk_prob")?;
     let ngram_layers = NgramLayer::of_each_layer(config, &norm)?;
 
     let embeddings = decoder.embed(g)?;
@@ -63,13 +62,4 @@ fn delta_net(config: &Config) -> Result<DeltaNet> {
         Some(_) => return Err(config.invalid("output_gate_type", "silu or sigmoid")),
     };
     Ok(DeltaNet { gate, ..DeltaNet::new(config, DeltaProjections::Separate)? })
-}
-
-fn experts(config: &Config) -> Result<Experts> {
-    let mut experts = Experts::new(config, "moe_intermediate_size")?;
-    experts.route.normalize = config.flag("norm_topk_prob")?;
-    let mlp =
-        Mlp::sized("shared_expert", config.width("shared_expert_intermediate_size")?, experts.activation);
-    experts.shared = Some(SharedExperts { mlp, gate: Some("shared_expert_gate") });
-    Ok(experts)
 }
