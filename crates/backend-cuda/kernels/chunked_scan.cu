@@ -14,51 +14,14 @@
 //   copy      | B 0, C 0 | X 0, B 1     | C 1       | X 1, B 2     | C 2       |
 //   compute              | M and C S^T  | M X and S | M and C S^T  | M X and S |
 //
-// Defines: those of scan.cuh, in which X, B, C and Y are bf16; CHUNK_TOKENS; SHARED_BYTES, the shared memory
-// that the launch has.
-#include "bf16x2.cuh"
-#include "mma.cuh"
+// Defines: those of chunk.cuh; those of scan.cuh, in which X, B, C and Y are bf16; SHARED_BYTES, the shared
+// memory that the launch has.
+#include "chunk.cuh"
 #include "scan.cuh"
 
 HOST_STRUCT(ChunkedScanArgs);
 
 constexpr int WARPS = HEAD_DIM / MMA_M;
-constexpr int THREADS = WARPS * WARP_SIZE;
-constexpr int TOKEN_TILES = CHUNK_TOKENS / MMA_M;
-constexpr int LANE_TOKENS = CHUNK_TOKENS / WARP_SIZE;
-constexpr int VECTOR_LEN = CP_ASYNC_BYTES / sizeof(bf16);
-
-// A matrix in shared memory, with a row for each token. Padding puts neighbouring rows in different banks.
-template <int WIDTH>
-struct alignas(CP_ASYNC_BYTES) TokenTile {
-    bf16 at[CHUNK_TOKENS][WIDTH + VECTOR_LEN];
-
-    // The whole block calls this. The rows from `count` on become zero.
-    DEVICE void start_copy(Rows<bf16> from, int first_row, int first_column, int count) {
-        constexpr int ROW_VECTORS = WIDTH / VECTOR_LEN;
-#pragma unroll 4
-        for (int vector = threadIdx.x; vector < CHUNK_TOKENS * ROW_VECTORS; vector += THREADS) {
-            const int token = vector / ROW_VECTORS, column = vector % ROW_VECTORS * VECTOR_LEN;
-            const bf16* source = from[first_row + min(token, count - 1)] + first_column + column;
-            cp_async(&at[token][column], source, token < count);
-        }
-    }
-
-    // The 16 x 16 square at a token and a column, as an A operand.
-    DEVICE void load(u32* fragment, int token, int column) const {
-        ldmatrix(fragment, lane_row(token, column));
-    }
-
-    // The same square as two B operands whose K is the token, for its first 8 columns and for its last 8.
-    DEVICE void load_by_token(u32* fragments, int token, int column) const {
-        ldmatrix_transposed(fragments, lane_row(token, column));
-    }
-
-private:
-    DEVICE const bf16* lane_row(int token, int column) const {
-        return &at[token + lane_id() % MMA_M][column + lane_id() / MMA_M * LDMATRIX_COLS];
-    }
-};
 
 // How a chunk's tokens decay. Each warp has a copy of its own.
 struct Decays {
@@ -67,20 +30,13 @@ struct Decays {
     // Takes the `dt` of this lane's tokens. The tokens from `count` on leave the state as it is.
     DEVICE void compute(const ScanHead& head, const float (&dt)[LANE_TOKENS], int count) {
         __syncwarp();
-        float earlier = 0;
+        RunningSum elapsed;
 #pragma unroll
         for (int i = 0; i < LANE_TOKENS; i++) {
             const int token = i * WARP_SIZE + lane_id();
             const float step = token < count ? head.time_step(dt[i]) : 0.0f;
-            float sum = step;
-#pragma unroll
-            for (int distance = 1; distance < WARP_SIZE; distance *= 2) {
-                const float before = __shfl_up_sync(ALL_LANES, sum, distance);
-                if (lane_id() >= distance) sum += before;
-            }
             time_step[token] = step;
-            log_decay[token] = (earlier + sum) * head.log_decay_rate;
-            earlier += __shfl_sync(ALL_LANES, sum, WARP_SIZE - 1);
+            log_decay[token] = elapsed.add(step) * head.log_decay_rate;
         }
         __syncwarp();
     }
@@ -100,7 +56,7 @@ struct SharedMemory {
 static_assert(sizeof(SharedMemory) <= SHARED_BYTES);
 
 // This warp's 16 channels of S, and of a chunk's Y.
-typedef float State[STATE_DIM / MMA_N][C_REGISTERS];
+typedef StateRows<STATE_DIM> State;
 typedef float Results[TOKEN_TILES][MMA_M / MMA_N][C_REGISTERS];
 
 // Computes the rows of M for one tile of tokens.
@@ -114,14 +70,7 @@ DEVICE void compute_mixing(SharedMemory& memory, const TokenTile<STATE_DIM>& b, 
 #pragma unroll
         for (int source = 0; source < TOKEN_TILES; source++) {
             if (source > tile) break;
-            // An A operand's halves are B operands of the transposed matrix.
-            u32 square[A_REGISTERS];
-            b.load(square, source * MMA_M, k);
-#pragma unroll
-            for (int half = 0; half < 2; half++) {
-                const u32 tokens[B_REGISTERS] = {square[half], square[half + 2]};
-                mma(products[source][half], c, tokens);
-            }
+            b.multiply_transposed(products[source], c, source * MMA_M, k);
         }
     }
 #pragma unroll
@@ -146,7 +95,7 @@ DEVICE void recall_state(Results& results, const State& state, const SharedMemor
         u32 channels[2][B_REGISTERS];
 #pragma unroll
         for (int i = 0; i < 2 * B_REGISTERS; i++) {
-            const float* pair = state[2 * k + i % 2] + i / 2 * 2;
+            const float* pair = state.at[2 * k + i % 2] + i / 2 * 2;
             channels[i / 2][i % 2] = to_bf16x2(pair[0], pair[1]);
         }
 #pragma unroll
@@ -178,11 +127,7 @@ DEVICE u32 decayed_pair(u32 inputs, const Decays& decays, int token) {
 // Adds M X to Y, and brings S to the end of the chunk.
 DEVICE void add_inputs(Results& results, State& state, const SharedMemory& memory,
                        const TokenTile<STATE_DIM>& b, const Decays& decays) {
-    const float chunk_decay = __expf(decays.log_decay[CHUNK_TOKENS - 1]);
-#pragma unroll
-    for (int i = 0; i < STATE_DIM / MMA_N * C_REGISTERS; i++) {
-        state[i / C_REGISTERS][i % C_REGISTERS] *= chunk_decay;
-    }
+    state.scale(__expf(decays.log_decay[CHUNK_TOKENS - 1]));
 #pragma unroll
     for (int source = 0; source < TOKEN_TILES; source++) {
         u32 x[2 * B_REGISTERS];
@@ -200,13 +145,7 @@ DEVICE void add_inputs(Results& results, State& state, const SharedMemory& memor
         const u32 decayed[A_REGISTERS] = {decayed_pair(x[0], decays, early),
                                           decayed_pair(x[2], decays, early), decayed_pair(x[1], decays, late),
                                           decayed_pair(x[3], decays, late)};
-#pragma unroll
-        for (int n = 0; n < STATE_DIM / MMA_N; n += 2) {
-            u32 columns[2 * B_REGISTERS];
-            b.load_by_token(columns, source * MMA_K, n * MMA_N);
-            mma(state[n], decayed, columns);
-            mma(state[n + 1], decayed, columns + B_REGISTERS);
-        }
+        state.add_product(decayed, b, source * MMA_K);
     }
 }
 
@@ -219,25 +158,6 @@ DEVICE void for_each_result_pair(Visit visit) {
         visit(pair, pair / 4 * MMA_M + fragment_row(lane_id(), pair % 2),
               warp_id() * MMA_M + pair / 2 % 2 * MMA_N + c_column(lane_id(), 0));
     }
-}
-
-// Calls `visit(element, stored)` with each element of S that this lane holds.
-template <class Visit>
-DEVICE void for_each_state_element(State& state, const ScanHead& head, Visit visit) {
-#pragma unroll
-    for (int n = 0; n < STATE_DIM / MMA_N; n++) {
-#pragma unroll
-        for (int i = 0; i < C_REGISTERS; i++) {
-            const int channel = warp_id() * MMA_M + fragment_row(lane_id(), c_half(i));
-            visit(state[n][i], head.state[channel * STATE_DIM + n * MMA_N + c_column(lane_id(), i)]);
-        }
-    }
-}
-
-DEVICE void wait_for_copies() {
-    cp_async_commit();
-    cp_async_wait<0>();
-    __syncthreads();
 }
 
 // The grid is heads, and runs. Only the blocks of a span's first run have work.
@@ -262,8 +182,9 @@ KERNEL(THREADS) chunked_scan(const ChunkedScanArgs launch) {
     memory.b[0].start_copy(args.b, first_row, head.group_start, row.span_rows);
     memory.c.start_copy(args.c, first_row, head.group_start, row.span_rows);
     load_dt(first_row);
-    State state = {};
-    if (row.position > 0) for_each_state_element(state, head, [](float& own, float stored) { own = stored; });
+    State state;
+    float* stored = head.state + warp_id() * MMA_M * STATE_DIM;
+    if (row.position > 0) state.load(stored);
 
     Decays& decays = memory.decays[warp_id()];
     for (int start = first_row, parity = 0; start < end; start += CHUNK_TOKENS, parity ^= 1) {
@@ -297,5 +218,5 @@ KERNEL(THREADS) chunked_scan(const ChunkedScanArgs launch) {
             *(u32*)(args.y[start + token] + head.first_channel + channel) = to_bf16x2(result(0), result(1));
         });
     }
-    for_each_state_element(state, head, [](float own, float& stored) { stored = own; });
+    state.store(stored);
 }

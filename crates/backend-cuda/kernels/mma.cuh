@@ -73,4 +73,10 @@ DEVICE void ldmatrix_transposed(u32* to, const void* row) {
                  : "r"(shared_address(row))
                  : "memory");
 }
+
+// Transposes an 8 x 8 matrix that the warp holds as `ldmatrix` leaves it.
+DEVICE u32 transposed(u32 matrix) {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
+    return matrix;
+}
 #endif

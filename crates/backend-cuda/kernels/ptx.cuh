@@ -95,18 +95,18 @@ DEVICE void cp_async_wait() {
 //
 // https://docs.nvidia.com/cuda/parallel-thread-execution/#parallel-synchronization-and-communication-instructions-bar
 
-// Waits until THREADS threads have arrived at the barrier.
-template <int BARRIER, int THREADS>
+// Waits until COUNT threads have arrived at the barrier.
+template <int BARRIER, int COUNT>
 DEVICE void barrier_sync() {
     __syncwarp();
-    asm volatile("bar.sync %0, %1;" : : "n"(BARRIER), "n"(THREADS) : "memory");
+    asm volatile("bar.sync %0, %1;" : : "n"(BARRIER), "n"(COUNT) : "memory");
 }
 
 // Arrives at the barrier, and goes on without waiting.
-template <int BARRIER, int THREADS>
+template <int BARRIER, int COUNT>
 DEVICE void barrier_arrive() {
     __syncwarp();
-    asm volatile("bar.arrive %0, %1;" : : "n"(BARRIER), "n"(THREADS) : "memory");
+    asm volatile("bar.arrive %0, %1;" : : "n"(BARRIER), "n"(COUNT) : "memory");
 }
 
 // `__syncthreads` for the block's first `threads` threads, which must be a multiple of two warps. Each count

@@ -19,8 +19,17 @@ DEVICE void __syncthreads() {
     sync_first_threads(blockDim.x);
 }
 
-// The grid barrier has already done the work of these two.
-DEVICE void await_inputs() {}
+// Whether each warp has waited for the grid barrier in this phase.
+__shared__ bool has_started[CONSUMER_WARPS];
+
+// The barrier hides the time of whatever the kernel loads before this.
+DEVICE void await_inputs() {
+    PhaseStart{has_started[warp_id()]}.wait();
+    __syncwarp();
+    if (lane_id() == 0) has_started[warp_id()] = true;
+    __syncwarp();
+}
+
 DEVICE void start_next_kernel() {}
 
 __shared__ ForwardedCopy output_copy;
@@ -51,16 +60,17 @@ struct KernelPhase : BasePhase {
         const uint3 grid = {descriptor.grid[0], descriptor.grid[1], descriptor.grid[2]};
         const u32 first = descriptor.is_replicated ? 0 : ::blockIdx.x;
         const u32 stride = descriptor.is_replicated ? 1 : ::gridDim.x;
-        enter_block(first, grid, descriptor);
-        PhaseStart().wait();
+        if (lane_id() == 0) has_started[warp_id()] = false;
+        __syncwarp();
         for (u32 block = first; block < grid.x * grid.y * grid.z; block += stride) {
-            if (block != first) {
-                sync_first_threads(CONSUMER_THREADS);
-                enter_block(block, grid, descriptor);
-                sync_first_threads(CONSUMER_THREADS);
-            }
+            if (block != first) sync_first_threads(CONSUMER_THREADS);
+            enter_block(block, grid, descriptor);
+            sync_first_threads(CONSUMER_THREADS);
             if (threadIdx.x < descriptor.threads) ENTRY(args_of<Args>(descriptor));
+            __syncwarp();
+            await_inputs();
         }
+        await_inputs();
     }
 };
 

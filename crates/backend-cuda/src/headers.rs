@@ -4,7 +4,9 @@ use celer_gpu_kernels::{SourceFile, kernel_file};
 
 pub(crate) const HEADERS: &[SourceFile] = &[
     kernel_file!("bf16x2.cuh"),
+    kernel_file!("chunk.cuh"),
     kernel_file!("decode_share.cuh"),
+    kernel_file!("delta_chunks.cuh"),
     kernel_file!("dequantize.cuh"),
     kernel_file!("expert_groups.cuh"),
     kernel_file!("flash_attention.cuh"),
@@ -16,6 +18,7 @@ pub(crate) const HEADERS: &[SourceFile] = &[
     kernel_file!("gemm_weights.cuh"),
     kernel_file!("gemv_tile.cuh"),
     kernel_file!("kv_tile.cuh"),
+    kernel_file!("latent_attention.cuh"),
     kernel_file!("mailbox.cuh"),
     kernel_file!("mbarrier.cuh"),
     kernel_file!("mma.cuh"),

@@ -14,6 +14,7 @@
 #![allow(unsafe_code)]
 
 mod attention;
+mod chunked;
 mod driver;
 mod hardware;
 mod headers;
@@ -21,7 +22,6 @@ mod matmul;
 mod megakernel;
 mod nvrtc;
 mod ring;
-mod scan;
 
 use anyhow::Result;
 use celer_core::{Abilities, Backend, DType, Device, DeviceOptions, Precision, inventory};

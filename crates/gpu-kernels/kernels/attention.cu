@@ -150,7 +150,8 @@ DEVICE void merge_warps(const AttentionArgs& args, const Partial* warp_partials,
     const bool is_split = args.splits.partials;
     for (int i = threadIdx.x; i < VALUE_DIM; i += THREADS) {
         // The sink counts once, in the last merge.
-        const Merged merged = merge(warp_partials, WARPS, i, is_split ? NO_SCORE : args.scoring.sink(head));
+        const Merged merged =
+            merge<WARPS>(warp_partials, WARPS, i, is_split ? NO_SCORE : args.scoring.sink(head));
         if (!is_split) {
             assign(args.y[r][head * VALUE_DIM + i], merged.mean());
             continue;

@@ -173,8 +173,8 @@ struct Rows {
 // Cooperation between threads.
 
 // A kernel may start while the one before it is still running. Every kernel must call this before it reads
-// anything that this step computes, and before it writes anything. Weights and the step table may be read
-// earlier.
+// anything that this step computes, and before it writes anything. Weights, the step table and the state
+// that earlier steps left may be read before that. A warp must call it as one.
 DEVICE void await_previous_kernel() {
     start_next_kernel();
     await_inputs();
@@ -186,6 +186,14 @@ DEVICE void await_previous_kernel() {
 template <class T>
 DEVICE void forward_result(const T& stored_at, T value) {}
 #endif
+
+template <class T>
+DEVICE void store_and_forward(T& to, float x) {
+    T value;
+    assign(value, x);
+    forward_result(to, value);
+    to = value;
+}
 
 // Every one of N neighbouring lanes gets the same sum.
 template <int N = WARP_SIZE>

@@ -3,7 +3,8 @@
 // A span is cut into segments, and a thread takes one channel through one of them. So only the blocks of a
 // segment's first row have work. A sequence's state is its last TAPS - 1 input rows, oldest first.
 //
-// Defines: X and Y, the types; TAPS; SILU, if the result goes through that; THREADS.
+// Defines: X, INPUT_GATE, OUTPUT_GATE and Y, the types; GATED, if it has the two gates; TAPS; SILU, if the
+// result goes through that; ONLY_SHORT_SPANS; THREADS.
 #include "step.cuh"
 
 HOST_STRUCT(CausalConvArgs);
@@ -11,54 +12,89 @@ HOST_STRUCT(CausalConvArgs);
 constexpr int HISTORY = TAPS - 1;
 // Only a span's first segment reaches back into the state, so that one can also replace it.
 constexpr int SEGMENT_ROWS = 16 * ceil_div(HISTORY, 16);
+// The rows whose loads are in flight together.
+constexpr int BATCH_ROWS = ONLY_SHORT_SPANS ? 1 : SEGMENT_ROWS;
 
-// The grid is rows, and runs of channels.
-KERNEL(THREADS) causal_conv(CausalConvArgs args) {
-    await_previous_kernel();
-    const Row row = args.rows[blockIdx.x];
-    const int channels = args.x.width;
-    const int channel = blockIdx.y * blockDim.x + threadIdx.x;
-    // Times count from the start of the span.
-    const int first = row.position - row.span_position;
-    if (first % SEGMENT_ROWS != 0 || channel >= channels) return;
+DEVICE float input_at(const CausalConvArgs& args, int row, int channel) {
+    const float x = widen(args.x[row][channel]);
+    return GATED ? rounded<Y>(widen(args.input_gate[row][channel]) * x) : x;
+}
 
-    const int span_row = blockIdx.x - first;
-    float* state = args.states + (u64)row.slot * HISTORY * channels + channel;
-    const auto input_at = [&](int time) {
-        if (time >= 0) return widen(args.x[span_row + time][channel]);
-        return row.span_position > 0 ? state[(HISTORY + time) * channels] : 0.0f;
-    };
+// One channel's weights, and the inputs before the row that it has reached.
+struct Filter {
+    float weights[TAPS], bias, history[HISTORY];
 
-    // All the loads come before any store, so that they overlap.
-    const int count = min(SEGMENT_ROWS, row.span_rows - first);
-    const float bias = args.bias ? args.bias[channel] : 0.0f;
-    float weights[TAPS], inputs[HISTORY + SEGMENT_ROWS], next_state[HISTORY];
-#pragma unroll
-    for (int i = 0; i < TAPS; i++) {
-        weights[i] = args.taps[channel * TAPS + i];
-    }
-#pragma unroll
-    for (int i = 0; i < HISTORY; i++) {
-        inputs[i] = input_at(first + i - HISTORY);
-        if (first == 0) next_state[i] = input_at(row.span_rows + i - HISTORY);
-    }
-#pragma unroll
-    for (int r = 0; r < SEGMENT_ROWS; r++) {
-        inputs[HISTORY + r] = r < count ? widen(args.x[blockIdx.x + r][channel]) : 0.0f;
-    }
-
-    // Leaving this loop early would make AMD's compiler keep `inputs` in scratch memory.
-#pragma unroll
-    for (int r = 0; r < SEGMENT_ROWS; r++) {
+    DEVICE float advance(float input) {
         float sum = bias;
 #pragma unroll
         for (int i = 0; i < TAPS; i++) {
-            sum = fmaf(weights[i], inputs[r + i], sum);
+            const float tapped = i < HISTORY ? history[i] : input;
+            sum = fmaf(weights[i], tapped, sum);
+            if (i > 0) history[i - 1] = tapped;
         }
-        if (r < count) assign(args.y[blockIdx.x + r][channel], SILU ? sum * sigmoid(sum) : sum);
+        return SILU ? sum * sigmoid(sum) : sum;
+    }
+};
+
+// Convolves up to BATCH_ROWS rows. All the loads come before any store, so that they overlap.
+DEVICE void convolve_batch(const CausalConvArgs& args, Filter& filter, int first, int end, int channel) {
+    float inputs[BATCH_ROWS], gates[BATCH_ROWS];
+#pragma unroll
+    for (int i = 0; i < BATCH_ROWS; i++) {
+        const int row = min(first + i, end - 1);
+        inputs[i] = input_at(args, row, channel);
+        gates[i] = GATED ? widen(args.output_gate[row][channel]) : 1.0f;
+    }
+    // Leaving this loop early would make AMD's compiler keep the arrays in scratch memory.
+#pragma unroll
+    for (int i = 0; i < BATCH_ROWS; i++) {
+        if (first + i >= end) continue;
+        store_and_forward(args.y[first + i][channel], gates[i] * rounded<Y>(filter.advance(inputs[i])));
+    }
+}
+
+// The grid is rows, and runs of channels.
+KERNEL(THREADS) causal_conv(CausalConvArgs args) {
+    const int first = blockIdx.x;
+    const Row row = args.rows[first];
+    const int time = row.position - row.span_position;
+    if (time % SEGMENT_ROWS != 0) return await_previous_kernel();
+
+    const int channels = args.x.width;
+    const int own_channel = blockIdx.y * blockDim.x + threadIdx.x;
+    // The threads past the last channel come along as far as the wait, which a warp must reach as one.
+    const int channel = min(own_channel, channels - 1);
+    float* state = args.states + (u64)row.slot * HISTORY * channels + channel;
+    Filter filter;
+    filter.bias = args.bias ? args.bias[channel] : 0.0f;
+#pragma unroll
+    for (int i = 0; i < TAPS; i++) {
+        filter.weights[i] = args.taps[channel * TAPS + i];
     }
 #pragma unroll
     for (int i = 0; i < HISTORY; i++) {
-        if (first == 0) state[i * channels] = next_state[i];
+        filter.history[i] = time == 0 && row.position > 0 ? state[i * channels] : 0.0f;
+    }
+    await_previous_kernel();
+    if (own_channel >= channels) return;
+
+    const auto load_history_before = [&](int next_row) {
+#pragma unroll
+        for (int i = 0; i < HISTORY; i++) {
+            filter.history[i] = input_at(args, next_row - HISTORY + i, channel);
+        }
+    };
+    const int span_end = first - time + row.span_rows, end = min(first + SEGMENT_ROWS, span_end);
+    if (time > 0) load_history_before(first);
+#pragma unroll 1
+    for (int batch = first; batch < end; batch += BATCH_ROWS) {
+        convolve_batch(args, filter, batch, end, channel);
+    }
+
+    if (time > 0) return;
+    if (end < span_end) load_history_before(span_end);
+#pragma unroll
+    for (int i = 0; i < HISTORY; i++) {
+        state[i * channels] = filter.history[i];
     }
 }

@@ -18,7 +18,7 @@ template <class Element>
 DEVICE void fill(Rows<Y> y, Element element) {
     await_previous_kernel();
     const int col = blockIdx.y * blockDim.x + threadIdx.x;
-    if (col < y.width) assign(y[blockIdx.x][col], element(blockIdx.x, col));
+    if (col < y.width) store_and_forward(y[blockIdx.x][col], element(blockIdx.x, col));
 }
 
 KERNEL(THREADS) add(AddArgs args) {

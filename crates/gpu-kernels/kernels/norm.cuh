@@ -70,10 +70,7 @@ struct Run {
 #pragma unroll
         for (int i = 0; i < EACH; i++) {
             if (!is_within(i)) continue;
-            T value;
-            assign(value, at[i]);
-            if (FORWARD) forward_result(to[element(i)], value);
-            to[element(i)] = value;
+            FORWARD ? store_and_forward(to[element(i)], at[i]) : assign(to[element(i)], at[i]);
         }
     }
 };

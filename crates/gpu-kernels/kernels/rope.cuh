@@ -61,8 +61,9 @@ struct Head {
         return is_second(e) ? e - distance : e + distance;
     }
 
-    template <class T>
-    DEVICE void load(const T* head) {
+    // Takes a pointer, or anything else that can be indexed.
+    template <class Elements>
+    DEVICE void load(Elements head) {
 #pragma unroll
         for (int i = 0; i < EACH; i++) {
             const int e = element(i);

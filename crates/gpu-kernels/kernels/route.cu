@@ -148,19 +148,21 @@ DEVICE void store_chosen(const RouteArgs& args, int row, const float (&scores)[E
 }
 
 KERNEL(MAX_THREADS) route(RouteArgs args) {
-    await_previous_kernel();
     const int row = blockIdx.x * (blockDim.x / WARP_SIZE) + warp_id();
-    if (row >= args.rows) return;
+    if (row >= args.rows) return await_previous_kernel();
 
+    // Lanes past the end read the last expert, so that no load is behind a branch and all of them overlap.
+    const auto expert_of = [](int i) { return min(index_of(i), u32(EXPERTS - 1)); };
     float scores[EACH], biases[EACH], expert_scales[EACH];
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
-        // Lanes past the end read the last expert, so that no load is behind a branch and all of them
-        // overlap.
-        const u32 expert = min(index_of(i), u32(EXPERTS - 1));
-        scores[i] = widen(args.logits[row][expert]);
-        biases[i] = args.bias ? args.bias[expert] : 0.0f;
-        expert_scales[i] = EXPERT_SCALES ? args.expert_scales[expert] : 1.0f;
+        biases[i] = args.bias ? args.bias[expert_of(i)] : 0.0f;
+        expert_scales[i] = EXPERT_SCALES ? args.expert_scales[expert_of(i)] : 1.0f;
+    }
+    await_previous_kernel();
+#pragma unroll
+    for (int i = 0; i < EACH; i++) {
+        scores[i] = widen(args.logits[row][expert_of(i)]);
     }
     score_experts(scores);
 

@@ -38,21 +38,14 @@ struct Token {
     }
 };
 
-// The row that a block starts from. It has work only if that is the first of its span.
-DEVICE int first_row_of_block(const SequentialScanArgs& args) {
-    if (blockIdx.x >= args.short_row_count) return args.runs[blockIdx.x - args.short_row_count].first_row;
-    return args.short_rows ? args.short_rows[blockIdx.x] : blockIdx.x;
-}
-
-// The grid is the rows of short spans and then the runs of long ones, and runs of channels.
+// The grid is spans, and runs of channels.
 KERNEL(THREADS) selective_scan(SequentialScanArgs launch) {
-    await_previous_kernel();
     const ScanArgs& args = launch.scan;
-    const int first_row = first_row_of_block(launch);
+    const int first_row = launch.spans.first_row(blockIdx.x);
     const Row row = args.rows[first_row];
     const int warp = blockIdx.y * WARPS + warp_id();
     const int head_index = warp / HEAD_WARPS, first_channel = warp % HEAD_WARPS * WARP_CHANNELS;
-    if (row.position != row.span_position || head_index >= args.dt.width) return;
+    if (row.position != row.span_position || head_index >= args.dt.width) return await_previous_kernel();
 
     const ScanHead head(args, head_index, row.slot);
     float* stored = head.state + first_channel * STATE_DIM;
@@ -65,6 +58,7 @@ KERNEL(THREADS) selective_scan(SequentialScanArgs launch) {
             state[k][i] = row.position > 0 && exists(k, i) ? stored[k * STATE_DIM + element(i)] : 0.0f;
         }
     }
+    await_previous_kernel();
 
     const int last_row = first_row + row.span_rows - 1;
     Token next(args, first_row, head_index, head, first_channel);

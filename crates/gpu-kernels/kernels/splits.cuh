@@ -18,13 +18,10 @@ struct Partial {
 struct Splits {
     HOST_FIELDS(Splits);
 
-    // Fewer keys than this are not worth a block.
-    static constexpr int MIN_KEYS = 128;
-
     // How many splits a row with this many keys has. That depends on no other row, so nor does the order of
     // its sums.
     DEVICE int used(int keys) const {
-        return min(most, ceil_div(keys, MIN_KEYS));
+        return min(most, ceil_div(keys, min_keys));
     }
 
     // The partials of one head, one for each split.
@@ -43,19 +40,31 @@ struct Merged {
     }
 };
 
-// Merges element `i` of some partials, and a sink, which may be NO_SCORE.
+// Merges element `i` of some partials, and a sink, which may be NO_SCORE. It loads BATCH partials at a time,
+// so that their latencies overlap.
+template <int BATCH>
 DEVICE Merged merge(const Partial* parts, int count, int i, float sink) {
-    float max_score = sink;
-    for (int part = 0; part < count; part++) {
-        max_score = fmaxf(max_score, parts[part].max_score);
+    Merged merged = {0, sink, 1};
+#pragma unroll 1
+    for (int first = 0; first < count; first += BATCH) {
+        Merged batch[BATCH];
+        float max_score = merged.max_score;
+#pragma unroll
+        for (int j = 0; j < BATCH; j++) {
+            const Partial& part = parts[min(first + j, count - 1)];
+            batch[j] = {part.sums[i], part.max_score, part.total_weight};
+            max_score = fmaxf(max_score, part.max_score);
+        }
+        const float correction = expf(merged.max_score - max_score);
+        merged = {merged.sum * correction, max_score, merged.total_weight * correction};
+#pragma unroll
+        for (int j = 0; j < BATCH; j++) {
+            const float weight = first + j < count ? expf(batch[j].max_score - max_score) : 0.0f;
+            merged.sum = fmaf(weight, batch[j].sum, merged.sum);
+            merged.total_weight = fmaf(weight, batch[j].total_weight, merged.total_weight);
+        }
     }
-    float sum = 0, total_weight = expf(sink - max_score);
-    for (int part = 0; part < count; part++) {
-        const float weight = expf(parts[part].max_score - max_score);
-        sum = fmaf(weight, parts[part].sums[i], sum);
-        total_weight = fmaf(weight, parts[part].total_weight, total_weight);
-    }
-    return {sum, max_score, total_weight};
+    return merged;
 }
 
 #endif

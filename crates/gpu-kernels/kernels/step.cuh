@@ -26,6 +26,17 @@ DEVICE u32 token_of(const Row& row, const u32* chosen) {
 // Neighbouring rows of one long span, which attend together.
 HOST_STRUCT(QueryRun);
 
+// The spans of a kernel that takes each from start to end in one block, along the grid's x.
+struct Spans {
+    HOST_FIELDS(Spans);
+
+    // The row that a block starts from. It has work only if that is the first of its span.
+    DEVICE int first_row(int block) const {
+        if (block >= short_row_count) return runs[block - short_row_count].first_row;
+        return short_rows ? short_rows[block] : block;
+    }
+};
+
 // The cache blocks of a row's sequence in one pool. `rows` is the start of the step table.
 DEVICE const u32* block_table(const Row* rows, const Row& row, int pool) {
     return (const u32*)rows + row.tables + pool * row.table_len;

@@ -53,14 +53,16 @@ pub use launch::{Arg, Launch};
 pub use matrix::TiledMatrix;
 pub use provider::{Build, BuildLinker, Launcher, Linker, PORTABLE};
 pub use providers::attention::{portable_attention, with_cache};
+pub use providers::delta_rule::{DeltaRuleArgs, SequentialDeltaRule};
 pub use providers::matmul::{Operands, supports_matmul, supports_matmul_with_split_norm};
 pub use providers::rope::{RopeAppend, RopeParts};
 pub use providers::scan::{ScanArgs, SequentialScan};
+pub use providers::split_merge::SplitMerge;
 pub use source::{HEADERS, KernelSource, SourceFile};
 pub use step::DeviceStep;
 pub use structs::{
-    CacheArg, EpilogueArg, NormArg, PositionScaleArg, RopeArg, RowsArg, ScoringArg, SlotsArg, TILE_COLS,
-    TILE_ROWS, TiledMatrixArg, WARP_SIZE,
+    CacheArg, EpilogueArg, NormArg, PositionScaleArg, RopeArg, RowsArg, ScoringArg, SlotsArg, SplitsArg,
+    TILE_COLS, TILE_ROWS, TiledMatrixArg, WARP_SIZE,
 };
 pub use tensor::Tensor;
 

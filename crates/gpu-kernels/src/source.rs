@@ -42,6 +42,7 @@ macro_rules! kernel_file {
 /// The headers that every kernel may include, beside its backend's own.
 pub const HEADERS: &[SourceFile] = &[
     kernel_file!("common.cuh"),
+    kernel_file!("delta_rule.cuh"),
     kernel_file!("gate.cuh"),
     kernel_file!("matmul.cuh"),
     kernel_file!("norm.cuh"),

@@ -7,6 +7,7 @@ use celer_gpu_runtime::layout::{KernelStruct, StructLayout};
 use celer_gpu_runtime::step::{CHOSEN, NO_TOKEN, QueryRun, Row};
 
 use crate::address::Address;
+use crate::step::DeviceStep;
 
 /// The threads that exchange values through shuffles. On a GPU with waves of 64, this is half of a wave.
 pub const WARP_SIZE: usize = 32;
@@ -38,10 +39,12 @@ pub(crate) const SHARED_STRUCTS: &[&StructLayout] = &[
     CacheArg::LAYOUT,
     ScoringArg::LAYOUT,
     SplitsArg::LAYOUT,
+    SpansArg::LAYOUT,
 ];
 
 kernel_struct! {
     /// A value's rows. In a kernel this is `Rows<T>` of common.cuh, where `x[row][column]` is an element.
+    #[derive(Default)]
     pub struct RowsArg as Rows {
         /// Null where an optional value is absent.
         pub data: Address as "T*",
@@ -137,11 +140,32 @@ kernel_struct! {
     }
 
     /// How a row's keys are split among blocks. See splits.cuh.
-    pub(crate) struct SplitsArg as Splits {
+    #[derive(Default)]
+    pub struct SplitsArg as Splits {
         /// One for each listed row, head and split, or null if the keys are not split.
-        pub(crate) partials: Address as "Partial*",
+        pub partials: Address as "Partial*",
         /// The most splits that a row has.
-        pub(crate) most: i32,
+        pub most: i32,
+        /// Fewer keys than this are not worth a block.
+        pub min_keys: i32,
+    }
+
+    /// The rows of short spans, and then the runs of long ones. See step.cuh.
+    pub(crate) struct SpansArg as Spans {
+        /// The indices of the rows of short spans, or null if those are all the step's rows.
+        short_rows: Address as "const u32*",
+        runs: Address as "const QueryRun*",
+        short_row_count: i32,
+    }
+}
+
+impl SpansArg {
+    pub(crate) fn new(step: &DeviceStep) -> Self {
+        Self {
+            short_rows: if step.shape.runs > 0 { step.short_rows } else { Address::NULL },
+            runs: step.runs,
+            short_row_count: step.shape.short_rows as i32,
+        }
     }
 }
 

@@ -1,20 +1,17 @@
 //! The launch of decode_attention.cu, the split-KV attention for the rows of short spans.
 
 use anyhow::Result;
-use celer_core::{BATCH_INVARIANT_ROWS, DType, KernelChoice, Plan};
+use celer_core::{BATCH_INVARIANT_ROWS, DType};
 use celer_gpu_kernels::{
     Address, Builder, CacheArg, DeviceStep, KernelSource, Launch, PositionScaleArg, RopeAppend, RopeArg,
     RowsArg, SHORT_SPAN, ScoringArg, WARP_SIZE, kernel_file, kernel_struct, whole_gain,
 };
 
 use super::problem::Problem;
+use super::splitting::{Split, Splitting};
 use crate::hardware::{MAILBOX_BYTES, ROW_PADDING_BYTES};
 use crate::megakernel::{Phase, Ports, Region};
 
-const MAX_SPLITS: usize = 64;
-/// The splits of every row when the step's size may not decide them. More would suit a row that is alone, and fewer a
-/// crowd.
-const FIXED_SPLITS: usize = 4;
 /// The kernel's `Rotation`: a cosine and a sine.
 const ROTATION_BYTES: usize = 2 * size_of::<f32>();
 /// Room for the kernel's `Share`.
@@ -117,13 +114,7 @@ impl Decode {
 
     pub(super) fn launch(&self, problem: &Problem, step: &DeviceStep) -> Launch {
         let rows = step.shape.short_rows;
-        let shares = self.splitting.shares(rows, step.shape.runs == 0);
-        let (splits, shares) = match step.shape.kernel_choice {
-            KernelChoice::Decode => (FIXED_SPLITS, shares.min(FIXED_SPLITS)),
-            // A few rows are split as one row is, so that their results are bit-identical to its.
-            _ if rows <= BATCH_INVARIANT_ROWS => (self.splitting.for_one_row(), shares),
-            _ => (shares, shares),
-        };
+        let Split { splits, shares } = self.splitting.for_step(&step.shape);
         // A few rows gain less from the list's order than they lose by the wait for it.
         let needs_list = step.shape.runs > 0 || rows > BATCH_INVARIANT_ROWS;
         let inputs = &problem.inputs;
@@ -175,29 +166,4 @@ fn ports(problem: &Problem, step: &DeviceStep) -> Ports {
     let input = region(q).and_then(|q| new_heads.iter().try_fold(q, |all, &next| all.union(region(next)?)));
     // Unless it appends to the cache itself, it reads what another phase has appended.
     Ports { input, has_other_input: !problem.appends, output: region(problem.y), has_other_output: false }
-}
-
-/// How many blocks the keys of one row and group of query heads are split among, so that the GPU is full.
-struct Splitting {
-    processors: usize,
-    groups: usize,
-}
-
-impl Splitting {
-    fn for_one_row(&self) -> usize {
-        (self.processors / self.groups).clamp(1, MAX_SPLITS)
-    }
-
-    /// A step that only decodes is likely to run in the megakernel, which has one block on each SM.
-    fn shares(&self, rows: usize, only_decodes: bool) -> usize {
-        let blocks_per_sm = if only_decodes { 1 } else { 2 };
-        (blocks_per_sm * self.processors / (rows * self.groups)).clamp(1, self.for_one_row())
-    }
-
-    /// The most splits, over all its rows, of any step that is split at all.
-    fn max_row_splits(&self, plan: &Plan) -> usize {
-        let of_few_rows = plan.limits.rows.min(BATCH_INVARIANT_ROWS) * self.for_one_row();
-        let by_size = of_few_rows.max(2 * self.processors / self.groups);
-        if plan.deterministic { by_size.max(plan.limits.decode_rows() * FIXED_SPLITS) } else { by_size }
-    }
 }

@@ -5,8 +5,10 @@
 
 mod decode;
 mod fusion;
+mod latent;
 mod prefill;
 mod problem;
+mod splitting;
 
 use anyhow::Result;
 use celer_core::{Call, Provider, Query, Support, Values, inventory, ops, require};

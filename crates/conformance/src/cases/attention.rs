@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use celer_core::ops::{self, Attention, Rope, RopeAppend};
-use celer_core::{Paged, Value, Values};
+use celer_core::{Paged, PagedId, Value, Values};
 
 use super::{Case, Cases};
 use crate::builder::{CaseBuilder, Form};
@@ -76,8 +76,7 @@ impl Heads {
     /// Appends to the cache, through the fused op if there is a `rope`, and attends.
     fn build(self, b: &mut CaseBuilder, form: Form, rope: Option<Rope>) -> Result<Value> {
         let Paged { heads, key_dim, values, .. } = self.cache;
-        let cache = b.graph.states.add_paged(self.cache);
-        b.graph.states.int8.extend(self.int8.then_some(cache.index));
+        let cache = self.add_cache(b);
         let mut q = b.input(self.queries * key_dim, form)?;
         let mut stored = vec![b.input(heads * key_dim, form)?];
         if let Values::Own(dim) = values {
@@ -94,8 +93,18 @@ impl Heads {
             }
             None => [] = b.graph.op_n(ops::KV_APPEND, stored, cache)?,
         }
+        self.attend(b, q, cache)
+    }
+
+    fn add_cache(self, b: &mut CaseBuilder) -> PagedId {
+        let cache = b.graph.states.add_paged(self.cache);
+        b.graph.states.int8.extend(self.int8.then_some(cache.index));
+        cache
+    }
+
+    fn attend(self, b: &mut CaseBuilder, q: Value, cache: PagedId) -> Result<Value> {
         // Scores this spread out let a few keys dominate, so that one misplaced key shows.
-        let scale = 2.0 / (key_dim as f32).sqrt();
+        let scale = 2.0 / (self.cache.key_dim as f32).sqrt();
         let sinks = self.sinks.then(|| b.vector(self.queries, 3.0));
         b.graph.op(ops::ATTENTION, [q], Attention { cache, scale, cap: self.cap, sinks })
     }
@@ -107,6 +116,7 @@ pub(super) fn add(cases: &mut Cases) {
     stale_blocks(cases);
     long_contexts(cases);
     appends(cases);
+    latent_layers(cases);
 }
 
 const WINDOWED_WITH_CAP: Heads = Heads::new(4, 2, 48).window(32).capped();
@@ -114,6 +124,12 @@ const WINDOWED_WITH_SINKS: Heads = Heads::new(8, 1, 64).window(45).with_sinks();
 const MULTI_QUERY: Heads = Heads::new(4, 1, 64);
 const NARROW_VALUES: Heads = Heads::new(2, 1, 48).values(Values::Own(32));
 const LATENT: Heads = Heads::new(4, 1, 40).values(Values::KeyPrefix(32));
+/// Its sizes are multiples of 16, as the tensor cores need.
+const TILED_LATENT: Heads = Heads::new(5, 1, 48).values(Values::KeyPrefix(32));
+
+const fn published_latent(queries: usize) -> Heads {
+    Heads::new(queries, 1, 576).values(Values::KeyPrefix(512))
+}
 
 fn attention(cases: &mut Cases) {
     let quick = [
@@ -140,7 +156,9 @@ fn attention(cases: &mut Cases) {
         Heads::new(16, 2, 512),
         Heads::new(34, 1, 64).with_sinks(),
         Heads::new(2, 2, 192).values(Values::Own(128)),
-        Heads::new(16, 1, 576).values(Values::KeyPrefix(512)),
+        published_latent(16),
+        published_latent(20),
+        published_latent(40),
     ];
     let forms = || [Form::Narrow, Form::Sliced].into_iter().cycle();
     for (heads, form) in cases.pick(&quick, &full).into_iter().zip(forms()) {
@@ -156,7 +174,7 @@ fn attention(cases: &mut Cases) {
         Heads::new(4, 1, 256).window(257),
         Heads::new(6, 1, 512),
         Heads::new(2, 2, 192).values(Values::Own(128)),
-        Heads::new(16, 1, 576).values(Values::KeyPrefix(512)),
+        published_latent(16),
     ];
     for (heads, form) in cases.pick(&quick_int8, &full_int8).into_iter().zip(forms()) {
         attend(cases, heads.int8(), "", form);
@@ -164,7 +182,9 @@ fn attention(cases: &mut Cases) {
 }
 
 fn stale_blocks(cases: &mut Cases) {
-    for heads in [MULTI_QUERY, WINDOWED_WITH_SINKS, LATENT, WINDOWED_WITH_SINKS.int8(), LATENT.int8()] {
+    let quick =
+        [MULTI_QUERY, WINDOWED_WITH_SINKS, LATENT, WINDOWED_WITH_SINKS.int8(), LATENT.int8(), TILED_LATENT];
+    for heads in cases.pick(&quick, &[TILED_LATENT.int8()]) {
         attend(cases, heads, "/stale", Form::Narrow).steps(Steps::Stale);
     }
 }
@@ -180,6 +200,7 @@ fn long_contexts(cases: &mut Cases) {
         (Heads::new(4, 1, 128).int8(), 40_000),
         (Heads::new(8, 2, 64).window(4096), 8200),
         (LATENT, 1030),
+        (published_latent(20), 9000),
     ];
     for (heads, length) in cases.pick(&quick, &full) {
         attend(cases, heads, &format!("/at-{}", length - 1), Form::Narrow).steps(Steps::Far(length));
@@ -206,6 +227,36 @@ fn appends(cases: &mut Cases) {
             heads.build(b, Form::Sliced, Some(rope(heads.cache.key_dim, 0, pairs, interleaved)))
         };
         cases.add(ops::FUSED_ROPE_QK_APPEND, heads.label(), heads.tolerance(Compound), build).optional(true);
+    }
+}
+
+/// The heads are put together as a model does it, which a rule may fuse with the append.
+fn latent_layers(cases: &mut Cases) {
+    let quick = [(TILED_LATENT, true, Steps::Varied)];
+    let full = [
+        (LATENT.int8(), false, Steps::Stale),
+        (published_latent(20), true, Steps::Decoding),
+        (published_latent(16), false, Steps::Deterministic),
+    ];
+    for (heads, interleaved, steps) in cases.pick(&quick, &full) {
+        let build = move |b: &mut CaseBuilder| {
+            let latent_dim = heads.cache.value_dim();
+            let rotary_dim = heads.cache.key_dim - latent_dim;
+            let join_rotary = |b: &mut CaseBuilder, latent: Value, count: usize| {
+                let rotary = b.input(count * rotary_dim, Form::Sliced)?;
+                let rotary = b.rope(rotary, rope(rotary_dim, 0, rotary_dim / 2, interleaved))?;
+                b.graph.op(ops::CONCAT, [latent, rotary], count)
+            };
+            let q = b.input(heads.queries * latent_dim, Form::Narrow)?;
+            let q = join_rotary(b, q, heads.queries)?;
+            let (k, norm) = (b.input(latent_dim, Form::Sliced)?, b.norm(latent_dim, 0.0));
+            let k = b.graph.op(ops::RMS_NORM, [k], norm)?;
+            let k = join_rotary(b, k, 1)?;
+            let cache = heads.add_cache(b);
+            let [] = b.graph.op_n(ops::KV_APPEND, [k], cache)?;
+            heads.attend(b, q, cache)
+        };
+        cases.add(ops::KV_APPEND, heads.label() + "/joined", heads.tolerance(Compound), build).steps(steps);
     }
 }
 

@@ -1,6 +1,6 @@
 //! Ops that carry a state from token to token.
 
-use celer_core::ops::{self, DeltaRule, Embed, SelectiveScan};
+use celer_core::ops::{self, Activation, DeltaRule, Embed, SelectiveScan};
 use celer_core::{DType, Format};
 
 use super::Cases;
@@ -33,6 +33,14 @@ fn convolutions(cases: &mut Cases) {
         b.graph.op(ops::CAUSAL_CONV, [x], conv)
     });
     dilated.steps(Steps::Stale);
+    let gated = cases.add(ops::CAUSAL_CONV, "gated", Sum, |b| {
+        let inputs = [b.input(72, Form::Sliced)?, b.input(72, Form::Narrow)?];
+        let x = b.graph.op(ops::GATED, inputs, Activation::Identity)?;
+        let conv = b.conv(72, 3, true, false, 1);
+        let inputs = [b.input(72, Form::Sliced)?, b.graph.op(ops::CAUSAL_CONV, [x], conv)?];
+        b.graph.op(ops::GATED, inputs, Activation::Identity)
+    });
+    gated.steps(Steps::Stale);
 }
 
 fn ngrams(cases: &mut Cases) {
@@ -47,9 +55,10 @@ fn ngrams(cases: &mut Cases) {
 }
 
 fn delta_rules(cases: &mut Cases) {
-    for (key_heads, heads, key_dim, value_dim) in
-        cases.pick(&[(2, 4, 16, 32), (1, 3, 24, 24)], &[(2, 6, 128, 128)])
-    {
+    let quick = [(2, 4, 16, 32, Steps::Stale), (1, 3, 24, 24, Steps::Stale)];
+    let full =
+        [(2, 6, 128, 128, Steps::Stale), (1, 2, 128, 80, Steps::LongPrompt), (2, 2, 64, 128, Steps::Varied)];
+    for (key_heads, heads, key_dim, value_dim, steps) in cases.pick(&quick, &full) {
         let detail = format!("{key_heads}x{key_dim}-on-{heads}x{value_dim}");
         let case = cases.add(ops::DELTA_RULE, detail, Sum, move |b| {
             let inputs = [
@@ -63,7 +72,7 @@ fn delta_rules(cases: &mut Cases) {
             let state = b.graph.states.add_recurrent(heads * value_dim * key_dim);
             b.graph.op(ops::DELTA_RULE, inputs, DeltaRule { key_dim, value_dim, a_log, dt_bias, state })
         });
-        case.steps(Steps::Stale);
+        case.steps(steps);
     }
 }
 

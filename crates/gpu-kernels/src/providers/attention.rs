@@ -5,20 +5,19 @@ use celer_core::ops::{self, Attention};
 use celer_core::{Call, KernelChoice, PagedId};
 
 use crate::provider::NAME;
-use crate::structs::SplitsArg;
 use crate::{
     Address, Builder, CacheArg, DeviceStep, KernelSource, Launch, Launcher, RowsArg, SHORT_SPAN, ScoringArg,
-    WARP_SIZE, kernel_file, kernel_struct, provide,
+    SplitMerge, SplitsArg, WARP_SIZE, kernel_file, kernel_struct, provide,
 };
 
 provide!(ops::ATTENTION, NAME, |builder, call| portable_attention(builder, call, false));
 
 const WARPS: usize = 8;
-const MERGE_THREADS: usize = 128;
 /// The elements of queries and of sums that a warp can keep in registers.
 const WARP_ELEMENTS: usize = 2304;
 const LARGEST_GQA_GROUP: usize = 8;
 const MAX_SPLITS: usize = 32;
+const MIN_SPLIT_KEYS: i32 = 128;
 /// This many blocks for each processor fill the GPU.
 const BLOCKS_PER_PROCESSOR: usize = 4;
 
@@ -30,16 +29,6 @@ kernel_struct! {
         splits: SplitsArg,
         q: RowsArg as "Rows<Q>",
         cache: CacheArg as "KvCache",
-        scoring: ScoringArg,
-        y: RowsArg as "Rows<Y>",
-    }
-
-    struct MergeSplitsArgs {
-        rows: Address as "const Row*",
-        listed: Address as "const u32*",
-        splits: SplitsArg,
-        /// The cache's window.
-        window: i32,
         scoring: ScoringArg,
         y: RowsArg as "Rows<Y>",
     }
@@ -90,7 +79,7 @@ pub fn portable_attention(builder: &mut Builder, call: &Call, short_only: bool) 
 /// One call, ready to launch.
 struct PortableAttention {
     attend: KernelSource,
-    merge: KernelSource,
+    merge: SplitMerge,
     q: RowsArg,
     y: RowsArg,
     cache: CacheArg,
@@ -109,8 +98,8 @@ impl PortableAttention {
         let [y] = builder.tensors(&call.outputs);
         let heads = q.width / layout.key_dim;
         let gqa_group = gqa_group(heads / layout.heads, layout.key_dim + layout.value_dim());
-        // A partial is a sum of values, with its maximum score and its total weight.
-        let partial_bytes = (layout.value_dim() + 2) * size_of::<f32>();
+        let merge = SplitMerge::new(builder, op, y)?;
+        let partial_bytes = merge.partial_bytes();
 
         let attend = KernelSource::new(kernel_file!("attention.cu"), "attention")
             .define("Q", q.dtype)
@@ -118,10 +107,6 @@ impl PortableAttention {
             .define("GQA_GROUP", gqa_group)
             .define("WARPS", WARPS)
             .define("PARTIAL_BYTES", partial_bytes);
-        let merge = KernelSource::new(kernel_file!("merge_splits.cu"), "merge_splits")
-            .define("VALUE_DIM", layout.value_dim())
-            .define("Y", y.dtype)
-            .define("THREADS", MERGE_THREADS);
         let attention = Self {
             attend: with_cache(attend, builder, op.cache),
             merge,
@@ -167,13 +152,12 @@ impl PortableAttention {
         let &Self { q, y, cache, scoring, heads, .. } = self;
         let count = self.splits(rows, step.shape.kernel_choice);
         let partials = if count > 1 { step.workspace } else { Address::NULL };
-        let splits = SplitsArg { partials, most: count as i32 };
+        let splits = SplitsArg { partials, most: count as i32, min_keys: MIN_SPLIT_KEYS };
 
         let args = AttentionArgs { rows: step.rows, listed, splits, q, cache, scoring, y };
         out.push(self.attend.launch([rows, heads / self.gqa_group, count], WARPS * WARP_SIZE).args(args));
         if count > 1 {
-            let args = MergeSplitsArgs { rows: step.rows, listed, splits, window: cache.window, scoring, y };
-            out.push(self.merge.launch([rows, heads, 1], MERGE_THREADS).args(args));
+            out.push(self.merge.launch(step, rows, listed, splits));
         }
     }
 }

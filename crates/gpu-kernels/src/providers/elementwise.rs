@@ -1,12 +1,12 @@
 //! Ops with a thread for each element of the result.
 
 use anyhow::Result;
-use celer_core::{Call, DType, Rows, ops};
+use celer_core::{Call, DType, ops};
 use celer_gpu_runtime::Gate;
 
 use crate::provider::NAME;
 use crate::{
-    Address, Builder, DeviceStep, KernelSource, KernelStruct, Launcher, PositionScaleArg, RowsArg,
+    Address, Builder, DeviceStep, KernelSource, KernelStruct, Launcher, PositionScaleArg, RowsArg, Tensor,
     kernel_file, kernel_struct, provide,
 };
 
@@ -158,7 +158,7 @@ struct Elementwise {
     a: RowsArg,
     b: RowsArg,
     y: RowsArg,
-    rows: Rows,
+    result: Tensor,
 }
 
 impl Elementwise {
@@ -181,7 +181,7 @@ impl Elementwise {
             .declare::<PermuteArgs>()
             .declare::<SelectRowsArgs>()
             .declare::<ExpertSumArgs>();
-        Self { kernel, a: a.arg(), b: b.arg(), y: y.arg(), rows: y.rows }
+        Self { kernel, a: a.arg(), b: b.arg(), y: y.arg(), result: y }
     }
 
     fn into_launcher<T: KernelStruct>(
@@ -190,8 +190,9 @@ impl Elementwise {
     ) -> Launcher {
         let column_runs = (self.y.width as usize).div_ceil(THREADS);
         Box::new(move |step, out| {
-            let grid = [step.count(self.rows), column_runs, 1];
-            out.push(self.kernel.launch(grid, THREADS).inlinable().args(args(step)));
+            let rows = step.count(self.result.rows);
+            let launch = self.kernel.launch([rows, column_runs, 1], THREADS).inlinable();
+            out.push(launch.args(args(step)).forwards(self.result, rows));
         })
     }
 }

@@ -1,16 +1,19 @@
 //! The portable providers: one for every op, on any GPU.
 
 pub(crate) mod attention;
+mod conv;
+pub(crate) mod delta_rule;
 mod elementwise;
 mod embed;
 mod join;
+mod latent_append;
 mod layer_norm;
 pub(crate) mod matmul;
 mod ngrams;
 mod norm;
-mod recurrent;
 pub(crate) mod rope;
 mod route;
 pub(crate) mod scan;
 mod sparse;
+pub(crate) mod split_merge;
 mod streams;

@@ -4,6 +4,7 @@ use anyhow::Result;
 use celer_core::{Call, ops};
 
 use crate::provider::NAME;
+use crate::structs::SpansArg;
 use crate::{
     Address, Builder, DeviceStep, KernelSource, Launch, Launcher, RowsArg, SourceFile, WARP_SIZE,
     kernel_file, kernel_struct, provide,
@@ -36,10 +37,7 @@ kernel_struct! {
 
     struct SequentialScanArgs {
         scan: ScanArgs,
-        /// The indices of the rows of short spans, or null if those are all the step's rows.
-        short_rows: Address as "const u32*",
-        runs: Address as "const QueryRun*",
-        short_row_count: u32,
+        spans: SpansArg,
     }
 }
 
@@ -101,12 +99,7 @@ impl SequentialScan {
 
     /// Does the step's short spans, and the long spans that start in its first `runs` runs.
     pub fn launch(&self, step: &DeviceStep, runs: usize) -> Launch {
-        let args = SequentialScanArgs {
-            scan: self.args(step),
-            short_rows: if step.shape.runs > 0 { step.short_rows } else { Address::NULL },
-            runs: step.runs,
-            short_row_count: step.shape.short_rows as u32,
-        };
+        let args = SequentialScanArgs { scan: self.args(step), spans: SpansArg::new(step) };
         let kernel = self.kernel.clone().define("WARPS", WARPS).define("WARP_CHANNELS", WARP_CHANNELS);
         let grid = [step.shape.short_rows + runs, self.blocks_per_span, 1];
         kernel.launch(grid, WARPS * WARP_SIZE).inlinable().args(args)
