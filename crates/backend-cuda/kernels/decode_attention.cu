@@ -25,7 +25,7 @@ struct SharedMemory {
     WarpMemory warps[TILE_WARPS];
     bf16 queries[GQA_GROUP * Q_PITCH];
     // Where each warp receives a forwarded head.
-    bf16 received[WARPS][KEY_DIM];
+    bf16 received[MAX_WARPS][KEY_DIM];
     float gains[GAINS ? GAINS : 1];
     // For this row, and then for each earlier row of its span. The extra pair allows for no RoPE.
     Rotation rotations[MAX_SPAN_ROWS][ROPE_PAIRS + 1];
@@ -261,17 +261,51 @@ DEVICE void attend_to_tiles(const Args& args, const Share& share, int begin, Sha
     store_warp_results(attention, own);
 }
 
-// Merges the warps' results, with a thread for each pair of dims. The last split goes on to merge the other
-// splits and the attention sink, and stores the output. Every other split publishes its states for that.
+constexpr int HEAD_PAIRS = KEY_DIM / 2;
+// The pairs of dims in the outputs of a group.
+constexpr int GROUP_PAIRS = GQA_GROUP * HEAD_PAIRS;
+
+// Where the splits of a row and group leave their states for one pair of dims.
+struct PublishedPair {
+    Mailbox* first;
+    int stride;
+
+    DEVICE PublishedPair(const Args& args, const Share& share, int pair)
+        : first(args.published + share.row_head * GROUP_PAIRS + pair),
+          stride(args.cache.heads * GROUP_PARTS * args.row_count * GROUP_PAIRS) {}
+
+    DEVICE Mailbox* of(int split) const {
+        return first + split * stride;
+    }
+};
+
+// Whether the last split can collect the others in a few trips to the L2 cache. If not, it publishes its
+// states too, which takes one more trip, and `merge_published` does the rest.
+DEVICE bool last_split_merges(const Share& share) {
+    constexpr int MAX_TRIPS = 2;
+    const int trips =
+        ceil_div(GROUP_PAIRS, MAX_WARPS * WARP_SIZE) * ceil_div(share.row_splits - 1, STATES_PER_POLL);
+    return trips <= MAX_TRIPS;
+}
+
+DEVICE void store_pair(const Args& args, const Share& share, const StepValues& step, int pair,
+                       AttentionState state) {
+    const float inverse = __fdividef(1.0f, state.sum);
+    u32* output_pairs = (u32*)args.y[share.row];
+    step.store(output_pairs + share.group * GROUP_PAIRS + pair,
+               to_bf16x2(state.output.x * inverse, state.output.y * inverse));
+}
+
+// Merges the warps' results, with a thread for each pair of dims, and in the last split the attention sink.
+// It then either publishes them, or merges the other splits and stores the output.
 DEVICE void merge_results(const Args& args, const Share& share, int split, const SharedMemory& memory,
-                          const StepValues& step) {
-    constexpr int HEAD_PAIRS = KEY_DIM / 2;
-    constexpr int BLOCK_PAIRS = GQA_GROUP * HEAD_PAIRS;
+                          StepValues& step) {
     const bool is_last = split + 1 == share.row_splits;
+    const bool finishes = is_last && last_split_merges(share);
+    if (finishes) step.wait_to_store();
 #pragma unroll 1
-    for (int pair = threadIdx.x; pair < BLOCK_PAIRS; pair += THREADS) {
-        const int query = 2 * pair / KEY_DIM;
-        const int head = share.group * GQA_GROUP + query;
+    for (int pair = threadIdx.x; pair < GROUP_PAIRS; pair += THREADS) {
+        const int query = pair / HEAD_PAIRS;
         AttentionState states[TILE_WARPS + 1];
 #pragma unroll
         for (int warp = 0; warp < TILE_WARPS; warp++) {
@@ -279,20 +313,36 @@ DEVICE void merge_results(const Args& args, const Share& share, int split, const
             states[warp] = {result.max, result.sum, ((const float2*)result.output)[pair % HEAD_PAIRS]};
         }
         // A sink is a key whose value is zero.
-        if (is_last) states[TILE_WARPS] = {args.scoring.sink(head) * LOG2_E, 1.0f};
-        AttentionState merged = merge_states(states);
+        if (is_last) states[TILE_WARPS] = {args.scoring.sink(share.group * GQA_GROUP + query) * LOG2_E, 1.0f};
+        const AttentionState merged = merge_states(states);
 
-        Mailbox* first = args.published + share.row_head * BLOCK_PAIRS + pair;
-        const int stride = args.cache.heads * GROUP_PARTS * args.row_count * BLOCK_PAIRS;
-        if (!is_last) {
-            first[split * stride].publish(to_floats(merged));
-            continue;
+        const PublishedPair published(args, share, pair);
+        if (finishes) {
+            store_pair(args, share, step, pair,
+                       collect_states(merged, published.first, published.stride, split));
+        } else {
+            published.of(split)->publish(to_floats(merged));
         }
-        merged = collect_states(merged, first, stride, split);
-        const float inverse = __fdividef(1.0f, merged.sum);
-        u32* output_pairs = (u32*)args.y[share.row];
-        step.store(output_pairs + share.group * BLOCK_PAIRS + pair,
-                   to_bf16x2(merged.output.x * inverse, merged.output.y * inverse));
+    }
+}
+
+// Merges all the splits of a row and group. `blocks` blocks share the pairs, and this is the one with
+// `index`. Some neighbouring lanes share each pair, so that each of them polls only once.
+DEVICE void merge_published(const Args& args, const Share& share, StepValues& step, int index, int blocks) {
+    int lanes = 1;
+    while (lanes * STATES_PER_POLL < share.row_splits)
+        lanes *= 2;
+    const int warp_pairs = WARP_SIZE / lanes, first_split = lane_id() % lanes * STATES_PER_POLL;
+    step.wait_to_store();
+#pragma unroll 1
+    for (int first = (warp_id() * blocks + index) * warp_pairs; first < GROUP_PAIRS;
+         first += WARPS * blocks * warp_pairs) {
+        const int pair = first + lane_id() / lanes;
+        const int count = pair < GROUP_PAIRS ? min(share.row_splits - first_split, STATES_PER_POLL) : 0;
+        const PublishedPair published(args, share, pair);
+        const AttentionState own = collect_states({}, published.of(first_split), published.stride, count);
+        const AttentionState merged = merge_across_lanes(own, lanes);
+        if (first_split == 0 && pair < GROUP_PAIRS) store_pair(args, share, step, pair, merged);
     }
 }
 
@@ -310,7 +360,6 @@ DEVICE void attend_to_share(const Args& args, SharedMemory& memory, StepValues& 
         begin += share.split_keys;
         const int next_start = begin + warp_id() * WARP_TILE_KEYS;
         const u32 next_page = share.page_if_own(next_start);
-        if (split + 1 == share.row_splits) step.wait_to_store();
         merge_results(args, share, split, memory, step);
         if (begin > share.last) return;
         sync_first_threads(THREADS);
@@ -336,8 +385,7 @@ struct Phase : BasePhase {
         StepValues step = {descriptor};
         handovers.prefetched.wait(descriptor.parity);
         if (!descriptor.input.exists()) step.start.wait();
-        for (int block = blockIdx.x; threadIdx.x < THREADS && block < descriptor.grid[0];
-             block += gridDim.x) {
+        for (int block = blockIdx.x; block < descriptor.grid[0]; block += gridDim.x) {
             if (block != blockIdx.x) {
                 if (find_share(args, block).is_empty()) continue;
                 sync_first_threads(THREADS);
@@ -345,6 +393,11 @@ struct Phase : BasePhase {
                 sync_first_threads(THREADS);
             }
             attend_to_share(args, memory, step);
+        }
+        // All the blocks are running, so any of them may wait for the others, and they can all help to merge.
+        for (int block = blockIdx.x; block < descriptor.grid[0]; block += gridDim.x) {
+            const Share share = descriptor.grid[0] <= gridDim.x ? memory.share : find_share(args, block);
+            if (!last_split_merges(share)) merge_published(args, share, step, share.index, args.max_shares);
         }
         step.start.wait();
     }
@@ -360,5 +413,8 @@ decode_attention(const __grid_constant__ DecodeAttentionArgs args) {
     start_next_kernel();
     StepValues step;
     attend_to_share(args, memory, step);
+    // A block may wait only for those that started before it.
+    const Share& share = memory.share;
+    if (share.has_last_split() && !last_split_merges(share)) merge_published(args, share, step, 0, 1);
 }
 #endif

@@ -14,9 +14,11 @@
 //
 // A block takes a share of neighbouring splits: one if the row is alone, and more the more rows the GPU has
 // to serve. Its first round is prefetched before the queries exist. The block of the last split merges the
-// others. Where the splits lie depends only on the row's position, and so does the order of its sums.
+// others, unless they are so many that it needs help. Where the splits lie depends only on the row's
+// position, and so does the order of its sums.
 //
-// Defines: those of kv_tile.cuh and rope.cuh; Q, K and V, the types of the inputs; WARP_TILE_KEYS; WARPS;
+// Defines: those of kv_tile.cuh and rope.cuh; Q, K and V, the types of the inputs; WARP_TILE_KEYS;
+// KERNEL_WARPS, the warps that it has as a kernel of its own; MAX_WARPS, those that it has as a phase;
 // TILE_WARPS; GROUP_PARTS.
 #ifndef DECODE_SHARE_CUH
 #define DECODE_SHARE_CUH
@@ -24,6 +26,11 @@
 #include "mailbox.cuh"
 #include "rope.cuh"
 
+#ifdef IN_MEGAKERNEL
+constexpr int WARPS = MAX_WARPS;
+#else
+constexpr int WARPS = KERNEL_WARPS;
+#endif
 constexpr int ROUND_KEYS = TILE_WARPS * WARP_TILE_KEYS;
 constexpr int THREADS = WARPS * WARP_SIZE;
 
@@ -38,6 +45,8 @@ struct Share {
     int row, position;
     // Which pair of a row and a group this is.
     int row_head;
+    // Its place among the shares of that pair.
+    int index;
     // The first of its splits, and how many the row has. A row with few keys has fewer than it might.
     int first_split, row_splits;
     int split_keys;
@@ -55,6 +64,9 @@ struct Share {
     }
     DEVICE bool is_empty() const {
         return first_split >= row_splits;
+    }
+    DEVICE bool has_last_split() const {
+        return !is_empty() && last == position;
     }
     DEVICE u32 page_of(int key) const {
         return page_table[key / BLOCK_TOKENS];
@@ -85,7 +97,8 @@ DEVICE Share find_share(const Args& args, int block) {
     share.split_keys = ceil_div(keys, args.max_splits * ROUND_KEYS) * ROUND_KEYS;
     share.row_splits = ceil_div(keys, share.split_keys);
     const int own_splits = ceil_div(share.row_splits, args.max_shares);
-    share.first_split = block / row_heads * own_splits;
+    share.index = block / row_heads;
+    share.first_split = share.index * own_splits;
     share.begin = origin + share.first_split * share.split_keys;
     share.last = min(row.position, share.begin + own_splits * share.split_keys - 1);
     share.first_new = max(share.begin, row.span_position);

@@ -12,12 +12,10 @@
 //     Y = exp(L) * (Q S^T) + M D
 //     S = exp(L[last]) * S + (exp(L[last] - L) * D)^T K
 //
-// The first three don't depend on S, so solve_chunks.cu computes them for all the chunks at once. Then
-// chunked_delta_rule.cu takes the chunks in turn. Both multiply the queries and keys as they are given, and
-// scale the products afterwards.
+// delta_terms.cu computes T and M, and chunked_delta_rule.cu does the rest. Both multiply the queries and
+// keys as they are given, and scale the products afterwards.
 //
-// Defines: those of chunk.cuh; those of delta_rule.cuh, in which Q, K, V and Y are bf16; SHARED_BYTES, the
-// shared memory that the launch has.
+// Defines: those of chunk.cuh; those of delta_rule.cuh, in which Q, K, V and Y are bf16.
 #ifndef DELTA_CHUNKS_CUH
 #define DELTA_CHUNKS_CUH
 #include "chunk.cuh"
@@ -25,16 +23,6 @@
 
 // A token's terms for one head are its row of T, and then its row of M.
 constexpr int T_START = 0, M_START = CHUNK_TOKENS, TERMS = 2 * CHUNK_TOKENS;
-
-// The factors of one token and head, each with that of the token's query or key folded in.
-struct alignas(CP_ASYNC_BYTES) TokenFactors {
-    // exp(L), for its key and for its query.
-    float key_recall, query_recall;
-    // exp(L[last] - L), for its key.
-    float carry;
-    // exp(L[last]).
-    float chunk_decay;
-};
 
 HOST_STRUCT(ChunkedDeltaRuleArgs);
 #endif

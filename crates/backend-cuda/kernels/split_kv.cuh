@@ -1,7 +1,7 @@
 // Merges attention over separate ranges of keys, within a block and between blocks.
 //
 // The states and their merge are those of FlashInfer (https://arxiv.org/abs/2501.01005).
-// Here there is no second kernel: blocks publish their states in global memory, and one collects them.
+// Here there is no second kernel: blocks publish their states in global memory, and others collect them.
 #ifndef SPLIT_KV_CUH
 #define SPLIT_KV_CUH
 #include "mailbox.cuh"
@@ -36,19 +36,34 @@ DEVICE float4 to_floats(AttentionState state) {
     return {state.max, state.sum, state.output.x, state.output.y};
 }
 
+// A thread waits for this many states at once. Each further batch costs another trip to the L2 cache.
+constexpr int STATES_PER_POLL = 8;
+
 // Waits for the states in `count` mailboxes that lie `stride` apart, and merges them into `own`.
 DEVICE AttentionState collect_states(AttentionState own, Mailbox* first, int stride, int count) {
-    constexpr int BATCH = 8;
 #pragma unroll 1
-    for (; count > 0; count -= BATCH, first += BATCH * stride) {
-        float4 received[BATCH];
+    for (; count > 0; count -= STATES_PER_POLL, first += STATES_PER_POLL * stride) {
+        float4 received[STATES_PER_POLL];
         receive(first, stride, count, to_floats({}), received);
-        AttentionState states[1 + BATCH] = {own};
+        AttentionState states[1 + STATES_PER_POLL] = {own};
 #pragma unroll
-        for (int i = 0; i < BATCH; i++) {
+        for (int i = 0; i < STATES_PER_POLL; i++) {
             states[1 + i] = {received[i].x, received[i].y, {received[i].z, received[i].w}};
         }
         own = merge_states(states);
+    }
+    return own;
+}
+
+// Merges the states of `lanes` neighbouring lanes, which is a power of two. The first of them gets the
+// result.
+DEVICE AttentionState merge_across_lanes(AttentionState own, int lanes) {
+#pragma unroll 1
+    for (int distance = 1; distance < lanes; distance *= 2) {
+        const auto other = [&](float x) { return shuffle_xor(x, distance); };
+        const AttentionState both[] = {
+            own, {other(own.max), other(own.sum), {other(own.output.x), other(own.output.y)}}};
+        own = merge_states(both);
     }
     return own;
 }

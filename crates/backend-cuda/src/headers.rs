@@ -5,6 +5,7 @@ use celer_gpu_kernels::{SourceFile, kernel_file};
 pub(crate) const HEADERS: &[SourceFile] = &[
     kernel_file!("bf16x2.cuh"),
     kernel_file!("chunk.cuh"),
+    kernel_file!("chunk_pipeline.cuh"),
     kernel_file!("decode_share.cuh"),
     kernel_file!("delta_chunks.cuh"),
     kernel_file!("dequantize.cuh"),
@@ -26,6 +27,7 @@ pub(crate) const HEADERS: &[SourceFile] = &[
     kernel_file!("ptx.cuh"),
     kernel_file!("ring.cuh"),
     kernel_file!("row_gather.cuh"),
+    kernel_file!("scan_chunks.cuh"),
     kernel_file!("skinny_epilogue.cuh"),
     kernel_file!("skinny_jobs.cuh"),
     kernel_file!("skinny_tile.cuh"),

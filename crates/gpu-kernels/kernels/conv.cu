@@ -1,19 +1,17 @@
 // A causal depthwise convolution over time, as in Mamba: https://arxiv.org/abs/2312.00752
 //
-// A span is cut into segments, and a thread takes one channel through one of them. So only the blocks of a
-// segment's first row have work. A sequence's state is its last TAPS - 1 input rows, oldest first.
+// A span is cut into segments, and a thread takes one channel through one of them. A sequence's state is its
+// last TAPS - 1 input rows, oldest first. Only a span's first segment reaches back into the state, so that
+// one can also replace it.
 //
 // Defines: X, INPUT_GATE, OUTPUT_GATE and Y, the types; GATED, if it has the two gates; TAPS; SILU, if the
-// result goes through that; ONLY_SHORT_SPANS; THREADS.
+// result goes through that; SEGMENT_ROWS; BATCH_ROWS, the rows whose loads are in flight together; THREADS.
 #include "step.cuh"
 
 HOST_STRUCT(CausalConvArgs);
 
 constexpr int HISTORY = TAPS - 1;
-// Only a span's first segment reaches back into the state, so that one can also replace it.
-constexpr int SEGMENT_ROWS = 16 * ceil_div(HISTORY, 16);
-// The rows whose loads are in flight together.
-constexpr int BATCH_ROWS = ONLY_SHORT_SPANS ? 1 : SEGMENT_ROWS;
+static_assert(HISTORY <= SEGMENT_ROWS);
 
 DEVICE float input_at(const CausalConvArgs& args, int row, int channel) {
     const float x = widen(args.x[row][channel]);
@@ -53,12 +51,13 @@ DEVICE void convolve_batch(const CausalConvArgs& args, Filter& filter, int first
     }
 }
 
-// The grid is rows, and runs of channels.
+// The grid is spans, runs of channels, and the segments of a run.
 KERNEL(THREADS) causal_conv(CausalConvArgs args) {
-    const int first = blockIdx.x;
-    const Row row = args.rows[first];
-    const int time = row.position - row.span_position;
-    if (time % SEGMENT_ROWS != 0) return await_previous_kernel();
+    const int run_start = args.spans.first_row(blockIdx.x), skipped = blockIdx.z * SEGMENT_ROWS;
+    const Row row = args.rows[run_start];
+    // Times count from the start of the span.
+    const int first = run_start + skipped, time = row.position - row.span_position + skipped;
+    if (time % SEGMENT_ROWS != 0 || time >= row.span_rows) return await_previous_kernel();
 
     const int channels = args.x.width;
     const int own_channel = blockIdx.y * blockDim.x + threadIdx.x;

@@ -1,6 +1,7 @@
-// Ops with a thread for each element of the result. The grid is rows, and runs of columns.
+// Ops that compute each element of the result apart. The grid is rows, and runs of columns.
 //
-// Defines: A, B and Y, the types of the inputs and the result; GATE; THREADS.
+// Defines: A, B and Y, the types of the inputs and the result; GATE; THREADS; EACH, the elements that a
+// thread takes.
 #include "gate.cuh"
 #include "step.cuh"
 
@@ -13,12 +14,21 @@ HOST_STRUCT(PermuteArgs);
 HOST_STRUCT(SelectRowsArgs);
 HOST_STRUCT(ExpertSumArgs);
 
-// Sets this thread's element of `y` to `element(row, col)`.
+// Sets this thread's elements of `y` to `element(row, col)`. All the loads come before any store, so that
+// they overlap.
 template <class Element>
 DEVICE void fill(Rows<Y> y, Element element) {
     await_previous_kernel();
-    const int col = blockIdx.y * blockDim.x + threadIdx.x;
-    if (col < y.width) store_and_forward(y[blockIdx.x][col], element(blockIdx.x, col));
+    const auto col_of = [](int i) { return int((blockIdx.y * EACH + i) * THREADS + threadIdx.x); };
+    float values[EACH];
+#pragma unroll
+    for (int i = 0; i < EACH; i++) {
+        values[i] = element(blockIdx.x, min(col_of(i), y.width - 1));
+    }
+#pragma unroll
+    for (int i = 0; i < EACH; i++) {
+        if (col_of(i) < y.width) store_and_forward(y[blockIdx.x][col_of(i)], values[i]);
+    }
 }
 
 KERNEL(THREADS) add(AddArgs args) {

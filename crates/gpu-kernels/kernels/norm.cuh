@@ -2,32 +2,41 @@
 //
 // Root Mean Square Layer Normalization: https://arxiv.org/abs/1910.07467
 //
-// Defines: LEN; THREADS; Y, the type of activations.
+// Defines: LEN; THREADS; Y, the type of activations; ALIGNED, if every row starts at a multiple of 16 bytes.
 #ifndef NORM_CUH
 #define NORM_CUH
 #include "common.cuh"
 
 struct Run {
+    // A thread holds pieces of this many neighbouring elements. The order of a sum follows from it, so it
+    // depends on the length alone.
+    static constexpr int PIECE = LEN % 4 == 0 ? 4 : 1;
+    // The elements that move in one access.
+    static constexpr int ACCESS = ALIGNED ? PIECE : 1;
     // The elements that a thread holds. Those past the end are zero.
-    static constexpr int EACH = ceil_div(LEN, THREADS);
+    static constexpr int EACH = ceil_div(LEN, THREADS* PIECE) * PIECE;
     float at[EACH] = {};
 
     // Where this thread's element `i` lies in the run.
     DEVICE static int element(int i) {
-        return i * THREADS + threadIdx.x;
+        return (i / PIECE * THREADS + threadIdx.x) * PIECE + i % PIECE;
     }
 
     DEVICE static bool is_within(int i) {
-        return (i + 1) * THREADS <= LEN || element(i) < LEN;
+        return (i / PIECE + 1) * THREADS * PIECE <= LEN || element(i) < LEN;
     }
 
-    // Threads past the end read the last element, so that no load is behind a branch and all of them overlap.
+    // Threads past the end read the first elements, so that no load is behind a branch and all of them
+    // overlap.
     template <class T>
     DEVICE void load(const T* from) {
 #pragma unroll
-        for (int i = 0; i < EACH; i++) {
-            const float value = widen(from[is_within(i) ? element(i) : LEN - 1]);
-            at[i] = is_within(i) ? value : 0.0f;
+        for (int first = 0; first < EACH; first += ACCESS) {
+            const auto values = *(const Pack<T, ACCESS>*)(from + (is_within(first) ? element(first) : 0));
+#pragma unroll
+            for (int i = 0; i < ACCESS; i++) {
+                at[first + i] = is_within(first) ? widen(values.at[i]) : 0.0f;
+            }
         }
     }
 
@@ -68,9 +77,16 @@ struct Run {
     template <bool FORWARD, class T>
     DEVICE void store(T* to) const {
 #pragma unroll
-        for (int i = 0; i < EACH; i++) {
-            if (!is_within(i)) continue;
-            FORWARD ? store_and_forward(to[element(i)], at[i]) : assign(to[element(i)], at[i]);
+        for (int first = 0; first < EACH; first += ACCESS) {
+            if (!is_within(first)) continue;
+            Pack<T, ACCESS> values;
+#pragma unroll
+            for (int i = 0; i < ACCESS; i++) {
+                assign(values.at[i], at[first + i]);
+            }
+            auto& stored = *(Pack<T, ACCESS>*)(to + element(first));
+            if constexpr (FORWARD) forward_result(stored, values);
+            stored = values;
         }
     }
 };

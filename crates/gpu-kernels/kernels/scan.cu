@@ -76,7 +76,8 @@ KERNEL(THREADS) selective_scan(SequentialScanArgs launch) {
                 state[k][i] = fmaf(token.b[i], time_step * token.x[k], decay * state[k][i]);
                 recalled = fmaf(token.c[i], state[k][i], recalled);
             }
-            const float result = head.result(warp_reduce_sum(recalled), token.x[k], token.z[k]);
+            const float result =
+                silu_gated(head.with_skip(warp_reduce_sum(recalled), token.x[k]), token.z[k]);
             if (lane_id() == 0 && exists(k, 0))
                 assign(args.y[r][head.first_channel + first_channel + k], result);
         }

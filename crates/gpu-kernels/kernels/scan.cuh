@@ -36,9 +36,13 @@ struct ScanHead {
         return fminf(fmaxf(softplus(dt + dt_bias), min_step), max_step);
     }
 
-    // A channel's result, given its element of S c.
-    DEVICE float result(float recalled, float x, float z) const {
-        return fmaf(skip, x, recalled) * z * sigmoid(z);
+    // A channel's result before the gate, given its element of S c.
+    DEVICE float with_skip(float recalled, float x) const {
+        return fmaf(skip, x, recalled);
     }
 };
+
+DEVICE float silu_gated(float y, float z) {
+    return y * z * sigmoid(z);
+}
 #endif

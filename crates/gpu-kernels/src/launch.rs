@@ -35,13 +35,22 @@ pub struct Launch {
     pub inlinable: bool,
     /// A linker may run each of its blocks several times, even at once. See [`Self::replicable`].
     pub replicable: bool,
-    /// A result and its rows, if the kernel offers one to the next. See [`Self::forwards`].
-    pub forwarded: Option<(Tensor, usize)>,
+    /// The result that the kernel offers to the next, if any. See [`Self::forwards`].
+    pub forwarded: Option<Forwarded>,
     /// The value of each of the kernel's parameters. Nearly every kernel has just one, its argument struct.
     pub args: Vec<Arg>,
     /// Its name in a profile, if that is more than its kernel's.
     pub(crate) label: Option<String>,
     pub(crate) attachment: Option<Box<dyn Any + Send>>,
+}
+
+/// Some rows of a result that a kernel offers to the next.
+#[derive(Clone, Copy)]
+pub struct Forwarded {
+    pub result: Tensor,
+    pub rows: usize,
+    /// The kernel also writes a value that the next one might read.
+    pub has_other_results: bool,
 }
 
 /// The value of one of a kernel's parameters.
@@ -106,9 +115,14 @@ impl Launch {
     }
 
     /// Says that an [inlinable](Self::inlinable) kernel calls `forward_result` with every element in these rows of a
-    /// result. A linker may then pass them straight to the next kernel.
+    /// result, which is its only one. A linker may then pass them straight to the next kernel.
     pub fn forwards(self, result: Tensor, rows: usize) -> Self {
-        Self { forwarded: Some((result, rows)), ..self }
+        self.forwards_one_of(1, result, rows)
+    }
+
+    /// The same for a kernel that has this many results.
+    pub fn forwards_one_of(self, results: usize, result: Tensor, rows: usize) -> Self {
+        Self { forwarded: Some(Forwarded { result, rows, has_other_results: results > 1 }), ..self }
     }
 
     /// Leaves a value for the backend's own linker, which this crate doesn't look at.

@@ -49,7 +49,7 @@ pub use celer_gpu_runtime::layout::{KernelStruct, KernelValue};
 pub use celer_gpu_runtime::{QUERY_RUN, SHORT_SPAN, StepShape, kernel_struct, supports_format, whole_gain};
 pub use device::Gpu;
 pub use driver::{Compiler, Driver, Handle, Hardware, Stream};
-pub use launch::{Arg, Launch};
+pub use launch::{Arg, Forwarded, Launch};
 pub use matrix::TiledMatrix;
 pub use provider::{Build, BuildLinker, Launcher, Linker, PORTABLE};
 pub use providers::attention::{portable_attention, with_cache};

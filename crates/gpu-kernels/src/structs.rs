@@ -151,6 +151,7 @@ kernel_struct! {
     }
 
     /// The rows of short spans, and then the runs of long ones. See step.cuh.
+    #[derive(Default)]
     pub(crate) struct SpansArg as Spans {
         /// The indices of the rows of short spans, or null if those are all the step's rows.
         short_rows: Address as "const u32*",

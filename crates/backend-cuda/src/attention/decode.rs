@@ -10,12 +10,12 @@ use celer_gpu_kernels::{
 use super::problem::Problem;
 use super::splitting::{Split, Splitting};
 use crate::hardware::{MAILBOX_BYTES, ROW_PADDING_BYTES};
-use crate::megakernel::{Phase, Ports, Region};
+use crate::megakernel::{CONSUMER_WARPS, Phase, Ports, Region};
 
 /// The kernel's `Rotation`: a cosine and a sine.
 const ROTATION_BYTES: usize = 2 * size_of::<f32>();
 /// Room for the kernel's `Share`.
-const SHARE_BYTES: usize = 72;
+const SHARE_BYTES: usize = 88;
 /// The query heads that a block takes are the rows of one `mma`.
 const MAX_BLOCK_HEADS: usize = 16;
 /// With huge heads it takes fewer, since merging the splits would otherwise take longer than attending.
@@ -85,7 +85,7 @@ impl Decode {
         let tile_bytes = tile_warps * warp_bytes;
         let query_bytes = gqa_group * problem.query_row_bytes();
         let rotation_bytes = SHORT_SPAN * (problem.rope_pairs + 1) * ROTATION_BYTES;
-        let received_bytes = warps * problem.head_dim * DType::Bf16.bytes();
+        let received_bytes = CONSUMER_WARPS * problem.head_dim * DType::Bf16.bytes();
         let gains = head_gains(builder, problem)?;
         let gain_bytes = gains.len().max(2) * size_of::<f32>();
         let shared_bytes =
@@ -93,7 +93,8 @@ impl Decode {
 
         let kernel = problem
             .kernel(kernel_file!("decode_attention.cu"), "decode_attention")
-            .define("WARPS", warps)
+            .define("KERNEL_WARPS", warps)
+            .define("MAX_WARPS", CONSUMER_WARPS)
             .define("TILE_WARPS", tile_warps)
             .define("WARP_TILE_KEYS", tile_keys)
             .define("GQA_GROUP", gqa_group)

@@ -24,41 +24,66 @@ kernel_struct! {
 }
 
 pub(super) struct Prefill {
+    /// Its blocks, from the largest to the smallest.
+    shapes: Vec<BlockShape>,
+    processors: usize,
+}
+
+struct BlockShape {
     kernel: KernelSource,
     threads: usize,
     blocks_per_run: usize,
     shared_bytes: usize,
 }
 
-impl Prefill {
-    pub(super) fn new(builder: &mut Builder, problem: &Problem) -> Self {
+impl BlockShape {
+    fn new(problem: &Problem, queries: usize) -> Self {
         // The tiles are as large as the registers allow. Converting an int8 cache takes some of them.
         let warp_q_tiles = if problem.has_large_heads() { 1 } else { 2 };
         let tile_pages = if problem.has_large_heads() || problem.has_int8_cache() { 1 } else { 2 };
         let tile_keys = tile_pages * BLOCK_TOKENS;
-        let output_slices = problem.head_dim.div_ceil(MAX_WARP_OUTPUT_DIM);
-        // It holds the queries, a tile of keys and a tile of values.
-        let shared_bytes =
-            |queries| queries * problem.query_row_bytes() + 2 * tile_keys * problem.kv_row_bytes();
-        let mut block_queries = QUERY_RUN / output_slices;
-        if shared_bytes(block_queries) > builder.hardware().shared_memory {
-            block_queries /= 2;
-        }
         let kernel = problem
             .kernel(kernel_file!("prefill_attention.cu"), "prefill_attention")
-            .define("BLOCK_QUERIES", block_queries)
-            .define("OUTPUT_SLICES", output_slices)
+            .define("BLOCK_QUERIES", queries)
+            .define("OUTPUT_SLICES", output_slices(problem))
             .define("WARP_Q_TILES", warp_q_tiles)
             .define("KV_TILE_KEYS", tile_keys);
-
-        // This is for the rotated queries.
-        builder.need_workspace(builder.max_rows(Rows::Tokens) * problem.inputs.q.width * DType::Bf16.bytes());
         Self {
             kernel,
-            threads: block_queries / (warp_q_tiles * TILE_QUERIES) * output_slices * WARP_SIZE,
-            blocks_per_run: QUERY_RUN / block_queries,
-            shared_bytes: shared_bytes(block_queries),
+            threads: queries / (warp_q_tiles * TILE_QUERIES) * output_slices(problem) * WARP_SIZE,
+            blocks_per_run: QUERY_RUN / queries,
+            // It holds the queries, a tile of keys and a tile of values.
+            shared_bytes: queries * problem.query_row_bytes() + 2 * tile_keys * problem.kv_row_bytes(),
         }
+    }
+}
+
+fn output_slices(problem: &Problem) -> usize {
+    problem.head_dim.div_ceil(MAX_WARP_OUTPUT_DIM)
+}
+
+impl Prefill {
+    pub(super) fn new(builder: &mut Builder, problem: &Problem) -> Self {
+        // This is for the rotated queries.
+        builder.need_workspace(builder.max_rows(Rows::Tokens) * problem.inputs.q.width * DType::Bf16.bytes());
+
+        let most_queries = QUERY_RUN / output_slices(problem);
+        let mut shapes = vec![BlockShape::new(problem, most_queries)];
+        // Only a block for large heads has two warps for each tensor core, and so is quicker with half as many.
+        if problem.has_large_heads() {
+            shapes.push(BlockShape::new(problem, most_queries / 2));
+        }
+        let hardware = builder.hardware();
+        if shapes.len() > 1 && shapes[0].shared_bytes > hardware.shared_memory {
+            shapes.remove(0);
+        }
+        Self { shapes, processors: hardware.processors }
+    }
+
+    /// The smallest blocks that can all run at once, or else the largest. A row's sums are the same in either.
+    fn shape_for(&self, head_runs: usize) -> &BlockShape {
+        let run_at_once = |shape: &&BlockShape| head_runs * shape.blocks_per_run <= self.processors;
+        self.shapes.iter().rfind(run_at_once).unwrap_or(&self.shapes[0])
     }
 
     /// The kernel does only attention, and reads only aligned bf16 queries. Anything more takes a launch before it.
@@ -76,7 +101,8 @@ impl Prefill {
             scoring: problem.scoring,
             y: problem.y.arg(),
         };
-        let grid = [problem.heads, step.shape.runs, self.blocks_per_run];
-        out.push(self.kernel.launch(grid, self.threads).shared(self.shared_bytes).args(args));
+        let shape = self.shape_for(problem.heads * step.shape.runs);
+        let grid = [problem.heads, step.shape.runs, shape.blocks_per_run];
+        out.push(shape.kernel.launch(grid, shape.threads).shared(shape.shared_bytes).args(args));
     }
 }

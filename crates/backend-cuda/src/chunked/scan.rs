@@ -1,13 +1,12 @@
-//! The provider of Mamba-2's selective scan, which takes long spans in chunks on the tensor cores.
+//! The provider of Mamba-2's selective scan. scan_chunks.cuh says how it takes long spans.
 
 use anyhow::Result;
-use celer_core::ops::{self, SelectiveScan};
-use celer_core::{Call, Provider, Query, Support, inventory, require};
+use celer_core::{Call, Provider, Query, Support, inventory, ops, require};
 use celer_gpu_kernels::{
     Address, Build, Builder, Launcher, ScanArgs, SequentialScan, kernel_file, kernel_struct,
 };
 
-use super::{CHUNK_TOKENS, ChunkKernel, TILE, can_copy_to_tiles, fits_tiles, should_chunk, tile_bytes};
+use super::{CHUNK_TOKENS, ChunkKernels, ChunkTerms, Sizes, can_copy_to_tiles, fits_tiles, should_chunk};
 use crate::KERNEL_SET;
 
 inventory::submit!(Provider {
@@ -23,37 +22,44 @@ kernel_struct! {
     struct ChunkedScanArgs {
         scan: ScanArgs,
         runs: Address as "const QueryRun*",
+        terms: ChunkTerms,
     }
 }
 
 fn supports(query: &Query) -> Support {
-    let scan = query.node.expect(ops::SELECTIVE_SCAN)?;
-    let fits = fits_tiles(scan.head_dim) && fits_tiles(scan.state_dim);
-    require(fits, "the head and state sizes are not 16, 32, ... 128")
+    let op = query.node.expect(ops::SELECTIVE_SCAN)?;
+    require(
+        fits_tiles(op.head_dim, op.state_dim),
+        "its sizes are not multiples of 16, or the state size is over 128",
+    )
 }
 
 fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let op = *call.node.expect(ops::SELECTIVE_SCAN)?;
     let [x, b, c, dt, z] = builder.tensors(&call.inputs);
-    let can_chunk = can_copy_to_tiles(&[x, b, c]) && z.is_aligned();
-
+    let can_chunk = can_copy_to_tiles(&[x, b, c, z]);
+    let sizes = Sizes {
+        heads: dt.width,
+        head_channels: op.head_dim,
+        state_width: op.state_dim,
+        channel_inputs: 2,
+        terms: CHUNK_TOKENS,
+        token_floats: 2,
+    };
     let sequential = SequentialScan::new(builder, call)?;
-    let source = sequential.sibling(kernel_file!("chunked_scan.cu"), "chunked_scan");
-    let chunked = ChunkKernel::new(source, op.head_dim / TILE, shared_bytes(&op));
+    let terms = sequential.sibling(kernel_file!("scan_terms.cu"), "scan_terms");
+    let pipeline = sequential.sibling(kernel_file!("chunked_scan.cu"), "chunked_scan");
+    let chunked = ChunkKernels::new(builder, sizes, terms, pipeline);
+
     Ok(Box::new(move |step, out| {
-        let runs = step.shape.runs;
         if !can_chunk || !should_chunk(step) {
-            return out.push(sequential.launch(step, runs));
+            return out.push(sequential.launch(step, step.shape.runs));
         }
-        let args = ChunkedScanArgs { scan: sequential.args(step), runs: step.runs };
-        out.push(chunked.launch([dt.width, runs, 1]).args(args));
+        let args =
+            ChunkedScanArgs { scan: sequential.args(step), runs: step.runs, terms: chunked.terms(step) };
+        out.extend(chunked.launches(step, args));
         if step.shape.short_rows > 0 {
             out.push(sequential.launch(step, 0));
         }
     }))
-}
-
-fn shared_bytes(op: &SelectiveScan) -> usize {
-    let decays = op.head_dim / TILE * 2 * CHUNK_TOKENS * size_of::<f32>();
-    3 * tile_bytes(op.state_dim) + tile_bytes(op.head_dim) + tile_bytes(CHUNK_TOKENS) + decays
 }

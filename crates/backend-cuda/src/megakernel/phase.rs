@@ -75,8 +75,9 @@ impl PhaseLaunch {
         match self.phase {
             Phase::Streaming { ports, .. } | Phase::Prefetching { ports } => ports,
             Phase::Plain => {
-                let output = self.launch.forwarded.and_then(|(result, rows)| Region::of(result, rows));
-                Ports { output, has_other_output: true, ..Ports::default() }
+                let Some(forwarded) = self.launch.forwarded else { return Ports::default() };
+                let output = Region::of(forwarded.result, forwarded.rows);
+                Ports { output, has_other_output: forwarded.has_other_results, ..Ports::default() }
             }
         }
     }

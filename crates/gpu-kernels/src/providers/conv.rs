@@ -1,11 +1,14 @@
 //! The causal convolution, alone and between two gates.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use celer_core::ops::{self, Activation, CausalConv};
 use celer_core::{Call, FusionRule, Node, Op, Rewrite, Site, Value, inventory};
 
 use crate::provider::NAME;
-use crate::{Address, Builder, KernelSource, Launcher, RowsArg, kernel_file, kernel_struct, provide};
+use crate::structs::SpansArg;
+use crate::{
+    Address, Builder, KernelSource, Launcher, QUERY_RUN, RowsArg, kernel_file, kernel_struct, provide,
+};
 
 provide!(ops::CAUSAL_CONV, NAME, |builder, call| build(builder, call, ops::CAUSAL_CONV));
 provide!(GATED_CONV, NAME, |builder, call| build(builder, call, GATED_CONV));
@@ -18,10 +21,12 @@ const GATED_CONV: Op<CausalConv> =
     Op { name: "gated_conv", shapes: |conv, inputs| (ops::CAUSAL_CONV.shapes)(conv, &inputs[..1]) };
 
 const THREADS: usize = 256;
+const MIN_SEGMENT_ROWS: usize = 16;
 
 kernel_struct! {
     struct CausalConvArgs {
         rows: Address as "const Row*",
+        spans: SpansArg,
         x: RowsArg as "Rows<X>",
         input_gate: RowsArg as "Rows<INPUT_GATE>",
         output_gate: RowsArg as "Rows<OUTPUT_GATE>",
@@ -39,6 +44,8 @@ fn build(builder: &mut Builder, call: &Call, op: Op<CausalConv>) -> Result<Launc
     let conv = call.node.expect(op)?;
     let [x, input_gate, output_gate] = builder.tensors(&call.inputs);
     let [y] = builder.tensors(&call.outputs);
+    let segment_rows = (conv.reach() - 1).next_power_of_two().max(MIN_SEGMENT_ROWS);
+    ensure!(segment_rows <= QUERY_RUN, "a convolution on a GPU can reach back at most {QUERY_RUN} tokens");
     let kernel = KernelSource::new(kernel_file!("conv.cu"), "causal_conv")
         .define("X", x.dtype)
         .define("INPUT_GATE", input_gate.dtype)
@@ -47,9 +54,11 @@ fn build(builder: &mut Builder, call: &Call, op: Op<CausalConv>) -> Result<Launc
         .define("GATED", call.inputs.len() > 1)
         .define("TAPS", conv.reach())
         .define("SILU", conv.silu)
+        .define("SEGMENT_ROWS", segment_rows)
         .define("THREADS", THREADS);
     let args = CausalConvArgs {
         rows: Address::NULL,
+        spans: SpansArg::default(),
         x: x.arg(),
         input_gate: input_gate.arg(),
         output_gate: output_gate.arg(),
@@ -59,11 +68,13 @@ fn build(builder: &mut Builder, call: &Call, op: Op<CausalConv>) -> Result<Launc
         y: y.arg(),
     };
     Ok(Box::new(move |step, out| {
-        let rows = step.shape.rows;
-        // A step that only decodes is quicker without the code for the other rows of a segment.
-        let kernel = kernel.clone().define("ONLY_SHORT_SPANS", step.shape.runs == 0);
-        let launch = kernel.launch([rows, x.width.div_ceil(THREADS), 1], THREADS).inlinable();
-        out.push(launch.args(CausalConvArgs { rows: step.rows, ..args }).forwards(y, rows));
+        let shape = step.shape;
+        let (segments, batch_rows) =
+            if shape.runs > 0 { (QUERY_RUN / segment_rows, MIN_SEGMENT_ROWS) } else { (1, 1) };
+        let grid = [shape.short_rows + shape.runs, x.width.div_ceil(THREADS), segments];
+        let launch = kernel.clone().define("BATCH_ROWS", batch_rows).launch(grid, THREADS).inlinable();
+        let args = CausalConvArgs { rows: step.rows, spans: SpansArg::new(step), ..args };
+        out.push(launch.args(args).forwards(y, shape.rows));
     }))
 }
 

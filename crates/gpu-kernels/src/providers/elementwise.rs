@@ -1,4 +1,4 @@
-//! Ops with a thread for each element of the result.
+//! Ops that compute each element of the result apart.
 
 use anyhow::Result;
 use celer_core::{Call, DType, ops};
@@ -21,6 +21,8 @@ provide!(ops::SELECT_ROWS, NAME, select_rows);
 provide!(ops::EXPERT_SUM, NAME, expert_sum);
 
 const THREADS: usize = 256;
+/// A thread takes this many elements of a prompt, whose blocks would otherwise take longer to start than to run.
+const PROMPT_THREAD_ELEMENTS: usize = 4;
 
 kernel_struct! {
     struct AddArgs {
@@ -188,10 +190,11 @@ impl Elementwise {
         self,
         args: impl Fn(&DeviceStep) -> T + Send + Sync + 'static,
     ) -> Launcher {
-        let column_runs = (self.y.width as usize).div_ceil(THREADS);
         Box::new(move |step, out| {
             let rows = step.count(self.result.rows);
-            let launch = self.kernel.launch([rows, column_runs, 1], THREADS).inlinable();
+            let each = if step.shape.runs > 0 { PROMPT_THREAD_ELEMENTS } else { 1 };
+            let grid = [rows, self.result.width.div_ceil(each * THREADS), 1];
+            let launch = self.kernel.clone().define("EACH", each).launch(grid, THREADS).inlinable();
             out.push(launch.args(args(step)).forwards(self.result, rows));
         })
     }

@@ -44,6 +44,7 @@ fn fused_add_rms_norm(builder: &mut Builder, call: &Call) -> Result<Launcher> {
 /// A kernel that includes norm.cuh, and its number of threads.
 pub(super) fn run_kernel(
     builder: &Builder,
+    call: &Call,
     file: SourceFile,
     entry: &'static str,
     len: usize,
@@ -54,7 +55,9 @@ pub(super) fn run_kernel(
     // The order of the sum follows from the thread count, so that must depend on the length alone.
     let threads = block_threads(len.div_ceil(THREAD_ELEMENTS));
     let kernel = KernelSource::new(file, entry).define("LEN", len).define("THREADS", threads);
-    (kernel.define("Y", builder.abilities().activation), threads)
+    let mut wide_values = call.inputs.iter().chain(&call.outputs).map(|value| builder.tensor(value));
+    let is_aligned = wide_values.all(|tensor| tensor.width < len || tensor.is_aligned());
+    (kernel.define("ALIGNED", is_aligned).define("Y", builder.abilities().activation), threads)
 }
 
 /// With a `factor`, the second input is scaled and added to the first, and that sum is the first output.
@@ -71,7 +74,7 @@ fn build(
         None => [Tensor::NONE, first, Tensor::NONE, result],
     };
     let len = norm.gain.rows / groups;
-    let (kernel, threads) = run_kernel(builder, kernel_file!("norm.cu"), "rms_norm", len);
+    let (kernel, threads) = run_kernel(builder, call, kernel_file!("norm.cu"), "rms_norm", len);
     let kernel = kernel
         .define("X", x.dtype)
         .define("R", residual.dtype)
@@ -85,8 +88,10 @@ fn build(
         norm: builder.norm(Some(norm))?,
         y: y.arg(),
     };
+    let results = call.outputs.len();
     Ok(Box::new(move |step, out| {
         let rows = step.count(x.rows);
-        out.push(kernel.launch([rows, x.width / len, 1], threads).inlinable().args(args).forwards(y, rows));
+        let launch = kernel.launch([rows, x.width / len, 1], threads).inlinable().args(args);
+        out.push(launch.forwards_one_of(results, y, rows));
     }))
 }

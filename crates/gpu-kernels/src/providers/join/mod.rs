@@ -79,7 +79,7 @@ fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let [residual, x, third, fourth] = builder.tensors(&call.inputs);
     let (shares, side) = if stages.sums_experts { (third, fourth) } else { (Tensor::NONE, third) };
     let [sum, inputs @ ..] = builder.tensors::<{ 1 + MAX_READERS }>(&call.outputs);
-    let (kernel, threads) = run_kernel(builder, kernel_file!("join.cu"), "join", sum.width);
+    let (kernel, threads) = run_kernel(builder, call, kernel_file!("join.cu"), "join", sum.width);
     let kernel = kernel
         .define("X", x.dtype)
         .define("S", side.dtype)
@@ -109,9 +109,14 @@ fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
         inputs: inputs.map(|input| input.arg()),
     };
     let forwarded = (stages.readers() > 0).then_some(inputs[0]);
+    let results = call.outputs.len();
     Ok(Box::new(move |step, out| {
         let rows = step.count(sum.rows);
         let launch = kernel.launch([rows, 1, 1], threads).inlinable().args(args);
-        out.push(if let Some(input) = forwarded { launch.forwards(input, rows) } else { launch });
+        out.push(if let Some(input) = forwarded {
+            launch.forwards_one_of(results, input, rows)
+        } else {
+            launch
+        });
     }))
 }
