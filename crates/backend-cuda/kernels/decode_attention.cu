@@ -4,7 +4,8 @@
 //
 // Defines: those of decode_share.cuh and flash_attention.cuh; GQA_GROUP, the query heads of one part; APPEND,
 // if this kernel writes the new keys and values to the cache; HEAD_NORM, if the queries and keys have norms;
-// GAINS, the floats of all its norms; MAX_SPAN_ROWS; SHARED_BYTES, the shared memory that the launch has.
+// GAINS, the floats of all its norms; MAX_SPAN_ROWS; FEW_SPLITS; SHARED_BYTES, the shared memory that the
+// launch has.
 #include "decode_share.cuh"
 #include "flash_attention.cuh"
 #include "split_kv.cuh"
@@ -279,13 +280,10 @@ struct PublishedPair {
     }
 };
 
-// Whether the last split can collect the others in a few trips to the L2 cache. If not, it publishes its
-// states too, which takes one more trip, and `merge_published` does the rest.
-DEVICE bool last_split_merges(const Share& share) {
-    constexpr int MAX_TRIPS = 2;
-    const int trips =
-        ceil_div(GROUP_PAIRS, MAX_WARPS * WARP_SIZE) * ceil_div(share.row_splits - 1, STATES_PER_POLL);
-    return trips <= MAX_TRIPS;
+// Whether the last of some splits can collect the others in a few trips to the L2 cache. If not, it publishes
+// its states too, which takes one more trip, and `merge_published` does the rest.
+DEVICE bool last_split_merges(int splits) {
+    return splits <= FEW_SPLITS;
 }
 
 DEVICE void store_pair(const Args& args, const Share& share, const StepValues& step, int pair,
@@ -301,7 +299,7 @@ DEVICE void store_pair(const Args& args, const Share& share, const StepValues& s
 DEVICE void merge_results(const Args& args, const Share& share, int split, const SharedMemory& memory,
                           StepValues& step) {
     const bool is_last = split + 1 == share.row_splits;
-    const bool finishes = is_last && last_split_merges(share);
+    const bool finishes = is_last && last_split_merges(share.row_splits);
     if (finishes) step.wait_to_store();
 #pragma unroll 1
     for (int pair = threadIdx.x; pair < GROUP_PAIRS; pair += THREADS) {
@@ -326,17 +324,19 @@ DEVICE void merge_results(const Args& args, const Share& share, int split, const
     }
 }
 
-// Merges all the splits of a row and group. `blocks` blocks share the pairs, and this is the one with
-// `index`. Some neighbouring lanes share each pair, so that each of them polls only once.
-DEVICE void merge_published(const Args& args, const Share& share, StepValues& step, int index, int blocks) {
+// Merges all the splits of a row and group, for one share's part of the pairs. Some neighbouring lanes take
+// each pair, so that each of them polls only once.
+DEVICE void merge_published(const Args& args, const Share& share, StepValues& step) {
+    if (last_split_merges(share.row_splits)) return;
     int lanes = 1;
     while (lanes * STATES_PER_POLL < share.row_splits)
         lanes *= 2;
     const int warp_pairs = WARP_SIZE / lanes, first_split = lane_id() % lanes * STATES_PER_POLL;
+    const int shares = args.max_shares;
     step.wait_to_store();
 #pragma unroll 1
-    for (int first = (warp_id() * blocks + index) * warp_pairs; first < GROUP_PAIRS;
-         first += WARPS * blocks * warp_pairs) {
+    for (int first = (warp_id() * shares + share.index) * warp_pairs; first < GROUP_PAIRS;
+         first += WARPS * shares * warp_pairs) {
         const int pair = first + lane_id() / lanes;
         const int count = pair < GROUP_PAIRS ? min(share.row_splits - first_split, STATES_PER_POLL) : 0;
         const PublishedPair published(args, share, pair);
@@ -369,23 +369,24 @@ DEVICE void attend_to_share(const Args& args, SharedMemory& memory, StepValues& 
 }
 
 #ifdef IN_MEGAKERNEL
-// The megakernel's blocks take the launch's blocks in turn. The prefetch warp prepares the first of each.
+// The megakernel's blocks take the shares in turn. The prefetch warp prepares the first of each. They merge
+// only after they have published all their splits, so none waits for a block that is itself waiting.
 struct Phase : BasePhase {
     static constexpr bool PREFETCHES = true;
 
     DEVICE static void prefetch(const PhaseDescriptor& descriptor, u8* buffer) {
-        if (blockIdx.x >= descriptor.grid[0]) return;
         const Args& args = args_of<Args>(descriptor);
-        prefetch_share<1>(args, blockIdx.x, *(SharedMemory*)buffer, 0);
+        if (blockIdx.x < share_count(args)) prefetch_share<1>(args, blockIdx.x, *(SharedMemory*)buffer, 0);
     }
 
     DEVICE static void run(const PhaseDescriptor& descriptor, Pipeline& pipeline) {
         const Args& args = args_of<Args>(descriptor);
         SharedMemory& memory = *(SharedMemory*)pipeline.prefetch_buffer;
+        const int shares = share_count(args);
         StepValues step = {descriptor};
         handovers.prefetched.wait(descriptor.parity);
         if (!descriptor.input.exists()) step.start.wait();
-        for (int block = blockIdx.x; block < descriptor.grid[0]; block += gridDim.x) {
+        for (int block = blockIdx.x; block < shares; block += gridDim.x) {
             if (block != blockIdx.x) {
                 if (find_share(args, block).is_empty()) continue;
                 sync_first_threads(THREADS);
@@ -394,27 +395,30 @@ struct Phase : BasePhase {
             }
             attend_to_share(args, memory, step);
         }
-        // All the blocks are running, so any of them may wait for the others, and they can all help to merge.
-        for (int block = blockIdx.x; block < descriptor.grid[0]; block += gridDim.x) {
-            const Share share = descriptor.grid[0] <= gridDim.x ? memory.share : find_share(args, block);
-            if (!last_split_merges(share)) merge_published(args, share, step, share.index, args.max_shares);
+        for (int block = blockIdx.x; block < shares && !last_split_merges(args.max_splits);
+             block += gridDim.x) {
+            merge_published(args, shares <= gridDim.x ? memory.share : find_share(args, block), step);
         }
         step.start.wait();
     }
 };
 #else
+// A block may wait only for those that started before it. So if a row has several shares, each of them has a
+// second block, later in the grid, that does its part of `merge_published`.
 KERNEL(THREADS, TILE_WARPS == WARPS ? 2 : 1)
 decode_attention(const __grid_constant__ DecodeAttentionArgs args) {
     DYNAMIC_SHARED(shared);
     SharedMemory& memory = *(SharedMemory*)shared;
-    prefetch_share<WARPS>(args, blockIdx.x, memory, warp_id());
+    const int shares = share_count(args);
+    const bool attends = blockIdx.x < shares;
+    if (attends) prefetch_share<WARPS>(args, blockIdx.x, memory, warp_id());
     __syncthreads();
     await_inputs();
     start_next_kernel();
     StepValues step;
-    attend_to_share(args, memory, step);
-    // A block may wait only for those that started before it.
-    const Share& share = memory.share;
-    if (share.has_last_split() && !last_split_merges(share)) merge_published(args, share, step, 0, 1);
+    if (attends) attend_to_share(args, memory, step);
+    if (!last_split_merges(args.max_splits) && (!attends || gridDim.x == shares)) {
+        merge_published(args, find_share(args, blockIdx.x % shares), step);
+    }
 }
 #endif

@@ -65,9 +65,6 @@ struct Share {
     DEVICE bool is_empty() const {
         return first_split >= row_splits;
     }
-    DEVICE bool has_last_split() const {
-        return !is_empty() && last == position;
-    }
     DEVICE u32 page_of(int key) const {
         return page_table[key / BLOCK_TOKENS];
     }
@@ -75,6 +72,11 @@ struct Share {
         return key <= last ? page_of(key) : 0;
     }
 };
+
+// The shares of all the rows and groups.
+DEVICE int share_count(const Args& args) {
+    return args.cache.heads * GROUP_PARTS * args.row_count * args.max_shares;
+}
 
 // Blocks count through groups, then rows, then shares. They start in that order, so a last split never
 // waits for a block that has yet to start.

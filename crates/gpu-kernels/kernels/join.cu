@@ -3,16 +3,17 @@
 //     x ---> EXPERTS ---> norm --+
 //            weighted sum        +--> NORM_BRANCH --> (residual + factor * branch) * sum_scale --> sum
 //     side -------------> norm --+                                                                  |
-//                         SIDE                                      a norm or a copy for each of READERS
+//                         or gate                                   a norm or a copy for each of READERS
 //
-// Defines: those of norm.cuh; X, S and R, the types of the branch, the side and the residual; EXPERTS, the
-// number to sum, or zero; SIDE; NORM_BRANCH; READERS, and COPIES of them, which are the last.
+// Defines: those of norm.cuh; X, S, G and R, the types of the branch, the side, its gate and the residual;
+// EXPERTS, the number to sum, or zero; NORMED_SIDE or GATED_SIDE, if it has a side; NORM_BRANCH; READERS, and
+// COPIES of them, which are the last.
 #include "norm.cuh"
 
 HOST_STRUCT(JoinArgs);
 
 // The places of the norms in the arguments.
-constexpr int X_NORM = 0, SIDE_NORM = 1, BRANCH_NORM = SIDE ? 2 : 0;
+constexpr int X_NORM = 0, SIDE_NORM = 1, BRANCH_NORM = NORMED_SIDE ? 2 : 0;
 constexpr int FIRST_READER = BRANCH_NORM + NORM_BRANCH;
 constexpr int NORMS = FIRST_READER + READERS - COPIES;
 
@@ -41,9 +42,11 @@ KERNEL(THREADS) join(JoinArgs args) {
     const int row = blockIdx.x;
     Run sum, side;
     sum.load(args.residual[row]);
-    if (SIDE) side.load(args.side[row]);
+    if (NORMED_SIDE || GATED_SIDE) side.load(args.side[row]);
+    const float side_logit = GATED_SIDE ? widen(args.side_gate[row][0]) : 0.0f;
     Run branch = load_branch(args, row);
-    if (SIDE) {
+    if (GATED_SIDE) branch.add(sigmoid(side_logit), side);
+    if (NORMED_SIDE) {
         branch = branch.normalised(gains[X_NORM], args.eps[X_NORM]);
         branch.add(1.0f, side.normalised(gains[SIDE_NORM], args.eps[SIDE_NORM]));
     }

@@ -1,8 +1,9 @@
-// A run of LEN elements in a block's registers, and its RMS norm.
+// A run of LEN elements in the registers of a block or of one warp, and its RMS norm.
 //
 // Root Mean Square Layer Normalization: https://arxiv.org/abs/1910.07467
 //
-// Defines: LEN; THREADS; Y, the type of activations; ALIGNED, if every row starts at a multiple of 16 bytes.
+// Defines: LEN; THREADS; RUN_THREADS, which is THREADS or WARP_SIZE; Y, the type of activations; ALIGNED, if
+// every row starts at a multiple of 16 bytes.
 #ifndef NORM_CUH
 #define NORM_CUH
 #include "common.cuh"
@@ -19,11 +20,11 @@ struct Run {
 
     // Where this thread's element `i` lies in the run.
     DEVICE static int element(int i) {
-        return (i / PIECE * THREADS + threadIdx.x) * PIECE + i % PIECE;
+        return (i / PIECE * RUN_THREADS + threadIdx.x % RUN_THREADS) * PIECE + i % PIECE;
     }
 
     DEVICE static bool is_within(int i) {
-        return (i / PIECE + 1) * THREADS * PIECE <= LEN || element(i) < LEN;
+        return (i / PIECE + 1) * RUN_THREADS * PIECE <= LEN || element(i) < LEN;
     }
 
     // Threads past the end read the first elements, so that no load is behind a branch and all of them
@@ -47,14 +48,14 @@ struct Run {
         }
     }
 
-    // The whole block calls this.
+    // All the run's threads call this.
     DEVICE float sum_of_squares() const {
         float squares = 0;
 #pragma unroll
         for (int i = 0; i < EACH; i++) {
             squares = fmaf(at[i], at[i], squares);
         }
-        return block_reduce_sum(squares);
+        return RUN_THREADS == THREADS ? block_reduce_sum(squares) : warp_reduce_sum(squares);
     }
 
     // The result is rounded as a kernel of its own would round it.
@@ -68,7 +69,7 @@ struct Run {
         return result;
     }
 
-    // The whole block calls this.
+    // All the run's threads call this.
     DEVICE Run normalised(const Run& gains, float eps) const {
         return normalised(gains, eps, sum_of_squares());
     }

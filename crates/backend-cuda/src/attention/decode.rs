@@ -10,7 +10,7 @@ use celer_gpu_kernels::{
 use super::problem::Problem;
 use super::splitting::{Split, Splitting};
 use crate::hardware::{MAILBOX_BYTES, ROW_PADDING_BYTES};
-use crate::megakernel::{CONSUMER_WARPS, Phase, Ports, Region};
+use crate::megakernel::{CONSUMER_THREADS, CONSUMER_WARPS, Phase, Ports, Region};
 
 /// The kernel's `Rotation`: a cosine and a sine.
 const ROTATION_BYTES: usize = 2 * size_of::<f32>();
@@ -52,6 +52,7 @@ pub(super) struct Decode {
     threads: usize,
     shared_bytes: usize,
     splitting: Splitting,
+    few_splits: usize,
     gains: Address,
     published: Address,
 }
@@ -91,6 +92,7 @@ impl Decode {
         let shared_bytes =
             tile_bytes + query_bytes + received_bytes + gain_bytes + rotation_bytes + SHARE_BYTES;
 
+        let few_splits = few_splits(gqa_group * problem.head_dim / 2);
         let kernel = problem
             .kernel(kernel_file!("decode_attention.cu"), "decode_attention")
             .define("KERNEL_WARPS", warps)
@@ -103,6 +105,7 @@ impl Decode {
             .define("HEAD_NORM", problem.norms[0].is_some())
             .define("GAINS", gains.len())
             .define("MAX_SPAN_ROWS", SHORT_SPAN)
+            .define("FEW_SPLITS", few_splits)
             .define("SHARED_BYTES", shared_bytes);
 
         let splitting =
@@ -110,7 +113,7 @@ impl Decode {
         let states = splitting.max_row_splits(builder.plan) * problem.inputs.q.width / 2;
         let published = builder.shared_zeroed("published attention states", states * MAILBOX_BYTES)?;
         let gains = builder.floats(&gains)?;
-        Ok(Self { kernel, threads: warps * WARP_SIZE, shared_bytes, splitting, gains, published })
+        Ok(Self { kernel, threads: warps * WARP_SIZE, shared_bytes, splitting, few_splits, gains, published })
     }
 
     pub(super) fn launch(&self, problem: &Problem, step: &DeviceStep) -> Launch {
@@ -137,12 +140,22 @@ impl Decode {
             published: self.published,
             y: problem.y.arg(),
         };
+        let blocks_per_share = if shares > 1 && splits > self.few_splits { 2 } else { 1 };
         self.kernel
-            .launch([self.splitting.groups * rows * shares, 1, 1], self.threads)
+            .launch([self.splitting.groups * rows * shares * blocks_per_share, 1, 1], self.threads)
             .shared(self.shared_bytes)
             .args(args)
             .attach(Phase::Prefetching { ports: ports(problem, step) })
     }
+}
+
+/// The most splits that one block merges alone, if it has this many pairs of dims.
+fn few_splits(pairs: usize) -> usize {
+    /// Each thread polls this many of the other splits at once, for one pair.
+    const STATES_PER_POLL: usize = 8;
+    /// With more polls than this one after another, it is quicker for all the blocks to share them.
+    const MAX_POLLS: usize = 2;
+    1 + MAX_POLLS / pairs.div_ceil(CONSUMER_THREADS) * STATES_PER_POLL
 }
 
 fn head_gains(builder: &Builder, problem: &Problem) -> Result<Vec<f32>> {

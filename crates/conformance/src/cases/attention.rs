@@ -200,6 +200,8 @@ fn long_contexts(cases: &mut Cases) {
         (Heads::new(4, 1, 128).int8(), 40_000),
         (Heads::new(8, 2, 64).window(4096), 8200),
         (LATENT, 1030),
+        (Heads::new(8, 1, 256), 4200),
+        (Heads::new(8, 1, 512).with_sinks(), 1500),
         (published_latent(20), 9000),
     ];
     for (heads, length) in cases.pick(&quick, &full) {

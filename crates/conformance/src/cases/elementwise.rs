@@ -4,7 +4,7 @@ use celer_core::ops::{self, Activation, AddRmsNorm, GroupRmsNorm, LayerNorm, Pos
 
 use super::Cases;
 use crate::builder::Form::{self, Narrow, Sliced, Unaligned};
-use crate::compare::Tolerance::{Exact, Rounded};
+use crate::compare::Tolerance::{Exact, Rounded, Sum};
 
 pub(super) const ACTIVATIONS: [(&str, Activation); 9] = [
     ("silu", Activation::Silu),
@@ -71,6 +71,13 @@ fn norms(cases: &mut Cases) {
         cases.add(ops::RMS_NORM, format!("{width}/{len}/{}", form.label()), Rounded, move |b| {
             let (x, norm) = (b.input(width, form)?, b.norm(len, offset));
             b.graph.op(ops::RMS_NORM, [x], norm)
+        });
+    }
+    for (width, len, form) in cases.pick(&[(72, 24, Sliced)], &[(1280, 128, Sliced), (512, 256, Unaligned)]) {
+        cases.add(ops::RMS_NORM, format!("{width}/{len}/gated"), Sum, move |b| {
+            let (x, norm) = (b.input(width, Narrow)?, b.norm(len, 0.0));
+            let inputs = [b.input(width, form)?, b.graph.op(ops::RMS_NORM, [x], norm)?];
+            b.graph.op(ops::GATED, inputs, Activation::Silu)
         });
     }
     for (width, groups) in cases.pick(&[(72, 3)], &[(4096, 8)]) {

@@ -38,6 +38,8 @@ struct Decoder {
     squared_relu: bool,
     /// A dense MLP runs beside the experts.
     shared_expert: bool,
+    /// That MLP's result has a gate, as in Qwen.
+    gates_shared_expert: bool,
     experts: Option<Experts>,
 }
 
@@ -70,6 +72,7 @@ const SMALL: Decoder = Decoder {
     scales_queries: false,
     squared_relu: false,
     shared_expert: false,
+    gates_shared_expert: false,
     experts: None,
 };
 
@@ -137,6 +140,10 @@ pub(super) fn add(cases: &mut Cases) {
         (
             "gemma4-int8-experts",
             Decoder { int8_cache: true, experts: few_experts, shared_expert: true, ..gemma4 },
+        ),
+        (
+            "gated-shared-expert",
+            Decoder { experts: few_experts, shared_expert: true, gates_shared_expert: true, ..SMALL },
         ),
         ("squared-relu", Decoder { squared_relu: true, ..medium }),
         (
@@ -211,7 +218,12 @@ impl Decoder {
             let h = norm(b, x, self.hidden)?;
             let mut result = self.mlp(b, h, inner)?;
             if self.shared_expert {
-                let shared = Self { experts: None, ..self }.mlp(b, h, inner)?;
+                let mut shared = Self { experts: None, ..self }.mlp(b, h, inner)?;
+                if self.gates_shared_expert {
+                    let logit = Matmul { kind: Kind::Exact, ..b.matmul(1, self.hidden, self.format, false) };
+                    let logit = b.graph.op(ops::MATMUL, [h], logit)?;
+                    shared = b.graph.op(ops::GATED, [logit, shared], Activation::Sigmoid)?;
+                }
                 let branches = [self.after_block(b, result)?, self.after_block(b, shared)?];
                 result = b.graph.op(ops::ADD, branches, 1.0)?;
             }

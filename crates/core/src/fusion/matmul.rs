@@ -21,7 +21,8 @@ inventory::submit!(FusionRule {
 });
 inventory::submit!(FusionRule { name: "norm_into_matmul", priority: 10, switch: None, propose: norm });
 
-/// Matmuls merge only if each has a multiple of this many rows, which keeps every slice aligned for wide loads.
+/// Matmuls that give activations merge only if each has a multiple of this many rows, which keeps every slice aligned
+/// for wide loads.
 const MERGED_ROW_ALIGNMENT: usize = 16;
 
 /// A matmul node, as a rule found it.
@@ -104,7 +105,7 @@ fn merge(site: &mut Site) -> Result<Option<Rewrite>> {
     let Some(first) = MatmulNode::at(site, site.position()) else { return Ok(None) };
     let can_merge = |other: &MatmulNode| {
         other.op.stack == Stack::One
-            && other.op.weight.rows.is_multiple_of(MERGED_ROW_ALIGNMENT)
+            && (other.op.kind == Kind::Exact || other.op.weight.rows.is_multiple_of(MERGED_ROW_ALIGNMENT))
             && can_share_weight(site.module, &first.op, &other.op)
     };
     let later_readers = site.readers(first.inputs.x).iter().filter(|&&position| position >= first.position);

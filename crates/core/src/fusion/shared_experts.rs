@@ -16,10 +16,11 @@ fn propose(site: &mut Site) -> Result<Option<Rewrite>> {
     let Some((position, inner)) = site.sole_producer(outer.inputs[1]) else { return Ok(None) };
     let Some(&shared_factor) = inner.attrs(ops::ADD) else { return Ok(None) };
     let (routed, shared) = (inner.inputs[0], inner.inputs[1]);
-    let is_routed = site.sole_producer(routed).is_some_and(|(_, node)| node.op == ops::EXPERT_SUM.name);
+    let is_given_by = |value, op| site.sole_producer(value).is_some_and(|(_, node)| node.op == op);
+    let can_absorb_both = is_given_by(routed, ops::EXPERT_SUM.name) && is_given_by(shared, ops::MATMUL.name);
     // The first sum takes the inner one's place, so the stream must exist by then.
     let stream_is_ready = site.producer(outer.inputs[0]).is_some_and(|(at, _)| at < position);
-    if !is_routed || !stream_is_ready {
+    if !can_absorb_both || !stream_is_ready {
         return Ok(None);
     }
     let first = site.module.node(ops::ADD, [outer.inputs[0], routed], factor)?;

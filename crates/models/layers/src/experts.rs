@@ -197,7 +197,7 @@ impl Experts {
         let mut shared = mlp.apply(g, x, w)?;
         if let Some(name) = gate {
             let weight = g.declare(w.at(name).matrix(1, g.shape(x).width).with_role(Role::Router));
-            let gate = g.op(ops::MATMUL, [x], Matmul::new(weight))?;
+            let gate = g.op(ops::MATMUL, [x], Matmul { kind: Kind::Exact, ..Matmul::new(weight) })?;
             shared = g.op(ops::GATED, [gate, shared], Activation::Sigmoid)?;
         }
         g.op(ops::ADD, [routed, shared], 1.0)

@@ -7,16 +7,16 @@ use celer_core::ops::RmsNorm;
 use celer_core::{Call, Kind, Op, Param, Shape};
 use celer_gpu_runtime::whole_gain;
 
-use super::norm::run_kernel;
+use super::norm::RunKernel;
 use crate::provider::NAME;
-use crate::{Address, Builder, Launcher, RowsArg, Tensor, kernel_file, kernel_struct, provide};
+use crate::{Address, Builder, KernelSource, Launcher, RowsArg, kernel_file, kernel_struct, provide};
 
 provide!(JOIN, NAME, build);
 
 /// Adds a branch to the residual stream.
 ///
 /// Its inputs are `[residual, branch]`, then the experts' shares if the branch is their results, and then any side
-/// branch. It gives the sum, then each of the sum's norms, and then its copy if it makes one.
+/// branch and its gate. It gives the sum, then each of the sum's norms, and then its copy if it makes one.
 const JOIN: Op<Stages> = Op {
     name: "join",
     shapes: |stages, inputs| {
@@ -35,6 +35,8 @@ struct Stages {
     sums_experts: bool,
     /// The norms of the branch and of a side branch, after which the two are added.
     parallel_norms: Option<[RmsNorm; 2]>,
+    /// Whether it instead adds a side branch times the sigmoid of one logit, as Qwen does with its shared expert.
+    gates_side: bool,
     branch_norm: Option<RmsNorm>,
     /// What the branch is multiplied by before it is added.
     factor: f32,
@@ -62,6 +64,7 @@ kernel_struct! {
         x: RowsArg as "Rows<X>",
         shares: RowsArg as "Rows<float>",
         side: RowsArg as "Rows<S>",
+        side_gate: RowsArg as "Rows<G>",
         residual: RowsArg as "Rows<R>",
         /// The gain of each norm that it has, in the order of the stages.
         gains: Address as "const float*",
@@ -76,16 +79,20 @@ kernel_struct! {
 
 fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let stages = call.node.expect(JOIN)?;
-    let [residual, x, third, fourth] = builder.tensors(&call.inputs);
-    let (shares, side) = if stages.sums_experts { (third, fourth) } else { (Tensor::NONE, third) };
+    let [residual, x] = builder.tensors(&call.inputs);
+    let (shares, sides) = call.inputs[2..].split_at(stages.sums_experts.into());
+    let ([shares], [side, side_gate]) = (builder.tensors(shares), builder.tensors(sides));
     let [sum, inputs @ ..] = builder.tensors::<{ 1 + MAX_READERS }>(&call.outputs);
-    let (kernel, threads) = run_kernel(builder, call, kernel_file!("join.cu"), "join", sum.width);
-    let kernel = kernel
+    let RunKernel { source, threads, .. } =
+        RunKernel::new(builder, call, KernelSource::new(kernel_file!("join.cu"), "join"), sum.width, 1);
+    let kernel = source
         .define("X", x.dtype)
         .define("S", side.dtype)
+        .define("G", side_gate.dtype)
         .define("R", residual.dtype)
         .define("EXPERTS", shares.width)
-        .define("SIDE", stages.parallel_norms.is_some())
+        .define("NORMED_SIDE", stages.parallel_norms.is_some())
+        .define("GATED_SIDE", stages.gates_side)
         .define("NORM_BRANCH", stages.branch_norm.is_some())
         .define("READERS", stages.readers())
         .define("COPIES", usize::from(stages.copies));
@@ -100,6 +107,7 @@ fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
         x: x.arg(),
         shares: shares.arg(),
         side: side.arg(),
+        side_gate: side_gate.arg(),
         residual: residual.arg(),
         sum_scale: stages.sum_scale.map_or(Ok(1.0), |scale| module.scalar(scale))?,
         gains: builder.floats(&gains)?,

@@ -1,7 +1,7 @@
 //! The rule that gathers the ops around a residual sum into a [`JOIN`].
 
 use anyhow::Result;
-use celer_core::ops::{self, RmsNorm};
+use celer_core::ops::{self, Activation, RmsNorm};
 use celer_core::{FusionRule, Node, Rewrite, Site, Value, inventory};
 
 use super::{JOIN, MAX_READERS, Stages};
@@ -15,6 +15,7 @@ struct Join {
     branch: Value,
     shares: Option<Value>,
     side: Option<Value>,
+    side_gate: Option<Value>,
     sum: Value,
     normed: Vec<Value>,
     /// The positions of the nodes other than the `add`.
@@ -58,6 +59,7 @@ impl Join {
             branch: add.inputs[1],
             shares: None,
             side: None,
+            side_gate: None,
             sum: add.outputs[0],
             normed: Vec::new(),
             absorbed: Vec::new(),
@@ -78,6 +80,20 @@ impl Join {
             self.stages.parallel_norms = Some([main.op, side.op]);
             (self.branch, self.side) = (main.input, Some(side.input));
             self.absorbed.extend([at, side.position, main.position]);
+        }
+    }
+
+    fn absorb_gated_side(&mut self, site: &Site) {
+        if let Some((at, add)) = site.sole_producer(self.branch)
+            && self.side.is_none()
+            && add.attrs(ops::ADD) == Some(&1.0)
+            && let Some((gating_at, gating)) = site.sole_producer(add.inputs[1])
+            && gating.attrs(ops::GATED) == Some(&Activation::Sigmoid)
+            && site.module.shape(gating.inputs[0]).width == 1
+        {
+            (self.stages.gates_side, self.branch) = (true, add.inputs[0]);
+            (self.side_gate, self.side) = (Some(gating.inputs[0]), Some(gating.inputs[1]));
+            self.absorbed.extend([at, gating_at]);
         }
     }
 
@@ -123,6 +139,7 @@ fn propose(site: &mut Site) -> Result<Option<Rewrite>> {
     }
     join.absorb_branch_norm(site);
     join.absorb_parallel_branches(site);
+    join.absorb_gated_side(site);
     join.absorb_expert_sum(site);
     join.absorb_sum_scale(site);
     // A sum with nothing but a norm after it is left to `fused_add_rms_norm`, which has a switch of its own.
@@ -133,7 +150,7 @@ fn propose(site: &mut Site) -> Result<Option<Rewrite>> {
     let mut matmuls = if join.normed.is_empty() { join.direct_readers(site) } else { Vec::new() };
     join.stages.copies = !matmuls.is_empty();
 
-    let inputs = [Some(join.residual), Some(join.branch), join.shares, join.side];
+    let inputs = [Some(join.residual), Some(join.branch), join.shares, join.side, join.side_gate];
     let mut fused = site.module.node(JOIN, Vec::from_iter(inputs.into_iter().flatten()), join.stages)?;
     for (output, existing) in fused.outputs.iter_mut().zip([join.sum].into_iter().chain(join.normed)) {
         *output = existing;
