@@ -7,6 +7,7 @@ use anyhow::{Result, bail, ensure};
 use celer_core::{Config, Module, Origin, Param, Weight};
 
 use super::peft::{PeftConfig, finite};
+use super::stacked::{self, Stored};
 use crate::files::Tensors;
 use crate::formats::load_dense;
 use crate::json;
@@ -31,6 +32,14 @@ pub(super) struct Factors {
     pub(super) down: Weight,
     pub(super) up: Weight,
     pub(super) scale: f32,
+}
+
+impl Factors {
+    /// Those of the transposed matrices. Each of these has `rows` rows.
+    pub(super) fn transposed(self, rows: usize) -> Self {
+        let rank = self.up.cols;
+        Self { down: transposed(self.up, rows), up: transposed(self.down, rank), scale: self.scale }
+    }
 }
 
 pub(super) struct Adapter {
@@ -80,6 +89,9 @@ impl Adapter {
     pub(super) fn for_matrix(&self, origin: &Origin, cols: usize, number: usize) -> Result<Option<Factors>> {
         match origin {
             Origin::Tensor { name, shape } => {
+                if let Some(factors) = self.for_stacked_tensor(origin, Stored::AsUsual)? {
+                    return Ok(Some(factors));
+                }
                 let leaves = if self.is_mlx() { MLX_LM_LEAVES } else { PEFT_LEAVES };
                 self.load_factors(module_of(&numbered(name, number)), leaves, shape)
             }
@@ -88,11 +100,11 @@ impl Adapter {
                 Ok(Some(Factors { up: whole.up.pick_rows_in_turn(picks, *period)?, ..whole }))
             }
             Origin::Transposed { of, rows } => {
-                let Some(Factors { down, up, scale }) = self.for_matrix(of, *rows, number)? else {
-                    return Ok(None);
+                let stored = match self.for_stacked_tensor(of, Stored::Transposed)? {
+                    Some(factors) => Some(factors),
+                    None => self.for_matrix(of, *rows, number)?,
                 };
-                let rank = up.cols;
-                Ok(Some(Factors { down: transposed(up, cols), up: transposed(down, rank), scale }))
+                Ok(stored.map(|factors| factors.transposed(cols)))
             }
             Origin::Numbered { of, count } => self.for_stack(of, cols, *count),
             Origin::FirstOf(spellings) => {
@@ -107,6 +119,14 @@ impl Adapter {
                 self.for_matrix(of, cols, number)
             }
         }
+    }
+
+    fn for_stacked_tensor(&self, origin: &Origin, stored: Stored) -> Result<Option<Factors>> {
+        let (Trainer::Peft(config), Origin::Tensor { name, shape }) = (&self.trainer, origin) else {
+            return Ok(None);
+        };
+        let Ok(shape) = shape[..].try_into() else { return Ok(None) };
+        stacked::factors(&self.tensors, config, name, shape, stored)
     }
 
     /// The factors for `count` numbered matrices, such as a layer's experts, stacked as those are.
@@ -190,7 +210,9 @@ impl Adapter {
             Trainer::Peft(config) => {
                 let as_trained =
                     stored_down.name.trim_start_matches(PEFT_PREFIX).trim_end_matches(leaves.down);
-                config.scale(as_trained.trim_end_matches('.'), rank)?
+                let weight = format!("{as_trained}weight");
+                let is_parameter = config.targets_parameter(&weight);
+                config.scale(if is_parameter { &weight } else { as_trained.trim_end_matches('.') }, rank)?
             }
         };
         Ok(Some(Factors { down, up, scale }))

@@ -3,6 +3,7 @@
 
 mod folder;
 mod peft;
+mod stacked;
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;

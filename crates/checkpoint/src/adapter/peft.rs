@@ -6,12 +6,11 @@ use fancy_regex::Regex;
 use serde_json::Value;
 
 /// Settings that turn LoRA into something else.
-const VARIANTS: [&str; 9] = [
+const VARIANTS: [&str; 8] = [
     "alora_invocation_tokens",
     "arrow_config",
     "kasa_config",
     "layer_replication",
-    "target_parameters",
     "trainable_token_indices",
     "use_bdlora",
     "use_dora",
@@ -25,6 +24,8 @@ pub(super) struct PeftConfig {
     config: Config,
     ranks: Patterns,
     alphas: Patterns,
+    /// The tails of the names of the tensors that it adapts by themselves, and not as modules.
+    target_parameters: Vec<String>,
 }
 
 impl PeftConfig {
@@ -44,7 +45,21 @@ impl PeftConfig {
         );
         let ranks = Patterns::new(&config, "rank_pattern")?;
         let alphas = Patterns::new(&config, "alpha_pattern")?;
-        Ok(Self { config, ranks, alphas })
+        let target_parameters = config.optional("target_parameters")?.unwrap_or_default();
+        Ok(Self { config, ranks, alphas, target_parameters })
+    }
+
+    /// Whether `target_parameters` covers a tensor, whose name is spelt as PEFT saw it.
+    pub(super) fn targets_parameter(&self, name: &str) -> bool {
+        let covers = |target: &String| name == target || name.ends_with(&format!(".{target}"));
+        self.target_parameters.iter().any(covers)
+    }
+
+    /// Whether it takes each matrix of a stack for `[inputs, outputs]`, however the model stores it. PEFT did so
+    /// until version 0.19, and has recorded its version since 0.18.
+    pub(super) fn takes_stacks_as_transposed(&self) -> Result<bool> {
+        let version = self.config.optional::<String>("peft_version")?;
+        Ok(version.is_none_or(|version| version.starts_with("0.18.")))
     }
 
     /// Whether a change to the embedding table also changes a head that is tied to it.
@@ -52,7 +67,8 @@ impl PeftConfig {
         self.config.flag("ensure_weight_tying")
     }
 
-    /// The scale of factors of rank `rank`. `module` is spelt as PEFT saw it, with any wrapper's prefix.
+    /// The scale of factors of rank `rank`. `module` is spelt as PEFT saw it, with any wrapper's prefix. For a
+    /// [target parameter](Self::targets_parameter), it is the tensor's name.
     pub(super) fn scale(&self, module: &str, rank: usize) -> Result<f32> {
         let stated_rank = self.ranks.find(module)?.unwrap_or(ConfigKey { section: &self.config, key: "r" });
         ensure!(

@@ -72,6 +72,64 @@ fn peft_adapts_every_kind_of_projection() {
     }
 }
 
+/// Adapts the first layer's experts as PEFT's `target_parameters` does, and compares that with merging.
+fn check_stacked(targets: &[&str], peft_version: &str) {
+    const EXPERTS: usize = 6;
+    let (mut adapted, merged) = (Sample::of("mixtral"), Sample::of("mixtral"));
+    let mut weights = merged.tensors(WEIGHTS);
+    let mut factors = Tensors::new();
+    for (index, &target) in targets.iter().enumerate() {
+        let (parts, scale) =
+            if target == "down_proj" { (&["w2"][..], 0.5) } else { (&["w1", "w3"][..], 1.5) };
+        let (mut inputs_side, mut outputs_side) = (Vec::new(), Vec::new());
+        for expert in 0..EXPERTS {
+            let name = |part: &str| format!("model.layers.0.block_sparse_moe.experts.{expert}.{part}.weight");
+            let [rows, cols] = weights[&name(parts[0])].shape[..] else { unreachable!() };
+            let a = factor(RANK, cols, expert);
+            let mut b = Vec::new();
+            for (seed, part) in (10 * expert..).zip(parts) {
+                let own_b = factor(rows, RANK, seed);
+                merge(weights.get_mut(&name(part)).unwrap(), &own_b, &a, scale);
+                b.extend(own_b.values());
+            }
+            inputs_side.push(a);
+            outputs_side.push(Tensor::new(&[parts.len() * rows, RANK], &b).transposed());
+        }
+
+        // Each expert's factor now has a row for each rank.
+        let (a, b) =
+            if peft_version == "0.18.1" { (outputs_side, inputs_side) } else { (inputs_side, outputs_side) };
+        let stack = |each: &[Tensor], place: fn(usize) -> (usize, usize)| {
+            let len = each[0].shape[1];
+            let row = |(expert, rank): (usize, usize)| each[expert].values()[rank * len..][..len].to_vec();
+            Tensor::new(&[EXPERTS * RANK, len], &Vec::from_iter((0..EXPERTS * RANK).map(place).flat_map(row)))
+        };
+        let nesting = "base_layer.".repeat(targets.len() - 1 - index);
+        let name = |leaf: &str| format!("base_model.model.model.layers.0.mlp.experts.{nesting}{leaf}.weight");
+        factors.insert(name("lora_A"), stack(&a, |row| (row / RANK, row % RANK)));
+        factors.insert(name("lora_B"), stack(&b, |row| (row % EXPERTS, row / EXPERTS)).transposed());
+    }
+    let config = json!({
+        "r": RANK, "lora_alpha": 2, "alpha_pattern": {r".*\.gate_up_proj": 6},
+        "target_parameters": targets, "peft_version": peft_version,
+    });
+    fs::create_dir(adapted.path("adapter")).unwrap();
+    adapted.write(CONFIG, config.to_string()).save(FACTORS, &factors);
+    adapted.options.adapter = Some(adapted.path("adapter"));
+    let logits = adapted.logits();
+    assert_close(&logits, &merged.save(WEIGHTS, &weights).logits());
+    assert!(errors(&logits, &adapted.expected())[0] > 0.001, "the adapter does nothing");
+}
+
+#[test]
+fn peft_adapts_the_tensors_that_hold_all_of_a_layers_experts() {
+    for peft_version in ["0.18.1", "0.22.0"] {
+        for targets in [&["gate_up_proj", "down_proj"][..], &["gate_up_proj"], &["down_proj"]] {
+            check_stacked(targets, peft_version);
+        }
+    }
+}
+
 #[test]
 fn peft_scales_may_differ_by_module_and_use_the_root_of_the_rank() {
     let config = json!({"r": RANK, "lora_alpha": 2, "use_rslora": true, "alpha_pattern": {"1.mlp.up_proj": 16, "proj": 9}});

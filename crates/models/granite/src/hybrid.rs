@@ -24,6 +24,7 @@ fn build(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
     let attention = Attention { scale: config.positive("attention_multiplier")?, ..attention };
     let (mamba, feed_forward) = (mamba(config)?, FeedForward::new(config)?);
 
+    g.rename_tensors(crate::RENAMES);
     let mut x = decoder.embed(g)?;
     for (layer, recurrent) in decoder.layers().zip(layer_types(config, "linear_attention", |_| true)?) {
         x = decoder.layer(g, x, &layer, if recurrent { &mamba } else { &attention }, &feed_forward)?;

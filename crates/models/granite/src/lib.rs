@@ -19,6 +19,9 @@ const DEFAULTS: &str = r#"{
     "num_experts": 8, "num_experts_per_tok": 2, "residual_multiplier": 1.0, "rms_norm_eps": 1e-6, "rope_theta": 1e4
 }"#;
 
+/// transformers drops the `layer` from the router's name as it loads it, and PEFT saves that name.
+const RENAMES: &[(&str, &str)] = &[("router.layer", "router"), ("router", "router.layer")];
+
 inventory::submit!(Architecture::new(&["granite"], dense).with_defaults(DEFAULTS));
 inventory::submit!(Architecture::new(&["granitemoe"], with_experts).with_defaults(DEFAULTS));
 
@@ -27,6 +30,7 @@ fn dense(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
 }
 
 fn with_experts(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
+    g.rename_tensors(RENAMES);
     build(g, config, w, &experts(config)?)
 }
 
@@ -53,7 +57,10 @@ fn experts(config: &Config) -> Result<Experts> {
     Ok(Experts {
         name: "block_sparse_moe",
         router: "router.layer",
-        weights: |each| each.stacked().or(each.fused("input_linear.weight", "output_linear.weight")),
+        weights: |each| {
+            let published = each.fused("input_linear.weight", "output_linear.weight");
+            each.stacked().or(published).or(each.as_in_transformers())
+        },
         ..Experts::new(config, "intermediate_size")?
     })
 }

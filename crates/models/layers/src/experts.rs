@@ -69,9 +69,9 @@ impl Projection {
         self.module.at("experts.#").at(name).weight(&self.shape[1..]).numbered(self.shape[0])
     }
 
-    /// The names that Mixtral began, or MLX's.
+    /// The names that Mixtral began, or MLX's, or those of transformers.
     pub fn numbered(&self) -> Origin {
-        self.stacked().or(self.one_by_one(numbered_name(self.half)))
+        self.stacked().or(self.one_by_one(numbered_name(self.half))).or(self.as_in_transformers())
     }
 
     /// Two tensors for all experts. In the first, each expert's gate rows come before its up rows.
@@ -84,11 +84,14 @@ impl Projection {
             .rows(half * rows..(half + 1) * rows, 2 * rows)
     }
 
+    /// How transformers holds every family's experts once they are loaded, and so how PEFT names them.
+    pub fn as_in_transformers(&self) -> Origin {
+        self.fused("experts.gate_up_proj", "experts.down_proj")
+    }
+
     /// The tensor names and layouts that most families use.
     pub fn usual(&self) -> Origin {
-        self.stacked()
-            .or(self.one_by_one(self.name))
-            .or(self.fused("experts.gate_up_proj", "experts.down_proj"))
+        self.stacked().or(self.one_by_one(self.name)).or(self.as_in_transformers())
     }
 }
 

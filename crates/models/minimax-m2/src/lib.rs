@@ -32,6 +32,8 @@ fn build(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
     };
     experts.route.scoring = Scoring::Sigmoid;
 
+    // transformers renames the mixture as it loads it, and PEFT saves that name.
+    g.rename_tensors(&[("mlp", "block_sparse_moe")]);
     let mut x = decoder.embed(g)?;
     for layer in decoder.layers() {
         x = decoder.layer(g, x, &layer, &attention, &experts)?;

@@ -24,6 +24,8 @@ fn build(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
         ..Experts::new(config, "intermediate_size")?
     };
 
+    // transformers renames the mixture as it loads it, and PEFT saves that name.
+    g.rename_tensors(&[("mlp", "block_sparse_moe")]);
     let mut x = decoder.embed(g)?;
     for (layer, window) in decoder.layers().zip(windows(config, |_| true)?) {
         x = decoder.layer(g, x, &layer, &attention.with_window(window), &experts)?;
