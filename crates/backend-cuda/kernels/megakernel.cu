@@ -35,13 +35,9 @@
 // A variant is a phase's source with one set of macros, and many phases share each. The host puts the
 // variants before this file, each in a namespace of its own, and lists their types as `Variants`.
 //
-// Defines: those of phase.cuh; MAX_PHASES; FORWARDING_BUFFERS and FORWARDING_BUFFER_BYTES.
+// Defines: those of phase.cuh; FORWARDING_BUFFERS and FORWARDING_BUFFER_BYTES.
 
 HOST_STRUCT(SharedLayout);
-
-struct PhaseList {
-    PhaseDescriptor at[MAX_PHASES];
-};
 
 // A barrier in global memory for the control warps of all the blocks.
 struct GridBarrier {
@@ -78,19 +74,43 @@ enum WarpRole { WEIGHT_PRODUCER_WARP = CONSUMER_WARPS, PREFETCH_WARP, CONTROL_WA
 
 __shared__ Ring ring;
 __shared__ SharedLayout layout;
-// The consumers' copies of the descriptors of this phase and the next.
-__shared__ PhaseDescriptor staged_descriptors[2];
+// Copies of descriptors: of this phase and the next for the consumers and the control warp, and of the phase
+// that each of the other two warps has reached.
+__shared__ PhaseDescriptor staged_descriptors[2], producer_descriptor, prefetcher_descriptor;
 
 DEVICE PhaseDescriptor& staged_descriptor(int phase) {
     return staged_descriptors[phase % 2];
 }
 
-// A whole warp calls this.
-DEVICE void stage_descriptor(const PhaseList& phases, int phase) {
-    typedef Pack<u32, 4> Vector;
-    if (lane_id() >= sizeof(PhaseDescriptor) / sizeof(Vector)) return;
-    ((Vector*)&staged_descriptor(phase))[lane_id()] = ((const Vector*)&phases.at[phase])[lane_id()];
-}
+// Brings the descriptors to shared memory in order, for a whole warp. It loads each a phase before it is
+// needed, to hide the latency.
+struct DescriptorReader {
+    const PhaseDescriptor* next;
+    const PhaseDescriptor* last;
+    uint4 own_part;
+
+    DEVICE DescriptorReader(const PhaseDescriptor* phases, int count)
+        : next(phases), last(phases + count - 1) {
+        load_next();
+    }
+
+    DEVICE const PhaseDescriptor& read_into(PhaseDescriptor& to) {
+        __syncwarp();
+        if (has_part()) ((uint4*)&to)[lane_id()] = own_part;
+        __syncwarp();
+        if (next++ < last) load_next();
+        return to;
+    }
+
+private:
+    DEVICE static bool has_part() {
+        return lane_id() < sizeof(PhaseDescriptor) / sizeof(uint4);
+    }
+
+    DEVICE void load_next() {
+        if (has_part()) own_part = __ldg((const uint4*)next + lane_id());
+    }
+};
 
 DEVICE Pipeline pipeline_at(RingCursor cursor) {
     DYNAMIC_SHARED(shared);
@@ -128,25 +148,27 @@ DEVICE void consumer_loop(int phase_count) {
     }
 }
 
-DEVICE void weight_producer_loop(const PhaseList& phases, int phase_count) {
+DEVICE void weight_producer_loop(DescriptorReader reader, int phase_count) {
     Pipeline pipeline = pipeline_at({});
     for (int i = 0; i < phase_count; i++) {
-        Variants::dispatch(phases.at[i], [&](auto phase) {
-            if (phase.ROUTED && phases.at[i].routing != NEVER_ROUTES) {
+        const PhaseDescriptor& descriptor = reader.read_into(producer_descriptor);
+        Variants::dispatch(descriptor, [&](auto phase) {
+            if (phase.ROUTED && descriptor.routing != NEVER_ROUTES) {
                 handovers.table_free.arrive();
-                handovers.table_filled.wait(phases.at[i].parity);
+                handovers.table_filled.wait(descriptor.parity);
             }
-            phase.produce_weights(phases.at[i], pipeline);
+            phase.produce_weights(descriptor, pipeline);
         });
     }
 }
 
-DEVICE void prefetch_loop(const PhaseList& phases, int phase_count) {
+DEVICE void prefetch_loop(DescriptorReader reader, int phase_count) {
     const Pipeline pipeline = pipeline_at({});
     for (int i = 0; i < phase_count; i++) {
-        Variants::dispatch(phases.at[i], [&](auto phase) {
+        const PhaseDescriptor& descriptor = reader.read_into(prefetcher_descriptor);
+        Variants::dispatch(descriptor, [&](auto phase) {
             if (!phase.PREFETCHES) return;
-            phase.prefetch(phases.at[i], pipeline.prefetch_buffer);
+            phase.prefetch(descriptor, pipeline.prefetch_buffer);
             handovers.prefetched.arrive();
             return_prefetch_buffer();
         });
@@ -164,12 +186,12 @@ DEVICE void start_phase(int index, GridBarrier& grid_barrier) {
 }
 
 // Clears the copy that a phase received. Every block must have finished that phase.
-DEVICE void clear_input_of(int phase, const MegakernelArgs& args, const PhaseList& phases) {
+DEVICE void clear_input_of(int phase, const MegakernelArgs& args) {
     u8* buffer = args.forwarding_buffers + phase % FORWARDING_BUFFERS * FORWARDING_BUFFER_BYTES;
-    clear_forwarded((uint4*)buffer, phases.at[phase].received_bytes);
+    clear_forwarded((uint4*)buffer, staged_descriptor(phase).received_bytes);
 }
 
-DEVICE void control_loop(const MegakernelArgs& args, const PhaseList& phases) {
+DEVICE void control_loop(const MegakernelArgs& args, DescriptorReader reader) {
     GridBarrier& grid_barrier = *args.grid_barrier;
     Pipeline pipeline = pipeline_at({});
     for (int i = 0; i < args.phase_count; i++) {
@@ -179,13 +201,13 @@ DEVICE void control_loop(const MegakernelArgs& args, const PhaseList& phases) {
             if (!has_started) start_phase(i, grid_barrier);
             has_started = true;
         };
-        Variants::dispatch(phases.at[i], [&](auto phase) {
-            phase.produce_inputs(phases.at[i], pipeline, start);
+        Variants::dispatch(staged_descriptor(i), [&](auto phase) {
+            phase.produce_inputs(staged_descriptor(i), pipeline, start);
             has_prefetched = phase.PREFETCHES;
         });
         start();
-        if (i > 0) clear_input_of(i - 1, args, phases);
-        if (!is_last) stage_descriptor(phases, i + 1);
+        if (i > 0) clear_input_of(i - 1, args);
+        if (!is_last) reader.read_into(staged_descriptor(i + 1));
         barrier_sync<PHASE_END, CONSUMER_AND_CONTROL_THREADS>();
         if (!is_last) grid_barrier.arrive();
         if (has_prefetched) return_prefetch_buffer();
@@ -194,20 +216,21 @@ DEVICE void control_loop(const MegakernelArgs& args, const PhaseList& phases) {
 }
 
 GLOBAL_KERNEL(BLOCK_WARPS* WARP_SIZE, 1)
-megakernel(const MegakernelArgs args, const __grid_constant__ PhaseList phases) {
+megakernel(const MegakernelArgs args, const PhaseDescriptor* phases) {
+    DescriptorReader reader(phases, args.phase_count);
     // Different warps fill these, so that their loads overlap. `ring.init` then syncs the block.
     if (threadIdx.x == 0) layout = args.layout;
-    if (warp_id() == 1) stage_descriptor(phases, 0);
+    if (warp_id() == CONTROL_WARP) reader.read_into(staged_descriptor(0));
     if (threadIdx.x == 2 * WARP_SIZE) handovers.init();
     ring.init(CONSUMER_WARPS, WARP_SIZE);
 
     if (uniform_warp_id() < CONSUMER_WARPS) {
         consumer_loop(args.phase_count);
     } else if (uniform_warp_id() == WEIGHT_PRODUCER_WARP) {
-        weight_producer_loop(phases, args.phase_count);
+        weight_producer_loop(reader, args.phase_count);
     } else if (uniform_warp_id() == PREFETCH_WARP) {
-        prefetch_loop(phases, args.phase_count);
+        prefetch_loop(reader, args.phase_count);
     } else {
-        control_loop(args, phases);
+        control_loop(args, reader);
     }
 }

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::borrow::Cow;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use celer_gpu_runtime::layout::{KernelStruct, KernelValue};
 
 use crate::{KernelSource, Tensor};
@@ -58,6 +58,9 @@ pub enum Arg {
     Bytes(Vec<u8>),
     /// One that is made at the launch, such as a tensor map, which only the driver can encode.
     Deferred(Box<dyn Fn() -> Result<Vec<u8>> + Send>),
+    /// The address of a copy of these bytes in device memory, for what is too large to be a parameter. It is
+    /// replaced by that address before the launch reaches a stream.
+    Table(Vec<u8>),
 }
 
 impl Arg {
@@ -65,6 +68,7 @@ impl Arg {
         match self {
             Self::Bytes(bytes) => Ok(bytes.into()),
             Self::Deferred(make) => make().map(Cow::Owned),
+            Self::Table(_) => bail!("a table has not been uploaded"),
         }
     }
 }

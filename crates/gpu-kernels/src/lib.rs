@@ -40,6 +40,7 @@ mod sampler;
 mod source;
 mod step;
 mod structs;
+mod tables;
 mod tensor;
 
 pub use address::Address;

@@ -89,6 +89,7 @@ impl GpuProgram {
                 done: stream.new_event(false)?,
             });
         }
+        let recordings = Recordings::new(gpu.driver.clone());
         Ok(Self {
             gpu,
             plan,
@@ -96,7 +97,7 @@ impl GpuProgram {
             graphs,
             samplers,
             linker,
-            recordings: Recordings::default(),
+            recordings,
             built,
             step_table,
             chosen,
@@ -323,7 +324,7 @@ impl Program for GpuProgram {
     }
 
     fn device_bytes(&self) -> u64 {
-        self.memory.bytes
+        self.memory.bytes + self.recordings.device_bytes()
     }
 }
 

@@ -2,11 +2,13 @@
 //! timers while profiling.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 use anyhow::Result;
 use celer_core::KernelTime;
 
-use crate::{Handle, Launch, StepShape, Stream};
+use crate::tables::{TableBuffer, Tables};
+use crate::{Driver, Handle, Launch, StepShape, Stream};
 
 /// Shapes that are remembered. A server meets many once, and a few again and again.
 const MAX_SHAPES: usize = 96;
@@ -15,14 +17,15 @@ const MAX_GRAPH_ROWS: usize = 128;
 
 struct Recording {
     launches: Vec<(Handle, Launch)>,
+    tables: Option<TableBuffer>,
     graph: Option<Handle>,
     last_used: u64,
 }
 
-#[derive(Default)]
 pub(crate) struct Recordings {
     /// A profiled step's launches are not merged, so they are remembered apart.
     by_shape: HashMap<(StepShape, bool), Recording>,
+    tables: Tables,
     steps: u64,
     /// Totals by kernel, while profiling.
     profile: Option<BTreeMap<String, KernelTime>>,
@@ -30,6 +33,16 @@ pub(crate) struct Recordings {
 }
 
 impl Recordings {
+    pub(crate) fn new(driver: Arc<dyn Driver>) -> Self {
+        Self {
+            by_shape: HashMap::new(),
+            tables: Tables::new(driver),
+            steps: 0,
+            profile: None,
+            timers: Vec::new(),
+        }
+    }
+
     /// Queues a step. `describe` gives its launches if they aren't remembered, and is told whether to profile.
     pub(crate) fn run(
         &mut self,
@@ -41,7 +54,11 @@ impl Recordings {
         let key = (shape, self.profile.is_some());
         let (mut recording, seen) = match self.by_shape.remove(&key) {
             Some(recording) => (recording, true),
-            None => (Recording { launches: describe(key.1)?, graph: None, last_used: 0 }, false),
+            None => {
+                let mut launches = describe(key.1)?;
+                let tables = self.tables.upload(stream, &mut launches)?;
+                (Recording { launches, tables, graph: None, last_used: 0 }, false)
+            }
         };
         recording.last_used = self.steps;
         self.make_room(stream);
@@ -79,9 +96,17 @@ impl Recordings {
         }
         let oldest =
             self.by_shape.iter().min_by_key(|(_, recording)| recording.last_used).map(|(&shape, _)| shape);
-        if let Some(graph) = oldest.and_then(|shape| self.by_shape.remove(&shape)?.graph) {
+        let Some(forgotten) = oldest.and_then(|shape| self.by_shape.remove(&shape)) else { return };
+        if let Some(graph) = forgotten.graph {
             stream.forget_graph(graph);
         }
+        if let Some(tables) = forgotten.tables {
+            self.tables.give_back(tables);
+        }
+    }
+
+    pub(crate) fn device_bytes(&self) -> u64 {
+        self.tables.device_bytes()
     }
 
     pub(crate) fn start_profile(&mut self) {

@@ -11,20 +11,15 @@ use super::phase::{CONSUMER_WARPS, PhaseLaunch};
 use super::source::Variants;
 use crate::ring::MAX_STAGES;
 
-/// The descriptors that fit the 32 KiB of parameters that every driver we accept allows a kernel.
-pub(super) const MAX_PHASES: usize = 146;
-/// The descriptors that fit 4 KiB. A kernel whose parameters are that small launches faster.
-const FEW_PHASES: usize = 16;
-
 /// The weight producer, the prefetch warp and the control warp.
 const HELPER_WARPS: usize = 3;
 /// Shared memory for the driver, the ring's barriers and the phases' static variables.
-const STATIC_SHARED_BYTES: usize = 5 << 10;
+const STATIC_SHARED_BYTES: usize = 5632;
 /// The TMA is slower with addresses that are less aligned than this.
 const SHARED_ALIGNMENT: usize = 128;
 
 kernel_struct! {
-    /// The kernel's second parameter is an array of descriptors.
+    /// The kernel's second parameter is the address of its descriptors.
     struct MegakernelArgs {
         grid_barrier: Address as "GridBarrier*",
         forwarding_buffers: Address as "u8*",
@@ -77,15 +72,12 @@ impl Megakernel {
     pub(super) fn launch(&self, phases: &[PhaseLaunch]) -> Result<Launch> {
         let layout = self.shared_layout(phases)?;
         let variants = Variants::of(phases);
-        let capacity = if phases.len() <= FEW_PHASES { FEW_PHASES } else { MAX_PHASES };
         let descriptors = describe(phases, &variants, self.forwarding_buffers)?;
-        let mut descriptors = Vec::from_iter(descriptors.iter().flat_map(KernelValue::to_bytes));
-        descriptors.resize(capacity * size_of::<PhaseDescriptor>(), 0);
+        let descriptors = Vec::from_iter(descriptors.iter().flat_map(KernelValue::to_bytes));
 
         let kernel = KernelSource::new(kernel_file!("megakernel.cu"), "megakernel")
             .define("IN_MEGAKERNEL", true)
             .define("CONSUMER_WARPS", CONSUMER_WARPS)
-            .define("MAX_PHASES", capacity)
             .define("MAX_STAGES", MAX_STAGES)
             .define("FORWARDING_BUFFERS", forwarding::BUFFERS)
             .define("FORWARDING_BUFFER_BYTES", forwarding::BUFFER_BYTES)
@@ -102,7 +94,7 @@ impl Megakernel {
             .launch([self.blocks(), 1, 1], (CONSUMER_WARPS + HELPER_WARPS) * WARP_SIZE)
             .shared((layout.ring_start + layout.stage_count * layout.stage_bytes) as usize)
             .args(args)
-            .arg(Arg::Bytes(descriptors));
+            .arg(Arg::Table(descriptors));
         launch.cooperative = true;
         Ok(launch)
     }

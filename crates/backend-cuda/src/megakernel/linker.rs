@@ -5,7 +5,7 @@ use std::mem;
 use anyhow::Result;
 use celer_gpu_kernels::{Builder, Launch, Linker};
 
-use super::launch::{MAX_PHASES, Megakernel};
+use super::launch::Megakernel;
 use super::phase::{CONSUMER_THREADS, Phase, PhaseLaunch};
 use crate::ring::MIN_GOOD_STAGES;
 
@@ -28,9 +28,6 @@ fn link(megakernel: &Megakernel, launches: Vec<Launch>) -> Result<Vec<Launch>> {
         match Phase::of(&launch) {
             Some(phase) if should_join(megakernel, phase, &launch, stage_bytes) => {
                 run.push(PhaseLaunch { phase, launch });
-                if run.len() == MAX_PHASES {
-                    linked.extend(merge(megakernel, mem::take(&mut run))?);
-                }
             }
             _ => {
                 linked.extend(merge(megakernel, mem::take(&mut run))?);
@@ -111,9 +108,7 @@ mod tests {
     }
 
     #[test]
-    fn a_run_that_is_too_long_for_one_launch_is_divided() {
-        let run = |phases: usize| (0..phases).map(|_| streaming()).collect();
-        assert_eq!(linked(run(MAX_PHASES)), ["megakernel"]);
-        assert_eq!(linked(run(MAX_PHASES + 1)), ["megakernel", "megakernel"]);
+    fn a_run_of_any_length_is_one_launch() {
+        assert_eq!(linked((0..2000).map(|_| streaming()).collect()), ["megakernel"]);
     }
 }
