@@ -109,8 +109,9 @@ struct LatentAttention {
     DEVICE LatentAttention(const LatentAttentionArgs& args, SharedMemory& memory, QueryGroup group)
         : args(args), memory(memory), group(group) {}
 
-    // Attends to these pages of the group's sequence, of which there is at least one.
-    DEVICE void attend(int first_page, int end_page) {
+    // Attends to these pages of the group's sequence, of which there is at least one. With `starts_old`,
+    // earlier steps filled the first, so that its copy need not wait for this step's inputs.
+    DEVICE void attend(int first_page, int end_page, bool starts_old) {
         const u32* page_table = block_table(args.rows, args.rows[group.first_row], args.cache.pool);
         const int last_key = group.position(QUERIES - 1);
         const auto look_up = [&](int page) { return page_table[min(page, end_page - 1)]; };
@@ -120,8 +121,9 @@ struct LatentAttention {
         // A page is looked up well before its copy starts, to hide the table's latency.
         const u32 first_found = look_up(first_page);
         u32 next_found = look_up(first_page + 1);
-        await_inputs();
+        if (!starts_old) await_inputs();
         start_copy(first_page, first_found);
+        await_inputs();
         load_queries();
 #pragma unroll 1
         for (int page = first_page; page < end_page; page++) {

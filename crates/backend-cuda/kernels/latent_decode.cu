@@ -23,7 +23,8 @@ KERNEL(THREADS, 1) latent_decode(const LatentAttentionArgs args) {
         const int begin = job % ROW_GROUPS * QUERIES;
         const QueryGroup group = {row, position, begin, min(begin + QUERIES, HEADS)};
         LatentAttention attention(args, *(SharedMemory*)shared, group);
-        attention.attend(split * pages / splits, (split + 1) * pages / splits);
+        const int first_page = split * pages / splits, end_page = (split + 1) * pages / splits;
+        attention.attend(first_page, end_page, first_page < args.rows[row].span_position / BLOCK_TOKENS);
         if (!args.splits.partials) {
             attention.store_outputs();
             continue;

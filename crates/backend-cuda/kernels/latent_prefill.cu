@@ -12,7 +12,7 @@ KERNEL(THREADS, 1) latent_prefill(const __grid_constant__ LatentAttentionArgs ar
 
     const QueryGroup group = {run.first_row, args.rows[run.first_row].position, begin, end};
     LatentAttention attention(args, *(SharedMemory*)shared, group);
-    attention.attend(0, group.position(QUERIES - 1) / BLOCK_TOKENS + 1);
+    attention.attend(0, group.position(QUERIES - 1) / BLOCK_TOKENS + 1, false);
     start_next_kernel();
     attention.store_outputs();
 }

@@ -5,7 +5,7 @@ mod scan;
 
 use celer_core::{DType, KernelChoice, Rows};
 use celer_gpu_kernels::{
-    Builder, DeviceStep, KernelSource, KernelStruct, Launch, QUERY_RUN, RowsArg, Tensor, WARP_SIZE,
+    Builder, DeviceStep, Hardware, KernelSource, KernelStruct, Launch, QUERY_RUN, RowsArg, Tensor, WARP_SIZE,
     kernel_struct,
 };
 
@@ -15,7 +15,7 @@ const CHUNK_TOKENS: usize = 64;
 /// The side of the squares that the kernels multiply. A computing warp takes this many of a head's channels.
 const TILE: usize = 16;
 const COPYING_WARPS: usize = CHUNK_TOKENS / TILE;
-/// An SM has this many tensor cores. With more computing warps in a block, fewer SMs would do the same work.
+/// An SM has this many tensor cores. More computing warps in a block would only wait for each other.
 const MAX_COMPUTING_WARPS: usize = 4;
 /// With wider rows, a state would not fit a warp's registers.
 const MAX_STATE_WIDTH: usize = 128;
@@ -63,45 +63,81 @@ struct Sizes {
     token_floats: usize,
 }
 
-/// The two kernels of a recurrence. Each checks that it has enough shared memory.
+impl Sizes {
+    fn queries_and_keys_bytes(&self) -> usize {
+        2 * tile_bytes(self.state_width)
+    }
+}
+
+/// A kernel that includes chunk.cuh. It checks that it has enough shared memory.
+struct ChunkKernel {
+    source: KernelSource,
+    warps: usize,
+    shared_bytes: usize,
+    /// The blocks along the grid's x.
+    blocks: usize,
+}
+
+impl ChunkKernel {
+    fn for_terms(source: KernelSource, sizes: Sizes) -> Self {
+        let shared_bytes =
+            sizes.queries_and_keys_bytes() + CHUNK_TOKENS * sizes.token_floats * size_of::<f32>();
+        Self { source, warps: COPYING_WARPS, shared_bytes, blocks: sizes.heads }
+    }
+
+    fn for_pipeline(source: KernelSource, sizes: Sizes, most_warps: usize, hardware: &Hardware) -> Self {
+        let divides_heads = |warps: &usize| sizes.head_channels.is_multiple_of(warps * TILE);
+        let computing_warps = (1..=most_warps).rfind(divides_heads).unwrap_or(1);
+        let channels = computing_warps * TILE;
+        let stage_bytes = sizes.queries_and_keys_bytes()
+            + sizes.channel_inputs * tile_bytes(channels)
+            + tile_bytes(sizes.terms)
+            + CHUNK_TOKENS * FACTORS_BYTES;
+        let stages = (hardware.shared_memory / stage_bytes).clamp(1, 2);
+        Self {
+            source: source.define("BLOCK_CHANNELS", channels).define("STAGES", stages),
+            warps: COPYING_WARPS + computing_warps,
+            shared_bytes: stages * stage_bytes,
+            blocks: sizes.heads * sizes.head_channels / channels,
+        }
+    }
+
+    fn launch(&self, runs: usize, blocks_per_run: usize) -> Launch {
+        let source = self
+            .source
+            .clone()
+            .define("CHUNK_TOKENS", CHUNK_TOKENS)
+            .define("SHARED_BYTES", self.shared_bytes);
+        source.launch([self.blocks, runs, blocks_per_run], self.warps * WARP_SIZE).shared(self.shared_bytes)
+    }
+}
+
+/// The kernels of one recurrence.
 struct ChunkKernels {
     sizes: Sizes,
-    terms: KernelSource,
-    terms_shared_bytes: usize,
-    pipeline: KernelSource,
-    pipeline_shared_bytes: usize,
-    computing_warps: usize,
+    terms: ChunkKernel,
+    pipeline: ChunkKernel,
+    /// Its blocks have half the channels. They are quicker, as long as there are SMs for them all.
+    narrow_pipeline: ChunkKernel,
+    processors: usize,
 }
 
 impl ChunkKernels {
     fn new(builder: &mut Builder, sizes: Sizes, terms: KernelSource, pipeline: KernelSource) -> Self {
         let row_bytes = sizes.heads * (sizes.terms * DType::Bf16.bytes() + FACTORS_BYTES);
         builder.need_workspace(builder.max_rows(Rows::Tokens) * row_bytes);
-
-        let computing_warps = (1..=MAX_COMPUTING_WARPS)
-            .rfind(|warps| sizes.head_channels.is_multiple_of(warps * TILE))
-            .unwrap_or(1);
-        let block_channels = computing_warps * TILE;
-        let queries_and_keys = 2 * tile_bytes(sizes.state_width);
-        let terms_shared_bytes = queries_and_keys + CHUNK_TOKENS * sizes.token_floats * size_of::<f32>();
-        let stage_bytes = queries_and_keys
-            + sizes.channel_inputs * tile_bytes(block_channels)
-            + tile_bytes(sizes.terms)
-            + CHUNK_TOKENS * FACTORS_BYTES;
-        let stages = (builder.hardware().shared_memory / stage_bytes).clamp(1, 2);
-        let pipeline_shared_bytes = stages * stage_bytes;
-
-        let with_sizes = |kernel: KernelSource, shared_bytes: usize| {
-            kernel.define("CHUNK_TOKENS", CHUNK_TOKENS).define("SHARED_BYTES", shared_bytes)
-        };
-        let pipeline = pipeline.define("BLOCK_CHANNELS", block_channels).define("STAGES", stages);
+        let hardware = builder.hardware();
         Self {
             sizes,
-            terms: with_sizes(terms, terms_shared_bytes),
-            terms_shared_bytes,
-            pipeline: with_sizes(pipeline, pipeline_shared_bytes),
-            pipeline_shared_bytes,
-            computing_warps,
+            terms: ChunkKernel::for_terms(terms, sizes),
+            narrow_pipeline: ChunkKernel::for_pipeline(
+                pipeline.clone(),
+                sizes,
+                MAX_COMPUTING_WARPS / 2,
+                hardware,
+            ),
+            pipeline: ChunkKernel::for_pipeline(pipeline, sizes, MAX_COMPUTING_WARPS, hardware),
+            processors: hardware.processors,
         }
     }
 
@@ -118,13 +154,10 @@ impl ChunkKernels {
 
     /// Does the step's long spans.
     fn launches(&self, step: &DeviceStep, args: impl KernelStruct) -> [Launch; 2] {
-        let Sizes { heads, head_channels, .. } = self.sizes;
+        let is_narrow = step.shape.sequences == 1 && self.narrow_pipeline.blocks <= self.processors;
+        let pipeline = if is_narrow { &self.narrow_pipeline } else { &self.pipeline };
         let runs = step.shape.runs;
-        let terms = self.terms.launch([heads, runs, QUERY_RUN / CHUNK_TOKENS], COPYING_WARPS * WARP_SIZE);
-        let blocks_per_span = heads * head_channels / (self.computing_warps * TILE);
-        let threads = (COPYING_WARPS + self.computing_warps) * WARP_SIZE;
-        let pipeline = self.pipeline.launch([blocks_per_span, runs, 1], threads);
-        [terms.shared(self.terms_shared_bytes), pipeline.shared(self.pipeline_shared_bytes)]
+        [self.terms.launch(runs, QUERY_RUN / CHUNK_TOKENS), pipeline.launch(runs, 1)]
             .map(|launch| launch.args(args))
     }
 }
