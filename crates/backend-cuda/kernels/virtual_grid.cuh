@@ -6,7 +6,7 @@
 // of them takes the whole grid, and so can read its results without waiting for the grid barrier.
 //
 // The kernel must take one argument struct, and none of its threads may return while others still have a
-// barrier to reach.
+// barrier to reach. It starts ahead of the grid barrier, and waits for that in `await_inputs`.
 #ifndef VIRTUAL_GRID_CUH
 #define VIRTUAL_GRID_CUH
 #include "phase.cuh"

@@ -6,6 +6,7 @@ pub(crate) const HEADERS: &[SourceFile] = &[
     kernel_file!("bf16x2.cuh"),
     kernel_file!("chunk.cuh"),
     kernel_file!("chunk_pipeline.cuh"),
+    kernel_file!("decode_merge.cuh"),
     kernel_file!("decode_share.cuh"),
     kernel_file!("delta_chunks.cuh"),
     kernel_file!("dequantize.cuh"),
