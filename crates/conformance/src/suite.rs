@@ -138,7 +138,7 @@ impl Suite<'_> {
         let trial = Trial { module, script, tolerance };
         match case.op {
             Some(op) => self.check_providers(&trial, op, case.optional),
-            None => self.check_model(&trial),
+            None => self.check_model(case, &trial),
         }
     }
 
@@ -167,18 +167,26 @@ impl Suite<'_> {
     }
 
     /// A whole model must be right with every kind of fusion.
-    fn check_model(&self, trial: &Trial) -> Result<Verdicts> {
+    fn check_model(&self, case: &Case, trial: &Trial) -> Result<Verdicts> {
         let expected = trial.expected(self.reference)?;
         let arms = [
             ("fused", Fusions::UNSWITCHED),
             ("fused, switches on", Fusions::ALL),
             ("unfused", Fusions::NONE),
         ];
-        let check = |fusions| guard(|| self.check_fusions(trial, fusions, &expected)).unwrap_or_else(failure);
-        Ok(arms.into_iter().map(|(name, fusions)| (name, check(fusions))).collect())
+        let check =
+            |fusions| guard(|| self.check_fusions(case, trial, fusions, &expected)).unwrap_or_else(failure);
+        let applies = |(_, fusions): &(_, Fusions)| case.has_switched_ops || !fusions.add_rms_norm;
+        Ok(arms.into_iter().filter(applies).map(|(name, fusions)| (name, check(fusions))).collect())
     }
 
-    fn check_fusions(&self, trial: &Trial, fusions: Fusions, expected: &Trace) -> Result<Verdict> {
+    fn check_fusions(
+        &self,
+        case: &Case,
+        trial: &Trial,
+        fusions: Fusions,
+        expected: &Trace,
+    ) -> Result<Verdict> {
         let plan = trial.plan(self.device, &fusions.options())?;
         // A backend's own fused ops are reached only through a whole model.
         for call in plan.calls() {
@@ -188,7 +196,8 @@ impl Suite<'_> {
 
         let switches_are_off = !fusions.add_rms_norm && !fusions.rope_append;
         let must_be_identical = !fusions.unswitched || self.device.abilities().bit_identical_switches;
-        if switches_are_off && must_be_identical && matches!(checked.verdict, Verdict::Passed { .. }) {
+        let has_passed = matches!(checked.verdict, Verdict::Passed { .. });
+        if case.has_switched_ops && switches_are_off && must_be_identical && has_passed {
             for (op, switched_on) in [
                 (ops::FUSED_ADD_RMS_NORM.name, Fusions { add_rms_norm: true, ..fusions }),
                 (ops::FUSED_ROPE_QK_APPEND.name, Fusions { rope_append: true, ..fusions }),

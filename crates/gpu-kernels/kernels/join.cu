@@ -45,7 +45,14 @@ KERNEL(THREADS) join(JoinArgs args) {
     if (NORMED_SIDE || GATED_SIDE) side.load(args.side[row]);
     const float side_logit = GATED_SIDE ? widen(args.side_gate[row][0]) : 0.0f;
     Run branch = load_branch(args, row);
-    if (GATED_SIDE) branch.add(sigmoid(side_logit), side);
+    if (GATED_SIDE) {
+        // The product is rounded as a kernel of its own would round it.
+        const float gate = sigmoid(side_logit);
+#pragma unroll
+        for (int i = 0; i < Run::EACH; i++) {
+            branch.at[i] += rounded<Y>(gate * side.at[i]);
+        }
+    }
     if (NORMED_SIDE) {
         branch = branch.normalised(gains[X_NORM], args.eps[X_NORM]);
         branch.add(1.0f, side.normalised(gains[SIDE_NORM], args.eps[SIDE_NORM]));

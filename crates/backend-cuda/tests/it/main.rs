@@ -71,7 +71,7 @@ const COVERING: &[&str] = &[
     "mix_streams/4x37",
     "sampling/draws",
     "attention/3-on-1x24",
-    "kv_append/5-on-1x48",
+    "fusion/latent",
     "attention/2-on-2x128/int8",
     "head_matmul/bf16",
     "matmul/nvfp4/75x384",

@@ -258,7 +258,7 @@ fn latent_layers(cases: &mut Cases) {
             let [] = b.graph.op_n(ops::KV_APPEND, [k], cache)?;
             heads.attend(b, q, cache)
         };
-        cases.add(ops::KV_APPEND, heads.label() + "/joined", heads.tolerance(Compound), build).steps(steps);
+        cases.add_fusion(format!("latent/{}", heads.label()), heads.tolerance(Compound), build).steps(steps);
     }
 }
 

@@ -74,7 +74,7 @@ fn norms(cases: &mut Cases) {
         });
     }
     for (width, len, form) in cases.pick(&[(72, 24, Sliced)], &[(1280, 128, Sliced), (512, 256, Unaligned)]) {
-        cases.add(ops::RMS_NORM, format!("{width}/{len}/gated"), Sum, move |b| {
+        cases.add_fusion(format!("gated-norm/{width}/{len}"), Sum, move |b| {
             let (x, norm) = (b.input(width, Narrow)?, b.norm(len, 0.0));
             let inputs = [b.input(width, form)?, b.graph.op(ops::RMS_NORM, [x], norm)?];
             b.graph.op(ops::GATED, inputs, Activation::Silu)

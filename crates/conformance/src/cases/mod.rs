@@ -61,6 +61,8 @@ pub struct Case {
     pub(crate) steps: Steps,
     /// A device may have no kernel for it: the op is a fused one, or no published model has its shape.
     pub(crate) optional: bool,
+    /// Its graph has the ops of the fusions that have switches of their own.
+    pub(crate) has_switched_ops: bool,
 }
 
 impl Case {
@@ -134,6 +136,18 @@ impl Cases {
         self.push(name, Some(op.name), tolerance, Box::new(describe))
     }
 
+    /// Adds a case of a few ops that a backend may fuse. It runs with the fusion rules and without them.
+    fn add_fusion(
+        &mut self,
+        detail: impl AsRef<str>,
+        tolerance: Tolerance,
+        describe: impl Fn(&mut CaseBuilder) -> Result<Value> + Sync + 'static,
+    ) -> &mut Case {
+        let case = self.push(format!("fusion/{}", detail.as_ref()), None, tolerance, Box::new(describe));
+        case.has_switched_ops = false;
+        case
+    }
+
     /// The `quick` items, and at the full level the `full` ones too.
     pub fn pick<T: Clone>(&self, quick: &[T], full: &[T]) -> Vec<T> {
         match self.level {
@@ -170,6 +184,7 @@ impl Cases {
             inputs_may_round: false,
             steps: Steps::Varied,
             optional: false,
+            has_switched_ops: op.is_none(),
         });
         &mut self.list[index]
     }

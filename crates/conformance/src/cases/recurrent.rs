@@ -33,7 +33,7 @@ fn convolutions(cases: &mut Cases) {
         b.graph.op(ops::CAUSAL_CONV, [x], conv)
     });
     dilated.steps(Steps::Stale);
-    let gated = cases.add(ops::CAUSAL_CONV, "gated", Sum, |b| {
+    let gated = cases.add_fusion("gated-conv", Sum, |b| {
         let inputs = [b.input(72, Form::Sliced)?, b.input(72, Form::Narrow)?];
         let x = b.graph.op(ops::GATED, inputs, Activation::Identity)?;
         let conv = b.conv(72, 3, true, false, 1);
