@@ -21,8 +21,8 @@ provide!(ops::SELECT_ROWS, NAME, select_rows);
 provide!(ops::EXPERT_SUM, NAME, expert_sum);
 
 const THREADS: usize = 256;
-/// A thread takes this many elements of a prompt, whose blocks would otherwise take longer to start than to run.
-const PROMPT_THREAD_ELEMENTS: usize = 4;
+/// With one element for each thread, the blocks of a prompt would take longer to start than to run.
+const MAX_THREAD_ELEMENTS: usize = 4;
 
 kernel_struct! {
     struct AddArgs {
@@ -190,11 +190,12 @@ impl Elementwise {
         self,
         args: impl Fn(&DeviceStep) -> T + Send + Sync + 'static,
     ) -> Launcher {
+        let width = self.result.width;
+        let each = width.div_ceil(THREADS).min(MAX_THREAD_ELEMENTS);
+        let kernel = self.kernel.define("EACH", each);
         Box::new(move |step, out| {
             let rows = step.count(self.result.rows);
-            let each = if step.shape.runs > 0 { PROMPT_THREAD_ELEMENTS } else { 1 };
-            let grid = [rows, self.result.width.div_ceil(each * THREADS), 1];
-            let launch = self.kernel.clone().define("EACH", each).launch(grid, THREADS).inlinable();
+            let launch = kernel.launch([rows, width.div_ceil(each * THREADS), 1], THREADS).inlinable();
             out.push(launch.args(args(step)).forwards(self.result, rows));
         })
     }
