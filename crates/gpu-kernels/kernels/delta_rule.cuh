@@ -18,14 +18,13 @@ HOST_STRUCT(DeltaRuleArgs);
 // The weights of one head, and where its inputs and its state lie.
 struct DeltaHead {
     float log_decay_rate, dt_bias;
-    // Its first element in a row of `v` or `y`, and in a row of `q` or `k`.
-    int first_channel, key_start;
+    // Its first element in a row of `q` or `k`.
+    int key_start;
     float* state;
 
     DEVICE DeltaHead(const DeltaRuleArgs& args, int head, int slot)
         : log_decay_rate(-expf(args.a_log[head])),
           dt_bias(args.dt_bias[head]),
-          first_channel(head * VALUE_DIM),
           key_start(head / GROUP_HEADS * KEY_DIM),
           state(args.states + ((u64)slot * args.v.width + head * VALUE_DIM) * KEY_DIM) {}
 

@@ -18,8 +18,8 @@ struct ScanHead {
     // The logarithm of a token's decay is its time step times this.
     float log_decay_rate;
     float dt_bias, skip, min_step, max_step;
-    // Its first element in a row of `x`, `z` or `y`, and in a row of `b` or `c`.
-    int first_channel, group_start;
+    // Its first element in a row of `b` or `c`.
+    int group_start;
     float* state;
 
     DEVICE ScanHead(const ScanArgs& args, int head, int slot)
@@ -28,7 +28,6 @@ struct ScanHead {
           skip(args.skip[head]),
           min_step(args.min_step),
           max_step(args.max_step),
-          first_channel(head * HEAD_DIM),
           group_start(head / GROUP_HEADS * STATE_DIM),
           state(args.states + ((u64)slot * args.x.width + head * HEAD_DIM) * STATE_DIM) {}
 

@@ -46,6 +46,7 @@ pub const HEADERS: &[SourceFile] = &[
     kernel_file!("gate.cuh"),
     kernel_file!("matmul.cuh"),
     kernel_file!("norm.cuh"),
+    kernel_file!("recurrence.cuh"),
     kernel_file!("rope.cuh"),
     kernel_file!("sample.cuh"),
     kernel_file!("scan.cuh"),

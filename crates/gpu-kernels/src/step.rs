@@ -41,6 +41,11 @@ impl DeviceStep {
         }
     }
 
+    /// [`Self::short_rows`], or null if those are all the step's rows, so that a kernel need not wait for the list.
+    pub fn short_rows_unless_all(&self) -> Address {
+        if self.shape.runs > 0 { self.short_rows } else { Address::NULL }
+    }
+
     /// How many rows a value of this kind has in this step.
     pub fn count(&self, rows: Rows) -> usize {
         self.shape.count(rows)

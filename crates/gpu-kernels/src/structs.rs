@@ -163,7 +163,7 @@ kernel_struct! {
 impl SpansArg {
     pub(crate) fn new(step: &DeviceStep) -> Self {
         Self {
-            short_rows: if step.shape.runs > 0 { step.short_rows } else { Address::NULL },
+            short_rows: step.short_rows_unless_all(),
             runs: step.runs,
             short_row_count: step.shape.short_rows as i32,
         }

@@ -7,8 +7,8 @@ use celer_gpu_kernels::{
     SplitMerge, SplitsArg, WARP_SIZE, kernel_file, kernel_struct, with_cache,
 };
 
-use super::HEAD_DIM_STEP;
 use super::splitting::Splitting;
+use super::{HEAD_DIM_STEP, TILE_QUERIES};
 use crate::KERNEL_SET;
 use crate::hardware::ROW_PADDING_BYTES;
 
@@ -22,8 +22,6 @@ inventory::submit!(Provider {
 });
 
 const WARPS: usize = 8;
-/// The queries in one `mma` tile.
-const TILE_QUERIES: usize = 16;
 /// DeepSeek's sizes, which every published model has, fill the registers and the shared memory of an RTX card.
 const MAX_KEY_DIM: usize = 576;
 const MAX_VALUE_DIM: usize = 512;
@@ -141,7 +139,7 @@ impl LatentAttention {
 
     fn decode(&self, step: &DeviceStep, out: &mut Vec<Launch>) {
         let rows = step.shape.short_rows;
-        let short_rows = if step.shape.runs > 0 { step.short_rows } else { Address::NULL };
+        let short_rows = step.short_rows_unless_all();
         let most = self.splitting.for_step(&step.shape).splits;
         let partials = if most > 1 { step.workspace } else { Address::NULL };
         let splits = SplitsArg { partials, most: most as i32, min_keys: BLOCK_TOKENS as i32 };

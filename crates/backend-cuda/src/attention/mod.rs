@@ -22,6 +22,8 @@ use crate::KERNEL_SET;
 
 /// The kernels step through a head by the K of an `mma`.
 const HEAD_DIM_STEP: usize = 16;
+/// The queries in one `mma` tile.
+const TILE_QUERIES: usize = 16;
 
 const fn provider(op: &'static str) -> Provider {
     Provider { set: KERNEL_SET, op, name: "cuda-flash", priority: 10, supports, build: &(build as Build) }

@@ -6,10 +6,8 @@ use celer_gpu_kernels::{
     WARP_SIZE, kernel_file, kernel_struct,
 };
 
+use super::TILE_QUERIES;
 use super::problem::{MAX_WARP_OUTPUT_DIM, Problem};
-
-/// The queries in one `mma` tile.
-const TILE_QUERIES: usize = 16;
 
 kernel_struct! {
     struct PrefillAttentionArgs {

@@ -6,7 +6,7 @@ use celer_gpu_kernels::{
     Address, Build, Builder, DeltaRuleArgs, Launcher, SequentialDeltaRule, kernel_file, kernel_struct,
 };
 
-use super::{CHUNK_TOKENS, ChunkKernels, ChunkTerms, Sizes, can_copy_to_tiles, fits_tiles, should_chunk};
+use super::{CHUNK_TOKENS, ChunkKernels, ChunkTerms, Sizes, fits_tiles};
 use crate::KERNEL_SET;
 
 inventory::submit!(Provider {
@@ -37,7 +37,6 @@ fn supports(query: &Query) -> Support {
 fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let op = *call.node.expect(ops::DELTA_RULE)?;
     let [q, k, v, a, _] = builder.tensors(&call.inputs);
-    let can_chunk = can_copy_to_tiles(&[q, k, v]);
     let sizes = Sizes {
         heads: a.width,
         head_channels: op.value_dim,
@@ -50,17 +49,11 @@ fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let sequential = SequentialDeltaRule::new(builder, call)?;
     let terms = sequential.sibling(kernel_file!("delta_terms.cu"), "delta_terms");
     let pipeline = sequential.sibling(kernel_file!("chunked_delta_rule.cu"), "chunked_delta_rule");
-    let chunked = ChunkKernels::new(builder, sizes, terms, pipeline);
+    let chunked = ChunkKernels::new(builder, sizes, &[q, k, v], terms, pipeline);
 
     Ok(Box::new(move |step, out| {
-        if !can_chunk || !should_chunk(step) {
-            return out.push(sequential.launch(step, step.shape.runs));
-        }
         let args =
             ChunkedDeltaRuleArgs { rule: sequential.args(step), runs: step.runs, terms: chunked.terms(step) };
-        out.extend(chunked.launches(step, args));
-        if step.shape.short_rows > 0 {
-            out.push(sequential.launch(step, 0));
-        }
+        out.extend(chunked.launches(step, args, |runs| sequential.launch(step, runs)));
     }))
 }

@@ -35,15 +35,6 @@ fn fits_tiles(channels: usize, state_width: usize) -> bool {
     channels.is_multiple_of(TILE) && state_width.is_multiple_of(TILE) && state_width <= MAX_STATE_WIDTH
 }
 
-fn can_copy_to_tiles(inputs: &[Tensor]) -> bool {
-    inputs.iter().all(|input| input.dtype == DType::Bf16 && input.is_aligned())
-}
-
-/// A chunk rounds in its own way, so the results depend on where a step cuts a prompt. Not every step may allow that.
-fn should_chunk(step: &DeviceStep) -> bool {
-    step.shape.runs > 0 && step.shape.kernel_choice == KernelChoice::BySize
-}
-
 /// The size of a `TokenTile`.
 fn tile_bytes(width: usize) -> usize {
     CHUNK_TOKENS * (width * DType::Bf16.bytes() + ROW_PADDING_BYTES)
@@ -120,10 +111,18 @@ struct ChunkKernels {
     /// Its blocks have half the channels. They are quicker, as long as there are SMs for them all.
     narrow_pipeline: ChunkKernel,
     processors: usize,
+    can_copy_inputs: bool,
 }
 
 impl ChunkKernels {
-    fn new(builder: &mut Builder, sizes: Sizes, terms: KernelSource, pipeline: KernelSource) -> Self {
+    /// `copied` is the inputs that the kernels copy to tiles.
+    fn new(
+        builder: &mut Builder,
+        sizes: Sizes,
+        copied: &[Tensor],
+        terms: KernelSource,
+        pipeline: KernelSource,
+    ) -> Self {
         let row_bytes = sizes.heads * (sizes.terms * DType::Bf16.bytes() + FACTORS_BYTES);
         builder.need_workspace(builder.max_rows(Rows::Tokens) * row_bytes);
         let hardware = builder.hardware();
@@ -138,6 +137,7 @@ impl ChunkKernels {
             ),
             pipeline: ChunkKernel::for_pipeline(pipeline, sizes, MAX_COMPUTING_WARPS, hardware),
             processors: hardware.processors,
+            can_copy_inputs: copied.iter().all(|input| input.dtype == DType::Bf16 && input.is_aligned()),
         }
     }
 
@@ -152,12 +152,24 @@ impl ChunkKernels {
         }
     }
 
-    /// Does the step's long spans.
-    fn launches(&self, step: &DeviceStep, args: impl KernelStruct) -> [Launch; 2] {
+    /// Takes the step's long spans in chunks if it may. `sequential` does the rest: the short spans, and as many
+    /// runs as it is given.
+    fn launches(
+        &self,
+        step: &DeviceStep,
+        args: impl KernelStruct,
+        sequential: impl Fn(usize) -> Launch,
+    ) -> Vec<Launch> {
+        let runs = step.shape.runs;
+        // A chunk rounds in its own way, so the results depend on where a step cuts a prompt.
+        let may_chunk = self.can_copy_inputs && step.shape.kernel_choice == KernelChoice::BySize;
+        if runs == 0 || !may_chunk {
+            return vec![sequential(runs)];
+        }
         let is_narrow = step.shape.sequences == 1 && self.narrow_pipeline.blocks <= self.processors;
         let pipeline = if is_narrow { &self.narrow_pipeline } else { &self.pipeline };
-        let runs = step.shape.runs;
-        [self.terms.launch(runs, QUERY_RUN / CHUNK_TOKENS), pipeline.launch(runs, 1)]
-            .map(|launch| launch.args(args))
+        let chunked = [self.terms.launch(runs, QUERY_RUN / CHUNK_TOKENS), pipeline.launch(runs, 1)];
+        let short_spans = (step.shape.short_rows > 0).then(|| sequential(0));
+        chunked.into_iter().map(|launch| launch.args(args)).chain(short_spans).collect()
     }
 }

@@ -6,7 +6,7 @@ use celer_gpu_kernels::{
     Address, Build, Builder, Launcher, ScanArgs, SequentialScan, kernel_file, kernel_struct,
 };
 
-use super::{CHUNK_TOKENS, ChunkKernels, ChunkTerms, Sizes, can_copy_to_tiles, fits_tiles, should_chunk};
+use super::{CHUNK_TOKENS, ChunkKernels, ChunkTerms, Sizes, fits_tiles};
 use crate::KERNEL_SET;
 
 inventory::submit!(Provider {
@@ -37,7 +37,6 @@ fn supports(query: &Query) -> Support {
 fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let op = *call.node.expect(ops::SELECTIVE_SCAN)?;
     let [x, b, c, dt, z] = builder.tensors(&call.inputs);
-    let can_chunk = can_copy_to_tiles(&[x, b, c, z]);
     let sizes = Sizes {
         heads: dt.width,
         head_channels: op.head_dim,
@@ -49,17 +48,11 @@ fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let sequential = SequentialScan::new(builder, call)?;
     let terms = sequential.sibling(kernel_file!("scan_terms.cu"), "scan_terms");
     let pipeline = sequential.sibling(kernel_file!("chunked_scan.cu"), "chunked_scan");
-    let chunked = ChunkKernels::new(builder, sizes, terms, pipeline);
+    let chunked = ChunkKernels::new(builder, sizes, &[x, b, c, z], terms, pipeline);
 
     Ok(Box::new(move |step, out| {
-        if !can_chunk || !should_chunk(step) {
-            return out.push(sequential.launch(step, step.shape.runs));
-        }
         let args =
             ChunkedScanArgs { scan: sequential.args(step), runs: step.runs, terms: chunked.terms(step) };
-        out.extend(chunked.launches(step, args));
-        if step.shape.short_rows > 0 {
-            out.push(sequential.launch(step, 0));
-        }
+        out.extend(chunked.launches(step, args, |runs| sequential.launch(step, runs)));
     }))
 }

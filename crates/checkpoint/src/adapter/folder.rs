@@ -18,13 +18,13 @@ use crate::wrong_file::refuse_weight_file;
 
 /// The last parts of the names of a module's two factors.
 #[derive(Clone, Copy)]
-struct Leaves {
-    down: &'static str,
-    up: &'static str,
+pub(super) struct Leaves {
+    pub(super) down: &'static str,
+    pub(super) up: &'static str,
 }
 
 const MLX_LM_LEAVES: Leaves = Leaves { down: "lora_a", up: "lora_b" };
-const PEFT_LEAVES: Leaves = Leaves { down: "lora_A.weight", up: "lora_B.weight" };
+pub(super) const PEFT_LEAVES: Leaves = Leaves { down: "lora_A.weight", up: "lora_B.weight" };
 const PEFT_TABLE_LEAVES: Leaves = Leaves { down: "lora_embedding_A", up: "lora_embedding_B" };
 
 /// A weight changes by `scale * up · down`.

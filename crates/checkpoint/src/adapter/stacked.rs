@@ -9,15 +9,13 @@
 
 use anyhow::{Result, ensure};
 
-use super::folder::Factors;
+use super::folder::{Factors, Leaves, PEFT_LEAVES};
 use super::peft::PeftConfig;
 use crate::files::Tensors;
 use crate::formats::load_dense;
 use crate::names::PEFT_PREFIX;
 use crate::transpose::transposed;
 
-const DOWN_LEAF: &str = "lora_A.weight";
-const UP_LEAF: &str = "lora_B.weight";
 /// The tensor that a module of experts registers last.
 const LAST_TENSOR: &str = "down_proj";
 
@@ -38,13 +36,14 @@ pub(super) fn factors(
     stored: Stored,
 ) -> Result<Option<Factors>> {
     let Some((module, leaf)) = name.rsplit_once('.') else { return Ok(None) };
+    let Leaves { down: down_leaf, up: up_leaf } = PEFT_LEAVES;
     // PEFT wraps the module once for each of its tensors, and the file names only the wrappers.
     let inner = format!("{module}.base_layer");
-    let is_inner = leaf != LAST_TENSOR && tensors.has(&format!("{inner}.{DOWN_LEAF}"));
+    let is_inner = leaf != LAST_TENSOR && tensors.has(&format!("{inner}.{down_leaf}"));
     let wrapper = if is_inner { &inner } else { module };
-    let (down_name, up_name) = (format!("{wrapper}.{DOWN_LEAF}"), format!("{wrapper}.{UP_LEAF}"));
+    let (down_name, up_name) = (format!("{wrapper}.{down_leaf}"), format!("{wrapper}.{up_leaf}"));
     let Some(stored_down) = tensors.peek(&down_name) else { return Ok(None) };
-    let module_as_trained = stored_down.name.trim_start_matches(PEFT_PREFIX).trim_end_matches(DOWN_LEAF);
+    let module_as_trained = stored_down.name.trim_start_matches(PEFT_PREFIX).trim_end_matches(down_leaf);
     let as_trained = format!("{}{leaf}", module_as_trained.trim_end_matches("base_layer."));
     if !config.targets_parameter(&as_trained) {
         return Ok(None);

@@ -3,18 +3,15 @@
 use anyhow::Result;
 use celer_core::{Call, ops};
 
+use super::recurrence::SequentialKernel;
 use crate::provider::NAME;
 use crate::structs::SpansArg;
 use crate::{
-    Address, Builder, DeviceStep, KernelSource, Launch, Launcher, RowsArg, SourceFile, WARP_SIZE,
-    kernel_file, kernel_struct, provide,
+    Address, Builder, DeviceStep, KernelSource, Launch, Launcher, RowsArg, SourceFile, kernel_file,
+    kernel_struct, provide,
 };
 
 provide!(ops::DELTA_RULE, NAME, build);
-
-const WARPS: usize = 8;
-/// The rows of a state that one warp keeps.
-const WARP_CHANNELS: usize = 4;
 
 kernel_struct! {
     /// The operands of a gated delta rule. See delta_rule.cuh.
@@ -49,7 +46,7 @@ fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
 pub struct SequentialDeltaRule {
     kernel: KernelSource,
     args: DeltaRuleArgs,
-    blocks_per_span: usize,
+    sequential: SequentialKernel,
 }
 
 impl SequentialDeltaRule {
@@ -80,8 +77,8 @@ impl SequentialDeltaRule {
             states: builder.recurrent(op.state)?,
             y: y.arg(),
         };
-        let blocks_per_span = (heads * op.value_dim.div_ceil(WARP_CHANNELS)).div_ceil(WARPS);
-        Ok(Self { kernel, args, blocks_per_span })
+        let sequential = SequentialKernel::new(kernel.clone(), heads, op.value_dim, op.key_dim);
+        Ok(Self { kernel, args, sequential })
     }
 
     /// Another kernel that includes delta_rule.cuh.
@@ -96,8 +93,6 @@ impl SequentialDeltaRule {
     /// Does the step's short spans, and the long spans that start in its first `runs` runs.
     pub fn launch(&self, step: &DeviceStep, runs: usize) -> Launch {
         let args = SequentialDeltaRuleArgs { rule: self.args(step), spans: SpansArg::new(step) };
-        let kernel = self.kernel.clone().define("WARPS", WARPS).define("WARP_CHANNELS", WARP_CHANNELS);
-        let grid = [step.shape.short_rows + runs, self.blocks_per_span, 1];
-        kernel.launch(grid, WARPS * WARP_SIZE).inlinable().args(args)
+        self.sequential.launch(step, runs).args(args)
     }
 }

@@ -92,7 +92,7 @@ kernel_struct! {
 fn add(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let factor = *call.node.expect(ops::ADD)?;
     let op = Elementwise::new(builder, call, "add");
-    let args = AddArgs { a: op.a, b: op.b, y: op.y, factor };
+    let args = AddArgs { a: op.a, b: op.b, y: op.y.arg(), factor };
     Ok(op.into_launcher(move |_| args))
 }
 
@@ -108,14 +108,14 @@ fn learned_scale(builder: &mut Builder, call: &Call) -> Result<Launcher> {
 
 fn scale_by(builder: &Builder, call: &Call, factor: f32, cap: Option<f32>) -> Launcher {
     let op = Elementwise::new(builder, call, "scale");
-    let args = ScaleArgs { x: op.a, y: op.y, factor, cap: cap.unwrap_or(0.0) };
+    let args = ScaleArgs { x: op.a, y: op.y.arg(), factor, cap: cap.unwrap_or(0.0) };
     op.into_launcher(move |_| args)
 }
 
 fn position_scale(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let scale = PositionScaleArg::new(Some(*call.node.expect(ops::POSITION_SCALE)?));
     let op = Elementwise::new(builder, call, "position_scale");
-    let Elementwise { a: x, y, .. } = op;
+    let (x, y) = (op.a, op.y.arg());
     Ok(op.into_launcher(move |step| PositionScaleArgs { rows: step.rows, x, y, scale }))
 }
 
@@ -123,14 +123,14 @@ fn gate(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let gate = Gate::new(Some(*call.node.expect(ops::GATED)?));
     let mut op = Elementwise::new(builder, call, "gate");
     op.kernel = op.kernel.define("GATE", gate.name);
-    let args = GateArgs { gates: op.a, up: op.b, y: op.y, alpha: gate.alpha, limit: gate.limit };
+    let args = GateArgs { gates: op.a, up: op.b, y: op.y.arg(), alpha: gate.alpha, limit: gate.limit };
     Ok(op.into_launcher(move |_| args))
 }
 
 fn concat(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let heads = *call.node.expect(ops::CONCAT)?;
     let op = Elementwise::new(builder, call, "concat");
-    let args = ConcatArgs { a: op.a, b: op.b, y: op.y, heads: heads as i32 };
+    let args = ConcatArgs { a: op.a, b: op.b, y: op.y.arg(), heads: heads as i32 };
     Ok(op.into_launcher(move |_| args))
 }
 
@@ -138,19 +138,19 @@ fn permute(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let orders = *call.node.expect(ops::PERMUTE)?;
     let (len, orders) = (orders.cols as i32, builder.vector(orders)?);
     let op = Elementwise::new(builder, call, "permute");
-    let args = PermuteArgs { x: op.a, expert_ids: op.b, y: op.y, orders, len };
+    let args = PermuteArgs { x: op.a, expert_ids: op.b, y: op.y.arg(), orders, len };
     Ok(op.into_launcher(move |_| args))
 }
 
 fn select_rows(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let op = Elementwise::new(builder, call, "select_rows");
-    let Elementwise { a: x, y, .. } = op;
+    let (x, y) = (op.a, op.y.arg());
     Ok(op.into_launcher(move |step| SelectRowsArgs { x, y, selected: step.selected }))
 }
 
 fn expert_sum(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let op = Elementwise::new(builder, call, "expert_sum");
-    let args = ExpertSumArgs { results: op.a, shares: op.b, y: op.y };
+    let args = ExpertSumArgs { results: op.a, shares: op.b, y: op.y.arg() };
     Ok(op.into_launcher(move |_| args))
 }
 
@@ -159,8 +159,7 @@ struct Elementwise {
     kernel: KernelSource,
     a: RowsArg,
     b: RowsArg,
-    y: RowsArg,
-    result: Tensor,
+    y: Tensor,
 }
 
 impl Elementwise {
@@ -183,20 +182,20 @@ impl Elementwise {
             .declare::<PermuteArgs>()
             .declare::<SelectRowsArgs>()
             .declare::<ExpertSumArgs>();
-        Self { kernel, a: a.arg(), b: b.arg(), y: y.arg(), result: y }
+        Self { kernel, a: a.arg(), b: b.arg(), y }
     }
 
     fn into_launcher<T: KernelStruct>(
         self,
         args: impl Fn(&DeviceStep) -> T + Send + Sync + 'static,
     ) -> Launcher {
-        let width = self.result.width;
+        let width = self.y.width;
         let each = width.div_ceil(THREADS).min(MAX_THREAD_ELEMENTS);
         let kernel = self.kernel.define("EACH", each);
         Box::new(move |step, out| {
-            let rows = step.count(self.result.rows);
+            let rows = step.count(self.y.rows);
             let launch = kernel.launch([rows, width.div_ceil(each * THREADS), 1], THREADS).inlinable();
-            out.push(launch.args(args(step)).forwards(self.result, rows));
+            out.push(launch.args(args(step)).forwards(self.y, rows));
         })
     }
 }

@@ -11,6 +11,7 @@ mod layer_norm;
 pub(crate) mod matmul;
 mod ngrams;
 mod norm;
+mod recurrence;
 pub(crate) mod rope;
 mod route;
 pub(crate) mod scan;

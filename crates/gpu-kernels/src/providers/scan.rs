@@ -3,18 +3,15 @@
 use anyhow::Result;
 use celer_core::{Call, ops};
 
+use super::recurrence::SequentialKernel;
 use crate::provider::NAME;
 use crate::structs::SpansArg;
 use crate::{
-    Address, Builder, DeviceStep, KernelSource, Launch, Launcher, RowsArg, SourceFile, WARP_SIZE,
-    kernel_file, kernel_struct, provide,
+    Address, Builder, DeviceStep, KernelSource, Launch, Launcher, RowsArg, SourceFile, kernel_file,
+    kernel_struct, provide,
 };
 
 provide!(ops::SELECTIVE_SCAN, NAME, build);
-
-const WARPS: usize = 8;
-/// The rows of a state that one warp keeps.
-const WARP_CHANNELS: usize = 4;
 
 kernel_struct! {
     /// The operands of a selective scan. See scan.cuh.
@@ -50,7 +47,7 @@ fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
 pub struct SequentialScan {
     kernel: KernelSource,
     args: ScanArgs,
-    blocks_per_span: usize,
+    sequential: SequentialKernel,
 }
 
 impl SequentialScan {
@@ -84,8 +81,8 @@ impl SequentialScan {
             min_step: op.min_step,
             max_step: op.max_step,
         };
-        let blocks_per_span = (heads * op.head_dim.div_ceil(WARP_CHANNELS)).div_ceil(WARPS);
-        Ok(Self { kernel, args, blocks_per_span })
+        let sequential = SequentialKernel::new(kernel.clone(), heads, op.head_dim, op.state_dim);
+        Ok(Self { kernel, args, sequential })
     }
 
     /// Another kernel that includes scan.cuh.
@@ -100,8 +97,6 @@ impl SequentialScan {
     /// Does the step's short spans, and the long spans that start in its first `runs` runs.
     pub fn launch(&self, step: &DeviceStep, runs: usize) -> Launch {
         let args = SequentialScanArgs { scan: self.args(step), spans: SpansArg::new(step) };
-        let kernel = self.kernel.clone().define("WARPS", WARPS).define("WARP_CHANNELS", WARP_CHANNELS);
-        let grid = [step.shape.short_rows + runs, self.blocks_per_span, 1];
-        kernel.launch(grid, WARPS * WARP_SIZE).inlinable().args(args)
+        self.sequential.launch(step, runs).args(args)
     }
 }
