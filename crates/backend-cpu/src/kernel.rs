@@ -10,7 +10,7 @@ use crate::matrix::PackedMatrix;
 use crate::memory::Arena;
 use crate::shared::Shared;
 use crate::simd::Level;
-use crate::state::State;
+use crate::state::{Segment, State};
 use crate::thread_pool::ThreadPool;
 use crate::{Input, Output};
 
@@ -96,6 +96,7 @@ pub(crate) struct Row {
 pub struct Step<'a> {
     pub(crate) batch: &'a Batch,
     pub(crate) rows: &'a [Row],
+    pub(crate) segments: &'a [Segment],
     pub(crate) pool: &'a ThreadPool,
     pub(crate) state: &'a mut State,
     pub(crate) shared: &'a mut Shared,

@@ -13,7 +13,7 @@ use crate::kernel::Row;
 use crate::memory::Region;
 use crate::shared::Shared;
 use crate::simd::Level;
-use crate::state::State;
+use crate::state::{Segment, State};
 use crate::thread_pool::ThreadPool;
 use crate::{Build, Input, Kernel, Loader, Output, Step, greedy};
 
@@ -26,7 +26,8 @@ pub(crate) struct CpuProgram {
     state: State,
     shared: Shared,
     rows: Vec<Row>,
-    /// The token that each output of the last step chose, or 0.
+    segments: Vec<Segment>,
+    /// The list of chosen tokens, with 0 for a draw that found none.
     chosen: Vec<u32>,
     finished: VecDeque<Vec<StepResult>>,
     profile: Option<Profile>,
@@ -60,11 +61,12 @@ impl CpuProgram {
             kernels,
             scratch: Region::new(plan.scratch_bytes)?,
             state: State::new(&plan.module.states, &plan.limits, abilities.cache)?,
+            chosen: vec![0; plan.limits.chosen_tokens()],
             plan,
             pool,
             shared: Shared::default(),
             rows: Vec::new(),
-            chosen: Vec::new(),
+            segments: Vec::new(),
             finished: VecDeque::new(),
             profile: None,
         })
@@ -83,11 +85,13 @@ impl CpuProgram {
 
     fn list_rows(&mut self, batch: &Batch) {
         self.rows.clear();
+        self.segments.clear();
+        self.segments.extend(batch.spans.iter().flat_map(Segment::all_of));
         for (span_index, span) in batch.spans.iter().enumerate() {
             for (row, position) in span.rows.clone().zip(span.position..) {
                 let token = match batch.tokens.get(row) {
                     Some(&Token::Id(id)) => id,
-                    Some(&Token::Chosen(output)) => self.chosen[output],
+                    Some(&Token::Chosen(place)) => self.chosen[place],
                     None => 0,
                 };
                 self.rows.push(Row { token, span: span_index, position });
@@ -102,6 +106,7 @@ impl CpuProgram {
         let mut step = Step {
             batch,
             rows: &self.rows,
+            segments: &self.segments,
             pool: &self.pool,
             state: &mut self.state,
             shared: &mut self.shared,
@@ -136,8 +141,6 @@ impl CpuProgram {
         // SAFETY: the batch is within the plan's limits, and no kernel is running.
         let read = |view: &View| unsafe { Input::new(self.scratch.as_ptr(), view, batch.count(view.rows)) };
         let mut results = Vec::new();
-        self.chosen.clear();
-        self.chosen.resize(batch.outputs.len(), 0);
         if let Some(logits) = graph.logits.as_ref().map(read) {
             for (index, output) in batch.outputs.iter().enumerate() {
                 match &output.want {
@@ -145,7 +148,7 @@ impl CpuProgram {
                     Want::Logits => results.push(StepResult::Logits(logits.row(index).to_vec())),
                     Want::Token(sampling) => {
                         let token = greedy::choose(logits.row(index), sampling);
-                        self.chosen[index] = token.unwrap_or(0);
+                        self.chosen[batch.first_chosen + index] = token.unwrap_or(0);
                         results.push(token.map_or(StepResult::NoToken, StepResult::Token));
                     }
                 }
@@ -163,8 +166,8 @@ impl CpuProgram {
 
 impl Program for CpuProgram {
     fn submit(&mut self, batch: &Batch) -> Result<()> {
-        ensure!(self.finished.len() < MAX_PENDING_STEPS, "two steps are already waiting for collection");
-        self.plan.check(batch, self.chosen.len())?;
+        ensure!(self.finished.len() < MAX_PENDING_STEPS, "collect a step before submitting another");
+        self.plan.check(batch)?;
         let transfers = self.plan.transfers(batch)?;
         for output in &batch.outputs {
             if let Want::Token(sampling) = &output.want {

@@ -1,5 +1,6 @@
 //! The memory of paged and recurrent state.
 
+use std::ops::Range;
 use std::slice;
 
 use anyhow::Result;
@@ -15,6 +16,28 @@ pub(crate) struct State {
     slots: Records,
     /// Where each recurrent state starts within a slot.
     recurrent: Vec<usize>,
+}
+
+/// Rows of one span that advance its recurrent state within one slot. A draft token is a segment by itself.
+pub(crate) struct Segment {
+    pub(crate) rows: Range<usize>,
+    /// The slot that has the state before these rows, unless they start the sequence.
+    from: Option<u32>,
+    to: u32,
+}
+
+impl Segment {
+    /// A span's segments, in order.
+    pub(crate) fn all_of(span: &Span) -> impl Iterator<Item = Self> {
+        let own_rows = span.rows.start..span.rows.end - span.draft_slots.len();
+        let drafts = (own_rows.len()..span.rows.len()).map(|offset| Self {
+            rows: span.rows.start + offset..span.rows.start + offset + 1,
+            from: Some(span.slot_after(offset - 1)),
+            to: span.slot_after(offset),
+        });
+        let own = Self { rows: own_rows, from: (span.position > 0).then_some(span.slot), to: span.slot };
+        std::iter::once(own).chain(drafts)
+    }
 }
 
 struct PagedPlace {
@@ -58,13 +81,16 @@ impl State {
         Cache::new(&self.pools[id.pool], offset, id)
     }
 
-    /// A sequence's recurrent state, which is cleared if the span starts the sequence.
-    pub(crate) fn recurrent(&mut self, id: RecurrentId, span: &Span) -> &mut [f32] {
-        let start = self.slots.at(span.slot, self.recurrent[id.index]);
+    /// The recurrent state as it is before a segment, in the slot where the segment is to leave it.
+    pub(crate) fn recurrent(&mut self, id: RecurrentId, segment: &Segment) -> &mut [f32] {
+        let start_in = |slot| self.slots.at(slot, self.recurrent[id.index]).cast::<f32>();
         // SAFETY: the state lies within its slot, and `self` is borrowed exclusively.
-        let state = unsafe { slice::from_raw_parts_mut(start.cast(), id.len) };
-        if span.position == 0 {
-            state.fill(0.0);
+        let state = unsafe { slice::from_raw_parts_mut(start_in(segment.to), id.len) };
+        match segment.from {
+            None => state.fill(0.0),
+            Some(from) if from == segment.to => {}
+            // SAFETY: as above, and this is another slot.
+            Some(from) => state.copy_from_slice(unsafe { slice::from_raw_parts(start_in(from), id.len) }),
         }
         state
     }

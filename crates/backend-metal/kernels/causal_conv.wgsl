@@ -31,8 +31,10 @@ fn main(t: Thread) {
     }
     sum = fma(taps[channel * TAPS + HISTORY], input, sum);
     y[y_at(row_index) + channel] = select(sum, sum * sigmoid(sum), SILU);
-  }
-  for (var i = 0u; i < HISTORY; i++) {  // unroll
-    state_store(row.slot, i * args.x_width + channel, history[i]);
+    if stores_state(row_index) {
+      for (var i = 0u; i < HISTORY; i++) {  // unroll
+        state_store(slot_of(row_index), i * args.x_width + channel, history[i]);
+      }
+    }
   }
 }

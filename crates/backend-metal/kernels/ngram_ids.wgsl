@@ -52,8 +52,13 @@ fn main(t: Thread) {
 
   storageBarrier();
   if thread_index(t) > 0u || span_rows == 0u { return; }
-  // Each place is filled from a later one, so none is overwritten before it is read. An id is exact in f32.
-  for (var i = 0u; i < HISTORY; i++) {
-    state_store(row.slot, i, f32(token_at(row, first_row, i32(span_rows + i) - i32(HISTORY))));
+  // The first slot is written last, and each of its places is filled from a later one. So none is overwritten before it
+  // is read. An id is exact in f32.
+  for (var end = span_rows; end > 0u; end--) {
+    let slot = slot_of(first_row + end - 1u);
+    for (var i = 0u; i < HISTORY; i++) {
+      state_store(slot, i, f32(token_at(row, first_row, i32(end + i) - i32(HISTORY))));
+    }
+    if slot == row.slot { break; }
   }
 }

@@ -17,10 +17,10 @@ fn load_mean(row: Row, column: u32) -> Mean {
   return Mean(state_load(row.slot, at), state_load(row.slot, at + 1u), state_load(row.slot, at + 2u));
 }
 
-fn store_mean(row: Row, column: u32, mean: Mean) {
-  state_store(row.slot, 3u * column, mean.greatest);
-  state_store(row.slot, 3u * column + 1u, mean.total);
-  state_store(row.slot, 3u * column + 2u, mean.sum);
+fn store_mean(slot: u32, column: u32, mean: Mean) {
+  state_store(slot, 3u * column, mean.greatest);
+  state_store(slot, 3u * column + 1u, mean.total);
+  state_store(slot, 3u * column + 2u, mean.sum);
 }
 
 // `place` is the token's place in its group.
@@ -55,7 +55,9 @@ fn main(t: Thread) {
     current = with_token(current, first_row + time, place, own_column);
     if OVERLAPS { next = with_token(next, first_row + time, place, channel); }
     y[y_at(first_row + time) + channel] = current.sum / current.total;
+    if stores_state(first_row + time) {
+      store_mean(slot_of(first_row + time), own_column, current);
+      if OVERLAPS { store_mean(slot_of(first_row + time), channel, next); }
+    }
   }
-  store_mean(row, own_column, current);
-  if OVERLAPS { store_mean(row, channel, next); }
 }

@@ -48,7 +48,7 @@ fn rotation_of(row: Row, col: u32) -> Rotation {
   let apart = select(args.pairs, 1u, INTERLEAVED);
   let frequency = frequencies[row.is_long * args.pairs + pair];
   // `max` forces the angle to be rounded. Otherwise fast math would fuse its multiplication into `angle - whole`.
-  let angle = max(f32(row.position - min(args.lag, row.position)) * abs(frequency), 0.0);
+  let angle = max(max(f32(row.position) + args.shift, 0.0) * abs(frequency), 0.0);
   let scaled = cos_sin(angle) * vec2f(args.magnitude, select(args.magnitude, -args.magnitude, frequency < 0.0));
   return Rotation(select(col + apart, col - apart, is_second), scaled.x, select(-scaled.y, scaled.y, is_second));
 }

@@ -231,5 +231,5 @@ fn main(t: Thread) {
     token = draw_token(t, likeliest);
     if draw_u32(DRAW_TOP_LOGPROBS) != NONE { report_logprobs(t, token); }
   }
-  if thread_index(t) == 0u { chosen_tokens[output] = token; }
+  if thread_index(t) == 0u { chosen_tokens[draw_u32(DRAW_PLACE)] = token; }
 }

@@ -42,9 +42,12 @@ fn run_span(t: Thread) {
   for (var row_index = first_row; row_index < first_row + row.span_rows; row_index++) {
     let result = advance(row_index, head, column, lane, &column_state);
     if lane == 0u && stores { y[y_at(row_index) + head * STATE_COLUMNS + column] = result; }
-  }
-  for (var i = 0u; i < LANE_ELEMENTS; i++) {  // unroll
-    let element = COLUMN_LANES * i + lane;
-    if stores && element < STATE_ROWS { state_store(row.slot, column_start + element * STATE_COLUMNS, column_state[i]); }
+    if stores && stores_state(row_index) {
+      let slot = slot_of(row_index);
+      for (var i = 0u; i < LANE_ELEMENTS; i++) {  // unroll
+        let element = COLUMN_LANES * i + lane;
+        if element < STATE_ROWS { state_store(slot, column_start + element * STATE_COLUMNS, column_state[i]); }
+      }
+    }
   }
 }

@@ -9,8 +9,7 @@
 // Constants from the host:
 //   ROW_WORDS, RUN_WORDS, ...    the lengths of those records
 //   ROW_TOKEN, RUN_COUNT, ...    the word at which each of their fields starts
-//   CHOSEN_FLAG                  set in `Row.token` when the other bits are an output of the previous step, whose
-//                                chosen token is meant
+//   CHOSEN_FLAG                  set in `Row.token` when the other bits are a place in the list of chosen tokens
 
 // One token of the step. A span is the rows that belong to one sequence.
 struct Row {
@@ -22,7 +21,7 @@ struct Row {
   // Where the span's block tables start in the step table. It has one of `table_len` blocks for each pool.
   tables: u32,
   table_len: u32,
-  // The span's slot of recurrent state.
+  // The slot that takes the recurrent state after this row. A span starts from that of its first row.
   slot: u32,
   // One if the span uses RoPE's long-context frequencies, and otherwise zero.
   is_long: u32,
@@ -44,6 +43,16 @@ fn row_at(row_index: u32) -> Row {
 
 fn starts_span(row: Row) -> bool {
   return row.position == row.span_position;
+}
+
+// Whether recurrent state is stored after a row. That is so if it is the last of its span, or if a draft token follows.
+fn stores_state(row_index: u32) -> bool {
+  let row = row_at(row_index);
+  return row.position + 1u == row.span_position + row.span_rows || slot_of(row_index + 1u) != row.slot;
+}
+
+fn slot_of(row_index: u32) -> u32 {
+  return step_table[ROW_WORDS * row_index + ROW_SLOT];
 }
 
 // The row whose logits or token an output wants.

@@ -83,7 +83,7 @@ impl<'a> Builder<'a> {
         // The last value needs a whole binding, and a vector load may run past the end of its last row.
         sizes[SCRATCH.0] = plan.scratch_bytes + MIN_BINDING_BYTES;
         sizes[STEP_TABLE.0] = WORD_BYTES * step::max_words(plan);
-        sizes[CHOSEN_TOKENS.0] = WORD_BYTES * plan.limits.outputs;
+        sizes[CHOSEN_TOKENS.0] = WORD_BYTES * plan.limits.chosen_tokens();
         sizes[LOGPROBS.0] = size_of::<DrawLogprobs>() * plan.limits.outputs;
         sizes[PASS_COUNT.0] = WORD_BYTES;
         let mut builder = Self {

@@ -66,7 +66,6 @@ pub(crate) struct GpuProgram {
     /// The shape of the step whose graph has been submitted ahead of its masks, if there is one.
     started: Option<StepShape>,
     spare_downloads: Vec<wgpu::Buffer>,
-    previous_outputs: usize,
     profile: Option<Profile>,
 }
 
@@ -92,7 +91,6 @@ impl GpuProgram {
             pending: VecDeque::new(),
             started: None,
             spare_downloads: Vec::new(),
-            previous_outputs: 0,
             profile: None,
             gpu,
             plan,
@@ -104,7 +102,7 @@ impl GpuProgram {
     fn check(&self, batch: &Batch) -> Result<()> {
         ensure!(self.pending.len() < MAX_PENDING_STEPS, "collect a step before submitting another");
         draws::check(batch)?;
-        self.plan.check(batch, self.previous_outputs)
+        self.plan.check(batch)
     }
 
     /// Submits all of a step that has not been submitted yet.
@@ -221,7 +219,7 @@ impl GpuProgram {
         encoder.copy_buffer_to_buffer(&self.buffers[PASS_COUNT], 0, &target, 0, bytes(1));
         for download in results.downloads() {
             let (source, offset) = match download.from {
-                DownloadSource::ChosenTokens => (CHOSEN_TOKENS, 0),
+                DownloadSource::ChosenTokens(offset) => (CHOSEN_TOKENS, offset as u64),
                 DownloadSource::Logprobs => (LOGPROBS, 0),
                 DownloadSource::Scratch(offset) => (SCRATCH, offset as u64),
             };
@@ -238,7 +236,6 @@ impl Program for GpuProgram {
         let step = self.gpu.clone().catch_errors(|| self.queue_rest(batch))?;
         self.passes = step.passes;
         self.pending.push_back(step);
-        self.previous_outputs = batch.outputs.len();
         Ok(())
     }
 

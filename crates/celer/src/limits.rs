@@ -23,6 +23,8 @@ pub(crate) struct Sizing<'a> {
     pub(crate) trained_context: usize,
     /// The caller's promise that no sequence will be longer.
     pub(crate) longest: Option<usize>,
+    /// Whether steps may have draft tokens.
+    pub(crate) drafts: bool,
 }
 
 impl Sizing<'_> {
@@ -39,14 +41,13 @@ impl Sizing<'_> {
             "1 to {MAX_SEQUENCES} sequences can run, not {sequences}"
         );
         let context = self.longest.map_or(allowed, |longest| longest.clamp(1, allowed));
-        let drafts = self.options.speculation.is_some();
         let outputs =
-            sequences.max(score_width.min(sequences * context)).max(if drafts { DRAFT_ROWS } else { 0 });
+            sequences.max(score_width.min(sequences * context)).max(if self.drafts { DRAFT_ROWS } else { 0 });
         let rows = self.abilities.step_rows.min(sequences * context).max(outputs);
 
         let snapshots = if prefix_cache { sequences.max(4) } else { 0 };
-        let backups = if drafts { sequences.min(DRAFT_ROWS / 2) } else { 0 };
-        let slots = if self.states.recurrent.is_empty() { 0 } else { sequences + snapshots + backups };
+        let draft_slots = if self.drafts { DRAFT_ROWS - 1 } else { 0 };
+        let slots = if self.states.recurrent.is_empty() { 0 } else { sequences + snapshots + draft_slots };
         let sized = self.options.context.or(self.longest).is_some() || self.options.kv_memory.is_some();
         let each = if sized { context } else { context.min(USUAL_LENGTH) };
         let blocks = (sequences * each.div_ceil(BLOCK_TOKENS)).max(context.div_ceil(BLOCK_TOKENS));
@@ -222,6 +223,7 @@ mod tests {
             abilities: &abilities,
             trained_context: 1 << 17,
             longest,
+            drafts: false,
         };
         sizing.fit(&sizing.wanted()?, 4 * GIB, 0, free)
     }

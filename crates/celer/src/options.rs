@@ -32,6 +32,7 @@ pub struct LoadOptions {
     pub synthetic: bool,
     /// Turns off the fusion rules that have no switch of their own.
     pub no_fuse: bool,
+    /// With `None`, no tokens are drafted.
     pub speculation: Option<Speculation>,
     /// Makes a reply bit-identical whatever shares its steps and whatever is cached. On a GPU that costs some speed.
     pub deterministic: bool,
@@ -57,9 +58,13 @@ pub enum KvCache {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Speculation {
+    /// From the checkpoint's own draft head, if it has one that fits in memory, and for as long as that is faster.
+    Auto,
+    /// From the checkpoint's own draft head, which it must have.
+    OwnHead,
     /// From earlier parts of the prompt and the reply.
     PromptLookup,
-    /// From a smaller model that has the same tokenizer.
+    /// From a smaller model that has the same tokenizer, or from a draft head that was published for this model.
     DraftModel { model: PathBuf, quantize: Option<Quantization> },
 }
 
@@ -80,7 +85,7 @@ impl LoadOptions {
             quantize: None,
             synthetic: false,
             no_fuse: false,
-            speculation: None,
+            speculation: Some(Speculation::Auto),
             deterministic: false,
             warm_up: false,
             settings,

@@ -13,6 +13,7 @@ use celer_backend_rocm as _;
 use celer_deepseek_v3 as _;
 use celer_deepseek_v4 as _;
 use celer_deepseek_v32 as _;
+use celer_eagle3 as _;
 use celer_gemma as _;
 use celer_gemma4 as _;
 use celer_glm4_moe as _;

@@ -1,24 +1,16 @@
 //! One checkpoint: from its config to a graph, and from its files to that graph's weights.
 
-use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use celer_core::{Architecture, Config, Declared, Module, Weight};
+use celer_core::{Architecture, Config, Module, OwnHead, Weights};
 
+use crate::bind::{BindOptions, WeightSource};
 use crate::context::context;
-use crate::coverage::check_coverage;
 use crate::files::{self, Tensors};
-use crate::formats::Scheme;
 use crate::generation::GenerationConfig;
 use crate::json::{self, Object};
-use crate::names::is_in_layer;
-use crate::quantization::Quantization;
-use crate::quantize::lazily;
-use crate::reorder::reorder_inputs;
-use crate::resolve::Resolver;
 use crate::wrong_file::refuse_weight_file;
-use crate::{adapter, synthetic, tied};
 
 /// This is several times the largest published model. Below it, no sum of sizes overflows.
 const MAX_PARAMETERS: u128 = 1 << 44;
@@ -38,17 +30,6 @@ pub struct Checkpoint {
     model_type: String,
     context: usize,
     generation: GenerationConfig,
-}
-
-/// Where [`Checkpoint::bind`] gets the weights, and what it does to them.
-#[derive(Clone, Debug, Default)]
-pub struct BindOptions {
-    /// Draws random weights, in the formats that the config describes, and opens no weight file.
-    pub synthetic: bool,
-    /// Quantizes each matrix that has more bits than this, as it is read.
-    pub quantize: Option<Quantization>,
-    /// A PEFT or mlx-lm LoRA folder.
-    pub adapter: Option<PathBuf>,
 }
 
 impl Checkpoint {
@@ -147,72 +128,53 @@ impl Checkpoint {
         &self.generation
     }
 
-    /// The model's graphs, with their weights declared and not yet bound.
+    /// The model's graphs, with their weights declared and not yet bound. It has no draft head.
     pub fn describe(&self) -> Result<Module> {
+        self.describe_with(OwnHead::Absent)
+    }
+
+    pub fn describe_with(&self, own_head: OwnHead) -> Result<Module> {
         let module = self
             .family
-            .describe(&self.config)
+            .describe_with(&self.config, own_head)
             .with_context(|| format!("can't build this `{}` model", self.model_type))?;
-        let size: u128 =
-            module.declared().iter().map(|(param, _)| param.rows as u128 * param.cols as u128).sum();
-        ensure!(
-            size <= MAX_PARAMETERS,
-            "the config's sizes come to {size} parameters, which no model has; check `hidden_size` and the rest"
-        );
+        check_size(&module)?;
         Ok(module)
+    }
+
+    /// Whether the model comes with a draft head. Many copies keep its settings and drop its tensors, so the files
+    /// decide, unless the weights are `synthetic`.
+    pub fn has_own_head(&self, synthetic: bool) -> Result<bool> {
+        let Some(head) = self.own_head()? else { return Ok(false) };
+        if synthetic || self.folder.join(files::HEAD_FILE).is_file() {
+            return Ok(true);
+        }
+        Ok(self.tensors(&self.describe()?)?.has_any_in(&head))
+    }
+
+    /// The module that would hold the model's own draft head.
+    pub(crate) fn own_head(&self) -> Result<Option<Weights>> {
+        (self.family.own_head)(&self.config)
     }
 
     /// Gives each of the model's weights its source, after checking every name, shape and format.
     pub fn bind(&self, module: &mut Module, options: &BindOptions) -> Result<()> {
-        let scheme = Scheme::new(&self.config)?;
-        let quantized = |declared: &Declared, weight: Weight| {
-            let target = options.quantize.and_then(|to| to.target(declared, weight.format, scheme.dtype));
-            match target {
-                Some(target) => lazily(weight, target),
-                None => weight,
-            }
-        };
-        let mut orders = HashMap::new();
-        if options.synthetic {
-            module.bind(|declared| {
-                Ok(synthetic::weight(declared, scheme.format(declared, options.quantize)?))
-            })?;
-        } else {
-            let tensors = self.tensors(module)?;
-            let resolver = Resolver::new(&tensors, &scheme);
-            tied::untie_if_different(module, &resolver)?;
-            let params: HashMap<_, _> =
-                module.declared().iter().map(|(param, declared)| (declared.clone(), *param)).collect();
-            let mut changed = false;
-            module.bind(|declared| {
-                let mut stored = resolver.as_stored(declared)?;
-                // The head may be the embedding table too, or be replaced by an adapter's.
-                if !is_in_layer(declared.origin.name()) {
-                    stored = stored.in_order().into();
-                }
-                if !stored.orders.is_empty() {
-                    orders.insert(params[declared], stored.orders);
-                }
-                let weight = quantized(declared, stored.weight.clone());
-                changed |= weight.format != stored.weight.format;
-                Ok(weight)
-            })?;
-            if options.quantize.is_some() && !changed {
-                tracing::info!("nothing was quantized, as no matrix has more bits than were asked for");
-            }
-            check_coverage(&tensors, &self.config, &self.model_type)?;
-        }
-        if let Some(folder) = &options.adapter {
-            adapter::apply(folder, module, quantized)
-                .with_context(|| format!("can't apply the adapter {}", folder.display()))?;
-        }
-        // This comes last, since an adapter's factors read their input in its true order.
-        reorder_inputs(module, orders)
+        WeightSource { folder: &self.folder, config: &self.config, model_type: &self.model_type }
+            .bind(module, options)
     }
 
     pub(crate) fn tensors(&self, module: &Module) -> Result<Tensors> {
         Tensors::of_model(&self.folder, module)
     }
+}
+
+pub(crate) fn check_size(module: &Module) -> Result<()> {
+    let size: u128 = module.declared().iter().map(|(param, _)| param.rows as u128 * param.cols as u128).sum();
+    ensure!(
+        size <= MAX_PARAMETERS,
+        "the config's sizes come to {size} parameters, which no model has; check `hidden_size` and the rest"
+    );
+    Ok(())
 }
 
 /// A wrapper that nobody has registered still has a text model, whose family may be known.
@@ -228,7 +190,7 @@ fn find_family(model_type: &str, text_config: &Config) -> Result<&'static Archit
 }
 
 /// The folder and the config file that `path` stands for.
-fn locate(path: &Path) -> Result<(PathBuf, PathBuf)> {
+pub(crate) fn locate(path: &Path) -> Result<(PathBuf, PathBuf)> {
     if path.is_dir() {
         let config = path.join("config.json");
         if !config.exists() {

@@ -5,12 +5,14 @@
 //! asks for rows.
 
 mod adapter;
+mod bind;
 mod checkpoint;
 mod context;
 mod coverage;
 mod files;
 mod formats;
 mod generation;
+mod head;
 mod json;
 mod names;
 mod quantization;
@@ -25,8 +27,10 @@ mod towers;
 mod transpose;
 mod wrong_file;
 
-pub use checkpoint::{BindOptions, Checkpoint};
+pub use bind::BindOptions;
+pub use checkpoint::Checkpoint;
 pub use generation::GenerationConfig;
+pub use head::HeadCheckpoint;
 pub use quantization::{Mode, Quantization};
 pub use quantize::check_output_folder;
 pub use summary::Summary;

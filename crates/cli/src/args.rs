@@ -55,6 +55,7 @@ impl DeviceArgs {
         options.no_fuse = self.no_fuse;
         options.sequences = 1;
         options.prefix_cache = false;
+        options.speculation = None;
         options
     }
 }
@@ -125,10 +126,14 @@ pub(crate) struct ModelArg {
 #[derive(Args)]
 #[command(next_help_heading = "Speculation")]
 pub(crate) struct DraftArgs {
+    /// Draft no tokens, even if the checkpoint has a draft head
+    #[arg(long, conflicts_with_all = ["draft_model", "prompt_lookup"])]
+    no_draft: bool,
     /// Take draft tokens from earlier text, which suits edits and quoting
     #[arg(long, conflicts_with = "draft_model")]
     prompt_lookup: bool,
-    /// Take draft tokens from a smaller model that has the same tokenizer
+    /// Take draft tokens from a smaller model that has the same tokenizer, from an EAGLE-3 head or a Gemma 4 assistant,
+    /// or with `mtp` from the checkpoint's own head [default: that head, if there is one and while it pays]
     #[arg(long, value_name = "MODEL")]
     draft_model: Option<PathBuf>,
     /// Quantize the draft model as it loads
@@ -137,11 +142,14 @@ pub(crate) struct DraftArgs {
 }
 
 impl DraftArgs {
-    pub(crate) fn speculation(&self) -> Option<Speculation> {
+    /// A head with random weights is never right, so `has_random_head` leaves it off unless it is asked for.
+    pub(crate) fn speculation(&self, has_random_head: bool) -> Option<Speculation> {
         match self.draft_model.clone() {
+            Some(model) if model.as_os_str() == "mtp" => Some(Speculation::OwnHead),
             Some(model) => Some(Speculation::DraftModel { model, quantize: self.draft_quantize }),
             None if self.prompt_lookup => Some(Speculation::PromptLookup),
-            None => None,
+            None if self.no_draft || has_random_head => None,
+            None => Some(Speculation::Auto),
         }
     }
 }

@@ -37,7 +37,7 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
     args.reply.sampling.check()?;
     let mut options = args.load.options(settings);
     options.prefix_cache = true;
-    options.speculation = args.draft.speculation();
+    options.speculation = args.draft.speculation(options.synthetic);
     let loader = Loader::open(&args.model.path, options)?;
     let prompter = args.reply.prompter(&loader)?;
     ensure!(prompter.template.is_some(), "the model has no chat template; use `celer generate --raw`");

@@ -107,7 +107,7 @@ pub(crate) fn run(mut args: Args, settings: Settings) -> Result<()> {
     args.reply.sampling.check()?;
     let text = args.prompt.map(input::prompt).transpose()?.unwrap_or_default();
     let mut options = args.load.options(settings);
-    options.speculation = args.draft.speculation();
+    options.speculation = args.draft.speculation(options.synthetic);
     let loader = Loader::open(&args.model.path, options)?;
 
     let prompter = args.reply.prompter(&loader)?;

@@ -28,8 +28,10 @@ impl Inputs {
             Some(Speculation::DraftModel { model, .. }) => Some(model.as_path()),
             _ => None,
         };
-        let wanted = if options.synthetic { Files::Config } else { Files::Model };
-        for model in [model].into_iter().chain(draft) {
+        for (model, files) in
+            [(model, Files::Model)].into_iter().chain(draft.map(|draft| (draft, Files::Weights)))
+        {
+            let wanted = if options.synthetic { Files::Config } else { files };
             let path = celer::hub(&options.settings).resolve(model, wanted)?;
             if path.is_dir() {
                 inputs.folders.push(path);

@@ -101,7 +101,7 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
     load.sequences = args.parallel;
     load.prefix_cache = true;
     load.warm_up = true;
-    load.speculation = args.draft.speculation();
+    load.speculation = args.draft.speculation(load.synthetic);
     let loader = Loader::open(&args.model.path, load)?;
     let mut prompter = loader.prompter()?;
     prompter.sampling = args.sampling.over(&prompter.sampling);

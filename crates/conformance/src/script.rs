@@ -44,6 +44,8 @@ struct Sequence {
     next: Identity,
     blocks: Vec<u32>,
     slot: u32,
+    /// Where the state after each of its next draft tokens goes.
+    draft_slots: Vec<u32>,
 }
 
 /// One output of one of a script's steps.
@@ -146,6 +148,28 @@ impl Script {
         }
         self.step_wanting(&[(last, 5)], &[]);
         self.step_wanting(&[(last, 11), (other, 1)], &[11, 3, 10]);
+        if self.recurrent {
+            self.drafts(rising, other);
+        }
+    }
+
+    /// Checks draft tokens, alone and beside a prompt, and goes on from the state before each of them and after the last.
+    fn drafts(&mut self, sequence: usize, neighbour: usize) {
+        const DRAFT_TOKENS: usize = 3;
+        for accepted in 0..=DRAFT_TOKENS {
+            let Sequence { next, slot, draft_slots, .. } = &mut self.sequences[sequence];
+            // No sequence starts in a low slot.
+            draft_slots.extend((1..).filter(|spare| spare != slot).take(DRAFT_TOKENS));
+            let slots = [&[*slot], &draft_slots[..]].concat();
+            let own_rows = 1 + accepted % 2;
+            let position = next.position + own_rows + accepted;
+
+            let parts = [(sequence, own_rows + DRAFT_TOKENS), (neighbour, 10)];
+            self.step(if accepted == 2 { &parts } else { &parts[..1] });
+            self.sequences[sequence].next.position = position;
+            self.sequences[sequence].slot = slots[accepted];
+        }
+        self.step(&[(sequence, 2)]);
     }
 
     fn far(&mut self, end: usize, level: Level) {
@@ -266,6 +290,7 @@ impl Script {
             next: Identity { text, ..Identity::default() },
             blocks: Vec::new(),
             slot,
+            draft_slots: Vec::new(),
         });
         self.sequences.len() - 1
     }
@@ -303,9 +328,11 @@ impl Script {
         let mut batch = Batch { copies: std::mem::take(&mut self.copies), kernel_choice, ..Batch::default() };
         let mut identities = Vec::new();
         for &(sequence, rows) in parts {
-            let Sequence { next, blocks, slot } = &mut self.sequences[sequence];
+            let Sequence { next, blocks, slot, draft_slots } = &mut self.sequences[sequence];
             next.large_steps.extend(large.then_some((self.batches.len(), sequence)));
-            blocks.extend(self.free.drain(..(next.position + rows).div_ceil(BLOCK_TOKENS) - blocks.len()));
+            blocks.extend(
+                self.free.drain(..(next.position + rows).div_ceil(BLOCK_TOKENS).saturating_sub(blocks.len())),
+            );
             let tables = self.windows.iter().map(|window| {
                 // As the engine does, give up the blocks that have left the window.
                 let gone =
@@ -317,6 +344,7 @@ impl Script {
                 position: next.position,
                 tables: tables.collect(),
                 slot: *slot,
+                draft_slots: std::mem::take(draft_slots),
                 long: next.text % 2 == 1,
             });
             for _ in 0..rows {

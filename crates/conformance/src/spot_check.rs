@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use std::thread;
 
 use anyhow::{Result, anyhow};
-use celer_core::{BATCH_INVARIANT_ROWS, Device, Module, Plan, PlanOptions};
+use celer_core::{BATCH_INVARIANT_ROWS, Device, GraphId, Module, Plan, PlanOptions};
 
 use crate::compare::{Tolerance, Trace};
 use crate::miniature::Miniature;
@@ -133,7 +133,7 @@ impl<'a> SpotCheck<'a> {
 }
 
 fn providers_of(plan: &Plan) -> Providers {
-    plan.calls().map(|call| (call.provider.op, call.provider.name)).collect()
+    plan.graphs[GraphId::MAIN.0].calls.iter().map(|call| (call.provider.op, call.provider.name)).collect()
 }
 
 fn outcome(case: &str, planning: &str, work: impl FnOnce() -> Result<Verdict>) -> Outcome {

@@ -13,7 +13,7 @@ pub const MAX_ADJUSTED_TOKENS: usize = 1 << 21;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Adjustments {
     pub penalties: Penalties,
-    /// The token that this output of the step before chose is in the reply too, though the host has not seen it.
+    /// The [chosen token](crate::Token::Chosen) at this place is in the reply too, though the host has not seen it.
     pub pending: Option<usize>,
     tokens: Arc<Vec<AdjustedToken>>,
 }

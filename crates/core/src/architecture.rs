@@ -2,10 +2,13 @@
 
 use anyhow::{Result, bail};
 
-use crate::{Alias, Config, Graph, Module, Value, Weights};
+use crate::{Alias, Config, Graph, Module, OwnHead, Value, Weights};
 
 /// Describes a model in `Graph`, and gives the [result](Graph::finish) of its main graph: usually its logits.
 type Build = fn(&mut Graph, &Config, Weights) -> Result<Value>;
+
+/// Gives the module that holds a model's own draft head, unless its config rules one out.
+type LocateHead = fn(&Config) -> Result<Option<Weights>>;
 
 /// A model family. Register one with `inventory::submit!`.
 #[non_exhaustive]
@@ -18,13 +21,14 @@ pub struct Architecture {
     pub aliases: &'static [Alias],
     /// Tokens that end a reply, although some checkpoints don't list them.
     pub turn_enders: &'static [&'static str],
+    pub own_head: LocateHead,
 }
 
 inventory::collect!(Architecture);
 
 impl Architecture {
     pub const fn new(model_types: &'static [&'static str], build: Build) -> Self {
-        Self { model_types, build, defaults: "{}", aliases: &[], turn_enders: &[] }
+        Self { model_types, build, defaults: "{}", aliases: &[], turn_enders: &[], own_head: |_| Ok(None) }
     }
 
     pub const fn with_defaults(self, defaults: &'static str) -> Self {
@@ -39,9 +43,19 @@ impl Architecture {
         Self { turn_enders, ..self }
     }
 
+    /// For a family whose `build` heeds [`Graph::own_head`].
+    pub const fn with_own_head(self, own_head: LocateHead) -> Self {
+        Self { own_head, ..self }
+    }
+
     /// Describes the model of this config, with its weights declared and not yet bound.
     pub fn describe(&self, config: &Config) -> Result<Module> {
+        self.describe_with(config, OwnHead::Absent)
+    }
+
+    pub fn describe_with(&self, config: &Config, own_head: OwnHead) -> Result<Module> {
         let mut graph = Graph::default();
+        graph.own_head = own_head;
         let result = (self.build)(&mut graph, config, Weights::default())?;
         graph.finish(result)
     }

@@ -13,8 +13,9 @@ use crate::{Batch, DType, Format, Plan, Quantized, Sampling, StepResult};
 /// a time would. So a GPU takes the same kernel for all these row counts, and its faster ones only above them.
 pub const BATCH_INVARIANT_ROWS: usize = 8;
 
-/// A program lets this many steps wait for collection, so that the host can queue one while another runs.
-pub const MAX_PENDING_STEPS: usize = 2;
+/// A program lets this many steps wait for collection, so that the host can queue one while another runs, along with
+/// a draft head's steps before and after each.
+pub const MAX_PENDING_STEPS: usize = 16;
 
 /// A way to run models. Register one with `inventory::submit!`.
 pub struct Backend {
@@ -131,8 +132,8 @@ pub trait Program: Send {
     /// Starts a step. It may return before the step is done.
     fn submit(&mut self, batch: &Batch) -> Result<()>;
 
-    /// Lets a step run up to its draws before their masks are known. The next step to be submitted must be this
-    /// batch, changed in nothing but those masks. A program may leave all the work until then.
+    /// Lets a step run up to its draws before their settings are known. The next step to be submitted must be this
+    /// batch, changed in nothing but those settings. A program may leave all the work until then.
     fn start_without_masks(&mut self, _batch: &Batch) -> Result<()> {
         Ok(())
     }

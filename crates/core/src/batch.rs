@@ -37,6 +37,9 @@ pub struct Batch {
     pub feeds: Vec<Feed>,
     /// The selected rows.
     pub outputs: Vec<Output>,
+    /// The device keeps a list of [chosen tokens](Token::Chosen). A step that draws replaces one entry for each of its
+    /// outputs, from this one on.
+    pub first_chosen: usize,
     /// The graph's outputs that the host wants. The others stay on the device.
     pub reads: Vec<OutputId>,
     pub kernel_choice: KernelChoice,
@@ -71,7 +74,8 @@ impl KernelChoice {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Token {
     Id(u32),
-    /// The token that this output of the step before chose, which the host need not have seen yet.
+    /// The token that an earlier step left at this place in the [list](Batch::first_chosen). The host need not have
+    /// seen it yet.
     Chosen(usize),
 }
 
@@ -86,6 +90,10 @@ pub struct Span {
     pub tables: Vec<Vec<u32>>,
     /// Where its recurrent state is.
     pub slot: u32,
+    /// The state after each of the span's last rows goes to one of these slots instead, so that draft tokens can be
+    /// taken back by choosing a slot. The first row has none, and such a span is no longer than
+    /// [`BATCH_INVARIANT_ROWS`].
+    pub draft_slots: Vec<u32>,
     /// The sequence, tokens still to be fed included, is past the model's
     /// [`short_limit`](crate::States::short_limit).
     pub long: bool,
@@ -170,9 +178,23 @@ impl Limits {
         }
     }
 
+    /// The length of the list of [chosen tokens](Token::Chosen). Beside one step's, it has room for those of the small
+    /// steps in which a draft is made.
+    pub fn chosen_tokens(&self) -> usize {
+        self.outputs + BATCH_INVARIANT_ROWS * BATCH_INVARIANT_ROWS
+    }
+
     /// The most rows in a step with [`KernelChoice::Decode`].
     pub fn decode_rows(&self) -> usize {
         self.outputs.max(BATCH_INVARIANT_ROWS).min(self.rows)
+    }
+}
+
+impl Span {
+    /// Where the recurrent state goes after the row at this offset in the span.
+    pub fn slot_after(&self, offset: usize) -> u32 {
+        let first_draft = self.rows.len() - self.draft_slots.len();
+        offset.checked_sub(first_draft).map_or(self.slot, |draft| self.draft_slots[draft])
     }
 }
 

@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use anyhow::{Context, Result, ensure};
 
 use crate::{
-    Attributes, DType, Declared, Kind, Module, NamedGraph, Node, Op, Param, Port, Rows, Shape, Slab, States,
-    Value, Weight, Weights,
+    Attributes, DType, Declared, GraphId, Kind, Module, NamedGraph, Node, Op, OwnHead, Param, Port, Rows,
+    Shape, Slab, States, Taps, Value, Weight, Weights,
 };
 
 /// A graph that is being described: declare its inputs, append its ops in order, and declare its outputs.
@@ -16,6 +16,9 @@ use crate::{
 pub struct Graph {
     /// The KV caches and recurrent states, which all the model's graphs share.
     pub states: States,
+    pub taps: Taps,
+    /// A family that [has a head of its own](crate::Architecture::with_own_head) describes it if this says so.
+    pub own_head: OwnHead,
     /// The weights, and the graphs that are complete.
     module: Module,
     open: OpenGraph,
@@ -26,6 +29,8 @@ struct OpenGraph {
     graph: NamedGraph,
     /// The values that it may read.
     values: HashSet<Value>,
+    /// Whether it was begun by [`Graph::add_graph`].
+    is_added: bool,
 }
 
 impl Graph {
@@ -77,7 +82,7 @@ impl Graph {
         name: &'static str,
         describe: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<()> {
-        let outer = std::mem::take(&mut self.open);
+        let outer = std::mem::replace(&mut self.open, OpenGraph { is_added: true, ..OpenGraph::default() });
         let described = describe(self);
         let inner = std::mem::replace(&mut self.open, outer);
         described.with_context(|| format!("in the graph `{name}`"))?;
@@ -85,6 +90,11 @@ impl Graph {
         ensure!(!is_taken, "two graphs are named `{name}`");
         self.module.graphs.push(NamedGraph { name, ..inner.graph });
         Ok(())
+    }
+
+    /// Whether ops are being appended to the main graph.
+    pub fn is_main(&self) -> bool {
+        !self.open.is_added
     }
 
     /// Appends an op that has one output.
@@ -154,7 +164,26 @@ impl Graph {
         let mut module = self.module;
         module.graphs.insert(0, NamedGraph { name: NamedGraph::MAIN, ..self.open.graph });
         module.states = self.states;
+        module.taps = self.taps;
         Ok(module)
+    }
+
+    /// Takes up the description of a finished module again, in its main graph.
+    pub(crate) fn reopen(mut module: Module) -> Self {
+        let graph = module.graphs.remove(GraphId::MAIN.0);
+        let values = graph.nodes.iter().flat_map(|node| &node.outputs).copied().collect();
+        let (states, taps) = (module.states.clone(), module.taps.clone());
+        Self {
+            states,
+            taps,
+            own_head: OwnHead::Absent,
+            module,
+            open: OpenGraph { graph, values, is_added: false },
+        }
+    }
+
+    pub(crate) fn open_graph(&mut self) -> &mut NamedGraph {
+        &mut self.open.graph
     }
 
     fn step_table_input(&mut self, name: &'static str, kind: Kind) -> Value {

@@ -10,6 +10,7 @@ mod architecture;
 mod backend;
 mod batch;
 mod config;
+mod draft_head;
 mod dtype;
 mod fp8_inputs;
 mod fusion;
@@ -35,6 +36,7 @@ pub use batch::{
     Batch, Feed, FeedSource, KernelChoice, Limits, Output, Span, StateCopy, StepResult, Token, Want,
 };
 pub use config::{Alias, Config};
+pub use draft_head::{DraftHead, DraftInput, DraftOutput, HeadArchitecture, OwnHead, Taps, Target};
 pub use dtype::DType;
 pub use fp8_inputs::round_to_fp8;
 pub use fusion::{FusionRule, Rewrite, Site, Switch};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{Attributes, Declared, Node, Op, Param, Shape, States, Value, Weight, Weights, ops};
+use crate::{Attributes, Declared, Graph, Node, Op, Param, Shape, States, Taps, Value, Weight, Weights, ops};
 
 /// All the graphs of one model. [`Graph::finish`](crate::Graph::finish) makes one.
 ///
@@ -16,6 +16,7 @@ pub struct Module {
     /// The main graph comes first.
     pub graphs: Vec<NamedGraph>,
     pub states: States,
+    pub taps: Taps,
     /// See [`Graph::ignore`](crate::Graph::ignore).
     pub ignored: Vec<Weights>,
     /// See [`Graph::rename_tensors`](crate::Graph::rename_tensors).
@@ -35,6 +36,8 @@ pub struct NamedGraph {
     pub inputs: Vec<Port>,
     pub nodes: Vec<Node>,
     pub outputs: Vec<Port>,
+    /// A promise that no step has more tokens, which spares a backend the kernels for larger ones.
+    pub max_rows: Option<usize>,
 }
 
 /// An input or an output of a graph.
@@ -171,6 +174,27 @@ impl Module {
             self.weights[param.index] = Some(weight);
         }
         Ok(())
+    }
+
+    /// Adds a part whose weights are in another checkpoint, to a module that is bound. Two checkpoints may use the
+    /// same names, so `describe` and `bind` see only the new part's declarations.
+    pub fn with_part(
+        mut self,
+        describe: impl FnOnce(&mut Graph) -> Result<()>,
+        bind: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<Self> {
+        let result = self.main().outputs[0].value;
+        let earlier = std::mem::take(&mut self.declared);
+        self.by_declaration.clear();
+        self.ignored.clear();
+        self.renames = &[];
+
+        let mut graph = Graph::reopen(self);
+        describe(&mut graph)?;
+        let mut module = graph.finish(result)?;
+        bind(&mut module)?;
+        module.declared.splice(..0, earlier);
+        Ok(module)
     }
 
     /// Adds a weight that is already bound, such as an adapter's or a merged one.

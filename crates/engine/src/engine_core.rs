@@ -19,10 +19,8 @@ use crate::task::{GenerationTask, ScoringTask, Task, TaskKind};
 /// [`step`](Self::step).
 pub struct EngineCore {
     scheduler: Scheduler,
-    /// Whether a step may be submitted before the last is collected. With a program that computes on the
-    /// host, that would only delay its tokens.
-    runs_ahead: bool,
     uncommitted_bytes: u64,
+    imposed_acceptance: Option<f32>,
     next_id: u64,
     /// The steps that have been submitted and not yet collected, oldest first.
     in_flight: VecDeque<ScheduledStep>,
@@ -36,9 +34,9 @@ pub struct EngineCore {
 impl EngineCore {
     pub fn new(program: Box<dyn Program>, options: Options) -> Result<Self> {
         Ok(Self {
-            runs_ahead: options.asynchronous,
             scheduler: Scheduler::new(Runner::new(program, &options)?, options.repeatability),
             uncommitted_bytes: options.uncommitted_bytes,
+            imposed_acceptance: None,
             next_id: 0,
             in_flight: VecDeque::new(),
             spare_step: ScheduledStep::default(),
@@ -48,10 +46,16 @@ impl EngineCore {
     }
 
     /// Turns on speculative decoding. The limits should allow [`DRAFT_ROWS`](crate::DRAFT_ROWS) outputs, and
-    /// a recurrent model needs a spare slot for each sequence that has a draft.
+    /// a recurrent model needs a spare slot for each draft token in a step.
     pub fn with_drafter(mut self, drafter: Drafter) -> Self {
         self.scheduler.drafter = Some(drafter);
         self
+    }
+
+    /// For benchmarks with random weights: the requests that are added from now on take each draft token to be right
+    /// with this chance, whatever it is. Their tokens then mean nothing.
+    pub fn impose_acceptance(&mut self, rate: f32) {
+        self.imposed_acceptance = Some(rate);
     }
 
     /// The most tokens in a prompt and its reply together.
@@ -71,7 +75,7 @@ impl EngineCore {
 
     /// The program, for profiling and memory figures. Only the engine may submit steps to it.
     pub fn program(&mut self) -> &mut dyn Program {
-        self.scheduler.runner.program()
+        self.scheduler.runner.steps.program_mut()
     }
 
     pub(crate) fn runner(&self) -> &Runner {
@@ -89,7 +93,8 @@ impl EngineCore {
         let masks = Masks::new(request.constraint, &mut self.mask_threads)?;
         let sampler = Sampler::new(&request.sampling, masks, request.logprobs, &request.prompt);
         let max_length = request.prompt.len().saturating_add(request.max_tokens).min(self.context());
-        let kind = TaskKind::Generation(GenerationTask::new(sampler, request.end_tokens, max_length));
+        let generation = GenerationTask::new(sampler, request.end_tokens, max_length);
+        let kind = TaskKind::Generation(generation.with_imposed_acceptance(self.imposed_acceptance));
         let salt = request.reuse_prefix.then_some(request.cache_salt.as_str());
         let sequence = Sequence { has_fixed_draws, ..self.new_sequence(request.prompt, salt) };
         Ok(self.add_task(Task::new(sequence, kind, request.group)))
@@ -146,8 +151,8 @@ impl EngineCore {
     }
 
     /// Completes one step and appends its events. If the device chooses every token of that step, the next
-    /// step is submitted first, so that the device never waits for the host. If that next step needs masks,
-    /// it is only started. They are built while it runs, and the next call submits it with them.
+    /// step is submitted first, so that the device never waits for the host. If that next step's draws lack their settings,
+    /// it is only started. They are found while it runs, and the next call submits it with them.
     ///
     /// An error is the program's, and after one the engine is of no further use.
     pub fn step(&mut self, events: &mut Vec<Event>) -> Result<()> {
@@ -155,38 +160,43 @@ impl EngineCore {
         if self.in_flight.is_empty() {
             self.submit()?;
         }
-        self.supply_masks(events)?;
-        if self.runs_ahead && self.in_flight.back().is_some_and(|step| !step.is_blocking) {
+        self.supply_draws(events)?;
+        // With a program that computes on the host, running ahead would only delay its tokens.
+        if self.runner().is_asynchronous() && self.in_flight.back().is_some_and(|step| !step.is_blocking) {
             self.submit()?;
         }
-        if let Some(step) = self.in_flight.pop_front() {
+        if let Some(mut step) = self.in_flight.pop_front() {
             let results = self.scheduler.runner.collect()?;
-            self.scheduler.deliver(&step, results, events);
+            self.scheduler.deliver(&mut step, results, events)?;
             self.spare_step = step;
         }
         Ok(())
     }
 
-    /// Plans a step and submits it, or starts it if it lacks masks, unless there is nothing to run.
+    /// Plans a step and submits it, or starts it if its draws lack their settings, unless there is nothing to run.
     fn submit(&mut self) -> Result<()> {
-        if self.scheduler.plan(&mut self.spare_step)? {
-            if self.spare_step.lacks_masks() {
-                self.scheduler.runner.start_without_masks()?;
-            } else {
-                self.scheduler.runner.submit()?;
-            }
-            self.scheduler.totals.steps += 1;
-            self.scheduler.totals.pipelined_steps += self.in_flight.len() as u64;
-            self.in_flight.push_back(std::mem::take(&mut self.spare_step));
+        let (scheduler, step) = (&mut self.scheduler, &mut self.spare_step);
+        if !scheduler.plan(step)? {
+            return Ok(());
         }
+        if step.has_late_draws() {
+            scheduler.runner.start_without_masks()?;
+        } else {
+            scheduler.runner.submit()?;
+            scheduler.follow_submitted(step)?;
+        }
+        scheduler.totals.steps += 1;
+        scheduler.totals.pipelined_steps += self.in_flight.len() as u64;
+        self.in_flight.push_back(std::mem::take(step));
         Ok(())
     }
 
     /// Submits the one step that is in flight, if it has only been started.
-    fn supply_masks(&mut self, events: &mut Vec<Event>) -> Result<()> {
-        if let Some(step) = self.in_flight.front_mut().filter(|step| step.lacks_masks()) {
-            self.scheduler.supply_masks(step, events);
+    fn supply_draws(&mut self, events: &mut Vec<Event>) -> Result<()> {
+        if let Some(step) = self.in_flight.front_mut().filter(|step| step.has_late_draws()) {
+            self.scheduler.supply_draws(step, events)?;
             self.scheduler.runner.submit_started()?;
+            self.scheduler.follow_submitted(step)?;
         }
         Ok(())
     }

@@ -36,6 +36,11 @@ impl Sequence {
         self.len() > self.usage.prompt_tokens
     }
 
+    /// Whether only the newest token of its reply has yet to go through the model.
+    pub(crate) fn is_decoding(&self) -> bool {
+        self.is_replying() && self.uncomputed() == 1
+    }
+
     pub(crate) fn event(&self, update: Update) -> Event {
         Event { id: self.id, update, usage: self.usage }
     }

@@ -32,10 +32,19 @@ struct Filter {
         }
         return SILU ? sum * sigmoid(sum) : sum;
     }
+
+    DEVICE void store_history(float* state, int channels) const {
+#pragma unroll
+        for (int i = 0; i < HISTORY; i++) {
+            state[i * channels] = history[i];
+        }
+    }
 };
 
 // Convolves up to BATCH_ROWS rows. All the loads come before any store, so that they overlap.
-DEVICE void convolve_batch(const CausalConvArgs& args, Filter& filter, int first, int end, int channel) {
+template <class AfterRow>
+DEVICE void convolve_batch(const CausalConvArgs& args, Filter& filter, int first, int end, int channel,
+                           AfterRow after_row) {
     float inputs[BATCH_ROWS], gates[BATCH_ROWS];
 #pragma unroll
     for (int i = 0; i < BATCH_ROWS; i++) {
@@ -48,6 +57,7 @@ DEVICE void convolve_batch(const CausalConvArgs& args, Filter& filter, int first
     for (int i = 0; i < BATCH_ROWS; i++) {
         if (first + i >= end) continue;
         store_and_forward(args.y[first + i][channel], gates[i] * rounded<Y>(filter.advance(inputs[i])));
+        after_row(first + i);
     }
 }
 
@@ -74,6 +84,7 @@ KERNEL(THREADS) causal_conv(CausalConvArgs args) {
     for (int i = 0; i < HISTORY; i++) {
         filter.history[i] = time == 0 && row.position > 0 ? state[i * channels] : 0.0f;
     }
+    const SpanSlots slots(args.rows, first - time, row);
     await_previous_kernel();
     if (own_channel >= channels) return;
 
@@ -87,13 +98,13 @@ KERNEL(THREADS) causal_conv(CausalConvArgs args) {
     if (time > 0) load_history_before(first);
 #pragma unroll 1
     for (int batch = first; batch < end; batch += BATCH_ROWS) {
-        convolve_batch(args, filter, batch, end, channel);
+        convolve_batch(args, filter, batch, end, channel, [&](int r) {
+            if (slots.has_drafts)
+                filter.store_history(state + slots.distance(r, HISTORY * channels), channels);
+        });
     }
 
-    if (time > 0) return;
+    if (time > 0 || slots.has_drafts) return;
     if (end < span_end) load_history_before(span_end);
-#pragma unroll
-    for (int i = 0; i < HISTORY; i++) {
-        state[i * channels] = filter.history[i];
-    }
+    filter.store_history(state, channels);
 }

@@ -27,6 +27,7 @@ KERNEL(THREADS) delta_rule(SequentialDeltaRuleArgs launch) {
     if (row.position != row.span_position || channels.head >= args.a.width) return await_previous_kernel();
     const DeltaHead head(args, channels.head, row.slot);
     WarpState state(channels, head.state, row.position);
+    const SpanSlots slots(args.rows, first_row, row);
     await_previous_kernel();
 
     const auto load = [&](int r) { return Token(args, r, head, channels); };
@@ -40,6 +41,6 @@ KERNEL(THREADS) delta_rule(SequentialDeltaRuleArgs launch) {
             state.update(c, decay, k_factor * delta, token.k);
             channels.store(args.y[r], c, q_factor * dot(token.q, state.at[c]));
         }
+        if (slots.stores_after(r)) state.store(slots.distance(r, args.v.width * KEY_DIM));
     });
-    state.store();
 }

@@ -38,8 +38,13 @@ KERNEL(THREADS) ngram_ids(NgramIdsArgs args) {
     }
 
     __syncthreads();
-    // Each place is filled from a later one, so none is overwritten before it is read.
-    for (int i = 0; i < HISTORY && threadIdx.x == 0; i++) {
-        state[i] = token_at(row.span_rows + i - HISTORY);
+    if (threadIdx.x > 0) return;
+    // The first slot is written last, and each of its places is filled from a later one. So none is
+    // overwritten before it is read.
+    for (int time = row.span_rows - 1, stored_slot = -1; time >= 0 && stored_slot != row.slot; time--) {
+        stored_slot = args.rows[blockIdx.x + time].slot;
+        for (int i = 0; i < HISTORY; i++) {
+            args.states[(u64)stored_slot * HISTORY + i] = token_at(time + 1 + i - HISTORY);
+        }
     }
 }

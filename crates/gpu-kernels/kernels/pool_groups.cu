@@ -31,6 +31,7 @@ KERNEL(THREADS) pool_groups(PoolGroupsArgs args) {
 
     const int own_channel = OVERLAPS ? args.y.width + channel : channel;
     Mean* state = args.states + (u64)row.slot * args.values.width;
+    const SpanSlots slots(args.rows, blockIdx.x, row);
     Mean current, next;
     if (row.position > 0) current = state[own_channel];
     if (row.position > 0 && OVERLAPS) next = state[channel];
@@ -49,7 +50,9 @@ KERNEL(THREADS) pool_groups(PoolGroupsArgs args) {
         add_to(current, own_channel);
         if (OVERLAPS) add_to(next, channel);
         args.y[r][channel] = current.sum / current.total;
+        if (!slots.stores_after(r)) continue;
+        Mean* stored = state + slots.distance(r, args.values.width);
+        stored[own_channel] = current;
+        if (OVERLAPS) stored[channel] = next;
     }
-    state[own_channel] = current;
-    if (OVERLAPS) state[channel] = next;
 }

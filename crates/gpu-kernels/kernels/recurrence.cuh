@@ -92,12 +92,13 @@ struct WarpState {
         }
     }
 
-    DEVICE void store() const {
+    // Stores the rows this many elements after the place that they came from.
+    DEVICE void store(long long distance) const {
 #pragma unroll
         for (int c = 0; c < WARP_CHANNELS; c++) {
 #pragma unroll
             for (int i = 0; i < EACH; i++) {
-                if (exists(c, i)) stored[c * STATE_WIDTH + element(i)] = at[c][i];
+                if (exists(c, i)) stored[distance + c * STATE_WIDTH + element(i)] = at[c][i];
             }
         }
     }

@@ -22,7 +22,7 @@ struct Rope {
 
     // The rotation of one pair at a row's position.
     DEVICE Rotation rotation(const Row& row, int pair) const {
-        const float angle = max(row.position - lag, 0) * frequencies[row.is_long * ROPE_PAIRS + pair];
+        const float angle = max(row.position + shift, 0) * frequencies[row.is_long * ROPE_PAIRS + pair];
         Rotation unit;
         sincosf(angle, &unit.sin, &unit.cos);
         return {unit.cos * magnitude, unit.sin * magnitude};

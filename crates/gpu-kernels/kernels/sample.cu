@@ -220,6 +220,6 @@ KERNEL(THREADS) sample(SampleArgs args) {
 
     const bool has_token = likeliest != NO_CANDIDATE && likeliest != NOT_FINITE;
     const u32 token = has_token ? draw_token(row, likeliest) : NO_TOKEN;
-    if (threadIdx.x == 0) args.chosen[blockIdx.x] = token;
+    if (threadIdx.x == 0) args.chosen[row.draw.place] = token;
     if (has_token && row.draw.top_logprobs != ABSENT) report_logprobs(row, token, args.logprobs[blockIdx.x]);
 }

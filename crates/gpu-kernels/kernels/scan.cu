@@ -27,6 +27,7 @@ KERNEL(THREADS) selective_scan(SequentialScanArgs launch) {
     if (row.position != row.span_position || channels.head >= args.dt.width) return await_previous_kernel();
     const ScanHead head(args, channels.head, row.slot);
     WarpState state(channels, head.state, row.position);
+    const SpanSlots slots(args.rows, first_row, row);
     await_previous_kernel();
 
     const auto load = [&](int r) { return Token(args, r, head, channels); };
@@ -39,6 +40,6 @@ KERNEL(THREADS) selective_scan(SequentialScanArgs launch) {
             const float recalled = dot(token.c, state.at[k]);
             channels.store(args.y[r], k, silu_gated(head.with_skip(recalled, token.x[k]), token.z[k]));
         }
+        if (slots.stores_after(r)) state.store(slots.distance(r, args.x.width * STATE_WIDTH));
     });
-    state.store();
 }

@@ -8,7 +8,7 @@
 
 // The tokens in one block of the KV cache.
 constexpr int BLOCK_TOKENS = HOST_BLOCK_TOKENS;
-// In `Row::token`, this bit says that the other bits are the index of an output of the step before.
+// In `Row::token`, this bit says that the other bits are a place in the list of chosen tokens.
 constexpr u32 CHOSEN = HOST_CHOSEN;
 constexpr u32 NO_TOKEN = HOST_NO_TOKEN;
 
@@ -17,11 +17,33 @@ struct alignas(16) Row {
     HOST_FIELDS(Row);
 };
 
-// A row's token id. `chosen` holds the tokens that the step before chose, which may be NO_TOKEN.
+// A row's token id. `chosen` holds the tokens that earlier steps chose, which may be NO_TOKEN.
 DEVICE u32 token_of(const Row& row, const u32* chosen) {
     const u32 token = row.token & CHOSEN ? chosen[row.token & ~CHOSEN] : row.token;
     return token == NO_TOKEN ? 0 : token;
 }
+
+// Where a span leaves its recurrent state. Most leave it once, after their last row. One that checks draft
+// tokens leaves it after every row, each draft token's in a slot of its own.
+struct SpanSlots {
+    const Row* rows;
+    int first_slot, last_row;
+    bool has_drafts;
+
+    DEVICE SpanSlots(const Row* rows, int first_row, const Row& first)
+        : rows(rows), first_slot(first.slot), last_row(first_row + first.span_rows - 1) {
+        has_drafts = first.span_rows > 1 && rows[last_row].slot != first_slot;
+    }
+
+    DEVICE bool stores_after(int row) const {
+        return has_drafts || row == last_row;
+    }
+
+    // The elements from the first row's slot to this row's.
+    DEVICE long long distance(int row, int slot_elements) const {
+        return has_drafts ? (long long)(rows[row].slot - first_slot) * slot_elements : 0;
+    }
+};
 
 // Neighbouring rows of one long span, which attend together.
 HOST_STRUCT(QueryRun);

@@ -34,7 +34,8 @@ pub(crate) fn all_kernels(
     let mut all = Kernels::new();
     for graph in (0..plan.graphs.len()).map(GraphId) {
         for &kernel_choice in choices {
-            let search = Search { limits: &plan.limits, graph, kernel_choice, kernels_of: &kernels_of };
+            let limits = &Limits { rows: plan.graphs[graph.0].max_rows, ..plan.limits.clone() };
+            let search = Search { limits, graph, kernel_choice, kernels_of: &kernels_of };
             search.run(&mut all)?;
         }
     }

@@ -61,7 +61,7 @@ impl Pinned {
     /// Makes room for `words`, forgetting the contents if it has to grow.
     pub(crate) fn reserve(&mut self, words: usize) -> Result<()> {
         if words > self.words {
-            *self = Self::new(self.driver.clone(), words)?;
+            *self = Self::new(self.driver.clone(), words.max(self.words + self.words / 2))?;
         }
         Ok(())
     }

@@ -20,6 +20,9 @@ use crate::{
     buckets,
 };
 
+/// A step table starts with room for a long chunk of a prompt, and grows if masks or penalties need more.
+const FIRST_TABLE_WORDS: usize = 48 << 10;
+
 /// The host's side of one step.
 struct StepBuffers {
     step_table: Pinned,
@@ -47,16 +50,15 @@ pub(crate) struct GpuProgram {
     recordings: Recordings,
     built: Built,
     step_table: Address,
-    /// The token that each output of the last step chose.
+    /// The list of chosen tokens.
     chosen: Address,
     /// A `DrawLogprobs` for each output.
     logprobs: Address,
-    /// The first `pending` belong to submitted steps, oldest first.
+    /// The first `pending` belong to submitted steps, oldest first. More are made when all are in use.
     buffers: VecDeque<StepBuffers>,
     pending: usize,
     /// The shape of the step whose graph has been queued ahead of its masks, if there is one.
     started: Option<StepShape>,
-    previous_outputs: usize,
     memory: Allocations,
 }
 
@@ -76,19 +78,10 @@ impl GpuProgram {
         }
         let linker = build_linker(&mut builder)?;
         let step_table = builder.zeroed(step::max_words(&plan) * size_of::<u32>())?;
-        let chosen = builder.zeroed(plan.limits.outputs * size_of::<u32>())?;
+        let chosen = builder.zeroed(plan.limits.chosen_tokens() * size_of::<u32>())?;
         let logprobs = builder.zeroed(plan.limits.outputs * size_of::<DrawLogprobs>())?;
         let built = builder.finish()?;
 
-        let mut buffers = VecDeque::new();
-        for _ in 0..MAX_PENDING_STEPS {
-            buffers.push_back(StepBuffers {
-                step_table: Pinned::new(gpu.driver.clone(), step::max_words(&plan))?,
-                download: Pinned::new(gpu.driver.clone(), ResultLayout::max_draw_words(plan.limits.outputs))?,
-                results: ResultLayout::default(),
-                done: stream.new_event(false)?,
-            });
-        }
         let recordings = Recordings::new(gpu.driver.clone());
         Ok(Self {
             gpu,
@@ -102,10 +95,9 @@ impl GpuProgram {
             step_table,
             chosen,
             logprobs,
-            buffers,
+            buffers: VecDeque::new(),
             pending: 0,
             started: None,
-            previous_outputs: 0,
             memory,
         })
     }
@@ -117,12 +109,26 @@ impl GpuProgram {
         queue: fn(&mut Self, &Batch, StepShape) -> Result<()>,
     ) -> Result<()> {
         ensure!(self.pending < MAX_PENDING_STEPS, "collect a step before submitting another");
-        self.plan.check(batch, self.previous_outputs)?;
+        self.plan.check(batch)?;
         draws::check(batch)?;
+        if self.buffers.len() == self.pending {
+            self.add_buffers()?;
+        }
         queue(self, batch, StepShape::of(batch)).inspect_err(|_| {
             // The step's buffers must be at rest before they are used again. The first error says more.
             let _ = self.stream.finish();
         })
+    }
+
+    fn add_buffers(&mut self) -> Result<()> {
+        let driver = &self.gpu.driver;
+        self.buffers.push_back(StepBuffers {
+            step_table: Pinned::new(driver.clone(), FIRST_TABLE_WORDS)?,
+            download: Pinned::new(driver.clone(), ResultLayout::max_draw_words(self.plan.limits.outputs))?,
+            results: ResultLayout::default(),
+            done: self.stream.new_event(false)?,
+        });
+        Ok(())
     }
 
     /// Queues all of a step that has not been queued yet.
@@ -181,6 +187,7 @@ impl GpuProgram {
 
     fn queue_step_table(&mut self, batch: &Batch, shape: StepShape) -> Result<()> {
         let table = &mut self.buffers[self.pending].step_table;
+        table.reserve(step::words_for(batch, shape))?;
         let words = step::encode(&self.plan, batch, shape, table.words());
         // SAFETY: a step's buffers are touched again only after its `done` event, or after the stream has finished.
         unsafe { self.stream.start_upload(self.step_table, table.raw(0, words)) }
@@ -208,7 +215,7 @@ impl GpuProgram {
         buffers.download.reserve(buffers.results.words())?;
         for download in buffers.results.downloads() {
             let from = match download.from {
-                DownloadSource::ChosenTokens => self.chosen,
+                DownloadSource::ChosenTokens(offset) => self.chosen.plus(offset),
                 DownloadSource::Logprobs => self.logprobs,
                 DownloadSource::Scratch(offset) => self.built.scratch.plus(offset),
             };
@@ -281,7 +288,6 @@ impl Program for GpuProgram {
     fn submit(&mut self, batch: &Batch) -> Result<()> {
         self.check_and_queue(batch, Self::queue_rest)?;
         self.pending += 1;
-        self.previous_outputs = batch.outputs.len();
         Ok(())
     }
 

@@ -11,7 +11,7 @@ use crate::tables::{TableBuffer, Tables};
 use crate::{Driver, Handle, Launch, StepShape, Stream};
 
 /// Shapes that are remembered. A server meets many once, and a few again and again.
-const MAX_SHAPES: usize = 96;
+const MAX_SHAPES: usize = 192;
 /// A longer step hides its launches behind its own work, and making its graph would cost more than it saves.
 const MAX_GRAPH_ROWS: usize = 128;
 

@@ -21,7 +21,7 @@ pub struct DeviceStep {
     pub(crate) draws: Address,
     /// The row of each output.
     pub(crate) selected: Address,
-    /// The token that each output chose.
+    /// The list of chosen tokens.
     pub(crate) chosen: Address,
 }
 

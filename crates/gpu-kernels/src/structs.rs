@@ -108,8 +108,8 @@ kernel_struct! {
         pub frequencies: Address as "const float*",
         /// What the sines and cosines are multiplied by.
         pub magnitude: f32,
-        /// What is taken off each position.
-        pub lag: i32,
+        /// What is added to each position.
+        pub shift: i32,
     }
 
     /// A factor that grows with the position. See step.cuh.

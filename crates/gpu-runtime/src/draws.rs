@@ -31,7 +31,9 @@ kernel_struct! {
         /// The word of the step table at which its adjustments start. They are in the order of their tokens.
         adjustments: i32,
         adjustment_count: i32,
-        /// The output of the step before whose token is in the reply too, or [`ABSENT`].
+        /// The place in the list of chosen tokens that its token goes to.
+        place: i32,
+        /// The place of a chosen token that is in the reply too, or [`ABSENT`].
         pending: i32,
         /// How many of the likeliest tokens to report, or [`ABSENT`] if no log-probability is wanted.
         top_logprobs: i32,
@@ -73,6 +75,11 @@ pub(crate) fn max_list_words(plan: &Plan) -> usize {
     outputs * mask_words(vocab) + (outputs * vocab).min(MAX_ADJUSTED_TOKENS) * ADJUSTMENT_WORDS
 }
 
+/// The most words that one draw's mask and adjustments take.
+pub(crate) fn list_words(sampling: &Sampling) -> usize {
+    sampling.mask.as_deref().map_or(0, <[u32]>::len) + sampling.adjusted_tokens().len() * ADJUSTMENT_WORDS
+}
+
 /// A mask has a bit for each token.
 fn mask_words(vocab: usize) -> usize {
     vocab.div_ceil(u32::BITS as usize)
@@ -80,7 +87,13 @@ fn mask_words(vocab: usize) -> usize {
 
 impl Draw {
     /// Describes a draw. Its mask and its adjustments are written in `words` at `end`, which moves past them.
-    pub(crate) fn encode(sampling: &Sampling, vocab: usize, words: &mut [u32], end: &mut usize) -> Self {
+    pub(crate) fn encode(
+        sampling: &Sampling,
+        place: usize,
+        vocab: usize,
+        words: &mut [u32],
+        end: &mut usize,
+    ) -> Self {
         let mask = sampling.mask.as_deref().map(|mask| &mask[..mask.len().min(mask_words(vocab))]);
         let mask_start = *end;
         crate::step::append(words, end, mask.unwrap_or_default());
@@ -88,10 +101,10 @@ impl Draw {
         let adjustments_start = *end;
         let tokens = sampling.adjusted_tokens();
         *end += tokens.len() * ADJUSTMENT_WORDS;
-        let (places, _) = words[adjustments_start..*end].as_chunks_mut::<ADJUSTMENT_WORDS>();
-        for (place, &AdjustedToken { token, bias, count }) in places.iter_mut().zip(tokens) {
+        let (entries, _) = words[adjustments_start..*end].as_chunks_mut::<ADJUSTMENT_WORDS>();
+        for (entry, &AdjustedToken { token, bias, count }) in entries.iter_mut().zip(tokens) {
             let count = count.map_or(ABSENT, |count| count as i32);
-            Adjustment { token: token as i32, bias, count }.write(bytemuck::cast_slice_mut(place));
+            Adjustment { token: token as i32, bias, count }.write(bytemuck::cast_slice_mut(entry));
         }
 
         let adjustments = sampling.adjustments.as_ref();
@@ -110,6 +123,7 @@ impl Draw {
             frequency_penalty: penalties.frequency,
             adjustments: adjustments_start as i32,
             adjustment_count: tokens.len() as i32,
+            place: place as i32,
             pending: or_absent(adjustments.and_then(|adjustments| adjustments.pending)),
             top_logprobs: or_absent(sampling.top_logprobs.map(|count| count.min(vocab))),
         }

@@ -24,8 +24,8 @@ pub struct Download {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DownloadSource {
-    /// The buffer in which the sampler leaves each output's token.
-    ChosenTokens,
+    /// The list of chosen tokens, from this byte on.
+    ChosenTokens(usize),
     /// The buffer in which the sampler leaves each output's [`DrawLogprobs`].
     Logprobs,
     /// Scratch memory, from this byte on.
@@ -71,7 +71,8 @@ impl ResultLayout {
     pub fn new(graph: &GraphPlan, batch: &Batch) -> Self {
         let mut layout = Self::default();
         if batch.draws().next().is_some() {
-            layout.add_download(DownloadSource::ChosenTokens, batch.outputs.len());
+            let from = DownloadSource::ChosenTokens(batch.first_chosen * size_of::<u32>());
+            layout.add_download(from, batch.outputs.len());
         }
         let first_logprobs = layout.words;
         if batch.draws().any(|sampling| sampling.top_logprobs.is_some()) {

@@ -22,7 +22,7 @@ pub const SHORT_SPAN: usize = celer_core::BATCH_INVARIANT_ROWS;
 /// The most rows in such a run.
 pub const QUERY_RUN: usize = 128;
 
-/// In a [`Row`]'s token, this bit says that the other bits are the index of an output of the step before.
+/// In a [`Row`]'s token, this bit says that the other bits are a place in the list of chosen tokens.
 pub const CHOSEN: u32 = 1 << 31;
 /// What a device writes for an output that has no token.
 pub const NO_TOKEN: u32 = u32::MAX;
@@ -30,7 +30,7 @@ pub const NO_TOKEN: u32 = u32::MAX;
 kernel_struct! {
     /// One token of the step.
     pub struct Row {
-        /// A token id, or [`CHOSEN`] with the index of an output.
+        /// A token id, or [`CHOSEN`] with a place in the list of chosen tokens.
         token: u32,
         position: i32,
         /// The position of its span's first row.
@@ -40,7 +40,7 @@ kernel_struct! {
         tables: i32,
         /// The blocks in each of those tables.
         table_len: i32,
-        /// Its sequence's slot in the recurrent states.
+        /// The slot that takes the recurrent state after this row. A span starts from that of its first row.
         slot: i32,
         /// One if RoPE uses its long-context frequencies, and otherwise zero.
         is_long: i32,
@@ -155,6 +155,12 @@ pub fn max_words(plan: &Plan) -> usize {
     largest.sections().tail + tables + draws::max_list_words(plan)
 }
 
+/// The most words that the table of this batch can take.
+pub fn words_for(batch: &Batch, shape: StepShape) -> usize {
+    let tables: usize = batch.spans.iter().flat_map(|span| &span.tables).map(Vec::len).sum();
+    shape.sections().tail + tables + batch.draws().map(draws::list_words).sum::<usize>()
+}
+
 /// Writes the table of a checked batch into `words`, and says how many it took.
 pub fn encode(plan: &Plan, batch: &Batch, shape: StepShape, words: &mut [u32]) -> usize {
     let vocab = plan.graphs[batch.graph.0].logits.map_or(0, |logits| logits.width);
@@ -164,12 +170,12 @@ pub fn encode(plan: &Plan, batch: &Batch, shape: StepShape, words: &mut [u32]) -
     }
     encoder.sort_short_rows(shape);
     let greedy = Sampling::GREEDY;
-    for output in &batch.outputs {
+    for (output, place) in batch.outputs.iter().zip(batch.first_chosen..) {
         let sampling = match &output.want {
             Want::Token(sampling) => sampling,
             _ => &greedy,
         };
-        encoder.add_output(output.row, sampling, vocab);
+        encoder.add_output(output.row, place, sampling, vocab);
     }
     encoder.next.tail
 }
@@ -191,7 +197,7 @@ impl Encoder<'_> {
             let row = Row {
                 token: match tokens.get(index) {
                     Some(&Token::Id(id)) => id,
-                    Some(&Token::Chosen(output)) => CHOSEN | output as u32,
+                    Some(&Token::Chosen(place)) => CHOSEN | place as u32,
                     None => 0,
                 },
                 position: (span.position + offset) as i32,
@@ -199,7 +205,7 @@ impl Encoder<'_> {
                 span_rows: span.rows.len() as i32,
                 tables: tables as i32,
                 table_len: table_len as i32,
-                slot: span.slot as i32,
+                slot: span.slot_after(offset) as i32,
                 is_long: span.long.into(),
             };
             row.write(bytemuck::cast_slice_mut(&mut self.words[index * ROW_WORDS..]));
@@ -221,8 +227,8 @@ impl Encoder<'_> {
         rest[..shape.short_rows].sort_by_key(|&row| Reverse(rows[row as usize * ROW_WORDS + POSITION_WORD]));
     }
 
-    fn add_output(&mut self, row: usize, sampling: &Sampling, vocab: usize) {
-        let draw = Draw::encode(sampling, vocab, self.words, &mut self.next.tail);
+    fn add_output(&mut self, row: usize, place: usize, sampling: &Sampling, vocab: usize) {
+        let draw = Draw::encode(sampling, place, vocab, self.words, &mut self.next.tail);
         draw.write(bytemuck::cast_slice_mut(&mut self.words[self.next.draws..]));
         self.next.draws += DRAW_WORDS;
         append(self.words, &mut self.next.selected, &[row as u32]);

@@ -38,7 +38,7 @@ impl Download<'_> {
         let (cache, repo) = (self.cache, self.client.repo);
         files.check(&repo.id, listed)?;
         let mut wanted = self.describe(files.small(listed))?;
-        if files == Files::Model {
+        if files >= Files::Weights {
             let fetch_first =
                 |name| wanted.iter().find(|file| file.name == name).map(|file| self.fetch_one(file));
             if let Some(config) = fetch_first(files::CONFIG) {

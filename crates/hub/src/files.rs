@@ -17,6 +17,8 @@ pub enum Files {
     Template,
     /// The tokenizer.
     Tokenizer,
+    /// The weights too, although there may be no tokenizer, as with a draft head.
+    Weights,
     /// Everything needed to run the model.
     Model,
 }
@@ -46,8 +48,9 @@ impl Files {
             names.push("added_tokens.json");
             names.extend(tokenizer);
         }
-        if self == Self::Model {
-            names.extend(["hf_quant_config.json", INDEX]);
+        if self >= Self::Weights {
+            // No index names the draft head that `celer quantize` writes.
+            names.extend(["hf_quant_config.json", "mtp.safetensors", INDEX]);
         }
         names.into_iter().filter(|name| listed.contains(*name)).map(str::to_owned).collect()
     }
@@ -56,9 +59,10 @@ impl Files {
     pub(crate) fn check(self, repo: &str, listed: &Names) -> Result<()> {
         let has =
             |suffixes: &[&str]| listed.iter().any(|name| suffixes.iter().any(|end| name.ends_with(end)));
-        let needs_config = matches!(self, Self::Config | Self::Model) || self.small(listed).is_empty();
+        let needs_config =
+            matches!(self, Self::Config | Self::Weights | Self::Model) || self.small(listed).is_empty();
         let no_config = needs_config && !listed.contains(CONFIG);
-        let no_weights = self == Self::Model && weights(listed, None).is_empty();
+        let no_weights = self >= Self::Weights && weights(listed, None).is_empty();
         if (no_config || no_weights) && has(&[".gguf"]) {
             bail!("{repo} has only GGUF weights; use the safetensors repository that it was converted from");
         }
@@ -77,10 +81,10 @@ impl Files {
     pub(crate) fn lacking(self, folder: &Path) -> Option<&'static str> {
         let has_any = |names: &[&str]| names.iter().any(|name| folder.join(name).is_file());
         match self {
-            Self::Config | Self::Model if !has_any(&[CONFIG]) => Some(CONFIG),
+            Self::Config | Self::Weights | Self::Model if !has_any(&[CONFIG]) => Some(CONFIG),
             Self::Template if !has_any(&TEMPLATES) && !has_any(&[TEKKEN]) => Some("its chat template"),
             Self::Tokenizer | Self::Model if !has_any(&TOKENIZERS) => Some("its tokenizer"),
-            Self::Model if !has_weights(folder) => Some("some of its weights"),
+            Self::Weights | Self::Model if !has_weights(folder) => Some("some of its weights"),
             _ => None,
         }
     }

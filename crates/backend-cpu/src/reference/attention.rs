@@ -19,7 +19,7 @@ provide!(ops::ATTENTION, NAME, for_cache!(|E| attention::<E>));
 pub(crate) fn fill_angles(rope: &Rope, position: usize, long: bool, angles: &mut [f32]) {
     let (cosines, sines) = angles.split_at_mut(rope.frequencies.len());
     for ((cos, sin), frequency) in cosines.iter_mut().zip(sines).zip(rope.frequencies(long)) {
-        let angle = position.saturating_sub(rope.lag) as f32 * frequency;
+        let angle = position.saturating_add_signed(rope.shift as isize) as f32 * frequency;
         (*cos, *sin) = (angle.cos() * rope.magnitude, angle.sin() * rope.magnitude);
     }
 }

@@ -29,9 +29,9 @@ fn embed(loader: &mut Loader, call: &Call) -> Result<Kernel> {
 fn ngram_ids(_: &mut Loader, call: &Call) -> Result<Kernel> {
     let Ngrams { multipliers, heads, boundary, state } = call.node.expect(ops::NGRAM_IDS)?.clone();
     Ok(Box::new(move |step, _, outputs| {
-        for span in &step.batch.spans {
-            let earlier: &mut [u32] = bytemuck::cast_slice_mut(step.state.recurrent(state, span));
-            for row in span.rows.clone() {
+        for segment in step.segments {
+            let earlier: &mut [u32] = bytemuck::cast_slice_mut(step.state.recurrent(state, segment));
+            for row in segment.rows.clone() {
                 let token = step.rows[row].token;
                 if step.rows[row].position == 0 {
                     earlier.fill(boundary);

@@ -9,6 +9,7 @@ mod matmul;
 mod pool;
 pub(crate) mod recurrent;
 pub(crate) mod scan;
+mod shortlist;
 pub(crate) mod sparse;
 mod streams;
 

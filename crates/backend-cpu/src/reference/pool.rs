@@ -27,9 +27,9 @@ fn pool_groups(loader: &mut Loader, call: &Call) -> Result<Kernel> {
     let current = channels - call.outputs[0].width;
     let bias = loader.optional(op.gate_bias)?.unwrap_or(vec![0.0; op.period * channels]);
     Ok(Box::new(move |step, inputs, outputs| {
-        for span in &step.batch.spans {
-            let means: &mut [Mean] = step.state.recurrent(op.state, span).as_chunks_mut().0;
-            for row in span.rows.clone() {
+        for segment in step.segments {
+            let means: &mut [Mean] = step.state.recurrent(op.state, segment).as_chunks_mut().0;
+            for row in segment.rows.clone() {
                 let position = step.rows[row].position;
                 if position == 0 {
                     means.fill(EMPTY);

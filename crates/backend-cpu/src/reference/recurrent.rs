@@ -16,9 +16,9 @@ fn causal_conv(loader: &mut Loader, call: &Call) -> Result<Kernel> {
     let (taps, width) = (op.undilated_taps(loader.module)?, op.taps.rows);
     let bias = loader.optional(op.bias)?.unwrap_or(vec![0.0; width]);
     Ok(Box::new(move |step, inputs, outputs| {
-        for span in &step.batch.spans {
-            let history = step.state.recurrent(op.state, span);
-            for row in span.rows.clone() {
+        for segment in step.segments {
+            let history = step.state.recurrent(op.state, segment);
+            for row in segment.rows.clone() {
                 let x = inputs[0].row(row);
                 for (channel, (out, taps)) in
                     outputs[0].row(row).iter_mut().zip(taps.chunks(op.reach())).enumerate()
@@ -81,10 +81,11 @@ fn delta_rule(loader: &mut Loader, call: &Call) -> Result<Kernel> {
     let delta = Delta::load(loader, call)?;
     let DeltaRule { key_dim, value_dim, state, .. } = delta.op;
     Ok(Box::new(move |step, inputs, outputs| {
-        for span in &step.batch.spans {
-            for (head, state) in step.state.recurrent(state, span).chunks_mut(key_dim * value_dim).enumerate()
+        for segment in step.segments {
+            for (head, state) in
+                step.state.recurrent(state, segment).chunks_mut(key_dim * value_dim).enumerate()
             {
-                for row in span.rows.clone() {
+                for row in segment.rows.clone() {
                     let DeltaInput { q, k, v, q_scale, k_scale, decay, beta } =
                         delta.input(inputs, row, head);
                     state.iter_mut().for_each(|s| *s *= decay);

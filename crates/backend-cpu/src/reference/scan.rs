@@ -53,11 +53,11 @@ fn selective_scan(loader: &mut Loader, call: &Call) -> Result<Kernel> {
     let scan = Scan::load(loader, call)?;
     let SelectiveScan { head_dim, state_dim, state, .. } = scan.op;
     Ok(Box::new(move |step, inputs, outputs| {
-        for span in &step.batch.spans {
+        for segment in step.segments {
             for (head, state) in
-                step.state.recurrent(state, span).chunks_mut(state_dim * head_dim).enumerate()
+                step.state.recurrent(state, segment).chunks_mut(state_dim * head_dim).enumerate()
             {
-                for row in span.rows.clone() {
+                for row in segment.rows.clone() {
                     let out = &mut outputs[0].row(row)[head * head_dim..][..head_dim];
                     advance(state, scan.input(inputs, row, head), out);
                 }

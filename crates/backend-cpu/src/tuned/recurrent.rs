@@ -25,17 +25,17 @@ fn causal_conv<S: Simd>(s: S, loader: &mut Loader, call: &Call) -> Result<Kernel
         (0..=past).map(|tap| by_channel[tap..].iter().step_by(past + 1).copied().collect()).collect();
     let bias = loader.optional(op.bias)?.unwrap_or(vec![0.0; width]);
     Ok(Box::new(move |step, inputs, outputs| {
-        for span in &step.batch.spans {
-            let history = Parts::new(step.state.recurrent(op.state, span));
-            step.pool.run_small(width.div_ceil(CHANNELS), CHANNELS * span.rows.len(), &|task| {
+        for segment in step.segments {
+            let history = Parts::new(step.state.recurrent(op.state, segment));
+            step.pool.run_small(width.div_ceil(CHANNELS), CHANNELS * segment.rows.len(), &|task| {
                 let cols = task * CHANNELS..width.min((task + 1) * CHANNELS);
                 // SAFETY: each task has its own channels, and holds one part of them at a time or only reads.
                 let stored =
                     |time: usize| unsafe { history.part(time * width + cols.start..time * width + cols.end) };
-                let fresh = |time: usize| &inputs[0].row(span.rows.start + time - past)[cols.clone()];
+                let fresh = |time: usize| &inputs[0].row(segment.rows.start + time - past)[cols.clone()];
                 let input = |time: usize| if time < past { &*stored(time) } else { fresh(time) };
                 vectorize!(s, {
-                    for (time, row) in span.rows.clone().enumerate() {
+                    for (time, row) in segment.rows.clone().enumerate() {
                         // SAFETY: each task has its own channels.
                         let out = unsafe { outputs[0].part(row, cols.clone()) };
                         out.copy_from_slice(&bias[cols.clone()]);
@@ -55,7 +55,7 @@ fn causal_conv<S: Simd>(s: S, loader: &mut Loader, call: &Call) -> Result<Kernel
                     }
                 });
                 for time in 0..past {
-                    stored(time).copy_from_slice(input(time + span.rows.len()));
+                    stored(time).copy_from_slice(input(time + segment.rows.len()));
                 }
             });
         }
@@ -67,12 +67,12 @@ fn delta_rule<S: Simd>(s: S, loader: &mut Loader, call: &Call) -> Result<Kernel>
     let (value_dim, size) = (delta.op.value_dim, delta.op.key_dim * delta.op.value_dim);
     let wide = S::REGISTERS >= 32 && value_dim.is_multiple_of(8 * LANES);
     Ok(Box::new(move |step, inputs, outputs| {
-        for span in &step.batch.spans {
-            let states = Parts::new(step.state.recurrent(delta.op.state, span));
+        for segment in step.segments {
+            let states = Parts::new(step.state.recurrent(delta.op.state, segment));
             step.pool.run(delta.op.state.len / size, &|head| {
                 // SAFETY: each task has its own head.
                 let state = unsafe { states.part(head * size..(head + 1) * size) };
-                for row in span.rows.clone() {
+                for row in segment.rows.clone() {
                     // SAFETY: as above.
                     let out = unsafe { outputs[0].part(row, head * value_dim..(head + 1) * value_dim) };
                     let input = delta.input(inputs, row, head);

@@ -24,12 +24,12 @@ fn selective_scan<S: Simd>(s: S, loader: &mut Loader, call: &Call) -> Result<Ker
         _ => advance::<S, 1>,
     };
     Ok(Box::new(move |step, inputs, outputs| {
-        for span in &step.batch.spans {
-            let states = Parts::new(step.state.recurrent(scan.op.state, span));
+        for segment in step.segments {
+            let states = Parts::new(step.state.recurrent(scan.op.state, segment));
             step.pool.run(scan.op.state.len / size, &|head| {
                 // SAFETY: each task has its own head.
                 let state = unsafe { states.part(head * size..(head + 1) * size) };
-                for row in span.rows.clone() {
+                for row in segment.rows.clone() {
                     // SAFETY: as above.
                     let out = unsafe { outputs[0].part(row, head * head_dim..(head + 1) * head_dim) };
                     advance(s, state, scan.input(inputs, row, head), out);

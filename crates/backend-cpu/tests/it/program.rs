@@ -47,14 +47,15 @@ fn bad_steps_are_refused_and_leave_the_program_usable() {
     let mut program = load();
     let mut refusal = |batch| program.submit(&batch).unwrap_err().to_string();
     assert!(refusal(batch(Token::Id(2), Want::Logits)).contains("token id 2"));
-    assert!(refusal(batch(Token::Chosen(0), Want::Logits)).contains("no output 0"));
+    assert!(refusal(batch(Token::Chosen(900), Want::Logits)).contains("no place 900"));
     let warm = Sampling { temperature: 1.0, ..Sampling::GREEDY };
     assert!(refusal(batch(Token::Id(0), Want::Token(warm))).contains("ask for logits"));
     assert!(program.collect().is_err());
 
     let good = batch(Token::Id(0), Want::Token(Sampling::GREEDY));
-    program.submit(&good).unwrap();
-    program.submit(&good).unwrap();
-    assert!(program.submit(&good).unwrap_err().to_string().contains("two steps"));
+    for _ in 0..celer_core::MAX_PENDING_STEPS {
+        program.submit(&good).unwrap();
+    }
+    assert!(program.submit(&good).unwrap_err().to_string().contains("collect a step"));
     assert_eq!(program.collect().unwrap(), [StepResult::Token(1)]);
 }

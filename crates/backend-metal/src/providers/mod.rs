@@ -9,6 +9,7 @@ mod recurrent;
 mod rope;
 mod route;
 mod sampler;
+mod shortlist;
 mod sparse;
 mod streams;
 

@@ -111,7 +111,7 @@ impl RopeAppend<'_> {
             .define("INTERLEAVED", rope.is_some_and(|rope| rope.interleaved))
             .u32_arg("rope_start", rope.map_or(0, |rope| rope.start))
             .u32_arg("pairs", rope.map_or(0, |rope| rope.frequencies.len()))
-            .u32_arg("lag", rope.map_or(0, |rope| rope.lag))
+            .f32_arg("shift", rope.map_or(0.0, |rope| rope.shift as f32))
             .f32_arg("magnitude", rope.map_or(1.0, |rope| rope.magnitude))
             .table("frequencies", frequencies)
             .value("q", self.q)

@@ -11,6 +11,9 @@ use crate::json;
 use crate::wrong_file::refuse_weight_file;
 
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
+/// Where a quantized copy keeps the model's own draft head. mlx-lm refuses such tensors in some families, so no index
+/// names this file.
+pub(crate) const HEAD_FILE: &str = "mtp.safetensors";
 const SINGLE_FILE: &str = "model.safetensors";
 
 /// The files to read, and what may be wrong with them.

@@ -11,10 +11,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, bail};
-use celer_core::Module;
+use celer_core::{DraftHead, Module, Weights};
 
 use self::folder::{Doubts, Listing};
-pub(crate) use self::folder::{INDEX, refuse_other_kinds, visible_names};
+pub(crate) use self::folder::{HEAD_FILE, INDEX, refuse_other_kinds, visible_names};
 use self::shards::ShardSet;
 pub(crate) use self::tensor::Tensor;
 use crate::names::{canonical, renamed};
@@ -35,7 +35,11 @@ struct Tracked {
 impl Tensors {
     /// Finds and reads the weight files in a model's folder.
     pub(crate) fn of_model(folder: &Path, module: &Module) -> Result<Self> {
-        let Listing { files, doubts } = folder::weight_files(folder)?;
+        let Listing { mut files, doubts } = folder::weight_files(folder)?;
+        let head_file = folder.join(HEAD_FILE);
+        if DraftHead::of(module).is_some() && head_file.is_file() && !files.contains(&head_file) {
+            files.push(head_file);
+        }
         Ok(Self { doubts, ..Self::read(folder, &files, module)? })
     }
 
@@ -81,6 +85,10 @@ impl Tensors {
 
     pub(crate) fn has(&self, name: &str) -> bool {
         self.by_name.contains_key(name)
+    }
+
+    pub(crate) fn has_any_in(&self, module: &Weights) -> bool {
+        self.by_name.keys().any(|name| module.contains(name))
     }
 
     /// Looks at a tensor without taking it.

@@ -1,6 +1,6 @@
 //! The files that a quantized copy consists of.
 
-use crate::files::INDEX;
+use crate::files::{HEAD_FILE, INDEX};
 
 pub(super) const CONFIG: &str = "config.json";
 
@@ -35,5 +35,5 @@ pub(super) fn shard_name(number: usize, count: usize) -> String {
 /// Whether an unfinished copy may have a file of this name.
 pub(super) fn is_written_before_config(name: &str) -> bool {
     let is_shard = name.starts_with("model") && name.ends_with(".safetensors");
-    is_shard || name == INDEX || is_companion(name)
+    is_shard || name == INDEX || name == HEAD_FILE || is_companion(name)
 }

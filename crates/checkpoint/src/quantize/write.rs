@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use celer_core::{DType, Declared, Format, Module, Origin, Role, Slab, Weight};
+use celer_core::{DType, Declared, Format, Module, Origin, OwnHead, Role, Slab, Weight};
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
@@ -20,6 +20,7 @@ use crate::checkpoint::Checkpoint;
 use crate::coverage::check_coverage;
 use crate::formats::Scheme;
 use crate::json::Object;
+use crate::names::canonical;
 use crate::quantization::Quantization;
 use crate::resolve::Resolver;
 use crate::{files, tied};
@@ -28,7 +29,7 @@ use crate::{files, tied};
 const SHARD_BYTES: usize = 5 << 30;
 
 impl Checkpoint {
-    /// Writes the text model to the folder `out`, which must be new or empty, and stays so unless the model
+    /// Writes the text model and any draft head of its own to the folder `out`, which must be new or empty, and stays so unless the model
     /// is whole. `progress` gets the bytes written so far, and the total, and can stop the work with an
     /// error.
     pub fn write_quantized(
@@ -39,23 +40,44 @@ impl Checkpoint {
     ) -> Result<()> {
         to.check_writable()?;
         check_output_folder(out)?;
-        let mut module = self.describe()?;
-        let mut entries = self.entries(&mut module, to)?;
+        let (module, mut entries) = self.contents(to)?;
         let config = mlx_config::convert(self, &module, to, &mut entries)?;
 
-        self.write_files(out, &entries, config, progress)
+        self.write_files(out, entries, config, progress)
             .with_context(|| format!("can't write {}", out.display()))
+    }
+
+    /// The model and its weights. A draft head that can't be read is left out, as it is when the model runs.
+    fn contents(&self, to: Quantization) -> Result<(Module, Vec<Entry>)> {
+        let read = |own_head| {
+            let mut module = self.describe_with(own_head)?;
+            let entries = self.entries(&mut module, to)?;
+            Ok((module, entries))
+        };
+        if !self.has_own_head(false)? {
+            return read(OwnHead::Absent);
+        }
+        read(OwnHead::Described).or_else(|reason: anyhow::Error| {
+            let contents = read(OwnHead::Absent)?;
+            tracing::warn!("leaving out the checkpoint's draft head: {reason:#}");
+            Ok(contents)
+        })
     }
 
     fn write_files(
         &self,
         out: &Path,
-        entries: &[Entry],
+        entries: Vec<Entry>,
         config: Object,
         progress: impl FnMut(u64, u64) -> Result<()> + Send,
     ) -> Result<()> {
+        let own_head = self.own_head()?;
+        let is_in_head =
+            |entry: &Entry| own_head.as_ref().is_some_and(|head| head.contains(&canonical(&entry.name)));
+        let (head, model): (Vec<_>, Vec<_>) = entries.into_iter().partition(is_in_head);
+
         let partial = Partial::start(out)?;
-        write_weights(partial.path(), entries, progress)?;
+        write_weights(partial.path(), &model, &head, progress)?;
         self.copy_companions(partial.path())?;
         // The config comes last, so that what a killed run leaves behind does not load.
         write_json(&partial.path().join(CONFIG), &config.into())?;
@@ -167,26 +189,32 @@ fn narrowed(source: Weight, dtype: DType) -> Weight {
 
 fn write_weights(
     folder: &Path,
-    entries: &[Entry],
+    model: &[Entry],
+    head: &[Entry],
     mut progress: impl FnMut(u64, u64) -> Result<()> + Send,
 ) -> Result<()> {
-    let total: usize = entries.iter().map(|entry| entry.weight.bytes()).sum();
-    let shards = split(entries, SHARD_BYTES);
+    let [model_bytes, head_bytes] =
+        [model, head].map(|entries| entries.iter().map(|entry| entry.weight.bytes()).sum::<usize>());
     let mut done = 0;
+    let mut report = |bytes| {
+        done += bytes as u64;
+        progress(done, (model_bytes + head_bytes) as u64)
+    };
+    if !head.is_empty() {
+        shard::write(&folder.join(files::HEAD_FILE), head, &mut report)?;
+    }
+    let shards = split(model, SHARD_BYTES);
     let mut weight_map = Object::new();
     for (number, shard) in (1..).zip(&shards) {
         let file = shard_name(number, shards.len());
-        shard::write(&folder.join(&file), shard, |bytes| {
-            done += bytes as u64;
-            progress(done, total as u64)
-        })?;
+        shard::write(&folder.join(&file), shard, &mut report)?;
         for tensor in shard.iter().flat_map(Entry::tensors) {
             weight_map.insert(tensor.name, file.clone().into());
         }
     }
     write_json(
         &folder.join(files::INDEX),
-        &json!({"metadata": {"total_size": total}, "weight_map": weight_map}),
+        &json!({"metadata": {"total_size": model_bytes}, "weight_map": weight_map}),
     )
 }
 

@@ -79,6 +79,7 @@ fn settings(report: &Report) -> String {
     let sampling = Some(report.args.sampling.over(&SamplingOptions::default()));
     let speculation = options.speculation.as_ref().map(|speculation| match speculation {
         Speculation::DraftModel { model, .. } => model.display().to_string(),
+        Speculation::Auto | Speculation::OwnHead => "mtp".into(),
         _ => "prompt-lookup".into(),
     });
     let of_loading = [

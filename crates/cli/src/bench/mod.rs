@@ -43,12 +43,21 @@ pub(crate) struct Args {
     /// Give the time and launches of each kernel, from one more run
     #[arg(long)]
     profile: bool,
+    /// Take each draft token to be right with this chance, from 0 to 1, whatever it is
+    #[arg(long, value_name = "RATE", value_parser = parse_rate, conflicts_with_all = ["csv", "no_draft"])]
+    draft_acceptance: Option<f64>,
     #[command(flatten)]
     sampling: SamplingArgs,
     #[command(flatten)]
     draft: DraftArgs,
     #[command(flatten)]
     load: LoadArgs,
+}
+
+fn parse_rate(text: &str) -> Result<f64> {
+    let rate = text.parse()?;
+    ensure!((0.0..=1.0).contains(&rate), "it must be from 0 to 1");
+    Ok(rate)
 }
 
 /// The times of one run.
@@ -63,7 +72,7 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
     let csv = args.csv.as_deref().map(Csv::open).transpose()?;
     let mut options = args.load.options(settings);
     options.sequences = args.batch;
-    options.speculation = args.draft.speculation();
+    options.speculation = args.draft.speculation(options.synthetic && args.draft_acceptance.is_none());
     // Prefill samples one token, and each decode step another. The last is never fed.
     let fed = args.pp + args.tg;
     if options.context == Some(fed) {
@@ -81,11 +90,21 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
         fed < context,
         "--pp and --tg make {fed} tokens, too many for a context of {context}; raise --ctx-size"
     );
+    if !loader.drafts() {
+        ensure!(
+            args.draft_acceptance.is_none(),
+            "--draft-acceptance needs draft tokens, but the model has no draft head; add --draft-model"
+        );
+        options.speculation = None;
+    }
     let device = loader.device().clone();
     let bytes_per_step = loader.bytes_per_step(args.batch)?;
     let mut engine = EngineCore::from(loader.for_length(fed + 1).engine()?);
     let load = start.elapsed();
     ensure!(fed < engine.context(), NO_ROOM);
+    if let Some(rate) = args.draft_acceptance {
+        engine.impose_acceptance(rate as f32);
+    }
 
     let mut bench = Bench { engine: &mut engine, args: &args };
     bench.run(args.tg.min(WARM_UP_TOKENS))?;
@@ -102,7 +121,8 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
         out!("{}", report.text())?
     }
     if stats.drafted_tokens > 0 {
-        tracing::info!("drafts: {} of {} accepted", stats.accepted_tokens, stats.drafted_tokens);
+        let label = if args.draft_acceptance.is_some() { ", as imposed" } else { "" };
+        tracing::info!("drafts: {} of {} accepted{label}", stats.accepted_tokens, stats.drafted_tokens);
     }
     if args.profile {
         let tables = bench.profile()?;

@@ -58,14 +58,18 @@ impl Report<'_> {
     }
 
     pub(super) fn json(&self) -> Value {
-        json!({
+        let mut figures = json!({
             "prefill_tok_s": self.spread(|rates| rates.prefill_tok_s).median,
             "decode_tok_s": self.spread(|rates| rates.decode_tok_s).median,
             "decode_gb_s": self.spread(|rates| rates.decode_gb_s).median,
             "load_s": self.load.as_secs_f64(),
             "peak_host_bytes": peak_host_bytes(),
             "peak_device_bytes": self.device_bytes,
-        })
+        });
+        if let Some(rate) = self.args.draft_acceptance {
+            figures["imposed_draft_acceptance"] = rate.into();
+        }
+        figures
     }
 
     pub(super) fn text(&self) -> String {
@@ -77,8 +81,13 @@ impl Report<'_> {
         let load = self.load.as_secs_f64();
         let host = peak_host_bytes().map_or("unknown".into(), |bytes| Bytes(bytes).to_string());
         let device = Bytes(self.device_bytes);
+        let imposed = self
+            .args
+            .draft_acceptance
+            .map(|rate| format!(", with an imposed draft acceptance of {:.0}%", 100.0 * rate));
+        let imposed = imposed.unwrap_or_default();
         format!(
-            "pp{pp}/tg{tg}, batch {batch}, median of {runs} runs\n\
+            "pp{pp}/tg{tg}, batch {batch}, median of {runs} runs{imposed}\n\
              prefill {prefill}\n\
              decode  {decode}, {bandwidth:.1} GB/s\n\
              load    {load:9.2} s\n\

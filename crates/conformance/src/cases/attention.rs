@@ -18,7 +18,7 @@ pub(super) fn rope(head_dim: usize, start: usize, pairs: usize, interleaved: boo
     // Where only part of a head is rotated, as in Phi-3, long sequences have a table of their own too.
     let partial = 2 * pairs < head_dim;
     let (long_frequencies, magnitude) = if partial { (Some(table(3.0)), 1.19) } else { (None, 1.0) };
-    Rope { head_dim, start, frequencies: table(1.0), long_frequencies, interleaved, magnitude, lag: 0 }
+    Rope { head_dim, start, frequencies: table(1.0), long_frequencies, interleaved, magnitude, shift: 0 }
 }
 
 #[derive(Clone, Copy)]
@@ -269,10 +269,12 @@ fn attend<'a>(cases: &'a mut Cases, heads: Heads, suffix: &str, form: Form) -> &
 }
 
 fn ropes(cases: &mut Cases) {
-    cases.add(ops::ROPE, "lagging", Rounded, |b| {
-        let x = b.input(64, Form::Narrow)?;
-        b.rope(x, Rope { lag: 3, ..rope(32, 16, 8, true) })
-    });
+    for (name, shift) in [("lagging", -3), ("leading", 1)] {
+        cases.add(ops::ROPE, name, Rounded, move |b| {
+            let x = b.input(64, Form::Narrow)?;
+            b.rope(x, Rope { shift, ..rope(32, 16, 8, true) })
+        });
+    }
     cases.add(ops::ROPE, "backwards", Rounded, |b| {
         let (x, forwards) = (b.input(64, Form::Narrow)?, rope(32, 16, 8, true));
         let frequencies = forwards.frequencies.iter().map(|frequency| -frequency).collect();

@@ -8,6 +8,7 @@ mod large_matmul;
 mod matmul;
 mod model;
 mod recurrent;
+mod shortlist;
 mod sparse;
 mod streams;
 
@@ -40,6 +41,7 @@ inventory::submit!(CaseSet { name: "matmul", add: matmul::add });
 inventory::submit!(CaseSet { name: "model", add: model::add });
 inventory::submit!(CaseSet { name: "program", add: add_program_checks });
 inventory::submit!(CaseSet { name: "recurrent", add: recurrent::add });
+inventory::submit!(CaseSet { name: "shortlist", add: shortlist::add });
 inventory::submit!(CaseSet { name: "sparse", add: sparse::add });
 inventory::submit!(CaseSet { name: "streams", add: streams::add });
 

@@ -164,30 +164,39 @@ impl Sampler {
         Ok(())
     }
 
-    /// Each step takes the choices of the one before, in another order, and is submitted before those are seen.
+    /// Each step takes the choices of the one before, in another order, and is submitted before those are seen. A
+    /// step between them leaves its own choices elsewhere in the list.
     fn chained(&mut self) -> Result<()> {
         const WIDTH: usize = 5;
-        let submit = |program: &mut dyn Program, tokens| {
-            program.submit(&batch(tokens, vec![Want::Token(Sampling::GREEDY); WIDTH]))
+        let first_chosen = |step: usize| step % 3 * (WIDTH - 2);
+        let submit = |program: &mut dyn Program, tokens, first_chosen| {
+            program
+                .submit(&Batch { first_chosen, ..batch(tokens, vec![Want::Token(Sampling::GREEDY); WIDTH]) })
         };
         let mut fed: Vec<u32> = vec![7, 1, 30, 2, 66];
-        submit(&mut *self.program, fed.iter().copied().map(Token::Id).collect())?;
+        submit(&mut *self.program, fed.iter().copied().map(Token::Id).collect(), 0)?;
         for step in 1..=8 {
-            let next: Vec<_> =
-                (0..WIDTH)
-                    .map(|row| {
-                        if row == step { Token::Id(step as u32) } else { Token::Chosen((row + step) % WIDTH) }
-                    })
-                    .collect();
-            submit(&mut *self.program, next.clone())?;
+            let earlier = first_chosen(step - 1);
+            let next: Vec<_> = (0..WIDTH)
+                .map(|row| {
+                    if row == step {
+                        Token::Id(step as u32)
+                    } else {
+                        Token::Chosen(earlier + (row + step) % WIDTH)
+                    }
+                })
+                .collect();
+            submit(&mut *self.program, vec![Token::Id(3); WIDTH], 3 * WIDTH)?;
+            submit(&mut *self.program, next.clone(), first_chosen(step))?;
             let results = self.collect(WIDTH)?;
+            self.collect(WIDTH)?;
             for (&token, result) in fed.iter().zip(&results) {
                 judge(&self.logits[token as usize], &Sampling::GREEDY, result)
                     .with_context(|| format!("in step {step}"))?;
             }
             let resolve = |token| match token {
                 Token::Id(id) => id,
-                Token::Chosen(output) => match results[output] {
+                Token::Chosen(place) => match results[place - earlier] {
                     StepResult::Token(id) => id,
                     _ => 0,
                 },

@@ -38,8 +38,8 @@ pub struct Rope {
     pub interleaved: bool,
     /// Multiplies the sine and the cosine.
     pub magnitude: f32,
-    /// A row is rotated as if it stood this many positions earlier, but not before the first.
-    pub lag: usize,
+    /// A row is rotated as if it stood this many positions later, but not before the first. It may be negative.
+    pub shift: i32,
 }
 
 impl Rope {

@@ -11,6 +11,7 @@ mod fused;
 mod layout;
 mod matmul;
 mod recurrent;
+mod shortlist;
 mod sparse;
 mod streams;
 
@@ -24,6 +25,7 @@ pub use self::fused::*;
 pub use self::layout::*;
 pub use self::matmul::*;
 pub use self::recurrent::*;
+pub use self::shortlist::*;
 pub use self::sparse::*;
 pub use self::streams::*;
 use crate::{Kind, Shape};

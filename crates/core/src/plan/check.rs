@@ -9,16 +9,16 @@ use crate::{
 };
 
 impl Plan {
-    /// Refuses a batch that would lead a kernel outside its buffers. `previous_outputs` counts the outputs of the
-    /// step before.
-    pub fn check(&self, batch: &Batch, previous_outputs: usize) -> Result<()> {
+    /// Refuses a batch that would lead a kernel outside its buffers.
+    pub fn check(&self, batch: &Batch) -> Result<()> {
         let graph = self.graphs.get(batch.graph.0).context("the model has no such graph")?;
-        self.check_sizes(batch)?;
+        self.check_sizes(graph, batch)?;
         self.check_kernel_choice(batch)?;
         self.check_spans(graph, batch)?;
-        check_tokens(graph, batch, previous_outputs)?;
+        check_tokens(graph, batch)?;
         check_results(graph, batch)?;
-        check_adjustments(graph, batch, previous_outputs)?;
+        check_adjustments(graph, batch)?;
+        self.check_chosen(batch)?;
         for copy in &batch.copies {
             match *copy {
                 StateCopy::Block { pool, from, to } => self.check_block(pool, from.max(to))?,
@@ -28,9 +28,13 @@ impl Plan {
         Ok(())
     }
 
-    fn check_sizes(&self, batch: &Batch) -> Result<()> {
+    fn check_sizes(&self, graph: &GraphPlan, batch: &Batch) -> Result<()> {
         let (limits, rows) = (&self.limits, batch.count(Rows::Tokens));
-        ensure!((1..=limits.rows).contains(&rows), "a step takes 1 to {} tokens, not {rows}", limits.rows);
+        ensure!(
+            (1..=graph.max_rows).contains(&rows),
+            "a step takes 1 to {} tokens, not {rows}",
+            graph.max_rows
+        );
         ensure!(batch.spans.len() <= limits.spans, "a step takes at most {} sequences", limits.spans);
         ensure!(batch.outputs.len() <= limits.outputs, "a step gives at most {} outputs", limits.outputs);
         ensure!(batch.outputs.iter().all(|output| output.row < rows), "an output names a row past the end");
@@ -64,6 +68,31 @@ impl Plan {
                 self.check_tables(span, end)?;
             }
             self.check_slot(span.slot)?;
+            self.check_draft_slots(span, batch.kernel_choice)?;
+        }
+        Ok(())
+    }
+
+    fn check_draft_slots(&self, span: &Span, choice: KernelChoice) -> Result<()> {
+        let is_short = span.rows.len() <= BATCH_INVARIANT_ROWS && choice != KernelChoice::Prefill;
+        let fits = span.draft_slots.is_empty() || (is_short && span.draft_slots.len() < span.rows.len());
+        ensure!(fits, "only the later rows of a short span can have slots of their own");
+        ensure!(!span.draft_slots.contains(&span.slot), "a draft token needs a slot of its own");
+        span.draft_slots.iter().try_for_each(|&slot| self.check_slot(slot))
+    }
+
+    fn check_chosen(&self, batch: &Batch) -> Result<()> {
+        let places = self.limits.chosen_tokens();
+        let end = batch.first_chosen.saturating_add(batch.outputs.len());
+        ensure!(end <= places, "the list of chosen tokens has {places} places, not {end}");
+
+        let fed = batch.tokens.iter().filter_map(|token| match *token {
+            Token::Chosen(place) => Some(place),
+            Token::Id(_) => None,
+        });
+        let counted = batch.draws().filter_map(|sampling| sampling.adjustments.as_ref()?.pending);
+        for place in fed.chain(counted) {
+            ensure!(place < places, "the list of chosen tokens has no place {place}");
         }
         Ok(())
     }
@@ -94,18 +123,15 @@ impl Plan {
     }
 }
 
-fn check_tokens(graph: &GraphPlan, batch: &Batch, previous_outputs: usize) -> Result<()> {
+fn check_tokens(graph: &GraphPlan, batch: &Batch) -> Result<()> {
     let Some(vocab) = graph.input_vocab else {
         ensure!(batch.tokens.is_empty(), "the graph `{}` takes no token ids", graph.name);
         return Ok(());
     };
     ensure!(batch.tokens.len() == batch.count(Rows::Tokens), "spans must cover the tokens in order");
     for token in &batch.tokens {
-        match *token {
-            Token::Id(id) => ensure!((id as usize) < vocab, "token id {id} is outside 0..{vocab}"),
-            Token::Chosen(index) => {
-                ensure!(index < previous_outputs, "the step before had no output {index}")
-            }
+        if let Token::Id(id) = *token {
+            ensure!((id as usize) < vocab, "token id {id} is outside 0..{vocab}");
         }
     }
     Ok(())
@@ -121,13 +147,10 @@ fn check_results(graph: &GraphPlan, batch: &Batch) -> Result<()> {
     Ok(())
 }
 
-fn check_adjustments(graph: &GraphPlan, batch: &Batch, previous_outputs: usize) -> Result<()> {
+fn check_adjustments(graph: &GraphPlan, batch: &Batch) -> Result<()> {
     let vocab = graph.logits.map_or(0, |logits| logits.width);
     let mut total = 0;
     for adjustments in batch.draws().filter_map(|sampling| sampling.adjustments.as_ref()) {
-        if let Some(index) = adjustments.pending {
-            ensure!(index < previous_outputs, "the step before had no output {index}");
-        }
         if let Some(last) = adjustments.tokens().last() {
             ensure!((last.token as usize) < vocab, "token id {} is outside 0..{vocab}", last.token);
         }

@@ -63,6 +63,8 @@ pub struct GraphPlan {
     pub outputs: Vec<View>,
     /// The output from which tokens are drawn, with a row for each selected row.
     pub logits: Option<View>,
+    /// The most tokens in one of its steps.
+    pub max_rows: usize,
     /// If it takes token ids, the bound that they must stay below.
     input_vocab: Option<usize>,
     uses_kv_cache: bool,
@@ -106,6 +108,7 @@ impl Plan {
                 inputs: graph.inputs.iter().map(|port| scratch.views.get(&port.value).copied()).collect(),
                 outputs: graph.outputs.iter().map(|port| scratch.views[&port.value]).collect(),
                 logits: graph.logits().map(|logits| scratch.views[&logits]),
+                max_rows: graph.max_rows.map_or(limits.rows, |most| most.min(limits.rows)),
                 input_vocab: input_vocab(&module, graph),
                 uses_kv_cache,
             });

@@ -74,7 +74,7 @@ impl Model {
                 long_frequencies: None,
                 interleaved: false,
                 magnitude: 1.0,
-                lag: 0,
+                shift: 0,
             };
             let positions = g.positions();
             (q, k) = (g.op(ops::ROPE, [q, positions], rope.clone())?, g.op(ops::ROPE, [k, positions], rope)?);

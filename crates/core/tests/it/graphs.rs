@@ -114,7 +114,7 @@ fn a_step_may_ask_only_for_what_its_graph_declares() {
     let tower = plan.module.find_graph("tower").unwrap();
     let hidden = plan.module.find_output(tower, "hidden").unwrap();
     let plain = batch(&plan, Vec::new());
-    plan.check(&plain, 0).unwrap();
+    plan.check(&plain).unwrap();
     for (batch, reason) in [
         (Batch { graph: GraphId(2), ..plain.clone() }, "no such graph"),
         (Batch { tokens: vec![Token::Id(0); 2], ..plain.clone() }, "takes no token ids"),
@@ -124,7 +124,7 @@ fn a_step_may_ask_only_for_what_its_graph_declares() {
             "gives no logits",
         ),
     ] {
-        let error = plan.check(&batch, 0).unwrap_err().to_string();
+        let error = plan.check(&batch).unwrap_err().to_string();
         assert!(error.contains(reason), "{error}");
     }
 }

@@ -5,46 +5,73 @@
 //! it equals that draw. So drafting changes no token, whether the reply is greedy or sampled.
 
 mod acceptance;
+mod cost;
+mod head;
 mod model;
 mod prompt_lookup;
 mod proposer;
 
-use anyhow::Result;
+use celer_core::DraftHead;
 
 pub(crate) use self::acceptance::Acceptance;
 pub use self::acceptance::DRAFT_ROWS;
+pub(crate) use self::cost::DecodeStep;
+use self::cost::{ASSUMED_COST, DraftCost};
+pub(crate) use self::head::{Drafting, Followed, HeadDrafter};
 use self::model::DraftModel;
 use self::prompt_lookup::PromptLookup;
-pub(crate) use self::proposer::DraftRequest;
-use self::proposer::Proposer;
-use crate::event::RequestId;
+pub(crate) use self::proposer::{DraftRequest, Proposer};
 use crate::runner::Runner;
+
+/// What a proposer's draft token is taken to cost, as a share of a step. The host makes it while the device waits.
+const PROPOSER_COST: f32 = 0.3;
 
 /// Where draft tokens come from.
 pub struct Drafter {
-    proposer: Box<dyn Proposer>,
+    pub(crate) source: DraftSource,
+    /// This is `None` if the cost of a draft token is assumed.
+    pub(crate) measured_cost: Option<DraftCost>,
+}
+
+pub(crate) enum DraftSource {
+    /// It works from the tokens alone, between the model's steps.
+    Proposer(Box<dyn Proposer>),
+    /// It works from the model's hidden states.
+    Head(HeadDrafter),
 }
 
 impl Drafter {
     /// Proposes that a reply goes on as an earlier part of the prompt or the reply did.
     pub fn prompt_lookup() -> Self {
-        Self { proposer: Box::new(PromptLookup::default()) }
+        Self::new(DraftSource::Proposer(Box::new(PromptLookup::default())))
     }
 
     /// Proposes what this runner's model would say.
     pub(crate) fn from_runner(runner: Runner) -> Self {
-        Self { proposer: Box::new(DraftModel::new(runner)) }
+        Self::new(DraftSource::Proposer(Box::new(DraftModel::new(runner))))
     }
 
-    pub(crate) fn is_promising(&mut self, request: &DraftRequest) -> bool {
-        self.proposer.is_promising(request)
+    /// Drafts with a head that is among the graphs of the engine's own program.
+    pub fn head(head: DraftHead) -> Self {
+        Self::new(DraftSource::Head(HeadDrafter::new(head)))
     }
 
-    pub(crate) fn propose(&mut self, requests: &mut [DraftRequest]) -> Result<()> {
-        self.proposer.propose(requests)
+    fn new(source: DraftSource) -> Self {
+        Self { source, measured_cost: None }
     }
 
-    pub(crate) fn forget(&mut self, id: RequestId) {
-        self.proposer.forget(id);
+    /// Times the engine's steps, and drafts only as much as that shows to pay.
+    pub fn while_it_pays(self) -> Self {
+        Self { measured_cost: Some(DraftCost::default()), ..self }
+    }
+
+    /// The share of a step that one more draft token for each of this many sequences costs, or `None` if the next step
+    /// should have no drafts. Call it once for each step.
+    pub(crate) fn cost_for_next_step(&mut self, sequences: usize) -> Option<f32> {
+        match (&mut self.measured_cost, &self.source) {
+            (Some(cost), _) => cost.for_next_step(sequences),
+            (None, DraftSource::Proposer(_)) => Some(PROPOSER_COST),
+            (None, DraftSource::Head(_)) => Some(ASSUMED_COST),
+        }
     }
 }

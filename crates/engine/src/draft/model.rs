@@ -46,8 +46,8 @@ struct PendingDraw {
 }
 
 impl Proposer for DraftModel {
-    fn is_promising(&mut self, request: &DraftRequest) -> bool {
-        !self.abandoned.contains(&request.id)
+    fn is_promising(&mut self, id: RequestId, _: &[u32]) -> bool {
+        !self.abandoned.contains(&id)
     }
 
     fn propose(&mut self, requests: &mut [DraftRequest]) -> Result<()> {
@@ -65,7 +65,7 @@ impl Proposer for DraftModel {
         }
 
         for Drafting { request, follower } in sequences {
-            request.draft.extend(&follower.draft);
+            request.draft.extend(follower.draft.iter().copied().map(Token::Id));
             self.followers.insert(request.id, follower);
         }
         Ok(())
@@ -172,9 +172,7 @@ impl DraftModel {
             if draft.len() == request.max_tokens {
                 continue;
             }
-            // From the first draft token on, what is fed may have to be taken back.
-            let can_rewind = draft.len() > 1 || self.runner.prepare_rewind(lease);
-            if !can_rewind || self.runner.reserve(lease, 1) == 0 {
+            if self.runner.reserve(lease, 1) == 0 || !self.runner.prepare_rewind(lease) {
                 continue;
             }
             let rows = self.runner.feed(lease, draft.last().copied().map(Token::Id).into_iter());

@@ -6,6 +6,7 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
+use celer_core::Token;
 
 use super::proposer::{DraftRequest, Proposer};
 use crate::event::RequestId;
@@ -23,25 +24,27 @@ pub(super) struct PromptLookup {
 }
 
 impl PromptLookup {
-    fn best_match(&mut self, request: &DraftRequest) -> Option<Match> {
-        let index = self.indexes.entry(request.id).or_default();
-        index.extend(request.tokens);
-        index.best_match(request.tokens)
+    fn best_match(&mut self, id: RequestId, tokens: &[u32]) -> Option<Match> {
+        let index = self.indexes.entry(id).or_default();
+        index.extend(tokens);
+        index.best_match(tokens)
     }
 }
 
 impl Proposer for PromptLookup {
-    fn is_promising(&mut self, request: &DraftRequest) -> bool {
-        self.best_match(request).is_some()
+    fn is_promising(&mut self, id: RequestId, tokens: &[u32]) -> bool {
+        self.best_match(id, tokens).is_some()
     }
 
     fn propose(&mut self, requests: &mut [DraftRequest]) -> Result<()> {
         for request in requests {
-            let Some(found) = self.best_match(request) else { continue };
+            let Some(found) = self.best_match(request.id, request.tokens) else { continue };
             // The longer a match has run, the longer it is likely to go on.
             let length = request.max_tokens.min(found.length + 1 - NGRAM);
             // A match close to the end is a loop, so its continuation repeats.
-            request.draft.extend(request.tokens[found.end..].iter().cycle().take(length));
+            request
+                .draft
+                .extend(request.tokens[found.end..].iter().cycle().take(length).copied().map(Token::Id));
         }
         Ok(())
     }

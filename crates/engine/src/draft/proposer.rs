@@ -1,6 +1,7 @@
-//! What the scheduler asks of every kind of drafter.
+//! What the scheduler asks of a drafter that works from a sequence's tokens alone.
 
 use anyhow::Result;
+use celer_core::Token;
 
 use crate::event::RequestId;
 use crate::sampling::Sampler;
@@ -14,13 +15,13 @@ pub(crate) struct DraftRequest<'a> {
     pub(crate) sampler: &'a Sampler,
     pub(crate) max_tokens: usize,
     /// Where the draft tokens go. It starts empty, and may stay so.
-    pub(crate) draft: &'a mut Vec<u32>,
+    pub(crate) draft: &'a mut Vec<Token>,
 }
 
-pub(super) trait Proposer: Send {
-    /// Whether this sequence is likely to get a draft soon. The request may lack the newest token, and the
+pub(crate) trait Proposer: Send {
+    /// Whether this sequence is likely to get a draft soon. Its newest token may be missing, and the
     /// answer must be cheap.
-    fn is_promising(&mut self, request: &DraftRequest) -> bool;
+    fn is_promising(&mut self, id: RequestId, tokens: &[u32]) -> bool;
 
     /// Writes the drafts of all the sequences in one step of the model.
     fn propose(&mut self, requests: &mut [DraftRequest]) -> Result<()>;

@@ -1,5 +1,9 @@
 //! The state memory that one sequence holds.
 
+use std::ops::Range;
+
+use celer_core::Span;
+
 use super::paged::BlockTable;
 use super::prefix::PrefixIndex;
 use super::recurrent::RecurrentState;
@@ -41,6 +45,19 @@ impl Lease {
     /// state.
     pub(crate) fn computed(&self) -> usize {
         self.computed
+    }
+
+    /// Makes `span` stand for these rows of a step, the first of which is at `position` in this sequence.
+    pub(crate) fn describe(&self, span: &mut Span, rows: Range<usize>, position: usize) {
+        span.rows = rows;
+        span.position = position;
+        span.slot = self.recurrent.as_ref().map_or(0, RecurrentState::slot);
+        span.draft_slots.clear();
+        span.long = self.long;
+        span.tables.resize_with(self.tables.len(), Vec::new);
+        for (blocks, table) in span.tables.iter_mut().zip(&self.tables) {
+            table.blocks().clone_into(blocks);
+        }
     }
 
     /// The most that the prefix cache could ever supply of the tokens with which it was admitted.

@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use celer_core::BLOCK_TOKENS;
+use celer_core::{BLOCK_TOKENS, StateCopy};
 
 use super::Runner;
 use super::lease::Lease;
@@ -154,6 +154,9 @@ impl Runner {
             }
             self.snapshot(lease);
         }
+        if let (Some(slots), Some(state)) = (&mut self.slots, &mut lease.recurrent) {
+            state.drop_earlier(slots);
+        }
         for (cache, table) in self.paged.iter_mut().zip(&mut lease.tables) {
             cache.slide_window(table, lease.computed);
         }
@@ -187,35 +190,40 @@ impl Runner {
         }
     }
 
-    /// Caches the recurrent state, if there is any and it stands exactly at the end of the published blocks.
+    /// Caches the recurrent state at the end of the published blocks, if it stands there or a draft has just passed there.
     fn snapshot(&mut self, lease: &mut Lease) {
+        let position = lease.computed / BLOCK_TOKENS * BLOCK_TOKENS;
         if let Some(slots) = &mut self.slots
-            && let Some(state) = &lease.recurrent
+            && let Some(slot) =
+                lease.recurrent.as_ref().and_then(|state| state.slot_at(position, lease.computed))
             && let Some(prefix) = &lease.prefix
-            && let Some(hash) = prefix.published_up_to(lease.computed)
+            && let Some(hash) = prefix.published_up_to(position)
         {
-            lease.snapshots.take(state, lease.computed, hash, slots, &mut self.batch.copies);
+            lease.snapshots.take(slot, position, hash, slots, &mut self.batch.copies);
         }
     }
 
-    /// Makes it possible to [rewind](Self::rewind) the tokens that are fed from now on. Returns false if that
-    /// takes a slot and none is free.
+    /// Finds room for a sequence's next token and up to `wanted` draft tokens after it, and returns for how many of those.
+    pub(crate) fn reserve_draft(&mut self, lease: &mut Lease, wanted: usize) -> usize {
+        let free_slots = self.slots.as_ref().map_or(usize::MAX, |slots| slots.available());
+        self.reserve(lease, 1 + wanted.min(free_slots)).saturating_sub(1)
+    }
+
+    /// Makes it possible to [rewind](Self::rewind) to where the lease stands, by going on from a copy of its recurrent
+    /// state. Returns false if no slot is free for that.
     pub(crate) fn prepare_rewind(&mut self, lease: &mut Lease) -> bool {
-        match (&mut self.slots, &mut lease.recurrent) {
-            (Some(slots), Some(state)) => state.back_up(lease.computed, slots, &mut self.batch.copies),
-            _ => true,
-        }
+        let (Some(slots), Some(state)) = (&mut self.slots, &mut lease.recurrent) else { return true };
+        let from = state.slot();
+        let Some(to) = state.move_on(lease.computed, slots) else { return false };
+        self.batch.copies.push(StateCopy::Slot { from, to });
+        true
     }
 
-    /// Forgets the tokens from `position` on. If there are any, recurrent state goes all the way back to
-    /// where the rewind was prepared, and the tokens between there and `position` must be fed again.
-    pub(crate) fn rewind(&mut self, lease: &mut Lease, mut position: usize) {
+    /// Forgets the tokens from `position` on. Since the last commit, each must have been [fed as a draft
+    /// token](Self::feed_draft) or after a rewind was [prepared](Self::prepare_rewind).
+    pub(crate) fn rewind(&mut self, lease: &mut Lease, position: usize) {
         if let (Some(slots), Some(state)) = (&mut self.slots, &mut lease.recurrent) {
-            if position < lease.computed {
-                position = state.restore(slots).unwrap_or(position);
-            } else {
-                state.drop_backup(slots);
-            }
+            state.rewind(position, slots);
         }
         lease.computed = lease.computed.min(position);
     }

@@ -17,10 +17,9 @@ mod paged;
 mod prefix;
 mod recurrent;
 mod snapshots;
+mod steps;
 
-use std::collections::VecDeque;
 use std::ops::Range;
-use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use celer_core::{
@@ -32,12 +31,15 @@ use self::block_allocator::BlockAllocator;
 pub(crate) use self::lease::Lease;
 use self::paged::PagedCache;
 use self::prefix::BlockHasher;
+use self::steps::Steps;
+use crate::draft::DRAFT_ROWS;
 use crate::options::Options;
 
 pub(crate) struct Runner {
-    program: Box<dyn Program>,
+    pub(crate) steps: Steps,
     limits: Limits,
     vocab: usize,
+    is_asynchronous: bool,
 
     /// The KV cache, with one entry for each of the model's pools.
     paged: Vec<PagedCache>,
@@ -56,8 +58,6 @@ pub(crate) struct Runner {
     started: Batch,
     /// The spans of earlier batches, which are kept so that their block tables need no new allocations.
     spare_spans: Vec<Span>,
-    /// The number of outputs in each step that has been submitted and not yet collected, oldest first.
-    uncollected: VecDeque<usize>,
 }
 
 impl Runner {
@@ -77,7 +77,8 @@ impl Runner {
             paged.push(cache);
         }
         Ok(Self {
-            program,
+            steps: Steps::new(program, limits.chosen_tokens()),
+            is_asynchronous: options.asynchronous,
             vocab: options.vocab,
             paged,
             slots: is_recurrent.then(|| BlockAllocator::new(limits.slots)),
@@ -88,7 +89,6 @@ impl Runner {
             adjusted_tokens: 0,
             started: Batch::default(),
             spare_spans: Vec::new(),
-            uncollected: VecDeque::new(),
         })
     }
 
@@ -101,16 +101,16 @@ impl Runner {
         self.vocab
     }
 
-    pub(crate) fn program(&mut self) -> &mut dyn Program {
-        &mut *self.program
+    /// Whether the device runs a step while the host goes on.
+    pub(crate) fn is_asynchronous(&self) -> bool {
+        self.is_asynchronous
     }
 
     /// Whether the program can make these draws itself in this batch. If it can't, the host must ask for the
     /// logits.
     pub(crate) fn can_sample(&self, draws: &[Sampling]) -> bool {
-        let adjusted_tokens: usize = draws.iter().map(|sampling| sampling.adjusted_tokens().len()).sum();
-        self.adjusted_tokens + adjusted_tokens <= MAX_ADJUSTED_TOKENS
-            && draws.iter().all(|sampling| self.program.can_sample(sampling))
+        self.adjusted_tokens + draws.iter().map(room_for_adjustments).sum::<usize>() <= MAX_ADJUSTED_TOKENS
+            && draws.iter().all(|sampling| self.steps.program().can_sample(sampling))
     }
 
     /// The most sequences in a step, such that each can have a row and an output.
@@ -145,24 +145,30 @@ impl Runner {
         let rows = first_row..self.batch.tokens.len();
 
         let mut span = self.spare_spans.pop().unwrap_or_default();
-        span.rows = rows.clone();
-        span.position = lease.computed;
-        span.slot = lease.recurrent.as_ref().map_or(0, |state| state.slot());
-        span.long = lease.long;
-        span.tables.resize_with(lease.tables.len(), Vec::new);
-        for (blocks, table) in span.tables.iter_mut().zip(&lease.tables) {
-            table.blocks().clone_into(blocks);
-        }
+        lease.describe(&mut span, rows.clone(), lease.computed);
         self.batch.spans.push(span);
 
         lease.computed += rows.len();
         rows
     }
 
+    /// Adds tokens that may be [rewound](Self::rewind) to those that were just fed. Room for them must have been
+    /// [reserved](Self::reserve_draft).
+    pub(crate) fn feed_draft(&mut self, lease: &mut Lease, draft: &[Token]) {
+        let Some(span) = self.batch.spans.last_mut() else { return };
+        if let (Some(slots), Some(state)) = (&mut self.slots, &mut lease.recurrent) {
+            let positions = lease.computed..lease.computed + draft.len();
+            span.draft_slots.extend(positions.filter_map(|position| state.move_on(position, slots)));
+        }
+        self.batch.tokens.extend(draft);
+        span.rows.end += draft.len();
+        lease.computed += draft.len();
+    }
+
     /// Asks for a result at one row of the batch. Results come back in the order of these calls.
     pub(crate) fn add_output(&mut self, row: usize, want: Want) {
         if let Want::Token(sampling) = &want {
-            self.adjusted_tokens += sampling.adjusted_tokens().len();
+            self.adjusted_tokens += room_for_adjustments(sampling);
         }
         self.batch.outputs.push(Output { row, want });
     }
@@ -177,7 +183,7 @@ impl Runner {
     /// [`submit_started`](Self::submit_started), which must come before any other.
     pub(crate) fn start_without_masks(&mut self) -> Result<()> {
         self.close_batch();
-        self.program.start_without_masks(&self.started)
+        self.steps.start_without_masks(&self.started)
     }
 
     fn close_batch(&mut self) {
@@ -186,16 +192,15 @@ impl Runner {
         self.adjusted_tokens = 0;
     }
 
-    /// Gives an output of the started step its mask, unless the host is to make that draw.
-    pub(crate) fn set_started_mask(&mut self, output: usize, mask: Option<Arc<[u32]>>) {
+    /// Gives an output of the started step its final settings, unless the host is to make that draw.
+    pub(crate) fn set_started_draw(&mut self, output: usize, settings: Sampling) {
         if let Want::Token(sampling) = &mut self.started.outputs[output].want {
-            sampling.mask = mask;
+            *sampling = settings;
         }
     }
 
     pub(crate) fn submit_started(&mut self) -> Result<()> {
-        self.program.submit(&self.started)?;
-        self.uncollected.push_back(self.started.outputs.len());
+        self.steps.submit(&self.started)?;
         self.started.copies.clear();
         self.started.tokens.clear();
         self.started.outputs.clear();
@@ -205,9 +210,11 @@ impl Runner {
 
     /// Waits for the oldest submitted step, and returns a result for each of its outputs.
     pub(crate) fn collect(&mut self) -> Result<Vec<StepResult>> {
-        let outputs = self.uncollected.pop_front();
-        let results = self.program.collect()?;
-        ensure!(Some(results.len()) == outputs, "the backend did not answer each output of a step");
-        Ok(results)
+        self.steps.collect()
     }
+}
+
+/// The tokens that a draw adjusts, with those that may yet join them if its settings are [given late](Runner::set_started_draw).
+fn room_for_adjustments(sampling: &Sampling) -> usize {
+    sampling.adjustments.as_ref().map_or(0, |adjustments| adjustments.tokens().len() + DRAFT_ROWS)
 }

@@ -1,7 +1,7 @@
-//! One sequence's recurrent state, and the backup that lets it take tokens back.
+//! One sequence's recurrent state, and the earlier states that let it take tokens back.
 //!
-//! The KV cache forgets a token by overwriting it. Recurrent state has folded the token in for good, so the
-//! only way back is a copy that was made before.
+//! The KV cache forgets a token by overwriting it. Recurrent state has folded the token in for good, so the state
+//! after each draft token goes to a slot of its own. Going back is then only a choice among slots.
 
 use celer_core::StateCopy;
 
@@ -10,11 +10,12 @@ use super::prefix::BlockHash;
 
 pub(super) struct RecurrentState {
     slot: u32,
-    backup: Option<Backup>,
+    /// One from before each draft token, in order.
+    earlier: Vec<Earlier>,
 }
 
-/// A copy of the state as it was after `position` tokens.
-struct Backup {
+/// The state as it was after `position` tokens.
+struct Earlier {
     slot: u32,
     position: usize,
 }
@@ -35,7 +36,7 @@ impl RecurrentState {
             }
             slots.release(from);
         }
-        Some(Self { slot: slot?, backup: None })
+        Some(Self { slot: slot?, earlier: Vec::new() })
     }
 
     pub(super) fn slot(&self) -> u32 {
@@ -55,45 +56,34 @@ impl RecurrentState {
         }
     }
 
-    /// Has the next step copy the state to a new slot before it runs. Returns that slot, if one was free.
-    pub(super) fn copy_to_new_slot(
-        &self,
-        slots: &mut BlockAllocator,
-        copies: &mut Vec<StateCopy>,
-    ) -> Option<u32> {
-        let to = slots.allocate()?;
-        copies.push(StateCopy::Slot { from: self.slot, to });
-        Some(to)
+    /// The slot with the state after `position` tokens, if that is still held. `computed` is where the state stands.
+    pub(super) fn slot_at(&self, position: usize, computed: usize) -> Option<u32> {
+        let earlier = self.earlier.iter().find(|earlier| earlier.position == position);
+        if position == computed { Some(self.slot) } else { earlier.map(|earlier| earlier.slot) }
     }
 
-    /// Backs up the state, which stands at `position`. Returns false if no slot is free.
-    pub(super) fn back_up(
-        &mut self,
-        position: usize,
-        slots: &mut BlockAllocator,
-        copies: &mut Vec<StateCopy>,
-    ) -> bool {
-        let Some(slot) = self.copy_to_new_slot(slots, copies) else { return false };
-        self.backup = Some(Backup { slot, position });
-        true
+    /// Keeps the state at `position` in its slot, and goes on in a new one. Returns that, if one was free.
+    pub(super) fn move_on(&mut self, position: usize, slots: &mut BlockAllocator) -> Option<u32> {
+        let slot = std::mem::replace(&mut self.slot, slots.allocate()?);
+        self.earlier.push(Earlier { position, slot });
+        Some(self.slot)
     }
 
-    /// Makes the backup the current state, if there is one, and returns its position.
-    pub(super) fn restore(&mut self, slots: &mut BlockAllocator) -> Option<usize> {
-        let backup = self.backup.take()?;
-        slots.release(self.slot);
-        self.slot = backup.slot;
-        Some(backup.position)
+    /// Goes back to the state at `position`, if that was kept.
+    pub(super) fn rewind(&mut self, position: usize, slots: &mut BlockAllocator) {
+        while let Some(earlier) = self.earlier.pop_if(|earlier| earlier.position >= position) {
+            slots.release(std::mem::replace(&mut self.slot, earlier.slot));
+        }
     }
 
-    pub(super) fn drop_backup(&mut self, slots: &mut BlockAllocator) {
-        if let Some(backup) = self.backup.take() {
-            slots.release(backup.slot);
+    pub(super) fn drop_earlier(&mut self, slots: &mut BlockAllocator) {
+        for earlier in self.earlier.drain(..) {
+            slots.release(earlier.slot);
         }
     }
 
     pub(super) fn release(mut self, slots: &mut BlockAllocator) {
         slots.release(self.slot);
-        self.drop_backup(slots);
+        self.drop_earlier(slots);
     }
 }

@@ -8,7 +8,6 @@ use celer_core::{BLOCK_TOKENS, StateCopy};
 
 use super::block_allocator::BlockAllocator;
 use super::prefix::BlockHash;
-use super::recurrent::RecurrentState;
 
 /// A chat template may word a prompt's last tokens differently once they are history, so the landmark at the
 /// end of a prompt stays this many tokens short of it.
@@ -42,10 +41,10 @@ impl Snapshots {
         [self.branch_point, self.prompt_end].into_iter().filter(|&landmark| landmark > position).min()
     }
 
-    /// Caches a copy of `state`, which stands at `position`, under the hash of the block that ends there.
+    /// Caches a copy of the state in the slot `from`, which stands at `position`, under the hash of the block that ends there.
     pub(super) fn take(
         &mut self,
-        state: &RecurrentState,
+        from: u32,
         position: usize,
         hash: BlockHash,
         slots: &mut BlockAllocator,
@@ -57,7 +56,8 @@ impl Snapshots {
         if let Some(older) = self.rolling.take() {
             slots.evict(older);
         }
-        let Some(slot) = state.copy_to_new_slot(slots, copies) else { return };
+        let Some(slot) = slots.allocate() else { return };
+        copies.push(StateCopy::Slot { from, to: slot });
         slots.publish(slot, hash);
         slots.release(slot);
         if position != self.branch_point && position != self.prompt_end {

@@ -14,4 +14,4 @@ pub(crate) use self::logits::{NOT_FINITE, all_finite};
 pub use self::logprobs::Logprobs;
 pub(crate) use self::masks::{MaskThreads, Masks};
 pub use self::options::SamplingOptions;
-pub(crate) use self::sampler::Sampler;
+pub(crate) use self::sampler::{Sampler, split_mix};

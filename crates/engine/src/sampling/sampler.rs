@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
 use anyhow::{Context, Error, Result, ensure};
-use celer_core::{Adjustments, Sampling};
+use celer_core::{Adjustments, Penalties, Sampling};
 
 use super::constraint::NothingAllowed;
 use super::draw::draw;
@@ -54,10 +54,17 @@ impl Sampler {
         Sampling { adjustments: None, top_logprobs: None, ..self.sampling(position) }
     }
 
+    /// The settings with which a draft head draws for `position`. With the model's own noise, the two mostly draw alike.
+    pub(crate) fn head_sampling(&self, position: usize) -> Sampling {
+        let mut sampling = Sampling { top_logprobs: None, ..self.sampling(position) };
+        sampling.mask.take_if(|_| self.is_constrained());
+        sampling
+    }
+
     /// The settings with which a device draws the token at `position`, and the one after each draft token.
     ///
     /// `pending` is the output of the last step that chooses the token before, if the host has yet to see that.
-    /// Masks that are not [fixed](Self::is_constrained) are left out.
+    /// All of them have the mask that was last built.
     pub(crate) fn device_draws(
         &self,
         position: usize,
@@ -70,15 +77,20 @@ impl Sampler {
         }
         let mut draws = Vec::new();
         for offset in 0..=draft.len() {
-            let mut sampling =
-                Sampling { adjustments: adjustments.clone(), ..self.sampling(position + offset) };
-            sampling.mask.take_if(|_| self.is_constrained());
-            draws.push(sampling);
+            draws.push(Sampling { adjustments: adjustments.clone(), ..self.sampling(position + offset) });
             if let (Some(adjustments), Some(&token)) = (&mut adjustments, draft.get(offset)) {
                 adjustments.add_to_reply(token);
             }
         }
         draws
+    }
+
+    /// Whether a draw depends on which tokens the reply has.
+    pub(crate) fn has_penalties(&self) -> bool {
+        self.next_draw
+            .adjustments
+            .as_ref()
+            .is_some_and(|adjustments| adjustments.penalties != Penalties::NONE)
     }
 
     /// Whether a draw's mask is known only once the token before it is.
@@ -131,7 +143,7 @@ impl Sampler {
 }
 
 /// The output function of SplitMix64, which gives unrelated keys for neighbouring seeds and positions.
-fn split_mix(value: u64) -> u64 {
+pub(crate) fn split_mix(value: u64) -> u64 {
     let mut z = value.wrapping_add(0x9e37_79b9_7f4a_7c15);
     z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);

@@ -7,7 +7,6 @@
 use celer_core::KernelChoice;
 
 use super::Scheduler;
-use crate::draft::DRAFT_ROWS;
 use crate::task::Task;
 
 /// While someone waits for a token, a step's rows are divided by this, so that the pauses stay short.
@@ -59,19 +58,6 @@ impl Scheduler {
             left -= more;
         }
         shares
-    }
-
-    /// The most draft tokens for each sequence. Under load that is none, because the spare rows that make
-    /// verifying them cheap are gone.
-    pub(super) fn draft_tokens_each(&self) -> usize {
-        if self.drafter.is_none() || self.runner.kernel_choice() == KernelChoice::Prefill {
-            return 0;
-        }
-        let limits = self.runner.limits();
-        // The tasks that wait may yet join this step.
-        let sequences = (self.running.len() + self.waiting.len()).clamp(1, limits.spans);
-        let rows_each = DRAFT_ROWS.min(limits.outputs) / sequences;
-        rows_each.saturating_sub(1)
     }
 
     /// The most of its own tokens that a task could run if it had a step to itself and rows were no object.

@@ -9,15 +9,19 @@
 
 mod admission;
 mod budget;
+mod drafts;
 mod fairness;
-mod masks;
+mod late_draws;
 mod plan;
 mod queue;
 mod repeatability;
 mod results;
 
+use std::ops::Range;
+use std::time::Instant;
+
 use self::queue::TaskQueue;
-use crate::draft::Drafter;
+use crate::draft::{DraftSource, Drafter};
 use crate::event::{RequestId, Stats};
 use crate::options::Repeatability;
 use crate::runner::Runner;
@@ -36,6 +40,8 @@ pub(crate) struct Scheduler {
     /// The tasks that hold none, because they are new or have been preempted.
     waiting: TaskQueue,
     last_turn: u64,
+    /// When the results of the last step came.
+    last_results: Instant,
     /// Working space for draws on the host.
     scratch: Vec<f32>,
 }
@@ -43,28 +49,29 @@ pub(crate) struct Scheduler {
 /// What must be remembered of a step until its results are back.
 #[derive(Default)]
 pub(crate) struct ScheduledStep {
-    /// The tasks that have outputs in the step, in the order of those outputs.
-    recipients: Vec<Recipient>,
+    /// The tasks that have rows in the step, in the order of those rows.
+    placements: Vec<Placement>,
     /// The host must see this step's results before it plans the next step.
     pub(crate) is_blocking: bool,
-    /// The outputs whose masks are still to be supplied. Until they are, the step can only be started.
-    late_masks: Vec<LateMask>,
+    /// The host chooses some of its tokens, so a draft head can't follow it before then.
+    has_host_draws: bool,
+    /// The placements whose draws still lack their settings. Until they have them, the step can only be started.
+    late_draws: Vec<usize>,
 }
 
 impl ScheduledStep {
-    pub(crate) fn lacks_masks(&self) -> bool {
-        !self.late_masks.is_empty()
+    pub(crate) fn has_late_draws(&self) -> bool {
+        !self.late_draws.is_empty()
     }
 }
 
-struct LateMask {
+/// One task's part of a step.
+struct Placement {
     id: RequestId,
-    output: usize,
-}
-
-struct Recipient {
-    id: RequestId,
-    outputs: usize,
+    /// That of its first row.
+    position: usize,
+    rows: Range<usize>,
+    outputs: Range<usize>,
 }
 
 impl Scheduler {
@@ -78,6 +85,7 @@ impl Scheduler {
             running: TaskQueue::default(),
             waiting: TaskQueue::default(),
             last_turn: 0,
+            last_results: Instant::now(),
             scratch: Vec::new(),
         }
     }
@@ -112,8 +120,8 @@ impl Scheduler {
     pub(crate) fn remove(&mut self, id: RequestId) -> Option<Task> {
         let mut task = self.running.remove(id).or_else(|| self.waiting.remove(id))?;
         task.release(&mut self.runner);
-        if let Some(drafter) = &mut self.drafter {
-            drafter.forget(id);
+        if let Some(Drafter { source: DraftSource::Proposer(proposer), .. }) = &mut self.drafter {
+            proposer.forget(id);
         }
         Some(task)
     }

@@ -3,8 +3,7 @@
 use anyhow::Result;
 use celer_core::KernelChoice;
 
-use super::{LateMask, Recipient, ScheduledStep, Scheduler};
-use crate::task::TaskKind;
+use super::{Placement, ScheduledStep, Scheduler};
 
 /// How much of a step one task may take.
 #[derive(Clone, Copy)]
@@ -16,7 +15,8 @@ struct Room {
 impl Scheduler {
     /// Fills the runner's batch, describes it in `step`, and returns whether there is anything to run.
     pub(crate) fn plan(&mut self, step: &mut ScheduledStep) -> Result<bool> {
-        step.recipients.clear();
+        step.placements.clear();
+        step.has_host_draws = false;
         step.is_blocking = false;
 
         self.commit_running();
@@ -39,7 +39,7 @@ impl Scheduler {
     fn fill(&mut self, step: &mut ScheduledStep) -> Result<()> {
         let budget = self.token_budget();
         let shares = self.share_rows(budget);
-        let draft_tokens = self.propose_drafts(&shares, step)?;
+        let draft_tokens = self.make_drafts(&shares, step)?;
 
         let preemptions = self.totals.preemptions;
         self.place_running(budget, shares, draft_tokens, step);
@@ -59,35 +59,6 @@ impl Scheduler {
                 self.requeue(index);
             }
         }
-    }
-
-    /// Asks the drafter, once, for the draft tokens of every sequence that is decoding. Returns how many it
-    /// gave.
-    fn propose_drafts(&mut self, shares: &[usize], step: &mut ScheduledStep) -> Result<usize> {
-        let tokens_each = self.draft_tokens_each();
-        let Some(drafter) = &mut self.drafter else { return Ok(0) };
-        if self.hold_replies {
-            return Ok(0);
-        }
-        let mut requests = Vec::new();
-        for (task, &share) in self.running.iter_mut().zip(shares) {
-            let TaskKind::Generation(generation) = &mut task.kind else { continue };
-            let most = tokens_each.min(share - 1);
-            let Some(request) = generation.draft_request(&task.sequence, most, &self.runner) else {
-                continue;
-            };
-            if !drafter.is_promising(&request) {
-                continue;
-            }
-            // A drafter needs the last token. If that is still pending, the engine stops running ahead now,
-            // so that the next step can have a draft.
-            step.is_blocking = true;
-            if task.sequence.pending_tokens == 0 {
-                requests.push(request);
-            }
-        }
-        drafter.propose(&mut requests)?;
-        Ok(requests.iter().map(|request| request.draft.len()).sum())
     }
 
     /// Places every running task, oldest first. Where memory is short, it preempts one that is not placed
@@ -153,15 +124,16 @@ impl Scheduler {
             return false;
         }
 
-        let first_output = self.runner.batch_outputs();
-        step.is_blocking |= task.schedule(chunk, &mut self.runner);
-        let outputs = self.runner.batch_outputs() - first_output;
-        if outputs > 0 {
-            step.recipients.push(Recipient { id: task.sequence.id, outputs });
-            if task.has_late_mask() {
-                step.late_masks.push(LateMask { id: task.sequence.id, output: first_output });
-            }
+        let (id, position) = (task.sequence.id, task.sequence.lease.computed());
+        let (first_row, first_output) = (self.runner.batch_rows(), self.runner.batch_outputs());
+        step.has_host_draws |= task.schedule(chunk, &mut self.runner);
+        step.is_blocking |= step.has_host_draws;
+        let outputs = first_output..self.runner.batch_outputs();
+        if !outputs.is_empty() && task.generation().is_some_and(|(_, generation)| generation.has_late_draws())
+        {
+            step.late_draws.push(step.placements.len());
         }
+        step.placements.push(Placement { id, position, rows: first_row..self.runner.batch_rows(), outputs });
         true
     }
 }

@@ -34,6 +34,10 @@ impl TaskQueue {
         index
     }
 
+    pub(super) fn get(&self, id: RequestId) -> Option<&Task> {
+        Some(&self[self.index_of(id)?])
+    }
+
     pub(super) fn find(&mut self, id: RequestId) -> Option<&mut Task> {
         self.0.get_mut(self.index_of(id)?)
     }

@@ -83,9 +83,12 @@ impl Task {
         }
     }
 
-    /// Whether the output that it has just scheduled still lacks its mask.
-    pub(crate) fn has_late_mask(&self) -> bool {
-        matches!(&self.kind, TaskKind::Generation(generation) if generation.has_late_mask())
+    /// Its sequence and its generation, if it is that kind of task.
+    pub(crate) fn generation(&mut self) -> Option<(&mut Sequence, &mut GenerationTask)> {
+        match &mut self.kind {
+            TaskKind::Generation(generation) => Some((&mut self.sequence, generation)),
+            TaskKind::Scoring(_) => None,
+        }
     }
 
     /// Turns the results of its outputs into events, and returns why it has finished, if it has. An error

@@ -1,15 +1,20 @@
 //! Speculative decoding saves steps when drafts are good, and costs little when they are not.
 
 use celer_core::Limits;
-use celer_engine::{Drafter, Request};
+use celer_engine::{DRAFT_ROWS, Drafter, Request};
 
 use crate::fake_model::{FakeModel, prompt};
 use crate::harness::{Harness, run_alone};
 
+/// A recurrent model takes a slot for each draft token.
+pub(crate) fn with_draft_slots(limits: Limits) -> Limits {
+    Limits { slots: limits.slots + DRAFT_ROWS - 1, ..limits }
+}
+
 #[test]
 fn good_drafts_save_most_steps() {
     for model in FakeModel::each_kind().map(FakeModel::counting) {
-        let new_harness = || Harness::uncached(&model, model.limits(64, 2, 16));
+        let new_harness = || Harness::uncached(&model, with_draft_slots(model.limits(64, 2, 16)));
         for drafter in [Drafter::prompt_lookup(), new_harness().into_drafter()] {
             let mut harness = new_harness().with_drafter(drafter);
             let outcome = harness.run(Request::new(prompt(0, 10), 300));
@@ -69,8 +74,7 @@ fn catching_up_with_a_long_prompt_does_not_hold_up_other_drafts() {
 /// Runs this many requests with drafts of `draft_length`, and returns the spans in each step of the draft
 /// model.
 fn draft_model_steps(model: &FakeModel, sequences: usize, draft_length: usize) -> Vec<usize> {
-    // A recurrent model takes a second slot for each sequence.
-    let limits = Limits { slots: 2 * sequences, ..model.limits(64, sequences, 32) };
+    let limits = with_draft_slots(model.limits(64, sequences, 32));
     let draft_harness = Harness::uncached(model, limits.clone());
     let draft_log = draft_harness.log.clone();
     // The outputs are what limits a draft's length, so that it is the same for any number of sequences.

@@ -7,11 +7,13 @@ use celer_core::{
 };
 use celer_engine::Repeatability;
 
+use crate::fake_head::HeadKind;
+
 pub(crate) const VOCAB: usize = 12;
 /// The logits after this token are NaN. The model never chooses it.
 pub(crate) const POISON: u32 = VOCAB as u32 - 1;
 /// A predictable model counts up to this and starts again.
-const CYCLE: usize = 5;
+pub(crate) const CYCLE: usize = 5;
 
 #[derive(Clone, Debug)]
 pub(crate) struct FakeModel {
@@ -25,6 +27,7 @@ pub(crate) struct FakeModel {
     pub(crate) predictable: u64,
     /// Unless this is `Inherent`, a row's results depend on the kernels of its step, as a GPU's do.
     pub(crate) repeatability: Repeatability,
+    pub(crate) head: Option<HeadKind>,
 }
 
 /// The contents of the blocks and slots. Each token leaves one number in each pool.
@@ -51,6 +54,7 @@ impl FakeModel {
             samples_on_device: true,
             predictable: 0,
             repeatability: Repeatability::Inherent,
+            head: None,
         }
     }
 
@@ -107,10 +111,14 @@ impl FakeModel {
     ) -> Vec<f32> {
         let mut hidden = hash((token, position, span.long)) ^ rounding;
         if self.recurrent {
-            let slot = &mut state.slots[span.slot as usize];
-            let previous = if position == 0 { 0 } else { *slot };
+            let offset = position - span.position;
+            let previous = if position == 0 {
+                0
+            } else {
+                state.slots[span.slot_after(offset.saturating_sub(1)) as usize]
+            };
             hidden = hash((previous, hidden));
-            *slot = hidden;
+            state.slots[span.slot_after(offset) as usize] = hidden;
         }
         for (index, pool) in state.pools.iter_mut().enumerate() {
             let block_of = |position: usize| span.tables[index][position / BLOCK_TOKENS] as usize;
@@ -140,7 +148,7 @@ impl FakeModel {
         let blocks = tokens.len().div_ceil(BLOCK_TOKENS);
         let tables = vec![(0..blocks as u32).collect(); self.windows.len()];
         let long = self.short_limit.is_some_and(|limit| tokens.len() > limit);
-        let span = Span { tables, long, ..Span::default() };
+        let span = Span { rows: 0..tokens.len(), tables, long, ..Span::default() };
         let mut state = FakeState::new(&vec![blocks; self.windows.len()], 1);
         let positions = tokens.iter().enumerate();
         positions.map(|(position, &token)| self.forward(token, position, &span, 0, &mut state)).collect()

@@ -6,14 +6,15 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 use celer_core::{
-    BATCH_INVARIANT_ROWS, BLOCK_TOKENS, Batch, KernelChoice, Limits, Program, Sampling, Span, StateCopy,
-    StepResult, Token, Want,
+    BATCH_INVARIANT_ROWS, BLOCK_TOKENS, Batch, GraphId, KernelChoice, Limits, MAX_PENDING_STEPS, Program,
+    Sampling, Span, StateCopy, StepResult, Token, Want,
 };
 use celer_engine::Logprobs;
 
+use crate::fake_head::FakeHead;
 use crate::fake_model::{FakeModel, FakeState, draw};
 
-/// For each step that a program has run, the rows of each of its spans. Clones share one log.
+/// For each step of the model that a program has run, the rows of each of its spans. Clones share one log.
 #[derive(Clone, Default)]
 pub(crate) struct StepLog(Arc<Mutex<Vec<Vec<usize>>>>);
 
@@ -38,8 +39,9 @@ pub(crate) struct FakeProgram {
     limits: Limits,
     state: FakeState,
     log: StepLog,
-    /// The results of the step that was submitted last, which [`Token::Chosen`] refers to.
-    last_results: Vec<StepResult>,
+    head: Option<FakeHead>,
+    /// The results that [`Token::Chosen`] refers to.
+    chosen: Vec<Option<StepResult>>,
     uncollected: VecDeque<Vec<StepResult>>,
     started: Option<StartedStep>,
 }
@@ -48,11 +50,12 @@ impl FakeProgram {
     pub(crate) fn new(model: FakeModel, limits: Limits, log: StepLog) -> Self {
         let state = FakeState::new(&limits.blocks, limits.slots);
         Self {
+            head: model.head.map(FakeHead::new),
+            chosen: vec![None; limits.chosen_tokens()],
             model,
             limits,
             state,
             log,
-            last_results: Vec::new(),
             uncollected: VecDeque::new(),
             started: None,
         }
@@ -76,7 +79,7 @@ impl FakeProgram {
     }
 
     fn assert_valid(&self, batch: &Batch) {
-        assert!(self.uncollected.len() < 2, "at most two steps may wait for collection");
+        assert!(self.uncollected.len() < MAX_PENDING_STEPS, "too many steps wait for collection");
         assert!((1..=self.limits.rows).contains(&batch.tokens.len()));
         assert!(batch.outputs.len() <= self.limits.outputs);
         assert!(batch.spans.len() <= self.limits.spans);
@@ -84,12 +87,17 @@ impl FakeProgram {
             assert!(batch.tokens.len() <= self.limits.decode_rows());
             assert!(batch.spans.iter().all(|span| span.rows.len() <= BATCH_INVARIANT_ROWS));
         }
+        if batch.graph != GraphId::MAIN {
+            return;
+        }
         for pool in 0..self.model.windows.len() {
             self.assert_blocks_disjoint(pool, &batch.spans);
         }
         if self.model.recurrent {
-            let slots: HashSet<_> = batch.spans.iter().map(|span| span.slot).collect();
-            assert_eq!(slots.len(), batch.spans.len(), "two sequences share a slot");
+            let slots = Vec::from_iter(
+                batch.spans.iter().flat_map(|span| span.draft_slots.iter().chain([&span.slot])),
+            );
+            assert_eq!(HashSet::<_>::from_iter(&slots).len(), slots.len(), "a slot is written twice");
         }
     }
 
@@ -101,30 +109,51 @@ impl FakeProgram {
         }
     }
 
-    /// The token that an output of the last step chose, unless it found none.
-    fn chosen(&self, output: usize) -> Option<u32> {
-        let result = &self.last_results[output];
-        assert!(!matches!(result, StepResult::Logits(_)), "output {output} chose no token");
-        result.token()
+    /// The token at a place in the list, unless its draw found none.
+    fn chosen(&self, place: usize) -> Option<u32> {
+        let result = self.chosen[place].as_ref().filter(|result| !matches!(result, StepResult::Logits(_)));
+        result.expect("no draw has left a token there").token()
     }
 
     fn run_up_to_draws(&mut self, batch: &Batch) -> StartedStep {
         self.assert_valid(batch);
+        let id_of = |token: &Token| match *token {
+            Token::Id(id) => id,
+            Token::Chosen(place) => self.chosen(place).unwrap_or(0),
+        };
+        let ids = Vec::from_iter(batch.tokens.iter().map(id_of));
+        assert!(
+            batch
+                .rows()
+                .enumerate()
+                .all(|(row, (span, position))| span.rows.contains(&row) && position < self.limits.context)
+        );
+        let logits = match &mut self.head {
+            Some(head) if batch.graph != GraphId::MAIN => {
+                let last_pool = self.model.windows.len().checked_sub(1);
+                head.run(batch, &ids, |position| {
+                    last_pool.map_or(position, |pool| self.model.first_visible(pool, position))
+                })
+            }
+            _ => self.run_model(batch, &ids),
+        };
+        StartedStep { tokens: batch.tokens.clone(), logits }
+    }
+
+    fn run_model(&mut self, batch: &Batch, tokens: &[u32]) -> Vec<Vec<f32>> {
         self.log.record(batch);
         for &copy in &batch.copies {
             self.copy(copy);
         }
-        let mut logits = Vec::new();
-        for (row, (span, position)) in batch.rows().enumerate() {
-            assert!(span.rows.contains(&row) && position < self.limits.context);
-            let token = match batch.tokens[row] {
-                Token::Id(id) => id,
-                Token::Chosen(output) => self.chosen(output).unwrap_or(0),
-            };
-            let rounding = self.model.rounding(batch);
-            logits.push(self.model.forward(token, position, span, rounding, &mut self.state));
+        if let Some(head) = &mut self.head {
+            head.note_model_step(batch, tokens);
         }
-        StartedStep { tokens: batch.tokens.clone(), logits }
+        let rounding = self.model.rounding(batch);
+        let rows = batch.rows().zip(tokens);
+        rows.map(|((span, position), &token)| {
+            self.model.forward(token, position, span, rounding, &mut self.state)
+        })
+        .collect()
     }
 
     fn answer(&self, want: &Want, logits: &[f32]) -> StepResult {
@@ -154,9 +183,12 @@ impl Program for FakeProgram {
         let StartedStep { tokens, logits } =
             self.started.take().unwrap_or_else(|| self.run_up_to_draws(batch));
         assert_eq!(tokens, batch.tokens, "another step was started");
-        self.last_results =
-            batch.outputs.iter().map(|output| self.answer(&output.want, &logits[output.row])).collect();
-        self.uncollected.push_back(self.last_results.clone());
+        let results =
+            Vec::from_iter(batch.outputs.iter().map(|output| self.answer(&output.want, &logits[output.row])));
+        for (place, result) in (batch.first_chosen..).zip(&results) {
+            self.chosen[place] = Some(result.clone());
+        }
+        self.uncollected.push_back(results);
         Ok(())
     }
 

@@ -52,7 +52,11 @@ impl Harness {
             uncommitted_bytes: 0,
             repeatability: model.repeatability,
         };
-        Self { engine: EngineCore::new(Box::new(program), options).unwrap(), log, outcomes: HashMap::new() }
+        let mut engine = EngineCore::new(Box::new(program), options).unwrap();
+        if let Some(head) = model.head {
+            engine = engine.with_drafter(Drafter::head(head.graphs()));
+        }
+        Self { engine, log, outcomes: HashMap::new() }
     }
 
     /// An engine for the plain model, with the prefix cache on.
@@ -155,6 +159,6 @@ pub(crate) fn run_alone(model: &FakeModel, request: Request) -> Outcome {
 }
 
 pub(crate) fn run_alone_in_context(model: &FakeModel, request: Request, context: usize) -> Outcome {
-    let model = FakeModel { samples_on_device: false, ..model.clone() };
+    let model = FakeModel { samples_on_device: false, head: None, ..model.clone() };
     Harness::uncached(&model, Limits { context, ..model.limits(512, 1, 16) }).run(request)
 }

@@ -3,9 +3,11 @@
 mod constraints;
 mod drafting;
 mod fairness;
+mod fake_head;
 mod fake_model;
 mod fake_program;
 mod harness;
+mod heads;
 mod prefix_cache;
 mod properties;
 mod sampling;

@@ -6,6 +6,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 
 use crate::constraints::{Afterwards, Alternating};
+use crate::fake_head::HeadKind;
 use crate::fake_model::{FakeModel, draw, prompt};
 use crate::harness::{Harness, Outcome, run_alone_in_context};
 
@@ -142,8 +143,9 @@ prop_compose! {
         short_limit in prop::option::weighted(0.3, 20..150usize),
         samples_on_device in prop::bool::weighted(0.8),
         predictable in 0..4u64,
+        asynchronous in prop::bool::weighted(0.8),
     ) -> FakeModel {
-        FakeModel { windows, recurrent, short_limit, samples_on_device, predictable, ..FakeModel::plain() }
+        FakeModel { windows, recurrent, short_limit, samples_on_device, predictable, asynchronous, ..FakeModel::plain() }
     }
 }
 
@@ -173,6 +175,7 @@ enum Speculation {
     Off,
     PromptLookup,
     DraftModel(Setup),
+    Head(HeadKind),
 }
 
 fn speculation() -> impl Strategy<Value = Speculation> {
@@ -180,13 +183,16 @@ fn speculation() -> impl Strategy<Value = Speculation> {
         2 => Just(Speculation::Off),
         1 => Just(Speculation::PromptLookup),
         1 => setup().prop_map(Speculation::DraftModel),
+        2 => select(vec![HeadKind::WithCache, HeadKind::WithoutCache]).prop_map(Speculation::Head),
     ]
 }
 
 impl Speculation {
-    fn apply_to(self, harness: Harness) -> Harness {
+    fn harness(self, model: &FakeModel, limits: Limits, prefix_cache: bool) -> Harness {
+        let head = if let Self::Head(kind) = self { Some(kind) } else { None };
+        let harness = Harness::with_prefix_cache(&FakeModel { head, ..model.clone() }, limits, prefix_cache);
         match self {
-            Self::Off => harness,
+            Self::Off | Self::Head(_) => harness,
             Self::PromptLookup => harness.with_drafter(Drafter::prompt_lookup()),
             Self::DraftModel(Setup { model, limits }) => {
                 harness.with_drafter(Harness::uncached(&model, limits).into_drafter())
@@ -207,7 +213,7 @@ proptest! {
         clients in prop::collection::vec(client(), 1..8),
     ) {
         let model = FakeModel { repeatability, ..model };
-        let mut harness = speculation.apply_to(Harness::with_prefix_cache(&model, limits, prefix_cache));
+        let mut harness = speculation.harness(&model, limits, prefix_cache);
         let mut ids = Vec::new();
         let mut cancelled = Vec::new();
         for client in &clients {
@@ -249,7 +255,7 @@ proptest! {
         // There is room for all their state, so nothing leaves the prefix cache.
         let limits = Limits { slots: 40, ..model.limits(rows, 2, 80) };
         let model = FakeModel { repeatability: Repeatability::WhenAlone, ..model };
-        let mut harness = speculation.apply_to(Harness::new(&model, limits));
+        let mut harness = speculation.harness(&model, limits, true);
         let context = harness.engine.context();
         let mut replies = || Vec::from_iter(clients.iter().map(|client| harness.run(client.request(context)).tokens));
         prop_assert_eq!(replies(), replies());

@@ -15,6 +15,7 @@ mod recurrence;
 pub(crate) mod rope;
 mod route;
 pub(crate) mod scan;
+mod shortlist;
 mod sparse;
 pub(crate) mod split_merge;
 mod streams;

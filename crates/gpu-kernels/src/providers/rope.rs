@@ -154,7 +154,7 @@ impl RopeAppend {
             rope: RopeArg {
                 frequencies: builder.floats(&frequencies)?,
                 magnitude: rope.map_or(1.0, |rope| rope.magnitude),
-                lag: rope.map_or(0, |rope| rope.lag as i32),
+                shift: rope.map_or(0, |rope| rope.shift),
             },
             cache: cache_arg,
             threads: block_threads(heads * WARP_SIZE),

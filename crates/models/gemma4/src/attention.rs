@@ -20,19 +20,30 @@ pub(crate) struct Attentions {
 
 impl Attentions {
     pub(crate) fn new(config: &Config) -> Result<Self> {
-        let mut windows = windows(config, |index| (index + 1) % PERIOD > 0)?;
-        // transformers makes the last layer a full one, whatever the config says.
-        if let Some(last) = windows.last_mut() {
-            *last = None;
-        }
+        let layers = each_layer(config)?;
         let shared: usize = config.get("num_kv_shared_layers")?;
-        ensure!(shared < windows.len(), config.invalid("num_kv_shared_layers", "below `num_hidden_layers`"));
-        let layers = windows.iter().enumerate().map(|(index, &window)| attention(config, index, window));
-        Ok(Self {
-            layers: layers.collect::<Result<_>>()?,
-            first_shared: windows.len() - shared,
-            caches: HashMap::new(),
-        })
+        ensure!(shared < layers.len(), config.invalid("num_kv_shared_layers", "below `num_hidden_layers`"));
+        Ok(Self { first_shared: layers.len() - shared, layers, caches: HashMap::new() })
+    }
+
+    /// For an assistant, whose every layer reads the last cache of its type among the model's. Its row is that of the
+    /// model's last token, and its query stands for the token after.
+    pub(crate) fn reading(config: &Config, model_caches: &[PagedId]) -> Result<Self> {
+        let mut layers = each_layer(config)?;
+        let mut caches = HashMap::new();
+        for (index, layer) in layers.iter_mut().enumerate() {
+            layer.rotary = layer.rotary.as_ref().map(Rotary::at_next_position);
+            let cache =
+                model_caches.iter().rfind(|cache| cache.layout.window.is_some() == layer.window.is_some());
+            let fits = |cache: &&PagedId| {
+                (cache.layout.heads, cache.layout.key_dim) == (layer.kv_heads, layer.head_dim)
+            };
+            let cache = cache.filter(fits).with_context(|| {
+                format!("the model has no KV cache with the heads of its layer {index}; use the assistant that was made for this model")
+            })?;
+            caches.insert(layer.window, *cache);
+        }
+        Ok(Self { layers, first_shared: 0, caches })
     }
 
     pub(crate) fn shares_cache(&self, index: usize) -> bool {
@@ -57,6 +68,15 @@ impl Attentions {
         let heads = attention.attend(g, q, cache, &w)?;
         attention.output(g, x, heads, &w)
     }
+}
+
+fn each_layer(config: &Config) -> Result<Vec<Attention>> {
+    let mut windows = windows(config, |index| (index + 1) % PERIOD > 0)?;
+    // transformers makes the last layer a full one, whatever the config says.
+    if let Some(last) = windows.last_mut() {
+        *last = None;
+    }
+    windows.iter().enumerate().map(|(index, &window)| attention(config, index, window)).collect()
 }
 
 fn attention(config: &Config, index: usize, window: Option<usize>) -> Result<Attention> {

@@ -7,12 +7,13 @@
 //! - [`modeling_gemma4.py`](https://github.com/huggingface/transformers/blob/main/src/transformers/models/gemma4/modeling_gemma4.py)
 //! - [`modeling_gemma4_unified.py`](https://github.com/huggingface/transformers/blob/main/src/transformers/models/gemma4_unified/modeling_gemma4_unified.py)
 
+mod assistant;
 mod attention;
 mod feed_forward;
 mod per_layer_inputs;
 
 use celer_core::ops::{self, Scale};
-use celer_core::{Alias, Architecture, Config, Graph, Role, Value, Weights, inventory};
+use celer_core::{Alias, Architecture, Config, Graph, HeadArchitecture, Role, Value, Weights, inventory};
 use celer_layers::{Decoder, Result};
 
 use self::attention::Attentions;
@@ -62,17 +63,43 @@ inventory::submit! {
         ))
 }
 
+inventory::submit!(HeadArchitecture {
+    name: "Gemma 4 assistant",
+    recognizes: assistant::recognizes,
+    section: "text_config",
+    defaults: defaults!(
+        r#""backbone_hidden_size": 1536, "centroid_intermediate_top_k": 32, "max_position_embeddings": 131072,
+            "num_centroids": 2048, "sliding_window": 512"#
+    ),
+    aliases: &ALIASES,
+    build: assistant::build,
+});
+
 fn build(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
     let mut decoder = Decoder::new(config, w.clone())?;
     decoder.embedding_scale = (decoder.hidden as f32).sqrt();
     let cap = config.maybe("final_logit_softcapping", Config::positive)?;
     decoder.logit_scale = cap.map(|_| Scale { factor: 1.0, cap });
-    let norm = &decoder.norm;
-    let mut attentions = Attentions::new(config)?;
+    let attentions = Attentions::new(config)?;
 
-    let mut x = decoder.embed(g)?;
+    let x = decoder.embed(g)?;
     let inputs = PerLayerInputs::new(g, config, x, &w.at("model"))?;
+    let x = layers(g, x, config, &decoder, attentions, inputs.as_ref())?;
+    decoder.head(g, x)
+}
+
+/// Takes the residual stream through every layer, and gives its selected rows.
+fn layers(
+    g: &mut Graph,
+    mut x: Value,
+    config: &Config,
+    decoder: &Decoder,
+    mut attentions: Attentions,
+    inputs: Option<&PerLayerInputs>,
+) -> Result<Value> {
+    let norm = &decoder.norm;
     for (index, layer) in decoder.layers().enumerate() {
+        decoder.enter_layer(g, x);
         let h = norm.apply(g, x, layer.at("input_layernorm"))?;
         let h = attentions.apply(g, h, index, &layer)?;
         let h = norm.apply(g, h, layer.at("post_attention_layernorm"))?;
@@ -82,7 +109,7 @@ fn build(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
         let h = FeedForward::new(config, attentions.shares_cache(index))?.apply(g, x, &layer)?;
         x = g.op(ops::ADD, [x, h], 1.0)?;
 
-        if let Some(inputs) = &inputs {
+        if let Some(inputs) = inputs {
             let input = inputs.of_layer(g, index)?;
             let input = decoder.select_if_last(g, input, &layer)?;
             let h = inputs.apply(g, x, input, &layer)?;
@@ -91,5 +118,5 @@ fn build(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
         let scalar = g.declare(layer.at("layer_scalar").vector(1).with_role(Role::Buffer));
         x = g.op(ops::LEARNED_SCALE, [x], scalar)?;
     }
-    decoder.head(g, x)
+    Ok(x)
 }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use celer_core::ops::{self, Embed, Matmul, Scale};
-use celer_core::{Config, Declared, Graph, Kind, Rows, Value, Weights};
+use celer_core::{Config, Declared, Graph, Kind, OwnHead, Rows, Value, Weights};
 
 use crate::{Block, Norm};
 
@@ -88,9 +88,17 @@ impl Decoder {
         attention: &dyn Block,
         mlp: &dyn Block,
     ) -> Result<Value> {
+        self.enter_layer(g, x);
         let x = self.add_block(g, x, layer, self.block_norms[0], attention)?;
         let x = self.select_if_last(g, x, layer)?;
         self.add_block(g, x, layer, self.block_norms[1], mlp)
+    }
+
+    /// Notes that a layer starts from `x`, for the draft heads that read the stream there.
+    pub fn enter_layer(&self, g: &mut Graph, x: Value) {
+        if g.is_main() {
+            g.taps.layer_inputs.push(x);
+        }
     }
 
     /// Adds to the stream what `block` makes of it after the norm in the module `norm`.
@@ -122,14 +130,17 @@ impl Decoder {
             let h = post_norm.apply(g, h, layer.at(after))?;
             g.op(ops::ADD, [x, h], self.residual_scale)
         };
+        self.enter_layer(g, x);
         let x = add(g, x, "input_layernorm", attention, "post_attention_layernorm")?;
         let x = self.select_if_last(g, x, layer)?;
         add(g, x, "pre_feedforward_layernorm", mlp, "post_feedforward_layernorm")
     }
 
-    /// After the last layer's attention, only the rows whose logits are wanted need to go on.
+    /// After the last layer's attention, only the rows whose logits are wanted need to go on, unless the model's own
+    /// draft head needs them all.
     pub fn select_if_last(&self, g: &mut Graph, x: Value, layer: &Weights) -> Result<Value> {
-        if self.last.as_ref() == Some(layer) { g.op(ops::SELECT_ROWS, [x], ()) } else { Ok(x) }
+        let selects = self.last.as_ref() == Some(layer) && g.own_head == OwnHead::Absent;
+        if selects { g.op(ops::SELECT_ROWS, [x], ()) } else { Ok(x) }
     }
 
     /// A decoder for any pass over the layers but the last. It keeps every row, which the next pass needs.
@@ -142,8 +153,15 @@ impl Decoder {
         if g.shape(x).rows == Rows::Tokens {
             x = g.op(ops::SELECT_ROWS, [x], ())?;
         }
-        let x = self.norm.apply(g, x, self.root.at(self.final_norm))?;
+        if g.is_main() {
+            g.taps.final_state = Some(x);
+        }
+        let x = self.apply_final_norm(g, x)?;
         self.logits(g, x)
+    }
+
+    pub fn apply_final_norm(&self, g: &mut Graph, x: Value) -> Result<Value> {
+        self.norm.apply(g, x, self.root.at(self.final_norm))
     }
 
     /// The head's projection alone, for a family with no final norm.

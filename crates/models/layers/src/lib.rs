@@ -14,6 +14,7 @@ mod layer_types;
 mod linear;
 mod mamba;
 mod mlp;
+mod mtp;
 mod norm;
 mod rope;
 
@@ -31,6 +32,7 @@ pub use layer_types::{current_name, layer_types, per_layer, sparse_layers, stepp
 pub use linear::{linear, linear_part, repeat};
 pub use mamba::Mamba2;
 pub use mlp::{Mlp, MlpProjection};
+pub use mtp::Mtp;
 pub use norm::Norm;
 pub use rope::Rotary;
 

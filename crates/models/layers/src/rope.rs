@@ -75,9 +75,14 @@ impl Rotary {
         Self { rope: Rope { head_dim, ..self.rope.clone() }, ..self.clone() }
     }
 
+    /// For a query that stands for the token after its row.
+    pub fn at_next_position(&self) -> Self {
+        Self { rope: Rope { shift: 1, ..self.rope.clone() }, ..self.clone() }
+    }
+
     /// For a key that is made at the last token of a group, but has the position of the first.
     pub fn at_group_start(&self, period: usize) -> Self {
-        Self { rope: Rope { lag: period - 1, ..self.rope.clone() }, ..self.clone() }
+        Self { rope: Rope { shift: 1 - period as i32, ..self.rope.clone() }, ..self.clone() }
     }
 
     pub fn apply(&self, g: &mut Graph, x: Value) -> Result<Value> {
@@ -106,7 +111,7 @@ impl Rotary {
             long_frequencies: None,
             interleaved: false,
             magnitude: 1.0,
-            lag: 0,
+            shift: 0,
         };
         let mut rotary = Self { rope, score_scale: 1.0, short_limit: None };
         if let Some(section) = sections.first() {

@@ -11,12 +11,12 @@
 
 use celer_core::{Architecture, Config, Graph, Value, Weights, inventory};
 use celer_layers::{
-    Attention, Block, Decoder, DeltaNet, DeltaProjections, Experts, Mlp, Qkv, Result, layer_types,
+    Attention, Block, Decoder, DeltaNet, DeltaProjections, Experts, Mlp, Mtp, Qkv, Result, layer_types,
     stepped_sparse_layers,
 };
 
 inventory::submit! {
-    Architecture::new(&["qwen3_5", "qwen3_5_text"], dense).with_turn_enders(&["<|im_end|>"]).with_defaults(
+    Architecture::new(&["qwen3_5", "qwen3_5_text"], dense).with_own_head(own_head).with_turn_enders(&["<|im_end|>"]).with_defaults(
         r#"{"full_attention_interval": 4, "head_dim": 256, "hidden_size": 4096, "intermediate_size": 12288,
             "linear_conv_kernel_dim": 4, "linear_key_head_dim": 128, "linear_num_key_heads": 16,
             "linear_num_value_heads": 32, "linear_value_head_dim": 128, "max_position_embeddings": 32768,
@@ -27,7 +27,7 @@ inventory::submit! {
 
 inventory::submit! {
     Architecture::new(&["qwen3_5_moe", "qwen3_5_moe_text"], with_experts)
-        .with_turn_enders(&["<|im_end|>"])
+        .with_own_head(own_head).with_turn_enders(&["<|im_end|>"])
         .with_defaults(
             r#"{"full_attention_interval": 4, "head_dim": 256, "hidden_size": 2048, "linear_conv_kernel_dim": 4,
                 "linear_key_head_dim": 128, "linear_num_key_heads": 16, "linear_num_value_heads": 32,
@@ -40,7 +40,7 @@ inventory::submit! {
 }
 
 inventory::submit! {
-    Architecture::new(&["qwen3_next"], next).with_turn_enders(&["<|im_end|>"]).with_defaults(
+    Architecture::new(&["qwen3_next"], next).with_own_head(own_head).with_turn_enders(&["<|im_end|>"]).with_defaults(
         r#"{"decoder_sparse_step": 1, "full_attention_interval": 4, "head_dim": 256, "intermediate_size": 5632,
             "linear_conv_kernel_dim": 4, "linear_key_head_dim": 128, "linear_num_key_heads": 16,
             "linear_num_value_heads": 32, "linear_value_head_dim": 128, "max_position_embeddings": 32768,
@@ -48,6 +48,10 @@ inventory::submit! {
             "num_experts_per_tok": 10, "num_key_value_heads": 2, "partial_rotary_factor": 0.25,
             "rms_norm_eps": 1e-6, "rope_theta": 1e4, "shared_expert_intermediate_size": 512}"#,
     )
+}
+
+fn own_head(config: &Config) -> Result<Option<Weights>> {
+    Mtp::root(Mtp::in_own_module(config))
 }
 
 fn dense(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
@@ -95,5 +99,5 @@ fn build<'a>(
             mlp_of(index),
         )?;
     }
-    decoder.head(g, x)
+    decoder.head_with_mtp(g, x, Mtp::in_own_module(config)?, [&attention, mlp_of(decoder.depth - 1)])
 }

@@ -38,7 +38,7 @@ fn block(dtype: DType, offset: f32) -> Result<(Graph, Value)> {
         long_frequencies: None,
         interleaved: false,
         magnitude: 1.0,
-        lag: 0,
+        shift: 0,
     };
     let positions = graph.positions();
     let q = graph.op(ops::ROPE, [normed, positions], rope.clone())?;

@@ -69,13 +69,12 @@ fn a_failed_allocation_is_retried_as_managed_only_where_that_is_allowed() {
 fn uploads_wait_rather_than_pass_their_budget() {
     let machine = Machine::new("llama");
     machine.place.edit("config.json", |config| config["vocab_size"] = 12_000.into());
-    // The sizes of the staging batches, which are larger than any other pinned memory but the step tables.
+    // The sizes of the staging batches, which are larger than any other pinned memory.
     let batches = |variables| {
         let seen = machine.run(variables, "logit-trace -m model --synthetic --ids 5,11000 --dump dump");
         let mut sizes = seen.calls("hipHostMalloc").concat();
         seen.run.ok();
         sizes.retain(|&bytes| bytes >= 1 << 18);
-        sizes.truncate(sizes.len() - celer_core::MAX_PENDING_STEPS);
         sizes
     };
     assert_eq!(batches(""), [8 << 20]);

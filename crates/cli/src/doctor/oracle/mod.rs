@@ -1,14 +1,18 @@
 //! Compares whole models with reference logits. The oracle is a folder of small checkpoints, each with `expected.safetensors`.
 
+mod error;
+mod heads;
+
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc;
 use std::thread;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use celer::{Device, LoadOptions, Loader, Precision};
+use celer::{Device, LoadOptions, Loader};
 use celer_engine::{EngineCore, Request, Update};
 
+use self::error::LogitError;
 use crate::formats::Logits;
 
 const EXPECTED: &str = "expected.safetensors";
@@ -21,16 +25,15 @@ pub(super) struct Case {
     model: PathBuf,
 }
 
-/// The cases in a folder, or in its `tiny` folder, or the folder itself if it is one.
+/// The cases in a folder, or in its `tiny` and `heads` folders, or the folder itself if it is one.
 pub(super) fn find(root: &Path) -> Result<Vec<Case>> {
     let tiny = root.join("tiny");
     let parent = if tiny.is_dir() { tiny } else { root.into() };
-    let entries = parent.read_dir().with_context(|| format!("cannot read {}", parent.display()))?;
-    let mut folders: Vec<_> = entries.flatten().map(|entry| entry.path()).chain([parent]).collect();
-    folders.retain(|folder| folder.join(EXPECTED).is_file());
-    folders.sort();
+    let heads = root.join("heads");
+    let folders = folders_with(EXPECTED, &parent)?;
+    let head_folders = folders_with(heads::EXPECTED[0], if heads.is_dir() { &heads } else { root })?;
     ensure!(
-        !folders.is_empty(),
+        !folders.is_empty() || !head_folders.is_empty(),
         "no folder in {} has an {EXPECTED}; name the oracle's folder",
         root.display()
     );
@@ -44,7 +47,20 @@ pub(super) fn find(root: &Path) -> Result<Vec<Case>> {
             cases.push(Case { name: format!("{name}/config.v4.json"), folder, model: older_config });
         }
     }
+    for folder in head_folders {
+        let name = format!("oracle/heads/{}", folder.file_name().unwrap_or_default().display());
+        cases.push(Case { name, model: folder.clone(), folder });
+    }
     Ok(cases)
+}
+
+/// Those of `parent` and its children that have this file, in order.
+fn folders_with(file: &str, parent: &Path) -> Result<Vec<PathBuf>> {
+    let entries = parent.read_dir().with_context(|| format!("cannot read {}", parent.display()))?;
+    let mut folders: Vec<_> = entries.flatten().map(|entry| entry.path()).chain([parent.into()]).collect();
+    folders.retain(|folder| folder.join(file).is_file());
+    folders.sort();
+    Ok(folders)
 }
 
 /// Runs every case, whatever becomes of the others.
@@ -76,6 +92,9 @@ pub(super) fn run(
 }
 
 fn check(case: &Case, device: &Device, mut options: LoadOptions, quick: bool) -> Result<LogitError> {
+    if case.folder.join(heads::EXPECTED[0]).is_file() {
+        return heads::check(&case.folder, device, options);
+    }
     let Logits { tokens, rows: expected } = Logits::read(&case.folder.join(EXPECTED))?;
     let length = tokens.len();
     options.adapter = Some(case.folder.join("adapter")).filter(|adapter| adapter.is_dir());
@@ -95,8 +114,8 @@ fn check(case: &Case, device: &Device, mut options: LoadOptions, quick: bool) ->
     let mut worst = LogitError::default();
     let mut accept = |logits: &[Vec<f32>], how: &str| {
         let error = LogitError::between(logits, &expected);
-        ensure!(error.median <= limit.median && error.max <= limit.max, "{how}, the error is {error}");
-        worst = LogitError { median: worst.median.max(error.median), max: worst.max.max(error.max) };
+        ensure!(error.is_within(limit), "{how}, the error is {error}");
+        worst = worst.worse(error);
         Ok(())
     };
     let single = score(&mut engine, &[&tokens], 1)?;
@@ -158,41 +177,5 @@ fn ensure_bit_identical(a: &[Vec<f32>], b: &[Vec<f32>]) -> Result<()> {
     match a.iter().zip(b).position(differs) {
         Some(position) => Err(anyhow!("the logits are not bit-identical from position {position}")),
         None => Ok(()),
-    }
-}
-
-/// The relative distance between two rows of logits, over all positions.
-#[derive(Clone, Copy, Default)]
-pub(super) struct LogitError {
-    median: f64,
-    max: f64,
-}
-
-impl LogitError {
-    fn between(ours: &[Vec<f32>], expected: &[Vec<f32>]) -> Self {
-        let distance = |(ours, expected): (&Vec<f32>, &Vec<f32>)| {
-            let squares: f64 = ours.iter().zip(expected).map(|(a, b)| f64::from(a - b).powi(2)).sum();
-            (squares / expected.iter().map(|&b| f64::from(b).powi(2)).sum::<f64>()).sqrt().abs()
-        };
-        let mut all: Vec<_> = ours.iter().zip(expected).map(distance).collect();
-        all.sort_by(f64::total_cmp);
-        Self { median: all[all.len() / 2].midpoint(all[(all.len() - 1) / 2]), max: all[all.len() - 1] }
-    }
-
-    /// The most that a correct device is off by.
-    fn limit(precision: Precision, fp8_inputs: bool) -> Self {
-        match precision {
-            Precision::F32 => Self { median: 1e-4, max: 1e-4 },
-            // The expected logits have exact inputs. Rounding moves each matmul's result by about 2.7%, and a dozen
-            // of those add in quadrature to 9%.
-            Precision::Fast if fp8_inputs => Self { median: 0.09, max: 0.18 },
-            Precision::Fast => Self { median: 0.04, max: 0.08 },
-        }
-    }
-}
-
-impl std::fmt::Display for LogitError {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "median {:.1e}, max {:.1e}", self.median, self.max)
     }
 }

@@ -1,11 +1,12 @@
 //! Generation: continuing a prompt one token at a time, or several at a time when draft tokens are accepted.
 
-use std::sync::Arc;
+mod draft;
 
 use anyhow::Result;
 use celer_core::{Sampling, StepResult, Token, Want};
 
-use crate::draft::{Acceptance, DraftRequest};
+use self::draft::Draft;
+use crate::draft::Acceptance;
 use crate::event::{Event, FinishReason, Update};
 use crate::runner::Runner;
 use crate::sampling::{Logprobs, Sampler};
@@ -18,53 +19,47 @@ pub(crate) struct GenerationTask {
     max_length: usize,
     /// The output of the last step that chooses its pending token.
     pending_output: usize,
-    /// The draft tokens that follow its last token, from when they are proposed until they are verified.
-    draft: Vec<u32>,
-    acceptance: Acceptance,
+    draft: Draft,
 }
 
 impl GenerationTask {
     pub(crate) fn new(sampler: Sampler, end_tokens: Vec<u32>, max_length: usize) -> Self {
-        Self {
-            sampler,
-            end_tokens,
-            max_length,
-            pending_output: 0,
-            draft: Vec::new(),
-            acceptance: Acceptance::default(),
-        }
+        Self { sampler, end_tokens, max_length, pending_output: 0, draft: Draft::default() }
+    }
+
+    /// See [`EngineCore::impose_acceptance`](crate::EngineCore::impose_acceptance).
+    pub(crate) fn with_imposed_acceptance(mut self, rate: Option<f32>) -> Self {
+        self.draft.imposed_acceptance = rate;
+        self
     }
 
     pub(super) fn needs_steps(&self, sequence: &Sequence) -> bool {
         sequence.len() < self.max_length
     }
 
-    /// What to ask a drafter for in this step, if up to `most` draft tokens are allowed and any are worth
-    /// trying.
-    pub(crate) fn draft_request<'a>(
-        &'a mut self,
-        sequence: &'a Sequence,
-        most: usize,
-        runner: &Runner,
-    ) -> Option<DraftRequest<'a>> {
-        let is_decoding = sequence.is_replying() && sequence.uncomputed() == 1;
-        if !is_decoding || !self.needs_steps(sequence) {
-            return None;
-        }
+    pub(crate) fn sampler(&self) -> &Sampler {
+        &self.sampler
+    }
+
+    pub(crate) fn acceptance(&mut self) -> &mut Acceptance {
+        &mut self.draft.acceptance
+    }
+
+    /// The most draft tokens that could follow its last token, up to `most`.
+    pub(crate) fn room_for_draft(&self, sequence: &Sequence, most: usize, runner: &Runner) -> usize {
         // The model adds a token of its own after the last draft token.
-        let room = self.max_length - sequence.len() - 1;
-        let max_tokens = self.acceptance.next_draft_length().min(most).min(room);
-        if max_tokens == 0 || !runner.is_valid_at(&sequence.lease, sequence.len() + max_tokens) {
-            return None;
-        }
+        let room = most.min(self.max_length.saturating_sub(sequence.len() + 1));
+        if runner.is_valid_at(&sequence.lease, sequence.len() + room) { room } else { 0 }
+    }
+
+    /// What a drafter needs: how the model will draw, and the empty list for its tokens.
+    pub(crate) fn open_draft(&mut self) -> (&Sampler, &mut Vec<Token>) {
         self.sampler.wait_for_mask();
-        Some(DraftRequest {
-            id: sequence.id,
-            tokens: &sequence.tokens,
-            sampler: &self.sampler,
-            max_tokens,
-            draft: &mut self.draft,
-        })
+        (&self.sampler, &mut self.draft.tokens)
+    }
+
+    pub(crate) fn draft_tokens(&self) -> usize {
+        self.draft.tokens.len()
     }
 
     pub(super) fn drop_draft(&mut self) {
@@ -72,8 +67,8 @@ impl GenerationTask {
     }
 
     pub(super) fn schedule(&mut self, sequence: &mut Sequence, chunk: usize, runner: &mut Runner) -> bool {
-        if !self.draft.is_empty() {
-            self.reserve_draft(sequence, runner);
+        if !self.draft.tokens.is_empty() {
+            self.draft.reserve(sequence, runner);
         }
         let positions = sequence.lease.computed()..sequence.lease.computed() + chunk;
         let reaches_end = positions.end == sequence.len();
@@ -81,52 +76,47 @@ impl GenerationTask {
             Some(&token) => Token::Id(token),
             None => Token::Chosen(self.pending_output),
         });
-        let draft_tokens = self.draft.iter().copied().map(Token::Id);
-        let rows = runner.feed(&mut sequence.lease, own_tokens.chain(draft_tokens));
+        let own_rows = runner.feed(&mut sequence.lease, own_tokens);
         if !reaches_end {
             return false;
         }
+        runner.feed_draft(&mut sequence.lease, &self.draft.tokens);
 
         let draws = self.device_draws(sequence, runner);
         let is_blocking = draws.is_none();
         self.pending_output = runner.batch_outputs();
         let mut draws = draws.into_iter().flatten();
-        let last_own_row = rows.start + chunk - 1;
-        for row in last_own_row..rows.end {
+        for row in own_rows.end - 1..own_rows.end + self.draft.tokens.len() {
             runner.add_output(row, draws.next().map_or(Want::Logits, Want::Token));
         }
         sequence.pending_tokens += 1;
         is_blocking
     }
 
-    /// Whether the mask of the token that it has just scheduled is still to be [supplied](Self::next_mask).
-    pub(crate) fn has_late_mask(&self) -> bool {
-        self.sampler.is_constrained()
-    }
-
-    /// Waits for the mask of its next token. An error must end the task.
-    pub(crate) fn next_mask(&mut self) -> Result<Option<Arc<[u32]>>> {
-        self.sampler.next_mask()
-    }
-
-    /// Finds memory for the draft tokens, and drops those that can't be verified.
-    fn reserve_draft(&mut self, sequence: &mut Sequence, runner: &mut Runner) {
-        // A draft model may have a few more tokens than this model.
-        let known = self.draft.iter().take_while(|&&token| (token as usize) < runner.vocab()).count();
-        let fitting = runner.reserve(&mut sequence.lease, 1 + known) - 1;
-        let can_rewind = fitting > 0 && runner.prepare_rewind(&mut sequence.lease);
-        self.draft.truncate(if can_rewind { fitting } else { 0 });
-    }
-
     /// The draws after its own last token and after each draft token, unless the host must make them.
     fn device_draws(&self, sequence: &Sequence, runner: &Runner) -> Option<Vec<Sampling>> {
-        // The mask that follows a draft token is not known until that token has been accepted.
-        if self.sampler.is_constrained() && !self.draft.is_empty() {
+        // Where logits cost nothing to fetch, no mask need be assumed.
+        if self.sampler.is_constrained() && !self.draft.tokens.is_empty() && !runner.is_asynchronous() {
             return None;
         }
         let pending = (sequence.pending_tokens > 0).then_some(self.pending_output);
-        let draws = self.sampler.device_draws(sequence.len(), pending, &self.draft);
+        let draws = self.sampler.device_draws(sequence.len(), pending, &self.draft.ids(runner));
         runner.can_sample(&draws).then_some(draws)
+    }
+
+    /// Whether the draws that it has just scheduled depend on tokens that the host has yet to see, so that their
+    /// settings must be [supplied](Self::late_draws) while the step runs.
+    pub(crate) fn has_late_draws(&self) -> bool {
+        self.sampler.is_constrained() || (self.sampler.has_penalties() && self.draft.is_on_device())
+    }
+
+    /// The final settings of its draws. Every earlier step must have been collected, and an error must end the task.
+    pub(crate) fn late_draws(&mut self, sequence: &Sequence, runner: &Runner) -> Result<Vec<Sampling>> {
+        let mask = self.sampler.next_mask()?;
+        if self.sampler.is_constrained() && !self.draft.tokens.is_empty() {
+            self.draft.assumed_mask = Some(mask);
+        }
+        Ok(self.sampler.device_draws(sequence.tokens.len(), None, &self.draft.ids(runner)))
     }
 
     /// Takes one result for the sequence's own last token, and one for each draft token after it.
@@ -139,9 +129,9 @@ impl GenerationTask {
         events: &mut Vec<Event>,
     ) -> Result<Option<FinishReason>> {
         sequence.pending_tokens -= 1;
-        sequence.usage.drafted_tokens += self.draft.len();
-        let outcome = self.verify(sequence, results, runner.vocab(), scratch, events);
-        if !self.draft.is_empty() {
+        sequence.usage.drafted_tokens += self.draft.tokens.len();
+        let outcome = self.verify(sequence, results, runner, scratch, events);
+        if !self.draft.tokens.is_empty() {
             // This forgets the rejected draft tokens. The newest token has yet to be fed.
             runner.rewind(&mut sequence.lease, sequence.tokens.len() - 1);
             self.draft.clear();
@@ -149,21 +139,29 @@ impl GenerationTask {
         outcome
     }
 
-    /// Appends the model's own tokens for as long as each equals the draft token that the next result
-    /// assumed.
+    /// Appends the model's own tokens for as long as each is what the next result assumed.
     fn verify(
         &mut self,
         sequence: &mut Sequence,
         results: impl Iterator<Item = StepResult>,
-        vocab: usize,
+        runner: &Runner,
         scratch: &mut Vec<f32>,
         events: &mut Vec<Event>,
     ) -> Result<Option<FinishReason>> {
-        for (index, result) in results.enumerate() {
-            let finish = self.append_token(sequence, result, vocab, scratch, events)?;
-            let Some(draft_token) = self.draft.get(index) else { return Ok(finish) };
-            let is_accepted = sequence.tokens.last() == Some(draft_token);
-            self.acceptance.record(is_accepted);
+        let mut draft = self.draft.ids(runner).into_iter();
+        for result in results {
+            let is_from_device = !matches!(result, StepResult::Logits(_));
+            let finish = self.append_token(sequence, result, runner.vocab(), scratch, events)?;
+            let Some(drafted) = draft.next() else { return Ok(finish) };
+            let mut is_accepted = self.draft.is_right(drafted, sequence);
+            if let Some(assumed) = &self.draft.assumed_mask
+                && is_accepted
+                && is_from_device
+                && finish.is_none()
+            {
+                is_accepted = self.sampler.next_mask()? == *assumed;
+            }
+            self.draft.acceptance.record(is_accepted);
             sequence.usage.accepted_tokens += usize::from(is_accepted);
             if finish.is_some() || !is_accepted {
                 return Ok(finish);

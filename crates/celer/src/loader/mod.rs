@@ -1,21 +1,19 @@
 //! The stages from a model's name to an engine.
 
-use std::path::Path;
+mod drafting;
 
-use anyhow::{Context, Result, ensure};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
 use celer_checkpoint::{BindOptions, Checkpoint};
 use celer_conformance::SpotCheck;
-use celer_core::{Module, Plan, PlanOptions, ops};
-use celer_engine::{DRAFT_ROWS, Drafter, Engine, EngineCore, Repeatability};
+use celer_core::{Module, OwnHead, Plan, PlanOptions, ops};
+use celer_engine::{Engine, EngineCore, Repeatability};
 use celer_hub::Files;
 use tracing::subscriber::{NoSubscriber, with_default};
 
 use crate::limits::Sizing;
-use crate::{Device, KvCache, LoadOptions, Prompter, Speculation, Tokenizer};
-
-/// Families pad one tokenizer with a few more special tokens in their larger models.
-const VOCAB_SLACK: usize = 128;
-const MIN_DRAFT_CACHE: u64 = 64 << 20;
+use crate::{Device, KvCache, LoadOptions, Prompter};
 
 /// A model that has been found and checked against its files, with a device to run on. No weight is read yet.
 pub struct Loader {
@@ -57,23 +55,9 @@ impl Loader {
         options: LoadOptions,
         device: impl FnOnce(&LoadOptions) -> Result<Device>,
     ) -> Result<Self> {
-        let LoadOptions { synthetic, quantize, .. } = options;
-        let files = if synthetic { Files::Config } else { Files::Model };
-        let checkpoint = Checkpoint::open(&crate::hub(&options.settings).resolve(model, files)?)?;
-        let mut module = checkpoint.describe()?;
-        checkpoint
-            .bind(&mut module, &BindOptions { synthetic, quantize, adapter: options.adapter.clone() })?;
-        if options.kv_cache == KvCache::Int8 {
-            module.use_int8_cache()?;
-            let all = module.states.paged.len();
-            let int8 = module.states.int8.len();
-            if int8 < all {
-                tracing::info!(
-                    "{} of {all} layers keep their cache in floats: their keys have outliers too large for int8",
-                    all - int8
-                );
-            }
-        }
+        let checkpoint = Checkpoint::open(&resolve(model, Files::Model, &options)?)?;
+        let mut module = drafting::bind_with_head(&checkpoint, &options)?;
+        choose_cache(&mut module, &options)?;
         if let Some(asked) = options.context.filter(|&asked| asked > checkpoint.context()) {
             tracing::warn!(
                 "the model was made for a context of {} tokens, not {asked}",
@@ -124,7 +108,7 @@ impl Loader {
     /// evenly. Divided by the time of a step, it is the memory bandwidth that decoding achieves.
     pub fn bytes_per_step(&self, tokens: usize) -> Result<f64> {
         let mut bytes = 0.0;
-        for node in self.module.nodes() {
+        for node in &self.module.main().nodes {
             let Some(matmul) = node.attrs(ops::MATMUL) else { continue };
             let mut share_read = 1.0;
             if let Some(ids) = matmul.inputs(&node.inputs)?.expert_ids {
@@ -147,19 +131,13 @@ impl Loader {
 
     /// Reads the weights into the device, unless they would not fit or a GPU fails the check of their kernels.
     pub fn engine(mut self) -> Result<Engine> {
-        let drafter = match self.options.speculation.clone() {
-            None => None,
-            Some(Speculation::PromptLookup) => Some(Drafter::prompt_lookup()),
-            Some(Speculation::DraftModel { model, quantize }) => {
-                let engine = self.draft_loader(&model, quantize).and_then(Self::engine);
-                Some(Drafter::model(engine.context("the draft model can't be used")?.into()))
-            }
-        };
-        let mut plan = self.plan()?;
-        let weights = self.weight_bytes()?;
-        let scratch = plan.scratch_bytes as u64;
-        // Scratch depends only on the sizes of a step, which fitting leaves as they are.
-        plan.limits = self.sizing().fit(&plan.limits, weights, scratch, self.device.free_memory()?)?;
+        if self.has_optional_head() && with_default(NoSubscriber::new(), || self.fitted_plan()).is_err() {
+            self.module = bind(&self.checkpoint, OwnHead::Unused, &self.options)?;
+            choose_cache(&mut self.module, &self.options)?;
+            tracing::info!("there is no room for the checkpoint's draft head, so it is left out");
+        }
+        let drafter = self.drafter()?;
+        let plan = self.fitted_plan()?;
         let backend = self.device.backend_name();
         self.check_kernels(&plan).with_context(|| format!("the {backend} backend can't run this model"))?;
         let lazy_state = self.device.abilities().lazy_state;
@@ -181,6 +159,16 @@ impl Loader {
             engine = engine.with_drafter(drafter);
         }
         Ok(engine.into())
+    }
+
+    /// The plan with a cache that fits the device's free memory.
+    fn fitted_plan(&self) -> Result<Plan> {
+        let mut plan = self.plan()?;
+        let weights = self.weight_bytes()?;
+        let scratch = plan.scratch_bytes as u64;
+        // Scratch depends only on the sizes of a step, which fitting leaves as they are.
+        plan.limits = self.sizing().fit(&plan.limits, weights, scratch, self.device.free_memory()?)?;
+        Ok(plan)
     }
 
     fn repeatability(&self) -> Repeatability {
@@ -228,39 +216,6 @@ impl Loader {
         self.module.declared().iter().map(|&(param, _)| Ok(self.module.weight(param)?.bytes() as u64)).sum()
     }
 
-    /// The draft model. It loads first, so its cache is held to a share of the memory.
-    fn draft_loader(&mut self, model: &Path, quantize: Option<crate::Quantization>) -> Result<Self> {
-        let spare = self.device.free_memory()?.saturating_sub(self.weight_bytes()?);
-        let kv_memory = match &mut self.options.kv_memory {
-            Some(total) => {
-                let share = *total / 4;
-                *total -= share;
-                share
-            }
-            None => (spare / 8).max(MIN_DRAFT_CACHE),
-        };
-        let options = LoadOptions {
-            context: None,
-            kv_memory: Some(kv_memory),
-            // A recurrent model rewinds from a second slot.
-            sequences: 2 * self.options.sequences.min(DRAFT_ROWS / 2),
-            prefix_cache: false,
-            adapter: None,
-            quantize,
-            speculation: None,
-            // Draft tokens change no reply.
-            deterministic: false,
-            ..self.options.clone()
-        };
-        let draft = Self::open_on(&self.device, model, options)?;
-        if !self.options.synthetic {
-            let ours = Tokenizer::load(self.checkpoint.folder())?;
-            let theirs = Tokenizer::load(draft.checkpoint.folder())?;
-            check_same_tokens(&ours, &theirs)?;
-        }
-        Ok(Self { longest: self.longest.or(self.options.context), ..draft })
-    }
-
     fn sizing(&self) -> Sizing<'_> {
         Sizing {
             options: &self.options,
@@ -268,21 +223,35 @@ impl Loader {
             abilities: self.device.abilities(),
             trained_context: self.checkpoint.context(),
             longest: self.longest,
+            drafts: self.drafts(),
         }
     }
 }
 
-fn check_same_tokens(ours: &Tokenizer, theirs: &Tokenizer) -> Result<()> {
-    const ADVICE: &str = "choose a smaller model of the same family";
-    let our_size = ours.vocab_size();
-    let their_size = theirs.vocab_size();
-    let is_close = our_size.abs_diff(their_size) <= VOCAB_SLACK;
-    ensure!(is_close, "its tokenizer has {their_size} tokens, not {our_size}; {ADVICE}");
-    for id in 0..our_size.min(their_size) as u32 {
-        // Reserved tokens are renamed from one release to the next.
-        let same =
-            ours.token_bytes(id) == theirs.token_bytes(id) || ours.is_special(id) && theirs.is_special(id);
-        ensure!(same, "its tokenizer differs from the model's at token {id}; {ADVICE}");
+/// The folder of a model, which is downloaded unless it is local or cached.
+fn resolve(model: &Path, files: Files, options: &LoadOptions) -> Result<PathBuf> {
+    crate::hub(&options.settings).resolve(model, if options.synthetic { Files::Config } else { files })
+}
+
+/// The checkpoint's graphs, with their weights.
+fn bind(checkpoint: &Checkpoint, own_head: OwnHead, options: &LoadOptions) -> Result<Module> {
+    let LoadOptions { synthetic, quantize, .. } = *options;
+    let mut module = checkpoint.describe_with(own_head)?;
+    checkpoint.bind(&mut module, &BindOptions { synthetic, quantize, adapter: options.adapter.clone() })?;
+    Ok(module)
+}
+
+fn choose_cache(module: &mut Module, options: &LoadOptions) -> Result<()> {
+    if options.kv_cache == KvCache::Int8 {
+        module.use_int8_cache()?;
+        let all = module.states.paged.len();
+        let int8 = module.states.int8.len();
+        if int8 < all {
+            tracing::info!(
+                "{} of {all} layers keep their cache in floats: their keys have outliers too large for int8",
+                all - int8
+            );
+        }
     }
     Ok(())
 }

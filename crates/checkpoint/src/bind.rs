@@ -1,0 +1,85 @@
+//! Gives each weight that a module declares its source.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use celer_core::{Config, Declared, Module, Weight};
+
+use crate::coverage::check_coverage;
+use crate::files::Tensors;
+use crate::formats::Scheme;
+use crate::names::is_in_layer;
+use crate::quantization::Quantization;
+use crate::quantize::lazily;
+use crate::reorder::reorder_inputs;
+use crate::resolve::Resolver;
+use crate::{adapter, synthetic, tied};
+
+/// Where [`Checkpoint::bind`](crate::Checkpoint::bind) gets the weights, and what it does to them.
+#[derive(Clone, Debug, Default)]
+pub struct BindOptions {
+    /// Draws random weights, in the formats that the config describes, and opens no weight file.
+    pub synthetic: bool,
+    /// Quantizes each matrix that has more bits than this, as it is read.
+    pub quantize: Option<Quantization>,
+    /// A PEFT or mlx-lm LoRA folder.
+    pub adapter: Option<PathBuf>,
+}
+
+/// The weights in one folder, with the config that describes them.
+pub(crate) struct WeightSource<'a> {
+    pub(crate) folder: &'a Path,
+    pub(crate) config: &'a Config,
+    /// What messages call the model.
+    pub(crate) model_type: &'a str,
+}
+
+impl WeightSource<'_> {
+    pub(crate) fn bind(&self, module: &mut Module, options: &BindOptions) -> Result<()> {
+        let scheme = Scheme::new(self.config)?;
+        let quantized = |declared: &Declared, weight: Weight| {
+            let target = options.quantize.and_then(|to| to.target(declared, weight.format, scheme.dtype));
+            match target {
+                Some(target) => lazily(weight, target),
+                None => weight,
+            }
+        };
+        let mut orders = HashMap::new();
+        if options.synthetic {
+            module.bind(|declared| {
+                Ok(synthetic::weight(declared, scheme.format(declared, options.quantize)?))
+            })?;
+        } else {
+            let tensors = Tensors::of_model(self.folder, module)?;
+            let resolver = Resolver::new(&tensors, &scheme);
+            tied::untie_if_different(module, &resolver)?;
+            let params: HashMap<_, _> =
+                module.declared().iter().map(|(param, declared)| (declared.clone(), *param)).collect();
+            let mut changed = false;
+            module.bind(|declared| {
+                let mut stored = resolver.as_stored(declared)?;
+                // The head may be the embedding table too, or be replaced by an adapter's.
+                if !is_in_layer(declared.origin.name()) {
+                    stored = stored.in_order().into();
+                }
+                if !stored.orders.is_empty() {
+                    orders.insert(params[declared], stored.orders);
+                }
+                let weight = quantized(declared, stored.weight.clone());
+                changed |= weight.format != stored.weight.format;
+                Ok(weight)
+            })?;
+            if options.quantize.is_some() && !changed {
+                tracing::info!("nothing was quantized, as no matrix has more bits than were asked for");
+            }
+            check_coverage(&tensors, self.config, self.model_type)?;
+        }
+        if let Some(folder) = &options.adapter {
+            adapter::apply(folder, module, quantized)
+                .with_context(|| format!("can't apply the adapter {}", folder.display()))?;
+        }
+        // This comes last, since an adapter's factors read their input in its true order.
+        reorder_inputs(module, orders)
+    }
+}
