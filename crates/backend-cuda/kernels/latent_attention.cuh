@@ -11,21 +11,18 @@
 //
 // The next page is copied meanwhile.
 //
-// Defines: KEY_DIM and VALUE_DIM; CACHE and Q, the types; ALIGNED_Q, if `q` can be read as pairs of bf16;
-// HEADS; Q_TILES, the block's tiles of 16 queries; WARPS; SHARED_BYTES, the shared memory that the launch
+// Defines: those of latent_page.cuh; Q, the queries' type; ALIGNED_Q, if `q` can be read as pairs of bf16;
+// HEADS; Q_TILES, the block's tiles of 16 queries; SHARED_BYTES, the shared memory that the launch
 // has.
 #ifndef LATENT_ATTENTION_CUH
 #define LATENT_ATTENTION_CUH
-#include "bf16x2.cuh"
+#include "latent_page.cuh"
 #include "mma.cuh"
 #include "splits.cuh"
 
-typedef Cache<CACHE, KEY_DIM, 0> KvCache;
 HOST_STRUCT(LatentAttentionArgs);
 
-constexpr int THREADS = WARPS * WARP_SIZE;
 constexpr int QUERIES = Q_TILES * MMA_M;
-constexpr int VECTOR_LEN = CP_ASYNC_BYTES / sizeof(bf16);
 constexpr int KEY_SLICES = WARPS / Q_TILES;
 // The `mma` steps in a warp's slice of the key, and the pairs of C fragments in its slice of the value.
 constexpr int KEY_SLICE_STEPS = ceil_div(KEY_DIM / MMA_K, KEY_SLICES);
@@ -35,7 +32,6 @@ constexpr int QUERY_LANES = THREADS / QUERIES;
 constexpr int LANE_KEYS = BLOCK_TOKENS / QUERY_LANES;
 
 // Padding puts neighbouring rows of each matrix in different banks.
-typedef bf16 KeyPage[BLOCK_TOKENS][KEY_DIM + VECTOR_LEN];
 struct alignas(CP_ASYNC_BYTES) SharedMemory {
     KeyPage keys[2];
     float partial_scores[KEY_SLICES][QUERIES][BLOCK_TOKENS + VECTOR_LEN];
@@ -68,31 +64,6 @@ struct QueryGroup {
         return first_position + index(query) / HEADS;
     }
 };
-
-// Starts copying a page of the cache. The keys after `last` become zero, because the cache may hold a stale
-// NaN there, which a probability of zero would not cancel.
-DEVICE void start_page_copy(KeyPage& to, const KvCache& cache, u32 page, int last) {
-    constexpr int ROW_VECTORS = KEY_DIM / VECTOR_LEN;
-#pragma unroll 3
-    for (int vector = threadIdx.x; vector < BLOCK_TOKENS * ROW_VECTORS; vector += THREADS) {
-        const int key = vector / ROW_VECTORS, dim = vector % ROW_VECTORS * VECTOR_LEN;
-        const CACHE* from = cache.page(page, 0) + vector * VECTOR_LEN;
-        if (!KvCache::SCALED) {
-            cp_async(&to[key][dim], from, key <= last);
-            continue;
-        }
-        const auto codes = *(const Pack<CACHE, VECTOR_LEN>*)from;
-        const float scale =
-            key <= last ? *cache.scale(page, 0, key, dim < VALUE_DIM ? VALUE_SCALE : KEY_SCALE) : 0.0f;
-        Pack<u32, VECTOR_LEN / 2> pairs;
-#pragma unroll
-        for (int i = 0; i < VECTOR_LEN / 2; i++) {
-            pairs.at[i] = to_bf16x2(widen(codes.at[2 * i]) * scale, widen(codes.at[2 * i + 1]) * scale);
-        }
-        *(Pack<u32, VECTOR_LEN / 2>*)&to[key][dim] = pairs;
-    }
-    cp_async_commit();
-}
 
 // The whole block calls each function.
 struct LatentAttention {

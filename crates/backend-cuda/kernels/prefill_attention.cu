@@ -98,7 +98,7 @@ KERNEL(THREADS, BLOCKS_PER_SM) prefill_attention(const PrefillAttentionArgs args
     QueryRun run = args.runs[gridDim.y - 1 - blockIdx.y];
     const int skipped = blockIdx.z * BLOCK_QUERIES;
     if (skipped >= run.count) return;
-    run = {run.first_row + skipped, min(run.count - skipped, BLOCK_QUERIES)};
+    run = {run.first_row + skipped, min(run.count - skipped, BLOCK_QUERIES), run.first_key};
     const Row first_row = args.rows[run.first_row];
     const KvCache& cache = args.cache;
     const int head = blockIdx.x;

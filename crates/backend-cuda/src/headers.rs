@@ -21,6 +21,7 @@ pub(crate) const HEADERS: &[SourceFile] = &[
     kernel_file!("gemv_tile.cuh"),
     kernel_file!("kv_tile.cuh"),
     kernel_file!("latent_attention.cuh"),
+    kernel_file!("latent_page.cuh"),
     kernel_file!("mailbox.cuh"),
     kernel_file!("mbarrier.cuh"),
     kernel_file!("mma.cuh"),

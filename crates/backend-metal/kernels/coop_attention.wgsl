@@ -1,5 +1,5 @@
 // Attention for long spans on cooperative matrices, tiled as in FlashAttention (https://arxiv.org/abs/2205.14135). The
-// grid is (groups of QUERIES rows in a query run, heads, query runs).
+// grid is (groups of QUERIES rows in a query run, slices of every head's value, query runs).
 //
 // An online softmax rescales each row's sums, and WGSL cannot rescale the rows of a cooperative matrix. So this kernel
 // goes over the keys twice: once to find each row's greatest score, and once to sum the values.
@@ -20,7 +20,8 @@
 // Constants from the host:
 //   FRAGMENT_SIZE     with the types FragmentA, FragmentB and Accumulator
 //   SUBTILES
-//   KEY_FRAGMENTS, VALUE_FRAGMENTS, BLOCK_FRAGMENTS   the fragments along a key, a value and a block of tokens
+//   KEY_SLICES, KEY_SLICE, VALUE_SLICE   a wide head, such as latent attention's, is taken in slices of these sizes
+//   KEY_FRAGMENTS, VALUE_FRAGMENTS, BLOCK_FRAGMENTS   the fragments along each of those slices, and a block of tokens
 //   THREAD_STAGE_VECS   the vec4s of a block that each thread stages
 
 const QUERIES = SUBTILES * FRAGMENT_SIZE;
@@ -29,7 +30,7 @@ const QUERY_THREADS = THREADS / QUERIES;
 // Each row is padded by 16 bytes, which spreads a fragment's rows over the memory banks.
 const F16_PADDING = 8u;
 const F32_PADDING = 4u;
-const STAGE_STRIDE = max(KEY_DIM, VALUE_DIM) + F16_PADDING;
+const STAGE_STRIDE = max(KEY_SLICE, VALUE_SLICE) + F16_PADDING;
 const SCORE_STRIDE = BLOCK_TOKENS + F32_PADDING;
 const WEIGHT_STRIDE = BLOCK_TOKENS + F16_PADDING;
 
@@ -52,31 +53,36 @@ struct Work {
   first_row: Row,
   rows: u32,
   head: u32,
+  // Where its slice starts in a value.
+  first_dim: u32,
   // Any of its queries sees only the positions from `start` up to `end`.
   start: u32,
   end: u32,
 }
 
-alias QueryFragments = array<FragmentA, KEY_FRAGMENTS>;
+alias QueryFragments = array<array<FragmentA, KEY_FRAGMENTS>, KEY_SLICES>;
 
 // Queries pass through `staged` to become f16, BLOCK_TOKENS at a time. Those past the last row repeat it.
 fn load_queries(t: Thread, work: Work, subtile: u32, queries: ptr<function, QueryFragments>) {
   for (var first = 0u; first < QUERIES; first += BLOCK_TOKENS) {
-    for (var job = thread_index(t); job < BLOCK_TOKENS * KEY_DIM; job += THREADS) {
-      let token = job / KEY_DIM;
-      let i = job % KEY_DIM;
-      let row_index = work.first_row_index + min(first + token, work.rows - 1u);
-      staged[token * STAGE_STRIDE + i] = f16(q[q_at(row_index) + work.head * KEY_DIM + i]);
-    }
-    workgroupBarrier();
-    // For a subtile that was staged earlier, the subtraction wraps.
-    let first_token = subtile * FRAGMENT_SIZE - first;
-    if first_token < BLOCK_TOKENS {
-      for (var k = 0u; k < KEY_FRAGMENTS; k++) {  // unroll
-        queries[k] = coopLoadT<FragmentA>(&staged[first_token * STAGE_STRIDE + k * FRAGMENT_SIZE], STAGE_STRIDE);
+    for (var slice = 0u; slice < KEY_SLICES; slice++) {  // unroll
+      for (var job = thread_index(t); job < BLOCK_TOKENS * KEY_SLICE; job += THREADS) {
+        let token = job / KEY_SLICE;
+        let i = job % KEY_SLICE;
+        let row_index = work.first_row_index + min(first + token, work.rows - 1u);
+        staged[token * STAGE_STRIDE + i] = f16(q[q_at(row_index) + work.head * KEY_DIM + slice * KEY_SLICE + i]);
       }
+      workgroupBarrier();
+      // For a subtile that was staged earlier, the subtraction wraps.
+      let first_token = subtile * FRAGMENT_SIZE - first;
+      if first_token < BLOCK_TOKENS {
+        for (var k = 0u; k < KEY_FRAGMENTS; k++) {  // unroll
+          let start = first_token * STAGE_STRIDE + k * FRAGMENT_SIZE;
+          queries[slice][k] = coopLoadT<FragmentA>(&staged[start], STAGE_STRIDE);
+        }
+      }
+      workgroupBarrier();
     }
-    workgroupBarrier();
   }
 }
 
@@ -102,15 +108,21 @@ fn stage_block(t: Thread, work: Work, block_position: u32, start: u32, dim: u32)
 fn multiply_keys(
   t: Thread, work: Work, subtile: u32, block_position: u32, queries: ptr<function, QueryFragments>, zero: Accumulator,
 ) {
-  stage_block(t, work, block_position, 0u, KEY_DIM);
-  workgroupBarrier();
-  for (var n = 0u; n < BLOCK_FRAGMENTS; n++) {  // unroll
-    var dots = zero;
-    for (var k = 0u; k < KEY_FRAGMENTS; k++) {  // unroll
-      let keys = coopLoad<FragmentB>(&staged[(n * STAGE_STRIDE + k) * FRAGMENT_SIZE], STAGE_STRIDE);
-      dots = coopMultiplyAdd(queries[k], keys, dots);
+  var dots: array<Accumulator, BLOCK_FRAGMENTS>;
+  for (var slice = 0u; slice < KEY_SLICES; slice++) {  // unroll
+    if slice > 0u { workgroupBarrier(); }
+    stage_block(t, work, block_position, slice * KEY_SLICE, KEY_SLICE);
+    workgroupBarrier();
+    for (var n = 0u; n < BLOCK_FRAGMENTS; n++) {  // unroll
+      if slice == 0u { dots[n] = zero; }
+      for (var k = 0u; k < KEY_FRAGMENTS; k++) {  // unroll
+        let keys = coopLoad<FragmentB>(&staged[(n * STAGE_STRIDE + k) * FRAGMENT_SIZE], STAGE_STRIDE);
+        dots[n] = coopMultiplyAdd(queries[slice][k], keys, dots[n]);
+      }
     }
-    coopStoreT(dots, &scores[(subtile * SCORE_STRIDE + n) * FRAGMENT_SIZE], SCORE_STRIDE);
+  }
+  for (var n = 0u; n < BLOCK_FRAGMENTS; n++) {  // unroll
+    coopStoreT(dots[n], &scores[(subtile * SCORE_STRIDE + n) * FRAGMENT_SIZE], SCORE_STRIDE);
   }
   workgroupBarrier();
 }
@@ -194,7 +206,7 @@ fn attend(t: Thread, work: Work, first_subtile: u32) {
   }
   for (var position = first_block_position; position < work.end; position += BLOCK_TOKENS) {
     multiply_keys(t, work, subtile, position, &queries, zero);
-    stage_block(t, work, position, VALUE_START, VALUE_DIM);
+    stage_block(t, work, position, VALUE_START + work.first_dim, VALUE_SLICE);
     own_total = weigh_keys(query, position, max_score, own_total);
     workgroupBarrier();
     for (var k = 0u; k < BLOCK_FRAGMENTS; k++) {  // unroll
@@ -213,7 +225,7 @@ fn attend(t: Thread, work: Work, first_subtile: u32) {
   for (var n = 0u; n < VALUE_FRAGMENTS; n++) {  // unroll
     coopStoreT(sums[n], &scores[subtile * FRAGMENT_SIZE * SCORE_STRIDE], SCORE_STRIDE);
     workgroupBarrier();
-    let start = y_at(work.first_row_index + query.index) + work.head * VALUE_DIM + n * FRAGMENT_SIZE;
+    let start = y_at(work.first_row_index + query.index) + work.head * VALUE_DIM + work.first_dim + n * FRAGMENT_SIZE;
     for (var i = query.first_key; i < FRAGMENT_SIZE && was_computed; i += QUERY_THREADS) {
       y[start + i] = scores[query.index * SCORE_STRIDE + i] / total;
     }
@@ -229,7 +241,9 @@ fn main(t: Thread) {
   let row_index = run.first_row + rows_before;
   let row = row_at(row_index);
   let rows = min(run.rows - rows_before, QUERIES);
-  let work = Work(row_index, row, rows, t.workgroup_id.y, window_start(row.position), row.position + rows);
+  let head = t.workgroup_id.y * VALUE_SLICE / VALUE_DIM;
+  let first_dim = t.workgroup_id.y * VALUE_SLICE % VALUE_DIM;
+  let work = Work(row_index, row, rows, head, first_dim, window_start(row.position), row.position + rows);
   // The driver chooses the subgroup size. With fewer subgroups than subtiles, each takes several. With more, the
   // extra ones repeat another's work and write the same values.
   for (var first_subtile = 0u; first_subtile < SUBTILES; first_subtile += t.num_subgroups) {

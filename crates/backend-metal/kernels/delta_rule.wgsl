@@ -13,7 +13,6 @@ const STATE_ROWS = KEY_DIM;
 const STATE_COLUMNS = VALUE_DIM;
 const L2_NORM_EPS = 1e-6;
 
-// A lane's share of a column of the state, or of a query or a key.
 // Adds up each component over the four lanes of a column.
 fn column_sum(value: vec3f) -> vec3f {
   let pairs = value + subgroupShuffleXor(value, 1u);
@@ -54,5 +53,6 @@ fn advance(row_index: u32, head: u32, column: u32, lane: u32, column_state: ptr<
 
 @compute @workgroup_size(THREADS)
 fn main(t: Thread) {
-  run_span(t);
+  // Longer spans are left to chunked_delta_rule.wgsl.
+  if row_at(t.workgroup_id.x).span_rows <= args.longest_span { run_span(t); }
 }

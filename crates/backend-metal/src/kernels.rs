@@ -54,6 +54,7 @@ pub(crate) const SAMPLE: Source = wgsl!("sample", DRAW, REDUCE);
 
 // The other kernels.
 pub(crate) const CAUSAL_CONV: Source = wgsl!("causal_conv", MATH);
+pub(crate) const CHUNKED_DELTA_RULE: Source = wgsl!("chunked_delta_rule", MATH);
 pub(crate) const COUNT_PASS: Source = wgsl!("count_pass");
 pub(crate) const DELTA_RULE: Source = wgsl!("delta_rule", MATH, SPAN_RECURRENCE);
 pub(crate) const ELEMENTWISE: Source = wgsl!("elementwise", ACTIVATION);

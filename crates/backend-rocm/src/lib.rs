@@ -2,7 +2,7 @@
 //!
 //! HIP and its run-time compiler are loaded when a device is opened, so the binary starts without either.
 //! The portable kernels of `celer-gpu-kernels` serve every op; this crate adds a wide-load GEMV,
-//! matrix-core GEMM and attention, and fused expert decode.
+//! matrix-core GEMM, attention and delta rule, and fused expert decode.
 
 // HIP and hipRTC are C libraries.
 #![allow(unsafe_code)]
@@ -10,6 +10,7 @@
 mod attention;
 mod comgr;
 mod context;
+mod delta_rule;
 mod discovery;
 mod driver;
 #[cfg(test)]

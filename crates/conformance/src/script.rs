@@ -21,6 +21,8 @@ pub(crate) enum Steps {
     Prompts,
     /// One step of several hundred rows, which ends partway through a tile of any size.
     LongPrompt,
+    /// Long chunks of two prompts, whose keys together pass 8,192 and 16,384, alone and beside a sequence that is decoding.
+    FarPrompts,
     /// The first tokens of a sequence, one at a time.
     OneRow,
     /// Steps of a few rows, in one sequence and in several.
@@ -93,6 +95,7 @@ impl Script {
             Steps::Decoding => script.decoding(level),
             Steps::Prompts => script.prompts(),
             Steps::LongPrompt => script.long_prompt(),
+            Steps::FarPrompts => script.far_prompts(),
             Steps::OneRow => script.one_row(),
             Steps::FewRows => script.few_rows(),
             Steps::Deterministic => script.deterministic(level),
@@ -217,6 +220,16 @@ impl Script {
         const ROWS: usize = 451;
         let sequence = self.start(0);
         self.step_wanting(&[(sequence, ROWS)], &Vec::from_iter((0..ROWS).step_by(3)));
+    }
+
+    fn far_prompts(&mut self) {
+        let seed = self.seed();
+        self.jump(seed, 7800);
+        let [fresh, far, decoding] = [self.start(1), self.fork(seed), self.fork(seed)];
+        self.step_wanting(&[(fresh, 140), (far, 390)], &Vec::from_iter((0..530).step_by(23)));
+        self.jump(seed, 16_300);
+        let farther = self.fork(seed);
+        self.step_wanting(&[(decoding, 1), (farther, 270)], &Vec::from_iter((0..271).step_by(27)));
     }
 
     fn one_row(&mut self) {

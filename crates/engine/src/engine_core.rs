@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use anyhow::Result;
 use celer_core::Program;
 
-use crate::draft::Drafter;
+use crate::draft::{ASSUMED_RATE, Acceptance, Drafter};
 use crate::event::{Event, FinishReason, RequestId, Stats, Update};
 use crate::options::{Options, Repeatability};
 use crate::request::{Request, ScoreRequest};
@@ -93,7 +93,9 @@ impl EngineCore {
         let masks = Masks::new(request.constraint, &mut self.mask_threads)?;
         let sampler = Sampler::new(&request.sampling, masks, request.logprobs, &request.prompt);
         let max_length = request.prompt.len().saturating_add(request.max_tokens).min(self.context());
-        let generation = GenerationTask::new(sampler, request.end_tokens, max_length);
+        let rate = self.scheduler.drafter.as_ref().map_or(ASSUMED_RATE, |drafter| drafter.usual_rate);
+        let generation =
+            GenerationTask::new(sampler, request.end_tokens, max_length, Acceptance::assuming(rate));
         let kind = TaskKind::Generation(generation.with_imposed_acceptance(self.imposed_acceptance));
         let salt = request.reuse_prefix.then_some(request.cache_salt.as_str());
         let sequence = Sequence { has_fixed_draws, ..self.new_sequence(request.prompt, salt) };

@@ -21,6 +21,10 @@ use crate::layout::KernelValue;
 pub const SHORT_SPAN: usize = celer_core::BATCH_INVARIANT_ROWS;
 /// The most rows in such a run.
 pub const QUERY_RUN: usize = 128;
+/// A kernel may lay the keys of all the long spans end to end, with each span's starting at a multiple of this,
+pub const KEY_ALIGNMENT: usize = 64;
+/// and take this many of them at a time.
+pub const KEY_WINDOW: usize = 8192;
 
 /// In a [`Row`]'s token, this bit says that the other bits are a place in the list of chosen tokens.
 pub const CHOSEN: u32 = 1 << 31;
@@ -51,6 +55,8 @@ kernel_struct! {
         first_row: i32,
         /// At most [`QUERY_RUN`].
         count: i32,
+        /// The place of its span's first key among those of [all the long spans](KEY_ALIGNMENT).
+        first_key: i32,
     }
 }
 
@@ -69,6 +75,8 @@ pub struct StepShape {
     pub short_rows: usize,
     /// Runs of the other spans' rows.
     pub runs: usize,
+    /// The [windows](KEY_WINDOW) that the long spans' keys take, less one.
+    pub later_key_windows: usize,
     pub kernel_choice: KernelChoice,
 }
 
@@ -96,6 +104,8 @@ impl StepShape {
         for span in &batch.spans {
             shape.add_attention(span.rows.len());
         }
+        let long_spans = batch.spans.iter().filter(|span| !shape.is_short(span.rows.len()));
+        shape.later_key_windows = long_spans.map(aligned_keys).sum::<usize>().saturating_sub(1) / KEY_WINDOW;
         shape
     }
 
@@ -141,6 +151,10 @@ impl StepShape {
     }
 }
 
+fn aligned_keys(span: &Span) -> usize {
+    (span.position + span.rows.len()).next_multiple_of(KEY_ALIGNMENT)
+}
+
 /// The most words that the table of one of the plan's steps can take.
 pub fn max_words(plan: &Plan) -> usize {
     let limits = &plan.limits;
@@ -164,7 +178,7 @@ pub fn words_for(batch: &Batch, shape: StepShape) -> usize {
 /// Writes the table of a checked batch into `words`, and says how many it took.
 pub fn encode(plan: &Plan, batch: &Batch, shape: StepShape, words: &mut [u32]) -> usize {
     let vocab = plan.graphs[batch.graph.0].logits.map_or(0, |logits| logits.width);
-    let mut encoder = Encoder { words, next: shape.sections() };
+    let mut encoder = Encoder { words, next: shape.sections(), next_key: 0 };
     for span in &batch.spans {
         encoder.add_span(span, &batch.tokens, shape.is_short(span.rows.len()));
     }
@@ -184,6 +198,8 @@ struct Encoder<'a> {
     words: &'a mut [u32],
     /// The first unwritten word of each section.
     next: Sections,
+    /// The [first key](QueryRun::first_key) of the next long span.
+    next_key: usize,
 }
 
 impl Encoder<'_> {
@@ -213,10 +229,17 @@ impl Encoder<'_> {
                 append(self.words, &mut self.next.short_rows, &[index as u32]);
             } else if offset.is_multiple_of(QUERY_RUN) {
                 let count = (span.rows.end - index).min(QUERY_RUN);
-                let run = QueryRun { first_row: index as i32, count: count as i32 };
+                let run = QueryRun {
+                    first_row: index as i32,
+                    count: count as i32,
+                    first_key: self.next_key as i32,
+                };
                 run.write(bytemuck::cast_slice_mut(&mut self.words[self.next.runs..]));
                 self.next.runs += RUN_WORDS;
             }
+        }
+        if !is_short {
+            self.next_key += aligned_keys(span);
         }
     }
 
@@ -254,7 +277,7 @@ mod tests {
         let sections = shape.sections();
 
         let mut words = vec![0; sections.tail];
-        let mut encoder = Encoder { words: &mut words, next: sections };
+        let mut encoder = Encoder { words: &mut words, next: sections, next_key: 0 };
         for span in &batch.spans {
             encoder.add_span(span, &batch.tokens, shape.is_short(span.rows.len()));
         }

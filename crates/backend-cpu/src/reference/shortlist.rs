@@ -29,7 +29,8 @@ fn top_clusters(loader: &mut Loader, call: &Call) -> Result<Kernel> {
         step.each_row(&mut outputs[0], |row, out| {
             let (logits, scores) = (inputs[0].row(row), inputs[1].row(row));
             let mut clusters = Vec::from_iter(tokens.chunks(tokens.len() / scores.len()).zip(scores));
-            clusters.sort_by(|(_, a), (_, b)| b.total_cmp(a));
+            // Adding zero makes the two zeros tie.
+            clusters.sort_by(|(_, a), (_, b)| (*b + 0.0).total_cmp(&(*a + 0.0)));
             out.fill(UNLISTED_LOGIT);
             for &token in clusters.iter().take(op.top_k).flat_map(|&(tokens, _)| tokens) {
                 out[token as usize] = logits[token as usize];

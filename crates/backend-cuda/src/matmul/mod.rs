@@ -34,7 +34,7 @@ inventory::submit!(Provider {
     build: &(build as Build),
 });
 
-fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
+pub(crate) fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let problem = Problem::new(builder, call)?;
     let workspace = Workspace::reserve(builder, &problem);
     let skinny = Skinny::new(builder, &problem)?;

@@ -72,6 +72,8 @@ const COVERING: &[&str] = &[
     "sampling/draws",
     "attention/3-on-1x24",
     "fusion/latent",
+    "expand_logits/",
+    "top_clusters/",
     "attention/2-on-2x128/int8",
     "head_matmul/bf16",
     "matmul/nvfp4/75x384",

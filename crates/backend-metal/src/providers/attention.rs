@@ -27,6 +27,10 @@ const PARTIALS: &str = "partials";
 
 /// The subgroups in a workgroup of coop_attention.wgsl, each of which takes a subtile of the queries.
 const SUBTILES: usize = 4;
+/// There, a head's sizes are multiples of the largest fragment, and its queries must fit in registers.
+const DIM_STEP: usize = 16;
+const MAX_COOPERATIVE_DIM: usize = 576;
+const MAX_SLICE: usize = 256;
 
 fn supports_portable(query: &Query) -> Support {
     let paged = query.node.expect(ops::ATTENTION)?.cache.layout;
@@ -37,8 +41,13 @@ fn supports_portable(query: &Query) -> Support {
 fn supports_cooperative(query: &Query) -> Support {
     has_cooperative_matrices(query)?;
     let paged = query.node.expect(ops::ATTENTION)?.cache.layout;
-    let fits = |dim: usize| dim.is_multiple_of(16) && dim <= 256;
-    require(fits(paged.key_dim) && fits(paged.value_dim()), "a head must be a multiple of 16 wide, up to 256")
+    let fits = |dim: usize| dim.is_multiple_of(DIM_STEP) && dim <= MAX_COOPERATIVE_DIM;
+    require(fits(paged.key_dim) && fits(paged.value_dim()), "a head must be a multiple of 16 wide, up to 576")
+}
+
+/// The widest slices that fit workgroup memory and divide `dim` evenly.
+fn slice_of(dim: usize) -> usize {
+    (DIM_STEP..MAX_SLICE + 1).step_by(DIM_STEP).rfind(|&slice| dim.is_multiple_of(slice)).unwrap_or(DIM_STEP)
 }
 
 fn portable(builder: &mut Builder, call: &Call) -> Result<()> {
@@ -98,21 +107,23 @@ impl<'a> AttentionCall<'a> {
     fn add_long_spans_cooperatively(&self, builder: &mut Builder) -> Result<()> {
         let fragment_size = builder.hardware.fragment_size.context("the GPU has no cooperative matrices")?;
         let threads = SUBTILES * builder.hardware.expected_subgroup_size;
-        let key_dim = self.paged.key_dim;
-        let value_dim = self.paged.value_dim();
-        let block_vecs = vec4s(BLOCK_TOKENS * key_dim.max(value_dim));
+        let [key_slice, value_slice] = [self.paged.key_dim, self.paged.value_dim()].map(slice_of);
+        let block_vecs = vec4s(BLOCK_TOKENS * key_slice.max(value_slice));
         let shader = self
             .shader(builder, kernels::COOP_ATTENTION, threads, 1)?
             .cooperative_matrices(fragment_size)
             .constant("SUBTILES", SUBTILES)
-            .constant("KEY_FRAGMENTS", key_dim / fragment_size)
-            .constant("VALUE_FRAGMENTS", value_dim / fragment_size)
+            .constant("KEY_SLICES", self.paged.key_dim / key_slice)
+            .constant("KEY_SLICE", key_slice)
+            .constant("VALUE_SLICE", value_slice)
+            .constant("KEY_FRAGMENTS", key_slice / fragment_size)
+            .constant("VALUE_FRAGMENTS", value_slice / fragment_size)
             .constant("BLOCK_FRAGMENTS", BLOCK_TOKENS / fragment_size)
             .constant("THREAD_STAGE_VECS", block_vecs.div_ceil(threads));
-        let heads = self.query_heads;
+        let value_slices = self.query_heads * self.paged.value_dim() / value_slice;
         let workgroup_queries = SUBTILES * fragment_size;
         builder.dispatch(shader, move |step| {
-            [step.rows.min(QUERY_RUN).div_ceil(workgroup_queries), heads, step.shape.runs]
+            [step.rows.min(QUERY_RUN).div_ceil(workgroup_queries), value_slices, step.shape.runs]
         })
     }
 

@@ -1,8 +1,8 @@
 //! RoPE, the paged cache and attention.
 
 use anyhow::Result;
-use celer_core::ops::{self, Attention, Rope, RopeAppend};
-use celer_core::{Paged, PagedId, Value, Values};
+use celer_core::ops::{self, Attention, Matmul, Rope, RopeAppend, Stack};
+use celer_core::{DType, Format, Paged, PagedId, Value, Values};
 
 use super::{Case, Cases};
 use crate::builder::{CaseBuilder, Form};
@@ -232,15 +232,21 @@ fn appends(cases: &mut Cases) {
     }
 }
 
-/// The heads are put together as a model does it, which a rule may fuse with the append.
+/// The heads are put together as a model does it, which a rule may fuse with the append. Some cases have the matmuls
+/// into the latent space and out of it too, for heads whose plain keys and whose values have these sizes.
 fn latent_layers(cases: &mut Cases) {
-    let quick = [(TILED_LATENT, true, Steps::Varied)];
+    const Q4: Format = Format::affine(4, 32, DType::Bf16);
+    let quick =
+        [(TILED_LATENT, true, None, Steps::Varied), (TILED_LATENT, true, Some((32, 32, Q4)), Steps::Varied)];
     let full = [
-        (LATENT.int8(), false, Steps::Stale),
-        (published_latent(20), true, Steps::Decoding),
-        (published_latent(16), false, Steps::Deterministic),
+        (LATENT.int8(), false, None, Steps::Stale),
+        (published_latent(20), true, None, Steps::Decoding),
+        (published_latent(16), false, None, Steps::Deterministic),
+        (TILED_LATENT.int8(), false, Some((64, 32, Format::Dense(DType::Bf16))), Steps::Stale),
+        (published_latent(2), true, Some((128, 128, Q4)), Steps::FarPrompts),
+        (published_latent(3), false, Some((192, 256, Q4)), Steps::LongPrompt),
     ];
-    for (heads, interleaved, steps) in cases.pick(&quick, &full) {
+    for (heads, interleaved, expansion, steps) in cases.pick(&quick, &full) {
         let build = move |b: &mut CaseBuilder| {
             let latent_dim = heads.cache.value_dim();
             let rotary_dim = heads.cache.key_dim - latent_dim;
@@ -249,16 +255,31 @@ fn latent_layers(cases: &mut Cases) {
                 let rotary = b.rope(rotary, rope(rotary_dim, 0, rotary_dim / 2, interleaved))?;
                 b.graph.op(ops::CONCAT, [latent, rotary], count)
             };
-            let q = b.input(heads.queries * latent_dim, Form::Narrow)?;
+            let per_head = |b: &mut CaseBuilder, x: Value, rows: usize, format| {
+                let matmul =
+                    b.matmul(heads.queries * rows, b.graph.shape(x).width / heads.queries, format, false);
+                b.graph.op(ops::MATMUL, [x], Matmul { stack: Stack::PerHead(heads.queries), ..matmul })
+            };
+            let mut q = b.input(
+                heads.queries * expansion.map_or(latent_dim, |(plain_dim, ..)| plain_dim),
+                Form::Narrow,
+            )?;
+            if let Some((.., format)) = expansion {
+                q = per_head(b, q, latent_dim, format)?;
+            }
             let q = join_rotary(b, q, heads.queries)?;
             let (k, norm) = (b.input(latent_dim, Form::Sliced)?, b.norm(latent_dim, 0.0));
             let k = b.graph.op(ops::RMS_NORM, [k], norm)?;
             let k = join_rotary(b, k, 1)?;
             let cache = heads.add_cache(b);
             let [] = b.graph.op_n(ops::KV_APPEND, [k], cache)?;
-            heads.attend(b, q, cache)
+            let result = heads.attend(b, q, cache)?;
+            expansion.map_or(Ok(result), |(_, value_dim, format)| per_head(b, result, value_dim, format))
         };
-        cases.add_fusion(format!("latent/{}", heads.label()), heads.tolerance(Compound), build).steps(steps);
+        let sizes =
+            expansion.map(|(plain_dim, value_dim, _)| format!("/expanded-to-{plain_dim}+{value_dim}"));
+        let name = format!("latent/{}{}", heads.label(), sizes.unwrap_or_default());
+        cases.add_fusion(name, heads.tolerance(Compound), build).steps(steps);
     }
 }
 

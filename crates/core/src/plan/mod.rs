@@ -141,6 +141,12 @@ impl Plan {
 }
 
 impl Call {
+    /// A call of one of the nodes that this one's was fused from, for a provider that still runs that node by itself.
+    pub fn part(&self, node: &Node, inputs: &[View], outputs: &[View]) -> Self {
+        let (node, provider) = (node.clone(), self.provider);
+        Self { node, provider, inputs: inputs.into(), outputs: outputs.into(), declined: Vec::new() }
+    }
+
     /// Its name in a profile: the op, and the widths of its first input and output.
     pub fn label(&self) -> String {
         let first_width = |views: &[View]| views.first().map_or(0, |view| view.width);

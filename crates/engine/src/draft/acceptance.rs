@@ -1,8 +1,12 @@
 //! Chooses the length of a sequence's next draft from its recent acceptance rate.
 
+use super::Pace;
+
 /// The most rows in a step with draft tokens. Up to here, every backend gives a row bit-identical results.
 pub const DRAFT_ROWS: usize = celer_core::BATCH_INVARIANT_ROWS;
 
+/// The rate that a sequence starts with counts as this many verified tokens.
+const ASSUMED_WEIGHT: f32 = 2.0;
 /// Each verified token multiplies the weight of all the earlier ones by this.
 const DECAY: f32 = 0.95;
 /// When no draft token is worth its cost, one is still tried after this many steps, in case the text has changed.
@@ -19,23 +23,25 @@ pub(crate) struct Acceptance {
     was_last_accepted: bool,
 }
 
-/// A new sequence is assumed to accept three tokens in four, with so little weight that evidence soon wins.
-impl Default for Acceptance {
-    fn default() -> Self {
+impl Acceptance {
+    /// A new sequence is assumed to accept tokens at this rate, with so little weight that evidence soon wins.
+    pub(crate) fn assuming(rate: f32) -> Self {
         Self {
-            accepted: 1.5,
-            verified: 2.0,
+            accepted: ASSUMED_WEIGHT * rate,
+            verified: ASSUMED_WEIGHT,
             steps_since_draft: 0,
             probe_interval: PROBE_INTERVAL,
             was_last_accepted: false,
         }
     }
-}
 
-impl Acceptance {
-    /// How many draft tokens to try, if each costs this share of a step. Call it once in each step.
-    pub(crate) fn next_draft_length(&mut self, cost: f32) -> usize {
-        let length = best_length(self.accepted / self.verified, cost);
+    pub(crate) fn rate(&self) -> f32 {
+        self.accepted / self.verified
+    }
+
+    /// How many draft tokens to try. Call it once in each step.
+    pub(crate) fn next_draft_length(&mut self, Pace { cost, max_tokens }: Pace) -> usize {
+        let length = best_length(self.rate(), cost).min(max_tokens);
         self.steps_since_draft = self.steps_since_draft.saturating_add(1);
         if length > 0 {
             self.probe_interval = PROBE_INTERVAL;

@@ -21,16 +21,36 @@ pub(crate) use self::head::{Drafting, Followed, HeadDrafter};
 use self::model::DraftModel;
 use self::prompt_lookup::PromptLookup;
 pub(crate) use self::proposer::{DraftRequest, Proposer};
+use crate::event::RequestId;
 use crate::runner::Runner;
 
 /// What a proposer's draft token is taken to cost, as a share of a step. The host makes it while the device waits.
 const PROPOSER_COST: f32 = 0.3;
+
+/// Until there is evidence, three draft tokens in four are assumed to be accepted.
+pub(crate) const ASSUMED_RATE: f32 = 0.75;
 
 /// Where draft tokens come from.
 pub struct Drafter {
     pub(crate) source: DraftSource,
     /// This is `None` if the cost of a draft token is assumed.
     pub(crate) measured_cost: Option<DraftCost>,
+    /// The acceptance rate that a new sequence is assumed to have.
+    pub(crate) usual_rate: f32,
+}
+
+/// How freely to draft.
+#[derive(Clone, Copy)]
+pub(crate) struct Pace {
+    /// The share of a step that one more draft token for each sequence costs.
+    cost: f32,
+    max_tokens: usize,
+}
+
+impl Pace {
+    fn at(cost: f32) -> Self {
+        Self { cost, max_tokens: DRAFT_ROWS - 1 }
+    }
 }
 
 pub(crate) enum DraftSource {
@@ -57,7 +77,7 @@ impl Drafter {
     }
 
     fn new(source: DraftSource) -> Self {
-        Self { source, measured_cost: None }
+        Self { source, measured_cost: None, usual_rate: ASSUMED_RATE }
     }
 
     /// Times the engine's steps, and drafts only as much as that shows to pay.
@@ -65,13 +85,21 @@ impl Drafter {
         Self { measured_cost: Some(DraftCost::default()), ..self }
     }
 
-    /// The share of a step that one more draft token for each of this many sequences costs, or `None` if the next step
-    /// should have no drafts. Call it once for each step.
-    pub(crate) fn cost_for_next_step(&mut self, sequences: usize) -> Option<f32> {
+    /// Drops all that it holds for a sequence that has ended or been preempted.
+    pub(crate) fn forget(&mut self, id: RequestId, acceptance: &Acceptance) {
+        match &mut self.source {
+            DraftSource::Proposer(proposer) => proposer.forget(id),
+            // A head that suits one reply suits the next, whereas a proposer's luck depends on the text.
+            DraftSource::Head(_) => self.usual_rate = self.usual_rate.midpoint(acceptance.rate()),
+        }
+    }
+
+    /// How to draft for this many sequences, or `None` if the next step should have no drafts. Call it once for each step.
+    pub(crate) fn next_pace(&mut self, sequences: usize) -> Option<Pace> {
         match (&mut self.measured_cost, &self.source) {
-            (Some(cost), _) => cost.for_next_step(sequences),
-            (None, DraftSource::Proposer(_)) => Some(PROPOSER_COST),
-            (None, DraftSource::Head(_)) => Some(ASSUMED_COST),
+            (Some(cost), _) => cost.next_pace(sequences),
+            (None, DraftSource::Proposer(_)) => Some(Pace::at(PROPOSER_COST)),
+            (None, DraftSource::Head(_)) => Some(Pace::at(ASSUMED_COST)),
         }
     }
 }

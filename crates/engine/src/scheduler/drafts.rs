@@ -48,8 +48,7 @@ impl Scheduler {
         let Some(drafter @ Drafter { source: DraftSource::Proposer(_), .. }) = &mut self.drafter else {
             return Ok(());
         };
-        let (Some(cost), DraftSource::Proposer(proposer)) =
-            (drafter.cost_for_next_step(load), &mut drafter.source)
+        let (Some(pace), DraftSource::Proposer(proposer)) = (drafter.next_pace(load), &mut drafter.source)
         else {
             return Ok(());
         };
@@ -60,7 +59,7 @@ impl Scheduler {
             else {
                 continue;
             };
-            let wanted = generation.acceptance().next_draft_length(cost).min(most);
+            let wanted = generation.acceptance().next_draft_length(pace).min(most);
             let max_tokens = generation.room_for_draft(sequence, wanted, &self.runner);
             if max_tokens == 0 || !proposer.is_promising(sequence.id, &sequence.tokens) {
                 continue;
@@ -138,13 +137,12 @@ impl Scheduler {
     /// For each of a step's placements, how long a draft should follow the tokens that it gives.
     fn next_draft_lengths(&mut self, step: &ScheduledStep) -> Vec<usize> {
         let (most, load) = (self.spare_rows_each(), self.load());
-        let cost =
-            self.drafter.as_mut().filter(|_| most > 0).and_then(|drafter| drafter.cost_for_next_step(load));
+        let pace = self.drafter.as_mut().filter(|_| most > 0).and_then(|drafter| drafter.next_pace(load));
         let mut free_rows = DRAFT_ROWS;
         let mut length_after = |placement: &Placement| {
-            let cost = cost.filter(|_| (1..=free_rows).contains(&placement.outputs.len()))?;
+            let pace = pace.filter(|_| (1..=free_rows).contains(&placement.outputs.len()))?;
             let (sequence, generation) = self.running.find(placement.id)?.generation()?;
-            let wanted = generation.acceptance().next_draft_length(cost).min(most);
+            let wanted = generation.acceptance().next_draft_length(pace).min(most);
             let length = generation.room_for_draft(sequence, wanted, &self.runner);
             if length > 0 {
                 generation.acceptance().start_draft();

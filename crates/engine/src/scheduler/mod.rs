@@ -21,7 +21,7 @@ use std::ops::Range;
 use std::time::Instant;
 
 use self::queue::TaskQueue;
-use crate::draft::{DraftSource, Drafter};
+use crate::draft::Drafter;
 use crate::event::{RequestId, Stats};
 use crate::options::Repeatability;
 use crate::runner::Runner;
@@ -120,8 +120,8 @@ impl Scheduler {
     pub(crate) fn remove(&mut self, id: RequestId) -> Option<Task> {
         let mut task = self.running.remove(id).or_else(|| self.waiting.remove(id))?;
         task.release(&mut self.runner);
-        if let Some(Drafter { source: DraftSource::Proposer(proposer), .. }) = &mut self.drafter {
-            proposer.forget(id);
+        if let (Some(drafter), Some((_, generation))) = (&mut self.drafter, task.generation()) {
+            drafter.forget(id, generation.acceptance());
         }
         Some(task)
     }

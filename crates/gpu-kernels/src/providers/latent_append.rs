@@ -16,9 +16,12 @@ inventory::submit!(FusionRule { name: LATENT_APPEND.name, priority: 18, switch: 
 /// `[q, q_rotary, k, k_rotary, positions]`: rotates the rotary parts, normalises `k`, and joins each head's two
 /// parts. It caches the key, and gives the queries.
 const LATENT_APPEND: Op<LatentAppend> = Op {
-    name: "latent_append",
+    name: LATENT_APPEND_NAME,
     shapes: |_, inputs| Ok(vec![inputs[0].with(inputs[0].width + inputs[1].width, Kind::Activation)]),
 };
+
+/// For the rules that look past it. Its first input is the queries' latent parts.
+pub const LATENT_APPEND_NAME: &str = "latent_append";
 
 const WARPS: usize = 8;
 

@@ -6,7 +6,7 @@ pub(crate) mod delta_rule;
 mod elementwise;
 mod embed;
 mod join;
-mod latent_append;
+pub(crate) mod latent_append;
 mod layer_norm;
 pub(crate) mod matmul;
 mod ngrams;

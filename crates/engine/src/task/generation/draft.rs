@@ -9,7 +9,6 @@ use crate::runner::Runner;
 use crate::sampling::split_mix;
 use crate::sequence::Sequence;
 
-#[derive(Default)]
 pub(super) struct Draft {
     /// They follow the sequence's last token. The host learns a head's only while they are being checked.
     pub(super) tokens: Vec<Token>,
@@ -22,6 +21,10 @@ pub(super) struct Draft {
 }
 
 impl Draft {
+    pub(super) fn new(acceptance: Acceptance) -> Self {
+        Self { tokens: Vec::new(), assumed_mask: None, acceptance, imposed_acceptance: None }
+    }
+
     /// Finds memory for the tokens, and drops those that can't be checked.
     pub(super) fn reserve(&mut self, sequence: &mut Sequence, runner: &mut Runner) {
         // A draft model may have a few more tokens than this model.

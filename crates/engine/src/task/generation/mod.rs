@@ -23,8 +23,13 @@ pub(crate) struct GenerationTask {
 }
 
 impl GenerationTask {
-    pub(crate) fn new(sampler: Sampler, end_tokens: Vec<u32>, max_length: usize) -> Self {
-        Self { sampler, end_tokens, max_length, pending_output: 0, draft: Draft::default() }
+    pub(crate) fn new(
+        sampler: Sampler,
+        end_tokens: Vec<u32>,
+        max_length: usize,
+        acceptance: Acceptance,
+    ) -> Self {
+        Self { sampler, end_tokens, max_length, pending_output: 0, draft: Draft::new(acceptance) }
     }
 
     /// See [`EngineCore::impose_acceptance`](crate::EngineCore::impose_acceptance).

@@ -1,4 +1,4 @@
-//! The provider of latent attention, in which every head has the same key, and the value is the start of that.
+//! Latent attention in its absorbed form, in which every head has the same key, and the value is the start of that.
 
 use anyhow::Result;
 use celer_core::{BLOCK_TOKENS, Call, DType, Provider, Query, Support, Values, inventory, ops, require};
@@ -7,9 +7,9 @@ use celer_gpu_kernels::{
     SplitMerge, SplitsArg, WARP_SIZE, kernel_file, kernel_struct, with_cache,
 };
 
-use super::splitting::Splitting;
-use super::{HEAD_DIM_STEP, TILE_QUERIES};
 use crate::KERNEL_SET;
+use crate::attention::splitting::Splitting;
+use crate::attention::{HEAD_DIM_STEP, TILE_QUERIES};
 use crate::hardware::ROW_PADDING_BYTES;
 
 inventory::submit!(Provider {
@@ -45,7 +45,7 @@ kernel_struct! {
     }
 }
 
-fn supports(query: &Query) -> Support {
+pub(super) fn supports(query: &Query) -> Support {
     let attention = query.node.expect(ops::ATTENTION)?;
     let layout = attention.cache.layout;
     require(layout.heads == 1 && matches!(layout.values, Values::KeyPrefix(_)), "the cache is not latent")?;
@@ -93,7 +93,7 @@ impl LatentKernel {
     }
 }
 
-struct LatentAttention {
+pub(super) struct LatentAttention {
     prefill: LatentKernel,
     decode: LatentKernel,
     merge: SplitMerge,
@@ -104,7 +104,7 @@ struct LatentAttention {
 }
 
 impl LatentAttention {
-    fn new(builder: &mut Builder, call: &Call) -> Result<Self> {
+    pub(super) fn new(builder: &mut Builder, call: &Call) -> Result<Self> {
         let op = call.node.expect(ops::ATTENTION)?;
         let [q] = builder.tensors(&call.inputs);
         let [y] = builder.tensors(&call.outputs);
@@ -131,13 +131,13 @@ impl LatentAttention {
         Ok(Self { prefill, decode, merge, splitting, heads, args })
     }
 
-    fn prefill(&self, step: &DeviceStep) -> Launch {
+    pub(super) fn prefill(&self, step: &DeviceStep) -> Launch {
         let groups = (QUERY_RUN * self.heads).div_ceil(self.prefill.queries);
         let args = LatentAttentionArgs { rows: step.rows, runs: step.runs, ..self.args };
         self.prefill.launch([groups, step.shape.runs, 1], args)
     }
 
-    fn decode(&self, step: &DeviceStep, out: &mut Vec<Launch>) {
+    pub(super) fn decode(&self, step: &DeviceStep, out: &mut Vec<Launch>) {
         let rows = step.shape.short_rows;
         let short_rows = step.short_rows_unless_all();
         let most = self.splitting.for_step(&step.shape).splits;
