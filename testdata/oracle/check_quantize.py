@@ -31,7 +31,8 @@ def avoid_departures(path: Path) -> None:
 
 
 def distance(celer: str, case: Path, flags: list[str]) -> float:
-    tokens = load_file(case / "expected.safetensors")["tokens"]
+    reference = "draft_1.safetensors" if case.parent.name == "heads" else "expected.safetensors"
+    tokens = load_file(case / reference)["tokens"]
     with tempfile.TemporaryDirectory() as scratch:
         out, dump = f"{scratch}/out", f"{scratch}/logits.safetensors"
         ids = ",".join(map(str, tokens))
@@ -55,6 +56,9 @@ def main() -> None:
     runs += [(name, ["--mode", mode]) for name in ("llama", "qwen3_moe")
              for mode in ("mxfp4", "mxfp8", "nvfp4")]
     runs += [("mlx_iquestloopcoder_q4", ["--bits", "3"])]
+    # mlx-lm must not stumble over the draft heads that these keep.
+    with_heads = ("qwen3_5_trained", "qwen3_5_moe", "qwen3_next", "glm4_moe", "deepseek_v3")
+    runs += [(f"../heads/{name}", ["--group-size", "32"]) for name in with_heads]
     failed = []
     for name, flags in runs:
         error = distance(celer, TINY / name, flags)

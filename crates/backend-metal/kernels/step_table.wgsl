@@ -1,10 +1,10 @@
 // Reads the step table: the host's description of one step, as `celer-gpu-runtime` encodes it.
 //
-//   0            args.draws       args.selected    args.short_rows   args.runs
-//   +------------+----------------+----------------+-----------------+--------------+----------------------+
-//   | a Row for  | a draw for     | the row of     | the rows of     | a QueryRun   | block tables, masks  |
-//   | each token | each output    | each output    | short spans     | for each run | and adjustments      |
-//   +------------+----------------+----------------+-----------------+--------------+----------------------+
+//   0            args.draws    args.selected  args.short_rows         args.runs
+//   +------------+-------------+--------------+-------------+---------+--------------+----------------------+
+//   | a Row for  | a draw for  | the row of   | the rows of | unused  | a QueryRun   | block tables, masks  |
+//   | each token | each output | each output  | short spans | here    | for each run | and adjustments      |
+//   +------------+-------------+--------------+-------------+---------+--------------+----------------------+
 //
 // Constants from the host:
 //   ROW_WORDS, RUN_WORDS, ...    the lengths of those records

@@ -46,13 +46,18 @@ impl Sizing<'_> {
         let rows = self.abilities.step_rows.min(sequences * context).max(outputs);
 
         let snapshots = if prefix_cache { sequences.max(4) } else { 0 };
-        let draft_slots = if self.drafts { DRAFT_ROWS - 1 } else { 0 };
-        let slots = if self.states.recurrent.is_empty() { 0 } else { sequences + snapshots + draft_slots };
+        let slots =
+            if self.states.recurrent.is_empty() { 0 } else { sequences + snapshots + self.draft_slots() };
         let sized = self.options.context.or(self.longest).is_some() || self.options.kv_memory.is_some();
         let each = if sized { context } else { context.min(USUAL_LENGTH) };
         let blocks = (sequences * each.div_ceil(BLOCK_TOKENS)).max(context.div_ceil(BLOCK_TOKENS));
         let limits = Limits { rows, outputs, spans: sequences, context, blocks: Vec::new(), slots };
         Ok(self.with_blocks(&limits, blocks))
+    }
+
+    /// Recurrent state takes a slot for each draft token of a step.
+    fn draft_slots(&self) -> usize {
+        if self.drafts && !self.states.recurrent.is_empty() { DRAFT_ROWS - 1 } else { 0 }
     }
 
     /// Shrinks the cache to the memory that the weights and scratch leave of what is `free`.
@@ -70,10 +75,13 @@ impl Sizing<'_> {
 
         let mut limits = wanted.clone();
         if self.bytes(wanted) > budget {
+            let slot_bytes = self.states.bytes_per_slot().max(1) as u64;
+            // Longer drafts are not worth a much shorter context.
+            let draft_slots = self.draft_slots().min((budget / 10 / slot_bytes) as usize);
             // Half for slots, unless the paged state needs less than the other half.
             let paged = self.bytes(&Limits { slots: 0, ..wanted.clone() }).min(budget / 2);
-            let affordable = (budget - paged) / self.states.bytes_per_slot().max(1) as u64;
-            limits.slots = wanted.slots.min(affordable.max(1) as usize);
+            let affordable = (budget - paged) / slot_bytes;
+            limits.slots = (wanted.slots - self.draft_slots() + draft_slots).min(affordable.max(1) as usize);
         }
         let most = wanted.blocks.iter().copied().max().unwrap_or(1);
         let fits = largest_where(1..=most, |blocks| self.bytes(&self.with_blocks(&limits, blocks)) <= budget);

@@ -54,8 +54,8 @@ struct Spans {
 
     // The row that a block starts from. It has work only if that is the first of its span.
     DEVICE int first_row(int block) const {
-        if (block >= short_row_count) return runs[block - short_row_count].first_row;
-        return short_rows ? short_rows[block] : block;
+        if (block >= short_span_count) return runs[block - short_span_count].first_row;
+        return short_spans ? short_spans[block] : block;
     }
 };
 

@@ -18,6 +18,8 @@ use crate::{KernelSource, SHORT_SPAN, StepShape, parallel};
 const DENSE_COUNTS: usize = 128;
 /// Beyond that, buckets are far wider than this, so it tries only the multiples of this.
 const SPARSE_STRIDE: usize = 16;
+/// Steps of up to this many rows are also tried with every number of short spans.
+const FEW_ROWS: usize = 2 * SHORT_SPAN;
 
 pub(crate) type Kernels = HashSet<KernelSource>;
 
@@ -34,8 +36,14 @@ pub(crate) fn all_kernels(
     let mut all = Kernels::new();
     for graph in (0..plan.graphs.len()).map(GraphId) {
         for &kernel_choice in choices {
-            let limits = &Limits { rows: plan.graphs[graph.0].max_rows, ..plan.limits.clone() };
-            let search = Search { limits, graph, kernel_choice, kernels_of: &kernels_of };
+            let limits = &Limits { rows: plan.max_rows(graph), ..plan.limits.clone() };
+            let search = Search {
+                limits,
+                is_recurrent: !plan.module.states.recurrent.is_empty(),
+                graph,
+                kernel_choice,
+                kernels_of: &kernels_of,
+            };
             search.run(&mut all)?;
         }
     }
@@ -54,6 +62,7 @@ struct Counts {
 /// The search among one graph's steps that have one choice of kernels.
 struct Search<'a> {
     limits: &'a Limits,
+    is_recurrent: bool,
     graph: GraphId,
     kernel_choice: KernelChoice,
     kernels_of: &'a (dyn Fn(StepShape) -> Result<Kernels> + Sync),
@@ -79,7 +88,13 @@ impl Search<'_> {
             for &short_rows in short_row_edges.iter().chain(&[0, beside_shortest_prompt, rows]) {
                 // The outputs' launches are linked with the others only if every row is an output.
                 for outputs in [0, rows] {
-                    shapes.insert(self.shape(Counts { rows, short_rows, outputs }));
+                    let shape = self.shape(Counts { rows, short_rows, outputs });
+                    shapes.insert(shape);
+                    // A recurrent op has blocks for each span, and a linker may go by their number.
+                    if self.is_recurrent && shape.rows <= FEW_ROWS {
+                        let fewer = shape.short_rows.div_ceil(SHORT_SPAN)..shape.short_spans;
+                        shapes.extend(fewer.map(|short_spans| StepShape { short_spans, ..shape }));
+                    }
                 }
             }
         }
@@ -143,6 +158,7 @@ impl Search<'_> {
             kernel_choice: self.kernel_choice,
             rows,
             short_rows,
+            short_spans: short_rows,
             outputs,
             sequences: outputs.clamp(1, self.limits.spans),
             ..StepShape::default()

@@ -13,6 +13,8 @@ pub struct DeviceStep {
     pub rows: Address,
     /// The index of each row that belongs to a short span, from the latest position to the earliest.
     pub short_rows: Address,
+    /// The first row of each short span.
+    pub(crate) short_spans: Address,
     /// The first row and the row count of each run of a long span.
     pub runs: Address,
     /// At least as much as the launcher [asked for](crate::Builder::need_workspace). Every op shares it.
@@ -33,6 +35,7 @@ impl DeviceStep {
             shape,
             rows: table,
             short_rows: word(sections.short_rows),
+            short_spans: word(sections.short_spans),
             runs: word(sections.runs),
             workspace,
             draws: word(sections.draws),

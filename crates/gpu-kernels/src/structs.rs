@@ -150,22 +150,23 @@ kernel_struct! {
         pub min_keys: i32,
     }
 
-    /// The rows of short spans, and then the runs of long ones. See step.cuh.
+    /// The short spans, and then the runs of long ones. See step.cuh.
     #[derive(Default)]
     pub(crate) struct SpansArg as Spans {
-        /// The indices of the rows of short spans, or null if those are all the step's rows.
-        short_rows: Address as "const u32*",
+        /// The first row of each short span, or null if every row of the step is one.
+        short_spans: Address as "const u32*",
         runs: Address as "const QueryRun*",
-        short_row_count: i32,
+        short_span_count: i32,
     }
 }
 
 impl SpansArg {
     pub(crate) fn new(step: &DeviceStep) -> Self {
+        let needs_list = step.shape.short_spans < step.shape.rows;
         Self {
-            short_rows: step.short_rows_unless_all(),
+            short_spans: if needs_list { step.short_spans } else { Address::NULL },
             runs: step.runs,
-            short_row_count: step.shape.short_rows as i32,
+            short_span_count: step.shape.short_spans as i32,
         }
     }
 }

@@ -1,10 +1,10 @@
 //! The step table: a batch as kernels read it, in one run of 32-bit words that is uploaded in one copy.
 //!
 //! ```text
-//! | rows       | draws       | selected   | short rows | runs         | block tables, masks and adjustments |
-//!   a `Row`      a `Draw` for  the row of   an index     a `QueryRun`   their lengths vary
-//!   for each     each output   each output  for each     for each       within a shape
-//!   token
+//! | rows      | draws        | selected    | short rows | short spans   | runs         | block tables, masks |
+//!   a `Row`     a `Draw` for   the row of    an index     the first row   a `QueryRun`   and adjustments, whose
+//!   for each    each output    each output   for each     of each         for each       lengths vary within a
+//!   token                                                                                shape
 //! ```
 
 use std::cmp::Reverse;
@@ -73,6 +73,7 @@ pub struct StepShape {
     pub sequences: usize,
     /// Rows of short spans.
     pub short_rows: usize,
+    pub short_spans: usize,
     /// Runs of the other spans' rows.
     pub runs: usize,
     /// The [windows](KEY_WINDOW) that the long spans' keys take, less one.
@@ -86,6 +87,7 @@ pub struct Sections {
     pub draws: usize,
     pub selected: usize,
     pub short_rows: usize,
+    pub short_spans: usize,
     pub runs: usize,
     /// The block tables, and then each draw's mask and adjustments.
     pub tail: usize,
@@ -113,6 +115,7 @@ impl StepShape {
     pub fn add_attention(&mut self, span_rows: usize) {
         if self.is_short(span_rows) {
             self.short_rows += span_rows;
+            self.short_spans += usize::from(span_rows > 0);
         } else {
             self.runs += span_rows.div_ceil(QUERY_RUN);
         }
@@ -145,9 +148,10 @@ impl StepShape {
         let draws = self.rows * ROW_WORDS;
         let selected = draws + self.outputs * DRAW_WORDS;
         let short_rows = selected + self.outputs;
-        let runs = short_rows + self.short_rows;
+        let short_spans = short_rows + self.short_rows;
+        let runs = short_spans + self.short_spans;
         let tail = runs + self.runs * RUN_WORDS;
-        Sections { draws, selected, short_rows, runs, tail }
+        Sections { draws, selected, short_rows, short_spans, runs, tail }
     }
 }
 
@@ -162,6 +166,7 @@ pub fn max_words(plan: &Plan) -> usize {
         rows: limits.rows,
         outputs: limits.outputs,
         short_rows: limits.rows,
+        short_spans: limits.spans,
         runs: limits.rows,
         ..StepShape::default()
     };
@@ -238,7 +243,9 @@ impl Encoder<'_> {
                 self.next.runs += RUN_WORDS;
             }
         }
-        if !is_short {
+        if is_short {
+            append(self.words, &mut self.next.short_spans, &[span.rows.start as u32]);
+        } else {
             self.next_key += aligned_keys(span);
         }
     }
@@ -282,6 +289,7 @@ mod tests {
             encoder.add_span(span, &batch.tokens, shape.is_short(span.rows.len()));
         }
         encoder.sort_short_rows(shape);
-        assert_eq!(words[sections.short_rows..sections.runs], [22, 21, 0, 23]);
+        assert_eq!(words[sections.short_rows..sections.short_spans], [22, 21, 0, 23]);
+        assert_eq!(words[sections.short_spans..sections.runs], [0, 21, 23]);
     }
 }

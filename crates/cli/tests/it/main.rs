@@ -6,6 +6,7 @@ mod doctor;
 mod files;
 mod fixture;
 mod generate;
+mod heads;
 mod inputs;
 mod serve;
 mod stand_in;

@@ -12,7 +12,7 @@ impl Plan {
     /// Refuses a batch that would lead a kernel outside its buffers.
     pub fn check(&self, batch: &Batch) -> Result<()> {
         let graph = self.graphs.get(batch.graph.0).context("the model has no such graph")?;
-        self.check_sizes(graph, batch)?;
+        self.check_sizes(batch)?;
         self.check_kernel_choice(batch)?;
         self.check_spans(graph, batch)?;
         check_tokens(graph, batch)?;
@@ -28,13 +28,10 @@ impl Plan {
         Ok(())
     }
 
-    fn check_sizes(&self, graph: &GraphPlan, batch: &Batch) -> Result<()> {
+    fn check_sizes(&self, batch: &Batch) -> Result<()> {
         let (limits, rows) = (&self.limits, batch.count(Rows::Tokens));
-        ensure!(
-            (1..=graph.max_rows).contains(&rows),
-            "a step takes 1 to {} tokens, not {rows}",
-            graph.max_rows
-        );
+        let most = self.max_rows(batch.graph);
+        ensure!((1..=most).contains(&rows), "a step takes 1 to {most} tokens, not {rows}");
         ensure!(batch.spans.len() <= limits.spans, "a step takes at most {} sequences", limits.spans);
         ensure!(batch.outputs.len() <= limits.outputs, "a step gives at most {} outputs", limits.outputs);
         ensure!(batch.outputs.iter().all(|output| output.row < rows), "an output names a row past the end");

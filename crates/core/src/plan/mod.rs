@@ -14,7 +14,7 @@ pub use self::feeds::Transfer;
 pub use self::scratch::View;
 use crate::provider::{Choice, Chooser};
 use crate::{
-    Abilities, KernelChoice, Kind, Limits, Module, NamedGraph, Node, Provider, Rows, Value, fusion, ops,
+    Abilities, GraphId, KernelChoice, Kind, Limits, Module, NamedGraph, Node, Provider, Rows, Value, fusion, ops,
 };
 
 #[derive(Clone, Debug, Default)]
@@ -63,8 +63,6 @@ pub struct GraphPlan {
     pub outputs: Vec<View>,
     /// The output from which tokens are drawn, with a row for each selected row.
     pub logits: Option<View>,
-    /// The most tokens in one of its steps.
-    pub max_rows: usize,
     /// If it takes token ids, the bound that they must stay below.
     input_vocab: Option<usize>,
     uses_kv_cache: bool,
@@ -108,7 +106,6 @@ impl Plan {
                 inputs: graph.inputs.iter().map(|port| scratch.views.get(&port.value).copied()).collect(),
                 outputs: graph.outputs.iter().map(|port| scratch.views[&port.value]).collect(),
                 logits: graph.logits().map(|logits| scratch.views[&logits]),
-                max_rows: graph.max_rows.map_or(limits.rows, |most| most.min(limits.rows)),
                 input_vocab: input_vocab(&module, graph),
                 uses_kv_cache,
             });
@@ -126,6 +123,11 @@ impl Plan {
     /// The calls of every graph.
     pub fn calls(&self) -> impl Iterator<Item = &Call> {
         self.graphs.iter().flat_map(|graph| &graph.calls)
+    }
+
+    /// The most tokens in a step of this graph.
+    pub fn max_rows(&self, graph: GraphId) -> usize {
+        self.module.graphs[graph.0].max_rows.map_or(self.limits.rows, |most| most.min(self.limits.rows))
     }
 
     /// The greatest row count by which a step may choose the kernel for such a value.

@@ -25,7 +25,7 @@ use crate::event::RequestId;
 use crate::runner::Runner;
 
 /// What a proposer's draft token is taken to cost, as a share of a step. The host makes it while the device waits.
-const PROPOSER_COST: f32 = 0.3;
+const PROPOSER_COST: f32 = 0.2;
 
 /// Until there is evidence, three draft tokens in four are assumed to be accepted.
 pub(crate) const ASSUMED_RATE: f32 = 0.75;

@@ -118,6 +118,12 @@ impl Runner {
         self.limits.spans.min(self.limits.outputs).min(self.limits.rows)
     }
 
+    /// The most rows in a step that has draft tokens. Each needs an output, and a slot if there is recurrent state.
+    pub(crate) fn max_draft_rows(&self) -> usize {
+        let slots = self.slots.as_ref().map_or(usize::MAX, BlockAllocator::capacity);
+        DRAFT_ROWS.min(self.limits.outputs).min(slots)
+    }
+
     /// How the batch's kernels are chosen. It stays as it is from one batch to the next.
     pub(crate) fn kernel_choice(&self) -> KernelChoice {
         self.batch.kernel_choice

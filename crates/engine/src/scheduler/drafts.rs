@@ -16,7 +16,7 @@ impl Scheduler {
 
     /// Under load that is none, because the spare rows that make checking a draft cheap are gone.
     fn spare_rows_each(&self) -> usize {
-        (DRAFT_ROWS.min(self.runner.limits().outputs) / self.load()).saturating_sub(1)
+        (self.runner.max_draft_rows() / self.load()).saturating_sub(1)
     }
 
     /// The sequences that may share the next step. The tasks that wait may yet join it.

@@ -71,7 +71,7 @@ fn build(builder: &mut Builder, call: &Call, op: Op<CausalConv>) -> Result<Launc
         let shape = step.shape;
         let (segments, batch_rows) =
             if shape.runs > 0 { (QUERY_RUN / segment_rows, MIN_SEGMENT_ROWS) } else { (1, 1) };
-        let grid = [shape.short_rows + shape.runs, x.width.div_ceil(THREADS), segments];
+        let grid = [shape.short_spans + shape.runs, x.width.div_ceil(THREADS), segments];
         let launch = kernel.clone().define("BATCH_ROWS", batch_rows).launch(grid, THREADS).inlinable();
         let args = CausalConvArgs { rows: step.rows, spans: SpansArg::new(step), ..args };
         out.push(launch.args(args).forwards(y, shape.rows));

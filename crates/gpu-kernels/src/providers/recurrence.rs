@@ -23,7 +23,7 @@ impl SequentialKernel {
     }
 
     pub(super) fn launch(&self, step: &DeviceStep, runs: usize) -> Launch {
-        let grid = [step.shape.short_rows + runs, self.blocks_per_span, 1];
+        let grid = [step.shape.short_spans + runs, self.blocks_per_span, 1];
         self.source.launch(grid, WARPS * WARP_SIZE).inlinable()
     }
 }

@@ -35,6 +35,16 @@ fn each_job_fetches_only_its_files() {
 }
 
 #[test]
+fn a_draft_head_needs_no_tokenizer_and_is_found_in_the_cache() {
+    let mock = Mock::new(&["config.json", WEIGHTS]);
+    let folder = mock.hub().resolve(REPO, Files::Weights).unwrap();
+    assert_eq!(names_in(&folder), ["config.json", WEIGHTS]);
+    mock.take_log();
+    assert_eq!(mock.hub().resolve(REPO, Files::Weights).unwrap(), folder);
+    assert_eq!(mock.take_log(), Vec::<String>::new());
+}
+
+#[test]
 fn a_tekken_file_serves_as_both_tokenizer_and_template() {
     let mut mock = Mock::new(&["config.json", WEIGHTS, "tekken.json"]);
     assert_eq!(names_in(&mock.hub().resolve(REPO, Files::Config).unwrap()), ["config.json"]);

@@ -76,7 +76,7 @@ impl LatentLayer {
     /// queries as the key has outputs. Its windows round a result, so steps that must not depend on their neighbours
     /// don't.
     fn expands(&self, shape: &StepShape) -> bool {
-        let long_spans = shape.sequences.saturating_sub(shape.short_rows).max(1);
+        let long_spans = shape.sequences.saturating_sub(shape.short_spans).max(1);
         let least_rows = long_spans * (self.plain_dim() + self.value_dim());
         shape.kernel_choice == KernelChoice::BySize && shape.rows - shape.short_rows >= least_rows
     }
