@@ -28,8 +28,9 @@ LENGTH, HIDDEN, VOCAB = 40, 64, 320
 UNLISTED_LOGIT = -1e4
 # What the trained model and its head learn by heart.
 TEXT = (
-    "The river runs past the mill, and the wheel turns all day. Grain comes in by cart, flour goes out by boat, "
-    "and the miller writes each sack in his book. When the water is low he mends the gears and waits for rain."
+    "The river runs past the mill, and the wheel turns all day. Grain comes in by cart, "
+    "flour goes out by boat, and the miller writes each sack in his book. "
+    "When the water is low he mends the gears and waits for rain."
 )
 
 # Gives the logits of the first two draft tokens after each position.
@@ -86,15 +87,19 @@ def chained(states: Tensor, tokens: Tensor, run: Callable[[Tensor, Tensor], Tens
 
 
 class Mtp(nn.Module):
-    """A model with its MTP head, whose layer and final norm are those of a one-layer model of the same family."""
+    """A model with its MTP head, whose layer and final norm are those of its family with one layer."""
 
     def __init__(self, case: str, kinds_key: str | None, kinds: list[str], **changes: Any) -> None:
         super().__init__()
         changes |= {"hidden_size": HIDDEN, "vocab_size": VOCAB, "tie_word_embeddings": False}
-        self.model = new_model(case, num_hidden_layers=2, **changes, **({kinds_key: kinds} if kinds_key else {}))
+        self.model = new_model(
+            case, num_hidden_layers=2, **changes, **({kinds_key: kinds} if kinds_key else {})
+        )
         changes |= {kinds_key: kinds[-1:]} if kinds_key else {"first_k_dense_replace": 0}
         self.block = new_model(case, num_hidden_layers=1, **changes)
-        self.joint = nn.ModuleDict({name: copy.deepcopy(self.model.model.norm) for name in ("enorm", "hnorm")})
+        self.joint = nn.ModuleDict(
+            {name: copy.deepcopy(self.model.model.norm) for name in ("enorm", "hnorm")}
+        )
         self.joint["eh_proj"] = nn.Linear(2 * HIDDEN, HIDDEN, bias=False)
         randomize(self.joint)
 
@@ -130,8 +135,12 @@ class Mtp(nn.Module):
         layer = "mtp.layers.0." if is_qwen else "model.layers.2."
         qwen_names = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "eh_proj": "fc"}
         tensors, block = as_saved(self.model), as_saved(self.block)
-        tensors |= {name.replace("model.layers.0.", layer): t for name, t in block.items() if ".layers." in name}
-        tensors["mtp.norm.weight" if is_qwen else f"{layer}shared_head.norm.weight"] = block["model.norm.weight"]
+        tensors |= {
+            name.replace("model.layers.0.", layer): t for name, t in block.items() if ".layers." in name
+        }
+        tensors["mtp.norm.weight" if is_qwen else f"{layer}shared_head.norm.weight"] = block[
+            "model.norm.weight"
+        ]
         for name, qwen_name in qwen_names.items():
             module = f"mtp.{qwen_name}" if is_qwen else layer + name
             tensors[f"{module}.weight"] = self.joint.state_dict()[f"{name}.weight"].bfloat16()
@@ -172,8 +181,14 @@ def assistant(folder: Path, case: str, model_type: str, ordered: bool) -> Drafts
         "hidden_size_per_layer_input": 0,
         "vocab_size_per_layer_input": 0,
     }
-    sizes = {"backbone_hidden_size": model.config.hidden_size, "num_centroids": 16, "centroid_intermediate_top_k": 5}
-    config = AutoConfig.for_model(model_type, text_config=text_config, use_ordered_embeddings=ordered, **sizes)
+    sizes = {
+        "backbone_hidden_size": model.config.hidden_size,
+        "num_centroids": 16,
+        "centroid_intermediate_top_k": 5,
+    }
+    config = AutoConfig.for_model(
+        model_type, text_config=text_config, use_ordered_embeddings=ordered, **sizes
+    )
     head = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     randomize(head)
     if ordered:
@@ -182,7 +197,9 @@ def assistant(folder: Path, case: str, model_type: str, ordered: bool) -> Drafts
     (folder / "model.txt").write_text(f"{case}\n")
 
     def after(tokens: Tensor, end: int) -> list[Tensor]:
-        seen = model(tokens[:, :end], output_hidden_states=True, return_shared_kv_states=True, use_cache=False)
+        seen = model(
+            tokens[:, :end], output_hidden_states=True, return_shared_kv_states=True, use_cache=False
+        )
         # While it decodes, the model's cache has only the keys in its window.
         caches, window = dict(seen.shared_kv_states), model.config.sliding_window
         caches["sliding_attention"] = tuple(t[:, :, -window:] for t in caches["sliding_attention"])
@@ -231,7 +248,11 @@ class Eagle3(nn.Module):
 def eagle3(folder: Path, case: str, speculators: bool) -> Drafts:
     model = load_model(case)
     model_hidden, vocab, draft_vocab = model.config.hidden_size, model.config.vocab_size, 96
-    layer = {"model_type": "llama", "hidden_size": HIDDEN if speculators else model_hidden, "vocab_size": vocab}
+    layer = {
+        "model_type": "llama",
+        "hidden_size": HIDDEN if speculators else model_hidden,
+        "vocab_size": vocab,
+    }
     layer |= {"intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
     layer |= {"num_hidden_layers": 1, "rms_norm_eps": 0.01, "rope_theta": 300.0}
     config = AutoConfig.for_model(**layer, attn_implementation="sdpa")
@@ -244,7 +265,11 @@ def eagle3(folder: Path, case: str, speculators: bool) -> Drafts:
     if speculators:
         table = tensors["embed_tokens.weight"] = torch.randn(vocab, HIDDEN).bfloat16().float()
         tensors = {name.replace("midlayer", "layers.0"): t for name, t in tensors.items()}
-        file = {"speculators_model_type": "eagle3", "transformer_layer_config": layer, "norm_before_residual": True}
+        file = {
+            "speculators_model_type": "eagle3",
+            "transformer_layer_config": layer,
+            "norm_before_residual": True,
+        }
         file["eagle_aux_hidden_state_layer_ids"] = taps = [1, 2, 3]
     else:
         file = layer | {"architectures": ["LlamaForCausalLMEagle3"]}
@@ -252,7 +277,9 @@ def eagle3(folder: Path, case: str, speculators: bool) -> Drafts:
     (folder / "model.txt").write_text(f"{case}\n")
 
     def logits(states: Tensor) -> Tensor:
-        return torch.full((LENGTH, vocab), UNLISTED_LOGIT).index_copy(1, listed, head.lm_head(head.norm(states)))
+        return torch.full((LENGTH, vocab), UNLISTED_LOGIT).index_copy(
+            1, listed, head.lm_head(head.norm(states))
+        )
 
     def drafts(tokens: Tensor) -> tuple[Tensor, Tensor]:
         layer_inputs = model(tokens, output_hidden_states=True, use_cache=False).hidden_states
@@ -266,13 +293,21 @@ def eagle3(folder: Path, case: str, speculators: bool) -> Drafts:
 HYBRID = ["linear_attention", "full_attention"]
 # Every token takes every expert, so that rounding can't change a router's choice.
 QWEN_EXPERTS = {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
-EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1, "moe_intermediate_size": 16}
+EXPERTS = {
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 4,
+    "n_group": 1,
+    "topk_group": 1,
+    "moe_intermediate_size": 16,
+}
 NEXTN = EXPERTS | {"first_k_dense_replace": 1, "intermediate_size": 32, "num_nextn_predict_layers": 1}
 
 CASES: dict[str, Callable[[Path], Drafts]] = {
     "qwen3_5_trained": lambda out: mtp(out, "qwen3_5_text", "layer_types", HYBRID, intermediate_size=64),
     "qwen3_5_moe": lambda out: mtp(out, "qwen3_5_moe_text", "layer_types", HYBRID, **QWEN_EXPERTS),
-    "qwen3_next": lambda out: mtp(out, "qwen3_next", "layer_types", HYBRID, **QWEN_EXPERTS, mlp_only_layers=[]),
+    "qwen3_next": lambda out: mtp(
+        out, "qwen3_next", "layer_types", HYBRID, **QWEN_EXPERTS, mlp_only_layers=[]
+    ),
     "glm4_moe": lambda out: mtp(out, "glm4_moe", None, [], **NEXTN),
     "glm4_moe_lite": lambda out: mtp(out, "glm4_moe_lite", "mlp_layer_types", ["dense", "sparse"], **NEXTN),
     "deepseek_v3": lambda out: mtp(out, "deepseek_v3", None, [], **NEXTN),
@@ -298,7 +333,9 @@ def main() -> None:
         with torch.no_grad():
             drafts = CASES[name](folder)(tokens)
         for depth, logits in enumerate(drafts, 1):
-            save_file({"tokens": tokens[0, :LENGTH].int(), "logits": logits}, folder / f"draft_{depth}.safetensors")
+            save_file(
+                {"tokens": tokens[0, :LENGTH].int(), "logits": logits}, folder / f"draft_{depth}.safetensors"
+            )
 
 
 if __name__ == "__main__":

@@ -18,8 +18,10 @@
 //                 +---+---+-----+
 //
 // With up to 8 items in a group and as many slices as gemv.cu has warps, the sums are bit-identical to its.
+// Where its runs would be too short to copy quickly, a slice here has those of several neighbouring warps,
+// side by side. These strands are summed apart.
 //
-// Defines: those of skinny_epilogue.cuh.
+// Defines: those of skinny_epilogue.cuh; STRANDS.
 #include "row_gather.cuh"
 #include "skinny_epilogue.cuh"
 
@@ -30,6 +32,7 @@ constexpr int WEIGHT_PITCH = STAGE_CHUNKS * TILE_BYTES;
 // The padding puts the rows that one `ldmatrix` reads in different banks.
 constexpr int INPUT_PITCH = STAGE_CHUNKS * CHUNK_BYTES + LDMATRIX_ROW_BYTES;
 static_assert(GROUP_ITEMS <= WARP_SIZE, "a lane of the producer stands for each item");
+static_assert(STRANDS == 1 || LOCAL_SLICES > 1);
 
 DEVICE int stage_weight_bytes(const Args& args) {
     return ceil_div(args.band_tiles, WARP_TILES) * WARP_TILES * WEIGHT_PITCH;
@@ -39,12 +42,13 @@ DEVICE bool warp_has_tiles(const Job& job) {
     return warp_id() * WARP_TILES < job.tile_rows;
 }
 
-// Multiplies COUNT neighbouring chunks. `inputs` has this lane's `ldmatrix` row in each fragment.
+// Multiplies COUNT of a stage's chunks, from `first`. `inputs` has this lane's `ldmatrix` row in each
+// fragment.
 template <int COUNT>
-DEVICE void multiply_chunks(const u8* tiles, const u8* stage, const int (&inputs)[ITEM_FRAGMENTS],
-                            WarpSums& sums) {
+DEVICE void multiply_chunks(const u8* stage, int first, const int (&inputs)[ITEM_FRAGMENTS], WarpSums& sums) {
+    const u8* tiles = stage + warp_id() * WARP_TILES * WEIGHT_PITCH + first * TILE_BYTES;
     const auto tile_at = [&](int chunk, int row) { return tiles + row * WEIGHT_PITCH + chunk * TILE_BYTES; };
-    const auto input_at = [&](int chunk, int n) { return stage + inputs[n] + chunk * CHUNK_BYTES; };
+    const auto input_at = [&](int chunk, int n) { return stage + inputs[n] + (first + chunk) * CHUNK_BYTES; };
     if constexpr (ITEM_FRAGMENTS == 1) {
         multiply_run<COUNT>(tile_at, [&](int chunk) { return input_at(chunk, 0); }, lane_id(), sums[0]);
     } else {
@@ -56,9 +60,9 @@ DEVICE void multiply_chunks(const u8* tiles, const u8* stage, const int (&inputs
     }
 }
 
-// Computes this warp's sums over one slice.
-DEVICE void consume_slice(const Jobs& jobs, const Job& job, int slice, Pipeline& pipeline, WarpSums& sums) {
-    const int tile_offset = warp_id() * WARP_TILES * WEIGHT_PITCH;
+// Computes this warp's sums over one slice, with each strand's apart.
+DEVICE void consume_slice(const Jobs& jobs, const Job& job, int slice, Pipeline& pipeline, WarpSums* sums) {
+    constexpr int STRAND_CHUNKS = STAGE_CHUNKS / STRANDS;
     int input_offsets[ITEM_FRAGMENTS];
 #pragma unroll
     for (int n = 0; n < ITEM_FRAGMENTS; n++) {
@@ -73,12 +77,18 @@ DEVICE void consume_slice(const Jobs& jobs, const Job& job, int slice, Pipeline&
         const u8* stage = pipeline.stage();
         pipeline.ring.wait_full(pipeline.cursor);
         if (has_tiles && chunk_count == STAGE_CHUNKS) {
-            multiply_chunks<STAGE_CHUNKS>(stage + tile_offset, stage, input_offsets, sums);
+#pragma unroll
+            for (int strand = 0; strand < STRANDS; strand++) {
+                multiply_chunks<STRAND_CHUNKS>(stage, strand * STRAND_CHUNKS, input_offsets, sums[strand]);
+            }
         } else if (has_tiles) {
+#pragma unroll
+            for (int strand = 0; strand < STRANDS; strand++) {
+                const int first = strand * STRAND_CHUNKS, end = min(first + STRAND_CHUNKS, chunk_count);
 #pragma unroll 1
-            for (int chunk = 0; chunk < chunk_count; chunk++) {
-                multiply_chunks<1>(stage + tile_offset + chunk * TILE_BYTES, stage + chunk * CHUNK_BYTES,
-                                   input_offsets, sums);
+                for (int chunk = first; chunk < end; chunk++) {
+                    multiply_chunks<1>(stage, chunk, input_offsets, sums[strand]);
+                }
             }
         }
         pipeline.ring.release(pipeline.cursor.stage);
@@ -87,13 +97,16 @@ DEVICE void consume_slice(const Jobs& jobs, const Job& job, int slice, Pipeline&
 }
 
 DEVICE void consume_job(const Jobs& jobs, const Job& job, Pipeline& pipeline, WarpSums& sums) {
-    if constexpr (LOCAL_SLICES == 1) return consume_slice(jobs, job, job.slice(), pipeline, sums);
+    if constexpr (LOCAL_SLICES == 1) return consume_slice(jobs, job, job.slice(), pipeline, &sums);
     jobs.for_each_slice(job, [&](int slice) {
-        WarpSums slice_sums = {};
-        consume_slice(jobs, job, slice, pipeline, slice_sums);
+        WarpSums strand_sums[STRANDS] = {};
+        consume_slice(jobs, job, slice, pipeline, strand_sums);
 #pragma unroll
-        for (int i = 0; i < WARP_FRAGMENTS * C_REGISTERS; i++) {
-            ((float*)sums)[i] += ((const float*)slice_sums)[i];
+        for (const WarpSums& strand : strand_sums) {
+#pragma unroll
+            for (int i = 0; i < WARP_FRAGMENTS * C_REGISTERS; i++) {
+                ((float*)sums)[i] += ((const float*)strand)[i];
+            }
         }
     });
 }

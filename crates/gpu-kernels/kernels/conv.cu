@@ -42,22 +42,25 @@ struct Filter {
 };
 
 // Convolves up to BATCH_ROWS rows. All the loads come before any store, so that they overlap.
-template <class AfterRow>
 DEVICE void convolve_batch(const CausalConvArgs& args, Filter& filter, int first, int end, int channel,
-                           AfterRow after_row) {
+                           const SpanSlots& slots, float* state) {
+    const int channels = args.x.width;
     float inputs[BATCH_ROWS], gates[BATCH_ROWS];
+    int slot_offsets[BATCH_ROWS];
 #pragma unroll
     for (int i = 0; i < BATCH_ROWS; i++) {
         const int row = min(first + i, end - 1);
         inputs[i] = input_at(args, row, channel);
         gates[i] = GATED ? widen(args.output_gate[row][channel]) : 1.0f;
+        slot_offsets[i] = slots.offset(row);
     }
     // Leaving this loop early would make AMD's compiler keep the arrays in scratch memory.
 #pragma unroll
     for (int i = 0; i < BATCH_ROWS; i++) {
         if (first + i >= end) continue;
         store_and_forward(args.y[first + i][channel], gates[i] * rounded<Y>(filter.advance(inputs[i])));
-        after_row(first + i);
+        if (slots.has_drafts)
+            filter.store_history(state + (long long)slot_offsets[i] * HISTORY * channels, channels);
     }
 }
 
@@ -98,10 +101,7 @@ KERNEL(THREADS) causal_conv(CausalConvArgs args) {
     if (time > 0) load_history_before(first);
 #pragma unroll 1
     for (int batch = first; batch < end; batch += BATCH_ROWS) {
-        convolve_batch(args, filter, batch, end, channel, [&](int r) {
-            if (slots.has_drafts)
-                filter.store_history(state + slots.distance(r, HISTORY * channels), channels);
-        });
+        convolve_batch(args, filter, batch, end, channel, slots, state);
     }
 
     if (time > 0 || slots.has_drafts) return;

@@ -31,16 +31,22 @@ KERNEL(THREADS) delta_rule(SequentialDeltaRuleArgs launch) {
     await_previous_kernel();
 
     const auto load = [&](int r) { return Token(args, r, head, channels); };
-    for_each_token(first_row, row.span_rows, load, [&](int r, const Token& token) {
+    for_each_token(first_row, slots, state, args.v.width, load, [&](int r, const Token& token) {
         const float decay = expf(head.log_decay(token.a)), beta = sigmoid(token.b);
         const float k_factor = key_factor(dot(token.k, token.k));
         const float q_factor = query_factor(dot(token.q, token.q));
+        // Nothing is stored until the end, so that the channels' reductions can overlap.
+        float results[WARP_CHANNELS];
 #pragma unroll
         for (int c = 0; c < WARP_CHANNELS; c++) {
-            const float delta = beta * (token.v[c] - decay * k_factor * dot(token.k, state.at[c]));
-            state.update(c, decay, k_factor * delta, token.k);
-            channels.store(args.y[r], c, q_factor * dot(token.q, state.at[c]));
+            results[c] = dot(token.k, state.at[c]);
         }
-        if (slots.stores_after(r)) state.store(slots.distance(r, args.v.width * KEY_DIM));
+#pragma unroll
+        for (int c = 0; c < WARP_CHANNELS; c++) {
+            const float delta = beta * (token.v[c] - decay * k_factor * results[c]);
+            state.update(c, decay, k_factor * delta, token.k);
+            results[c] = q_factor * dot(token.q, state.at[c]);
+        }
+        channels.store(args.y[r], results);
     });
 }

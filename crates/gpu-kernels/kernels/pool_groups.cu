@@ -51,7 +51,7 @@ KERNEL(THREADS) pool_groups(PoolGroupsArgs args) {
         if (OVERLAPS) add_to(next, channel);
         args.y[r][channel] = current.sum / current.total;
         if (!slots.stores_after(r)) continue;
-        Mean* stored = state + slots.distance(r, args.values.width);
+        Mean* stored = state + (long long)slots.offset(r) * args.values.width;
         stored[own_channel] = current;
         if (OVERLAPS) stored[channel] = next;
     }

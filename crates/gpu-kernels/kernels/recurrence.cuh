@@ -59,10 +59,17 @@ struct WarpChannels {
         }
     }
 
-    // Stores one channel's element in a whole row.
+    // Stores each channel's element in a whole row. Every lane has them all, and the first few store one
+    // each.
     template <class T>
-    DEVICE void store(T* row, int c, float result) const {
-        if (lane_id() == 0 && has(c)) assign(row[head * HEAD_CHANNELS + first + c], result);
+    DEVICE void store(T* row, const float (&results)[WARP_CHANNELS]) const {
+        const int own = lane_id();
+        float result = 0;
+#pragma unroll
+        for (int c = 0; c < WARP_CHANNELS; c++) {
+            if (c == own) result = results[c];
+        }
+        if (own < WARP_CHANNELS && has(own)) assign(row[head * HEAD_CHANNELS + first + own], result);
     }
 };
 
@@ -109,15 +116,22 @@ private:
     }
 };
 
-// Calls `use(row, load(row))` for some rows in order. Each is loaded while the one before it is used.
+// Calls `use(row, load(row))` for a span's rows in order, and stores the state wherever the span leaves it.
+// Each row is loaded while the one before it is used. A slot has a row of state for each of `channels`.
 template <class Load, class Use>
-DEVICE void for_each_token(int first_row, int rows, Load load, Use use) {
-    const int last_row = first_row + rows - 1;
+DEVICE void for_each_token(int first_row, const SpanSlots& slots, const WarpState& state, int channels,
+                           Load load, Use use) {
     auto next = load(first_row);
-    for (int row = first_row; row <= last_row; row++) {
+    int next_slot = 0;
+    for (int row = first_row; row <= slots.last_row; row++) {
         const auto token = next;
-        if (row < last_row) next = load(row + 1);
+        const int slot = next_slot;
+        if (row < slots.last_row) {
+            next = load(row + 1);
+            next_slot = slots.offset(row + 1);
+        }
         use(row, token);
+        if (slots.stores_after(row)) state.store((long long)slot * channels * STATE_WIDTH);
     }
 }
 #endif

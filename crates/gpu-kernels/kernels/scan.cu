@@ -31,15 +31,15 @@ KERNEL(THREADS) selective_scan(SequentialScanArgs launch) {
     await_previous_kernel();
 
     const auto load = [&](int r) { return Token(args, r, head, channels); };
-    for_each_token(first_row, row.span_rows, load, [&](int r, const Token& token) {
+    for_each_token(first_row, slots, state, args.x.width, load, [&](int r, const Token& token) {
         const float time_step = head.time_step(token.dt);
         const float decay = expf(head.log_decay_rate * time_step);
+        float results[WARP_CHANNELS];
 #pragma unroll
         for (int k = 0; k < WARP_CHANNELS; k++) {
             state.update(k, decay, time_step * token.x[k], token.b);
-            const float recalled = dot(token.c, state.at[k]);
-            channels.store(args.y[r], k, silu_gated(head.with_skip(recalled, token.x[k]), token.z[k]));
+            results[k] = silu_gated(head.with_skip(dot(token.c, state.at[k]), token.x[k]), token.z[k]);
         }
-        if (slots.stores_after(r)) state.store(slots.distance(r, args.x.width * STATE_WIDTH));
+        channels.store(args.y[r], results);
     });
 }

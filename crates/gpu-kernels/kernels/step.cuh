@@ -39,9 +39,9 @@ struct SpanSlots {
         return has_drafts || row == last_row;
     }
 
-    // The elements from the first row's slot to this row's.
-    DEVICE long long distance(int row, int slot_elements) const {
-        return has_drafts ? (long long)(rows[row].slot - first_slot) * slot_elements : 0;
+    // How many slots this row's lies after the first row's.
+    DEVICE int offset(int row) const {
+        return has_drafts ? rows[row].slot - first_slot : 0;
     }
 };
 

@@ -82,6 +82,7 @@ impl Skinny {
             .define("STAGE_CHUNKS", shape.stage_chunks)
             .define("K_SLICES", shape.k_slices)
             .define("LOCAL_SLICES", shape.local_slices)
+            .define("STRANDS", shape.strands)
             .define("SHARED_BYTES", SHARED_BYTES)
             .launch([problem.hardware.processors, 1, 1], CONSUMER_THREADS)
             .shared(SHARED_BYTES)

@@ -32,6 +32,8 @@ pub(super) struct SkinnyShape {
     pub(super) k_slices: usize,
     /// The slices that each of those sums apart, one after another.
     pub(super) local_slices: usize,
+    /// The parts of each run that are summed apart.
+    pub(super) strands: usize,
 }
 
 impl SkinnyShape {
@@ -57,7 +59,15 @@ impl SkinnyShape {
         for &k_slices in possible_k_slices.iter().filter(|&&slices| slices <= problem.hardware.processors) {
             shapes.extend(bands(stage_tiles.min(MAX_WARP_TILES)).map(|(band_tiles, warp_tiles)| {
                 let stage_chunks = stage_tiles / warp_tiles;
-                Self { item_fragments, band_tiles, warp_tiles, stage_chunks, k_slices, local_slices: 1 }
+                Self {
+                    item_fragments,
+                    band_tiles,
+                    warp_tiles,
+                    stage_chunks,
+                    k_slices,
+                    local_slices: 1,
+                    strands: 1,
+                }
             }));
         }
         shapes
@@ -70,17 +80,26 @@ impl SkinnyShape {
         let processors = problem.hardware.processors;
         let is_tall = problem.matrix().tile_rows() >= BUSY_WARPS * processors;
         let k_slices = if is_tall || processors < CONSUMER_WARPS { 1 } else { CONSUMER_WARPS };
-        let local_slices = CONSUMER_WARPS / k_slices;
-        let stage_chunks = gemv::warp_chunks(problem);
-        let shape = |(band_tiles, warp_tiles)| Self {
+        let strand_chunks = gemv::warp_chunks(problem);
+        let shape = |strands: usize, (band_tiles, warp_tiles)| Self {
             item_fragments: 1,
             band_tiles,
             warp_tiles,
-            stage_chunks,
+            stage_chunks: strands * strand_chunks,
             k_slices,
-            local_slices,
+            local_slices: CONSUMER_WARPS / k_slices / strands,
+            strands,
         };
-        bands(streaming::warp_tiles(problem) / stage_chunks).map(shape).collect()
+        let warp_tiles = streaming::warp_tiles(problem) / strand_chunks;
+        let mut shapes = Vec::from_iter(bands(warp_tiles).map(|band| shape(1, band)));
+        if k_slices == 1 && strand_chunks == 1 {
+            for strands in [2, 4] {
+                let tallest = streaming::stage_tiles(problem) / strands;
+                let fitting = bands(warp_tiles).filter(|&(band_tiles, _)| band_tiles <= tallest);
+                shapes.extend(fitting.map(|band| shape(strands, band)));
+            }
+        }
+        shapes
     }
 
     /// The bands are as tall as they may be. The kernel lowers them to suit the number of experts that it finds.
@@ -90,7 +109,15 @@ impl SkinnyShape {
         let is_one_wave = tile_rows <= CONSUMER_WARPS * problem.hardware.processors;
         let warp_tiles = if is_one_wave { 1 } else { stage_tiles.min(MAX_WARP_TILES) };
         let (band_tiles, stage_chunks) = (CONSUMER_WARPS * warp_tiles, stage_tiles / warp_tiles);
-        Self { item_fragments, band_tiles, warp_tiles, stage_chunks, k_slices: 1, local_slices: 1 }
+        Self {
+            item_fragments,
+            band_tiles,
+            warp_tiles,
+            stage_chunks,
+            k_slices: 1,
+            local_slices: 1,
+            strands: 1,
+        }
     }
 
     pub(super) fn group_items(&self) -> usize {
@@ -114,6 +141,9 @@ impl SkinnyShape {
         const BYTES_PER_NANO: usize = 28;
         const WARP_TILE_NANOS: usize = 50;
         const EPILOGUE_NANOS: usize = 300;
+        /// What the producer takes for a stage, and for each row of tiles in it.
+        const STAGE_NANOS: usize = 150;
+        const COPY_NANOS: usize = 24;
         const EXCHANGE_NANOS: usize = 700;
         let matrix = problem.matrix();
         let groups = matrix.count;
@@ -123,7 +153,8 @@ impl SkinnyShape {
         // Inputs come from the L2 cache, which is about twice as fast as the memory.
         let input_bytes = problem.items(rows) / groups * CHUNK_BYTES / 2;
         let memory_nanos = (self.band_tiles * matrix.tile_bytes() + input_bytes) / BYTES_PER_NANO;
-        let chunk_nanos = memory_nanos.max(self.warp_tiles * WARP_TILE_NANOS);
+        let producer_nanos = (STAGE_NANOS + self.band_tiles * COPY_NANOS) / self.stage_chunks;
+        let chunk_nanos = memory_nanos.max(producer_nanos).max(self.warp_tiles * WARP_TILE_NANOS);
         let exchange_nanos = if self.k_slices > 1 { EXCHANGE_NANOS } else { 0 };
         waves * (matrix.chunks().div_ceil(self.k_slices) * chunk_nanos + EPILOGUE_NANOS + exchange_nanos)
     }

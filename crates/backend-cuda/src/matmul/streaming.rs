@@ -6,12 +6,17 @@ use crate::megakernel::CONSUMER_WARPS;
 /// The most tiles that a warp takes from one stage.
 const MAX_WARP_TILES: usize = 4;
 
-/// The tiles that a warp may take from one stage. A stage's weights should be enough to keep the warps busy, and
-/// few enough that the ring holds several stages.
-pub(super) fn warp_tiles(problem: &Problem) -> usize {
+/// The tiles that a stage may have. Its weights should be enough to keep the warps busy, and few enough that the ring
+/// holds several stages.
+pub(super) fn stage_tiles(problem: &Problem) -> usize {
     const AMPLE_SHARED_BYTES: usize = 160 << 10;
     let stage_bytes = if problem.hardware.shared_memory >= AMPLE_SHARED_BYTES { 20_000 } else { 10_000 };
-    (stage_bytes / (CONSUMER_WARPS * problem.matrix().tile_bytes())).clamp(1, MAX_WARP_TILES)
+    stage_bytes / problem.matrix().tile_bytes()
+}
+
+/// The tiles that each warp may take from one stage.
+pub(super) fn warp_tiles(problem: &Problem) -> usize {
+    (stage_tiles(problem) / CONSUMER_WARPS).clamp(1, MAX_WARP_TILES)
 }
 
 /// How many copies of this many bytes an SM must have under way to keep its share of the memory busy.

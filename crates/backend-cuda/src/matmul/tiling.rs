@@ -10,6 +10,9 @@ use crate::hardware::WARPGROUP_WARPS;
 /// On Hopper, a tile can be this wide if the producers give their registers to the consumers.
 const WIDE_TILE_TOKENS: usize = 256;
 
+/// Up to this many tokens leave registers for five warpgroups, with which a tall matrix may take a single wave.
+const TALL_BLOCK_TOKENS: usize = 32;
+
 /// A part of K is worth its reduction only if it has this many K tiles.
 const MIN_PART_K_TILES: usize = 4;
 
@@ -45,7 +48,7 @@ impl Tiling {
         let mut candidates = Vec::new();
         for &k_parts in possible_k_parts {
             let blocks = match problem.hopper {
-                true => hopper_blocks(typical_items),
+                true => hopper_blocks(typical_items, k_parts),
                 false => ampere_blocks(problem, typical_items, k_parts),
             };
             let fitting = blocks.into_iter().filter(|block| block.fits(problem));
@@ -92,7 +95,7 @@ impl Tiling {
 }
 
 /// The blocks that are worth trying on Hopper, when a matrix usually meets this many items.
-fn hopper_blocks(typical_items: usize) -> Vec<BlockShape> {
+fn hopper_blocks(typical_items: usize, k_parts: usize) -> Vec<BlockShape> {
     let block = |warpgroups: usize, tokens, per_sm| BlockShape {
         consumer_warps: warpgroups * WARPGROUP_WARPS,
         warp_tiles: 1,
@@ -112,6 +115,9 @@ fn hopper_blocks(typical_items: usize) -> Vec<BlockShape> {
         blocks.push(block(2, tokens, 2));
     }
     blocks.extend([block(2, tokens, 1), block(3, tokens, 1)]);
+    if tokens <= TALL_BLOCK_TOKENS && k_parts == 1 {
+        blocks.push(block(5, tokens, 1));
+    }
     if typical_items > MAX_TILE_TOKENS {
         blocks.push(block(2, fitted(WIDE_TILE_TOKENS), 1));
     }

@@ -31,9 +31,8 @@ pub(super) fn add(cases: &mut Cases) {
         plain(cases, Q4, 208, cols, Form::USUAL[index % 3], index);
         plain(cases, [BF16, Q8, Format::MXFP4][index % 3], 144, cols, Form::Narrow, index + 1);
     }
-    for (format, rows, cols) in
-        cases.pick(&[(Q4, 528, 64)], &[(Q4, 6144, 1024), (BF16, 4096, 576), (Q4, 20_011, 128)])
-    {
+    let tall = [(Q4, 6144, 1024), (BF16, 4096, 576), (Q4, 20_011, 128), (Q4, 16_480, 704), (Q4, 34_816, 576)];
+    for (format, rows, cols) in cases.pick(&[(Q4, 528, 64)], &tall) {
         plain(cases, format, rows, cols, Form::Narrow, rows % 4);
     }
     // An adapter's two halves, a single gate, and sizes that no model has.

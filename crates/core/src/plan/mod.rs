@@ -14,7 +14,8 @@ pub use self::feeds::Transfer;
 pub use self::scratch::View;
 use crate::provider::{Choice, Chooser};
 use crate::{
-    Abilities, GraphId, KernelChoice, Kind, Limits, Module, NamedGraph, Node, Provider, Rows, Value, fusion, ops,
+    Abilities, GraphId, KernelChoice, Kind, Limits, Module, NamedGraph, Node, Provider, Rows, Value, fusion,
+    ops,
 };
 
 #[derive(Clone, Debug, Default)]

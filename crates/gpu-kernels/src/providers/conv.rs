@@ -22,6 +22,8 @@ const GATED_CONV: Op<CausalConv> =
 
 const THREADS: usize = 256;
 const MIN_SEGMENT_ROWS: usize = 16;
+/// The rows that a thread loads at once where a span may be checking a draft.
+const DRAFT_BATCH_ROWS: usize = 4;
 
 kernel_struct! {
     struct CausalConvArgs {
@@ -69,8 +71,11 @@ fn build(builder: &mut Builder, call: &Call, op: Op<CausalConv>) -> Result<Launc
     };
     Ok(Box::new(move |step, out| {
         let shape = step.shape;
-        let (segments, batch_rows) =
-            if shape.runs > 0 { (QUERY_RUN / segment_rows, MIN_SEGMENT_ROWS) } else { (1, 1) };
+        let (segments, batch_rows) = match (shape.runs, shape.rows) {
+            (0, ..=2) => (1, 1),
+            (0, _) => (1, DRAFT_BATCH_ROWS),
+            _ => (QUERY_RUN / segment_rows, MIN_SEGMENT_ROWS),
+        };
         let grid = [shape.short_spans + shape.runs, x.width.div_ceil(THREADS), segments];
         let launch = kernel.clone().define("BATCH_ROWS", batch_rows).launch(grid, THREADS).inlinable();
         let args = CausalConvArgs { rows: step.rows, spans: SpansArg::new(step), ..args };

@@ -77,7 +77,7 @@ impl SequentialDeltaRule {
             states: builder.recurrent(op.state)?,
             y: y.arg(),
         };
-        let sequential = SequentialKernel::new(kernel.clone(), heads, op.value_dim, op.key_dim);
+        let sequential = SequentialKernel::new(builder, kernel.clone(), heads, op.value_dim, op.key_dim);
         Ok(Self { kernel, args, sequential })
     }
 

@@ -81,7 +81,7 @@ impl SequentialScan {
             min_step: op.min_step,
             max_step: op.max_step,
         };
-        let sequential = SequentialKernel::new(kernel.clone(), heads, op.head_dim, op.state_dim);
+        let sequential = SequentialKernel::new(builder, kernel.clone(), heads, op.head_dim, op.state_dim);
         Ok(Self { kernel, args, sequential })
     }
 

@@ -9,6 +9,11 @@ use crate::{
     kernel_file, kernel_struct,
 };
 
+/// The partials that a lane has registers to load at once.
+const LANE_BATCH: usize = 16;
+/// The lanes that share an element, if there are more partials than that.
+const SHARING_LANES: usize = 4;
+
 kernel_struct! {
     struct MergeSplitsArgs {
         rows: Address as "const Row*",
@@ -24,7 +29,6 @@ kernel_struct! {
 
 pub struct SplitMerge {
     kernel: KernelSource,
-    threads: usize,
     value_dim: usize,
     window: i32,
     scoring: ScoringArg,
@@ -34,13 +38,12 @@ pub struct SplitMerge {
 impl SplitMerge {
     pub fn new(builder: &mut Builder, attention: &Attention, y: Tensor) -> Result<Self> {
         let value_dim = attention.cache.layout.value_dim();
-        let threads = block_threads(value_dim);
         let kernel = KernelSource::new(kernel_file!("merge_splits.cu"), "merge_splits")
             .define("VALUE_DIM", value_dim)
             .define("Y", y.dtype)
-            .define("THREADS", threads);
+            .define("LANE_BATCH", LANE_BATCH);
         let window = CacheArg::new(builder, attention.cache)?.window;
-        Ok(Self { kernel, threads, value_dim, window, scoring: ScoringArg::new(builder, attention)?, y })
+        Ok(Self { kernel, value_dim, window, scoring: ScoringArg::new(builder, attention)?, y })
     }
 
     /// The size of a `Partial` of splits.cuh: a sum of values, with its greatest score and its total weight.
@@ -52,8 +55,11 @@ impl SplitMerge {
     pub fn launch(&self, step: &DeviceStep, rows: usize, listed: Address, splits: SplitsArg) -> Launch {
         let &Self { window, scoring, y, .. } = self;
         let args = MergeSplitsArgs { rows: step.rows, listed, splits, window, scoring, y: y.arg() };
-        let grid = [rows, y.width / self.value_dim, self.value_dim.div_ceil(self.threads)];
-        let launch = self.kernel.launch(grid, self.threads).inlinable().args(args);
+        let lanes = if splits.most as usize > LANE_BATCH { SHARING_LANES } else { 1 };
+        let threads = block_threads(self.value_dim * lanes);
+        let grid = [rows, y.width / self.value_dim, (self.value_dim * lanes).div_ceil(threads)];
+        let kernel = self.kernel.clone().define("THREADS", threads).define("LANES", lanes);
+        let launch = kernel.launch(grid, threads).inlinable().args(args);
         if rows == step.shape.rows { launch.forwards(y, rows) } else { launch }
     }
 }

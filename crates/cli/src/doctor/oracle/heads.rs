@@ -21,6 +21,8 @@ const PROMPT_TOKENS: usize = 13;
 /// The dictated drafts are wrong at each multiple of this position, so that some are cut short.
 const WRONG_EVERY: usize = 5;
 
+type Reply = Vec<(u32, Option<Logprobs>)>;
+
 pub(super) fn check(folder: &Path, device: &Device, mut options: LoadOptions) -> Result<LogitError> {
     let (mut model, mut speculation) = (folder.to_owned(), Speculation::OwnHead);
     if folder.join(MODEL_FILE).is_file() {
@@ -170,7 +172,7 @@ fn compare(drafts: Vec<DraftLogits>, expected: &[Logits], precision: Precision) 
 
 /// The tokens and log-probabilities of a greedy reply and a sampled one that share their steps, and how many tokens were
 /// drafted.
-fn replies(loader: Loader, tokens: &[u32]) -> Result<(Vec<Vec<(u32, Option<Logprobs>)>>, u64)> {
+fn replies(loader: Loader, tokens: &[u32]) -> Result<(Vec<Reply>, u64)> {
     let mut engine = EngineCore::from(loader.engine()?);
     let greedy = Request { logprobs: Some(1), ..Request::new(tokens[..PROMPT_TOKENS].into(), 6) };
     let mut sampled = Request { logprobs: Some(1), ..Request::new(tokens[..PROMPT_TOKENS].into(), 6) };
