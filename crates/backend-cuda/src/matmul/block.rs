@@ -7,6 +7,8 @@ use crate::hardware::WARPGROUP_WARPS;
 use crate::ring::{MAX_STAGES, MIN_GOOD_STAGES};
 
 pub(super) const MIN_TILE_TOKENS: usize = 16;
+/// With up to this many tokens, a GEMM is bound by memory, and a block has registers for five warpgroups.
+pub(super) const FEW_TILE_TOKENS: usize = 32;
 /// The most tokens whose accumulators fit a consumer's usual share of registers.
 pub(super) const MAX_TILE_TOKENS: usize = 128;
 
@@ -18,6 +20,8 @@ const STATIC_SHARED_BYTES: usize = 2048;
 /// Without producer warps, a stage is copied while another is multiplied. That is enough where a stage takes long.
 const MIN_AMPERE_STAGES: usize = 2;
 const MAX_AMPERE_STAGES: usize = 6;
+/// A GEMM of few tokens is over so soon that it pays to leave room for the next one to start its copies.
+const MAX_SHORT_GEMM_STAGES: usize = 8;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct BlockShape {
@@ -61,7 +65,11 @@ impl BlockShape {
     }
 
     pub(super) fn stages(&self, problem: &Problem) -> usize {
-        let most = if problem.hopper { MAX_STAGES } else { MAX_AMPERE_STAGES };
+        let most = match problem.hopper {
+            true if self.tokens <= FEW_TILE_TOKENS && !problem.is_stack() => MAX_SHORT_GEMM_STAGES,
+            true => MAX_STAGES,
+            false => MAX_AMPERE_STAGES,
+        };
         (self.shared_budget(problem) / self.stage_bytes(problem)).min(most)
     }
 

@@ -2,16 +2,13 @@
 
 use celer_core::KernelChoice;
 
-use super::block::{BlockShape, MAX_TILE_TOKENS, MIN_TILE_TOKENS};
+use super::block::{BlockShape, FEW_TILE_TOKENS, MAX_TILE_TOKENS, MIN_TILE_TOKENS};
 use super::estimate::estimated_nanos;
 use super::problem::Problem;
 use crate::hardware::WARPGROUP_WARPS;
 
 /// On Hopper, a tile can be this wide if the producers give their registers to the consumers.
 const WIDE_TILE_TOKENS: usize = 256;
-
-/// Up to this many tokens leave registers for five warpgroups, with which a tall matrix may take a single wave.
-const TALL_BLOCK_TOKENS: usize = 32;
 
 /// A part of K is worth its reduction only if it has this many K tiles.
 const MIN_PART_K_TILES: usize = 4;
@@ -115,7 +112,8 @@ fn hopper_blocks(typical_items: usize, k_parts: usize) -> Vec<BlockShape> {
         blocks.push(block(2, tokens, 2));
     }
     blocks.extend([block(2, tokens, 1), block(3, tokens, 1)]);
-    if tokens <= TALL_BLOCK_TOKENS && k_parts == 1 {
+    // This may take a tall matrix in a single wave.
+    if tokens <= FEW_TILE_TOKENS && k_parts == 1 {
         blocks.push(block(5, tokens, 1));
     }
     if typical_items > MAX_TILE_TOKENS {
