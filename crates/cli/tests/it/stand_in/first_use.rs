@@ -31,3 +31,13 @@ fn a_gpu_that_is_wrong_only_in_long_steps_is_refused_until_doctor_has_run() {
     assert!(is_checked());
     assert!(!is_checked(), "the passed check was not remembered");
 }
+
+/// The state that a head reads keeps the model's last residual add from being fused.
+#[test]
+#[ignore = "needs the stand-in's C++ compiler"]
+fn the_check_covers_every_kernel_of_a_model_that_has_a_draft_head() {
+    let run =
+        Machine::new("../heads/qwen3_5_trained").run(CHECKED, "generate -m model --raw -p The -n 1").run;
+    assert!(run.stderr.contains(CHECKING) && !run.stderr.contains("no check covers"), "{run:?}");
+    run.ok();
+}

@@ -89,7 +89,11 @@ impl<'a> Rebuilder<'a> {
         Ok(())
     }
 
-    pub(super) fn finish(self, result: Value) -> Result<Module> {
+    pub(super) fn finish(mut self, result: Value) -> Result<Module> {
+        // The other outputs, such as the states that a draft head reads, are not compared. But they bar some fusions.
+        for port in self.model.main().outputs.iter().filter(|port| port.value != result) {
+            self.b.graph.output(port.name, self.value(port.value)?)?;
+        }
         let result = self.value(result)?;
         self.b.finish(result)
     }
