@@ -8,10 +8,8 @@ use celer_gpu_kernels::{
 };
 
 use crate::TUNED;
-use crate::target::{self, MATRIX_CORES};
+use crate::target::{self, MATRIX_CORES, MMA_DIM};
 
-/// The side of the matrices that one instruction multiplies.
-const MMA_DIM: usize = 16;
 /// The waves in a block, each of which takes `MMA_DIM` queries.
 const WAVES: usize = 4;
 const BLOCKS_PER_RUN: usize = QUERY_RUN.div_ceil(WAVES * MMA_DIM);

@@ -1,19 +1,19 @@
 //! The gated delta rule in chunks on the matrix cores for long spans, beside the portable kernel for short ones.
+//!
+//! A chunk has as many tokens as the side of a matrix instruction, and a wave takes as many channels.
 
 use anyhow::Result;
 use celer_core::{
-    Call, DType, KernelChoice, Provider, Query, Rows, Support, inventory, ops, require, require_device,
+    Call, KernelChoice, Provider, Query, Rows, Support, inventory, ops, require, require_device,
 };
 use celer_gpu_kernels::{
-    Address, Build, Builder, DeltaRuleArgs, Launcher, QUERY_RUN, RowsArg, SequentialDeltaRule, kernel_file,
-    kernel_struct,
+    Address, Build, Builder, DeltaRuleArgs, Launcher, QUERY_RUN, RowsArg, SequentialDeltaRule, Tensor,
+    kernel_file, kernel_struct,
 };
 
 use crate::TUNED;
-use crate::target::{self, MATRIX_CORES};
+use crate::target::{self, MATRIX_CORES, MMA_DIM};
 
-/// The tokens in a chunk and the channels that a wave takes, which is the side of a matrix instruction.
-const MMA_DIM: usize = 16;
 /// With wider keys, a wave's state would not fit its registers.
 const MAX_KEY_DIM: usize = 128;
 /// The size of the kernels' `TokenTerms`.
@@ -49,7 +49,7 @@ fn supports(query: &Query) -> Support {
 fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let [q, k, v, a, _] = builder.tensors(&call.inputs);
     let (heads, threads) = (a.width, target::wave_size(builder.abilities()));
-    let has_operands = [q, k].iter().all(|input| input.dtype == DType::Bf16 && input.is_aligned());
+    let has_operands = [q, k].iter().all(Tensor::is_aligned_bf16);
     builder.need_workspace(builder.max_rows(Rows::Tokens) * heads * TERMS_BYTES);
     let sequential = SequentialDeltaRule::new(builder, call)?;
     let [terms_kernel, chunks_kernel] = ["delta_terms", "chunked_delta_rule"].map(|entry| {

@@ -6,6 +6,8 @@ use celer_gpu_kernels::WARP_SIZE;
 
 /// WMMA or MFMA for bf16, as mma.cuh has them.
 pub(crate) const MATRIX_CORES: &str = "matrix-cores";
+/// The side of the matrices that one instruction multiplies.
+pub(crate) const MMA_DIM: usize = 16;
 /// So few compute units that large tiles would leave some idle.
 pub(crate) const LOW_CU: &str = "low-cu";
 /// The integrated GPUs of the Strix family.

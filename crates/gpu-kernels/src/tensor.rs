@@ -38,6 +38,11 @@ impl Tensor {
         self.data.0.is_multiple_of(WIDEST_LOAD as u64) && stride_bytes.is_multiple_of(WIDEST_LOAD)
     }
 
+    /// Whether a kernel can copy its rows as they are to the operands of a matrix instruction.
+    pub fn is_aligned_bf16(&self) -> bool {
+        self.dtype == DType::Bf16 && self.is_aligned()
+    }
+
     /// The tensor as a field of a kernel's arguments.
     pub fn arg(self) -> RowsArg {
         RowsArg { data: self.data, stride: self.stride as i32, width: self.width as i32 }

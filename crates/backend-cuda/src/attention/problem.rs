@@ -8,7 +8,7 @@ use celer_gpu_kernels::{
 };
 
 use super::fusion::RopeAttention;
-use crate::hardware::ROW_PADDING_BYTES;
+use crate::hardware::{ROW_PADDING_BYTES, padded_row_bytes};
 
 /// A head that is larger than this needs so many registers that a block takes fewer queries or keys at a time.
 const LARGEST_USUAL_HEAD_DIM: usize = 128;
@@ -89,7 +89,7 @@ impl Problem {
 
     /// The bytes of one query head in shared memory, as kv_tile.cuh pads it.
     pub(super) fn query_row_bytes(&self) -> usize {
-        self.head_dim * DType::Bf16.bytes() + ROW_PADDING_BYTES
+        padded_row_bytes(self.head_dim)
     }
 
     /// The same for one key or value.

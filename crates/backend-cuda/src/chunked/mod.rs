@@ -9,7 +9,7 @@ use celer_gpu_kernels::{
     kernel_struct,
 };
 
-use crate::hardware::ROW_PADDING_BYTES;
+use crate::hardware::padded_row_bytes;
 
 const CHUNK_TOKENS: usize = 64;
 /// The side of the squares that the kernels multiply. A computing warp takes this many of a head's channels.
@@ -37,7 +37,7 @@ fn fits_tiles(channels: usize, state_width: usize) -> bool {
 
 /// The size of a `TokenTile`.
 fn tile_bytes(width: usize) -> usize {
-    CHUNK_TOKENS * (width * DType::Bf16.bytes() + ROW_PADDING_BYTES)
+    CHUNK_TOKENS * padded_row_bytes(width)
 }
 
 /// The sizes of one recurrence.
@@ -137,7 +137,7 @@ impl ChunkKernels {
             ),
             pipeline: ChunkKernel::for_pipeline(pipeline, sizes, MAX_COMPUTING_WARPS, hardware),
             processors: hardware.processors,
-            can_copy_inputs: copied.iter().all(|input| input.dtype == DType::Bf16 && input.is_aligned()),
+            can_copy_inputs: copied.iter().all(Tensor::is_aligned_bf16),
         }
     }
 

@@ -60,7 +60,7 @@ impl Problem {
     /// Whether the input is already what the kernels copy: aligned bf16, in whole tiles.
     pub(super) fn input_is_ready(&self) -> bool {
         let x = &self.operands.x;
-        x.dtype == DType::Bf16 && x.is_aligned() && self.matrix().cols.is_multiple_of(TILE_COLS)
+        x.is_aligned_bf16() && self.matrix().cols.is_multiple_of(TILE_COLS)
     }
 
     /// The columns of the input, once it is padded to whole tiles.

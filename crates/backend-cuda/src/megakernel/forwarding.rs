@@ -1,6 +1,5 @@
 //! Finds the phases whose results can reach the next phase ahead of the grid barrier. forwarding.cuh says how.
 
-use celer_core::DType;
 use celer_gpu_kernels::{Address, Tensor, kernel_struct};
 
 /// While one is being sent to, another is being received from and a third is being cleared.
@@ -45,7 +44,7 @@ impl Region {
         let bytes = |elements: usize| (elements * tensor.dtype.bytes()) as u64;
         let (row_bytes, pitch) = (bytes(tensor.width), bytes(tensor.stride));
         let region = Self { start: tensor.data.0, row_bytes, pitch, rows };
-        (tensor.dtype == DType::Bf16 && tensor.is_aligned()).then_some(region)
+        tensor.is_aligned_bf16().then_some(region)
     }
 
     /// The narrowest region that has both, if they lie in the same rows.
@@ -96,6 +95,8 @@ pub(super) fn links(phases: &[Ports], memory: Address) -> Vec<Link> {
 
 #[cfg(test)]
 mod tests {
+    use celer_core::DType;
+
     use super::*;
 
     const MEMORY: Address = Address(1 << 30);

@@ -1,7 +1,7 @@
 //! Latent attention in its absorbed form, in which every head has the same key, and the value is the start of that.
 
 use anyhow::Result;
-use celer_core::{BLOCK_TOKENS, Call, DType, Provider, Query, Support, Values, inventory, ops, require};
+use celer_core::{BLOCK_TOKENS, Call, Provider, Query, Support, Values, inventory, ops, require};
 use celer_gpu_kernels::{
     Address, Build, Builder, CacheArg, DeviceStep, KernelSource, Launch, Launcher, QUERY_RUN, RowsArg,
     SplitMerge, SplitsArg, WARP_SIZE, kernel_file, kernel_struct, with_cache,
@@ -10,7 +10,7 @@ use celer_gpu_kernels::{
 use crate::KERNEL_SET;
 use crate::attention::splitting::Splitting;
 use crate::attention::{HEAD_DIM_STEP, TILE_QUERIES};
-use crate::hardware::ROW_PADDING_BYTES;
+use crate::hardware::padded_row_bytes;
 
 inventory::submit!(Provider {
     set: KERNEL_SET,
@@ -80,10 +80,10 @@ impl LatentKernel {
     fn new(source: KernelSource, q_tiles: usize, key_dim: usize) -> Self {
         let queries = q_tiles * TILE_QUERIES;
         // These are the parts of the kernel's `SharedMemory`, and it checks that they are enough.
-        let padded_bytes = |len: usize| len * DType::Bf16.bytes() + ROW_PADDING_BYTES;
-        let pages = 2 * BLOCK_TOKENS * padded_bytes(key_dim);
-        let partial_scores = WARPS * TILE_QUERIES * 2 * padded_bytes(BLOCK_TOKENS);
-        let shared_bytes = pages + partial_scores + queries * (padded_bytes(BLOCK_TOKENS) + size_of::<f32>());
+        let pages = 2 * BLOCK_TOKENS * padded_row_bytes(key_dim);
+        let partial_scores = WARPS * TILE_QUERIES * 2 * padded_row_bytes(BLOCK_TOKENS);
+        let shared_bytes =
+            pages + partial_scores + queries * (padded_row_bytes(BLOCK_TOKENS) + size_of::<f32>());
         let source = source.define("Q_TILES", q_tiles).define("SHARED_BYTES", shared_bytes);
         Self { source, queries, shared_bytes }
     }
@@ -113,7 +113,7 @@ impl LatentAttention {
 
         let source = KernelSource::new(kernel_file!("latent_prefill.cu"), "latent_prefill")
             .define("Q", q.dtype)
-            .define("ALIGNED_Q", q.dtype == DType::Bf16 && q.is_aligned())
+            .define("ALIGNED_Q", q.is_aligned_bf16())
             .define("HEADS", heads)
             .define("WARPS", WARPS);
         let source = with_cache(source, builder, op.cache);

@@ -16,7 +16,7 @@ use celer_gpu_kernels::{
 
 use super::LatentLayer;
 use crate::attention::TILE_QUERIES;
-use crate::hardware::ROW_PADDING_BYTES;
+use crate::hardware::padded_row_bytes;
 
 /// A warp expands this many of a head's outputs at a time.
 pub(super) const OUTPUT_STEP: usize = 32;
@@ -90,15 +90,11 @@ struct AttentionKernel {
     shared_bytes: usize,
 }
 
-fn padded_bytes(dim: usize) -> usize {
-    dim * DType::Bf16.bytes() + ROW_PADDING_BYTES
-}
-
 impl AttentionKernel {
     fn new(layer: &LatentLayer, shared_memory: usize) -> Self {
         let (warp_q_tiles, tile_keys) = if layer.value_dim() <= SMALL_VALUE_DIM { (2, 64) } else { (1, 32) };
         // It holds the queries, a tile of keys and a tile of values.
-        let shared_bytes = |queries: usize| (queries + 2 * tile_keys) * padded_bytes(layer.key_dim());
+        let shared_bytes = |queries: usize| (queries + 2 * tile_keys) * padded_row_bytes(layer.key_dim());
         let queries = if shared_bytes(QUERY_RUN) <= shared_memory { QUERY_RUN } else { QUERY_RUN / 4 };
         let source = KernelSource::new(kernel_file!("expanded_attention.cu"), "expanded_attention")
             .define("KV", DType::Bf16)
@@ -205,7 +201,7 @@ impl Expanded {
             window,
         };
         let grid = [self.layer.heads(), self.window_len / KEY_ALIGNMENT, 1];
-        let shared_bytes = KEY_ALIGNMENT * padded_bytes(self.layer.attention.cache.layout.key_dim);
+        let shared_bytes = KEY_ALIGNMENT * padded_row_bytes(self.layer.attention.cache.layout.key_dim);
         self.expand.launch(grid, EXPAND_WARPS * WARP_SIZE).shared(shared_bytes).args(args)
     }
 }

@@ -10,7 +10,7 @@ mod expanded;
 use anyhow::Result;
 use celer_core::ops::{self, Matmul, Stack};
 use celer_core::{
-    Call, DType, FusionRule, KernelChoice, Node, Op, Provider, Query, Rewrite, Shape, Site, Support, View,
+    Call, FusionRule, KernelChoice, Node, Op, Provider, Query, Rewrite, Shape, Site, Support, View,
     inventory, require,
 };
 use celer_gpu_kernels::{
@@ -147,7 +147,7 @@ fn build_absorb_queries(builder: &mut Builder, call: &Call) -> Result<Launcher> 
 /// The expanded kernel copies the queries' plain parts as they are.
 fn can_expand(builder: &Builder, q_plain: &[View]) -> bool {
     let [q_plain] = builder.tensors(q_plain);
-    q_plain.dtype == DType::Bf16 && q_plain.is_aligned()
+    q_plain.is_aligned_bf16()
 }
 
 fn build_attention(builder: &mut Builder, call: &Call) -> Result<Launcher> {
