@@ -86,7 +86,7 @@ def chained(states: Tensor, tokens: Tensor, run: Callable[[Tensor, Tensor], Tens
     return first[0], torch.stack(second)
 
 
-class Mtp(nn.Module):
+class Mtp(nn.Module):  # type: ignore[misc]  # mypy runs without torch
     """A model with its MTP head, whose layer and final norm are those of its family with one layer."""
 
     def __init__(self, case: str, kinds_key: str | None, kinds: list[str], **changes: Any) -> None:
@@ -218,7 +218,7 @@ def assistant(folder: Path, case: str, model_type: str, ordered: bool) -> Drafts
     return drafts
 
 
-class Eagle3(nn.Module):
+class Eagle3(nn.Module):  # type: ignore[misc]  # mypy runs without torch
     """transformers has no EAGLE-3, so this builds one from its Llama's parts."""
 
     def __init__(self, config: Any, model_hidden: int, draft_vocab: int, norm_before_residual: bool) -> None:
