@@ -101,6 +101,7 @@ fn start() -> Result<SocketAddr> {
         vocab,
         prefix_cache: true,
         uncommitted_bytes: 0,
+        pooled: None,
         asynchronous: false,
         repeatability: celer_engine::Repeatability::Inherent,
     };

@@ -15,7 +15,6 @@ use crate::{Input, Loader};
 pub(crate) fn supported(query: &Query) -> Support {
     let matmul = query.node.expect(ops::MATMUL)?;
     require(!matmul.has_split_norm(), "the CPU normalises a whole row as it stages it")?;
-    require(matmul.epilogue.self_gate.is_none(), "a separate pass over the results costs no more")?;
     let adds_to_stack = matmul.stack != Stack::One && matmul.epilogue.residual.is_some();
     require(!adds_to_stack, "it adds a residual only to the result of one matrix")
 }
@@ -25,6 +24,7 @@ pub(crate) struct LoadedMatmul {
     fp8_inputs: bool,
     pub(crate) matrix: Arc<PackedMatrix>,
     bias: Option<Vec<f32>>,
+    pub(crate) self_gate: Option<Activation>,
     pub(crate) gate: Option<Activation>,
     pub(crate) residual: Option<f32>,
     stack: Stack,
@@ -38,6 +38,7 @@ impl LoadedMatmul {
             fp8_inputs: loader.abilities.rounds_to_fp8(loader.module.weight(matmul.weight)?.format),
             matrix: loader.matrix(matmul.weight, matmul.stack.matrices())?,
             bias: loader.optional(matmul.bias)?,
+            self_gate: matmul.epilogue.self_gate,
             gate: matmul.epilogue.gate,
             residual: matmul.epilogue.residual,
             stack: matmul.stack,

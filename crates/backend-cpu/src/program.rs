@@ -75,8 +75,8 @@ impl CpuProgram {
     fn carry_out(&mut self, transfer: &Transfer) {
         let scratch = self.scratch.bytes_mut();
         match *transfer {
-            Transfer::Upload { to, ref values } => {
-                let bytes: &[u8] = bytemuck::cast_slice(values);
+            Transfer::Upload { to, ref words } => {
+                let bytes: &[u8] = bytemuck::cast_slice(words);
                 scratch[to..to + bytes.len()].copy_from_slice(bytes);
             }
             Transfer::Copy { from, to, bytes } => scratch.copy_within(from..from + bytes, to),

@@ -232,6 +232,23 @@ struct FlashAttention {
         }
     }
 
+    // Calls `visit(score, query, key)` with each of this lane's scores.
+    template <class Visit>
+    DEVICE void for_each_score(Visit visit) {
+#pragma unroll
+        for (int tile = 0; tile < Q_TILES; tile++) {
+#pragma unroll
+            for (int n = 0; n < SCORE_FRAGMENTS; n++) {
+#pragma unroll
+                for (int i = 0; c_half(i) < HALVES; i++) {
+                    const int query = tile * MMA_M + fragment_row(lane_id(), c_half(i));
+                    const int key = n * MMA_N + c_column(lane_id(), i);
+                    visit(scores[tile][n][i], query, key);
+                }
+            }
+        }
+    }
+
 private:
     // Element `i` of those that a lane holds of one row, across neighbouring C fragments.
     DEVICE static float& row_element(float (*fragments)[C_REGISTERS], int half, int i) {
@@ -284,23 +301,6 @@ private:
         for (int tile = 0; tile < Q_TILES; tile++) {
             const u32 in_lower_half[A_REGISTERS] = {0, p[tile][0], 0, p[tile][2]};
             mma(output[tile][n * HALVES / 2], HALVES == 1 && n % 2 == 1 ? in_lower_half : p[tile], v);
-        }
-    }
-
-    // Calls `visit(score, query, key)` with each of this lane's scores.
-    template <class Visit>
-    DEVICE void for_each_score(Visit visit) {
-#pragma unroll
-        for (int tile = 0; tile < Q_TILES; tile++) {
-#pragma unroll
-            for (int n = 0; n < SCORE_FRAGMENTS; n++) {
-#pragma unroll
-                for (int i = 0; c_half(i) < HALVES; i++) {
-                    const int query = tile * MMA_M + fragment_row(lane_id(), c_half(i));
-                    const int key = n * MMA_N + c_column(lane_id(), i);
-                    visit(scores[tile][n][i], query, key);
-                }
-            }
         }
     }
 };

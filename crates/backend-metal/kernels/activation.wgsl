@@ -13,6 +13,9 @@ const IDENTITY = 6u;
 const ROOT_SIGMOID = 7u;
 const LIMITED_SILU = 8u;
 const CLAMPED_SILU = 9u;
+const STEP = 10u;
+const NORMAL_CDF = 11u;
+const NORMAL_CDF_TANH = 12u;
 
 // The standard normal distribution function, by formula 7.1.26 for `erf` in Abramowitz and Stegun's Handbook of
 // Mathematical Functions.
@@ -38,6 +41,9 @@ fn gated_activation(gate: f32, up: f32) -> f32 {
   if ACTIVATION == GELU_TANH { return gate * normal_cdf_by_tanh(gate) * up; }
   if ACTIVATION == SIGMOID { return sigmoid(gate) * up; }
   if ACTIVATION == RELU { return select(gate, 0.0, gate < 0.0) * up; }
+  if ACTIVATION == STEP { return select(0.0, up, gate > 0.0); }
+  if ACTIVATION == NORMAL_CDF { return normal_cdf(gate) * up; }
+  if ACTIVATION == NORMAL_CDF_TANH { return normal_cdf_by_tanh(gate) * up; }
   if ACTIVATION == IDENTITY { return gate * up; }
   if ACTIVATION == ROOT_SIGMOID { return sigmoid(sign(gate) * sqrt(max(abs(gate), 1e-6))) * up; }
   let clamped = min(gate, args.limit);

@@ -15,6 +15,8 @@ fn main(t: Thread) {
   }
   let factor = inverseSqrt(workgroup_sum(t, squares) / f32(width) + args.eps);
   for (var col = thread_index(t); col < width; col += THREADS) {
-    y[y_at(row) + col] = fma((x[x_at(row) + col] - mean) * factor, gain[col], bias[col]);
+    let normed = fma((x[x_at(row) + col] - mean) * factor, gain[col], bias[col]);
+    y[y_at(row) + col] = normed;
+    if HAS_EXACT_Y { exact_y[exact_y_at(row) + col] = normed; }
   }
 }

@@ -61,6 +61,11 @@ fn sigmoid(x: f32) -> f32 {
   return 1.0 / (1.0 + exp(min(-x, MAX_EXP_ARGUMENT)));
 }
 
+// A score's term in a softmax whose greatest score counts as one.
+fn share_of(score: f32, greatest: f32) -> f32 {
+  return select(exp(max(score - greatest, -MAX_EXP_ARGUMENT)), 0.0, score == NO_SCORE);
+}
+
 // Soft-capping, `cap * tanh(x / cap)`, as in Gemma 2 (https://arxiv.org/abs/2408.00118). A cap of zero means none.
 //
 // The built-in `tanh` overflows on some GPUs, so this goes through the sigmoid. That form loses precision near zero,

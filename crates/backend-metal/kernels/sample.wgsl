@@ -195,6 +195,20 @@ fn next_likeliest(t: Thread, previous: Candidate) -> Candidate {
   return best_in_workgroup(t, best);
 }
 
+// The token's place among the raw candidates, from one.
+fn rank_of(t: Thread, token: u32) -> u32 {
+  let own = Candidate(sort_key(raw_logit(token)), token);
+  // No vocabulary is too large to be counted exactly in a float.
+  var likelier = 0.0;
+  for (var index = t.subgroup_id; index < group_count(); index += t.num_subgroups) {
+    if !beats(groups[group_at(index)].raw_likeliest, own) { continue; }
+    for (var rival = index * GROUP_TOKENS + t.lane; rival < group_end(index); rival += t.subgroup_size) {
+      likelier += f32(beats(Candidate(sort_key(raw_logit(rival)), rival), own));
+    }
+  }
+  return 1u + u32(workgroup_sum(t, likelier));
+}
+
 fn report_logprobs(t: Thread, token: u32) {
   var ranked = next_likeliest(t, Candidate(NOT_FINITE, 0u));
   let top = value_of(ranked.key);
@@ -206,7 +220,11 @@ fn report_logprobs(t: Thread, token: u32) {
   let log_mass = log(workgroup_sum(t, mass));
   let at = output * LOGPROBS_WORDS;
   let writes = thread_index(t) == 0u;
-  if writes { logprobs[at + LOGPROBS_CHOSEN] = bitcast<u32>(strict_add(raw_logit(token) - top, -log_mass)); }
+  let own_rank = rank_of(t, token);
+  if writes {
+    logprobs[at + LOGPROBS_CHOSEN] = bitcast<u32>(strict_add(raw_logit(token) - top, -log_mass));
+    logprobs[at + LOGPROBS_RANK] = own_rank;
+  }
 
   for (var rank = 0u; rank < draw_u32(DRAW_TOP_LOGPROBS); rank++) {
     if rank > 0u { ranked = next_likeliest(t, ranked); }

@@ -36,10 +36,6 @@ fn visible_entry(row_index: u32, kv_head: u32, i: u32) -> Entry {
   return entry_at(row, kv_head, group * args.period + i % args.period);
 }
 
-fn share_of(score: f32, greatest: f32) -> f32 {
-  return select(exp(max(score - greatest, -MAX_EXP_ARGUMENT)), 0.0, score == NO_SCORE);
-}
-
 @compute @workgroup_size(THREADS)
 fn main(t: Thread) {
   let row_index = t.workgroup_id.x;

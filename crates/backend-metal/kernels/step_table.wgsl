@@ -45,6 +45,12 @@ fn starts_span(row: Row) -> bool {
   return row.position == row.span_position;
 }
 
+// The index in the step of the first row of this row's span.
+fn span_start(row_index: u32) -> u32 {
+  let row = row_at(row_index);
+  return row_index - (row.position - row.span_position);
+}
+
 // Whether recurrent state is stored after a row. That is so if it is the last of its span, or if a draft token follows.
 fn stores_state(row_index: u32) -> bool {
   let row = row_at(row_index);

@@ -53,6 +53,7 @@ pub(crate) const SUMMARIZE: Source = wgsl!("summarize", DRAW);
 pub(crate) const SAMPLE: Source = wgsl!("sample", DRAW, REDUCE);
 
 // The other kernels.
+pub(crate) const BIDIRECTIONAL_ATTENTION: Source = wgsl!("bidirectional_attention", MATH);
 pub(crate) const CAUSAL_CONV: Source = wgsl!("causal_conv", MATH);
 pub(crate) const CHUNKED_DELTA_RULE: Source = wgsl!("chunked_delta_rule", MATH);
 pub(crate) const COUNT_PASS: Source = wgsl!("count_pass");
@@ -63,6 +64,7 @@ pub(crate) const LAYER_NORM: Source = wgsl!("layer_norm", REDUCE);
 pub(crate) const MIX_STREAMS: Source = wgsl!("mix_streams");
 pub(crate) const NGRAM_IDS: Source = wgsl!("ngram_ids", MATH);
 pub(crate) const PERMUTE: Source = wgsl!("permute");
+pub(crate) const POOL: Source = wgsl!("pool", MATH);
 pub(crate) const POOL_GROUPS: Source = wgsl!("pool_groups", MATH);
 pub(crate) const RMS_NORM: Source = wgsl!("rms_norm", MATH, REDUCE);
 pub(crate) const ROUTE: Source = wgsl!("route", MATH, REDUCE);

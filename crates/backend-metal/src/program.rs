@@ -165,8 +165,8 @@ impl GpuProgram {
         let in_scratch = |offset: usize| Location { buffer: SCRATCH, offset: offset as u64 };
         match *transfer {
             // The queue writes after the steps that are already submitted, and before this one.
-            Transfer::Upload { to, ref values } => {
-                self.gpu.queue.write_buffer(&self.buffers[SCRATCH], to as u64, bytemuck::cast_slice(values));
+            Transfer::Upload { to, ref words } => {
+                self.gpu.queue.write_buffer(&self.buffers[SCRATCH], to as u64, bytemuck::cast_slice(words));
             }
             Transfer::Copy { from, to, bytes } => {
                 self.encode_copy(encoder, in_scratch(from), in_scratch(to), bytes)

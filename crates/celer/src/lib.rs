@@ -14,7 +14,8 @@
 //!
 //! A [`Model`] runs on a thread of its own, and batches the requests of every thread and task that shares it.
 //! [`Model::chat`] answers a conversation, with tools, reasoning and response formats. [`Model::generate`] is the layer
-//! below it, which continues any prompt and gives unparsed text. [`Loader`] offers the stages of loading one by one. A
+//! below it, which continues any prompt and gives unparsed text. [`Model::embed`] and [`Model::rerank`] serve
+//! retrieval. [`Loader`] offers the stages of loading one by one. A
 //! crate that adds a model or an op builds on [`plugin`].
 
 mod bans;
@@ -31,11 +32,12 @@ pub mod plugin;
 mod plugins;
 mod prompter;
 mod reply;
+mod retrieval;
 mod worker;
 
 pub use anyhow::{Error, Result};
 pub use celer_chat::ToolChoice;
-pub use celer_checkpoint::{Mode as QuantizationMode, Quantization};
+pub use celer_checkpoint::{Mode as QuantizationMode, Quantization, Task};
 pub use celer_core::Precision;
 pub use celer_engine::{Constraint, Engine, Logprobs, NothingAllowed, SamplingOptions, Stats, Usage};
 pub use celer_env_config::Settings;
@@ -60,3 +62,6 @@ pub use self::model::Model;
 pub use self::options::{KvCache, LoadOptions, Speculation};
 pub use self::prompter::{Prompter, Request};
 pub use self::reply::{Finish, Piece, Reply, Speed};
+pub use self::retrieval::{
+    EmbedOptions, Input, PendingTexts, PreparedTexts, Ranked, RerankOptions, TextResults, TooLong,
+};

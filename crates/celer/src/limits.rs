@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use anyhow::{Result, ensure};
 use celer_core::{Abilities, BLOCK_TOKENS, Limits, States};
-use celer_engine::DRAFT_ROWS;
+use celer_engine::{DRAFT_ROWS, Pooled};
 
 use crate::{Bytes, LoadOptions};
 
@@ -14,6 +14,8 @@ const MAX_CONTEXT: usize = 1 << 24;
 pub const MAX_SEQUENCES: usize = 4096;
 /// With no size given, the cache holds one whole context, or this many tokens a sequence if that is more.
 const USUAL_LENGTH: usize = 4096;
+/// A model that pools has places for two steps of texts that are this short, since one step runs while the next is planned.
+const SHORT_TEXT: usize = 32;
 
 pub(crate) struct Sizing<'a> {
     pub(crate) options: &'a LoadOptions,
@@ -25,6 +27,7 @@ pub(crate) struct Sizing<'a> {
     pub(crate) longest: Option<usize>,
     /// Whether steps may have draft tokens.
     pub(crate) drafts: bool,
+    pub(crate) pooled: Option<Pooled>,
 }
 
 impl Sizing<'_> {
@@ -41,6 +44,9 @@ impl Sizing<'_> {
             "1 to {MAX_SEQUENCES} sequences can run, not {sequences}"
         );
         let context = self.longest.map_or(allowed, |longest| longest.clamp(1, allowed));
+        if let Some(pooled) = self.pooled {
+            return Ok(self.for_pooling(pooled, context));
+        }
         let outputs =
             sequences.max(score_width.min(sequences * context)).max(if self.drafts { DRAFT_ROWS } else { 0 });
         let rows = self.abilities.step_rows.min(sequences * context).max(outputs);
@@ -53,6 +59,15 @@ impl Sizing<'_> {
         let blocks = (sequences * each.div_ceil(BLOCK_TOKENS)).max(context.div_ceil(BLOCK_TOKENS));
         let limits = Limits { rows, outputs, spans: sequences, context, blocks: Vec::new(), slots };
         Ok(self.with_blocks(&limits, blocks))
+    }
+
+    /// A text leaves as soon as it has been read, so any cache need hold only the longest text and two steps.
+    fn for_pooling(&self, Pooled { needs_whole_texts, step_rows, .. }: Pooled, context: usize) -> Limits {
+        let rows = if needs_whole_texts { step_rows.max(context) } else { step_rows };
+        let spans = 2 * step_rows.div_ceil(SHORT_TEXT);
+        let slots = if self.states.recurrent.is_empty() { 0 } else { spans };
+        let limits = Limits { rows, outputs: spans, spans, context, blocks: Vec::new(), slots };
+        self.with_blocks(&limits, (context + 2 * step_rows).div_ceil(BLOCK_TOKENS) + spans)
     }
 
     /// Recurrent state takes a slot for each draft token of a step.
@@ -87,7 +102,14 @@ impl Sizing<'_> {
         let fits = largest_where(1..=most, |blocks| self.bytes(&self.with_blocks(&limits, blocks)) <= budget);
         let mut limits = self.with_blocks(&limits, fits);
 
-        if self.states.pools.iter().any(|pool| fits < blocks_read(pool.window, wanted.context)) {
+        // A whole text is in the cache at once, whatever the window.
+        let slides = !self.pooled.is_some_and(|pooled| pooled.needs_whole_texts);
+        if self
+            .states
+            .pools
+            .iter()
+            .any(|pool| fits < blocks_read(pool.window.filter(|_| slides), wanted.context))
+        {
             limits.context = fits * BLOCK_TOKENS;
             ensure!(
                 self.options.context.is_none(),
@@ -232,6 +254,7 @@ mod tests {
             trained_context: 1 << 17,
             longest,
             drafts: false,
+            pooled: None,
         };
         sizing.fit(&sizing.wanted()?, 4 * GIB, 0, free)
     }

@@ -11,7 +11,7 @@ use celer_tools::Grammars;
 
 use crate::bans::Censor;
 use crate::worker::Worker;
-use crate::{Engine, LoadOptions, Loader, Prompter, Reply, Request, Stats};
+use crate::{Engine, LoadOptions, Loader, Prompter, Reply, Request, Stats, Task};
 
 /// A running model. Cloning shares it, and it unloads when its last clone and reply are dropped.
 #[derive(Clone)]
@@ -60,7 +60,7 @@ impl Model {
         &self.prompter
     }
 
-    /// The most tokens in a prompt and its reply together.
+    /// The most tokens in a prompt and its reply together, or in a text to embed or rerank.
     pub fn context(&self) -> usize {
         self.context
     }
@@ -78,6 +78,7 @@ impl Model {
 
     /// Queues a request, without blocking. An error here is the request's fault; any other comes in the reply.
     pub fn generate(&self, request: Request) -> Result<Reply> {
+        self.prompter.require(Task::Generate)?;
         let mut end_tokens = request.stop_tokens;
         if !request.ignore_eos {
             end_tokens.extend(&self.prompter.end_tokens);
@@ -90,6 +91,7 @@ impl Model {
             sampling: request.sampling,
             end_tokens: end_tokens.clone(),
             logprobs: request.logprobs,
+            prompt_logprobs: request.prompt_logprobs,
             constraint: censor.around(request.constraint),
             reuse_prefix: request.reuse_prefix,
             cache_salt: request.cache_salt,
@@ -113,6 +115,10 @@ impl Model {
     /// False once the device has failed. Every request then fails.
     pub fn is_alive(&self) -> bool {
         self.worker.is_alive()
+    }
+
+    pub(crate) fn worker(&self) -> &Arc<Worker> {
+        &self.worker
     }
 
     /// The chat template, with what trying it out has shown about its roles, its reasoning and its tool calls.

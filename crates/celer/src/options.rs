@@ -2,12 +2,14 @@
 
 use std::path::PathBuf;
 
-use crate::{Precision, Quantization, Settings};
+use crate::{Precision, Quantization, Settings, Task};
 
 /// Start from the default and set what differs.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct LoadOptions {
+    /// What the model is for. Without it, the model's own files decide.
+    pub task: Option<Task>,
     /// A backend's name. Without one, the best that starts is taken.
     pub backend: Option<String>,
     /// Host threads; all that the process may use, if unset.
@@ -22,7 +24,8 @@ pub struct LoadOptions {
     pub sequences: usize,
     /// Lets a request start from state that an earlier one computed.
     pub prefix_cache: bool,
-    /// Tokens that one step of [`Engine::score`](crate::Engine::score) may take.
+    /// Tokens that one step may score, for [`Engine::score`](crate::Engine::score) or for a prompt's log-probabilities.
+    /// A step can always score as many as there are sequences.
     pub score_width: usize,
     /// A LoRA folder.
     pub adapter: Option<PathBuf>,
@@ -72,6 +75,7 @@ impl LoadOptions {
     /// The defaults, with these settings in place of the environment's.
     pub fn new(settings: Settings) -> Self {
         Self {
+            task: None,
             backend: None,
             threads: None,
             precision: Precision::Fast,

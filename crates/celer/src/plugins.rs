@@ -10,6 +10,7 @@ use celer_backend_metal as _;
 #[cfg(not(fuzzing))]
 use celer_backend_rocm as _;
 
+use celer_bert as _;
 use celer_deepseek_v3 as _;
 use celer_deepseek_v4 as _;
 use celer_deepseek_v32 as _;
@@ -24,8 +25,10 @@ use celer_lfm2 as _;
 use celer_llama3 as _;
 use celer_minimax_m2 as _;
 use celer_mixtral as _;
+use celer_modernbert as _;
 use celer_muse_glimmer as _;
 use celer_nemotron_h as _;
+use celer_nomic_bert as _;
 use celer_olmo3 as _;
 use celer_phi3 as _;
 use celer_qwen2 as _;

@@ -3,12 +3,13 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use celer_chat::{Chat, ReplyRules};
 use celer_checkpoint::{Checkpoint, GenerationConfig};
 
 use crate::bans::Bans;
-use crate::{ChatRequest, ChatTemplate, Constraint, Detokenizer, SamplingOptions, Tokenizer};
+use crate::retrieval::TextReader;
+use crate::{ChatRequest, ChatTemplate, Constraint, Detokenizer, SamplingOptions, Task, Tokenizer};
 
 /// A model's tokenizer, chat template, end tokens and sampling defaults.
 #[non_exhaustive]
@@ -20,6 +21,8 @@ pub struct Prompter {
     /// All that the config, the generation config, the tokenizer or the family names.
     pub end_tokens: Vec<u32>,
     pub(crate) bans: Arc<Bans>,
+    /// For a model that embeds or reranks.
+    pub(crate) reader: Option<TextReader>,
 }
 
 /// One reply to generate. A [`Prompter`] makes it; then set what differs.
@@ -39,6 +42,8 @@ pub struct Request {
     pub ignore_eos: bool,
     /// Reports each token's log-probability, and those of this many of the likeliest.
     pub logprobs: Option<usize>,
+    /// The same for the prompt's tokens. The prefix cache is then not used.
+    pub prompt_logprobs: Option<usize>,
     pub constraint: Option<Box<dyn Constraint>>,
     /// Whether it uses the prefix cache. If not, it takes nothing from there and leaves nothing.
     pub reuse_prefix: bool,
@@ -59,20 +64,49 @@ impl Prompter {
             sampling: SamplingOptions::default(),
             end_tokens: Vec::new(),
             bans: Arc::default(),
+            reader: None,
         }
     }
 
-    pub(crate) fn load(checkpoint: &Checkpoint, adapter: Option<&Path>) -> Result<Self> {
+    /// `width` is that of the model's vectors, if it gives any.
+    pub(crate) fn load(checkpoint: &Checkpoint, adapter: Option<&Path>, width: usize) -> Result<Self> {
         let folder = checkpoint.folder();
         let generation = checkpoint.generation();
-        let tokenizer = Tokenizer::load(folder)?;
+        let pipeline = checkpoint.pipeline();
+        let lowercases = pipeline.is_some_and(|pipeline| pipeline.text.lowercases);
+        let tokenizer =
+            if lowercases { Tokenizer::load_lowercasing(folder)? } else { Tokenizer::load(folder)? };
         let end_tokens = all_end_tokens(generation, &tokenizer, adapter)?;
         let template = match adapter {
             Some(adapter) => ChatTemplate::load_over(adapter, folder)?,
             None => ChatTemplate::load(folder)?,
         };
         let sampling = recommended_sampling(generation);
-        Ok(Self { tokenizer, template, sampling, end_tokens, bans: Bans::of(generation).into() })
+        let reader = pipeline
+            .map(|pipeline| TextReader::new(pipeline, &tokenizer, template.as_ref(), width))
+            .transpose()?;
+        Ok(Self { tokenizer, template, sampling, end_tokens, bans: Bans::of(generation).into(), reader })
+    }
+
+    /// What the model can do. A reranker that is a language model can generate too.
+    pub fn tasks(&self) -> Vec<Task> {
+        let pipeline = self.reader.as_ref().map(|reader| &reader.pipeline);
+        let generates = pipeline.is_none_or(|pipeline| pipeline.answer().is_some());
+        pipeline
+            .map(|pipeline| pipeline.task)
+            .into_iter()
+            .chain(generates.then_some(Task::Generate))
+            .collect()
+    }
+
+    /// Fails unless the model can do this, with an error that says what it can do.
+    pub fn require(&self, task: Task) -> Result<()> {
+        if self.tasks().contains(&task) { Ok(()) } else { Err(self.unable_to(task)) }
+    }
+
+    pub(crate) fn unable_to(&self, task: Task) -> anyhow::Error {
+        let abilities = Vec::from_iter(self.tasks().iter().map(Task::to_string));
+        anyhow!("the model can {}, but it can't {task}", abilities.join(" and "))
     }
 
     /// Asks for the next turn of a conversation, as unparsed text. [`Model::chat`](crate::Model::chat) also parses the
@@ -96,6 +130,7 @@ impl Prompter {
     }
 
     fn chat_template(&self) -> Result<&ChatTemplate> {
+        self.require(Task::Generate)?;
         self.template.as_ref().context("the model has no chat template; give it plain text (--raw)")
     }
 
@@ -115,6 +150,7 @@ impl Prompter {
             stop_tokens: Vec::new(),
             ignore_eos: false,
             logprobs: None,
+            prompt_logprobs: None,
             constraint: None,
             reuse_prefix: true,
             cache_salt: String::new(),

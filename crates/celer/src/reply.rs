@@ -7,7 +7,7 @@ use celer_engine::{FinishReason, Update};
 use celer_tokenizer::{Detokenizer, StopStrings};
 use flume::RecvTimeoutError;
 
-use crate::worker::{Report, Ticket};
+use crate::worker::{Report, Ticket, engine_stopped};
 use crate::{Logprobs, Usage};
 
 /// The pieces of one reply, as a blocking iterator or from [`next_async`](Self::next_async).
@@ -44,6 +44,8 @@ pub struct Piece {
     /// Empty while a character is incomplete or a stop string may be beginning.
     pub text: String,
     pub logprobs: Option<Logprobs>,
+    /// Those of each token of the prompt but the first, if they were asked for. They come in a first piece of their own.
+    pub prompt_logprobs: Vec<Logprobs>,
     pub finish: Option<Finish>,
 }
 
@@ -144,8 +146,7 @@ impl Reply {
 
     fn read(&mut self, report: Option<Report>) -> Result<Piece> {
         let ticket = self.ticket.take();
-        let Report { update, usage, at } =
-            report.ok_or_else(|| anyhow!("the engine has stopped after a failure; load the model again"))?;
+        let Report { update, usage, at, .. } = report.ok_or_else(engine_stopped)?;
         match update {
             Update::Token { token, logprobs } => {
                 self.usage = usage;
@@ -155,7 +156,7 @@ impl Reply {
                     Some(finish) => self.last = Some(Piece { finish: Some(finish), ..Piece::default() }),
                     None => self.ticket = ticket,
                 }
-                Ok(Piece { token: Some(token), text, logprobs, finish: None })
+                Ok(Piece { token: Some(token), text, logprobs, ..Piece::default() })
             }
             Update::Finished(reason) => {
                 self.usage = usage;
@@ -167,7 +168,13 @@ impl Reply {
                 text += &self.stops.finish();
                 Ok(Piece { text, finish: Some(finish), ..Piece::default() })
             }
-            Update::Logits { .. } => Err(anyhow!("the engine gave logits in place of a token")),
+            Update::PromptLogprobs(prompt_logprobs) => {
+                self.ticket = ticket;
+                Ok(Piece { prompt_logprobs, ..Piece::default() })
+            }
+            Update::Logits { .. } | Update::Vector(_) => {
+                Err(anyhow!("the engine gave numbers in place of a token"))
+            }
             Update::Failed(error) => Err(error),
         }
     }

@@ -8,26 +8,41 @@ use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow};
-use celer_engine::{EngineCore, Event, Request, RequestId, Stats, Update, Usage};
+use celer_engine::{EngineCore, Event, PoolRequest, Request, RequestId, Stats, Update, Usage};
 use flume::{Receiver, Sender};
 
 /// An update to one request, and when the engine made it.
 pub(crate) struct Report {
     pub(crate) update: Update,
+    /// Which of a pooling request's texts it is about.
+    pub(crate) part: usize,
     pub(crate) usage: Usage,
     pub(crate) at: Instant,
 }
 
 enum Command {
-    Add(Box<Request>, Reader),
+    Add(Box<Job>, Reader),
     Cancel { ticket: u64 },
     Stop,
+}
+
+#[expect(clippy::large_enum_variant, reason = "a job is boxed as a whole")]
+enum Job {
+    Generate(Request),
+    Pool(PoolRequest),
+}
+
+/// The error for a request whose reports have stopped coming.
+pub(crate) fn engine_stopped() -> anyhow::Error {
+    anyhow!("the engine has stopped after a failure; load the model again")
 }
 
 /// Where one request's reports go.
 struct Reader {
     ticket: u64,
     reports: Sender<Report>,
+    /// The parts of the request that have not ended yet.
+    parts_left: usize,
 }
 
 impl Reader {
@@ -37,7 +52,12 @@ impl Reader {
     }
 
     fn fail(&self, error: anyhow::Error) {
-        self.send(Report { update: Update::Failed(error), usage: Usage::default(), at: Instant::now() });
+        self.send(Report {
+            update: Update::Failed(error),
+            part: 0,
+            usage: Usage::default(),
+            at: Instant::now(),
+        });
     }
 }
 
@@ -96,11 +116,22 @@ impl Worker {
     }
 
     pub(crate) fn submit(self: &Arc<Self>, request: Request) -> Ticket {
+        self.submit_job(Job::Generate(request), 1)
+    }
+
+    pub(crate) fn submit_texts(self: &Arc<Self>, request: PoolRequest) -> Ticket {
+        let parts = request.texts.len();
+        self.submit_job(Job::Pool(request), parts)
+    }
+
+    fn submit_job(self: &Arc<Self>, job: Job, parts_left: usize) -> Ticket {
         let issued = Instant::now();
         let (sender, reports) = flume::unbounded();
         let number = self.submitted.fetch_add(1, Ordering::Relaxed);
         // If the engine has stopped, the ticket's channel closes, which its reader reports.
-        _ = self.commands.send(Command::Add(request.into(), Reader { ticket: number, reports: sender }));
+        _ = self
+            .commands
+            .send(Command::Add(job.into(), Reader { ticket: number, reports: sender, parts_left }));
         Ticket { reports, issued, number, worker: self.clone() }
     }
 
@@ -177,7 +208,7 @@ impl Loop {
 
     fn obey(&mut self, command: Command) -> ControlFlow<()> {
         match command {
-            Command::Add(request, reader) => self.add(*request, reader),
+            Command::Add(job, reader) => self.add(*job, reader),
             Command::Cancel { ticket } => {
                 for (id, _) in self.readers.extract_if(|_, reader| reader.ticket == ticket) {
                     self.engine.cancel(id);
@@ -188,21 +219,24 @@ impl Loop {
         ControlFlow::Continue(())
     }
 
-    fn add(&mut self, request: Request, reader: Reader) {
+    fn add(&mut self, job: Job, reader: Reader) {
         self.taken += 1;
-        match self.engine.add(request) {
+        let added = match job {
+            Job::Generate(request) => self.engine.add(request),
+            Job::Pool(request) => self.engine.add_pooling(request),
+        };
+        match added {
             Ok(id) => _ = self.readers.insert(id, reader),
             Err(error) => reader.fail(error),
         }
     }
 
     fn report(&mut self, Event { id, update, usage }: Event, at: Instant) {
-        let is_last = matches!(update, Update::Finished(_) | Update::Failed(_));
-        if let Some(reader) = self.readers.get(&id) {
-            reader.send(Report { update, usage, at });
-        }
-        if is_last {
-            self.readers.remove(&id);
+        let Some(reader) = self.readers.get_mut(&id.whole()) else { return };
+        reader.parts_left -= usize::from(matches!(update, Update::Finished(_) | Update::Failed(_)));
+        reader.send(Report { update, part: id.part(), usage, at });
+        if reader.parts_left == 0 {
+            self.readers.remove(&id.whole());
         }
     }
 }

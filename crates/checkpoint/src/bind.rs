@@ -4,14 +4,14 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use celer_core::{Config, Declared, Module, Weight};
+use celer_core::{Config, DType, Declared, Format, Module, Role, Weight};
 
 use crate::coverage::check_coverage;
 use crate::files::Tensors;
 use crate::formats::Scheme;
 use crate::names::is_in_layer;
 use crate::quantization::Quantization;
-use crate::quantize::lazily;
+use crate::quantize::{lazily, narrowed};
 use crate::reorder::reorder_inputs;
 use crate::resolve::Resolver;
 use crate::{adapter, synthetic, tied};
@@ -23,6 +23,8 @@ pub struct BindOptions {
     pub synthetic: bool,
     /// Quantizes each matrix that has more bits than this, as it is read.
     pub quantize: Option<Quantization>,
+    /// Rounds to bf16 each matrix that stays dense.
+    pub to_bf16: bool,
     /// A PEFT or mlx-lm LoRA folder.
     pub adapter: Option<PathBuf>,
 }
@@ -30,28 +32,37 @@ pub struct BindOptions {
 /// The weights in one folder, with the config that describes them.
 pub(crate) struct WeightSource<'a> {
     pub(crate) folder: &'a Path,
+    /// Those that have weights of their own.
+    pub(crate) subfolders: Vec<&'a str>,
     pub(crate) config: &'a Config,
     /// What messages call the model.
     pub(crate) model_type: &'a str,
 }
 
 impl WeightSource<'_> {
+    pub(crate) fn tensors(&self, module: &Module) -> Result<Tensors> {
+        let mut tensors = Tensors::of_model(self.folder, module)?;
+        self.subfolders.iter().try_for_each(|subfolder| tensors.add_subfolder(subfolder))?;
+        Ok(tensors)
+    }
+
     pub(crate) fn bind(&self, module: &mut Module, options: &BindOptions) -> Result<()> {
         let scheme = Scheme::new(self.config)?;
         let quantized = |declared: &Declared, weight: Weight| {
             let target = options.quantize.and_then(|to| to.target(declared, weight.format, scheme.dtype));
             match target {
                 Some(target) => lazily(weight, target),
-                None => weight,
+                None => narrowed_if_asked(declared, weight, options),
             }
         };
         let mut orders = HashMap::new();
         if options.synthetic {
             module.bind(|declared| {
-                Ok(synthetic::weight(declared, scheme.format(declared, options.quantize)?))
+                let weight = synthetic::weight(declared, scheme.format(declared, options.quantize)?);
+                Ok(narrowed_if_asked(declared, weight, options))
             })?;
         } else {
-            let tensors = Tensors::of_model(self.folder, module)?;
+            let tensors = self.tensors(module)?;
             let resolver = Resolver::new(&tensors, &scheme);
             tied::untie_if_different(module, &resolver)?;
             let params: HashMap<_, _> =
@@ -67,13 +78,14 @@ impl WeightSource<'_> {
                     orders.insert(params[declared], stored.orders);
                 }
                 let weight = quantized(declared, stored.weight.clone());
-                changed |= weight.format != stored.weight.format;
+                changed |=
+                    weight.format != stored.weight.format && !matches!(weight.format, Format::Dense(_));
                 Ok(weight)
             })?;
             if options.quantize.is_some() && !changed {
                 tracing::info!("nothing was quantized, as no matrix has more bits than were asked for");
             }
-            check_coverage(&tensors, self.config, self.model_type)?;
+            check_coverage(&tensors, module, self.config, self.model_type)?;
         }
         if let Some(folder) = &options.adapter {
             adapter::apply(folder, module, quantized)
@@ -81,5 +93,14 @@ impl WeightSource<'_> {
         }
         // This comes last, since an adapter's factors read their input in its true order.
         reorder_inputs(module, orders)
+    }
+}
+
+fn narrowed_if_asked(declared: &Declared, weight: Weight, options: &BindOptions) -> Weight {
+    let is_wider = matches!(weight.format, Format::Dense(dtype) if dtype != DType::Bf16);
+    if options.to_bf16 && is_wider && declared.role == Role::Matrix {
+        narrowed(weight, DType::Bf16)
+    } else {
+        weight
     }
 }

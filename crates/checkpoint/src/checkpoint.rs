@@ -10,6 +10,7 @@ use crate::context::context;
 use crate::files::{self, Tensors};
 use crate::generation::GenerationConfig;
 use crate::json::{self, Object};
+use crate::pipeline::{Pipeline, Task};
 use crate::wrong_file::refuse_weight_file;
 
 /// This is several times the largest published model. Below it, no sum of sizes overflows.
@@ -30,18 +31,39 @@ pub struct Checkpoint {
     model_type: String,
     context: usize,
     generation: GenerationConfig,
+    pipeline: Option<Pipeline>,
 }
 
 impl Checkpoint {
     /// Reads the JSON files of the folder at `path`, or the config file there.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Self::open_for(path, None)
+    }
+
+    /// Like [`open`](Self::open), for a task that need not be the one that the files show.
+    pub fn open_for(path: impl AsRef<Path>, task: Option<Task>) -> Result<Self> {
         let (folder, config_path) = locate(path.as_ref())?;
         let file = json::read(&config_path)?;
         let in_config = || format!("in {}", config_path.display());
         let mut checkpoint = Self::from_config(folder, file).with_context(in_config)?;
         checkpoint.read_modelopt_settings()?;
-        checkpoint.generation = checkpoint.read_generation(&config_path)?;
+        checkpoint.read_pipeline(task)?;
+        if checkpoint.generates() {
+            checkpoint.generation = checkpoint.read_generation(&config_path)?;
+        }
         Ok(checkpoint)
+    }
+
+    fn read_pipeline(&mut self, task: Option<Task>) -> Result<()> {
+        self.pipeline = Pipeline::read(&self.folder, &self.config, self.family, task)?;
+        let Some(Pipeline { text, config_overrides, .. }) = &self.pipeline else { return Ok(()) };
+        for (key, value) in config_overrides {
+            self.config = self.config.with(key, value.clone());
+        }
+        let unstated = self.context.min(text.tokenizer_max_length.unwrap_or(usize::MAX));
+        self.context =
+            text.max_length.unwrap_or(unstated).min(self.describe()?.max_length.unwrap_or(usize::MAX));
+        Ok(())
     }
 
     /// ModelOpt may keep its settings in a file of their own.
@@ -107,6 +129,7 @@ impl Checkpoint {
             model_type,
             context,
             generation: GenerationConfig::default(),
+            pipeline: None,
         })
     }
 
@@ -128,16 +151,30 @@ impl Checkpoint {
         &self.generation
     }
 
+    /// What makes it a model that embeds or reranks, if it is one.
+    pub fn pipeline(&self) -> Option<&Pipeline> {
+        self.pipeline.as_ref()
+    }
+
+    /// Whether its main graph gives logits.
+    pub fn generates(&self) -> bool {
+        self.pipeline.as_ref().is_none_or(|pipeline| pipeline.answer().is_some())
+    }
+
     /// The model's graphs, with their weights declared and not yet bound. It has no draft head.
     pub fn describe(&self) -> Result<Module> {
         self.describe_with(OwnHead::Absent)
     }
 
     pub fn describe_with(&self, own_head: OwnHead) -> Result<Module> {
-        let module = self
-            .family
-            .describe_with(&self.config, own_head)
-            .with_context(|| format!("can't build this `{}` model", self.model_type))?;
+        let describe = || {
+            let pooled = self.pipeline.as_ref().map(|pipeline| pipeline.describe(self.family, &self.config));
+            pooled
+                .transpose()?
+                .flatten()
+                .map_or_else(|| self.family.describe_with(&self.config, own_head), Ok)
+        };
+        let module = describe().with_context(|| format!("can't build this `{}` model", self.model_type))?;
         check_size(&module)?;
         Ok(module)
     }
@@ -154,17 +191,21 @@ impl Checkpoint {
 
     /// The module that would hold the model's own draft head.
     pub(crate) fn own_head(&self) -> Result<Option<Weights>> {
-        (self.family.own_head)(&self.config)
+        if self.generates() { (self.family.own_head)(&self.config) } else { Ok(None) }
     }
 
     /// Gives each of the model's weights its source, after checking every name, shape and format.
     pub fn bind(&self, module: &mut Module, options: &BindOptions) -> Result<()> {
-        WeightSource { folder: &self.folder, config: &self.config, model_type: &self.model_type }
-            .bind(module, options)
+        self.source().bind(module, options)
     }
 
     pub(crate) fn tensors(&self, module: &Module) -> Result<Tensors> {
-        Tensors::of_model(&self.folder, module)
+        self.source().tensors(module)
+    }
+
+    fn source(&self) -> WeightSource<'_> {
+        let subfolders = self.pipeline.as_ref().map(Pipeline::weight_folders).unwrap_or_default();
+        WeightSource { folder: &self.folder, subfolders, config: &self.config, model_type: &self.model_type }
     }
 }
 

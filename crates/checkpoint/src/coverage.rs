@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, bail};
-use celer_core::Config;
+use celer_core::{Config, Module};
 
 use crate::files::{Tensor, Tensors};
 use crate::formats::is_stored;
+use crate::names::is_in_layer;
 use crate::towers::{self, tower_of};
 
 /// The last parts of the names of tensors that say nothing about the weights' values.
@@ -49,18 +50,28 @@ const MTP_MODULES: [&str; 4] = ["eh_proj", "enorm", "hnorm", "shared_head"];
 const MORE_NAMES: usize = 3;
 
 /// Refuses what would go unnoticed in the logits: a lost head, or tensors that nothing has taken.
-pub(crate) fn check_coverage(tensors: &Tensors, config: &Config, model_type: &str) -> Result<()> {
-    check_head(tensors, config)?;
+pub(crate) fn check_coverage(
+    tensors: &Tensors,
+    module: &Module,
+    config: &Config,
+    model_type: &str,
+) -> Result<()> {
+    if module.main().logits().is_some() {
+        check_head(tensors, config)?;
+    }
     tensors.warn_of_stale_index();
 
     // A family outside the workspace need not have this key.
     let depth = config.count("num_hidden_layers").unwrap_or(usize::MAX);
     let mtp_layers = mtp_layers(tensors, depth);
+    // BERT keeps its own layers under `encoder`, which in another family would be a tower.
+    let mut declared = module.declared().iter().map(|(_, declared)| declared.origin.name());
+    let own_tower = declared.find(|name| is_in_layer(name)).and_then(tower_of);
     let mut skipped = BTreeSet::new();
     let mut unknown = Vec::new();
     for (name, tensor) in tensors.unused() {
         let layer = InLayer::of(name).map(|place| place.layer);
-        if let Some(tower) = tower_of(name) {
+        if let Some(tower) = tower_of(name).filter(|&tower| Some(tower) != own_tower) {
             skipped.insert(tower.to_owned());
         } else if let Some(layer) = layer.filter(|layer| mtp_layers.contains(layer)) {
             skipped.insert(format!("model.layers.{layer}"));

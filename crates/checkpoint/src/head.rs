@@ -43,7 +43,7 @@ impl HeadCheckpoint {
             (!options.synthetic).then(|| Tensors::of_model(folder, &Module::default())).transpose()?;
         let head_has = |module: &Weights| stored.as_ref().is_some_and(|tensors| tensors.has_any_in(module));
         let target = Target::new(&model, &head_has)?;
-        let source = WeightSource { folder, config, model_type: kind.name };
+        let source = WeightSource { folder, subfolders: Vec::new(), config, model_type: kind.name };
         model
             .with_part(
                 |g| (kind.build)(g, config, Weights::default(), &target),

@@ -5,6 +5,7 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use crate::wrong_file::refuse_lfs_pointer;
@@ -18,16 +19,24 @@ const MAX_BYTES: u64 = 64 << 20;
 const NON_FINITE_WORDS: [&str; 3] = ["NaN", "Infinity", "-Infinity"];
 
 pub(crate) fn read(path: &Path) -> Result<Object> {
-    read_and_parse(path).with_context(|| format!("can't read {}", path.display()))
+    read_bytes(path).and_then(|bytes| parse(&bytes)).with_context(|| format!("can't read {}", path.display()))
 }
 
-fn read_and_parse(path: &Path) -> Result<Object> {
+/// Like [`read`], for a file that does not hold an object.
+pub(crate) fn read_as<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let value = read_bytes(path).and_then(|bytes| parse_value(&bytes));
+    value
+        .and_then(|value| Ok(T::deserialize(value)?))
+        .with_context(|| format!("can't read {}", path.display()))
+}
+
+fn read_bytes(path: &Path) -> Result<Vec<u8>> {
     let metadata = path.metadata()?;
     ensure!(metadata.is_file(), "it is not a file");
     ensure!(metadata.len() <= MAX_BYTES, "it has {} bytes, and the limit is {MAX_BYTES}", metadata.len());
     let mut bytes = Vec::new();
     File::open(path)?.take(MAX_BYTES).read_to_end(&mut bytes)?;
-    parse(&bytes)
+    Ok(bytes)
 }
 
 /// Like [`read`], for a file that a checkpoint may lack.
@@ -36,13 +45,16 @@ pub(crate) fn read_optional(path: &Path) -> Result<Option<Object>> {
 }
 
 pub(crate) fn parse(bytes: &[u8]) -> Result<Object> {
+    let Value::Object(object) = parse_value(bytes)? else { bail!("it must hold a JSON object") };
+    Ok(object)
+}
+
+fn parse_value(bytes: &[u8]) -> Result<Value> {
     refuse_lfs_pointer(bytes)?;
     // A byte-order mark may say UTF-16, which PowerShell writes. The keys and values that matter are ASCII,
     // so a stray byte in some other string does no harm.
     let (text, ..) = encoding_rs::UTF_8.decode(bytes);
-    let value = serde_json::from_str(&quote_non_finite(&text)).context("it is not valid JSON")?;
-    let Value::Object(object) = value else { bail!("it must hold a JSON object") };
-    Ok(object)
+    serde_json::from_str(&quote_non_finite(&text)).context("it is not valid JSON")
 }
 
 /// Turns Python's `NaN` and `Infinity` into strings. That is harmless under a key that nobody reads, and

@@ -44,7 +44,7 @@ pub(crate) fn numbered(name: &str, number: usize) -> String {
     name.replace('#', &number.to_string())
 }
 
-/// Whether a tensor or a module belongs to one of the decoder's layers.
+/// Whether a tensor or a module belongs to one of the model's layers.
 pub(crate) fn is_in_layer(name: &str) -> bool {
-    name.contains(".layers.")
+    name.contains(".layers.") || name.starts_with("encoder.layer.")
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use celer::{
     Device, KvCache, LoadOptions, Precision, Quantization, QuantizationMode, SamplingOptions, Settings,
-    Speculation,
+    Speculation, Task,
 };
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser};
 use clap::{Args, ValueEnum};
@@ -64,6 +64,9 @@ impl DeviceArgs {
 #[derive(Args)]
 #[command(next_help_heading = "Loading")]
 pub(crate) struct LoadArgs {
+    /// What the model is for [default: what its files say]
+    #[arg(long)]
+    task: Option<TaskArg>,
     /// Tokens in each sequence [default: the model's limit, or what memory allows]
     #[arg(short = 'c', long, value_name = "N", value_parser = count())]
     ctx_size: Option<usize>,
@@ -91,6 +94,16 @@ pub(crate) struct LoadArgs {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
+enum TaskArg {
+    /// Continue or score a prompt
+    Generate,
+    /// Turn texts into vectors
+    Embed,
+    /// Score documents against a query
+    Rerank,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
 enum KvCacheArg {
     /// 16-bit floats, or float32 with --precision f32
     Auto,
@@ -102,6 +115,11 @@ impl LoadArgs {
     /// The options for one sequence, with no prefix cache.
     pub(crate) fn options(&self, settings: Settings) -> LoadOptions {
         let mut options = self.device.options(settings);
+        options.task = self.task.map(|task| match task {
+            TaskArg::Generate => Task::Generate,
+            TaskArg::Embed => Task::Embed,
+            TaskArg::Rerank => Task::Rerank,
+        });
         options.context = self.ctx_size;
         options.kv_memory = self.kv_memory;
         options.kv_cache = match self.kv_cache {

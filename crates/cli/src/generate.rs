@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use celer::{
-    ChatRequest, Date, Finish, Loader, Model, Prompter, ReplyOptions, Request, Settings, Speed, Usage,
+    ChatRequest, Date, Finish, Loader, Model, Prompter, ReplyOptions, Request, Settings, Speed, Task, Usage,
 };
 use serde_json::json;
 
@@ -60,6 +60,7 @@ impl ReplyArgs {
     /// The model's prompter, with the flags in place of its defaults.
     pub(crate) fn prompter(&self, loader: &Loader) -> Result<Prompter> {
         let mut prompter = loader.prompter()?;
+        prompter.require(Task::Generate)?;
         prompter.template = prompter.template.map(|template| template.with_date(self.date));
         prompter.sampling = self.sampling.over(&prompter.sampling);
         Ok(prompter)

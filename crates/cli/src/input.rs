@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 
 use crate::files;
 
-const DASH: &str = "-";
+pub(crate) const DASH: &str = "-";
 
 /// A text file, or stdin for `-`.
 pub(crate) fn read(path: &Path, limit: u64) -> Result<String> {

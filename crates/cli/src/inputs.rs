@@ -101,14 +101,17 @@ fn is_named_as_a_model_file(path: &Path) -> bool {
 
 /// Whether loading looks for a file of this name, so that even a new one would change the model.
 fn is_loaded_by_name(path: &Path) -> bool {
-    const STARTS: [&str; 10] = [
+    const STARTS: [&str; 13] = [
         "adapter",
         "added_tokens.",
         "chat_template.",
         "config.",
+        "config_sentence_transformers.",
         "generation_config.",
         "model-0",
         "model.",
+        "modules.",
+        "sentence_",
         "special_tokens_map.",
         "tokenizer.",
         "tokenizer_config.",

@@ -25,7 +25,7 @@ pub(crate) struct Args {
 pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
     let path = Hub::new(&settings.hub).resolve(&args.model.path, Files::Config)?;
     let mut options = args.load.options(settings);
-    let checkpoint = Checkpoint::open(&path)?;
+    let checkpoint = Checkpoint::open_for(&path, options.task)?;
     let mut summary = checkpoint.summary(options.quantize)?;
     // Where the weights are at hand, they decide; otherwise the config does.
     let mut files = path.read_dir().into_iter().flatten().flatten();

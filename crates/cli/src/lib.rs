@@ -18,12 +18,14 @@ mod bench;
 mod cache;
 mod chat;
 mod doctor;
+mod embed;
 mod files;
 pub mod formats;
 mod generate;
 mod input;
 mod inputs;
 mod inspect;
+mod lines;
 mod log;
 mod quantize;
 mod request_file;
@@ -49,6 +51,8 @@ enum Command {
     Generate(generate::Args),
     /// Hold a conversation in the terminal
     Chat(chat::Args),
+    /// Print an embedding for each line of text
+    Embed(embed::Args),
     /// Serve the OpenAI, Anthropic and llama-server APIs, and a chat page
     Serve(serve::Args),
     /// Write a quantized copy of a model, which mlx-lm loads too
@@ -93,6 +97,7 @@ impl Command {
         match self {
             Self::Generate(args) => generate::run(args, settings),
             Self::Chat(args) => chat::run(args, settings),
+            Self::Embed(args) => embed::run(args, settings),
             Self::Serve(args) => serve::run(args, settings),
             Self::Quantize(args) => quantize::run(args, &settings),
             Self::Inspect(args) => inspect::run(args, settings),

@@ -6,12 +6,15 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use celer::{Loader, Model, Settings};
+use celer::{Loader, Model, Settings, Task};
 use celer_server::{Options, Origin, Server};
 
 use crate::api_keys;
 use crate::args::{DraftArgs, LoadArgs, ModelArg, SamplingArgs, count, count_or_zero, parse_size, sequences};
 use crate::output::bad_usage;
+
+/// Tokens of a prompt that one step scores. Each takes a row of logits on the device.
+const SCORE_WIDTH: usize = 128;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -100,6 +103,7 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
     let mut load = args.load.options(settings);
     load.sequences = args.parallel;
     load.prefix_cache = true;
+    load.score_width = SCORE_WIDTH;
     load.warm_up = true;
     load.speculation = args.draft.speculation(load.synthetic);
     let loader = Loader::open(&args.model.path, load)?;
@@ -107,7 +111,7 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
     prompter.sampling = args.sampling.over(&prompter.sampling);
     // A bias for a token that the model lacks would fail every request, so it is refused before the weights load.
     prompter.tokens(vec![0]).check(usize::MAX, loader.vocab())?;
-    if prompter.template.is_none() {
+    if prompter.template.is_none() && prompter.tasks() == [Task::Generate] {
         tracing::warn!("the model has no chat template, so only the completion routes will work");
     }
     Server::new(Model::start(prompter, loader.engine()?)?, listener, options)?.run()

@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 use celer_core::ops::{
-    self, CausalConv, Embed, Matmul, NgramHead, Ngrams, PoolGroups, RmsNorm, Rope, RouteByToken,
+    self, BidirectionalAttention, CausalConv, Embed, LayerNorm, Matmul, NgramHead, Ngrams, PoolGroups,
+    RelativeBias, RmsNorm, Rope, RouteByToken,
 };
 use celer_core::{DType, Format, Graph, Module, Param, Rows, Slab, Value, Weight};
 
@@ -209,5 +210,27 @@ impl CaseBuilder {
     pub(crate) fn norm(&mut self, len: usize, offset: f32) -> RmsNorm {
         let gain: Vec<_> = (0..len).map(|_| self.random.between(0.5, 1.5) - offset).collect();
         RmsNorm { gain: self.dense(DType::Bf16, 1, &gain), eps: 0.1, offset }
+    }
+
+    pub(crate) fn layer_norm(&mut self, len: usize, is_in_stream: bool) -> LayerNorm {
+        let RmsNorm { gain, eps, .. } = self.norm(len, 0.0);
+        LayerNorm { gain, bias: self.vector(len, 0.5), eps, is_in_stream }
+    }
+
+    /// An attention in which a few keys dominate, so that a misplaced one shows.
+    pub(crate) fn bidirectional(
+        &mut self,
+        heads: usize,
+        head_dim: usize,
+        radius: Option<usize>,
+        bias_reach: Option<usize>,
+    ) -> BidirectionalAttention {
+        const BUCKETS: usize = 32;
+        let bias = bias_reach.map(|reach| {
+            let biases = self.random.values(BUCKETS * heads, 1.0);
+            let buckets = (0..=2 * reach).map(|_| self.random.below(BUCKETS)).collect();
+            RelativeBias { table: self.dense(DType::F32, heads, &biases), buckets }
+        });
+        BidirectionalAttention { head_dim, scale: 1.5 / (head_dim as f32).sqrt(), radius, bias }
     }
 }

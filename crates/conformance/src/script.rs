@@ -29,6 +29,10 @@ pub(crate) enum Steps {
     FewRows,
     /// One prompt and its reply in steps of many sizes and mixtures, whose kernels that size does not decide.
     Deterministic,
+    /// Whole texts of many lengths, alone and packed together, as an encoder reads them.
+    Texts,
+    /// The same, with kernels that a step's size does not decide.
+    DeterministicTexts,
 }
 
 /// All that decides a row's results, to the bit.
@@ -99,6 +103,11 @@ impl Script {
             Steps::OneRow => script.one_row(),
             Steps::FewRows => script.few_rows(),
             Steps::Deterministic => script.deterministic(level),
+            Steps::Texts => script.texts(level),
+            Steps::DeterministicTexts => {
+                script.kernel_choice = KernelChoice::Prefill;
+                script.texts(level);
+            }
             Steps::Stale => {
                 script.poison();
                 script.varied(level);
@@ -271,6 +280,21 @@ impl Script {
         }
     }
 
+    /// Texts of the same length have the same tokens, so a text must give the same results wherever it stands.
+    fn texts(&mut self, level: Level) {
+        let mut steps: Vec<&[usize]> = vec![&[1], &[5], &[2, 5, 1], &[19], &[9, 150, 5, 19]];
+        if level == Level::Full {
+            steps.extend([&[64, 65, 8][..], &[300]]);
+        }
+        for lengths in steps {
+            let parts = Vec::from_iter(lengths.iter().map(|&length| (self.start(length as u64), length)));
+            self.step(&parts);
+            for (sequence, _) in parts {
+                self.free.append(&mut self.sequences[sequence].blocks);
+            }
+        }
+    }
+
     /// A sequence of three full blocks.
     fn seed(&mut self) -> usize {
         let seed = self.start(0);
@@ -359,6 +383,8 @@ impl Script {
                 slot: *slot,
                 draft_slots: std::mem::take(draft_slots),
                 long: next.text % 2 == 1,
+                second_text: Some(3),
+                first_pooled: next.text as usize % 3,
             });
             for _ in 0..rows {
                 batch

@@ -21,6 +21,10 @@ const SCRIPTS: [(&str, Steps); 3] =
 /// A deterministic plan runs other kernels at most sizes.
 const DETERMINISTIC_SCRIPTS: [(&str, Steps); 1] = [("deterministic", Steps::Deterministic)];
 
+/// An encoder has no cache to go on from, so its sequences are never cut.
+const TEXT_SCRIPTS: [(&str, Steps); 1] = [("texts", Steps::Texts)];
+const DETERMINISTIC_TEXT_SCRIPTS: [(&str, Steps); 1] = [("deterministic", Steps::DeterministicTexts)];
+
 /// Providers, each as its op and its name.
 type Providers = BTreeSet<(&'static str, &'static str)>;
 
@@ -36,6 +40,7 @@ pub struct SpotCheck<'a> {
     miniature: Miniature<'a>,
     providers: Providers,
     options: &'a PlanOptions,
+    /// Zero for a model that draws no tokens.
     vocab: usize,
 }
 
@@ -72,7 +77,7 @@ impl<'a> SpotCheck<'a> {
             // A thread that fails to start must not stop this one, for whose results the others wait.
             let mut running: Vec<_> =
                 jobs.into_iter().map(|job| thread::Builder::new().spawn_scoped(scope, job)).collect();
-            for check in sampling::checks_for(self.vocab) {
+            for check in (self.vocab > 0).then(|| sampling::checks_for(self.vocab)).into_iter().flatten() {
                 let job = move || outcome(&check.name(), "program", || check.run(device));
                 running.push(thread::Builder::new().spawn_scoped(scope, job));
             }
@@ -98,7 +103,12 @@ impl<'a> SpotCheck<'a> {
         let tolerance =
             if module.states.int8.is_empty() { Tolerance::Compound } else { Tolerance::Int8Cache };
         let tolerance = tolerance.allowing_for_fp8(&module, device.abilities());
-        let scripts: &[_] = if self.options.deterministic { &DETERMINISTIC_SCRIPTS } else { &SCRIPTS };
+        let scripts: &[_] = match (self.miniature.needs_whole_texts(), self.options.deterministic) {
+            (false, false) => &SCRIPTS,
+            (false, true) => &DETERMINISTIC_SCRIPTS,
+            (true, false) => &TEXT_SCRIPTS,
+            (true, true) => &DETERMINISTIC_TEXT_SCRIPTS,
+        };
         Ok(Vec::from_iter(scripts.iter().map(|&(name, steps)| {
             let script = Script::new(steps, &module.states, Level::Quick, BATCH_INVARIANT_ROWS);
             (name, Trial { module: module.clone(), script, tolerance })

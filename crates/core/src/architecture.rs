@@ -22,13 +22,23 @@ pub struct Architecture {
     /// Tokens that end a reply, although some checkpoints don't list them.
     pub turn_enders: &'static [&'static str],
     pub own_head: LocateHead,
+    /// Whether a model with this config reads in both directions, so that it can't generate text.
+    pub is_encoder: fn(&Config) -> bool,
 }
 
 inventory::collect!(Architecture);
 
 impl Architecture {
     pub const fn new(model_types: &'static [&'static str], build: Build) -> Self {
-        Self { model_types, build, defaults: "{}", aliases: &[], turn_enders: &[], own_head: |_| Ok(None) }
+        Self {
+            model_types,
+            build,
+            defaults: "{}",
+            aliases: &[],
+            turn_enders: &[],
+            own_head: |_| Ok(None),
+            is_encoder: |_| false,
+        }
     }
 
     pub const fn with_defaults(self, defaults: &'static str) -> Self {
@@ -46,6 +56,16 @@ impl Architecture {
     /// For a family whose `build` heeds [`Graph::own_head`].
     pub const fn with_own_head(self, own_head: LocateHead) -> Self {
         Self { own_head, ..self }
+    }
+
+    /// For a family whose `build` heeds [`Graph::readout`], and can't give logits for such configs.
+    pub const fn encoder_if(self, is_encoder: fn(&Config) -> bool) -> Self {
+        Self { is_encoder, ..self }
+    }
+
+    /// For a family that has only encoders.
+    pub const fn encoder(self) -> Self {
+        self.encoder_if(|_| true)
     }
 
     /// Describes the model of this config, with its weights declared and not yet bound.

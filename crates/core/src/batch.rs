@@ -97,6 +97,10 @@ pub struct Span {
     /// The sequence, tokens still to be fed included, is past the model's
     /// [`short_limit`](crate::States::short_limit).
     pub long: bool,
+    /// If the sequence is a pair of texts, the position at which the second begins.
+    pub second_text: Option<usize>,
+    /// The tokens before this position are not [pooled](crate::Derived::PoolShares).
+    pub first_pooled: usize,
 }
 
 /// The next rows of an input.
@@ -148,6 +152,8 @@ pub enum StepResult {
     TokenWithLogprobs {
         token: u32,
         logprob: f32,
+        /// The token's place among all of them by likelihood, from one.
+        rank: u32,
         /// The likeliest tokens with their log-probabilities, best first. A tie goes to the lower id.
         top: Vec<(u32, f32)>,
     },

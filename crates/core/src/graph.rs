@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use anyhow::{Context, Result, ensure};
 
 use crate::{
-    Attributes, DType, Declared, GraphId, Kind, Module, NamedGraph, Node, Op, OwnHead, Param, Port, Rows,
-    Shape, Slab, States, Taps, Value, Weight, Weights,
+    Attributes, DType, Declared, Derived, GraphId, Kind, Module, NamedGraph, Node, Op, OwnHead, Param,
+    Pooling, Port, Rows, Shape, Slab, States, Taps, Value, Weight, Weights, ops,
 };
 
 /// A graph that is being described: declare its inputs, append its ops in order, and declare its outputs.
@@ -19,9 +19,25 @@ pub struct Graph {
     pub taps: Taps,
     /// A family that [has a head of its own](crate::Architecture::with_own_head) describes it if this says so.
     pub own_head: OwnHead,
+    /// What the family's description should give.
+    pub readout: Readout,
     /// The weights, and the graphs that are complete.
     module: Module,
     open: OpenGraph,
+}
+
+/// What is wanted of a model's last layer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Readout {
+    /// The logits of the selected rows.
+    #[default]
+    Logits,
+    /// The final hidden state of every token.
+    States,
+    /// The final hidden state of each text's last token. A decoder may give only the selected rows.
+    LastState,
+    /// One score for each text, from the head that the family has for classifying sequences.
+    Score,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -42,6 +58,34 @@ impl Graph {
     /// The input that holds each token's position in its sequence.
     pub fn positions(&mut self) -> Value {
         self.step_table_input("positions", Kind::Position)
+    }
+
+    /// The input that holds a number for each token, which follows from the step's tokens and spans.
+    pub fn derived(&mut self, derived: Derived) -> Value {
+        if let Some(&(value, _)) = self.open.graph.derived.iter().find(|(_, other)| *other == derived) {
+            return value;
+        }
+        let value =
+            self.add_input(derived.name(), Shape { rows: Rows::Tokens, width: 1, kind: derived.kind() });
+        self.open.graph.derived.push((value, derived));
+        value
+    }
+
+    /// One row for each text, from the rows that `x` has for its tokens. A step selects each text's last row.
+    pub fn pool(&mut self, x: Value, pooling: Pooling) -> Result<Value> {
+        let reduction = match pooling {
+            Pooling::Last if self.shape(x).rows == Rows::Outputs => return Ok(x),
+            Pooling::Last => return self.op(ops::SELECT_ROWS, [x], ()),
+            Pooling::Max => ops::Reduction::Max,
+            _ => ops::Reduction::WeightedSum,
+        };
+        let shares = self.derived(Derived::PoolShares(pooling));
+        self.op(ops::POOL, [x, shares], reduction)
+    }
+
+    /// States that the model can't read a sequence of more tokens than this, whatever a user asks for.
+    pub fn limit_length(&mut self, tokens: usize) {
+        self.module.max_length = Some(tokens);
     }
 
     /// Declares an input of f32 rows, such as image patches or another graph's hidden states. Each step of this
@@ -177,6 +221,7 @@ impl Graph {
             states,
             taps,
             own_head: OwnHead::Absent,
+            readout: Readout::Logits,
             module,
             open: OpenGraph { graph, values, is_added: false },
         }

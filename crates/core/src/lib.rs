@@ -10,6 +10,7 @@ mod architecture;
 mod backend;
 mod batch;
 mod config;
+mod derived;
 mod draft_head;
 mod dtype;
 mod fp8_inputs;
@@ -36,11 +37,12 @@ pub use batch::{
     Batch, Feed, FeedSource, KernelChoice, Limits, Output, Span, StateCopy, StepResult, Token, Want,
 };
 pub use config::{Alias, Config};
+pub use derived::{Derived, Pooling};
 pub use draft_head::{DraftHead, DraftInput, DraftOutput, HeadArchitecture, OwnHead, Taps, Target};
 pub use dtype::DType;
 pub use fp8_inputs::round_to_fp8;
 pub use fusion::{FusionRule, Rewrite, Site, Switch};
-pub use graph::Graph;
+pub use graph::{Graph, Readout};
 pub use inventory;
 pub use module::{GraphId, InputId, Module, NamedGraph, OutputId, Port};
 pub use node::{Attributes, Node, Op};

@@ -5,7 +5,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{Attributes, Declared, Graph, Node, Op, Param, Shape, States, Taps, Value, Weight, Weights, ops};
+use crate::{
+    Attributes, Declared, Derived, Graph, Kind, Node, Op, Param, Shape, States, Taps, Value, Weight, Weights,
+    ops,
+};
 
 /// All the graphs of one model. [`Graph::finish`](crate::Graph::finish) makes one.
 ///
@@ -21,6 +24,8 @@ pub struct Module {
     pub ignored: Vec<Weights>,
     /// See [`Graph::rename_tensors`](crate::Graph::rename_tensors).
     pub renames: &'static [(&'static str, &'static str)],
+    /// See [`Graph::limit_length`](crate::Graph::limit_length).
+    pub max_length: Option<usize>,
     /// The shape of every value of every graph.
     shapes: Vec<Shape>,
     /// The data of every [`Param`], once it is bound.
@@ -34,6 +39,8 @@ pub struct Module {
 pub struct NamedGraph {
     pub name: &'static str,
     pub inputs: Vec<Port>,
+    /// Those of the inputs that no batch feeds.
+    pub derived: Vec<(Value, Derived)>,
     pub nodes: Vec<Node>,
     pub outputs: Vec<Port>,
     /// A promise that no step has more tokens, which spares a backend the kernels for larger ones.
@@ -74,9 +81,16 @@ impl NamedGraph {
     pub const MAIN: &str = "main";
     /// The name of the output from which tokens are drawn.
     pub const LOGITS: &str = "logits";
+    /// The name of the output that has a vector or a score for each selected row, in a model that generates nothing.
+    pub const POOLED: &str = "pooled";
 
     pub fn logits(&self) -> Option<Value> {
         self.outputs.iter().find(|port| port.name == Self::LOGITS).map(|port| port.value)
+    }
+
+    /// Whether a token's results depend on the tokens after it, so that a sequence can't be cut into chunks.
+    pub fn needs_whole_texts(&self) -> bool {
+        self.nodes.iter().any(|node| [ops::BIDIRECTIONAL_ATTENTION.name, ops::POOL.name].contains(&node.op))
     }
 
     /// The value whose memory `value` lies in: itself, unless it is a slice.
@@ -115,10 +129,26 @@ impl Module {
         Ok(OutputId { graph, index: index.with_context(|| format!("the graph has no output `{name}`"))? })
     }
 
-    /// The width of the main graph's logits.
+    /// The width of the main graph's logits, or if it has none, the number of tokens that it can read.
     pub fn vocab(&self) -> Result<usize> {
-        let logits = self.main().logits().context("the model gives no logits, so it can't generate text")?;
-        Ok(self.shape(logits).width)
+        let logits = self.main().logits().map(|logits| self.shape(logits).width);
+        logits.or(self.input_vocab(self.main())).context("the model neither reads tokens nor gives logits")
+    }
+
+    /// If the graph takes token ids, the bound that they must stay below. An id must have a row in every table that it is
+    /// looked up in.
+    pub(crate) fn input_vocab(&self, graph: &NamedGraph) -> Option<usize> {
+        if !graph.inputs.iter().any(|port| self.shape(port.value).kind == Kind::TokenId) {
+            return None;
+        }
+        let reads_tokens =
+            |node: &&Node| node.inputs.last().is_some_and(|&ids| self.shape(ids).kind == Kind::TokenId);
+        let table_rows = graph.nodes.iter().filter(reads_tokens).filter_map(|node| {
+            let embedding = node.attrs(ops::EMBED).map(|embed| embed.table);
+            Some(embedding.or(node.attrs(ops::ROUTE_BY_TOKEN).map(|route| route.table))?.rows)
+        });
+        let logits_width = graph.logits().map(|logits| self.shape(logits).width);
+        Some(table_rows.min().or(logits_width).unwrap_or(i32::MAX as usize))
     }
 
     pub fn shape(&self, value: Value) -> Shape {

@@ -2,18 +2,18 @@
 
 use std::collections::VecDeque;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use celer_core::Program;
 
 use crate::draft::{ASSUMED_RATE, Acceptance, Drafter};
 use crate::event::{Event, FinishReason, RequestId, Stats, Update};
 use crate::options::{Options, Repeatability};
-use crate::request::{Request, ScoreRequest};
+use crate::request::{PoolRequest, Request, ScoreRequest};
 use crate::runner::Runner;
 use crate::sampling::{MaskThreads, Masks, Sampler};
 use crate::scheduler::{ScheduledStep, Scheduler};
 use crate::sequence::Sequence;
-use crate::task::{GenerationTask, ScoringTask, Task, TaskKind};
+use crate::task::{GenerationTask, PoolingTask, ScoringTask, Task, TaskKind};
 
 /// Runs requests through a program, many in each step. Its owner adds requests and calls
 /// [`step`](Self::step).
@@ -88,6 +88,7 @@ impl EngineCore {
 
     /// Queues a request to continue a prompt, or says what is wrong with it.
     pub fn add(&mut self, request: Request) -> Result<RequestId> {
+        self.expect_logits()?;
         request.check(self.context(), self.vocab())?;
         let has_fixed_draws = request.has_fixed_draws();
         let masks = Masks::new(request.constraint, &mut self.mask_threads)?;
@@ -96,14 +97,21 @@ impl EngineCore {
         let rate = self.scheduler.drafter.as_ref().map_or(ASSUMED_RATE, |drafter| drafter.usual_rate);
         let generation =
             GenerationTask::new(sampler, request.end_tokens, max_length, Acceptance::assuming(rate));
-        let kind = TaskKind::Generation(generation.with_imposed_acceptance(self.imposed_acceptance));
-        let salt = request.reuse_prefix.then_some(request.cache_salt.as_str());
+        let generation = generation.with_imposed_acceptance(self.imposed_acceptance);
+        let (kind, salt) = match request.prompt_logprobs.filter(|_| request.prompt.len() > 1) {
+            Some(top) => (TaskKind::Scoring(ScoringTask::before_reply(top, generation)), None),
+            None => (
+                TaskKind::Generation(generation),
+                request.reuse_prefix.then_some(request.cache_salt.as_str()),
+            ),
+        };
         let sequence = Sequence { has_fixed_draws, ..self.new_sequence(request.prompt, salt) };
         Ok(self.add_task(Task::new(sequence, kind, request.group)))
     }
 
     /// Queues a request to score tokens, or says what is wrong with it.
     pub fn add_scoring(&mut self, request: ScoreRequest) -> Result<RequestId> {
+        self.expect_logits()?;
         request.check(self.context(), self.vocab())?;
         let kind = TaskKind::Scoring(ScoringTask::new(request.chunk_size));
         // The prefix cache holds no logits, so it could not spare this request any position.
@@ -111,9 +119,38 @@ impl EngineCore {
         Ok(self.add_task(Task::new(sequence, kind, request.group)))
     }
 
-    fn new_sequence(&mut self, prompt: Vec<u32>, salt: Option<&str>) -> Sequence {
-        let id = RequestId(self.next_id);
+    /// Queues a request for a vector for each of some texts, or says what is wrong with it.
+    pub fn add_pooling(&mut self, request: PoolRequest) -> Result<RequestId> {
+        let has_answers = !request.answers.is_empty();
+        ensure!(has_answers == self.gives_logits(), "a model needs answer tokens exactly if it gives logits");
+        request.check(self.context(), self.vocab())?;
+        let id = self.new_id();
+        if let Some(task) = PoolingTask::first(id, request, self.runner()) {
+            self.add_task(task);
+        }
+        Ok(id)
+    }
+
+    /// Whether the model can generate and score. If not, it can only pool.
+    pub fn gives_logits(&self) -> bool {
+        self.runner().gives_logits()
+    }
+
+    fn expect_logits(&self) -> Result<()> {
+        ensure!(
+            self.gives_logits(),
+            "the model embeds or reranks, and gives no logits to generate or score with"
+        );
+        Ok(())
+    }
+
+    fn new_id(&mut self) -> RequestId {
         self.next_id += 1;
+        RequestId { number: self.next_id, part: 0 }
+    }
+
+    fn new_sequence(&mut self, prompt: Vec<u32>, salt: Option<&str>) -> Sequence {
+        let id = self.new_id();
         // Decode's kernels leave other bits than prefill's, so in deterministic mode a reply can't stand for a
         // part of a later prompt.
         let is_deterministic = self.scheduler.repeatability == Repeatability::Deterministic;
@@ -134,7 +171,7 @@ impl EngineCore {
     /// Frees a request's place at once, and it gives no further event. Returns false if it had already ended.
     pub fn cancel(&mut self, id: RequestId) -> bool {
         self.early_events.retain(|event| event.id != id);
-        self.scheduler.remove(id).is_some()
+        self.scheduler.cancel(id)
     }
 
     /// While this is on, each request pauses after its first token, so that prefill can be timed by itself.

@@ -4,7 +4,22 @@ use crate::sampling::Logprobs;
 
 /// Names a request within its engine. Earlier requests have lower ids.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct RequestId(pub(crate) u64);
+pub struct RequestId {
+    pub(crate) number: u64,
+    pub(crate) part: usize,
+}
+
+impl RequestId {
+    /// Which of a [pooling request's](crate::PoolRequest) texts an event is about. For any other request it is zero.
+    pub fn part(self) -> usize {
+        self.part
+    }
+
+    /// The id that the request was given when it was added.
+    pub fn whole(self) -> Self {
+        Self { part: 0, ..self }
+    }
+}
 
 /// Something that has happened to one request.
 #[derive(Debug)]
@@ -15,7 +30,8 @@ pub struct Event {
     pub usage: Usage,
 }
 
-/// A request gives any number of tokens or rows of logits, and then it finishes or fails.
+/// A request gives any number of tokens or rows of logits, and then it finishes or fails. So does each text of a
+/// pooling request, after its one vector.
 #[derive(Debug)]
 pub enum Update {
     /// The next token of a reply. An end token is reported too.
@@ -28,6 +44,10 @@ pub enum Update {
         position: usize,
         logits: Vec<f32>,
     },
+    /// Those of each token of the prompt but the first. They come once, before the reply, if they were asked for.
+    PromptLogprobs(Vec<Logprobs>),
+    /// What the model makes of one text of a pooling request.
+    Vector(Vec<f32>),
     Finished(FinishReason),
     /// This request has failed. The others go on.
     Failed(anyhow::Error),

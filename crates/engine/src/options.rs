@@ -1,6 +1,6 @@
 //! What an engine must know about its program.
 
-use celer_core::{Limits, States};
+use celer_core::{Limits, OutputId, States};
 
 /// Describes a program, and says how to run it.
 #[derive(Clone, Debug)]
@@ -18,6 +18,18 @@ pub struct Options {
     /// Host memory that the KV cache has reserved, and will take only as it fills.
     pub uncommitted_bytes: u64,
     pub repeatability: Repeatability,
+    /// For a model that gives a vector for each text, and no logits.
+    pub pooled: Option<Pooled>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Pooled {
+    /// The main graph's output with those vectors.
+    pub output: OutputId,
+    /// Whether a text [can't be cut into chunks](celer_core::NamedGraph::needs_whole_texts).
+    pub needs_whole_texts: bool,
+    /// The rows in a step, unless it is one whole text that has more.
+    pub step_rows: usize,
 }
 
 /// When a request that is repeated gets bit-identical logits, and so what the scheduler must do for that.

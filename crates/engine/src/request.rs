@@ -14,6 +14,8 @@ pub struct Request {
     pub end_tokens: Vec<u32>,
     /// Reports each token's log-probability, and those of this many of the likeliest tokens.
     pub logprobs: Option<usize>,
+    /// The same for the prompt's tokens. The request then takes no part in the prefix cache, which holds no logits.
+    pub prompt_logprobs: Option<usize>,
     pub constraint: Option<Box<dyn Constraint>>,
     /// Whether it uses the prefix cache. If not, it takes nothing from there and leaves nothing.
     pub reuse_prefix: bool,
@@ -32,6 +34,7 @@ impl Request {
             sampling: SamplingOptions::default(),
             end_tokens: Vec::new(),
             logprobs: None,
+            prompt_logprobs: None,
             constraint: None,
             reuse_prefix: true,
             cache_salt: String::new(),
@@ -94,6 +97,39 @@ impl ScoreRequest {
             check_token(token, vocab)?;
         }
         Ok(())
+    }
+}
+
+/// Texts that are each to become one vector. They take turns with other requests, a text at a time.
+pub struct PoolRequest {
+    pub texts: Vec<EncodedText>,
+    /// For a model that gives logits: a text's vector is those of these tokens, after its last token.
+    pub answers: Vec<u32>,
+}
+
+/// The tokens of a text, or of a pair of texts.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct EncodedText {
+    pub tokens: Vec<u32>,
+    /// See [`Span::second_text`](celer_core::Span::second_text).
+    pub second_text: Option<usize>,
+    /// See [`Span::first_pooled`](celer_core::Span::first_pooled).
+    pub first_pooled: usize,
+}
+
+impl PoolRequest {
+    /// Refuses what an engine with this context and vocabulary could not run.
+    pub fn check(&self, context: usize, vocab: usize) -> Result<()> {
+        ensure!(!self.texts.is_empty(), "there is no text; give at least one");
+        for (index, EncodedText { tokens, .. }) in self.texts.iter().enumerate() {
+            let length = tokens.len();
+            ensure!(
+                (1..=context).contains(&length),
+                "text {index} has {length} tokens, but must have 1 to {context}"
+            );
+            tokens.iter().try_for_each(|&token| check_token(token, vocab))?;
+        }
+        self.answers.iter().try_for_each(|&token| check_token(token, vocab))
     }
 }
 

@@ -66,7 +66,7 @@ impl EngineCore {
                 match event.update {
                     Update::Logits { position, logits } => visit(sequence, position, logits)?,
                     Update::Failed(error) => return Err(error),
-                    Update::Token { .. } | Update::Finished(_) => {}
+                    _ => {}
                 }
             }
         }

@@ -13,11 +13,25 @@ enum Activation {
     GELU_TANH,
     SIGMOID,
     RELU,
+    STEP,
+    NORMAL_CDF,
+    NORMAL_CDF_TANH,
     IDENTITY,
     ROOT_SIGMOID,
     LIMITED_SILU,
     CLAMPED_SILU
 };
+
+DEVICE float normal_cdf(float x) {
+    constexpr float SQRT_HALF = 0.70710678f;
+    return 0.5f * (1.0f + erff(x * SQRT_HALF));
+}
+
+// The approximation has (1 + tanh z) / 2, which is the sigmoid of 2z.
+DEVICE float normal_cdf_by_tanh(float x) {
+    constexpr float TWICE_SQRT_2_OVER_PI = 1.5957691216f, CUBIC = 0.044715f;
+    return sigmoid(TWICE_SQRT_2_OVER_PI * fmaf(CUBIC * x * x, x, x));
+}
 
 // Only CLAMPED_SILU, which is gpt-oss's activation, uses `alpha`. It and LIMITED_SILU use `limit`.
 template <Activation KIND>
@@ -31,15 +45,11 @@ DEVICE float gated(float gate, float up, float alpha, float limit) {
         const float sign = (gate > 0) - (gate < 0);
         return sigmoid(sign * sqrtf(fmaxf(fabsf(gate), MIN_MAGNITUDE))) * up;
     }
-    if (KIND == GELU) {
-        constexpr float SQRT_HALF = 0.70710678f;
-        return 0.5f * gate * (1.0f + erff(gate * SQRT_HALF)) * up;
-    }
-    if (KIND == GELU_TANH) {
-        // The formula has (1 + tanh z) / 2, which is the sigmoid of 2z.
-        constexpr float TWICE_SQRT_2_OVER_PI = 1.5957691216f, CUBIC = 0.044715f;
-        return gate * sigmoid(TWICE_SQRT_2_OVER_PI * fmaf(CUBIC * gate * gate, gate, gate)) * up;
-    }
+    if (KIND == GELU) return gate * normal_cdf(gate) * up;
+    if (KIND == GELU_TANH) return gate * normal_cdf_by_tanh(gate) * up;
+    if (KIND == NORMAL_CDF) return normal_cdf(gate) * up;
+    if (KIND == NORMAL_CDF_TANH) return normal_cdf_by_tanh(gate) * up;
+    if (KIND == STEP) return (gate > 0) * up;
     gate = fminf(gate, limit);
     up = fminf(fmaxf(up, -limit), limit);
     if (KIND == LIMITED_SILU) return gate * sigmoid(gate) * up;

@@ -193,6 +193,18 @@ DEVICE u64 next_likeliest(const DrawRow& row, u64 previous) {
     return best_in_block(best);
 }
 
+// The token's place among the raw candidates, from one.
+DEVICE u32 rank_of(const DrawRow& row, int token) {
+    const u64 own = candidate(row.logits[token], token);
+    // No vocabulary is too large to be counted exactly in a float.
+    float likelier = 0;
+    for (int index = warp_id(); index < row.group_count; index += WARPS) {
+        if (row.groups[index].raw_likeliest <= own) continue;
+        row.read_raw(index).each([&](int rival, float logit) { likelier += candidate(logit, rival) > own; });
+    }
+    return 1 + u32(block_reduce_sum(likelier));
+}
+
 DEVICE void report_logprobs(const DrawRow& row, int token, DrawLogprobs& report) {
     u64 ranked = next_likeliest(row, NOT_FINITE);
     const float top = score_of(ranked);
@@ -201,7 +213,11 @@ DEVICE void report_logprobs(const DrawRow& row, int token, DrawLogprobs& report)
         mass += group.raw_mass * mass_of(score_of(group.raw_likeliest), top, 1.0f);
     });
     const float log_mass = logf(block_reduce_sum(mass));
-    if (threadIdx.x == 0) report.chosen = (row.logits[token] - top) - log_mass;
+    const u32 own_rank = rank_of(row, token);
+    if (threadIdx.x == 0) {
+        report.chosen = (row.logits[token] - top) - log_mass;
+        report.rank = own_rank;
+    }
 
     for (int rank = 0; rank < row.draw.top_logprobs; rank++) {
         if (rank > 0) ranked = next_likeliest(row, ranked);

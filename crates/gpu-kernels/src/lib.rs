@@ -55,6 +55,7 @@ pub use launch::{Arg, Forwarded, Launch};
 pub use matrix::TiledMatrix;
 pub use provider::{Build, BuildLinker, Launcher, Linker, PORTABLE};
 pub use providers::attention::{portable_attention, with_cache};
+pub use providers::bidirectional::Bidirectional;
 pub use providers::delta_rule::{DeltaRuleArgs, SequentialDeltaRule};
 pub use providers::latent_append::LATENT_APPEND_NAME;
 pub use providers::matmul::{Operands, supports_matmul, supports_matmul_with_split_norm};

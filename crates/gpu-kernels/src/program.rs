@@ -26,6 +26,8 @@ const FIRST_TABLE_WORDS: usize = 48 << 10;
 /// The host's side of one step.
 struct StepBuffers {
     step_table: Pinned,
+    /// The rows of its inputs. A copy from ordinary memory could wait for the step before.
+    uploads: Pinned,
     download: Pinned,
     results: ResultLayout,
     /// The event that follows the step's last copy so far.
@@ -124,6 +126,7 @@ impl GpuProgram {
         let driver = &self.gpu.driver;
         self.buffers.push_back(StepBuffers {
             step_table: Pinned::new(driver.clone(), FIRST_TABLE_WORDS)?,
+            uploads: Pinned::new(driver.clone(), 0)?,
             download: Pinned::new(driver.clone(), ResultLayout::max_draw_words(self.plan.limits.outputs))?,
             results: ResultLayout::default(),
             done: self.stream.new_event(false)?,
@@ -172,10 +175,17 @@ impl GpuProgram {
 
     fn queue_transfers(&mut self, transfers: &[Transfer]) -> Result<()> {
         let scratch = self.built.scratch;
+        let uploads = &mut self.buffers[self.pending].uploads;
+        uploads.reserve(transfers.iter().map(Transfer::uploaded_words).sum())?;
+        let mut staged = 0;
         for transfer in transfers {
             match *transfer {
-                Transfer::Upload { to, ref values } => {
-                    self.stream.upload(scratch.plus(to), bytemuck::cast_slice(values))?;
+                Transfer::Upload { to, ref words } => {
+                    uploads.words()[staged..][..words.len()].copy_from_slice(words);
+                    // SAFETY: a step's buffers are touched again only after its `done` event, or after the stream has
+                    // finished.
+                    unsafe { self.stream.start_upload(scratch.plus(to), uploads.raw(staged, words.len()))? };
+                    staged += words.len();
                 }
                 Transfer::Copy { from, to, bytes } => {
                     self.stream.copy(scratch.plus(to), scratch.plus(from), bytes)?;

@@ -41,6 +41,7 @@ macro_rules! kernel_file {
 
 /// The headers that every kernel may include, beside its backend's own.
 pub const HEADERS: &[SourceFile] = &[
+    kernel_file!("bidirectional.cuh"),
     kernel_file!("common.cuh"),
     kernel_file!("delta_rule.cuh"),
     kernel_file!("gate.cuh"),

@@ -50,6 +50,8 @@ kernel_struct! {
     /// The log-probabilities that go with one output's token.
     pub struct DrawLogprobs {
         pub(crate) chosen: f32,
+        /// The chosen token's place by likelihood, from one.
+        pub(crate) rank: u32,
         /// The likeliest tokens, best first.
         pub(crate) top_tokens: [u32; MAX_TOP_LOGPROBS],
         pub(crate) top_logprobs: [f32; MAX_TOP_LOGPROBS],

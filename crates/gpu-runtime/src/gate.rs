@@ -19,6 +19,9 @@ impl Gate {
             Some(Activation::GeluTanh) => "GELU_TANH",
             Some(Activation::Sigmoid) => "SIGMOID",
             Some(Activation::Relu) => "RELU",
+            Some(Activation::Step) => "STEP",
+            Some(Activation::NormalCdf) => "NORMAL_CDF",
+            Some(Activation::NormalCdfTanh) => "NORMAL_CDF_TANH",
             Some(Activation::Identity) => "IDENTITY",
             Some(Activation::RootSigmoid) => "ROOT_SIGMOID",
             Some(Activation::LimitedSilu { limit }) => {

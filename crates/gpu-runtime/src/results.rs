@@ -154,6 +154,7 @@ fn with_logprobs(token: u32, words: &[u32], top_count: usize) -> StepResult {
     StepResult::TokenWithLogprobs {
         token,
         logprob: f32::from_bits(field(offset_of!(DrawLogprobs, chosen))[0]),
+        rank: field(offset_of!(DrawLogprobs, rank))[0],
         top: tokens.zip(logprobs).take(top_count).collect(),
     }
 }

@@ -13,6 +13,8 @@ use crate::checksum::is_intact;
 use crate::client::{Client, RemoteFile};
 use crate::disk;
 use crate::files::{self, Files};
+use crate::pipeline;
+use crate::repo::is_plain;
 use crate::transfer::Transfer;
 
 const CONNECTIONS: usize = 4;
@@ -38,6 +40,13 @@ impl Download<'_> {
         let (cache, repo) = (self.cache, self.client.repo);
         files.check(&repo.id, listed)?;
         let mut wanted = self.describe(files.small(listed))?;
+        if let Some(modules) =
+            wanted.iter().find(|file| file.name == pipeline::MODULES && files.needs_config())
+        {
+            let steps = pipeline::step_files(&self.fetch_one(modules)?, files >= Files::Weights);
+            let steps = steps.intersection(listed).filter(|name| name.split('/').all(is_plain));
+            wanted.splice(..0, self.describe(steps.cloned().collect())?);
+        }
         if files >= Files::Weights {
             let fetch_first =
                 |name| wanted.iter().find(|file| file.name == name).map(|file| self.fetch_one(file));
@@ -63,6 +72,9 @@ impl Download<'_> {
 
         for file in unlinked {
             cache.link(self.commit, &file.name, &file.etag).map_err(|error| cache.write_error(&error))?;
+        }
+        if files.needs_config() && !listed.contains(pipeline::MODULES) {
+            cache.note_absent(self.commit, pipeline::MODULES).map_err(|error| cache.write_error(&error))?;
         }
         cache.set_commit(repo.revision(), self.commit).map_err(|error| cache.write_error(&error))?;
         Ok(cache.snapshot(self.commit))

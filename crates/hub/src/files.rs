@@ -5,7 +5,9 @@ use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 
+use crate::pipeline::{self, MODULES};
 use crate::repo::is_plain;
 
 /// How much of a model to fetch. Each takes in the ones before it.
@@ -21,6 +23,9 @@ pub enum Files {
     Weights,
     /// Everything needed to run the model.
     Model,
+    /// The same for a model that is to embed or rerank. A cached copy that has no `modules.json` will do only if the hub
+    /// is known to have none, since a tool that only generates text leaves that file out.
+    Pipeline,
 }
 
 /// The names of a repository's or a folder's files.
@@ -38,7 +43,7 @@ impl Files {
     /// The files wanted other than weights. Those that [`Self::lacking`] looks for come after their
     /// companions, so a snapshot that is linked in this order never looks more complete than it is.
     pub(crate) fn small(self, listed: &Names) -> Vec<String> {
-        let mut names = vec!["generation_config.json", CONFIG];
+        let mut names = [&pipeline::SETTINGS[..], &[MODULES, "generation_config.json", CONFIG]].concat();
         if self >= Self::Template {
             names.extend(["special_tokens_map.json", "additional_chat_templates/tool_use.jinja"]);
             names.extend(TEMPLATES);
@@ -59,8 +64,7 @@ impl Files {
     pub(crate) fn check(self, repo: &str, listed: &Names) -> Result<()> {
         let has =
             |suffixes: &[&str]| listed.iter().any(|name| suffixes.iter().any(|end| name.ends_with(end)));
-        let needs_config =
-            matches!(self, Self::Config | Self::Weights | Self::Model) || self.small(listed).is_empty();
+        let needs_config = self.needs_config() || self.small(listed).is_empty();
         let no_config = needs_config && !listed.contains(CONFIG);
         let no_weights = self >= Self::Weights && weights(listed, None).is_empty();
         if (no_config || no_weights) && has(&[".gguf"]) {
@@ -80,14 +84,28 @@ impl Files {
     /// What this job needs and the folder does not have.
     pub(crate) fn lacking(self, folder: &Path) -> Option<&'static str> {
         let has_any = |names: &[&str]| names.iter().any(|name| folder.join(name).is_file());
+        let has_steps = || {
+            let names = pipeline::step_files(&folder.join(MODULES), self >= Self::Weights);
+            names.iter().all(|name| has_any(&[name]))
+        };
         match self {
-            Self::Config | Self::Weights | Self::Model if !has_any(&[CONFIG]) => Some(CONFIG),
+            _ if self.needs_config() && !has_any(&[CONFIG]) => Some(CONFIG),
             Self::Template if !has_any(&TEMPLATES) && !has_any(&[TEKKEN]) => Some("its chat template"),
-            Self::Tokenizer | Self::Model if !has_any(&TOKENIZERS) => Some("its tokenizer"),
-            Self::Weights | Self::Model if !has_weights(folder) => Some("some of its weights"),
+            Self::Tokenizer | Self::Model | Self::Pipeline if !has_any(&TOKENIZERS) => Some("its tokenizer"),
+            _ if self >= Self::Weights && !has_weights(folder) => Some("some of its weights"),
+            _ if self.needs_config() && !has_steps() => Some("some of its sentence-transformers files"),
             _ => None,
         }
     }
+
+    pub(crate) fn needs_config(self) -> bool {
+        self == Self::Config || self >= Self::Weights
+    }
+}
+
+pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Option<T> {
+    let bytes = std::fs::read(path).ok()?;
+    serde_json::from_str(&encoding_rs::UTF_8.decode(&bytes).0).ok()
 }
 
 /// The shards that an index names; none if it cannot be read.
@@ -96,9 +114,7 @@ fn indexed(index: &Path) -> Names {
     struct Index {
         weight_map: BTreeMap<String, String>,
     }
-    let bytes = std::fs::read(index).unwrap_or_default();
-    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
-    let index = serde_json::from_str::<Index>(&text);
+    let index = read_json::<Index>(index);
     index.map(|index| index.weight_map.into_values().collect()).unwrap_or_default()
 }
 

@@ -14,6 +14,7 @@ mod client;
 mod disk;
 mod download;
 mod files;
+mod pipeline;
 mod repo;
 mod retry;
 mod token;
@@ -72,11 +73,18 @@ impl Hub {
             bail!("there is no model at {given}; give a folder, or a Hugging Face name like owner/name");
         };
         let cached = self.cached(&repo, files);
-        if cached.is_ok() || self.settings.offline {
+        let is_in_doubt = files == Files::Pipeline && cached.is_ok() && !self.knows_pipeline(&repo)?;
+        if cached.is_ok() && !is_in_doubt || self.settings.offline {
             return cached.map_err(while_offline);
         }
         let client = self.client(&repo)?;
-        self.download(&client, client.list()?, files)
+        match client.list() {
+            Err(error) if is_in_doubt && error.is::<Unavailable>() => Err(error.context(format!(
+                "the cached copy of {repo} may lack its {}; set HF_HUB_OFFLINE=1 to use it as it is",
+                pipeline::MODULES
+            ))),
+            listing => self.download(&client, listing?, files),
+        }
     }
 
     /// Downloads a model, or brings its cached copy up to date, and returns its folder. Every file is checked,
@@ -127,6 +135,15 @@ impl Hub {
             Some(part) => bail!("the cached copy of {repo} lacks {part}"),
             None => Ok(snapshot),
         }
+    }
+
+    /// Whether the cache has the revision's `modules.json`, or knows that there is none.
+    fn knows_pipeline(&self, repo: &Repo) -> Result<bool> {
+        let cache = RepoCache::new(self.cache_root()?, repo);
+        Ok(cache.commit(repo.revision()).is_some_and(|commit| {
+            cache.snapshot(&commit).join(pipeline::MODULES).exists()
+                || cache.absence_mark(&commit, pipeline::MODULES).exists()
+        }))
     }
 
     fn cached_and_intact(&self, repo: &Repo) -> Result<PathBuf> {

@@ -7,6 +7,8 @@ use celer::{ChatDelta, ChatEvent, Logprobs, ReplyEnd};
 pub(crate) struct Delta {
     /// Which of the request's replies.
     pub(crate) index: usize,
+    /// Those of each token of the prompt but the first, in the reply's first delta, if they were asked for.
+    pub(crate) prompt_logprobs: Vec<Logprobs>,
     pub(crate) tokens: Vec<Token>,
     pub(crate) events: Vec<ChatEvent>,
     pub(crate) end: Option<ReplyEnd>,
@@ -20,12 +22,19 @@ pub(crate) struct Token {
 impl Delta {
     pub(crate) fn new(index: usize, delta: ChatDelta) -> Self {
         let token = delta.token.map(|id| Token { id, logprobs: delta.logprobs });
-        Self { index, tokens: Vec::from_iter(token), events: delta.events, end: delta.end }
+        Self {
+            index,
+            prompt_logprobs: delta.prompt_logprobs,
+            tokens: Vec::from_iter(token),
+            events: delta.events,
+            end: delta.end,
+        }
     }
 
     /// Appends what came next. Of a call, it keeps only the whole call, or its text if it is broken.
     pub(crate) fn absorb(&mut self, next: Self) {
         self.index = next.index;
+        self.prompt_logprobs.extend(next.prompt_logprobs);
         self.tokens.extend(next.tokens);
         self.end = next.end;
         for event in next.events {

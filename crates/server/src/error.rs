@@ -65,7 +65,12 @@ impl Error {
     }
 
     pub(crate) fn in_field(path: &str, complaint: impl Display) -> Self {
-        Self { param: Some(path.into()), ..Self::invalid(format!("`{path}` {complaint}")) }
+        Self::invalid(format!("`{path}` {complaint}")).about(path)
+    }
+
+    #[must_use]
+    pub(crate) fn about(self, field: &str) -> Self {
+        Self { param: Some(field.into()), ..self }
     }
 
     #[must_use]

@@ -71,6 +71,10 @@ impl<'a> Field<'a> {
         set.unwrap_or_else(|| self.get(names[0]))
     }
 
+    pub(crate) fn path(&self) -> &str {
+        &self.path
+    }
+
     pub(crate) fn is_set(&self) -> bool {
         !self.value.is_null()
     }
@@ -104,12 +108,14 @@ impl<'a> Field<'a> {
         name.ok_or_else(|| self.expected(format!("one of {}", names.join(", "))))
     }
 
+    pub(crate) fn item(&self, index: usize) -> Self {
+        Self { path: format!("{}[{index}]", self.path), ..Self::root(&self.value[index]) }
+    }
+
     /// The items of a list, or none if it is absent.
     pub(crate) fn items(&self) -> Result<impl Iterator<Item = Self> + use<'a>> {
-        let items = self.optional::<&Vec<_>>()?.into_iter().flatten();
-        let path = self.path.clone();
-        let field = move |(index, value)| Self { path: format!("{path}[{index}]"), ..Self::root(value) };
-        Ok(items.enumerate().map(field))
+        let (count, list) = (self.optional::<&Vec<_>>()?.map_or(0, Vec::len), self.clone());
+        Ok((0..count).map(move |index| list.item(index)))
     }
 
     pub(crate) fn at_most(&self, limit: usize) -> Result<impl Iterator<Item = Self> + use<'a>> {

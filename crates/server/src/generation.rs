@@ -99,8 +99,6 @@ impl Choice {
         if error.is::<GrammarFailure>() || error.is::<NothingAllowed>() {
             return Error::invalid(error);
         }
-        tracing::error!("a request failed: {error:#}");
-        self.metrics.failed.inc();
-        Error::internal(error)
+        self.metrics.failure(&error)
     }
 }

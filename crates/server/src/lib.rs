@@ -10,8 +10,8 @@
 //! ```
 //!
 //! Each API is a translation, in `api`: it reads a body into a `Job`, and writes that job's `Delta`s back in
-//! its own words. The chat itself is the library's, which the server calls stage by stage
-//! within its memory budget.
+//! its own words. A request for embeddings or a ranking becomes a `PoolingJob`. The work itself is the library's, which
+//! the server calls stage by stage within its memory budget.
 
 mod access;
 mod api;
@@ -30,6 +30,7 @@ mod metrics;
 mod names;
 mod options;
 mod page;
+mod pooling;
 mod prepare;
 mod respond;
 mod routes;

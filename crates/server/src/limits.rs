@@ -11,6 +11,8 @@ pub(crate) const HEADER_TIME: Duration = Duration::from_secs(120);
 pub(crate) const HEADER_BYTES: usize = 64 << 10;
 /// Replies to one request: `n` times its prompts.
 pub(crate) const CHOICES: usize = 128;
+/// Inputs to embed, or documents to rerank.
+pub(crate) const TEXTS: usize = 2048;
 pub(crate) const MESSAGES: usize = 10_000;
 pub(crate) const TOOLS: usize = 1024;
 /// As for the whole name of a tool.

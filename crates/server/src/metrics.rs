@@ -5,6 +5,8 @@ use std::time::Duration;
 use celer::Stats;
 use prometheus::{Histogram, HistogramOpts, IntCounter, IntGauge, Registry, Result, TextEncoder};
 
+use crate::error::Error;
+
 /// The upper bounds of the histograms' buckets, in seconds.
 const BUCKETS: [f64; 15] =
     [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 120.0];
@@ -14,7 +16,7 @@ pub(crate) struct Metrics {
     first_token: Histogram,
     between_tokens: Histogram,
     pub(crate) refused: IntCounter,
-    pub(crate) failed: IntCounter,
+    failed: IntCounter,
 }
 
 impl Metrics {
@@ -35,6 +37,13 @@ impl Metrics {
             Some(before) => self.between_tokens.observe(now.saturating_sub(before).as_secs_f64()),
             None => self.first_token.observe(now.as_secs_f64()),
         }
+    }
+
+    /// Records a request that the engine could not finish, and gives its client's error.
+    pub(crate) fn failure(&self, error: &celer::Error) -> Error {
+        tracing::error!("a request failed: {error:#}");
+        self.failed.inc();
+        Error::internal(error)
     }
 
     /// The text of one scrape. Each scrape has its own registry, so that all the engine's figures are from one moment.

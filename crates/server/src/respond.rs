@@ -8,7 +8,7 @@ use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::budget::{Footprint, Reservation, Workers};
+use crate::budget::{Account, Footprint, Reservation, Workers};
 use crate::delta::Delta;
 use crate::error::{Error, Result};
 use crate::generation::Generation;
@@ -122,11 +122,19 @@ pub(crate) async fn whole(
     while let Some(delta) = generation.next(0).await? {
         replies[delta.index].absorb(delta);
     }
-    let account = generation.account;
+    written(generation.account, workers, move || writer.whole(replies)).await
+}
+
+/// The response that `write` makes of what `account` pays for, off the thread that serves the connections.
+pub(crate) async fn written(
+    account: Account,
+    workers: &Workers,
+    write: impl FnOnce() -> serde_json::Result<String> + Send + 'static,
+) -> Result<Response> {
     // Writing a byte takes far less time than preparing one.
-    let lane = workers.lane_for(account.replied() / 64);
+    let lane = workers.lane_for(account.held() / 64);
     let write = move || {
-        let json = writer.whole(replies).map_err(Error::internal)?.into_bytes();
+        let json = write().map_err(Error::internal)?.into_bytes();
         let reservation = account.close(json.len());
         reserved(json, reservation)
     };

@@ -9,17 +9,19 @@ use axum::http::{Method, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
+use celer::Task;
 use serde::Serialize;
 use serde_json::json;
 use tokio::sync::OwnedSemaphorePermit;
 
 use crate::access::{self, Access, Client};
-use crate::api::{anthropic, llama, models, openai};
+use crate::api::{anthropic, llama, models, openai, rerank};
 use crate::ask::Ask;
 use crate::connection::{Activity, Working};
 use crate::error::{Api, Error, Result};
 use crate::field::Field;
 use crate::job::{Input, Job};
+use crate::pooling::PoolingJob;
 use crate::prepare::PreparedJob;
 use crate::respond::{self, Json, Writer};
 use crate::service::Service;
@@ -35,6 +37,9 @@ pub(crate) fn router(service: Shared, access: Access) -> Router {
         .route("/v1/models/{*name}", get(models::one))
         .route("/v1/chat/completions", generating(openai::chat))
         .route("/v1/completions", generating(openai::completions))
+        .route("/v1/embeddings", pooling(Task::Embed, openai::embeddings))
+        .route("/v1/rerank", pooling(Task::Rerank, rerank::with_documents))
+        .route("/v2/rerank", pooling(Task::Rerank, rerank::without_documents))
         .route("/v1/responses", generating(openai::responses))
         .route("/v1/responses/input_tokens", answering(openai::input_tokens))
         .route("/v1/responses/{id}", get(openai::retrieve).delete(openai::delete))
@@ -44,6 +49,7 @@ pub(crate) fn router(service: Shared, access: Access) -> Router {
         .route("/v1/messages", generating(anthropic::messages))
         .route("/v1/messages/count_tokens", answering(anthropic::count_tokens))
         .route("/completion", generating(llama::completion))
+        .route("/embedding", pooling(Task::Embed, llama::embedding))
         .route("/tokenize", answering(llama::tokenize))
         .route("/detokenize", answering(llama::detokenize))
         .route("/apply-template", answering(llama::apply_template))
@@ -53,6 +59,10 @@ pub(crate) fn router(service: Shared, access: Access) -> Router {
         .route("/chat/completions", generating(openai::chat))
         .route("/responses", generating(openai::responses))
         .route("/completions", generating(llama::completion))
+        .route("/embeddings", pooling(Task::Embed, llama::embedding))
+        .route("/rerank", pooling(Task::Rerank, rerank::with_documents))
+        .route("/reranking", pooling(Task::Rerank, rerank::with_documents))
+        .route("/v1/reranking", pooling(Task::Rerank, rerank::with_documents))
         .route("/health", get(health))
         .route("/version", get(async || Json(json!({"version": env!("CARGO_PKG_VERSION")}))))
         .route("/metrics", get(metrics))
@@ -63,7 +73,7 @@ pub(crate) fn router(service: Shared, access: Access) -> Router {
         .with_state(service)
 }
 
-/// A route that runs the model.
+/// A route that generates.
 fn generating(translate: Translate) -> MethodRouter<Shared> {
     post(async move |State(service): State<Shared>, request: Request| {
         let Received { outcome, working, place } =
@@ -95,6 +105,7 @@ struct Accepted {
 }
 
 fn prepare(translate: Translate, ask: &Ask, service: &Service) -> Result<Outcome> {
+    service.require(Task::Generate)?;
     let streams = ask.body.get("stream").or(false)?;
     let (job, writer) = translate(ask, service)?;
     match service.prepare(job, ask.client, writer.footprint(streams)) {
@@ -105,6 +116,20 @@ fn prepare(translate: Translate, ask: &Ask, service: &Service) -> Result<Outcome
         }
         Err(error) => Err(error),
     }
+}
+
+/// A route that embeds or reranks.
+fn pooling(task: Task, translate: fn(&Ask, &Service) -> Result<PoolingJob>) -> MethodRouter<Shared> {
+    post(async move |State(service): State<Shared>, request: Request| {
+        let prepare = move |ask: &Ask, service: &Service| {
+            service.require(task)?;
+            translate(ask, service)
+        };
+        let Received { outcome: job, working: _working, place } = receive(&service, request, prepare).await?;
+        let account = service.admit_texts(&job)?;
+        drop(place);
+        service.pool(job, account).await
+    })
 }
 
 /// The tokens that a generating route would run, in vLLM's form. A router compares them to find a warm cache.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use axum::http::StatusCode;
-use celer::{Conversation, Model, PreparedChat, Tokenizer};
+use celer::{Conversation, Model, PreparedChat, Task, Tokenizer};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::budget::Budget;
@@ -59,6 +59,15 @@ impl Service {
         Ok(())
     }
 
+    /// Refuses a route that is for another kind of model, and names the routes for this one.
+    pub(crate) fn require(&self, task: Task) -> Result<()> {
+        let prompter = self.model.prompter();
+        prompter.require(task).map_err(|error| {
+            let routes = Vec::from_iter(prompter.tasks().into_iter().map(route_for));
+            Error::invalid(format!("{error}; use {}", routes.join(" or ")))
+        })
+    }
+
     /// A place in which to prepare a request.
     pub(crate) fn enter(&self) -> Result<OwnedSemaphorePermit> {
         self.preparing.clone().try_acquire_owned().map_err(|_| self.busy())
@@ -72,6 +81,7 @@ impl Service {
 
     /// Renders and encodes a conversation, however long.
     pub(crate) fn prepare_chat(&self, conversation: Conversation) -> Result<PreparedChat> {
+        self.require(Task::Generate)?;
         if self.model.prompter().template.is_none() {
             return Err(Error::invalid("the model has no chat template; send plain text to /v1/completions"));
         }
@@ -112,5 +122,13 @@ impl Service {
 
     pub(crate) fn capacity(&self) -> usize {
         self.options.parallel.saturating_add(self.options.queue)
+    }
+}
+
+fn route_for(task: Task) -> &'static str {
+    match task {
+        Task::Embed => "/v1/embeddings",
+        Task::Rerank => "/v1/rerank",
+        _ => "/v1/chat/completions or /v1/completions",
     }
 }

@@ -46,6 +46,15 @@ impl TokenizerConfig {
         self.get("tokenizer_class").and_then(Value::as_str).unwrap_or_default().trim_end_matches("Fast")
     }
 
+    /// Whether transformers gives a model the tokens' types. Of the classes that name no inputs, only BERT's does, and
+    /// a BERT checkpoint need not name its class.
+    pub(crate) fn gives_token_types(&self) -> bool {
+        match self.get("model_input_names").and_then(Value::as_array) {
+            Some(names) => names.iter().any(|name| name == "token_type_ids"),
+            None => ["", "BertTokenizer"].contains(&self.class()),
+        }
+    }
+
     /// The spelling of one named token, such as `bos_token`.
     pub(crate) fn token(&self, name: &str) -> Option<&str> {
         self.get(name).and_then(spelling)

@@ -22,6 +22,7 @@ mod added;
 mod config;
 pub mod files;
 mod format;
+mod frame;
 mod guard;
 mod marked;
 mod proto;
@@ -36,6 +37,7 @@ mod vocabulary;
 mod windows;
 
 pub use config::TokenizerConfig;
+pub use frame::Frame;
 pub use guard::{Controls, Guard};
 pub use stop::StopStrings;
 pub use stream::Detokenizer;

@@ -5,7 +5,8 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, anyhow};
-use tokenizers::{Encoding, Token};
+use tokenizers::Encoding;
+use tokenizers::normalizers::{Lowercase, NormalizerWrapper, Sequence};
 
 use crate::config::TokenizerConfig;
 use crate::files::{contain, read_bytes, read_object, read_text};
@@ -37,6 +38,7 @@ struct Shared {
     vocabulary: Vocabulary,
     bos: Option<u32>,
     end_tokens: Vec<u32>,
+    gives_token_types: bool,
     specials: OnceLock<Result<Controls>>,
 }
 
@@ -44,7 +46,15 @@ impl Tokenizer {
     /// Loads the first that a model's folder has of `tokenizer.json`, SentencePiece's `tokenizer.model` and
     /// Mistral's `tekken.json`.
     pub fn load(dir: impl AsRef<Path>) -> Result<Self> {
-        let dir = dir.as_ref();
+        Self::load_with(dir.as_ref(), false)
+    }
+
+    /// Like [`load`](Self::load), but the tokenizer first puts all text in lower case, apart from its added tokens.
+    pub fn load_lowercasing(dir: impl AsRef<Path>) -> Result<Self> {
+        Self::load_with(dir.as_ref(), true)
+    }
+
+    fn load_with(dir: &Path, lowercases: bool) -> Result<Self> {
         let config = TokenizerConfig::load(dir)?;
         let mut declared = added::declared(dir, &config)?;
         let format = Format::of(dir).with_context(|| {
@@ -70,6 +80,11 @@ impl Tokenizer {
         };
         let tokenizer = encoder.and_then(|mut encoder| {
             added::complete(&mut encoder, &declared, &config).map_err(library_error)?;
+            if lowercases {
+                let steps =
+                    [NormalizerWrapper::from(Lowercase)].into_iter().chain(encoder.get_normalizer().cloned());
+                encoder.with_normalizer(Some(Sequence::new(steps.collect()))).map_err(library_error)?;
+            }
             Self::new(encoder, &config)
         });
         tokenizer.with_context(|| format!("cannot load the tokenizer {}", path.display()))
@@ -96,12 +111,24 @@ impl Tokenizer {
         end_tokens.dedup();
 
         let bos = named("bos_token");
+        let gives_token_types = config.gives_token_types();
         let vocabulary = Vocabulary::new(&encoder)?;
-        Ok(Self(Arc::new(Shared { encoder, vocabulary, bos, end_tokens, specials: OnceLock::new() })))
+        Ok(Self(Arc::new(Shared {
+            encoder,
+            vocabulary,
+            bos,
+            end_tokens,
+            gives_token_types,
+            specials: OnceLock::new(),
+        })))
     }
 
     pub(crate) fn encoder(&self) -> &tokenizers::Tokenizer {
         &self.0.encoder
+    }
+
+    pub(crate) fn gives_token_types(&self) -> bool {
+        self.0.gives_token_types
     }
 
     pub(crate) fn vocabulary(&self) -> &Vocabulary {
@@ -142,14 +169,8 @@ impl Tokenizer {
             celer_allowance::spend(size_of_val(&ids[..]))?;
             return Ok(ids);
         }
-        let mut ids = self.encode_marked(text, None, &[])?;
-        // The tokens that go around a text do not depend on it.
-        let stand_in = Encoding::from_tokens(vec![Token::new(u32::MAX, String::new(), (0, 0))], 0);
-        let framed = encoded(|| encoder.post_process(stand_in, None, add_specials))?;
-        let mut sides = framed.get_ids().split(|&id| id == u32::MAX);
-        ids.splice(..0, sides.next().unwrap_or_default().iter().copied());
-        ids.extend(sides.flatten());
-        Ok(ids)
+        let ids = self.encode_marked(text, None, &[])?;
+        Ok(if add_specials { self.frame()?.around(&[&ids]).0 } else { ids })
     }
 
     /// The text of some tokens, without the special ones. Broken UTF-8 becomes U+FFFD.

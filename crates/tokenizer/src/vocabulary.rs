@@ -75,6 +75,8 @@ struct Decoder {
     byte_level: bool,
     byte_fallback: bool,
     space_before_each: bool,
+    /// A token that starts with this goes on the word before it, and so has no space.
+    continuation: Option<String>,
     replacements: Vec<(String, String)>,
     strips_first_space: bool,
 }
@@ -86,6 +88,10 @@ impl Decoder {
             None => {
                 self.space_before_each = true;
                 self.strips_first_space = true;
+            }
+            Some("WordPiece") => {
+                self.add(&Value::Null)?;
+                self.continuation = Some(text(&step["prefix"]));
             }
             Some("Sequence") => {
                 step["decoders"].as_array().into_iter().flatten().try_for_each(|step| self.add(step))?;
@@ -103,7 +109,9 @@ impl Decoder {
             Some("Strip") if step["content"] == " " && step["stop"] == 0 => {
                 self.strips_first_space = step["start"] != 0;
             }
-            Some(_) => bail!("its decoder {step} is not supported; byte-level and SentencePiece ones are"),
+            Some(_) => {
+                bail!("its decoder {step} is not supported; byte-level, SentencePiece and WordPiece ones are")
+            }
         }
         // A chain of replacements that lengthen would double a token at each link.
         let shortens = self.replacements.last().is_none_or(|(from, to)| to.len() <= from.len());
@@ -112,9 +120,11 @@ impl Decoder {
     }
 
     fn decode(&self, spelling: &str, kind: Kind, out: &mut Vec<u8>) {
-        if self.space_before_each {
+        let continued = self.continuation.as_ref().and_then(|prefix| spelling.strip_prefix(prefix));
+        if self.space_before_each && continued.is_none() {
             out.push(b' ');
         }
+        let spelling = continued.unwrap_or(spelling);
         if self.byte_fallback
             && let Some(byte) = fallback_byte(spelling)
         {

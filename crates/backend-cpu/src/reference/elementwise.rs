@@ -83,6 +83,9 @@ fn layer_norm(loader: &mut Loader, call: &Call) -> Result<Kernel> {
                 *out = *out * factor * gain + bias;
             }
         });
+        if let [normed, exact] = outputs {
+            (0..exact.rows()).for_each(|row| exact.row(row).copy_from_slice(normed.row(row)));
+        }
     }))
 }
 
@@ -144,11 +147,14 @@ fn position_scale(_: &mut Loader, call: &Call) -> Result<Kernel> {
 pub(crate) fn activate(activation: Activation, gate: f32, up: f32) -> f32 {
     match activation {
         Activation::Silu => gate * sigmoid(gate) * up,
-        Activation::Gelu => 0.5 * gate * (1.0 + libm::erff(gate * FRAC_1_SQRT_2)) * up,
-        Activation::GeluTanh => {
+        Activation::Gelu => activate(Activation::NormalCdf, gate, gate) * up,
+        Activation::GeluTanh => activate(Activation::NormalCdfTanh, gate, gate) * up,
+        Activation::NormalCdf => 0.5 * up * (1.0 + libm::erff(gate * FRAC_1_SQRT_2)),
+        Activation::NormalCdfTanh => {
             let inner = FRAC_2_SQRT_PI * FRAC_1_SQRT_2 * (gate + 0.044715 * gate.powi(3));
-            0.5 * gate * (1.0 + inner.tanh()) * up
+            0.5 * up * (1.0 + inner.tanh())
         }
+        Activation::Step => f32::from(gate > 0.0) * up,
         Activation::Sigmoid => sigmoid(gate) * up,
         // Unlike `f32::max`, `clamp` keeps a NaN.
         Activation::Relu => gate.clamp(0.0, f32::INFINITY) * up,

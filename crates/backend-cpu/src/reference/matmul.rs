@@ -23,6 +23,7 @@ fn matmul(loader: &mut Loader, call: &Call) -> Result<Kernel> {
                 let column = column(&op, items[0].matrix, col);
                 for (item, x) in items.iter().zip(&xs) {
                     let y = column(x);
+                    let y = op.self_gate.map_or(y, |activation| activate(activation, y, y));
                     let y = op.residual.map_or(y, |factor| inputs[1].row(item.row)[col] + factor * y);
                     let at = item.slot * op.width() + col;
                     // SAFETY: each task takes a different column.

@@ -3,6 +3,7 @@
 pub(crate) mod attention;
 pub(crate) mod elementwise;
 mod embed;
+mod encoder;
 mod experts;
 mod layout;
 mod matmul;

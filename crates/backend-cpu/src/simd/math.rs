@@ -76,9 +76,11 @@ pub(crate) trait Math: Simd {
         match activation {
             Activation::Silu => self.mul(self.times_sigmoid(gate, 1.0, gate), up),
             Activation::Gelu => self.mul(self.gelu(gate), up),
-            Activation::GeluTanh => {
-                let inner = self.mul(gate, self.polynomial(self.mul(gate, gate), [0.044715, 1.0]));
-                self.mul(self.times_sigmoid(gate, 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2, inner), up)
+            Activation::GeluTanh => self.mul(self.times_normal_cdf_tanh(gate, gate), up),
+            Activation::NormalCdf => self.mul(self.normal_cdf(gate), up),
+            Activation::NormalCdfTanh => self.times_normal_cdf_tanh(up, gate),
+            Activation::Step => {
+                self.mul(self.load(&self.to_array(gate).map(|gate| f32::from(gate > 0.0))), up)
             }
             Activation::Sigmoid => self.times_sigmoid(up, 1.0, gate),
             Activation::Relu => self.mul(self.max(self.splat(0.0), gate), up),
@@ -100,16 +102,35 @@ pub(crate) trait Math: Simd {
         }
     }
 
-    /// `max(x, 0) - |x| erfc(|x| / √2) / 2`, with formula 7.1.26 of Abramowitz and Stegun for `erfc`.
+    /// `y` times the tanh approximation of the normal distribution function at `x`.
     #[inline(always)]
-    fn gelu(self, x: Self::Floats) -> Self::Floats {
-        let size = self.abs(x);
+    fn times_normal_cdf_tanh(self, y: Self::Floats, x: Self::Floats) -> Self::Floats {
+        let inner = self.mul(x, self.polynomial(self.mul(x, x), [0.044715, 1.0]));
+        self.times_sigmoid(y, 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2, inner)
+    }
+
+    /// `erfc(size / √2)`, by formula 7.1.26 of Abramowitz and Stegun. `size` is not negative.
+    #[inline(always)]
+    fn normal_tails(self, size: Self::Floats) -> Self::Floats {
         let t = self.div(self.splat(1.0), self.polynomial(size, [0.327_591_1 * FRAC_1_SQRT_2, 1.0]));
         let series =
             self.polynomial(t, [1.061_405_4, -1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6, 0.0]);
-        let half = self.mul(size, self.splat(-0.5));
-        let erfc = self.mul(series, self.exp(self.mul(half, size)));
-        self.mul_add(half, erfc, self.max(self.splat(0.0), x))
+        self.mul(series, self.exp(self.mul(self.mul(size, self.splat(-0.5)), size)))
+    }
+
+    /// `max(x, 0) - |x| erfc(|x| / √2) / 2`.
+    #[inline(always)]
+    fn gelu(self, x: Self::Floats) -> Self::Floats {
+        let size = self.abs(x);
+        self.mul_add(self.mul(size, self.splat(-0.5)), self.normal_tails(size), self.max(self.splat(0.0), x))
+    }
+
+    /// A half, plus the mass between zero and `x`, which has the sign of `x`.
+    #[inline(always)]
+    fn normal_cdf(self, x: Self::Floats) -> Self::Floats {
+        let mass = self.abs(self.polynomial(self.normal_tails(self.abs(x)), [-0.5, 0.5]));
+        let sign = self.and(self.as_words(x), self.splat_word(1 << 31));
+        self.add(self.splat(0.5), self.as_floats(self.or(self.as_words(mass), sign)))
     }
 }
 

@@ -4,7 +4,9 @@
 //! the cache.
 
 mod attention;
+mod bidirectional;
 mod elementwise;
+mod layer_norm;
 mod matmul;
 mod recurrent;
 mod scan;

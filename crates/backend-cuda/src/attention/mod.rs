@@ -3,6 +3,7 @@
 //! A step may mix long spans, which are being prefilled, with short ones, which are decoding. Each kind has a
 //! kernel of its own.
 
+mod bidirectional;
 mod decode;
 mod fusion;
 mod latent;

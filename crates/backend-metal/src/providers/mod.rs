@@ -3,6 +3,7 @@
 mod attention;
 mod elementwise;
 mod embed;
+mod encoder;
 mod matmul;
 mod norm;
 mod recurrent;

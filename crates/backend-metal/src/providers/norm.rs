@@ -65,6 +65,7 @@ fn layer_norm(builder: &mut Builder, call: &Call) -> Result<()> {
         .table("gain", builder.weight_table(op.gain)?)
         .table("bias", builder.weight_table(op.bias)?)
         .value("x", &call.inputs[0])
-        .value("y", &call.outputs[0]);
+        .value("y", &call.outputs[0])
+        .value("exact_y", call.outputs.get(1));
     builder.dispatch(shader, |step| [step.rows, 1, 1])
 }

@@ -59,6 +59,8 @@ pub struct ReplyEnd {
 pub struct ChatDelta {
     pub token: Option<u32>,
     pub logprobs: Option<Logprobs>,
+    /// See [`Piece::prompt_logprobs`](crate::Piece::prompt_logprobs).
+    pub prompt_logprobs: Vec<Logprobs>,
     /// These lag behind the tokens while the text could still turn out to be markup or a stop string. They never
     /// include [`ChatEvent::Finished`].
     pub events: Vec<ChatEvent>,

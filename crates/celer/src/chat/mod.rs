@@ -29,7 +29,7 @@ pub use self::reader::UncheckedDelta;
 pub use self::reply::ChatReply;
 pub use self::setup::{PreparedChat, ReplySetup};
 pub use self::turn::AssistantTurn;
-use crate::{ChatRequest, Detokenizer, Format, Model};
+use crate::{ChatRequest, Detokenizer, Format, Model, Task};
 
 impl Model {
     /// Starts the model's next turn in a conversation, with the model's own sampling defaults.
@@ -55,7 +55,7 @@ impl Model {
     /// template has none.
     pub fn chat_warnings(&self) -> Result<Vec<String>> {
         let mut warnings = Vec::new();
-        if self.prompter().template.is_none() {
+        if self.prompter().template.is_none() || self.prompter().tasks() != [Task::Generate] {
             return Ok(warnings);
         }
         let notes = self.chat_adapter()?.notes();

@@ -27,6 +27,8 @@ pub struct ReplyOptions {
     /// Reports each token's log-probability in its [`ChatDelta`](crate::ChatDelta), with those of this many of the
     /// likeliest tokens.
     pub logprobs: Option<usize>,
+    /// The same for the prompt's tokens. The prefix cache is then not used.
+    pub prompt_logprobs: Option<usize>,
     /// Whether the reply uses the prefix cache. If not, it neither reads the cache nor adds to it.
     pub reuse_prefix: bool,
     /// Replies share cached prefixes only if they have the same salt. Give each user their own.
@@ -48,6 +50,7 @@ impl ReplyOptions {
             keeps_special: false,
             ignore_eos: false,
             logprobs: None,
+            prompt_logprobs: None,
             reuse_prefix: true,
             cache_salt: String::new(),
             group: None,
@@ -63,6 +66,7 @@ impl ReplyOptions {
             stop_tokens: self.stop_tokens.clone(),
             ignore_eos: self.ignore_eos,
             logprobs: self.logprobs,
+            prompt_logprobs: self.prompt_logprobs,
             reuse_prefix: self.reuse_prefix,
             cache_salt: self.cache_salt.clone(),
             group: self.group,

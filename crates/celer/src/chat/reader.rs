@@ -77,7 +77,7 @@ impl DeltaReader {
 
     /// Reads the piece that `reply` has just given.
     pub(super) fn read(&mut self, piece: Piece, reply: &Reply) -> UncheckedDelta {
-        let Piece { token, text, logprobs, finish } = piece;
+        let Piece { token, text, logprobs, prompt_logprobs, finish } = piece;
         if token.is_some() {
             self.silent_tokens += 1;
         }
@@ -94,7 +94,7 @@ impl DeltaReader {
         });
         let answer = end.as_ref().and_then(|end| self.answer_to_check(end));
         UncheckedDelta {
-            delta: ChatDelta { token, logprobs, events, end },
+            delta: ChatDelta { token, logprobs, prompt_logprobs, events, end },
             check: self.check.clone(),
             answer,
         }

@@ -17,6 +17,11 @@ const MIN_DRAFT_CACHE: u64 = 64 << 20;
 
 /// The model's graphs with their weights, and with the draft head that the options ask for.
 pub(super) fn bind_with_head(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Module> {
+    let is_automatic = matches!(options.speculation, None | Some(Speculation::Auto));
+    ensure!(
+        checkpoint.generates() || is_automatic,
+        "the model generates no text, so it has no use for draft tokens"
+    );
     let wants_own_head = matches!(options.speculation, Some(Speculation::Auto | Speculation::OwnHead));
     let has_own_head =
         (wants_own_head || !options.synthetic) && checkpoint.has_own_head(options.synthetic)?;
@@ -39,7 +44,7 @@ pub(super) fn bind_with_head(checkpoint: &Checkpoint, options: &LoadOptions) -> 
         Some(Speculation::DraftModel { model, quantize }) => {
             let module = without_head()?;
             let head_options =
-                BindOptions { synthetic: options.synthetic, quantize: *quantize, adapter: None };
+                BindOptions { synthetic: options.synthetic, quantize: *quantize, ..BindOptions::default() };
             let add_head = || match HeadCheckpoint::open(&resolve(model, Files::Weights, options)?)? {
                 Some(head) => head.add_to(module, &head_options),
                 None => Ok(module),
@@ -94,6 +99,7 @@ impl Loader {
             None => (spare / 8).max(MIN_DRAFT_CACHE),
         };
         let options = LoadOptions {
+            task: Some(crate::Task::Generate),
             context: None,
             kv_memory: Some(kv_memory),
             // A recurrent model takes a slot for each draft token too.

@@ -4,11 +4,11 @@ mod drafting;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use celer_checkpoint::{BindOptions, Checkpoint};
 use celer_conformance::SpotCheck;
-use celer_core::{Module, OwnHead, Plan, PlanOptions, ops};
-use celer_engine::{Engine, EngineCore, Repeatability};
+use celer_core::{GraphId, Module, NamedGraph, OwnHead, Plan, PlanOptions, Precision, ops};
+use celer_engine::{Engine, EngineCore, Pooled, Repeatability};
 use celer_hub::Files;
 use tracing::subscriber::{NoSubscriber, with_default};
 
@@ -55,10 +55,12 @@ impl Loader {
         options: LoadOptions,
         device: impl FnOnce(&LoadOptions) -> Result<Device>,
     ) -> Result<Self> {
-        let checkpoint = Checkpoint::open(&resolve(model, Files::Model, &options)?)?;
+        let checkpoint = open_checkpoint(model, &options)?;
         let mut module = drafting::bind_with_head(&checkpoint, &options)?;
         choose_cache(&mut module, &options)?;
         if let Some(asked) = options.context.filter(|&asked| asked > checkpoint.context()) {
+            let most = module.max_length.unwrap_or(usize::MAX);
+            ensure!(asked <= most, "the model can read at most {most} tokens, not {asked}; lower --ctx-size");
             tracing::warn!(
                 "the model was made for a context of {} tokens, not {asked}",
                 checkpoint.context()
@@ -94,6 +96,11 @@ impl Loader {
         self.vocab
     }
 
+    /// Whether the model can generate text. If not, it embeds or reranks.
+    pub fn generates(&self) -> bool {
+        self.checkpoint.generates()
+    }
+
     /// Whether the device will round some of the model's activations to FP8.
     pub fn has_fp8_inputs(&self) -> bool {
         self.module.has_fp8_inputs(self.device.abilities())
@@ -101,7 +108,8 @@ impl Loader {
 
     /// Reads the tokenizer and the chat template.
     pub fn prompter(&self) -> Result<Prompter> {
-        Prompter::load(&self.checkpoint, self.options.adapter.as_deref())
+        let width = self.module.shape(self.module.main().outputs[0].value).width;
+        Prompter::load(&self.checkpoint, self.options.adapter.as_deref(), width)
     }
 
     /// The bytes of matmul weights that a step of this many tokens reads, assuming that the tokens choose experts
@@ -149,6 +157,7 @@ impl Loader {
             asynchronous: self.device.abilities().asynchronous,
             uncommitted_bytes: if lazy_state { self.sizing().bytes(&plan.limits) } else { 0 },
             repeatability: self.repeatability(),
+            pooled: self.pooled(),
         };
         let mut program = self.device.as_ref().load(plan)?;
         if self.options.warm_up {
@@ -169,6 +178,16 @@ impl Loader {
         // Scratch depends only on the sizes of a step, which fitting leaves as they are.
         plan.limits = self.sizing().fit(&plan.limits, weights, scratch, self.device.free_memory()?)?;
         Ok(plan)
+    }
+
+    fn pooled(&self) -> Option<Pooled> {
+        /// An encoder is narrow, so it takes more rows than a decoder does to keep a device busy.
+        const ENCODER_STEP_FACTOR: usize = 4;
+        let output = self.module.find_output(GraphId::MAIN, NamedGraph::POOLED).ok()?;
+        let abilities = self.device.abilities();
+        let is_wide = self.module.states.paged.is_empty() && abilities.asynchronous;
+        let step_rows = abilities.step_rows * if is_wide { ENCODER_STEP_FACTOR } else { 1 };
+        Some(Pooled { output, needs_whole_texts: self.module.main().needs_whole_texts(), step_rows })
     }
 
     fn repeatability(&self) -> Repeatability {
@@ -224,8 +243,15 @@ impl Loader {
             trained_context: self.checkpoint.context(),
             longest: self.longest,
             drafts: self.drafts(),
+            pooled: self.pooled(),
         }
     }
+}
+
+fn open_checkpoint(model: &Path, options: &LoadOptions) -> Result<Checkpoint> {
+    let open = |files| Checkpoint::open_for(resolve(model, files, options)?, options.task);
+    let checkpoint = open(Files::Model)?;
+    if checkpoint.pipeline().is_some() && !model.exists() { open(Files::Pipeline) } else { Ok(checkpoint) }
 }
 
 /// The folder of a model, which is downloaded unless it is local or cached.
@@ -237,7 +263,10 @@ fn resolve(model: &Path, files: Files, options: &LoadOptions) -> Result<PathBuf>
 fn bind(checkpoint: &Checkpoint, own_head: OwnHead, options: &LoadOptions) -> Result<Module> {
     let LoadOptions { synthetic, quantize, .. } = *options;
     let mut module = checkpoint.describe_with(own_head)?;
-    checkpoint.bind(&mut module, &BindOptions { synthetic, quantize, adapter: options.adapter.clone() })?;
+    // Most encoders are published in f32, which a processor multiplies at half the rate of bf16.
+    let to_bf16 = options.precision == Precision::Fast && !checkpoint.generates();
+    checkpoint
+        .bind(&mut module, &BindOptions { synthetic, quantize, to_bf16, adapter: options.adapter.clone() })?;
     Ok(module)
 }
 

@@ -11,9 +11,9 @@ pub mod wgsl;
 
 pub use celer_backend_cpu as cpu;
 pub use celer_core::{
-    Alias, Architecture, Attributes, Call, Config, DType, Declared, Graph, Kind, Node, Op, Origin, Paged,
-    PagedId, Param, Query, RecurrentId, Role, Rows, Shape, Support, Value, Values, View, Weights, inventory,
-    ops, require, require_device,
+    Alias, Architecture, Attributes, Call, Config, DType, Declared, Derived, Graph, Kind, Node, Op, Origin,
+    Paged, PagedId, Param, Pooling, Query, Readout, RecurrentId, Role, Rows, Shape, Support, Value, Values,
+    View, Weights, inventory, ops, require, require_device,
 };
 pub use celer_layers as layers;
 

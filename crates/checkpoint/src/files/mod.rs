@@ -18,6 +18,7 @@ pub(crate) use self::folder::{HEAD_FILE, INDEX, refuse_other_kinds, visible_name
 use self::shards::ShardSet;
 pub(crate) use self::tensor::Tensor;
 use crate::names::{canonical, renamed};
+use crate::pipeline::WEIGHTS_FILE;
 use crate::text_root::TextRoot;
 
 /// The tensors of some files. It notes which have been taken, so that none can go unused unnoticed.
@@ -71,6 +72,20 @@ impl Tensors {
             tracked.is_taken.set(module.ignored.iter().any(|ignored| ignored.contains(name)));
         }
         Ok(Self { by_name, folder: folder.into(), doubts: Doubts::default() })
+    }
+
+    /// Adds the tensors of a pipeline's step, each with the name of its folder before its own.
+    pub(crate) fn add_subfolder(&mut self, name: &str) -> Result<()> {
+        let path = self.folder.join(name).join(WEIGHTS_FILE);
+        if !path.exists() {
+            refuse_other_kinds(&self.folder.join(name))?;
+            bail!("the weight file {} is missing; download it again", path.display());
+        }
+        for tensor in tensor::read_file(&path, &Arc::default())? {
+            self.by_name
+                .insert(format!("{name}.{}", tensor.name), Tracked { tensor, is_taken: Cell::new(false) });
+        }
+        Ok(())
     }
 
     /// Whether the files are shards of a set that has a gap, so that a tensor's absence proves nothing.

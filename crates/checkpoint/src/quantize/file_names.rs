@@ -1,11 +1,12 @@
 //! The files that a quantized copy consists of.
 
 use crate::files::{HEAD_FILE, INDEX};
+use crate::pipeline::{MODULES_FILE, SETTINGS_FILE, WEIGHTS_FILE};
 
 pub(super) const CONFIG: &str = "config.json";
 
 /// How the names start of the files that are copied as they are.
-const COMPANIONS: [&str; 11] = [
+const COMPANIONS: [&str; 15] = [
     "LICENSE",
     "NOTICE",
     "added_tokens.json",
@@ -17,10 +18,20 @@ const COMPANIONS: [&str; 11] = [
     "tiktoken.model",
     "tokenizer",
     "vocab.json",
+    "vocab.txt",
+    // Those of sentence-transformers.
+    MODULES_FILE,
+    SETTINGS_FILE,
+    "sentence_",
 ];
 
 pub(super) fn is_companion(name: &str) -> bool {
     COMPANIONS.iter().any(|start| name.starts_with(start))
+}
+
+/// Whether a file is copied from the folder of one of a pipeline's steps.
+pub(super) fn is_in_subfolder(name: &str) -> bool {
+    [CONFIG, WEIGHTS_FILE].contains(&name)
 }
 
 /// The name of one of `count` weight files, which are numbered from one.

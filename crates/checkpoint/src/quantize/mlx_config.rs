@@ -69,7 +69,7 @@ pub(super) fn convert(
         for entry in entries.iter_mut() {
             entry.name.insert_str(0, "language_model.");
         }
-    } else {
+    } else if source.generates() {
         spell_out(&mut file, source, module, tied)?;
     }
 

@@ -10,3 +10,4 @@ mod write;
 
 pub(crate) use self::encode::{lazily, push_scale};
 pub use self::partial::check_output_folder;
+pub(crate) use self::write::narrowed;

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use tempfile::TempDir;
 
-use super::file_names::{CONFIG, is_written_before_config};
+use super::file_names::{CONFIG, is_in_subfolder, is_written_before_config};
 
 /// This is in the name of every unfinished folder.
 const TAG: &str = ".partial-celer-";
@@ -117,14 +117,27 @@ fn is_abandoned(folder: &Path, prefix: &str) -> bool {
     let has_no_writer = |marker: File| {
         marker.metadata().is_ok_and(|metadata| metadata.len() > 0) && marker.try_lock().is_ok()
     };
-    let is_ours = |entry: fs::DirEntry| {
-        entry.file_type().is_ok_and(|kind| kind.is_file())
-            && entry.file_name().to_str().is_some_and(|name| name == MARKER || is_written_before_config(name))
+    let is_ours = |entry: &fs::DirEntry| {
+        // A pipeline's steps have folders such as `1_Pooling`.
+        let is_step = entry.file_name().to_string_lossy().starts_with(|first: char| first.is_ascii_digit())
+            && entry.file_type().is_ok_and(|kind| kind.is_dir())
+            && holds_only(&entry.path(), |inner| is_file_named(inner, is_in_subfolder));
+        is_step || is_file_named(entry, |name| name == MARKER || is_written_before_config(name))
     };
     is_named
         && !folder.is_symlink()
         && File::options().write(true).open(folder.join(MARKER)).is_ok_and(has_no_writer)
-        && folder.read_dir().is_ok_and(|mut entries| entries.all(|entry| entry.is_ok_and(is_ours)))
+        && holds_only(folder, is_ours)
+}
+
+fn holds_only(folder: &Path, is_allowed: impl Fn(&fs::DirEntry) -> bool) -> bool {
+    folder
+        .read_dir()
+        .is_ok_and(|mut entries| entries.all(|entry| entry.is_ok_and(|entry| is_allowed(&entry))))
+}
+
+fn is_file_named(entry: &fs::DirEntry, is_allowed: fn(&str) -> bool) -> bool {
+    entry.file_type().is_ok_and(|kind| kind.is_file()) && entry.file_name().to_str().is_some_and(is_allowed)
 }
 
 /// Moves all the files or none. The config goes last, so that the model does not load before it is whole.
@@ -134,7 +147,7 @@ fn move_files(from: &Path, to: &Path) -> Result<()> {
     for (index, name) in names.iter().enumerate() {
         if let Err(error) = fs::rename(from.join(name), to.join(name)) {
             for moved in &names[..index] {
-                _ = fs::remove_file(to.join(moved));
+                _ = fs::rename(to.join(moved), from.join(moved));
             }
             return Err(error.into());
         }

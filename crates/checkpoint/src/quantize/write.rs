@@ -7,12 +7,12 @@ use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use celer_core::{DType, Declared, Format, Module, Origin, OwnHead, Role, Slab, Weight};
+use celer_core::{DType, Declared, Format, Module, Origin, OwnHead, Role, Slab, Weight, Weights};
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
 use super::encode::lazily;
-use super::file_names::{CONFIG, is_companion, shard_name};
+use super::file_names::{CONFIG, is_companion, is_in_subfolder, shard_name};
 use super::mlx_config;
 use super::partial::{Partial, check_output_folder};
 use super::shard::{self, Entry};
@@ -21,6 +21,7 @@ use crate::coverage::check_coverage;
 use crate::formats::Scheme;
 use crate::json::Object;
 use crate::names::canonical;
+use crate::pipeline::Pipeline;
 use crate::quantization::Quantization;
 use crate::resolve::Resolver;
 use crate::{files, tied};
@@ -90,6 +91,7 @@ impl Checkpoint {
         let tensors = self.tensors(module)?;
         let resolver = Resolver::new(&tensors, &scheme);
         tied::untie_if_different(module, &resolver)?;
+        let subfolders = self.pipeline().map(Pipeline::weight_folders).unwrap_or_default();
         let mut entries = Vec::new();
         let mut seen = HashSet::new();
         let mut changed = false;
@@ -99,6 +101,10 @@ impl Checkpoint {
                 continue;
             }
             let stored = resolver.as_stored(&declared)?;
+            // These files are copied as they are.
+            if subfolders.iter().any(|subfolder| Weights::default().at(subfolder).contains(&name)) {
+                continue;
+            }
             let is_reordered = !stored.orders.is_empty();
             let mut weight = stored.in_order();
             // Loading widens what it has to compute, and one f32 tensor would slow all of an MLX model.
@@ -116,7 +122,7 @@ impl Checkpoint {
             }
             entries.push(Entry { name, shape, weight });
         }
-        check_coverage(&tensors, &self.config, self.model_type())?;
+        check_coverage(&tensors, module, &self.config, self.model_type())?;
         ensure!(
             changed,
             "there is nothing to quantize: no matrix has both more than {} bits and a width that is a multiple \
@@ -128,15 +134,26 @@ impl Checkpoint {
     }
 
     fn copy_companions(&self, to: &Path) -> Result<()> {
-        for name in files::visible_names(self.folder())? {
-            let source = self.folder().join(&name);
-            if is_companion(&name) && source.is_file() {
-                // `fs::copy` would carry over a cache's read-only permissions.
-                let bytes = fs::read(&source).with_context(|| format!("can't read {}", source.display()))?;
-                write_file(&to.join(name), &bytes)?;
+        let copy_files = |from: &Path, to: &Path, is_wanted: fn(&str) -> bool| {
+            for name in files::visible_names(from)? {
+                let source = from.join(&name);
+                if is_wanted(&name) && source.is_file() {
+                    // `fs::copy` would carry over a cache's read-only permissions.
+                    let bytes =
+                        fs::read(&source).with_context(|| format!("can't read {}", source.display()))?;
+                    write_file(&to.join(name), &bytes)?;
+                }
+            }
+            anyhow::Ok(())
+        };
+        for subfolder in self.pipeline().iter().flat_map(|pipeline| &pipeline.folders) {
+            let (from, to) = (self.folder().join(subfolder), to.join(subfolder));
+            if from.is_dir() && !to.exists() {
+                fs::create_dir(&to)?;
+                copy_files(&from, &to, is_in_subfolder)?;
             }
         }
-        Ok(())
+        copy_files(self.folder(), to, is_companion)
     }
 }
 
@@ -176,7 +193,7 @@ impl MlxTensor {
 }
 
 /// A dense weight of type `dtype` with the values of `source`.
-fn narrowed(source: Weight, dtype: DType) -> Weight {
+pub(crate) fn narrowed(source: Weight, dtype: DType) -> Weight {
     let name = source.name.clone();
     let Weight { rows, cols, .. } = source;
     Weight::new(&name, rows, cols, Format::Dense(dtype), move |rows: Range<usize>, out: &mut Slab| {

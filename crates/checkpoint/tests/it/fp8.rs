@@ -12,17 +12,18 @@ fn fp8() -> Option<Quantization> {
 
 /// The weights that are marked. Synthetic ones must be the same, in the same formats.
 fn marked(sample: &Sample) -> Vec<Weight> {
-    let [stored, synthetic] =
-        [false, true].map(|synthetic| {
-            let checkpoint = Checkpoint::open(&sample.folder).unwrap();
-            let mut module = checkpoint.describe().unwrap();
-            let options = BindOptions { synthetic, quantize: sample.options.quantize, adapter: None };
-            checkpoint.bind(&mut module, &options).unwrap();
-            let weights = module.declared().iter().map(|&(param, _)| module.weight(param).unwrap().clone());
-            Vec::from_iter(weights.filter(|weight| {
+    let [stored, synthetic] = [false, true].map(|synthetic| {
+        let checkpoint = Checkpoint::open(&sample.folder).unwrap();
+        let mut module = checkpoint.describe().unwrap();
+        let options = BindOptions { synthetic, quantize: sample.options.quantize, ..BindOptions::default() };
+        checkpoint.bind(&mut module, &options).unwrap();
+        let weights = module.declared().iter().map(|&(param, _)| module.weight(param).unwrap().clone());
+        Vec::from_iter(
+            weights.filter(|weight| {
                 matches!(weight.format, Format::Quantized(Quantized { fp8_inputs: true, .. }))
-            }))
-        });
+            }),
+        )
+    });
     let layout = |weight: &Weight| (weight.rows, weight.cols, weight.format);
     assert_eq!(Vec::from_iter(stored.iter().map(layout)), Vec::from_iter(synthetic.iter().map(layout)));
     stored

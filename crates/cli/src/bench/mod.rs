@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use celer::{Loader, SamplingOptions, Settings};
-use celer_engine::{EngineCore, Request, Update};
+use celer_engine::{EncodedText, EngineCore, PoolRequest, Request, Update};
 
 use self::csv::Csv;
 use self::report::Report;
@@ -25,7 +25,7 @@ pub(crate) struct Args {
     /// Tokens to prefill in each sequence
     #[arg(long, value_name = "N", default_value = "512", value_parser = count())]
     pp: usize,
-    /// Tokens to decode after them
+    /// Tokens to decode after them. A model that embeds or reranks decodes none
     #[arg(long, value_name = "N", default_value = "128", value_parser = count_or_zero())]
     tg: usize,
     /// Sequences at once
@@ -67,7 +67,7 @@ struct Run {
     decode_steps: u64,
 }
 
-pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
+pub(crate) fn run(mut args: Args, settings: Settings) -> Result<()> {
     args.sampling.check()?;
     let csv = args.csv.as_deref().map(Csv::open).transpose()?;
     let mut options = args.load.options(settings);
@@ -85,10 +85,14 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
 
     let start = Instant::now();
     let loader = Loader::open(&args.model.path, options.clone())?;
-    let context = loader.context();
+    if !loader.generates() {
+        args.tg = 0;
+    }
+    let (context, length) = (loader.context(), if loader.generates() { fed + 1 } else { args.pp });
     ensure!(
-        fed < context,
-        "--pp and --tg make {fed} tokens, too many for a context of {context}; raise --ctx-size"
+        length <= context,
+        "--pp and --tg make {} tokens, too many for a context of {context}; raise --ctx-size",
+        args.pp + args.tg
     );
     if !loader.drafts() {
         ensure!(
@@ -99,9 +103,9 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
     }
     let device = loader.device().clone();
     let bytes_per_step = loader.bytes_per_step(args.batch)?;
-    let mut engine = EngineCore::from(loader.for_length(fed + 1).engine()?);
+    let mut engine = EngineCore::from(loader.for_length(length).engine()?);
     let load = start.elapsed();
-    ensure!(fed < engine.context(), NO_ROOM);
+    ensure!(length <= engine.context(), NO_ROOM);
     if let Some(rate) = args.draft_acceptance {
         engine.impose_acceptance(rate as f32);
     }
@@ -156,8 +160,11 @@ impl Bench<'_> {
         Ok(prefill + &report::profile("decode", self.engine.program().finish_profile()?))
     }
 
-    /// The time until every sequence has its first token.
+    /// The time until every sequence has its first token, or its vector.
     fn prefill(&mut self, tg: usize) -> Result<Duration> {
+        if !self.engine.gives_logits() {
+            return self.pool();
+        }
         let mut sampling = self.args.sampling.over(&SamplingOptions::default());
         let mut tokens = pseudo_random_tokens(self.engine.vocab());
         for sequence in 0..self.args.batch as u64 {
@@ -170,12 +177,25 @@ impl Bench<'_> {
         self.time(self.args.batch)
     }
 
+    fn pool(&mut self) -> Result<Duration> {
+        let mut tokens = pseudo_random_tokens(self.engine.vocab());
+        let text = |_| EncodedText {
+            tokens: tokens.by_ref().take(self.args.pp).collect(),
+            ..EncodedText::default()
+        };
+        self.engine.add_pooling(PoolRequest {
+            texts: (0..self.args.batch).map(text).collect(),
+            answers: Vec::new(),
+        })?;
+        self.time(self.args.batch)
+    }
+
     fn decode(&mut self, tg: usize) -> Result<Duration> {
         self.engine.hold_replies(false);
         self.time(self.args.batch * tg)
     }
 
-    /// Steps until the engine has given this many tokens.
+    /// Steps until the engine has given this many tokens or vectors.
     fn time(&mut self, mut tokens: usize) -> Result<Duration> {
         let (start, mut events) = (Instant::now(), Vec::new());
         while tokens > 0 {
@@ -185,9 +205,9 @@ impl Bench<'_> {
             ensure!(stats.preemptions == 0 && (stats.steps > steps || !events.is_empty()), NO_ROOM);
             for event in events.drain(..) {
                 match event.update {
-                    Update::Token { .. } => tokens -= 1,
-                    Update::Logits { .. } | Update::Finished(_) => {}
+                    Update::Token { .. } | Update::Vector(_) => tokens -= 1,
                     Update::Failed(error) => return Err(error),
+                    _ => {}
                 }
             }
         }

@@ -61,6 +61,7 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
         inputs.protect_from("--dump", dump, Dump::is_at(dump))?;
     }
     let loader = Loader::open(model, options)?;
+    ensure!(loader.generates(), "the model embeds or reranks, so it has no logits to trace");
     let mut tokens = match text {
         Some(text) => loader.prompter()?.text(&text)?.prompt,
         None => args.ids,

@@ -1,12 +1,12 @@
 //! Norms, sums, activations and the ops that only move values.
 
-use celer_core::ops::{self, Activation, AddRmsNorm, GroupRmsNorm, LayerNorm, PositionScale, Scale};
+use celer_core::ops::{self, Activation, AddRmsNorm, GroupRmsNorm, PositionScale, Scale};
 
 use super::Cases;
 use crate::builder::Form::{self, Narrow, Sliced, Unaligned};
 use crate::compare::Tolerance::{Exact, Rounded, Sum};
 
-pub(super) const ACTIVATIONS: [(&str, Activation); 9] = [
+pub(super) const ACTIVATIONS: [(&str, Activation); 12] = [
     ("silu", Activation::Silu),
     ("gelu", Activation::Gelu),
     ("gelu-tanh", Activation::GeluTanh),
@@ -16,6 +16,9 @@ pub(super) const ACTIVATIONS: [(&str, Activation); 9] = [
     ("identity", Activation::Identity),
     ("root-sigmoid", Activation::RootSigmoid),
     ("limited", Activation::LimitedSilu { limit: 1.5 }),
+    ("step", Activation::Step),
+    ("normal-cdf", Activation::NormalCdf),
+    ("normal-cdf-tanh", Activation::NormalCdfTanh),
 ];
 
 pub(super) fn add(cases: &mut Cases) {
@@ -88,9 +91,14 @@ fn norms(cases: &mut Cases) {
     }
     for (width, form) in cases.pick(&[(37, Unaligned)], &[(128, Narrow), (1500, Form::Exact)]) {
         cases.add(ops::LAYER_NORM, format!("{width}/{}", form.label()), Rounded, move |b| {
-            let (x, norm) = (b.input(width, form)?, b.norm(width, 0.0));
-            let norm = LayerNorm { gain: norm.gain, bias: b.vector(width, 0.5), eps: norm.eps };
+            let (x, norm) = (b.input(width, form)?, b.layer_norm(width, false));
             b.graph.op(ops::LAYER_NORM, [x], norm)
+        });
+    }
+    for (name, output, tolerance) in [("normed", 0, Rounded), ("stream", 1, Exact)] {
+        cases.add(ops::LAYER_NORM, format!("384/{name}"), tolerance, move |b| {
+            let (x, norm) = (b.input(384, Form::Exact)?, b.layer_norm(384, true));
+            Ok(b.graph.op_n::<_, 2>(ops::LAYER_NORM, [x], norm)?[output])
         });
     }
     // Gemma's residual passes the range of f16.

@@ -2,6 +2,7 @@
 
 mod attention;
 mod elementwise;
+mod encoder;
 mod experts;
 mod fp8;
 mod large_matmul;
@@ -34,6 +35,7 @@ inventory::collect!(CaseSet);
 
 inventory::submit!(CaseSet { name: "attention", add: attention::add });
 inventory::submit!(CaseSet { name: "elementwise", add: elementwise::add });
+inventory::submit!(CaseSet { name: "encoder", add: encoder::add });
 inventory::submit!(CaseSet { name: "experts", add: experts::add });
 inventory::submit!(CaseSet { name: "fp8", add: fp8::add });
 inventory::submit!(CaseSet { name: "large_matmul", add: large_matmul::add });

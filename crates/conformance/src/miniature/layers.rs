@@ -72,11 +72,15 @@ fn sections(model: &Module, result: Value) -> Vec<Section<'_>> {
         live.retain(|value| last_reader.get(value).is_some_and(|&reader| reader > index));
         if let (1, Some(&output)) = (live.len(), live.iter().next()) {
             let input = sections.last().map(|before: &Section| before.output);
+            let nodes = &model.main().nodes[start..=index];
             let residual = input.filter(|&input| {
+                // In a post-norm model, the branch starts by normalising the stream itself.
+                let is_normed =
+                    nodes[0].op == ops::LAYER_NORM.name && nodes[0].outputs.get(1) == Some(&node.inputs[0]);
                 [ops::ADD.name, ops::LEARNED_SCALE.name, ops::MIX_STREAMS.name].contains(&node.op)
-                    && node.inputs[0] == input
+                    && (node.inputs[0] == input || is_normed)
             });
-            sections.push(Section { nodes: &model.main().nodes[start..=index], output, residual });
+            sections.push(Section { nodes, output, residual });
             start = index + 1;
         }
     }
@@ -107,6 +111,10 @@ fn signature(model: &Module, node: &Node) -> Result<String> {
     } else if let Some(op) = node.attrs(ops::ATTENTION) {
         let int8 = model.states.int8.contains(&op.cache.index);
         format!("{:?} int8 {int8} cap {} sinks {}", op.cache.layout, op.cap.is_some(), op.sinks.is_some())
+    } else if let Some(op) = node.attrs(ops::BIDIRECTIONAL_ATTENTION) {
+        format!("{:?}", (op.head_dim, op.radius, op.bias.is_some()))
+    } else if let Some(reduction) = node.attrs(ops::POOL) {
+        format!("{reduction:?}")
     } else if let Some(op) = node.attrs(ops::ROPE) {
         format!(
             "{:?}",

@@ -35,6 +35,10 @@ impl<'a> Miniature<'a> {
         self.selection.signatures.join("\n")
     }
 
+    pub(crate) fn needs_whole_texts(&self) -> bool {
+        self.model.main().needs_whole_texts()
+    }
+
     /// The small model.
     pub(crate) fn build(&self) -> Result<Module> {
         let mut rebuilder = Rebuilder::new(self.model, Widths::of(self.model)?)?;

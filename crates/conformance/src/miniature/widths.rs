@@ -56,14 +56,19 @@ fn same_widths(model: &Module, node: &Node) -> Option<Vec<Value>> {
     let has_no_heads = |matmul: &Matmul| !matches!(matmul.stack, Stack::PerHead(_));
     if is(&[ops::EMBED.name]) || node.attrs(ops::MATMUL).is_some_and(has_no_heads) {
         Some(Vec::new())
-    } else if is(&[ops::ADD.name, ops::SCALE.name, ops::LEARNED_SCALE.name, ops::SELECT_ROWS.name])
-        || is(&[ops::GATED.name]) && width(0) == width(1)
+    } else if is(&[
+        ops::ADD.name,
+        ops::SCALE.name,
+        ops::LEARNED_SCALE.name,
+        ops::SELECT_ROWS.name,
+        ops::LAYER_NORM.name,
+    ]) || is(&[ops::GATED.name]) && width(0) == width(1)
         || node.attrs(ops::RMS_NORM).is_some_and(|norm| norm.gain.rows == width(0))
     {
         with_outputs(&node.inputs)
     } else if is(&[ops::GATED.name]) && width(0) == 1 {
         with_outputs(&node.inputs[1..])
-    } else if is(&[ops::EXPERT_SUM.name, ops::PERMUTE.name]) {
+    } else if is(&[ops::EXPERT_SUM.name, ops::PERMUTE.name, ops::POOL.name]) {
         with_outputs(&node.inputs[..1])
     } else {
         None

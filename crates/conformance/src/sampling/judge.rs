@@ -74,7 +74,7 @@ fn kept(descending: &[f64], sampling: &Sampling, slack: f64) -> usize {
 }
 
 fn has_right_logprobs(logits: &[f32], sampling: &Sampling, result: &StepResult) -> bool {
-    let StepResult::TokenWithLogprobs { token, logprob, top } = result else {
+    let StepResult::TokenWithLogprobs { token, logprob, rank, top } = result else {
         return sampling.top_logprobs.is_none() || *result == StepResult::NoToken;
     };
     let Some(count) = sampling.top_logprobs else { return false };
@@ -84,6 +84,7 @@ fn has_right_logprobs(logits: &[f32], sampling: &Sampling, result: &StepResult) 
     let is_close =
         |token: u32, logprob: f32| (below_best(token) - log_mass - f64::from(logprob)).abs() <= SLACK;
     is_close(*token, *logprob)
+        && ranked.get((*rank as usize).wrapping_sub(1)) == Some(token)
         && top.iter().map(|(token, _)| token).eq(ranked.iter().take(count))
         && top.iter().all(|&(token, logprob)| is_close(token, logprob))
 }
@@ -104,7 +105,8 @@ mod tests {
         let sampling = Sampling { adjustments: Some(adjustments), top_logprobs: Some(1), ..Sampling::GREEDY };
         let accepts = |token, logprob, best: u32| {
             let top = vec![(best, logprobs[best as usize])];
-            judge(&logits, &sampling, &StepResult::TokenWithLogprobs { token, logprob, top }).is_ok()
+            let rank = [3, 1, 2][token as usize];
+            judge(&logits, &sampling, &StepResult::TokenWithLogprobs { token, logprob, rank, top }).is_ok()
         };
 
         assert!(accepts(2, logprobs[2], 1));

@@ -41,14 +41,16 @@ pub struct GroupRmsNorm {
     pub groups: usize,
 }
 
-/// `[x]`: `(x - mean(x)) / sqrt(variance(x) + eps) * gain + bias`, over the whole row.
+/// `[x]`: `(x - mean(x)) / sqrt(variance(x) + eps) * gain + bias`, over the whole row. It gives `[y]`, or
+/// `[y, exact_y]` if it [is in the residual stream](LayerNorm::is_in_stream).
 pub const LAYER_NORM: Op<LayerNorm> = Op {
     name: "layer_norm",
     shapes: |norm, shapes| {
         let [x] = inputs(shapes)?;
         expect_width("the gain", norm.gain.rows, x.width)?;
         expect_width("the bias", norm.bias.rows, x.width)?;
-        Ok(vec![x.with(x.width, Kind::Activation)])
+        let exact = norm.is_in_stream.then(|| x.with(x.width, Kind::Exact));
+        Ok([x.with(x.width, Kind::Activation)].into_iter().chain(exact).collect())
     },
 };
 
@@ -57,6 +59,8 @@ pub struct LayerNorm {
     pub gain: Param,
     pub bias: Param,
     pub eps: f32,
+    /// Its result is the residual stream from there on, as in BERT, so it is given in f32 too.
+    pub is_in_stream: bool,
 }
 
 /// `[a, b]`: `a + factor * b`, where the attribute is the factor.
@@ -82,6 +86,12 @@ pub const SCALE: Op<Scale> = Op {
 pub struct Scale {
     pub factor: f32,
     pub cap: Option<f32>,
+}
+
+impl Scale {
+    /// It only makes a value [exact](Kind::Exact).
+    pub const NONE: Self = Self { factor: 1.0, cap: None };
+    pub const TANH: Self = Self { factor: 1.0, cap: Some(1.0) };
 }
 
 /// `[x]`: `x` times the one value of a weight.
@@ -131,6 +141,12 @@ pub enum Activation {
     Sigmoid,
     /// With one value as both inputs, this gives its squared ReLU.
     Relu,
+    /// One for a positive gate, and otherwise zero. With one value as both inputs, this gives its ReLU.
+    Step,
+    /// The standard normal distribution function. With one value as both inputs, this gives its GELU.
+    NormalCdf,
+    /// The same through the tanh approximation.
+    NormalCdfTanh,
     /// The plain product of the two inputs.
     Identity,
     /// The sigmoid of `sign(gate) * sqrt(max(|gate|, 1e-6))`.

@@ -7,13 +7,13 @@ use anyhow::{bail, ensure};
 use super::expect_width;
 use crate::{Kind, Op, Param, RecurrentId, Shape};
 
-/// `[token_ids]`: each token's row of the table, times `scale`. It may instead take the several ids that
-/// [`NGRAM_IDS`] gives each token, and their rows then stand side by side.
+/// `[token_ids]`: each token's row of the table, times `scale`. It may instead take
+/// [derived](crate::Derived) ids, or the several that [`NGRAM_IDS`] gives each token, whose rows then stand side by side.
 pub const EMBED: Op<Embed> = Op {
     name: "embed",
     shapes: |embed, shapes| {
         let [ids @ Shape { kind: Kind::TokenId | Kind::Index, .. }] = shapes else {
-            bail!("its one input must be the graph's token ids, or hashes of them");
+            bail!("its one input must be the graph's token ids, or other ids");
         };
         Ok(vec![ids.with(ids.width * embed.table.cols, Kind::Exact)])
     },

@@ -6,6 +6,7 @@
 mod attention;
 mod elementwise;
 mod embed;
+mod encoder;
 mod experts;
 mod fused;
 mod layout;
@@ -20,6 +21,7 @@ use anyhow::{Result, anyhow, bail, ensure};
 pub use self::attention::*;
 pub use self::elementwise::*;
 pub use self::embed::*;
+pub use self::encoder::*;
 pub use self::experts::*;
 pub use self::fused::*;
 pub use self::layout::*;

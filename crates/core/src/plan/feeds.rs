@@ -1,25 +1,29 @@
-//! Turns a batch's feeds into plain writes to scratch memory, which any backend can carry out.
+//! Turns a batch's feeds and derived inputs into plain writes to scratch memory, which any backend can carry out.
 
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 
 use super::{Plan, View};
-use crate::{Batch, FeedSource, NamedGraph, OutputId};
+use crate::{Batch, FeedSource, NamedGraph, OutputId, Port};
 
 /// One write before a graph runs. Places are bytes from the start of scratch memory.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Transfer {
     Upload {
         to: usize,
-        values: Vec<f32>,
+        /// The bits of floats or of indices.
+        words: Vec<u32>,
     },
     /// The two ranges never overlap.
-    Copy {
-        from: usize,
-        to: usize,
-        bytes: usize,
-    },
+    Copy { from: usize, to: usize, bytes: usize },
+}
+
+impl Transfer {
+    /// How many words it takes from the host.
+    pub fn uploaded_words(&self) -> usize {
+        if let Self::Upload { words, .. } = self { words.len() } else { 0 }
+    }
 }
 
 impl Plan {
@@ -34,11 +38,19 @@ impl Plan {
         let mut transfers = Vec::new();
         for (index, input) in graph.inputs.iter().enumerate() {
             let Some(input) = input else { continue };
-            let name = self.module.graphs[batch.graph.0].inputs[index].name;
+            let described = &self.module.graphs[batch.graph.0];
+            let Port { name, value } = described.inputs[index];
             let mut filled = 0;
+            if let Some((_, derived)) = described.derived.iter().find(|(derived, _)| *derived == value) {
+                let mut words = Vec::new();
+                batch.spans.iter().try_for_each(|span| derived.append(span, &batch.tokens, &mut words))?;
+                filled = upload(&words, input, 0, &mut transfers)?;
+            }
             for feed in batch.feeds.iter().filter(|feed| feed.input.index == index) {
                 let rows = match &feed.source {
-                    FeedSource::Host(values) => upload(values, input, filled, &mut transfers),
+                    FeedSource::Host(values) => {
+                        upload(bytemuck::cast_slice(values), input, filled, &mut transfers)
+                    }
                     FeedSource::Output { output, rows } => {
                         self.copy(*output, rows.clone(), input, filled, &mut transfers)
                     }
@@ -81,7 +93,7 @@ impl Plan {
 }
 
 /// Writes `values` to the input's rows from `first_row` on, and says how many they are.
-fn upload(values: &[f32], input: &View, first_row: usize, transfers: &mut Vec<Transfer>) -> Result<usize> {
+fn upload(values: &[u32], input: &View, first_row: usize, transfers: &mut Vec<Transfer>) -> Result<usize> {
     ensure!(
         values.len().is_multiple_of(input.width),
         "{} values are no whole rows of {}",
@@ -89,12 +101,12 @@ fn upload(values: &[f32], input: &View, first_row: usize, transfers: &mut Vec<Tr
         input.width
     );
     let rows = values.len() / input.width;
-    let mut padded = vec![0.0; rows * input.stride];
+    let mut padded = vec![0; rows * input.stride];
     for (row, place) in values.chunks(input.width).zip(padded.chunks_mut(input.stride)) {
         place[..input.width].copy_from_slice(row);
     }
     if rows > 0 {
-        transfers.push(Transfer::Upload { to: input.row_offset(first_row), values: padded });
+        transfers.push(Transfer::Upload { to: input.row_offset(first_row), words: padded });
     }
     Ok(rows)
 }

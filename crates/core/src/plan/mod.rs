@@ -14,8 +14,7 @@ pub use self::feeds::Transfer;
 pub use self::scratch::View;
 use crate::provider::{Choice, Chooser};
 use crate::{
-    Abilities, GraphId, KernelChoice, Kind, Limits, Module, NamedGraph, Node, Provider, Rows, Value, fusion,
-    ops,
+    Abilities, GraphId, KernelChoice, Limits, Module, NamedGraph, Node, Provider, Rows, Value, fusion, ops,
 };
 
 #[derive(Clone, Debug, Default)]
@@ -107,7 +106,7 @@ impl Plan {
                 inputs: graph.inputs.iter().map(|port| scratch.views.get(&port.value).copied()).collect(),
                 outputs: graph.outputs.iter().map(|port| scratch.views[&port.value]).collect(),
                 logits: graph.logits().map(|logits| scratch.views[&logits]),
-                input_vocab: input_vocab(&module, graph),
+                input_vocab: module.input_vocab(graph),
                 uses_kv_cache,
             });
         }
@@ -192,21 +191,6 @@ fn uses_kv_cache(graph: &NamedGraph) -> bool {
         ops::FUSED_ROPE_QK_APPEND.name,
     ];
     graph.nodes.iter().any(|node| cache_ops.contains(&node.op))
-}
-
-/// An id must have a row in every table that the graph looks it up in.
-fn input_vocab(module: &Module, graph: &NamedGraph) -> Option<usize> {
-    if !graph.inputs.iter().any(|port| module.shape(port.value).kind == Kind::TokenId) {
-        return None;
-    }
-    let reads_tokens =
-        |node: &&Node| node.inputs.last().is_some_and(|&ids| module.shape(ids).kind == Kind::TokenId);
-    let table_rows = graph.nodes.iter().filter(reads_tokens).filter_map(|node| {
-        let embedding = node.attrs(ops::EMBED).map(|embed| embed.table);
-        Some(embedding.or(node.attrs(ops::ROUTE_BY_TOKEN).map(|route| route.table))?.rows)
-    });
-    let logits_width = graph.logits().map(|logits| module.shape(logits).width);
-    Some(table_rows.min().or(logits_width).unwrap_or(i32::MAX as usize))
 }
 
 impl MissingKernels {

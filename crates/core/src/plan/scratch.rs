@@ -118,7 +118,10 @@ impl Allocator<'_> {
             Kind::Index => DType::U32,
             Kind::TokenId | Kind::Position => return,
         };
-        let stride = shape.width.next_multiple_of(ROW_ALIGNMENT);
+        // Kernels read these an element at a time, and padding would be nearly all that a step uploads.
+        let is_derived =
+            self.module.graphs.iter().flat_map(|graph| &graph.derived).any(|&(other, _)| other == value);
+        let stride = if is_derived { shape.width } else { shape.width.next_multiple_of(ROW_ALIGNMENT) };
         let bytes =
             (self.limits.max_rows(shape.rows) * stride * dtype.bytes()).next_multiple_of(VALUE_ALIGNMENT);
         let offset = self.allocate(bytes, last_use);

@@ -33,13 +33,14 @@ use self::paged::PagedCache;
 use self::prefix::BlockHasher;
 use self::steps::Steps;
 use crate::draft::DRAFT_ROWS;
-use crate::options::Options;
+use crate::options::{Options, Pooled};
 
 pub(crate) struct Runner {
     pub(crate) steps: Steps,
     limits: Limits,
     vocab: usize,
     is_asynchronous: bool,
+    pooled: Option<Pooled>,
 
     /// The KV cache, with one entry for each of the model's pools.
     paged: Vec<PagedCache>,
@@ -80,6 +81,7 @@ impl Runner {
             steps: Steps::new(program, limits.chosen_tokens()),
             is_asynchronous: options.asynchronous,
             vocab: options.vocab,
+            pooled: options.pooled,
             paged,
             slots: is_recurrent.then(|| BlockAllocator::new(limits.slots)),
             hasher: options.prefix_cache.then(BlockHasher::default),
@@ -99,6 +101,20 @@ impl Runner {
 
     pub(crate) fn vocab(&self) -> usize {
         self.vocab
+    }
+
+    /// Whether the model gives logits, rather than a vector for each text.
+    pub(crate) fn gives_logits(&self) -> bool {
+        self.pooled.is_none()
+    }
+
+    pub(crate) fn needs_whole_texts(&self) -> bool {
+        self.pooled.is_some_and(|pooled| pooled.needs_whole_texts)
+    }
+
+    /// The rows in a full step. Only a whole text that runs alone may have more.
+    pub(crate) fn step_rows(&self) -> usize {
+        self.pooled.map_or(self.limits.rows, |pooled| pooled.step_rows.min(self.limits.rows))
     }
 
     /// Whether the device runs a step while the host goes on.
@@ -158,6 +174,14 @@ impl Runner {
         rows
     }
 
+    /// Says where the parts of the sequence that was just fed begin.
+    pub(crate) fn mark_text(&mut self, second_text: Option<usize>, first_pooled: usize) {
+        if let Some(span) = self.batch.spans.last_mut() {
+            span.second_text = second_text;
+            span.first_pooled = first_pooled;
+        }
+    }
+
     /// Adds tokens that may be [rewound](Self::rewind) to those that were just fed. Room for them must have been
     /// [reserved](Self::reserve_draft).
     pub(crate) fn feed_draft(&mut self, lease: &mut Lease, draft: &[Token]) {
@@ -195,6 +219,8 @@ impl Runner {
     fn close_batch(&mut self) {
         std::mem::swap(&mut self.batch, &mut self.started);
         self.batch.kernel_choice = self.started.kernel_choice;
+        let has_outputs = !self.started.outputs.is_empty();
+        self.started.reads = Vec::from_iter(self.pooled.filter(|_| has_outputs).map(|pooled| pooled.output));
         self.adjusted_tokens = 0;
     }
 

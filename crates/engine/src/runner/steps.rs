@@ -87,7 +87,12 @@ impl Steps {
     /// Returns the oldest step's results if it ran aside, and otherwise keeps them.
     fn collect_oldest(&mut self) -> Result<Vec<StepResult>> {
         let step = self.uncollected.pop_front().context("no step is waiting to be collected")?;
-        let results = self.program.collect()?;
+        let mut results = self.program.collect()?;
+        // A model that pools gives its outputs' vectors as one result.
+        if let [StepResult::Rows(vectors)] = &results[..] {
+            let width = (vectors.len() / step.outputs.max(1)).max(1);
+            results = vectors.chunks(width).map(|vector| StepResult::Rows(vector.to_vec())).collect();
+        }
         ensure!(results.len() == step.outputs, "the backend did not answer each output of a step");
         for (place, result) in self.chosen[step.first_chosen..].iter_mut().zip(&results) {
             if !matches!(result, StepResult::Logits(_)) {

@@ -8,6 +8,8 @@ use super::logits::{greatest, kth_greatest};
 pub struct Logprobs {
     /// The log-probability of the token that was chosen.
     pub chosen: f32,
+    /// That token's place among all of them by likelihood, from one. A tie goes to the lower id.
+    pub rank: u32,
     /// The likeliest tokens with their log-probabilities, best first.
     pub top: Vec<(u32, f32)>,
 }
@@ -19,7 +21,10 @@ impl Logprobs {
         let sum: f64 = logits.iter().map(|logit| f64::from((logit - greatest).exp())).sum();
         let logprob = |token: u32| (f64::from(logits[token as usize] - greatest) - sum.ln()) as f32;
         let top = likeliest(logits, count).into_iter().map(|token| (token, logprob(token))).collect();
-        Self { chosen: logprob(token), top }
+        let (lower_ids, own) = (&logits[..token as usize], logits[token as usize]);
+        let likelier = logits.iter().filter(|&&logit| logit > own).count();
+        let tied = lower_ids.iter().filter(|&&logit| logit == own).count();
+        Self { chosen: logprob(token), rank: (1 + likelier + tied) as u32, top }
     }
 }
 
@@ -48,9 +53,10 @@ mod tests {
     #[test]
     fn logprobs_are_the_log_softmax_with_ties_by_id() {
         let logits = [1.0f32, 4.0, 2.0, 1.0].map(|weight| weight.ln() + 30.0);
-        let Logprobs { chosen, top } = Logprobs::of(&logits, 3, 3);
+        let Logprobs { chosen, rank, top } = Logprobs::of(&logits, 3, 3);
         let (tokens, logprobs): (Vec<u32>, Vec<f32>) = top.into_iter().unzip();
         assert_eq!(tokens, [1, 2, 0]);
+        assert_eq!(rank, 4);
         assert!((logprobs[0].exp() - 0.5).abs() < 1e-6);
         assert!((chosen.exp() - 0.125).abs() < 1e-6);
     }

@@ -4,17 +4,19 @@ use celer_core::BLOCK_TOKENS;
 
 use super::Scheduler;
 use super::fairness::Fairness;
+use crate::task::Task;
 
 impl Scheduler {
     pub(super) fn fairness(&self) -> Fairness<'_> {
-        Fairness::new(&self.running, &self.waiting, self.runner.limits().rows)
+        Fairness::new(&self.running, &self.waiting, self.runner.step_rows())
     }
 
     /// Starts the tasks that should not have to wait for a step to have rows left over.
     pub(super) fn admit_urgent(&mut self) {
         // None of these starts again in this step, so two tasks can't take each other's place for ever.
         let mut displaced = Vec::new();
-        while !self.waiting.is_empty() {
+        // A whole text must not start before a step has room for all of it.
+        while !self.waiting.is_empty() && !self.runner.needs_whole_texts() {
             let fairness = self.fairness();
             let Some(in_turn) = fairness.next_in_turn() else { return };
             let Some(urgent) = fairness.urgent(in_turn) else { return };
@@ -32,12 +34,17 @@ impl Scheduler {
     }
 
     /// Starts the task whose turn it is, if there is room, and returns its index among the running ones.
-    pub(super) fn admit_next(&mut self) -> Option<usize> {
+    pub(super) fn admit_next(&mut self, rows_left: usize) -> Option<usize> {
         if self.waiting.is_empty() {
             return None;
         }
         let in_turn = self.fairness().next_in_turn()?;
-        self.start(in_turn)
+        if self.must_wait(&self.waiting[in_turn], rows_left) { None } else { self.start(in_turn) }
+    }
+
+    /// Whether a task is a whole text that does not fit these rows. An empty step takes any text.
+    pub(super) fn must_wait(&self, task: &Task, rows_left: usize) -> bool {
+        self.runner.needs_whole_texts() && self.runner.batch_rows() > 0 && task.sequence.len() > rows_left
     }
 
     /// Starts an urgent task, at the cost of some of the patience of the task whose turn it is. Returns false
@@ -73,6 +80,9 @@ impl Scheduler {
             usage.cached_tokens = task.sequence.lease.computed();
             self.totals.prompt_tokens += usage.prompt_tokens as u64;
             self.totals.cached_tokens += usage.cached_tokens as u64;
+        }
+        if let Some(successor) = task.take_successor(&self.runner) {
+            self.enqueue(successor);
         }
         if let Some(group) = task.standing.group {
             self.send_to_back(group);

@@ -22,7 +22,7 @@ impl Scheduler {
         if self.runner.kernel_choice() == KernelChoice::Decode {
             return self.runner.limits().decode_rows();
         }
-        let full = self.runner.limits().rows;
+        let full = self.runner.step_rows();
         let short = (full / SHORT_STEP_DIVISOR).max(MIN_SHORT_STEP_ROWS);
         // The replies' rows come out of the short step, because on a GPU one row past a round number costs a
         // whole tile. So a step is shortened only if that leaves half of it for prompts.

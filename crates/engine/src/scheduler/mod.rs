@@ -116,6 +116,14 @@ impl Scheduler {
         self.wait(task);
     }
 
+    /// Removes every task of a request, and returns whether it had any.
+    pub(crate) fn cancel(&mut self, request: RequestId) -> bool {
+        let ids = self.running.iter().chain(self.waiting.iter()).map(|task| task.sequence.id);
+        let ids = Vec::from_iter(ids.filter(|id| id.whole() == request));
+        ids.iter().for_each(|&id| _ = self.remove(id));
+        !ids.is_empty()
+    }
+
     /// Takes a task out of its queue and frees its state.
     pub(crate) fn remove(&mut self, id: RequestId) -> Option<Task> {
         let mut task = self.running.remove(id).or_else(|| self.waiting.remove(id))?;

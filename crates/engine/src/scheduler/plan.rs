@@ -78,7 +78,7 @@ impl Scheduler {
             let later_rows = unplaced_shares - shares[index];
             let later_tasks = self.running.len() - index - 1;
             let room = Room {
-                rows: budget - self.runner.batch_rows() - later_rows,
+                rows: budget.saturating_sub(self.runner.batch_rows() + later_rows),
                 outputs: self.spare_outputs(later_tasks + draft_tokens),
             };
             if self.place(index, room, step) {
@@ -96,9 +96,9 @@ impl Scheduler {
     fn place_waiting(&mut self, budget: usize, step: &mut ScheduledStep) {
         while self.runner.batch_rows() < budget && self.runner.batch_outputs() < self.runner.limits().outputs
         {
-            let Some(index) = self.admit_next() else { return };
-            let room = Room { rows: budget - self.runner.batch_rows(), outputs: self.spare_outputs(0) };
-            self.place(index, room, step);
+            let rows = budget - self.runner.batch_rows();
+            let Some(index) = self.admit_next(rows) else { return };
+            self.place(index, Room { rows, outputs: self.spare_outputs(0) }, step);
         }
     }
 
@@ -110,17 +110,19 @@ impl Scheduler {
         self.runner.limits().outputs.saturating_sub(taken).max(1)
     }
 
-    /// Adds the next chunk of a running task to the batch. Returns false if there is no memory for any of it.
+    /// Adds the next chunk of a running task to the batch. Returns false if there is no memory for a chunk.
     fn place(&mut self, index: usize, room: Room, step: &mut ScheduledStep) -> bool {
         let limit = self.chunk_limit(&self.running[index].sequence);
+        let must_wait = self.must_wait(&self.running[index], room.rows);
         let task = &mut self.running[index];
         let is_held = self.hold_replies && task.sequence.is_replying();
-        if is_held || limit == 0 || !task.needs_steps() {
+        if is_held || must_wait || limit == 0 || !task.needs_steps() {
             return true;
         }
-        let wanted = task.longest_chunk(room.outputs).min(room.rows).min(limit);
+        let fewest = if self.runner.needs_whole_texts() { task.sequence.len() } else { 1 };
+        let wanted = task.longest_chunk(room.outputs).min(room.rows).min(limit).max(fewest);
         let chunk = self.runner.reserve(&mut task.sequence.lease, wanted);
-        if chunk == 0 {
+        if chunk < fewest {
             return false;
         }
 

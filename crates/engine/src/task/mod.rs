@@ -5,12 +5,14 @@
 //! here, a file beside this one, and a method of `EngineCore` that queues it.
 
 mod generation;
+mod pooling;
 mod scoring;
 
 use anyhow::Result;
 use celer_core::StepResult;
 
 pub(crate) use self::generation::GenerationTask;
+pub(crate) use self::pooling::PoolingTask;
 pub(crate) use self::scoring::ScoringTask;
 use crate::event::{Event, FinishReason};
 use crate::runner::Runner;
@@ -30,6 +32,7 @@ pub(crate) struct Task {
 pub(crate) enum TaskKind {
     Generation(GenerationTask),
     Scoring(ScoringTask),
+    Pooling(PoolingTask),
 }
 
 /// What decides how soon a task is admitted.
@@ -63,13 +66,14 @@ impl Task {
         match &self.kind {
             TaskKind::Generation(generation) => generation.needs_steps(&self.sequence),
             TaskKind::Scoring(scoring) => scoring.needs_steps(&self.sequence),
+            TaskKind::Pooling(pooling) => pooling.needs_steps(),
         }
     }
 
     /// The most of its own tokens that it can run in a step that has `outputs` to spare for it.
     pub(crate) fn longest_chunk(&self, outputs: usize) -> usize {
         match &self.kind {
-            TaskKind::Generation(_) => self.sequence.uncomputed(),
+            TaskKind::Generation(_) | TaskKind::Pooling(_) => self.sequence.uncomputed(),
             TaskKind::Scoring(scoring) => scoring.longest_chunk(&self.sequence, outputs),
         }
     }
@@ -80,14 +84,24 @@ impl Task {
         match &mut self.kind {
             TaskKind::Generation(generation) => generation.schedule(&mut self.sequence, chunk, runner),
             TaskKind::Scoring(scoring) => scoring.schedule(&mut self.sequence, chunk, runner),
+            TaskKind::Pooling(pooling) => {
+                pooling.schedule(&mut self.sequence, chunk, runner);
+                false
+            }
         }
+    }
+
+    /// The task of its request's next text, if there is one and it has not been taken yet.
+    pub(crate) fn take_successor(&mut self, runner: &Runner) -> Option<Self> {
+        let TaskKind::Pooling(pooling) = &mut self.kind else { return None };
+        pooling.take_successor(self.sequence.id, runner)
     }
 
     /// Its sequence and its generation, if it is that kind of task.
     pub(crate) fn generation(&mut self) -> Option<(&mut Sequence, &mut GenerationTask)> {
         match &mut self.kind {
             TaskKind::Generation(generation) => Some((&mut self.sequence, generation)),
-            TaskKind::Scoring(_) => None,
+            TaskKind::Scoring(_) | TaskKind::Pooling(_) => None,
         }
     }
 
@@ -95,7 +109,7 @@ impl Task {
     /// ends only this task. `scratch` saves an allocation.
     pub(crate) fn deliver(
         &mut self,
-        results: impl Iterator<Item = StepResult>,
+        mut results: impl Iterator<Item = StepResult>,
         runner: &mut Runner,
         scratch: &mut Vec<f32>,
         events: &mut Vec<Event>,
@@ -103,10 +117,17 @@ impl Task {
         let sequence = &mut self.sequence;
         match &mut self.kind {
             TaskKind::Generation(generation) => {
-                generation.deliver(sequence, results, runner, scratch, events)
+                return generation.deliver(sequence, results, runner, scratch, events);
             }
-            TaskKind::Scoring(scoring) => scoring.deliver(sequence, results, events),
+            TaskKind::Scoring(scoring) => {
+                scoring.deliver(sequence, results, events)?;
+                if let Some(reply) = scoring.take_reply(sequence, events) {
+                    self.kind = TaskKind::Generation(reply);
+                }
+            }
+            TaskKind::Pooling(pooling) => pooling.deliver(sequence, results.next(), events)?,
         }
+        Ok((!self.needs_steps()).then_some(FinishReason::Length))
     }
 
     /// Gives back its state, and drops what it had prepared for its next step.

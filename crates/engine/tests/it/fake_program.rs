@@ -173,8 +173,8 @@ impl FakeProgram {
         }
         let Some(token) = draw(logits, &sampling) else { return StepResult::NoToken };
         let Some(count) = sampling.top_logprobs else { return StepResult::Token(token) };
-        let Logprobs { chosen, top, .. } = Logprobs::of(logits, token, count);
-        StepResult::TokenWithLogprobs { token, logprob: chosen, top }
+        let Logprobs { chosen, rank, top, .. } = Logprobs::of(logits, token, count);
+        StepResult::TokenWithLogprobs { token, logprob: chosen, rank, top }
     }
 }
 

@@ -19,6 +19,8 @@ const MAX_STEPS: usize = 100_000;
 pub(crate) struct Outcome {
     pub(crate) tokens: Vec<u32>,
     pub(crate) logprobs: Vec<Logprobs>,
+    pub(crate) prompt_logprobs: Vec<Logprobs>,
+    pub(crate) vector: Option<Vec<f32>>,
     pub(crate) logits: Vec<Vec<f32>>,
     pub(crate) end: Option<Result<FinishReason, String>>,
     pub(crate) usage: Usage,
@@ -50,6 +52,7 @@ impl Harness {
             prefix_cache,
             asynchronous: model.asynchronous,
             uncommitted_bytes: 0,
+            pooled: None,
             repeatability: model.repeatability,
         };
         let mut engine = EngineCore::new(Box::new(program), options).unwrap();
@@ -113,6 +116,14 @@ impl Harness {
                     assert_eq!(position, outcome.logits.len(), "each position must come once, in order");
                     outcome.logits.push(logits);
                 }
+                Update::PromptLogprobs(logprobs) => {
+                    assert!(
+                        outcome.tokens.is_empty() && outcome.prompt_logprobs.is_empty(),
+                        "they come once, first"
+                    );
+                    outcome.prompt_logprobs = logprobs;
+                }
+                Update::Vector(vector) => outcome.vector = Some(vector),
                 Update::Finished(reason) => outcome.end = Some(Ok(reason)),
                 Update::Failed(error) => outcome.end = Some(Err(error.to_string())),
             }

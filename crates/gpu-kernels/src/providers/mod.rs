@@ -1,6 +1,7 @@
 //! The portable providers: one for every op, on any GPU.
 
 pub(crate) mod attention;
+pub(crate) mod bidirectional;
 mod conv;
 pub(crate) mod delta_rule;
 mod elementwise;
@@ -11,6 +12,7 @@ mod layer_norm;
 pub(crate) mod matmul;
 mod ngrams;
 mod norm;
+mod pool;
 mod recurrence;
 pub(crate) mod rope;
 mod route;

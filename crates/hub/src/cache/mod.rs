@@ -18,6 +18,7 @@ use crate::checksum::is_intact;
 use crate::client::RemoteFile;
 use crate::disk::{self, create_parent, ignore_missing};
 use crate::files::{self, Files};
+use crate::pipeline;
 use crate::repo::{Repo, is_commit};
 
 /// One repository's part of the cache.
@@ -60,6 +61,16 @@ impl RepoCache {
 
     pub(crate) fn snapshot(&self, commit: &str) -> PathBuf {
         self.snapshots().join(commit)
+    }
+
+    /// The empty file by which the Python tools remember that a commit has no file of this name.
+    pub(crate) fn absence_mark(&self, commit: &str, name: &str) -> PathBuf {
+        self.folder.join(".no_exist").join(commit).join(name)
+    }
+
+    pub(crate) fn note_absent(&self, commit: &str, name: &str) -> io::Result<()> {
+        let mark = self.absence_mark(commit, name);
+        if mark.exists() { Ok(()) } else { create_parent(&mark).and_then(|()| fs::write(mark, "")) }
     }
 
     fn ref_file(&self, revision: &str) -> PathBuf {
@@ -165,7 +176,8 @@ impl RepoCache {
         let name = |path: PathBuf| Some(path.strip_prefix(snapshot).ok()?.to_str()?.to_owned());
         let present = disk::files_under(snapshot)?.into_iter().filter_map(name).collect();
         let weights = files::weights(&present, Some(&snapshot.join(files::INDEX)));
-        Ok(Files::Model.small(&present).into_iter().chain(weights).find(|name| {
+        let steps = &pipeline::step_files(&snapshot.join(pipeline::MODULES), true) & &present;
+        Ok(Files::Model.small(&present).into_iter().chain(weights).chain(steps).find(|name| {
             let path = snapshot.join(name);
             let Some(blob) = disk::link_target(&path) else { return false };
             let etag = disk::name_of(&blob).unwrap_or_default();

@@ -116,7 +116,7 @@ impl IndexedAttention {
         let q = linear(g, query_input, w.at("wq_b"), heads * dim, false)?;
         let k = linear(g, x, w.at("wk"), dim, false)?;
         let (gain, bias) = (g.declare(w.at("k_norm").gain(dim)), g.declare(w.at("k_norm.bias").vector(dim)));
-        let k = g.op(ops::LAYER_NORM, [k], LayerNorm { gain, bias, eps: 1e-6 })?;
+        let k = g.op(ops::LAYER_NORM, [k], LayerNorm { gain, bias, eps: 1e-6, is_in_stream: false })?;
         let weight = g.declare(w.at("weights_proj").matrix(heads, g.shape(x).width).with_role(Role::Router));
         let head_weights = g.op(ops::MATMUL, [x], Matmul { kind: Kind::Exact, ..Matmul::new(weight) })?;
         self.indexer.choose(g, [q, k], Some(head_weights))

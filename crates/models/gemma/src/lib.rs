@@ -1,5 +1,6 @@
 //! Gemma 1, 2 and 3. All of them scale their embeddings, and their RMSNorm multiplies by `1 + weight`. From
 //! Gemma 2 on, each block's output is normalised as well as its input, and some layers use a sliding window.
+//! EmbeddingGemma is a Gemma 3 whose tokens see those after them too.
 //!
 //! References:
 //!
@@ -31,7 +32,7 @@ inventory::submit! {
 }
 
 inventory::submit! {
-    Architecture::new(&["gemma3", "gemma3_text"], gemma3).with_turn_enders(&["<end_of_turn>"]).with_defaults(
+    Architecture::new(&["gemma3", "gemma3_text"], gemma3).encoder_if(is_bidirectional).with_turn_enders(&["<end_of_turn>"]).with_defaults(
         r#"{"head_dim": 256, "hidden_activation": "gelu_pytorch_tanh", "hidden_size": 2304,
             "intermediate_size": 9216, "max_position_embeddings": 131072, "num_attention_heads": 8,
             "num_hidden_layers": 26, "num_key_value_heads": 4, "query_pre_attn_scalar": 256,
@@ -59,9 +60,18 @@ fn gemma2(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
     sandwiched(g, config, decoder(config, w)?, attention, 2)
 }
 
+fn is_bidirectional(config: &Config) -> bool {
+    config.flag("use_bidirectional_attention").unwrap_or(false)
+}
+
 fn gemma3(g: &mut Graph, config: &Config, w: Weights) -> Result<Value> {
+    let bidirectional = is_bidirectional(config);
+    // The decoder refuses that setting, since most families would not heed it.
+    let config =
+        &if bidirectional { config.with("use_bidirectional_attention", false) } else { config.clone() };
     let decoder = decoder(config, w)?;
-    let mut attention = Attention { qk_norm: Some(decoder.norm.clone()), ..Attention::new(config)? };
+    let mut attention =
+        Attention { bidirectional, qk_norm: Some(decoder.norm.clone()), ..Attention::new(config)? };
     attention.local_rotary = Some(Rotary::local(config, attention.head_dim, "rope_local_base_freq")?);
     sandwiched(g, config, decoder, attention, config.count("sliding_window_pattern")?)
 }

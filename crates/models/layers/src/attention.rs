@@ -10,7 +10,7 @@
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
-use celer_core::ops::{self, Activation, PositionScale};
+use celer_core::ops::{self, Activation, BidirectionalAttention, PositionScale, RelativeBias};
 use celer_core::{Config, Graph, Paged, PagedId, Value, Values, Weights};
 
 use crate::{Block, Norm, Rotary, linear, linear_part};
@@ -27,12 +27,16 @@ pub struct Attention {
     /// The RoPE of sliding-window layers, if it differs. [`with_window`](Self::with_window) switches to it.
     pub local_rotary: Option<Rotary>,
     pub window: Option<usize>,
+    /// A token sees those after it too, and its window is then half on each side. Such a layer has no KV cache.
+    pub bidirectional: bool,
     /// Multiplies each `q · k`.
     pub scale: f32,
     pub query_scale: Option<PositionScale>,
     /// The soft cap on the scaled scores, which become `cap * tanh(score / cap)`.
     pub cap: Option<f32>,
     pub qkv: Qkv,
+    /// The module of a [fused](Qkv::Fused) projection.
+    pub fused_name: &'static str,
     pub qkv_bias: bool,
     pub out_bias: bool,
     /// The output projection's module.
@@ -48,7 +52,7 @@ pub struct Attention {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Qkv {
     Separate,
-    /// One `qkv_proj` holds all three.
+    /// One module holds all three.
     Fused,
     /// After each head's query, `q_proj` holds a sigmoid gate for that head's result.
     GatedQuery,
@@ -112,10 +116,12 @@ impl Attention {
             rotary: None,
             local_rotary: None,
             window: None,
+            bidirectional: false,
             scale: (head_dim as f32).sqrt().recip(),
             query_scale: None,
             cap: None,
             qkv: Qkv::Separate,
+            fused_name: "qkv_proj",
             qkv_bias: bias,
             out_bias: bias,
             out_name: "o_proj",
@@ -166,7 +172,7 @@ impl Attention {
         let (dim, bias) = (self.head_dim, self.qkv_bias);
         let all = (self.heads + 2 * self.kv_heads) * dim;
         match (self.qkv, name) {
-            (Qkv::Fused, _) => linear_part(g, x, w.at("qkv_proj"), all, bias, (rows, all)),
+            (Qkv::Fused, _) => linear_part(g, x, w.at(self.fused_name), all, bias, (rows, all)),
             (Qkv::GatedQuery, "q_proj") => {
                 linear_part(g, x, w.at(name), 2 * rows.len(), bias, (0..dim, 2 * dim))
             }
@@ -209,6 +215,18 @@ impl Attention {
         g.op(ops::ATTENTION, [q], ops::Attention { cache, scale: self.scale, cap: self.cap, sinks })
     }
 
+    /// Attends to the keys and values of the query's own text.
+    pub fn attend_both_ways(
+        &self,
+        g: &mut Graph,
+        qkv: [Value; 3],
+        bias: Option<RelativeBias>,
+    ) -> Result<Value> {
+        ensure!(self.cap.is_none() && !self.sinks, "bidirectional attention can't have a soft cap or sinks");
+        let (head_dim, scale, radius) = (self.head_dim, self.scale, self.window.map(|window| window / 2));
+        g.op(ops::BIDIRECTIONAL_ATTENTION, qkv, BidirectionalAttention { head_dim, scale, radius, bias })
+    }
+
     /// Gates the heads' results by the block's input `x`, if the family does that, and projects them.
     pub fn output(&self, g: &mut Graph, x: Value, mut heads: Value, w: &Weights) -> Result<Value> {
         let (dim, width) = (self.head_dim, self.heads * self.head_dim);
@@ -230,8 +248,12 @@ impl Block for Attention {
     fn apply(&self, g: &mut Graph, x: Value, layer: &Weights) -> Result<Value> {
         let w = layer.at(self.name);
         let [q, k, v] = self.project(g, x, &w)?;
-        let cache = self.remember(g, k, v)?;
-        let heads = self.attend(g, q, cache, &w)?;
+        let heads = if self.bidirectional {
+            self.attend_both_ways(g, [q, k, v], None)?
+        } else {
+            let cache = self.remember(g, k, v)?;
+            self.attend(g, q, cache, &w)?
+        };
         self.output(g, x, heads, &w)
     }
 }

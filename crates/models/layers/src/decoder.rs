@@ -2,9 +2,9 @@
 
 use anyhow::Result;
 use celer_core::ops::{self, Embed, Matmul, Scale};
-use celer_core::{Config, Declared, Graph, Kind, OwnHead, Rows, Value, Weights};
+use celer_core::{Config, Declared, Graph, Kind, OwnHead, Pooling, Readout, Rows, Value, Weights};
 
-use crate::{Block, Norm};
+use crate::{Block, Norm, score};
 
 #[derive(Clone, Debug)]
 pub struct Decoder {
@@ -38,6 +38,7 @@ impl Decoder {
         config
             .only("use_bidirectional_attention", "vision")
             .or(config.only("use_bidirectional_attention", false))?;
+        config.only("is_causal", true)?;
         let (vocab, hidden) = (config.width("vocab_size")?, config.width("hidden_size")?);
         let mut table = root.at(table).matrix(vocab, hidden);
         let mut head = root.at("lm_head").matrix(vocab, hidden);
@@ -137,9 +138,11 @@ impl Decoder {
     }
 
     /// After the last layer's attention, only the rows whose logits are wanted need to go on, unless the model's own
-    /// draft head needs them all.
+    /// draft head or the readout needs them all.
     pub fn select_if_last(&self, g: &mut Graph, x: Value, layer: &Weights) -> Result<Value> {
-        let selects = self.last.as_ref() == Some(layer) && g.own_head == OwnHead::Absent;
+        let selects = self.last.as_ref() == Some(layer)
+            && g.own_head == OwnHead::Absent
+            && g.readout != Readout::States;
         if selects { g.op(ops::SELECT_ROWS, [x], ()) } else { Ok(x) }
     }
 
@@ -148,9 +151,9 @@ impl Decoder {
         Self { last: None, ..self.clone() }
     }
 
-    /// The logits of the rows that a step asks for.
+    /// The logits of the rows that a step asks for, or whatever other [readout](Readout) the graph wants.
     pub fn head(&self, g: &mut Graph, mut x: Value) -> Result<Value> {
-        if g.shape(x).rows == Rows::Tokens {
+        if g.shape(x).rows == Rows::Tokens && g.readout != Readout::States {
             x = g.op(ops::SELECT_ROWS, [x], ())?;
         }
         if g.is_main() {
@@ -166,6 +169,14 @@ impl Decoder {
 
     /// The head's projection alone, for a family with no final norm.
     pub fn logits(&self, g: &mut Graph, x: Value) -> Result<Value> {
+        if g.readout != Readout::Logits {
+            g.ignore(self.root.at("lm_head"));
+            if g.readout != Readout::Score {
+                return Ok(x);
+            }
+            let last = g.pool(x, Pooling::Last)?;
+            return score(g, last, self.root.at("score"), false);
+        }
         let weight = g.declare(self.head.clone());
         let logits = g.op(ops::MATMUL, [x], Matmul { kind: Kind::Exact, ..Matmul::new(weight) })?;
         self.logit_scale.map_or(Ok(logits), |scale| g.op(ops::SCALE, [logits], scale))

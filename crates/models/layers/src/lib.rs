@@ -1,12 +1,13 @@
 //! The blocks that model families share.
 //!
 //! Each block reads its usual keys from the config, and has public fields for what a family does
-//! differently. A [`Decoder`] puts them in order.
+//! differently. A [`Decoder`] puts them in order. An encoder starts from its [`Embeddings`].
 
 mod attention;
 mod conv;
 mod decoder;
 mod delta_net;
+mod encoder;
 mod experts;
 mod indexer;
 mod latent;
@@ -25,11 +26,12 @@ pub use attention::{Attention, Qkv, QkvNorms};
 pub use conv::Convolution;
 pub use decoder::Decoder;
 pub use delta_net::{DeltaNet, DeltaProjections};
+pub use encoder::{Embeddings, LayerNorm, Stream, first_token_head};
 pub use experts::{Experts, Projection, SharedExperts};
 pub use indexer::Indexer;
 pub use latent::LatentAttention;
 pub use layer_types::{current_name, layer_types, per_layer, sparse_layers, stepped_sparse_layers, windows};
-pub use linear::{linear, linear_part, repeat};
+pub use linear::{linear, linear_part, repeat, score};
 pub use mamba::Mamba2;
 pub use mlp::{Mlp, MlpProjection};
 pub use mtp::Mtp;

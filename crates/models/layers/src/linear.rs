@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 use celer_core::ops::{self, Matmul};
-use celer_core::{Declared, Graph, Value, Weights};
+use celer_core::{Declared, Graph, Kind, Role, Value, Weights};
 
 /// Projects `x` to `rows` values through the module's `weight`, and its `bias` if it has one.
 pub fn linear(g: &mut Graph, x: Value, module: Weights, rows: usize, bias: bool) -> Result<Value> {
@@ -22,6 +22,13 @@ pub fn linear_part(
     (pick, period): (Range<usize>, usize),
 ) -> Result<Value> {
     project(g, x, module, rows, bias, |whole| whole.part(pick.clone(), period))
+}
+
+/// The last projection of a classifier that has one label. It is never quantized, and its result is exact.
+pub fn score(g: &mut Graph, x: Value, module: Weights, bias: bool) -> Result<Value> {
+    let weight = g.declare(module.matrix(1, g.shape(x).width).with_role(Role::Small));
+    let bias = bias.then(|| g.declare(module.at("bias").vector(1)));
+    g.op(ops::MATMUL, [x], Matmul { bias, kind: Kind::Exact, ..Matmul::new(weight) })
 }
 
 fn project(

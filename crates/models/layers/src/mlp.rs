@@ -91,6 +91,18 @@ impl Mlp {
             Some(_) => Err(config.invalid(key, "silu, gelu or gelu_pytorch_tanh")),
         }
     }
+
+    /// For an MLP with no gate projection: the gating by which a value gives itself the activation that `key` names.
+    pub fn self_gate(config: &Config, key: &str) -> Result<Activation> {
+        if config.get::<String>(key)? == "relu" {
+            return Ok(Activation::Step);
+        }
+        Ok(match Self::activation(config, key)? {
+            Activation::Gelu => Activation::NormalCdf,
+            Activation::GeluTanh => Activation::NormalCdfTanh,
+            _ => Activation::Sigmoid,
+        })
+    }
 }
 
 impl Block for Mlp {

@@ -22,6 +22,11 @@ impl Scores {
         Self { tokenizer: service.tokenizer().clone(), hidden, with_ids: false }
     }
 
+    /// After an echoed prompt they keep it, since evaluation harnesses cut off the last entry unseen.
+    pub(super) fn of_echo(service: &Service) -> Self {
+        Self { hidden: Vec::new(), ..Self::of_text(service) }
+    }
+
     /// llama-server's have every token, with its id.
     pub(super) fn of_ids(service: &Service) -> Self {
         Self { tokenizer: service.tokenizer().clone(), hidden: Vec::new(), with_ids: true }

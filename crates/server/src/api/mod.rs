@@ -2,12 +2,14 @@
 
 pub(crate) mod anthropic;
 mod conversation;
+mod embed;
 mod format;
 pub(crate) mod llama;
 mod logprobs;
 pub(crate) mod models;
 pub(crate) mod openai;
 mod prompt;
+pub(crate) mod rerank;
 mod sampling;
 mod sealed;
 mod unsupported;

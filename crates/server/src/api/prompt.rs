@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::error::{Error, Result};
-use crate::field::Field;
+use crate::field::{Field, Kind};
 use crate::limits;
 use crate::service::Service;
 
@@ -61,4 +61,14 @@ pub(super) fn token_id(field: &Field, service: &Service) -> Result<u32> {
     let vocab = service.model.vocab();
     let id = field.required::<u32>().ok().filter(|&id| (id as usize) < vocab);
     id.ok_or_else(|| field.expected(format!("a token id below the vocabulary's size of {vocab}")))
+}
+
+/// A list that holds only token ids. There may be a million, so only one at fault becomes a field.
+pub(super) fn token_ids(list: &Field, service: &Service) -> Result<Vec<u32>> {
+    let vocab = service.model.vocab();
+    let id = |(index, value)| match <u32 as Kind>::of(value) {
+        Some(id) if (id as usize) < vocab => Ok(id),
+        _ => token_id(&list.item(index), service),
+    };
+    list.required::<&Vec<_>>()?.iter().enumerate().map(id).collect()
 }

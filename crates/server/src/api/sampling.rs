@@ -14,6 +14,12 @@ use crate::service::Service;
 
 /// A job of one reply, which may fill the context, with these fields over the model's defaults.
 pub(super) fn job(body: &Field, service: &Service, input: Input) -> Result<Job> {
+    body.get("prompt_logprobs").unsupported(&[], "/v1/completions scores a prompt")?;
+    job_that_may_score(body, service, input)
+}
+
+/// The same for a route that reads `prompt_logprobs` itself.
+pub(super) fn job_that_may_score(body: &Field, service: &Service, input: Input) -> Result<Job> {
     unsupported::refuse(body, matches!(input, Input::Chat(_)))?;
     let stop_tokens = body.get("stop_token_ids").at_most(limits::STOP_TOKENS)?;
     let mut options = service.model.reply_options();

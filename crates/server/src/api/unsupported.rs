@@ -8,7 +8,7 @@ use crate::field::Field;
 const SAMPLERS: &str = "use temperature, top_k, top_p and min_p";
 
 pub(super) fn refuse(body: &Field, has_template: bool) -> Result<()> {
-    let fields: [(&str, Value, &str); 26] = [
+    let fields: [(&str, Value, &str); 25] = [
         // llama-server's.
         ("typical_p", json!([1]), SAMPLERS),
         ("dynatemp_range", json!([0]), SAMPLERS),
@@ -31,7 +31,6 @@ pub(super) fn refuse(body: &Field, has_template: bool) -> Result<()> {
         ("documents", json!([[]]), "give them in `chat_template_kwargs`"),
         ("include_reasoning", json!([true]), "reasoning always comes apart from the answer"),
         ("prompt_embeds", json!([]), "send text or token ids"),
-        ("prompt_logprobs", json!([]), "`celer logit-trace` scores a prompt"),
         ("return_token_ids", json!([false]), "/completion has `return_tokens`"),
         ("return_tokens_as_token_ids", json!([false]), "/completion has `return_tokens`"),
         ("structural_tag", json!([]), "use `tools` with `strict`"),

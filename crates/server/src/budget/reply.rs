@@ -34,6 +34,16 @@ impl Footprint {
         if streams { Self::STREAM } else { Self::WHOLE }
     }
 
+    /// That of a request whose results have a known size.
+    pub(crate) fn only(bytes: usize) -> Self {
+        Self { fixed: bytes, per_token: 0, per_text_byte: 0, per_logprob: 0 }
+    }
+
+    /// What a prompt's log-probabilities take. They come all at once, even in a stream.
+    pub(crate) fn of_scored_prompt(tokens: usize, top: usize) -> usize {
+        tokens * (Self::WHOLE.per_token + (top + 1) * Self::WHOLE.per_logprob)
+    }
+
     #[must_use]
     pub(crate) fn plus(self, bytes: usize) -> Self {
         Self { fixed: self.fixed + bytes, ..self }
@@ -80,7 +90,7 @@ impl Account {
     /// Reserves for what is held now, with the grammar's current size and the `passing` bytes that are on their way to
     /// the client.
     pub(crate) fn settle(&mut self, grammar_bytes: usize, passing: usize) -> Result<()> {
-        let held = self.footprint.fixed + self.replied + grammar_bytes;
+        let held = self.held() + grammar_bytes;
         self.reserve(held + passing.saturating_sub(BACKLOG_BYTES), Reservation::grow)
     }
 
@@ -90,8 +100,9 @@ impl Account {
         self.reservation
     }
 
-    pub(crate) fn replied(&self) -> usize {
-        self.replied
+    /// The bytes that are kept of the request and its replies so far.
+    pub(crate) fn held(&self) -> usize {
+        self.footprint.fixed + self.replied
     }
 
     pub(crate) fn limit(&self) -> usize {

@@ -67,6 +67,7 @@ impl Script {
                 vocab: VOCAB,
                 prefix_cache: false,
                 uncommitted_bytes: 0,
+                pooled: None,
                 asynchronous: false,
                 repeatability: celer_engine::Repeatability::Inherent,
             },

@@ -211,6 +211,9 @@ impl<S: Simd> Driver<S> {
                 let out = unsafe { output.part(item.row, start..start + cols.len()) };
                 for (half, out) in out.chunks_mut(LANES).enumerate() {
                     let mut y = s.load(&sums[half]);
+                    if let Some(activation) = op.self_gate {
+                        y = s.activate(activation, y, y);
+                    }
                     if let Some(factor) = op.residual {
                         // Not fused into one rounding, so that it is bit-identical to a separate sum.
                         let residual = s.load_some(&inputs[1].row(item.row)[cols.start + half * LANES..]);

@@ -71,6 +71,7 @@ fn dictate(loader: &Loader, tokens: &[u32]) -> Result<Vec<DraftLogits>> {
         prefix_cache: false,
         asynchronous: false,
         uncommitted_bytes: 0,
+        pooled: None,
         repeatability: Repeatability::Inherent,
     };
     let (sender, drafts) = mpsc::channel();
@@ -191,8 +192,8 @@ fn replies(loader: Loader, tokens: &[u32]) -> Result<(Vec<Reply>, u64)> {
             Update::Token { token, logprobs } => {
                 replies[usize::from(event.id == ids[1])].push((token, logprobs))
             }
-            Update::Logits { .. } | Update::Finished(_) => {}
             Update::Failed(error) => return Err(error),
+            _ => {}
         }
     }
     Ok((replies, engine.stats().drafted_tokens))

@@ -161,8 +161,8 @@ fn check_greedy(engine: &mut EngineCore, first: u32) -> Result<()> {
     for event in events {
         match event.update {
             Update::Token { token, .. } => tokens.push(token),
-            Update::Logits { .. } | Update::Finished(_) => {}
             Update::Failed(error) => return Err(error),
+            _ => {}
         }
     }
     for (position, (logits, &token)) in score(engine, &[&tokens], 1)?.iter().zip(&tokens[1..]).enumerate() {

@@ -56,9 +56,12 @@ impl<'a> Rebuilder<'a> {
             faint: HashMap::new(),
         };
         for input in &model.main().inputs {
-            let copy = match model.shape(input.value).kind {
-                Kind::TokenId => rebuilder.b.graph.token_ids(),
-                Kind::Position => rebuilder.b.graph.positions(),
+            let derived = model.main().derived.iter().find(|(value, _)| *value == input.value);
+            let copy = match (model.shape(input.value).kind, derived) {
+                // The miniature's tables have a row for each token, and not for each position.
+                (Kind::TokenId | Kind::Index, _) => rebuilder.b.graph.token_ids(),
+                (Kind::Position, _) => rebuilder.b.graph.positions(),
+                (_, Some(&(_, derived))) => rebuilder.b.graph.derived(derived),
                 _ => rebuilder.random_like(input.value)?,
             };
             rebuilder.values.insert(input.value, copy);
@@ -75,6 +78,13 @@ impl<'a> Rebuilder<'a> {
             self.route(route, inputs[0])?.to_vec()
         } else if let Some(route) = node.attrs(ops::ROUTE_BY_TOKEN) {
             self.b.route_by_token(inputs[0], route.table.cols, moderate(route.scale))?.to_vec()
+        } else if let Some(like) = node.attrs(ops::LAYER_NORM) {
+            let norm = self.b.layer_norm(self.width(inputs[0]), like.is_in_stream);
+            if like.is_in_stream {
+                self.b.graph.op_n::<_, 2>(ops::LAYER_NORM, &inputs, norm)?.to_vec()
+            } else {
+                vec![self.b.graph.op(ops::LAYER_NORM, &inputs, norm)?]
+            }
         } else if let Some(output) = self.copy_single(node, &inputs)? {
             vec![output]
         } else {
@@ -117,6 +127,14 @@ impl<'a> Rebuilder<'a> {
         } else if let Some(&attention) = node.attrs(ops::ATTENTION) {
             let attention = self.attention(attention)?;
             self.b.graph.op(ops::ATTENTION, inputs, attention)
+        } else if let Some(like) = node.attrs(ops::BIDIRECTIONAL_ATTENTION) {
+            let heads = self.width(inputs[0]) / like.head_dim;
+            let radius = like.radius.map(|radius| radius.min(LONGEST_WINDOW));
+            let bias_reach = like.bias.as_ref().map(|bias| bias.reach());
+            let attention = self.b.bidirectional(heads, like.head_dim, radius, bias_reach);
+            self.b.graph.op(ops::BIDIRECTIONAL_ATTENTION, inputs, attention)
+        } else if let Some(&reduction) = node.attrs(ops::POOL) {
+            self.b.graph.op(ops::POOL, inputs, reduction)
         } else if let Some(&conv) = node.attrs(ops::CAUSAL_CONV) {
             let conv =
                 self.b.conv(conv.taps.rows, conv.taps.cols, conv.bias.is_some(), conv.silu, conv.dilation);

@@ -1,7 +1,7 @@
 //! Copies the ops that only the families with sparse attention have.
 
 use anyhow::Result;
-use celer_core::ops::{self, GroupKeys, Indexer, LayerNorm, SparseAttention, StreamWeights};
+use celer_core::ops::{self, GroupKeys, Indexer, SparseAttention, StreamWeights};
 use celer_core::{Node, Value};
 
 use super::{LONGEST_WINDOW, Rebuilder};
@@ -25,9 +25,6 @@ impl Rebuilder<'_> {
         } else if let Some(op) = node.attrs(ops::POOL_GROUPS) {
             let op = self.b.pooling(self.width(inputs[0]), op.period, op.overlaps, op.gate_bias.is_some());
             self.b.graph.op(ops::POOL_GROUPS, inputs, op)
-        } else if let Some(op) = node.attrs(ops::LAYER_NORM) {
-            let (norm, bias) = (self.b.norm(op.gain.rows, 0.0), self.b.vector(op.gain.rows, 0.5));
-            self.b.graph.op(ops::LAYER_NORM, inputs, LayerNorm { gain: norm.gain, bias, eps: norm.eps })
         } else if let Some(op) = node.attrs(ops::NGRAM_IDS) {
             self.b.ngram_ids(op.multipliers.len(), op.heads.len())
         } else if let Some(&op) = node.attrs(ops::STREAM_WEIGHTS) {

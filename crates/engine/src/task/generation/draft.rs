@@ -45,7 +45,7 @@ impl Draft {
     /// Whether the sequence's newest token is the one that was drafted.
     pub(super) fn is_right(&self, drafted: u32, sequence: &Sequence) -> bool {
         let Some(rate) = self.imposed_acceptance else { return sequence.tokens.last() == Some(&drafted) };
-        let random = split_mix(split_mix(sequence.id.0) ^ sequence.tokens.len() as u64);
+        let random = split_mix(split_mix(sequence.id.number) ^ sequence.tokens.len() as u64);
         (random as f32) < rate * u64::MAX as f32
     }
 

@@ -20,6 +20,8 @@ pub(crate) struct GenerationTask {
     /// The output of the last step that chooses its pending token.
     pending_output: usize,
     draft: Draft,
+    /// It is false after a prompt that was scored, which a draft head has not read.
+    pub(super) may_draft: bool,
 }
 
 impl GenerationTask {
@@ -29,7 +31,14 @@ impl GenerationTask {
         max_length: usize,
         acceptance: Acceptance,
     ) -> Self {
-        Self { sampler, end_tokens, max_length, pending_output: 0, draft: Draft::new(acceptance) }
+        Self {
+            sampler,
+            end_tokens,
+            max_length,
+            pending_output: 0,
+            draft: Draft::new(acceptance),
+            may_draft: true,
+        }
     }
 
     /// See [`EngineCore::impose_acceptance`](crate::EngineCore::impose_acceptance).
@@ -54,7 +63,7 @@ impl GenerationTask {
     pub(crate) fn room_for_draft(&self, sequence: &Sequence, most: usize, runner: &Runner) -> usize {
         // The model adds a token of its own after the last draft token.
         let room = most.min(self.max_length.saturating_sub(sequence.len() + 1));
-        if runner.is_valid_at(&sequence.lease, sequence.len() + room) { room } else { 0 }
+        if self.may_draft && runner.is_valid_at(&sequence.lease, sequence.len() + room) { room } else { 0 }
     }
 
     /// What a drafter needs: how the model will draw, and the empty list for its tokens.
@@ -186,8 +195,8 @@ impl GenerationTask {
     ) -> Result<Option<FinishReason>> {
         let (token, logprobs) = match result {
             StepResult::Token(token) => (token, None),
-            StepResult::TokenWithLogprobs { token, logprob, top } => {
-                (token, Some(Logprobs { chosen: logprob, top }))
+            StepResult::TokenWithLogprobs { token, logprob, rank, top } => {
+                (token, Some(Logprobs { chosen: logprob, rank, top }))
             }
             StepResult::Logits(logits) => self.sampler.choose(logits, sequence.tokens.len(), scratch)?,
             StepResult::NoToken => return Err(self.sampler.why_no_token(sequence.tokens.len(), vocab)),

@@ -27,9 +27,14 @@ pub(super) trait Form: Send + 'static {
     /// A choice's `logprobs`, which are written at once, since they can be most of a response.
     fn logprobs(&mut self, delta: &Delta, is_chunk: bool) -> Option<Box<RawValue>>;
 
-    /// The bytes of the request that its choices repeat.
-    fn echoed_bytes(&self) -> usize {
-        0
+    /// A choice's `prompt_logprobs`, if it has any.
+    fn prompt_logprobs(&mut self, _delta: &Delta) -> Option<Box<RawValue>> {
+        None
+    }
+
+    /// The `usual` footprint, with what its choices repeat of the request.
+    fn footprint(&self, usual: Footprint) -> Footprint {
+        usual
     }
 
     /// The choices that a stream starts with.
@@ -68,6 +73,8 @@ struct Choice {
     #[serde(flatten)]
     fields: Value,
     logprobs: Option<Box<RawValue>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_logprobs: Option<Box<RawValue>>,
 }
 
 #[derive(Default)]
@@ -123,7 +130,8 @@ impl<F: Form> Choices<F> {
     fn close_choice(&mut self, mut fields: Value, delta: &Delta, is_chunk: bool) -> Choice {
         fields["index"] = delta.index.into();
         fields["finish_reason"] = delta.end.as_ref().map(finish_reason).into();
-        let choice = Choice { fields, logprobs: self.form.logprobs(delta, is_chunk) };
+        let logprobs = self.form.logprobs(delta, is_chunk);
+        let choice = Choice { fields, logprobs, prompt_logprobs: self.form.prompt_logprobs(delta) };
         let Some(end) = &delta.end else { return choice };
         self.ended.push(delta.index);
         self.totals.generated += end.usage.generated_tokens;
@@ -159,8 +167,7 @@ impl<F: Form> Writer for Choices<F> {
     }
 
     fn footprint(&self, streams: bool) -> Footprint {
-        let usual = Footprint::usual(streams);
-        usual.plus(usual.per_text_byte * self.form.echoed_bytes())
+        self.form.footprint(Footprint::usual(streams))
     }
 
     fn open(&mut self, _: usize, out: &mut Events) {

@@ -1,14 +1,17 @@
 //! `/v1/completions`.
 
 use celer::{Detokenizer, Logprobs};
+use serde::Serializer;
 use serde_json::value::{RawValue, to_raw_value};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::choices::{Choices, Form};
 use super::rules;
+use super::scored::{self, Columns};
 use crate::api::logprobs::Scores;
 use crate::api::{format, prompt, sampling};
 use crate::ask::Ask;
+use crate::budget::Footprint;
 use crate::delta::Delta;
 use crate::error::Result;
 use crate::job::{Input, Job};
@@ -23,67 +26,71 @@ pub(crate) fn completions(Ask { body, .. }: &Ask, service: &Service) -> Result<(
     let replies = sampling::replies(&body.get("n"))?;
     let echoes = body.get("echo").or(false)?;
     let logprobs = body.get("logprobs").within(0..=limits::TOP_LOGPROBS)?;
+    let prompt_logprobs = body.get("prompt_logprobs").within(0..=limits::TOP_LOGPROBS)?;
+    let echoed_logprobs = logprobs.filter(|_| echoes);
     body.get("suffix").unsupported(&[json!("")], "write the model's fill-in tokens in the prompt")?;
     body.get("best_of").unsupported(&[json!(1), json!(replies)], "ask for `n` replies and choose one")?;
-    if echoes && logprobs.is_some() {
-        return Err(body.get("echo").error("can't go with `logprobs`; `celer logit-trace` scores a prompt"));
-    }
 
     let (mut prompts, mut texts) = (Vec::new(), Vec::new());
     for field in prompt::split(&body.get("prompt"))? {
         let ids = prompt::ids(&field, service)?;
         let text = field.value.as_str().map_or_else(|| service.tokenizer().decode(&ids), str::to_owned);
-        let reader = Detokenizer::new(service.tokenizer()).continuing();
-        let state =
-            Text { offset: text.chars().count(), echo: if echoes { text } else { String::new() }, reader };
-        celer_allowance::spend(state.echo.len() * replies)?;
+        let state = Text {
+            offset: text.chars().count(),
+            reader: Detokenizer::new(service.tokenizer()).continuing(),
+            echoed_tokens: echoed_logprobs
+                .map(|_| ids.iter().copied().zip(scored::offsets(service.tokenizer(), &ids, &text)).collect())
+                .unwrap_or_default(),
+            scored_ids: prompt_logprobs.map(|_| ids.clone()).unwrap_or_default(),
+            echo: if echoes { text } else { String::new() },
+        };
+        celer_allowance::spend(state.bytes() * replies)?;
         texts.extend(std::iter::repeat_n(state, replies.min(limits::CHOICES + 1 - texts.len())));
         prompts.push(ids);
     }
     let format = format::read(body, rules::format(&body.get("response_format"))?)?;
-    let mut job = sampling::job(body, service, Input::Raw { prompts, format })?;
+    let mut job = sampling::job_that_may_score(body, service, Input::Raw { prompts, format })?;
     job.replies = replies;
     job.options.logprobs = logprobs;
+    job.options.prompt_logprobs = prompt_logprobs.max(echoed_logprobs);
     let limit = body.any(&["max_tokens", "max_completion_tokens", "n_predict"]);
     job.options.max_tokens = sampling::token_limit(&limit, MAX_TOKENS)?;
-    let form = Completion { scores: logprobs.map(|_| Scores::of_text(service)), texts };
+    let scores = if echoes { Scores::of_echo(service) } else { Scores::of_text(service) };
+    let form = Completion { scores, logprobs, prompt_logprobs, texts };
     Ok((job, Choices::writer(form, body, service, replies)?))
 }
 
 struct Completion {
-    scores: Option<Scores>,
+    scores: Scores,
+    /// How many rivals each token has in the field of this name, if that was asked for.
+    logprobs: Option<usize>,
+    prompt_logprobs: Option<usize>,
     /// One for each reply.
     texts: Vec<Text>,
 }
 
+/// A reply's state. What it repeats of its prompt goes out with its first delta, and is empty from then on.
 #[derive(Clone)]
 struct Text {
-    /// The prompt, if it is still to be sent back.
     echo: String,
+    /// The prompt's tokens for `logprobs`, each with its first character's offset.
+    echoed_tokens: Vec<(u32, usize)>,
+    /// The prompt's tokens for `prompt_logprobs`.
+    scored_ids: Vec<u32>,
     /// Characters so far, from the start of the prompt.
     offset: usize,
     reader: Detokenizer,
 }
 
 impl Text {
-    fn logprobs(&mut self, scores: &Scores, delta: &Delta) -> Value {
-        let top = |(id, logprobs): (u32, &Logprobs)| -> Map<_, _> {
-            let all = logprobs.top.iter().copied().chain([(id, logprobs.chosen)]);
-            all.map(|(id, logprob)| (scores.spelling(id).into(), logprob.into())).collect()
-        };
-        let offset = |(id, _)| {
-            let start = self.offset;
-            self.offset += self.reader.push(id).chars().count();
-            start
-        };
-        // Not with `json!`, which would copy each list.
-        Value::from_iter([
-            ("tokens", scores.tokens(delta).map(|(id, _)| scores.spelling(id)).collect::<Value>()),
-            ("token_logprobs", scores.tokens(delta).map(|(_, logprobs)| logprobs.chosen).collect()),
-            ("top_logprobs", scores.tokens(delta).map(top).collect()),
-            ("text_offset", scores.tokens(delta).map(offset).collect()),
-        ])
+    fn bytes(&self) -> usize {
+        self.echo.len() + size_of_val(&self.echoed_tokens[..]) + size_of_val(&self.scored_ids[..])
     }
+}
+
+/// Those of each token of the prompt. Nothing predicts the first.
+fn of_prompt(delta: &Delta) -> impl Iterator<Item = Option<&Logprobs>> {
+    [None].into_iter().chain(delta.prompt_logprobs.iter().map(Some))
 }
 
 impl Form for Completion {
@@ -96,11 +103,39 @@ impl Form for Completion {
     }
 
     fn logprobs(&mut self, delta: &Delta, _: bool) -> Option<Box<RawValue>> {
-        to_raw_value(&self.texts[delta.index].logprobs(self.scores.as_ref()?, delta)).ok()
+        let (top, text) = (self.logprobs?, &mut self.texts[delta.index]);
+        let mut columns = Columns::default();
+        for ((id, offset), logprobs) in
+            std::mem::take(&mut text.echoed_tokens).into_iter().zip(of_prompt(delta))
+        {
+            columns.push(&self.scores, id, logprobs, top, offset);
+        }
+        for (id, logprobs) in self.scores.tokens(delta) {
+            columns.push(&self.scores, id, Some(logprobs), top, text.offset);
+            text.offset += text.reader.push(id).chars().count();
+        }
+        to_raw_value(&columns).ok()
     }
 
-    fn echoed_bytes(&self) -> usize {
-        self.texts.iter().map(|text| text.echo.len()).sum()
+    fn prompt_logprobs(&mut self, delta: &Delta) -> Option<Box<RawValue>> {
+        let ids = std::mem::take(&mut self.texts[delta.index].scored_ids);
+        let top = self.prompt_logprobs.filter(|_| !ids.is_empty())?;
+        let entry = |(id, logprobs): (u32, Option<_>)| Some(scored::by_id(&self.scores, id, logprobs?, top));
+        // The entries are made as they are written. Together, they would take ten times the memory of their text.
+        let mut json = Vec::new();
+        serde_json::Serializer::new(&mut json)
+            .collect_seq(ids.into_iter().zip(of_prompt(delta)).map(entry))
+            .ok()?;
+        serde_json::from_slice(&json).ok()
+    }
+
+    fn footprint(&self, usual: Footprint) -> Footprint {
+        let each = |text: &Text| {
+            usual.per_text_byte * text.echo.len()
+                + Footprint::of_scored_prompt(text.echoed_tokens.len(), self.logprobs.unwrap_or(0))
+                + Footprint::of_scored_prompt(text.scored_ids.len(), self.prompt_logprobs.unwrap_or(0))
+        };
+        usual.plus(self.texts.iter().map(each).sum())
     }
 
     fn opening(&mut self) -> Vec<Value> {
