@@ -2,6 +2,7 @@
 
 mod error;
 mod heads;
+mod pooled;
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -25,21 +26,14 @@ pub(super) struct Case {
     model: PathBuf,
 }
 
-/// The cases in a folder, or in its `tiny` and `heads` folders, or the folder itself if it is one.
+/// The cases in a folder, or in its `tiny`, `heads` and `pooled` folders, or the folder itself if it is one.
 pub(super) fn find(root: &Path) -> Result<Vec<Case>> {
-    let tiny = root.join("tiny");
-    let parent = if tiny.is_dir() { tiny } else { root.into() };
-    let heads = root.join("heads");
-    let folders = folders_with(EXPECTED, &parent)?;
-    let head_folders = folders_with(heads::EXPECTED[0], if heads.is_dir() { &heads } else { root })?;
-    ensure!(
-        !folders.is_empty() || !head_folders.is_empty(),
-        "no folder in {} has an {EXPECTED}; name the oracle's folder",
-        root.display()
-    );
-
+    let of_kind = |kind: &str, file: &str| {
+        let own = root.join(kind);
+        folders_with(file, if own.is_dir() { &own } else { root })
+    };
     let mut cases = Vec::new();
-    for folder in folders {
+    for folder in of_kind("tiny", EXPECTED)? {
         let name = format!("oracle/{}", folder.file_name().unwrap_or_default().display());
         cases.push(Case { name: name.clone(), folder: folder.clone(), model: folder.clone() });
         let older_config = folder.join("config.v4.json");
@@ -47,10 +41,13 @@ pub(super) fn find(root: &Path) -> Result<Vec<Case>> {
             cases.push(Case { name: format!("{name}/config.v4.json"), folder, model: older_config });
         }
     }
-    for folder in head_folders {
-        let name = format!("oracle/heads/{}", folder.file_name().unwrap_or_default().display());
-        cases.push(Case { name, model: folder.clone(), folder });
+    for (kind, file) in [("heads", heads::EXPECTED[0]), ("pooled", pooled::EXPECTED)] {
+        for folder in of_kind(kind, file)? {
+            let name = format!("oracle/{kind}/{}", folder.file_name().unwrap_or_default().display());
+            cases.push(Case { name, model: folder.clone(), folder });
+        }
     }
+    ensure!(!cases.is_empty(), "no folder in {} has an {EXPECTED}; name the oracle's folder", root.display());
     Ok(cases)
 }
 
@@ -94,6 +91,9 @@ pub(super) fn run(
 fn check(case: &Case, device: &Device, mut options: LoadOptions, quick: bool) -> Result<LogitError> {
     if case.folder.join(heads::EXPECTED[0]).is_file() {
         return heads::check(&case.folder, device, options);
+    }
+    if case.folder.join(pooled::EXPECTED).is_file() {
+        return pooled::check(&case.folder, device, options);
     }
     let Logits { tokens, rows: expected } = Logits::read(&case.folder.join(EXPECTED))?;
     let length = tokens.len();
