@@ -35,6 +35,23 @@ DEVICE float sigmoid(float x) {
 }
 #define VENDOR_SIGMOID
 
+// Formula 7.1.26 of Abramowitz and Stegun, which is within 1e-7. `erff` takes twice the instructions, and an
+// encoder's GEMMs are so shallow that its GELU would be a quarter of their time.
+DEVICE float normal_cdf(float x) {
+    constexpr float SQRT_HALF = 0.70710678f, LOG2_E = 1.44269504f;
+    float t = fmaf(fabsf(x), 0.3275911f * SQRT_HALF, 1.0f), density = x * x * (-0.5f * LOG2_E);
+    asm("rcp.approx.ftz.f32 %0, %0; ex2.approx.ftz.f32 %1, %1;" : "+f"(t), "+f"(density));
+    constexpr float COEFFICIENTS[] = {1.0614054f, -1.4531521f, 1.4214138f, -0.28449672f, 0.2548296f};
+    float series = 0.5f * COEFFICIENTS[0];
+#pragma unroll
+    for (int i = 1; i < 5; i++) {
+        series = fmaf(series, t, 0.5f * COEFFICIENTS[i]);
+    }
+    const float tail = series * t * density;
+    return x < 0 ? tail : 1.0f - tail;
+}
+#define VENDOR_NORMAL_CDF
+
 DEVICE float f16_bits_to_f32(u16 bits) {
     float x;
     asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::mpsc::{self, SyncSender};
 use std::thread;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 use celer::{EmbedOptions, Input, Loader, Model, PendingTexts, Settings, Task, TooLong};
 use serde::Serialize;
 
@@ -42,7 +42,9 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
     let lines = Lines::open(&args.file)?;
     let loader = Loader::open(&args.model.path, args.load.options(settings))?;
     let prompter = loader.prompter()?;
-    prompter.require(Task::Embed)?;
+    let advice =
+        if loader.generates() { "; `--task embed` takes its state at a text's last token" } else { "" };
+    prompter.require(Task::Embed).map_err(|error| anyhow!("{error}{advice}"))?;
     let model = Model::start(prompter, loader.engine()?)?;
     let mut options = EmbedOptions::default();
     options.prompt_name = args.prompt_name;

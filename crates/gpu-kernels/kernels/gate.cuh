@@ -22,10 +22,12 @@ enum Activation {
     CLAMPED_SILU
 };
 
+#ifndef VENDOR_NORMAL_CDF
 DEVICE float normal_cdf(float x) {
     constexpr float SQRT_HALF = 0.70710678f;
     return 0.5f * (1.0f + erff(x * SQRT_HALF));
 }
+#endif
 
 // The approximation has (1 + tanh z) / 2, which is the sigmoid of 2z.
 DEVICE float normal_cdf_by_tanh(float x) {

@@ -35,6 +35,7 @@ pub mod tekken;
 mod tokenizer;
 mod vocabulary;
 mod windows;
+mod word_piece;
 
 pub use config::TokenizerConfig;
 pub use frame::Frame;

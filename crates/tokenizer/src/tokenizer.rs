@@ -14,6 +14,7 @@ use crate::format::Format;
 use crate::guard::Controls;
 use crate::stream::Detokenizer;
 use crate::vocabulary::{Kind, Vocabulary};
+use crate::word_piece::PlainWords;
 use crate::{added, sentencepiece, tekken, windows};
 
 /// Tokens that end a turn in some family. Published configs often leave them out of their end tokens.
@@ -35,6 +36,7 @@ pub struct Tokenizer(Arc<Shared>);
 
 struct Shared {
     encoder: tokenizers::Tokenizer,
+    plain_words: Option<PlainWords>,
     vocabulary: Vocabulary,
     bos: Option<u32>,
     end_tokens: Vec<u32>,
@@ -114,6 +116,7 @@ impl Tokenizer {
         let gives_token_types = config.gives_token_types();
         let vocabulary = Vocabulary::new(&encoder)?;
         Ok(Self(Arc::new(Shared {
+            plain_words: PlainWords::of(&encoder),
             encoder,
             vocabulary,
             bos,
@@ -165,7 +168,10 @@ impl Tokenizer {
         let encoder = &self.0.encoder;
         if text.len() <= windows::WINDOW_BYTES {
             celer_allowance::afford(text.len() * windows::LIBRARY_BYTES_PER_BYTE)?;
-            let ids = encoded(|| encoder.encode_fast(text, add_specials))?.get_ids().to_vec();
+            let ids = match &self.0.plain_words {
+                Some(words) if !add_specials => words.encode(encoder, text)?,
+                _ => encoded(|| encoder.encode_fast(text, add_specials))?.get_ids().to_vec(),
+            };
             celer_allowance::spend(size_of_val(&ids[..]))?;
             return Ok(ids);
         }

@@ -1,6 +1,6 @@
 //! Moves rows into the packed layout, and back out of it.
 
-use celer_core::{Format, Slab};
+use celer_core::{DType, Format, Slab};
 
 use super::{Cells, Layout, PANEL_ROWS, VECTOR_BYTES, planes};
 
@@ -98,11 +98,14 @@ pub(super) fn decode_row(layout: &Layout, panel: &[u8], lane: usize, out: &mut [
     for (group, out) in panel.chunks(layout.group_bytes).zip(out.chunks_mut(layout.group)) {
         let codes = &group[layout.header_bytes..];
         match layout.format {
-            Format::Dense(dtype) => {
-                let cell_cols = if dtype == celer_core::DType::Bf16 { 2 } else { 1 };
+            Format::Dense(DType::Bf16) => {
                 for (col, value) in out.iter_mut().enumerate() {
-                    *value = dtype
-                        .read(codes, (col / cell_cols * PANEL_ROWS + lane) * cell_cols + col % cell_cols);
+                    *value = DType::Bf16.read(codes, (col / 2 * PANEL_ROWS + lane) * 2 + col % 2);
+                }
+            }
+            Format::Dense(dtype) => {
+                for (col, value) in out.iter_mut().enumerate() {
+                    *value = dtype.read(codes, col * PANEL_ROWS + lane);
                 }
             }
             Format::Quantized(q) => {

@@ -4,6 +4,7 @@
 //! prepares the texts on a suitable thread, accounts for their memory, [starts](Model::start_texts) them and waits.
 
 mod options;
+mod parallel;
 mod pending;
 mod reader;
 mod templated;

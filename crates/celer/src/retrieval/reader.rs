@@ -1,31 +1,15 @@
 //! Turns the inputs of an embedder or a reranker into tokens, as the model's own files say.
 
-use std::sync::LazyLock;
-use std::thread;
-
 use anyhow::{Context, Result, ensure};
 use celer_checkpoint::{Answer, Pipeline};
 use celer_engine::EncodedText;
 use celer_tokenizer::Frame;
-use rayon::prelude::*;
 
 use super::options::{EmbedOptions, Input, RerankOptions};
+use super::parallel::encode_each;
 use super::templated::{PAIR_ROLES, TEXT_ROLES, Templated};
 use super::truncation::{Limit, Start, cut_before_end, longest_first};
 use crate::{ChatTemplate, Task, Tokenizer};
-
-/// A GPU reads tokens several times as fast as one thread makes them.
-const MAX_THREADS: usize = 8;
-/// Those threads have no allowance of memory, so they take only the inputs that need little.
-const MAX_SHARED_BYTES: usize = 8 << 10;
-/// The inputs between two looks at whether the work should go on.
-const INPUTS_AT_ONCE: usize = 256;
-
-/// If its threads can't start, the caller's own does all the work.
-static THREADS: LazyLock<Option<rayon::ThreadPool>> = LazyLock::new(|| {
-    let count = thread::available_parallelism().ok()?.get().min(MAX_THREADS);
-    rayon::ThreadPoolBuilder::new().num_threads(count).thread_name(|_| "celer-tokenize".into()).build().ok()
-});
 
 pub(crate) struct TextReader {
     pub(crate) pipeline: Pipeline,
@@ -206,29 +190,4 @@ impl Form {
         )?;
         Ok(Self::Templated(form.into()))
     }
-}
-
-/// Encodes the inputs below `count`, the short ones on several threads. An error is that of the first input that has one.
-fn encode_each(
-    count: usize,
-    bytes: impl Fn(usize) -> usize + Sync,
-    encode: impl Fn(usize) -> Result<EncodedText> + Sync,
-) -> Result<Vec<EncodedText>> {
-    let mut texts = Vec::new();
-    for first in (0..count).step_by(INPUTS_AT_ONCE) {
-        let indexes = first..count.min(first + INPUTS_AT_ONCE);
-        let if_short = |index| (bytes(index) <= MAX_SHARED_BYTES).then(|| encode(index));
-        let mut shared = Vec::new();
-        if let Some(threads) = THREADS.as_ref().filter(|_| count > 1) {
-            threads.install(|| indexes.clone().into_par_iter().map(if_short).collect_into_vec(&mut shared));
-        }
-        let mut shared = shared.into_iter();
-        for index in indexes {
-            let text = shared.next().flatten().unwrap_or_else(|| encode(index))?;
-            ensure!(!text.tokens.is_empty(), "input {index} has no tokens; give it some text");
-            celer_allowance::spend(size_of_val(&text.tokens[..]))?;
-            texts.push(text);
-        }
-    }
-    Ok(texts)
 }

@@ -7,6 +7,7 @@ mod generation;
 mod int8_cache;
 mod invariance;
 mod real;
+mod retrieval;
 
 use std::path::{Path, PathBuf};
 

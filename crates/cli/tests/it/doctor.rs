@@ -1,6 +1,6 @@
 //! `doctor`, and through it every reference checkpoint on the CPU.
 
-use crate::fixture::{Place, Run, tiny};
+use crate::fixture::{Place, Run, pooled_cases, tiny};
 
 fn every_reference_case_passes(flags: &str) {
     let place = Place::with("llama");
@@ -20,6 +20,16 @@ fn every_reference_case_passes_in_f32() {
 #[test]
 fn every_reference_case_passes_on_the_fast_path() {
     every_reference_case_passes("");
+}
+
+#[test]
+fn every_embedder_and_reranker_matches_sentence_transformers() {
+    for precision in ["f32", "fast"] {
+        let place = Place::with("llama");
+        let mut doctor = place.command(&format!("doctor --filter oracle --precision {precision}"));
+        let report = Run::of(doctor.arg("--oracle").arg(tiny("../pooled"))).ok();
+        assert_eq!(report.matches("ok      oracle/pooled/").count(), pooled_cases().len(), "{report}");
+    }
 }
 
 #[test]

@@ -6,9 +6,16 @@ use std::process::Command;
 
 use serde_json::Value;
 use tempfile::TempDir;
+use walkdir::WalkDir;
 
 pub(crate) fn tiny(case: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../testdata/oracle/tiny").join(case)
+}
+
+/// The names of the embedders and rerankers, as [`tiny`] takes them.
+pub(crate) fn pooled_cases() -> Vec<String> {
+    let folders = tiny("../pooled").read_dir().unwrap();
+    folders.map(|folder| format!("../pooled/{}", folder.unwrap().file_name().display())).collect()
 }
 
 /// A working folder, with a copy of one reference checkpoint in `model`.
@@ -29,8 +36,10 @@ impl Place {
     }
 
     pub(crate) fn copy(&self, case: &str, to: &str) {
-        for file in tiny(case).read_dir().unwrap().map(Result::unwrap).filter(|file| file.path().is_file()) {
-            self.write(&format!("{to}/{}", file.file_name().display()), fs::read(file.path()).unwrap());
+        let from = tiny(case);
+        for file in WalkDir::new(&from).into_iter().map(Result::unwrap).filter(|file| file.path().is_file()) {
+            let name = file.path().strip_prefix(&from).unwrap();
+            self.write(&format!("{to}/{}", name.display()), fs::read(file.path()).unwrap());
         }
     }
 
@@ -60,7 +69,7 @@ impl Place {
         let mut command = Command::new(env!("CARGO_BIN_EXE_celer"));
         command.args(args.split_whitespace()).current_dir(self.0.path()).env_clear();
         command.env("HF_HOME", self.path("home")).env("HF_HUB_OFFLINE", "1");
-        let runs_model = ["generate", "chat", "inspect", "logit-trace", "bench", "doctor"];
+        let runs_model = ["generate", "chat", "embed", "inspect", "logit-trace", "bench", "doctor"];
         if runs_model.iter().any(|name| args.starts_with(name)) && !args.contains("--backend") {
             command.args(["--backend", "cpu"]);
         }

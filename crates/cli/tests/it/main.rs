@@ -3,6 +3,7 @@
 mod bad_input;
 mod bench;
 mod doctor;
+mod embed;
 mod files;
 mod fixture;
 mod generate;

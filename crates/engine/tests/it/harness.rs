@@ -20,7 +20,6 @@ pub(crate) struct Outcome {
     pub(crate) tokens: Vec<u32>,
     pub(crate) logprobs: Vec<Logprobs>,
     pub(crate) prompt_logprobs: Vec<Logprobs>,
-    pub(crate) vector: Option<Vec<f32>>,
     pub(crate) logits: Vec<Vec<f32>>,
     pub(crate) end: Option<Result<FinishReason, String>>,
     pub(crate) usage: Usage,
@@ -123,7 +122,7 @@ impl Harness {
                     );
                     outcome.prompt_logprobs = logprobs;
                 }
-                Update::Vector(vector) => outcome.vector = Some(vector),
+                Update::Vector(_) => panic!("nothing was to be pooled"),
                 Update::Finished(reason) => outcome.end = Some(Ok(reason)),
                 Update::Failed(error) => outcome.end = Some(Err(error.to_string())),
             }

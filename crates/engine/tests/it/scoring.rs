@@ -1,7 +1,7 @@
 //! Scoring is a request like any other, and `score` runs such requests in exact chunks.
 
 use celer_core::Limits;
-use celer_engine::{FinishReason, Request, ScoreRequest};
+use celer_engine::{FinishReason, Logprobs, Request, ScoreRequest};
 
 use crate::fake_model::{FakeModel, POISON, VOCAB, prompt};
 use crate::harness::{Harness, run_alone};
@@ -141,4 +141,47 @@ fn score_refuses_to_take_the_events_of_other_requests() {
     harness.add(Request::new(prompt(0, 4), 4));
     let error = harness.engine.score(&[&[1]], 1, |_, _, _| Ok(())).unwrap_err();
     assert!(error.to_string().contains("while it has requests"), "{error}");
+}
+
+fn scoring_its_prompt(prompt: Vec<u32>, max_tokens: usize) -> Request {
+    Request { prompt_logprobs: Some(2), ..Request::new(prompt, max_tokens) }
+}
+
+fn expected_logprobs(model: &FakeModel, prompt: &[u32]) -> Vec<Logprobs> {
+    model
+        .logits(prompt)
+        .iter()
+        .zip(&prompt[1..])
+        .map(|(logits, &token)| Logprobs::of(logits, token, 2))
+        .collect()
+}
+
+#[test]
+fn a_scored_prompt_has_the_models_logprobs_and_then_its_usual_reply() {
+    for model in FakeModel::each_kind() {
+        for (length, max_tokens) in [(1, 0), (1, 3), (2, 0), (9, 1), (70, 0), (70, 5)] {
+            let mut harness = Harness::new(&model, model.limits(64, 2, 16));
+            let prompt = prompt(0, length);
+            // This leaves the prompt in the prefix cache, which has no logits.
+            let usual = harness.run(Request::new(prompt.clone(), max_tokens));
+            let scored = harness.run(scoring_its_prompt(prompt.clone(), max_tokens));
+            assert_eq!(scored.prompt_logprobs, expected_logprobs(&model, &prompt));
+            assert_eq!((scored.tokens, scored.end), (usual.tokens, usual.end));
+            assert_eq!(harness.stats().blocks_used, 0);
+        }
+    }
+}
+
+#[test]
+fn a_scored_prompt_shares_steps_with_a_reply_and_survives_preemption() {
+    for model in FakeModel::each_kind() {
+        let mut harness = Harness::new(&model, model.limits(64, 2, 5));
+        let generation = harness.add(Request::new(prompt(0, 60), 60));
+        let scored = harness.add(scoring_its_prompt(prompt(1, 90), 20));
+        harness.finish();
+        assert!(harness.stats().preemptions > 0 && harness.log.steps().iter().any(|spans| spans.len() == 2));
+        assert_eq!(harness.outcome(scored).prompt_logprobs, expected_logprobs(&model, &prompt(1, 90)));
+        assert_eq!(harness.tokens(scored), run_alone(&model, Request::new(prompt(1, 90), 20)).tokens);
+        assert_eq!(harness.tokens(generation), run_alone(&model, Request::new(prompt(0, 60), 60)).tokens);
+    }
 }

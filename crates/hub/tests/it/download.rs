@@ -225,3 +225,34 @@ fn a_real_model_downloads() {
     assert_eq!(folder.join(WEIGHTS).metadata().unwrap().len(), 269_060_552);
     assert!(hub.list().unwrap()[0].complete);
 }
+
+#[test]
+fn an_embedder_comes_with_its_steps_even_if_the_cache_had_it_without_them() {
+    let steps = ["1_Pooling/config.json", "2_Dense/config.json", "2_Dense/model.safetensors"];
+    let mock =
+        Mock::new(&[&MODEL[..], &steps, &["sentence_bert_config.json", "onnx/model.safetensors"]].concat());
+    let modules =
+        [("", "Transformer"), ("1_Pooling", "Pooling"), ("2_Dense", "Dense"), ("3_Normalize", "Normalize")];
+    let modules =
+        modules.map(|(path, kind)| serde_json::json!({"path": path, "type": format!("models.{kind}")}));
+    mock.state().files.insert("modules.json".into(), serde_json::to_vec(&modules).unwrap());
+
+    let folder = mock.hub().resolve(REPO, Files::Model).unwrap();
+    let is_whole =
+        || steps.iter().all(|name| folder.join(name).is_file()) && folder.join("modules.json").is_file();
+    assert!(is_whole() && !folder.join("onnx").exists());
+    for lost in ["modules.json", steps[2]] {
+        fs::remove_file(folder.join(lost)).unwrap();
+        mock.hub().resolve(REPO, Files::Pipeline).unwrap();
+        assert!(is_whole(), "{lost}");
+    }
+}
+
+#[test]
+fn the_hub_is_not_asked_again_for_steps_that_it_does_not_have() {
+    let mock = Mock::new(&MODEL);
+    mock.hub().resolve(REPO, Files::Model).unwrap();
+    mock.take_log();
+    mock.hub().resolve(REPO, Files::Pipeline).unwrap();
+    assert_eq!(mock.take_log(), Vec::<String>::new());
+}

@@ -13,6 +13,8 @@ mod llama;
 mod openai;
 mod refusals;
 mod responses;
+mod retrieval;
 mod routing;
+mod scoring;
 mod script;
 mod stored;

@@ -91,7 +91,8 @@ fn each_routes_own_fields_are_honoured_or_refused() {
         (COMPLETIONS, json!({"prompt": ["a", "b", "c"], "n": 128}), "not 384"),
         (COMPLETIONS, json!({"suffix": "end"}), "suffix"),
         (COMPLETIONS, json!({"best_of": 3}), "best_of"),
-        (COMPLETIONS, json!({"echo": true, "logprobs": 1}), "echo"),
+        (COMPLETIONS, json!({"prompt_logprobs": 21}), "prompt_logprobs"),
+        (CHAT, json!({"prompt_logprobs": 1}), "/v1/completions scores a prompt"),
         (RESPONSES, json!({"input": 3}), "`input`"),
         (RESPONSES, json!({"previous_response_id": "resp_1"}), "with `store` set to false"),
         (RESPONSES, json!({"truncation": "auto"}), "truncation"),
@@ -155,7 +156,7 @@ fn a_body_that_is_not_a_fit_json_object_is_refused() {
     let endless = format!("100000\r\n{}\r\n", " ".repeat(1 << 20)).repeat(9);
     server.request(line, &["transfer-encoding: chunked"], endless).json(413);
     server.request(line, &[], format!("\u{FEFF}{}\r\n", asking("Hi", 1))).json(200);
-    server.get("/v1/embeddings").json(404);
+    server.get("/v1/moderations").json(404);
 }
 
 #[test]

@@ -115,8 +115,8 @@ fn a_damaged_character_map_is_an_error() {
 fn damaged_tokenizers_are_refused_by_name() {
     let mut huge = metaspace_json();
     huge["model"]["vocab"]["z"] = json!(4_000_000_000_u32);
-    let mut word_piece = metaspace_json();
-    word_piece["decoder"] = json!({"type": "WordPiece", "prefix": "##", "cleanup": true});
+    let mut speech = metaspace_json();
+    speech["decoder"] = json!({"type": "CTC", "pad_token": "<pad>", "word_delimiter_token": "|", "cleanup": true});
     let mut doubling = metaspace_json();
     let double = json!({"type": "Replace", "pattern": {"String": "a"}, "content": "aa"});
     doubling["decoder"]["decoders"] = vec![double; 60].into();
@@ -125,7 +125,7 @@ fn damaged_tokenizers_are_refused_by_name() {
         ("{\"model\": ", "tokenizer.json"),
         ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (&huge.to_string(), "token ids"),
-        (&word_piece.to_string(), "WordPiece"),
+        (&speech.to_string(), "CTC"),
     ] {
         assert_fails(Tokenizer::load(folder(&[("tokenizer.json", content)])), expected);
     }

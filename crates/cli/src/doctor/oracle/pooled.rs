@@ -31,7 +31,8 @@ pub(super) fn check(folder: &Path, device: &Device, options: LoadOptions) -> Res
     let model = Model::start(loader.prompter()?, loader.engine()?)?;
 
     let packed = expected.run(&model, &expected.texts)?;
-    let alone = expected.texts.chunks(1).map(|text| expected.run(&model, text)).collect::<Result<Vec<_>>>()?;
+    let alone =
+        expected.texts.chunks(1).map(|text| expected.run(&model, text)).collect::<Result<Vec<_>>>()?;
     let mut worst = LogitError::default();
     for (vectors, how) in [(packed, "packed into one step"), (alone.concat(), "a text at a time")] {
         let error = expected.error_of(&vectors)?;

@@ -20,6 +20,7 @@ fn oracle_cases_pass_on_each_matrix_layout() {
         ("gfx1201", "deepseek_v3"),
         ("gfx942", "gemma"),
         ("gfx942", "mlx_gpt_oss_mxfp4"),
+        ("gfx1151", "../pooled/mpnet"),
     ];
     for (target, case) in cases {
         let machine = Machine::with(case, Card::new(target));

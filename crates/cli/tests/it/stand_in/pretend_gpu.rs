@@ -12,7 +12,7 @@ use celer_core::{
     inventory,
 };
 
-use crate::fixture::{Place, tiny};
+use crate::fixture::{Place, pooled_cases, tiny};
 
 const NAME: &str = "pretend";
 
@@ -202,8 +202,8 @@ fn a_damaged_or_unwritable_record_only_repeats_the_check() {
 #[test]
 fn the_miniature_of_every_reference_checkpoint_reaches_its_kernels_and_passes() {
     let host = Host::with("");
-    for folder in tiny("").read_dir().unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_dir())
-    {
+    let models = tiny("").read_dir().unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_dir());
+    for folder in models.chain(pooled_cases().iter().map(|case| tiny(case))) {
         let mut options = host.options();
         options.adapter = Some(folder.join("adapter")).filter(|adapter| adapter.is_dir());
         let device = celer::Device::choose(&options).unwrap();
@@ -212,7 +212,14 @@ fn the_miniature_of_every_reference_checkpoint_reaches_its_kernels_and_passes() 
         let checkpoint = Checkpoint::open(&folder).unwrap();
         let mut module = checkpoint.describe().unwrap();
         checkpoint
-            .bind(&mut module, &BindOptions { adapter: options.adapter, ..BindOptions::default() })
+            .bind(
+                &mut module,
+                &BindOptions {
+                    adapter: options.adapter,
+                    to_bf16: !checkpoint.generates(),
+                    ..BindOptions::default()
+                },
+            )
             .unwrap();
         let planning = PlanOptions::default();
         let report = SpotCheck::new(&module, &plan, &planning)
