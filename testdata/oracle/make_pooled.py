@@ -29,8 +29,9 @@ DECODER = SHAPE | dict(num_key_value_heads=1, head_dim=32, max_position_embeddin
 # A large epsilon shows whether it was read. Positions after the pad id take two more rows.
 BERT = SHAPE | dict(layer_norm_eps=0.01, max_position_embeddings=LIMIT)
 ROBERTA = BERT | dict(max_position_embeddings=LIMIT + 2, type_vocab_size=1)
-MODERNBERT = SHAPE | dict(num_hidden_layers=4, local_attention=8, max_position_embeddings=LIMIT, norm_eps=0.01,
-                          pad_token_id=0, bos_token_id=2, eos_token_id=3, cls_token_id=2, sep_token_id=3)
+MODERNBERT = SHAPE | dict(
+    num_hidden_layers=4, local_attention=8, max_position_embeddings=LIMIT, norm_eps=0.01, pad_token_id=0,
+    bos_token_id=2, eos_token_id=3, cls_token_id=2, sep_token_id=3)
 PROMPTS = {"query": "the query: ", "document": "a document: "}
 QUERY = "Where does the grain go?"
 STORY = "The river runs past the mill, and the wheel turns all day. Grain comes in by cart. "
@@ -72,7 +73,8 @@ def byte_level_tokenizer(frame: str, **options: Any) -> Any:
     specials = [("<|endoftext|>", 0), ("<|im_start|>", 1), ("<|im_end|>", 2)]
     pair = frame + " $B:1 <|im_end|>:1"
     tokenizer.post_processor = processors.TemplateProcessing(frame, pair, special_tokens=specials)
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<|endoftext|>", **options)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, pad_token="<|endoftext|>", **options)
 
 
 def save_model(folder: Path, name: str, tokenizer: Any, **config: Any) -> None:
@@ -134,7 +136,8 @@ def mpnet(folder: Path) -> None:
 
 def roberta(folder: Path) -> None:
     tokenizer = byte_level_tokenizer("<|im_start|> $A <|im_end|>")
-    save_model(folder, "RobertaForMaskedLM", tokenizer, **ROBERTA | dict(pad_token_id=0, num_attention_heads=1))
+    config = ROBERTA | dict(pad_token_id=0, num_attention_heads=1)
+    save_model(folder, "RobertaForMaskedLM", tokenizer, **config)
 
 
 def xlm_roberta(folder: Path) -> None:
@@ -192,8 +195,8 @@ def qwen3_reranker(folder: Path) -> None:
 
 
 CASES: list[Callable[[Path], None]] = [
-    bert, bert_dense, bert_reranker, mpnet, roberta, xlm_roberta, xlm_roberta_reranker, nomic_bert, modernbert,
-    modernbert_reranker, qwen3_embedding, embeddinggemma, qwen3_reranker]
+    bert, bert_dense, bert_reranker, mpnet, roberta, xlm_roberta, xlm_roberta_reranker, nomic_bert,
+    modernbert, modernbert_reranker, qwen3_embedding, embeddinggemma, qwen3_reranker]
 
 
 def expected(folder: Path) -> Json:

@@ -6,7 +6,8 @@ use anyhow::{Result, ensure};
 use clap::builder::PossibleValuesParser;
 
 use crate::checks::{
-    Finding, agents, crates, cuda, design, env, fuzz, kernels, links, metal, neon, rocm, suites, tidy, tools,
+    Finding, agents, crates, cuda, design, env, fuzz, kernels, links, metal, neon, retrieval, rocm, suites,
+    tidy, tools,
 };
 use crate::outcome::Outcome;
 use crate::process::at_once;
@@ -62,6 +63,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("lavapipe-all", Check::Long(metal::every_case)),
     ("templates-all", Check::Long(agents::templates)),
     ("agents-all", Check::Long(agents::programs)),
+    ("retrieval-all", Check::Long(retrieval::with_real_models)),
     ("fuzz-all", Check::Long(fuzz::every_target)),
 ];
 

@@ -26,7 +26,6 @@ enum Command {
     Stop,
 }
 
-#[expect(clippy::large_enum_variant, reason = "a job is boxed as a whole")]
 enum Job {
     Generate(Request),
     Pool(PoolRequest),

@@ -1,4 +1,4 @@
-"""Checks that a multiple-choice task gets the same scores from lm-eval through the server as through transformers.
+"""Checks that lm-eval scores a multiple-choice task alike through the server and through transformers.
 
 The task is written to local files, and both sides compute in float32.
 """
@@ -31,7 +31,8 @@ def write_task(folder: Path) -> None:
         for group in [answers, sums]:
             for question, answer in group.items():
                 choices = sorted([answer, *generator.sample(sorted(set(group.values()) - {answer}), 3)])
-                print(json.dumps(dict(question=question, choices=choices, gold=choices.index(answer))), file=file)
+                row = dict(question=question, choices=choices, gold=choices.index(answer))
+                print(json.dumps(row), file=file)
     task = dict(
         task="local",
         dataset_path="json",

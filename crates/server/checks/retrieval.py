@@ -46,7 +46,7 @@ def main() -> None:
         reranker = CohereRerank(
             model=args.reranker, base_url=url_of(args.reranker), cohere_api_key="none", top_n=1
         )
-        chat = ChatOpenAI(model=args.model, base_url=url_of(args.model) + "/v1", api_key="none", temperature=0)
+        chat = ChatOpenAI(model=args.model, base_url=url_of(args.model) + "/v1", api_key="none")
 
         store = InMemoryVectorStore.from_texts(PASSAGES, embeddings)
         for question, (index, word) in QUESTIONS.items():

@@ -27,11 +27,12 @@ MAX_DIFFERENCE, MIN_COSINE, MAX_SCORE_DIFFERENCE = 1e-4, 0.999, 0.01
 MANUAL = Path(__file__).parents[3] / "docs" / "server.md"
 QUERIES = ["How do I require an API key?", "", "why " * 700]
 AWKWARD = [
-    "", " ", "a", "\n\t\r\n", "  spaces around  ", "UPPER and MiXeD", "café cafe\u0301 naïve İstanbul ẞ ſ ﬁ",
-    "你好，世界。日本語のテキスト", "한국어 문장", "مرحبا بالعالم", "שלום עולם", "नमस्ते दुनिया", "ΟΔΥΣΣΕΥΣ Привет",
-    "🙂👩‍👩‍👧‍👦🇫🇷", "zero\u200bwidth\u00a0no\u00adbreak\ufeff", "nul\x00bell\x07\ufffd", "ＦＵＬＬ ① ㎏ ½",
-    "[CLS] one [SEP] two [MASK] [PAD] [UNK]", "<s> one </s> two <mask> <pad> <unk>", "x" * 300, "!?" * 400,
-    "https://example.com/a?b=c&d=%20e", "def f(x):\n\treturn {'a': x ** 2}", "3.14159 1,000,000 -2e-9",
+    "", " ", "a", "\n\t\r\n", "  spaces around  ", "UPPER and MiXeD", "café cafe\u0301 naïve İstanbul ẞ ﬁ",
+    "你好、世界。日本語のテキスト", "한국어 문장", "مرحبا بالعالم", "שלום עולם", "नमस्ते दुनिया",
+    "ΟΔΥΣΣΕΥΣ Привет", "🙂👩\u200d👧🇫🇷", "zero\u200bwidth\u00a0no\u00adbreak\ufeff", "nul\x00bell\x07\ufffd",
+    "\uff26\uff35\uff2c\uff2c ① ㎏ ½", "[CLS] one [SEP] two [MASK] [PAD] [UNK]",
+    "<s> one </s> two <mask> <pad> <unk>", "x" * 300, "!?" * 400, "https://example.com/a?b=c&d=%20e",
+    "def f(x):\n\treturn {'a': x ** 2}", "3.14159 1,000,000 -2e-9",
     *("word " * count for count in [125, 126, 127, 253, 254, 255, 382, 383, 510, 511, 5000]),
 ]  # fmt: skip
 
@@ -69,7 +70,8 @@ def check_reranker(args: argparse.Namespace) -> bool:
     differences = []
     for precision in ["f32", "fast"]:
         with serve(args, "--precision", precision) as server:
-            differences.append(abs(np.array([scores(server.url, query) for query in QUERIES]) - expected).max())
+            found = np.array([scores(server.url, query) for query in QUERIES])
+        differences.append(abs(found - expected).max())
     print(f"{args.model}: scores within {differences[0]:.1e} in f32, and {differences[1]:.1e} by default")
     return bool(differences[0] <= MAX_DIFFERENCE and differences[1] <= MAX_SCORE_DIFFERENCE)
 

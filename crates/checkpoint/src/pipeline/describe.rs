@@ -6,7 +6,7 @@ use celer_core::{
     Architecture, Config, Graph, Kind, Module, NamedGraph, Pooling, Readout, Role, Rows, Value, Weights,
 };
 
-use super::modules::{Dense, DenseActivation, Layer};
+use super::modules::{Dense, DenseActivation, Step};
 use super::{Head, Pipeline, Pooled, Task};
 
 /// That of torch's LayerNorm.
@@ -48,9 +48,9 @@ impl Pipeline {
     /// The subfolders that hold weights. A tensor in one is declared with the folder's name before its own.
     pub(crate) fn weight_folders(&self) -> Vec<&str> {
         let Head::Pooled(pooled) = &self.head else { return Vec::new() };
-        let folders = pooled.layers.iter().filter_map(|layer| match layer {
-            Layer::Dense(Dense { folder, .. }) | Layer::LayerNorm { folder } => Some(folder.as_str()),
-            Layer::Normalize => None,
+        let folders = pooled.steps.iter().filter_map(|step| match step {
+            Step::Dense(Dense { folder, .. }) | Step::LayerNorm { folder } => Some(folder.as_str()),
+            Step::Normalize => None,
         });
         folders.collect()
     }
@@ -63,12 +63,12 @@ impl Pooled {
             let next = g.pool(states, pooling)?;
             x = g.op(ops::CONCAT, [x, next], 1)?;
         }
-        for (index, layer) in self.layers.iter().enumerate() {
-            x = match layer {
-                Layer::Dense(dense) => dense.apply(g, x)?,
-                Layer::LayerNorm { folder } => layer_norm(g, x, &Weights::default().at(folder).at("norm"))?,
-                Layer::Normalize if index + 1 == self.layers.len() => x,
-                Layer::Normalize => normalize(g, x)?,
+        for (index, step) in self.steps.iter().enumerate() {
+            x = match step {
+                Step::Dense(dense) => dense.apply(g, x)?,
+                Step::LayerNorm { folder } => layer_norm(g, x, &Weights::default().at(folder).at("norm"))?,
+                Step::Normalize if index + 1 == self.steps.len() => x,
+                Step::Normalize => normalize(g, x)?,
             };
         }
         Ok(x)

@@ -11,8 +11,8 @@ use std::path::Path;
 use anyhow::{Result, bail, ensure};
 use celer_core::{Architecture, Config, Pooling};
 
-use self::modules::{Layer, ModuleList};
 pub(crate) use self::modules::{MODULES_FILE, WEIGHTS_FILE};
+use self::modules::{ModuleList, Step};
 pub(crate) use self::text::SETTINGS_FILE;
 pub use self::text::{Templating, TextSettings};
 use crate::json::Object;
@@ -66,7 +66,7 @@ struct Pooled {
     /// Their results stand side by side.
     poolings: Vec<Pooling>,
     includes_prompt: bool,
-    layers: Vec<Layer>,
+    steps: Vec<Step>,
 }
 
 /// The tokens with which a language model says whether a document is relevant.
@@ -124,7 +124,7 @@ impl Pipeline {
             }
             _ => {
                 let pooling = if is_language_model { Pooling::Last } else { Pooling::Mean };
-                Head::Pooled(Pooled { poolings: vec![pooling], includes_prompt: true, layers: Vec::new() })
+                Head::Pooled(Pooled { poolings: vec![pooling], includes_prompt: true, steps: Vec::new() })
             }
         };
         let text = TextSettings::without_modules(folder)?;
@@ -138,7 +138,7 @@ impl Pipeline {
 
     /// Whether its last step scales a vector to length one. The graph leaves that step to the host.
     pub fn normalizes(&self) -> bool {
-        matches!(&self.head, Head::Pooled(pooled) if matches!(pooled.layers.last(), Some(Layer::Normalize)))
+        matches!(&self.head, Head::Pooled(pooled) if matches!(pooled.steps.last(), Some(Step::Normalize)))
     }
 
     /// Whether the tokens of a named prompt count in the pooled vector.

@@ -26,7 +26,7 @@ const POOLINGS: [(Pooling, &str, &str); 6] = [
 
 /// A step that follows the pooling.
 #[derive(Clone, Debug)]
-pub(super) enum Layer {
+pub(super) enum Step {
     Dense(Dense),
     LayerNorm { folder: String },
     Normalize,
@@ -99,12 +99,12 @@ impl ModuleList {
             ("text-generation", [step]) if step.kind() == "LogitScore" => {
                 Head::Answer(step.settings(folder, answer)?)
             }
-            ("feature-extraction", [pooling, layers @ ..]) if pooling.kind() == "Pooling" => {
-                let layers = layers
+            ("feature-extraction", [pooling, later @ ..]) if pooling.kind() == "Pooling" => {
+                let steps = later
                     .iter()
-                    .filter_map(|entry| layer(entry, folder).transpose())
+                    .filter_map(|entry| step(entry, folder).transpose())
                     .collect::<Result<_>>()?;
-                Head::Pooled(Pooled { layers, ..pooling.settings(folder, pooled)? })
+                Head::Pooled(Pooled { steps, ..pooling.settings(folder, pooled)? })
             }
             (_, [step, ..]) => bail!(unsupported(step)),
             (task, []) => bail!(
@@ -155,18 +155,16 @@ fn pooled(settings: &Config) -> Result<Pooled> {
     Ok(Pooled {
         poolings,
         includes_prompt: settings.optional("include_prompt")?.unwrap_or(true),
-        layers: Vec::new(),
+        steps: Vec::new(),
     })
 }
 
 /// There is none for a step that acts only in training.
-fn layer(entry: &Entry, folder: &Path) -> Result<Option<Layer>> {
+fn step(entry: &Entry, folder: &Path) -> Result<Option<Step>> {
     Ok(match entry.kind() {
-        "Dense" => {
-            Some(Layer::Dense(entry.settings(folder, |settings| dense(settings, entry.path.clone()))?))
-        }
-        "LayerNorm" => Some(Layer::LayerNorm { folder: entry.path.clone() }),
-        "Normalize" => Some(Layer::Normalize),
+        "Dense" => Some(Step::Dense(entry.settings(folder, |settings| dense(settings, entry.path.clone()))?)),
+        "LayerNorm" => Some(Step::LayerNorm { folder: entry.path.clone() }),
+        "Normalize" => Some(Step::Normalize),
         "Dropout" => None,
         _ => bail!(unsupported(entry)),
     })

@@ -25,10 +25,6 @@ pub(crate) struct Task {
     pub(crate) standing: Standing,
 }
 
-#[expect(
-    clippy::large_enum_variant,
-    reason = "the large variant is the usual one, and is read at every step"
-)]
 pub(crate) enum TaskKind {
     Generation(GenerationTask),
     Scoring(ScoringTask),

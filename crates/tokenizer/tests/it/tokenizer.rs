@@ -116,7 +116,8 @@ fn damaged_tokenizers_are_refused_by_name() {
     let mut huge = metaspace_json();
     huge["model"]["vocab"]["z"] = json!(4_000_000_000_u32);
     let mut speech = metaspace_json();
-    speech["decoder"] = json!({"type": "CTC", "pad_token": "<pad>", "word_delimiter_token": "|", "cleanup": true});
+    speech["decoder"] =
+        json!({"type": "CTC", "pad_token": "<pad>", "word_delimiter_token": "|", "cleanup": true});
     let mut doubling = metaspace_json();
     let double = json!({"type": "Replace", "pattern": {"String": "a"}, "content": "aa"});
     doubling["decoder"]["decoders"] = vec![double; 60].into();
