@@ -188,7 +188,7 @@ def embeddinggemma(folder: Path) -> None:
 
 def qwen3_reranker(folder: Path) -> None:
     tokenizer = byte_level_tokenizer("$A", chat_template=RERANKER_TEMPLATE)
-    tokenizer.add_tokens(["yes", "no"])
+    tokenizer.add_tokens(["yes", "no", "<think>"])
     config = DECODER | dict(vocab_size=len(tokenizer), tie_word_embeddings=True)
     save_model(folder, "Qwen3ForCausalLM", tokenizer, **config)
     CrossEncoder(str(folder), device="cpu", prompts=PROMPTS).save(str(folder), create_model_card=False)

@@ -1,8 +1,10 @@
 //! Embedding and reranking. `doctor` compares the results with those of sentence-transformers.
 
-use celer::{EmbedOptions, Input, Model, RerankOptions, Task, TooLong};
+use std::fs;
 
-use crate::{options, oracle, prompt, tiny};
+use celer::{EmbedOptions, Input, Loader, Model, RerankOptions, Task, TooLong};
+
+use crate::{logits, options, oracle, prompt, tiny};
 
 fn load(case: &str) -> Model {
     Model::load_with(oracle().join("pooled").join(case), options()).unwrap()
@@ -98,6 +100,31 @@ fn documents_come_best_first_with_the_sigmoid_of_their_logits() {
             assert!(((each.score / (1.0 - each.score)).ln() - each.logit).abs() < 1e-3);
         }
     }
+}
+
+#[test]
+fn the_first_qwen3_reranker_gets_the_prompt_of_its_model_card() {
+    let folder = tempfile::Builder::new().prefix("Qwen3-Reranker-").tempdir().unwrap();
+    for name in ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"] {
+        fs::copy(oracle().join("pooled/qwen3_reranker").join(name), folder.path().join(name)).unwrap();
+    }
+    let chat_only = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}";
+    fs::write(folder.path().join("chat_template.jinja"), chat_only).unwrap();
+    let open = || {
+        let mut options = options();
+        options.context = Some(512);
+        Loader::open(folder.path(), options).unwrap()
+    };
+    let tokenizer = open().prompter().unwrap().tokenizer;
+    let prompt = "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the \
+        Instruct provided. Note that the answer can only be \"yes\" or \"no\".<|im_end|>\n<|im_start|>user\n<Instruct>: \
+        Given a web search query, retrieve relevant passages that answer the query\n<Query>: mill\n<Document>: grain\
+        <|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n";
+    let last = logits(&mut open().engine().unwrap(), &[&tokenizer.encode(prompt).unwrap()], 1).pop().unwrap();
+    let [yes, no] = ["yes", "no"].map(|word| last[tokenizer.token_id(word).unwrap() as usize]);
+
+    let model = Model::start(open().prompter().unwrap(), open().engine().unwrap()).unwrap();
+    assert_eq!(model.rerank("mill", &["grain"]).unwrap()[0].logit, yes - no);
 }
 
 #[test]
