@@ -168,5 +168,5 @@ fn a_main_graph_whose_result_is_another_output_has_no_logits() {
     assert!(g.clone().finish(pooled).is_err(), "rows of sequences are no logits");
     g.output("embedding", pooled).unwrap();
     let error = g.finish(pooled).unwrap().vocab().unwrap_err();
-    assert!(error.to_string().contains("gives no logits"), "{error}");
+    assert!(error.to_string().contains("nor gives logits"), "{error}");
 }
