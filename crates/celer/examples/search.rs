@@ -4,7 +4,7 @@ use celer::Model;
 
 fn main() -> celer::Result<()> {
     let query = "Why is the sky blue?";
-    let documents = ["Bread rises because of yeast.", "Air scatters short wavelengths of light the most."];
+    let documents = ["Bread rises because of yeast.", "The sky looks blue because air scatters blue light."];
 
     let embedder = Model::load("sentence-transformers/all-MiniLM-L6-v2")?;
     let wanted = embedder.embed(&[query])?.remove(0);
