@@ -35,8 +35,8 @@ DEVICE float sigmoid(float x) {
 }
 #define VENDOR_SIGMOID
 
-// Formula 7.1.26 of Abramowitz and Stegun, which is within 1e-7. `erff` takes twice the instructions, and an
-// encoder's GEMMs are so shallow that its GELU would be a quarter of their time.
+// Formula 7.1.26 of Abramowitz and Stegun, which is within 1e-7. It is shorter than `erff`, and an encoder's
+// GEMMs are so shallow that their GELU is much of their work.
 DEVICE float normal_cdf(float x) {
     constexpr float SQRT_HALF = 0.70710678f, LOG2_E = 1.44269504f;
     float t = fmaf(fabsf(x), 0.3275911f * SQRT_HALF, 1.0f), density = x * x * (-0.5f * LOG2_E);

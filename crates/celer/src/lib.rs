@@ -15,8 +15,8 @@
 //! A [`Model`] runs on a thread of its own, and batches the requests of every thread and task that shares it.
 //! [`Model::chat`] answers a conversation, with tools, reasoning and response formats. [`Model::generate`] is the layer
 //! below it, which continues any prompt and gives unparsed text. [`Model::embed`] and [`Model::rerank`] serve
-//! retrieval. [`Loader`] offers the stages of loading one by one. A
-//! crate that adds a model or an op builds on [`plugin`].
+//! retrieval. [`Loader`] offers the stages of loading one by one. A crate that adds a model or an op builds on
+//! [`plugin`].
 
 mod bans;
 mod bytes;

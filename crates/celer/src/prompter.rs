@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use celer_chat::{Chat, ReplyRules};
-use celer_checkpoint::{Checkpoint, GenerationConfig};
+use celer_checkpoint::{Checkpoint, GenerationConfig, Pipeline};
 
 use crate::bans::Bans;
 use crate::retrieval::TextReader;
@@ -91,7 +91,7 @@ impl Prompter {
     /// What the model can do. A reranker that is a language model can generate too.
     pub fn tasks(&self) -> Vec<Task> {
         let pipeline = self.reader.as_ref().map(|reader| &reader.pipeline);
-        let generates = pipeline.is_none_or(|pipeline| pipeline.answer().is_some());
+        let generates = pipeline.is_none_or(Pipeline::generates);
         pipeline
             .map(|pipeline| pipeline.task)
             .into_iter()

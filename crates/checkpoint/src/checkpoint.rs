@@ -158,7 +158,7 @@ impl Checkpoint {
 
     /// Whether its main graph gives logits.
     pub fn generates(&self) -> bool {
-        self.pipeline.as_ref().is_none_or(|pipeline| pipeline.answer().is_some())
+        self.pipeline.as_ref().is_none_or(Pipeline::generates)
     }
 
     /// The model's graphs, with their weights declared and not yet bound. It has no draft head.
@@ -167,14 +167,11 @@ impl Checkpoint {
     }
 
     pub fn describe_with(&self, own_head: OwnHead) -> Result<Module> {
-        let describe = || {
-            let pooled = self.pipeline.as_ref().map(|pipeline| pipeline.describe(self.family, &self.config));
-            pooled
-                .transpose()?
-                .flatten()
-                .map_or_else(|| self.family.describe_with(&self.config, own_head), Ok)
+        let module = match &self.pipeline {
+            Some(pipeline) => pipeline.describe(self.family, &self.config, own_head),
+            None => self.family.describe_with(&self.config, own_head),
         };
-        let module = describe().with_context(|| format!("can't build this `{}` model", self.model_type))?;
+        let module = module.with_context(|| format!("can't build this `{}` model", self.model_type))?;
         check_size(&module)?;
         Ok(module)
     }

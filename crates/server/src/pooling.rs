@@ -3,7 +3,7 @@
 use axum::response::Response;
 use celer::{PreparedTexts, TextResults, TooLong};
 
-use crate::budget::{Account, Footprint};
+use crate::budget::Account;
 use crate::error::{Error, Result};
 use crate::field::Field;
 use crate::respond;
@@ -49,9 +49,7 @@ impl Service {
         if self.model.stats().waiting >= self.capacity() {
             return Err(self.busy());
         }
-        let mut account = Account::new(&self.budget.replies, Footprint::only(job.bytes()), None);
-        account.open(0, 0, true)?;
-        Ok(account)
+        Account::of_known_size(&self.budget.replies, job.bytes())
     }
 
     /// Dropping the future cancels the texts that are left.

@@ -24,7 +24,6 @@ use crate::{Model, Task};
 pub struct PreparedTexts {
     request: PoolRequest,
     finish: Finish,
-    width: usize,
 }
 
 impl PreparedTexts {
@@ -35,7 +34,10 @@ impl PreparedTexts {
 
     /// The values in each text's result.
     pub fn width(&self) -> usize {
-        self.width
+        match self.finish {
+            Finish::Embedding { width, .. } => width,
+            Finish::Logit => 1,
+        }
     }
 }
 
@@ -75,12 +77,8 @@ impl Model {
         ensure!((1..=most).contains(&width), "`dimensions` must be from 1 to {most}, not {width}");
         let normalizes =
             options.normalize.unwrap_or(options.dimensions.is_some() || reader.pipeline.normalizes());
-        let finish = Finish::Embedding { width, normalizes };
-        self.prepared(
-            PoolRequest { texts: reader.embed(inputs, options, self.context())?, answers: Vec::new() },
-            finish,
-            width,
-        )
+        let texts = reader.embed(inputs, options, self.context())?;
+        self.prepared(PoolRequest { texts, answers: Vec::new() }, Finish::Embedding { width, normalizes })
     }
 
     /// The first stage of [`rerank_with`](Self::rerank_with), which is like [`prepare_embed`](Self::prepare_embed).
@@ -93,7 +91,7 @@ impl Model {
         let reader = self.text_reader(Task::Rerank)?;
         let documents = Vec::from_iter(documents.iter().map(AsRef::as_ref));
         let texts = reader.rerank(query, &documents, options, self.context())?;
-        self.prepared(PoolRequest { texts, answers: reader.answers.clone() }, Finish::Logit, 1)
+        self.prepared(PoolRequest { texts, answers: reader.answers.clone() }, Finish::Logit)
     }
 
     /// Queues prepared texts, without blocking. They share their steps with those of other requests.
@@ -112,8 +110,8 @@ impl Model {
         reader.ok_or_else(|| self.prompter().unable_to(task))
     }
 
-    fn prepared(&self, request: PoolRequest, finish: Finish, width: usize) -> Result<PreparedTexts> {
+    fn prepared(&self, request: PoolRequest, finish: Finish) -> Result<PreparedTexts> {
         request.check(self.context(), self.vocab())?;
-        Ok(PreparedTexts { request, finish, width })
+        Ok(PreparedTexts { request, finish })
     }
 }

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use celer_engine::EncodedText;
 use rayon::prelude::*;
 
-/// Waking the other threads takes about this long, so the caller's own works alone until then.
+/// A little work is not worth waking the other threads for, so the caller's own works alone for this long.
 const TIME_ALONE: Duration = Duration::from_micros(500);
 /// A GPU reads tokens several times as fast as one thread makes them.
 const MAX_THREADS: usize = 8;

@@ -92,40 +92,52 @@ impl TextReader {
         let prompt =
             options.instruction.as_deref().map_or_else(|| self.prompt(options.prompt_name.as_deref()), Ok)?;
         let limit = |index| Limit { index, tokens: context, truncates: options.truncate };
-        let most = options.max_document_tokens.unwrap_or(usize::MAX);
-        let document = |index: usize| self.document(documents[index], most, context);
+        let most = options.max_document_tokens;
         let query = Start::of(query, context, &self.tokenizer)?;
         match &self.form {
             Form::Templated(form) => {
                 let bytes = |index: usize| prompt.len() + query.text.len() + documents[index].len();
                 encode_each(documents.len(), bytes, |index| {
-                    let (start, ids) = document(index)?;
-                    let cut = (ids.len() == most).then(|| self.tokenizer.decode(&ids));
-                    let document = Start { text: cut.as_deref().unwrap_or(start.text), ..start };
-                    let tokens = form.encode(prompt, &[query, document], limit(index))?;
-                    Ok(EncodedText { tokens, ..EncodedText::default() })
+                    self.templated_pair(form, prompt, query, documents[index], most, limit(index))
                 })
             }
             Form::Plain(frame) => {
                 let query_ids = self.tokenizer.encode(&[prompt, query.text].concat())?;
-                encode_each(
-                    documents.len(),
-                    |index| documents[index].len(),
-                    |index| {
-                        let (document, ids) = document(index)?;
-                        let (first, second) = (query_ids.len(), ids.len());
-                        limit(index).check(
-                            first + second + frame.added(),
-                            query.tokens_left_out + document.tokens_left_out,
-                        )?;
-                        let lengths = [first + query.tokens_left_out, second + document.tokens_left_out];
-                        let [first, second] = longest_first(lengths, context.saturating_sub(frame.added()));
-                        let (tokens, second_text) = frame.around(&[&query_ids[..first], &ids[..second]]);
-                        Ok(EncodedText { tokens, second_text, first_pooled: 0 })
-                    },
-                )
+                let pair = |index: usize| {
+                    let (document, ids) =
+                        self.document(documents[index], most.unwrap_or(usize::MAX), context)?;
+                    let (first, second) = (query_ids.len(), ids.len());
+                    let left_out = query.tokens_left_out + document.tokens_left_out;
+                    limit(index).check(first + second + frame.added(), left_out)?;
+                    let lengths = [first + query.tokens_left_out, second + document.tokens_left_out];
+                    let [first, second] = longest_first(lengths, context.saturating_sub(frame.added()));
+                    let (tokens, second_text) = frame.around(&[&query_ids[..first], &ids[..second]]);
+                    Ok(EncodedText { tokens, second_text, first_pooled: 0 })
+                };
+                encode_each(documents.len(), |index| documents[index].len(), pair)
             }
         }
+    }
+
+    /// The template takes text, so a document is tokenized by itself only if it is to be cut to `most` tokens.
+    fn templated_pair(
+        &self,
+        form: &Templated,
+        prompt: &str,
+        query: Start,
+        document: &str,
+        most: Option<usize>,
+        limit: Limit,
+    ) -> Result<EncodedText> {
+        let (start, cut) = match most {
+            Some(most) => {
+                let (start, ids) = self.document(document, most, limit.tokens)?;
+                (start, (ids.len() == most).then(|| self.tokenizer.decode(&ids)))
+            }
+            None => (Start::of(document, limit.tokens, &self.tokenizer)?, None),
+        };
+        let document = Start { text: cut.as_deref().unwrap_or(start.text), ..start };
+        Ok(EncodedText { tokens: form.encode(prompt, &[query, document], limit)?, ..EncodedText::default() })
     }
 
     fn text(&self, prompt: &str, text: &str, limit: Limit) -> Result<EncodedText> {

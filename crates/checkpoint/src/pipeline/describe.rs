@@ -3,7 +3,8 @@
 use anyhow::{Result, ensure};
 use celer_core::ops::{self, Activation, LayerNorm, Matmul, RmsNorm, Scale};
 use celer_core::{
-    Architecture, Config, Graph, Kind, Module, NamedGraph, Pooling, Readout, Role, Rows, Value, Weights,
+    Architecture, Config, Graph, Kind, Module, NamedGraph, OwnHead, Pooling, Readout, Role, Rows, Value,
+    Weights,
 };
 
 use super::modules::{Dense, DenseActivation, Step};
@@ -15,11 +16,16 @@ const LAYER_NORM_EPS: f32 = 1e-5;
 const NORMALIZE_EPS: f32 = 1e-24;
 
 impl Pipeline {
-    /// Gives `None` for a reranker that is an ordinary language model.
-    pub(crate) fn describe(&self, family: &Architecture, config: &Config) -> Result<Option<Module>> {
+    /// A reranker that is an ordinary language model is described as one.
+    pub(crate) fn describe(
+        &self,
+        family: &Architecture,
+        config: &Config,
+        own_head: OwnHead,
+    ) -> Result<Module> {
         let mut g = Graph::default();
         g.readout = match &self.head {
-            Head::Answer(_) => return Ok(None),
+            Head::Answer(_) => return family.describe_with(config, own_head),
             Head::Classifier => Readout::Score,
             Head::Pooled(pooled) if pooled.poolings == [Pooling::Last] => Readout::LastState,
             Head::Pooled(_) => Readout::States,
@@ -42,7 +48,7 @@ impl Pipeline {
             x = g.op(ops::SCALE, [x], Scale::NONE)?;
         }
         g.output(NamedGraph::POOLED, x)?;
-        g.finish(x).map(Some)
+        g.finish(x)
     }
 
     /// The subfolders that hold weights. A tensor in one is declared with the folder's name before its own.

@@ -131,9 +131,14 @@ impl Pipeline {
         Ok(Self { task, text, head, folders: Vec::new(), config_overrides: Object::new() })
     }
 
-    /// For a reranker that is a language model, which can then generate too.
+    /// For a reranker that is a language model.
     pub fn answer(&self) -> Option<Answer> {
         if let Head::Answer(answer) = self.head { Some(answer) } else { None }
+    }
+
+    /// Such a reranker keeps its logits, so it can generate too.
+    pub fn generates(&self) -> bool {
+        self.answer().is_some()
     }
 
     /// Whether its last step scales a vector to length one. The graph leaves that step to the host.

@@ -34,11 +34,6 @@ impl Footprint {
         if streams { Self::STREAM } else { Self::WHOLE }
     }
 
-    /// That of a request whose results have a known size.
-    pub(crate) fn only(bytes: usize) -> Self {
-        Self { fixed: bytes, per_token: 0, per_text_byte: 0, per_logprob: 0 }
-    }
-
     /// What a prompt's log-probabilities take. They come all at once, even in a stream.
     pub(crate) fn of_scored_prompt(tokens: usize, top: usize) -> usize {
         tokens * (Self::WHOLE.per_token + (top + 1) * Self::WHOLE.per_logprob)
@@ -64,6 +59,14 @@ impl Account {
     pub(crate) fn new(pool: &Arc<MemoryPool>, footprint: Footprint, top_logprobs: Option<usize>) -> Self {
         let logprobs = top_logprobs.map_or(0, |top| top + 1);
         Self { reservation: pool.empty_reservation(), footprint, logprobs, replied: 0 }
+    }
+
+    /// Reserves all that a request takes, if that is known from the start.
+    pub(crate) fn of_known_size(pool: &Arc<MemoryPool>, bytes: usize) -> Result<Self> {
+        let footprint = Footprint { fixed: bytes, per_token: 0, per_text_byte: 0, per_logprob: 0 };
+        let mut account = Self::new(pool, footprint, None);
+        account.reserve(bytes, Reservation::admit)?;
+        Ok(account)
     }
 
     /// The most tokens in each of `replies` that a request could ever have memory for.

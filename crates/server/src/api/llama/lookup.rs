@@ -49,11 +49,9 @@ impl Serialize for Tokens {
 }
 
 pub(crate) fn detokenize(Ask { body, .. }: &Ask, service: &Service) -> Result<Value> {
-    let tokens = body.get("tokens");
     let mut reader = Detokenizer::new(service.tokenizer()).keep_special();
-    tokens.required::<&Vec<_>>()?;
-    let pieces = tokens.items()?.map(|token| {
-        let piece = reader.push(prompt::token_id(&token, service)?);
+    let pieces = prompt::token_ids(&body.get("tokens"), service)?.into_iter().map(|id| {
+        let piece = reader.push(id);
         Ok(celer_allowance::spend(piece.len()).map(|()| piece)?)
     });
     let text = pieces.collect::<Result<String>>()?;
