@@ -106,10 +106,14 @@ fn drafting_changes_no_piece() {
     let prompts = [[prompt(0, 9), prompt(0, 9), prompt(0, 4)].concat(), prompt(1, 40)];
     for case in KINDS {
         let expected = replies(&load(case, |_| ()), &prompts);
-        // A coarse copy of the model gives draft tokens of which some are accepted and some are not.
-        let coarse =
-            Speculation::DraftModel { model: tiny(case), quantize: celer::Quantization::affine(3).ok() };
-        for (speculation, must_hit) in [(Speculation::PromptLookup, false), (coarse, true)] {
+        // A 3-bit copy of the model gives draft tokens that are rejected. It may be too far from a random model for any
+        // to be accepted, so a 6-bit copy gives those.
+        let copy = |bits| Speculation::DraftModel {
+            model: tiny(case),
+            quantize: Some(celer::Quantization::affine(bits).unwrap()),
+        };
+        for (speculation, must_hit) in [(Speculation::PromptLookup, false), (copy(3), false), (copy(6), true)]
+        {
             let model = load(case, |options| options.speculation = Some(speculation));
             for ((pieces, _), (expected, _)) in replies(&model, &prompts).iter().zip(&expected) {
                 assert_eq!(pieces, expected, "{case}");
