@@ -51,6 +51,7 @@ fn open(options: &DeviceOptions) -> Result<Box<dyn Device>> {
         deterministic: true,
         asynchronous: false,
         step_rows: 512,
+        max_patches: usize::MAX,
         lazy_state: true,
         settings: options.settings.clone(),
     };

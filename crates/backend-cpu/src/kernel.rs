@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::Result;
-use celer_core::{Abilities, Batch, Call, Module, Param};
+use celer_core::{Abilities, Batch, Call, Module, Param, Place};
 
 use crate::matrix::PackedMatrix;
 use crate::memory::Arena;
@@ -90,6 +90,7 @@ pub(crate) struct Row {
     /// Its place in [`Batch::spans`].
     pub(crate) span: usize,
     pub(crate) position: usize,
+    pub(crate) place: Place,
 }
 
 /// The step that is running.
@@ -100,6 +101,8 @@ pub struct Step<'a> {
     pub(crate) pool: &'a ThreadPool,
     pub(crate) state: &'a mut State,
     pub(crate) shared: &'a mut Shared,
+    /// Each level of the feature store.
+    pub(crate) features: Vec<Output<'a>>,
 }
 
 impl Step<'_> {

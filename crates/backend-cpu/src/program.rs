@@ -94,7 +94,7 @@ impl CpuProgram {
                     Some(&Token::Chosen(place)) => self.chosen[place],
                     None => 0,
                 };
-                self.rows.push(Row { token, span: span_index, position });
+                self.rows.push(Row { token, span: span_index, position, place: span.place(position) });
             }
         }
     }
@@ -103,6 +103,8 @@ impl CpuProgram {
         let scratch = self.scratch.as_ptr();
         let rows = |view: &View| batch.count(view.rows);
         self.shared.start_step();
+        // SAFETY: the feature store has that many rows, and overlaps no value.
+        let stored = |level| unsafe { Output::new(scratch, level, self.plan.feature_rows()) };
         let mut step = Step {
             batch,
             rows: &self.rows,
@@ -110,10 +112,12 @@ impl CpuProgram {
             pool: &self.pool,
             state: &mut self.state,
             shared: &mut self.shared,
+            features: self.plan.features.iter().map(stored).collect(),
         };
         let (mut inputs, mut outputs) = (Vec::new(), Vec::new());
         let calls = &self.plan.graphs[batch.graph.0].calls;
-        for (call, kernel) in calls.iter().zip(&mut self.kernels[batch.graph.0]) {
+        let kernels = &mut self.kernels[batch.graph.0][batch.part.range(calls.len())];
+        for (call, kernel) in batch.part.of(calls).iter().zip(kernels) {
             if call.outputs.first().is_some_and(|view| rows(view) == 0) {
                 continue;
             }

@@ -8,7 +8,7 @@
 //
 // Defines: those of flash_attention.cuh; BLOCK_QUERIES; WARP_Q_TILES, the tiles of 16 queries that each warp
 // has; KV_TILE_KEYS, which is one or two pages; OUTPUT_SLICES, the warps that compute the same scores and
-// divide the output, where that is too large for one.
+// divide the output, where that is too large for one; LOOKS_AHEAD.
 #include "flash_attention.cuh"
 
 constexpr int WARP_QUERIES = WARP_Q_TILES * MMA_M;
@@ -107,7 +107,11 @@ KERNEL(THREADS, BLOCKS_PER_SM) prefill_attention(const PrefillAttentionArgs args
     loader.page_table = block_table(args.rows, first_row, cache.pool);
     loader.kv_head = head / gqa_group;
     loader.first_key = cache.window_start(first_row.position);
-    loader.last_key = first_row.position + run.count - 1;
+    const auto last_seen_by = [&](int query) {
+        if (!LOOKS_AHEAD) return first_row.position + query;
+        return args.rows[run.first_row + min(query, run.count - 1)].last_key;
+    };
+    loader.last_key = last_seen_by(run.count - 1);
 
     int start = loader.first_key / KV_TILE_KEYS * KV_TILE_KEYS;
     loader.look_up_pages(start);
@@ -120,13 +124,14 @@ KERNEL(THREADS, BLOCKS_PER_SM) prefill_attention(const PrefillAttentionArgs args
     const int first_dim = warp_id() % OUTPUT_SLICES * SLICE_DIM;
     const int first_position = first_row.position + first_query;
     const int last_position = first_position + WARP_QUERIES - 1;
+    const int last_seen = last_seen_by(first_query + WARP_QUERIES - 1);
     const auto query_at = [&](int query) { return queries + (first_query + query) * Q_PITCH; };
 
     WarpAttention attention;
     for (; start <= loader.last_key; start += KV_TILE_KEYS) {
         const int next_start = start + KV_TILE_KEYS;
         // A warp that has nothing to compute still takes part in the copies.
-        const bool sees_tile = first_query < run.count && start <= last_position;
+        const bool sees_tile = first_query < run.count && start <= last_seen;
 
         wait_for_copies();
         loader.start_copy(VALUES, values, start);
@@ -139,6 +144,10 @@ KERNEL(THREADS, BLOCKS_PER_SM) prefill_attention(const PrefillAttentionArgs args
         const bool all_visible =
             next_start - 1 <= first_position && start >= cache.window_start(last_position);
         attention.update_softmax(args.scoring, all_visible, [&](int query, int key) {
+            if (LOOKS_AHEAD) {
+                const bool is_in_window = first_position + query - start - key < cache.window;
+                return is_in_window && start + key <= last_seen_by(first_query + query);
+            }
             // The distance to a later key wraps around, so one comparison is the causal mask and the window.
             return u32(first_position + query - start - key) < u32(cache.window);
         });

@@ -78,6 +78,7 @@ pub fn device_with_compiler(
         deterministic: true,
         asynchronous: true,
         step_rows: 2048,
+        max_patches: celer_gpu_kernels::MAX_PATCHES,
         lazy_state: false,
         settings: options.settings.clone(),
     };

@@ -77,7 +77,7 @@ fn stage_queries(t: Thread, work: Work) {
 
 // An entry outside the window may hold anything, so the nearest one inside is read instead, and given no weight.
 fn nearest_visible(work: Work, position: u32) -> u32 {
-  return clamp(position, work.window_start, work.row.position);
+  return clamp(position, work.window_start, last_key_of(work.row));
 }
 
 // Four neighbouring lanes share a key, and each of them gets its scores.
@@ -188,7 +188,7 @@ fn main(t: Thread) {
   var softmax: Softmax;
   softmax.max_score = vec4f(NO_SCORE);
   let first_chunk = work.window_start / CHUNK_KEYS + split;
-  for (var position = first_chunk * CHUNK_KEYS; position <= row.position; position += SPLITS * CHUNK_KEYS) {
+  for (var position = first_chunk * CHUNK_KEYS; position <= last_key_of(row); position += SPLITS * CHUNK_KEYS) {
     let new_max = weigh_keys(t, work, position, softmax.max_score);
     rescale(&softmax, new_max);
     accumulate_values(t, work, position, &softmax);

@@ -10,7 +10,7 @@
 // So the order of a row's sums follows from its position alone, whatever else is in the step.
 //
 // Constants from the host:
-//   CHUNK_KEYS, SPLITS
+//   CHUNK_KEYS, SPLITS, LOOKS_AHEAD
 //
 // The host also adds kv_load_float.wgsl or kv_load_int8.wgsl.
 
@@ -36,6 +36,11 @@ fn score_of(query_dot_key: f32) -> f32 {
 fn sink_score(head: u32) -> f32 {
   if HAS_SINKS { return sinks[head]; }
   return NO_SCORE;
+}
+
+// The last position that a row sees. A row that sees past itself is never split.
+fn last_key_of(row: Row) -> u32 {
+  return select(row.position, row.last_key, LOOKS_AHEAD);
 }
 
 fn splits_used(position: u32) -> u32 {

@@ -128,16 +128,16 @@ fn multiply_keys(
 }
 
 // A thread's share of the scalar work: every QUERY_THREADS-th key of one query, from `first_key` on.
-struct Query { index: u32, first_key: u32, window_start: u32, position: u32 }
+struct Query { index: u32, first_key: u32, window_start: u32, last_key: u32 }
 
 fn query_of(t: Thread, work: Work) -> Query {
   let index = thread_index(t) / QUERY_THREADS;
-  let position = work.first_row.position + min(index, work.rows - 1u);
-  return Query(index, thread_index(t) % QUERY_THREADS, window_start(position), position);
+  let row = row_at(work.first_row_index + min(index, work.rows - 1u));
+  return Query(index, thread_index(t) % QUERY_THREADS, window_start(row.position), last_key_of(row));
 }
 
 fn sees(query: Query, position: u32) -> bool {
-  return position >= query.window_start && position <= query.position;
+  return position >= query.window_start && position <= query.last_key;
 }
 
 fn score_at(query: Query, key: u32) -> f32 {
@@ -243,7 +243,8 @@ fn main(t: Thread) {
   let rows = min(run.rows - rows_before, QUERIES);
   let head = t.workgroup_id.y * VALUE_SLICE / VALUE_DIM;
   let first_dim = t.workgroup_id.y * VALUE_SLICE % VALUE_DIM;
-  let work = Work(row_index, row, rows, head, first_dim, window_start(row.position), row.position + rows);
+  let end = last_key_of(row_at(row_index + rows - 1u)) + 1u;
+  let work = Work(row_index, row, rows, head, first_dim, window_start(row.position), end);
   // The driver chooses the subgroup size. With fewer subgroups than subtiles, each takes several. With more, the
   // extra ones repeat another's work and write the same values.
   for (var first_subtile = 0u; first_subtile < SUBTILES; first_subtile += t.num_subgroups) {

@@ -10,6 +10,8 @@ const CONCAT = 3u;
 const SELECT_ROWS = 4u;
 const EXPERT_SUM = 5u;
 const POSITION_SCALE = 6u;
+const CLAMP = 7u;
+const STANDARDIZE = 8u;
 
 // The gates are in `a`, which may have one for a whole head of `b`.
 fn gated(row: u32, col: u32) -> f32 {
@@ -41,10 +43,22 @@ fn position_scale(row: u32, col: u32) -> f32 {
   return a[a_at(row) + col] * fma(args.factor, log(f32(1u + periods)), 1.0);
 }
 
+// `constants` has the least value and the greatest. Unlike `clamp`, this keeps a NaN.
+fn clamped(x: f32) -> f32 {
+  return select(select(x, constants[0], x < constants[0]), constants[1], x > constants[1]);
+}
+
+// `constants` has each column's bias, and then each one's gain.
+fn standardized(row: u32, col: u32) -> f32 {
+  return (a[a_at(row) + col] - constants[col]) * constants[args.a_width + col];
+}
+
 fn result_at(row: u32, col: u32) -> f32 {
   if OP == ADD { return fma(args.factor, b[b_at(row) + col], a[a_at(row) + col]); }
   if OP == SCALE { return softcap(a[a_at(row) + col] * args.factor, args.cap); }
   if OP == POSITION_SCALE { return position_scale(row, col); }
+  if OP == CLAMP { return clamped(a[a_at(row) + col]); }
+  if OP == STANDARDIZE { return standardized(row, col); }
   if OP == GATED { return gated(row, col); }
   if OP == CONCAT { return concat(row, col); }
   if OP == SELECT_ROWS { return a[a_at(selected_row(row)) + col]; }

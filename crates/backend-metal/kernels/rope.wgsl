@@ -5,7 +5,8 @@
 //   INTERLEAVED (GPT-J)    | a0 b0 a1 b1 a2 b2 |
 //   otherwise (GPT-NeoX)   | a0 a1 a2 b0 b1 b2 |
 //
-// `frequencies` has one for each pair, followed by a second set for long contexts.
+// `frequencies` has one for each pair, followed by a second set for long contexts. With HAS_AXES, each pair's axis
+// follows those.
 
 // The cosine and sine of an angle that may be as large as a position.
 //
@@ -41,6 +42,16 @@ fn is_rotated(col: u32) -> bool {
   return col % KEY_DIM - args.rope_start < 2u * args.pairs;
 }
 
+// What a pair adds to a row's position.
+fn along_axis(row: Row, pair: u32) -> u32 {
+  const GRID_ROW = 1u;
+  const GRID_COLUMN = 2u;
+  if !HAS_AXES { return 0u; }
+  let axis = u32(frequencies[2u * args.pairs + pair]);
+  if axis == GRID_ROW { return row.grid >> GRID_COLUMN_BITS; }
+  return select(0u, extractBits(row.grid, 0u, GRID_COLUMN_BITS), axis == GRID_COLUMN);
+}
+
 fn rotation_of(row: Row, col: u32) -> Rotation {
   let i = col % KEY_DIM - args.rope_start;
   let is_second = select(i >= args.pairs, i % 2u == 1u, INTERLEAVED);
@@ -48,7 +59,7 @@ fn rotation_of(row: Row, col: u32) -> Rotation {
   let apart = select(args.pairs, 1u, INTERLEAVED);
   let frequency = frequencies[row.is_long * args.pairs + pair];
   // `max` forces the angle to be rounded. Otherwise fast math would fuse its multiplication into `angle - whole`.
-  let angle = max(max(f32(row.position) + args.shift, 0.0) * abs(frequency), 0.0);
+  let angle = max(max(f32(row.rope_position + along_axis(row, pair)) + args.shift, 0.0) * abs(frequency), 0.0);
   let scaled = cos_sin(angle) * vec2f(args.magnitude, select(args.magnitude, -args.magnitude, frequency < 0.0));
   return Rotation(select(col + apart, col - apart, is_second), scaled.x, select(-scaled.y, scaled.y, is_second));
 }

@@ -10,6 +10,8 @@
 //   ROW_WORDS, RUN_WORDS, ...    the lengths of those records
 //   ROW_TOKEN, RUN_COUNT, ...    the word at which each of their fields starts
 //   CHOSEN_FLAG                  set in `Row.token` when the other bits are a place in the list of chosen tokens
+//   NO_FEATURES                  the `Row.feature_row` of a token of text
+//   GRID_COLUMN_BITS             the bits of `Row.grid` that hold the column
 
 // One token of the step. A span is the rows that belong to one sequence.
 struct Row {
@@ -25,6 +27,12 @@ struct Row {
   slot: u32,
   // One if the span uses RoPE's long-context frequencies, and otherwise zero.
   is_long: u32,
+  rope_position: u32,
+  // Its row in a picture, above its column.
+  grid: u32,
+  // The last position that it sees, in an attention that looks ahead.
+  last_key: u32,
+  feature_row: u32,
 }
 
 fn row_at(row_index: u32) -> Row {
@@ -38,6 +46,10 @@ fn row_at(row_index: u32) -> Row {
     step_table[at + ROW_TABLE_LEN],
     step_table[at + ROW_SLOT],
     step_table[at + ROW_IS_LONG],
+    step_table[at + ROW_ROPE_POSITION],
+    step_table[at + ROW_GRID],
+    step_table[at + ROW_LAST_KEY],
+    step_table[at + ROW_FEATURE_ROW],
   );
 }
 

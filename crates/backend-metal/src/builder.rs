@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::convert::Infallible;
 
 use anyhow::{Result, ensure};
-use celer_core::{Abilities, PagedId, Param, Plan, RecurrentId, Rows, View};
+use celer_core::{Abilities, GraphId, PagedId, Param, Plan, RecurrentId, Rows, View};
 use celer_gpu_runtime::draws::DrawLogprobs;
 use celer_gpu_runtime::{StateId, StateMemory, WeightTable, step};
 
@@ -29,6 +29,8 @@ pub(crate) struct BufferPlan {
 /// Collects the buffers and dispatches that providers ask for. It touches no device.
 pub struct Builder<'a> {
     pub(crate) plan: &'a Plan,
+    /// The graph whose calls are being lowered.
+    pub(crate) graph: GraphId,
     pub(crate) hardware: Hardware,
     pub(crate) abilities: &'a Abilities,
     buffers: BufferPlan,
@@ -88,6 +90,7 @@ impl<'a> Builder<'a> {
         sizes[PASS_COUNT.0] = WORD_BYTES;
         let mut builder = Self {
             plan,
+            graph: GraphId::MAIN,
             hardware,
             abilities,
             buffers: BufferPlan { sizes: BufferSizes(sizes), ..BufferPlan::default() },
@@ -117,7 +120,7 @@ impl<'a> Builder<'a> {
 
     /// The most rows that a value can have in any step.
     pub(crate) fn max_rows(&self, rows: Rows) -> usize {
-        self.plan.limits.max_rows(rows)
+        self.plan.limits_of(self.graph).max_rows(rows)
     }
 
     /// Fails unless one binding can cover a value in the largest step.
@@ -198,7 +201,7 @@ impl BufferSizes {
     }
 }
 
-fn check_binding(hardware: &Hardware, bytes: usize) -> Result<()> {
+pub(crate) fn check_binding(hardware: &Hardware, bytes: usize) -> Result<()> {
     let limit = hardware.max_binding_bytes;
     ensure!(bytes <= limit, "it needs {bytes} bytes in one binding, and the GPU allows {limit}");
     Ok(())

@@ -12,6 +12,10 @@ use crate::providers::COOPERATIVE_MATRICES;
 /// The size of a row of logits in the largest vocabularies. A step's logits must fit one binding.
 const WIDEST_ROW_BYTES: usize = 1 << 20;
 const MAX_STEP_ROWS: usize = 512;
+/// The size of a vision tower's widest rows, which must fit one binding too.
+const WIDEST_PATCH_BYTES: usize = 32 << 10;
+/// A row may be a workgroup, and a grid has no more than this along one axis.
+const MAX_WORKGROUPS: usize = 65_535;
 
 pub(crate) fn abilities(hardware: &Hardware, options: &DeviceOptions) -> Abilities {
     let fast = options.precision == Precision::Fast;
@@ -28,6 +32,7 @@ pub(crate) fn abilities(hardware: &Hardware, options: &DeviceOptions) -> Abiliti
         deterministic: true,
         asynchronous: true,
         step_rows: (hardware.max_binding_bytes / WIDEST_ROW_BYTES).clamp(1, MAX_STEP_ROWS),
+        max_patches: (hardware.max_binding_bytes / WIDEST_PATCH_BYTES).min(MAX_WORKGROUPS),
         lazy_state: false,
         settings: options.settings.clone(),
     }

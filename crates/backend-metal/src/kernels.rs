@@ -72,3 +72,4 @@ pub(crate) const ROUTE_BY_TOKEN: Source = wgsl!("route_by_token", MATH);
 pub(crate) const SELECTIVE_SCAN: Source = wgsl!("selective_scan", MATH, SPAN_RECURRENCE);
 pub(crate) const STREAM_WEIGHTS: Source = wgsl!("stream_weights", MATH);
 pub(crate) const TOP_CLUSTERS: Source = wgsl!("top_clusters", REDUCE);
+pub(crate) const VISION: Source = wgsl!("vision");

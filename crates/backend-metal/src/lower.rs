@@ -1,11 +1,11 @@
 //! Lowers a plan to buffers and dispatches, by running each call's provider. It needs no device.
 
 use anyhow::{Context, Result};
-use celer_core::{Abilities, Call, GraphPlan, Plan, Rows};
+use celer_core::{Abilities, Call, GraphId, GraphPlan, Plan, Rows};
 
 use crate::adapter::Hardware;
-use crate::buffer::PASS_COUNT;
-use crate::builder::{BufferPlan, Builder};
+use crate::buffer::{BINDING_ALIGNMENT, PASS_COUNT};
+use crate::builder::{BufferPlan, Builder, check_binding};
 use crate::dispatch::Dispatch;
 use crate::provide::Build;
 use crate::shader::Shader;
@@ -28,7 +28,14 @@ pub(crate) struct LoweredGraph {
 
 pub(crate) fn lower(plan: &Plan, hardware: Hardware, abilities: &Abilities) -> Result<LoweredPlan> {
     let mut builder = Builder::new(plan, hardware, abilities)?;
-    let graphs = plan.graphs.iter().map(|graph| lower_graph(&mut builder, graph)).collect::<Result<_>>()?;
+    for level in &plan.features {
+        check_binding(&hardware, level.offset % BINDING_ALIGNMENT + level.bytes(plan.feature_rows()))?;
+    }
+    let mut graphs = Vec::new();
+    for (index, graph) in plan.graphs.iter().enumerate() {
+        builder.graph = GraphId(index);
+        graphs.push(lower_graph(&mut builder, graph)?);
+    }
 
     builder.start_op("end of pass".into(), Rows::Tokens);
     let count_pass = Shader::new(kernels::COUNT_PASS, 1).buffer("pass_count", "u32", PASS_COUNT);

@@ -183,7 +183,7 @@ impl GpuProgram {
         part: Part,
     ) -> Result<(CommandEncoder, u32)> {
         let graph = &self.graphs[batch.graph.0];
-        let calls = if part == Part::Draws { &[] } else { &graph.calls[..] };
+        let calls = if part == Part::Draws { &[] } else { batch.part.of(&graph.calls) };
         let has_draws = part != Part::UpToDraws && batch.draws().next().is_some();
         let sampler = if has_draws { &graph.sampler[..] } else { &[] };
         let max_context = batch.spans.iter().map(|span| span.position + span.rows.len()).max().unwrap_or(0);

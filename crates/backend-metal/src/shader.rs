@@ -195,6 +195,8 @@ impl Shader {
             .declare_offsets("ROW", step::Row::LAYOUT)
             .declare_offsets("RUN", step::QueryRun::LAYOUT)
             .constant("CHOSEN_FLAG", step::CHOSEN as usize)
+            .constant("NO_FEATURES", step::NO_FEATURES as usize)
+            .constant("GRID_COLUMN_BITS", step::GRID_COLUMN_BITS as usize)
             .include(kernels::STEP_TABLE)
     }
 

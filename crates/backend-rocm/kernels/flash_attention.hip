@@ -155,14 +155,19 @@ KERNEL(THREADS) flash_attention(FlashAttentionArgs args) {
     if (count <= 0) return;
     const Row first = args.rows[run.first_row + offset_in_run];
     const int first_key = cache.window_start(first.position);
-    const int last_key = first.position + count - 1;
+    const auto last_seen_by = [&](int query) {
+        if (!LOOKS_AHEAD) return first.position + query;
+        return args.rows[run.first_row + offset_in_run + min(query, count - 1)].last_key;
+    };
+    const int last_key = last_seen_by(count - 1);
 
     // This lane's query. A lane past the end repeats the last one, and stores nothing.
     const int wave_first_query = wave_id() * MMA_DIM;
     const int own_query = min(wave_first_query + mma_lane(), count - 1);
     const int row = run.first_row + offset_in_run + own_query;
-    const int position = first.position + own_query;
-    const int first_seen = cache.window_start(position);
+    const int first_seen = cache.window_start(first.position + own_query);
+    const int last_seen = last_seen_by(own_query);
+    const int last_seen_by_wave = last_seen_by(wave_first_query + MMA_DIM - 1);
     const Query query(args.q[row] + head * KEY_DIM);
 
     OnlineSoftmax softmax;
@@ -173,11 +178,11 @@ KERNEL(THREADS) flash_attention(FlashAttentionArgs args) {
         tile.load_values(cache, block, kv_head, first_key - start, last_key - start);
         __syncthreads();
         // A wave with no queries, or whose queries all come before this tile, only helps to load it.
-        if (wave_first_query >= count || start >= first.position + wave_first_query + MMA_DIM) continue;
+        if (wave_first_query >= count || start > last_seen_by_wave) continue;
 
         Accumulator scores[TOKEN_FRAGMENTS] = {};
         multiply_keys(tile, query, scores);
-        score_and_mask(scores, args.scoring, start, first_seen, position);
+        score_and_mask(scores, args.scoring, start, first_seen, last_seen);
         softmax.add(tile, scores);
     }
 

@@ -72,6 +72,7 @@ fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let kernel = KernelSource::new(kernel_file!("flash_attention.hip"), "flash_attention")
         .define("Y", y.dtype)
         .define("WAVES", WAVES)
+        .define("LOOKS_AHEAD", attention.looks_ahead)
         .define("VALUE_SLICE", slice)
         .define("BLOCKS_PER_RUN", BLOCKS_PER_RUN);
     let kernel = with_cache(kernel, builder, attention.cache);

@@ -77,6 +77,7 @@ fn abilities(target: &Target, options: &DeviceOptions) -> Abilities {
         deterministic: true,
         asynchronous: true,
         step_rows: 1024,
+        max_patches: celer_gpu_kernels::MAX_PATCHES,
         lazy_state: false,
         settings: settings.clone(),
     }

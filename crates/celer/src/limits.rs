@@ -242,6 +242,7 @@ mod tests {
             deterministic: true,
             asynchronous: false,
             step_rows: 512,
+max_patches: usize::MAX,
             lazy_state,
             settings: Default::default(),
         };

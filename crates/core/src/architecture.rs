@@ -76,6 +76,11 @@ impl Architecture {
     pub fn describe_with(&self, config: &Config, own_head: OwnHead) -> Result<Module> {
         let mut graph = Graph::default();
         graph.own_head = own_head;
+        self.describe_in(graph, config)
+    }
+
+    /// Describes the model in a graph that may have a vision tower already.
+    pub fn describe_in(&self, mut graph: Graph, config: &Config) -> Result<Module> {
         let result = (self.build)(&mut graph, config, Weights::default())?;
         graph.finish(result)
     }

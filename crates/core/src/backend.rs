@@ -84,6 +84,8 @@ pub struct Abilities {
     pub asynchronous: bool,
     /// The most rows in a step that are worth the scratch memory.
     pub step_rows: usize,
+    /// The most rows that a step of a vision tower can have, whatever memory there is.
+    pub max_patches: usize,
     /// Whether state takes up memory only once it is written.
     pub lazy_state: bool,
     /// What it was opened with, for providers that a variable steers.

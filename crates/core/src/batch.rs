@@ -1,8 +1,9 @@
 //! The one kind of step: what goes in, and what comes back.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use crate::{BATCH_INVARIANT_ROWS, GraphId, InputId, OutputId, Rows, Sampling};
+use crate::{BATCH_INVARIANT_ROWS, GraphId, InputId, OutputId, Place, Rows, Sampling};
 
 /// The sizes that a program is built for.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,6 +44,34 @@ pub struct Batch {
     /// The graph's outputs that the host wants. The others stay on the device.
     pub reads: Vec<OutputId>,
     pub kernel_choice: KernelChoice,
+    pub part: Part,
+}
+
+/// One of some equal shares of a graph's calls. A vision tower may run in several steps, which differ in nothing else,
+/// with other graphs' steps between them. Only the first is fed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Part {
+    pub index: usize,
+    pub count: usize,
+}
+
+impl Default for Part {
+    /// The whole graph.
+    fn default() -> Self {
+        Self { index: 0, count: 1 }
+    }
+}
+
+impl Part {
+    /// Its share of a list that has an item for each call.
+    pub fn of<T>(self, calls: &[T]) -> &[T] {
+        &calls[self.range(calls.len())]
+    }
+
+    /// Its share of this many calls.
+    pub fn range(self, calls: usize) -> Range<usize> {
+        calls * self.index / self.count..calls * (self.index + 1) / self.count
+    }
 }
 
 /// What decides which kernels a step runs, and so in which order its sums are added.
@@ -67,7 +96,7 @@ impl KernelChoice {
     /// The choice for the ops whose values have such rows. Even a prompt selects only a few of its rows, so the
     /// ops on those are like decoding.
     pub fn for_rows(self, rows: Rows) -> Self {
-        if self == Self::Prefill && rows != Rows::Tokens { Self::Decode } else { self }
+        if self == Self::Prefill && rows.group().is_none() { Self::Decode } else { self }
     }
 }
 
@@ -101,6 +130,10 @@ pub struct Span {
     pub second_text: Option<usize>,
     /// The tokens before this position are not [pooled](crate::Derived::PoolShares).
     pub first_pooled: usize,
+    /// The places of its first rows. The rows after those are text.
+    pub places: Vec<Place>,
+    /// How far the RoPE positions of that text trail its positions in the cache.
+    pub rope_lag: usize,
 }
 
 /// The next rows of an input.
@@ -114,6 +147,8 @@ pub struct Feed {
 pub enum FeedSource {
     /// Whole rows, one after another.
     Host(Vec<f32>),
+    /// The same, for an input of whole words.
+    Words(Arc<[u32]>),
     /// Rows that a graph gave when it last ran. They are copied within the device, so that step need not have been
     /// collected.
     Output { output: OutputId, rows: Range<usize> },
@@ -181,6 +216,7 @@ impl Limits {
             Rows::Tokens => self.rows,
             Rows::Outputs => self.outputs,
             Rows::Sequences => self.spans,
+            Rows::Groups(group) => self.rows / group,
         }
     }
 
@@ -211,6 +247,7 @@ impl Batch {
             Rows::Tokens => self.spans.last().map_or(0, |span| span.rows.end),
             Rows::Outputs => self.outputs.len(),
             Rows::Sequences => self.spans.len(),
+            Rows::Groups(group) => self.count(Rows::Tokens) / group,
         }
     }
 

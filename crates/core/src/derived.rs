@@ -2,9 +2,11 @@
 
 use anyhow::{Result, ensure};
 
-use crate::{Kind, Span, Token};
+use crate::{Kind, Place, Rows, Shape, Span, Token};
 
-/// An input with one number for each token. A graph [declares](crate::Graph::derived) it, and no batch feeds it.
+const CORNERS: usize = 4;
+
+/// An input with a number or a few for each token. A graph [declares](crate::Graph::derived) it, and no batch feeds it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Derived {
     /// One in the [second text](Span::second_text) of a pair, and otherwise zero. It stays below `count`.
@@ -16,6 +18,12 @@ pub enum Derived {
     PositionIds { count: usize, padding: Option<u32> },
     /// Each token's share in the [pooled](crate::ops::POOL) row of its span.
     PoolShares(Pooling),
+    /// For a patch, the row `first + grid_row * per_row + grid_column * per_column` of a table that has `count`.
+    GridIds { first: usize, per_row: usize, per_column: usize, count: usize },
+    /// The four entries around a patch, in a square table whose corners are laid on those of the picture.
+    CornerIds { side: usize },
+    /// The shares of those four in a bilinear interpolation.
+    CornerShares { side: usize },
 }
 
 /// How the hidden states of a text's tokens become one vector.
@@ -37,11 +45,20 @@ impl Derived {
             Self::TokenTypes { .. } => "token_types",
             Self::PositionIds { .. } => "position_ids",
             Self::PoolShares(_) => "pool_shares",
+            Self::GridIds { .. } => "grid_ids",
+            Self::CornerIds { .. } => "corner_ids",
+            Self::CornerShares { .. } => "corner_shares",
         }
     }
 
-    pub(crate) fn kind(self) -> Kind {
-        if let Self::PoolShares(_) = self { Kind::Exact } else { Kind::Index }
+    pub(crate) fn shape(self) -> Shape {
+        let (width, kind) = match self {
+            Self::TokenTypes { .. } | Self::PositionIds { .. } | Self::GridIds { .. } => (1, Kind::Index),
+            Self::PoolShares(_) => (1, Kind::Exact),
+            Self::CornerIds { .. } => (CORNERS, Kind::Index),
+            Self::CornerShares { .. } => (CORNERS, Kind::Exact),
+        };
+        Shape { rows: Rows::Tokens, width, kind }
     }
 
     /// Appends the bits of its value for each of a span's rows. `tokens` are those of the whole batch.
@@ -66,9 +83,36 @@ impl Derived {
                 let first = span.first_pooled.clamp(positions.start, last);
                 words.extend(positions.map(|position| pooling.share(position, first, last).to_bits()));
             }
+            Self::GridIds { first, per_row, per_column, count } => {
+                for Place { grid_row, grid_column, .. } in positions.map(|position| span.place(position)) {
+                    let id = first + usize::from(grid_row) * per_row + usize::from(grid_column) * per_column;
+                    ensure!(id < count, "the picture has more patches than the model has learned places for");
+                    words.push(id as u32);
+                }
+            }
+            Self::CornerIds { side } => words.extend(corners(span, side).map(|(id, _)| id as u32)),
+            Self::CornerShares { side } => words.extend(corners(span, side).map(|(_, share)| share.to_bits())),
         }
         Ok(())
     }
+}
+
+/// For each row of a span in turn, its four entries in a table of `side` by `side`, each with its share.
+fn corners(span: &Span, side: usize) -> impl Iterator<Item = (usize, f32)> {
+    let places = || (span.position..span.position + span.rows.len()).map(|position| span.place(position));
+    let last_row = places().map(|place| place.grid_row).max().unwrap_or(0);
+    let last_column = places().map(|place| place.grid_column).max().unwrap_or(0);
+    let neighbours = move |index: u16, last: u16| {
+        let exact = f32::from(index) * (side - 1) as f32 / f32::from(last.max(1));
+        let before = (exact as usize).min(side - 1);
+        [(before, 1.0 - exact.fract()), ((before + 1).min(side - 1), exact.fract())]
+    };
+    places().flat_map(move |place| {
+        let columns = neighbours(place.grid_column, last_column);
+        neighbours(place.grid_row, last_row).into_iter().flat_map(move |(row, row_share)| {
+            columns.map(|(column, column_share)| (row * side + column, row_share * column_share))
+        })
+    })
 }
 
 impl Pooling {

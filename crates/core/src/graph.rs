@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::{
     Attributes, DType, Declared, Derived, GraphId, Kind, Module, NamedGraph, Node, Op, OwnHead, Param,
-    Pooling, Port, Rows, Shape, Slab, States, Taps, Value, Weight, Weights, ops,
+    Pooling, Port, Role, Rows, Shape, Slab, States, Taps, Value, Vision, Weight, Weights, ops,
 };
 
 /// A graph that is being described: declare its inputs, append its ops in order, and declare its outputs.
@@ -60,13 +60,12 @@ impl Graph {
         self.step_table_input("positions", Kind::Position)
     }
 
-    /// The input that holds a number for each token, which follows from the step's tokens and spans.
+    /// The input that holds a number or a few for each token, which follow from the step's tokens and spans.
     pub fn derived(&mut self, derived: Derived) -> Value {
         if let Some(&(value, _)) = self.open.graph.derived.iter().find(|(_, other)| *other == derived) {
             return value;
         }
-        let value =
-            self.add_input(derived.name(), Shape { rows: Rows::Tokens, width: 1, kind: derived.kind() });
+        let value = self.add_input(derived.name(), derived.shape());
         self.open.graph.derived.push((value, derived));
         value
     }
@@ -88,12 +87,16 @@ impl Graph {
         self.module.max_length = Some(tokens);
     }
 
-    /// Declares an input of f32 rows, such as image patches or another graph's hidden states. Each step of this
+    /// Declares an input of f32 rows, such as another graph's hidden states. Each step of this
     /// graph must feed it, from the host or from an [output](Self::output) that stayed on the device.
     pub fn input(&mut self, name: &'static str, rows: Rows, width: usize) -> Result<Value> {
+        self.typed_input(name, rows, width, Kind::Exact)
+    }
+
+    pub(crate) fn typed_input(&mut self, name: &'static str, rows: Rows, width: usize, kind: Kind) -> Result<Value> {
         ensure!(width > 0, "the input `{name}` would be empty");
         ensure!(self.open.graph.inputs.iter().all(|port| port.name != name), "two inputs are named `{name}`");
-        Ok(self.add_input(name, Shape { rows, width, kind: Kind::Exact }))
+        Ok(self.add_input(name, Shape { rows, width, kind }))
     }
 
     /// Declares `value`, which must be [exact](Kind::Exact), as an output, and gives it back. It stays on the
@@ -126,13 +129,14 @@ impl Graph {
         name: &'static str,
         describe: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<()> {
-        let outer = std::mem::replace(&mut self.open, OpenGraph { is_added: true, ..OpenGraph::default() });
+        let graph = NamedGraph { name, ..NamedGraph::default() };
+        let outer = std::mem::replace(&mut self.open, OpenGraph { graph, values: HashSet::new(), is_added: true });
         let described = describe(self);
         let inner = std::mem::replace(&mut self.open, outer);
         described.with_context(|| format!("in the graph `{name}`"))?;
         let is_taken = name == NamedGraph::MAIN || self.module.find_graph(name).is_ok();
         ensure!(!is_taken, "two graphs are named `{name}`");
-        self.module.graphs.push(NamedGraph { name, ..inner.graph });
+        self.module.graphs.push(inner.graph);
         Ok(())
     }
 
@@ -174,7 +178,10 @@ impl Graph {
 
     /// States that the model needs a weight. Declaring it again, in any graph, gives the same handle, which is how
     /// a tied head shares its table.
-    pub fn declare(&mut self, declared: Declared) -> Param {
+    pub fn declare(&mut self, mut declared: Declared) -> Param {
+        if self.open.graph.is_tower() && declared.role == Role::Matrix {
+            declared.role = Role::Tower;
+        }
         self.module.declare(declared)
     }
 
@@ -225,6 +232,16 @@ impl Graph {
             module,
             open: OpenGraph { graph, values, is_added: false },
         }
+    }
+
+    /// Gives the model a feature store, for a tower that has been described.
+    pub fn set_vision(&mut self, vision: Vision) {
+        self.module.vision = Some(vision);
+    }
+
+    /// What the model sees with, as far as the open graph is concerned.
+    pub(crate) fn vision(&self) -> Option<&Vision> {
+        self.module.vision.as_ref().filter(|_| self.is_main())
     }
 
     pub(crate) fn open_graph(&mut self) -> &mut NamedGraph {

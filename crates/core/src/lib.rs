@@ -20,11 +20,13 @@ mod int8_cache;
 mod module;
 mod node;
 pub mod ops;
+mod place;
 mod plan;
 mod provider;
 mod sampling;
 mod state;
 mod value;
+mod vision;
 mod weights;
 
 pub use adjustments::{AdjustedToken, Adjustments, MAX_ADJUSTED_TOKENS, Penalties};
@@ -34,7 +36,7 @@ pub use backend::{
     Precision, Program,
 };
 pub use batch::{
-    Batch, Feed, FeedSource, KernelChoice, Limits, Output, Span, StateCopy, StepResult, Token, Want,
+    Batch, Feed, FeedSource, KernelChoice, Limits, Output, Part, Span, StateCopy, StepResult, Token, Want,
 };
 pub use config::{Alias, Config};
 pub use derived::{Derived, Pooling};
@@ -46,11 +48,13 @@ pub use graph::{Graph, Readout};
 pub use inventory;
 pub use module::{GraphId, InputId, Module, NamedGraph, OutputId, Port};
 pub use node::{Attributes, Node, Op};
+pub use place::Place;
 pub use plan::{Call, GraphPlan, MissingKernels, Plan, PlanOptions, Transfer, View};
 pub use provider::{Provider, Query, Support, UnsuitableDevice, require, require_device};
 pub use sampling::Sampling;
 pub use state::{BLOCK_TOKENS, KvPool, Paged, PagedId, RecurrentId, States, Storage, Values};
 pub use value::{Kind, Rows, Shape, Value};
+pub use vision::{Grid, Tile, TileMask, Tower, TowerArchitecture, TowerCost, Vision, VisionConfig};
 pub use weights::{
     Code, Declared, Format, Origin, Param, Quantized, Role, RowSource, ScaleType, Slab, Weight, Weights,
     e2m1_to_f32, e4m3_to_f32,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 
 use crate::{
-    Attributes, Declared, Derived, Graph, Kind, Node, Op, Param, Shape, States, Taps, Value, Weight, Weights,
+    Attributes, Declared, Derived, Graph, Kind, Limits, Node, Op, Param, Shape, States, Taps, Value, Vision, Weight, Weights,
     ops,
 };
 
@@ -20,6 +20,7 @@ pub struct Module {
     pub graphs: Vec<NamedGraph>,
     pub states: States,
     pub taps: Taps,
+    pub vision: Option<Vision>,
     /// See [`Graph::ignore`](crate::Graph::ignore).
     pub ignored: Vec<Weights>,
     /// See [`Graph::rename_tensors`](crate::Graph::rename_tensors).
@@ -79,10 +80,16 @@ impl GraphId {
 impl NamedGraph {
     /// The name of the main graph.
     pub const MAIN: &str = "main";
+    /// The name of a vision tower's graph.
+    pub const TOWER: &str = "vision_tower";
     /// The name of the output from which tokens are drawn.
     pub const LOGITS: &str = "logits";
     /// The name of the output that has a vector or a score for each selected row, in a model that generates nothing.
     pub const POOLED: &str = "pooled";
+
+    pub fn is_tower(&self) -> bool {
+        self.name == Self::TOWER
+    }
 
     pub fn logits(&self) -> Option<Value> {
         self.outputs.iter().find(|port| port.name == Self::LOGITS).map(|port| port.value)
@@ -112,6 +119,17 @@ impl Module {
     /// The nodes of every graph.
     pub fn nodes(&self) -> impl Iterator<Item = &Node> {
         self.graphs.iter().flat_map(|graph| &graph.nodes)
+    }
+
+    /// The sizes of a graph's steps, in a program that has these limits.
+    pub fn limits_of(&self, graph: &NamedGraph, limits: &Limits) -> Limits {
+        match self.vision.as_ref().filter(|_| graph.is_tower()) {
+            Some(vision) => {
+                let patches = vision.tile_tokens * vision.tower.group();
+                Limits { rows: patches, context: patches, spans: 1, ..limits.clone() }
+            }
+            None => limits.clone(),
+        }
     }
 
     pub fn find_graph(&self, name: &str) -> Result<GraphId> {

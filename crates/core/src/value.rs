@@ -20,6 +20,24 @@ pub enum Rows {
     Outputs,
     /// Each sequence of the step.
     Sequences,
+    /// Each [group](Self::groups) of this many neighbouring tokens, such as the patches that a vision tower merges.
+    Groups(usize),
+}
+
+impl Rows {
+    /// Each group of `tokens` neighbouring tokens.
+    pub fn groups(tokens: usize) -> Self {
+        if tokens == 1 { Self::Tokens } else { Self::Groups(tokens) }
+    }
+
+    /// The neighbouring tokens that each row stands for, if it stands for such.
+    pub fn group(self) -> Option<usize> {
+        match self {
+            Self::Tokens => Some(1),
+            Self::Groups(tokens) => Some(tokens),
+            Self::Outputs | Self::Sequences => None,
+        }
+    }
 }
 
 /// What a value's elements are, and how much precision they need.

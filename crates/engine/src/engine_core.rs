@@ -2,14 +2,14 @@
 
 use std::collections::VecDeque;
 
-use anyhow::{Result, ensure};
-use celer_core::Program;
+use anyhow::{Context, Result, ensure};
+use celer_core::{Program, Tile};
 
 use crate::draft::{ASSUMED_RATE, Acceptance, Drafter};
 use crate::event::{Event, FinishReason, RequestId, Stats, Update};
 use crate::options::{Options, Repeatability};
 use crate::request::{PoolRequest, Request, ScoreRequest};
-use crate::runner::Runner;
+use crate::runner::{PromptTiles, Runner};
 use crate::sampling::{MaskThreads, Masks, Sampler};
 use crate::scheduler::{ScheduledStep, Scheduler};
 use crate::sequence::Sequence;
@@ -91,6 +91,7 @@ impl EngineCore {
         self.expect_logits()?;
         request.check(self.context(), self.vocab())?;
         let has_fixed_draws = request.has_fixed_draws();
+        let tiles = self.place_tiles(&request.prompt, request.tiles, request.prompt_logprobs.is_some())?;
         let masks = Masks::new(request.constraint, &mut self.mask_threads)?;
         let sampler = Sampler::new(&request.sampling, masks, request.logprobs, &request.prompt);
         let max_length = request.prompt.len().saturating_add(request.max_tokens).min(self.context());
@@ -105,7 +106,7 @@ impl EngineCore {
                 request.reuse_prefix.then_some(request.cache_salt.as_str()),
             ),
         };
-        let sequence = Sequence { has_fixed_draws, ..self.new_sequence(request.prompt, salt) };
+        let sequence = Sequence { has_fixed_draws, ..self.new_sequence(request.prompt, tiles, salt) };
         Ok(self.add_task(Task::new(sequence, kind, request.group)))
     }
 
@@ -115,7 +116,7 @@ impl EngineCore {
         request.check(self.context(), self.vocab())?;
         let kind = TaskKind::Scoring(ScoringTask::new(request.chunk_size));
         // The prefix cache holds no logits, so it could not spare this request any position.
-        let sequence = self.new_sequence(request.tokens, None);
+        let sequence = self.new_sequence(request.tokens, PromptTiles::default(), None);
         Ok(self.add_task(Task::new(sequence, kind, request.group)))
     }
 
@@ -144,18 +145,29 @@ impl EngineCore {
         Ok(())
     }
 
+    fn place_tiles(&self, prompt: &[u32], tiles: Vec<Tile>, is_scored: bool) -> Result<PromptTiles> {
+        if tiles.is_empty() {
+            return Ok(PromptTiles::default());
+        }
+        let options = self.runner().vision().context("the model has no vision tower to see pictures with")?;
+        // A step has too few outputs to score all of a tile at once.
+        let is_whole = options.vision.whole_tokens() > 0;
+        ensure!(!(is_scored && is_whole), "this model can't score a prompt that has a picture");
+        options.place_tiles(prompt, tiles)
+    }
+
     fn new_id(&mut self) -> RequestId {
         self.next_id += 1;
         RequestId { number: self.next_id, part: 0 }
     }
 
-    fn new_sequence(&mut self, prompt: Vec<u32>, salt: Option<&str>) -> Sequence {
+    fn new_sequence(&mut self, prompt: Vec<u32>, tiles: PromptTiles, salt: Option<&str>) -> Sequence {
         let id = self.new_id();
         // Decode's kernels leave other bits than prefill's, so in deterministic mode a reply can't stand for a
         // part of a later prompt.
         let is_deterministic = self.scheduler.repeatability == Repeatability::Deterministic;
         let shareable_tokens = if is_deterministic { prompt.len() } else { usize::MAX };
-        Sequence::new(id, prompt, self.runner().new_lease(salt, shareable_tokens))
+        Sequence::new(id, prompt, self.runner().new_lease(salt, shareable_tokens).with_tiles(tiles))
     }
 
     fn add_task(&mut self, task: Task) -> RequestId {
@@ -208,6 +220,9 @@ impl EngineCore {
             let results = self.scheduler.runner.collect()?;
             self.scheduler.deliver(&mut step, results, events)?;
             self.spare_step = step;
+        } else {
+            // Only the vision tower has run. If its steps piled up, a new request would have to wait behind them all.
+            self.scheduler.runner.steps.collect_all()?;
         }
         Ok(())
     }

@@ -5,7 +5,7 @@
 //! | `engine_core` | Takes requests, and turns each step's results into [`Event`]s |
 //! | `scheduler` | Plans each step: continuous batching, chunked prefill and preemption |
 //! | `task` | Says what each kind of request needs from a step: generation, scoring and pooling |
-//! | `runner` | Owns the program, the block allocator and the prefix cache, and builds batches |
+//! | `runner` | Owns the program, the block allocator, the prefix cache and the feature store, and builds batches |
 //! | `draft` | Proposes draft tokens for speculative decoding |
 //! | `sampling` | Chooses tokens |
 //!
@@ -32,6 +32,6 @@ pub use self::draft::{DRAFT_ROWS, Drafter};
 pub use self::engine::Engine;
 pub use self::engine_core::EngineCore;
 pub use self::event::{Event, FinishReason, RequestId, Stats, Update, Usage};
-pub use self::options::{Options, Pooled, Repeatability};
+pub use self::options::{Options, Pooled, Repeatability, VisionOptions};
 pub use self::request::{EncodedText, PoolRequest, Request, ScoreRequest};
 pub use self::sampling::{Constraint, Logprobs, NothingAllowed, SamplingOptions};

@@ -1,6 +1,8 @@
 //! What an engine must know about its program.
 
-use celer_core::{Limits, OutputId, States};
+use celer_core::{InputId, Limits, Module, NamedGraph, OutputId, States, TowerCost, Vision};
+
+use crate::DRAFT_ROWS;
 
 /// Describes a program, and says how to run it.
 #[derive(Clone, Debug)]
@@ -20,6 +22,33 @@ pub struct Options {
     pub repeatability: Repeatability,
     /// For a model that gives a vector for each text, and no logits.
     pub pooled: Option<Pooled>,
+    /// For a model that can see.
+    pub vision: Option<VisionOptions>,
+}
+
+#[derive(Clone, Debug)]
+pub struct VisionOptions {
+    pub vision: Vision,
+    /// The tower's input.
+    pub patches: InputId,
+    pub cost: TowerCost,
+}
+
+impl VisionOptions {
+    /// Those of a module whose ops have not been fused, if it has a tower.
+    pub fn of(module: &Module) -> Option<Self> {
+        let patches = module.find_input(module.find_graph(NamedGraph::TOWER).ok()?, Vision::PATCHES).ok()?;
+        Some(Self { vision: module.vision.clone()?, patches, cost: TowerCost::of(module)? })
+    }
+
+    /// The rows that a step needs beyond its usual size, so that it can always take a tile that must not be cut. This
+    /// many sequences then still get their one row each, and their drafts.
+    pub fn extra_rows(vision: &Vision, sequences: usize) -> usize {
+        match vision.whole_tokens() {
+            0 => 0,
+            tokens => tokens + sequences + DRAFT_ROWS,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]

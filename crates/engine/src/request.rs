@@ -1,12 +1,15 @@
 //! What a caller asks for, and the checks that it must pass.
 
 use anyhow::{Result, ensure};
+use celer_core::Tile;
 
 use crate::sampling::{Constraint, SamplingOptions};
 
 /// A prompt to continue.
 pub struct Request {
     pub prompt: Vec<u32>,
+    /// What the prompt's placeholder tokens stand for, in order.
+    pub tiles: Vec<Tile>,
     /// The most tokens in the reply. The reply also ends where the context does.
     pub max_tokens: usize,
     pub sampling: SamplingOptions,
@@ -30,6 +33,7 @@ impl Request {
     pub fn new(prompt: Vec<u32>, max_tokens: usize) -> Self {
         Self {
             prompt,
+            tiles: Vec::new(),
             max_tokens,
             sampling: SamplingOptions::default(),
             end_tokens: Vec::new(),

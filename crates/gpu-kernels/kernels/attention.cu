@@ -13,7 +13,7 @@
 // Grouped-query attention: https://arxiv.org/abs/2305.13245
 //
 // Defines: Q, Y and CACHE, the types; KEY_DIM, VALUE_DIM, OWN_VALUE_DIM and SHARED_DIM; GQA_GROUP; WARPS;
-// PARTIAL_BYTES, the room that the host gives each `Partial`.
+// LOOKS_AHEAD; PARTIAL_BYTES, the room that the host gives each `Partial`.
 #include "splits.cuh"
 
 static_assert(sizeof(Partial) == PARTIAL_BYTES);
@@ -173,6 +173,7 @@ KERNEL(THREADS) attention(AttentionArgs args) {
     const int split = blockIdx.z;
     const Row row = args.rows[r];
     const int first_key = args.cache.window_start(row.position);
+    const int last_key = last_key_of<LOOKS_AHEAD>(row);
     const int splits = args.splits.used(row.position + 1 - first_key);
     if (split >= splits) return;
     const u32* table = block_table(args.rows, row, args.cache.pool);
@@ -186,17 +187,17 @@ KERNEL(THREADS) attention(AttentionArgs args) {
     }
 
     const int first_run = first_key + (split * WARPS + warp_id()) * RUN;
-    for (int run = first_run; run <= row.position; run += splits * WARPS * RUN) {
+    for (int run = first_run; run <= last_key; run += splits * WARPS * RUN) {
         Token tokens[RUN];
 #pragma unroll
         for (int j = 0; j < RUN; j++) {
             // What lies past the last key may not be finite, so that key is read in its place.
-            const int position = min(run + j, row.position);
+            const int position = min(run + j, last_key);
             tokens[j].load(args.cache, table[position / BLOCK_TOKENS], kv_head, position);
         }
 #pragma unroll
         for (int h = 0; h < GQA_GROUP; h++) {
-            heads[h].add(tokens, row.position + 1 - run, args.scoring);
+            heads[h].add(tokens, last_key + 1 - run, args.scoring);
         }
     }
 

@@ -1,35 +1,19 @@
-// Ops that compute each element of the result apart. The grid is rows, and runs of columns.
+// Ops that compute each element of the result apart.
 //
-// Defines: A, B and Y, the types of the inputs and the result; GATE; THREADS; EACH, the elements that a
-// thread takes.
+// Defines: those of fill.cuh; A and B, the types of the inputs; GATE.
+#include "fill.cuh"
 #include "gate.cuh"
-#include "step.cuh"
 
 HOST_STRUCT(AddArgs);
 HOST_STRUCT(ScaleArgs);
+HOST_STRUCT(ClampArgs);
+HOST_STRUCT(StandardizeArgs);
 HOST_STRUCT(PositionScaleArgs);
 HOST_STRUCT(GateArgs);
 HOST_STRUCT(ConcatArgs);
 HOST_STRUCT(PermuteArgs);
 HOST_STRUCT(SelectRowsArgs);
 HOST_STRUCT(ExpertSumArgs);
-
-// Sets this thread's elements of `y` to `element(row, col)`. All the loads come before any store, so that
-// they overlap.
-template <class Element>
-DEVICE void fill(Rows<Y> y, Element element) {
-    await_previous_kernel();
-    const auto col_of = [](int i) { return int((blockIdx.y * EACH + i) * THREADS + threadIdx.x); };
-    float values[EACH];
-#pragma unroll
-    for (int i = 0; i < EACH; i++) {
-        values[i] = element(blockIdx.x, min(col_of(i), y.width - 1));
-    }
-#pragma unroll
-    for (int i = 0; i < EACH; i++) {
-        if (col_of(i) < y.width) store_and_forward(y[blockIdx.x][col_of(i)], values[i]);
-    }
-}
 
 KERNEL(THREADS) add(AddArgs args) {
     fill(args.y, [&](int row, int col) {
@@ -42,6 +26,19 @@ KERNEL(THREADS) scale(ScaleArgs args) {
         const float scaled = widen(args.x[row][col]) * args.factor;
         return args.cap > 0 ? args.cap * tanhf(scaled / args.cap) : scaled;
     });
+}
+
+// Unlike `fminf` and `fmaxf`, this keeps a NaN.
+KERNEL(THREADS) clamp_between(ClampArgs args) {
+    fill(args.y, [&](int row, int col) {
+        const float x = widen(args.x[row][col]);
+        return x > args.most ? args.most : x < args.least ? args.least : x;
+    });
+}
+
+KERNEL(THREADS) standardize(StandardizeArgs args) {
+    fill(args.y,
+         [&](int row, int col) { return (widen(args.x[row][col]) - args.bias[col]) * args.gain[col]; });
 }
 
 KERNEL(THREADS) position_scale(PositionScaleArgs args) {

@@ -7,8 +7,9 @@
 //
 // RoFormer: https://arxiv.org/abs/2104.09864
 //
-// Defines: KEY_DIM, the head size; ROPE_START, ROPE_PAIRS and ROPE_INTERLEAVED; SCALE_QUERIES, if
-// queries grow with their position; VALUE_NORM, if each head of the values is normalised too.
+// Defines: KEY_DIM, the head size; ROPE_START, ROPE_PAIRS and ROPE_INTERLEAVED; ROPE_HAS_AXES, if some
+// pairs follow a picture's rows or columns; SCALE_QUERIES, if queries grow with their position; VALUE_NORM, if
+// each head of the values is normalised too.
 #ifndef ROPE_CUH
 #define ROPE_CUH
 #include "step.cuh"
@@ -20,9 +21,20 @@ struct Rotation {
 struct Rope {
     HOST_FIELDS(Rope);
 
+    enum Axis { SEQUENCE, GRID_ROW, GRID_COLUMN };
+
+    // What a pair adds to a row's position.
+    DEVICE int along_axis(const Row& row, int pair) const {
+        if (!ROPE_HAS_AXES) return 0;
+        const int axis = int(frequencies[2 * ROPE_PAIRS + pair]);
+        if (axis == SEQUENCE) return 0;
+        return axis == GRID_ROW ? row.grid >> GRID_COLUMN_BITS : row.grid % (1u << GRID_COLUMN_BITS);
+    }
+
     // The rotation of one pair at a row's position.
     DEVICE Rotation rotation(const Row& row, int pair) const {
-        const float angle = max(row.position + shift, 0) * frequencies[row.is_long * ROPE_PAIRS + pair];
+        const int position = max(row.rope_position + along_axis(row, pair) + shift, 0);
+        const float angle = position * frequencies[row.is_long * ROPE_PAIRS + pair];
         Rotation unit;
         sincosf(angle, &unit.sin, &unit.cos);
         return {unit.cos * magnitude, unit.sin * magnitude};

@@ -11,6 +11,10 @@ constexpr int BLOCK_TOKENS = HOST_BLOCK_TOKENS;
 // In `Row::token`, this bit says that the other bits are a place in the list of chosen tokens.
 constexpr u32 CHOSEN = HOST_CHOSEN;
 constexpr u32 NO_TOKEN = HOST_NO_TOKEN;
+// The `Row::feature_row` of a token of text.
+constexpr u32 NO_FEATURES = HOST_NO_FEATURES;
+// The bits of `Row::grid` that hold the column.
+constexpr int GRID_COLUMN_BITS = HOST_GRID_COLUMN_BITS;
 
 // One token of the step.
 struct alignas(16) Row {
@@ -21,6 +25,12 @@ struct alignas(16) Row {
 DEVICE u32 token_of(const Row& row, const u32* chosen) {
     const u32 token = row.token & CHOSEN ? chosen[row.token & ~CHOSEN] : row.token;
     return token == NO_TOKEN ? 0 : token;
+}
+
+// The last position that a row sees. With LOOKS, that may lie after its own, as in some models' pictures.
+template <bool LOOKS>
+DEVICE int last_key_of(const Row& row) {
+    return LOOKS ? row.last_key : row.position;
 }
 
 // Where a span leaves its recurrent state. Most leave it once, after their last row. One that checks draft

@@ -10,7 +10,7 @@
 use std::collections::{BTreeSet, HashSet};
 
 use anyhow::Result;
-use celer_core::{GraphId, KernelChoice, Limits, Plan};
+use celer_core::{GraphId, KernelChoice, Limits, Plan, Vision};
 
 use crate::{KernelSource, SHORT_SPAN, StepShape, parallel};
 
@@ -18,6 +18,8 @@ use crate::{KernelSource, SHORT_SPAN, StepShape, parallel};
 const DENSE_COUNTS: usize = 128;
 /// Beyond that, buckets are far wider than this, so it tries only the multiples of this.
 const SPARSE_STRIDE: usize = 16;
+/// Each size of tile that is tried is larger than the last by that size divided by this.
+const TILE_STEPS: usize = 64;
 /// Steps of up to this many rows are also tried with every number of short spans.
 const FEW_ROWS: usize = 2 * SHORT_SPAN;
 
@@ -44,7 +46,11 @@ pub(crate) fn all_kernels(
                 kernel_choice,
                 kernels_of: &kernels_of,
             };
-            search.run(&mut all)?;
+            match plan.module.vision.as_ref().filter(|_| plan.module.graphs[graph.0].is_tower()) {
+                Some(_) if kernel_choice == KernelChoice::Decode => {}
+                Some(vision) => search.run_for_tower(vision, &mut all)?,
+                None => search.run(&mut all)?,
+            }
         }
     }
     Ok(all)
@@ -98,6 +104,17 @@ impl Search<'_> {
                 }
             }
         }
+        self.add_kernels(&Vec::from_iter(shapes), all)
+    }
+
+    /// A tower's step is one tile. Tiles have a far wider range than other steps, so the larger ones are tried in
+    /// proportion to their size.
+    fn run_for_tower(&self, vision: &Vision, all: &mut Kernels) -> Result<()> {
+        let next = |&tokens: &usize| {
+            (tokens < vision.tile_tokens).then(|| (tokens + 1 + tokens / TILE_STEPS).min(vision.tile_tokens))
+        };
+        let shapes = std::iter::successors(Some(1), next)
+            .map(|tokens| self.shape(Counts { rows: tokens * vision.tower.group(), short_rows: 0, outputs: 0 }));
         self.add_kernels(&Vec::from_iter(shapes), all)
     }
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use celer_core::ops::RmsNorm;
-use celer_core::{Abilities, BLOCK_TOKENS, PagedId, Param, Plan, RecurrentId, Rows, Storage, View};
+use celer_core::{Abilities, BLOCK_TOKENS, GraphId, PagedId, Param, Plan, RecurrentId, Rows, Storage, View};
 use celer_gpu_runtime::{StateId, StateMemory, WeightTable, whole_gain};
 
 use crate::context::GpuContext;
@@ -34,6 +34,8 @@ pub(crate) struct Built {
 /// Gives a provider the device memory of a program that is being loaded: its values, weights and states.
 pub struct Builder<'a> {
     pub plan: &'a Plan,
+    /// The graph whose calls are being prepared.
+    pub(crate) graph: GraphId,
     gpu: &'a GpuContext,
     stream: &'a mut dyn Stream,
     memory: &'a mut Allocations,
@@ -67,6 +69,7 @@ impl<'a> Builder<'a> {
         })?;
         Ok(Self {
             plan,
+            graph: GraphId::MAIN,
             gpu,
             stream,
             memory,
@@ -101,7 +104,12 @@ impl<'a> Builder<'a> {
 
     /// The most rows that a value can have.
     pub fn max_rows(&self, rows: Rows) -> usize {
-        self.plan.limits.max_rows(rows)
+        self.plan.limits_of(self.graph).max_rows(rows)
+    }
+
+    /// The greatest row count by which a step may choose the kernel for a value.
+    pub fn max_nominal_rows(&self, rows: Rows) -> usize {
+        self.plan.max_nominal_rows(self.graph, rows)
     }
 
     /// Where one of the plan's values is.

@@ -8,6 +8,8 @@ use celer_gpu_runtime::layout::{KernelStruct, KernelValue};
 
 use crate::{KernelSource, Tensor};
 
+/// The most rows in a step of a vision tower. Kernels count the elements of a value in 32 bits.
+pub const MAX_PATCHES: usize = 1 << 16;
 /// The widest wave of any GPU. A block that is a multiple of this wastes no lanes.
 const WIDEST_WAVE: usize = 64;
 /// The largest block of a kernel whose block size follows its input.

@@ -51,7 +51,7 @@ pub use celer_gpu_runtime::step::{KEY_ALIGNMENT, KEY_WINDOW};
 pub use celer_gpu_runtime::{QUERY_RUN, SHORT_SPAN, StepShape, kernel_struct, supports_format, whole_gain};
 pub use device::Gpu;
 pub use driver::{Compiler, Driver, Handle, Hardware, Stream};
-pub use launch::{Arg, Forwarded, Launch};
+pub use launch::{Arg, Forwarded, Launch, MAX_PATCHES};
 pub use matrix::TiledMatrix;
 pub use provider::{Build, BuildLinker, Launcher, Linker, PORTABLE};
 pub use providers::attention::{portable_attention, with_cache};

@@ -5,7 +5,7 @@ use std::mem;
 
 use anyhow::{Context, Result, ensure};
 use celer_core::{
-    Batch, Call, GraphPlan, KernelTime, MAX_PENDING_STEPS, Plan, Program, Sampling, StepResult, Transfer,
+    Batch, Call, GraphId, GraphPlan, KernelTime, MAX_PENDING_STEPS, Plan, Program, Sampling, StepResult, Transfer,
 };
 use celer_gpu_runtime::draws::{self, DrawLogprobs};
 use celer_gpu_runtime::{DownloadSource, ResultLayout, UnitCopy, step};
@@ -69,11 +69,11 @@ impl GpuProgram {
         let mut memory = Allocations::new(gpu.driver.clone());
         let mut stream = gpu.driver.stream()?;
         let mut builder = Builder::new(&gpu, &plan, &mut *stream, &mut memory)?;
-        let graphs = plan
-            .graphs
-            .iter()
-            .map(|graph| GraphLaunchers::new(&mut builder, graph))
-            .collect::<Result<_>>()?;
+        let mut graphs = Vec::new();
+        for (index, graph) in plan.graphs.iter().enumerate() {
+            builder.graph = GraphId(index);
+            graphs.push(GraphLaunchers::new(&mut builder, graph)?);
+        }
         let mut samplers = Vec::new();
         for graph in &plan.graphs {
             samplers.push(graph.logits.map(|logits| Sampler::new(&gpu, &mut builder, &logits)).transpose()?);
@@ -262,7 +262,7 @@ impl GraphLaunchers {
         let mut launches = Vec::new();
         let mut unlinked = Vec::new();
         let mut unlinked_rows = None;
-        for (call, launcher) in graph.calls.iter().zip(&self.calls) {
+        for (call, launcher) in step.shape.part.of(&graph.calls).iter().zip(step.shape.part.of(&self.calls)) {
             let mut row_counts = call.outputs.iter().chain(&call.inputs).map(|view| step.count(view.rows));
             if row_counts.clone().any(|rows| rows == 0) {
                 continue;

@@ -44,6 +44,7 @@ pub const HEADERS: &[SourceFile] = &[
     kernel_file!("bidirectional.cuh"),
     kernel_file!("common.cuh"),
     kernel_file!("delta_rule.cuh"),
+    kernel_file!("fill.cuh"),
     kernel_file!("gate.cuh"),
     kernel_file!("matmul.cuh"),
     kernel_file!("norm.cuh"),

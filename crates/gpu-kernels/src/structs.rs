@@ -4,7 +4,7 @@ use celer_core::BLOCK_TOKENS;
 use celer_core::ops::PositionScale;
 use celer_gpu_runtime::kernel_struct;
 use celer_gpu_runtime::layout::{KernelStruct, StructLayout};
-use celer_gpu_runtime::step::{CHOSEN, NO_TOKEN, QueryRun, Row};
+use celer_gpu_runtime::step::{CHOSEN, GRID_COLUMN_BITS, NO_FEATURES, NO_TOKEN, QueryRun, Row};
 
 use crate::address::Address;
 use crate::step::DeviceStep;
@@ -24,6 +24,8 @@ pub(crate) const SHARED_CONSTANTS: &[(&str, usize)] = &[
     ("BLOCK_TOKENS", BLOCK_TOKENS),
     ("CHOSEN", CHOSEN as usize),
     ("NO_TOKEN", NO_TOKEN as usize),
+    ("NO_FEATURES", NO_FEATURES as usize),
+    ("GRID_COLUMN_BITS", GRID_COLUMN_BITS as usize),
 ];
 
 pub(crate) const SHARED_STRUCTS: &[&StructLayout] = &[
@@ -104,7 +106,7 @@ kernel_struct! {
 
     /// A rotary position embedding. See rope.cuh.
     pub struct RopeArg as Rope {
-        /// The frequency of each pair for a short context, and then for a long one.
+        /// The op's [table](celer_core::ops::Rope::table).
         pub frequencies: Address as "const float*",
         /// What the sines and cosines are multiplied by.
         pub magnitude: f32,
@@ -178,3 +180,4 @@ impl PositionScaleArg {
         Self { beta, period: period.try_into().unwrap_or(i32::MAX) }
     }
 }
+

@@ -10,14 +10,14 @@
 use std::cmp::Reverse;
 use std::mem::offset_of;
 
-use celer_core::{BLOCK_TOKENS, Batch, GraphId, KernelChoice, Plan, Rows, Sampling, Span, Token, Want};
+use celer_core::{BLOCK_TOKENS, Batch, GraphId, KernelChoice, Part, Plan, Rows, Sampling, Span, Token, Want};
 
 use crate::draws::{self, Draw};
 use crate::kernel_struct;
 use crate::layout::KernelValue;
 
-/// The rows of a span up to this long attend one by one. Longer spans attend in runs, as do all those of a step
-/// with prefill's kernels.
+/// The rows of a span up to this long attend one by one. Longer spans attend in runs, as do those that look ahead
+/// and all those of a step with prefill's kernels.
 pub const SHORT_SPAN: usize = celer_core::BATCH_INVARIANT_ROWS;
 /// The most rows in such a run.
 pub const QUERY_RUN: usize = 128;
@@ -30,6 +30,10 @@ pub const KEY_WINDOW: usize = 8192;
 pub const CHOSEN: u32 = 1 << 31;
 /// What a device writes for an output that has no token.
 pub const NO_TOKEN: u32 = u32::MAX;
+/// The [feature row](Row::feature_row) of a token of text.
+pub const NO_FEATURES: u32 = u32::MAX;
+/// The bits of [`Row::grid`] that hold the column.
+pub const GRID_COLUMN_BITS: u32 = u16::BITS;
 
 kernel_struct! {
     /// One token of the step.
@@ -48,6 +52,13 @@ kernel_struct! {
         slot: i32,
         /// One if RoPE uses its long-context frequencies, and otherwise zero.
         is_long: i32,
+        /// This and the fields after it are its [place](celer_core::Place).
+        rope_position: i32,
+        /// Its row in a picture, above its [column](GRID_COLUMN_BITS).
+        grid: u32,
+        last_key: i32,
+        /// Its row in the feature store, or [`NO_FEATURES`].
+        feature_row: u32,
     }
 
     /// Neighbouring rows of one long span, which attend together.
@@ -68,6 +79,7 @@ const RUN_WORDS: usize = size_of::<QueryRun>() / size_of::<u32>();
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct StepShape {
     pub graph: GraphId,
+    pub part: Part,
     pub rows: usize,
     pub outputs: usize,
     pub sequences: usize,
@@ -97,6 +109,7 @@ impl StepShape {
     pub fn of(batch: &Batch) -> Self {
         let mut shape = Self {
             graph: batch.graph,
+            part: batch.part,
             rows: batch.count(Rows::Tokens),
             outputs: batch.count(Rows::Outputs),
             sequences: batch.count(Rows::Sequences),
@@ -104,16 +117,20 @@ impl StepShape {
             ..Self::default()
         };
         for span in &batch.spans {
-            shape.add_attention(span.rows.len());
+            shape.add_span(span.rows.len(), shape.is_short(span));
         }
-        let long_spans = batch.spans.iter().filter(|span| !shape.is_short(span.rows.len()));
+        let long_spans = batch.spans.iter().filter(|span| !shape.is_short(span));
         shape.later_key_windows = long_spans.map(aligned_keys).sum::<usize>().saturating_sub(1) / KEY_WINDOW;
         shape
     }
 
-    /// Counts a span of this many rows among the short rows or the runs.
+    /// Counts a causal span of this many rows among the short rows or the runs.
     pub fn add_attention(&mut self, span_rows: usize) {
-        if self.is_short(span_rows) {
+        self.add_span(span_rows, self.is_short(&Span { rows: 0..span_rows, ..Span::default() }));
+    }
+
+    fn add_span(&mut self, span_rows: usize, is_short: bool) {
+        if is_short {
             self.short_rows += span_rows;
             self.short_spans += usize::from(span_rows > 0);
         } else {
@@ -121,8 +138,8 @@ impl StepShape {
         }
     }
 
-    fn is_short(&self, span_rows: usize) -> bool {
-        span_rows <= SHORT_SPAN && self.kernel_choice != KernelChoice::Prefill
+    fn is_short(&self, span: &Span) -> bool {
+        span.is_short() && self.kernel_choice != KernelChoice::Prefill
     }
 
     /// The row count by which to choose among kernels whose sums differ. It is the real one only if the step's
@@ -141,6 +158,7 @@ impl StepShape {
             Rows::Tokens => self.rows,
             Rows::Outputs => self.outputs,
             Rows::Sequences => self.sequences,
+            Rows::Groups(group) => self.rows / group,
         }
     }
 
@@ -162,12 +180,13 @@ fn aligned_keys(span: &Span) -> usize {
 /// The most words that the table of one of the plan's steps can take.
 pub fn max_words(plan: &Plan) -> usize {
     let limits = &plan.limits;
+    let rows = (0..plan.graphs.len()).map(|graph| plan.max_rows(GraphId(graph))).fold(limits.rows, usize::max);
     let largest = StepShape {
-        rows: limits.rows,
+        rows,
         outputs: limits.outputs,
-        short_rows: limits.rows,
+        short_rows: rows,
         short_spans: limits.spans,
-        runs: limits.rows,
+        runs: rows,
         ..StepShape::default()
     };
     let tables = limits.spans * limits.blocks.len() * limits.context.div_ceil(BLOCK_TOKENS);
@@ -185,7 +204,7 @@ pub fn encode(plan: &Plan, batch: &Batch, shape: StepShape, words: &mut [u32]) -
     let vocab = plan.graphs[batch.graph.0].logits.map_or(0, |logits| logits.width);
     let mut encoder = Encoder { words, next: shape.sections(), next_key: 0 };
     for span in &batch.spans {
-        encoder.add_span(span, &batch.tokens, shape.is_short(span.rows.len()));
+        encoder.add_span(span, &batch.tokens, shape.is_short(span));
     }
     encoder.sort_short_rows(shape);
     let greedy = Sampling::GREEDY;
@@ -215,6 +234,7 @@ impl Encoder<'_> {
             append(self.words, &mut self.next.tail, &table[..table_len]);
         }
         for (offset, index) in span.rows.clone().enumerate() {
+            let place = span.place(span.position + offset);
             let row = Row {
                 token: match tokens.get(index) {
                     Some(&Token::Id(id)) => id,
@@ -228,6 +248,10 @@ impl Encoder<'_> {
                 table_len: table_len as i32,
                 slot: span.slot_after(offset) as i32,
                 is_long: span.long.into(),
+                rope_position: place.rope_position as i32,
+                grid: u32::from(place.grid_row) << GRID_COLUMN_BITS | u32::from(place.grid_column),
+                last_key: place.last_key as i32,
+                feature_row: place.feature_row.unwrap_or(NO_FEATURES),
             };
             row.write(bytemuck::cast_slice_mut(&mut self.words[index * ROW_WORDS..]));
             if is_short {
@@ -286,7 +310,7 @@ mod tests {
         let mut words = vec![0; sections.tail];
         let mut encoder = Encoder { words: &mut words, next: sections, next_key: 0 };
         for span in &batch.spans {
-            encoder.add_span(span, &batch.tokens, shape.is_short(span.rows.len()));
+            encoder.add_span(span, &batch.tokens, shape.is_short(span));
         }
         encoder.sort_short_rows(shape);
         assert_eq!(words[sections.short_rows..sections.short_spans], [22, 21, 0, 23]);

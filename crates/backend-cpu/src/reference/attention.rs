@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use celer_core::ops::{self, Rope};
-use celer_core::{BLOCK_TOKENS, Call, PagedId};
+use celer_core::{BLOCK_TOKENS, Call, PagedId, Place};
 
 use super::{NAME, soft_cap, softmax};
 use crate::cache::Element;
@@ -16,10 +16,10 @@ provide!(ops::FUSED_ROPE_QK_APPEND, NAME, for_cache!(|E| rope_append::<E>));
 provide!(ops::ATTENTION, NAME, for_cache!(|E| attention::<E>));
 
 /// Fills `angles` with the cosine of each pair, and then the sine of each.
-pub(crate) fn fill_angles(rope: &Rope, position: usize, long: bool, angles: &mut [f32]) {
+pub(crate) fn fill_angles(rope: &Rope, place: Place, long: bool, angles: &mut [f32]) {
     let (cosines, sines) = angles.split_at_mut(rope.frequencies.len());
-    for ((cos, sin), frequency) in cosines.iter_mut().zip(sines).zip(rope.frequencies(long)) {
-        let angle = position.saturating_add_signed(rope.shift as isize) as f32 * frequency;
+    for (pair, (cos, sin)) in cosines.iter_mut().zip(sines).enumerate() {
+        let angle = rope.position(place, pair) as f32 * rope.frequencies(long)[pair];
         (*cos, *sin) = (angle.cos() * rope.magnitude, angle.sin() * rope.magnitude);
     }
 }
@@ -50,7 +50,7 @@ pub(crate) fn rotate(rope: &Rope, angles: &[f32], x: &[f32], out: &mut [f32]) {
 fn angles(rope: &Rope, step: &Step) -> Vec<Vec<f32>> {
     let rows = step.batch.rows().map(|(span, position)| {
         let mut angles = vec![0.0; 2 * rope.frequencies.len()];
-        fill_angles(rope, position, span.long, &mut angles);
+        fill_angles(rope, span.place(position), span.long, &mut angles);
         angles
     });
     rows.collect()
@@ -119,8 +119,8 @@ fn attention<E: Element>(loader: &mut Loader, call: &Call) -> Result<Kernel> {
         let (cache, rows, spans) = (step.state.cache::<E>(op.cache), step.rows, &step.batch.spans);
         step.pool.run(rows.len() * heads, &|task| {
             let (row, head) = (task / heads, task % heads);
-            let (span, end) = (&spans[rows[row].span], rows[row].position + 1);
-            let visible = end.saturating_sub(layout.window.unwrap_or(end))..end;
+            let span = &spans[rows[row].span];
+            let visible = op.visible(span, rows[row].position);
             let (query, kv_head) = (&inputs[0].row(row)[head * key_dim..], head / (heads / layout.heads));
 
             let score = |at| cache.key(span, at, kv_head).zip(query).map(|(k, q)| k * q).sum::<f32>();

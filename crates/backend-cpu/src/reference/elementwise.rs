@@ -16,6 +16,8 @@ provide!(ops::ADD, NAME, add);
 provide!(ops::FUSED_ADD_RMS_NORM, NAME, add_rms_norm);
 provide!(ops::SCALE, NAME, scale);
 provide!(ops::LEARNED_SCALE, NAME, learned_scale);
+provide!(ops::CLAMP, NAME, clamp);
+provide!(ops::STANDARDIZE, NAME, standardize);
 provide!(ops::POSITION_SCALE, NAME, position_scale);
 provide!(ops::GATED, NAME, gated);
 
@@ -131,6 +133,30 @@ fn scale_by(Scale { factor, cap }: Scale) -> Kernel {
             out.iter_mut().zip(inputs[0].row(row)).for_each(|(out, x)| *out = soft_cap(x * factor, cap));
         });
     })
+}
+
+fn clamp(loader: &mut Loader, call: &Call) -> Result<Kernel> {
+    let [least, most] = *call.node.expect(ops::CLAMP)?;
+    let (least, most) = (loader.module.scalar(least)?, loader.module.scalar(most)?);
+    // Unlike `f32::clamp`, this takes any bounds, and unlike `f32::max`, it keeps a NaN.
+    let clamped = move |x: f32| if x > most { most } else if x < least { least } else { x };
+    Ok(Box::new(move |step, inputs, outputs| {
+        step.each_row(&mut outputs[0], |row, out| {
+            out.iter_mut().zip(inputs[0].row(row)).for_each(|(out, &x)| *out = clamped(x));
+        });
+    }))
+}
+
+fn standardize(loader: &mut Loader, call: &Call) -> Result<Kernel> {
+    let op = call.node.expect(ops::STANDARDIZE)?;
+    let (bias, gain) = (loader.values(op.bias)?, loader.values(op.gain)?);
+    Ok(Box::new(move |step, inputs, outputs| {
+        step.each_row(&mut outputs[0], |row, out| {
+            for (col, (out, x)) in out.iter_mut().zip(inputs[0].row(row)).enumerate() {
+                *out = (x - bias[col]) * gain[col];
+            }
+        });
+    }))
 }
 
 fn position_scale(_: &mut Loader, call: &Call) -> Result<Kernel> {

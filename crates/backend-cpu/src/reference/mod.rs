@@ -13,6 +13,7 @@ pub(crate) mod scan;
 mod shortlist;
 pub(crate) mod sparse;
 mod streams;
+mod vision;
 
 const NAME: &str = "reference";
 

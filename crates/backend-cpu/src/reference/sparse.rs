@@ -77,7 +77,7 @@ fn indexer<E: Element>(_: &mut Loader, call: &Call) -> Result<Kernel> {
 
 fn sparse_attention<E: Element>(loader: &mut Loader, call: &Call) -> Result<Kernel> {
     let op = *call.node.expect(ops::SPARSE_ATTENTION)?;
-    let ops::Attention { cache, scale, cap, sinks } = op.attention;
+    let ops::Attention { cache, scale, cap, sinks, .. } = op.attention;
     let (layout, sinks) = (cache.layout, loader.optional(sinks)?);
     let (key_dim, value_dim, heads) =
         (layout.key_dim, layout.value_dim(), call.inputs[0].width / layout.key_dim);

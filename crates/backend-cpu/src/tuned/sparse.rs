@@ -66,7 +66,7 @@ fn indexer<S: Simd, E: Element>(s: S, _: &mut Loader, call: &Call) -> Result<Ker
 
 fn sparse_attention<S: Simd, E: Element>(s: S, loader: &mut Loader, call: &Call) -> Result<Kernel> {
     let op = *call.node.expect(ops::SPARSE_ATTENTION)?;
-    let ops::Attention { cache, scale, cap, sinks } = op.attention;
+    let ops::Attention { cache, scale, cap, sinks, .. } = op.attention;
     let (layout, sinks) = (cache.layout, loader.optional(sinks)?);
     let (key_dim, value_dim, heads) =
         (layout.key_dim, layout.value_dim(), call.inputs[0].width / layout.key_dim);

@@ -43,6 +43,7 @@ impl BlockShape {
         let kernel = problem
             .kernel(kernel_file!("prefill_attention.cu"), "prefill_attention")
             .define("BLOCK_QUERIES", queries)
+            .define("LOOKS_AHEAD", problem.looks_ahead)
             .define("OUTPUT_SLICES", output_slices(problem))
             .define("WARP_Q_TILES", warp_q_tiles)
             .define("KV_TILE_KEYS", tile_keys);

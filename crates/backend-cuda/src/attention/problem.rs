@@ -26,6 +26,7 @@ pub(super) struct Problem {
     pub(super) prepares_inputs: bool,
     /// The op is given the new keys and values, and has to append them to the cache.
     pub(super) appends: bool,
+    pub(super) looks_ahead: bool,
     /// The inputs, and whatever is done to them before attention.
     pub(super) inputs: RopeAppend,
     pub(super) cache: CacheArg,
@@ -62,6 +63,7 @@ impl Problem {
             norms: [q_norm, k_norm, v_norm],
             prepares_inputs: call.node.op != ops::ATTENTION.name,
             appends,
+            looks_ahead: attention.looks_ahead,
             inputs: RopeAppend::new(builder, parts)?,
             cache: CacheArg::new(builder, attention.cache)?,
             scoring: ScoringArg::new(builder, &attention)?,

@@ -149,6 +149,7 @@ impl<'a> AttentionCall<'a> {
         Ok(with_cache(builder, Shader::new(kernel, threads), self.op.cache)?
             .constant("CHUNK_KEYS", CHUNK_KEYS)
             .constant("SPLITS", splits)
+            .define("LOOKS_AHEAD", self.op.looks_ahead)
             .u32_arg("kv_heads", self.paged.heads)
             .f32_arg("scale", self.op.scale)
             .f32_arg("cap", self.op.cap.unwrap_or(0.0))

@@ -1,7 +1,7 @@
 //! Ops with a thread for each element of the result.
 
 use anyhow::Result;
-use celer_core::{Call, ops};
+use celer_core::{Call, Param, ops};
 use celer_gpu_runtime::Gate;
 
 use super::{PORTABLE, THREADS};
@@ -10,6 +10,8 @@ use crate::{Builder, Shader, kernels, provide};
 provide!(ops::ADD, PORTABLE, add);
 provide!(ops::SCALE, PORTABLE, scale);
 provide!(ops::LEARNED_SCALE, PORTABLE, learned_scale);
+provide!(ops::CLAMP, PORTABLE, clamp);
+provide!(ops::STANDARDIZE, PORTABLE, standardize);
 provide!(ops::POSITION_SCALE, PORTABLE, position_scale);
 provide!(ops::GATED, PORTABLE, gated);
 provide!(ops::CONCAT, PORTABLE, concat);
@@ -30,6 +32,15 @@ fn scale(builder: &mut Builder, call: &Call) -> Result<()> {
 fn learned_scale(builder: &mut Builder, call: &Call) -> Result<()> {
     let factor = builder.plan.module.scalar(*call.node.expect(ops::LEARNED_SCALE)?)?;
     Elementwise { factor, ..Elementwise::new("SCALE") }.dispatch(builder, call)
+}
+
+fn clamp(builder: &mut Builder, call: &Call) -> Result<()> {
+    Elementwise { constants: call.node.expect(ops::CLAMP)?.to_vec(), ..Elementwise::new("CLAMP") }.dispatch(builder, call)
+}
+
+fn standardize(builder: &mut Builder, call: &Call) -> Result<()> {
+    let ops::Standardize { bias, gain } = *call.node.expect(ops::STANDARDIZE)?;
+    Elementwise { constants: vec![bias, gain], ..Elementwise::new("STANDARDIZE") }.dispatch(builder, call)
 }
 
 fn position_scale(builder: &mut Builder, call: &Call) -> Result<()> {
@@ -68,15 +79,21 @@ struct Elementwise {
     cap: Option<f32>,
     heads: usize,
     period: usize,
+    /// Weights whose values the kernel finds one after another.
+    constants: Vec<Param>,
 }
 
 impl Elementwise {
     fn new(op: &'static str) -> Self {
-        Self { op, activation: None, factor: 1.0, cap: None, heads: 1, period: 1 }
+        Self { op, activation: None, factor: 1.0, cap: None, heads: 1, period: 1, constants: Vec::new() }
     }
 
     fn dispatch(self, builder: &mut Builder, call: &Call) -> Result<()> {
         let y = call.outputs[0];
+        let mut constants = Vec::new();
+        for &param in &self.constants {
+            constants.extend(builder.plan.module.weight(param)?.to_f32()?);
+        }
         let shader = Shader::new(kernels::ELEMENTWISE, THREADS)
             .step_table()
             .define("OP", self.op)
@@ -85,6 +102,7 @@ impl Elementwise {
             .f32_arg("cap", self.cap.unwrap_or(0.0))
             .u32_arg("heads", self.heads)
             .u32_arg("period", self.period)
+            .table("constants", (!constants.is_empty()).then(|| builder.table(&constants)))
             .value("a", call.inputs.first())
             .value("b", call.inputs.get(1))
             .value("y", &y);

@@ -139,7 +139,7 @@ impl MatmulCall {
             bias: builder.weight_table(op.bias)?,
             tiling,
             max_rows,
-            max_tiles: tiling.tiles(max_rows, builder.plan.max_nominal_rows(inputs.x.rows)),
+            max_tiles: tiling.tiles(max_rows, builder.plan.max_nominal_rows(builder.graph, inputs.x.rows)),
         })
     }
 

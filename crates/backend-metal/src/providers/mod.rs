@@ -13,6 +13,7 @@ mod sampler;
 mod shortlist;
 mod sparse;
 mod streams;
+mod vision;
 
 use celer_core::{Query, Support, require_device};
 

@@ -102,13 +102,11 @@ impl RopeAppend<'_> {
     /// Gives a kernel its inputs and output, and what rope.wgsl needs.
     fn bind(&self, builder: &mut Builder, shader: Shader) -> Shader {
         let rope = self.rope;
-        let frequencies = rope.map(|rope| {
-            let short_then_long = [rope.frequencies(false), rope.frequencies(true)].concat();
-            builder.table(&short_then_long)
-        });
+        let frequencies = rope.map(|rope| builder.table(&rope.table()));
         self.layout
             .declare(shader)
             .define("INTERLEAVED", rope.is_some_and(|rope| rope.interleaved))
+            .define("HAS_AXES", rope.is_some_and(|rope| rope.axes.is_some()))
             .u32_arg("rope_start", rope.map_or(0, |rope| rope.start))
             .u32_arg("pairs", rope.map_or(0, |rope| rope.frequencies.len()))
             .f32_arg("shift", rope.map_or(0.0, |rope| rope.shift as f32))

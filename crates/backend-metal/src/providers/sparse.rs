@@ -46,7 +46,7 @@ fn indexer(builder: &mut Builder, call: &Call) -> Result<()> {
 
 fn sparse_attention(builder: &mut Builder, call: &Call) -> Result<()> {
     let op = call.node.expect(ops::SPARSE_ATTENTION)?;
-    let ops::Attention { cache, scale, cap, sinks } = op.attention;
+    let ops::Attention { cache, scale, cap, sinks, .. } = op.attention;
     let heads = call.inputs[0].width / cache.layout.key_dim;
     let shader = with_cache(builder, Shader::new(kernels::SPARSE_ATTENTION, MIN_THREADS), cache)?
         .define("POOLED", op.keys != GroupKeys::Tokens)

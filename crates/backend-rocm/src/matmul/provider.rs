@@ -32,7 +32,7 @@ pub(super) fn prepare(builder: &mut Builder, operands: Operands) -> MatmulCall {
     let call = MatmulCall { operands, abilities: builder.abilities().clone() };
     if let Stack::PerExpert(experts) = call.operands.matmul.stack {
         builder.need_workspace(Work::list_bytes(experts, max_rows));
-    } else if Strategy::choose(&call, builder.plan.max_nominal_rows(call.operands.x.rows))
+    } else if Strategy::choose(&call, builder.max_nominal_rows(call.operands.x.rows))
         == Strategy::DequantizeThenGemm
     {
         // A matmul that dequantizes first in some step also does in every longer one.

@@ -18,7 +18,7 @@ pub(super) fn rope(head_dim: usize, start: usize, pairs: usize, interleaved: boo
     // Where only part of a head is rotated, as in Phi-3, long sequences have a table of their own too.
     let partial = 2 * pairs < head_dim;
     let (long_frequencies, magnitude) = if partial { (Some(table(3.0)), 1.19) } else { (None, 1.0) };
-    Rope { head_dim, start, frequencies: table(1.0), long_frequencies, interleaved, magnitude, shift: 0 }
+    Rope { head_dim, start, frequencies: table(1.0), long_frequencies, interleaved, magnitude, shift: 0, axes: None }
 }
 
 #[derive(Clone, Copy)]

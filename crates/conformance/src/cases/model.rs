@@ -305,7 +305,7 @@ impl Decoder {
         let mixed = b.graph.op(
             ops::ATTENTION,
             [q],
-            Attention { cache, scale: (dim as f32).sqrt().recip(), cap, sinks },
+            Attention { cache, scale: (dim as f32).sqrt().recip(), cap, sinks, looks_ahead: false },
         )?;
         self.project(b, mixed, self.hidden, self.sinks)
     }

@@ -1,11 +1,12 @@
 //! RoPE, the paged cache and attention over it.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::ensure;
 
 use super::{before_positions, count_of, expect_width, inputs};
-use crate::{Kind, Op, PagedId, Param, Values};
+use crate::{Kind, Op, PagedId, Param, Place, Span, Values};
 
 /// `[x, positions]`: rotary position embedding ([Su et al.](https://arxiv.org/abs/2104.09864)). It rotates pairs of
 /// each head by `position * frequency`, an angle that is rounded to f32.
@@ -21,6 +22,7 @@ pub const ROPE: Op<Rope> = Op {
             rope.head_dim
         );
         expect_width("the long table", rope.frequencies(true).len(), pairs)?;
+        expect_width("the list of axes", rope.axes.as_ref().map_or(pairs, |axes| axes.len()), pairs)?;
         Ok(vec![x.with(x.width, Kind::Activation)])
     },
 };
@@ -40,9 +42,36 @@ pub struct Rope {
     pub magnitude: f32,
     /// A row is rotated as if it stood this many positions later, but not before the first. It may be negative.
     pub shift: i32,
+    /// For each pair, if any is rotated by a row's place in a picture.
+    pub axes: Option<Arc<[Axis]>>,
+}
+
+/// What a pair of RoPE adds to a row's [position](Place::rope_position).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Axis {
+    /// Nothing.
+    Sequence = 0,
+    Row = 1,
+    Column = 2,
 }
 
 impl Rope {
+    /// The position that rotates one pair of a row.
+    pub fn position(&self, place: Place, pair: usize) -> u32 {
+        let along_axis = match self.axes.as_ref().map(|axes| axes[pair]) {
+            None | Some(Axis::Sequence) => 0,
+            Some(Axis::Row) => place.grid_row,
+            Some(Axis::Column) => place.grid_column,
+        };
+        (place.rope_position + u32::from(along_axis)).saturating_add_signed(self.shift)
+    }
+
+    /// What a GPU's kernel reads: the frequencies for short sequences, those for long ones, and any axes.
+    pub fn table(&self) -> Vec<f32> {
+        let axes = self.axes.iter().flat_map(|axes| axes.iter()).map(|&axis| f32::from(axis as u8));
+        self.frequencies(false).iter().chain(self.frequencies(true)).copied().chain(axes).collect()
+    }
+
     pub fn frequencies(&self, long: bool) -> &[f32] {
         self.long_frequencies.as_ref().filter(|_| long).unwrap_or(&self.frequencies)
     }
@@ -89,4 +118,16 @@ pub struct Attention {
     pub cap: Option<f32>,
     /// For each query head, one more score in the softmax, whose value is zero.
     pub sinks: Option<Param>,
+    /// A row sees up to its [last key](Place::last_key), and not only up to itself. Its window still starts where it
+    /// would.
+    pub looks_ahead: bool,
+}
+
+impl Attention {
+    /// The positions that a span's row at `position` sees.
+    #[inline]
+    pub fn visible(&self, span: &Span, position: usize) -> Range<usize> {
+        let last = if self.looks_ahead { span.place(position).last_key as usize } else { position };
+        (position + 1).saturating_sub(self.cache.layout.window.unwrap_or(usize::MAX))..last + 1
+    }
 }

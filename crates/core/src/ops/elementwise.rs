@@ -104,6 +104,33 @@ pub const LEARNED_SCALE: Op<Param> = Op {
     },
 };
 
+/// `[x]`: `x`, held between the one value of the first weight and that of the second.
+pub const CLAMP: Op<[Param; 2]> = Op {
+    name: "clamp",
+    shapes: |bounds, shapes| {
+        let [x] = inputs(shapes)?;
+        bounds.iter().try_for_each(|bound| expect_width("a bound", bound.rows * bound.cols, 1))?;
+        Ok(vec![x.with(x.width, Kind::Activation)])
+    },
+};
+
+/// `[x]`: `(x - bias) * gain`, where both have an element for each column.
+pub const STANDARDIZE: Op<Standardize> = Op {
+    name: "standardize",
+    shapes: |op, shapes| {
+        let [x] = inputs(shapes)?;
+        expect_width("the bias", op.bias.rows, x.width)?;
+        expect_width("the gain", op.gain.rows, x.width)?;
+        Ok(vec![x.with(x.width, Kind::Exact)])
+    },
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Standardize {
+    pub bias: Param,
+    pub gain: Param,
+}
+
 /// `[x, positions]`: `x * (1 + beta * ln(1 + ⌊position / period⌋))`. On queries, it keeps attention sharp as the
 /// context grows.
 pub const POSITION_SCALE: Op<PositionScale> = Op {

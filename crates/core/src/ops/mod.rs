@@ -15,6 +15,7 @@ mod recurrent;
 mod shortlist;
 mod sparse;
 mod streams;
+mod vision;
 
 use anyhow::{Result, anyhow, bail, ensure};
 
@@ -30,6 +31,7 @@ pub use self::recurrent::*;
 pub use self::shortlist::*;
 pub use self::sparse::*;
 pub use self::streams::*;
+pub use self::vision::*;
 use crate::{Kind, Shape};
 
 /// Exactly `N` input shapes, all with the same rows.

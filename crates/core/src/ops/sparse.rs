@@ -86,6 +86,7 @@ pub const SPARSE_ATTENTION: Op<SparseAttention> = Op {
             layout.window.is_none() && op.period > 0,
             "it needs a cache with no window, and groups of tokens"
         );
+        ensure!(!op.attention.looks_ahead, "it can't look ahead");
         let heads = count_of("the head size", layout.key_dim, q.width)?;
         match op.keys {
             GroupKeys::Tokens => _ = count_of("the number of key heads", layout.heads, heads)?,

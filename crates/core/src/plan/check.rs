@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::{GraphPlan, Plan};
 use crate::{
-    BATCH_INVARIANT_ROWS, BLOCK_TOKENS, Batch, KernelChoice, MAX_ADJUSTED_TOKENS, Rows, Span, StateCopy,
+    BLOCK_TOKENS, Batch, KernelChoice, MAX_ADJUSTED_TOKENS, Part, Rows, Span, StateCopy,
     Token, Want,
 };
 
@@ -14,6 +14,7 @@ impl Plan {
         let graph = self.graphs.get(batch.graph.0).context("the model has no such graph")?;
         self.check_sizes(batch)?;
         self.check_kernel_choice(batch)?;
+        self.check_tower(batch)?;
         self.check_spans(graph, batch)?;
         check_tokens(graph, batch)?;
         check_results(graph, batch)?;
@@ -45,25 +46,54 @@ impl Plan {
             "the plan chooses kernels only by size"
         );
         if choice == KernelChoice::Decode {
-            let has_short_spans = batch.spans.iter().all(|span| span.rows.len() <= BATCH_INVARIANT_ROWS);
+            let has_short_spans = batch.spans.iter().all(Span::is_short);
             let fits = batch.count(Rows::Tokens) <= self.limits.decode_rows();
             ensure!(has_short_spans && fits, "the step is too large for decode's kernels");
         }
         Ok(())
     }
 
+    fn check_tower(&self, batch: &Batch) -> Result<()> {
+        let Part { index, count } = batch.part;
+        ensure!(index < count, "a step of {count} parts has no part {index}");
+        if self.module.graphs[batch.graph.0].is_tower() {
+            ensure!(batch.spans.len() == 1, "a vision tower takes one tile at a time");
+        } else {
+            ensure!(count == 1, "only a vision tower can run in parts");
+        }
+        Ok(())
+    }
+
+    fn check_places(&self, span: &Span) -> Result<()> {
+        ensure!(span.places.len() <= span.rows.len(), "a span has more places than rows");
+        // Rows of text see no further than themselves, so no row before them may.
+        let end = span.position + span.places.len();
+        let mut seen = 0;
+        for (place, position) in span.places.iter().zip(span.position..) {
+            let last_key = place.last_key as usize;
+            ensure!((position.max(seen)..end).contains(&last_key), "a row's last key is out of order");
+            seen = last_key;
+            let is_stored = place.feature_row.is_none_or(|row| (row as usize) < self.feature_rows());
+            ensure!(is_stored, "the feature store has only {} rows", self.feature_rows());
+        }
+        Ok(())
+    }
+
     fn check_spans(&self, graph: &GraphPlan, batch: &Batch) -> Result<()> {
+        let is_tower = self.module.graphs[batch.graph.0].is_tower();
+        let context = if is_tower { self.max_rows(batch.graph) } else { self.limits.context };
         let mut next_row = 0;
         for span in &batch.spans {
             let follows = span.rows.start == next_row && !span.rows.is_empty();
             ensure!(follows, "spans must cover the tokens in order");
             next_row = span.rows.end;
 
-            let (end, context) = (span.position.saturating_add(span.rows.len()), self.limits.context);
+            let end = span.position.saturating_add(span.rows.len());
             ensure!(end <= context, "{end} tokens don't fit a context of {context}");
             if graph.uses_kv_cache || !span.tables.is_empty() {
                 self.check_tables(span, end)?;
             }
+            self.check_places(span)?;
             self.check_slot(span.slot)?;
             self.check_draft_slots(span, batch.kernel_choice)?;
         }
@@ -71,7 +101,7 @@ impl Plan {
     }
 
     fn check_draft_slots(&self, span: &Span, choice: KernelChoice) -> Result<()> {
-        let is_short = span.rows.len() <= BATCH_INVARIANT_ROWS && choice != KernelChoice::Prefill;
+        let is_short = span.is_short() && choice != KernelChoice::Prefill;
         let fits = span.draft_slots.is_empty() || (is_short && span.draft_slots.len() < span.rows.len());
         ensure!(fits, "only the later rows of a short span can have slots of their own");
         ensure!(!span.draft_slots.contains(&span.slot), "a draft token needs a slot of its own");

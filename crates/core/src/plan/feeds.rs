@@ -29,6 +29,9 @@ impl Transfer {
 impl Plan {
     /// The writes that fill the inputs of a [checked](Self::check) batch, or what is wrong with its feeds.
     pub fn transfers(&self, batch: &Batch) -> Result<Vec<Transfer>> {
+        if batch.part.index > 0 {
+            return Ok(Vec::new());
+        }
         let graph = &self.graphs[batch.graph.0];
         for feed in &batch.feeds {
             let is_own = feed.input.graph == batch.graph
@@ -51,6 +54,7 @@ impl Plan {
                     FeedSource::Host(values) => {
                         upload(bytemuck::cast_slice(values), input, filled, &mut transfers)
                     }
+                    FeedSource::Words(words) => upload(words, input, filled, &mut transfers),
                     FeedSource::Output { output, rows } => {
                         self.copy(*output, rows.clone(), input, filled, &mut transfers)
                     }

@@ -7,7 +7,7 @@ mod scratch;
 use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use celer_env_config::Settings;
 
 pub use self::feeds::Transfer;
@@ -47,6 +47,8 @@ pub struct Plan {
     /// One for each of the module's graphs.
     pub graphs: Vec<GraphPlan>,
     pub scratch_bytes: usize,
+    /// Each level of the [feature store](crate::Vision), which lies in scratch memory. A batch names its rows.
+    pub features: Vec<View>,
     pub limits: Limits,
     /// Whether steps may have a [`KernelChoice`] that ignores their size, which can take more
     /// memory.
@@ -95,6 +97,7 @@ impl Plan {
         fusion::apply(&mut module, abilities, options, |module, node| {
             Ok(is_view(node) || chooser.choose(module, node)?.provider.is_some())
         })?;
+        check_feature_levels(&module)?;
         let scratch = scratch::lay_out(&module, abilities.activation, &limits);
 
         let mut missing = MissingKernels::default();
@@ -115,6 +118,7 @@ impl Plan {
             module,
             graphs,
             scratch_bytes: scratch.bytes,
+            features: scratch.features,
             limits,
             deterministic: options.deterministic,
         })
@@ -125,15 +129,32 @@ impl Plan {
         self.graphs.iter().flat_map(|graph| &graph.calls)
     }
 
-    /// The most tokens in a step of this graph.
-    pub fn max_rows(&self, graph: GraphId) -> usize {
-        self.module.graphs[graph.0].max_rows.map_or(self.limits.rows, |most| most.min(self.limits.rows))
+    /// The sizes that a graph's values have room for.
+    pub fn limits_of(&self, graph: GraphId) -> Limits {
+        self.module.limits_of(&self.module.graphs[graph.0], &self.limits)
     }
 
-    /// The greatest row count by which a step may choose the kernel for such a value.
-    pub fn max_nominal_rows(&self, rows: Rows) -> usize {
+    /// The most tokens in a step of this graph.
+    pub fn max_rows(&self, graph: GraphId) -> usize {
+        let described = &self.module.graphs[graph.0];
+        let rows = if described.is_tower() { self.limits_of(graph).rows } else { self.limits.rows };
+        described.max_rows.map_or(rows, |most| most.min(rows))
+    }
+
+    /// The greatest row count by which a step may choose the kernel for such a value of a graph.
+    pub fn max_nominal_rows(&self, graph: GraphId, rows: Rows) -> usize {
         let as_prefill = self.deterministic && KernelChoice::Prefill.for_rows(rows) == KernelChoice::Prefill;
-        self.limits.max_rows(rows).max(if as_prefill { KernelChoice::PREFILL_ROWS } else { 0 })
+        self.limits_of(graph).max_rows(rows).max(if as_prefill { KernelChoice::PREFILL_ROWS } else { 0 })
+    }
+
+    /// One level of the feature store.
+    pub fn feature_level(&self, level: usize) -> Result<View> {
+        self.features.get(level).copied().with_context(|| format!("the feature store has no level {level}"))
+    }
+
+    /// The rows in the feature store.
+    pub fn feature_rows(&self) -> usize {
+        self.module.vision.as_ref().map_or(0, |vision| vision.feature_rows)
     }
 
     /// The width of the widest logits, or zero if no graph has any.
@@ -176,6 +197,18 @@ fn calls(
         calls.push(Call { node: node.clone(), provider, inputs, outputs, declined });
     }
     Ok(calls)
+}
+
+/// The ops' shape rules can't see the feature store.
+fn check_feature_levels(module: &Module) -> Result<()> {
+    let levels = module.vision.as_ref().map_or(&[][..], |vision| &vision.levels);
+    for node in module.nodes() {
+        let spliced = node.attrs(ops::SPLICE_FEATURES).map(|splice| &splice.level);
+        let Some(&level) = spliced.or(node.attrs(ops::STORE_FEATURES)) else { continue };
+        let width = module.shape(node.inputs[0]).width;
+        ensure!(levels.get(level) == Some(&width), "the feature store has no level {level} of {width} values");
+    }
+    Ok(())
 }
 
 fn is_view(node: &Node) -> bool {

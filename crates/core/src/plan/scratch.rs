@@ -1,10 +1,11 @@
 //! Places every value in one scratch buffer, reusing the space of those that are no longer needed.
 //!
 //! ```text
-//! | outputs that are kept, of every graph | the other values of whichever graph is running |
+//! | feature store | a tower's values | outputs that are kept, of every graph | the other values of the running graph |
 //! ```
 //!
-//! Only one graph runs at a time, so all of them share the second part.
+//! Only one graph runs at a time, so they share the last part. A vision tower does not, because the others run between
+//! the [parts](crate::Part) of its step.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -48,30 +49,47 @@ impl View {
 pub(super) struct ScratchLayout {
     /// Every value but those of the step table has one.
     pub(super) views: HashMap<Value, View>,
+    pub(super) features: Vec<View>,
     pub(super) bytes: usize,
 }
 
 pub(super) fn lay_out(module: &Module, activation: DType, limits: &Limits) -> ScratchLayout {
-    let mut allocator =
-        Allocator { module, activation, limits, views: HashMap::new(), live: Vec::new(), bytes: 0 };
-    for graph in &module.graphs {
+    let mut allocator = Allocator {
+        module,
+        activation,
+        limits: limits.clone(),
+        views: HashMap::new(),
+        live: Vec::new(),
+        bytes: 0,
+    };
+    let features = allocator.place_feature_store();
+    if let Some(tower) = module.graphs.iter().find(|graph| graph.is_tower()) {
+        allocator.limits = module.limits_of(tower, limits);
+        allocator.place_graph(tower);
+        allocator.limits = limits.clone();
+        allocator.live = vec![Allocation { bytes: 0..allocator.bytes, last_use: AFTER_THE_GRAPH }];
+    }
+
+    let others = || module.graphs.iter().filter(|graph| !graph.is_tower());
+    for graph in others() {
         for port in graph.outputs.iter().filter(|port| port.name != NamedGraph::LOGITS) {
             allocator.place(graph.slice_source(port.value), AFTER_THE_GRAPH);
         }
     }
     let kept = allocator.live.clone();
-    for graph in &module.graphs {
+    for graph in others() {
         allocator.live.clone_from(&kept);
         allocator.place_graph(graph);
     }
-    ScratchLayout { views: allocator.views, bytes: allocator.bytes }
+    ScratchLayout { views: allocator.views, features, bytes: allocator.bytes }
 }
 
 /// A first-fit allocator over the buffer.
 struct Allocator<'a> {
     module: &'a Module,
     activation: DType,
-    limits: &'a Limits,
+    /// Those of the graph that is being placed.
+    limits: Limits,
     views: HashMap<Value, View>,
     /// Sorted by offset.
     live: Vec<Allocation>,
@@ -87,6 +105,16 @@ struct Allocation {
 }
 
 impl Allocator<'_> {
+    fn place_feature_store(&mut self) -> Vec<View> {
+        let Some(vision) = &self.module.vision else { return Vec::new() };
+        let level = |&width: &usize| {
+            let (stride, dtype) = (width.next_multiple_of(ROW_ALIGNMENT), self.activation);
+            let bytes = (vision.feature_rows * stride * dtype.bytes()).next_multiple_of(VALUE_ALIGNMENT);
+            View { offset: self.allocate(bytes, AFTER_THE_GRAPH), stride, width, dtype, rows: Rows::Tokens }
+        };
+        vision.levels.iter().map(level).collect()
+    }
+
     fn place_graph(&mut self, graph: &NamedGraph) {
         let last_uses = last_uses(graph);
         for port in &graph.inputs {

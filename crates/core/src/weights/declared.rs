@@ -26,6 +26,8 @@ pub enum Role {
     Matrix,
     /// A projection that chooses experts. It is tiny and its errors are costly, so it keeps more precision.
     Router,
+    /// A matrix of a vision tower. It is never quantized, since a tower is small, and reads many rows at once.
+    Tower,
     /// A norm's gain.
     Gain,
     /// A bias, or any other small tensor that stays dense.
@@ -48,6 +50,9 @@ pub enum Origin {
     Numbered { of: Box<Origin>, count: usize },
     /// Each run of `rows` rows is a matrix that is stored the other way round.
     Transposed { of: Box<Origin>, rows: usize },
+    /// A convolution's filters, each of which is stored as one plane for each of its `channels`. In the weight, the
+    /// channels of each pixel are neighbours.
+    Planar { of: Box<Origin>, channels: usize },
     /// Values that are stored as their distance from one.
     PlusOne(Box<Origin>),
     /// The stored values, divided by the square root of `len`.
@@ -73,6 +78,10 @@ impl Origin {
 
     pub fn transposed(self, rows: usize) -> Self {
         Self::Transposed { of: self.into(), rows }
+    }
+
+    pub fn planar(self, channels: usize) -> Self {
+        Self::Planar { of: self.into(), channels }
     }
 
     pub fn plus_one(self) -> Self {
@@ -110,6 +119,7 @@ impl Origin {
             Self::Rows { of, .. }
             | Self::Numbered { of, .. }
             | Self::Transposed { of, .. }
+            | Self::Planar { of, .. }
             | Self::PlusOne(of)
             | Self::OverRoot { of, .. }
             | Self::Beside { of, .. } => of.names(),

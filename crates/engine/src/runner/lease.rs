@@ -1,13 +1,16 @@
 //! The state memory that one sequence holds.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use celer_core::Span;
 
+use super::feature_store::Hold;
 use super::paged::BlockTable;
 use super::prefix::PrefixIndex;
 use super::recurrent::RecurrentState;
 use super::snapshots::Snapshots;
+use super::tiles::PromptTiles;
 
 /// One sequence's share of a runner's memory. Only that runner can change it.
 ///
@@ -24,6 +27,9 @@ pub(crate) struct Lease {
     /// This is `None` if the sequence takes no part in the prefix cache.
     pub(super) prefix: Option<PrefixIndex>,
     pub(super) snapshots: Snapshots,
+    pub(crate) tiles: PromptTiles,
+    /// The features that it holds, by the number of their tile.
+    pub(super) features: BTreeMap<usize, Hold>,
 }
 
 impl Lease {
@@ -36,7 +42,14 @@ impl Lease {
             recurrent: None,
             prefix,
             snapshots: Snapshots::default(),
+            tiles: PromptTiles::default(),
+            features: BTreeMap::new(),
         }
+    }
+
+    /// For a new lease whose prompt has pictures.
+    pub(crate) fn with_tiles(self, tiles: PromptTiles) -> Self {
+        Self { tiles, ..self }
     }
 
     /// How many tokens have their state in memory.
@@ -53,6 +66,7 @@ impl Lease {
         span.position = position;
         span.slot = self.recurrent.as_ref().map_or(0, RecurrentState::slot);
         span.draft_slots.clear();
+        span.places.clear();
         span.long = self.long;
         span.tables.resize_with(self.tables.len(), Vec::new);
         for (blocks, table) in span.tables.iter_mut().zip(&self.tables) {

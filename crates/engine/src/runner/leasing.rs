@@ -13,6 +13,8 @@ use super::lease::Lease;
 use super::prefix::{BlockHash, PrefixIndex};
 use super::recurrent::RecurrentState;
 use super::snapshots::Snapshots;
+use super::tiles::PromptTiles;
+use crate::options::Repeatability;
 
 /// How many of a sequence's first blocks the prefix cache can supply.
 #[derive(Default)]
@@ -71,7 +73,7 @@ impl Runner {
         let mut shared: &[BlockHash] = &[];
         if let Some(prefix) = &mut lease.prefix {
             prefix.start_after(hit.blocks);
-            lease.resume_point = prefix.reusable(tokens.len()).len() * BLOCK_TOKENS;
+            lease.resume_point = prefix.up_to(self.reusable(&lease.tiles, tokens.len())).len() * BLOCK_TOKENS;
             shared = &prefix.hashes()[..hit.blocks];
             if self.slots.is_some() {
                 lease.snapshots = Snapshots::new(tokens.len(), hit.paged_blocks);
@@ -102,8 +104,21 @@ impl Runner {
         if has_changed_sides {
             prefix.clear();
         }
-        prefix.extend(tokens, lease.long);
-        self.longest_hit(prefix.reusable(tokens.len()))
+        prefix.extend(tokens, &lease.tiles, lease.long);
+        self.longest_hit(prefix.up_to(self.reusable(&lease.tiles, tokens.len())))
+    }
+
+    /// The most tokens that the cache may supply to a sequence of this length. The last token is always left out,
+    /// because it must be computed to give its logits.
+    fn reusable(&self, tiles: &PromptTiles, length: usize) -> usize {
+        let mut end = (length - 1) / BLOCK_TOKENS * BLOCK_TOKENS;
+        // A first run must be able to end a step where its repeat resumes.
+        while self.repeatability == Repeatability::WhenAlone
+            && let Some(whole) = tiles.whole_around(end)
+        {
+            end = whole.start / BLOCK_TOKENS * BLOCK_TOKENS;
+        }
+        end
     }
 
     /// A pool with a window needs only the last few blocks of a prefix, so a miss does not end the search.
@@ -138,6 +153,9 @@ impl Runner {
         for (cache, table) in self.paged.iter().zip(&lease.tables) {
             length = length.min(cache.reachable_length(table));
         }
+        if let Some(whole) = lease.tiles.whole_around(length) {
+            length = whole.start.max(lease.computed);
+        }
         for (cache, table) in self.paged.iter_mut().zip(&mut lease.tables) {
             cache.grow(table, length);
         }
@@ -160,6 +178,7 @@ impl Runner {
         for (cache, table) in self.paged.iter_mut().zip(&mut lease.tables) {
             cache.slide_window(table, lease.computed);
         }
+        self.release_features(lease, lease.tiles.next_tile(lease.computed));
     }
 
     /// Offers the newly filled blocks to the prefix cache, and returns their indexes.
@@ -167,7 +186,7 @@ impl Runner {
         let Some(prefix) = &mut lease.prefix else { return 0..0 };
         // The last computed token may be one that the device has chosen and the host has not seen yet.
         let computed_tokens = &tokens[..lease.computed.min(tokens.len())];
-        let filled = prefix.take_filled(computed_tokens, lease.long);
+        let filled = prefix.take_filled(computed_tokens, &lease.tiles, lease.long);
         for (cache, table) in self.paged.iter_mut().zip(&lease.tables) {
             cache.publish(table, filled.clone(), prefix.hashes());
         }
@@ -237,6 +256,7 @@ impl Runner {
         if let (Some(slots), Some(state)) = (&mut self.slots, lease.recurrent.take()) {
             state.release(slots);
         }
+        self.release_features(lease, usize::MAX);
         lease.computed = 0;
     }
 }

@@ -3,7 +3,8 @@
 //! Everything that needs a forward pass goes through a [`Runner`], in the same four moves:
 //!
 //! 1. [`admit`](Runner::admit) starts a sequence's [`Lease`], from the prefix cache if it can.
-//! 2. [`reserve`](Runner::reserve) finds room for the sequence's next tokens.
+//! 2. [`reserve`](Runner::reserve) finds room for the sequence's next tokens. If they stand for a picture,
+//!    [`hold_features`](Runner::hold_features) must have allowed them.
 //! 3. [`feed`](Runner::feed) adds those tokens to the batch, and [`add_output`](Runner::add_output) asks for
 //!    a result at one of their rows.
 //! 4. [`submit`](Runner::submit) starts the batch, and [`collect`](Runner::collect) waits for its results.
@@ -11,6 +12,7 @@
 //! The runner decides nothing. Which sequences run, and with how many tokens, is up to its owner.
 
 mod block_allocator;
+mod feature_store;
 mod lease;
 mod leasing;
 mod paged;
@@ -18,6 +20,8 @@ mod prefix;
 mod recurrent;
 mod snapshots;
 mod steps;
+mod tiles;
+mod tower;
 
 use std::ops::Range;
 
@@ -32,15 +36,19 @@ pub(crate) use self::lease::Lease;
 use self::paged::PagedCache;
 use self::prefix::BlockHasher;
 use self::steps::Steps;
+pub(crate) use self::tiles::PromptTiles;
+use self::tower::TowerRunner;
 use crate::draft::DRAFT_ROWS;
-use crate::options::{Options, Pooled};
+use crate::options::{Options, Pooled, Repeatability, VisionOptions};
 
 pub(crate) struct Runner {
     pub(crate) steps: Steps,
     limits: Limits,
     vocab: usize,
     is_asynchronous: bool,
+    repeatability: Repeatability,
     pooled: Option<Pooled>,
+    tower: Option<TowerRunner>,
 
     /// The KV cache, with one entry for each of the model's pools.
     paged: Vec<PagedCache>,
@@ -70,9 +78,17 @@ impl Runner {
         ensure!(limits.blocks.len() == states.pools.len(), "the limits need a block count for each pool");
         ensure!(!is_recurrent || limits.slots > 0, "a recurrent model needs at least one slot");
 
+        let whole_tokens = options.vision.as_ref().map_or(0, |options| options.vision.whole_tokens());
+        // Its snapshots would end a step among the tokens that see each other.
+        ensure!(!is_recurrent || whole_tokens == 0, "a recurrent model can't read a picture in both directions");
+        let tower_kernels = match options.repeatability {
+            Repeatability::Deterministic => KernelChoice::Prefill,
+            Repeatability::Inherent | Repeatability::WhenAlone => KernelChoice::BySize,
+        };
+
         let mut paged = Vec::new();
         for (pool, &blocks) in states.pools.iter().zip(&limits.blocks) {
-            let cache = PagedCache::new(blocks, pool.window);
+            let cache = PagedCache::new(blocks, pool.window, whole_tokens);
             // A sequence that runs alone must always fit, or preempting the others would not help it.
             limits.context = limits.context.min(cache.longest_sequence());
             paged.push(cache);
@@ -81,7 +97,9 @@ impl Runner {
             steps: Steps::new(program, limits.chosen_tokens()),
             is_asynchronous: options.asynchronous,
             vocab: options.vocab,
+            repeatability: options.repeatability,
             pooled: options.pooled,
+            tower: options.vision.clone().map(|vision| TowerRunner::new(vision, tower_kernels)),
             paged,
             slots: is_recurrent.then(|| BlockAllocator::new(limits.slots)),
             hasher: options.prefix_cache.then(BlockHasher::default),
@@ -112,9 +130,10 @@ impl Runner {
         self.pooled.is_some_and(|pooled| pooled.needs_whole_texts)
     }
 
-    /// The rows in a full step. Only a whole text that runs alone may have more.
+    /// The rows in a full step. Only a whole text that runs alone, or a tile that can't be cut, may take it past that.
     pub(crate) fn step_rows(&self) -> usize {
-        self.pooled.map_or(self.limits.rows, |pooled| pooled.step_rows.min(self.limits.rows))
+        let extra = self.vision().map_or(0, |options| VisionOptions::extra_rows(&options.vision, self.limits.spans));
+        self.pooled.map_or(usize::MAX, |pooled| pooled.step_rows).min(self.limits.rows - extra)
     }
 
     /// Whether the device runs a step while the host goes on.
@@ -169,6 +188,7 @@ impl Runner {
         let mut span = self.spare_spans.pop().unwrap_or_default();
         lease.describe(&mut span, rows.clone(), lease.computed);
         self.batch.spans.push(span);
+        self.place_rows(lease);
 
         lease.computed += rows.len();
         rows

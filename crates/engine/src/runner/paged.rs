@@ -28,11 +28,13 @@ impl BlockTable {
 pub(super) struct PagedCache {
     allocator: BlockAllocator,
     window: Option<usize>,
+    /// The most tokens that a sequence can't cut into chunks, which is at least one.
+    whole_tokens: usize,
 }
 
 impl PagedCache {
-    pub(super) fn new(blocks: usize, window: Option<usize>) -> Self {
-        Self { allocator: BlockAllocator::new(blocks), window }
+    pub(super) fn new(blocks: usize, window: Option<usize>, whole_tokens: usize) -> Self {
+        Self { allocator: BlockAllocator::new(blocks), window, whole_tokens: whole_tokens.max(1) }
     }
 
     pub(super) fn allocator(&self) -> &BlockAllocator {
@@ -47,10 +49,10 @@ impl PagedCache {
         }
     }
 
-    /// The most blocks that one token attends to.
+    /// The most blocks that one token attends to, or the tokens that must share a step.
     fn max_visible_blocks(&self) -> usize {
         match self.window {
-            Some(window) => (window - 1).div_ceil(BLOCK_TOKENS) + 1,
+            Some(window) => (window - 1 + self.whole_tokens - 1).div_ceil(BLOCK_TOKENS) + 1,
             None => usize::MAX,
         }
     }

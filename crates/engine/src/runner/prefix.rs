@@ -10,13 +10,18 @@
 //!                     0..32      32..64     64..96
 //! ```
 //!
+//! A picture's placeholder tokens say nothing of what it shows, so a block's hash also covers the key of each tile
+//! that reaches into it.
+//!
 //! Two sequences can therefore share a block exactly when they have the same hash for it. This is vLLM's
 //! [automatic prefix caching](https://docs.vllm.ai/en/latest/design/prefix_caching/).
 
 use std::hash::{BuildHasher, Hash, RandomState};
 use std::ops::Range;
 
-use celer_core::BLOCK_TOKENS;
+use celer_core::{BLOCK_TOKENS, Tile};
+
+use super::tiles::PromptTiles;
 
 /// Stands for every token up to the end of one block.
 pub(super) type BlockHash = u128;
@@ -54,12 +59,20 @@ impl PrefixIndex {
 
     /// Hashes the whole blocks of `tokens` that have no hash yet. The same tokens give other state once a
     /// sequence is `long`, so that is part of each hash.
-    pub(super) fn extend(&mut self, tokens: &[u32], long: bool) {
+    pub(super) fn extend(&mut self, tokens: &[u32], tiles: &PromptTiles, long: bool) {
         let (blocks, _) = tokens.as_chunks::<BLOCK_TOKENS>();
         for block in blocks.iter().take(self.max_blocks).skip(self.hashes.len()) {
             let parent = self.hashes.last().copied().unwrap_or(self.root);
-            self.hashes.push(self.hasher.hash((parent, long, block)));
+            let start = self.hashes.len() * BLOCK_TOKENS;
+            let runs = tiles.runs_in(start..start + BLOCK_TOKENS).iter();
+            let keys = Vec::from_iter(runs.map(|run| (run.positions.start, &tiles.tile(run.tile).key)));
+            self.hashes.push(self.hasher.hash((parent, long, block, keys)));
         }
+    }
+
+    /// The name under which the sequences that have this salt share a tile's features.
+    pub(super) fn tile_hash(&self, tile: &Tile) -> BlockHash {
+        self.hasher.hash((self.root, tile.key))
     }
 
     pub(super) fn clear(&mut self) {
@@ -70,11 +83,9 @@ impl PrefixIndex {
         &self.hashes
     }
 
-    /// The hashes of the blocks that the cache may supply to a sequence of this length. The last token is
-    /// always left out, because it must be computed to give its logits.
-    pub(super) fn reusable(&self, length: usize) -> &[BlockHash] {
-        let blocks = (length - 1) / BLOCK_TOKENS;
-        &self.hashes[..blocks.min(self.hashes.len())]
+    /// The hashes of the blocks that end no later than this position.
+    pub(super) fn up_to(&self, position: usize) -> &[BlockHash] {
+        &self.hashes[..(position / BLOCK_TOKENS).min(self.hashes.len())]
     }
 
     /// Records that the sequence starts with this many blocks from the cache.
@@ -84,10 +95,10 @@ impl PrefixIndex {
 
     /// The blocks that have been filled since the last call. They have their hashes, and now count as
     /// published.
-    pub(super) fn take_filled(&mut self, computed_tokens: &[u32], long: bool) -> Range<usize> {
+    pub(super) fn take_filled(&mut self, computed_tokens: &[u32], tiles: &PromptTiles, long: bool) -> Range<usize> {
         let filled = self.published..(computed_tokens.len() / BLOCK_TOKENS).min(self.max_blocks);
         if !filled.is_empty() {
-            self.extend(computed_tokens, long);
+            self.extend(computed_tokens, tiles, long);
             self.published = filled.end;
         }
         filled

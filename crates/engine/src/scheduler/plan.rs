@@ -4,6 +4,7 @@ use anyhow::Result;
 use celer_core::KernelChoice;
 
 use super::{Placement, ScheduledStep, Scheduler};
+use crate::draft::DRAFT_ROWS;
 
 /// How much of a step one task may take.
 #[derive(Clone, Copy)]
@@ -21,6 +22,7 @@ impl Scheduler {
 
         self.commit_running();
         self.admit_urgent();
+        self.runner.run_tower()?;
         let was_streaming = self.is_streaming();
         for &choice in self.kernel_choices() {
             self.runner.set_kernel_choice(choice);
@@ -110,17 +112,34 @@ impl Scheduler {
         self.runner.limits().outputs.saturating_sub(taken).max(1)
     }
 
+    /// How many tokens a task runs in place of `wanted`, given its pictures. It may be none, or more.
+    fn fit_to_tiles(&mut self, index: usize, mut wanted: usize) -> usize {
+        // Every other task may still need its one row.
+        let promised = self.runner.batch_rows() + self.running.len() + DRAFT_ROWS;
+        let lease = &mut self.running[index].sequence.lease;
+        if let Some(whole) = lease.tiles.whole_around(lease.computed() + wanted) {
+            let fits = promised + whole.end - lease.computed() <= self.runner.limits().rows;
+            wanted = (if fits { whole.end } else { whole.start }).saturating_sub(lease.computed());
+        }
+        self.runner.hold_features(lease, wanted)
+    }
+
     /// Adds the next chunk of a running task to the batch. Returns false if there is no memory for a chunk.
     fn place(&mut self, index: usize, room: Room, step: &mut ScheduledStep) -> bool {
         let limit = self.chunk_limit(&self.running[index].sequence);
         let must_wait = self.must_wait(&self.running[index], room.rows);
-        let task = &mut self.running[index];
+        let task = &self.running[index];
         let is_held = self.hold_replies && task.sequence.is_replying();
         if is_held || must_wait || limit == 0 || !task.needs_steps() {
             return true;
         }
         let fewest = if self.runner.needs_whole_texts() { task.sequence.len() } else { 1 };
         let wanted = task.longest_chunk(room.outputs).min(room.rows).min(limit).max(fewest);
+        let wanted = self.fit_to_tiles(index, wanted);
+        if wanted == 0 {
+            return true;
+        }
+        let task = &mut self.running[index];
         let chunk = self.runner.reserve(&mut task.sequence.lease, wanted);
         if chunk < fewest {
             return false;

@@ -106,6 +106,7 @@ impl PortableAttention {
             .define("Y", y.dtype)
             .define("GQA_GROUP", gqa_group)
             .define("WARPS", WARPS)
+            .define("LOOKS_AHEAD", op.looks_ahead)
             .define("PARTIAL_BYTES", partial_bytes);
         let attention = Self {
             attend: with_cache(attend, builder, op.cache),

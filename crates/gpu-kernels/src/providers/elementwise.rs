@@ -13,6 +13,8 @@ use crate::{
 provide!(ops::ADD, NAME, add);
 provide!(ops::SCALE, NAME, scale);
 provide!(ops::LEARNED_SCALE, NAME, learned_scale);
+provide!(ops::CLAMP, NAME, clamp);
+provide!(ops::STANDARDIZE, NAME, standardize);
 provide!(ops::POSITION_SCALE, NAME, position_scale);
 provide!(ops::GATED, NAME, gate);
 provide!(ops::CONCAT, NAME, concat);
@@ -20,7 +22,7 @@ provide!(ops::PERMUTE, NAME, permute);
 provide!(ops::SELECT_ROWS, NAME, select_rows);
 provide!(ops::EXPERT_SUM, NAME, expert_sum);
 
-const THREADS: usize = 256;
+pub(super) const THREADS: usize = 256;
 /// With one element for each thread, the blocks of a prompt would take longer to start than to run.
 const MAX_THREAD_ELEMENTS: usize = 4;
 
@@ -39,6 +41,20 @@ kernel_struct! {
         factor: f32,
         /// The soft cap on the result, or zero for none.
         cap: f32,
+    }
+
+    struct ClampArgs {
+        x: RowsArg as "Rows<A>",
+        y: RowsArg as "Rows<Y>",
+        least: f32,
+        most: f32,
+    }
+
+    struct StandardizeArgs {
+        x: RowsArg as "Rows<A>",
+        y: RowsArg as "Rows<Y>",
+        bias: Address as "const float*",
+        gain: Address as "const float*",
     }
 
     struct PositionScaleArgs {
@@ -112,6 +128,20 @@ fn scale_by(builder: &Builder, call: &Call, factor: f32, cap: Option<f32>) -> La
     op.into_launcher(move |_| args)
 }
 
+fn clamp(builder: &mut Builder, call: &Call) -> Result<Launcher> {
+    let [least, most] = call.node.expect(ops::CLAMP)?.map(|bound| builder.plan.module.scalar(bound));
+    let op = Elementwise::new(builder, call, "clamp_between");
+    let args = ClampArgs { x: op.a, y: op.y.arg(), least: least?, most: most? };
+    Ok(op.into_launcher(move |_| args))
+}
+
+fn standardize(builder: &mut Builder, call: &Call) -> Result<Launcher> {
+    let ops::Standardize { bias, gain } = *call.node.expect(ops::STANDARDIZE)?;
+    let op = Elementwise::new(builder, call, "standardize");
+    let args = StandardizeArgs { x: op.a, y: op.y.arg(), bias: builder.vector(bias)?, gain: builder.vector(gain)? };
+    Ok(op.into_launcher(move |_| args))
+}
+
 fn position_scale(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let scale = PositionScaleArg::new(Some(*call.node.expect(ops::POSITION_SCALE)?));
     let op = Elementwise::new(builder, call, "position_scale");
@@ -170,12 +200,12 @@ impl Elementwise {
             .define("A", a.dtype)
             // Ids are no second operand, and the other kernels must still compile.
             .define("B", if b.dtype == DType::U32 { a.dtype } else { b.dtype })
-            .define("Y", y.dtype)
             .define("GATE", Gate::new(None).name)
-            .define("THREADS", THREADS)
             // The whole file is compiled, whichever of its kernels is wanted.
             .declare::<AddArgs>()
             .declare::<ScaleArgs>()
+            .declare::<ClampArgs>()
+            .declare::<StandardizeArgs>()
             .declare::<PositionScaleArgs>()
             .declare::<GateArgs>()
             .declare::<ConcatArgs>()
@@ -189,13 +219,21 @@ impl Elementwise {
         self,
         args: impl Fn(&DeviceStep) -> T + Send + Sync + 'static,
     ) -> Launcher {
-        let width = self.y.width;
-        let each = width.div_ceil(THREADS).min(MAX_THREAD_ELEMENTS);
-        let kernel = self.kernel.define("EACH", each);
-        Box::new(move |step, out| {
-            let rows = step.count(self.y.rows);
-            let launch = kernel.launch([rows, width.div_ceil(each * THREADS), 1], THREADS).inlinable();
-            out.push(launch.args(args(step)).forwards(self.y, rows));
-        })
+        fill_launcher(self.kernel, self.y, args)
     }
+}
+
+/// Gives a kernel the macros of fill.cuh, and launches it for every element of `y`.
+pub(super) fn fill_launcher<T: KernelStruct>(
+    kernel: KernelSource,
+    y: Tensor,
+    args: impl Fn(&DeviceStep) -> T + Send + Sync + 'static,
+) -> Launcher {
+    let each = y.width.div_ceil(THREADS).min(MAX_THREAD_ELEMENTS);
+    let kernel = kernel.define("Y", y.dtype).define("THREADS", THREADS).define("EACH", each);
+    Box::new(move |step, out| {
+        let rows = step.count(y.rows);
+        let launch = kernel.launch([rows, y.width.div_ceil(each * THREADS), 1], THREADS).inlinable();
+        out.push(launch.args(args(step)).forwards(y, rows));
+    })
 }

@@ -21,3 +21,4 @@ mod shortlist;
 mod sparse;
 pub(crate) mod split_merge;
 mod streams;
+mod vision;

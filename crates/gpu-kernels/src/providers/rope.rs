@@ -119,10 +119,7 @@ pub struct RopeAppend {
 impl RopeAppend {
     pub fn new(builder: &mut Builder, parts: RopeParts) -> Result<Self> {
         let RopeParts { head_dim, q, k, v, q_norm, k_norm, v_norm, q_scale, rope, cache } = parts;
-        let frequencies = match rope {
-            Some(rope) => [rope.frequencies(false), rope.frequencies(true)].concat(),
-            None => Vec::new(),
-        };
+        let frequencies = rope.map(Rope::table).unwrap_or_default();
         let (storage, cache_arg) = match cache {
             Some(cache) => (builder.storage(cache), CacheArg::new(builder, cache)?),
             None => (Storage::Float(builder.abilities().cache), CacheArg::default()),
@@ -132,7 +129,8 @@ impl RopeAppend {
             .define("OWN_VALUE_DIM", cache.map_or(0, |cache| cache.layout.head_width() - head_dim))
             .define("SHARED_DIM", cache.map_or(0, |cache| cache.layout.shared_dim()))
             .define("ROPE_START", rope.map_or(0, |rope| rope.start))
-            .define("ROPE_PAIRS", frequencies.len() / 2)
+            .define("ROPE_PAIRS", rope.map_or(0, |rope| rope.frequencies.len()))
+            .define("ROPE_HAS_AXES", rope.is_some_and(|rope| rope.axes.is_some()))
             .define("ROPE_INTERLEAVED", rope.is_some_and(|rope| rope.interleaved))
             .define("SCALE_QUERIES", q_scale.is_some())
             .define("VALUE_NORM", v_norm.is_some())

@@ -104,7 +104,7 @@ impl LatentAttention {
         let cache = g.states.add_paged(layout);
         let [] = g.op_n(ops::KV_APPEND, [k], cache)?;
         let scale = self.rotary.score_scale / (self.head_dim() as f32).sqrt();
-        let attention = ops::Attention { cache, scale, cap: None, sinks: None };
+        let attention = ops::Attention { cache, scale, cap: None, sinks: None, looks_ahead: false };
         let sparse = SparseAttention { attention, period: 1, keys: GroupKeys::Tokens };
         let h = match chosen {
             Some(chosen) => g.op(ops::SPARSE_ATTENTION, [q, chosen], sparse)?,

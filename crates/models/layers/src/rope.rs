@@ -112,6 +112,7 @@ impl Rotary {
             interleaved: false,
             magnitude: 1.0,
             shift: 0,
+axes: None,
         };
         let mut rotary = Self { rope, score_scale: 1.0, short_limit: None };
         if let Some(section) = sections.first() {

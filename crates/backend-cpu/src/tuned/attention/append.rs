@@ -37,7 +37,7 @@ fn prepare_angles(step: &mut Step, rope: &Rope) -> usize {
         step.pool.run_small(rows.len(), SINE_COST * width, &|row| {
             // SAFETY: each task takes a different row.
             let angles = unsafe { parts.part(row * width..(row + 1) * width) };
-            fill_angles(rope, rows[row].position, spans[rows[row].span].long, angles);
+            fill_angles(rope, rows[row].place, spans[rows[row].span].long, angles);
         });
     }
     index

@@ -92,8 +92,8 @@ struct Job<'a, S, E> {
 impl<S: Simd, E: Stored> Job<'_, S, E> {
     /// The positions that a row of a span sees.
     fn visible(&self, span: usize, row: usize) -> Range<usize> {
-        let end = self.spans[span].position + row - self.spans[span].rows.start + 1;
-        end.saturating_sub(self.cache.layout.window.unwrap_or(end))..end
+        let span = &self.spans[span];
+        self.op.visible(span, span.position + row - span.rows.start)
     }
 
     /// The positions that any of some rows sees.

@@ -53,6 +53,7 @@ pub(super) fn supports(query: &Query) -> Support {
     require(fits(layout.key_dim, MAX_KEY_DIM), "the key's size is not 16, 32, ... 576")?;
     require(fits(layout.value_dim(), MAX_VALUE_DIM), "the latent's size is not 16, 32, ... 512")?;
     let is_plain = layout.window.is_none() && attention.cap.is_none() && attention.sinks.is_none();
+    require(!attention.looks_ahead, "it looks ahead")?;
     require(is_plain, "it has a window, a soft cap or sinks")
 }
 
