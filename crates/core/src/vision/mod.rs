@@ -13,12 +13,14 @@
 //! the first layers, as in [DeepStack](https://arxiv.org/abs/2406.04334).
 
 mod cost;
+mod processor;
 mod registry;
 mod tile;
 
 use anyhow::{Result, ensure};
 
 pub use self::cost::TowerCost;
+pub use self::processor::{Filter, Layout, Markup, Processor, Size, Tiling};
 pub use self::registry::{TowerArchitecture, VisionConfig};
 pub use self::tile::{Grid, Tile};
 use crate::ops::{self, Normalization, Splice, UnpackPixels};

@@ -27,6 +27,14 @@ impl Grid {
         self.rows * self.columns
     }
 
+    /// About the same shape, with an area of no more than `limit`, which is at least one.
+    pub fn shrunk_to(self, limit: usize) -> Self {
+        let scale = (limit as f64 / self.area() as f64).sqrt().min(1.0);
+        let [rows, columns] = [self.rows, self.columns].map(|side| ((side as f64 * scale) as usize).max(1));
+        let rows = rows.min(limit);
+        Self { rows, columns: columns.min(limit / rows) }
+    }
+
     /// The row and the column of each patch of this many tokens. They go token by token, so that the patches which are
     /// merged are neighbours. With `merge` = 2:
     ///

@@ -1,4 +1,4 @@
-//! Gemma 4's text model. Its layers are Gemma 3's, with larger heads in those that see the whole sequence, and a
+//! Gemma 4. Its text layers are Gemma 3's, with larger heads in those that see the whole sequence, and a
 //! learned scale on each layer's output. The small models share KV caches between layers and give each layer an input
 //! of its own, and 26B-A4B runs experts beside each MLP.
 //!
@@ -11,6 +11,7 @@ mod assistant;
 mod attention;
 mod feed_forward;
 mod per_layer_inputs;
+mod vision;
 
 use celer_core::ops::{self, Scale};
 use celer_core::{Alias, Architecture, Config, Graph, HeadArchitecture, Role, Value, Weights, inventory};

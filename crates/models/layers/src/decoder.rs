@@ -69,10 +69,12 @@ impl Decoder {
         })
     }
 
+    /// Each token's embedding, or the features that stand for it in a picture.
     pub fn embed(&self, g: &mut Graph) -> Result<Value> {
         let table = g.declare(self.table.clone());
         let ids = g.token_ids();
-        g.op(ops::EMBED, [ids], Embed { table, scale: self.embedding_scale })
+        let x = g.op(ops::EMBED, [ids], Embed { table, scale: self.embedding_scale })?;
+        g.splice_features(x, 0)
     }
 
     /// Each layer's weights, in order.
@@ -91,8 +93,14 @@ impl Decoder {
     ) -> Result<Value> {
         self.enter_layer(g, x);
         let x = self.add_block(g, x, layer, self.block_norms[0], attention)?;
-        let x = self.select_if_last(g, x, layer)?;
-        self.add_block(g, x, layer, self.block_norms[1], mlp)
+        // DeepStack's features belong to the layer's result. They join the stream beside the MLP, which doesn't read
+        // them, so that the MLP's sum is still fused with the next layer's norm.
+        let with_features = g.splice_features(x, g.taps.layer_inputs.len())?;
+        let input = self.select_if_last(g, x, layer)?;
+        let stream = if with_features == x { input } else { self.select_if_last(g, with_features, layer)? };
+        let h = self.norm.apply(g, input, layer.at(self.block_norms[1]))?;
+        let h = mlp.apply(g, h, layer)?;
+        g.op(ops::ADD, [stream, h], self.residual_scale)
     }
 
     /// Notes that a layer starts from `x`, for the draft heads that read the stream there.

@@ -18,6 +18,7 @@ mod mlp;
 mod mtp;
 mod norm;
 mod rope;
+mod vision;
 
 use celer_core::{Graph, Value, Weights};
 
@@ -37,6 +38,7 @@ pub use mlp::{Mlp, MlpProjection};
 pub use mtp::Mtp;
 pub use norm::Norm;
 pub use rope::Rotary;
+pub use vision::{Siglip, VitLayer, embed_patches, learned_positions, merge_patches};
 
 /// One half of a decoder layer: either its attention or its MLP, or whatever a family has in their place.
 pub trait Block {

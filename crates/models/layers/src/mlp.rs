@@ -47,6 +47,11 @@ impl MlpProjection {
         self.within(self.module.at(numbered_name(self.half)))
     }
 
+    /// The two modules of an MLP that has no gate.
+    pub fn up_or_down(&self, up: &str, down: &str) -> Origin {
+        self.within(self.module.at(if self.half.is_some() { up } else { down }))
+    }
+
     /// Two modules for all three projections. In the first, the gate rows come before the up rows.
     pub fn fused(&self, gate_up: &str, down: &str) -> Origin {
         let [rows, cols] = self.shape;

@@ -6,6 +6,7 @@
 //!
 //! - [RoPE](https://arxiv.org/abs/2104.09864)
 //! - [Linear scaling](https://arxiv.org/abs/2306.15595), or position interpolation
+//! - [M-RoPE](https://arxiv.org/abs/2409.12191), in the interleaved form of [Qwen3-VL](https://arxiv.org/abs/2511.21631)
 //! - [YaRN](https://arxiv.org/abs/2309.00071)
 //! - [LongRoPE](https://arxiv.org/abs/2402.13753)
 //! - [Llama 3](https://arxiv.org/abs/2407.21783), whose scaling formula is in transformers'
@@ -14,12 +15,13 @@
 use std::f32::consts::TAU;
 
 use anyhow::{Result, ensure};
-use celer_core::ops::{self, PositionScale, Rope};
+use celer_core::ops::{self, Axis, PositionScale, Rope};
 use celer_core::{Config, Graph, Value};
 
 use crate::layer_types::{FULL, SLIDING};
 
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
+const MROPE_SECTION: &str = "mrope_section";
 const QUERY_SCALE: &str = "llama_4_scaling_beta";
 
 #[derive(Clone, Debug)]
@@ -88,33 +90,60 @@ impl Rotary {
     pub fn apply(&self, g: &mut Graph, x: Value) -> Result<Value> {
         g.states.short_limit = g.states.short_limit.or(self.short_limit);
         let positions = g.positions();
-        g.op(ops::ROPE, [x, positions], self.rope.clone())
+        let mut rope = self.rope.clone();
+        if let Some(section) = g.tower().and_then(|tower| tower.mrope_section) {
+            rope.axes = Some((0..rope.frequencies.len()).map(|pair| mrope_axis(section, pair)).collect());
+        }
+        g.op(ops::ROPE, [x, positions], rope)
+    }
+
+    /// The RoPE of a vision tower, in which each pair has a frequency and turns with a patch's row or its column. The
+    /// pairs begin at the element `start` of each head.
+    pub fn by_grid(head_dim: usize, start: usize, pairs: impl Iterator<Item = (f32, Axis)>) -> Self {
+        let (frequencies, axes): (Vec<_>, Vec<_>) = pairs.unzip();
+        let mut rotary = Self::unscaled(head_dim, frequencies);
+        (rotary.rope.start, rotary.rope.axes) = (start, Some(axes.into()));
+        rotary
+    }
+
+    /// The frequencies of this many pairs, from the config's base alone.
+    pub fn unscaled_frequencies(config: &Config, pairs: usize) -> Result<Vec<f32>> {
+        ensure!(pairs > 0, config.invalid("num_attention_heads", "few enough for heads of four values"));
+        let theta = theta(config, &sections(config, FULL)?, "rope_theta")?;
+        Ok((0..pairs).map(|pair| frequency(theta, pair, pairs)).collect())
+    }
+
+    /// The config's [M-RoPE section](celer_core::Tower::mrope_section), if it states one.
+    pub fn mrope_section(config: &Config) -> Result<Option<[usize; 3]>> {
+        let stated = sections(config, FULL)?.into_iter().find(|section| section.states(MROPE_SECTION));
+        stated.map(|section| section.get(MROPE_SECTION)).transpose()
+    }
+
+    fn unscaled(head_dim: usize, frequencies: Vec<f32>) -> Self {
+        let rope = Rope {
+            head_dim,
+            start: 0,
+            frequencies: frequencies.into(),
+            long_frequencies: None,
+            interleaved: false,
+            magnitude: 1.0,
+            shift: 0,
+            axes: None,
+        };
+        Self { rope, score_scale: 1.0, short_limit: None }
     }
 
     fn read(config: &Config, sections: &[Config], theta_key: &str, head_dim: usize) -> Result<Self> {
         config.only("rope_traditional", false)?;
-        let holder = |key| sections.iter().find(|section| section.states(key));
-        let theta =
-            holder("rope_theta").map_or_else(|| config.positive(theta_key), |s| s.positive("rope_theta"))?;
-        let partial = holder("partial_rotary_factor").unwrap_or(config);
+        let theta = theta(config, sections, theta_key)?;
+        let partial = sections.iter().find(|section| section.states("partial_rotary_factor")).unwrap_or(config);
         let share = partial.optional::<f64>("partial_rotary_factor")?.unwrap_or(1.0);
         let pairs = (head_dim as f64 * share) as usize / 2;
         ensure!(
             pairs > 0 && share <= 1.0,
             partial.invalid("partial_rotary_factor", format_args!("a share of a head of {head_dim} values"))
         );
-        let frequencies = (0..pairs).map(|pair| frequency(theta, pair, pairs)).collect();
-        let rope = Rope {
-            head_dim,
-            start: 0,
-            frequencies,
-            long_frequencies: None,
-            interleaved: false,
-            magnitude: 1.0,
-            shift: 0,
-axes: None,
-        };
-        let mut rotary = Self { rope, score_scale: 1.0, short_limit: None };
+        let mut rotary = Self::unscaled(head_dim, (0..pairs).map(|pair| frequency(theta, pair, pairs)).collect());
         if let Some(section) = sections.first() {
             Scaling { config, section, theta }.apply(&mut rotary)?;
         }
@@ -125,6 +154,21 @@ axes: None,
             "the config's `{theta_key}` and RoPE scaling give angles that are not finite; check their values"
         );
         Ok(rotary)
+    }
+}
+
+/// The base of the frequencies: that of the first section which states one, or else the one under `key`.
+fn theta(config: &Config, sections: &[Config], key: &str) -> Result<f32> {
+    let section = sections.iter().find(|section| section.states("rope_theta"));
+    section.map_or_else(|| config.positive(key), |section| section.positive("rope_theta"))
+}
+
+/// The pairs take the position, the row and the column in turn, until the last two have had their number.
+fn mrope_axis([_, for_rows, for_columns]: [usize; 3], pair: usize) -> Axis {
+    match pair % 3 {
+        1 if pair / 3 < for_rows => Axis::Row,
+        2 if pair / 3 < for_columns => Axis::Column,
+        _ => Axis::Sequence,
     }
 }
 

@@ -1,5 +1,5 @@
 //! Qwen3, dense and with experts. It is Llama with QK norm: an RMSNorm on each head of the queries and keys.
-//! Qwen3-VL's text model is the same, since its M-RoPE is plain RoPE for text.
+//! Qwen3-VL's text model is the same, with M-RoPE for the tokens of pictures.
 //!
 //! References:
 //!
