@@ -13,8 +13,8 @@
 //! ```
 //!
 //! A [`Model`] runs on a thread of its own, and batches the requests of every thread and task that shares it.
-//! [`Model::chat`] answers a conversation, with tools, reasoning and response formats. [`Model::generate`] is the layer
-//! below it, which continues any prompt and gives unparsed text. [`Model::embed`] and [`Model::rerank`] serve
+//! [`Model::chat`] answers a conversation, with pictures, tools, reasoning and response formats. [`Model::generate`] is
+//! the layer below it, which continues any prompt and gives unparsed text. [`Model::embed`] and [`Model::rerank`] serve
 //! retrieval. [`Loader`] offers the stages of loading one by one. A crate that adds a model or an op builds on
 //! [`plugin`].
 
@@ -28,6 +28,7 @@ mod loader;
 mod mask;
 mod model;
 mod options;
+mod pictures;
 pub mod plugin;
 mod plugins;
 mod prompter;
@@ -38,11 +39,12 @@ mod worker;
 pub use anyhow::{Error, Result};
 pub use celer_chat::ToolChoice;
 pub use celer_checkpoint::{Mode as QuantizationMode, Quantization, Task};
-pub use celer_core::Precision;
+pub use celer_core::{Precision, Tile};
 pub use celer_engine::{Constraint, Engine, Logprobs, NothingAllowed, SamplingOptions, Stats, Usage};
 pub use celer_env_config::Settings;
 pub use celer_env_config::cuda::CudaSettings;
 pub use celer_env_config::rocm::RocmSettings;
+pub use celer_image::{Image, ImageReader};
 pub use celer_template::{ChatRequest, ChatTemplate, Date, Message};
 pub use celer_tokenizer::{Detokenizer, Tokenizer};
 pub use celer_tools::{Format, ToolCall};
@@ -60,6 +62,7 @@ pub use self::limits::MAX_SEQUENCES;
 pub use self::loader::Loader;
 pub use self::model::Model;
 pub use self::options::{KvCache, LoadOptions, Speculation};
+pub use self::pictures::{BadImage, ImageAccess};
 pub use self::prompter::{Prompter, Request};
 pub use self::reply::{Finish, Piece, Reply, Speed};
 pub use self::retrieval::{

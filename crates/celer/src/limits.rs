@@ -3,8 +3,8 @@
 use std::ops::RangeInclusive;
 
 use anyhow::{Result, ensure};
-use celer_core::{Abilities, BLOCK_TOKENS, Limits, States};
-use celer_engine::{DRAFT_ROWS, Pooled};
+use celer_core::{Abilities, BLOCK_TOKENS, Limits, States, Vision};
+use celer_engine::{DRAFT_ROWS, Pooled, VisionOptions};
 
 use crate::{Bytes, LoadOptions};
 
@@ -28,6 +28,7 @@ pub(crate) struct Sizing<'a> {
     /// Whether steps may have draft tokens.
     pub(crate) drafts: bool,
     pub(crate) pooled: Option<Pooled>,
+    pub(crate) vision: Option<&'a Vision>,
 }
 
 impl Sizing<'_> {
@@ -49,7 +50,8 @@ impl Sizing<'_> {
         }
         let outputs =
             sequences.max(score_width.min(sequences * context)).max(if self.drafts { DRAFT_ROWS } else { 0 });
-        let rows = self.abilities.step_rows.min(sequences * context).max(outputs);
+        let rows = self.abilities.step_rows.min(sequences * context).max(outputs)
+            + self.vision.map_or(0, |vision| VisionOptions::extra_rows(vision, sequences));
 
         let snapshots = if prefix_cache { sequences.max(4) } else { 0 };
         let slots =
@@ -108,7 +110,7 @@ impl Sizing<'_> {
             .states
             .pools
             .iter()
-            .any(|pool| fits < blocks_read(pool.window.filter(|_| slides), wanted.context))
+            .any(|pool| fits < self.blocks_read(pool.window.filter(|_| slides), wanted.context))
         {
             limits.context = fits * BLOCK_TOKENS;
             ensure!(
@@ -166,7 +168,7 @@ impl Sizing<'_> {
     /// Gives each pool `blocks`, or as many as its window could make use of if that is fewer.
     fn with_blocks(&self, limits: &Limits, blocks: usize) -> Limits {
         let useful = |window| {
-            let held = limits.spans * (blocks_read(window, limits.context) + 1) + limits.rows / BLOCK_TOKENS;
+            let held = limits.spans * (self.blocks_read(window, limits.context) + 1) + limits.rows / BLOCK_TOKENS;
             if self.options.prefix_cache { 2 * held } else { held }
         };
         let blocks = self.states.pools.iter().map(|pool| blocks.min(useful(pool.window))).collect();
@@ -175,8 +177,15 @@ impl Sizing<'_> {
 
     /// The least cache in which one sequence can fill the context.
     fn one_sequence(&self, limits: &Limits) -> u64 {
-        let blocks = self.states.pools.iter().map(|pool| blocks_read(pool.window, limits.context)).max();
+        let blocks = self.states.pools.iter().map(|pool| self.blocks_read(pool.window, limits.context)).max();
         self.bytes(&Limits { slots: limits.slots.min(1), ..self.with_blocks(limits, blocks.unwrap_or(0)) })
+    }
+
+    /// The most blocks that one token reads, or the tokens of a tile that must share a step.
+    fn blocks_read(&self, window: Option<usize>, context: usize) -> usize {
+        let whole = context.div_ceil(BLOCK_TOKENS);
+        let tokens = window.map(|window| window + self.vision.map_or(0, Vision::whole_tokens));
+        tokens.map_or(whole, |tokens| whole.min(tokens.saturating_sub(1).div_ceil(BLOCK_TOKENS) + 1))
     }
 
     /// The size of the cache.
@@ -202,12 +211,6 @@ fn largest_where(range: RangeInclusive<usize>, fits: impl Fn(usize) -> bool) -> 
         }
     }
     largest
-}
-
-/// The most blocks that one token reads.
-fn blocks_read(window: Option<usize>, context: usize) -> usize {
-    let whole = context.div_ceil(BLOCK_TOKENS);
-    window.map_or(whole, |window| whole.min(window.saturating_sub(1).div_ceil(BLOCK_TOKENS) + 1))
 }
 
 #[cfg(test)]
@@ -256,6 +259,7 @@ max_patches: usize::MAX,
             longest,
             drafts: false,
             pooled: None,
+            vision: None,
         };
         sizing.fit(&sizing.wanted()?, 4 * GIB, 0, free)
     }

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, anyhow};
 use celer_chat::Chat;
-use celer_engine::EngineCore;
+use celer_engine::{EngineCore, VisionOptions};
 use celer_tokenizer::StopStrings;
 use celer_tools::Grammars;
 
@@ -21,6 +21,7 @@ pub struct Model {
     /// These two are built on first use, because they take time and memory that many programs never need.
     chat_adapter: Arc<OnceLock<Result<Chat>>>,
     grammars: Arc<OnceLock<Result<Grammars>>>,
+    vision: Option<Arc<VisionOptions>>,
     context: usize,
     vocab: usize,
     uncommitted_bytes: u64,
@@ -46,6 +47,7 @@ impl Model {
         let uncommitted_bytes = engine.uncommitted_bytes();
         Ok(Self {
             prompter: prompter.into(),
+            vision: engine.vision().cloned().map(Arc::new),
             worker: Worker::spawn(engine)?.into(),
             chat_adapter: Arc::default(),
             grammars: Arc::default(),
@@ -87,6 +89,7 @@ impl Model {
         let censor = Censor::new(bans, &request.prompt, request.min_tokens, end_tokens.clone(), self.vocab);
         let job = celer_engine::Request {
             prompt: request.prompt,
+            tiles: request.tiles,
             max_tokens: request.max_tokens,
             sampling: request.sampling,
             end_tokens: end_tokens.clone(),
@@ -98,6 +101,7 @@ impl Model {
             group: request.group,
         };
         job.check(self.context, self.vocab)?;
+        job.check_tiles(self.vision.as_deref())?;
         Ok(Reply::new(
             self.worker.submit(job),
             request.detokenizer,

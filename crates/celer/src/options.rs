@@ -27,6 +27,9 @@ pub struct LoadOptions {
     /// Tokens that one step may score, for [`Engine::score`](crate::Engine::score) or for a prompt's log-probabilities.
     /// A step can always score as many as there are sequences.
     pub score_width: usize,
+    /// The most tokens that a picture may take, in a model that chooses their number by the picture. A larger one is
+    /// shrunk. Zero loads the model without its vision tower. If unset, its processor, the context and memory decide.
+    pub image_tokens: Option<usize>,
     /// A LoRA folder.
     pub adapter: Option<PathBuf>,
     /// Quantizes weights as they load. One that is already quantized is requantized only if that gives it fewer bits.
@@ -85,6 +88,7 @@ impl LoadOptions {
             sequences: 8,
             prefix_cache: true,
             score_width: 0,
+            image_tokens: None,
             adapter: None,
             quantize: None,
             synthetic: false,

@@ -4,12 +4,15 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
-use celer_chat::{Chat, ReplyRules};
+use celer_chat::{Chat, Prompt, ReplyRules};
 use celer_checkpoint::{Checkpoint, GenerationConfig, Pipeline};
 
 use crate::bans::Bans;
+use crate::pictures::{self, ImageAccess, Picture, Sight};
 use crate::retrieval::TextReader;
-use crate::{ChatRequest, ChatTemplate, Constraint, Detokenizer, SamplingOptions, Task, Tokenizer};
+use crate::{ChatRequest, ChatTemplate, Constraint, Detokenizer, ImageReader, SamplingOptions, Task, Tile, Tokenizer};
+
+pub(crate) const READS_ONLY_TEXT: &str = "this model reads only text";
 
 /// A model's tokenizer, chat template, end tokens and sampling defaults.
 #[non_exhaustive]
@@ -23,12 +26,16 @@ pub struct Prompter {
     pub(crate) bans: Arc<Bans>,
     /// For a model that embeds or reranks.
     pub(crate) reader: Option<TextReader>,
+    /// What it prepares pictures with, or else why it can't.
+    pub(crate) sight: Result<Sight, String>,
 }
 
 /// One reply to generate. A [`Prompter`] makes it; then set what differs.
 #[non_exhaustive]
 pub struct Request {
     pub prompt: Vec<u32>,
+    /// What the prompt's image tokens stand for, in order.
+    pub tiles: Vec<Tile>,
     /// By default, the reply may fill the context.
     pub max_tokens: usize,
     pub sampling: SamplingOptions,
@@ -65,6 +72,7 @@ impl Prompter {
             end_tokens: Vec::new(),
             bans: Arc::default(),
             reader: None,
+            sight: Err(READS_ONLY_TEXT.into()),
         }
     }
 
@@ -85,7 +93,18 @@ impl Prompter {
         let reader = pipeline
             .map(|pipeline| TextReader::new(pipeline, &tokenizer, template.as_ref(), width))
             .transpose()?;
-        Ok(Self { tokenizer, template, sampling, end_tokens, bans: Bans::of(generation).into(), reader })
+        let bans = Bans::of(generation).into();
+        Ok(Self { template, sampling, end_tokens, bans, reader, ..Self::new(tokenizer) })
+    }
+
+    /// The model's image processor, if it can see.
+    pub fn image_reader(&self) -> Option<&ImageReader> {
+        self.sight.as_ref().ok().map(|sight| &sight.reader)
+    }
+
+    /// Fails unless the model can see, with an error that says why it can't.
+    pub fn require_sight(&self) -> Result<()> {
+        self.sight.as_ref().map(drop).map_err(|reason| anyhow!("{reason}"))
     }
 
     /// What the model can do. A reranker that is a language model can generate too.
@@ -115,18 +134,47 @@ impl Prompter {
     /// Roles are rewritten into a form that the template accepts. Outside system messages, the spelling of a special
     /// token is encoded as ordinary text.
     pub fn chat(&self, conversation: &ChatRequest) -> Result<Request> {
-        let prompt = self.chat_adapter()?.prepare(conversation.clone(), &ReplyRules::default())?;
-        Ok(Request { detokenizer: prompt.detokenizer, ..self.tokens(prompt.ids) })
+        let (prompt, tiles) =
+            self.prepare(&self.chat_adapter()?, conversation.clone(), &ReplyRules::default(), ImageAccess::default())?;
+        Ok(Request { tiles, detokenizer: prompt.detokenizer, ..self.tokens(prompt.ids) })
     }
 
     /// Like [`chat`](Self::chat), but renders exactly what it is given, as transformers does.
     pub fn chat_verbatim(&self, conversation: &ChatRequest) -> Result<Request> {
-        let prompt = self.tokenizer.encode(&self.chat_template()?.render(conversation)?)?;
-        Ok(Request { detokenizer: Detokenizer::new(&self.tokenizer), ..self.tokens(prompt) })
+        let mut conversation = conversation.clone();
+        let pictures = self.take_pictures(&mut conversation, ImageAccess::default())?;
+        let mut text = self.chat_template()?.render(&conversation)?;
+        if let (Ok(sight), [_, ..]) = (&self.sight, &pictures[..]) {
+            text = sight.tokens().expand(&text, &texts_of(&pictures))?;
+        }
+        Ok(Request {
+            tiles: pictures.into_iter().flat_map(|picture| picture.tiles).collect(),
+            detokenizer: Detokenizer::new(&self.tokenizer),
+            ..self.tokens(self.tokenizer.encode(&text)?)
+        })
     }
 
     pub(crate) fn chat_adapter(&self) -> Result<Chat> {
-        Chat::new(self.tokenizer.clone(), self.chat_template()?.clone())
+        let picture_tokens = self.sight.as_ref().ok().map(Sight::tokens);
+        Chat::with_pictures(self.tokenizer.clone(), self.chat_template()?.clone(), picture_tokens)
+    }
+
+    /// A conversation's prompt, with the tiles of its pictures.
+    pub(crate) fn prepare(
+        &self,
+        chat: &Chat,
+        mut conversation: ChatRequest,
+        rules: &ReplyRules,
+        access: ImageAccess,
+    ) -> Result<(Prompt, Vec<Tile>)> {
+        let pictures = self.take_pictures(&mut conversation, access)?;
+        let prompt = chat.prepare_with_pictures(conversation, rules, &texts_of(&pictures))?;
+        let tiles = prompt.pictures.iter().flat_map(|&number| pictures[number].tiles.clone()).collect();
+        Ok((prompt, tiles))
+    }
+
+    fn take_pictures(&self, conversation: &mut ChatRequest, access: ImageAccess) -> Result<Vec<Picture>> {
+        pictures::take(&mut conversation.messages, self.sight.as_ref().map_err(String::as_str), access)
     }
 
     fn chat_template(&self) -> Result<&ChatTemplate> {
@@ -143,6 +191,7 @@ impl Prompter {
     pub fn tokens(&self, prompt: Vec<u32>) -> Request {
         Request {
             prompt,
+            tiles: Vec::new(),
             max_tokens: usize::MAX,
             sampling: self.sampling.clone(),
             min_tokens: 0,
@@ -166,6 +215,10 @@ impl Request {
         let plain = celer_engine::Request::new(self.prompt.clone(), self.max_tokens);
         celer_engine::Request { sampling: self.sampling.clone(), ..plain }.check(context, vocab)
     }
+}
+
+fn texts_of(pictures: &[Picture]) -> Vec<&str> {
+    pictures.iter().map(|picture| picture.text.as_str()).collect()
 }
 
 fn all_end_tokens(

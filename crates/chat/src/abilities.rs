@@ -8,6 +8,8 @@ use celer_tools::probe::{
 use celer_tools::{Found, Frame};
 use serde_json::json;
 
+use crate::pictures::PictureTokens;
+
 const SYSTEM: &str = "probe_system";
 const LATER: &str = "probe_later";
 /// [`RESULT`] as a JSON string, with one of its letters escaped.
@@ -38,6 +40,8 @@ pub(crate) struct TemplateAbilities {
     pub(crate) extra_results: bool,
     /// It parses a result that is JSON, and writes it out again without its escapes.
     pub(crate) unescapes_results: bool,
+    /// It prints a picture's marker for a part of that type in a user's turn.
+    pub(crate) picture_parts: bool,
     /// How it ends a prompt when it opens the reasoning.
     pub(crate) open_invitation: String,
 }
@@ -61,7 +65,7 @@ pub(crate) struct Preambles {
 }
 
 impl TemplateAbilities {
-    pub(crate) fn of(probe: &Probe, found: &Found) -> Self {
+    pub(crate) fn of(probe: &Probe, found: &Found, pictures: Option<&PictureTokens>) -> Self {
         let plain = probe.without_tools();
         let shows =
             |probe: &Probe, messages: &[Message], words: &[&str]| in_order(&probe.render(messages), words);
@@ -137,15 +141,18 @@ impl TemplateAbilities {
                 &[question(), caller, probe.result(0, ESCAPED_RESULT)],
                 &[RESULT],
             ),
+            picture_parts: pictures.is_some_and(|tokens| tokens.are_printed_by(&plain)),
             open_invitation: open_invitation(&invitation, &found.dialect.frame),
         }
     }
 
-    /// Less and less to ask of a template that fails: that it show no tools, no calls, and neither.
-    pub(crate) fn fallbacks(&self) -> [Self; 3] {
-        let plain_turns =
-            Self { later_system: false, repeats: false, calls: false, results: false, ..self.clone() };
-        [Self { tools: false, ..self.clone() }, plain_turns.clone(), Self { tools: false, ..plain_turns }]
+    /// Less and less to ask of a template that fails: that it show no picture, no tools, no calls, and none of those.
+    pub(crate) fn fallbacks(&self) -> Vec<Self> {
+        let no_pictures = Self { picture_parts: false, ..self.clone() };
+        let plain_turns = Self { later_system: false, repeats: false, calls: false, results: false, ..no_pictures.clone() };
+        let no_tools = Self { tools: false, ..no_pictures.clone() };
+        let rest = [no_tools, plain_turns.clone(), Self { tools: false, ..plain_turns }];
+        self.picture_parts.then_some(no_pictures).into_iter().chain(rest).collect()
     }
 }
 

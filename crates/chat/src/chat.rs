@@ -11,6 +11,7 @@ use celer_tools::{Demands, Dialect, Format, Found, Grammar, ParserSetup, ReplyPa
 
 use crate::abilities::TemplateAbilities;
 use crate::opening::Opening;
+use crate::pictures::{PictureTokens, Pictures};
 use crate::repair::Repair;
 use crate::rules::ReplyRules;
 use crate::stand_ins::StandIns;
@@ -26,6 +27,7 @@ pub struct Chat {
     dialect: Arc<Dialect>,
     abilities: TemplateAbilities,
     controls: Controls,
+    picture_tokens: Option<PictureTokens>,
     notes: Vec<String>,
 }
 
@@ -35,6 +37,8 @@ pub struct Prompt {
     /// The prompt, for showing. Encoding it again would make control tokens of what `ids` keeps as text.
     pub text: String,
     pub ids: Vec<u32>,
+    /// The numbers of the pictures that it shows, in the order that it has them.
+    pub pictures: Vec<usize>,
     /// Decodes the reply, spelling out just the special tokens that `parser` needs.
     pub detokenizer: Detokenizer,
     pub parser: ReplyParser,
@@ -55,9 +59,14 @@ pub struct ReasoningMarks {
 
 impl Chat {
     pub fn new(tokenizer: Tokenizer, template: ChatTemplate) -> Result<Self> {
+        Self::with_pictures(tokenizer, template, None)
+    }
+
+    /// For a model that can see, if there are `picture_tokens`.
+    pub fn with_pictures(tokenizer: Tokenizer, template: ChatTemplate, picture_tokens: Option<PictureTokens>) -> Result<Self> {
         let probe = Probe::new(&template);
         let found = Dialect::find(&probe, &tokenizer);
-        let abilities = TemplateAbilities::of(&probe, &found);
+        let abilities = TemplateAbilities::of(&probe, &found, picture_tokens.as_ref());
         let notes = notes_on(&found);
 
         // A template may put a role's token together from parts, so its output counts as well.
@@ -66,8 +75,9 @@ impl Chat {
         markup.extend(
             [found.dialect.call_texts(), found.dialect.frame.texts()].concat().into_iter().map(str::to_owned),
         );
+        markup.extend(picture_tokens.iter().flat_map(|tokens| [tokens.marker.clone(), tokens.placeholder.clone()]));
         let controls = Controls::new(&tokenizer, &markup.concat())?;
-        Ok(Self { tokenizer, template, dialect: found.dialect.into(), abilities, controls, notes })
+        Ok(Self { tokenizer, template, dialect: found.dialect.into(), abilities, controls, picture_tokens, notes })
     }
 
     /// Where the way of writing tool calls comes from: `response_template`, `template`, or a hand-written
@@ -86,10 +96,18 @@ impl Chat {
     /// Roles and replayed calls are brought to a form that the template takes, and what it has no place
     /// for is written into the turns that it does show. A control token's spelling stays text everywhere
     /// but in system turns.
-    pub fn prepare(&self, mut request: ChatRequest, rules: &ReplyRules) -> Result<Prompt> {
+    pub fn prepare(&self, request: ChatRequest, rules: &ReplyRules) -> Result<Prompt> {
+        self.prepare_with_pictures(request, rules, &[])
+    }
+
+    /// The same for a conversation that has a [bare part](crate::picture_part) for each of `picture_texts`, in order.
+    pub fn prepare_with_pictures(&self, mut request: ChatRequest, rules: &ReplyRules, picture_texts: &[&str]) -> Result<Prompt> {
         let frame = &self.dialect.frame;
         let mut stand_ins = StandIns::new(&request)?;
-        let tools: Arc<[_]> = rules.callable(normalize::normalize(&mut request, &mut stand_ins)?)?.into();
+        let tokens = self.picture_tokens.as_ref().filter(|_| !picture_texts.is_empty());
+        let mut pictures = tokens.map(|tokens| Pictures::new(tokens, picture_texts, stand_ins.unique_text()));
+        let tools = normalize::normalize(&mut request, &mut stand_ins, pictures.as_mut())?;
+        let tools: Arc<[_]> = rules.callable(tools)?.into();
         if tools.is_empty() {
             request.tools = None;
         }
@@ -100,11 +118,13 @@ impl Chat {
         if self.abilities.unescapes_results {
             normalize::unescape_results(&mut request.messages, &mut stand_ins)?;
         }
+        let reserved = Vec::from_iter(pictures.iter().flat_map(Pictures::reserved_spellings));
         let guard =
-            guard::protect(&self.controls, &mut request, &[&frame.reasoning_open, &frame.reasoning_close])?;
+            guard::protect(&self.controls, &mut request, &[&frame.reasoning_open, &frame.reasoning_close], &reserved)?;
         let size = JsonSize::of(&request);
         celer_allowance::spend(RENDERING_COPIES * size.copied() + size.indented())?;
-        let (text, ids) = guard.encode(&self.tokenizer, &self.render(&request, &stand_ins)?)?;
+        let (rendered, pictures) = self.render(&request, &stand_ins, pictures.as_ref())?;
+        let (text, ids) = guard.encode(&self.tokenizer, &rendered)?;
 
         let opening = Opening::of(&text, prefill.as_deref(), frame, &self.abilities.open_invitation);
         let demands = Demands {
@@ -139,6 +159,7 @@ impl Chat {
         Ok(Prompt {
             text,
             ids,
+            pictures,
             detokenizer,
             parser: ReplyParser::new(self.dialect.clone(), setup),
             grammar,
@@ -148,12 +169,16 @@ impl Chat {
 
     /// A template that fails on a conversation would fail on all that continue it. So it is asked for less and
     /// less, down to plain turns of text. If it refuses even those, its first complaint is the error.
-    fn render(&self, request: &ChatRequest, stand_ins: &StandIns) -> Result<String> {
+    fn render(&self, request: &ChatRequest, stand_ins: &StandIns, pictures: Option<&Pictures>) -> Result<(String, Vec<usize>)> {
         let render = |abilities: &TemplateAbilities| {
-            let mut stand_ins = stand_ins.clone();
+            let (mut stand_ins, mut pictures) = (stand_ins.clone(), pictures.cloned());
             let request = Repair { can: abilities, dialect: &self.dialect, stand_ins: &mut stand_ins }
-                .apply(request.clone());
-            self.template.render(&request).map(|prompt| stand_ins.resolve(&prompt))
+                .apply(request.clone(), pictures.as_mut());
+            let prompt = stand_ins.resolve(&self.template.render(&request)?);
+            match pictures {
+                Some(pictures) => pictures.resolve(&prompt),
+                None => Ok((prompt, Vec::new())),
+            }
         };
         render(&self.abilities).or_else(|error| {
             // Running out of the budget takes long, and a plainer conversation is no shorter.

@@ -6,16 +6,20 @@ use celer_tokenizer::{Controls, Guard};
 use serde_json::{Map, Value};
 
 /// Marks the request. System turns are left alone, as the application's own words, and so is the
-/// `assistant_markup` that templates look for in the model's earlier turns.
+/// `assistant_markup` that templates look for in the model's earlier turns. The `reserved` spellings are marked even in
+/// system turns.
 pub(crate) fn protect<'a>(
     controls: &'a Controls,
     request: &mut ChatRequest,
     assistant_markup: &[&str],
+    reserved: &[&str],
 ) -> Result<Guard<'a>> {
     let guard = Guard::new(controls, &serde_json::to_string(request)?)?;
     for message in &mut request.messages {
         match message.role() {
-            "system" => {}
+            "system" => {
+                message.set("content", guard.marked_where(message.text(), |spelling| reserved.contains(&spelling)));
+            }
             "assistant" => mark_object(&guard, &mut message.0, assistant_markup),
             _ => mark_object(&guard, &mut message.0, &[]),
         }

@@ -8,9 +8,11 @@ mod chat;
 mod guard;
 mod normalize;
 mod opening;
+mod pictures;
 mod repair;
 mod rules;
 mod stand_ins;
 
 pub use chat::{Chat, Prompt, ReasoningMarks};
+pub use pictures::{PictureTokens, picture_part};
 pub use rules::{ReplyRules, ToolChoice};

@@ -9,13 +9,14 @@ use celer_tools::{Tool, parse_literal};
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
+use crate::pictures::{Pictures, picture_part};
 use crate::stand_ins::StandIns;
 
 /// Afterwards all content is a string, and each call has an id, a name and an object of arguments.
-pub(crate) fn normalize(request: &mut ChatRequest, stand_ins: &mut StandIns) -> Result<Vec<Tool>> {
+pub(crate) fn normalize(request: &mut ChatRequest, stand_ins: &mut StandIns, mut pictures: Option<&mut Pictures>) -> Result<Vec<Tool>> {
     request.validate()?;
     for (index, message) in request.messages.iter_mut().enumerate() {
-        normalize_message(message, index, stand_ins)
+        normalize_message(message, index, stand_ins, pictures.as_deref_mut())
             .with_context(|| format!("messages[{index}] is not valid"))?;
     }
     name_results(&mut request.messages);
@@ -26,7 +27,7 @@ pub(crate) fn normalize(request: &mut ChatRequest, stand_ins: &mut StandIns) -> 
     request.tools.iter_mut().flatten().enumerate().map(complete).collect()
 }
 
-fn normalize_message(message: &mut Message, index: usize, stand_ins: &mut StandIns) -> Result<()> {
+fn normalize_message(message: &mut Message, index: usize, stand_ins: &mut StandIns, pictures: Option<&mut Pictures>) -> Result<()> {
     let role = match message.role() {
         "developer" => "system",
         "function" => "tool",
@@ -36,7 +37,7 @@ fn normalize_message(message: &mut Message, index: usize, stand_ins: &mut StandI
     let fields = &mut message.0;
     fields.retain(|name, value| !value.is_null() && (name != "tool_calls" || *value != json!([])));
     fields.insert("role".into(), role);
-    fields.insert("content".into(), text(fields.get("content"))?.into());
+    fields.insert("content".into(), text(fields.get("content"), pictures)?.into());
     if let Some(calls) = fields.get_mut("tool_calls") {
         let calls = calls.as_array_mut().context("its tool_calls must be a list")?;
         for (place, call) in calls.iter_mut().enumerate() {
@@ -46,20 +47,23 @@ fn normalize_message(message: &mut Message, index: usize, stand_ins: &mut StandI
     Ok(())
 }
 
-fn text(content: Option<&Value>) -> Result<String> {
-    let part = |part: &Value| match ["text", "refusal"]
-        .iter()
-        .find_map(|key| part[key].as_str())
-        .or(part.as_str())
-    {
-        Some(text) => Ok(text.to_owned()),
-        None => bail!("it has a part of type {}, and only text is supported", part["type"]),
+fn text(content: Option<&Value>, pictures: Option<&mut Pictures>) -> Result<String> {
+    let parts = match content {
+        None => return Ok(String::new()),
+        Some(Value::String(text)) => return Ok(text.clone()),
+        Some(Value::Array(parts)) => parts,
+        Some(_) => bail!("its content must be a string or a list of parts"),
     };
-    match content {
-        None => Ok(String::new()),
-        Some(Value::String(text)) => Ok(text.clone()),
-        Some(Value::Array(parts)) => Ok(parts.iter().map(part).collect::<Result<Vec<_>>>()?.join("\n")),
-        Some(_) => bail!("its content must be a string or a list of text parts"),
+    let mut texts = Vec::new();
+    for part in parts {
+        let text = ["text", "refusal"].iter().find_map(|key| part[key].as_str()).or(part.as_str());
+        let is_readable = text.is_some() || (pictures.is_some() && *part == picture_part());
+        ensure!(is_readable, "it has a part of type {}, which the model can't read", part["type"]);
+        texts.push(text);
+    }
+    match pictures {
+        Some(pictures) if texts.contains(&None) => pictures.join(&texts),
+        _ => Ok(Vec::from_iter(texts.into_iter().flatten()).join("\n")),
     }
 }
 

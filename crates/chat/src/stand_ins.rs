@@ -47,6 +47,11 @@ impl StandIns {
         format!("{}{:0NUMBER_DIGITS$}", self.prefix, self.originals.len() - 1)
     }
 
+    /// A text that the request does not hold, and that resolving leaves as it is.
+    pub(crate) fn unique_text(&self) -> String {
+        format!("{}x", self.prefix)
+    }
+
     /// For a turn that the template needs, but refuses if it is empty.
     pub(crate) fn for_nothing(&mut self) -> String {
         self.add(Original { text: String::new(), preamble: None })

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use celer_core::{Architecture, Config, Module, OwnHead, Weights};
+use celer_core::{Architecture, Config, Graph, Module, OwnHead, Weights};
 
 use crate::bind::{BindOptions, WeightSource};
 use crate::context::context;
@@ -11,6 +11,7 @@ use crate::files::{self, Tensors};
 use crate::generation::GenerationConfig;
 use crate::json::{self, Object};
 use crate::pipeline::{Pipeline, Task};
+use crate::vision::VisionPart;
 use crate::wrong_file::refuse_weight_file;
 
 /// This is several times the largest published model. Below it, no sum of sizes overflows.
@@ -161,15 +162,20 @@ impl Checkpoint {
         self.pipeline.as_ref().is_none_or(Pipeline::generates)
     }
 
-    /// The model's graphs, with their weights declared and not yet bound. It has no draft head.
+    /// The model's graphs, with their weights declared and not yet bound. It has no draft head and no vision tower.
     pub fn describe(&self) -> Result<Module> {
-        self.describe_with(OwnHead::Absent)
+        self.describe_with(OwnHead::Absent, None)
     }
 
-    pub fn describe_with(&self, own_head: OwnHead) -> Result<Module> {
+    pub fn describe_with(&self, own_head: OwnHead, vision: Option<&VisionPart>) -> Result<Module> {
+        let mut graph = Graph::default();
+        graph.own_head = own_head;
+        if let Some(vision) = vision {
+            vision.describe(&mut graph).context("can't build the vision tower")?;
+        }
         let module = match &self.pipeline {
             Some(pipeline) => pipeline.describe(self.family, &self.config, own_head),
-            None => self.family.describe_with(&self.config, own_head),
+            None => self.family.describe_in(graph, &self.config),
         };
         let module = module.with_context(|| format!("can't build this `{}` model", self.model_type))?;
         check_size(&module)?;

@@ -7,7 +7,7 @@ use celer_core::{Config, Module};
 
 use crate::files::{Tensor, Tensors};
 use crate::formats::is_stored;
-use crate::names::is_in_layer;
+use crate::names::{in_own_tower, is_in_layer};
 use crate::towers::{self, tower_of};
 
 /// The last parts of the names of tensors that say nothing about the weights' values.
@@ -66,12 +66,13 @@ pub(crate) fn check_coverage(
     let mtp_layers = mtp_layers(tensors, depth);
     // BERT keeps its own layers under `encoder`, which in another family would be a tower.
     let mut declared = module.declared().iter().map(|(_, declared)| declared.origin.name());
-    let own_tower = declared.find(|name| is_in_layer(name)).and_then(tower_of);
+    let is_vision = |name: &str| in_own_tower(name, module).is_some();
+    let own_tower = declared.find(|name| is_in_layer(name) && !is_vision(name)).and_then(tower_of);
     let mut skipped = BTreeSet::new();
     let mut unknown = Vec::new();
     for (name, tensor) in tensors.unused() {
         let layer = InLayer::of(name).map(|place| place.layer);
-        if let Some(tower) = tower_of(name).filter(|&tower| Some(tower) != own_tower) {
+        if let Some(tower) = tower_of(name).filter(|&tower| Some(tower) != own_tower && !is_vision(name)) {
             skipped.insert(tower.to_owned());
         } else if let Some(layer) = layer.filter(|layer| mtp_layers.contains(layer)) {
             skipped.insert(format!("model.layers.{layer}"));

@@ -26,6 +26,7 @@ mod text_root;
 mod tied;
 mod towers;
 mod transpose;
+mod vision;
 mod wrong_file;
 
 pub use bind::BindOptions;
@@ -36,3 +37,4 @@ pub use pipeline::{Answer, Pipeline, Task, Templating, TextSettings};
 pub use quantization::{Mode, Quantization};
 pub use quantize::check_output_folder;
 pub use summary::Summary;
+pub use vision::VisionPart;

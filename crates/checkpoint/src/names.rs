@@ -1,5 +1,7 @@
 //! The names of tensors and of the modules that hold them.
 
+use celer_core::Module;
+
 /// What PEFT puts before the name of each module in an adapter's file.
 pub(crate) const PEFT_PREFIX: &str = "base_model.model.";
 
@@ -19,6 +21,21 @@ pub(crate) fn canonical_in_config(name: &str) -> String {
         Some(rest) => format!("model.{rest}"),
         None => canonical(name),
     }
+}
+
+/// What a vision tower with these [prefixes](celer_core::TowerArchitecture::prefixes) calls the tensor with this canonical
+/// name, if it is one of its own.
+pub(crate) fn in_tower(name: &str, prefixes: &[(&str, &str)]) -> Option<String> {
+    let name = name.strip_prefix("model.").unwrap_or(name);
+    prefixes.iter().find_map(|(stored, declared)| {
+        let rest = name.strip_prefix(stored).filter(|rest| rest.starts_with('.'))?;
+        Some([declared, rest].concat())
+    })
+}
+
+/// The same for the tower of a module, which may have none.
+pub(crate) fn in_own_tower(name: &str, module: &Module) -> Option<String> {
+    in_tower(name, module.vision.as_ref()?.prefixes)
 }
 
 /// A name with each run of whole parts replaced, for each pair in turn.

@@ -176,7 +176,7 @@ impl Quantization {
             }
             Role::Matrix => Some(self),
             Role::Router => Some(Self::ROUTER),
-            Role::Gain | Role::Small | Role::Buffer | Role::Ids { .. } => None,
+            Role::Tower | Role::Gain | Role::Small | Role::Buffer | Role::Ids { .. } => None,
         }
     }
 }

@@ -7,7 +7,7 @@ use crate::files::Tensors;
 use crate::formats::{self, Scheme};
 use crate::names::numbered;
 use crate::reorder::Reordered;
-use crate::transpose::transposed;
+use crate::transpose::{interleaved, transposed};
 
 pub(crate) struct Resolver<'a> {
     tensors: &'a Tensors,
@@ -50,6 +50,7 @@ impl<'a> Resolver<'a> {
             Origin::Transposed { of, rows } => {
                 Ok(transposed(self.follow(of, *rows, number)?.in_order(), cols).into())
             }
+            Origin::Planar { of, channels } => Ok(interleaved(self.follow(of, cols, number)?.in_order(), *channels).into()),
             Origin::PlusOne(of) => computed(of, &|value| value + 1.0),
             Origin::OverRoot { of, len } => computed(of, &|value| value / (*len as f32).sqrt()),
             Origin::Beside { of, .. } => self.follow(of, cols, number),
@@ -76,6 +77,7 @@ impl<'a> Resolver<'a> {
             Origin::Rows { of, .. }
             | Origin::Numbered { of, .. }
             | Origin::Transposed { of, .. }
+            | Origin::Planar { of, .. }
             | Origin::OverRoot { of, .. }
             | Origin::PlusOne(of) => self.has(of),
         }

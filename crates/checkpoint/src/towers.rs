@@ -1,4 +1,5 @@
-//! The parts of a checkpoint that text does not pass through, and that are skipped as a whole.
+//! The parts of a checkpoint that text does not pass through, and that are skipped as a whole unless they are the
+//! model's [vision tower](crate::vision).
 
 use std::collections::BTreeSet;
 
@@ -40,6 +41,6 @@ pub(crate) fn is_tower(module: &str) -> bool {
 pub(crate) fn note_skipped(owner: &str, towers: &BTreeSet<String>) {
     if !towers.is_empty() {
         let names: Vec<_> = towers.iter().map(|name| format!("`{name}`")).collect();
-        tracing::info!("only the text model is run; skipped the {owner}'s {}", names.join(", "));
+        tracing::info!("skipped the {owner}'s {}, which will not be run", names.join(", "));
     }
 }

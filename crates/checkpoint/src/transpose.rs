@@ -41,6 +41,19 @@ pub(crate) fn transposed(stored: Weight, cols: usize) -> Weight {
     })
 }
 
+/// For a weight whose rows are stored as one plane for each of `channels`: the same with each pixel's channels together.
+pub(crate) fn interleaved(stored: Weight, channels: usize) -> Weight {
+    let dtype = if let Format::Dense(dtype) = stored.format { dtype } else { DType::F32 };
+    let (name, rows, cols) = (stored.name.clone(), stored.rows, stored.cols);
+    let pixels = cols / channels;
+    Weight::new(&name, rows, cols, Format::Dense(dtype), move |rows: Range<usize>, out: &mut Slab| {
+        for planes in stored.read(rows)?.to_f32().chunks_exact(cols) {
+            (0..cols).for_each(|col| dtype.push(&mut out.codes, planes[col % channels * pixels + col / channels]));
+        }
+        Ok(())
+    })
+}
+
 struct Transposed {
     id: u64,
     stored: Weight,

@@ -56,6 +56,7 @@ impl DeviceArgs {
         options.sequences = 1;
         options.prefix_cache = false;
         options.speculation = None;
+        options.image_tokens = Some(0);
         options
     }
 }
@@ -139,6 +140,22 @@ pub(crate) struct ModelArg {
     /// A folder, or a Hugging Face owner/name[@revision]
     #[arg(short = 'm', long = "model", id = "model", value_name = "MODEL")]
     pub(crate) path: PathBuf,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Pictures")]
+pub(crate) struct VisionArgs {
+    /// Shrink a picture that would take more tokens than this; 0 leaves out the vision tower [default: as the model's
+    /// processor says, within the context and memory]
+    #[arg(long, value_name = "N", value_parser = count_or_zero())]
+    pub(crate) image_tokens: Option<usize>,
+}
+
+impl VisionArgs {
+    /// The limit for a command that knows whether it has any picture, and has no use for the tower otherwise.
+    pub(crate) fn image_tokens_if(&self, has_pictures: bool) -> Option<usize> {
+        Some(if has_pictures { self.image_tokens.unwrap_or(usize::MAX) } else { 0 })
+    }
 }
 
 #[derive(Args)]

@@ -1,18 +1,19 @@
 //! `celer chat`: a conversation in the terminal.
 
 use std::io::{IsTerminal, Write};
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use celer::{ChatEvent, ChatReply, Conversation, Loader, Model, Settings};
+use celer::{ChatEvent, ChatReply, Conversation, Image, Loader, Model, Settings};
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
 
-use crate::args::{DraftArgs, LoadArgs, ModelArg};
+use crate::args::{DraftArgs, LoadArgs, ModelArg, VisionArgs};
 use crate::generate::{ReplyArgs, report_speed};
 
-const HELP: &str = "/clear starts over, Ctrl-C stops a reply, and /exit or Ctrl-D leaves";
+const HELP: &str = "/image FILE adds a picture to the next message, /clear starts over, Ctrl-C stops a reply, and /exit or Ctrl-D leaves";
 /// How soon Ctrl-C is noticed while a long prompt is being read.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -25,8 +26,13 @@ pub(crate) struct Args {
     /// The system message
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     system: Option<String>,
+    /// A picture for the first message: PNG, JPEG, WebP or GIF. May be repeated
+    #[arg(long, value_name = "FILE")]
+    image: Vec<PathBuf>,
     #[command(flatten)]
     reply: ReplyArgs,
+    #[command(flatten)]
+    vision: VisionArgs,
     #[command(flatten)]
     draft: DraftArgs,
     #[command(flatten)]
@@ -35,12 +41,18 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
     args.reply.sampling.check()?;
+    let mut images = args.image.iter().map(Image::open).collect::<Result<Vec<_>>>()?;
+    let home = settings.home.clone();
     let mut options = args.load.options(settings);
+    options.image_tokens = args.vision.image_tokens;
     options.prefix_cache = true;
     options.speculation = args.draft.speculation(options.synthetic);
     let loader = Loader::open(&args.model.path, options)?;
     let prompter = args.reply.prompter(&loader)?;
     ensure!(prompter.template.is_some(), "the model has no chat template; use `celer generate --raw`");
+    if !images.is_empty() {
+        prompter.require_sight()?;
+    }
     let model = Model::start(prompter, loader.engine()?)?;
     let reply_options = args.reply.options(&model);
 
@@ -68,9 +80,16 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
             "" => {}
             "/exit" | "/quit" => return Ok(()),
             "/help" => notice!("{HELP}"),
-            "/clear" => conversation = opening.clone(),
+            "/clear" => (conversation, images) = (opening.clone(), Vec::new()),
+            command if command.split_whitespace().next() == Some("/image") => {
+                match model.prompter().require_sight().and_then(|()| open_image(&command["/image".len()..], home.as_deref())) {
+                    Ok(image) => images.push(image),
+                    Err(error) if interactive => notice!("error: {error:#}"),
+                    Err(error) => return Err(error),
+                }
+            }
             text => {
-                conversation.push("user", text);
+                conversation.push_with_images("user", text, &std::mem::take(&mut images));
                 match model.chat_with(&conversation, &reply_options) {
                     Ok(reply) => conversation.push("assistant", stream(reply, &args.reply)?),
                     // The conversation so far is worth more than this one message.
@@ -82,6 +101,18 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
                 }
             }
         }
+    }
+}
+
+/// A terminal quotes or escapes the path of a file that is dropped on it, as it would for a shell.
+fn open_image(argument: &str, home: Option<&Path>) -> Result<Image> {
+    let argument = argument.trim();
+    ensure!(!argument.is_empty(), "give the picture's file, as in `/image photo.jpg`");
+    let unquoted = shlex::split(argument).filter(|words| words.len() == 1 && !Path::new(argument).exists());
+    let path = Path::new(unquoted.as_ref().map_or(argument, |words| &words[0]));
+    match (path.strip_prefix("~"), home) {
+        (Ok(rest), Some(home)) => Image::open(home.join(rest)),
+        _ => Image::open(path),
     }
 }
 

@@ -4,11 +4,11 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use celer::{
-    ChatRequest, Date, Finish, Loader, Model, Prompter, ReplyOptions, Request, Settings, Speed, Task, Usage,
+    Conversation, Date, Finish, Image, Loader, Model, Prompter, ReplyOptions, Request, Settings, Speed, Task, Usage,
 };
 use serde_json::json;
 
-use crate::args::{DraftArgs, LoadArgs, ModelArg, SamplingArgs};
+use crate::args::{DraftArgs, LoadArgs, ModelArg, SamplingArgs, VisionArgs};
 use crate::input;
 use crate::request_file::RequestFile;
 
@@ -23,6 +23,9 @@ pub(crate) struct Args {
     /// A JSON file, or - for stdin: {"messages", "tools", "chat_template_kwargs"}, and any sampling fields
     #[arg(long, value_name = "FILE", group = "input")]
     request: Option<PathBuf>,
+    /// A picture to show before the message: PNG, JPEG, WebP or GIF. May be repeated
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["request", "raw"])]
+    image: Vec<PathBuf>,
     /// Continue the prompt as it is, with no chat template
     #[arg(long, conflicts_with = "request")]
     raw: bool,
@@ -34,6 +37,8 @@ pub(crate) struct Args {
     json: bool,
     #[command(flatten)]
     reply: ReplyArgs,
+    #[command(flatten)]
+    vision: VisionArgs,
     #[command(flatten)]
     draft: DraftArgs,
     #[command(flatten)]
@@ -96,7 +101,8 @@ impl ReplyArgs {
         self.stop.extend(file.stop()?);
         self.sampling.fill_from(file)?;
         file.refuse_unused()?;
-        file.refuse_media()
+        file.refuse_media()?;
+        file.read_pictures()
     }
 }
 
@@ -107,7 +113,10 @@ pub(crate) fn run(mut args: Args, settings: Settings) -> Result<()> {
     }
     args.reply.sampling.check()?;
     let text = args.prompt.map(input::prompt).transpose()?.unwrap_or_default();
+    let images = args.image.iter().map(Image::open).collect::<Result<Vec<_>>>()?;
     let mut options = args.load.options(settings);
+    let has_pictures = !images.is_empty() || file.as_ref().is_some_and(RequestFile::has_pictures);
+    options.image_tokens = args.vision.image_tokens_if(has_pictures);
     options.speculation = args.draft.speculation(options.synthetic);
     let loader = Loader::open(&args.model.path, options)?;
 
@@ -120,7 +129,11 @@ pub(crate) fn run(mut args: Args, settings: Settings) -> Result<()> {
             prompter.chat_verbatim(&file.conversation)?
         }
         None if args.raw => prompter.text(&text)?,
-        None => prompter.chat(&ChatRequest::user(text))?,
+        None => {
+            let mut conversation = Conversation::default();
+            conversation.push_with_images("user", text, &images);
+            prompter.chat(&conversation.request)?
+        }
     });
     request.ignore_eos = args.ignore_eos;
     request.check(loader.context(), loader.vocab())?;

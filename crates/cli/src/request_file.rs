@@ -1,9 +1,10 @@
 //! A `--request` file: a conversation, and whatever else a saved API body says about its reply.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use celer::{ChatRequest, ChatTemplate, Message};
+use celer::{ChatRequest, ChatTemplate, Image, Message};
+use celer_image::part;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
@@ -18,6 +19,8 @@ pub(crate) struct RequestFile {
     pub(crate) conversation: ChatRequest,
     /// The fields that have not been used yet.
     fields: Map<String, Value>,
+    /// Where the paths of its pictures start from.
+    folder: PathBuf,
 }
 
 impl RequestFile {
@@ -25,12 +28,12 @@ impl RequestFile {
     pub(crate) fn read(path: &Path) -> Result<Self> {
         let text = input::read(path, MAX_BYTES)?;
         let example = r#"{"messages": [{"role": "user", "content": "Hello"}]}"#;
-        Self::parse(&text)
+        Self::parse(&text, path.parent().unwrap_or(path))
             .with_context(|| format!("{} is not a request like {example}", input::name(path).display()))
     }
 
-    fn parse(text: &str) -> Result<Self> {
-        let mut file = Self { conversation: ChatRequest::default(), fields: serde_json::from_str(text)? };
+    fn parse(text: &str, folder: &Path) -> Result<Self> {
+        let mut file = Self { conversation: ChatRequest::default(), fields: serde_json::from_str(text)?, folder: folder.into() };
         file.fields.retain(|name, value| !value.is_null() && !DELIVERY_FIELDS.contains(&name.as_str()));
         file.read_conversation()?;
         Ok(file)
@@ -91,28 +94,45 @@ impl RequestFile {
         Ok(())
     }
 
-    /// Refuses the parts of messages that are not text, which a template would drop or turn into a bare placeholder.
+    /// Refuses the parts of messages that are neither text nor a picture, which a template would drop or turn into a bare
+    /// placeholder.
     pub(crate) fn refuse_media(&self) -> Result<()> {
+        let is_readable = |part: &Value| part["text"].is_string() || part.is_string() || part::is_picture(part);
         for (index, message) in self.conversation.messages.iter().enumerate() {
-            if let Some(part) = parts(message).find(|part| !part["text"].is_string() && !part.is_string()) {
-                bail!("messages[{index}] has a part of type {}, and the model reads only text", part["type"]);
+            if let Some(part) = parts(message).find(|part| !is_readable(part)) {
+                bail!("messages[{index}] has a part of type {}, which the model can't read", part["type"]);
             }
             // Ollama's and OpenAI's other places for them.
             let has = |name: &&str| {
                 message.0.get(*name).is_some_and(|value| !value.is_null() && *value != json!([]))
             };
             if let Some(name) = ["images", "audio"].into_iter().find(has) {
-                bail!("messages[{index}] has `{name}`, and the model reads only text");
+                bail!("messages[{index}] has `{name}`, which is not read; give a picture as a part of its `content`");
             }
         }
         Ok(())
     }
 
+    pub(crate) fn has_pictures(&self) -> bool {
+        self.conversation.messages.iter().flat_map(parts).any(part::is_picture)
+    }
+
+    pub(crate) fn read_pictures(&mut self) -> Result<()> {
+        read_pictures(&mut self.conversation, &self.folder)
+    }
+
+    /// The conversation as its template gets it, which is with only a type for each picture.
+    fn without_pixels(&self) -> ChatRequest {
+        let mut conversation = self.conversation.clone();
+        pictures(&mut conversation).for_each(|picture| *picture = json!({"type": "image"}));
+        conversation
+    }
+
     /// Refuses tools and lists of parts that the template has no place for, as it gets them exactly as they are given.
     pub(crate) fn refuse_dropped(&self, template: &ChatTemplate) -> Result<()> {
-        let prompt = template.render(&self.conversation)?;
+        let prompt = template.render(&self.without_pixels())?;
         let is_shown = |change: &dyn Fn(&mut ChatRequest)| {
-            let mut changed = self.conversation.clone();
+            let mut changed = self.without_pixels();
             change(&mut changed);
             !template.render(&changed).is_ok_and(|other| other == prompt)
         };
@@ -138,4 +158,21 @@ impl RequestFile {
 
 fn parts(message: &Message) -> impl Iterator<Item = &Value> {
     message.0.get("content").and_then(Value::as_array).into_iter().flatten()
+}
+
+/// Puts the bytes of each picture that is given by its path, which starts from `folder`, in the path's place.
+pub(crate) fn read_pictures(conversation: &mut ChatRequest, folder: &Path) -> Result<()> {
+    for picture in pictures(conversation) {
+        let Ok(source) = part::source(picture) else { continue };
+        let path = source.strip_prefix("file://").unwrap_or(&source);
+        if !part::is_data_url(path) && !path.contains("://") {
+            *picture = part::new(Image::open(folder.join(path))?.to_data_url());
+        }
+    }
+    Ok(())
+}
+
+fn pictures(conversation: &mut ChatRequest) -> impl Iterator<Item = &mut Value> {
+    let contents = conversation.messages.iter_mut().filter_map(|message| message.0.get_mut("content"));
+    contents.filter_map(Value::as_array_mut).flatten().filter(|part| part::is_picture(part))
 }

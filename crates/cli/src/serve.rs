@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use celer::{Loader, Model, Settings, Task};
-use celer_server::{Options, Origin, Server};
+use celer_server::{ImageHost, Options, Origin, Server};
 
 use crate::api_keys;
-use crate::args::{DraftArgs, LoadArgs, ModelArg, SamplingArgs, count, count_or_zero, parse_size, sequences};
+use crate::args::{DraftArgs, LoadArgs, ModelArg, SamplingArgs, VisionArgs, count, count_or_zero, parse_size, sequences};
 use crate::output::bad_usage;
 
 /// Tokens of a prompt that one step scores. Each takes a row of logits on the device.
@@ -39,6 +39,9 @@ pub(crate) struct Args {
     /// Let pages of these sites call the server, such as http://localhost:3000, or * for all
     #[arg(long, value_name = "ORIGIN,...", value_delimiter = ',')]
     allow_origin: Vec<Origin>,
+    /// Fetch pictures whose URLs name these hosts, such as images.example.com or 10.0.0.5:9000
+    #[arg(long, value_name = "HOST,...", value_delimiter = ',')]
+    allow_image_host: Vec<ImageHost>,
     /// Replies that run at once. Also spelled -np
     #[arg(long, value_name = "N", default_value_t = defaults().parallel, value_parser = sequences())]
     parallel: usize,
@@ -48,7 +51,8 @@ pub(crate) struct Args {
     /// The most tokens in any reply [default: until the context is full]
     #[arg(short = 'n', long, value_name = "N", visible_alias = "n-predict", value_parser = count())]
     max_tokens: Option<usize>,
-    /// Memory for requests beside the model and its cache [default: 1G for each 64 of --parallel, if it is free]
+    /// Memory for requests beside the model and its cache [default: 1G for each 64 of --parallel, and 1G for pictures,
+    /// if it is free]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     request_memory: Option<u64>,
     /// How long running requests may go on after SIGTERM or Ctrl-C
@@ -56,6 +60,8 @@ pub(crate) struct Args {
     drain_timeout: u64,
     #[command(flatten)]
     sampling: SamplingArgs,
+    #[command(flatten)]
+    vision: VisionArgs,
     #[command(flatten)]
     draft: DraftArgs,
     #[command(flatten)]
@@ -90,6 +96,7 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
     }
     options.request_memory = args.request_memory;
     options.origins = args.allow_origin;
+    options.image_hosts = args.allow_image_host;
     options.parallel = args.parallel;
     options.queue = args.queue;
     options.max_tokens = args.max_tokens.unwrap_or(usize::MAX);
@@ -104,6 +111,7 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
     load.sequences = args.parallel;
     load.prefix_cache = true;
     load.score_width = SCORE_WIDTH;
+    load.image_tokens = args.vision.image_tokens;
     load.warm_up = true;
     load.speculation = args.draft.speculation(load.synthetic);
     let loader = Loader::open(&args.model.path, load)?;

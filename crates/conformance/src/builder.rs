@@ -2,12 +2,13 @@
 
 use anyhow::Result;
 use celer_core::ops::{
-    self, BidirectionalAttention, CausalConv, Embed, LayerNorm, Matmul, NgramHead, Ngrams, PoolGroups,
+    self, BidirectionalAttention, CausalConv, Embed, LayerNorm, Matmul, NgramHead, Ngrams, Normalization, PoolGroups,
     RelativeBias, RmsNorm, Rope, RouteByToken,
 };
-use celer_core::{DType, Format, Graph, Module, Param, Rows, Slab, Value, Weight};
+use celer_core::{DType, Format, Graph, Module, Param, Rows, Slab, Tower, Value, Vision, Weight};
 
 use crate::random::Random;
+use crate::script::Script;
 
 /// Token ids below this stand for ordinary inputs.
 pub(crate) const TOKENS: usize = 127;
@@ -95,6 +96,25 @@ impl CaseBuilder {
     pub(crate) fn rope(&mut self, x: Value, rope: Rope) -> Result<Value> {
         let positions = self.graph.positions();
         self.graph.op(ops::ROPE, [x, positions], rope)
+    }
+
+    /// Gives the model a tower, in whose graph `describe` builds. The result has the width of each level of features.
+    pub(crate) fn tower(&mut self, tower: Tower, describe: impl FnOnce(&mut Self, Value) -> Result<Vec<Value>>) -> Result<Vec<usize>> {
+        let normalization = Normalization { mean: [120.0, 100.0, 140.0], deviation: [60.0, 75.0, 90.0] };
+        let levels = self.graph.add_tower(&tower, normalization, |graph, patches| {
+            let mut inner = Self { graph: std::mem::take(graph), random: Random(self.random.next()) };
+            let features = describe(&mut inner, patches);
+            *graph = inner.graph;
+            features
+        })?;
+        let (tile_tokens, feature_rows) = (Script::TILE_TOKENS, Script::FEATURE_ROWS);
+        self.graph.set_vision(Vision { tower, levels: levels.clone(), tile_tokens, feature_rows, prefixes: &[] });
+        Ok(levels)
+    }
+
+    /// The bounds of a [`CLAMP`](ops::CLAMP), which cut off a good share of the usual inputs.
+    pub(crate) fn bounds(&mut self) -> [Param; 2] {
+        [-1.25, 1.5].map(|bound| self.dense(DType::F32, 1, &[bound]))
     }
 
     /// The model whose logits are the selected rows of `result`.

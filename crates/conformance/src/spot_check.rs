@@ -1,4 +1,4 @@
-//! The few seconds of the suite that bear on one model: its miniature, and the choice of tokens.
+//! The few seconds of the suite that bear on one model: its miniature, that of its vision tower, and the choice of tokens.
 
 use std::collections::BTreeSet;
 use std::panic::resume_unwind;
@@ -6,10 +6,12 @@ use std::sync::OnceLock;
 use std::thread;
 
 use anyhow::{Result, anyhow};
-use celer_core::{BATCH_INVARIANT_ROWS, Device, GraphId, Module, Plan, PlanOptions};
+use celer_core::{BATCH_INVARIANT_ROWS, Device, GraphId, Module, NamedGraph, Plan, PlanOptions, ops};
 
+use crate::builder::CaseBuilder;
+use crate::cases::vision;
 use crate::compare::{Tolerance, Trace};
-use crate::miniature::Miniature;
+use crate::miniature::{Miniature, trunk_of};
 use crate::script::{Script, Steps};
 use crate::trial::{Trial, failure, guard};
 use crate::{Level, Outcome, Report, Verdict, sampling};
@@ -29,16 +31,31 @@ const DETERMINISTIC_TEXT_SCRIPTS: [(&str, Steps); 1] = [("deterministic", Steps:
 type Providers = BTreeSet<(&'static str, &'static str)>;
 
 /// One way to plan the miniature.
+#[derive(Clone)]
 struct Planning {
     /// What a report calls it.
     name: &'static str,
     options: PlanOptions,
 }
 
+struct TowerCheck {
+    trunk: Module,
+    outline: String,
+    providers: Providers,
+}
+
+/// A trial, and the ways in which it is planned.
+struct Experiment {
+    name: String,
+    trial: Trial,
+    plannings: Vec<Planning>,
+}
+
 /// A check of the kernels that one model uses. Making one costs little; the work is in [`run`](Self::run).
 pub struct SpotCheck<'a> {
     miniature: Miniature<'a>,
     providers: Providers,
+    tower: Option<TowerCheck>,
     options: &'a PlanOptions,
     /// Zero for a model that draws no tokens.
     vocab: usize,
@@ -48,29 +65,37 @@ impl<'a> SpotCheck<'a> {
     /// For a model whose weights are bound, and the `plan` that `options` made of it for the device.
     pub fn new(module: &'a Module, plan: &Plan, options: &'a PlanOptions) -> Result<Self> {
         let miniature = Miniature::of(module)?;
-        Ok(Self { miniature, providers: providers_of(plan), options, vocab: plan.widest_logits() })
+        let tower = match trunk_of(module) {
+            Some(trunk) => {
+                let (outline, graph) = (Miniature::of(&trunk)?.outline(), module.find_graph(NamedGraph::TOWER)?);
+                Some(TowerCheck { trunk, outline, providers: providers_of(plan, graph) })
+            }
+            None => None,
+        };
+        let providers = providers_of(plan, GraphId::MAIN);
+        Ok(Self { miniature, providers, tower, options, vocab: plan.widest_logits() })
     }
 
     /// What it checks, as text. On one device, two checks with the same subject have the same result.
     pub fn subject(&self) -> String {
         let PlanOptions { no_fuse, deterministic, .. } = self.options;
-        format!("{}\n{:?}\n{no_fuse} {deterministic}", self.miniature.outline(), self.providers)
+        let tower = self.tower.as_ref().map(|tower| format!("\n{}\n{:?}", tower.outline, tower.providers));
+        format!("{}\n{:?}\n{no_fuse} {deterministic}{}", self.miniature.outline(), self.providers, tower.unwrap_or_default())
     }
 
     /// Holds `device` against `reference`, which should be a CPU that was opened for f32.
     ///
     /// A provider of the model's that it can't reach, such as one of an op from another crate, is [`Verdict::Unreached`].
     pub fn run(&self, device: &dyn Device, reference: &dyn Device) -> Result<Report> {
-        let trials = self.trials(device)?;
-        let (plannings, unreached) = self.plannings(&trials[0].1, device)?;
-        let references = Vec::from_iter(trials.iter().map(|_| OnceLock::<Result<Trace>>::new()));
+        let (experiments, unreached) = self.experiments(device)?;
+        let references = Vec::from_iter(experiments.iter().map(|_| OnceLock::<Result<Trace>>::new()));
         let mut jobs = Vec::new();
-        for ((name, trial), from_reference) in trials.iter().zip(&references) {
-            for Planning { name: planning, options } in &plannings {
+        for (Experiment { name, trial, plannings }, from_reference) in experiments.iter().zip(&references) {
+            for Planning { name: planning, options } in plannings {
                 let plan = trial.plan(device, options)?;
                 let expected = || from_reference.wait().as_ref().map_err(|error| anyhow!("{error:#}"));
                 let work = move || Ok(trial.check(device, plan, expected)?.verdict);
-                jobs.push(move || outcome(&format!("miniature/{name}"), planning, work));
+                jobs.push(move || outcome(name, planning, work));
             }
         }
         let mut outcomes = thread::scope(|scope| {
@@ -82,7 +107,7 @@ impl<'a> SpotCheck<'a> {
                 running.push(thread::Builder::new().spawn_scoped(scope, job));
             }
             // The reference takes the trials in turn, so that the host holds only one copy of their weights.
-            for ((_, trial), from_reference) in trials.iter().zip(&references) {
+            for (Experiment { trial, .. }, from_reference) in experiments.iter().zip(&references) {
                 from_reference.get_or_init(|| guard(|| trial.expected(reference)));
             }
             let finished = running
@@ -98,19 +123,43 @@ impl<'a> SpotCheck<'a> {
         Ok(Report { outcomes })
     }
 
-    fn trials(&self, device: &dyn Device) -> Result<Vec<(&'static str, Trial)>> {
-        let module = self.miniature.build()?;
+    /// All that is run, and the model's providers that none of it reaches.
+    fn experiments(&self, device: &dyn Device) -> Result<(Vec<Experiment>, Providers)> {
+        let (mut all, mut unreached) = (Vec::new(), Providers::new());
+        let mut add = |label: &str, trials: Vec<(&str, Trial)>, providers: &Providers| {
+            let (plannings, missed) = self.plannings(&trials[0].1, providers, device)?;
+            unreached.extend(missed);
+            all.extend(trials.into_iter().map(|(name, trial)| Experiment {
+                name: format!("{label}/{name}"),
+                trial,
+                plannings: plannings.clone(),
+            }));
+            anyhow::Ok(())
+        };
+        add("miniature", self.trials(&self.miniature, device)?, &self.providers)?;
+        if let Some(TowerCheck { trunk, providers, .. }) = &self.tower {
+            add("tower", self.trials(&Miniature::of(trunk)?, device)?, providers)?;
+            let ends = tower_ends()?;
+            let reached = ends.plan(device, self.options)?;
+            add("tower", vec![("ends", ends)], &Providers::new())?;
+            unreached.retain(|&own| !reached.calls().any(|call| (call.provider.op, call.provider.name) == own));
+        }
+        Ok((all, unreached))
+    }
+
+    fn trials(&self, miniature: &Miniature, device: &dyn Device) -> Result<Vec<(&'static str, Trial)>> {
+        let module = miniature.build()?;
         let tolerance =
             if module.states.int8.is_empty() { Tolerance::Compound } else { Tolerance::Int8Cache };
         let tolerance = tolerance.allowing_for_fp8(&module, device.abilities());
-        let scripts: &[_] = match (self.miniature.needs_whole_texts(), self.options.deterministic) {
+        let scripts: &[_] = match (miniature.needs_whole_texts(), self.options.deterministic) {
             (false, false) => &SCRIPTS,
             (false, true) => &DETERMINISTIC_SCRIPTS,
             (true, false) => &TEXT_SCRIPTS,
             (true, true) => &DETERMINISTIC_TEXT_SCRIPTS,
         };
         Ok(Vec::from_iter(scripts.iter().map(|&(name, steps)| {
-            let script = Script::new(steps, &module.states, Level::Quick, BATCH_INVARIANT_ROWS);
+            let script = Script::new(steps, &module, Level::Quick, BATCH_INVARIANT_ROWS);
             (name, Trial { module: module.clone(), script, tolerance })
         })))
     }
@@ -119,9 +168,9 @@ impl<'a> SpotCheck<'a> {
     ///
     /// The model's own options nearly always do. But a fused or tuned kernel may take the miniature's sizes and
     /// decline the model's, which then uses a plainer one.
-    fn plannings(&self, trial: &Trial, device: &dyn Device) -> Result<(Vec<Planning>, Providers)> {
+    fn plannings(&self, trial: &Trial, providers: &Providers, device: &dyn Device) -> Result<(Vec<Planning>, Providers)> {
         let own = self.options.clone();
-        let mut unreached = &self.providers - &providers_of(&trial.plan(device, &own)?);
+        let mut unreached = providers - &providers_of(&trial.plan(device, &own)?, GraphId::MAIN);
         let mut others =
             vec![Planning { name: "unfused", options: PlanOptions { no_fuse: true, ..own.clone() } }];
         for &(_, provider) in &unreached {
@@ -132,7 +181,7 @@ impl<'a> SpotCheck<'a> {
         }
         let mut plannings = vec![Planning { name: "as the model", options: own }];
         for planning in others {
-            let reached = providers_of(&trial.plan(device, &planning.options)?);
+            let reached = providers_of(&trial.plan(device, &planning.options)?, GraphId::MAIN);
             if !reached.is_disjoint(&unreached) {
                 unreached = &unreached - &reached;
                 plannings.push(planning);
@@ -142,8 +191,23 @@ impl<'a> SpotCheck<'a> {
     }
 }
 
-fn providers_of(plan: &Plan) -> Providers {
-    plan.graphs[GraphId::MAIN.0].calls.iter().map(|call| (call.provider.op, call.provider.name)).collect()
+/// The ops around a tower's layers, which take the pixels in and bring the features to the text.
+fn tower_ends() -> Result<Trial> {
+    let mut b = CaseBuilder::new("tower ends");
+    let result = vision::seeing(&mut b, 4, 2, |b, patches| {
+        let patches = vision::add_positions(b, patches)?;
+        let x = vision::merge_rows(b, patches, 2, ops::Merging::Mean)?;
+        let width = b.graph.shape(x).width;
+        let standardize = ops::Standardize { bias: b.vector(width, 1.0), gain: b.vector(width, 1.0) };
+        Ok(vec![b.graph.op(ops::STANDARDIZE, [x], standardize)?])
+    })?;
+    let module = b.finish(result)?;
+    let script = Script::new(Steps::Pictures, &module, Level::Quick, BATCH_INVARIANT_ROWS);
+    Ok(Trial { module, script, tolerance: Tolerance::Compound })
+}
+
+fn providers_of(plan: &Plan, graph: GraphId) -> Providers {
+    plan.graphs[graph.0].calls.iter().map(|call| (call.provider.op, call.provider.name)).collect()
 }
 
 fn outcome(case: &str, planning: &str, work: impl FnOnce() -> Result<Verdict>) -> Outcome {

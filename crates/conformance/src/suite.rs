@@ -133,7 +133,7 @@ impl Suite<'_> {
         }
         let module = case.module()?;
         let invariant_rows = self.device.abilities().batch_invariant_rows;
-        let script = Script::new(case.steps, &module.states, self.level, invariant_rows);
+        let script = Script::new(case.steps, &module, self.level, invariant_rows);
         let tolerance = case.tolerance(&module, self.device.abilities());
         let trial = Trial { module, script, tolerance };
         match case.op {

@@ -2,12 +2,12 @@
 
 use std::collections::VecDeque;
 
-use anyhow::{Context, Result, ensure};
-use celer_core::{Program, Tile};
+use anyhow::{Result, ensure};
+use celer_core::Program;
 
 use crate::draft::{ASSUMED_RATE, Acceptance, Drafter};
 use crate::event::{Event, FinishReason, RequestId, Stats, Update};
-use crate::options::{Options, Repeatability};
+use crate::options::{Options, Repeatability, VisionOptions};
 use crate::request::{PoolRequest, Request, ScoreRequest};
 use crate::runner::{PromptTiles, Runner};
 use crate::sampling::{MaskThreads, Masks, Sampler};
@@ -86,12 +86,17 @@ impl EngineCore {
         self.scheduler.stats()
     }
 
+    /// What its vision tower takes, if it has one.
+    pub fn vision(&self) -> Option<&VisionOptions> {
+        self.runner().vision()
+    }
+
     /// Queues a request to continue a prompt, or says what is wrong with it.
     pub fn add(&mut self, request: Request) -> Result<RequestId> {
         self.expect_logits()?;
         request.check(self.context(), self.vocab())?;
         let has_fixed_draws = request.has_fixed_draws();
-        let tiles = self.place_tiles(&request.prompt, request.tiles, request.prompt_logprobs.is_some())?;
+        let tiles = request.placed_tiles(self.vision())?;
         let masks = Masks::new(request.constraint, &mut self.mask_threads)?;
         let sampler = Sampler::new(&request.sampling, masks, request.logprobs, &request.prompt);
         let max_length = request.prompt.len().saturating_add(request.max_tokens).min(self.context());
@@ -143,17 +148,6 @@ impl EngineCore {
             "the model embeds or reranks, and gives no logits to generate or score with"
         );
         Ok(())
-    }
-
-    fn place_tiles(&self, prompt: &[u32], tiles: Vec<Tile>, is_scored: bool) -> Result<PromptTiles> {
-        if tiles.is_empty() {
-            return Ok(PromptTiles::default());
-        }
-        let options = self.runner().vision().context("the model has no vision tower to see pictures with")?;
-        // A step has too few outputs to score all of a tile at once.
-        let is_whole = options.vision.whole_tokens() > 0;
-        ensure!(!(is_scored && is_whole), "this model can't score a prompt that has a picture");
-        options.place_tiles(prompt, tiles)
     }
 
     fn new_id(&mut self) -> RequestId {

@@ -1,8 +1,10 @@
 //! What a caller asks for, and the checks that it must pass.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use celer_core::Tile;
 
+use crate::VisionOptions;
+use crate::runner::PromptTiles;
 use crate::sampling::{Constraint, SamplingOptions};
 
 /// A prompt to continue.
@@ -70,6 +72,22 @@ impl Request {
             check_token(token, vocab)?;
         }
         self.sampling.check()
+    }
+
+    /// Refuses pictures that an engine with this tower could not take.
+    pub fn check_tiles(&self, vision: Option<&VisionOptions>) -> Result<()> {
+        self.placed_tiles(vision).map(drop)
+    }
+
+    pub(crate) fn placed_tiles(&self, vision: Option<&VisionOptions>) -> Result<PromptTiles> {
+        if self.tiles.is_empty() {
+            return Ok(PromptTiles::default());
+        }
+        let options = vision.context("the model has no vision tower to see pictures with")?;
+        // A step has too few outputs to score all of a tile at once.
+        let is_whole = options.vision.whole_tokens() > 0;
+        ensure!(!is_whole || self.prompt_logprobs.is_none(), "this model can't score a prompt that has a picture");
+        options.place_tiles(&self.prompt, self.tiles.clone())
     }
 }
 

@@ -25,6 +25,8 @@ pub struct Settings {
     pub cpu_level: Option<CpuLevel>,
     /// The CPU rounds inputs as a GPU with FP8 tensor cores does.
     pub cpu_fp8_inputs: bool,
+    /// What a leading `~` in a path stands for.
+    pub home: Option<PathBuf>,
     pub hub: Hub,
     pub log: LogLevel,
     /// The server's API keys, separated by commas, as they were given. The server checks them.
@@ -74,6 +76,7 @@ impl Settings {
             kernel_cache: values.path(&var::CELER_CACHE_DIR).or(in_user_cache(values, "celer/kernels")),
             cpu_level: values.text(&var::CELER_CPU_LEVEL).and_then(CpuLevel::named),
             cpu_fp8_inputs: values.is_on(&var::CELER_CPU_FP8_INPUTS),
+            home: values.path(&var::HOME),
             hub: Hub::resolve(values, in_user_cache(values, "huggingface")),
             log: values.text(&var::CELER_LOG).and_then(LogLevel::named).unwrap_or_default(),
             api_key: values.secret(&var::CELER_API_KEY),

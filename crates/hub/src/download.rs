@@ -73,8 +73,9 @@ impl Download<'_> {
         for file in unlinked {
             cache.link(self.commit, &file.name, &file.etag).map_err(|error| cache.write_error(&error))?;
         }
-        if files.needs_config() && !listed.contains(pipeline::MODULES) {
-            cache.note_absent(self.commit, pipeline::MODULES).map_err(|error| cache.write_error(&error))?;
+        let looked_for = files.needs_config().then_some(&pipeline::MODULES).into_iter().chain(files.optional());
+        for name in looked_for.filter(|name| !listed.contains(**name)) {
+            cache.note_absent(self.commit, name).map_err(|error| cache.write_error(&error))?;
         }
         cache.set_commit(repo.revision(), self.commit).map_err(|error| cache.write_error(&error))?;
         Ok(cache.snapshot(self.commit))

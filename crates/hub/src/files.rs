@@ -26,6 +26,8 @@ pub enum Files {
     /// The same for a model that is to embed or rerank. A cached copy that has no `modules.json` will do only if the hub
     /// is known to have none, since a tool that only generates text leaves that file out.
     Pipeline,
+    /// The same for a model that is to see, and the settings of its image processor.
+    Vision,
 }
 
 /// The names of a repository's or a folder's files.
@@ -33,6 +35,8 @@ pub(crate) type Names = BTreeSet<String>;
 
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
+/// Either may have the image processor's settings.
+const PROCESSORS: [&str; 2] = ["preprocessor_config.json", "processor_config.json"];
 const TEMPLATES: [&str; 3] = ["chat_template.jinja", "chat_template.json", "tokenizer_config.json"];
 /// Mistral's tokenizer, which also settles the chat template and the tokens that it prints.
 const TEKKEN: &str = "tekken.json";
@@ -54,6 +58,7 @@ impl Files {
             names.extend(tokenizer);
         }
         if self >= Self::Weights {
+            names.extend(PROCESSORS);
             // No index names the draft head that `celer quantize` writes.
             names.extend(["hf_quant_config.json", "mtp.safetensors", INDEX]);
         }
@@ -91,10 +96,19 @@ impl Files {
         match self {
             _ if self.needs_config() && !has_any(&[CONFIG]) => Some(CONFIG),
             Self::Template if !has_any(&TEMPLATES) && !has_any(&[TEKKEN]) => Some("its chat template"),
-            Self::Tokenizer | Self::Model | Self::Pipeline if !has_any(&TOKENIZERS) => Some("its tokenizer"),
+            Self::Tokenizer | Self::Model | Self::Pipeline | Self::Vision if !has_any(&TOKENIZERS) => Some("its tokenizer"),
             _ if self >= Self::Weights && !has_weights(folder) => Some("some of its weights"),
             _ if self.needs_config() && !has_steps() => Some("some of its sentence-transformers files"),
             _ => None,
+        }
+    }
+
+    /// The files that this job uses if the repository has them, and that other tools may have left out.
+    pub(crate) fn optional(self) -> &'static [&'static str] {
+        match self {
+            Self::Pipeline => &[MODULES],
+            Self::Vision => &PROCESSORS,
+            _ => &[],
         }
     }
 

@@ -73,17 +73,16 @@ impl Hub {
             bail!("there is no model at {given}; give a folder, or a Hugging Face name like owner/name");
         };
         let cached = self.cached(&repo, files);
-        let is_in_doubt = files == Files::Pipeline && cached.is_ok() && !self.knows_pipeline(&repo)?;
-        if cached.is_ok() && !is_in_doubt || self.settings.offline {
+        let in_doubt = if cached.is_ok() { self.file_in_doubt(&repo, files)? } else { None };
+        if cached.is_ok() && in_doubt.is_none() || self.settings.offline {
             return cached.map_err(while_offline);
         }
         let client = self.client(&repo)?;
-        match client.list() {
-            Err(error) if is_in_doubt && error.is::<Unavailable>() => Err(error.context(format!(
-                "the cached copy of {repo} may lack its {}; set HF_HUB_OFFLINE=1 to use it as it is",
-                pipeline::MODULES
+        match (client.list(), in_doubt) {
+            (Err(error), Some(name)) if error.is::<Unavailable>() => Err(error.context(format!(
+                "the cached copy of {repo} may lack its {name}; set HF_HUB_OFFLINE=1 to use it as it is"
             ))),
-            listing => self.download(&client, listing?, files),
+            (listing, _) => self.download(&client, listing?, files),
         }
     }
 
@@ -137,13 +136,12 @@ impl Hub {
         }
     }
 
-    /// Whether the cache has the revision's `modules.json`, or knows that there is none.
-    fn knows_pipeline(&self, repo: &Repo) -> Result<bool> {
+    /// One of the job's optional files that the cache neither has, nor knows the revision to be without.
+    fn file_in_doubt(&self, repo: &Repo, files: Files) -> Result<Option<&'static str>> {
         let cache = RepoCache::new(self.cache_root()?, repo);
-        Ok(cache.commit(repo.revision()).is_some_and(|commit| {
-            cache.snapshot(&commit).join(pipeline::MODULES).exists()
-                || cache.absence_mark(&commit, pipeline::MODULES).exists()
-        }))
+        let commit = cache.commit(repo.revision()).unwrap_or_default();
+        let is_known = |name| cache.snapshot(&commit).join(name).exists() || cache.absence_mark(&commit, name).exists();
+        Ok(files.optional().iter().copied().find(|name| !is_known(name)))
     }
 
     fn cached_and_intact(&self, repo: &Repo) -> Result<PathBuf> {

@@ -4,6 +4,7 @@ const $ = (id) => document.getElementById(id);
 let messages = [];
 /** Stops the reply that is streaming, if there is one. */
 let running = null;
+const attachments = new Attachments($("attachments"));
 
 function notify(text) {
   $("notice").textContent = text;
@@ -103,12 +104,14 @@ function fitInput() {
 
 async function send(text) {
   const [history, reply] = [messages, new Reply()];
-  const question = element("article", [text], { className: "user", dir: "auto" });
-  history.push({ role: "user", content: text });
+  const { pictures } = attachments;
+  const question = element("article", [...pictures.map(thumbnail), text], { className: "user", dir: "auto" });
+  history.push(userMessage(text, pictures));
   $("turns").append(question, reply.node);
   $("scroller").scrollTop = $("scroller").scrollHeight;
   notify("");
   setInput("");
+  attachments.set([]);
   setRunning(new AbortController());
   try {
     const options = { method: "POST", body: requestBody(history), signal: running.signal };
@@ -127,13 +130,26 @@ async function send(text) {
     question.remove();
     reply.node.remove();
     setInput([text, $("input").value].filter(Boolean).join("\n"));
+    attachments.set([...pictures, ...attachments.pictures]);
   }
+}
+
+async function attach(files) {
+  try {
+    if ($("attach").hidden) throw new Error("This model reads only text.");
+    notify("");
+    await attachments.addFiles(files);
+  } catch (error) {
+    notify(error.message);
+  }
+  $("input").focus();
 }
 
 async function showModel() {
   try {
     const [model] = (await (await call("v1/models")).json()).data;
     $("model").textContent = model.id;
+    $("attach").hidden = !model.input_modalities.includes("image");
     notify("");
   } catch (error) {
     notify(error.message);
@@ -142,7 +158,7 @@ async function showModel() {
 
 $("composer").onsubmit = (event) => {
   event.preventDefault();
-  if (!running && $("input").value.trim()) send($("input").value);
+  if (!running && ($("input").value.trim() || attachments.pictures.length)) send($("input").value);
   $("input").focus();
 };
 $("input").oninput = fitInput;
@@ -152,6 +168,27 @@ $("input").onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
   $("composer").requestSubmit();
+};
+$("attach").onclick = () => $("files").click();
+$("files").onchange = () => {
+  attach([...$("files").files]);
+  // Choosing the same file again must count as a change.
+  $("files").value = "";
+};
+document.onpaste = (event) => {
+  const { files, types } = event.clipboardData;
+  // A spreadsheet or a word processor offers a picture of what was copied, beside its text.
+  if (!files.length || (types.includes("text/plain") && types.includes("text/html"))) return;
+  event.preventDefault();
+  attach([...files]);
+};
+document.ondragover = (event) => {
+  if (event.dataTransfer.types.includes("Files")) event.preventDefault();
+};
+document.ondrop = (event) => {
+  if (!event.dataTransfer.files.length) return;
+  event.preventDefault();
+  attach([...event.dataTransfer.files]);
 };
 $("stop").onclick = () => {
   running?.abort();

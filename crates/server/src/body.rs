@@ -13,7 +13,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::budget::Reservation;
 use crate::error::{Error, Result};
-use crate::limits::{BODY_BYTES, BODY_TIME};
+use crate::limits::BODY_TIME;
 
 /// About how many copies of a body's values are made as it is prepared.
 const PREPARING_COPIES: usize = 12;
@@ -45,6 +45,7 @@ impl Upload {
 /// The reservation grows as the bytes come, so a client that only promises them holds nothing.
 pub(crate) async fn read(
     body: Body,
+    max_bytes: usize,
     reservation: &mut Reservation,
     stall_timeout: Duration,
 ) -> Result<Upload> {
@@ -58,8 +59,8 @@ pub(crate) async fn read(
         Error::new(StatusCode::REQUEST_TIMEOUT, message)
     };
     let refusal = loop {
-        if declared.max(bytes.len() as u64) > BODY_BYTES as u64 {
-            let message = format!("the body is over the limit of {BODY_BYTES} bytes; send less");
+        if declared.max(bytes.len() as u64) > max_bytes as u64 {
+            let message = format!("the body is over the limit of {max_bytes} bytes; send less");
             break Error::new(StatusCode::PAYLOAD_TOO_LARGE, message);
         }
         let next = timeout_at(deadline.min(Instant::now() + stall_timeout), chunks.next());

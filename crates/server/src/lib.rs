@@ -21,6 +21,7 @@ mod budget;
 mod connection;
 mod delta;
 mod error;
+mod fetch;
 mod field;
 mod generation;
 mod id;
@@ -39,5 +40,6 @@ mod service;
 mod store;
 mod stream;
 
+pub use self::fetch::ImageHost;
 pub use self::options::{ApiKey, Options, Origin};
 pub use self::server::Server;

@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 pub(crate) const BODY_BYTES: usize = 8 << 20;
+/// For a model that can see. It holds the largest picture in base64.
+pub(crate) const BODY_BYTES_WITH_PICTURES: usize = 64 << 20;
 /// Time to send a body.
 pub(crate) const BODY_TIME: Duration = Duration::from_secs(120);
 /// Time to send the headers. It also closes an idle connection, later than clients' pools give one up.
@@ -24,5 +26,5 @@ pub(crate) const TOP_LOGPROBS: usize = 20;
 pub(crate) const LOGIT_BIASES: usize = 4096;
 /// A reply's schema, or one tool's, as compact JSON.
 pub(crate) const SCHEMA_BYTES: usize = 128 << 10;
-/// What one request may take from the stored responses.
-pub(crate) const REFERENCED_BYTES: usize = 2 * BODY_BYTES;
+/// What one request may take from the stored responses, in bodies of the largest size.
+pub(crate) const REFERENCED_BODIES: usize = 2;

@@ -7,6 +7,8 @@ use std::time::Duration;
 use anyhow::{Error, Result, ensure};
 use subtle::ConstantTimeEq;
 
+use crate::ImageHost;
+
 /// Start from [`Options::new`] and set what differs.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -19,6 +21,8 @@ pub struct Options {
     pub api_keys: Vec<ApiKey>,
     /// Other sites whose pages may call the server.
     pub origins: Vec<Origin>,
+    /// The hosts from which pictures may be fetched. With none, a picture must come as a data URL.
+    pub image_hosts: Vec<ImageHost>,
     /// Replies that run at once. Load the model with as many [`sequences`](celer::LoadOptions::sequences).
     pub parallel: usize,
     /// Replies that may wait beyond those. More are refused.
@@ -29,8 +33,8 @@ pub struct Options {
     pub keep_alive: Duration,
     /// A client that sends none of its body, or reads none of its response, for this long is cut off.
     pub stall_timeout: Duration,
-    /// The bytes that requests may take beside the model and its cache. By default, 1 GiB for each 64 of `parallel`,
-    /// or what the process has to spare if that is less.
+    /// The bytes that requests may take beside the model and its cache. By default, 1 GiB for each 64 of `parallel`
+    /// and 1 GiB more for a model that can see, or what the process has to spare if that is less.
     pub request_memory: Option<u64>,
     /// How long running requests may go on after the signal to stop.
     pub drain_timeout: Duration,
@@ -43,6 +47,7 @@ impl Options {
             aliases: Vec::new(),
             api_keys: Vec::new(),
             origins: Vec::new(),
+            image_hosts: Vec::new(),
             parallel: 64,
             queue: 512,
             max_tokens: usize::MAX,

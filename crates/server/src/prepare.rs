@@ -2,7 +2,6 @@
 
 use celer::{Bytes, ReplyOptions, ReplySetup};
 
-use crate::access::Client;
 use crate::budget::{Account, Footprint};
 use crate::error::{Error, Result};
 use crate::generation::{Choice, Generation};
@@ -35,11 +34,11 @@ pub(crate) struct Encoded {
 
 impl Service {
     /// Checks and encodes a job, which can be slow. `footprint` is that of the writer of its replies.
-    pub(crate) fn prepare(&self, job: Job, client: Client, footprint: Footprint) -> Result<PreparedJob> {
+    pub(crate) fn prepare(&self, job: Job, cache_salt: String, footprint: Footprint) -> Result<PreparedJob> {
         let Job { input, replies, mut options } = job;
         self.check_alive()?;
         let rules_bytes = input.rules_bytes();
-        let Encoded { prompts, setup } = self.encode(input)?;
+        let Encoded { prompts, setup } = self.encode(input, &cache_salt)?;
         let count = self.check_fit(&prompts, replies)?;
         if options.ignore_eos && setup.has_grammar() {
             return Err(Error::in_field(
@@ -49,14 +48,13 @@ impl Service {
         }
 
         let each = prompts.iter().map(|prompt| self.reply_bytes(&options, prompt) + setup.parser_bytes());
-        let held = replies * each.sum::<usize>() + rules_bytes + setup.grammar_bytes();
+        let held = replies * each.sum::<usize>() + rules_bytes + setup.grammar_bytes() + setup.picture_bytes();
         let mut account = Account::new(&self.budget.replies, footprint.plus(held), options.logprobs);
         let room = self.model.context() - prompts.iter().map(Vec::len).min().unwrap_or(0);
         options.max_tokens = self.token_limit(&options, room, count, &account)?;
         account.open(count, options.max_tokens, options.ignore_eos)?;
 
-        // The client is part of the salt, so that no client can find out what another has sent.
-        options.cache_salt = format!("{client:?} {}", options.cache_salt);
+        options.cache_salt = cache_salt;
         if count > 1 {
             options.group = Some(self.fresh_group());
         }
@@ -105,11 +103,11 @@ impl Service {
         Ok(Generation::new(choices, account, prompt_tokens))
     }
 
-    pub(crate) fn encode(&self, input: Input) -> Result<Encoded> {
+    pub(crate) fn encode(&self, input: Input, cache_salt: &str) -> Result<Encoded> {
         match input {
             Input::Chat(conversation) => {
                 self.check_size(conversation.visible_texts().into_iter())?;
-                let chat = self.prepare_chat(conversation)?;
+                let chat = self.prepare_chat(conversation, cache_salt)?;
                 Ok(Encoded { prompts: vec![chat.ids], setup: chat.setup })
             }
             Input::Raw { prompts, format } => {

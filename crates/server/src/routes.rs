@@ -108,7 +108,7 @@ fn prepare(translate: Translate, ask: &Ask, service: &Service) -> Result<Outcome
     service.require(Task::Generate)?;
     let streams = ask.body.get("stream").or(false)?;
     let (job, writer) = translate(ask, service)?;
-    match service.prepare(job, ask.client, writer.footprint(streams)) {
+    match service.prepare(job, ask.cache_salt()?, writer.footprint(streams)) {
         Ok(job) => Ok(Outcome::Accepted(Box::new(Accepted { job, writer, streams }))),
         Err(error) if streams && writer.streams_refusal(&error) => {
             let events = stream::refusal(&error, writer);
@@ -144,7 +144,7 @@ fn rendering(translate: Translate) -> MethodRouter<Shared> {
     answering(move |ask, service| {
         let (Job { input, .. }, _) = translate(ask, service)?;
         let is_list = matches!(input, Input::Raw { .. });
-        let prompts = service.encode(input)?.prompts;
+        let prompts = service.encode(input, &ask.cache_salt()?)?.prompts;
         let mut rendered = Vec::from_iter(prompts.into_iter().map(|token_ids| Rendered::One { token_ids }));
         Ok(if is_list { Rendered::List(rendered) } else { rendered.swap_remove(0) })
     })
@@ -186,7 +186,7 @@ async fn receive<T: Send + 'static>(
         .remove::<Arc<Activity>>()
         .ok_or_else(|| Error::internal("the request has no connection"))?;
     let mut reservation = service.budget.uploads.empty_reservation();
-    let upload = body::read(body, &mut reservation, service.options.stall_timeout).await?;
+    let upload = body::read(body, service.budget.body_bytes, &mut reservation, service.options.stall_timeout).await?;
     let working = activity.work();
     let place = service.enter()?;
     let shared = service.clone();

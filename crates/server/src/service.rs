@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
 
 use axum::http::StatusCode;
-use celer::{Conversation, Model, PreparedChat, Task, Tokenizer};
+use celer::{BadImage, Conversation, ImageAccess, Model, PreparedChat, Task, Tokenizer};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::budget::Budget;
 use crate::error::{Error, Result};
+use crate::fetch::Fetcher;
 use crate::metrics::Metrics;
 use crate::store::Store;
 use crate::{Options, id};
@@ -21,6 +23,7 @@ pub(crate) struct Service {
     pub(crate) started: u64,
     /// Recent replies of `/v1/responses`.
     pub(crate) store: Arc<Store>,
+    fetcher: Fetcher,
     /// Places for requests that are being parsed and tokenized.
     preparing: Arc<Semaphore>,
     groups: AtomicU64,
@@ -35,6 +38,7 @@ impl Service {
         let budget = Budget::new(&model, &options)?;
         Ok(Self {
             model,
+            fetcher: Fetcher::new(options.image_hosts.clone()),
             options,
             metrics: Metrics::new()?.into(),
             started: id::now(),
@@ -47,6 +51,10 @@ impl Service {
 
     pub(crate) fn tokenizer(&self) -> &Tokenizer {
         &self.model.prompter().tokenizer
+    }
+
+    pub(crate) fn sees(&self) -> bool {
+        self.model.prompter().image_reader().is_some()
     }
 
     pub(crate) fn check_alive(&self) -> Result<()> {
@@ -80,12 +88,19 @@ impl Service {
     }
 
     /// Renders and encodes a conversation, however long.
-    pub(crate) fn prepare_chat(&self, conversation: Conversation) -> Result<PreparedChat> {
+    pub(crate) fn prepare_chat(&self, conversation: Conversation, cache_salt: &str) -> Result<PreparedChat> {
         self.require(Task::Generate)?;
         if self.model.prompter().template.is_none() {
             return Err(Error::invalid("the model has no chat template; send plain text to /v1/completions"));
         }
-        self.model.prepare_chat(conversation).map_err(Error::invalid)
+        let start = Instant::now();
+        let fetch = |url: &str| self.fetcher.fetch(url, start);
+        let mut access = ImageAccess::default();
+        (access.fetch, access.cache_salt) = (&fetch, cache_salt);
+        self.model.prepare_chat_with(conversation, access).map_err(|error| match error.downcast_ref::<BadImage>() {
+            Some(image) => Error::invalid(image).about(&image.name),
+            None => Error::invalid(error),
+        })
     }
 
     /// Refuses megabytes of text that can't fit, from as small a part of it as shows that.

@@ -76,8 +76,13 @@ impl<'a> Guard<'a> {
 
     /// The text with a mark inside each control token's spelling, except for the spellings that are `kept`.
     pub fn marked(&self, text: &str, kept: &[&str]) -> String {
+        self.marked_where(text, |spelling| !kept.contains(&spelling))
+    }
+
+    /// The text with a mark inside each control token's spelling that `is_guarded`.
+    pub fn marked_where(&self, text: &str, is_guarded: impl Fn(&str) -> bool) -> String {
         let found = self.controls.finder.find_overlapping_iter(text);
-        let found = found.filter(|found| !kept.contains(&&text[found.range()]));
+        let found = found.filter(|found| is_guarded(&text[found.range()]));
         let mut places: Vec<_> = found.map(|found| text.ceil_char_boundary(found.start() + 1)).collect();
         places.sort_unstable();
         let mut marked = String::new();

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::turn::AssistantTurn;
-use crate::{ChatRequest, Format, Message, ToolChoice};
+use crate::{ChatRequest, Format, Image, Message, ToolChoice};
 
 /// What [`Model::chat`](crate::Model::chat) answers.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -47,6 +47,18 @@ impl Conversation {
         self.request.messages.push(Message::new(role, text));
     }
 
+    /// Appends a message that shows some pictures, and then has this text unless it is empty.
+    pub fn push_with_images(&mut self, role: &str, text: impl Into<String>, images: &[Image]) {
+        let mut message = Message::new(role, text);
+        if !images.is_empty() {
+            let pictures = images.iter().map(|image| celer_image::part::new(image.to_data_url()));
+            let text = Some(message.text()).filter(|text| !text.is_empty());
+            let parts = Value::from_iter(pictures.chain(text.map(|text| json!({"type": "text", "text": text}))));
+            message.set("content", parts);
+        }
+        self.request.messages.push(message);
+    }
+
     /// Appends what the model said, with its reasoning and its tool calls.
     pub fn push_turn(&mut self, turn: &AssistantTurn) {
         self.request.messages.push(turn.to_message());
@@ -81,6 +93,8 @@ impl Conversation {
     pub fn visible_texts(&self) -> Vec<&str> {
         let ChatRequest { messages, tools, .. } = &self.request;
         let mut texts = Vec::from_iter(messages.iter().map(text_without_reasoning));
+        let parts = messages.iter().filter_map(|message| message.0.get("content")?.as_array()).flatten();
+        texts.extend(parts.filter_map(|part| part["text"].as_str()));
 
         let mut pending: Vec<&Value> = Vec::new();
         if self.tool_choice != ToolChoice::None {

@@ -3,7 +3,7 @@
 //! [`Model::chat`] does everything in one call. It is made of three stages, which a server calls one by one so that it
 //! can run each on a suitable thread and account for its memory first:
 //!
-//! 1. [`Model::prepare_chat`] renders and tokenizes the conversation.
+//! 1. [`Model::prepare_chat`] renders and tokenizes the conversation, and decodes its pictures.
 //! 2. [`Model::compile_grammar`] compiles the grammar for its tools and its format, which can take seconds.
 //! 3. [`Model::start_reply`] queues a reply. It can be called several times for one prompt.
 
@@ -29,7 +29,7 @@ pub use self::reader::UncheckedDelta;
 pub use self::reply::ChatReply;
 pub use self::setup::{PreparedChat, ReplySetup};
 pub use self::turn::AssistantTurn;
-use crate::{ChatRequest, Detokenizer, Format, Model, Task};
+use crate::{ChatRequest, Detokenizer, Format, ImageAccess, Model, Task};
 
 impl Model {
     /// Starts the model's next turn in a conversation, with the model's own sampling defaults.
@@ -42,7 +42,8 @@ impl Model {
 
     /// Like [`chat`](Self::chat), with options for sampling and for when to stop.
     pub fn chat_with(&self, conversation: &Conversation, options: &ReplyOptions) -> Result<ChatReply> {
-        let PreparedChat { ids, setup, .. } = self.prepare_chat(conversation.clone())?;
+        let access = ImageAccess { cache_salt: &options.cache_salt, ..ImageAccess::default() };
+        let PreparedChat { ids, setup, .. } = self.prepare_chat_with(conversation.clone(), access)?;
         self.start_reply(ids, &self.compile_grammar(setup)?, options)
     }
 
@@ -71,13 +72,19 @@ impl Model {
     /// Roles and earlier tool calls are rewritten into a form that the template accepts. If a user types the spelling
     /// of a special token, the model sees those characters and not the token.
     pub fn prepare_chat(&self, conversation: Conversation) -> Result<PreparedChat> {
+        self.prepare_chat_with(conversation, ImageAccess::default())
+    }
+
+    /// Like [`prepare_chat`](Self::prepare_chat), for a program that has several users or fetches their pictures.
+    pub fn prepare_chat_with(&self, conversation: Conversation, access: ImageAccess) -> Result<PreparedChat> {
         let Conversation { request, tool_choice, single_call, format } = conversation;
         let rules = ReplyRules { tool_choice, single_call, format };
-        let Prompt { text, ids, detokenizer, parser, grammar, reasoning, .. } =
-            self.chat_adapter()?.prepare(request, &rules)?;
+        let (Prompt { text, ids, detokenizer, parser, grammar, reasoning, .. }, tiles) =
+            self.prompter().prepare(self.chat_adapter()?, request, &rules, access)?;
         let mut setup = ReplySetup::new(detokenizer, grammar);
         setup.parser = Some(parser);
         setup.reasoning = reasoning;
+        setup.tiles = tiles;
         Ok(PreparedChat { text, ids, setup })
     }
 
@@ -116,6 +123,7 @@ impl Model {
             "`ignore_eos` can't go with a schema or a forced call, which must end"
         );
         let mut request = options.applied_to(self.prompter().tokens(prompt));
+        request.tiles = setup.tiles.clone();
         request.detokenizer = setup.detokenizer.clone();
         if options.keeps_special {
             request.detokenizer = request.detokenizer.keep_special();

@@ -6,7 +6,7 @@ use celer_chat::ReasoningMarks;
 use celer_tools::{Grammar, ReplyCheck, ReplyParser};
 
 use super::constraint::CompiledGrammar;
-use crate::Detokenizer;
+use crate::{Detokenizer, Tile};
 
 /// A conversation as a prompt, from [`Model::prepare_chat`](crate::Model::prepare_chat).
 #[non_exhaustive]
@@ -17,9 +17,10 @@ pub struct PreparedChat {
     pub setup: ReplySetup,
 }
 
-/// How the replies to a prompt are constrained and parsed. One setup can start any number of replies.
+/// A prompt's pictures, and how the replies to it are constrained and parsed. One setup can start any number of replies.
 #[derive(Clone)]
 pub struct ReplySetup {
+    pub(super) tiles: Vec<Tile>,
     pub(super) detokenizer: Detokenizer,
     /// Without one, the whole reply is text.
     pub(super) parser: Option<ReplyParser>,
@@ -35,7 +36,7 @@ pub struct ReplySetup {
 impl ReplySetup {
     pub(super) fn new(detokenizer: Detokenizer, grammar: Option<Grammar>) -> Self {
         let check = grammar.as_ref().map(|grammar| Arc::new(grammar.check().clone()));
-        Self { detokenizer, parser: None, reasoning: None, uncompiled: grammar, compiled: None, check }
+        Self { tiles: Vec::new(), detokenizer, parser: None, reasoning: None, uncompiled: grammar, compiled: None, check }
     }
 
     /// Whether a grammar constrains the replies. If not, [`Model::compile_grammar`](crate::Model::compile_grammar) has
@@ -52,6 +53,11 @@ impl ReplySetup {
             (None, Some(grammar)) => grammar.size.bytes(),
             (None, None) => 0,
         }
+    }
+
+    /// The memory that the prompt's pictures take. The replies share it.
+    pub fn picture_bytes(&self) -> usize {
+        self.tiles.iter().map(Tile::bytes).sum()
     }
 
     /// The size of the text that each reply's parser starts with, which is its own copy of the end of the prompt.

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use celer_checkpoint::{BindOptions, Checkpoint, HeadCheckpoint};
+use celer_checkpoint::{BindOptions, Checkpoint, HeadCheckpoint, VisionPart};
 use celer_core::{DraftHead, Module, OwnHead};
 use celer_engine::{DRAFT_ROWS, Drafter};
 use celer_hub::Files;
@@ -16,7 +16,7 @@ const VOCAB_SLACK: usize = 128;
 const MIN_DRAFT_CACHE: u64 = 64 << 20;
 
 /// The model's graphs with their weights, and with the draft head that the options ask for.
-pub(super) fn bind_with_head(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Module> {
+pub(super) fn bind_with_head(checkpoint: &Checkpoint, vision: Option<&VisionPart>, options: &LoadOptions) -> Result<Module> {
     let is_automatic = matches!(options.speculation, None | Some(Speculation::Auto));
     ensure!(
         checkpoint.generates() || is_automatic,
@@ -26,16 +26,16 @@ pub(super) fn bind_with_head(checkpoint: &Checkpoint, options: &LoadOptions) -> 
     let has_own_head =
         (wants_own_head || !options.synthetic) && checkpoint.has_own_head(options.synthetic)?;
     let without_head =
-        || bind(checkpoint, if has_own_head { OwnHead::Unused } else { OwnHead::Absent }, options);
+        || bind(checkpoint, vision, if has_own_head { OwnHead::Unused } else { OwnHead::Absent }, options);
     match &options.speculation {
         Some(Speculation::Auto) if has_own_head => {
-            bind(checkpoint, OwnHead::Described, options).or_else(|reason| {
+            bind(checkpoint, vision, OwnHead::Described, options).or_else(|reason| {
                 let module = without_head()?;
                 tracing::warn!("running without the checkpoint's draft head: {reason:#}");
                 Ok(module)
             })
         }
-        Some(Speculation::OwnHead) if has_own_head => bind(checkpoint, OwnHead::Described, options),
+        Some(Speculation::OwnHead) if has_own_head => bind(checkpoint, vision, OwnHead::Described, options),
         Some(Speculation::OwnHead) => bail!(
             "this `{}` checkpoint has no draft head that celer can run; leave out `--draft-model mtp`, or use a copy that \
              keeps its multi-token prediction layer",
@@ -105,6 +105,7 @@ impl Loader {
             // A recurrent model takes a slot for each draft token too.
             sequences: DRAFT_ROWS,
             prefix_cache: false,
+            image_tokens: Some(0),
             adapter: None,
             quantize,
             speculation: None,

@@ -1,17 +1,19 @@
 //! The stages from a model's name to an engine.
 
 mod drafting;
+mod vision;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use celer_checkpoint::{BindOptions, Checkpoint};
+use celer_checkpoint::{BindOptions, Checkpoint, VisionPart};
 use celer_conformance::SpotCheck;
 use celer_core::{GraphId, Module, NamedGraph, OwnHead, Plan, PlanOptions, Precision, ops};
-use celer_engine::{Engine, EngineCore, Pooled, Repeatability};
+use celer_engine::{Engine, EngineCore, Pooled, Repeatability, VisionOptions};
 use celer_hub::Files;
 use tracing::subscriber::{NoSubscriber, with_default};
 
+use self::vision::Seeing;
 use crate::limits::Sizing;
 use crate::{Device, KvCache, LoadOptions, Prompter};
 
@@ -19,6 +21,7 @@ use crate::{Device, KvCache, LoadOptions, Prompter};
 pub struct Loader {
     checkpoint: Checkpoint,
     module: Module,
+    seeing: Seeing,
     vocab: usize,
     device: Device,
     options: LoadOptions,
@@ -40,6 +43,7 @@ impl Loader {
         while let Err(reason) = loader.check_candidate() {
             tracing::warn!("passing over {}: {reason:#}", loader.device.backend_name());
             loader.device = Device::best_below(Some(&loader.device), &loader.options)?;
+            loader.fit_tower()?;
         }
         loader.device.announce();
         Ok(loader)
@@ -56,8 +60,7 @@ impl Loader {
         device: impl FnOnce(&LoadOptions) -> Result<Device>,
     ) -> Result<Self> {
         let checkpoint = open_checkpoint(model, &options)?;
-        let mut module = drafting::bind_with_head(&checkpoint, &options)?;
-        choose_cache(&mut module, &options)?;
+        let (module, seeing) = vision::bind_with_tower(&checkpoint, &options)?;
         if let Some(asked) = options.context.filter(|&asked| asked > checkpoint.context()) {
             let most = module.max_length.unwrap_or(usize::MAX);
             ensure!(asked <= most, "the model can read at most {most} tokens, not {asked}; lower --ctx-size");
@@ -66,19 +69,26 @@ impl Loader {
                 checkpoint.context()
             );
         }
-        Ok(Self {
+        let mut loader = Self {
             checkpoint,
             vocab: module.vocab()?,
             module,
+            seeing,
             device: device(&options)?,
             options,
             longest: None,
             checked: false,
-        })
+        };
+        loader.fit_tower()?;
+        Ok(loader)
     }
 
     /// Promises that no prompt and its reply will be longer than this, so that no more memory is taken.
-    pub fn for_length(self, tokens: usize) -> Self {
+    pub fn for_length(mut self, tokens: usize) -> Self {
+        if let Some(vision) = &mut self.module.vision {
+            vision.tile_tokens = vision.tile_tokens.min(tokens.max(1));
+            vision.feature_rows = vision.feature_rows.min(tokens.saturating_mul(self.options.sequences).max(1));
+        }
         Self { longest: Some(tokens), ..self }
     }
 
@@ -109,7 +119,8 @@ impl Loader {
     /// Reads the tokenizer and the chat template.
     pub fn prompter(&self) -> Result<Prompter> {
         let width = self.module.shape(self.module.main().outputs[0].value).width;
-        Prompter::load(&self.checkpoint, self.options.adapter.as_deref(), width)
+        let prompter = Prompter::load(&self.checkpoint, self.options.adapter.as_deref(), width)?;
+        Ok(Prompter { sight: self.sight(&prompter.tokenizer), ..prompter })
     }
 
     /// The bytes of matmul weights that a step of this many tokens reads, assuming that the tokens choose experts
@@ -140,7 +151,9 @@ impl Loader {
     /// Reads the weights into the device, unless they would not fit or a GPU fails the check of their kernels.
     pub fn engine(mut self) -> Result<Engine> {
         if self.has_optional_head() && with_default(NoSubscriber::new(), || self.fitted_plan()).is_err() {
-            self.module = bind(&self.checkpoint, OwnHead::Unused, &self.options)?;
+            let sized_vision = self.module.vision.take();
+            self.module = bind(&self.checkpoint, self.seeing.as_ref().ok(), OwnHead::Unused, &self.options)?;
+            self.module.vision = sized_vision;
             choose_cache(&mut self.module, &self.options)?;
             tracing::info!("there is no room for the checkpoint's draft head, so it is left out");
         }
@@ -158,6 +171,7 @@ impl Loader {
             uncommitted_bytes: if lazy_state { self.sizing().bytes(&plan.limits) } else { 0 },
             repeatability: self.repeatability(),
             pooled: self.pooled(),
+            vision: VisionOptions::of(&self.module),
         };
         let mut program = self.device.as_ref().load(plan)?;
         if self.options.warm_up {
@@ -244,6 +258,7 @@ impl Loader {
             longest: self.longest,
             drafts: self.drafts(),
             pooled: self.pooled(),
+            vision: self.module.vision.as_ref(),
         }
     }
 }
@@ -251,7 +266,10 @@ impl Loader {
 fn open_checkpoint(model: &Path, options: &LoadOptions) -> Result<Checkpoint> {
     let open = |files| Checkpoint::open_for(resolve(model, files, options)?, options.task);
     let checkpoint = open(Files::Model)?;
-    if checkpoint.pipeline().is_some() && !model.exists() { open(Files::Pipeline) } else { Ok(checkpoint) }
+    if checkpoint.pipeline().is_some() && !model.exists() {
+        return open(Files::Pipeline);
+    }
+    vision::with_processor(checkpoint, model, options)
 }
 
 /// The folder of a model, which is downloaded unless it is local or cached.
@@ -259,10 +277,17 @@ fn resolve(model: &Path, files: Files, options: &LoadOptions) -> Result<PathBuf>
     crate::hub(&options.settings).resolve(model, if options.synthetic { Files::Config } else { files })
 }
 
+/// The model as the options ask for it, with its draft head and its kind of cache.
+fn bind_module(checkpoint: &Checkpoint, vision: Option<&VisionPart>, options: &LoadOptions) -> Result<Module> {
+    let mut module = drafting::bind_with_head(checkpoint, vision, options)?;
+    choose_cache(&mut module, options)?;
+    Ok(module)
+}
+
 /// The checkpoint's graphs, with their weights.
-fn bind(checkpoint: &Checkpoint, own_head: OwnHead, options: &LoadOptions) -> Result<Module> {
+fn bind(checkpoint: &Checkpoint, vision: Option<&VisionPart>, own_head: OwnHead, options: &LoadOptions) -> Result<Module> {
     let LoadOptions { synthetic, quantize, .. } = *options;
-    let mut module = checkpoint.describe_with(own_head)?;
+    let mut module = checkpoint.describe_with(own_head, vision)?;
     // Most encoders are published in f32, which a processor multiplies at half the rate of bf16.
     let to_bf16 = options.precision == Precision::Fast && !checkpoint.generates();
     checkpoint

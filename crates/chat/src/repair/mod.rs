@@ -11,6 +11,7 @@ use celer_template::{ChatRequest, Message, REASONING_FIELDS};
 use celer_tools::Dialect;
 
 use super::abilities::TemplateAbilities;
+use super::pictures::Pictures;
 use super::stand_ins::StandIns;
 
 pub(super) struct Repair<'a> {
@@ -20,7 +21,7 @@ pub(super) struct Repair<'a> {
 }
 
 impl Repair<'_> {
-    pub(super) fn apply(&mut self, mut request: ChatRequest) -> ChatRequest {
+    pub(super) fn apply(&mut self, mut request: ChatRequest, pictures: Option<&mut Pictures>) -> ChatRequest {
         let can = self.can;
         let mut messages = std::mem::take(&mut request.messages);
         let mut system = system::take_opening(&mut messages);
@@ -61,7 +62,11 @@ impl Repair<'_> {
             let written = messages.len() - usize::from(request.continues());
             self.fill_empty_answers(&mut messages[..written]);
         }
-        messages.iter_mut().for_each(|message| can.form.apply(message));
+        if let Some(pictures) = pictures.filter(|_| can.picture_parts) {
+            messages.iter_mut().for_each(|message| pictures.split_into_parts(message));
+        }
+        let has_parts = |message: &Message| message.0.get("content").is_some_and(serde_json::Value::is_array);
+        messages.iter_mut().filter(|message| !has_parts(message)).for_each(|message| can.form.apply(message));
         request.messages = messages;
         request
     }

@@ -11,7 +11,7 @@ use super::stacked::{self, Stored};
 use crate::files::Tensors;
 use crate::formats::load_dense;
 use crate::json;
-use crate::names::{PEFT_PREFIX, module_of, numbered};
+use crate::names::{PEFT_PREFIX, in_own_tower, module_of, numbered};
 use crate::towers::{self, tower_of};
 use crate::transpose::transposed;
 use crate::wrong_file::refuse_weight_file;
@@ -115,6 +115,8 @@ impl Adapter {
                 }
                 Ok(None)
             }
+            // A convolution's factors are convolutions, which nothing here takes.
+            Origin::Planar { .. } => Ok(None),
             Origin::PlusOne(of) | Origin::OverRoot { of, .. } | Origin::Beside { of, .. } => {
                 self.for_matrix(of, cols, number)
             }
@@ -164,10 +166,10 @@ impl Adapter {
         }
     }
 
-    pub(super) fn expect_all_used(&self) -> Result<()> {
+    pub(super) fn expect_all_used(&self, module: &Module) -> Result<()> {
         let mut skipped = BTreeSet::new();
         for (name, _) in self.tensors.unused() {
-            let Some(tower) = tower_of(name) else {
+            let Some(tower) = tower_of(name).filter(|_| in_own_tower(name, module).is_none()) else {
                 bail!(
                     "its tensor `{name}` is no LoRA factor of this model's weights; check the base model, or \
                      merge the adapter into it first"

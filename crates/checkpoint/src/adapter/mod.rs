@@ -32,7 +32,7 @@ pub(crate) fn apply(
         let nodes = std::mem::take(&mut module.graphs[index].nodes);
         module.graphs[index].nodes = rewriter.rewrite(module, nodes)?;
     }
-    rewriter.adapter.expect_all_used()
+    rewriter.adapter.expect_all_used(module)
 }
 
 /// PEFT loads an adapter's saved table or head over the base's. They differ where training changed some rows,

@@ -17,7 +17,7 @@ use self::folder::{Doubts, Listing};
 pub(crate) use self::folder::{HEAD_FILE, INDEX, refuse_other_kinds, visible_names};
 use self::shards::ShardSet;
 pub(crate) use self::tensor::Tensor;
-use crate::names::{canonical, renamed};
+use crate::names::{canonical, in_own_tower, renamed};
 use crate::pipeline::WEIGHTS_FILE;
 use crate::text_root::TextRoot;
 
@@ -56,8 +56,9 @@ impl Tensors {
 
         let mut by_name = BTreeMap::new();
         for (name, tensor) in named {
-            let name = root.as_ref().map(|root| root.rename(&name)).unwrap_or(name);
-            let name = renamed(name, module.renames);
+            let name = in_own_tower(&name, module).unwrap_or_else(|| {
+                renamed(root.as_ref().map(|root| root.rename(&name)).unwrap_or(name), module.renames)
+            });
             let path = tensor.path.clone();
             if let Some(twin) = by_name.insert(name, Tracked { tensor, is_taken: Cell::new(false) }) {
                 bail!(
@@ -102,8 +103,12 @@ impl Tensors {
         self.by_name.contains_key(name)
     }
 
+    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
+        self.by_name.keys().map(String::as_str)
+    }
+
     pub(crate) fn has_any_in(&self, module: &Weights) -> bool {
-        self.by_name.keys().any(|name| module.contains(name))
+        self.names().any(|name| module.contains(name))
     }
 
     /// Looks at a tensor without taking it.

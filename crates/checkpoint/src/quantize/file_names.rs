@@ -6,17 +6,20 @@ use crate::pipeline::{MODULES_FILE, SETTINGS_FILE, WEIGHTS_FILE};
 pub(super) const CONFIG: &str = "config.json";
 
 /// How the names start of the files that are copied as they are.
-const COMPANIONS: [&str; 15] = [
+const COMPANIONS: [&str; 18] = [
     "LICENSE",
     "NOTICE",
     "added_tokens.json",
     "chat_template",
     "generation_config.json",
     "merges.txt",
+    "preprocessor_config.json",
+    "processor_config.json",
     "special_tokens_map.json",
     "tekken.json",
     "tiktoken.model",
     "tokenizer",
+    "video_preprocessor_config.json",
     "vocab.json",
     "vocab.txt",
     // Those of sentence-transformers.

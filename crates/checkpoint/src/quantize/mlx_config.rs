@@ -2,14 +2,14 @@
 //! everything that the model depends on is stated outright.
 
 use anyhow::Result;
-use celer_core::{Format, Module, ops};
+use celer_core::{Format, Module, TowerArchitecture, ops};
 use serde_json::{Value, json};
 
 use super::older_keys::{fill, use_older_family_keys, use_older_rope_keys};
 use super::shard::Entry;
 use crate::checkpoint::Checkpoint;
 use crate::json::{self, Object};
-use crate::names::module_of;
+use crate::names::{in_own_tower, module_of};
 use crate::quantization::Quantization;
 
 /// Text models that mlx-lm knows only inside their multimodal wrapper.
@@ -32,6 +32,8 @@ const NEVER_TIED: [&str; 8] = [
     "nemotron_h",
     "qwen3_vl_moe",
 ];
+/// Wrappers whose `language_model` has the layers themselves in mlx-vlm, and no `model` that holds them.
+const BARE_TEXT_MODELS: [&str; 2] = ["idefics3", "smolvlm"];
 const HEAD: &str = "lm_head.weight";
 /// mlx-lm writes its settings under both of these keys.
 const QUANTIZATION_KEYS: [&str; 2] = ["quantization", "quantization_config"];
@@ -65,9 +67,11 @@ pub(super) fn convert(
         let vocab_size = text.get("vocab_size").cloned().unwrap_or_default();
         file.insert("vocab_size".into(), vocab_size);
         file.insert("tie_word_embeddings".into(), tied.into());
-        file.shift_remove("vision_config");
-        for entry in entries.iter_mut() {
-            entry.name.insert_str(0, "language_model.");
+        describe_towers(&mut file, source, module)?;
+        let is_bare = module.vision.is_some() && BARE_TEXT_MODELS.contains(&source.model_type());
+        for entry in entries.iter_mut().filter(|entry| in_own_tower(&entry.name, module).is_none()) {
+            let name = entry.name.strip_prefix("model.").filter(|_| is_bare).unwrap_or(&entry.name);
+            entry.name = format!("language_model.{name}");
         }
     } else if source.generates() {
         spell_out(&mut file, source, module, tied)?;
@@ -78,6 +82,19 @@ pub(super) fn convert(
         file.insert(key.into(), section.clone());
     }
     Ok(file)
+}
+
+/// Leaves the settings of just the tower that is written, since mlx-vlm builds every tower that has any.
+fn describe_towers(file: &mut Object, source: &Checkpoint, module: &Module) -> Result<()> {
+    let Some(family) = TowerArchitecture::find(source.model_type()).filter(|_| module.vision.is_some()) else {
+        file.shift_remove("vision_config");
+        return Ok(());
+    };
+    file.entry("audio_config").and_modify(|settings| *settings = Value::Null);
+    if let Some(Value::Object(tower)) = file.get_mut("vision_config") {
+        json::parse(family.tower_defaults.as_bytes())?.into_iter().for_each(|(key, value)| fill(tower, &key, value));
+    }
+    Ok(())
 }
 
 /// The default setting, with an entry for each module whose setting differs.

@@ -24,15 +24,16 @@ use crate::names::canonical;
 use crate::pipeline::Pipeline;
 use crate::quantization::Quantization;
 use crate::resolve::Resolver;
+use crate::vision::VisionPart;
 use crate::{files, tied};
 
 /// The most bytes in a weight file, which is the limit that mlx-lm uses.
 const SHARD_BYTES: usize = 5 << 30;
 
 impl Checkpoint {
-    /// Writes the text model and any draft head of its own to the folder `out`, which must be new or empty, and stays so unless the model
-    /// is whole. `progress` gets the bytes written so far, and the total, and can stop the work with an
-    /// error.
+    /// Writes the model, with any vision tower or draft head of its own, to the folder `out`. That must be new or empty,
+    /// and stays so unless the model is whole. `progress` gets the bytes written so far, and the total, and can stop the
+    /// work with an error.
     pub fn write_quantized(
         &self,
         out: &Path,
@@ -48,10 +49,23 @@ impl Checkpoint {
             .with_context(|| format!("can't write {}", out.display()))
     }
 
-    /// The model and its weights. A draft head that can't be read is left out, as it is when the model runs.
+    /// The model and its weights. A vision tower that can't be read is left out, as it is when the model runs.
     fn contents(&self, to: Quantization) -> Result<(Module, Vec<Entry>)> {
+        if !self.has_tower(false)? {
+            return self.contents_with(None, to);
+        }
+        let with_tower = self.vision_part(std::iter::empty()).and_then(|vision| self.contents_with(Some(&vision), to));
+        with_tower.or_else(|reason| {
+            let contents = self.contents_with(None, to)?;
+            tracing::warn!("leaving out the checkpoint's vision tower: {reason:#}");
+            Ok(contents)
+        })
+    }
+
+    /// So is such a draft head.
+    fn contents_with(&self, vision: Option<&VisionPart>, to: Quantization) -> Result<(Module, Vec<Entry>)> {
         let read = |own_head| {
-            let mut module = self.describe_with(own_head)?;
+            let mut module = self.describe_with(own_head, vision)?;
             let entries = self.entries(&mut module, to)?;
             Ok((module, entries))
         };
@@ -180,6 +194,10 @@ impl MlxTensor {
                 Origin::Rows { of, picks, period } => {
                     let picked: usize = picks.iter().map(Range::len).sum();
                     whole = Declared { rows: whole.rows / picked * period, origin: (**of).clone(), ..whole };
+                    origin = of;
+                }
+                Origin::Transposed { of, rows } if *rows == whole.rows => {
+                    whole = Declared { rows: whole.cols, cols: whole.rows, origin: (**of).clone(), ..whole };
                     origin = of;
                 }
                 Origin::OverRoot { of, .. } => {

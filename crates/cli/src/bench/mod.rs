@@ -1,6 +1,7 @@
 //! `celer bench`: prefill and decode speed, through the same engine as every other command.
 
 mod csv;
+mod picture;
 mod report;
 
 use std::path::PathBuf;
@@ -11,8 +12,9 @@ use celer::{Loader, SamplingOptions, Settings};
 use celer_engine::{EncodedText, EngineCore, PoolRequest, Request, Update};
 
 use self::csv::Csv;
+use self::picture::Picture;
 use self::report::Report;
-use crate::args::{DraftArgs, LoadArgs, ModelArg, SamplingArgs, count, count_or_zero, sequences};
+use crate::args::{DraftArgs, LoadArgs, ModelArg, SamplingArgs, VisionArgs, count, count_or_zero, sequences};
 use crate::inputs::Inputs;
 
 /// Enough decode steps to reach a steady state.
@@ -25,6 +27,9 @@ pub(crate) struct Args {
     /// Tokens to prefill in each sequence
     #[arg(long, value_name = "N", default_value = "512", value_parser = count())]
     pp: usize,
+    /// Put this picture before those tokens. Decoding and encoding it count as prefill
+    #[arg(long, value_name = "FILE", conflicts_with = "csv")]
+    image: Option<PathBuf>,
     /// Tokens to decode after them. A model that embeds or reranks decodes none
     #[arg(long, value_name = "N", default_value = "128", value_parser = count_or_zero())]
     tg: usize,
@@ -49,6 +54,8 @@ pub(crate) struct Args {
     #[command(flatten)]
     sampling: SamplingArgs,
     #[command(flatten)]
+    vision: VisionArgs,
+    #[command(flatten)]
     draft: DraftArgs,
     #[command(flatten)]
     load: LoadArgs,
@@ -72,6 +79,7 @@ pub(crate) fn run(mut args: Args, settings: Settings) -> Result<()> {
     let csv = args.csv.as_deref().map(Csv::open).transpose()?;
     let mut options = args.load.options(settings);
     options.sequences = args.batch;
+    options.image_tokens = args.vision.image_tokens_if(args.image.is_some());
     options.speculation = args.draft.speculation(options.synthetic && args.draft_acceptance.is_none());
     // Prefill samples one token, and each decode step another. The last is never fed.
     let fed = args.pp + args.tg;
@@ -88,11 +96,13 @@ pub(crate) fn run(mut args: Args, settings: Settings) -> Result<()> {
     if !loader.generates() {
         args.tg = 0;
     }
-    let (context, length) = (loader.context(), if loader.generates() { fed + 1 } else { args.pp });
+    let picture = args.image.as_deref().map(|path| Picture::open(path, &loader)).transpose()?;
+    let picture_tokens = picture.as_ref().map_or(0, Picture::tokens);
+    let (context, length) = (loader.context(), if loader.generates() { picture_tokens + fed + 1 } else { args.pp });
     ensure!(
         length <= context,
         "--pp and --tg make {} tokens, too many for a context of {context}; raise --ctx-size",
-        args.pp + args.tg
+        picture_tokens + args.pp + args.tg
     );
     if !loader.drafts() {
         ensure!(
@@ -110,12 +120,12 @@ pub(crate) fn run(mut args: Args, settings: Settings) -> Result<()> {
         engine.impose_acceptance(rate as f32);
     }
 
-    let mut bench = Bench { engine: &mut engine, args: &args };
+    let mut bench = Bench { engine: &mut engine, args: &args, picture };
     bench.run(args.tg.min(WARM_UP_TOKENS))?;
     let runs = (0..args.runs).map(|_| bench.run(args.tg)).collect::<Result<_>>()?;
     let stats = bench.engine.stats();
     let device_bytes = bench.engine.program().device_bytes();
-    let report = Report { args: &args, options, device, runs, load, bytes_per_step, device_bytes };
+    let report = Report { args: &args, picture_tokens, options, device, runs, load, bytes_per_step, device_bytes };
     if let Some(csv) = csv {
         csv.append(&report)?;
     }
@@ -141,6 +151,7 @@ const NO_ROOM: &str =
 struct Bench<'a> {
     engine: &'a mut EngineCore,
     args: &'a Args,
+    picture: Option<Picture>,
 }
 
 impl Bench<'_> {
@@ -167,14 +178,18 @@ impl Bench<'_> {
         }
         let mut sampling = self.args.sampling.over(&SamplingOptions::default());
         let mut tokens = pseudo_random_tokens(self.engine.vocab());
+        let start = Instant::now();
         for sequence in 0..self.args.batch as u64 {
-            let prompt = tokens.by_ref().take(self.args.pp);
+            let mut request = Request::new(tokens.by_ref().take(self.args.pp).collect(), 1 + tg);
+            if let Some(picture) = &self.picture {
+                picture.add_to(&mut request)?;
+            }
             sampling.seed = Some(sampling.seed.unwrap_or(0).wrapping_add(sequence));
-            self.engine
-                .add(Request { sampling: sampling.clone(), ..Request::new(prompt.collect(), 1 + tg) })?;
+            self.engine.add(Request { sampling: sampling.clone(), ..request })?;
         }
+        let preparation = if self.picture.is_some() { start.elapsed() } else { Duration::ZERO };
         self.engine.hold_replies(true);
-        self.time(self.args.batch)
+        Ok(preparation + self.time(self.args.batch)?)
     }
 
     fn pool(&mut self) -> Result<Duration> {

@@ -10,6 +10,8 @@ use super::{Args, Run};
 
 pub(super) struct Report<'a> {
     pub(super) args: &'a Args,
+    /// Those before each sequence's `--pp` tokens.
+    pub(super) picture_tokens: usize,
     pub(super) options: LoadOptions,
     pub(super) device: Device,
     pub(super) runs: Vec<Run>,
@@ -44,7 +46,7 @@ impl Report<'_> {
     pub(super) fn rates(&self, run: &Run) -> Rates {
         let rate = |amount: f64, time: Duration| if amount > 0.0 { amount / time.as_secs_f64() } else { 0.0 };
         Rates {
-            prefill_tok_s: rate((self.args.batch * self.args.pp) as f64, run.prefill),
+            prefill_tok_s: rate((self.args.batch * (self.picture_tokens + self.args.pp)) as f64, run.prefill),
             decode_tok_s: rate((self.args.batch * self.args.tg) as f64, run.decode),
             decode_gb_s: rate(run.decode_steps as f64 * self.bytes_per_step / 1e9, run.decode),
         }
@@ -55,6 +57,12 @@ impl Report<'_> {
         all.sort_by(f64::total_cmp);
         let last = all.len() - 1;
         Spread { least: all[0], median: all[all.len() / 2].midpoint(all[last / 2]), most: all[last] }
+    }
+
+    /// The median time until every sequence has its first token.
+    fn first_token_ms(&self) -> f64 {
+        let tokens = self.args.batch * (self.picture_tokens + self.args.pp);
+        1e3 * tokens as f64 / self.spread(|rates| rates.prefill_tok_s).median
     }
 
     pub(super) fn json(&self) -> Value {
@@ -68,6 +76,10 @@ impl Report<'_> {
         });
         if let Some(rate) = self.args.draft_acceptance {
             figures["imposed_draft_acceptance"] = rate.into();
+        }
+        if self.picture_tokens > 0 {
+            figures["image_tokens"] = self.picture_tokens.into();
+            figures["first_token_ms"] = self.first_token_ms().into();
         }
         figures
     }
@@ -86,9 +98,13 @@ impl Report<'_> {
             .draft_acceptance
             .map(|rate| format!(", with an imposed draft acceptance of {:.0}%", 100.0 * rate));
         let imposed = imposed.unwrap_or_default();
+        let picture = match self.picture_tokens {
+            0 => String::new(),
+            tokens => format!("first   {:9.1} ms, with a picture of {tokens} tokens\n", self.first_token_ms()),
+        };
         format!(
             "pp{pp}/tg{tg}, batch {batch}, median of {runs} runs{imposed}\n\
-             prefill {prefill}\n\
+             {picture}prefill {prefill}\n\
              decode  {decode}, {bandwidth:.1} GB/s\n\
              load    {load:9.2} s\n\
              peak memory: host {host}, device {device}\n"

@@ -1,7 +1,7 @@
 //! RoPE, the paged cache and attention.
 
 use anyhow::Result;
-use celer_core::ops::{self, Attention, Matmul, Rope, RopeAppend, Stack};
+use celer_core::ops::{self, Attention, Axis, Matmul, Rope, RopeAppend, Stack};
 use celer_core::{DType, Format, Paged, PagedId, Value, Values};
 
 use super::{Case, Cases};
@@ -28,12 +28,13 @@ struct Heads {
     cap: Option<f32>,
     sinks: bool,
     int8: bool,
+    looks_ahead: bool,
 }
 
 impl Heads {
     const fn new(queries: usize, heads: usize, dim: usize) -> Self {
         let cache = Paged { heads, key_dim: dim, values: Values::Own(dim), window: None };
-        Self { queries, cache, cap: None, sinks: false, int8: false }
+        Self { queries, cache, cap: None, sinks: false, int8: false, looks_ahead: false }
     }
 
     const fn values(self, values: Values) -> Self {
@@ -106,7 +107,7 @@ impl Heads {
         // Scores this spread out let a few keys dominate, so that one misplaced key shows.
         let scale = 2.0 / (self.cache.key_dim as f32).sqrt();
         let sinks = self.sinks.then(|| b.vector(self.queries, 3.0));
-        b.graph.op(ops::ATTENTION, [q], Attention { cache, scale, cap: self.cap, sinks })
+        b.graph.op(ops::ATTENTION, [q], Attention { cache, scale, cap: self.cap, sinks, looks_ahead: self.looks_ahead })
     }
 }
 
@@ -117,6 +118,7 @@ pub(super) fn add(cases: &mut Cases) {
     long_contexts(cases);
     appends(cases);
     latent_layers(cases);
+    pictures(cases);
 }
 
 const WINDOWED_WITH_CAP: Heads = Heads::new(4, 2, 48).window(32).capped();
@@ -206,6 +208,25 @@ fn long_contexts(cases: &mut Cases) {
     ];
     for (heads, length) in cases.pick(&quick, &full) {
         attend(cases, heads, &format!("/at-{}", length - 1), Form::Narrow).steps(Steps::Far(length));
+    }
+}
+
+/// A picture's tokens may see those after them, or be rotated by their row and their column.
+fn pictures(cases: &mut Cases) {
+    let quick = [MULTI_QUERY, Heads::new(3, 1, 24).window(7), Heads::new(2, 2, 128).int8()];
+    let full = [Heads::new(4, 2, 256).window(100), Heads::new(8, 2, 128), Heads::new(4, 1, 512), WINDOWED_WITH_CAP];
+    for heads in cases.pick(&quick, &full) {
+        attend(cases, Heads { looks_ahead: true, ..heads }, "/looks-ahead", Form::Narrow).steps(Steps::Pictures);
+    }
+    for (heads, pairs) in cases.pick(&[(MULTI_QUERY, 32)], &[(Heads::new(8, 2, 128), 64), (Heads::new(4, 1, 256), 32)]) {
+        let dim = heads.cache.key_dim;
+        let axes = (0..pairs).map(|pair| [Axis::Sequence, Axis::Row, Axis::Column][pair % 3]).collect();
+        let mrope = Rope { axes: Some(axes), ..rope(dim, 0, pairs, false) };
+        let (detail, fused_mrope) = (format!("{}/m-rope", heads.label()), mrope.clone());
+        let rotate = move |b: &mut CaseBuilder| b.input(heads.queries * dim, Form::Sliced).and_then(|x| b.rope(x, mrope.clone()));
+        cases.add(ops::ROPE, &detail, Rounded, rotate).steps(Steps::Pictures);
+        let append = move |b: &mut CaseBuilder| heads.build(b, Form::Sliced, Some(fused_mrope.clone()));
+        cases.add(ops::FUSED_ROPE_QK_APPEND, &detail, Compound, append).optional(true).steps(Steps::Pictures);
     }
 }
 

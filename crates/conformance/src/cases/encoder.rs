@@ -59,6 +59,7 @@ fn attention(cases: &mut Cases) {
             (heads(2, 1, 256), Sliced, Some(256), None),
             (heads(2, 2, 128), Narrow, Some(0), Some(3)),
             (heads(2, 2, 80), Narrow, None, None),
+            (heads(3, 3, 72), Sliced, None, None),
             (heads(1, 1, 26), Form::Exact, Some(64), Some(128)),
         ],
     );

@@ -12,6 +12,7 @@ mod recurrent;
 mod shortlist;
 mod sparse;
 mod streams;
+pub(crate) mod vision;
 
 use anyhow::Result;
 use celer_core::{Abilities, Device, Module, Op, Provider, Query, UnsuitableDevice, Value, inventory, ops};
@@ -46,6 +47,7 @@ inventory::submit!(CaseSet { name: "recurrent", add: recurrent::add });
 inventory::submit!(CaseSet { name: "shortlist", add: shortlist::add });
 inventory::submit!(CaseSet { name: "sparse", add: sparse::add });
 inventory::submit!(CaseSet { name: "streams", add: streams::add });
+inventory::submit!(CaseSet { name: "vision", add: vision::add });
 
 /// Adds a case's ops to a graph, and gives the value to compare.
 type Describe = Box<dyn Fn(&mut CaseBuilder) -> Result<Value> + Sync>;
@@ -208,7 +210,7 @@ fn add_program_checks(cases: &mut Cases) {
 pub(crate) fn why_unsuitable(provider: &Provider, abilities: &Abilities) -> Option<String> {
     for case in Cases::all(Level::Quick).list.iter().filter(|case| case.op == Some(provider.op)) {
         let Ok(module) = case.module() else { continue };
-        let Some(node) = module.main().nodes.iter().rfind(|node| node.op == provider.op) else { continue };
+        let Some(node) = module.nodes().filter(|node| node.op == provider.op).last() else { continue };
         if let Err(reason) = (provider.supports)(&Query { node, module: &module, abilities })
             && reason.is::<UnsuitableDevice>()
         {

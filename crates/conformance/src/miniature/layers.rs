@@ -110,7 +110,8 @@ fn signature(model: &Module, node: &Node) -> Result<String> {
         format!("{:?} bias {biased}", model.weight(matrix)?.format)
     } else if let Some(op) = node.attrs(ops::ATTENTION) {
         let int8 = model.states.int8.contains(&op.cache.index);
-        format!("{:?} int8 {int8} cap {} sinks {}", op.cache.layout, op.cap.is_some(), op.sinks.is_some())
+        let options = (op.cap.is_some(), op.sinks.is_some(), op.looks_ahead);
+        format!("{:?} int8 {int8} {options:?}", op.cache.layout)
     } else if let Some(op) = node.attrs(ops::BIDIRECTIONAL_ATTENTION) {
         format!("{:?}", (op.head_dim, op.radius, op.bias.is_some()))
     } else if let Some(reduction) = node.attrs(ops::POOL) {
@@ -118,7 +119,7 @@ fn signature(model: &Module, node: &Node) -> Result<String> {
     } else if let Some(op) = node.attrs(ops::ROPE) {
         format!(
             "{:?}",
-            (op.head_dim, op.start, op.frequencies.len(), op.interleaved, op.long_frequencies.is_some())
+            (op.head_dim, op.start, op.frequencies.len(), op.interleaved, op.long_frequencies.is_some(), op.axes.is_some())
         )
     } else if let Some(op) = node.attrs(ops::ROUTE) {
         let weights = (op.bias.is_some(), op.expert_scales.is_some());

@@ -6,6 +6,7 @@
 
 mod layers;
 mod rebuild;
+mod trunk;
 mod widths;
 
 use anyhow::Result;
@@ -13,6 +14,7 @@ use celer_core::{Module, Node, Param, Value, ops};
 
 use self::layers::{Part, Selection};
 use self::rebuild::Rebuilder;
+pub(crate) use self::trunk::trunk_of;
 use self::widths::Widths;
 
 pub(crate) struct Miniature<'a> {

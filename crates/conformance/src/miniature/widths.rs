@@ -62,6 +62,8 @@ fn same_widths(model: &Module, node: &Node) -> Option<Vec<Value>> {
         ops::LEARNED_SCALE.name,
         ops::SELECT_ROWS.name,
         ops::LAYER_NORM.name,
+        ops::CLAMP.name,
+        ops::SPLICE_FEATURES.name,
     ]) || is(&[ops::GATED.name]) && width(0) == width(1)
         || node.attrs(ops::RMS_NORM).is_some_and(|norm| norm.gain.rows == width(0))
     {

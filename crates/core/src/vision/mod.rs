@@ -24,7 +24,7 @@ pub use self::processor::{Filter, Layout, Markup, Processor, Size, Tiling};
 pub use self::registry::{TowerArchitecture, VisionConfig};
 pub use self::tile::{Grid, Tile};
 use crate::ops::{self, Normalization, Splice, UnpackPixels};
-use crate::{Graph, Kind, NamedGraph, Rows, Value};
+use crate::{Batch, Feed, FeedSource, Graph, InputId, Kind, NamedGraph, Place, Rows, Span, Value};
 
 /// How a model's tower and its text model fit together.
 #[derive(Clone, Debug, PartialEq)]
@@ -91,6 +91,24 @@ impl Tower {
     pub fn patch_words(&self) -> usize {
         self.patch_values().div_ceil(size_of::<u32>())
     }
+
+    /// The step that feeds a tile to the tower's `input`, and leaves its features in the store from `first_row` on.
+    pub fn batch(&self, input: InputId, tile: &Tile, first_row: usize) -> Batch {
+        let places = tile.tokens.patches_in_groups(self.merge).enumerate().map(|(patch, (row, column))| Place {
+            rope_position: 0,
+            grid_row: row as u16,
+            grid_column: column as u16,
+            last_key: patch as u32,
+            feature_row: Some((first_row + patch / self.group()) as u32),
+        });
+        let places = Vec::from_iter(places);
+        Batch {
+            graph: input.graph,
+            spans: vec![Span { rows: 0..places.len(), places, ..Span::default() }],
+            feeds: vec![Feed { input, source: FeedSource::Words(tile.patches.clone()) }],
+            ..Batch::default()
+        }
+    }
 }
 
 impl TileMask {
@@ -112,8 +130,8 @@ impl Vision {
 
 impl Graph {
     /// Adds a tower, which must come before the text model is described. `describe` takes the normalised patches, and
-    /// gives a value for each level of the feature store.
-    pub(crate) fn add_tower(
+    /// gives a value for each level of the feature store. The result has the widths of those.
+    pub fn add_tower(
         &mut self,
         tower: &Tower,
         normalization: Normalization,

@@ -1,6 +1,7 @@
 //! How a family prepares a picture: the sizes that it gives it, and the text that stands for it in a prompt.
 
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 
@@ -9,11 +10,12 @@ use crate::Config;
 use crate::ops::Normalization;
 
 /// What a checkpoint's processor config asks for. It holds no pixels; `celer-image` carries it out.
+#[derive(Clone)]
 pub struct Processor {
     pub normalization: Normalization,
     pub filter: Filter,
     pub markup: Markup,
-    pub tiling: Box<dyn Tiling>,
+    pub tiling: Arc<dyn Tiling>,
 }
 
 /// The kernel with which a picture is resized.
@@ -57,8 +59,7 @@ pub struct Size {
 pub struct Layout {
     /// A size that it is given first. Resizing twice does not give the pixels that resizing once does.
     pub first_size: Option<Size>,
-    /// It is then resized to this many tiles, which are cut out by rows. If there are several, the whole follows them
-    /// as one more.
+    /// It is then resized to this many tiles, which are cut out by rows.
     pub tiles: Grid,
     pub tile: Size,
     /// What stands for it in a prompt. It has a placeholder for each token of each tile, in order.
@@ -76,6 +77,11 @@ impl Layout {
     /// That of a picture which is a single tile.
     pub fn whole(tile: Size, text: String) -> Self {
         Self { first_size: None, tiles: Grid { rows: 1, columns: 1 }, tile, text }
+    }
+
+    /// Whether the whole picture follows its parts, as one more tile.
+    pub fn has_overview(&self) -> bool {
+        self.tiles.area() > 1
     }
 }
 
@@ -107,7 +113,7 @@ impl Processor {
             3 => Filter::Bicubic,
             _ => return Err(config.invalid("resample", "from 0 to 3")),
         };
-        Ok(Self { normalization: normalization(config)?, filter, markup, tiling: Box::new(tiling) })
+        Ok(Self { normalization: normalization(config)?, filter, markup, tiling: Arc::new(tiling) })
     }
 }
 

@@ -22,6 +22,13 @@ pub struct Tile {
     pub patches: Arc<[u32]>,
 }
 
+impl Tile {
+    /// The memory that its patches take.
+    pub fn bytes(&self) -> usize {
+        size_of_val(&*self.patches)
+    }
+}
+
 impl Grid {
     pub fn area(self) -> usize {
         self.rows * self.columns

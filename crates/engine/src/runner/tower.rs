@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 
 use anyhow::{Result, ensure};
-use celer_core::{Batch, Feed, FeedSource, KernelChoice, Part, Place, Span, Tile, Token};
+use celer_core::{Batch, KernelChoice, Part, Tile, Token};
 
 use super::Runner;
 use super::feature_store::{FeatureKey, FeatureStore, Hold};
@@ -79,7 +79,7 @@ impl TowerRunner {
         self.is_crowded = false;
         let mut spent = 0.0;
         while let Some(encoding) = self.queue.front_mut() {
-            let VisionOptions { vision, cost, .. } = &self.options;
+            let VisionOptions { vision, patches, cost } = &self.options;
             let work = cost.in_tokens(encoding.tile.tokens.area() * vision.tower.group());
             let parts = ((work / budget).ceil() as usize).clamp(1, cost.max_parts);
             let part_work = work / parts as f64;
@@ -91,7 +91,7 @@ impl TowerRunner {
             let mut batch = encoding.batch.take().unwrap_or_else(|| Batch {
                 kernel_choice: self.kernel_choice,
                 part: Part { index: 0, count: parts },
-                ..self.options.batch(&encoding.tile, encoding.hold.first_row)
+                ..vision.tower.batch(*patches, &encoding.tile, encoding.hold.first_row)
             });
             steps.submit(&batch)?;
             batch.part.index += 1;
@@ -108,25 +108,6 @@ impl TowerRunner {
 }
 
 impl VisionOptions {
-    /// The step that encodes a tile, and leaves its features in the store from `first_row` on.
-    pub fn batch(&self, tile: &Tile, first_row: usize) -> Batch {
-        let tower = &self.vision.tower;
-        let places = tile.tokens.patches_in_groups(tower.merge).enumerate().map(|(patch, (row, column))| Place {
-            rope_position: 0,
-            grid_row: row as u16,
-            grid_column: column as u16,
-            last_key: patch as u32,
-            feature_row: Some((first_row + patch / tower.group()) as u32),
-        });
-        let places = Vec::from_iter(places);
-        Batch {
-            graph: self.patches.graph,
-            spans: vec![Span { rows: 0..places.len(), places, ..Span::default() }],
-            feeds: vec![Feed { input: self.patches, source: FeedSource::Words(tile.patches.clone()) }],
-            ..Batch::default()
-        }
-    }
-
     /// Finds the places of these tiles in a prompt, or says why the model can't take them.
     pub(crate) fn place_tiles(&self, prompt: &[u32], tiles: Vec<Tile>) -> Result<PromptTiles> {
         let (tower, most) = (&self.vision.tower, self.vision.tile_tokens);

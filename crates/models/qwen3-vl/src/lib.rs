@@ -22,10 +22,9 @@ const PREFIXES: [(&str, &str); 2] = [(TOWER, TOWER), ("visual", TOWER)];
 const DEEPSTACK: &str = "deepstack_visual_indexes";
 const ALIASES: [Alias; 2] =
     [Alias { usual: "num_attention_heads", own: "num_heads" }, Alias { usual: "num_hidden_layers", own: "depth" }];
-const TOWER_DEFAULTS: &str = r#"{"deepstack_visual_indexes": [8, 16, 24], "depth": 27,
-    "hidden_act": "gelu_pytorch_tanh", "hidden_size": 1152, "intermediate_size": 4304, "layer_norm_eps": 1e-6,
-    "num_heads": 16, "num_position_embeddings": 2304, "out_hidden_size": 3584, "patch_size": 16, "rope_theta": 1e4,
-    "spatial_merge_size": 2, "temporal_patch_size": 2}"#;
+const TOWER_DEFAULTS: &str = r#"{"depth": 27, "hidden_act": "gelu_pytorch_tanh", "hidden_size": 1152,
+    "intermediate_size": 4304, "layer_norm_eps": 1e-6, "num_heads": 16, "num_position_embeddings": 2304,
+    "out_hidden_size": 3584, "patch_size": 16, "rope_theta": 1e4, "spatial_merge_size": 2, "temporal_patch_size": 2}"#;
 
 inventory::submit!(TowerArchitecture {
     model_types: &["qwen3_vl", "qwen3_vl_moe"],
@@ -35,7 +34,10 @@ inventory::submit!(TowerArchitecture {
     prefixes: &PREFIXES,
     tower: |config| tower(config, [24, 20, 20]),
     processor: processor::read,
-    build: |g, config, tower, patches| build(g, config, tower, patches, &config.tower.get::<Vec<_>>(DEEPSTACK)?),
+    build: |g, config, tower, patches| {
+        let deepstack = config.tower.optional(DEEPSTACK)?.unwrap_or(vec![8, 16, 24]);
+        build(g, config, tower, patches, &deepstack)
+    },
 });
 
 inventory::submit!(TowerArchitecture {

@@ -6,9 +6,10 @@ use anyhow::ensure;
 use celer_core::{Config, Grid, Layout, Markup, Processor, Size, Tiling, Tower, VisionConfig};
 use celer_layers::Result;
 
+/// The bounds on the area are those of the published models.
 pub(crate) const DEFAULTS: &str = r#"{"image_mean": [0.48145466, 0.4578275, 0.40821073],
     "image_std": [0.26862954, 0.26130258, 0.27577711], "resample": 3,
-    "size": {"shortest_edge": 3136, "longest_edge": 1003520},
+    "size": {"shortest_edge": 65536, "longest_edge": 16777216},
     "image_token": "<|image_pad|>", "vision_start_token": "<|vision_start|>", "vision_end_token": "<|vision_end|>"}"#;
 
 /// transformers refuses a picture that is more times as long as it is wide. Here it only may be squeezed.

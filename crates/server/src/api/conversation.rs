@@ -3,6 +3,7 @@
 use celer::{ChatRequest, Conversation, Format, Message, ToolChoice};
 use serde_json::{Map, Value, json};
 
+use super::content::Content;
 use super::format;
 use crate::error::{Error, Result};
 use crate::field::Field;
@@ -62,73 +63,14 @@ pub(super) fn turns<'a>(field: &Field<'a>) -> Result<impl Iterator<Item = Field<
     field.at_most(limits::MESSAGES)
 }
 
-/// A string, or a list of parts that all hold text.
-pub(super) fn text(content: &Field) -> Result<String> {
-    match content.value {
-        Value::String(text) => Ok(text.clone()),
-        Value::Array(_) => {
-            Ok(content.items()?.map(|part| part_text(&part)).collect::<Result<Vec<_>>>()?.join("\n"))
-        }
-        _ => Err(content.expected("a string or a list of parts")),
-    }
-}
-
-pub(super) fn optional_text(content: &Field) -> Result<String> {
-    if content.is_set() { text(content) } else { Ok(String::new()) }
-}
-
-/// A tool's result. The client can't take that back, so what the model can't read is named in its place.
-pub(super) fn result_text(content: &Field) -> Result<String> {
-    if !content.value.is_array() {
-        return optional_text(content);
-    }
-    Ok(content.items()?.map(|part| result_part(&part)).collect::<Result<Vec<_>>>()?.join("\n"))
-}
-
-pub(super) fn result_part(part: &Field) -> Result<String> {
-    /// A type is the client's text, and the placeholder is ours.
-    const MAX_TYPE_CHARS: usize = 40;
-    Ok(match (part.get("type").required()?, part_text(part)) {
-        ("text" | "input_text" | "output_text", text) | (_, text @ Ok(_)) => text?.to_owned(),
-        ("tool_reference", _) => {
-            format!("[The tool {} is available.]", part.get("tool_name").required::<&str>()?)
-        }
-        ("search_result", _) => search_result(part)?,
-        ("document", _) if part.value["source"]["type"] == "content" => {
-            result_text(&part.get("source").get("content"))?
-        }
-        (kind, _) => {
-            let kind =
-                kind.trim_start_matches("input_").trim_end_matches("_url").chars().take(MAX_TYPE_CHARS);
-            format!("[{} left out: this model reads only text.]", String::from_iter(kind))
-        }
-    })
-}
-
 /// A user's turn. Agents put a tool's image in one, straight after the result, where that can't hold it.
-pub(super) fn user_text(content: &Field, earlier: &[Message]) -> Result<String> {
-    if follows_result(earlier) && content.is_set() { result_text(content) } else { text(content) }
+pub(super) fn user_turn(content: &Field, earlier: &[Message]) -> Result<Message> {
+    let is_result = follows_result(earlier) && content.is_set();
+    Ok(if is_result { Content::of_result(content)? } else { Content::of_user(content)? }.into_message("user"))
 }
 
 pub(super) fn follows_result(earlier: &[Message]) -> bool {
     earlier.last().is_some_and(|last| last.role() == "tool")
-}
-
-fn search_result(block: &Field) -> Result<String> {
-    let (title, source): (&str, &str) = (block.get("title").or("")?, block.get("source").or("")?);
-    Ok(format!("{title} ({source})\n{}", result_text(&block.get("content"))?))
-}
-
-pub(super) fn part_text<'a>(part: &Field<'a>) -> Result<&'a str> {
-    let kind = part.get("type");
-    match kind.required()? {
-        "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" => {
-            part.get("text").required()
-        }
-        "refusal" => part.get("refusal").required(),
-        "document" if part.value["source"]["type"] == "text" => part.get("source").get("data").required(),
-        _ => Err(kind.expected("text, which is all that the model reads")),
-    }
 }
 
 /// A tool in OpenAI's nested form, from an object that holds its name and description.
@@ -208,8 +150,8 @@ impl<'a> Assistant<'a> {
     }
 }
 
-pub(super) fn tool_result(id: &str, text: String) -> Message {
-    let mut message = Message::new("tool", text);
+pub(super) fn tool_result(id: &str, content: Content) -> Message {
+    let mut message = content.into_message("tool");
     message.0.insert("tool_call_id".into(), id.into());
     message
 }

@@ -1,6 +1,7 @@
 //! The translations: each API's requests into jobs, and deltas into its replies.
 
 pub(crate) mod anthropic;
+mod content;
 mod conversation;
 mod embed;
 mod format;

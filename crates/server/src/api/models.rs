@@ -37,6 +37,7 @@ fn describe(service: &Service) -> Value {
         "created": service.started,
         "owned_by": "celer",
         "max_model_len": context,
+        "input_modalities": if service.sees() { &["text", "image"][..] } else { &["text"] },
         "type": "model",
         "display_name": name,
         // Anthropic's spelling of a release date that is not known.

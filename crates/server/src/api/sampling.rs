@@ -35,7 +35,7 @@ pub(super) fn job_that_may_score(body: &Field, service: &Service, input: Input) 
     options.reuse_prefix = body.get("cache_prompt").or(true)?;
     let salt = body.get("cache_salt");
     if salt.is_set() {
-        options.cache_salt = short_text(&salt)?.into();
+        short_text(&salt)?;
     }
     Ok(Job { input, replies: 1, options })
 }

@@ -10,6 +10,9 @@
 //! | Preparation | Parsing, templates, tokenizing and schemas, on a few threads | It waits; 413 if it would never fit |
 //! | Reply | Prompts, grammars, and replies until they are sent | 429; 400 if it would never fit |
 //! | Store | Responses that can be continued | The least recently used go |
+//!
+//! A model that can see has a second budget for pictures. It enlarges the shares for uploads and for preparation,
+//! and holds the cache of decoded pictures.
 
 mod pool;
 mod reply;
@@ -24,7 +27,7 @@ pub(crate) use self::pool::{MemoryPool, Reservation};
 pub(crate) use self::reply::{Account, Footprint};
 use self::workers::Lane;
 pub(crate) use self::workers::Workers;
-use crate::Options;
+use crate::{Options, limits};
 
 const MIB: usize = 1 << 20;
 /// The budget for which the shares below are given. They leave a tenth of it to the allocator's own waste.
@@ -38,8 +41,13 @@ const UPLOAD_BYTES: usize = 96 * MIB;
 const REPLY_BYTES: usize = 256 * MIB;
 const STORE_BYTES: usize = 128 * MIB;
 
+const PICTURE_UPLOAD_BYTES: usize = 96 * MIB;
+const PICTURE_DECODING_BYTES: usize = 672 * MIB;
+const PICTURE_CACHE_BYTES: usize = 192 * MIB;
+
 pub(crate) struct Budget {
     pub(crate) connections: usize,
+    pub(crate) body_bytes: usize,
     pub(crate) uploads: Arc<MemoryPool>,
     pub(crate) workers: Arc<Workers>,
     pub(crate) replies: Arc<MemoryPool>,
@@ -48,25 +56,34 @@ pub(crate) struct Budget {
 
 impl Budget {
     pub(crate) fn new(model: &Model, options: &Options) -> Result<Self> {
-        let wanted = USUAL_BYTES * options.parallel.max(USUAL_PARALLEL) / USUAL_PARALLEL;
+        let image_reader = model.prompter().image_reader();
+        let wanted_for_pictures = if image_reader.is_some() { USUAL_BYTES } else { 0 };
+        let wanted = USUAL_BYTES * options.parallel.max(USUAL_PARALLEL) / USUAL_PARALLEL + wanted_for_pictures;
         let total = options.request_memory.unwrap_or_else(|| spare_memory(model).min(wanted as u64));
         let total = (total as usize).max(MIN_BYTES);
-        if options.request_memory.is_none() && total < USUAL_BYTES {
+        if options.request_memory.is_none() && total < USUAL_BYTES + wanted_for_pictures {
             tracing::info!(
                 "memory is short, so requests may take only {} beside the model",
                 Bytes(total as u64)
             );
         }
-        let share = |usual: usize| (usual * (total / MIB) / (USUAL_BYTES / MIB)).max(1);
+        let for_pictures = (wanted_for_pictures * (total / MIB) / (wanted / MIB)).min(total - MIN_BYTES);
+        let share_of = |budget: usize, usual: usize| usual * (budget / MIB) / (USUAL_BYTES / MIB);
+        let share = |usual: usize| share_of(total - for_pictures, usual).max(1);
+        let picture_share = |usual: usize| share_of(for_pictures, usual);
         let workers = Workers {
             small: Lane::new("small", share(4), 8 * MIB)?,
             medium: Lane::new("medium", share(3), 32 * MIB)?.in_background(),
-            large: Lane::new("large", 1, share(176 * MIB))?.in_background(),
+            large: Lane::new("large", 1, share(176 * MIB) + picture_share(PICTURE_DECODING_BYTES))?.in_background(),
             schemas: Lane::new("schemas", share(2), 40 * MIB)?.in_background(),
         };
+        if let Some(reader) = image_reader {
+            reader.limit_cache(picture_share(PICTURE_CACHE_BYTES));
+        }
         Ok(Self {
             connections: share(CONNECTIONS),
-            uploads: MemoryPool::new(share(UPLOAD_BYTES)),
+            body_bytes: if image_reader.is_some() { limits::BODY_BYTES_WITH_PICTURES } else { limits::BODY_BYTES },
+            uploads: MemoryPool::new(share(UPLOAD_BYTES) + picture_share(PICTURE_UPLOAD_BYTES)),
             workers: workers.into(),
             replies: MemoryPool::new(share(REPLY_BYTES)),
             store_bytes: share(STORE_BYTES),

@@ -3,6 +3,7 @@
 mod error;
 mod heads;
 mod pooled;
+mod vision;
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -26,7 +27,7 @@ pub(super) struct Case {
     model: PathBuf,
 }
 
-/// The cases in a folder, or in its `tiny`, `heads` and `pooled` folders, or the folder itself if it is one.
+/// The cases in a folder, or in its `tiny`, `heads`, `pooled` and `vision` folders, or the folder itself if it is one.
 pub(super) fn find(root: &Path) -> Result<Vec<Case>> {
     let of_kind = |kind: &str, file: &str| {
         let own = root.join(kind);
@@ -41,7 +42,7 @@ pub(super) fn find(root: &Path) -> Result<Vec<Case>> {
             cases.push(Case { name: format!("{name}/config.v4.json"), folder, model: older_config });
         }
     }
-    for (kind, file) in [("heads", heads::EXPECTED[0]), ("pooled", pooled::EXPECTED)] {
+    for (kind, file) in [("heads", heads::EXPECTED[0]), ("pooled", pooled::EXPECTED), ("vision", vision::EXPECTED)] {
         for folder in of_kind(kind, file)? {
             let name = format!("oracle/{kind}/{}", folder.file_name().unwrap_or_default().display());
             cases.push(Case { name, model: folder.clone(), folder });
@@ -94,6 +95,9 @@ fn check(case: &Case, device: &Device, mut options: LoadOptions, quick: bool) ->
     }
     if case.folder.join(pooled::EXPECTED).is_file() {
         return pooled::check(&case.folder, device, options);
+    }
+    if case.folder.join(vision::EXPECTED).is_file() {
+        return vision::check(&case.folder, device, options);
     }
     let Logits { tokens, rows: expected } = Logits::read(&case.folder.join(EXPECTED))?;
     let length = tokens.len();

@@ -149,6 +149,12 @@ impl<'a> Rebuilder<'a> {
         } else if node.op == ops::LEARNED_SCALE.name {
             let factor = self.b.dense(DType::F32, 1, &[LAYER_SCALE]);
             self.b.graph.op(ops::LEARNED_SCALE, inputs, factor)
+        } else if node.op == ops::CLAMP.name {
+            let bounds = self.b.bounds();
+            self.b.graph.op(ops::CLAMP, inputs, bounds)
+        } else if node.op == ops::SPLICE_FEATURES.name {
+            // The miniature has no tower, and for text this is all that the op does.
+            self.b.graph.op(ops::SCALE, inputs, Scale::NONE)
         } else if node.op == ops::POSITION_SCALE.name {
             self.b.graph.op(ops::POSITION_SCALE, inputs, POSITION_SCALE)
         } else if let Some(&rule) = node.attrs(ops::DELTA_RULE) {
@@ -242,7 +248,7 @@ impl<'a> Rebuilder<'a> {
         let cache = self.cache_like(like.cache)?;
         let scale = SCORE_SPREAD / (cache.layout.key_dim as f32).sqrt();
         let sinks = like.sinks.map(|sinks| self.b.vector(sinks.rows, SCORE_SPREAD));
-        Ok(Attention { cache, scale, cap: like.cap.and(Some(CAP)), sinks })
+        Ok(Attention { cache, scale, cap: like.cap.and(Some(CAP)), sinks, looks_ahead: like.looks_ahead })
     }
 
     /// Rounding could flip a router's choice, and with it a whole row. So the ids follow from the token alone. The

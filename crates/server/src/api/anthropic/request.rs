@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::blocks::Blocks;
 use super::turns::{self, History};
 use crate::api::conversation::Rules;
-use crate::api::{conversation, sampling};
+use crate::api::{content, conversation, sampling};
 use crate::ask::Ask;
 use crate::error::Result;
 use crate::field::Field;
@@ -29,7 +29,7 @@ pub(crate) fn messages(ask: &Ask, service: &Service) -> Result<(Job, Box<dyn Wri
 }
 
 pub(crate) fn count_tokens(ask: &Ask, service: &Service) -> Result<Value> {
-    Ok(json!({"input_tokens": service.prepare_chat(read_conversation(ask)?)?.ids.len()}))
+    Ok(json!({"input_tokens": service.prepare_chat(read_conversation(ask)?, &ask.cache_salt()?)?.ids.len()}))
 }
 
 fn read_conversation(ask: &Ask) -> Result<Conversation> {
@@ -70,7 +70,7 @@ fn read_conversation(ask: &Ask) -> Result<Conversation> {
 fn system_text(system: &Field) -> Result<String> {
     let mut texts = match system.value {
         Value::String(text) => vec![text.as_str()],
-        _ => system.items()?.map(|block| conversation::part_text(&block)).collect::<Result<_>>()?,
+        _ => system.items()?.map(|block| content::part_text(&block)).collect::<Result<_>>()?,
     };
     for text in texts.iter_mut().filter(|text| text.starts_with(BILLING_HEADER)) {
         *text = text.split_once('\n').map_or("", |(_, rest)| rest.trim_start());

@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
+use crate::api::content::{self, Content};
 use crate::api::conversation::{self, Assistant};
 use crate::api::sealed;
 use crate::ask::Ask;
@@ -47,40 +48,40 @@ impl<'a> History<'a> {
                         .enumerate()
                         .try_for_each(|(place, block)| self.read_own_block(&block, index, place))?;
                 }
-                ("assistant", _) => Assistant::of(&mut self.messages).say(&conversation::text(&content)?),
+                ("assistant", _) => Assistant::of(&mut self.messages).say(&content::text(&content)?),
                 ("system", _) => {
-                    let text = self.read_blocks(&content)?.filter(|text| !text.is_empty());
+                    let message = self.read_blocks(&content)?.into_message(role);
                     let is_cleared = turn.value["clear_at"] == "next_user_message" && last_user > Some(index);
-                    self.messages.extend(text.filter(|_| !is_cleared).map(|text| Message::new(role, text)));
+                    if !is_cleared && message != Message::new(role, "") {
+                        self.messages.push(message);
+                    }
                 }
                 (_, Value::Array(blocks)) if !blocks.is_empty() => {
-                    let text = self.read_blocks(&content)?;
-                    self.messages.extend(text.map(|text| Message::new(role, text)));
+                    let rest = self.read_blocks(&content)?;
+                    self.messages.extend((!rest.is_empty()).then(|| rest.into_message(role)));
                 }
-                _ => self.messages.push(Message::new(role, conversation::text(&content)?)),
+                _ => self.messages.push(Message::new(role, content::text(&content)?)),
             }
         }
         Ok(())
     }
 
-    /// Takes in the results and the changes to the tools, and gives the text if there is any.
-    fn read_blocks(&mut self, content: &Field) -> Result<Option<String>> {
+    /// Takes in the results and the changes to the tools, and gives what else the turn has.
+    fn read_blocks(&mut self, content: &Field) -> Result<Content> {
         if !content.value.is_array() {
-            return conversation::optional_text(content).map(Some);
+            return Content::of_result(content);
         }
-        let mut texts = Vec::new();
+        let mut rest = Content::default();
         for block in content.at_most(limits::MESSAGES)? {
             match block.get("type").required()? {
                 "tool_result" => self.messages.push(read_result(&block)?),
-                "tool_addition" => texts.extend(self.add_tool(&block.get("tool"))?),
-                "tool_removal" => texts.extend(Self::removal_note(&block.get("tool"))?),
-                _ if conversation::follows_result(&self.messages) => {
-                    texts.push(conversation::result_part(&block)?)
-                }
-                _ => texts.push(conversation::part_text(&block)?.to_owned()),
+                "tool_addition" => rest.add_note(self.add_tool(&block.get("tool"))?),
+                "tool_removal" => rest.add_note(Self::removal_note(&block.get("tool"))?),
+                _ if conversation::follows_result(&self.messages) => rest.add_result_part(&block)?,
+                _ => rest.add_user_part(&block)?,
             }
         }
-        Ok((!texts.is_empty()).then(|| texts.join("\n")))
+        Ok(rest)
     }
 
     /// Gives what to tell the model. It is shown every declared tool from the start, so a reference adds none.
@@ -124,7 +125,7 @@ impl<'a> History<'a> {
                     input,
                 );
             }
-            _ => Assistant::of(&mut self.messages).say(conversation::part_text(block)?),
+            _ => Assistant::of(&mut self.messages).say(content::part_text(block)?),
         }
         Ok(())
     }
@@ -156,8 +157,10 @@ impl<'a> History<'a> {
 }
 
 fn read_result(block: &Field) -> Result<Message> {
+    let mut content = Content::of_result(&block.get("content"))?;
     // Templates have no place for the flag.
-    let label = if block.get("is_error").or(false)? { "Error: " } else { "" };
-    let text = label.to_owned() + &conversation::result_text(&block.get("content"))?;
-    Ok(conversation::tool_result(block.get("tool_use_id").required()?, text))
+    if block.get("is_error").or(false)? {
+        content.label("Error: ");
+    }
+    Ok(conversation::tool_result(block.get("tool_use_id").required()?, content))
 }

@@ -58,8 +58,8 @@ pub(crate) fn detokenize(Ask { body, .. }: &Ask, service: &Service) -> Result<Va
     Ok(Value::from_iter([("content", text + &reader.finish())]))
 }
 
-pub(crate) fn apply_template(Ask { body, .. }: &Ask, service: &Service) -> Result<Value> {
-    Ok(json!({"prompt": service.prepare_chat(openai::read_conversation(body)?)?.text}))
+pub(crate) fn apply_template(ask: &Ask, service: &Service) -> Result<Value> {
+    Ok(json!({"prompt": service.prepare_chat(openai::read_conversation(&ask.body)?, &ask.cache_salt()?)?.text}))
 }
 
 pub(crate) async fn props(State(service): State<Arc<Service>>) -> Json {
@@ -77,7 +77,7 @@ pub(crate) async fn props(State(service): State<Arc<Service>>) -> Json {
         "model_path": options.name,
         "chat_template": template.unwrap_or_default(),
         "bos_token": spell(prompter.tokenizer.bos()).unwrap_or_default(),
-        "modalities": {"vision": false, "audio": false},
+        "modalities": {"vision": service.sees(), "audio": false},
         "build_info": concat!("celer ", env!("CARGO_PKG_VERSION")),
     }))
 }

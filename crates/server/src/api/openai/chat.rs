@@ -8,6 +8,7 @@ use serde_json::{Map, Value, json};
 
 use super::choices::{Choices, Form};
 use super::rules;
+use crate::api::content::{self, Content};
 use crate::api::logprobs::Scores;
 use crate::api::{conversation, sampling};
 use crate::ask::Ask;
@@ -79,17 +80,16 @@ pub(crate) fn read_conversation(body: &Field) -> Result<Conversation> {
 fn message(turn: &Field, earlier: &[Message]) -> Result<Message> {
     let role = turn.get("role").one_of(&["system", "developer", "user", "assistant", "tool", "function"])?;
     turn.get("function_call").unsupported(&[], "use `tool_calls`")?;
-    turn.get("audio").unsupported(&[], "the model reads only text")?;
+    turn.get("audio").unsupported(&[], "the model can't hear")?;
     for name in ["name", "tool_call_id", "reasoning_content"] {
         turn.get(name).optional::<&str>()?;
     }
-    let text = match role {
-        "assistant" => conversation::optional_text(&turn.any(&["content", "refusal"]))?,
-        "tool" | "function" => conversation::result_text(&turn.get("content"))?,
-        "user" => conversation::user_text(&turn.get("content"), earlier)?,
-        _ => conversation::text(&turn.get("content"))?,
+    let mut message = match role {
+        "assistant" => Message::new(role, content::optional_text(&turn.any(&["content", "refusal"]))?),
+        "tool" | "function" => Content::of_result(&turn.get("content"))?.into_message(role),
+        "user" => conversation::user_turn(&turn.get("content"), earlier)?,
+        _ => Message::new(role, content::text(&turn.get("content"))?),
     };
-    let mut message = Message::new(role, text);
     let others = turn.required::<&Map<_, _>>()?.iter().filter(|(name, _)| *name != "content");
     message.0.extend(others.map(|(name, value)| (name.clone(), value.clone())));
     Ok(message)

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::stored::Lookup;
 use super::tools::{self, CUSTOM_INPUT};
+use crate::api::content::{self, Content};
 use crate::api::conversation::{self, Assistant};
 use crate::api::openai::rules::qualified_name;
 use crate::api::sealed;
@@ -69,9 +70,9 @@ impl History {
                 let role = item.get("role").one_of(&["system", "developer", "user", "assistant"])?;
                 let content = item.get("content");
                 match role {
-                    "assistant" => Assistant::of(messages).say(&conversation::text(&content)?),
-                    "user" => messages.push(Message::new(role, conversation::user_text(&content, messages)?)),
-                    _ => messages.push(Message::new(role, conversation::text(&content)?)),
+                    "assistant" => Assistant::of(messages).say(&content::text(&content)?),
+                    "user" => messages.push(conversation::user_turn(&content, messages)?),
+                    _ => messages.push(Message::new(role, content::text(&content)?)),
                 }
             }
             "reasoning" => Assistant::of(messages).think(&reasoning(item)?),
@@ -87,8 +88,8 @@ impl History {
                 );
             }
             "function_call_output" | "custom_tool_call_output" => {
-                let text = conversation::result_text(&item.get("output"))?;
-                messages.push(conversation::tool_result(item.get("call_id").required()?, text));
+                let output = Content::of_result(&item.get("output"))?;
+                messages.push(conversation::tool_result(item.get("call_id").required()?, output));
             }
             "item_reference" => self.read_item(&Field::root(&stored.item(&item.get("id"))?), stored)?,
             "additional_tools" => {
@@ -108,9 +109,9 @@ impl History {
 fn reasoning(item: &Field) -> Result<String> {
     let sealed = item.get("encrypted_content").optional()?.and_then(sealed::open).unwrap_or_default();
     let texts = [
-        conversation::optional_text(&item.get("content"))?,
+        content::optional_text(&item.get("content"))?,
         sealed,
-        conversation::optional_text(&item.get("summary"))?,
+        content::optional_text(&item.get("summary"))?,
     ];
     Ok(texts.into_iter().find(|text| !text.is_empty()).unwrap_or_default())
 }

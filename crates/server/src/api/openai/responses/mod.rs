@@ -43,7 +43,7 @@ pub(crate) fn responses(ask: &Ask, service: &Service) -> Result<(Job, Box<dyn Wr
 }
 
 pub(crate) fn input_tokens(ask: &Ask, service: &Service) -> Result<Value> {
-    let count = service.prepare_chat(conversation(&ask.body, read_history(ask, service)?)?)?.ids.len();
+    let count = service.prepare_chat(conversation(&ask.body, read_history(ask, service)?)?, &ask.cache_salt()?)?.ids.len();
     Ok(json!({"object": "response.input_tokens", "input_tokens": count}))
 }
 
@@ -95,7 +95,7 @@ fn refuse_unsupported(body: &Field) -> Result<()> {
 
 fn read_history(ask: &Ask, service: &Service) -> Result<History> {
     refuse_unsupported(&ask.body)?;
-    History::read(&ask.body, &stored::Lookup::new(&service.store, ask.client))
+    History::read(&ask.body, &stored::Lookup::new(service, ask.client))
 }
 
 /// The instructions and the settings are this request's own. They are not inherited from an earlier response.

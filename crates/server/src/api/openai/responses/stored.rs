@@ -68,24 +68,23 @@ pub(super) struct Lookup<'a> {
     store: &'a Store,
     client: Client,
     /// A small request could otherwise refer to one large item many times.
-    bytes_left: Cell<usize>,
+    max_bytes: usize,
+    taken_bytes: Cell<usize>,
 }
 
 impl<'a> Lookup<'a> {
-    pub(super) fn new(store: &'a Store, client: Client) -> Self {
-        Self { store, client, bytes_left: limits::REFERENCED_BYTES.into() }
+    pub(super) fn new(service: &'a Service, client: Client) -> Self {
+        let max_bytes = limits::REFERENCED_BODIES * service.budget.body_bytes;
+        Self { store: &service.store, client, max_bytes, taken_bytes: Cell::new(0) }
     }
 
     fn get(&self, kind: &str, id: &Field) -> Result<Arc<str>> {
         let text =
             self.store.get(self.client, &key(kind, id.required()?)).ok_or_else(|| id.error(FORGOTTEN))?;
-        let too_much = || {
-            id.error(format!(
-                "brings what the request refers to over the limit of {} bytes",
-                limits::REFERENCED_BYTES
-            ))
-        };
-        self.bytes_left.set(self.bytes_left.get().checked_sub(text.len()).ok_or_else(too_much)?);
+        self.taken_bytes.update(|bytes| bytes + text.len());
+        if self.taken_bytes.get() > self.max_bytes {
+            return Err(id.error(format!("brings what the request refers to over the limit of {} bytes", self.max_bytes)));
+        }
         body::spend_on_parsing(&JsonSize::of_text(text.as_bytes()))?;
         Ok(text)
     }

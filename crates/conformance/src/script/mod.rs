@@ -1,6 +1,8 @@
 //! The steps that a case runs, and which of their rows must be bit-identical.
 
-use celer_core::{BLOCK_TOKENS, Batch, KernelChoice, Limits, Output, Span, StateCopy, States, Token, Want};
+mod pictures;
+
+use celer_core::{BLOCK_TOKENS, Batch, KernelChoice, Limits, Module, Output, Span, StateCopy, Token, Want};
 
 use crate::Level;
 use crate::builder::{POISON, TOKENS};
@@ -33,6 +35,8 @@ pub(crate) enum Steps {
     Texts,
     /// The same, with kernels that a step's size does not decide.
     DeterministicTexts,
+    /// Prompts with pictures of several sizes, which the tower encodes first if there is one.
+    Pictures,
 }
 
 /// All that decides a row's results, to the bit.
@@ -81,7 +85,8 @@ impl Script {
     const SLOTS: u32 = 24;
 
     /// `invariant_rows` is the largest step whose rows must be bit-identical to what they are alone.
-    pub(crate) fn new(steps: Steps, states: &States, level: Level, invariant_rows: usize) -> Self {
+    pub(crate) fn new(steps: Steps, module: &Module, level: Level, invariant_rows: usize) -> Self {
+        let states = &module.states;
         let mut script = Self {
             batches: Vec::new(),
             identities: Vec::new(),
@@ -108,6 +113,7 @@ impl Script {
                 script.kernel_choice = KernelChoice::Prefill;
                 script.texts(level);
             }
+            Steps::Pictures => script.pictures(module),
             Steps::Stale => {
                 script.poison();
                 script.varied(level);
@@ -385,6 +391,7 @@ impl Script {
                 long: next.text % 2 == 1,
                 second_text: Some(3),
                 first_pooled: next.text as usize % 3,
+                ..Span::default()
             });
             for _ in 0..rows {
                 batch
