@@ -102,6 +102,7 @@ fn start() -> Result<SocketAddr> {
         prefix_cache: true,
         uncommitted_bytes: 0,
         pooled: None,
+        vision: None,
         asynchronous: false,
         repeatability: celer_engine::Repeatability::Inherent,
     };

@@ -30,7 +30,9 @@ CONVERSATIONS = [
 TEXT = dict(hidden_size=HIDDEN, intermediate_size=32, num_hidden_layers=2, num_attention_heads=2,
             num_key_value_heads=1, head_dim=32, vocab_size=VOCAB, max_position_embeddings=2048,
             pad_token_id=0, bos_token_id=0, eos_token_id=2, tie_word_embeddings=True)
-TOWER = dict(hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=2, patch_size=3)
+TOWER = dict(hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=2, patch_size=5)
+# What a picture's tokens see in the last layer reaches no logits that are compared.
+GEMMA_LAYERS = dict(num_hidden_layers=3, layer_types=["sliding_attention", "full_attention", "full_attention"])
 COLOURS = dict(image_mean=[0.4, 0.5, 0.6], image_std=[0.2, 0.25, 0.3])
 # With every expert chosen, rounding can't change a router's choice.
 EXPERTS = dict(num_experts=2, num_experts_per_tok=2, moe_intermediate_size=16)
@@ -59,16 +61,16 @@ class Family:
     has_older_files: bool = False
 
 
-def idefics(model_type: str, name: str, image_size: int, merge: int) -> Family:
+def idefics(model_type: str, name: str, image_size: int, patch: int, merge: int) -> Family:
     labels = tuple(f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3))
     tokens = dict(image_token="<image>", fake_image_token="<fake_token_around_image>",
                   global_image_token="<global-img>", end_of_utterance_token="<end_of_utterance>")
     return Family(
         model_type, (f"{name}Processor", f"{name}ImageProcessor"), tokens, "<image>",
         dict(text_config=TEXT | dict(model_type="llama", tie_word_embeddings=False), scale_factor=merge,
-             vision_config=TOWER | dict(image_size=image_size), pad_token_id=0),
+             vision_config=TOWER | dict(image_size=image_size, patch_size=patch), pad_token_id=0),
         COLOURS | dict(size=dict(longest_edge=2 * image_size + 5), max_image_size=dict(longest_edge=image_size)),
-        3, merge, dict(image_seq_len=(image_size // 3 // merge) ** 2), labels, model_type == "idefics3")
+        patch, merge, dict(image_seq_len=(image_size // patch // merge) ** 2), labels, model_type == "idefics3")
 
 
 def qwen(model_type: str, **text: Any) -> Family:
@@ -94,8 +96,9 @@ def qwen(model_type: str, **text: Any) -> Family:
 def gemma4(model_type: str, text: Json, tower: Json) -> Family:
     tokens = dict(image_token="<|image|>", boi_token="<|image>", eoi_token="<image|>", audio_token="<|audio|>",
                   boa_token="<|audio>", eoa_token="<audio|>")
-    layers = dict(layer_types=["sliding_attention", "full_attention"], sliding_window=24, global_head_dim=32)
     is_unified = model_type == "gemma4_unified"
+    # transformers lets the unified models' pictures see themselves past the window, which their real windows make moot.
+    layers = GEMMA_LAYERS | dict(sliding_window=72 if is_unified else 24, global_head_dim=32)
     name = "Gemma4Unified" if is_unified else "Gemma4"
     return Family(
         model_type, (f"{name}Processor", f"{name}ImageProcessor"), tokens, "<|image|>",
@@ -108,9 +111,9 @@ def families() -> dict[str, Family]:
     gemma4_tower = TOWER | dict(num_key_value_heads=2, head_dim=16, position_embedding_size=96)
     both_ways = dict(use_bidirectional_attention="vision")
     return {
-        "idefics3": idefics("idefics3", "Idefics3", 12, 2),
+        "idefics3": idefics("idefics3", "Idefics3", 16, 4, 2),
         # Its tiles are no whole number of patches, as in SmolVLM2.
-        "smolvlm": idefics("smolvlm", "SmolVLM", 20, 3),
+        "smolvlm": idefics("smolvlm", "SmolVLM", 20, 3, 3),
         "qwen3_vl": qwen("qwen3_vl"),
         "qwen3_vl_moe": qwen("qwen3_vl_moe", **EXPERTS),
         "qwen3_5": qwen("qwen3_5"),
@@ -119,10 +122,9 @@ def families() -> dict[str, Family]:
             "gemma3", ("Gemma3Processor", "Gemma3ImageProcessor"),
             dict(image_token="<image_soft_token>", boi_token="<start_of_image>", eoi_token="<end_of_image>"),
             "<start_of_image>",
-            dict(text_config=TEXT | dict(layer_types=["sliding_attention", "full_attention"], sliding_window=12,
-                                         query_pre_attn_scalar=32),
-                 vision_config=TOWER | dict(image_size=30), mm_tokens_per_image=25),
-            COLOURS | dict(size=dict(height=30, width=30)), 3, 2, dict(image_seq_length=25), has_older_files=True),
+            dict(text_config=TEXT | GEMMA_LAYERS | dict(sliding_window=12, query_pre_attn_scalar=32),
+                 vision_config=TOWER | dict(image_size=40), mm_tokens_per_image=16),
+            COLOURS | dict(size=dict(height=40, width=40)), 5, 2, dict(image_seq_length=16), has_older_files=True),
         "gemma4": gemma4("gemma4", both_ways | dict(hidden_size_per_layer_input=0),
                          gemma4_tower | dict(standardize=True)),
         "gemma4_small": gemma4("gemma4", dict(hidden_size_per_layer_input=8, vocab_size_per_layer_input=VOCAB),
@@ -133,7 +135,7 @@ def families() -> dict[str, Family]:
             "mistral3", ("PixtralProcessor", "PixtralImageProcessor"), dict(image_token="[IMG]"), "[IMG]",
             dict(text_config=TEXT | dict(model_type="mistral", sliding_window=None),
                  vision_config=TOWER | dict(model_type="pixtral", hidden_act="silu", image_size=60)),
-            COLOURS | dict(patch_size=3, size=dict(longest_edge=50)), 3, 2, dict(patch_size=3, spatial_merge_size=2),
+            COLOURS | dict(patch_size=5, size=dict(longest_edge=55)), 5, 2, dict(patch_size=5, spatial_merge_size=2),
             ("[IMG_BREAK]", "[IMG_END]")),
     }
 

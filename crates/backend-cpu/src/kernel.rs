@@ -81,6 +81,19 @@ impl<'a> Loader<'a> {
         self.matrices.insert((param, count), matrix.clone());
         Ok(matrix)
     }
+
+    /// The same in another layout, for one kernel alone.
+    #[cfg(target_arch = "x86_64")]
+    pub(crate) fn matrix_packed_by(
+        &mut self,
+        param: Param,
+        count: usize,
+        layout: crate::matrix::Layout,
+        pack_strip: crate::matrix::PackStrip,
+    ) -> Result<Arc<PackedMatrix>> {
+        let weight = self.module.weight(param)?;
+        PackedMatrix::pack_by(weight, count, layout, pack_strip, &mut self.arena, self.pool).map(Arc::new)
+    }
 }
 
 /// One row of a step.

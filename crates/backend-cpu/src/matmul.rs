@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use celer_core::ops::{self, Activation, Stack};
-use celer_core::{Call, Query, Support, require, round_to_fp8};
+use celer_core::{Call, Param, Query, Support, require, round_to_fp8};
 
 use crate::matrix::PackedMatrix;
 use crate::reference::elementwise::Norm;
@@ -32,11 +32,20 @@ pub(crate) struct LoadedMatmul {
 
 impl LoadedMatmul {
     pub(crate) fn load(loader: &mut Loader, call: &Call) -> Result<Self> {
+        Self::load_with(loader, call, |loader, weight, count| loader.matrix(weight, count))
+    }
+
+    /// For a kernel that has a layout of its own. `pack` is given the weight, and the number of matrices in it.
+    pub(crate) fn load_with(
+        loader: &mut Loader,
+        call: &Call,
+        pack: impl FnOnce(&mut Loader, Param, usize) -> Result<Arc<PackedMatrix>>,
+    ) -> Result<Self> {
         let matmul = call.node.expect(ops::MATMUL)?;
         Ok(Self {
             norm: matmul.input_norm().map(|norm| Norm::load(loader, &norm)).transpose()?,
             fp8_inputs: loader.abilities.rounds_to_fp8(loader.module.weight(matmul.weight)?.format),
-            matrix: loader.matrix(matmul.weight, matmul.stack.matrices())?,
+            matrix: pack(loader, matmul.weight, matmul.stack.matrices())?,
             bias: loader.optional(matmul.bias)?,
             self_gate: matmul.epilogue.self_gate,
             gate: matmul.epilogue.gate,

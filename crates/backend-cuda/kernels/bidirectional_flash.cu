@@ -1,24 +1,28 @@
 // Attention among the rows of each span, in both directions, on the tensor cores.
 //
-// A block takes one head of up to BLOCK_QUERIES rows, and each warp takes 16 of those. It reads the keys and
-// values where the projection left them. Shared memory holds the queries, one tile of keys and one of values,
+// A block takes one head of up to BLOCK_QUERIES rows, and each warp takes WARP_TILES * 16 of those. It reads
+// the keys and values where the projection left them. Shared memory holds the queries, one tile of keys and one of values,
 // and each tile is copied while the other is in use, as in prefill_attention.cu.
 //
-// Defines: those of bidirectional.cuh and flash_attention.cuh; KV_TILE_KEYS.
+// In shared memory, a head is padded with zeros from HEAD_DIM to KEY_DIM, which is whole steps of an `mma`.
+//
+// Defines: those of bidirectional.cuh and flash_attention.cuh; KV_TILE_KEYS; WARP_TILES.
 #include "bidirectional.cuh"
 #include "flash_attention.cuh"
 
-constexpr int THREADS = BLOCK_QUERIES / MMA_M * WARP_SIZE;
+constexpr int WARP_QUERIES = WARP_TILES * MMA_M;
+constexpr int THREADS = BLOCK_QUERIES / WARP_QUERIES * WARP_SIZE;
 
 // Starts copying one head of ROWS rows from `first` on. Those past `last` become zero.
 template <int ROWS>
 DEVICE void start_copy(bf16* tile, Rows<bf16> from, int head, int first, int last) {
-    constexpr int ROW_VECTORS = HEAD_DIM / Q_VECTOR_LEN;
+    constexpr int ROW_VECTORS = KEY_DIM / Q_VECTOR_LEN;
 #pragma unroll
     for (int vector = threadIdx.x; vector < ROWS * ROW_VECTORS; vector += THREADS) {
         const int row = vector / ROW_VECTORS, dim = vector % ROW_VECTORS * Q_VECTOR_LEN;
-        const bf16* source = from[min(first + row, last)] + head * HEAD_DIM + dim;
-        cp_async(tile + row * Q_PITCH + dim, source, first + row <= last);
+        const bool is_padding = HEAD_DIM < KEY_DIM && dim >= HEAD_DIM;
+        const bf16* source = from[min(first + row, last)] + head * HEAD_DIM + (is_padding ? 0 : dim);
+        cp_async(tile + row * Q_PITCH + dim, source, first + row <= last && !is_padding);
     }
     cp_async_commit();
 }
@@ -40,14 +44,14 @@ KERNEL(THREADS) bidirectional_flash(const BidirectionalArgs args) {
     start_copy<BLOCK_QUERIES>(queries, args.q, block.head, block.first_query, block.last_query);
     start_copy<KV_TILE_KEYS>(keys, args.k, block.kv_head, block.first_key, block.last_key);
 
-    const int first_query = block.first_query + warp_id() * MMA_M;
-    const auto query_at = [&](int query) { return queries + (warp_id() * MMA_M + query) * Q_PITCH; };
+    const int first_query = block.first_query + warp_id() * WARP_QUERIES;
+    const auto query_at = [&](int query) { return queries + (warp_id() * WARP_QUERIES + query) * Q_PITCH; };
     // A warp that has no queries still takes part in the copies.
     const bool has_queries = first_query <= block.last_query;
     // With a bias, the scores are scaled before it is added.
     const Scoring scoring = {nullptr, HAS_BIAS ? 1.0f : args.scale, 0.0f};
 
-    FlashAttention<1, KV_TILE_KEYS, 2> attention;
+    FlashAttention<WARP_TILES, KV_TILE_KEYS, 2> attention;
     for (int start = block.first_key; start <= block.last_key; start += KV_TILE_KEYS) {
         const int next_start = start + KV_TILE_KEYS;
         wait_for_copies();
@@ -65,7 +69,7 @@ KERNEL(THREADS) bidirectional_flash(const BidirectionalArgs args) {
             });
         }
         const bool all_visible =
-            block.sees(args, first_query, next_start - 1) && block.sees(args, first_query + MMA_M - 1, start);
+            block.sees(args, first_query, next_start - 1) && block.sees(args, first_query + WARP_QUERIES - 1, start);
         attention.update_softmax(scoring, all_visible, [&](int query, int key) {
             return block.sees(args, first_query + query, start + key);
         });
@@ -74,13 +78,16 @@ KERNEL(THREADS) bidirectional_flash(const BidirectionalArgs args) {
     start_next_kernel();
 
 #pragma unroll
+    for (int tile = 0; tile < WARP_TILES; tile++) {
+#pragma unroll
     for (int half = 0; half < 2; half++) {
-        const int query = first_query + fragment_row(lane_id(), half);
-        const float inverse = 1.0f / warp_reduce_sum<QUAD_LANES>(attention.row_sum[0][half]);
+        const int query = first_query + tile * MMA_M + fragment_row(lane_id(), half);
+        const float inverse = 1.0f / warp_reduce_sum<QUAD_LANES>(attention.row_sum[tile][half]);
         if (query > block.last_query) continue;
         u32* pairs = (u32*)(args.y[query] + block.head * HEAD_DIM);
-        attention.for_each_output_pair(0, half, [&](int pair, float first, float second) {
-            pairs[pair] = to_bf16x2(first * inverse, second * inverse);
+        attention.for_each_output_pair(tile, half, [&](int pair, float first, float second) {
+            if (2 * pair < HEAD_DIM) pairs[pair] = to_bf16x2(first * inverse, second * inverse);
         });
+    }
     }
 }

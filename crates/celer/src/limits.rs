@@ -168,7 +168,8 @@ impl Sizing<'_> {
     /// Gives each pool `blocks`, or as many as its window could make use of if that is fewer.
     fn with_blocks(&self, limits: &Limits, blocks: usize) -> Limits {
         let useful = |window| {
-            let held = limits.spans * (self.blocks_read(window, limits.context) + 1) + limits.rows / BLOCK_TOKENS;
+            let held =
+                limits.spans * (self.blocks_read(window, limits.context) + 1) + limits.rows / BLOCK_TOKENS;
             if self.options.prefix_cache { 2 * held } else { held }
         };
         let blocks = self.states.pools.iter().map(|pool| blocks.min(useful(pool.window))).collect();
@@ -245,7 +246,7 @@ mod tests {
             deterministic: true,
             asynchronous: false,
             step_rows: 512,
-max_patches: usize::MAX,
+            max_patches: usize::MAX,
             lazy_state,
             settings: Default::default(),
         };

@@ -30,7 +30,10 @@ pub struct ImageAccess<'a> {
 
 impl Default for ImageAccess<'_> {
     fn default() -> Self {
-        Self { fetch: &|_| Err(anyhow!("its URL is not fetched or opened; send it as a data URL")), cache_salt: "" }
+        Self {
+            fetch: &|_| Err(anyhow!("its URL is not fetched or opened; send it as a data URL")),
+            cache_salt: "",
+        }
     }
 }
 
@@ -80,7 +83,11 @@ impl Sight {
 /// Leaves a bare part of type `image` for each picture that it gives. Without a `sight`, there is why the model has none.
 ///
 /// Every picture is held to the limits before any is decoded.
-pub(crate) fn take(messages: &mut [Message], sight: Result<&Sight, &str>, access: ImageAccess) -> Result<Vec<Picture>> {
+pub(crate) fn take(
+    messages: &mut [Message],
+    sight: Result<&Sight, &str>,
+    access: ImageAccess,
+) -> Result<Vec<Picture>> {
     let mut totals = Totals::default();
     let mut accepted = Vec::new();
     for mut slot in slots(messages) {
@@ -115,7 +122,9 @@ fn slots(messages: &mut [Message]) -> Vec<Slot<'_>> {
         follows_tool = is_tool;
         let parts = message.0.get_mut("content").and_then(Value::as_array_mut).into_iter().flatten();
         for (place, part) in parts.enumerate().filter(|(_, part)| part::is_picture(part)) {
-            let name = part["name"].as_str().map_or_else(|| format!("messages[{index}].content[{place}]"), str::to_owned);
+            let name = part["name"]
+                .as_str()
+                .map_or_else(|| format!("messages[{index}].content[{place}]"), str::to_owned);
             slots.push(Slot { part, number: slots.len() + 1, name, is_from_tool });
         }
     }
@@ -138,7 +147,10 @@ impl Slot<'_> {
                 *self.part = json!({"type": "text", "text": format!("[image left out: {reason:#}.]")});
                 Ok(None)
             }
-            Err(reason) => Err(BadImage { number: self.number, name: self.name.clone(), reason: format!("{reason:#}") }.into()),
+            Err(reason) => {
+                Err(BadImage { number: self.number, name: self.name.clone(), reason: format!("{reason:#}") }
+                    .into())
+            }
         }
     }
 }
@@ -152,7 +164,11 @@ struct Totals {
 
 impl Totals {
     fn admit(&mut self, open: impl FnOnce() -> Result<Image>) -> Result<Image> {
-        ensure!(self.pictures < limits::PICTURES, "a request may have no more than {} pictures", limits::PICTURES);
+        ensure!(
+            self.pictures < limits::PICTURES,
+            "a request may have no more than {} pictures",
+            limits::PICTURES
+        );
         self.pictures += 1;
         let image = open()?;
         let (width, height) = image.dimensions();

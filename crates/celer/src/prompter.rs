@@ -10,7 +10,9 @@ use celer_checkpoint::{Checkpoint, GenerationConfig, Pipeline};
 use crate::bans::Bans;
 use crate::pictures::{self, ImageAccess, Picture, Sight};
 use crate::retrieval::TextReader;
-use crate::{ChatRequest, ChatTemplate, Constraint, Detokenizer, ImageReader, SamplingOptions, Task, Tile, Tokenizer};
+use crate::{
+    ChatRequest, ChatTemplate, Constraint, Detokenizer, ImageReader, SamplingOptions, Task, Tile, Tokenizer,
+};
 
 pub(crate) const READS_ONLY_TEXT: &str = "this model reads only text";
 
@@ -134,8 +136,12 @@ impl Prompter {
     /// Roles are rewritten into a form that the template accepts. Outside system messages, the spelling of a special
     /// token is encoded as ordinary text.
     pub fn chat(&self, conversation: &ChatRequest) -> Result<Request> {
-        let (prompt, tiles) =
-            self.prepare(&self.chat_adapter()?, conversation.clone(), &ReplyRules::default(), ImageAccess::default())?;
+        let (prompt, tiles) = self.prepare(
+            &self.chat_adapter()?,
+            conversation.clone(),
+            &ReplyRules::default(),
+            ImageAccess::default(),
+        )?;
         Ok(Request { tiles, detokenizer: prompt.detokenizer, ..self.tokens(prompt.ids) })
     }
 

@@ -149,7 +149,8 @@ impl TemplateAbilities {
     /// Less and less to ask of a template that fails: that it show no picture, no tools, no calls, and none of those.
     pub(crate) fn fallbacks(&self) -> Vec<Self> {
         let no_pictures = Self { picture_parts: false, ..self.clone() };
-        let plain_turns = Self { later_system: false, repeats: false, calls: false, results: false, ..no_pictures.clone() };
+        let plain_turns =
+            Self { later_system: false, repeats: false, calls: false, results: false, ..no_pictures.clone() };
         let no_tools = Self { tools: false, ..no_pictures.clone() };
         let rest = [no_tools, plain_turns.clone(), Self { tools: false, ..plain_turns }];
         self.picture_parts.then_some(no_pictures).into_iter().chain(rest).collect()

@@ -63,7 +63,11 @@ impl Chat {
     }
 
     /// For a model that can see, if there are `picture_tokens`.
-    pub fn with_pictures(tokenizer: Tokenizer, template: ChatTemplate, picture_tokens: Option<PictureTokens>) -> Result<Self> {
+    pub fn with_pictures(
+        tokenizer: Tokenizer,
+        template: ChatTemplate,
+        picture_tokens: Option<PictureTokens>,
+    ) -> Result<Self> {
         let probe = Probe::new(&template);
         let found = Dialect::find(&probe, &tokenizer);
         let abilities = TemplateAbilities::of(&probe, &found, picture_tokens.as_ref());
@@ -75,9 +79,19 @@ impl Chat {
         markup.extend(
             [found.dialect.call_texts(), found.dialect.frame.texts()].concat().into_iter().map(str::to_owned),
         );
-        markup.extend(picture_tokens.iter().flat_map(|tokens| [tokens.marker.clone(), tokens.placeholder.clone()]));
+        markup.extend(
+            picture_tokens.iter().flat_map(|tokens| [tokens.marker.clone(), tokens.placeholder.clone()]),
+        );
         let controls = Controls::new(&tokenizer, &markup.concat())?;
-        Ok(Self { tokenizer, template, dialect: found.dialect.into(), abilities, controls, picture_tokens, notes })
+        Ok(Self {
+            tokenizer,
+            template,
+            dialect: found.dialect.into(),
+            abilities,
+            controls,
+            picture_tokens,
+            notes,
+        })
     }
 
     /// Where the way of writing tool calls comes from: `response_template`, `template`, or a hand-written
@@ -101,7 +115,12 @@ impl Chat {
     }
 
     /// The same for a conversation that has a [bare part](crate::picture_part) for each of `picture_texts`, in order.
-    pub fn prepare_with_pictures(&self, mut request: ChatRequest, rules: &ReplyRules, picture_texts: &[&str]) -> Result<Prompt> {
+    pub fn prepare_with_pictures(
+        &self,
+        mut request: ChatRequest,
+        rules: &ReplyRules,
+        picture_texts: &[&str],
+    ) -> Result<Prompt> {
         let frame = &self.dialect.frame;
         let mut stand_ins = StandIns::new(&request)?;
         let tokens = self.picture_tokens.as_ref().filter(|_| !picture_texts.is_empty());
@@ -119,8 +138,12 @@ impl Chat {
             normalize::unescape_results(&mut request.messages, &mut stand_ins)?;
         }
         let reserved = Vec::from_iter(pictures.iter().flat_map(Pictures::reserved_spellings));
-        let guard =
-            guard::protect(&self.controls, &mut request, &[&frame.reasoning_open, &frame.reasoning_close], &reserved)?;
+        let guard = guard::protect(
+            &self.controls,
+            &mut request,
+            &[&frame.reasoning_open, &frame.reasoning_close],
+            &reserved,
+        )?;
         let size = JsonSize::of(&request);
         celer_allowance::spend(RENDERING_COPIES * size.copied() + size.indented())?;
         let (rendered, pictures) = self.render(&request, &stand_ins, pictures.as_ref())?;
@@ -169,7 +192,12 @@ impl Chat {
 
     /// A template that fails on a conversation would fail on all that continue it. So it is asked for less and
     /// less, down to plain turns of text. If it refuses even those, its first complaint is the error.
-    fn render(&self, request: &ChatRequest, stand_ins: &StandIns, pictures: Option<&Pictures>) -> Result<(String, Vec<usize>)> {
+    fn render(
+        &self,
+        request: &ChatRequest,
+        stand_ins: &StandIns,
+        pictures: Option<&Pictures>,
+    ) -> Result<(String, Vec<usize>)> {
         let render = |abilities: &TemplateAbilities| {
             let (mut stand_ins, mut pictures) = (stand_ins.clone(), pictures.cloned());
             let request = Repair { can: abilities, dialect: &self.dialect, stand_ins: &mut stand_ins }

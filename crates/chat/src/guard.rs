@@ -18,7 +18,10 @@ pub(crate) fn protect<'a>(
     for message in &mut request.messages {
         match message.role() {
             "system" => {
-                message.set("content", guard.marked_where(message.text(), |spelling| reserved.contains(&spelling)));
+                message.set(
+                    "content",
+                    guard.marked_where(message.text(), |spelling| reserved.contains(&spelling)),
+                );
             }
             "assistant" => mark_object(&guard, &mut message.0, assistant_markup),
             _ => mark_object(&guard, &mut message.0, &[]),

@@ -13,7 +13,11 @@ use crate::pictures::{Pictures, picture_part};
 use crate::stand_ins::StandIns;
 
 /// Afterwards all content is a string, and each call has an id, a name and an object of arguments.
-pub(crate) fn normalize(request: &mut ChatRequest, stand_ins: &mut StandIns, mut pictures: Option<&mut Pictures>) -> Result<Vec<Tool>> {
+pub(crate) fn normalize(
+    request: &mut ChatRequest,
+    stand_ins: &mut StandIns,
+    mut pictures: Option<&mut Pictures>,
+) -> Result<Vec<Tool>> {
     request.validate()?;
     for (index, message) in request.messages.iter_mut().enumerate() {
         normalize_message(message, index, stand_ins, pictures.as_deref_mut())
@@ -27,7 +31,12 @@ pub(crate) fn normalize(request: &mut ChatRequest, stand_ins: &mut StandIns, mut
     request.tools.iter_mut().flatten().enumerate().map(complete).collect()
 }
 
-fn normalize_message(message: &mut Message, index: usize, stand_ins: &mut StandIns, pictures: Option<&mut Pictures>) -> Result<()> {
+fn normalize_message(
+    message: &mut Message,
+    index: usize,
+    stand_ins: &mut StandIns,
+    pictures: Option<&mut Pictures>,
+) -> Result<()> {
     let role = match message.role() {
         "developer" => "system",
         "function" => "tool",

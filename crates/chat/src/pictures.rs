@@ -82,10 +82,15 @@ impl<'a> Pictures<'a> {
         let mut joined = String::new();
         for (index, part) in parts.iter().enumerate() {
             match part {
-                Some(text) if index > 0 && parts[index - 1].is_some() => joined.extend([&self.tag(""), *text]),
+                Some(text) if index > 0 && parts[index - 1].is_some() => {
+                    joined.extend([&self.tag(""), *text])
+                }
                 Some(text) => joined += text,
                 None => {
-                    ensure!(self.tagged < self.texts.len(), "it has a part of type \"image\" with no picture");
+                    ensure!(
+                        self.tagged < self.texts.len(),
+                        "it has a part of type \"image\" with no picture"
+                    );
                     joined += &self.tag(&self.tagged.to_string());
                     self.tagged += 1;
                 }
@@ -128,7 +133,9 @@ impl<'a> Pictures<'a> {
                 order.push(picture);
             }
             match tagged {
-                Some(picture) => resolved.extend([before, *self.texts.get(picture).context(MISPLACED)?, after]),
+                Some(picture) => {
+                    resolved.extend([before, *self.texts.get(picture).context(MISPLACED)?, after])
+                }
                 None if pieces.peek().is_some() => resolved.push('\n'),
                 None => {}
             }

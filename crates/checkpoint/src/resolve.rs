@@ -50,7 +50,9 @@ impl<'a> Resolver<'a> {
             Origin::Transposed { of, rows } => {
                 Ok(transposed(self.follow(of, *rows, number)?.in_order(), cols).into())
             }
-            Origin::Planar { of, channels } => Ok(interleaved(self.follow(of, cols, number)?.in_order(), *channels).into()),
+            Origin::Planar { of, channels } => {
+                Ok(interleaved(self.follow(of, cols, number)?.in_order(), *channels).into())
+            }
             Origin::PlusOne(of) => computed(of, &|value| value + 1.0),
             Origin::OverRoot { of, len } => computed(of, &|value| value / (*len as f32).sqrt()),
             Origin::Beside { of, .. } => self.follow(of, cols, number),

@@ -48,7 +48,8 @@ pub(crate) fn interleaved(stored: Weight, channels: usize) -> Weight {
     let pixels = cols / channels;
     Weight::new(&name, rows, cols, Format::Dense(dtype), move |rows: Range<usize>, out: &mut Slab| {
         for planes in stored.read(rows)?.to_f32().chunks_exact(cols) {
-            (0..cols).for_each(|col| dtype.push(&mut out.codes, planes[col % channels * pixels + col / channels]));
+            (0..cols)
+                .for_each(|col| dtype.push(&mut out.codes, planes[col % channels * pixels + col / channels]));
         }
         Ok(())
     })

@@ -48,9 +48,14 @@ impl Checkpoint {
 
     /// Reads the settings of the tower and of the image processor, for which the family's defaults stand in if there are
     /// none. `named_tokens` are the tokenizer's, such as `image_token`, each with its spelling.
-    pub fn vision_part<'a>(&self, named_tokens: impl Iterator<Item = (&'a str, &'a str)>) -> Result<VisionPart> {
+    pub fn vision_part<'a>(
+        &self,
+        named_tokens: impl Iterator<Item = (&'a str, &'a str)>,
+    ) -> Result<VisionPart> {
         let family = self.tower_family().context("the model has no vision tower")?;
-        let over = |config: Config, defaults: &str| json::parse(defaults.as_bytes()).map(|all| config.with_defaults(all));
+        let over = |config: Config, defaults: &str| {
+            json::parse(defaults.as_bytes()).map(|all| config.with_defaults(all))
+        };
         let mut processor = Object::from_iter(named_tokens.map(|(name, token)| (name.into(), token.into())));
         processor.extend(processor_settings(self.folder())?.unwrap_or_default());
 
@@ -63,7 +68,8 @@ impl Checkpoint {
         };
         let tower = (family.tower)(&config)?;
         ensure!(tower.token_side() <= Config::MAX_COUNT, config.tower.invalid("patch_size", "smaller"));
-        let processor = (family.processor)(&config, &tower).context("the image processor's settings can't be used")?;
+        let processor =
+            (family.processor)(&config, &tower).context("the image processor's settings can't be used")?;
         Ok(VisionPart { family, config, tower, processor })
     }
 

@@ -82,7 +82,11 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
             "/help" => notice!("{HELP}"),
             "/clear" => (conversation, images) = (opening.clone(), Vec::new()),
             command if command.split_whitespace().next() == Some("/image") => {
-                match model.prompter().require_sight().and_then(|()| open_image(&command["/image".len()..], home.as_deref())) {
+                match model
+                    .prompter()
+                    .require_sight()
+                    .and_then(|()| open_image(&command["/image".len()..], home.as_deref()))
+                {
                     Ok(image) => images.push(image),
                     Err(error) if interactive => notice!("error: {error:#}"),
                     Err(error) => return Err(error),

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use celer::{
-    Conversation, Date, Finish, Image, Loader, Model, Prompter, ReplyOptions, Request, Settings, Speed, Task, Usage,
+    Conversation, Date, Finish, Image, Loader, Model, Prompter, ReplyOptions, Request, Settings, Speed, Task,
+    Usage,
 };
 use serde_json::json;
 

@@ -33,7 +33,11 @@ impl RequestFile {
     }
 
     fn parse(text: &str, folder: &Path) -> Result<Self> {
-        let mut file = Self { conversation: ChatRequest::default(), fields: serde_json::from_str(text)?, folder: folder.into() };
+        let mut file = Self {
+            conversation: ChatRequest::default(),
+            fields: serde_json::from_str(text)?,
+            folder: folder.into(),
+        };
         file.fields.retain(|name, value| !value.is_null() && !DELIVERY_FIELDS.contains(&name.as_str()));
         file.read_conversation()?;
         Ok(file)
@@ -97,7 +101,8 @@ impl RequestFile {
     /// Refuses the parts of messages that are neither text nor a picture, which a template would drop or turn into a bare
     /// placeholder.
     pub(crate) fn refuse_media(&self) -> Result<()> {
-        let is_readable = |part: &Value| part["text"].is_string() || part.is_string() || part::is_picture(part);
+        let is_readable =
+            |part: &Value| part["text"].is_string() || part.is_string() || part::is_picture(part);
         for (index, message) in self.conversation.messages.iter().enumerate() {
             if let Some(part) = parts(message).find(|part| !is_readable(part)) {
                 bail!("messages[{index}] has a part of type {}, which the model can't read", part["type"]);
@@ -107,7 +112,9 @@ impl RequestFile {
                 message.0.get(*name).is_some_and(|value| !value.is_null() && *value != json!([]))
             };
             if let Some(name) = ["images", "audio"].into_iter().find(has) {
-                bail!("messages[{index}] has `{name}`, which is not read; give a picture as a part of its `content`");
+                bail!(
+                    "messages[{index}] has `{name}`, which is not read; give a picture as a part of its `content`"
+                );
             }
         }
         Ok(())

@@ -10,7 +10,9 @@ use celer::{Loader, Model, Settings, Task};
 use celer_server::{ImageHost, Options, Origin, Server};
 
 use crate::api_keys;
-use crate::args::{DraftArgs, LoadArgs, ModelArg, SamplingArgs, VisionArgs, count, count_or_zero, parse_size, sequences};
+use crate::args::{
+    DraftArgs, LoadArgs, ModelArg, SamplingArgs, VisionArgs, count, count_or_zero, parse_size, sequences,
+};
 use crate::output::bad_usage;
 
 /// Tokens of a prompt that one step scores. Each takes a row of logits on the device.

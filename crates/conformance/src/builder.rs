@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use celer_core::ops::{
-    self, BidirectionalAttention, CausalConv, Embed, LayerNorm, Matmul, NgramHead, Ngrams, Normalization, PoolGroups,
-    RelativeBias, RmsNorm, Rope, RouteByToken,
+    self, BidirectionalAttention, CausalConv, Embed, LayerNorm, Matmul, NgramHead, Ngrams, Normalization,
+    PoolGroups, RelativeBias, RmsNorm, Rope, RouteByToken,
 };
 use celer_core::{DType, Format, Graph, Module, Param, Rows, Slab, Tower, Value, Vision, Weight};
 
@@ -99,7 +99,11 @@ impl CaseBuilder {
     }
 
     /// Gives the model a tower, in whose graph `describe` builds. The result has the width of each level of features.
-    pub(crate) fn tower(&mut self, tower: Tower, describe: impl FnOnce(&mut Self, Value) -> Result<Vec<Value>>) -> Result<Vec<usize>> {
+    pub(crate) fn tower(
+        &mut self,
+        tower: Tower,
+        describe: impl FnOnce(&mut Self, Value) -> Result<Vec<Value>>,
+    ) -> Result<Vec<usize>> {
         let normalization = Normalization { mean: [120.0, 100.0, 140.0], deviation: [60.0, 75.0, 90.0] };
         let levels = self.graph.add_tower(&tower, normalization, |graph, patches| {
             let mut inner = Self { graph: std::mem::take(graph), random: Random(self.random.next()) };
@@ -108,7 +112,13 @@ impl CaseBuilder {
             features
         })?;
         let (tile_tokens, feature_rows) = (Script::TILE_TOKENS, Script::FEATURE_ROWS);
-        self.graph.set_vision(Vision { tower, levels: levels.clone(), tile_tokens, feature_rows, prefixes: &[] });
+        self.graph.set_vision(Vision {
+            tower,
+            levels: levels.clone(),
+            tile_tokens,
+            feature_rows,
+            prefixes: &[],
+        });
         Ok(levels)
     }
 

@@ -67,7 +67,8 @@ impl<'a> SpotCheck<'a> {
         let miniature = Miniature::of(module)?;
         let tower = match trunk_of(module) {
             Some(trunk) => {
-                let (outline, graph) = (Miniature::of(&trunk)?.outline(), module.find_graph(NamedGraph::TOWER)?);
+                let (outline, graph) =
+                    (Miniature::of(&trunk)?.outline(), module.find_graph(NamedGraph::TOWER)?);
                 Some(TowerCheck { trunk, outline, providers: providers_of(plan, graph) })
             }
             None => None,
@@ -80,7 +81,12 @@ impl<'a> SpotCheck<'a> {
     pub fn subject(&self) -> String {
         let PlanOptions { no_fuse, deterministic, .. } = self.options;
         let tower = self.tower.as_ref().map(|tower| format!("\n{}\n{:?}", tower.outline, tower.providers));
-        format!("{}\n{:?}\n{no_fuse} {deterministic}{}", self.miniature.outline(), self.providers, tower.unwrap_or_default())
+        format!(
+            "{}\n{:?}\n{no_fuse} {deterministic}{}",
+            self.miniature.outline(),
+            self.providers,
+            tower.unwrap_or_default()
+        )
     }
 
     /// Holds `device` against `reference`, which should be a CPU that was opened for f32.
@@ -142,7 +148,8 @@ impl<'a> SpotCheck<'a> {
             let ends = tower_ends()?;
             let reached = ends.plan(device, self.options)?;
             add("tower", vec![("ends", ends)], &Providers::new())?;
-            unreached.retain(|&own| !reached.calls().any(|call| (call.provider.op, call.provider.name) == own));
+            unreached
+                .retain(|&own| !reached.calls().any(|call| (call.provider.op, call.provider.name) == own));
         }
         Ok((all, unreached))
     }
@@ -168,7 +175,12 @@ impl<'a> SpotCheck<'a> {
     ///
     /// The model's own options nearly always do. But a fused or tuned kernel may take the miniature's sizes and
     /// decline the model's, which then uses a plainer one.
-    fn plannings(&self, trial: &Trial, providers: &Providers, device: &dyn Device) -> Result<(Vec<Planning>, Providers)> {
+    fn plannings(
+        &self,
+        trial: &Trial,
+        providers: &Providers,
+        device: &dyn Device,
+    ) -> Result<(Vec<Planning>, Providers)> {
         let own = self.options.clone();
         let mut unreached = providers - &providers_of(&trial.plan(device, &own)?, GraphId::MAIN);
         let mut others =

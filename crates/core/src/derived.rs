@@ -91,7 +91,9 @@ impl Derived {
                 }
             }
             Self::CornerIds { side } => words.extend(corners(span, side).map(|(id, _)| id as u32)),
-            Self::CornerShares { side } => words.extend(corners(span, side).map(|(_, share)| share.to_bits())),
+            Self::CornerShares { side } => {
+                words.extend(corners(span, side).map(|(_, share)| share.to_bits()))
+            }
         }
         Ok(())
     }

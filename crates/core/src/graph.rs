@@ -93,7 +93,13 @@ impl Graph {
         self.typed_input(name, rows, width, Kind::Exact)
     }
 
-    pub(crate) fn typed_input(&mut self, name: &'static str, rows: Rows, width: usize, kind: Kind) -> Result<Value> {
+    pub(crate) fn typed_input(
+        &mut self,
+        name: &'static str,
+        rows: Rows,
+        width: usize,
+        kind: Kind,
+    ) -> Result<Value> {
         ensure!(width > 0, "the input `{name}` would be empty");
         ensure!(self.open.graph.inputs.iter().all(|port| port.name != name), "two inputs are named `{name}`");
         Ok(self.add_input(name, Shape { rows, width, kind }))
@@ -130,7 +136,8 @@ impl Graph {
         describe: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<()> {
         let graph = NamedGraph { name, ..NamedGraph::default() };
-        let outer = std::mem::replace(&mut self.open, OpenGraph { graph, values: HashSet::new(), is_added: true });
+        let outer =
+            std::mem::replace(&mut self.open, OpenGraph { graph, values: HashSet::new(), is_added: true });
         let described = describe(self);
         let inner = std::mem::replace(&mut self.open, outer);
         described.with_context(|| format!("in the graph `{name}`"))?;

@@ -54,7 +54,10 @@ pub use provider::{Provider, Query, Support, UnsuitableDevice, require, require_
 pub use sampling::Sampling;
 pub use state::{BLOCK_TOKENS, KvPool, Paged, PagedId, RecurrentId, States, Storage, Values};
 pub use value::{Kind, Rows, Shape, Value};
-pub use vision::{Filter, Layout, Markup, Processor, Size, Tiling, Grid, Tile, TileMask, Tower, TowerArchitecture, TowerCost, Vision, VisionConfig};
+pub use vision::{
+    Filter, Grid, Layout, Markup, Processor, Size, Tile, TileMask, Tiling, Tower, TowerArchitecture,
+    TowerCost, Vision, VisionConfig,
+};
 pub use weights::{
     Code, Declared, Format, Origin, Param, Quantized, Role, RowSource, ScaleType, Slab, Weight, Weights,
     e2m1_to_f32, e4m3_to_f32,

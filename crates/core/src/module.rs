@@ -6,8 +6,8 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 
 use crate::{
-    Attributes, Declared, Derived, Graph, Kind, Limits, Node, Op, Param, Shape, States, Taps, Value, Vision, Weight, Weights,
-    ops,
+    Attributes, Declared, Derived, Graph, Kind, Limits, Node, Op, Param, Shape, States, Taps, Value, Vision,
+    Weight, Weights, ops,
 };
 
 /// All the graphs of one model. [`Graph::finish`](crate::Graph::finish) makes one.

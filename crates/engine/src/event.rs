@@ -108,6 +108,8 @@ pub struct Stats {
     pub accepted_tokens: u64,
     /// The times that a request gave up its state to make room for another.
     pub preemptions: u64,
+    /// The steps of the vision tower, which `steps` leaves out. A large picture takes many.
+    pub tower_steps: u64,
     /// The pictures that went through the vision tower. One that is cut into tiles counts for each.
     pub encoded_tiles: u64,
 }

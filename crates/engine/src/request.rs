@@ -86,7 +86,10 @@ impl Request {
         let options = vision.context("the model has no vision tower to see pictures with")?;
         // A step has too few outputs to score all of a tile at once.
         let is_whole = options.vision.whole_tokens() > 0;
-        ensure!(!is_whole || self.prompt_logprobs.is_none(), "this model can't score a prompt that has a picture");
+        ensure!(
+            !is_whole || self.prompt_logprobs.is_none(),
+            "this model can't score a prompt that has a picture"
+        );
         options.place_tiles(&self.prompt, self.tiles.clone())
     }
 }

@@ -113,8 +113,9 @@ impl Search<'_> {
         let next = |&tokens: &usize| {
             (tokens < vision.tile_tokens).then(|| (tokens + 1 + tokens / TILE_STEPS).min(vision.tile_tokens))
         };
-        let shapes = std::iter::successors(Some(1), next)
-            .map(|tokens| self.shape(Counts { rows: tokens * vision.tower.group(), short_rows: 0, outputs: 0 }));
+        let shapes = std::iter::successors(Some(1), next).map(|tokens| {
+            self.shape(Counts { rows: tokens * vision.tower.group(), short_rows: 0, outputs: 0 })
+        });
         self.add_kernels(&Vec::from_iter(shapes), all)
     }
 

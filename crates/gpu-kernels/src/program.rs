@@ -5,7 +5,8 @@ use std::mem;
 
 use anyhow::{Context, Result, ensure};
 use celer_core::{
-    Batch, Call, GraphId, GraphPlan, KernelTime, MAX_PENDING_STEPS, Plan, Program, Sampling, StepResult, Transfer,
+    Batch, Call, GraphId, GraphPlan, KernelTime, MAX_PENDING_STEPS, Plan, Program, Sampling, StepResult,
+    Transfer,
 };
 use celer_gpu_runtime::draws::{self, DrawLogprobs};
 use celer_gpu_runtime::{DownloadSource, ResultLayout, UnitCopy, step};

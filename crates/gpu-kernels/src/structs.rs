@@ -180,4 +180,3 @@ impl PositionScaleArg {
         Self { beta, period: period.try_into().unwrap_or(i32::MAX) }
     }
 }
-

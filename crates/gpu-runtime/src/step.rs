@@ -180,7 +180,8 @@ fn aligned_keys(span: &Span) -> usize {
 /// The most words that the table of one of the plan's steps can take.
 pub fn max_words(plan: &Plan) -> usize {
     let limits = &plan.limits;
-    let rows = (0..plan.graphs.len()).map(|graph| plan.max_rows(GraphId(graph))).fold(limits.rows, usize::max);
+    let rows =
+        (0..plan.graphs.len()).map(|graph| plan.max_rows(GraphId(graph))).fold(limits.rows, usize::max);
     let largest = StepShape {
         rows,
         outputs: limits.outputs,

@@ -73,7 +73,8 @@ impl Download<'_> {
         for file in unlinked {
             cache.link(self.commit, &file.name, &file.etag).map_err(|error| cache.write_error(&error))?;
         }
-        let looked_for = files.needs_config().then_some(&pipeline::MODULES).into_iter().chain(files.optional());
+        let looked_for =
+            files.needs_config().then_some(&pipeline::MODULES).into_iter().chain(files.optional());
         for name in looked_for.filter(|name| !listed.contains(**name)) {
             cache.note_absent(self.commit, name).map_err(|error| cache.write_error(&error))?;
         }

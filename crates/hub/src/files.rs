@@ -96,7 +96,9 @@ impl Files {
         match self {
             _ if self.needs_config() && !has_any(&[CONFIG]) => Some(CONFIG),
             Self::Template if !has_any(&TEMPLATES) && !has_any(&[TEKKEN]) => Some("its chat template"),
-            Self::Tokenizer | Self::Model | Self::Pipeline | Self::Vision if !has_any(&TOKENIZERS) => Some("its tokenizer"),
+            Self::Tokenizer | Self::Model | Self::Pipeline | Self::Vision if !has_any(&TOKENIZERS) => {
+                Some("its tokenizer")
+            }
             _ if self >= Self::Weights && !has_weights(folder) => Some("some of its weights"),
             _ if self.needs_config() && !has_steps() => Some("some of its sentence-transformers files"),
             _ => None,

@@ -140,7 +140,8 @@ impl Hub {
     fn file_in_doubt(&self, repo: &Repo, files: Files) -> Result<Option<&'static str>> {
         let cache = RepoCache::new(self.cache_root()?, repo);
         let commit = cache.commit(repo.revision()).unwrap_or_default();
-        let is_known = |name| cache.snapshot(&commit).join(name).exists() || cache.absence_mark(&commit, name).exists();
+        let is_known =
+            |name| cache.snapshot(&commit).join(name).exists() || cache.absence_mark(&commit, name).exists();
         Ok(files.optional().iter().copied().find(|name| !is_known(name)))
     }
 

@@ -81,7 +81,9 @@ impl Fetcher {
             let request = self.agent.get(&url).config().timeout_global(Some(time_left)).build();
             let response = request.call().map_err(|error| anyhow!("it could not be fetched ({error})"))?;
             let status = response.status();
-            if let Some(location) = response.headers().get(header::LOCATION).filter(|_| status.is_redirection()) {
+            if let Some(location) =
+                response.headers().get(header::LOCATION).filter(|_| status.is_redirection())
+            {
                 let target = location.to_str().ok().and_then(|location| resolve(&url, location));
                 url = target.filter(is_allowed).context("its host redirects to one that is not allowed")?;
                 continue;

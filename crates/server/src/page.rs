@@ -7,7 +7,11 @@ use crate::id;
 
 const PAGE: &str = include_str!("../page/index.html");
 const STYLE: &str = include_str!("../page/style.css");
-const SCRIPT: &str = concat!(include_str!("../page/markdown.js"), include_str!("../page/pictures.js"), include_str!("../page/chat.js"));
+const SCRIPT: &str = concat!(
+    include_str!("../page/markdown.js"),
+    include_str!("../page/pictures.js"),
+    include_str!("../page/chat.js")
+);
 
 pub(crate) fn response() -> Response {
     // The page builds its nodes one by one. The policy has the browser refuse any other way in for markup.

@@ -48,7 +48,8 @@ impl Service {
         }
 
         let each = prompts.iter().map(|prompt| self.reply_bytes(&options, prompt) + setup.parser_bytes());
-        let held = replies * each.sum::<usize>() + rules_bytes + setup.grammar_bytes() + setup.picture_bytes();
+        let held =
+            replies * each.sum::<usize>() + rules_bytes + setup.grammar_bytes() + setup.picture_bytes();
         let mut account = Account::new(&self.budget.replies, footprint.plus(held), options.logprobs);
         let room = self.model.context() - prompts.iter().map(Vec::len).min().unwrap_or(0);
         options.max_tokens = self.token_limit(&options, room, count, &account)?;

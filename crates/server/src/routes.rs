@@ -186,7 +186,8 @@ async fn receive<T: Send + 'static>(
         .remove::<Arc<Activity>>()
         .ok_or_else(|| Error::internal("the request has no connection"))?;
     let mut reservation = service.budget.uploads.empty_reservation();
-    let upload = body::read(body, service.budget.body_bytes, &mut reservation, service.options.stall_timeout).await?;
+    let upload =
+        body::read(body, service.budget.body_bytes, &mut reservation, service.options.stall_timeout).await?;
     let working = activity.work();
     let place = service.enter()?;
     let shared = service.clone();

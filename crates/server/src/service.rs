@@ -97,9 +97,11 @@ impl Service {
         let fetch = |url: &str| self.fetcher.fetch(url, start);
         let mut access = ImageAccess::default();
         (access.fetch, access.cache_salt) = (&fetch, cache_salt);
-        self.model.prepare_chat_with(conversation, access).map_err(|error| match error.downcast_ref::<BadImage>() {
-            Some(image) => Error::invalid(image).about(&image.name),
-            None => Error::invalid(error),
+        self.model.prepare_chat_with(conversation, access).map_err(|error| {
+            match error.downcast_ref::<BadImage>() {
+                Some(image) => Error::invalid(image).about(&image.name),
+                None => Error::invalid(error),
+            }
         })
     }
 

@@ -54,6 +54,21 @@ impl Layout {
         Self { format, cols, group, scale_bytes, header_bytes, group_bytes, panel_bytes }
     }
 
+    /// The cells of bf16, which are pairs of columns, after an f32 scale for each row. What the cells mean is up to the
+    /// kernel that packs them.
+    #[cfg(target_arch = "x86_64")]
+    pub(crate) fn of_scaled_pairs(cols: usize) -> Self {
+        let pairs = Self::new(Format::Dense(DType::Bf16), cols);
+        let bytes = VECTOR_BYTES + pairs.panel_bytes;
+        Self {
+            scale_bytes: VECTOR_BYTES,
+            header_bytes: VECTOR_BYTES,
+            group_bytes: bytes,
+            panel_bytes: bytes,
+            ..pairs
+        }
+    }
+
     /// Whether its groups fill their chunks. If not, zeros pad them.
     pub(crate) fn is_unpadded(&self) -> bool {
         self.panel_bytes == PANEL_ROWS * self.format.row_bytes(self.cols)

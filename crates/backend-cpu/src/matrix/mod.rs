@@ -1,14 +1,17 @@
-//! Weight matrices in the one packed layout that every kernel reads.
+//! Weight matrices in the packed layout that the kernels read.
 
 mod layout;
 mod pack;
 
 use anyhow::{Result, ensure};
-use celer_core::{Code, Format, Weight};
+use celer_core::{Code, Format, Slab, Weight};
 
 pub(crate) use self::layout::*;
 use crate::memory::{Arena, Region};
 use crate::thread_pool::ThreadPool;
+
+/// Packs up to a strip of rows into bytes that are all zero.
+pub(crate) type PackStrip = fn(&Layout, &Slab, &mut [u8]);
 
 /// A stack of equal matrices, each padded with zero rows to whole strips.
 pub(crate) struct PackedMatrix {
@@ -28,13 +31,24 @@ impl PackedMatrix {
                 && (q.group * q.code.bits()).is_multiple_of(8);
             ensure!(known && whole, "the CPU backend can't hold {weight:?}");
         }
-        let (layout, rows) = (Layout::new(weight.format, weight.cols), weight.rows / count);
+        Self::pack_by(weight, count, Layout::new(weight.format, weight.cols), pack::strip, arena, pool)
+    }
+
+    pub(crate) fn pack_by(
+        weight: &Weight,
+        count: usize,
+        layout: Layout,
+        pack_strip: PackStrip,
+        arena: &mut Arena,
+        pool: &ThreadPool,
+    ) -> Result<Self> {
+        let rows = weight.rows / count;
         let (strips, strip_bytes) = (rows.div_ceil(STRIP_ROWS), layout.strip_bytes());
         let mut memory = arena.take(count * strips * strip_bytes)?;
         pool.try_chunks(memory.bytes_mut(), strip_bytes, |index, strip| {
             let (base, first) = (index / strips * rows, index % strips * STRIP_ROWS);
             let slab = weight.read(base + first..base + rows.min(first + STRIP_ROWS))?;
-            pack::strip(&layout, &slab, strip);
+            pack_strip(&layout, &slab, strip);
             Ok(())
         })?;
         Ok(Self { memory, layout, rows })
@@ -60,7 +74,7 @@ impl PackedMatrix {
 
 #[cfg(test)]
 mod tests {
-    use celer_core::{DType, ScaleType, Slab};
+    use celer_core::{DType, ScaleType};
 
     use super::*;
 

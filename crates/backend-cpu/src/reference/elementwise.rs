@@ -139,7 +139,15 @@ fn clamp(loader: &mut Loader, call: &Call) -> Result<Kernel> {
     let [least, most] = *call.node.expect(ops::CLAMP)?;
     let (least, most) = (loader.module.scalar(least)?, loader.module.scalar(most)?);
     // Unlike `f32::clamp`, this takes any bounds, and unlike `f32::max`, it keeps a NaN.
-    let clamped = move |x: f32| if x > most { most } else if x < least { least } else { x };
+    let clamped = move |x: f32| {
+        if x > most {
+            most
+        } else if x < least {
+            least
+        } else {
+            x
+        }
+    };
     Ok(Box::new(move |step, inputs, outputs| {
         step.each_row(&mut outputs[0], |row, out| {
             out.iter_mut().zip(inputs[0].row(row)).for_each(|(out, &x)| *out = clamped(x));

@@ -47,6 +47,24 @@ impl Avx2 {
         found.then_some(Self(()))
     }
 
+    /// Rounds each lane to an int16, and puts two neighbours in each word.
+    #[inline(always)]
+    pub(crate) fn to_int16_pairs(self, a: Floats) -> [u32; LANES / 2] {
+        // SAFETY: `self` proves that the instructions exist.
+        unsafe {
+            let [low, high] = halves!(|a| _mm256_cvtps_epi32(a));
+            // Packing takes four values of each register in turn, and this puts them back in order.
+            cast(_mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packs_epi32(low, high)))
+        }
+    }
+
+    /// Adds to each lane the dot product of its two int16 in `a` with those in `b`.
+    #[inline(always)]
+    pub(crate) fn dot_int16_pairs(self, sums: Words, a: Words, b: Words) -> Words {
+        // SAFETY: `self` proves that the instructions exist.
+        unsafe { halves!(|sums, a, b| _mm256_add_epi32(sums, _mm256_madd_epi16(a, b))) }
+    }
+
     /// The products of some quads, added up in 16 bits and then widened.
     #[inline(always)]
     fn dot_quads(self, codes: &[__m256i], x: &[u32]) -> __m256i {

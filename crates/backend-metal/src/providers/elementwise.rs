@@ -35,7 +35,8 @@ fn learned_scale(builder: &mut Builder, call: &Call) -> Result<()> {
 }
 
 fn clamp(builder: &mut Builder, call: &Call) -> Result<()> {
-    Elementwise { constants: call.node.expect(ops::CLAMP)?.to_vec(), ..Elementwise::new("CLAMP") }.dispatch(builder, call)
+    Elementwise { constants: call.node.expect(ops::CLAMP)?.to_vec(), ..Elementwise::new("CLAMP") }
+        .dispatch(builder, call)
 }
 
 fn standardize(builder: &mut Builder, call: &Call) -> Result<()> {

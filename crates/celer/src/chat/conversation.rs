@@ -53,7 +53,8 @@ impl Conversation {
         if !images.is_empty() {
             let pictures = images.iter().map(|image| celer_image::part::new(image.to_data_url()));
             let text = Some(message.text()).filter(|text| !text.is_empty());
-            let parts = Value::from_iter(pictures.chain(text.map(|text| json!({"type": "text", "text": text}))));
+            let parts =
+                Value::from_iter(pictures.chain(text.map(|text| json!({"type": "text", "text": text}))));
             message.set("content", parts);
         }
         self.request.messages.push(message);

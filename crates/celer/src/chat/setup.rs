@@ -36,7 +36,15 @@ pub struct ReplySetup {
 impl ReplySetup {
     pub(super) fn new(detokenizer: Detokenizer, grammar: Option<Grammar>) -> Self {
         let check = grammar.as_ref().map(|grammar| Arc::new(grammar.check().clone()));
-        Self { tiles: Vec::new(), detokenizer, parser: None, reasoning: None, uncompiled: grammar, compiled: None, check }
+        Self {
+            tiles: Vec::new(),
+            detokenizer,
+            parser: None,
+            reasoning: None,
+            uncompiled: grammar,
+            compiled: None,
+            check,
+        }
     }
 
     /// Whether a grammar constrains the replies. If not, [`Model::compile_grammar`](crate::Model::compile_grammar) has

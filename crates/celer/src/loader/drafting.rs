@@ -16,7 +16,11 @@ const VOCAB_SLACK: usize = 128;
 const MIN_DRAFT_CACHE: u64 = 64 << 20;
 
 /// The model's graphs with their weights, and with the draft head that the options ask for.
-pub(super) fn bind_with_head(checkpoint: &Checkpoint, vision: Option<&VisionPart>, options: &LoadOptions) -> Result<Module> {
+pub(super) fn bind_with_head(
+    checkpoint: &Checkpoint,
+    vision: Option<&VisionPart>,
+    options: &LoadOptions,
+) -> Result<Module> {
     let is_automatic = matches!(options.speculation, None | Some(Speculation::Auto));
     ensure!(
         checkpoint.generates() || is_automatic,
@@ -28,13 +32,12 @@ pub(super) fn bind_with_head(checkpoint: &Checkpoint, vision: Option<&VisionPart
     let without_head =
         || bind(checkpoint, vision, if has_own_head { OwnHead::Unused } else { OwnHead::Absent }, options);
     match &options.speculation {
-        Some(Speculation::Auto) if has_own_head => {
-            bind(checkpoint, vision, OwnHead::Described, options).or_else(|reason| {
+        Some(Speculation::Auto) if has_own_head => bind(checkpoint, vision, OwnHead::Described, options)
+            .or_else(|reason| {
                 let module = without_head()?;
                 tracing::warn!("running without the checkpoint's draft head: {reason:#}");
                 Ok(module)
-            })
-        }
+            }),
         Some(Speculation::OwnHead) if has_own_head => bind(checkpoint, vision, OwnHead::Described, options),
         Some(Speculation::OwnHead) => bail!(
             "this `{}` checkpoint has no draft head that celer can run; leave out `--draft-model mtp`, or use a copy that \

@@ -87,7 +87,8 @@ impl Loader {
     pub fn for_length(mut self, tokens: usize) -> Self {
         if let Some(vision) = &mut self.module.vision {
             vision.tile_tokens = vision.tile_tokens.min(tokens.max(1));
-            vision.feature_rows = vision.feature_rows.min(tokens.saturating_mul(self.options.sequences).max(1));
+            vision.feature_rows =
+                vision.feature_rows.min(tokens.saturating_mul(self.options.sequences).max(1));
         }
         Self { longest: Some(tokens), ..self }
     }
@@ -278,14 +279,23 @@ fn resolve(model: &Path, files: Files, options: &LoadOptions) -> Result<PathBuf>
 }
 
 /// The model as the options ask for it, with its draft head and its kind of cache.
-fn bind_module(checkpoint: &Checkpoint, vision: Option<&VisionPart>, options: &LoadOptions) -> Result<Module> {
+fn bind_module(
+    checkpoint: &Checkpoint,
+    vision: Option<&VisionPart>,
+    options: &LoadOptions,
+) -> Result<Module> {
     let mut module = drafting::bind_with_head(checkpoint, vision, options)?;
     choose_cache(&mut module, options)?;
     Ok(module)
 }
 
 /// The checkpoint's graphs, with their weights.
-fn bind(checkpoint: &Checkpoint, vision: Option<&VisionPart>, own_head: OwnHead, options: &LoadOptions) -> Result<Module> {
+fn bind(
+    checkpoint: &Checkpoint,
+    vision: Option<&VisionPart>,
+    own_head: OwnHead,
+    options: &LoadOptions,
+) -> Result<Module> {
     let LoadOptions { synthetic, quantize, .. } = *options;
     let mut module = checkpoint.describe_with(own_head, vision)?;
     // Most encoders are published in f32, which a processor multiplies at half the rate of bf16.

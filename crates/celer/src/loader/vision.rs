@@ -28,8 +28,13 @@ const USUAL_FEATURE_ROWS: usize = 4096;
 pub(super) type Seeing = Result<VisionPart, String>;
 
 /// The checkpoint again, with its processor's files, if an earlier download left those out.
-pub(super) fn with_processor(checkpoint: Checkpoint, model: &Path, options: &LoadOptions) -> Result<Checkpoint> {
-    let may_lack_them = is_wanted(options) && !options.synthetic && !model.exists() && !checkpoint.has_processor();
+pub(super) fn with_processor(
+    checkpoint: Checkpoint,
+    model: &Path,
+    options: &LoadOptions,
+) -> Result<Checkpoint> {
+    let may_lack_them =
+        is_wanted(options) && !options.synthetic && !model.exists() && !checkpoint.has_processor();
     if !may_lack_them || !checkpoint.has_tower(false)? {
         return Ok(checkpoint);
     }
@@ -100,7 +105,9 @@ impl Loader {
             return Ok(());
         }
         if possible < wanted {
-            tracing::info!("a picture is shrunk to {possible} tokens at most, which is all that the device has room for");
+            tracing::info!(
+                "a picture is shrunk to {possible} tokens at most, which is all that the device has room for"
+            );
         }
         let tile_tokens = wanted.min(possible);
         let feature_rows = tile_tokens.max(USUAL_FEATURE_ROWS.min(in_memory));
@@ -119,7 +126,8 @@ impl Loader {
         let reader = self.image_reader().map_err(|reason| reason.to_string())?;
         let (spelling, id) = (&reader.markup().placeholder, reader.tower().placeholder);
         if tokenizer.token_id(spelling) != Some(id) {
-            let reason = format!("its tokenizer's `{spelling}` is not token {id}, which its config has for pictures");
+            let reason =
+                format!("its tokenizer's `{spelling}` is not token {id}, which its config has for pictures");
             tracing::warn!("the model will read only text, as {reason}");
             return Err(format!("the model reads only text, as {reason}"));
         }
@@ -133,7 +141,8 @@ fn bytes_per_token(module: &Module, vision: &Vision, abilities: &Abilities) -> u
     const LIVE_VALUES: usize = 3;
     let nodes = module.graphs.iter().filter(|graph| graph.is_tower()).flat_map(|graph| &graph.nodes);
     let shapes = nodes.flat_map(|node| &node.outputs).map(|&value| module.shape(value));
-    let widest = shapes.map(|shape| shape.width * vision.tower.group() / shape.rows.group().unwrap_or(1)).max();
+    let widest =
+        shapes.map(|shape| shape.width * vision.tower.group() / shape.rows.group().unwrap_or(1)).max();
     let in_tower = LIVE_VALUES * widest.unwrap_or(0) * abilities.activation.bytes();
     (in_tower + vision.levels.iter().sum::<usize>() * size_of::<f32>()) as u64
 }

@@ -86,13 +86,16 @@ pub(super) fn convert(
 
 /// Leaves the settings of just the tower that is written, since mlx-vlm builds every tower that has any.
 fn describe_towers(file: &mut Object, source: &Checkpoint, module: &Module) -> Result<()> {
-    let Some(family) = TowerArchitecture::find(source.model_type()).filter(|_| module.vision.is_some()) else {
+    let Some(family) = TowerArchitecture::find(source.model_type()).filter(|_| module.vision.is_some())
+    else {
         file.shift_remove("vision_config");
         return Ok(());
     };
     file.entry("audio_config").and_modify(|settings| *settings = Value::Null);
     if let Some(Value::Object(tower)) = file.get_mut("vision_config") {
-        json::parse(family.tower_defaults.as_bytes())?.into_iter().for_each(|(key, value)| fill(tower, &key, value));
+        json::parse(family.tower_defaults.as_bytes())?
+            .into_iter()
+            .for_each(|(key, value)| fill(tower, &key, value));
     }
     Ok(())
 }

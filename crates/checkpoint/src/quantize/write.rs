@@ -54,7 +54,8 @@ impl Checkpoint {
         if !self.has_tower(false)? {
             return self.contents_with(None, to);
         }
-        let with_tower = self.vision_part(std::iter::empty()).and_then(|vision| self.contents_with(Some(&vision), to));
+        let with_tower =
+            self.vision_part(std::iter::empty()).and_then(|vision| self.contents_with(Some(&vision), to));
         with_tower.or_else(|reason| {
             let contents = self.contents_with(None, to)?;
             tracing::warn!("leaving out the checkpoint's vision tower: {reason:#}");
@@ -200,7 +201,7 @@ impl MlxTensor {
                     whole = Declared { rows: whole.cols, cols: whole.rows, origin: (**of).clone(), ..whole };
                     origin = of;
                 }
-                Origin::OverRoot { of, .. } => {
+                Origin::OverRoot { of, .. } | Origin::Planar { of, .. } => {
                     whole.origin = (**of).clone();
                     origin = of;
                 }

@@ -98,7 +98,8 @@ pub(crate) fn run(mut args: Args, settings: Settings) -> Result<()> {
     }
     let picture = args.image.as_deref().map(|path| Picture::open(path, &loader)).transpose()?;
     let picture_tokens = picture.as_ref().map_or(0, Picture::tokens);
-    let (context, length) = (loader.context(), if loader.generates() { picture_tokens + fed + 1 } else { args.pp });
+    let (context, length) =
+        (loader.context(), if loader.generates() { picture_tokens + fed + 1 } else { args.pp });
     ensure!(
         length <= context,
         "--pp and --tg make {} tokens, too many for a context of {context}; raise --ctx-size",
@@ -125,7 +126,8 @@ pub(crate) fn run(mut args: Args, settings: Settings) -> Result<()> {
     let runs = (0..args.runs).map(|_| bench.run(args.tg)).collect::<Result<_>>()?;
     let stats = bench.engine.stats();
     let device_bytes = bench.engine.program().device_bytes();
-    let report = Report { args: &args, picture_tokens, options, device, runs, load, bytes_per_step, device_bytes };
+    let report =
+        Report { args: &args, picture_tokens, options, device, runs, load, bytes_per_step, device_bytes };
     if let Some(csv) = csv {
         csv.append(&report)?;
     }
@@ -214,10 +216,11 @@ impl Bench<'_> {
     fn time(&mut self, mut tokens: usize) -> Result<Duration> {
         let (start, mut events) = (Instant::now(), Vec::new());
         while tokens > 0 {
-            let steps = self.engine.stats().steps;
+            let before = self.engine.stats();
             self.engine.step(&mut events)?;
             let stats = self.engine.stats();
-            ensure!(stats.preemptions == 0 && (stats.steps > steps || !events.is_empty()), NO_ROOM);
+            let has_run = stats.steps + stats.tower_steps > before.steps + before.tower_steps;
+            ensure!(stats.preemptions == 0 && (has_run || !events.is_empty()), NO_ROOM);
             for event in events.drain(..) {
                 match event.update {
                     Update::Token { .. } | Update::Vector(_) => tokens -= 1,

@@ -25,7 +25,8 @@ impl Picture {
 
     /// Puts it before the request's tokens, none of which may then be a placeholder.
     pub(super) fn add_to(&self, request: &mut Request) -> Result<()> {
-        let (picture, placeholder) = (self.reader.lay_out(self.image.clone()), self.reader.tower().placeholder);
+        let (picture, placeholder) =
+            (self.reader.lay_out(self.image.clone()), self.reader.tower().placeholder);
         request.tiles = self.reader.tiles(&picture, "")?;
         let text = request.prompt.iter().map(|&token| if token == placeholder { token ^ 1 } else { token });
         request.prompt = std::iter::repeat_n(placeholder, picture.tokens).chain(text).collect();

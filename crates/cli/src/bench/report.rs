@@ -100,7 +100,9 @@ impl Report<'_> {
         let imposed = imposed.unwrap_or_default();
         let picture = match self.picture_tokens {
             0 => String::new(),
-            tokens => format!("first   {:9.1} ms, with a picture of {tokens} tokens\n", self.first_token_ms()),
+            tokens => {
+                format!("first   {:9.1} ms, with a picture of {tokens} tokens\n", self.first_token_ms())
+            }
         };
         format!(
             "pp{pp}/tg{tg}, batch {batch}, median of {runs} runs{imposed}\n\

@@ -18,7 +18,16 @@ pub(super) fn rope(head_dim: usize, start: usize, pairs: usize, interleaved: boo
     // Where only part of a head is rotated, as in Phi-3, long sequences have a table of their own too.
     let partial = 2 * pairs < head_dim;
     let (long_frequencies, magnitude) = if partial { (Some(table(3.0)), 1.19) } else { (None, 1.0) };
-    Rope { head_dim, start, frequencies: table(1.0), long_frequencies, interleaved, magnitude, shift: 0, axes: None }
+    Rope {
+        head_dim,
+        start,
+        frequencies: table(1.0),
+        long_frequencies,
+        interleaved,
+        magnitude,
+        shift: 0,
+        axes: None,
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -107,7 +116,11 @@ impl Heads {
         // Scores this spread out let a few keys dominate, so that one misplaced key shows.
         let scale = 2.0 / (self.cache.key_dim as f32).sqrt();
         let sinks = self.sinks.then(|| b.vector(self.queries, 3.0));
-        b.graph.op(ops::ATTENTION, [q], Attention { cache, scale, cap: self.cap, sinks, looks_ahead: self.looks_ahead })
+        b.graph.op(
+            ops::ATTENTION,
+            [q],
+            Attention { cache, scale, cap: self.cap, sinks, looks_ahead: self.looks_ahead },
+        )
     }
 }
 
@@ -214,16 +227,22 @@ fn long_contexts(cases: &mut Cases) {
 /// A picture's tokens may see those after them, or be rotated by their row and their column.
 fn pictures(cases: &mut Cases) {
     let quick = [MULTI_QUERY, Heads::new(3, 1, 24).window(7), Heads::new(2, 2, 128).int8()];
-    let full = [Heads::new(4, 2, 256).window(100), Heads::new(8, 2, 128), Heads::new(4, 1, 512), WINDOWED_WITH_CAP];
+    let full =
+        [Heads::new(4, 2, 256).window(100), Heads::new(8, 2, 128), Heads::new(4, 1, 512), WINDOWED_WITH_CAP];
     for heads in cases.pick(&quick, &full) {
-        attend(cases, Heads { looks_ahead: true, ..heads }, "/looks-ahead", Form::Narrow).steps(Steps::Pictures);
+        attend(cases, Heads { looks_ahead: true, ..heads }, "/looks-ahead", Form::Narrow)
+            .steps(Steps::Pictures);
     }
-    for (heads, pairs) in cases.pick(&[(MULTI_QUERY, 32)], &[(Heads::new(8, 2, 128), 64), (Heads::new(4, 1, 256), 32)]) {
+    for (heads, pairs) in
+        cases.pick(&[(MULTI_QUERY, 32)], &[(Heads::new(8, 2, 128), 64), (Heads::new(4, 1, 256), 32)])
+    {
         let dim = heads.cache.key_dim;
         let axes = (0..pairs).map(|pair| [Axis::Sequence, Axis::Row, Axis::Column][pair % 3]).collect();
         let mrope = Rope { axes: Some(axes), ..rope(dim, 0, pairs, false) };
         let (detail, fused_mrope) = (format!("{}/m-rope", heads.label()), mrope.clone());
-        let rotate = move |b: &mut CaseBuilder| b.input(heads.queries * dim, Form::Sliced).and_then(|x| b.rope(x, mrope.clone()));
+        let rotate = move |b: &mut CaseBuilder| {
+            b.input(heads.queries * dim, Form::Sliced).and_then(|x| b.rope(x, mrope.clone()))
+        };
         cases.add(ops::ROPE, &detail, Rounded, rotate).steps(Steps::Pictures);
         let append = move |b: &mut CaseBuilder| heads.build(b, Form::Sliced, Some(fused_mrope.clone()));
         cases.add(ops::FUSED_ROPE_QK_APPEND, &detail, Compound, append).optional(true).steps(Steps::Pictures);

@@ -80,7 +80,8 @@ impl Sparse {
         let mut inputs = vec![b.input(self.queries * key_dim, Form::Narrow)?];
         inputs.extend(self.top_k.map(|top_k| self.choose(b, top_k)).transpose()?);
         let sinks = (self.keys != GroupKeys::Tokens).then(|| b.vector(self.queries, 2.0));
-        let attention = Attention { cache, scale: (key_dim as f32).sqrt().recip(), cap: None, sinks, looks_ahead: false };
+        let attention =
+            Attention { cache, scale: (key_dim as f32).sqrt().recip(), cap: None, sinks, looks_ahead: false };
         b.graph.op(
             ops::SPARSE_ATTENTION,
             inputs,

@@ -7,7 +7,7 @@ use celer_core::{DType, Derived, Format, Tower, Value};
 use super::Cases;
 use super::attention::rope;
 use crate::builder::{CaseBuilder, Form};
-use crate::compare::Tolerance::{Compound, Exact, Rounded};
+use crate::compare::Tolerance::{Compound, Exact, Rounded, Sum};
 use crate::script::Steps;
 
 pub(super) fn add(cases: &mut Cases) {
@@ -20,7 +20,9 @@ pub(super) fn add(cases: &mut Cases) {
         let build = move |b: &mut CaseBuilder| {
             seeing(b, 3, merge, |b, patches| Ok(vec![merge_rows(b, patches, merge, merging)?]))
         };
-        cases.add(ops::MERGE_ROWS, format!("{merging:?}").to_lowercase(), Rounded, build).steps(Steps::Pictures);
+        cases
+            .add(ops::MERGE_ROWS, format!("{merging:?}").to_lowercase(), Rounded, build)
+            .steps(Steps::Pictures);
     }
     let two_levels = |b: &mut CaseBuilder| {
         seeing(b, 4, 1, |b, patches| Ok(vec![patches, b.graph.op(ops::ADD, [patches, patches], 0.5)?]))
@@ -37,6 +39,21 @@ pub(super) fn add(cases: &mut Cases) {
             let (x, bias, gain) = (b.input(width, form)?, b.vector(width, 1.0), b.vector(width, 1.0));
             b.graph.op(ops::STANDARDIZE, [x], Standardize { bias, gain })
         });
+    }
+    // A backend may have kernels of its own for the matmuls of a graph that reads whole spans.
+    for (patch, dtype) in cases.pick(&[(10, DType::Bf16)], &[(5, DType::F32), (16, DType::F16)]) {
+        let build = move |b: &mut CaseBuilder| {
+            seeing(b, patch, 1, |b, patches| {
+                let matmul = b.matmul(40, 3 * patch * patch, Format::Dense(dtype), true);
+                let x = b.graph.op(ops::MATMUL, [patches], matmul)?;
+                // Each row sees only itself, so this changes nothing.
+                let attention = b.bidirectional(5, 8, Some(0), None);
+                Ok(vec![b.graph.op(ops::BIDIRECTIONAL_ATTENTION, [x, x, x], attention)?])
+            })
+        };
+        cases
+            .add(ops::MATMUL, format!("tower/{}/{dtype}", 3 * patch * patch), Sum, build)
+            .steps(Steps::Pictures);
     }
     for head_dim in cases.pick(&[72], &[64]) {
         let build = move |b: &mut CaseBuilder| with_whole_tower(b, head_dim);
@@ -96,7 +113,9 @@ fn with_whole_tower(b: &mut CaseBuilder, head_dim: usize) -> Result<Value> {
 
         let h = normalise(b, x)?;
         let [q, k, v] = [project(b, h, hidden)?, project(b, h, hidden)?, project(b, h, hidden)?];
-        let axes = (0..head_dim / 2).map(|pair| if pair < head_dim / 4 { Axis::Row } else { Axis::Column }).collect();
+        let axes = (0..head_dim / 2)
+            .map(|pair| if pair < head_dim / 4 { Axis::Row } else { Axis::Column })
+            .collect();
         let rope = Rope { axes: Some(axes), ..rope(head_dim, 0, head_dim / 2, false) };
         let qkv = [b.rope(q, rope.clone())?, b.rope(k, rope)?, v];
         let attention = b.bidirectional(HEADS, head_dim, None, None);

@@ -119,7 +119,14 @@ fn signature(model: &Module, node: &Node) -> Result<String> {
     } else if let Some(op) = node.attrs(ops::ROPE) {
         format!(
             "{:?}",
-            (op.head_dim, op.start, op.frequencies.len(), op.interleaved, op.long_frequencies.is_some(), op.axes.is_some())
+            (
+                op.head_dim,
+                op.start,
+                op.frequencies.len(),
+                op.interleaved,
+                op.long_frequencies.is_some(),
+                op.axes.is_some()
+            )
         )
     } else if let Some(op) = node.attrs(ops::ROUTE) {
         let weights = (op.bias.is_some(), op.expert_scales.is_some());

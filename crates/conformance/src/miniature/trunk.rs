@@ -6,12 +6,16 @@ use celer_core::{Kind, Module, NamedGraph, Node, Port, Rows, ops};
 /// the tables of positions becomes its inputs.
 pub(crate) fn trunk_of(model: &Module) -> Option<Module> {
     let tower = model.graphs.iter().find(|graph| graph.is_tower())?;
-    let is_per_patch = |node: &&Node| node.outputs.first().is_some_and(|&value| model.shape(value).rows == Rows::Tokens);
-    let is_source = |node: &Node| [ops::UNPACK_PIXELS.name, ops::EMBED.name, ops::EXPERT_SUM.name].contains(&node.op);
-    let (sources, nodes): (Vec<_>, Vec<_>) = tower.nodes.iter().filter(is_per_patch).cloned().partition(is_source);
+    let is_per_patch =
+        |node: &&Node| node.outputs.first().is_some_and(|&value| model.shape(value).rows == Rows::Tokens);
+    let is_source =
+        |node: &Node| [ops::UNPACK_PIXELS.name, ops::EMBED.name, ops::EXPERT_SUM.name].contains(&node.op);
+    let (sources, nodes): (Vec<_>, Vec<_>) =
+        tower.nodes.iter().filter(is_per_patch).cloned().partition(is_source);
 
     let positions = tower.inputs.iter().filter(|port| model.shape(port.value).kind == Kind::Position);
-    let inputs = sources.iter().map(|node| Port { name: node.op, value: node.outputs[0] }).chain(positions.copied());
+    let inputs =
+        sources.iter().map(|node| Port { name: node.op, value: node.outputs[0] }).chain(positions.copied());
     let outputs = vec![Port { name: NamedGraph::LOGITS, value: nodes.last()?.outputs[0] }];
     let mut trunk = model.clone();
     trunk.graphs = vec![NamedGraph { inputs: inputs.collect(), nodes, outputs, ..NamedGraph::default() }];

@@ -73,10 +73,12 @@ impl Script {
 
 /// The steps that encode a picture of random bytes, if the module has a tower.
 fn tower_steps(module: &Module, Picture { tokens, first_row }: Picture, parts: usize) -> Vec<Batch> {
-    let input = module.find_graph(NamedGraph::TOWER).and_then(|graph| module.find_input(graph, Vision::PATCHES));
+    let input =
+        module.find_graph(NamedGraph::TOWER).and_then(|graph| module.find_input(graph, Vision::PATCHES));
     let (Some(Vision { tower, .. }), Ok(input)) = (&module.vision, input) else { return Vec::new() };
     let mut random = Random(first_row as u64);
-    let patches = (0..tokens.area() * tower.group() * tower.patch_words()).map(|_| random.next() as u32).collect();
+    let patches =
+        (0..tokens.area() * tower.group() * tower.patch_words()).map(|_| random.next() as u32).collect();
     let batch = tower.batch(input, &Tile { key: [0; 32], tokens, patches }, first_row);
     Vec::from_iter((0..parts).map(|index| Batch { part: Part { index, count: parts }, ..batch.clone() }))
 }

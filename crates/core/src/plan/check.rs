@@ -4,8 +4,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::{GraphPlan, Plan};
 use crate::{
-    BLOCK_TOKENS, Batch, KernelChoice, MAX_ADJUSTED_TOKENS, Part, Rows, Span, StateCopy,
-    Token, Want,
+    BLOCK_TOKENS, Batch, KernelChoice, MAX_ADJUSTED_TOKENS, Part, Rows, Span, StateCopy, Token, Want,
 };
 
 impl Plan {

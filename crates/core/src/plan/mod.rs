@@ -206,7 +206,10 @@ fn check_feature_levels(module: &Module) -> Result<()> {
         let spliced = node.attrs(ops::SPLICE_FEATURES).map(|splice| &splice.level);
         let Some(&level) = spliced.or(node.attrs(ops::STORE_FEATURES)) else { continue };
         let width = module.shape(node.inputs[0]).width;
-        ensure!(levels.get(level) == Some(&width), "the feature store has no level {level} of {width} values");
+        ensure!(
+            levels.get(level) == Some(&width),
+            "the feature store has no level {level} of {width} values"
+        );
     }
     Ok(())
 }

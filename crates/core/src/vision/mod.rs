@@ -94,13 +94,14 @@ impl Tower {
 
     /// The step that feeds a tile to the tower's `input`, and leaves its features in the store from `first_row` on.
     pub fn batch(&self, input: InputId, tile: &Tile, first_row: usize) -> Batch {
-        let places = tile.tokens.patches_in_groups(self.merge).enumerate().map(|(patch, (row, column))| Place {
-            rope_position: 0,
-            grid_row: row as u16,
-            grid_column: column as u16,
-            last_key: patch as u32,
-            feature_row: Some((first_row + patch / self.group()) as u32),
-        });
+        let places =
+            tile.tokens.patches_in_groups(self.merge).enumerate().map(|(patch, (row, column))| Place {
+                rope_position: 0,
+                grid_row: row as u16,
+                grid_column: column as u16,
+                last_key: patch as u32,
+                feature_row: Some((first_row + patch / self.group()) as u32),
+            });
         let places = Vec::from_iter(places);
         Batch {
             graph: input.graph,
@@ -163,7 +164,10 @@ impl Graph {
     pub fn splice_features(&mut self, x: Value, level: usize) -> Result<Value> {
         let Some(&width) = self.vision().and_then(|vision| vision.levels.get(level)) else { return Ok(x) };
         let hidden = self.shape(x).width;
-        ensure!(width == hidden, "the vision tower gives rows of {width} values, but the model takes {hidden}");
+        ensure!(
+            width == hidden,
+            "the vision tower gives rows of {width} values, but the model takes {hidden}"
+        );
         self.op(ops::SPLICE_FEATURES, [x], Splice { level, adds: level > 0 })
     }
 }

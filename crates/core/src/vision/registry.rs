@@ -62,11 +62,18 @@ impl TowerArchitecture {
         tile_tokens: usize,
     ) -> Result<()> {
         let tower = (self.tower)(config)?;
-        let levels = g.add_tower(&tower, normalization, |g, patches| (self.build)(g, config, &tower, patches))?;
+        let levels =
+            g.add_tower(&tower, normalization, |g, patches| (self.build)(g, config, &tower, patches))?;
         let depth = config.text.count("num_hidden_layers")?;
         let added_levels = levels.len().checked_sub(1).context("the vision tower gives no features")?;
         ensure!(added_levels <= depth, "the vision tower has features for more than {depth} layers");
-        g.set_vision(Vision { tower, levels, tile_tokens, feature_rows: tile_tokens, prefixes: self.prefixes });
+        g.set_vision(Vision {
+            tower,
+            levels,
+            tile_tokens,
+            feature_rows: tile_tokens,
+            prefixes: self.prefixes,
+        });
         Ok(())
     }
 }

@@ -75,7 +75,7 @@ impl Model {
                 interleaved: false,
                 magnitude: 1.0,
                 shift: 0,
-axes: None,
+                axes: None,
             };
             let positions = g.positions();
             (q, k) = (g.op(ops::ROPE, [q, positions], rope.clone())?, g.op(ops::ROPE, [k, positions], rope)?);
@@ -83,7 +83,11 @@ axes: None,
         let cache =
             g.states.add_paged(Paged { heads: 1, key_dim: WIDTH, values: Values::Own(WIDTH), window: None });
         let [] = g.op_n(ops::KV_APPEND, [k, v], cache)?;
-        let h = g.op(ops::ATTENTION, [q], Attention { cache, scale: 1.0, cap: None, sinks: None, looks_ahead: false })?;
+        let h = g.op(
+            ops::ATTENTION,
+            [q],
+            Attention { cache, scale: 1.0, cap: None, sinks: None, looks_ahead: false },
+        )?;
         let h = project(g, "o", h, None)?;
         let x = g.op(ops::ADD, [x, h], 1.0)?;
 
@@ -127,7 +131,7 @@ pub(crate) fn abilities(kernel_sets: &'static [&'static str]) -> Abilities {
         deterministic: true,
         asynchronous: false,
         step_rows: 4,
-max_patches: usize::MAX,
+        max_patches: usize::MAX,
         lazy_state: true,
         settings: Default::default(),
     }

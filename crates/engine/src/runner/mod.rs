@@ -80,7 +80,10 @@ impl Runner {
 
         let whole_tokens = options.vision.as_ref().map_or(0, |options| options.vision.whole_tokens());
         // Its snapshots would end a step among the tokens that see each other.
-        ensure!(!is_recurrent || whole_tokens == 0, "a recurrent model can't read a picture in both directions");
+        ensure!(
+            !is_recurrent || whole_tokens == 0,
+            "a recurrent model can't read a picture in both directions"
+        );
         let tower_kernels = match options.repeatability {
             Repeatability::Deterministic => KernelChoice::Prefill,
             Repeatability::Inherent | Repeatability::WhenAlone => KernelChoice::BySize,
@@ -132,7 +135,8 @@ impl Runner {
 
     /// The rows in a full step. Only a whole text that runs alone, or a tile that can't be cut, may take it past that.
     pub(crate) fn step_rows(&self) -> usize {
-        let extra = self.vision().map_or(0, |options| VisionOptions::extra_rows(&options.vision, self.limits.spans));
+        let extra =
+            self.vision().map_or(0, |options| VisionOptions::extra_rows(&options.vision, self.limits.spans));
         self.pooled.map_or(usize::MAX, |pooled| pooled.step_rows).min(self.limits.rows - extra)
     }
 

@@ -95,7 +95,12 @@ impl PrefixIndex {
 
     /// The blocks that have been filled since the last call. They have their hashes, and now count as
     /// published.
-    pub(super) fn take_filled(&mut self, computed_tokens: &[u32], tiles: &PromptTiles, long: bool) -> Range<usize> {
+    pub(super) fn take_filled(
+        &mut self,
+        computed_tokens: &[u32],
+        tiles: &PromptTiles,
+        long: bool,
+    ) -> Range<usize> {
         let filled = self.published..(computed_tokens.len() / BLOCK_TOKENS).min(self.max_blocks);
         if !filled.is_empty() {
             self.extend(computed_tokens, tiles, long);

@@ -89,7 +89,9 @@ impl PromptTiles {
     ) {
         let mut next = positions.start;
         for run in self.runs_in(positions.clone()) {
-            places.extend((next..run.positions.start).map(|position| Place::of_text(position, run.rope_lags[0])));
+            places.extend(
+                (next..run.positions.start).map(|position| Place::of_text(position, run.rope_lags[0])),
+            );
             let own = next.max(run.positions.start)..positions.end.min(run.positions.end);
             next = own.end;
             let first_row = first_row(run.tile);

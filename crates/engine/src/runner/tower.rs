@@ -27,7 +27,8 @@ pub(super) struct TowerRunner {
     /// A sequence has found no room in the store since the tower last ran. Younger ones then leave it what comes free.
     is_crowded: bool,
     last_private_key: u64,
-    pub(super) encoded_tiles: u64,
+    submitted_steps: u64,
+    encoded_tiles: u64,
 }
 
 struct Encoding {
@@ -46,6 +47,7 @@ impl TowerRunner {
             queue: VecDeque::new(),
             is_crowded: false,
             last_private_key: 0,
+            submitted_steps: 0,
             encoded_tiles: 0,
         }
     }
@@ -94,6 +96,7 @@ impl TowerRunner {
                 ..vision.tower.batch(*patches, &encoding.tile, encoding.hold.first_row)
             });
             steps.submit(&batch)?;
+            self.submitted_steps += 1;
             batch.part.index += 1;
             if batch.part.index < parts {
                 encoding.batch = Some(batch);
@@ -124,6 +127,10 @@ impl VisionOptions {
 impl Runner {
     pub(crate) fn vision(&self) -> Option<&VisionOptions> {
         self.tower.as_ref().map(|tower| &tower.options)
+    }
+
+    pub(crate) fn tower_steps(&self) -> u64 {
+        self.tower.as_ref().map_or(0, |tower| tower.submitted_steps)
     }
 
     pub(crate) fn encoded_tiles(&self) -> u64 {

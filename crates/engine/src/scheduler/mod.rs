@@ -106,6 +106,7 @@ impl Scheduler {
             blocks_used: self.runner.blocks_used(),
             blocks_total: self.runner.blocks_total(),
             slots_used: self.runner.slots_used(),
+            tower_steps: self.runner.tower_steps(),
             encoded_tiles: self.runner.encoded_tiles(),
             ..self.totals
         }

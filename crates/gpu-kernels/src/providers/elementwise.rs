@@ -138,7 +138,8 @@ fn clamp(builder: &mut Builder, call: &Call) -> Result<Launcher> {
 fn standardize(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let ops::Standardize { bias, gain } = *call.node.expect(ops::STANDARDIZE)?;
     let op = Elementwise::new(builder, call, "standardize");
-    let args = StandardizeArgs { x: op.a, y: op.y.arg(), bias: builder.vector(bias)?, gain: builder.vector(gain)? };
+    let args =
+        StandardizeArgs { x: op.a, y: op.y.arg(), bias: builder.vector(bias)?, gain: builder.vector(gain)? };
     Ok(op.into_launcher(move |_| args))
 }
 

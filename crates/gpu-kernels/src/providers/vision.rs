@@ -62,8 +62,10 @@ fn store_features(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let store = builder.tensor(&builder.plan.feature_level(*call.node.expect(ops::STORE_FEATURES)?)?).arg();
     let [x] = builder.tensors(&call.inputs);
     let group = x.rows.group().unwrap_or(1) as i32;
-    let kernel =
-        kernel(builder, "store_features", x.dtype, None).define("Y", x.dtype).define("THREADS", THREADS).define("EACH", 1);
+    let kernel = kernel(builder, "store_features", x.dtype, None)
+        .define("Y", x.dtype)
+        .define("THREADS", THREADS)
+        .define("EACH", 1);
     Ok(Box::new(move |step, out| {
         let args = StoreFeaturesArgs { rows: step.rows, x: x.arg(), store, group };
         out.push(kernel.launch([step.count(x.rows), 1, 1], THREADS).args(args));

@@ -97,7 +97,13 @@ impl CompressedAttention {
         let cache = g.states.add_paged(Paged { heads, key_dim, values: Values::KeyPrefix(key_dim), window });
         let [] = g.op_n(ops::KV_APPEND, [entries], cache)?;
         let sinks = Some(g.declare(w.at("sinks").vector(self.heads)));
-        Ok(ops::Attention { cache, scale: (key_dim as f32).sqrt().recip(), cap: None, sinks, looks_ahead: false })
+        Ok(ops::Attention {
+            cache,
+            scale: (key_dim as f32).sqrt().recip(),
+            cap: None,
+            sinks,
+            looks_ahead: false,
+        })
     }
 
     fn attend(&self, g: &mut Graph, [x, query_input]: [Value; 2], w: &Weights) -> Result<Value> {

@@ -6,8 +6,8 @@ use std::ops::RangeInclusive;
 use anyhow::ensure;
 use celer_core::ops::{self, Matmul, Merging};
 use celer_core::{
-    Declared, Graph, Layout, Markup, Processor, Size, TileMask, Tiling, Tower, TowerArchitecture, Value, VisionConfig,
-    Weights, inventory,
+    Declared, Graph, Layout, Markup, Processor, Size, TileMask, Tiling, Tower, TowerArchitecture, Value,
+    VisionConfig, Weights, inventory,
 };
 use celer_layers::{Norm, Result, Siglip, merge_patches};
 
@@ -36,7 +36,10 @@ fn tower(config: &VisionConfig) -> Result<Tower> {
     let merge = side / tokens.isqrt();
     ensure!(
         merge * merge * tokens == side * side,
-        config.model.invalid(TOKENS, format_args!("the square of a divisor of the {side} patches on a picture's side"))
+        config.model.invalid(
+            TOKENS,
+            format_args!("the square of a divisor of the {side} patches on a picture's side")
+        )
     );
     // Some checkpoints' tables end just before the placeholder.
     let looked_up_as = Some(PAD_TOKEN);
@@ -67,7 +70,8 @@ fn processor(config: &VisionConfig, _: &Tower) -> Result<Processor> {
     if let Some(size) = processor.section("size")? {
         size.only("width", side).and(size.only("height", side))?;
     }
-    let markup = Markup { marker: processor.get("boi_token")?, ..Markup::of_one_token(processor.get("image_token")?) };
+    let markup =
+        Markup { marker: processor.get("boi_token")?, ..Markup::of_one_token(processor.get("image_token")?) };
     let (tokens, end) = (config.model.count(TOKENS)?, processor.get::<String>("eoi_token")?);
     let text = format!("\n\n{}{}{end}\n\n", markup.marker, markup.placeholder.repeat(tokens));
     Processor::new(processor, markup, Square { layout: Layout::whole(Size::square(side), text), tokens })

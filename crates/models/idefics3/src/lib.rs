@@ -32,7 +32,9 @@ fn tower(config: &VisionConfig) -> Result<Tower> {
     let merge = config.model.count("scale_factor")?;
     ensure!(
         side.is_multiple_of(merge),
-        config.model.invalid("scale_factor", format_args!("a divisor of the {side} patches on a tile's side"))
+        config
+            .model
+            .invalid("scale_factor", format_args!("a divisor of the {side} patches on a tile's side"))
     );
     Ok(Tower::new(patch, merge, config.placeholder()?))
 }

@@ -50,8 +50,10 @@ impl Tiling for Squares {
         }
         let in_whole_tiles = |side: usize| side.max(1).next_multiple_of(self.tile_edge);
         let tiles = match self.splits {
-            true => with_longest_edge(scaled, in_whole_tiles(scaled.width.max(scaled.height)), in_whole_tiles)
-                .squares(self.tile_edge),
+            true => {
+                with_longest_edge(scaled, in_whole_tiles(scaled.width.max(scaled.height)), in_whole_tiles)
+                    .squares(self.tile_edge)
+            }
             false => Grid { rows: 1, columns: 1 },
         };
         Layout { first_size: Some(scaled), tiles, tile: Size::square(self.tile_edge), text: self.text(tiles) }

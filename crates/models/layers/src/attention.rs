@@ -213,7 +213,11 @@ impl Attention {
     pub fn attend(&self, g: &mut Graph, q: Value, cache: PagedId, w: &Weights) -> Result<Value> {
         let sinks = self.sinks.then(|| g.declare(w.at("sinks").vector(self.heads)));
         let looks_ahead = g.tower().is_some_and(|tower| tower.mask.looks_ahead(cache.layout.window));
-        g.op(ops::ATTENTION, [q], ops::Attention { cache, scale: self.scale, cap: self.cap, sinks, looks_ahead })
+        g.op(
+            ops::ATTENTION,
+            [q],
+            ops::Attention { cache, scale: self.scale, cap: self.cap, sinks, looks_ahead },
+        )
     }
 
     /// Attends to the keys and values of the query's own text.

@@ -136,14 +136,16 @@ impl Rotary {
     fn read(config: &Config, sections: &[Config], theta_key: &str, head_dim: usize) -> Result<Self> {
         config.only("rope_traditional", false)?;
         let theta = theta(config, sections, theta_key)?;
-        let partial = sections.iter().find(|section| section.states("partial_rotary_factor")).unwrap_or(config);
+        let partial =
+            sections.iter().find(|section| section.states("partial_rotary_factor")).unwrap_or(config);
         let share = partial.optional::<f64>("partial_rotary_factor")?.unwrap_or(1.0);
         let pairs = (head_dim as f64 * share) as usize / 2;
         ensure!(
             pairs > 0 && share <= 1.0,
             partial.invalid("partial_rotary_factor", format_args!("a share of a head of {head_dim} values"))
         );
-        let mut rotary = Self::unscaled(head_dim, (0..pairs).map(|pair| frequency(theta, pair, pairs)).collect());
+        let mut rotary =
+            Self::unscaled(head_dim, (0..pairs).map(|pair| frequency(theta, pair, pairs)).collect());
         if let Some(section) = sections.first() {
             Scaling { config, section, theta }.apply(&mut rotary)?;
         }

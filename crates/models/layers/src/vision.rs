@@ -20,8 +20,11 @@ pub fn embed_patches(
 ) -> Result<Value> {
     let in_mlx = [&[rows], kernel, &[CHANNELS]].concat();
     let in_torch = [&[rows, CHANNELS], kernel].concat();
-    let origin = module.weight(&in_mlx).beside(&module.at("weight"), &in_mlx);
-    let origin = origin.or(module.weight(&in_torch).planar(CHANNELS));
+    let mut origin = module.weight(&in_torch).planar(CHANNELS);
+    // Only their shapes tell the two layouts apart.
+    if in_mlx != in_torch {
+        origin = module.weight(&in_mlx).beside(&module.at("weight"), &in_mlx).or(origin);
+    }
     let weight = g.declare(Declared::matrix(rows, g.shape(patches).width, origin));
     let bias = bias.then(|| g.declare(module.at("bias").vector(rows)));
     g.op(ops::MATMUL, [patches], Matmul { bias, ..Matmul::new(weight) })
@@ -57,7 +60,13 @@ impl VitLayer {
         Ok(Self {
             norm: LayerNorm::read(config, "layer_norm_eps")?,
             block_norms: ["layer_norm1", "layer_norm2"],
-            attention: Attention { bidirectional: true, qkv_bias: true, out_bias: true, out_name: "out_proj", ..plain },
+            attention: Attention {
+                bidirectional: true,
+                qkv_bias: true,
+                out_bias: true,
+                out_name: "out_proj",
+                ..plain
+            },
             mlp: Mlp {
                 gated: false,
                 bias: true,
@@ -97,9 +106,11 @@ impl Siglip {
     /// Gives the final state of each patch.
     pub fn apply(&self, g: &mut Graph, config: &Config, patches: Value, w: &Weights) -> Result<Value> {
         let (hidden, count) = (config.width("hidden_size")?, self.side * self.side);
-        let x = embed_patches(g, patches, w.at("embeddings.patch_embedding"), hidden, &[self.patch; 2], true)?;
+        let x =
+            embed_patches(g, patches, w.at("embeddings.patch_embedding"), hidden, &[self.patch; 2], true)?;
         let ids = Derived::GridIds { first: 0, per_row: self.side, per_column: 1, count };
-        let positions = learned_positions(g, w.at("embeddings.position_embedding").matrix(count, hidden), ids)?;
+        let positions =
+            learned_positions(g, w.at("embeddings.position_embedding").matrix(count, hidden), ids)?;
         let mut x = g.op(ops::ADD, [positions, x], 1.0)?;
 
         let each = VitLayer::new(config)?;

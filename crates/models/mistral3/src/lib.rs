@@ -32,7 +32,11 @@ inventory::submit!(TowerArchitecture {
 
 fn tower(config: &VisionConfig) -> Result<Tower> {
     config.model.only("vision_feature_layer", -1)?;
-    Ok(Tower::new(config.tower.count("patch_size")?, config.model.count("spatial_merge_size")?, config.placeholder()?))
+    Ok(Tower::new(
+        config.tower.count("patch_size")?,
+        config.model.count("spatial_merge_size")?,
+        config.placeholder()?,
+    ))
 }
 
 fn build(g: &mut Graph, config: &VisionConfig, tower: &Tower, patches: Value) -> Result<Vec<Value>> {
@@ -55,7 +59,14 @@ fn pixtral(g: &mut Graph, config: &Config, tower: &Tower, patches: Value) -> Res
     let mlp = Mlp { name: "feed_forward", ..Mlp::new(config)? };
     let blocks: [(_, &dyn Block); 2] = [("attention_norm", &attention), ("ffn_norm", &mlp)];
 
-    let x = embed_patches(g, patches, w.at("patch_conv"), config.width("hidden_size")?, &[tower.patch; 2], false)?;
+    let x = embed_patches(
+        g,
+        patches,
+        w.at("patch_conv"),
+        config.width("hidden_size")?,
+        &[tower.patch; 2],
+        false,
+    )?;
     let x = norm.apply(g, x, w.at("ln_pre"))?;
     let mut x = g.op(ops::SCALE, [x], Scale::NONE)?;
     for layer in w.at("transformer.layers").each().take(config.count("num_hidden_layers")?) {
@@ -72,7 +83,8 @@ fn pixtral(g: &mut Graph, config: &Config, tower: &Tower, patches: Value) -> Res
 fn attention(config: &Config) -> Result<Attention> {
     let plain = Attention::without_rope(config)?;
     let frequencies = Rotary::unscaled_frequencies(config, plain.head_dim / 2)?;
-    let along = |axis, first| frequencies.iter().skip(first).step_by(2).map(move |&frequency| (frequency, axis));
+    let along =
+        |axis, first| frequencies.iter().skip(first).step_by(2).map(move |&frequency| (frequency, axis));
     let rotary = Rotary::by_grid(plain.head_dim, 0, along(Axis::Row, 0).chain(along(Axis::Column, 1)));
     Ok(Attention { name: "attention", bidirectional: true, rotary: Some(rotary), ..plain })
 }

@@ -11,17 +11,21 @@ mod processor;
 
 use anyhow::ensure;
 use celer_core::ops::{self, Activation, Axis, Merging};
-use celer_core::{Alias, Config, Derived, Graph, Tower, TowerArchitecture, Value, VisionConfig, Weights, inventory};
+use celer_core::{
+    Alias, Config, Derived, Graph, Tower, TowerArchitecture, Value, VisionConfig, Weights, inventory,
+};
 use celer_layers::{
-    Attention, LayerNorm, Mlp, Qkv, Result, Rotary, VitLayer, embed_patches, learned_positions, linear, merge_patches,
-    repeat,
+    Attention, LayerNorm, Mlp, Qkv, Result, Rotary, VitLayer, embed_patches, learned_positions, linear,
+    merge_patches, repeat,
 };
 
 const TOWER: &str = "vision_tower";
 const PREFIXES: [(&str, &str); 2] = [(TOWER, TOWER), ("visual", TOWER)];
 const DEEPSTACK: &str = "deepstack_visual_indexes";
-const ALIASES: [Alias; 2] =
-    [Alias { usual: "num_attention_heads", own: "num_heads" }, Alias { usual: "num_hidden_layers", own: "depth" }];
+const ALIASES: [Alias; 2] = [
+    Alias { usual: "num_attention_heads", own: "num_heads" },
+    Alias { usual: "num_hidden_layers", own: "depth" },
+];
 const TOWER_DEFAULTS: &str = r#"{"depth": 27, "hidden_act": "gelu_pytorch_tanh", "hidden_size": 1152,
     "intermediate_size": 4304, "layer_norm_eps": 1e-6, "num_heads": 16, "num_position_embeddings": 2304,
     "out_hidden_size": 3584, "patch_size": 16, "rope_theta": 1e4, "spatial_merge_size": 2, "temporal_patch_size": 2}"#;
@@ -59,7 +63,13 @@ fn tower(config: &VisionConfig, usual_section: [usize; 3]) -> Result<Tower> {
 }
 
 /// `deepstack` has the layers after which features are taken for the text model's first layers.
-fn build(g: &mut Graph, config: &VisionConfig, tower: &Tower, patches: Value, deepstack: &[usize]) -> Result<Vec<Value>> {
+fn build(
+    g: &mut Graph,
+    config: &VisionConfig,
+    tower: &Tower,
+    patches: Value,
+    deepstack: &[usize],
+) -> Result<Vec<Value>> {
     let (config, w) = (&config.tower.clone().with_aliases(&ALIASES), Weights::default().at(TOWER));
     let each = layer(config)?;
     let merger = Merger { norm: each.norm, merge: tower.merge, width: config.width("out_hidden_size")? };
@@ -72,7 +82,10 @@ fn build(g: &mut Graph, config: &VisionConfig, tower: &Tower, patches: Value, de
             deep_features.push(merger.merge_then_norm(g, x, &w.at("deepstack_merger_list").at(number))?);
         }
     }
-    ensure!(deep_features.len() == deepstack.len(), config.invalid(DEEPSTACK, "different layers of the tower"));
+    ensure!(
+        deep_features.len() == deepstack.len(),
+        config.invalid(DEEPSTACK, "different layers of the tower")
+    );
     Ok([vec![merger.norm_then_merge(g, x, &w.at("merger"))?], deep_features].concat())
 }
 
@@ -81,7 +94,8 @@ fn build(g: &mut Graph, config: &VisionConfig, tower: &Tower, patches: Value, de
 fn embed(g: &mut Graph, config: &Config, tower: &Tower, patches: Value, w: &Weights) -> Result<Value> {
     let (hidden, frames) = (config.width("hidden_size")?, config.count("temporal_patch_size")?);
     let video = repeat(g, patches, frames)?;
-    let x = embed_patches(g, video, w.at("patch_embed.proj"), hidden, &[frames, tower.patch, tower.patch], true)?;
+    let x =
+        embed_patches(g, video, w.at("patch_embed.proj"), hidden, &[frames, tower.patch, tower.patch], true)?;
 
     let count = config.width("num_position_embeddings")?;
     let side = count.isqrt();
@@ -100,7 +114,14 @@ fn layer(config: &Config) -> Result<VitLayer> {
     let rotary = Some(Rotary::by_grid(head_dim, 0, along(Axis::Row).chain(along(Axis::Column))));
     Ok(VitLayer {
         block_norms: ["norm1", "norm2"],
-        attention: Attention { name: "attn", qkv: Qkv::Fused, fused_name: "qkv", out_name: "proj", rotary, ..usual.attention },
+        attention: Attention {
+            name: "attn",
+            qkv: Qkv::Fused,
+            fused_name: "qkv",
+            out_name: "proj",
+            rotary,
+            ..usual.attention
+        },
         mlp: Mlp { weights: |each| each.up_or_down("linear_fc1", "linear_fc2"), ..usual.mlp },
         ..usual
     })

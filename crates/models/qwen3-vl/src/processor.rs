@@ -28,11 +28,13 @@ pub(crate) fn read(config: &VisionConfig, tower: &Tower) -> Result<Processor> {
     processor.only("merge_size", tower.merge)?;
     // In spite of their names, the edges in `size` are areas.
     let size = processor.section("size")?.unwrap_or_default();
-    let area = |key, in_size| match processor.maybe(key, Config::length)?.or(size.maybe(key, Config::length)?) {
+    let area = |key, in_size| match processor.maybe(key, Config::length)?.or(size.maybe(key, Config::length)?)
+    {
         Some(pixels) => Ok(pixels),
         None => size.length(in_size),
     };
-    let (min_pixels, max_pixels) = (area("min_pixels", "shortest_edge")?, area("max_pixels", "longest_edge")?);
+    let (min_pixels, max_pixels) =
+        (area("min_pixels", "shortest_edge")?, area("max_pixels", "longest_edge")?);
     ensure!(min_pixels <= max_pixels, processor.invalid("size", "a smaller area and then a larger one"));
 
     let markup = Markup {
@@ -40,13 +42,18 @@ pub(crate) fn read(config: &VisionConfig, tower: &Tower) -> Result<Processor> {
         ..Markup::of_one_token(processor.get("image_token")?)
     };
     let placeholder = markup.placeholder.clone();
-    Processor::new(processor, markup, BoundedArea { min_pixels, max_pixels, token_side: tower.token_side(), placeholder })
+    Processor::new(
+        processor,
+        markup,
+        BoundedArea { min_pixels, max_pixels, token_side: tower.token_side(), placeholder },
+    )
 }
 
 impl Tiling for BoundedArea {
     /// A thin picture can pass either bound, since its short side is rounded up to a whole token.
     fn tile_tokens(&self) -> RangeInclusive<usize> {
-        let [fewest, most] = [self.min_pixels, self.max_pixels].map(|pixels| pixels.div_ceil(self.token_side.pow(2)));
+        let [fewest, most] =
+            [self.min_pixels, self.max_pixels].map(|pixels| pixels.div_ceil(self.token_side.pow(2)));
         let longest_side = |tokens: usize| (tokens * MAX_ASPECT_RATIO).isqrt() + 1;
         1..=most.max(longest_side(most)).max(fewest + 2 * longest_side(fewest))
     }

@@ -48,7 +48,8 @@ impl Block for IndexedAttention {
         let [q, k, v] = self.attention.project(g, x, &w)?;
         let cache = self.attention.remember(g, k, v)?;
         let chosen = self.choose(g, x, &w.at("indexer"))?;
-        let attention = ops::Attention { cache, scale: self.attention.scale, cap: None, sinks: None, looks_ahead: false };
+        let attention =
+            ops::Attention { cache, scale: self.attention.scale, cap: None, sinks: None, looks_ahead: false };
         let sparse = SparseAttention { attention, period: self.indexer.period, keys: GroupKeys::Tokens };
         let heads = g.op(ops::SPARSE_ATTENTION, [q, chosen], sparse)?;
         self.attention.output(g, x, heads, &w)

@@ -73,7 +73,10 @@ impl Content {
         match (part.get("type").required()?, self.add_user_part(part)) {
             ("text" | "input_text" | "output_text", added) | (_, added @ Ok(())) => added?,
             ("tool_reference", _) => {
-                self.add_text(format!("[The tool {} is available.]", part.get("tool_name").required::<&str>()?));
+                self.add_text(format!(
+                    "[The tool {} is available.]",
+                    part.get("tool_name").required::<&str>()?
+                ));
             }
             ("search_result", _) => {
                 let (title, source): (&str, &str) = (part.get("title").or("")?, part.get("source").or("")?);
@@ -84,7 +87,8 @@ impl Content {
                 self.0.extend(Self::of_result(&part.get("source").get("content"))?.0);
             }
             (kind, _) => {
-                let kind = kind.trim_start_matches("input_").trim_end_matches("_url").chars().take(MAX_TYPE_CHARS);
+                let kind =
+                    kind.trim_start_matches("input_").trim_end_matches("_url").chars().take(MAX_TYPE_CHARS);
                 self.add_text(format!("[{} left out: this model can't read it.]", String::from_iter(kind)));
             }
         }
@@ -93,7 +97,8 @@ impl Content {
 
     /// A message whose content is one string, unless it has a picture.
     pub(super) fn into_message(self, role: &str) -> Message {
-        let texts = self.0.iter().map(|part| if let Part::Text(text) = part { Some(text.as_str()) } else { None });
+        let texts =
+            self.0.iter().map(|part| if let Part::Text(text) = part { Some(text.as_str()) } else { None });
         if let Some(texts) = texts.collect::<Option<Vec<_>>>() {
             return Message::new(role, texts.join("\n"));
         }
@@ -111,7 +116,9 @@ impl Content {
 pub(super) fn text(content: &Field) -> Result<String> {
     match content.value {
         Value::String(text) => Ok(text.clone()),
-        Value::Array(_) => Ok(content.items()?.map(|part| part_text(&part)).collect::<Result<Vec<_>>>()?.join("\n")),
+        Value::Array(_) => {
+            Ok(content.items()?.map(|part| part_text(&part)).collect::<Result<Vec<_>>>()?.join("\n"))
+        }
         _ => Err(content.expected("a string or a list of parts")),
     }
 }
@@ -123,7 +130,9 @@ pub(super) fn optional_text(content: &Field) -> Result<String> {
 pub(super) fn part_text<'a>(part: &Field<'a>) -> Result<&'a str> {
     let kind = part.get("type");
     match kind.required()? {
-        "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" => part.get("text").required(),
+        "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" => {
+            part.get("text").required()
+        }
         "refusal" => part.get("refusal").required(),
         "document" if part.value["source"]["type"] == "text" => part.get("source").get("data").required(),
         _ => Err(kind.expected("text, or in a user's turn a picture")),

@@ -58,7 +58,8 @@ impl Budget {
     pub(crate) fn new(model: &Model, options: &Options) -> Result<Self> {
         let image_reader = model.prompter().image_reader();
         let wanted_for_pictures = if image_reader.is_some() { USUAL_BYTES } else { 0 };
-        let wanted = USUAL_BYTES * options.parallel.max(USUAL_PARALLEL) / USUAL_PARALLEL + wanted_for_pictures;
+        let wanted =
+            USUAL_BYTES * options.parallel.max(USUAL_PARALLEL) / USUAL_PARALLEL + wanted_for_pictures;
         let total = options.request_memory.unwrap_or_else(|| spare_memory(model).min(wanted as u64));
         let total = (total as usize).max(MIN_BYTES);
         if options.request_memory.is_none() && total < USUAL_BYTES + wanted_for_pictures {
@@ -74,7 +75,8 @@ impl Budget {
         let workers = Workers {
             small: Lane::new("small", share(4), 8 * MIB)?,
             medium: Lane::new("medium", share(3), 32 * MIB)?.in_background(),
-            large: Lane::new("large", 1, share(176 * MIB) + picture_share(PICTURE_DECODING_BYTES))?.in_background(),
+            large: Lane::new("large", 1, share(176 * MIB) + picture_share(PICTURE_DECODING_BYTES))?
+                .in_background(),
             schemas: Lane::new("schemas", share(2), 40 * MIB)?.in_background(),
         };
         if let Some(reader) = image_reader {
@@ -82,7 +84,11 @@ impl Budget {
         }
         Ok(Self {
             connections: share(CONNECTIONS),
-            body_bytes: if image_reader.is_some() { limits::BODY_BYTES_WITH_PICTURES } else { limits::BODY_BYTES },
+            body_bytes: if image_reader.is_some() {
+                limits::BODY_BYTES_WITH_PICTURES
+            } else {
+                limits::BODY_BYTES
+            },
             uploads: MemoryPool::new(share(UPLOAD_BYTES) + picture_share(PICTURE_UPLOAD_BYTES)),
             workers: workers.into(),
             replies: MemoryPool::new(share(REPLY_BYTES)),

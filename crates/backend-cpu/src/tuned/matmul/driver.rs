@@ -29,8 +29,13 @@ pub(super) fn build<S: Simd, M: Method<S>>(
     method: impl FnOnce(Layout) -> M,
 ) -> Result<Kernel> {
     let op = LoadedMatmul::load(loader, call)?;
-    let driver = Driver { s, method: Box::new(method(op.matrix.layout)), op };
-    Ok(driver.into_kernel())
+    let method = method(op.matrix.layout);
+    Ok(around(s, op, method))
+}
+
+/// The same for a matmul that has been loaded.
+pub(super) fn around<S: Simd>(s: S, op: LoadedMatmul, method: impl Method<S>) -> Kernel {
+    Driver { s, method: Box::new(method), op }.into_kernel()
 }
 
 /// A method whose tile height is chosen at run time, so that all methods share one driver.

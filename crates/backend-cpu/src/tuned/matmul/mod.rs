@@ -13,6 +13,8 @@ mod bf16;
 mod codes;
 mod driver;
 mod float;
+#[cfg(target_arch = "x86_64")]
+mod int16;
 mod int8;
 mod rounding;
 

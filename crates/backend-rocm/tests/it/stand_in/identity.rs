@@ -39,7 +39,7 @@ fn block(dtype: DType, offset: f32) -> Result<(Graph, Value)> {
         interleaved: false,
         magnitude: 1.0,
         shift: 0,
-axes: None,
+        axes: None,
     };
     let positions = graph.positions();
     let q = graph.op(ops::ROPE, [normed, positions], rope.clone())?;
@@ -47,7 +47,11 @@ axes: None,
     let cache =
         graph.states.add_paged(Paged { heads: 1, key_dim: HEAD, values: Values::Own(HEAD), window: Some(9) });
     let [] = graph.op_n(ops::KV_APPEND, [k, v], cache)?;
-    let mut all = graph.op(ops::ATTENTION, [q], Attention { cache, scale: 0.1, cap: None, sinks: None, looks_ahead: false })?;
+    let mut all = graph.op(
+        ops::ATTENTION,
+        [q],
+        Attention { cache, scale: 0.1, cap: None, sinks: None, looks_ahead: false },
+    )?;
     for part in [q, normed, sum] {
         all = graph.op(ops::CONCAT, [all, part], 1)?;
     }

@@ -65,7 +65,6 @@ fn dictate(loader: &Loader, tokens: &[u32]) -> Result<Vec<DraftLogits>> {
     let plan = loader.plan()?;
     let head = DraftHead::of(&plan.module).context("the model has no draft head")?;
     let options = celer_engine::Options {
-        vision: None,
         states: plan.module.states.clone(),
         limits: plan.limits.clone(),
         vocab: loader.vocab(),
@@ -73,6 +72,7 @@ fn dictate(loader: &Loader, tokens: &[u32]) -> Result<Vec<DraftLogits>> {
         asynchronous: false,
         uncommitted_bytes: 0,
         pooled: None,
+        vision: None,
         repeatability: Repeatability::Inherent,
     };
     let (sender, drafts) = mpsc::channel();

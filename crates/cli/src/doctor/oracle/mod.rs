@@ -42,7 +42,9 @@ pub(super) fn find(root: &Path) -> Result<Vec<Case>> {
             cases.push(Case { name: format!("{name}/config.v4.json"), folder, model: older_config });
         }
     }
-    for (kind, file) in [("heads", heads::EXPECTED[0]), ("pooled", pooled::EXPECTED), ("vision", vision::EXPECTED)] {
+    for (kind, file) in
+        [("heads", heads::EXPECTED[0]), ("pooled", pooled::EXPECTED), ("vision", vision::EXPECTED)]
+    {
         for folder in of_kind(kind, file)? {
             let name = format!("oracle/{kind}/{}", folder.file_name().unwrap_or_default().display());
             cases.push(Case { name, model: folder.clone(), folder });

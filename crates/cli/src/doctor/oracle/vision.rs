@@ -63,19 +63,27 @@ pub(super) fn check(folder: &Path, device: &Device, mut options: LoadOptions) ->
             ensure!(*prompt == prompt_ids, "the prompt is {prompt:?}, not {prompt_ids:?}");
         }
         replace_pixels(&mut request.tiles, &expected.patches)?;
-        accept(LogitError::between(&features(&plan, device, &request.tiles)?, &expected.features), "features")?;
+        accept(
+            LogitError::between(&features(&plan, device, &request.tiles)?, &expected.features),
+            "features",
+        )?;
         replies.push((dictated(request, &expected.tokens, model.vocab()), expected.logits));
     }
     // They are all queued before any is read, so that they share steps.
-    let running = Vec::from_iter(replies.into_iter().map(|(request, expected)| (model.generate(request), expected)));
+    let running =
+        Vec::from_iter(replies.into_iter().map(|(request, expected)| (model.generate(request), expected)));
     for (reply, expected) in running {
         let mut rows = Vec::new();
-        for mut logprobs in reply?.collect::<Result<Vec<_>>>()?.into_iter().filter_map(|piece| piece.logprobs) {
+        for mut logprobs in reply?.collect::<Result<Vec<_>>>()?.into_iter().filter_map(|piece| piece.logprobs)
+        {
             logprobs.top.sort_by_key(|&(token, _)| token);
             rows.push(centred(&Vec::from_iter(logprobs.top.iter().map(|&(_, logprob)| logprob))));
         }
         ensure!(rows.len() == expected.len(), "the reply has {} tokens, not {}", rows.len(), expected.len());
-        accept(LogitError::between(&rows, &Vec::from_iter(expected.iter().map(|row| centred(row)))), "logits")?;
+        accept(
+            LogitError::between(&rows, &Vec::from_iter(expected.iter().map(|row| centred(row)))),
+            "logits",
+        )?;
     }
     Ok(worst)
 }
@@ -91,7 +99,9 @@ impl Expected {
         Ok(Self {
             patches: rows("patches")?.map(<[u8]>::to_vec).collect(),
             features: rows("features")?.map(floats).collect(),
-            tokens: rows("tokens")?.map(|id| Ok(u32::from_le_bytes(id.try_into()?))).collect::<Result<_>>()?,
+            tokens: rows("tokens")?
+                .map(|id| Ok(u32::from_le_bytes(id.try_into()?)))
+                .collect::<Result<_>>()?,
             logits: rows("logits")?.map(floats).collect(),
         })
     }
@@ -118,7 +128,8 @@ fn replace_pixels(tiles: &mut [Tile], patches: &[Vec<u8>]) -> Result<()> {
 /// Runs the tower, and reads the feature store through a main graph that does nothing else.
 fn features(plan: &Plan, device: &Device, tiles: &[Tile]) -> Result<Vec<Vec<f32>>> {
     let mut module = plan.module.clone();
-    let VisionOptions { vision, patches, .. } = VisionOptions::of(&module).context("the model has no vision tower")?;
+    let VisionOptions { vision, patches, .. } =
+        VisionOptions::of(&module).context("the model has no vision tower")?;
     let embedding = module.main().nodes[0].clone();
     let (mut nodes, mut outputs) = (vec![embedding.clone()], Vec::new());
     for level in 0..vision.levels.len() {
@@ -169,8 +180,12 @@ struct Dictation {
 
 impl Constraint for Dictation {
     fn mask(&mut self) -> Result<Option<Arc<[u32]>>> {
-        let word_of = |token: u32, word: usize| if token as usize / 32 == word { 1 << (token % 32) } else { 0 };
-        Ok(self.tokens.first().map(|&token| (0..self.vocab.div_ceil(32)).map(|word| word_of(token, word)).collect()))
+        let word_of =
+            |token: u32, word: usize| if token as usize / 32 == word { 1 << (token % 32) } else { 0 };
+        Ok(self
+            .tokens
+            .first()
+            .map(|&token| (0..self.vocab.div_ceil(32)).map(|word| word_of(token, word)).collect()))
     }
 
     fn accept(&mut self, _: u32) -> Result<()> {

@@ -20,7 +20,10 @@ inventory::submit!(TowerArchitecture {
     tower_defaults: tower::DEFAULTS,
     processor_defaults: processor::DEFAULTS,
     prefixes: &[(tower::MODULE, tower::MODULE), (PROJECTOR, PROJECTOR)],
-    tower: |config| fit(config, config.tower.count("patch_size")?, config.tower.count("pooling_kernel_size")?),
+    tower: |config| {
+        let (patch, merge) = (config.tower.count("patch_size")?, config.tower.count("pooling_kernel_size")?);
+        fit(config, patch, merge, TileMask::BothWaysInWindows)
+    },
     processor: |config, tower| processor::read(config, tower).map(processor::centred_on_zero),
     build: |g, config, tower, patches| {
         let x = tower::apply(g, &config.tower, tower, patches)?;
@@ -34,7 +37,10 @@ inventory::submit!(TowerArchitecture {
     tower_defaults: unified::DEFAULTS,
     processor_defaults: processor::DEFAULTS,
     prefixes: &unified::PREFIXES,
-    tower: |config| fit(config, config.tower.count("patch_size")? * config.tower.count("pooling_kernel_size")?, 1),
+    tower: |config| {
+        let patch = config.tower.count("patch_size")? * config.tower.count("pooling_kernel_size")?;
+        fit(config, patch, 1, TileMask::BothWays)
+    },
     processor: processor::read,
     build: |g, config, _, patches| {
         let x = unified::apply(g, &config.tower, patches)?;
@@ -42,10 +48,12 @@ inventory::submit!(TowerArchitecture {
     },
 });
 
-fn fit(config: &VisionConfig, patch: usize, merge: usize) -> Result<Tower> {
-    let looks_ahead = config.text.get::<String>("use_bidirectional_attention").is_ok_and(|what| what == "vision");
+/// `bidirectional` is the mask if the config asks for one that is not causal.
+fn fit(config: &VisionConfig, patch: usize, merge: usize, bidirectional: TileMask) -> Result<Tower> {
+    let looks_ahead =
+        config.text.get::<String>("use_bidirectional_attention").is_ok_and(|what| what == "vision");
     Ok(Tower {
-        mask: if looks_ahead { TileMask::BothWaysInWindows } else { TileMask::Causal },
+        mask: if looks_ahead { bidirectional } else { TileMask::Causal },
         looked_up_as: Some(config.text.optional("pad_token_id")?.unwrap_or(0)),
         ..Tower::new(patch, merge, config.placeholder()?)
     })
@@ -58,7 +66,12 @@ fn project(g: &mut Graph, config: &VisionConfig, x: Value) -> Result<Vec<Value>>
 }
 
 /// Adds to each patch one row of `table` for its column, and another for its row.
-fn add_positions(g: &mut Graph, x: Value, table: Declared, [by_column, by_row]: [Derived; 2]) -> Result<Value> {
+fn add_positions(
+    g: &mut Graph,
+    x: Value,
+    table: Declared,
+    [by_column, by_row]: [Derived; 2],
+) -> Result<Value> {
     let columns = learned_positions(g, table.clone(), by_column)?;
     let rows = learned_positions(g, table, by_row)?;
     let positions = g.op(ops::ADD, [columns, rows], 1.0)?;

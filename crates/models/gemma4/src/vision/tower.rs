@@ -25,7 +25,8 @@ pub(super) fn apply(g: &mut Graph, config: &Config, tower: &Tower, patches: Valu
     if !config.flag("standardize")? {
         return Ok(x);
     }
-    let [bias, gain] = ["std_bias", "std_scale"].map(|name| g.declare(w.at(name).vector(hidden).with_role(Role::Buffer)));
+    let [bias, gain] =
+        ["std_bias", "std_scale"].map(|name| g.declare(w.at(name).vector(hidden).with_role(Role::Buffer)));
     g.op(ops::STANDARDIZE, [x], Standardize { bias, gain })
 }
 
@@ -53,12 +54,18 @@ impl Layer {
         let attention = Attention { scale: 1.0, ..Attention::without_rope(config)? };
         let head_dim = attention.head_dim;
         let frequencies = Rotary::unscaled_frequencies(config, head_dim / 4)?;
-        let rotary = |start, axis| Rotary::by_grid(head_dim, start, frequencies.iter().map(|&frequency| (frequency, axis)));
+        let rotary = |start, axis| {
+            Rotary::by_grid(head_dim, start, frequencies.iter().map(|&frequency| (frequency, axis)))
+        };
         Ok(Self {
             norm: Norm::new(config)?,
             attention,
             rotaries: [rotary(0, Axis::Column), rotary(head_dim / 2, Axis::Row)],
-            mlp: Mlp::sized("mlp", config.width("intermediate_size")?, Mlp::activation(config, "hidden_activation")?),
+            mlp: Mlp::sized(
+                "mlp",
+                config.width("intermediate_size")?,
+                Mlp::activation(config, "hidden_activation")?,
+            ),
             clips: config.flag("use_clipped_linears")?,
         })
     }
@@ -113,7 +120,8 @@ impl Layer {
             bounds.into_iter().for_each(|bound| g.ignore(bound));
             return Ok(x);
         }
-        let bounds = bounds.map(|bound| g.declare(Declared::vector(1, bound.tensor(&[])).with_role(Role::Buffer)));
+        let bounds =
+            bounds.map(|bound| g.declare(Declared::vector(1, bound.tensor(&[])).with_role(Role::Buffer)));
         g.op(ops::CLAMP, [x], bounds)
     }
 }

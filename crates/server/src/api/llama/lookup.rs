@@ -59,7 +59,9 @@ pub(crate) fn detokenize(Ask { body, .. }: &Ask, service: &Service) -> Result<Va
 }
 
 pub(crate) fn apply_template(ask: &Ask, service: &Service) -> Result<Value> {
-    Ok(json!({"prompt": service.prepare_chat(openai::read_conversation(&ask.body)?, &ask.cache_salt()?)?.text}))
+    Ok(
+        json!({"prompt": service.prepare_chat(openai::read_conversation(&ask.body)?, &ask.cache_salt()?)?.text}),
+    )
 }
 
 pub(crate) async fn props(State(service): State<Arc<Service>>) -> Json {

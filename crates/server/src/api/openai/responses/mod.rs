@@ -43,7 +43,10 @@ pub(crate) fn responses(ask: &Ask, service: &Service) -> Result<(Job, Box<dyn Wr
 }
 
 pub(crate) fn input_tokens(ask: &Ask, service: &Service) -> Result<Value> {
-    let count = service.prepare_chat(conversation(&ask.body, read_history(ask, service)?)?, &ask.cache_salt()?)?.ids.len();
+    let count = service
+        .prepare_chat(conversation(&ask.body, read_history(ask, service)?)?, &ask.cache_salt()?)?
+        .ids
+        .len();
     Ok(json!({"object": "response.input_tokens", "input_tokens": count}))
 }
 

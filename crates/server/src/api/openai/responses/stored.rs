@@ -83,7 +83,10 @@ impl<'a> Lookup<'a> {
             self.store.get(self.client, &key(kind, id.required()?)).ok_or_else(|| id.error(FORGOTTEN))?;
         self.taken_bytes.update(|bytes| bytes + text.len());
         if self.taken_bytes.get() > self.max_bytes {
-            return Err(id.error(format!("brings what the request refers to over the limit of {} bytes", self.max_bytes)));
+            return Err(id.error(format!(
+                "brings what the request refers to over the limit of {} bytes",
+                self.max_bytes
+            )));
         }
         body::spend_on_parsing(&JsonSize::of_text(text.as_bytes()))?;
         Ok(text)
