@@ -1,8 +1,8 @@
 // Attention among the rows of each span, in both directions, on the tensor cores.
 //
 // A block takes one head of up to BLOCK_QUERIES rows, and each warp takes WARP_TILES * 16 of those. It reads
-// the keys and values where the projection left them. Shared memory holds the queries, one tile of keys and one of values,
-// and each tile is copied while the other is in use, as in prefill_attention.cu.
+// the keys and values where the projection left them. Shared memory holds the queries, one tile of keys and
+// one of values, and each tile is copied while the other is in use, as in prefill_attention.cu.
 //
 // In shared memory, a head is padded with zeros from HEAD_DIM to KEY_DIM, which is whole steps of an `mma`.
 //
@@ -68,8 +68,8 @@ KERNEL(THREADS) bidirectional_flash(const BidirectionalArgs args) {
                 score = block.score(args, score, first_query + query, start + key);
             });
         }
-        const bool all_visible =
-            block.sees(args, first_query, next_start - 1) && block.sees(args, first_query + WARP_QUERIES - 1, start);
+        const bool all_visible = block.sees(args, first_query, next_start - 1) &&
+                                 block.sees(args, first_query + WARP_QUERIES - 1, start);
         attention.update_softmax(scoring, all_visible, [&](int query, int key) {
             return block.sees(args, first_query + query, start + key);
         });
@@ -80,14 +80,14 @@ KERNEL(THREADS) bidirectional_flash(const BidirectionalArgs args) {
 #pragma unroll
     for (int tile = 0; tile < WARP_TILES; tile++) {
 #pragma unroll
-    for (int half = 0; half < 2; half++) {
-        const int query = first_query + tile * MMA_M + fragment_row(lane_id(), half);
-        const float inverse = 1.0f / warp_reduce_sum<QUAD_LANES>(attention.row_sum[tile][half]);
-        if (query > block.last_query) continue;
-        u32* pairs = (u32*)(args.y[query] + block.head * HEAD_DIM);
-        attention.for_each_output_pair(tile, half, [&](int pair, float first, float second) {
-            if (2 * pair < HEAD_DIM) pairs[pair] = to_bf16x2(first * inverse, second * inverse);
-        });
-    }
+        for (int half = 0; half < 2; half++) {
+            const int query = first_query + tile * MMA_M + fragment_row(lane_id(), half);
+            const float inverse = 1.0f / warp_reduce_sum<QUAD_LANES>(attention.row_sum[tile][half]);
+            if (query > block.last_query) continue;
+            u32* pairs = (u32*)(args.y[query] + block.head * HEAD_DIM);
+            attention.for_each_output_pair(tile, half, [&](int pair, float first, float second) {
+                if (2 * pair < HEAD_DIM) pairs[pair] = to_bf16x2(first * inverse, second * inverse);
+            });
+        }
     }
 }

@@ -1,4 +1,5 @@
-// The frame of a kernel that computes each element of its result apart. The grid is rows, and runs of columns.
+// The frame of a kernel that computes each element of its result apart. The grid is rows, and runs of
+// columns.
 //
 // Defines: Y, the type of the result; THREADS; EACH, the elements that a thread takes.
 #ifndef FILL_CUH

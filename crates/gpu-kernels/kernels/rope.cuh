@@ -8,8 +8,8 @@
 // RoFormer: https://arxiv.org/abs/2104.09864
 //
 // Defines: KEY_DIM, the head size; ROPE_START, ROPE_PAIRS and ROPE_INTERLEAVED; ROPE_HAS_AXES, if some
-// pairs follow a picture's rows or columns; SCALE_QUERIES, if queries grow with their position; VALUE_NORM, if
-// each head of the values is normalised too.
+// pairs follow a picture's rows or columns; SCALE_QUERIES, if queries grow with their position; VALUE_NORM,
+// if each head of the values is normalised too.
 #ifndef ROPE_CUH
 #define ROPE_CUH
 #include "step.cuh"

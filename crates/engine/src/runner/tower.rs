@@ -77,7 +77,7 @@ impl TowerRunner {
     }
 
     /// Submits the next parts, up to the work of `budget` tokens, and at least one.
-    fn advance(&mut self, steps: &mut Steps, budget: f64) -> Result<()> {
+    fn advance(&mut self, steps: &mut Steps, budget: f64) -> Result<bool> {
         self.is_crowded = false;
         let mut spent = 0.0;
         while let Some(encoding) = self.queue.front_mut() {
@@ -106,7 +106,7 @@ impl TowerRunner {
             self.queue.pop_front();
             self.encoded_tiles += 1;
         }
-        Ok(())
+        Ok(spent > 0.0)
     }
 }
 
@@ -137,10 +137,10 @@ impl Runner {
         self.tower.as_ref().map_or(0, |tower| tower.encoded_tiles)
     }
 
-    /// Gives the tower its turn. Call it before each of the model's steps is planned.
-    pub(crate) fn run_tower(&mut self) -> Result<()> {
+    /// Gives the tower its turn, which comes once for each of the model's steps. Returns whether it had work.
+    pub(crate) fn run_tower(&mut self) -> Result<bool> {
         let budget = self.step_rows().div_ceil(WORK_DIVISOR) as f64;
-        self.tower.as_mut().map_or(Ok(()), |tower| tower.advance(&mut self.steps, budget))
+        self.tower.as_mut().map_or(Ok(false), |tower| tower.advance(&mut self.steps, budget))
     }
 
     /// Asks for the features of a sequence's next `wanted` tokens, and returns how many of those can run now.

@@ -22,7 +22,7 @@ impl Scheduler {
 
         self.commit_running();
         self.admit_urgent();
-        self.runner.run_tower()?;
+        let has_tower_run = self.runner.run_tower()?;
         let was_streaming = self.is_streaming();
         for &choice in self.kernel_choices() {
             self.runner.set_kernel_choice(choice);
@@ -33,6 +33,10 @@ impl Scheduler {
                 step.is_blocking |= !was_streaming && self.is_streaming();
                 return Ok(true);
             }
+        }
+        if !has_tower_run {
+            // Every task may be waiting for tiles that it has only just asked for.
+            self.runner.run_tower()?;
         }
         Ok(false)
     }

@@ -52,6 +52,7 @@ impl Harness {
             asynchronous: model.asynchronous,
             uncommitted_bytes: 0,
             pooled: None,
+            vision: None,
             repeatability: model.repeatability,
         };
         let mut engine = EngineCore::new(Box::new(program), options).unwrap();

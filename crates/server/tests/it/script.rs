@@ -68,6 +68,7 @@ impl Script {
                 prefix_cache: false,
                 uncommitted_bytes: 0,
                 pooled: None,
+                vision: None,
                 asynchronous: false,
                 repeatability: celer_engine::Repeatability::Inherent,
             },
