@@ -14,8 +14,13 @@ use crate::workspace::Workspace;
 
 const ORACLE: &str = "testdata/oracle";
 /// The reference checkpoints with the most kinds of op.
-const ORACLE_CASES: [&str; 5] =
-    ["oracle/mlx_qwen3_5_moe_q4", "oracle/mlx_nemotron_h_q4", "oracle/gpt_oss_mxfp4", "oracle/pooled/mpnet", "oracle/vision/qwen3_vl_moe"];
+const ORACLE_CASES: [&str; 5] = [
+    "oracle/mlx_qwen3_5_moe_q4",
+    "oracle/mlx_nemotron_h_q4",
+    "oracle/gpt_oss_mxfp4",
+    "oracle/pooled/mpnet",
+    "oracle/vision/qwen3_vl_moe",
+];
 const APPLE: &str = "aarch64-apple-darwin";
 
 /// Every kernel variant through naga's translation to the Metal Shading Language.

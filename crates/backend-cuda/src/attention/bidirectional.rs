@@ -45,8 +45,7 @@ fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
     let tile_keys = (MAX_TILE_ELEMENTS / padded_dim.next_power_of_two()).min(MAX_TILE_KEYS);
     // A window would start the tiles of keys elsewhere for a larger block, and so change a text's bits.
     let has_window = call.node.expect(ops::BIDIRECTIONAL_ATTENTION)?.radius.is_some();
-    let may_double =
-        padded_dim <= MAX_TWO_TILE_DIM && !has_window && !std::path::Path::new("/tmp/one").exists();
+    let may_double = padded_dim <= MAX_TWO_TILE_DIM && !has_window;
     let [single, double] = [1, 2].map(|warp_tiles| {
         let block_queries = BLOCK_WARPS * warp_tiles * TILE_QUERIES;
         let kernel = attention

@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use celer_core::{
     BATCH_INVARIANT_ROWS, BLOCK_TOKENS, Batch, KernelChoice, Limits, Paged, Sampling, Span, States, Values,
 };
-use celer_engine::Repeatability;
+use celer_engine::{Repeatability, VisionOptions};
 
 use crate::fake_head::HeadKind;
 
@@ -28,6 +28,7 @@ pub(crate) struct FakeModel {
     /// Unless this is `Inherent`, a row's results depend on the kernels of its step, as a GPU's do.
     pub(crate) repeatability: Repeatability,
     pub(crate) head: Option<HeadKind>,
+    pub(crate) vision: Option<VisionOptions>,
 }
 
 /// The contents of the blocks and slots. Each token leaves one number in each pool.
@@ -55,6 +56,7 @@ impl FakeModel {
             predictable: 0,
             repeatability: Repeatability::Inherent,
             head: None,
+            vision: None,
         }
     }
 
@@ -76,6 +78,8 @@ impl FakeModel {
     /// Limits with this many rows and sequences in a step, and this many blocks in each pool.
     pub(crate) fn limits(&self, rows: usize, spans: usize, blocks: usize) -> Limits {
         let blocks = vec![blocks; self.windows.len()];
+        let extra_rows = |options: &VisionOptions| VisionOptions::extra_rows(&options.vision, spans);
+        let rows = rows + self.vision.as_ref().map_or(0, extra_rows);
         Limits { rows, outputs: spans.max(8), spans, context: 512, blocks, slots: spans + 2 }
     }
 
@@ -100,16 +104,16 @@ impl FakeModel {
     }
 
     /// Writes one token's state and returns its logits. Each pool's entry depends on all that was read from
-    /// the pools before it, as a layer's does.
+    /// the pools before it, as a layer's does. `influence` stands for the step's rounding and for any picture.
     pub(crate) fn forward(
         &self,
         token: u32,
         position: usize,
         span: &Span,
-        rounding: u64,
+        influence: u64,
         state: &mut FakeState,
     ) -> Vec<f32> {
-        let mut hidden = hash((token, position, span.long)) ^ rounding;
+        let mut hidden = hash((token, position, span.long)) ^ influence;
         if self.recurrent {
             let offset = position - span.position;
             let previous = if position == 0 {
@@ -182,7 +186,7 @@ pub(crate) fn prompt(family: u8, length: usize) -> Vec<u32> {
     (0..length).map(|position| (hash((family, position)) % u64::from(POISON)) as u32).collect()
 }
 
-fn hash(value: impl Hash) -> u64 {
+pub(crate) fn hash(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
     hasher.finish()

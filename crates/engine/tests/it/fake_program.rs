@@ -13,6 +13,7 @@ use celer_engine::Logprobs;
 
 use crate::fake_head::FakeHead;
 use crate::fake_model::{FakeModel, FakeState, draw};
+use crate::fake_tower::{FakeTower, TOWER};
 
 /// For each step of the model that a program has run, the rows of each of its spans. Clones share one log.
 #[derive(Clone, Default)]
@@ -40,6 +41,7 @@ pub(crate) struct FakeProgram {
     state: FakeState,
     log: StepLog,
     head: Option<FakeHead>,
+    tower: Option<FakeTower>,
     /// The results that [`Token::Chosen`] refers to.
     chosen: Vec<Option<StepResult>>,
     uncollected: VecDeque<Vec<StepResult>>,
@@ -51,6 +53,7 @@ impl FakeProgram {
         let state = FakeState::new(&limits.blocks, limits.slots);
         Self {
             head: model.head.map(FakeHead::new),
+            tower: model.vision.as_ref().map(FakeTower::new),
             chosen: vec![None; limits.chosen_tokens()],
             model,
             limits,
@@ -79,7 +82,6 @@ impl FakeProgram {
     }
 
     fn assert_valid(&self, batch: &Batch) {
-        assert!(self.uncollected.len() < MAX_PENDING_STEPS, "too many steps wait for collection");
         assert!((1..=self.limits.rows).contains(&batch.tokens.len()));
         assert!(batch.outputs.len() <= self.limits.outputs);
         assert!(batch.spans.len() <= self.limits.spans);
@@ -116,6 +118,11 @@ impl FakeProgram {
     }
 
     fn run_up_to_draws(&mut self, batch: &Batch) -> StartedStep {
+        assert!(self.uncollected.len() < MAX_PENDING_STEPS, "too many steps wait for collection");
+        if batch.graph == TOWER {
+            self.tower.as_mut().unwrap().run(batch);
+            return StartedStep { tokens: Vec::new(), logits: Vec::new() };
+        }
         self.assert_valid(batch);
         let id_of = |token: &Token| match *token {
             Token::Id(id) => id,
@@ -151,7 +158,10 @@ impl FakeProgram {
         let rounding = self.model.rounding(batch);
         let rows = batch.rows().zip(tokens);
         rows.map(|((span, position), &token)| {
-            self.model.forward(token, position, span, rounding, &mut self.state)
+            let place = span.place(position);
+            assert!((place.last_key as usize) < span.position + span.rows.len(), "a picture has been cut");
+            let seen = self.tower.as_ref().map_or(0, |tower| tower.seen_at(place, position));
+            self.model.forward(token, position, span, rounding ^ seen, &mut self.state)
         })
         .collect()
     }

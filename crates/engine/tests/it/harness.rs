@@ -52,7 +52,7 @@ impl Harness {
             asynchronous: model.asynchronous,
             uncommitted_bytes: 0,
             pooled: None,
-            vision: None,
+            vision: model.vision.clone(),
             repeatability: model.repeatability,
         };
         let mut engine = EngineCore::new(Box::new(program), options).unwrap();

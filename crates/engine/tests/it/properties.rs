@@ -151,7 +151,7 @@ prop_compose! {
 
 /// A model with limits that are often far too tight for it.
 #[derive(Clone, Debug)]
-struct Setup {
+pub(crate) struct Setup {
     model: FakeModel,
     limits: Limits,
 }
@@ -171,14 +171,14 @@ prop_compose! {
 }
 
 #[derive(Clone, Debug)]
-enum Speculation {
+pub(crate) enum Speculation {
     Off,
     PromptLookup,
     DraftModel(Setup),
     Head(HeadKind),
 }
 
-fn speculation() -> impl Strategy<Value = Speculation> {
+pub(crate) fn speculation() -> impl Strategy<Value = Speculation> {
     prop_oneof![
         2 => Just(Speculation::Off),
         1 => Just(Speculation::PromptLookup),
@@ -188,7 +188,7 @@ fn speculation() -> impl Strategy<Value = Speculation> {
 }
 
 impl Speculation {
-    fn harness(self, model: &FakeModel, limits: Limits, prefix_cache: bool) -> Harness {
+    pub(crate) fn harness(self, model: &FakeModel, limits: Limits, prefix_cache: bool) -> Harness {
         let head = if let Self::Head(kind) = self { Some(kind) } else { None };
         let harness = Harness::with_prefix_cache(&FakeModel { head, ..model.clone() }, limits, prefix_cache);
         match self {
