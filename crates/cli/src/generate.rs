@@ -122,6 +122,9 @@ pub(crate) fn run(mut args: Args, settings: Settings) -> Result<()> {
     let loader = Loader::open(&args.model.path, options)?;
 
     let prompter = args.reply.prompter(&loader)?;
+    if has_pictures {
+        prompter.require_sight()?;
+    }
     let mut request = args.reply.bound(match file {
         Some(file) => {
             if let Some(template) = &prompter.template {

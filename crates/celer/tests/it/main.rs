@@ -6,6 +6,7 @@ mod extension;
 mod generation;
 mod int8_cache;
 mod invariance;
+mod pictures;
 mod real;
 mod retrieval;
 

@@ -42,7 +42,7 @@ fn matches_in_f32(name: &str) {
     let (loader, date, conversations) = open(name, Precision::F32);
     let mut prompter = loader.prompter().unwrap();
     prompter.template =
-        prompter.template.map(|template| template.with_date(date.as_str().unwrap().parse().ok()));
+        prompter.template.map(|template| template.with_date(date.as_str().map(|date| date.parse().unwrap())));
     let model = Model::start(prompter, loader.engine().unwrap()).unwrap();
     for Conversation { request, prompt_ids, greedy_ids, steps } in conversations {
         let mut request = model.prompter().chat_verbatim(&request).unwrap();
@@ -91,4 +91,10 @@ fn smollm2_matches_transformers() {
 fn granite_matches_transformers() {
     matches_in_f32("granite-3.1-1b-a400m-instruct.json");
     is_close_on_the_fast_path("granite-3.1-1b-a400m-instruct.json");
+}
+
+#[test]
+#[ignore = "needs HuggingFaceTB/SmolVLM-256M-Instruct"]
+fn smolvlm_matches_transformers() {
+    matches_in_f32("SmolVLM-256M-Instruct.json");
 }

@@ -3,5 +3,6 @@
 mod agents;
 mod bounds;
 mod chat;
+mod pictures;
 mod published;
 mod tekken;

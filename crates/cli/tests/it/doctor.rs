@@ -1,6 +1,6 @@
 //! `doctor`, and through it every reference checkpoint on the CPU.
 
-use crate::fixture::{Place, Run, pooled_cases, tiny};
+use crate::fixture::{Place, Run, pooled_cases, tiny, vision_cases};
 
 fn every_reference_case_passes(flags: &str) {
     let place = Place::with("llama");
@@ -29,6 +29,16 @@ fn every_embedder_and_reranker_matches_sentence_transformers() {
         let mut doctor = place.command(&format!("doctor --filter oracle --precision {precision}"));
         let report = Run::of(doctor.arg("--oracle").arg(tiny("../pooled"))).ok();
         assert_eq!(report.matches("ok      oracle/pooled/").count(), pooled_cases().len(), "{report}");
+    }
+}
+
+#[test]
+fn every_model_that_sees_matches_transformers() {
+    for precision in ["f32", "fast"] {
+        let place = Place::with("llama");
+        let mut doctor = place.command(&format!("doctor --filter oracle --precision {precision}"));
+        let report = Run::of(doctor.arg("--oracle").arg(tiny("../vision"))).ok();
+        assert_eq!(report.matches("ok      oracle/vision/").count(), vision_cases().len(), "{report}");
     }
 }
 

@@ -18,6 +18,13 @@ pub(crate) fn pooled_cases() -> Vec<String> {
     folders.map(|folder| format!("../pooled/{}", folder.unwrap().file_name().display())).collect()
 }
 
+/// The names of the models that see.
+pub(crate) fn vision_cases() -> Vec<String> {
+    let folders = tiny("../vision").read_dir().unwrap();
+    let names = folders.map(|folder| folder.unwrap().file_name().into_string().unwrap());
+    names.filter(|name| name != "pictures").collect()
+}
+
 /// A working folder, with a copy of one reference checkpoint in `model`.
 pub(crate) struct Place(TempDir);
 

@@ -62,7 +62,8 @@ fn a_request_files_fields_are_used_or_refused() {
         (json!({"response_format": {"type": "json_object"}}), "response_format"),
         (json!({"max_tokens": "many"}), "max_tokens"),
         (json!({"tools": [{"type": "function", "function": {"name": "f"}}]}), "tools"),
-        (saying(json!({"type": "image_url", "image_url": {"url": "data:,"}})), "image_url"),
+        (saying(json!({"type": "image_url", "image_url": {"url": "data:,"}})), "reads only text"),
+        (saying(json!({"type": "input_audio", "input_audio": {}})), "input_audio"),
         (saying(json!({"type": "text", "text": "Hi"})), "list of parts"),
     ] {
         write(fields);

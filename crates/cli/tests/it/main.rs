@@ -9,6 +9,7 @@ mod fixture;
 mod generate;
 mod heads;
 mod inputs;
+mod pictures;
 mod serve;
 mod stand_in;
 mod tools;

@@ -34,6 +34,18 @@ fn a_cached_model_or_a_folder_needs_no_network() {
 }
 
 #[test]
+fn a_copy_without_its_image_processor_is_completed_once_for_a_model_that_is_to_see() {
+    const PROCESSOR: &str = "preprocessor_config.json";
+    let mock = Mock::new(&[&MODEL[..], &[PROCESSOR]].concat());
+    plant(&mock, &MODEL);
+    assert!(!mock.hub().resolve(REPO, Files::Model).unwrap().join(PROCESSOR).exists());
+    assert!(mock.hub().resolve(REPO, Files::Vision).unwrap().join(PROCESSOR).exists());
+    assert_eq!(mock.take_log().iter().filter(|line| line.starts_with("GET /")).count(), 2);
+    mock.hub().resolve(REPO, Files::Vision).unwrap();
+    assert!(mock.take_log().is_empty());
+}
+
+#[test]
 fn a_snapshot_with_a_shard_missing_is_completed() {
     let files = [
         "config.json",

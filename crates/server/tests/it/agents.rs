@@ -182,7 +182,7 @@ fn what_the_model_cannot_read_in_a_result_is_named() {
     ];
     for (path, body) in bodies {
         server.post(path, &with(&asking("", 1), body.clone()));
-        let expected = "Here.\n[image left out: this model reads only text.]\n[file left out: this model reads only text.]\n\
+        let expected = "Here.\n[image left out: this model reads only text.]\n[file left out: this model can't read it.]\n\
             [The tool look is available.]\nRain (a.txt)\nHere.";
         assert!(script.heard().1.contains(expected), "{}", script.heard().1);
 

@@ -11,6 +11,7 @@ mod isolation;
 mod lifecycle;
 mod llama;
 mod openai;
+mod pictures;
 mod refusals;
 mod responses;
 mod retrieval;
