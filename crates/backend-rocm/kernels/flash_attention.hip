@@ -15,8 +15,8 @@
 // So a lane has one query throughout, its softmax needs next to no shuffles, and the scores are already in
 // place to be the second matmul's operand.
 //
-// Defines: those of kv_tile.cuh; Y, the type of the result; VALUE_DIM; and BLOCKS_PER_RUN, the blocks that
-// share one of the step's runs of queries.
+// Defines: those of kv_tile.cuh; Y, the type of the result; VALUE_DIM; LOOKS_AHEAD; and BLOCKS_PER_RUN, the
+// blocks that share one of the step's runs of queries.
 #include "kv_tile.cuh"
 #include "mma.cuh"
 

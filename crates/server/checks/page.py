@@ -1,7 +1,9 @@
 """Uses the chat page in Chromium. Needs the playwright package."""
 
+import base64
 import json
 import shutil
+from pathlib import Path
 from typing import Any
 
 from playwright.sync_api import expect, sync_playwright
@@ -10,6 +12,14 @@ from serving import arguments, serve
 KEY = "check"
 CHAT = "**/v1/chat/completions"
 QUESTION = "Write a Python function that checks whether a word is a palindrome."
+PICTURE = Path(__file__).parents[3] / "testdata/oracle/vision/pictures/wide.png"
+# Playwright has no way to paste or drop a file, so the page is sent the browser's own events.
+HAND_OVER = """([kind, data]) => {
+  const transfer = new DataTransfer();
+  transfer.items.add(new File([Uint8Array.from(atob(data), (c) => c.charCodeAt(0))], kind, { type: "image/png" }));
+  const paste = new ClipboardEvent("paste", { clipboardData: transfer });
+  document.dispatchEvent(kind === "paste" ? paste : new DragEvent("drop", { dataTransfer: transfer }));
+}"""
 MARKDOWN = """# Title
 **Bold**, *slanted*, `a<b`, snake_case_name, 2 * 3 * 4 and a [link](https://example.com/a).
 
@@ -67,6 +77,28 @@ def stops_a_reply(page: Any) -> None:
     expect(page.locator(".figures").last).to_contain_text("stopped")
 
 
+def takes_pictures_if_the_model_sees(page: Any) -> None:
+    data = base64.b64encode(PICTURE.read_bytes()).decode()
+    page.get_by_role("button", name="New chat").click()
+    page.evaluate(HAND_OVER, ["paste", data])
+    if not page.get_by_role("button", name="Add a picture").is_visible():
+        expect(page.get_by_role("alert")).to_have_text("This model reads only text.")
+        return
+    page.evaluate(HAND_OVER, ["drop", data])
+    with page.expect_file_chooser() as chooser:
+        page.get_by_role("button", name="Add a picture").click()
+    chooser.value.set_files(PICTURE)
+    expect(page.locator("#attachments img")).to_have_count(3)
+    page.get_by_title("Remove drop").click()
+    with page.expect_request(CHAT) as sent:
+        send(page, "What are these?")
+    parts = sent.value.post_data_json["messages"][0]["content"]
+    assert [part["type"] for part in parts] == ["image_url", "image_url", "text"]
+    expect(page.locator(".figures")).to_contain_text("tok/s", timeout=300_000)
+    assert page.locator(".user img").evaluate_all("all => all.map((each) => each.naturalWidth)") == [90, 90]
+    expect(page.locator("#attachments img")).to_have_count(0)
+
+
 def shows_markdown_and_never_html(page: Any) -> None:
     # No model says this on demand, so the browser is handed the stream.
     deltas = [{"reasoning_content": "<i>Hmm</i>"}, *({"content": letter} for letter in MARKDOWN)]
@@ -117,6 +149,7 @@ def main() -> None:
             asks_for_the_key,
             streams_a_reply,
             stops_a_reply,
+            takes_pictures_if_the_model_sees,
             shows_markdown_and_never_html,
             fits_a_phone,
         ):

@@ -5,7 +5,7 @@ use anyhow::Result;
 use celer_core::{Format, Module, TowerArchitecture, ops};
 use serde_json::{Value, json};
 
-use super::older_keys::{fill, use_older_family_keys, use_older_rope_keys};
+use super::older_keys::{fill, use_older_family_keys, use_older_rope_keys, use_older_tower_keys};
 use super::shard::Entry;
 use crate::checkpoint::Checkpoint;
 use crate::json::{self, Object};
@@ -52,10 +52,13 @@ pub(super) fn convert(
             Object::from_iter([("model_type".into(), wrapper.into()), ("text_config".into(), file.into())]);
     }
     let mut tied = !entries.iter().any(|entry| entry.name == HEAD);
-    if tied && NEVER_TIED.contains(&source.model_type()) {
+    let is_never_tied = NEVER_TIED.contains(&source.model_type());
+    // mlx-vlm wants a stored head for Gemma 3. The config still ties it, so that celer holds only one copy.
+    let wants_a_copy = module.vision.is_some() && source.model_type() == "gemma3";
+    if tied && (is_never_tied || wants_a_copy) {
         let table = entries.iter().find(|entry| entry.name.starts_with("model.embed")).cloned();
         entries.extend(table.map(|table| Entry { name: HEAD.into(), ..table }));
-        tied = false;
+        tied = !is_never_tied;
     }
     if source.model_type() == "nemotron_h" {
         for entry in entries.iter_mut() {
@@ -97,6 +100,7 @@ fn describe_towers(file: &mut Object, source: &Checkpoint, module: &Module) -> R
             .into_iter()
             .for_each(|(key, value)| fill(tower, &key, value));
     }
+    use_older_tower_keys(file, source.model_type());
     Ok(())
 }
 

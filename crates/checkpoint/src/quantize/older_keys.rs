@@ -1,4 +1,4 @@
-//! The config keys that models were published with, which mlx-lm reads and transformers no longer saves.
+//! The config keys that models were published with, which mlx-lm and mlx-vlm read and transformers no longer saves.
 
 use serde_json::Value;
 
@@ -32,6 +32,26 @@ pub(super) fn use_older_family_keys(text: &mut Object, model_type: &str) {
         }
         "lfm2" => fill(text, "block_dim", stated(text, "hidden_size")),
         "nemotron_h" => _ = text.insert("mamba_proj_bias".into(), (stated(text, "use_bias") == true).into()),
+        _ => {}
+    }
+}
+
+/// The same for a whole config that has a tower, whose defaults have been filled in.
+pub(super) fn use_older_tower_keys(file: &mut Object, model_type: &str) {
+    match model_type {
+        "gemma3" => {
+            if let Some(tokens) = file.get("mm_tokens_per_image").cloned() {
+                file["text_config"]["mm_tokens_per_image"] = tokens;
+            }
+        }
+        "gemma4_unified" => {
+            let tower = &mut file["vision_config"];
+            let sides = tower["patch_size"].as_u64().zip(tower["pooling_kernel_size"].as_u64());
+            if let Some((patch, patches)) = sides {
+                tower["model_patch_size"] = (patch * patches).into();
+            }
+        }
+        "qwen3_vl" | "qwen3_vl_moe" => file["vision_config"]["model_type"] = model_type.into(),
         _ => {}
     }
 }
