@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Check that mlx-vlm loads the towers that `celer quantize` writes, and then computes what transformers does."""
+"""Check that mlx-vlm loads the towers that `celer quantize` writes, and agrees with transformers."""
 
 import argparse
 import json
@@ -33,8 +33,11 @@ def distances(celer: str, case: Path) -> tuple[float, float]:
     messages = json.loads((case / "conversations.json").read_text())[0]["messages"]
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch, "out")
-        subprocess.run([celer, "quantize", "-m", case, "-o", out, "--bits", "8", "--group-size", "32"],
-                       check=True, capture_output=True)
+        subprocess.run(
+            [celer, "quantize", "-m", case, "-o", out, "--bits", "8", "--group-size", "32"],
+            check=True,
+            capture_output=True,
+        )
         model, processor = load_model(out), make_processor(families()[case.name])
         model.set_dtype(mx.float32)
         prompt = processor.apply_chat_template(messages, add_generation_prompt=True)
@@ -48,7 +51,9 @@ def distances(celer: str, case: Path) -> tuple[float, float]:
             features *= features.shape[1] ** 0.5
         logits = np.array(model(**inputs, mask=None).logits[0, -1])
     seen = load_file(case / "seen.safetensors")
-    return distance(features, seen["0.features"][:, :features.shape[1]]), distance(logits, seen["0.logits"][0])
+    return distance(features, seen["0.features"][:, : features.shape[1]]), distance(
+        logits, seen["0.logits"][0]
+    )
 
 
 def main() -> None:
@@ -61,7 +66,9 @@ def main() -> None:
             continue
         in_features, in_logits = distances(celer, case)
         print(case.name, f"{in_features:.1e} {in_logits:.1e}", flush=True)
-        if not (in_features <= FEATURE_TOLERANCE and (in_logits <= LOGIT_TOLERANCE or case.name in OTHER_MASKS)):
+        if not (
+            in_features <= FEATURE_TOLERANCE and (in_logits <= LOGIT_TOLERANCE or case.name in OTHER_MASKS)
+        ):
             failed.append(case.name)
     if failed:
         raise SystemExit(f"mlx-vlm disagrees on: {' '.join(failed)}")

@@ -1,6 +1,6 @@
 """Writes what transformers answers about two drawings with SmolVLM.
 
-    python make_real_vision.py real/SmolVLM-256M-Instruct.json
+python make_real_vision.py real/SmolVLM-256M-Instruct.json
 """
 
 import base64
@@ -48,26 +48,50 @@ def as_part(piece: Image.Image | str) -> Json:
 def answer(processor: Any, model: Any, name: str, pieces: list[Image.Image | str]) -> Json:
     messages = [dict(role="user", content=[as_part(piece) for piece in pieces])]
     prompt = processor.apply_chat_template(messages, add_generation_prompt=True)
-    inputs = processor(text=prompt, images=[piece for piece in pieces if not isinstance(piece, str)],
-                       return_tensors="pt")
-    reply = model.generate(**inputs, max_new_tokens=REPLY_TOKENS, do_sample=False, eos_token_id=None,
-                           output_logits=True, return_dict_in_generate=True)
+    inputs = processor(
+        text=prompt, images=[piece for piece in pieces if not isinstance(piece, str)], return_tensors="pt"
+    )
+    reply = model.generate(
+        **inputs,
+        max_new_tokens=REPLY_TOKENS,
+        do_sample=False,
+        eos_token_id=None,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
     greedy_ids = reply.sequences[0, -REPLY_TOKENS:].tolist()
     tops = [logits[0].log_softmax(-1).topk(5) for logits in reply.logits]
-    return dict(name=name, messages=messages, prompt=prompt, prompt_ids=inputs["input_ids"][0].tolist(),
-                greedy_ids=greedy_ids, text=processor.decode(greedy_ids),
-                top5=[dict(ids=top.indices.tolist(), logprobs=[round(value, 4) for value in top.values.tolist()])
-                      for top in tops])
+    return dict(
+        name=name,
+        messages=messages,
+        prompt=prompt,
+        prompt_ids=inputs["input_ids"][0].tolist(),
+        greedy_ids=greedy_ids,
+        text=processor.decode(greedy_ids),
+        top5=[
+            dict(ids=top.indices.tolist(), logprobs=[round(value, 4) for value in top.values.tolist()])
+            for top in tops
+        ],
+    )
 
 
 def main(out: Path) -> None:
     processor = transformers.AutoProcessor.from_pretrained(MODEL, revision=REVISION)
-    model = transformers.AutoModelForImageTextToText.from_pretrained(MODEL, revision=REVISION, dtype=torch.float32)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(
+        MODEL, revision=REVISION, dtype=torch.float32
+    )
     conversations = [
         answer(processor, model, "one picture", [house(), "Describe this picture."]),
-        answer(processor, model, "two pictures", [house(), banner(), "What does the sign say, and what is in the drawing?"]),
+        answer(
+            processor,
+            model,
+            "two pictures",
+            [house(), banner(), "What does the sign say, and what is in the drawing?"],
+        ),
     ]
-    file = dict(model=MODEL, revision=REVISION, transformers=transformers.__version__, conversations=conversations)
+    file = dict(
+        model=MODEL, revision=REVISION, transformers=transformers.__version__, conversations=conversations
+    )
     out.write_text(json.dumps(file) + "\n")
 
 

@@ -44,6 +44,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("clang-format", Check::Tool(tools::clang_format)),
     ("ruff", Check::Tool(tools::ruff)),
     ("mypy", Check::Tool(tools::mypy)),
+    ("biome", Check::Tool(tools::biome)),
     ("clippy", Check::Tool(tools::clippy)),
     ("rustdoc", Check::Tool(tools::rustdoc)),
     ("tests", Check::Tool(suites::tests)),

@@ -30,9 +30,9 @@ pub const KEY_WINDOW: usize = 8192;
 pub const CHOSEN: u32 = 1 << 31;
 /// What a device writes for an output that has no token.
 pub const NO_TOKEN: u32 = u32::MAX;
-/// The [feature row](Row::feature_row) of a token of text.
+/// The `feature_row` of a token of text.
 pub const NO_FEATURES: u32 = u32::MAX;
-/// The bits of [`Row::grid`] that hold the column.
+/// The bits of a row's `grid` that hold the column.
 pub const GRID_COLUMN_BITS: u32 = u16::BITS;
 
 kernel_struct! {

@@ -2,8 +2,8 @@
 
     python make_pictures.py pictures
 
-Upright, it is 48 x 32 pixels. Its quarters, by rows, are red, green, blue and white, or four greys in the files named
-`grey*`. Where a file has transparency, the white quarter is clear, and black underneath.
+Upright, it is 48 x 32 pixels. Its quarters, by rows, are red, green, blue and white, or four greys in the
+files named `grey*`. Where a file has transparency, the white quarter is clear, and black underneath.
 """
 
 import sys
@@ -41,13 +41,15 @@ def save_turned(picture: Image.Image, orientation: int, path: Path) -> None:
 
 def main(folder: Path) -> None:
     picture = quarters("RGBA", COLOURS).convert("RGB")
-    clear = quarters("RGBA", COLOURS[:3] + [(0, 0, 0, 0)])
+    clear = quarters("RGBA", [*COLOURS[:3], (0, 0, 0, 0)])
     later_frames = [ImageOps.invert(picture)]
     for extension in ("png", "jpg", "webp", "gif"):
         picture.save(folder / f"plain.{extension}", quality=95)
     for extension in ("png", "webp", "gif"):
         clear.save(folder / f"clear.{extension}", lossless=True, exact=True)
-        picture.save(folder / f"animated.{extension}", save_all=True, append_images=later_frames, lossless=True)
+        picture.save(
+            folder / f"animated.{extension}", save_all=True, append_images=later_frames, lossless=True
+        )
     clear.quantize().save(folder / "clear_palette.png")
     picture.save(folder / "progressive.jpg", quality=95, progressive=True)
     picture.save(folder / "restarts.jpg", quality=95, restart_marker_rows=1)

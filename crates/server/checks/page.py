@@ -16,7 +16,8 @@ PICTURE = Path(__file__).parents[3] / "testdata/oracle/vision/pictures/wide.png"
 # Playwright has no way to paste or drop a file, so the page is sent the browser's own events.
 HAND_OVER = """([kind, data]) => {
   const transfer = new DataTransfer();
-  transfer.items.add(new File([Uint8Array.from(atob(data), (c) => c.charCodeAt(0))], kind, { type: "image/png" }));
+  const bytes = Uint8Array.from(atob(data), (letter) => letter.charCodeAt(0));
+  transfer.items.add(new File([bytes], kind, { type: "image/png" }));
   const paste = new ClipboardEvent("paste", { clipboardData: transfer });
   document.dispatchEvent(kind === "paste" ? paste : new DragEvent("drop", { dataTransfer: transfer }));
 }"""

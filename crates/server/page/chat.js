@@ -25,7 +25,7 @@ async function call(path, options = {}) {
 async function* chunks(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unread = "";
-  for (let read; !(read = await reader.read()).done; ) {
+  for (let read = await reader.read(); !read.done; read = await reader.read()) {
     const events = (unread + read.value).split("\n\n");
     unread = events.pop();
     for (const event of events.filter((event) => event.startsWith("data: "))) {

@@ -64,7 +64,7 @@ function codeBlock(lines) {
 function list(lines, depth) {
   const [, indent, number] = lines[0].match(ITEM);
   const items = [];
-  for (let match; (match = lines[0]?.match(ITEM)) && !match[2] === !number; ) {
+  for (let match = lines[0]?.match(ITEM); match && !match[2] === !number; match = lines[0]?.match(ITEM)) {
     const first = lines.shift().slice(match[0].length);
     const rest = take(lines, (line) => !line.trim() || line.search(/\S/) > indent.length + 1);
     const inner = rest.map((line) => line.slice(Math.min(match[0].length, line.search(/\S|$/))));
@@ -112,7 +112,7 @@ function blocks(lines, depth) {
 }
 
 /** Shows Markdown in `target`. Blocks that have not changed stay, and so does a selection in them. */
-function showMarkdown(target, text) {
+export function showMarkdown(target, text) {
   const nodes = blocks(text.split(/\r?\n/), 0);
   const changed = nodes.findIndex((node, index) => !node.isEqualNode(target.children[index] ?? null));
   const kept = changed < 0 ? nodes.length : changed;

@@ -12,7 +12,7 @@ function dataUrl(file) {
 }
 
 /** Shows each picture as a button that removes it. */
-class Attachments {
+export class Attachments {
   /** Each is `{ name, url }`. */
   pictures = [];
 
@@ -46,7 +46,7 @@ function thumbnail({ name, url }) {
 }
 
 /** A user's message as the API takes it. */
-function userMessage(text, pictures) {
+export function userMessage(text, pictures) {
   if (!pictures.length) return { role: "user", content: text };
   const parts = pictures.map(({ url }) => ({ type: "image_url", image_url: { url } }));
   return { role: "user", content: text.trim() ? [...parts, { type: "text", text }] : parts };

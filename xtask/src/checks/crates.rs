@@ -28,6 +28,7 @@ fn may_use(user: Role, used: Role) -> bool {
         Template => matches!(used, Allowance | Tokenizer),
         Tools => matches!(used, Allowance | Tokenizer | Template),
         Chat => matches!(used, Allowance | Tokenizer | Template | Tools),
+        Image => matches!(used, Allowance | Core),
         TextFixtures => matches!(used, Tokenizer | Template | Tools | Chat),
         Front => !matches!(used, Server | Cli | Xtask),
         // Plugins reach these two through the front alone, so there is one list of them.

@@ -47,6 +47,14 @@ pub(crate) fn clang_format(JobRunner { workspace, .. }: &JobRunner) -> Result<Ou
         .context("run `clang-format -i` on the files named above")
 }
 
+pub(crate) fn biome(JobRunner { workspace, .. }: &JobRunner) -> Result<Outcome> {
+    if !process::starts(&mut Command::new("biome")) {
+        return Ok(Outcome::skipped("needs Biome: npm install --global @biomejs/biome"));
+    }
+    let files = workspace.files.iter().map(String::as_str).filter(|file| file.ends_with(".js")).collect();
+    run_pinned(workspace, "biome", &["lint", "--error-on-warnings"], files)
+}
+
 pub(crate) fn ruff(JobRunner { workspace, .. }: &JobRunner) -> Result<Outcome> {
     run_pinned(workspace, "ruff", &["check"], python_files(workspace))
 }

@@ -1,11 +1,15 @@
 //! Pictures through the library. On the CPU, nothing that saves work may change a bit of a reply about one.
 
-use std::path::PathBuf;
+use std::fs;
+use std::path::{Path, PathBuf};
 
 use celer::serde_json::json;
 use celer::{
-    BadImage, Conversation, Image, ImageAccess, LoadOptions, Message, Model, Piece, Quantization, Speculation,
+    BadImage, Conversation, Image, ImageAccess, LoadOptions, Message, Model, Piece, Precision, Quantization,
+    Speculation,
 };
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
 
 use crate::{options, oracle};
 
@@ -88,4 +92,57 @@ fn a_message_opens_no_file_unless_the_program_does() {
     let mut access = ImageAccess::default();
     access.fetch = &open;
     assert!(model.prepare_chat_with(conversation, access).is_ok());
+}
+
+/// Writes a copy of a case in which one matrix's last row is zero, and an adapter of rank one that has the same effect.
+fn write_merged_and_adapter(case: &str, stored_as: &str, adapted_as: &str, folder: &Path) {
+    let bytes = fs::read(vision(case).join("model.safetensors")).unwrap();
+    let mut tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
+    let (_, matrix) = tensors.iter_mut().find(|(name, _)| *name == format!("{stored_as}.weight")).unwrap();
+    let (&[rows, columns], values) = (matrix.shape(), matrix.data()) else { panic!("it is no matrix") };
+    let (other_rows, last_row) = values.split_at(values.len() - values.len() / rows);
+    let cleared = [other_rows, &vec![0; last_row.len()]].concat();
+    *matrix = TensorView::new(Dtype::BF16, vec![rows, columns], &cleared).unwrap();
+
+    let (merged, adapter) = (folder.join("merged"), folder.join("adapter"));
+    [&merged, &adapter].into_iter().try_for_each(fs::create_dir_all).unwrap();
+    for file in vision(case).read_dir().unwrap().map(Result::unwrap) {
+        fs::write(merged.join(file.file_name()), fs::read(file.path()).unwrap()).unwrap();
+    }
+    safetensors::serialize_to_file(tensors, None, &merged.join("model.safetensors")).unwrap();
+
+    let b = Vec::from_iter((1..=rows).flat_map(|row| if row == rows { -1.0 } else { 0.0_f32 }.to_le_bytes()));
+    let factors = [
+        ("lora_A", TensorView::new(Dtype::BF16, vec![1, columns], last_row)),
+        ("lora_B", TensorView::new(Dtype::F32, vec![rows, 1], &b)),
+    ];
+    let factors =
+        factors.map(|(name, view)| (format!("base_model.model.{adapted_as}.{name}.weight"), view.unwrap()));
+    safetensors::serialize_to_file(factors, None, &adapter.join("adapter_model.safetensors")).unwrap();
+    let config = json!({"peft_type": "LORA", "r": 1, "lora_alpha": 1});
+    fs::write(adapter.join("adapter_config.json"), config.to_string()).unwrap();
+}
+
+#[test]
+fn an_adapter_changes_the_tower_as_merging_it_would() {
+    const SIGLIP_VALUES: &str = "vision_tower.encoder.layers.0.self_attn.v_proj";
+    const FUSED: &str = "model.visual.blocks.0.attn.qkv";
+    for (case, stored_as, adapted_as) in
+        [("gemma3", SIGLIP_VALUES, format!("model.{SIGLIP_VALUES}")), ("qwen3_vl", FUSED, FUSED.into())]
+    {
+        let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("tower-adapters").join(case);
+        write_merged_and_adapter(case, stored_as, &adapted_as, &folder);
+        let logprobs = |model: PathBuf, adapter: Option<PathBuf>| {
+            let mut options = options();
+            (options.precision, options.adapter) = (Precision::F32, adapter);
+            let first = replies(&Model::load_with(model, options).unwrap(), &[asking(&["wide.png"])])
+                .remove(0)
+                .remove(0);
+            Vec::from_iter(first.logprobs.unwrap().top.into_iter().map(|(_, logprob)| logprob))
+        };
+        let merged = logprobs(folder.join("merged"), None);
+        let distance = |found: Vec<f32>| found.iter().zip(&merged).map(|(a, b)| (a - b).abs()).sum::<f32>();
+        assert!(distance(logprobs(vision(case), Some(folder.join("adapter")))) < 1e-4, "{case}");
+        assert!(distance(logprobs(vision(case), None)) > 1e-3, "{case}");
+    }
 }

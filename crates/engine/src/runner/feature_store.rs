@@ -98,7 +98,8 @@ impl FeatureStore {
         entry.holders -= 1;
         entry.last_used = now;
         let is_held = entry.holders > 0;
-        if !is_held && !(entry.is_ready && matches!(key, FeatureKey::Shared(_))) {
+        let may_be_wanted_again = entry.is_ready && matches!(key, FeatureKey::Shared(_));
+        if !is_held && !may_be_wanted_again {
             self.entries.retain(|entry| entry.key != key);
         }
         is_held

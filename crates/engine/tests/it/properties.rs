@@ -174,7 +174,7 @@ prop_compose! {
 pub(crate) enum Speculation {
     Off,
     PromptLookup,
-    DraftModel(Setup),
+    DraftModel(Box<Setup>),
     Head(HeadKind),
 }
 
@@ -182,7 +182,7 @@ pub(crate) fn speculation() -> impl Strategy<Value = Speculation> {
     prop_oneof![
         2 => Just(Speculation::Off),
         1 => Just(Speculation::PromptLookup),
-        1 => setup().prop_map(Speculation::DraftModel),
+        1 => setup().prop_map(|setup| Speculation::DraftModel(setup.into())),
         2 => select(vec![HeadKind::WithCache, HeadKind::WithoutCache]).prop_map(Speculation::Head),
     ]
 }
@@ -194,8 +194,8 @@ impl Speculation {
         match self {
             Self::Off | Self::Head(_) => harness,
             Self::PromptLookup => harness.with_drafter(Drafter::prompt_lookup()),
-            Self::DraftModel(Setup { model, limits }) => {
-                harness.with_drafter(Harness::uncached(&model, limits).into_drafter())
+            Self::DraftModel(draft) => {
+                harness.with_drafter(Harness::uncached(&draft.model, draft.limits).into_drafter())
             }
         }
     }
