@@ -120,7 +120,7 @@ fn slots(messages: &mut [Message]) -> Vec<Slot<'_>> {
         // Where a result can't hold a picture, agents send it in a user's turn straight after.
         let is_from_tool = is_tool || (follows_tool && message.role() == "user");
         follows_tool = is_tool;
-        let parts = message.0.get_mut("content").and_then(Value::as_array_mut).into_iter().flatten();
+        let parts = message.parts_mut().iter_mut();
         for (place, part) in parts.enumerate().filter(|(_, part)| part::is_picture(part)) {
             let name = part["name"]
                 .as_str()

@@ -104,7 +104,7 @@ impl RequestFile {
         let is_readable =
             |part: &Value| part["text"].is_string() || part.is_string() || part::is_picture(part);
         for (index, message) in self.conversation.messages.iter().enumerate() {
-            if let Some(part) = parts(message).find(|part| !is_readable(part)) {
+            if let Some(part) = message.parts().iter().find(|part| !is_readable(part)) {
                 bail!("messages[{index}] has a part of type {}, which the model can't read", part["type"]);
             }
             // Ollama's and OpenAI's other places for them.
@@ -121,7 +121,7 @@ impl RequestFile {
     }
 
     pub(crate) fn has_pictures(&self) -> bool {
-        self.conversation.messages.iter().flat_map(parts).any(part::is_picture)
+        self.conversation.messages.iter().flat_map(Message::parts).any(part::is_picture)
     }
 
     pub(crate) fn read_pictures(&mut self) -> Result<()> {
@@ -149,7 +149,7 @@ impl RequestFile {
             "the model's chat template has no place for the request's `tools`; leave them out, or send the request to \
              `celer serve`, which describes them to the model"
         );
-        let has_parts = self.conversation.messages.iter().flat_map(parts).next().is_some();
+        let has_parts = self.conversation.messages.iter().flat_map(Message::parts).next().is_some();
         let empty_parts = |conversation: &mut ChatRequest| {
             let contents =
                 conversation.messages.iter_mut().filter_map(|message| message.0.get_mut("content"));
@@ -161,10 +161,6 @@ impl RequestFile {
         );
         Ok(())
     }
-}
-
-fn parts(message: &Message) -> impl Iterator<Item = &Value> {
-    message.0.get("content").and_then(Value::as_array).into_iter().flatten()
 }
 
 /// Puts the bytes of each picture that is given by its path, which starts from `folder`, in the path's place.
@@ -180,6 +176,5 @@ pub(crate) fn read_pictures(conversation: &mut ChatRequest, folder: &Path) -> Re
 }
 
 fn pictures(conversation: &mut ChatRequest) -> impl Iterator<Item = &mut Value> {
-    let contents = conversation.messages.iter_mut().filter_map(|message| message.0.get_mut("content"));
-    contents.filter_map(Value::as_array_mut).flatten().filter(|part| part::is_picture(part))
+    conversation.messages.iter_mut().flat_map(Message::parts_mut).filter(|part| part::is_picture(part))
 }

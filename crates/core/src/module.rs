@@ -121,6 +121,11 @@ impl Module {
         self.graphs.iter().flat_map(|graph| &graph.nodes)
     }
 
+    /// The graph of its vision tower, if it has one.
+    pub fn tower(&self) -> Option<&NamedGraph> {
+        self.graphs.iter().find(|graph| graph.is_tower())
+    }
+
     /// The sizes of a graph's steps, in a program that has these limits.
     pub fn limits_of(&self, graph: &NamedGraph, limits: &Limits) -> Limits {
         match self.vision.as_ref().filter(|_| graph.is_tower()) {

@@ -33,6 +33,7 @@ use crate::download::Download;
 pub use crate::files::Files;
 use crate::repo::Repo;
 use crate::retry::Unavailable;
+pub use transport::tls_config;
 
 /// The hub and its local cache.
 #[derive(Clone, Debug)]

@@ -24,13 +24,9 @@ pub(crate) fn agent(settings: &celer_env_config::Hub) -> Result<Agent> {
             )
         })
     });
-    #[allow(deprecated, reason = "the post-quantum provider is a large C library that slows every build")]
-    let tls = TlsConfig::builder()
-        .root_certs(RootCerts::PlatformVerifier)
-        .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
     let config = Agent::config_builder()
         .proxy(proxy.transpose()?)
-        .tls_config(tls.build())
+        .tls_config(tls_config())
         .user_agent(concat!("celer/", env!("CARGO_PKG_VERSION")))
         .http_status_as_error(false)
         // A renamed repository redirects within the hub. The token never follows to a CDN.
@@ -39,6 +35,15 @@ pub(crate) fn agent(settings: &celer_env_config::Hub) -> Result<Agent> {
         .timeout_connect(Some(CONNECT_TIMEOUT))
         .timeout_per_read(Some(READ_TIMEOUT));
     Ok(config.build().into())
+}
+
+/// How every outgoing connection is secured: by ring, with the certificates that the system trusts.
+#[allow(deprecated, reason = "the post-quantum provider is a large C library that slows every build")]
+pub fn tls_config() -> TlsConfig {
+    TlsConfig::builder()
+        .root_certs(RootCerts::PlatformVerifier)
+        .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()))
+        .build()
 }
 
 /// ureq parses the address, but takes the other settings only through a builder.

@@ -1,7 +1,6 @@
 //! Fetches pictures from the hosts that an operator has allowed, and from no other.
 
 use std::str::FromStr;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
@@ -10,7 +9,6 @@ use celer_image::limits::FILE_BYTES;
 use ureq::Agent;
 use ureq::http::uri::Authority;
 use ureq::http::{Uri, header};
-use ureq::tls::{RootCerts, TlsConfig};
 
 /// For all the pictures of one request.
 const FETCH_TIME: Duration = Duration::from_secs(20);
@@ -53,13 +51,9 @@ pub(crate) struct Fetcher {
 
 impl Fetcher {
     pub(crate) fn new(hosts: Vec<ImageHost>) -> Self {
-        #[allow(deprecated, reason = "the post-quantum provider is a large C library that slows every build")]
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
         let config = Agent::config_builder()
             .proxy(None)
-            .tls_config(tls.build())
+            .tls_config(celer_hub::tls_config())
             .user_agent(concat!("celer/", env!("CARGO_PKG_VERSION")))
             // Each redirect must lead to an allowed host too, so they are followed here.
             .max_redirects(0)

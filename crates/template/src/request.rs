@@ -32,6 +32,15 @@ impl Message {
         self.0.get("content").and_then(Value::as_str).unwrap_or_default()
     }
 
+    /// Its content if that is a list of parts, and otherwise none.
+    pub fn parts(&self) -> &[Value] {
+        self.0.get("content").and_then(Value::as_array).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn parts_mut(&mut self) -> &mut [Value] {
+        self.0.get_mut("content").and_then(Value::as_array_mut).map_or(&mut [], Vec::as_mut_slice)
+    }
+
     /// Adds a field, or replaces it.
     pub fn set(&mut self, field: &str, value: impl Into<Value>) {
         self.0.insert(field.into(), value.into());

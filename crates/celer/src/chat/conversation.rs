@@ -94,8 +94,7 @@ impl Conversation {
     pub fn visible_texts(&self) -> Vec<&str> {
         let ChatRequest { messages, tools, .. } = &self.request;
         let mut texts = Vec::from_iter(messages.iter().map(text_without_reasoning));
-        let parts = messages.iter().filter_map(|message| message.0.get("content")?.as_array()).flatten();
-        texts.extend(parts.filter_map(|part| part["text"].as_str()));
+        texts.extend(messages.iter().flat_map(Message::parts).filter_map(|part| part["text"].as_str()));
 
         let mut pending: Vec<&Value> = Vec::new();
         if self.tool_choice != ToolChoice::None {

@@ -139,7 +139,7 @@ impl Loader {
 /// once, and in the feature store.
 fn bytes_per_token(module: &Module, vision: &Vision, abilities: &Abilities) -> u64 {
     const LIVE_VALUES: usize = 3;
-    let nodes = module.graphs.iter().filter(|graph| graph.is_tower()).flat_map(|graph| &graph.nodes);
+    let nodes = module.tower().into_iter().flat_map(|graph| &graph.nodes);
     let shapes = nodes.flat_map(|node| &node.outputs).map(|&value| module.shape(value));
     let widest =
         shapes.map(|shape| shape.width * vision.tower.group() / shape.rows.group().unwrap_or(1)).max();

@@ -22,24 +22,23 @@ fn every_reference_case_passes_on_the_fast_path() {
     every_reference_case_passes("");
 }
 
-#[test]
-fn every_embedder_and_reranker_matches_sentence_transformers() {
+fn every_case_of_a_kind_passes(kind: &str, count: usize) {
     for precision in ["f32", "fast"] {
         let place = Place::with("llama");
         let mut doctor = place.command(&format!("doctor --filter oracle --precision {precision}"));
-        let report = Run::of(doctor.arg("--oracle").arg(tiny("../pooled"))).ok();
-        assert_eq!(report.matches("ok      oracle/pooled/").count(), pooled_cases().len(), "{report}");
+        let report = Run::of(doctor.arg("--oracle").arg(tiny("..").join(kind))).ok();
+        assert_eq!(report.matches(&format!("ok      oracle/{kind}/")).count(), count, "{report}");
     }
 }
 
 #[test]
+fn every_embedder_and_reranker_matches_sentence_transformers() {
+    every_case_of_a_kind_passes("pooled", pooled_cases().len());
+}
+
+#[test]
 fn every_model_that_sees_matches_transformers() {
-    for precision in ["f32", "fast"] {
-        let place = Place::with("llama");
-        let mut doctor = place.command(&format!("doctor --filter oracle --precision {precision}"));
-        let report = Run::of(doctor.arg("--oracle").arg(tiny("../vision"))).ok();
-        assert_eq!(report.matches("ok      oracle/vision/").count(), vision_cases().len(), "{report}");
-    }
+    every_case_of_a_kind_passes("vision", vision_cases().len());
 }
 
 #[test]

@@ -5,7 +5,7 @@ use celer_core::{Kind, Module, NamedGraph, Node, Port, Rows, ops};
 /// The tower's ops that have a row for each patch, as the main graph of a module. What it makes of the pixels and of
 /// the tables of positions becomes its inputs.
 pub(crate) fn trunk_of(model: &Module) -> Option<Module> {
-    let tower = model.graphs.iter().find(|graph| graph.is_tower())?;
+    let tower = model.tower()?;
     let is_per_patch =
         |node: &&Node| node.outputs.first().is_some_and(|&value| model.shape(value).rows == Rows::Tokens);
     let is_source =

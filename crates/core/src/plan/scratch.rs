@@ -63,7 +63,7 @@ pub(super) fn lay_out(module: &Module, activation: DType, limits: &Limits) -> Sc
         bytes: 0,
     };
     let features = allocator.place_feature_store();
-    if let Some(tower) = module.graphs.iter().find(|graph| graph.is_tower()) {
+    if let Some(tower) = module.tower() {
         allocator.limits = module.limits_of(tower, limits);
         allocator.place_graph(tower);
         allocator.limits = limits.clone();

@@ -15,7 +15,7 @@ pub struct TowerCost {
 impl TowerCost {
     /// That of a module's tower, before its ops are fused.
     pub fn of(module: &Module) -> Option<Self> {
-        let tower = module.graphs.iter().find(|graph| graph.is_tower())?;
+        let tower = module.tower()?;
         let per_token = multiplications_per_row(module, module.main()).max(1.0);
         let attentions = tower.nodes.iter().filter(|node| node.op == ops::BIDIRECTIONAL_ATTENTION.name);
         // A pair has a product for its score, and one for its value.
