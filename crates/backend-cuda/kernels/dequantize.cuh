@@ -10,12 +10,12 @@
 //   rows 8..15   |  1  |  3  |  5  |  7  |  9  | 11  | 13  | 15  |
 //                +-----+-----+-----+-----+-----+-----+-----+-----+
 //
-// Defines: those of tile.cuh.
+// Defines: those of weights.cuh.
 #ifndef DEQUANTIZE_CUH
 #define DEQUANTIZE_CUH
 #include "bf16x2.cuh"
 #include "mma.cuh"
-#include "tile.cuh"
+#include "weights.cuh"
 
 // The `mma` instructions that it takes to cross one tile.
 constexpr int TILE_K_STEPS = TILE_COLS / MMA_K;
@@ -65,11 +65,8 @@ DEVICE u32 float_pair(Codes& codes, int pair) {
     return bf16x2_fma(moved_pair(codes, pair), bf16x2_power_of_two(-MOVED_EXPONENT), 0);
 }
 
-// The middle of the range of affine codes. Subtracting it centres them on zero, which leaves the bias too
-// small for its rounding to bf16 to matter. (`% 8` keeps the shift in range for dense weights.)
-constexpr float MIDPOINT = CODE == AFFINE ? 1 << ((BITS - 1) % 8) : 0;
-
-// A pair of affine codes, less MIDPOINT.
+// A pair of integer codes, less MIDPOINT. That centres them on zero, which leaves an affine code's bias too small
+// for its rounding to bf16 to matter.
 DEVICE u32 centred_pair(Codes& codes, int pair) {
     const u32 unmasked = unmasked_pair(codes, pair);
     if (BITS == 8) {

@@ -33,7 +33,6 @@ struct Copier {
     static constexpr int ROUND_TOKENS = SLICE_THREADS / TOKEN_VECTORS;
     static constexpr int INPUT_ROUNDS = ceil_div(TOKENS, ROUND_TOKENS);
     static constexpr int WARP_BYTES = WARP_SIZE * VECTOR_BYTES;
-    static constexpr int TILE_ROUNDS = ceil_div(TILE_BYTES, WARP_BYTES);
     // A burst of copies holds up the loads of fragments, so they are spread over this many steps along K.
     // That takes registers, which the largest tiles can't spare.
     static constexpr int PARTS = WARP_TILES * TOKENS > 128 || STAGES == 2 ? 1 : TILE_K_STEPS;
@@ -51,7 +50,7 @@ struct Copier {
         k_tiles_left = tile.k_tile_count - slice_id();
         inputs =
             args.x[tile.tokens.first + first_token()] + slice_id() * K_TILE_BYTES + vector() * VECTOR_BYTES;
-        weights = args.w.tile(first_tile_row, slice_id()) + lane_id() * VECTOR_BYTES;
+        weights = args.w.run(first_tile_row, 0) + window_offset(slice_id()) + lane_id() * VECTOR_BYTES;
     }
 
     // Starts one part of the copies for a stage.
@@ -70,7 +69,9 @@ struct Copier {
     DEVICE void commit() {
         cp_async_commit();
         inputs += K_SLICES * K_TILE_BYTES;
-        weights += K_SLICES * TILE_BYTES;
+        // Where there are twins, there is an even number of K tiles.
+        const int twin = k_tiles_left & 1;
+        weights += window_offset(twin + K_SLICES) - window_offset(twin);
         k_tiles_left -= K_SLICES;
     }
 
@@ -91,12 +92,12 @@ private:
     }
 
     DEVICE void copy_tile(int stage, int row) const {
-        u8* to = stages.weights(stage, warp_id()) + row * TILE_BYTES + lane_id() * VECTOR_BYTES;
+        u8* to = stages.weights(stage, warp_id()) + row * WINDOW_BYTES + lane_id() * VECTOR_BYTES;
         const u8* from = weights + (u64)row * args.w.chunks * TILE_BYTES;
 #pragma unroll
-        for (int at = 0; at < TILE_BYTES; at += WARP_BYTES) {
+        for (int at = 0; at < WINDOW_BYTES; at += WARP_BYTES) {
             const bool is_in_tile =
-                at + WARP_BYTES <= TILE_BYTES || at + lane_id() * VECTOR_BYTES < TILE_BYTES;
+                at + WARP_BYTES <= WINDOW_BYTES || at + lane_id() * VECTOR_BYTES < WINDOW_BYTES;
             if (is_in_tile) cp_async(to + at, from + at, k_tiles_left > 0 && row < tile_rows_left);
         }
     }
@@ -157,7 +158,8 @@ DEVICE void main_loop(const GemmArgs& args, Stages stages, const BlockTile& tile
         TileWeights weights[WARP_TILES];
 #pragma unroll
         for (int row = 0; row < WARP_TILES; row++) {
-            weights[row].load(stages.weights(stage, warp_id()) + row * TILE_BYTES);
+            const u8* window = stages.weights(stage, warp_id()) + row * WINDOW_BYTES;
+            weights[row].load(Tile::in_window(window, k_tile), lane_id());
         }
 #pragma unroll
         for (int step = 0; step < TILE_K_STEPS; step++) {

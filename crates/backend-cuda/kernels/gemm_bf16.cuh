@@ -26,9 +26,9 @@ DEVICE void multiply_stage(float (&sums)[ACCUMULATORS], const u32 (&weights)[PAI
 DEVICE void main_loop(Ring& ring, Stages stages, const BlockTile& tile, float (&sums)[ACCUMULATORS]) {
     RingCursor cursor;
     int previous_stage = -1;
-    const auto consume_stage = [&](u32(&weights)[PAIRS]) {
+    const auto consume_stage = [&](int twin, u32(&weights)[PAIRS]) {
         ring.wait_full(cursor);
-        dequantize(stages.weights(cursor.stage, warp_id()), weights);
+        dequantize(Tile::in_window(stages.weights(cursor.stage, warp_id()), twin), weights);
         multiply_stage(sums, weights, stages.inputs(cursor.stage));
         if (previous_stage >= 0) ring.release(previous_stage);
         previous_stage = cursor.stage;
@@ -38,10 +38,10 @@ DEVICE void main_loop(Ring& ring, Stages stages, const BlockTile& tile, float (&
     // With two sets of fragments, one stage is dequantized while the previous one is multiplied.
     u32 even_weights[PAIRS], odd_weights[PAIRS];
     for (int i = 0; i + 1 < tile.k_tile_count; i += 2) {
-        consume_stage(even_weights);
-        consume_stage(odd_weights);
+        consume_stage(0, even_weights);
+        consume_stage(1, odd_weights);
     }
-    if (tile.k_tile_count % 2) consume_stage(even_weights);
+    if (tile.k_tile_count % 2) consume_stage(0, even_weights);
     wgmma_wait(sums);
 }
 #endif

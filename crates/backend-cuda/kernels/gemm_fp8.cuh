@@ -25,13 +25,13 @@ struct StoredWeights {
     DEVICE void load(const u8* tiles) {
 #pragma unroll
         for (int chunk = 0; chunk < K_TILE_CHUNKS; chunk++) {
-            codes[chunk].load(tiles + chunk * TILE_BYTES, lane_id());
+            codes[chunk].load(Tile::in_run(tiles, chunk), lane_id());
         }
 #pragma unroll
         for (int group = 0; group < K_TILE_GROUPS; group++) {
             const int col = group * SCALE_GROUP;
             scales[group] =
-                *scales_at(tiles + col / TILE_COLS * TILE_BYTES, lane_id(), col % TILE_COLS / GROUP);
+                *scales_at(Tile::in_run(tiles, col / TILE_COLS), lane_id(), col % TILE_COLS / GROUP);
         }
     }
 };

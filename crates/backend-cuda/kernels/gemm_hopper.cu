@@ -46,10 +46,12 @@ DEVICE void produce(Ring& ring, const BlockTile& tile, Load load) {
 DEVICE void produce_weights(const GemmMaps& maps, Ring& ring, Stages stages, const BlockTile& tile) {
     // No kernel writes the weights, so their copies start while the previous kernel still runs.
     produce(ring, tile, [&](int stage, int k_tile) {
-        // A tile can be wider than a box of the tensor map, which then sees it as several rows.
-        const int col = k_tile * K_TILE_CHUNKS * MAP_ROWS_PER_TILE;
-        ring.fill_from_map(WEIGHTS, stage, stages.weights(stage, 0), &maps.weights, col, tile.first_tile_row,
-                           STAGE_WEIGHT_BYTES);
+        // A tile can be wider than a box of the tensor map, which then sees it as several rows. The windows of
+        // twins overlap, so the map sees a whole row of those as one.
+        const int offset = TWO_LEVELS ? window_offset(k_tile) / sizeof(u64) : 0;
+        const int col = TWO_LEVELS ? 0 : k_tile * K_TILE_CHUNKS * MAP_ROWS_PER_TILE;
+        ring.fill_from_map(WEIGHTS, stage, stages.weights(stage, 0), &maps.weights,
+                           {offset, col, tile.first_tile_row}, STAGE_WEIGHT_BYTES);
     });
 }
 
@@ -63,7 +65,7 @@ DEVICE void produce_inputs(const GemmArgs& args, const GemmMaps& maps, Ring& rin
     asm volatile("prefetch.tensormap [%0];" : : "l"(map) : "memory");
     await_inputs();
     produce(ring, tile, [&](int stage, int k_tile) {
-        ring.fill_from_map(INPUTS, stage, stages.inputs(stage), map, k_tile, tile.tokens.first, bytes);
+        ring.fill_from_map(INPUTS, stage, stages.inputs(stage), map, {0, k_tile, tile.tokens.first}, bytes);
         if (k_tile == prefetch_k_tile) prefetch_residual<WARP_SIZE>(args, tile);
     });
     start_next_kernel();

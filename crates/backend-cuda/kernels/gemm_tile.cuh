@@ -48,8 +48,11 @@ constexpr int K_TILE_CHUNKS = FP8_INPUTS ? 2 : 1;
 
 constexpr int SLICE_INPUT_BYTES = TILE_TOKENS * K_TILE_BYTES;
 constexpr int STAGE_INPUT_BYTES = K_SLICES * SLICE_INPUT_BYTES;
-constexpr int WARP_WEIGHT_BYTES = WARP_TILES * K_TILE_CHUNKS * TILE_BYTES;
+constexpr int WARP_WEIGHT_BYTES = WARP_TILES * K_TILE_CHUNKS * WINDOW_BYTES;
 constexpr int STAGE_WEIGHT_BYTES = CONSUMER_WARPS * WARP_WEIGHT_BYTES;
+// The TMA copies only to multiples of this.
+constexpr int BOX_ALIGNMENT = 128;
+constexpr int STAGE_WEIGHT_PITCH = ceil_div(STAGE_WEIGHT_BYTES, BOX_ALIGNMENT) * BOX_ALIGNMENT;
 
 // The swizzle repeats after this many tokens.
 constexpr int SWIZZLE_TOKENS = 8;
@@ -77,7 +80,7 @@ struct Stages {
         return start + stage * STAGE_INPUT_BYTES;
     }
     DEVICE u8* weights(int stage, int warp) const {
-        return inputs(STAGES) + stage * STAGE_WEIGHT_BYTES + warp * WARP_WEIGHT_BYTES;
+        return inputs(STAGES) + stage * STAGE_WEIGHT_PITCH + warp * WARP_WEIGHT_BYTES;
     }
 };
 
@@ -104,9 +107,11 @@ struct BlockTile {
             tokens.count = min(tokens.count - skipped, TILE_TOKENS / 2);
         }
         first_tile_row = tokens.matrix * args.w.tile_rows() + feature_tile * BLOCK_TILE_ROWS;
-        const int k_tiles = ceil_div(args.w.chunks, K_TILE_CHUNKS);
-        first_k_tile = k_tiles * blockIdx.z / gridDim.z;
-        k_tile_count = k_tiles * (blockIdx.z + 1) / gridDim.z - first_k_tile;
+        // A split of K never parts twins.
+        constexpr int TOGETHER = TWO_LEVELS ? 2 : 1;
+        const int parts = ceil_div(args.w.chunks, K_TILE_CHUNKS * TOGETHER);
+        first_k_tile = parts * blockIdx.z / gridDim.z * TOGETHER;
+        k_tile_count = parts * (blockIdx.z + 1) / gridDim.z * TOGETHER - first_k_tile;
     }
 
     // Whether the block loads and multiplies only the first half of its tile of tokens.

@@ -6,7 +6,7 @@
 //
 // with one rounding. The factor of 2^-64 keeps the scale finite, and the epilogue takes it out of the sums.
 //
-// Defines: those of tile.cuh.
+// Defines: those of weights.cuh.
 #ifndef GEMM_WEIGHTS_CUH
 #define GEMM_WEIGHTS_CUH
 #include "gemv_tile.cuh"
@@ -21,28 +21,16 @@ DEVICE float true_sum(float sum) {
 }
 
 // A lane's share of a tile, which it dequantizes a pair at a time.
-struct TileWeights {
-    Codes codes;
-    Scales scales[GROUPS];
-
-    DEVICE void load(const u8* tile) {
-        codes.load(tile, lane_id());
-#pragma unroll
-        for (int group = 0; group < GROUPS; group++) {
-            if (QUANTIZED) scales[group] = *scales_at(tile, lane_id(), group);
-        }
-    }
-
+struct TileWeights : LaneWeights {
     // One register of an A fragment.
     DEVICE u32 dequantized(int pair) {
         if (!QUANTIZED) return float_pair(codes, pair);
-        const Scales& own = scales[pair_col(0, pair) / GROUP];
-        const int half = pair_half(pair);
-        if constexpr (SUBNORMAL_CODES) return from_subnormals(raw_pair(codes, pair), own, half);
+        const int group = pair_group(pair), half = pair_half(pair);
+        if constexpr (SUBNORMAL_CODES) return from_subnormals(raw_pair(codes, pair), scales.stored[group], half);
 
-        const float scale = scale_of(own, half);
-        const float bias = fmaf(MIDPOINT, scale, bias_of(own, half));
-        const u32 unscaled = CODE == AFFINE ? centred_pair(codes, pair) : float_pair(codes, pair);
+        const float scale = scales.scale(group, half);
+        const float bias = CODE == AFFINE ? fmaf(MIDPOINT, scale, scales.bias(group, half)) : 0.0f;
+        const u32 unscaled = INTEGER_CODES ? centred_pair(codes, pair) : float_pair(codes, pair);
         return bf16x2_fma(unscaled, to_bf16x2(scale, scale), to_bf16x2(bias, bias));
     }
 
@@ -61,9 +49,9 @@ private:
 };
 
 // All the A fragments of a tile in shared memory.
-DEVICE void dequantize(const u8* tile, u32 (&fragments)[PAIRS]) {
+DEVICE void dequantize(Tile tile, u32 (&fragments)[PAIRS]) {
     TileWeights weights;
-    weights.load(tile);
+    weights.load(tile, lane_id());
 #pragma unroll
     for (int pair = 0; pair < PAIRS; pair++) {
         fragments[pair] = weights.dequantized(pair);

@@ -25,6 +25,7 @@
 #include "matmul.cuh"
 
 static_assert(MAX_ROWS <= MMA_N, "the input rows are the columns of one B fragment");
+static_assert(!TWO_LEVELS || WARP_CHUNKS % 2 == 0, "twins must stay together");
 
 constexpr int PASS_FEATURES = PASS_TILES * TILE_ROWS;
 constexpr int STAGE_CHUNKS = CONSUMER_WARPS * WARP_CHUNKS;
@@ -56,13 +57,11 @@ DEVICE void for_each_stage(const GemvArgs& args, Visit visit) {
 
 typedef float PassSums[PASS_TILES][C_REGISTERS];
 
-// Multiplies COUNT neighbouring chunks, from the addresses of the first.
+// Multiplies COUNT of a warp's chunks, from `first`.
 template <int COUNT>
-DEVICE void multiply_chunks(const u8* first_tile, const u8* first_input, int lane, PassSums& sums) {
-    const auto tile_at = [&](int chunk, int row) {
-        return first_tile + row * WEIGHT_PITCH + chunk * TILE_BYTES;
-    };
-    const auto input_at = [&](int chunk) { return first_input + chunk * CHUNK_BYTES; };
+DEVICE void multiply_chunks(const u8* tiles, const u8* inputs, int first, int lane, PassSums& sums) {
+    const auto tile_at = [&](int chunk, int row) { return Tile::in_run(tiles + row * WEIGHT_PITCH, first + chunk); };
+    const auto input_at = [&](int chunk) { return inputs + (first + chunk) * CHUNK_BYTES; };
     multiply_run<COUNT>(tile_at, input_at, lane, sums);
 }
 
@@ -83,11 +82,11 @@ DEVICE void consume_pass(const GemvArgs& args, Pipeline& pipeline, PassSums& sum
         const u8* inputs = pipeline.stage() + input_offset;
         const int chunks_left = chunks - first - own_chunk;
         if (chunks_left >= WARP_CHUNKS) {
-            multiply_chunks<WARP_CHUNKS>(tiles, inputs, lane, sums);
+            multiply_chunks<WARP_CHUNKS>(tiles, inputs, 0, lane, sums);
         } else {
 #pragma unroll 1
             for (int chunk = 0; chunk < chunks_left; chunk++) {
-                multiply_chunks<1>(tiles + chunk * TILE_BYTES, inputs + chunk * CHUNK_BYTES, lane, sums);
+                multiply_chunks<1>(tiles, inputs, chunk, lane, sums);
             }
         }
         pipeline.ring.release(pipeline.cursor.stage);
@@ -179,7 +178,7 @@ struct Phase : BasePhase {
         for_each_stage(args, [&](int pass, int first_chunk, int chunk_count) {
             RowCopy<WEIGHT_PITCH> copy;
             copy.to_pitch = WEIGHT_PITCH;
-            copy.from = w.tile(pass * PASS_TILES, first_chunk);
+            copy.from = w.run(pass * PASS_TILES, first_chunk);
             copy.from_pitch = w.chunks * TILE_BYTES;
             copy.rows = min(PASS_TILES, w.tile_rows() - pass * PASS_TILES);
             copy.row_bytes = chunk_count * TILE_BYTES;

@@ -5,11 +5,13 @@
 //
 //   sum((scale * code + bias) * x) = scale * sum(code * x) + bias * sum(x)
 //
-// Affine codes are not even converted. Read as a bf16, the integer n is the subnormal n * 2^-133. The inputs
+// A symmetric code's bias is a fixed multiple of its scale, so its sums simply start from that multiple of sum(x).
+//
+// Integer codes are not even converted. Read as a bf16, the integer n is the subnormal n * 2^-133. The inputs
 // are multiplied by 2^80 to keep the products in range, so the sums come out 2^53 times too small, and
 // `normalized_sum` corrects that at the end. FP4 and FP8 codes are left too small in the same way.
 //
-// Defines: those of tile.cuh.
+// Defines: those of weights.cuh.
 #ifndef GEMV_TILE_CUH
 #define GEMV_TILE_CUH
 #include "dequantize.cuh"
@@ -40,7 +42,7 @@ DEVICE u32 nibble_pair(Codes& codes, int pair) {
 // One register of an A fragment, before scale and bias.
 DEVICE u32 raw_pair(Codes& codes, int pair) {
     if (SMALL_FLOATS) return moved_pair(codes, pair);
-    if (CODE != AFFINE) return float_pair(codes, pair);
+    if (!INTEGER_CODES) return float_pair(codes, pair);
     if (BITS == NIBBLE_BITS) return nibble_pair(codes, pair);
     return codes.pair(pair);
 }
@@ -53,7 +55,7 @@ DEVICE constexpr int raw_pair_shift(int half) {
 // The sums of one half of a tile are the true sums times two to this power.
 DEVICE constexpr int sum_exponent(int half) {
     if (SMALL_FLOATS) return MOVED_EXPONENT + INPUT_EXPONENT;
-    return CODE == AFFINE ? SUBNORMAL_EXPONENT + INPUT_EXPONENT + raw_pair_shift(half) : 0;
+    return INTEGER_CODES ? SUBNORMAL_EXPONENT + INPUT_EXPONENT + raw_pair_shift(half) : 0;
 }
 
 DEVICE float power_of_two(int exponent) {
@@ -65,13 +67,15 @@ DEVICE float normalized_sum(float sum, int half) {
     return sum * power_of_two(-sum_exponent(half));
 }
 
-// Readies one B fragment for raw codes, by scaling it up. For affine ones it first adds the inputs to
+// Readies one B fragment for raw codes, by scaling it up. For integer ones it first adds the inputs to
 // `input_sums`, which the bias will multiply. The tensor cores do the adding, with a constant for A.
 DEVICE void prepare_inputs(u32* inputs, float (&input_sums)[C_REGISTERS]) {
-    constexpr u32 HALF_0 = bf16x2_power_of_two(sum_exponent(0));
-    constexpr u32 HALF_1 = bf16x2_power_of_two(sum_exponent(1));
+    constexpr int EXPONENT = CODE == SYMMETRIC ? BITS - 1 : 0;
+    constexpr u32 SIGNS = CODE == SYMMETRIC ? BF16X2_SIGNS : 0;
+    constexpr u32 HALF_0 = bf16x2_power_of_two(sum_exponent(0) + EXPONENT) | SIGNS;
+    constexpr u32 HALF_1 = bf16x2_power_of_two(sum_exponent(1) + EXPONENT) | SIGNS;
     const u32 constants[A_REGISTERS] = {HALF_0, HALF_1, HALF_0, HALF_1};
-    if (CODE == AFFINE) mma(input_sums, constants, inputs);
+    if (INTEGER_CODES) mma(input_sums, constants, inputs);
 #pragma unroll
     for (int i = 0; i < B_REGISTERS; i++) {
         inputs[i] = bf16x2_fma(inputs[i], bf16x2_power_of_two(INPUT_EXPONENT), 0);
@@ -83,27 +87,28 @@ constexpr bool IS_BF16 = false;
 template <>
 constexpr bool IS_BF16<bf16> = true;
 // Whether a row's scale and bias are the two halves of a word.
-constexpr bool BF16_SCALE_AND_BIAS = CODE == AFFINE && IS_BF16<SCALE>;
+constexpr bool BF16_SCALE_AND_BIAS = CODE == AFFINE && IS_BF16<SCALE> && !TWO_LEVELS;
 
 // Adds one quantization group to `sums`.
-DEVICE void add_group(const Scales* stored_scales, const float (&code_sums)[C_REGISTERS],
+DEVICE void add_group(Tile tile, int lane, int group, const float (&code_sums)[C_REGISTERS],
                       const float (&input_sums)[C_REGISTERS], float (&sums)[C_REGISTERS]) {
     float scale[2] = {1, 1};
     float bias[2];
     if (BF16_SCALE_AND_BIAS) {
         // Widened one by one, each bias would take three instructions.
-        const auto words = *(const Pack<u32, 2>*)stored_scales;
+        const auto words = *(const Pack<u32, 2>*)scales_at(tile, lane, group);
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             scale[half] = __uint_as_float(words.at[half] << 16);
             bias[half] = __uint_as_float(words.at[half] & 0xffff0000);
         }
     } else if (QUANTIZED) {
-        const Scales scales = *stored_scales;
+        TileScales scales;
+        scales.load(tile, lane);
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            scale[half] = scale_of(scales, half);
-            bias[half] = bias_of(scales, half);
+            scale[half] = scales.scale(group, half);
+            bias[half] = scales.bias(group, half);
         }
     }
 #pragma unroll
@@ -143,14 +148,27 @@ DEVICE void multiply_tiles(TileAt tile_at, InputAt input_at, int lane, float (&s
     for (int group = 0; group < GROUPS; group++) {
         float code_sums[CHUNKS][ROWS][C_REGISTERS] = {};
         float input_sums[CHUNKS][C_REGISTERS] = {};
+        const auto prepare = [&](int step) {
+#pragma unroll
+            for (int chunk = 0; chunk < CHUNKS; chunk++) {
+                prepare_inputs(inputs[chunk] + step * B_REGISTERS, input_sums[chunk]);
+            }
+        };
+        if (CODE == SYMMETRIC) {
+#pragma unroll
+            for (int step = 0; step < GROUP_K_STEPS; step++) {
+                prepare(group * GROUP_K_STEPS + step);
+            }
+            for_each_tile([&](int chunk, int row) {
+#pragma unroll
+                for (int i = 0; i < C_REGISTERS; i++) {
+                    code_sums[chunk][row][i] = input_sums[chunk][i];
+                }
+            });
+        }
 #pragma unroll
         for (int step = group * GROUP_K_STEPS; step < (group + 1) * GROUP_K_STEPS; step++) {
-            if (QUANTIZED) {
-#pragma unroll
-                for (int chunk = 0; chunk < CHUNKS; chunk++) {
-                    prepare_inputs(inputs[chunk] + step * B_REGISTERS, input_sums[chunk]);
-                }
-            }
+            if (QUANTIZED && CODE != SYMMETRIC) prepare(step);
             for_each_tile([&](int chunk, int row) {
                 u32 weights[A_REGISTERS];
 #pragma unroll
@@ -161,8 +179,7 @@ DEVICE void multiply_tiles(TileAt tile_at, InputAt input_at, int lane, float (&s
             });
         }
         for_each_tile([&](int chunk, int row) {
-            const Scales* scales = scales_at(tile_at(chunk, row), lane, group);
-            add_group(scales, code_sums[chunk][row], input_sums[chunk], sums[row]);
+            add_group(tile_at(chunk, row), lane, group, code_sums[chunk][row], input_sums[chunk], sums[row]);
         });
     }
 }

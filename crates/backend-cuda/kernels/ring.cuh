@@ -128,17 +128,16 @@ struct Ring {
         __syncwarp();
     }
 
-    // Fills one part of a stage with the box of a tensor map whose corner is at (0, col, row).
-    DEVICE void fill_from_map(StagePart part, int stage, u8* to, const void* map, int col, int row,
-                              int bytes) {
+    // Fills one part of a stage with the box of a tensor map that has this corner.
+    DEVICE void fill_from_map(StagePart part, int stage, u8* to, const void* map, int3 corner, int bytes) {
         MBarrier& barrier = full[part][stage];
         if (lane_id() == 0) barrier.arrive_and_expect(bytes);
         if (lane_id() != 0) return;
         asm volatile(
             "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
-            "[%0], [%1, {0, %2, %3}], [%4];"
+            "[%0], [%1, {%2, %3, %4}], [%5];"
             :
-            : "r"(shared_address(to)), "l"(map), "r"(col), "r"(row), "r"(barrier.address())
+            : "r"(shared_address(to)), "l"(map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(barrier.address())
             : "memory");
     }
 

@@ -33,6 +33,7 @@ constexpr int WEIGHT_PITCH = STAGE_CHUNKS * TILE_BYTES;
 constexpr int INPUT_PITCH = STAGE_CHUNKS * CHUNK_BYTES + LDMATRIX_ROW_BYTES;
 static_assert(GROUP_ITEMS <= WARP_SIZE, "a lane of the producer stands for each item");
 static_assert(STRANDS == 1 || LOCAL_SLICES > 1);
+static_assert(!TWO_LEVELS || STAGE_CHUNKS % 2 == 0, "twins must stay together");
 
 DEVICE int stage_weight_bytes(const Args& args) {
     return ceil_div(args.band_tiles, WARP_TILES) * WARP_TILES * WEIGHT_PITCH;
@@ -46,8 +47,8 @@ DEVICE bool warp_has_tiles(const Job& job) {
 // fragment.
 template <int COUNT>
 DEVICE void multiply_chunks(const u8* stage, int first, const int (&inputs)[ITEM_FRAGMENTS], WarpSums& sums) {
-    const u8* tiles = stage + warp_id() * WARP_TILES * WEIGHT_PITCH + first * TILE_BYTES;
-    const auto tile_at = [&](int chunk, int row) { return tiles + row * WEIGHT_PITCH + chunk * TILE_BYTES; };
+    const u8* tiles = stage + warp_id() * WARP_TILES * WEIGHT_PITCH;
+    const auto tile_at = [&](int chunk, int row) { return Tile::in_run(tiles + row * WEIGHT_PITCH, first + chunk); };
     const auto input_at = [&](int chunk, int n) { return stage + inputs[n] + (first + chunk) * CHUNK_BYTES; };
     if constexpr (ITEM_FRAGMENTS == 1) {
         multiply_run<COUNT>(tile_at, [&](int chunk) { return input_at(chunk, 0); }, lane_id(), sums[0]);
@@ -153,7 +154,7 @@ struct Phase : BasePhase {
         const Jobs jobs(args, pipeline.routing_table);
         const TiledMatrix w = args.w;
         jobs.for_each([&](const Job& job) {
-            const u8* tiles = w.tile(job.items.matrix * MATRIX_TILE_ROWS + job.first_tile_row, 0);
+            const u8* tiles = w.run(job.items.matrix * MATRIX_TILE_ROWS + job.first_tile_row, 0);
             jobs.for_each_run(job, [&](int first_chunk, int chunk_count) {
                 RowCopy<WEIGHT_PITCH> copy;
                 copy.to_pitch = WEIGHT_PITCH;

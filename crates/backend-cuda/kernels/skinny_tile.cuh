@@ -3,7 +3,7 @@
 // Applying scales to the sums, as gemv_tile.cuh does, costs more with every 8 rows. So here the weights are
 // dequantized, once for all the rows.
 //
-// Defines: those of tile.cuh.
+// Defines: those of weights.cuh.
 #ifndef SKINNY_TILE_CUH
 #define SKINNY_TILE_CUH
 #include "gemm_weights.cuh"

@@ -4,11 +4,11 @@
 // squares go through the latent for its first 16 outputs, and so on, with the keys' outputs before the
 // values'.
 //
-// Defines: those of tile.cuh; TRANSPOSED, if the weight has a row for each latent dim and not for each
+// Defines: those of weights.cuh; TRANSPOSED, if the weight has a row for each latent dim and not for each
 // output; WARPS.
 #include "bf16x2.cuh"
 #include "mma.cuh"
-#include "tile.cuh"
+#include "weights.cuh"
 
 HOST_STRUCT(UnpackExpansionArgs);
 

@@ -23,6 +23,13 @@ DEVICE T shuffle_xor(T x, int lanes) {
     return __shfl_xor_sync(~0u, x, lanes);
 }
 
+// Each of the selector's low four nibbles, which are below eight, chooses a byte of `high:low`. Unlike
+// `__byte_perm`, this spends no instruction on masking them.
+DEVICE u32 select_bytes(u32 low, u32 high, u32 selector) {
+    asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+    return low;
+}
+
 #define VENDOR_WARP_MAX(x) __reduce_max_sync(~0u, x)
 
 // This is within a few units in the last place, and takes subnormals for zero. A full division, or care for

@@ -22,6 +22,10 @@
 //   CODE_TYPE, CODE_BITS     how a weight is stored
 //   SCALE_TYPE, SCALE_BITS   how a scale or a bias is stored
 //   GROUP_SIZE               the columns that share a scale and a bias
+//   SECTION_SIZE             the columns that share a stored one, which are more if there are multipliers
+//   SECTION_SCALE_BITS       the size of that scale, with the multipliers that follow it
+//   MULTIPLIER_BITS          zero if there are none; a byte is signed, and with ODD_MULTIPLIERS n stands for 2n + 1
+//   INDEX_BITS               the bits of a codebook's code that index each of its tables
 //   OCTET_WORDS              the words that the codes of eight columns take, rounded up
 
 // The values of CODE_TYPE and SCALE_TYPE. The small floats are those of https://arxiv.org/abs/2310.10537.
@@ -33,6 +37,13 @@ const E4M3 = 4u;
 const E8M0 = 5u;
 // An unsigned integer, which stands for `code * scale + bias`.
 const AFFINE = 6u;
+// An unsigned integer, which stands for its distance from the middle of its range.
+const SYMMETRIC = 7u;
+// The index of one of the levels with which `lookup` starts.
+const NONLINEAR = 8u;
+// The same, with an octet's indices stored as one code of the codebook that follows those levels.
+const CODEBOOK = 9u;
+const LEVELS = 16u;
 
 const IS_QUANTIZED = CODE_TYPE >= E2M1;
 
@@ -54,11 +65,36 @@ fn load_word(quad: RowQuad, word: u32) -> vec4u {
 // The codes of eight consecutive columns, with the first at bit zero. They take exactly CODE_BITS bytes.
 alias Octet = array<vec4u, OCTET_WORDS>;
 
+// The entries of the codebook's table that starts at `first`, for the low `bits` bits of each code.
+fn codebook_entries(first: u32, bits: u32, code: vec4u) -> vec4u {
+  let at = LEVELS + 2u * (first + (code & vec4u((1u << bits) - 1u)));
+  let low = vec4f(lookup[at.x], lookup[at.y], lookup[at.z], lookup[at.w]);
+  let high = vec4f(lookup[at.x + 1u], lookup[at.y + 1u], lookup[at.z + 1u], lookup[at.w + 1u]);
+  return vec4u(low) | (vec4u(high) << vec4u(HALF_WORD_BITS));
+}
+
+// The 4-bit codes that an octet's code in a codebook stands for.
+fn expand_octet(quad: RowQuad, octet: u32) -> vec4u {
+  let first_bit = octet * (INDEX_BITS.x + INDEX_BITS.y + INDEX_BITS.z);
+  let word = first_bit / WORD_BITS;
+  let shift = vec4u(first_bit % WORD_BITS);
+  var code = (load_word(quad, word) >> shift) | ((load_word(quad, word + 1u) << vec4u(1u)) << (WORD_BITS - 1u - shift));
+  var nibbles = codebook_entries(0u, INDEX_BITS.x, code);
+  code >>= vec4u(INDEX_BITS.x);
+  nibbles |= codebook_entries(1u << INDEX_BITS.x, INDEX_BITS.y, code);
+  if INDEX_BITS.z > 0u {
+    nibbles |= codebook_entries((1u << INDEX_BITS.x) + (1u << INDEX_BITS.y), INDEX_BITS.z, code >> vec4u(INDEX_BITS.y));
+  }
+  return nibbles;
+}
+
 fn load_octet(quad: RowQuad, octet: u32) -> Octet {
   var words: Octet;
   let first_byte = octet * CODE_BITS;
   let first_word = first_byte / WORD_BYTES;
-  if CODE_BITS % WORD_BYTES == 0u {
+  if CODE_TYPE == CODEBOOK {
+    words[0] = expand_octet(quad, octet);
+  } else if CODE_BITS % WORD_BYTES == 0u {
     for (var i = 0u; i < OCTET_WORDS; i++) {  // unroll
       words[i] = load_word(quad, first_word + i);
     }
@@ -103,7 +139,11 @@ fn decode_code(octet: Octet, col: u32) -> vec4f {
   const CODE_MASK = 0xffffffffu >> (WORD_BITS - CODE_BITS);
   var words = octet[col * CODE_BITS / WORD_BITS];
   var shift = col * CODE_BITS % WORD_BITS;
-  if CODE_TYPE != AFFINE { return decode_float(CODE_TYPE, words, shift); }
+  if CODE_TYPE < AFFINE { return decode_float(CODE_TYPE, words, shift); }
+  if CODE_TYPE >= NONLINEAR {
+    let level = (words >> vec4u(shift)) % LEVELS;
+    return vec4f(lookup[level.x], lookup[level.y], lookup[level.z], lookup[level.w]);
+  }
 
   // Bring the code within the bits of an f32's fraction, if it straddles two words or lies too high in one.
   if shift + CODE_BITS > WORD_BITS {
@@ -116,27 +156,52 @@ fn decode_code(octet: Octet, col: u32) -> vec4f {
   // In the float 2^(23 - shift), bit `shift` of the fraction is worth one. So putting the code there and subtracting
   // that power gives its value, which is cheaper than a conversion. See https://arxiv.org/abs/2211.10017.
   let power = vec4u((F32_EXPONENT_BIAS + F32_FRACTION_BITS - shift) << F32_FRACTION_BITS);
-  return bitcast<vec4f>((words & vec4u(CODE_MASK << shift)) | power) - bitcast<vec4f>(power);
+  let zero = select(0u, 1u << (CODE_BITS - 1u), CODE_TYPE == SYMMETRIC);
+  return bitcast<vec4f>((words & vec4u(CODE_MASK << shift)) | power) - bitcast<vec4f>(power | vec4u(zero << shift));
 }
 
 // A group's scale and bias.
 struct Scaling { scale: vec4f, bias: vec4f }
-// The words that hold them, among those of neighbouring groups.
-struct PackedScaling { scale: vec4u, bias: vec4u }
+// The words that hold one of those and its multiplier, among those of neighbouring groups.
+struct PackedField { number: vec4u, multiplier: vec4u }
+struct PackedScaling { scale: PackedField, bias: PackedField }
+
+// Where a column's stored number is among its row's, in bits.
+fn number_bit(col: u32) -> u32 {
+  return col / SECTION_SIZE * SECTION_SCALE_BITS;
+}
+
+fn multiplier_bit(col: u32) -> u32 {
+  return number_bit(col) + SCALE_BITS + col % SECTION_SIZE / GROUP_SIZE * MULTIPLIER_BITS;
+}
+
+fn load_field(quad: RowQuad, start: u32, col: u32) -> PackedField {
+  var words: PackedField;
+  words.number = load_word(quad, start + number_bit(col) / WORD_BITS);
+  if MULTIPLIER_BITS > 0u { words.multiplier = load_word(quad, start + multiplier_bit(col) / WORD_BITS); }
+  return words;
+}
+
+fn decode_field(words: PackedField, col: u32) -> vec4f {
+  let number = decode_float(SCALE_TYPE, words.number, number_bit(col) % WORD_BITS);
+  if MULTIPLIER_BITS == 0u { return number; }
+  let shift = multiplier_bit(col) % WORD_BITS;
+  if MULTIPLIER_BITS == BYTE_BITS { return number * vec4f(extractBits(bitcast<vec4i>(words.multiplier), shift, BYTE_BITS)); }
+  let stored = extractBits(words.multiplier, shift, MULTIPLIER_BITS);
+  return number * vec4f(select(stored, 2u * stored + 1u, ODD_MULTIPLIERS));
+}
 
 fn load_scaling(quad: RowQuad, col: u32) -> PackedScaling {
   var words: PackedScaling;
-  let word = col / GROUP_SIZE * SCALE_BITS / WORD_BITS;
-  if IS_QUANTIZED { words.scale = load_word(quad, args.scales_start + word); }
-  if CODE_TYPE == AFFINE { words.bias = load_word(quad, args.biases_start + word); }
+  if IS_QUANTIZED { words.scale = load_field(quad, args.scales_start, col); }
+  if CODE_TYPE == AFFINE { words.bias = load_field(quad, args.biases_start, col); }
   return words;
 }
 
 fn decode_scaling(words: PackedScaling, col: u32) -> Scaling {
   var scaling = Scaling(vec4f(1.0), vec4f(0.0));
-  let shift = col / GROUP_SIZE * SCALE_BITS % WORD_BITS;
-  if IS_QUANTIZED { scaling.scale = decode_float(SCALE_TYPE, words.scale, shift); }
-  if CODE_TYPE == AFFINE { scaling.bias = decode_float(SCALE_TYPE, words.bias, shift); }
+  if IS_QUANTIZED { scaling.scale = decode_field(words.scale, col); }
+  if CODE_TYPE == AFFINE { scaling.bias = decode_field(words.bias, col); }
   return scaling;
 }
 

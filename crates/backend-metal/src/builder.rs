@@ -15,7 +15,7 @@ use crate::buffer::{
 };
 use crate::dispatch::{Dispatch, DispatchStep, Grid};
 use crate::kv_cache::CacheLayout;
-use crate::matrix::PanelMatrix;
+use crate::matrix::{PanelMatrix, lookup_table};
 use crate::shader::Shader;
 
 /// Every buffer that a program needs, and what it starts with.
@@ -144,12 +144,13 @@ impl<'a> Builder<'a> {
 
     /// A weight as a stack of `count` matrices. Every caller gets the same copy.
     pub(crate) fn matrix(&mut self, param: Param, count: usize) -> Result<PanelMatrix> {
+        let weight = self.plan.module.weight(param)?.clone();
+        let lookup = lookup_table(weight.format).map(|table| self.table(&table));
         let BufferPlan { sizes, weights, .. } = &mut self.buffers;
         weights.matrix(param, count, || {
-            let weight = self.plan.module.weight(param)?.clone();
             let panels = PanelMatrix::total_panels(&weight, count);
             let memory = sizes.add_sliced(&self.hardware, panels, PanelMatrix::panel_bytes(&weight))?;
-            Ok(PanelMatrix { weight, count, memory })
+            Ok(PanelMatrix { weight, count, memory, lookup })
         })
     }
 

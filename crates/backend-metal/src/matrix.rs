@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use celer_core::{Code, DType, Format, ScaleType, Weight};
+use celer_core::{Code, DType, Format, Multiplier, Quantized, ScaleType, Weight};
 
-use crate::buffer::{SlicedBuffer, WORD_BYTES};
+use crate::buffer::{BufferId, SlicedBuffer, WORD_BYTES};
 use crate::shader::{Access, Element, Shader};
 
 pub(crate) const PANEL_ROWS: usize = 16;
@@ -28,6 +28,8 @@ pub(crate) struct PanelMatrix {
     pub(crate) count: usize,
     /// Its units are panels.
     pub(crate) memory: SlicedBuffer,
+    /// The [`lookup_table`] of its format, if that has one.
+    pub(crate) lookup: Option<BufferId>,
 }
 
 impl PanelMatrix {
@@ -54,15 +56,9 @@ impl PanelMatrix {
 
     /// Gives a kernel what dequantize.wgsl needs.
     pub(crate) fn bind(&self, shader: Shader) -> Shader {
-        let encoding = Encoding::of(self.weight.format);
         let words = RowWords::of(&self.weight);
-        shader
-            .define("CODE_TYPE", encoding.code_type)
-            .constant("CODE_BITS", encoding.code_bits)
-            .constant("OCTET_WORDS", (OCTET_COLS * encoding.code_bits).div_ceil(u32::BITS as usize))
-            .constant("GROUP_SIZE", encoding.group_size)
-            .define("SCALE_TYPE", scale_type_name(encoding.scale))
-            .constant("SCALE_BITS", 8 * encoding.scale.bytes())
+        with_format(shader, self.weight.format)
+            .table("lookup", self.lookup)
             .u32_arg("scales_start", words.codes)
             .u32_arg("biases_start", words.codes + words.scales)
             .sliced("weights", &self.memory, Element::Vec4(DType::U32), Access::Read)
@@ -130,13 +126,13 @@ struct RowWords {
 impl RowWords {
     fn of(weight: &Weight) -> Self {
         let cols = weight.cols.next_multiple_of(COL_ALIGNMENT);
-        let group_size = match weight.format {
+        let section = match weight.format {
             Format::Dense(_) => 1,
-            Format::Quantized(q) => q.group,
+            Format::Quantized(q) => q.section(),
         };
         let [code_bytes, _, _] = weight.format.row_parts(cols);
         // The padding may start a group, which then needs a scale too.
-        let [_, scale_bytes, bias_bytes] = weight.format.row_parts(cols.next_multiple_of(group_size));
+        let [_, scale_bytes, bias_bytes] = weight.format.row_parts(cols.next_multiple_of(section));
         Self {
             codes: code_bytes.div_ceil(WORD_BYTES),
             scales: scale_bytes.div_ceil(WORD_BYTES),
@@ -149,38 +145,61 @@ impl RowWords {
     }
 }
 
-/// A format in the terms of dequantize.wgsl.
-struct Encoding {
-    code_type: String,
-    code_bits: usize,
-    group_size: usize,
-    scale: ScaleType,
+/// For a format whose codes are looked up: its sixteen levels, and then the entries of any codebook. Each entry is two
+/// floats, for its low and its high half, since a table holds only floats.
+pub(crate) fn lookup_table(format: Format) -> Option<Vec<f32>> {
+    let Format::Quantized(Quantized { code, .. }) = format else { return None };
+    code.levels()?;
+    let mut table = Vec::from_iter((0..16).map(|level| code.value(level)));
+    if let Code::Codebook(codebook) = code {
+        let entries = codebook.tables.concat();
+        table.extend(
+            entries.into_iter().flat_map(|entry| [entry as u16, (entry >> u16::BITS) as u16].map(f32::from)),
+        );
+    }
+    Some(table)
 }
 
-impl Encoding {
-    fn of(format: Format) -> Self {
-        match format {
-            // A dense weight has no scales, so any type will do for them.
-            Format::Dense(dtype) => Self {
-                code_type: float_type_name(dtype),
-                code_bits: 8 * dtype.bytes(),
-                group_size: 1,
-                scale: ScaleType::Float(DType::F32),
-            },
-            Format::Quantized(q) => {
-                let code_type = match q.code {
-                    Code::Affine(_) => "AFFINE",
-                    Code::E2m1 => "E2M1",
-                    Code::E4m3 => "E4M3",
-                };
-                Self {
-                    code_type: code_type.into(),
-                    code_bits: q.code.bits(),
-                    group_size: q.group,
-                    scale: q.scale,
-                }
-            }
-        }
+/// Sets the constants that describe a format to dequantize.wgsl.
+fn with_format(shader: Shader, format: Format) -> Shader {
+    // A dense weight has no scales, so any will do.
+    let unscaled = Quantized {
+        code: Code::E4m3,
+        group: 1,
+        scale: ScaleType::Float(DType::F32),
+        multiplier: None,
+        fp8_inputs: false,
+    };
+    let (q, code_type, code_bits) = match format {
+        Format::Dense(dtype) => (unscaled, float_type_name(dtype), 8 * dtype.bytes()),
+        Format::Quantized(q) => (q, code_type_name(q.code).into(), q.code.bits()),
+    };
+    let mut index_bits = [0; 3];
+    if let Code::Codebook(codebook) = q.code {
+        index_bits.iter_mut().zip(codebook.index_bits()).for_each(|(own, bits)| *own = bits);
+    }
+    shader
+        .define("CODE_TYPE", code_type)
+        .constant("CODE_BITS", code_bits)
+        .constant("OCTET_WORDS", (OCTET_COLS * code_bits).div_ceil(u32::BITS as usize))
+        .define("INDEX_BITS", format!("vec3u({}u, {}u, {}u)", index_bits[0], index_bits[1], index_bits[2]))
+        .constant("GROUP_SIZE", q.group)
+        .constant("SECTION_SIZE", q.section())
+        .constant("SECTION_SCALE_BITS", 8 * q.section_scale_bytes())
+        .define("SCALE_TYPE", scale_type_name(q.scale))
+        .constant("SCALE_BITS", 8 * q.scale.bytes())
+        .constant("MULTIPLIER_BITS", q.multiplier.map_or(0, Multiplier::bits))
+        .define("ODD_MULTIPLIERS", q.multiplier == Some(Multiplier::Odd4))
+}
+
+fn code_type_name(code: Code) -> &'static str {
+    match code {
+        Code::Affine(_) => "AFFINE",
+        Code::Symmetric(_) => "SYMMETRIC",
+        Code::Nonlinear(_) => "NONLINEAR",
+        Code::Codebook(_) => "CODEBOOK",
+        Code::E2m1 => "E2M1",
+        Code::E4m3 => "E4M3",
     }
 }
 

@@ -1,6 +1,6 @@
 // Expands quantized tiles into bf16 ones, in the same layout. A warp takes one tile.
 //
-// Defines: those of tile.cuh, and THREADS.
+// Defines: those of weights.cuh, and THREADS.
 #include "weight_fragment.cuh"
 
 HOST_STRUCT(DequantizeArgs);

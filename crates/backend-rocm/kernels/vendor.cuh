@@ -29,6 +29,13 @@ DEVICE T shuffle_xor(T x, int lane_mask) {
     return __builtin_bit_cast(T, __builtin_amdgcn_ds_bpermute(address, __builtin_bit_cast(int, x)));
 }
 
+// Each of the selector's low four nibbles, which are below eight, chooses a byte of `high:low`.
+DEVICE u32 select_bytes(u32 low, u32 high, u32 selector) {
+    // The instruction takes a byte for each choice.
+    const u32 halves = (selector & 0xff) | (selector & 0xff00) << 8;
+    return __builtin_amdgcn_perm(high, low, (halves | halves << 4) & 0x07070707);
+}
+
 DEVICE float f16_bits_to_f32(u16 bits) {
     return __builtin_bit_cast(_Float16, bits);
 }

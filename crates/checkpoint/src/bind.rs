@@ -62,6 +62,7 @@ impl WeightSource<'_> {
                 Ok(narrowed_if_asked(declared, weight, options))
             })?;
         } else {
+            options.quantize.map_or(Ok(()), Quantization::check_encodable)?;
             let tensors = self.tensors(module)?;
             let resolver = Resolver::new(&tensors, &scheme);
             tied::untie_if_different(module, &resolver)?;

@@ -14,6 +14,7 @@ mod formats;
 mod generation;
 mod head;
 mod json;
+mod mix;
 mod names;
 mod pipeline;
 mod quantization;

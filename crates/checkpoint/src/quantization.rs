@@ -6,9 +6,10 @@
 use std::fmt;
 use std::str::FromStr;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use celer_core::{Code, DType, Declared, Format, Quantized, Role, ScaleType};
 
+use crate::mix::Mix;
 use crate::names::is_in_layer;
 
 pub(crate) const AFFINE_BITS: [u8; 6] = [2, 3, 4, 5, 6, 8];
@@ -84,16 +85,29 @@ impl FromStr for Mode {
 }
 
 /// A mode, with a width and a group size that it supports.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Quantization {
     pub(crate) mode: Mode,
     pub(crate) bits: u8,
     pub(crate) group: usize,
+    /// This takes the place of the mode, for synthetic weights.
+    pub(crate) mix: Option<Mix>,
+}
+
+/// Benchmark logs hold this text, so that runs with the same setting can be told from others.
+impl fmt::Debug for Quantization {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { mode, bits, group, mix } = self;
+        match mix {
+            Some(mix) => f.write_str(mix.name),
+            None => write!(f, "Quantization {{ mode: {mode:?}, bits: {bits}, group: {group} }}"),
+        }
+    }
 }
 
 impl Quantization {
     /// What mlx-lm gives a router.
-    const ROUTER: Self = Self { mode: Mode::Affine, bits: 8, group: 64 };
+    const ROUTER: Self = Self { mode: Mode::Affine, bits: 8, group: 64, mix: None };
 
     /// Checks a choice of mode, width and group size. If `bits` or `group` is not given, it is the mode's
     /// default.
@@ -103,7 +117,7 @@ impl Quantization {
         let group = group.unwrap_or(default_group);
         ensure!(widths.contains(&bits), "{mode} can't have {bits} bits; use one of {widths:?}");
         ensure!(groups.contains(&group), "{mode} can't have a group size of {group}; use one of {groups:?}");
-        Ok(Self { mode, bits, group })
+        Ok(Self { mode, bits, group, mix: None })
     }
 
     /// The affine mode, in groups of 64.
@@ -111,8 +125,20 @@ impl Quantization {
         Self::new(Mode::Affine, Some(bits), None)
     }
 
+    /// A GGUF type such as `Q6_K`, or the mix `Q4_K_M` or `Q5_K_M`. Only synthetic weights can be given one.
+    pub fn gguf(name: &str) -> Result<Self> {
+        Ok(Self { mix: Some(Mix::named(name)?), ..Self::ROUTER })
+    }
+
+    /// Fails if real weights can't be quantized in this way.
+    pub(crate) fn check_encodable(self) -> Result<()> {
+        let Some(Mix { name, .. }) = self.mix else { return Ok(()) };
+        bail!("celer reads {name} but does not make it; use a GGUF file of that type, or add --synthetic")
+    }
+
     /// Fails if a copy that is quantized in this way can't be written.
     pub fn check_writable(self) -> Result<()> {
+        self.check_encodable()?;
         let mode = self.mode;
         ensure!(
             mode.is_in_mlx(),
@@ -150,7 +176,7 @@ impl Quantization {
             Mode::Nvfp4 => (Code::E2m1, ScaleType::E4m3),
             Mode::Fp8 => (Code::E4m3, ScaleType::Float(DType::Bf16)),
         };
-        Some(Quantized { code, group, scale, fp8_inputs: self.mode == Mode::Fp8 })
+        Some(Quantized { code, group, scale, multiplier: None, fp8_inputs: self.mode == Mode::Fp8 })
     }
 
     /// The format that a weight stored as `from` should take, if that is a change. No weight ever gains bits.
@@ -162,9 +188,9 @@ impl Quantization {
             Format::Quantized(from) if wanted.mode == Mode::Fp8 && from.code == Code::E4m3 => {
                 Some(Quantized { fp8_inputs: true, ..from }).filter(|&to| to != from)
             }
-            Format::Quantized(from) => {
-                wanted.format(declared.cols, model_dtype).filter(|to| to.code.bits() < from.code.bits())
-            }
+            Format::Quantized(from) => wanted
+                .format(declared.cols, model_dtype)
+                .filter(|to| to.code.bytes(to.group) < from.code.bytes(to.group)),
         }
     }
 

@@ -12,8 +12,8 @@ use crate::quantize::push_scale;
 
 /// About the standard deviation of a float with a random sign and mantissa, and a magnitude from 1 to 2.
 const MANTISSA_SPREAD: f32 = 1.5;
-/// The standard deviation of a random E2M1 code.
-const E2M1_SPREAD: f32 = 2.9;
+/// Every byte of multipliers, where there are two levels of scales.
+const MULTIPLIERS: u8 = 0x33;
 /// The sign and the mantissa of each of eight E4M3 codes.
 const E4M3_SIGNS_AND_MANTISSAS: u64 = 0x8787_8787_8787_8787;
 /// Eight E4M3 codes of 1.0.
@@ -88,22 +88,25 @@ impl Pattern {
     }
 
     fn set_scales(&mut self, format: Quantized, cols: usize, spread: f32) {
-        let levels = (format.code.bits() as f32).exp2();
-        let code_spread = match format.code {
-            // Integer codes are uniformly distributed.
-            Code::Affine(_) => levels / 12f32.sqrt(),
-            Code::E2m1 => E2M1_SPREAD,
-            Code::E4m3 => MANTISSA_SPREAD,
-        };
-        let mut scale = nearest_power_of_two(spread / code_spread);
+        let code_spread = if format.code == Code::E4m3 { MANTISSA_SPREAD } else { format.code.spread() };
+        let multiplier = format.multiplier.map_or(1, |kind| kind.read(&[MULTIPLIERS], 0));
+        let mut scale = nearest_power_of_two(spread / code_spread / f32::from(multiplier));
         if format.scale == ScaleType::E4m3 {
             scale = scale.max(E4M3_MIN);
         }
-        let mean_code = (levels - 1.0) / 2.0;
-        for _ in 0..cols / format.group {
-            push_scale(format.scale, scale, &mut self.scales);
-            if format.code.has_bias() {
-                push_scale(format.scale, -mean_code * scale, &mut self.biases);
+        let mean_code = ((format.code.bits() as f32).exp2() - 1.0) / 2.0;
+        let push = |number: f32, out: &mut Vec<u8>| {
+            let end = out.len() + format.section_scale_bytes();
+            push_scale(format.scale, number, out);
+            out.resize(end, MULTIPLIERS);
+        };
+        for _ in 0..cols / format.section() {
+            push(scale, &mut self.scales);
+            match format.code {
+                Code::Affine(_) => push(-mean_code * scale, &mut self.biases),
+                // The mean of these codes is not quite zero, so it must cancel.
+                Code::Symmetric(_) | Code::Nonlinear(_) => scale = -scale,
+                _ => {}
             }
         }
     }
@@ -158,8 +161,9 @@ mod tests {
         let dense = [DType::F32, DType::F16, DType::Bf16].map(Format::Dense);
         let affine = [2, 3, 4, 8].map(|bits| Format::affine(bits, 64, DType::Bf16));
         let fp8 = Format::quantized(Code::E4m3, 128, ScaleType::Float(DType::F32));
+        let floats = [Format::MXFP4, Format::MXFP8, Format::NVFP4, fp8];
         for format in
-            dense.into_iter().chain(affine).chain([Format::MXFP4, Format::MXFP8, Format::NVFP4, fp8])
+            dense.into_iter().chain(affine).chain(floats).chain(Format::GGML.map(|(_, format)| format))
         {
             let values = weight(&declared, format).to_f32().unwrap();
             let moment =

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use celer::{
     Device, KvCache, LoadOptions, Precision, Quantization, QuantizationMode, SamplingOptions, Settings,
     Speculation, Task,
@@ -81,7 +81,7 @@ pub(crate) struct LoadArgs {
     #[arg(long, value_name = "DIR")]
     adapter: Option<PathBuf>,
     /// Quantize weights as they load, to this many bits (affine, groups of 64) or to `fp8`. Those that are already
-    /// quantized are requantized if they have more bits than this
+    /// quantized are requantized if they have more bits than this. Synthetic weights may take a GGUF type, such as Q4_K_M
     #[arg(long, value_name = "BITS", value_parser = parse_quantization)]
     quantize: Option<Quantization>,
     /// Use random weights, so that the model may be a bare config file
@@ -282,7 +282,12 @@ fn parse_quantization(text: &str) -> Result<Quantization> {
     if text.eq_ignore_ascii_case("fp8") {
         return Quantization::new(QuantizationMode::Fp8, None, None);
     }
-    Quantization::affine(text.parse().ok().context("give a number of bits, such as 4, or `fp8`")?)
+    match text.parse() {
+        Ok(bits) => Quantization::affine(bits),
+        Err(_) => Quantization::gguf(text).map_err(|types| {
+            anyhow!("give a number of bits, such as 4, or `fp8`, or with --synthetic a GGUF type; {types}")
+        }),
+    }
 }
 
 fn parse_bias(text: &str) -> Result<(u32, f32)> {

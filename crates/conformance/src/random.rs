@@ -1,6 +1,6 @@
 //! Test data that is the same on every run and every machine.
 
-use celer_core::{Code, DType, Format, Quantized, ScaleType, Slab};
+use celer_core::{Code, DType, Format, Multiplier, Quantized, ScaleType, Slab};
 
 /// SplitMix64.
 pub(crate) struct Random(pub(crate) u64);
@@ -57,7 +57,7 @@ impl Random {
             // No quantizer writes the all-ones code, which some hardware reads as NaN.
             slab.codes.iter_mut().filter(|code| **code & 0x7f == 0x7f).for_each(|code| *code -= 0x21);
         }
-        (0..rows * cols / q.group).for_each(|_| self.push_scale(q, spread, &mut slab));
+        (0..rows * cols / q.section()).for_each(|_| self.push_scale(q, spread, &mut slab));
         slab
     }
 
@@ -67,8 +67,12 @@ impl Random {
             Code::Affine(_) => 0.3 * top,
             Code::E2m1 => 3.0,
             Code::E4m3 => 100.0,
+            code => code.spread(),
         };
         let scale = spread / code_spread * self.between(0.5, 1.5);
+        if let Some(multiplier) = q.multiplier {
+            return self.push_two_levels(q, multiplier, scale, slab);
+        }
         match q.scale {
             ScaleType::Float(dtype) if q.code.has_bias() => {
                 // About half of MLX's scales are negative.
@@ -82,9 +86,33 @@ impl Random {
             ScaleType::E4m3 => slab.scales.push((scale * 512.0).clamp(1.0, 15.0) as u8 + self.below(4) as u8),
         }
     }
+
+    /// Appends a super-block whose groups have scales of about `scale`.
+    fn push_two_levels(&mut self, q: Quantized, kind: Multiplier, scale: f32, slab: &mut Slab) {
+        let stored = match kind {
+            // As a quantizer does, this keeps each bias near the middle of its group's range.
+            Multiplier::I8 if q.code.has_bias() => 24..64,
+            Multiplier::U4 => 8..16,
+            Multiplier::I8 => 0..256,
+            Multiplier::Odd4 => 0..16,
+        };
+        let typical = f32::from(kind.read(&[(stored.start + stored.len() * 3 / 8) as u8], 0));
+        let number = if self.below(2) == 0 { scale / typical } else { -scale / typical };
+        let groups = 0..Quantized::SUPER_BLOCK / q.group;
+        let multipliers = Vec::from_iter(groups.map(|_| (stored.start + self.below(stored.len())) as u8));
+        DType::F16.push(&mut slab.scales, number);
+        Slab::pack(&multipliers, kind.bits(), &mut slab.scales);
+        if q.code.has_bias() {
+            let top = ((1 << q.code.bits()) - 1) as f32;
+            let nearby =
+                Vec::from_iter(multipliers.iter().map(|&own| own - self.below(usize::from(own) / 4) as u8));
+            DType::F16.push(&mut slab.biases, -number * top * self.between(0.5, 0.6));
+            Slab::pack(&nearby, kind.bits(), &mut slab.biases);
+        }
+    }
 }
 
-/// Every weight format that a checkpoint can hold. The first few stand for the rest at the quick level.
+/// Every weight format that a checkpoint can hold, apart from ggml's. The first few stand for the rest at the quick level.
 pub(crate) fn formats() -> Vec<Format> {
     use DType::{Bf16, F16, F32};
     let mut formats = vec![Format::Dense(Bf16), Format::Dense(F16), Format::Dense(F32)];
@@ -106,6 +134,7 @@ pub(crate) const QUICK_FORMATS: usize = 15;
 /// A format's name with no spaces, and with all that tells it from the others.
 pub(crate) fn label(format: Format) -> String {
     match format {
+        _ if format.ggml_name().is_some() => format.to_string().to_lowercase(),
         Format::Quantized(Quantized { group, scale: ScaleType::Float(dtype), fp8_inputs: true, .. }) => {
             format!("w8a8g{group}-{dtype}")
         }

@@ -59,6 +59,6 @@ pub use vision::{
     TowerCost, Vision, VisionConfig,
 };
 pub use weights::{
-    Code, Declared, Format, Origin, Param, Quantized, Role, RowSource, ScaleType, Slab, Weight, Weights,
-    e2m1_to_f32, e4m3_to_f32,
+    Code, Codebook, Declared, Format, Levels, Multiplier, Origin, Param, Quantized, Role, RowSource,
+    ScaleType, Slab, Weight, Weights, e2m1_to_f32, e4m3_to_f32,
 };

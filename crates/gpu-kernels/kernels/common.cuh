@@ -16,8 +16,8 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 typedef float f32;
 
-// The backend's header. It defines KERNEL, DEVICE, DYNAMIC_SHARED, shuffle_xor, f16_bits_to_f32,
-// f32_to_bf16_bits, await_inputs and start_next_kernel.
+// The backend's header. It defines KERNEL, DEVICE, DYNAMIC_SHARED, shuffle_xor, select_bytes,
+// f16_bits_to_f32, f32_to_bf16_bits, await_inputs and start_next_kernel.
 #include "vendor.cuh"
 
 // A struct that the host fills in is declared in Rust with `kernel_struct!`, and its fields are documented

@@ -3,9 +3,9 @@
 // Four lanes hold one row of a tile, so four threads read each tile that the row crosses, in those lanes'
 // places.
 //
-// Defines: those of tile.cuh; MAX_THREADS.
+// Defines: those of weights.cuh; MAX_THREADS.
 #include "step.cuh"
-#include "tile.cuh"
+#include "weights.cuh"
 
 HOST_STRUCT(EmbedArgs);
 

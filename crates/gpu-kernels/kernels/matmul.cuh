@@ -1,12 +1,12 @@
 // What every matmul kernel shares: which matrix each input is multiplied by, and the epilogue.
 //
-// Defines: those of tile.cuh; STACK; SLOTS, the slots in a row; Y and R, the types of the result and the
+// Defines: those of weights.cuh; STACK; SLOTS, the slots in a row; Y and R, the types of the result and the
 // residual; the epilogue's stages RESCALE, BIAS, SELF_GATE, GATE, RESIDUAL and NEXT_GAIN; ALIGNED, when a
 // matrix is whole tiles high and the residual is aligned.
 #ifndef MATMUL_CUH
 #define MATMUL_CUH
 #include "gate.cuh"
-#include "tile.cuh"
+#include "weights.cuh"
 
 enum Stack { ONE_MATRIX, PER_HEAD, PER_EXPERT };
 

@@ -28,12 +28,14 @@ kernel_struct! {
     /// Rows as a checkpoint stores them. They are whole matrices, or part of one from a tile's first row on.
     struct SlabArg as Slab {
         codes: Address as "const u8*",
-        scales: Address as "const SCALE*",
-        biases: Address as "const SCALE*",
+        scales: Address as "const u8*",
+        biases: Address as "const u8*",
         rows: i32,
         cols: i32,
         /// The columns that share a stored scale, which may be more than a tile has.
-        group: i32,
+        section: i32,
+        /// The bytes of that scale, with any multipliers that follow it.
+        section_scale_bytes: i32,
         /// The row of tiles that its first row belongs to.
         first_tile_row: i32,
     }
@@ -105,9 +107,9 @@ impl Job<'_> {
             |row: usize| row / matrix.rows * matrix.tile_rows() + (row % matrix.rows).div_ceil(TILE_ROWS);
         let first_tile_row = tile_row(self.rows.start);
         let tiles = (tile_row(self.rows.end) - first_tile_row) * matrix.chunks();
-        let group = match matrix.format {
-            Format::Quantized(quantized) => quantized.group,
-            Format::Dense(_) => 1,
+        let (section, section_scale_bytes) = match matrix.format {
+            Format::Quantized(quantized) => (quantized.section(), quantized.section_scale_bytes()),
+            Format::Dense(_) => (1, 0),
         };
         let slab = SlabArg {
             codes: staging.codes,
@@ -115,7 +117,8 @@ impl Job<'_> {
             biases: staging.biases,
             rows: self.rows.len() as i32,
             cols: matrix.cols as i32,
-            group: group as i32,
+            section: section as i32,
+            section_scale_bytes: section_scale_bytes as i32,
             first_tile_row: first_tile_row as i32,
         };
         let kernel = matrix.kernel(kernel_file!("pack.cu"), "pack").define("WARPS", WARPS);

@@ -42,19 +42,23 @@ macro_rules! kernel_file {
 /// The headers that every kernel may include, beside its backend's own.
 pub const HEADERS: &[SourceFile] = &[
     kernel_file!("bidirectional.cuh"),
+    kernel_file!("codes.cuh"),
     kernel_file!("common.cuh"),
     kernel_file!("delta_rule.cuh"),
     kernel_file!("fill.cuh"),
     kernel_file!("gate.cuh"),
     kernel_file!("matmul.cuh"),
+    kernel_file!("nibbles.cuh"),
     kernel_file!("norm.cuh"),
     kernel_file!("recurrence.cuh"),
     kernel_file!("rope.cuh"),
     kernel_file!("sample.cuh"),
+    kernel_file!("scales.cuh"),
     kernel_file!("scan.cuh"),
     kernel_file!("splits.cuh"),
     kernel_file!("step.cuh"),
     kernel_file!("tile.cuh"),
+    kernel_file!("weights.cuh"),
 ];
 
 /// One variant of a kernel. Its types and sizes are macros, so they are part of the text that is compiled.

@@ -74,6 +74,19 @@ inline unsigned atomicInc(unsigned* at, unsigned limit) {
     return atomicExch(at, *at >= limit ? 0 : *at + 1);
 }
 
+// Only the selectors below eight are implemented, each of which chooses a byte of `high:low`.
+inline unsigned stand_in_perm(unsigned high, unsigned low, unsigned selectors) {
+    const unsigned long long bytes = (unsigned long long)high << 32 | low;
+    unsigned result = 0;
+    for (int shift = 0; shift < 32; shift += 8) {
+        const unsigned selector = selectors >> shift & 0xff;
+        if (selector >= 8) __builtin_trap();
+        result |= (bytes >> (8 * selector) & 0xff) << shift;
+    }
+    return result;
+}
+#define __builtin_amdgcn_perm stand_in_perm
+
 inline void __threadfence() {}
 #define __builtin_amdgcn_sched_barrier(mask)
 

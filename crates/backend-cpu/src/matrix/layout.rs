@@ -1,7 +1,7 @@
 //! Where each part of a matrix lies once it is packed.
 //!
 //! A *panel* is 16 rows, one for each lane of a vector, and a *strip* is two panels. A panel is a single
-//! stream: for each group, the 16 scales, the 16 biases, and then the codes in [chunks](chunk_cols) of columns.
+//! stream: for each [section](Quantized::section), a header and then the codes in [chunks](chunk_cols) of columns.
 //! Within a chunk the rows take turns, a *cell* of a few bytes each.
 //!
 //! Integer codes and 4-bit floats come in *quads*: four columns, one in each byte of a 32-bit cell, as
@@ -10,8 +10,8 @@
 //!
 //! ```text
 //! strip:  | panel of rows 0..16                      | panel of rows 16..32 |
-//! panel:  | group 0 | group 1 | ...                  |
-//! group:  | 16 scales | 16 biases | chunk | chunk | ... |
+//! panel:  | section 0 | section 1 | ...              |
+//! section:| 16 scales | 16 biases | the scales' multipliers | the biases' multipliers | chunk | chunk | ... |
 //! chunk:  | cell 0 of rows 0..16 | cell 1 of rows 0..16 | ... |      one vector for each cell
 //!
 //! A cell of 4-bit codes, which holds two quads. The numbers are columns.
@@ -19,8 +19,11 @@
 //!         | hi   lo | hi   lo | hi   lo | hi   lo |
 //!         |  4    0 |  5    1 |  6    2 |  7    3 |
 //! ```
+//!
+//! The rows' multipliers take turns a byte at a time. A codebook's codes stay as the checkpoint has them, one row after
+//! another, and a strip of them is [expanded](super::Expansion) before it is multiplied.
 
-use celer_core::{Code, DType, Format};
+use celer_core::{Code, DType, Format, Quantized};
 
 pub(crate) const PANEL_ROWS: usize = 16;
 pub(crate) const STRIP_ROWS: usize = 2 * PANEL_ROWS;
@@ -31,27 +34,27 @@ pub(crate) const VECTOR_BYTES: usize = 4 * PANEL_ROWS;
 pub(crate) struct Layout {
     pub(crate) format: Format,
     pub(crate) cols: usize,
-    /// Columns that share a scale. A dense row is one group.
+    /// Columns that share a header. A dense row is one section.
+    pub(crate) section: usize,
+    /// Columns that share a scale, or a multiplier of the section's.
     pub(crate) group: usize,
-    /// Bytes of a group's scales, and of its scales and biases together.
-    pub(crate) scale_bytes: usize,
     pub(crate) header_bytes: usize,
-    pub(crate) group_bytes: usize,
+    pub(crate) section_bytes: usize,
     pub(crate) panel_bytes: usize,
 }
 
 impl Layout {
     pub(crate) fn new(format: Format, cols: usize) -> Self {
-        let (group, chunk, bits) = match format {
-            Format::Dense(dtype) => (cols, 16, 8 * dtype.bytes()),
-
-            Format::Quantized(q) => (q.group, chunk_cols(q.code), q.code.bits()),
+        let (section, group, chunk) = match format {
+            Format::Dense(_) => (cols, cols, 16),
+            Format::Quantized(q) => (q.section(), q.group, chunk_cols(q.code)),
         };
-        let [_, scale_bytes, bias_bytes] = format.row_parts(group).map(|bytes| bytes * PANEL_ROWS);
-        let header_bytes = scale_bytes + bias_bytes;
-        let group_bytes = header_bytes + group.next_multiple_of(chunk) * bits / 8 * PANEL_ROWS;
-        let panel_bytes = cols / group * group_bytes;
-        Self { format, cols, group, scale_bytes, header_bytes, group_bytes, panel_bytes }
+        let [_, scale_bytes, bias_bytes] = format.row_parts(section);
+        let [code_bytes, ..] = format.row_parts(section.next_multiple_of(chunk));
+        let header_bytes = (scale_bytes + bias_bytes) * PANEL_ROWS;
+        let section_bytes = header_bytes + code_bytes * PANEL_ROWS;
+        let panel_bytes = cols / section * section_bytes;
+        Self { format, cols, section, group, header_bytes, section_bytes, panel_bytes }
     }
 
     /// The cells of bf16, which are pairs of columns, after an f32 scale for each row. What the cells mean is up to the
@@ -60,16 +63,10 @@ impl Layout {
     pub(crate) fn of_scaled_pairs(cols: usize) -> Self {
         let pairs = Self::new(Format::Dense(DType::Bf16), cols);
         let bytes = VECTOR_BYTES + pairs.panel_bytes;
-        Self {
-            scale_bytes: VECTOR_BYTES,
-            header_bytes: VECTOR_BYTES,
-            group_bytes: bytes,
-            panel_bytes: bytes,
-            ..pairs
-        }
+        Self { header_bytes: VECTOR_BYTES, section_bytes: bytes, panel_bytes: bytes, ..pairs }
     }
 
-    /// Whether its groups fill their chunks. If not, zeros pad them.
+    /// Whether its sections fill their chunks. If not, zeros pad them.
     pub(crate) fn is_unpadded(&self) -> bool {
         self.panel_bytes == PANEL_ROWS * self.format.row_bytes(self.cols)
     }
@@ -84,6 +81,7 @@ impl Layout {
             Format::Dense(DType::Bf16) => Cells::Plain(4),
             Format::Dense(dtype) => Cells::Plain(dtype.bytes()),
             Format::Quantized(q) if q.code == Code::E4m3 => Cells::Plain(1),
+            Format::Quantized(Quantized { code: Code::Codebook(_), .. }) => Cells::Rows,
             Format::Quantized(q) => Cells::Quads(q.code.bits()),
         }
     }
@@ -91,7 +89,21 @@ impl Layout {
 
 /// Columns in a chunk: 32 for integer codes, whose planes may be one bit wide, and otherwise 16.
 pub(crate) const fn chunk_cols(code: Code) -> usize {
-    if code.has_bias() { 32 } else { 16 }
+    if matches!(code, Code::E2m1 | Code::E4m3) { 16 } else { 32 }
+}
+
+/// The two kinds of number in a header.
+#[derive(Clone, Copy)]
+pub(crate) enum Field {
+    Scale,
+    Bias,
+}
+
+/// Where a header has the multipliers of a field.
+#[inline(always)]
+pub(crate) const fn multipliers_start(q: Quantized, field: Field) -> usize {
+    let fields = if q.code.has_bias() { 2 } else { 1 };
+    PANEL_ROWS * (fields * q.scale.bytes() + field as usize * (q.section_scale_bytes() - q.scale.bytes()))
 }
 
 /// How a row's codes are cut into cells.
@@ -101,6 +113,8 @@ pub(crate) enum Cells {
     Plain(usize),
     /// Quads of codes of this many bits.
     Quads(usize),
+    /// All of a row's codes in one section.
+    Rows,
 }
 
 /// Some bits of every code of a chunk.

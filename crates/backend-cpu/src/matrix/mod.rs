@@ -1,11 +1,13 @@
 //! Weight matrices in the packed layout that the kernels read.
 
+mod expansion;
 mod layout;
 mod pack;
 
 use anyhow::{Result, ensure};
-use celer_core::{Code, Format, Slab, Weight};
+use celer_core::{Format, Slab, Weight};
 
+pub(crate) use self::expansion::Expansion;
 pub(crate) use self::layout::*;
 use crate::memory::{Arena, Region};
 use crate::thread_pool::ThreadPool;
@@ -25,9 +27,9 @@ impl PackedMatrix {
     /// Packs `weight` as `count` matrices, reading a strip at a time.
     pub(crate) fn pack(weight: &Weight, count: usize, arena: &mut Arena, pool: &ThreadPool) -> Result<Self> {
         if let Format::Quantized(q) = weight.format {
-            let known = !matches!(q.code, Code::Affine(0 | 1 | 7 | 9..));
+            let known = matches!(q.code.bits(), 2..=6 | 8);
             let whole = q.group > 0
-                && weight.cols.is_multiple_of(q.group)
+                && weight.cols.is_multiple_of(q.section())
                 && (q.group * q.code.bits()).is_multiple_of(8);
             ensure!(known && whole, "the CPU backend can't hold {weight:?}");
         }
@@ -74,7 +76,7 @@ impl PackedMatrix {
 
 #[cfg(test)]
 mod tests {
-    use celer_core::{DType, ScaleType};
+    use celer_core::{Code, DType, ScaleType};
 
     use super::*;
 
@@ -82,6 +84,7 @@ mod tests {
     fn packed_rows_decode_as_the_checkpoint_rows_do() {
         let mut formats = vec![Format::MXFP4, Format::MXFP8, Format::NVFP4];
         formats.push(Format::quantized(Code::E4m3, 24, ScaleType::Float(DType::F32)));
+        formats.extend(Format::GGML.map(|(_, format)| format));
         for dtype in [DType::F32, DType::F16, DType::Bf16] {
             formats.push(Format::Dense(dtype));
             formats.extend(
@@ -93,7 +96,7 @@ mod tests {
         let (pool, mut arena, rows) = (ThreadPool::new(2).unwrap(), Arena::default(), 35);
         let mut seed = 1u32;
         for format in formats {
-            let cols = if matches!(format, Format::Dense(_)) { 45 } else { 384 };
+            let cols = if matches!(format, Format::Dense(_)) { 45 } else { 768 };
             let mut noise = |len| {
                 let bytes = (0..2 * rows * len).map(|_| {
                     seed = seed.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);

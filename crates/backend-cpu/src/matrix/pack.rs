@@ -1,8 +1,8 @@
 //! Moves rows into the packed layout, and back out of it.
 
-use celer_core::{DType, Format, Slab};
+use celer_core::{DType, Format, Quantized, Slab};
 
-use super::{Cells, Layout, PANEL_ROWS, VECTOR_BYTES, planes};
+use super::{Cells, Field, Layout, PANEL_ROWS, VECTOR_BYTES, multipliers_start, planes};
 
 /// Packs up to a strip of rows into `out`, which holds zeros.
 pub(super) fn strip(layout: &Layout, slab: &Slab, out: &mut [u8]) {
@@ -16,20 +16,36 @@ pub(super) fn strip(layout: &Layout, slab: &Slab, out: &mut [u8]) {
         Cells::Quads(5) => quads::<5>,
         Cells::Quads(6) => quads::<6>,
         Cells::Quads(_) => quads::<8>,
+        Cells::Rows => rows,
     };
-    let [code_bytes, scale_bytes, _] = layout.format.row_parts(layout.group);
+    let [code_bytes, scale_bytes, _] = layout.format.row_parts(layout.section);
     for row in 0..slab.rows() {
         let ([codes, scales, biases], lane) = (slab.row(row), row % PANEL_ROWS);
         let panel = &mut out[row / PANEL_ROWS * layout.panel_bytes..][..layout.panel_bytes];
-        let groups = panel.chunks_exact_mut(layout.group_bytes).zip(codes.chunks_exact(code_bytes));
-        for (index, (group, codes)) in groups.enumerate() {
-            for (values, start) in [(scales, 0), (biases, layout.scale_bytes)] {
-                if let Some(value) = values.get(index * scale_bytes..(index + 1) * scale_bytes) {
-                    copy_few(value, &mut group[start + lane * scale_bytes..]);
+        let sections = panel.chunks_exact_mut(layout.section_bytes).zip(codes.chunks_exact(code_bytes));
+        for (index, (section, codes)) in sections.enumerate() {
+            for (field, values) in [(Field::Scale, scales), (Field::Bias, biases)] {
+                if let Format::Quantized(q) = layout.format
+                    && let Some(stored) = values.get(index * scale_bytes..(index + 1) * scale_bytes)
+                {
+                    pack_field(q, field, stored, lane, section);
                 }
             }
-            pack_codes(codes, lane, &mut group[layout.header_bytes..]);
+            pack_codes(codes, lane, &mut section[layout.header_bytes..]);
         }
+    }
+}
+
+#[inline]
+fn pack_field(q: Quantized, field: Field, stored: &[u8], lane: usize, header: &mut [u8]) {
+    let (number, multipliers) = stored.split_at(q.scale.bytes());
+    copy_few(number, &mut header[(field as usize * PANEL_ROWS + lane) * number.len()..]);
+    if !multipliers.is_empty() {
+        plain::<1>(
+            multipliers,
+            lane,
+            &mut header[multipliers_start(q, field)..][..multipliers.len() * PANEL_ROWS],
+        );
     }
 }
 
@@ -51,6 +67,10 @@ fn plain<const CELL: usize>(codes: &[u8], lane: usize, out: &mut [u8]) {
     if let Some(slot) = slots.next() {
         slot[lane][..rest.len()].copy_from_slice(rest);
     }
+}
+
+fn rows(codes: &[u8], lane: usize, out: &mut [u8]) {
+    out[lane * codes.len()..][..codes.len()].copy_from_slice(codes);
 }
 
 fn quads<const BITS: usize>(codes: &[u8], lane: usize, out: &mut [u8]) {
@@ -95,8 +115,8 @@ fn chunk_cells<const BITS: usize>(stream: &[u8]) -> [u32; BITS] {
 
 /// Decodes the row in one lane of a panel.
 pub(super) fn decode_row(layout: &Layout, panel: &[u8], lane: usize, out: &mut [f32]) {
-    for (group, out) in panel.chunks(layout.group_bytes).zip(out.chunks_mut(layout.group)) {
-        let codes = &group[layout.header_bytes..];
+    for (section, out) in panel.chunks(layout.section_bytes).zip(out.chunks_mut(layout.section)) {
+        let codes = &section[layout.header_bytes..];
         match layout.format {
             Format::Dense(DType::Bf16) => {
                 for (col, value) in out.iter_mut().enumerate() {
@@ -109,19 +129,35 @@ pub(super) fn decode_row(layout: &Layout, panel: &[u8], lane: usize, out: &mut [
                 }
             }
             Format::Quantized(q) => {
-                let scale = q.scale.read(group, lane);
-                let bias = if q.code.has_bias() { q.scale.read(group, PANEL_ROWS + lane) } else { 0.0 };
-                for (col, value) in out.iter_mut().enumerate() {
-                    *value = scale * q.code.value(code_at(layout.cells(), codes, lane, col)) + bias;
+                for (group, out) in out.chunks_mut(q.group).enumerate() {
+                    let read = |field| read_field(q, field, section, lane, group);
+                    let (scale, bias) =
+                        (read(Field::Scale), if q.code.has_bias() { read(Field::Bias) } else { 0.0 });
+                    for (col, value) in (group * q.group..).zip(out) {
+                        *value = scale * q.code.value(code_at(q, layout.cells(), codes, lane, col)) + bias;
+                    }
                 }
             }
         }
     }
 }
 
+/// The scale or the bias of one group of a section.
+fn read_field(q: Quantized, field: Field, header: &[u8], lane: usize, group: usize) -> f32 {
+    let number = q.scale.read(header, field as usize * PANEL_ROWS + lane);
+    let Some(multiplier) = q.multiplier else { return number };
+    let in_byte = 8 / multiplier.bits();
+    let byte = multipliers_start(q, field) + group / in_byte * PANEL_ROWS + lane;
+    number * f32::from(multiplier.read(&header[byte..], group % in_byte))
+}
+
 #[inline]
-fn code_at(cells: Cells, codes: &[u8], lane: usize, col: usize) -> u8 {
-    let Cells::Quads(bits) = cells else { return codes[col * PANEL_ROWS + lane] };
+fn code_at(q: Quantized, cells: Cells, codes: &[u8], lane: usize, col: usize) -> u8 {
+    let bits = match cells {
+        Cells::Plain(_) => return codes[col * PANEL_ROWS + lane],
+        Cells::Rows => return q.code.read(&codes[lane * q.code.bytes(q.section())..], col),
+        Cells::Quads(bits) => bits,
+    };
     planes(bits).into_iter().filter(|plane| plane.bits > 0).fold(0, |code, plane| {
         let (cell, shift) = plane.place(col % 32 / 4);
         let byte = codes[(col / 32 * bits + cell) * VECTOR_BYTES + 4 * lane + col % 4];

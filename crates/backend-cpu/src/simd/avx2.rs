@@ -65,6 +65,48 @@ impl Avx2 {
         unsafe { halves!(|sums, a, b| _mm256_add_epi32(sums, _mm256_madd_epi16(a, b))) }
     }
 
+    /// Copies the low half of each lane to its high half.
+    #[inline(always)]
+    fn in_both_halves(self, a: Words) -> Words {
+        let order: __m256i = cast([[0u8, 1, 0, 1, 4, 5, 4, 5, 8, 9, 8, 9, 12, 13, 12, 13]; 2]);
+        // SAFETY: `self` proves that the instruction exists.
+        unsafe { halves!(|a| _mm256_shuffle_epi8(a, order)) }
+    }
+
+    /// Does one panel of [`Simd::dot_group`], for codes below 64.
+    #[inline(always)]
+    fn add_quads<const P: usize, const R: usize, const N: usize>(
+        self,
+        sums: &mut [[Words; P]; R],
+        panel: usize,
+        multipliers: Words,
+        quad: impl Fn(usize) -> Words,
+        top: u8,
+        x: &[[[u32; 4]; R]; N],
+    ) {
+        let quads_that_fit = (1 << (i16::MAX as usize / (2 * 127 * top as usize)).ilog2()).min(4 * N);
+        let mut pairs = [self.splat_word(0); R];
+        macro_rules! each_quad {
+            ($($index:literal)*) => {$(
+                if $index < 4 * N {
+                    let codes = quad($index);
+                    for (row, pairs) in pairs.iter_mut().enumerate() {
+                        let (sum, x) = (*pairs, self.splat_word(x[$index / 4][row][$index % 4]));
+                        // SAFETY: `self` proves that the instructions exist.
+                        *pairs = unsafe { halves!(|sum, codes, x| _mm256_add_epi16(sum, _mm256_maddubs_epi16(codes, x))) };
+                    }
+                    if ($index + 1) % quads_that_fit == 0 {
+                        for (sums, pairs) in sums.iter_mut().zip(&mut pairs) {
+                            sums[panel] = self.dot_int16_pairs(sums[panel], *pairs, multipliers);
+                            *pairs = self.splat_word(0);
+                        }
+                    }
+                }
+            )*};
+        }
+        each_quad!(0 1 2 3 4 5 6 7);
+    }
+
     /// The products of some quads, added up in 16 bits and then widened.
     #[inline(always)]
     fn dot_quads(self, codes: &[__m256i], x: &[u32]) -> __m256i {
@@ -174,6 +216,9 @@ impl Simd for Avx2 {
             cast(_mm_packus_epi16(_mm_packus_epi32(a, b), _mm_packus_epi32(c, d)))
         }
         fn and(a: Words, b: Words) -> Words { halves!(|a, b| _mm256_and_si256(a, b)) }
+        fn mul_add_words(a: Words, b: Words, c: Words) -> Words {
+            halves!(|a, b, c| _mm256_add_epi32(_mm256_mullo_epi32(a, b), c))
+        }
         fn or(a: Words, b: Words) -> Words { halves!(|a, b| _mm256_or_si256(a, b)) }
         fn shift_left(a: Words, bits: usize) -> Words { halves!(|a| _mm256_sllv_epi32(a, _mm256_set1_epi32(bits as i32))) }
         fn shift_right(a: Words, bits: usize) -> Words { halves!(|a| _mm256_srlv_epi32(a, _mm256_set1_epi32(bits as i32))) }
@@ -195,6 +240,55 @@ impl Simd for Avx2 {
                     halves!(|sum, a, b, c, d| _mm256_add_epi32(sum, self.dot_run([a, b, c, d], top, x)))
                 };
             }
+        }
+    }
+
+    /// Products are added up in 16 bits for as long as they fit, and the instruction that widens them multiplies for free.
+    #[inline(always)]
+    fn dot_group<const P: usize, const R: usize, const N: usize>(
+        self,
+        sums: &mut [[Words; P]; R],
+        multipliers: [Words; P],
+        quad: impl Fn(usize, usize) -> Words,
+        top: u8,
+        x: &[[[u32; 4]; R]; N],
+    ) {
+        for (panel, multipliers) in multipliers.into_iter().enumerate() {
+            let multipliers = self.in_both_halves(multipliers);
+            if top < 64 {
+                self.add_quads(
+                    sums,
+                    panel,
+                    multipliers,
+                    #[inline(always)]
+                    |index| quad(panel, index),
+                    top,
+                    x,
+                );
+                continue;
+            }
+            // Even two products of larger codes could overflow, so their nibbles are multiplied apart.
+            let nibble = self.splat_word(0x0f0f_0f0f);
+            self.add_quads(
+                sums,
+                panel,
+                multipliers,
+                #[inline(always)]
+                |index| self.and(quad(panel, index), nibble),
+                15,
+                x,
+            );
+            // SAFETY: `self` proves that the instruction exists.
+            let multipliers = unsafe { halves!(|multipliers| _mm256_slli_epi16::<4>(multipliers)) };
+            self.add_quads(
+                sums,
+                panel,
+                multipliers,
+                #[inline(always)]
+                |index| self.and(self.shift_right(quad(panel, index), 4), nibble),
+                15,
+                x,
+            );
         }
     }
 }

@@ -72,6 +72,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// The low byte of each lane.
     fn to_bytes(self, a: Self::Words) -> [u8; LANES];
     fn and(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    /// `a * b + c`, in the low 32 bits.
+    fn mul_add_words(self, a: Self::Words, b: Self::Words, c: Self::Words) -> Self::Words;
     fn or(self, a: Self::Words, b: Self::Words) -> Self::Words;
     fn shift_left(self, a: Self::Words, bits: usize) -> Self::Words;
     fn shift_right(self, a: Self::Words, bits: usize) -> Self::Words;
@@ -92,6 +94,36 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
 
     #[inline(always)]
     fn settle<const P: usize, const R: usize>(self, _sums: &mut [[Self::Words; P]; R]) {}
+
+    /// Adds the products of `N` runs of sixteen columns to `sums`, times a multiplier for each lane that fits an `i8`.
+    ///
+    /// `quad(panel, index)` gives the codes, and the rest is as for [`dot`](Self::dot). The sums need no settling.
+    #[inline(always)]
+    fn dot_group<const P: usize, const R: usize, const N: usize>(
+        self,
+        sums: &mut [[Self::Words; P]; R],
+        multipliers: [Self::Words; P],
+        quad: impl Fn(usize, usize) -> Self::Words,
+        top: u8,
+        x: &[[[u32; 4]; R]; N],
+    ) {
+        let mut products = [[self.splat_word(0); P]; R];
+        for (run, x) in x.iter().enumerate() {
+            let mut codes = [[self.splat_word(0); 4]; P];
+            for (panel, codes) in codes.iter_mut().enumerate() {
+                for (index, codes) in codes.iter_mut().enumerate() {
+                    *codes = quad(panel, 4 * run + index);
+                }
+            }
+            self.dot(&mut products, &codes, top, x);
+        }
+        self.settle(&mut products);
+        for (sums, products) in sums.iter_mut().zip(&products) {
+            for ((sum, &product), &multiplier) in sums.iter_mut().zip(products).zip(&multipliers) {
+                *sum = self.mul_add_words(product, multiplier, *sum);
+            }
+        }
+    }
 }
 
 /// Starts to fetch the cache line at `address`, which need not be valid.

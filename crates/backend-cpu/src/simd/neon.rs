@@ -210,6 +210,7 @@ impl<const I8MM: bool> Simd for Neon<I8MM> {
             cast([vmovn_u16(low), vmovn_u16(high)])
         }
         fn and(a: Words, b: Words) -> Words { quarters!(|a, b| vandq_u32(a, b)) }
+        fn mul_add_words(a: Words, b: Words, c: Words) -> Words { quarters!(|a, b, c| vmlaq_u32(c, a, b)) }
         fn or(a: Words, b: Words) -> Words { quarters!(|a, b| vorrq_u32(a, b)) }
         fn shift_left(a: Words, bits: usize) -> Words { quarters!(|a| vshlq_u32(a, vdupq_n_s32(bits as i32))) }
         fn shift_right(a: Words, bits: usize) -> Words { quarters!(|a| vshlq_u32(a, vdupq_n_s32(-(bits as i32)))) }

@@ -61,6 +61,7 @@ impl Simd for Portable {
         fn load_i8(bytes: &[i8; LANES]) -> Words { bytes[i] as u32 }
         fn to_bytes(a: Words) -> [u8; LANES] { a[i] as u8 }
         fn and(a: Words, b: Words) -> Words { a[i] & b[i] }
+        fn mul_add_words(a: Words, b: Words, c: Words) -> Words { a[i].wrapping_mul(b[i]).wrapping_add(c[i]) }
         fn or(a: Words, b: Words) -> Words { a[i] | b[i] }
         fn shift_left(a: Words, bits: usize) -> Words { a[i] << bits }
         fn shift_right(a: Words, bits: usize) -> Words { a[i] >> bits }

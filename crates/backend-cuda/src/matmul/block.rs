@@ -107,7 +107,10 @@ impl BlockShape {
     }
 
     pub(super) fn stage_weight_bytes(&self, problem: &Problem) -> usize {
-        self.consumer_warps * self.warp_tiles * problem.k_tile_chunks() * problem.matrix().tile_bytes()
+        /// The TMA copies only to multiples of this.
+        const BOX_ALIGNMENT: usize = 128;
+        let tiles = self.consumer_warps * self.warp_tiles * problem.k_tile_chunks();
+        (tiles * problem.matrix().window_bytes()).next_multiple_of(BOX_ALIGNMENT)
     }
 
     fn epilogue_bytes(&self, pass_tokens: usize) -> usize {

@@ -128,15 +128,20 @@ fn map_rows_per_tile(matrix: &TiledMatrix) -> usize {
 /// A box is one K tile for each consumer warp.
 fn weight_layout(problem: &Problem, block: BlockShape) -> TensorLayout {
     let matrix = problem.matrix();
+    let pitch = matrix.chunks() * matrix.tile_bytes();
     let rows_per_tile = map_rows_per_tile(matrix);
-    let row_bytes = matrix.tile_bytes() / rows_per_tile;
-    let row_len = row_bytes / size_of::<u64>();
+    let box_bytes = matrix.window_bytes() / rows_per_tile;
+    let row_bytes = if matrix.has_twins() { pitch } else { box_bytes };
     TensorLayout {
         data: matrix.tiles,
         element: Element::CU_TENSOR_MAP_DATA_TYPE_UINT64,
-        size: [row_len, rows_per_tile * matrix.chunks(), total_tile_rows(matrix)],
-        strides: [row_bytes, matrix.chunks() * matrix.tile_bytes()],
-        box_size: [row_len, rows_per_tile * problem.k_tile_chunks(), block.consumer_warps],
+        size: [row_bytes / size_of::<u64>(), pitch / row_bytes, total_tile_rows(matrix)],
+        strides: [row_bytes, pitch],
+        box_size: [
+            box_bytes / size_of::<u64>(),
+            rows_per_tile * problem.k_tile_chunks(),
+            block.consumer_warps,
+        ],
         swizzle: Swizzle::CU_TENSOR_MAP_SWIZZLE_NONE,
     }
 }

@@ -35,9 +35,11 @@ struct StageShape {
 impl StageShape {
     fn choose(problem: &Problem, input_rows: usize) -> Self {
         let matrix = problem.matrix();
-        let warp_tiles = streaming::warp_tiles(problem);
-        let pass_tiles = (1..=warp_tiles).min_by_key(|&tiles| cost(problem, tiles)).unwrap_or(1);
-        let warp_chunks = (warp_tiles / pass_tiles).min(matrix.chunks().div_ceil(CONSUMER_WARPS));
+        let heights = 1..=streaming::warp_tile_rows(problem);
+        let pass_tiles = heights.min_by_key(|&tiles| cost(problem, tiles)).unwrap_or(1);
+        let whole_share =
+            matrix.chunks().div_ceil(CONSUMER_WARPS).next_multiple_of(streaming::shortest_run(problem));
+        let warp_chunks = (streaming::warp_tiles(problem) / pass_tiles).min(whole_share);
         Self { pass_tiles, warp_chunks, input_rows }
     }
 

@@ -57,7 +57,7 @@ impl SkinnyShape {
         let stage_tiles = streaming::warp_tiles(problem);
         let mut shapes = Vec::new();
         for &k_slices in possible_k_slices.iter().filter(|&&slices| slices <= problem.hardware.processors) {
-            shapes.extend(bands(stage_tiles.min(MAX_WARP_TILES)).map(|(band_tiles, warp_tiles)| {
+            shapes.extend(bands(warp_tile_rows(problem)).map(|(band_tiles, warp_tiles)| {
                 let stage_chunks = stage_tiles / warp_tiles;
                 Self {
                     item_fragments,
@@ -107,7 +107,7 @@ impl SkinnyShape {
         let stage_tiles = streaming::warp_tiles(problem);
         let tile_rows = problem.items(rows) * problem.matrix().tile_rows();
         let is_one_wave = tile_rows <= CONSUMER_WARPS * problem.hardware.processors;
-        let warp_tiles = if is_one_wave { 1 } else { stage_tiles.min(MAX_WARP_TILES) };
+        let warp_tiles = if is_one_wave { 1 } else { warp_tile_rows(problem) };
         let (band_tiles, stage_chunks) = (CONSUMER_WARPS * warp_tiles, stage_tiles / warp_tiles);
         Self {
             item_fragments,
@@ -158,6 +158,10 @@ impl SkinnyShape {
         let exchange_nanos = if self.k_slices > 1 { EXCHANGE_NANOS } else { 0 };
         waves * (matrix.chunks().div_ceil(self.k_slices) * chunk_nanos + EPILOGUE_NANOS + exchange_nanos)
     }
+}
+
+fn warp_tile_rows(problem: &Problem) -> usize {
+    streaming::warp_tile_rows(problem).min(MAX_WARP_TILES)
 }
 
 /// Each height that a band may have, from the tallest, with the rows of tiles that it gives a warp.

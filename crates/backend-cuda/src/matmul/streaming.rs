@@ -16,7 +16,18 @@ pub(super) fn stage_tiles(problem: &Problem) -> usize {
 
 /// The tiles that each warp may take from one stage.
 pub(super) fn warp_tiles(problem: &Problem) -> usize {
-    (stage_tiles(problem) / CONSUMER_WARPS).clamp(1, MAX_WARP_TILES)
+    let run = shortest_run(problem);
+    (stage_tiles(problem) / CONSUMER_WARPS / run * run).clamp(run, MAX_WARP_TILES)
+}
+
+/// The most rows of tiles that a warp's share of a stage may be spread over.
+pub(super) fn warp_tile_rows(problem: &Problem) -> usize {
+    warp_tiles(problem) / shortest_run(problem)
+}
+
+/// A warp takes a multiple of this many neighbouring chunks, so that twins stay together.
+pub(super) fn shortest_run(problem: &Problem) -> usize {
+    if problem.matrix().has_twins() { 2 } else { 1 }
 }
 
 /// How many copies of this many bytes an SM must have under way to keep its share of the memory busy.

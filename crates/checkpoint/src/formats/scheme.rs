@@ -8,6 +8,7 @@ use super::fp4::{self, MXFP4_GROUP};
 use super::fp8::{self, Fp8Setting};
 use super::method::Method;
 use super::settings::{FloatSetting, Setting, Settings};
+use crate::mix::ModelShape;
 use crate::names::{canonical_in_config, is_in_layer, module_of, numbered};
 use crate::quantization::{Quantization, supported_group};
 
@@ -22,6 +23,7 @@ pub(crate) struct Scheme {
     skipped: Vec<String>,
     /// Whether the routed experts of an FP8 checkpoint are in MXFP4.
     fp4_experts: bool,
+    shape: ModelShape,
 }
 
 impl Scheme {
@@ -32,8 +34,13 @@ impl Scheme {
             Some("float16") => DType::F16,
             _ => DType::Bf16,
         };
+        // A family outside the workspace need not have these keys.
+        let shape = ModelShape {
+            layers: config.count("num_hidden_layers").unwrap_or(0),
+            is_tied: config.flag("tie_word_embeddings").unwrap_or(false),
+        };
         let Some(section) = config.section("quantization")?.or(config.section("quantization_config")?) else {
-            return Ok(Self { dtype, method: Method::Dense, skipped: Vec::new(), fp4_experts: false });
+            return Ok(Self { dtype, method: Method::Dense, skipped: Vec::new(), fp4_experts: false, shape });
         };
         let mut skipped = Vec::new();
         for key in SKIP_LISTS {
@@ -42,13 +49,16 @@ impl Scheme {
         }
         let expert_dtype = section.optional::<String>("expert_dtype")?.or(config.optional("expert_dtype")?);
         let fp4_experts = expert_dtype.is_some_and(|name| name == "fp4");
-        Ok(Self { dtype, method: Method::new(section)?, skipped, fp4_experts })
+        Ok(Self { dtype, method: Method::new(section)?, skipped, fp4_experts, shape })
     }
 
     /// The format that a weight would have once it is loaded, and quantized further if that is asked for.
     pub(crate) fn format(&self, declared: &Declared, quantize: Option<Quantization>) -> Result<Format> {
         if let Role::Ids { .. } = declared.role {
             return Ok(Format::Dense(DType::F32));
+        }
+        if let Some(mix) = quantize.and_then(|to| to.mix) {
+            return Ok(mix.format(declared, self.shape).unwrap_or(Format::Dense(self.dtype)));
         }
         let stored = self.packed_format(declared)?.unwrap_or(Format::Dense(self.dtype));
         let target = quantize.and_then(|to| to.target(declared, stored, self.dtype));

@@ -85,7 +85,7 @@ fn append_row(values: &[f32], source: Format, format: Quantized, out: &mut Slab)
         } else {
             append_floats(group, codes, greater(max.abs(), min.abs()), format, source, &mut out.scales);
         }
-        pack(codes, format.code.bits(), &mut out.codes);
+        Slab::pack(codes, format.code.bits(), &mut out.codes);
     }
     Ok(())
 }
@@ -204,20 +204,6 @@ impl AffineGrid {
 fn round(value: f32) -> u8 {
     const TWO_TO_THE_23: f32 = (1 << F32_MANTISSA_BITS) as f32;
     (value + TWO_TO_THE_23).to_bits() as u8
-}
-
-/// Appends codes as a little-endian bit stream. Eight codes fill `bits` whole bytes.
-fn pack(codes: &[u8], bits: usize, out: &mut Vec<u8>) {
-    match bits {
-        8 => out.extend_from_slice(codes),
-        4 => out.extend(codes.as_chunks().0.iter().map(|[low, high]| low | high << 4)),
-        _ => {
-            for eight in codes.as_chunks::<8>().0 {
-                let word = eight.iter().rev().fold(0, |word, &code| word << bits | u64::from(code));
-                out.extend_from_slice(&word.to_le_bytes()[..bits]);
-            }
-        }
-    }
 }
 
 /// A float of at most eight bits, with no infinity.

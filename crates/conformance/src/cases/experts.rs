@@ -6,7 +6,7 @@ use celer_core::{DType, Format, Value};
 
 use super::Cases;
 use super::elementwise::ACTIVATIONS;
-use super::matmul::{BF16, Q4, Q8, every_format};
+use super::matmul::{BF16, Q4, Q8, every_format, ggml_formats};
 use crate::builder::{CaseBuilder, Form, TOKENS};
 use crate::compare::Tolerance::{Compound, Exact, Rounded, Sum};
 use crate::random::label;
@@ -27,6 +27,7 @@ pub(super) fn add(cases: &mut Cases) {
         [(BF16, 4, 2, 48, 72), (Q4, 8, 3, 80, 128), (Format::MXFP4, 5, 1, 32, 96), (Q8, 4, 2, 16, 64)];
     let mut full = vec![(Q4, 128, 8, 96, 768), (Format::MXFP4, 32, 4, 192, 2880), (BF16, 32, 8, 128, 1024)];
     full.extend(every_format(cases).into_iter().step_by(2).map(|format| (format, 6, 2, 64, 256)));
+    full.extend(ggml_formats(cases).into_iter().step_by(3).map(|format| (format, 6, 2, 64, 768)));
     for (index, (format, experts, top_k, rows, cols)) in cases.pick(&quick, &full).into_iter().enumerate() {
         let detail = format!("{}/{top_k}-of-{experts}x{rows}x{cols}", label(format));
         let parts = move |b: &mut CaseBuilder, inputs: usize, rows: usize| -> Result<_> {

@@ -20,10 +20,7 @@ pub(super) fn every_format(cases: &Cases) -> Vec<Format> {
 
 pub(super) fn add(cases: &mut Cases) {
     for (index, format) in every_format(cases).into_iter().enumerate() {
-        cases.add(ops::EMBED, label(format), Exact, move |b| {
-            let table = b.matrix(TOKENS + 1, 256, format);
-            b.embed(table, 11.3)
-        });
+        embed(cases, format, 256);
         plain(cases, format, [80, 75][index % 2], 384, Form::USUAL[index % 3], index);
     }
     // As many inputs as real models have, and then as many outputs too.
@@ -44,6 +41,43 @@ pub(super) fn add(cases: &mut Cases) {
     outliers(cases);
     heads(cases);
     fused(cases);
+    ggml(cases);
+}
+
+/// The formats of GGUF files. The first few have between them every kind of code and of multiplier.
+pub(super) fn ggml_formats(cases: &Cases) -> Vec<Format> {
+    const QUICK: usize = 6;
+    let formats = Format::GGML.map(|(_, format)| format);
+    cases.pick(&formats[..QUICK], &formats[QUICK..])
+}
+
+fn ggml(cases: &mut Cases) {
+    for (index, format) in ggml_formats(cases).into_iter().enumerate() {
+        embed(cases, format, 512);
+        plain(cases, format, [80, 75][index % 2], 768, Form::USUAL[index % 3], index);
+    }
+    let large = [
+        (Format::Q4_K, 6144, 1024),
+        (Format::Q4_K, 208, 14336),
+        (Format::Q6_K, 16_480, 256),
+        (Format::Q6_K, 208, 2816),
+        (Format::Q2_K, 1040, 2304),
+        (Format::Q5_0, 208, 576),
+    ];
+    for (index, (format, rows, cols)) in cases.pick(&[], &large).into_iter().enumerate() {
+        plain(cases, format, rows, cols, Form::Narrow, index);
+    }
+    let fused = [(Format::Q4_K, NORM_AND_GATE), (Format::Q6_K, RESIDUAL)];
+    for (index, (format, stages)) in cases.pick(&[], &fused).into_iter().enumerate() {
+        add_fused(cases, Fused { format, rows: 768, cols: 4096, stages }, index);
+    }
+}
+
+fn embed(cases: &mut Cases, format: Format, cols: usize) {
+    cases.add(ops::EMBED, label(format), Exact, move |b| {
+        let table = b.matrix(TOKENS + 1, cols, format);
+        b.embed(table, 11.3)
+    });
 }
 
 /// The low two bits of `variant` choose a bias and an exact result.
@@ -66,7 +100,10 @@ fn plain(cases: &mut Cases, format: Format, rows: usize, cols: usize, form: Form
 fn outliers(cases: &mut Cases) {
     const COLS: usize = 512;
     const HUGE: [usize; 3] = [70, 71, 301];
-    for (format, ignored) in [(Q4, true), (Q4, false), (Format::MXFP4, true), (BF16, true)] {
+    let quick = [(Q4, true), (Q4, false), (Format::MXFP4, true), (BF16, true)];
+    for (format, ignored) in
+        cases.pick(&quick, &[(Format::Q4_K, false), (Format::Q6_K, false), (Format::IQ2_XS, false)])
+    {
         let detail = format!("{}/outliers{}", label(format), if ignored { "/ignored" } else { "" });
         cases.add_matmul("matmul", detail, Sum, move |b| {
             let mut values = b.random.values(TOKENS * COLS, 1.0);
@@ -95,7 +132,7 @@ fn clear_column(slab: &mut Slab, col: usize) {
 fn heads(cases: &mut Cases) {
     let shapes = cases.pick(
         &[(BF16, 3, 40, 24), (Q4, 4, 32, 64)],
-        &[(BF16, 16, 512, 128), (Q4, 16, 128, 512), (Q8, 5, 1, 64)],
+        &[(BF16, 16, 512, 128), (Q4, 16, 128, 512), (Q8, 5, 1, 64), (Format::Q4_K, 4, 128, 512)],
     );
     for ((format, heads, rows, cols), bias) in shapes.into_iter().zip([false, true].into_iter().cycle()) {
         cases.add_matmul("head_matmul", format!("{}/{heads}x{rows}x{cols}", label(format)), Sum, move |b| {

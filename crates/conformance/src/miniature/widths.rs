@@ -31,7 +31,7 @@ impl Widths {
             if let Some(matrix) = matrix_of(node)
                 && let Format::Quantized(format) = model.weight(matrix)?.format
             {
-                period = least_common_multiple(period, format.group);
+                period = least_common_multiple(period, format.section());
             }
         }
         // One fixed value fixes all that are tied to it.

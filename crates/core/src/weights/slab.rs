@@ -3,7 +3,8 @@
 use crate::{DType, Format};
 
 /// Whole rows of one matrix. Each row of `codes` is a little-endian bit stream with no padding; a dense
-/// format keeps its elements there.
+/// format keeps its elements there. With two levels of scales, a row of `scales` or `biases` has for each super-block
+/// its own number, and then its groups' multipliers.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Slab {
     pub format: Format,
@@ -56,6 +57,28 @@ impl Slab {
         (u16::from_le_bytes([stream[byte], next]) >> shift & ((1 << bits) - 1)) as u8
     }
 
+    /// Appends codes of at most eight bits to a little-endian bit stream. They must fill whole bytes.
+    #[inline]
+    pub fn pack(codes: &[u8], bits: usize, stream: &mut Vec<u8>) {
+        match bits {
+            8 => stream.extend_from_slice(codes),
+            4 => stream.extend(codes.as_chunks().0.iter().map(|[low, high]| low | high << 4)),
+            _ => {
+                for &eight in codes.as_chunks::<8>().0 {
+                    // Three doublings close the gaps between the codes.
+                    let mut word = u64::from_le_bytes(eight);
+                    for (codes, lower_halves) in
+                        [(1, 0x00ff_00ff_00ff_00ff), (2, 0xffff_0000_ffff), (4, 0xffff_ffff)]
+                    {
+                        word = word & lower_halves | (word & !lower_halves) >> (codes * (8 - bits));
+                    }
+                    stream.extend_from_slice(&word.to_le_bytes());
+                    stream.truncate(stream.len() - (8 - bits));
+                }
+            }
+        }
+    }
+
     /// Decodes one row into `out`, which holds `cols` values.
     pub fn decode_row(&self, row: usize, out: &mut [f32]) {
         let [codes, scales, biases] = self.row(row);
@@ -63,10 +86,10 @@ impl Slab {
             Format::Dense(dtype) => out.iter_mut().enumerate().for_each(|(i, v)| *v = dtype.read(codes, i)),
             Format::Quantized(q) => {
                 for (group, values) in out.chunks_mut(q.group).enumerate() {
-                    let scale = q.scale.read(scales, group);
-                    let bias = if q.code.has_bias() { q.scale.read(biases, group) } else { 0.0 };
+                    let scale = q.read_scale(scales, group);
+                    let bias = if q.code.has_bias() { q.read_scale(biases, group) } else { 0.0 };
                     for (i, value) in values.iter_mut().enumerate() {
-                        let code = Self::code_at(codes, q.code.bits(), group * q.group + i);
+                        let code = q.code.read(codes, group * q.group + i);
                         *value = scale * q.code.value(code) + bias;
                     }
                 }
@@ -86,9 +109,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn three_bit_codes_straddle_bytes() {
-        let codes: Vec<_> = (0..8).map(|i| Slab::code_at(&[0x88, 0xc6, 0xfa], 3, i)).collect();
-        assert_eq!(codes, [0, 1, 2, 3, 4, 5, 6, 7]);
+    fn packed_codes_straddle_bytes() {
+        let mut stream = vec![9];
+        Slab::pack(&[0, 1, 2, 3, 4, 5, 6, 7], 3, &mut stream);
+        assert_eq!(stream, [9, 0x88, 0xc6, 0xfa]);
     }
 
     #[test]

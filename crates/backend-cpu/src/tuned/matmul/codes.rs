@@ -1,8 +1,8 @@
 //! Reads scales and codes from a packed panel into vectors.
 
-use celer_core::{Code, DType, Quantized, ScaleType, e2m1_to_f32};
+use celer_core::{Code, DType, Levels, Multiplier, Quantized, ScaleType, e2m1_to_f32};
 
-use crate::matrix::{VECTOR_BYTES, planes};
+use crate::matrix::{Field, VECTOR_BYTES, multipliers_start, planes};
 use crate::memory::CACHE_LINE;
 use crate::simd::{LANES, Simd, prefetch};
 
@@ -37,40 +37,93 @@ pub(super) fn fetch_ahead(bytes: &[u8]) {
     }
 }
 
-/// The greatest byte that [`quad`] can give.
-pub(super) const fn max_code(code: Code) -> u8 {
-    if let Code::E2m1 = code { (4.0 * E2M1_MAX) as u8 } else { u8::MAX >> (8 - code.bits()) }
+/// What turns a format's cells into quads of unsigned bytes.
+#[derive(Clone, Copy)]
+pub(super) struct Unpacker {
+    bits: usize,
+    /// The byte for each code, unless codes stand for themselves.
+    table: Option<[u8; 16]>,
+    /// The greatest byte that it can give.
+    pub(super) top: u8,
 }
 
-/// The width of a code that comes in quads. Unlike a call into another crate, this always folds away.
-#[inline(always)]
-fn width(code: Code) -> usize {
-    if let Code::Affine(bits) = code { bits as usize } else { 4 }
-}
+impl Unpacker {
+    pub(super) const E2M1: Self = Self { bits: 4, table: Some(E2M1_AS_CODES), top: (4.0 * E2M1_MAX) as u8 };
 
-/// Four columns of a chunk, as unsigned bytes.
-#[inline(always)]
-pub(super) fn quad<S: Simd>(s: S, code: Code, chunk: &[u8], index: usize) -> S::Words {
-    let mut bytes = s.splat_word(0);
-    for plane in planes(width(code)) {
-        if plane.bits > 0 {
-            let (cell, shift) = plane.place(index);
-            let cell = s.load_words(&chunk.as_chunks::<VECTOR_BYTES>().0[cell]);
-            let placed = match shift.checked_sub(plane.low_bit) {
-                Some(down) => s.shift_right(cell, down),
-                None => s.shift_left(cell, plane.low_bit - shift),
-            };
-            bytes = s.or(bytes, s.and(placed, s.splat_word(plane.mask() << plane.low_bit)));
+    pub(super) fn of(code: Code) -> Self {
+        match code.levels() {
+            Some(levels) => Self::levels(levels.as_bytes()),
+            None if code == Code::E2m1 => Self::E2M1,
+            None => Self::integers(code.bits()),
         }
     }
-    if let Code::E2m1 = code { s.look_up(&E2M1_AS_CODES, bytes) } else { bytes }
+
+    #[inline(always)]
+    pub(super) const fn integers(bits: usize) -> Self {
+        Self { bits, table: None, top: u8::MAX >> (8 - bits) }
+    }
+
+    #[inline(always)]
+    const fn levels(table: [u8; 16]) -> Self {
+        Self { bits: 4, table: Some(table), top: u8::MAX }
+    }
+
+    /// The same as `self`, which is of this [kind](Self::kind), with all but a table of levels known to the compiler.
+    #[inline(always)]
+    pub(super) fn with_kind<const KIND: u8>(self) -> Self {
+        match KIND {
+            E2M1 => Self::E2M1,
+            LEVELS => Self::levels(self.table.unwrap_or_default()),
+            bits => Self::integers(bits.into()),
+        }
+    }
+
+    /// A number that a kernel can be compiled for: the width of an integer code, [`E2M1`] or [`LEVELS`].
+    pub(super) fn kind(code: Code) -> u8 {
+        match code {
+            Code::E2m1 => E2M1,
+            Code::Nonlinear(_) | Code::Codebook(_) => LEVELS,
+            _ => code.bits() as u8,
+        }
+    }
+
+    /// The bytes that this many columns of a panel take.
+    #[inline(always)]
+    pub(super) fn bytes(self, cols: usize) -> usize {
+        cols * self.bits / 8 * LANES
+    }
+
+    /// Four columns of a chunk.
+    #[inline(always)]
+    pub(super) fn quad<S: Simd>(self, s: S, chunk: &[u8], index: usize) -> S::Words {
+        let mut bytes = s.splat_word(0);
+        for plane in planes(self.bits) {
+            if plane.bits > 0 {
+                let (cell, shift) = plane.place(index);
+                let cell = s.load_words(&chunk.as_chunks::<VECTOR_BYTES>().0[cell]);
+                let placed = match shift.checked_sub(plane.low_bit) {
+                    Some(down) => s.shift_right(cell, down),
+                    None => s.shift_left(cell, plane.low_bit - shift),
+                };
+                bytes = s.or(bytes, s.and(placed, s.splat_word(plane.mask() << plane.low_bit)));
+            }
+        }
+        match &self.table {
+            Some(table) => s.look_up(table, bytes),
+            None => bytes,
+        }
+    }
+
+    /// The four columns of a section's codes from `4 * index` on.
+    #[inline(always)]
+    pub(super) fn quad_of_section<S: Simd>(self, s: S, codes: &[u8], index: usize) -> S::Words {
+        self.quad(s, &codes[index / CHUNK_QUADS * self.bits * VECTOR_BYTES..], index % CHUNK_QUADS)
+    }
 }
 
-/// The four columns of a group's codes from `4 * index` on, as unsigned bytes.
-#[inline(always)]
-pub(super) fn quad_of_group<S: Simd>(s: S, code: Code, codes: &[u8], index: usize) -> S::Words {
-    quad(s, code, &codes[index / CHUNK_QUADS * width(code) * VECTOR_BYTES..], index % CHUNK_QUADS)
-}
+/// The kinds of [`Unpacker`] that have a table.
+pub(super) const E2M1: u8 = 0;
+pub(super) const LEVELS: u8 = 1;
 
 /// The weights in one byte of a quad.
 #[inline(always)]
@@ -78,38 +131,80 @@ pub(super) fn decode<S: Simd>(s: S, quad: S::Words, byte: usize, [scale, bias]: 
     s.mul_add(s.convert(s.and(s.shift_right(quad, 8 * byte), s.splat_word(BYTE_MASK))), scale, bias)
 }
 
-/// Each group's scale and bias, for codes as [`quad`] and [`Simd::load_e4m3`] give them.
-#[inline(always)]
-pub(super) fn headers<S: Simd, const P: usize>(
-    s: S,
+/// What turns a section's header into a scale and a bias, for codes as an [`Unpacker`] or [`Simd::load_e4m3`] gives them.
+#[derive(Clone, Copy)]
+pub(super) struct Scaling {
     q: Quantized,
-    groups: [&[u8]; P],
-) -> [[S::Floats; 2]; P] {
-    // Each arm has its own copy of the loop, in which the type is a constant.
-    match q.scale {
-        kind @ ScaleType::Float(DType::Bf16) => headers_of(s, q.code, kind, groups),
-        kind @ ScaleType::Float(DType::F16) => headers_of(s, q.code, kind, groups),
-        kind => headers_of(s, q.code, kind, groups),
+    /// Where no bias is stored, the stored scale times these gives the scale and the bias.
+    factors: [f32; 2],
+}
+
+impl Scaling {
+    pub(super) fn new(q: Quantized) -> Self {
+        let factors = match q.code {
+            Code::Affine(_) => [1.0, 0.0],
+            Code::Symmetric(_) => [1.0, q.code.value(0)],
+            Code::Nonlinear(levels) => [levels.unit(), -f32::from(Levels::ZERO_POINT) * levels.unit()],
+            Code::Codebook(codebook) => {
+                return Self::new(Quantized { code: Code::Nonlinear(&codebook.levels), ..q });
+            }
+            Code::E2m1 => [0.5, -E2M1_MAX],
+            Code::E4m3 => [E4M3_SCALE, 0.0],
+        };
+        Self { q, factors }
+    }
+
+    /// The scale and the bias of a whole section.
+    #[inline(always)]
+    pub(super) fn of_section<S: Simd>(&self, s: S, header: &[u8]) -> [S::Floats; 2] {
+        // Each arm has its own copy of the code, in which the type is a constant.
+        match self.q.scale {
+            kind @ ScaleType::Float(DType::Bf16) => self.stored_as(s, kind, header),
+            kind @ ScaleType::Float(DType::F16) => self.stored_as(s, kind, header),
+            kind => self.stored_as(s, kind, header),
+        }
+    }
+
+    #[inline(always)]
+    fn stored_as<S: Simd>(&self, s: S, kind: ScaleType, header: &[u8]) -> [S::Floats; 2] {
+        let scale = numbers(s, kind, header, Field::Scale as usize);
+        match self.q.code {
+            Code::Affine(_) => [scale, numbers(s, kind, header, Field::Bias as usize)],
+            _ => [s.mul(scale, s.splat(self.factors[0])), s.mul(scale, s.splat(self.factors[1]))],
+        }
+    }
+
+    /// The scale and the bias of one of a section's groups.
+    #[inline(always)]
+    pub(super) fn of_group<S: Simd>(&self, s: S, header: &[u8], group: usize) -> [S::Floats; 2] {
+        let [scale, bias] = self.of_section(s, header);
+        let Some(multiplier) = self.q.multiplier else { return [scale, bias] };
+        let [of_scales, of_biases] = self.multipliers_starts();
+        [
+            s.mul(scale, s.convert(multipliers(s, multiplier, &header[of_scales..], group))),
+            s.mul(bias, s.convert(multipliers(s, multiplier, &header[of_biases..], group))),
+        ]
+    }
+
+    /// Where a header has the multipliers of its scale and of its bias. A bias that is not stored follows the scale.
+    #[inline(always)]
+    pub(super) fn multipliers_starts(&self) -> [usize; 2] {
+        let of_bias = if self.q.code.has_bias() { Field::Bias } else { Field::Scale };
+        [multipliers_start(self.q, Field::Scale), multipliers_start(self.q, of_bias)]
     }
 }
 
+/// Each row's multiplier for one group.
 #[inline(always)]
-fn headers_of<S: Simd, const P: usize>(
-    s: S,
-    code: Code,
-    kind: ScaleType,
-    groups: [&[u8]; P],
-) -> [[S::Floats; 2]; P] {
-    let mut headers = [[s.splat(0.0); 2]; P];
-    for (header, group) in headers.iter_mut().zip(groups) {
-        let scale = numbers(s, kind, group, 0);
-        *header = match code {
-            Code::Affine(_) => [scale, numbers(s, kind, group, 1)],
-            Code::E2m1 => [s.mul(scale, s.splat(0.5)), s.mul(scale, s.splat(-E2M1_MAX))],
-            Code::E4m3 => [s.mul(scale, s.splat(E4M3_SCALE)), s.splat(0.0)],
-        };
+pub(super) fn multipliers<S: Simd>(s: S, kind: Multiplier, bytes: &[u8], group: usize) -> S::Words {
+    const NIBBLE_MASK: u32 = 0xf;
+    let vectors = bytes.as_chunks::<LANES>().0;
+    if let Multiplier::I8 = kind {
+        return s.load_i8(bytemuck::cast_ref(&vectors[group]));
     }
-    headers
+    let nibbles =
+        s.and(s.shift_right(s.load_u8(&vectors[group / 2]), group % 2 * 4), s.splat_word(NIBBLE_MASK));
+    if let Multiplier::Odd4 = kind { s.or(s.shift_left(nibbles, 1), s.splat_word(1)) } else { nibbles }
 }
 
 /// Vector number `index` of an array of numbers.

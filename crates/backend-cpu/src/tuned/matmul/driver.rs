@@ -8,7 +8,7 @@ use celer_core::ops::GATE_RUN;
 
 use super::{Method, TILE_ROWS};
 use crate::matmul::LoadedMatmul;
-use crate::matrix::{Layout, STRIP_ROWS};
+use crate::matrix::{Expansion, Layout, STRIP_ROWS};
 use crate::schedule::Item;
 use crate::shared::Shared;
 use crate::simd::{LANES, Math, Simd, prefetch, vectorize};
@@ -29,13 +29,15 @@ pub(super) fn build<S: Simd, M: Method<S>>(
     method: impl FnOnce(Layout) -> M,
 ) -> Result<Kernel> {
     let op = LoadedMatmul::load(loader, call)?;
-    let method = method(op.matrix.layout);
-    Ok(around(s, op, method))
+    let expansion = Expansion::of(op.matrix.layout);
+    let layout = expansion.as_ref().map_or(op.matrix.layout, |expansion| expansion.expanded);
+    Ok(Driver { s, method: Box::new(method(layout)), op, expansion }.into_kernel())
 }
 
 /// The same for a matmul that has been loaded.
+#[cfg(target_arch = "x86_64")]
 pub(super) fn around<S: Simd>(s: S, op: LoadedMatmul, method: impl Method<S>) -> Kernel {
-    Driver { s, method: Box::new(method), op }.into_kernel()
+    Driver { s, method: Box::new(method), op, expansion: None }.into_kernel()
 }
 
 /// A method whose tile height is chosen at run time, so that all methods share one driver.
@@ -113,6 +115,7 @@ struct Driver<S> {
     s: S,
     op: LoadedMatmul,
     method: Box<dyn AnyHeight<S>>,
+    expansion: Option<Expansion>,
 }
 
 impl<S: Simd> Driver<S> {
@@ -139,16 +142,33 @@ impl<S: Simd> Driver<S> {
         });
 
         step.pool.run(schedule.bands.len() * strips, &|task| {
-            let (band, strip) = (schedule.bands[task / strips].clone(), task % strips);
-            let mut sums = [Sums::default(); TILE_ROWS];
-            for tile in &schedule.tiles[band] {
-                let (items, sums) = (&schedule.items[tile.clone()], &mut sums[..tile.len()]);
-                let weights = self.op.matrix.strip(items[0].matrix, strip);
-                self.fetch_results(strip, items, inputs, output);
-                self.method.multiply(self.s, weights, &staged[tile.start * words..tile.end * words], sums);
-                // SAFETY: no other task has this strip of these items.
-                unsafe { self.epilogue(strip, items, sums, inputs, output) };
-            }
+            let (tiles, strip) = (&schedule.tiles[schedule.bands[task / strips].clone()], task % strips);
+            self.with_strip(schedule.items[tiles[0].start].matrix, strip, |weights| {
+                let mut sums = [Sums::default(); TILE_ROWS];
+                for tile in tiles {
+                    let (items, sums) = (&schedule.items[tile.clone()], &mut sums[..tile.len()]);
+                    self.fetch_results(strip, items, inputs, output);
+                    self.method.multiply(
+                        self.s,
+                        weights,
+                        &staged[tile.start * words..tile.end * words],
+                        sums,
+                    );
+                    // SAFETY: no other task has this strip of these items.
+                    unsafe { self.epilogue(strip, items, sums, inputs, output) };
+                }
+            });
+        });
+    }
+
+    /// Lends a strip of weights, in the method's layout.
+    #[inline]
+    fn with_strip(&self, matrix: usize, strip: usize, work: impl FnOnce(&[u8])) {
+        let stored = self.op.matrix.strip(matrix, strip);
+        let Some(expansion) = &self.expansion else { return work(stored) };
+        Buffer::local(expansion.expanded.strip_bytes(), |expanded| {
+            vectorize!(self.s, expansion.expand(stored, expanded));
+            work(expanded);
         });
     }
 

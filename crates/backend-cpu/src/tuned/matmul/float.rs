@@ -1,9 +1,9 @@
 //! Matmuls in f32, with weights of any format widened in registers.
 
 use anyhow::Result;
-use celer_core::{Call, Code, DType, Format, Quantized, ScaleType};
+use celer_core::{Call, Code, DType, Format, ScaleType};
 
-use super::codes::{decode, fetch_ahead, headers, numbers, quad_of_group};
+use super::codes::{Scaling, Unpacker, decode, fetch_ahead, numbers};
 use super::{Method, RUN, driver, format_of};
 use crate::matrix::{Layout, PANEL_ROWS, VECTOR_BYTES};
 use crate::simd::{Math, Simd, with_simd};
@@ -23,20 +23,23 @@ fn build<S: Simd>(s: S, loader: &mut Loader, call: &Call) -> Result<Kernel> {
         Format::Dense(DType::F16) => driver::build(s, loader, call, |layout| Float { layout, widen: F16 }),
         Format::Dense(_) => driver::build(s, loader, call, |layout| Float { layout, widen: F32 }),
         Format::Quantized(q) if q.code == Code::E4m3 => {
-            driver::build(s, loader, call, |layout| Float { layout, widen: E4m3(q) })
+            driver::build(s, loader, call, |layout| Float { layout, widen: E4m3(Scaling::new(q)) })
         }
-        Format::Quantized(q) => driver::build(s, loader, call, |layout| Float { layout, widen: Quads(q) }),
+        Format::Quantized(q) => {
+            let widen = Quads(Scaling::new(q), Unpacker::of(q.code));
+            driver::build(s, loader, call, |layout| Float { layout, widen })
+        }
     }
 }
 
-/// A way to widen a group's codes.
+/// A way to widen a section's codes.
 trait Widen: Send + Sync + 'static {
     /// Whether `columns` applies the header. If not, the scale multiplies each block's sum.
     const SCALES_ITSELF: bool = false;
 
-    /// The group's scale and bias.
+    /// The scale and the bias of one group of a section.
     #[inline(always)]
-    fn header<S: Simd>(&self, s: S, _group: &[u8]) -> [S::Floats; 2] {
+    fn header<S: Simd>(&self, s: S, _section: &[u8], _group: usize) -> [S::Floats; 2] {
         [s.splat(1.0), s.splat(0.0)]
     }
 
@@ -98,12 +101,12 @@ impl Widen for Bf16 {
     }
 }
 
-struct E4m3(Quantized);
+struct E4m3(Scaling);
 
 impl Widen for E4m3 {
     #[inline(always)]
-    fn header<S: Simd>(&self, s: S, group: &[u8]) -> [S::Floats; 2] {
-        headers(s, self.0, [group])[0]
+    fn header<S: Simd>(&self, s: S, section: &[u8], group: usize) -> [S::Floats; 2] {
+        self.0.of_group(s, section, group)
     }
 
     #[inline(always)]
@@ -114,19 +117,19 @@ impl Widen for E4m3 {
 }
 
 /// Codes of any width. Only f32 precision and routers come this way, so one kernel serves them all.
-struct Quads(Quantized);
+struct Quads(Scaling, Unpacker);
 
 impl Widen for Quads {
     const SCALES_ITSELF: bool = true;
 
     #[inline(always)]
-    fn header<S: Simd>(&self, s: S, group: &[u8]) -> [S::Floats; 2] {
-        headers(s, self.0, [group])[0]
+    fn header<S: Simd>(&self, s: S, section: &[u8], group: usize) -> [S::Floats; 2] {
+        self.0.of_group(s, section, group)
     }
 
     #[inline(always)]
     fn columns<S: Simd>(&self, s: S, codes: &[u8], index: usize, header: [S::Floats; 2]) -> [S::Floats; 4] {
-        let quad = quad_of_group(s, self.0.code, codes, index);
+        let quad = self.1.quad_of_section(s, codes, index);
         [
             decode(s, quad, 0, header),
             decode(s, quad, 1, header),
@@ -168,19 +171,25 @@ impl<S: Simd, W: Widen> Method<S> for Float<W> {
         let Self { layout, widen } = self;
         let runs: &[[[[u32; 4]; 4]; R]] = tile.as_chunks().0.as_chunks().0.as_chunks().0;
 
-        for (group, runs) in runs.chunks(layout.group.div_ceil(RUN)).enumerate() {
+        let (mut section_start, mut group) = (0, 0);
+        for runs in runs.chunks(layout.group.div_ceil(RUN)) {
             let (mut codes, mut headers) = (panels, [[s.splat(0.0); 2]; P]);
             for (codes, header) in codes.iter_mut().zip(&mut headers) {
-                *header = widen.header(s, &codes[group * layout.group_bytes..]);
-                *codes = &codes[group * layout.group_bytes + layout.header_bytes..];
+                *header = widen.header(s, &codes[section_start..], group);
+                *codes = &codes[section_start + layout.header_bytes..];
+            }
+            let first_quad = group * layout.group / 4;
+            group += 1;
+            if group * layout.group == layout.section {
+                (section_start, group) = (section_start + layout.section_bytes, 0);
             }
             for (block, runs) in runs.chunks(BLOCK_RUNS).enumerate() {
                 let mut sums = [[s.splat(0.0); P]; R];
                 for index in 0..4 * runs.len() {
                     let mut columns = [[s.splat(0.0); 4]; P];
                     for panel in 0..P {
-                        columns[panel] =
-                            widen.columns(s, codes[panel], 4 * BLOCK_RUNS * block + index, headers[panel]);
+                        let quad = first_quad + 4 * BLOCK_RUNS * block + index;
+                        columns[panel] = widen.columns(s, codes[panel], quad, headers[panel]);
                     }
                     for col in 0..4 {
                         for (sums, x) in sums.iter_mut().zip(&runs[index / 4]) {

@@ -16,7 +16,9 @@ mod float;
 #[cfg(target_arch = "x86_64")]
 mod int16;
 mod int8;
+mod outliers;
 mod rounding;
+mod super_blocks;
 
 use anyhow::Result;
 use celer_core::{Format, Kind, Precision, Query, ops, require};

@@ -8,12 +8,13 @@
 //! A staged tile is laid out like this:
 //!
 //! ```text
-//! for each block:           | [run][input] of 16 bytes | [input] of the step and the sum |
+//! for each block:           | [run][input] of 16 bytes | [input] of the step | [group][input] of the sum |
 //! then:                     | the number of columns that hold an outlier |
-//! for each of those:        | its group | its place in the group | [input] of the outlier, or zero |
+//! for each of those:        | its section | its place in the section | [input] of the outlier, or zero |
 //! ```
 
 use super::{RUN, TILE_ROWS};
+use crate::matrix::Layout;
 use crate::simd::{INT8_MAX, Math, ROUNDER, Simd, vectorize};
 
 /// An outlier is more than this many times the mean magnitude of its input.
@@ -23,25 +24,50 @@ pub(super) const OUTLIER_HEADER: usize = 2;
 
 pub(super) struct Rounding {
     cols: usize,
-    group: usize,
+    section: usize,
     /// Columns that share a step.
     pub(super) block: usize,
+    /// Columns that are summed together, for the bias of their weights.
+    group: usize,
 }
 
-/// A block's runs, its steps and sums, and the blocks after it.
-type Block<'a, const R: usize> = (&'a [[[u32; 4]; R]], &'a [[u32; 2]; R], &'a [u32]);
+/// One block of a staged tile.
+pub(super) struct Block<'a, const R: usize> {
+    pub(super) runs: &'a [[[u32; 4]; R]],
+    pub(super) steps: &'a [f32; R],
+    pub(super) sums: &'a [[f32; R]],
+}
+
+impl<'a, const R: usize> Block<'a, R> {
+    /// Splits the first of some blocks off. Each has this many runs and groups.
+    #[inline(always)]
+    pub(super) fn take(blocks: &mut &'a [u32], runs: usize, groups: usize) -> Self {
+        let (bytes, rest) = blocks.split_at(runs * R * 4);
+        let (factors, rest) = rest.split_at((1 + groups) * R);
+        *blocks = rest;
+        let factors = bytemuck::cast_slice(factors).as_chunks().0;
+        Self { runs: bytes.as_chunks().0.as_chunks().0, steps: &factors[0], sums: &factors[1..] }
+    }
+}
 
 impl Rounding {
-    pub(super) fn new(cols: usize, group: usize) -> Self {
-        Self {
-            cols,
-            group,
-            block: [64, 32].into_iter().find(|&block| group.is_multiple_of(block)).unwrap_or(RUN),
-        }
+    /// The block for weights with two levels of scales. Whole numbers scale their groups' sums, so it can span several.
+    pub(super) const LONG_BLOCK: usize = 128;
+
+    pub(super) fn new(layout: &Layout) -> Self {
+        let Layout { cols, section, group, .. } = *layout;
+        let within_group = [64, 32].into_iter().find(|&block| group.is_multiple_of(block)).unwrap_or(RUN);
+        let block = if section > group { Self::LONG_BLOCK } else { within_group };
+        Self { cols, section, block, group: group.min(within_group) }
+    }
+
+    /// The words that one input's block takes.
+    fn words_in_block(&self) -> usize {
+        self.block / 4 + 1 + self.block / self.group
     }
 
     fn block_words(&self) -> usize {
-        self.cols / self.block * (self.block / 4 + 2)
+        self.cols / self.block * self.words_in_block()
     }
 
     /// The most outliers that one input may have.
@@ -61,24 +87,24 @@ impl Rounding {
         (blocks, &rest[1..][..rest[0] as usize * (OUTLIER_HEADER + rows)])
     }
 
-    #[inline(always)]
-    pub(super) fn take_block<const R: usize>(blocks: &[u32], runs: usize) -> Block<'_, R> {
-        let (bytes, rest) = blocks.split_at(runs * R * 4);
-        let (factors, rest) = rest.split_at(R * 2);
-        (bytes.as_chunks().0.as_chunks().0, &factors.as_chunks().0.as_chunks().0[0], rest)
-    }
-
     pub(super) fn stage<S: Simd>(&self, s: S, inputs: &[&[f32]], tile: &mut [u32]) {
-        match self.block / RUN {
-            4 => vectorize!(s, self.stage_blocks::<S, 4>(s, inputs, tile)),
-            2 => vectorize!(s, self.stage_blocks::<S, 2>(s, inputs, tile)),
-            _ => vectorize!(s, self.stage_blocks::<S, 1>(s, inputs, tile)),
+        match [self.block / RUN, self.group / RUN] {
+            [8, 2] => vectorize!(s, self.stage_blocks::<S, 8, 2>(s, inputs, tile)),
+            [8, _] => vectorize!(s, self.stage_blocks::<S, 8, 1>(s, inputs, tile)),
+            [4, _] => vectorize!(s, self.stage_blocks::<S, 4, 4>(s, inputs, tile)),
+            [2, _] => vectorize!(s, self.stage_blocks::<S, 2, 2>(s, inputs, tile)),
+            _ => vectorize!(s, self.stage_blocks::<S, 1, 1>(s, inputs, tile)),
         }
     }
 
-    /// Stages blocks of `N` runs.
+    /// Stages blocks of `N` runs, in groups of `G`.
     #[inline(always)]
-    fn stage_blocks<S: Simd, const N: usize>(&self, s: S, inputs: &[&[f32]], tile: &mut [u32]) {
+    fn stage_blocks<S: Simd, const N: usize, const G: usize>(
+        &self,
+        s: S,
+        inputs: &[&[f32]],
+        tile: &mut [u32],
+    ) {
         let rows = inputs.len();
         let mut columns = 0;
         let mut limits = [0.0; TILE_ROWS];
@@ -86,27 +112,34 @@ impl Rounding {
             *limit = self.limit(s, x.as_chunks().0);
         }
         let (blocks, outliers) = tile.split_at_mut(rows * self.block_words());
-        for (block, staged) in blocks.chunks_exact_mut(rows * (4 * N + 2)).enumerate() {
+        for (block, staged) in blocks.chunks_exact_mut(rows * self.words_in_block()).enumerate() {
             let (bytes, factors) = staged.split_at_mut(rows * 4 * N);
             // A bit for each column of the block in which any input has an outlier.
             let mut found = 0;
             for (row, (x, &limit)) in inputs.iter().zip(&limits).enumerate() {
                 let mut runs = [s.splat(0.0); N];
                 for (index, run) in x.as_chunks().0.as_chunks::<N>().0[block].iter().enumerate() {
-                    found |= u64::from(s.beyond(s.load(run), limit)) << (index * RUN);
+                    found |= u128::from(s.beyond(s.load(run), limit)) << (index * RUN);
                     runs[index] = s.within(s.load(run), limit);
                 }
-                let (rounded, [step, sum]) = round(s, runs);
-                for (index, run) in rounded.iter().enumerate() {
-                    bytes.as_chunks_mut().0[index * rows + row] = *run;
+                let (step, rounded) = round(s, runs);
+                factors[row] = step.to_bits();
+                for (group, rounded) in rounded.as_chunks::<G>().0.iter().enumerate() {
+                    let mut sum = s.splat(0.0);
+                    for (index, &run) in (group * G..).zip(rounded) {
+                        bytes.as_chunks_mut::<4>().0[index * rows + row] =
+                            bytemuck::cast(s.to_bytes(s.as_words(run)));
+                        // Summing the rounded values keeps a weight's bias from magnifying their errors. It keeps a NaN, too.
+                        sum = s.add(sum, s.sub(run, s.splat(ROUNDER)));
+                    }
+                    factors[(1 + group) * rows + row] = (step * s.sum(sum)).to_bits();
                 }
-                factors.as_chunks_mut().0[row] = [step.to_bits(), sum.to_bits()];
             }
             while found != 0 {
                 let col = block * N * RUN + found.trailing_zeros() as usize;
                 let column = &mut outliers[1 + columns * (OUTLIER_HEADER + rows)..][..OUTLIER_HEADER + rows];
-                column[0] = col as u32 / self.group as u32;
-                column[1] = col as u32 % self.group as u32;
+                column[0] = col as u32 / self.section as u32;
+                column[1] = col as u32 % self.section as u32;
                 for ((value, x), &limit) in column[OUTLIER_HEADER..].iter_mut().zip(inputs).zip(&limits) {
                     *value = if x[col].abs() > limit { x[col].to_bits() } else { 0 };
                 }
@@ -148,22 +181,17 @@ fn survey<S: Simd>(s: S, runs: &[[f32; RUN]], limit: f32) -> (usize, f32) {
     (count, s.sum(total))
 }
 
-/// One block as bytes, with its step and its sum.
+/// One block's step, and its values in steps. Those have [`ROUNDER`] added, so their low bytes are the int8.
 #[inline(always)]
-fn round<S: Simd, const N: usize>(s: S, runs: [S::Floats; N]) -> ([[u32; 4]; N], [f32; 2]) {
+fn round<S: Simd, const N: usize>(s: S, mut runs: [S::Floats; N]) -> (f32, [S::Floats; N]) {
     // The floor keeps the step's inverse finite when a block is all zeros.
     let mut largest = s.splat(1e-30);
     for &run in &runs {
         largest = s.max(largest, s.abs(run));
     }
     let largest = s.greatest(largest);
-    let (step, inverse) = (largest * (1.0 / INT8_MAX), s.splat(INT8_MAX / largest));
-    let (mut bytes, mut sum) = ([[0; 4]; N], s.splat(0.0));
-    for (bytes, &run) in bytes.iter_mut().zip(&runs) {
-        let rounded = s.mul_add(run, inverse, s.splat(ROUNDER));
-        *bytes = bytemuck::cast(s.to_bytes(s.as_words(rounded)));
-        // Summing the rounded values keeps a weight's bias from magnifying their errors. It keeps a NaN, too.
-        sum = s.add(sum, s.sub(rounded, s.splat(ROUNDER)));
+    for run in &mut runs {
+        *run = s.mul_add(*run, s.splat(INT8_MAX / largest), s.splat(ROUNDER));
     }
-    (bytes, [step, step * s.sum(sum)])
+    (largest * (1.0 / INT8_MAX), runs)
 }
