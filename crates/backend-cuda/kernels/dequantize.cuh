@@ -65,7 +65,7 @@ DEVICE u32 float_pair(Codes& codes, int pair) {
     return bf16x2_fma(moved_pair(codes, pair), bf16x2_power_of_two(-MOVED_EXPONENT), 0);
 }
 
-// A pair of integer codes, less MIDPOINT. That centres them on zero, which leaves an affine code's bias too small
+// A pair of affine codes, less MIDPOINT. That centres them on zero, which leaves their bias too small
 // for its rounding to bf16 to matter.
 DEVICE u32 centred_pair(Codes& codes, int pair) {
     const u32 unmasked = unmasked_pair(codes, pair);

@@ -159,7 +159,7 @@ DEVICE void main_loop(const GemmArgs& args, Stages stages, const BlockTile& tile
 #pragma unroll
         for (int row = 0; row < WARP_TILES; row++) {
             const u8* window = stages.weights(stage, warp_id()) + row * WINDOW_BYTES;
-            weights[row].load(Tile::in_window(window, k_tile), lane_id());
+            weights[row].load(Tile::in_window(window, k_tile));
         }
 #pragma unroll
         for (int step = 0; step < TILE_K_STEPS; step++) {

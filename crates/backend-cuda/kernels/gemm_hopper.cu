@@ -4,7 +4,10 @@
 // A cluster of blocks along the grid's z may split K, and reduce their sums through distributed shared
 // memory.
 //
-// Defines: those of the headers below; BLOCK_THREADS and BLOCKS_PER_SM; MAP_ROWS_PER_TILE;
+// Two GEMMs of the same inputs can run at once. The first lets the second start as soon as those inputs exist,
+// and the second waits for the first only before it ends, so that the kernel after it has waited for both.
+//
+// Defines: those of the headers below; FIRST_OF_PAIR and SECOND_OF_PAIR; BLOCK_THREADS and BLOCKS_PER_SM; MAP_ROWS_PER_TILE;
 // REBALANCE_REGISTERS, if idle warps pad the producers to a warpgroup, whose registers go to the consumers.
 #define MAX_STAGES STAGES
 #include "gemm_epilogue.cuh"
@@ -63,11 +66,13 @@ DEVICE void produce_inputs(const GemmArgs& args, const GemmMaps& maps, Ring& rin
     const TensorMap* map = tile.is_half() ? &maps.half_inputs : &maps.inputs;
     const int bytes = tile.is_half() ? STAGE_INPUT_BYTES / 2 : STAGE_INPUT_BYTES;
     asm volatile("prefetch.tensormap [%0];" : : "l"(map) : "memory");
-    await_inputs();
+    if (!SECOND_OF_PAIR) await_inputs();
+    if (FIRST_OF_PAIR) start_next_kernel();
     produce(ring, tile, [&](int stage, int k_tile) {
         ring.fill_from_map(INPUTS, stage, stages.inputs(stage), map, {0, k_tile, tile.tokens.first}, bytes);
         if (k_tile == prefetch_k_tile) prefetch_residual<WARP_SIZE>(args, tile);
     });
+    if (SECOND_OF_PAIR) await_inputs();
     start_next_kernel();
 }
 
@@ -111,7 +116,7 @@ DEVICE void run_consumers(const GemmArgs& args, Ring& ring, Stages stages, const
     if constexpr (REBALANCE_REGISTERS) {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(CONSUMER_REGISTERS));
     }
-    await_inputs();
+    if (!SECOND_OF_PAIR) await_inputs();
     const TokenInfo info = TokenInfo::look_up(args, tile.tokens);
     WarpSums sums = {};
     main_loop(ring, stages, tile, sums[0]);

@@ -24,7 +24,10 @@
 #include "gemv_tile.cuh"
 #include "matmul.cuh"
 
-static_assert(MAX_ROWS <= MMA_N, "the input rows are the columns of one B fragment");
+// The input rows are the even columns of one B fragment. A lane then has no use for its odd sums, and the compiler
+// drops the work of scaling them.
+constexpr int ROW_COLUMNS = 2;
+static_assert(MAX_ROWS * ROW_COLUMNS <= MMA_N);
 static_assert(!TWO_LEVELS || WARP_CHUNKS % 2 == 0, "twins must stay together");
 
 constexpr int PASS_FEATURES = PASS_TILES * TILE_ROWS;
@@ -41,13 +44,17 @@ struct GemvArgs {
     DEVICE int passes() const {
         return ceil_div(w.rows, PASS_FEATURES);
     }
+
+    DEVICE int first_pass() const {
+        return blockIdx.x - first_block;
+    }
 };
 
 // Calls `visit(pass, first_chunk, chunk_count)` for each stage that this block uses.
 template <class Visit>
 DEVICE void for_each_stage(const GemvArgs& args, Visit visit) {
     const int passes = args.passes(), chunks = args.w.chunks;
-    for (int pass = blockIdx.x; pass < passes; pass += gridDim.x) {
+    for (int pass = args.first_pass(); pass < passes; pass += args.blocks) {
 #pragma unroll 1
         for (int first = 0; first < chunks; first += STAGE_CHUNKS) {
             visit(pass, first, min(STAGE_CHUNKS, chunks - first));
@@ -71,7 +78,7 @@ DEVICE void consume_pass(const GemvArgs& args, Pipeline& pipeline, PassSums& sum
     const int own_chunk = warp_id() * WARP_CHUNKS;
     const int chunks = args.w.chunks;
     // The columns of B that have no input row repeat the last one.
-    const int input_row = min(lane % LDMATRIX_ROWS, args.rows - 1);
+    const int input_row = min(lane % LDMATRIX_ROWS / ROW_COLUMNS, args.rows - 1);
     const int input_offset = STAGE_WEIGHT_BYTES + input_row * INPUT_PITCH + own_chunk * CHUNK_BYTES +
                              lane / LDMATRIX_ROWS * LDMATRIX_ROW_BYTES;
 
@@ -104,8 +111,8 @@ DEVICE void store_partial_sums(const GemvArgs& args, const PassSums& sums, Share
 #pragma unroll
     for (int tile = 0; tile < PASS_TILES; tile++) {
 #pragma unroll
-        for (int i = 0; i < C_REGISTERS; i++) {
-            const int row = c_column(lane_id(), i);
+        for (int i = 0; i < C_REGISTERS; i += ROW_COLUMNS) {
+            const int row = c_column(lane_id(), i) / ROW_COLUMNS;
             const int feature = tile * TILE_ROWS + fragment_row(lane_id(), c_half(i));
             const float sum = normalized_sum(sums[tile][i], c_half(i));
             if (row < args.rows) memory.partial_sums[row][warp_id()][feature] = sum;
@@ -211,20 +218,20 @@ struct Phase : BasePhase {
         SharedMemory& memory = *(SharedMemory*)shared;
         const GemvArgs args = args_of<GemvArgs>(descriptor);
         PhaseStart start;
-        if (blockIdx.x >= args.passes()) return start.wait();
+        if (args.first_pass() >= args.passes()) return start.wait();
 
         const auto wait_and_find_rescales = [&] {
             start.wait();
             find_rescales(args, memory);
         };
         descriptor.input.exists() ? receive_inputs(descriptor, args, pipeline) : wait_and_find_rescales();
-        for (int pass = blockIdx.x; pass < args.passes(); pass += gridDim.x) {
+        for (int pass = args.first_pass(); pass < args.passes(); pass += args.blocks) {
             const PassEpilogue epilogue(args, pass);
             PassSums sums = {};
             consume_pass(args, pipeline, sums);
 
             // Other warps may still be reading the partial sums of the previous pass.
-            if (pass != blockIdx.x) sync_first_threads(CONSUMER_THREADS);
+            if (pass != args.first_pass()) sync_first_threads(CONSUMER_THREADS);
             store_partial_sums(args, sums, memory);
             if (!start.has_passed) wait_and_find_rescales();
             sync_first_threads(CONSUMER_THREADS);

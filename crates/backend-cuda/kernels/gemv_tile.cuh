@@ -67,13 +67,17 @@ DEVICE float normalized_sum(float sum, int half) {
     return sum * power_of_two(-sum_exponent(half));
 }
 
+// A power of two in both halves of a word. For a symmetric code it is also multiplied by -MIDPOINT, which is its
+// bias in units of its scale.
+DEVICE constexpr u32 times_bias_factor(int exponent) {
+    if (CODE == SYMMETRIC) return bf16x2_power_of_two(exponent + BITS - 1) | BF16X2_SIGNS;
+    return bf16x2_power_of_two(exponent);
+}
+
 // Readies one B fragment for raw codes, by scaling it up. For integer ones it first adds the inputs to
 // `input_sums`, which the bias will multiply. The tensor cores do the adding, with a constant for A.
 DEVICE void prepare_inputs(u32* inputs, float (&input_sums)[C_REGISTERS]) {
-    constexpr int EXPONENT = CODE == SYMMETRIC ? BITS - 1 : 0;
-    constexpr u32 SIGNS = CODE == SYMMETRIC ? BF16X2_SIGNS : 0;
-    constexpr u32 HALF_0 = bf16x2_power_of_two(sum_exponent(0) + EXPONENT) | SIGNS;
-    constexpr u32 HALF_1 = bf16x2_power_of_two(sum_exponent(1) + EXPONENT) | SIGNS;
+    constexpr u32 HALF_0 = times_bias_factor(sum_exponent(0)), HALF_1 = times_bias_factor(sum_exponent(1));
     const u32 constants[A_REGISTERS] = {HALF_0, HALF_1, HALF_0, HALF_1};
     if (INTEGER_CODES) mma(input_sums, constants, inputs);
 #pragma unroll

@@ -84,31 +84,39 @@ DEVICE PhaseDescriptor& staged_descriptor(int phase) {
 
 // Brings the descriptors to shared memory in order, for a whole warp. It loads each a phase before it is
 // needed, to hide the latency.
+//
+// A phase has two, for the earlier and the later blocks, which differ where two launches run side by side. Each
+// half of the warp loads one.
 struct DescriptorReader {
+    static constexpr int HALF_WARP = WARP_SIZE / 2, PARTS = sizeof(PhaseDescriptor) / sizeof(uint4);
+    static_assert(PARTS <= HALF_WARP && OFFSET_OF(PhaseDescriptor, first_block) == 0);
+
     const PhaseDescriptor* next;
-    const PhaseDescriptor* last;
+    int phases_left;
     uint4 own_part;
 
     DEVICE DescriptorReader(const PhaseDescriptor* phases, int count)
-        : next(phases), last(phases + count - 1) {
+        : next(phases + lane_id() / HALF_WARP), phases_left(count) {
         load_next();
     }
 
     DEVICE const PhaseDescriptor& read_into(PhaseDescriptor& to) {
         __syncwarp();
-        if (has_part()) ((uint4*)&to)[lane_id()] = own_part;
+        const int half = blockIdx.x >= __shfl_sync(ALL_LANES, own_part.x, HALF_WARP);
+        if (part() < PARTS && lane_id() / HALF_WARP == half) ((uint4*)&to)[part()] = own_part;
         __syncwarp();
-        if (next++ < last) load_next();
+        next += 2;
+        if (--phases_left > 0) load_next();
         return to;
     }
 
 private:
-    DEVICE static bool has_part() {
-        return lane_id() < sizeof(PhaseDescriptor) / sizeof(uint4);
+    DEVICE static int part() {
+        return lane_id() % HALF_WARP;
     }
 
     DEVICE void load_next() {
-        if (has_part()) own_part = __ldg((const uint4*)next + lane_id());
+        if (part() < PARTS) own_part = __ldg((const uint4*)next + part());
     }
 };
 

@@ -27,7 +27,7 @@ constexpr int HIGH_BITS = BITS - LOW_BITS;
 //
 //     | lane 0, run 0 | lane 1, run 0 | ... | lane 31, run 0 | lane 0, run 1 | ...
 struct Codes {
-    static constexpr int HALF_WORD_BITS = 16;
+    static constexpr int BYTE_BITS = 8, HALF_WORD_BITS = 16;
     static constexpr int RUN = BITS % 4 == 0 ? 4 : BITS % 2 == 0 ? 2 : 1;
     typedef Pack<u32, RUN> Run;
 
@@ -55,10 +55,14 @@ struct Codes {
     // Both codes of a pair, one in each half of the result. This is not for f32, whose pairs are two whole
     // words.
     DEVICE u32 pair(int p) {
-        const u32 low = (low_word(p) >> shift(p, LOW_BITS)) & mask(LOW_BITS);
-        if (HIGH_BITS == 0) return low;
-        const u32 high = (high_word(p) >> shift(p, HIGH_BITS)) & mask(HIGH_BITS);
-        return low | (high << HIGH_PLANE_SHIFT);
+        if (HIGH_BITS == 0) return (low_word(p) >> shift(p, LOW_BITS)) & mask(LOW_BITS);
+        // The planes are joined for two pairs at once, which lie a byte apart in both.
+        constexpr u32 EVEN_BYTES = 0x00ff00ff, ODD_BYTES_DOWN = 0x4341;
+        const u32 low = low_word(p) >> shift(p, LOW_BITS) % BYTE_BITS;
+        const int down = high_shift(p) % BYTE_BITS - HIGH_PLANE_SHIFT;
+        const u32 high = down < 0 ? high_word(p) << -down : high_word(p) >> down;
+        const u32 bytes = (low & byte_mask(LOW_BITS)) | (high & (byte_mask(HIGH_BITS) << HIGH_PLANE_SHIFT));
+        return byte_of(p) == 0 ? bytes & EVEN_BYTES : select_bytes(bytes, 0, ODD_BYTES_DOWN);
     }
 
     // Adds a pair to words that started as zero.
@@ -71,7 +75,7 @@ struct Codes {
         const u32 both = first | (second << HALF_WORD_BITS);
         low_word(p) |= (both & mask(LOW_BITS)) << shift(p, LOW_BITS);
         if (HIGH_BITS == 0) return;
-        high_word(p) |= ((both >> HIGH_PLANE_SHIFT) & mask(HIGH_BITS)) << shift(p, HIGH_BITS);
+        high_word(p) |= ((both >> HIGH_PLANE_SHIFT) & mask(HIGH_BITS)) << high_shift(p);
     }
 
     // The first or second element of a pair, before its scale and bias.
@@ -115,6 +119,23 @@ private:
     // Where a pair lies within each half of its word, in a plane of `bits` bits.
     DEVICE static constexpr int shift(int p, int bits) {
         return p * bits % HALF_WORD_BITS;
+    }
+
+    // The lowest `bits` bits of each byte of a word.
+    DEVICE static constexpr u32 byte_mask(int bits) {
+        return mask(bits) | mask(bits) << BYTE_BITS;
+    }
+
+    // Which byte of those halves has its low plane.
+    DEVICE static constexpr int byte_of(int p) {
+        return shift(p, LOW_BITS) / BYTE_BITS;
+    }
+
+    // Its high plane is in the same byte of its own word, among the other pairs that have that byte.
+    DEVICE static constexpr int high_shift(int p) {
+        constexpr int BYTE_PAIRS = ceil_div(BYTE_BITS, LOW_BITS);
+        const int earlier = p / (2 * BYTE_PAIRS) * BYTE_PAIRS + p % BYTE_PAIRS;
+        return byte_of(p) * BYTE_BITS + earlier * HIGH_BITS % BYTE_BITS;
     }
 };
 

@@ -82,6 +82,16 @@ struct Multipliers {
     }
 };
 
+// One scale or bias, read alone. Unlike with `TileScales`, lanes may ask for different ones.
+DEVICE float read_field(Tile tile, int lane, int group, int half, int field) {
+    const Scales* scales = TWO_LEVELS ? shared_scales_at(tile, lane) : scales_at(tile, lane, group);
+    const float number = widen(((const SCALE*)scales)[half * SCALE_FIELDS + field]);
+    if (!TWO_LEVELS) return number * UNIT;
+    const int bit = Multipliers::index(group, half, field) * MULTIPLIER_BITS;
+    const u32 byte = Multipliers::stored(tile, lane)[bit / 8];
+    return number * Multipliers{{MULTIPLIER_BITS == 8 ? byte : byte >> bit % 8}}.times(0, UNIT);
+}
+
 // Loading is apart from decoding, so that other work can hide its latency.
 struct TileScales {
     Scales stored[TWO_LEVELS ? 1 : GROUPS];

@@ -36,6 +36,18 @@ macro_rules! is_beyond {
     };
 }
 
+/// The rows whose 16-bit sums fit the registers.
+const ROWS_AT_ONCE: usize = 4;
+
+/// Keeps the compiler from regrouping a long sum, for which it would need more registers than there are.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn in_order(mut sum: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
+}
+
 impl Avx2 {
     pub(super) fn detect() -> Option<Self> {
         let found = is_x86_feature_detected!("avx2")
@@ -73,38 +85,57 @@ impl Avx2 {
         unsafe { halves!(|a| _mm256_shuffle_epi8(a, order)) }
     }
 
-    /// Does one panel of [`Simd::dot_group`], for codes below 64.
+    /// Adds the products of `N` runs with some rows from `first` on to those rows' `sums`. No code is above 63.
     #[inline(always)]
-    fn add_quads<const P: usize, const R: usize, const N: usize>(
+    fn add_runs<const R: usize, const N: usize>(
         self,
-        sums: &mut [[Words; P]; R],
-        panel: usize,
+        sums: &mut [Words],
+        first: usize,
         multipliers: Words,
-        quad: impl Fn(usize) -> Words,
+        codes: &[[Words; 4]; N],
         top: u8,
         x: &[[[u32; 4]; R]; N],
     ) {
         let quads_that_fit = (1 << (i16::MAX as usize / (2 * 127 * top as usize)).ilog2()).min(4 * N);
-        let mut pairs = [self.splat_word(0); R];
+        let mut pairs = [self.splat_word(0); ROWS_AT_ONCE];
+        // Spelt out, so that every offset is a constant.
         macro_rules! each_quad {
             ($($index:literal)*) => {$(
                 if $index < 4 * N {
-                    let codes = quad($index);
-                    for (row, pairs) in pairs.iter_mut().enumerate() {
-                        let (sum, x) = (*pairs, self.splat_word(x[$index / 4][row][$index % 4]));
+                    let codes = codes[$index / 4][$index % 4];
+                    for row in 0..R.min(ROWS_AT_ONCE) {
+                        let (sum, x) = (pairs[row], self.splat_word(x[$index / 4][first + row][$index % 4]));
                         // SAFETY: `self` proves that the instructions exist.
-                        *pairs = unsafe { halves!(|sum, codes, x| _mm256_add_epi16(sum, _mm256_maddubs_epi16(codes, x))) };
+                        pairs[row] = unsafe {
+                            halves!(|sum, codes, x| in_order(_mm256_add_epi16(sum, _mm256_maddubs_epi16(codes, x))))
+                        };
                     }
                     if ($index + 1) % quads_that_fit == 0 {
-                        for (sums, pairs) in sums.iter_mut().zip(&mut pairs) {
-                            sums[panel] = self.dot_int16_pairs(sums[panel], *pairs, multipliers);
-                            *pairs = self.splat_word(0);
+                        for row in 0..R.min(ROWS_AT_ONCE) {
+                            sums[first + row] = self.dot_int16_pairs(sums[first + row], pairs[row], multipliers);
+                            pairs[row] = self.splat_word(0);
                         }
                     }
                 }
             )*};
         }
         each_quad!(0 1 2 3 4 5 6 7);
+    }
+
+    /// The same for all the rows.
+    #[inline(always)]
+    fn add_runs_to_all<const R: usize, const N: usize>(
+        self,
+        sums: &mut [Words; R],
+        multipliers: Words,
+        codes: &[[Words; 4]; N],
+        top: u8,
+        x: &[[[u32; 4]; R]; N],
+    ) {
+        self.add_runs(sums, 0, multipliers, codes, top, x);
+        if R > ROWS_AT_ONCE {
+            self.add_runs(sums, ROWS_AT_ONCE, multipliers, codes, top, x);
+        }
     }
 
     /// The products of some quads, added up in 16 bits and then widened.
@@ -151,6 +182,8 @@ impl Simd for Avx2 {
     type Words = Words;
 
     const REGISTERS: usize = 8;
+    /// They take two turns, which share the work of unpacking the codes.
+    const GROUP_ROWS: usize = 2 * ROWS_AT_ONCE;
 
     #[inline]
     fn run<T>(self, kernel: impl FnOnce() -> T) -> T {
@@ -249,46 +282,28 @@ impl Simd for Avx2 {
         self,
         sums: &mut [[Words; P]; R],
         multipliers: [Words; P],
-        quad: impl Fn(usize, usize) -> Words,
+        codes: &[[[Words; 4]; P]; N],
         top: u8,
         x: &[[[u32; 4]; R]; N],
     ) {
         for (panel, multipliers) in multipliers.into_iter().enumerate() {
             let multipliers = self.in_both_halves(multipliers);
-            if top < 64 {
-                self.add_quads(
-                    sums,
-                    panel,
-                    multipliers,
-                    #[inline(always)]
-                    |index| quad(panel, index),
-                    top,
-                    x,
-                );
-                continue;
+            let mut own_sums = std::array::from_fn(|row| sums[row][panel]);
+            let mut own_codes = std::array::from_fn(|run| codes[run][panel]);
+            if top >= 64 {
+                // Even two products of such codes could overflow, so their nibbles are multiplied apart.
+                let (mut high, nibble) = (own_codes, self.splat_word(0x0f0f_0f0f));
+                for (low, high) in own_codes.as_flattened_mut().iter_mut().zip(high.as_flattened_mut()) {
+                    (*low, *high) = (self.and(*low, nibble), self.and(self.shift_right(*high, 4), nibble));
+                }
+                // SAFETY: `self` proves that the instruction exists.
+                let times_16 = unsafe { halves!(|multipliers| _mm256_slli_epi16::<4>(multipliers)) };
+                self.add_runs_to_all(&mut own_sums, times_16, &high, 15, x);
             }
-            // Even two products of larger codes could overflow, so their nibbles are multiplied apart.
-            let nibble = self.splat_word(0x0f0f_0f0f);
-            self.add_quads(
-                sums,
-                panel,
-                multipliers,
-                #[inline(always)]
-                |index| self.and(quad(panel, index), nibble),
-                15,
-                x,
-            );
-            // SAFETY: `self` proves that the instruction exists.
-            let multipliers = unsafe { halves!(|multipliers| _mm256_slli_epi16::<4>(multipliers)) };
-            self.add_quads(
-                sums,
-                panel,
-                multipliers,
-                #[inline(always)]
-                |index| self.and(self.shift_right(quad(panel, index), 4), nibble),
-                15,
-                x,
-            );
+            self.add_runs_to_all(&mut own_sums, multipliers, &own_codes, if top >= 64 { 15 } else { top }, x);
+            for (sums, own) in sums.iter_mut().zip(own_sums) {
+                sums[panel] = own;
+            }
         }
     }
 }

@@ -29,6 +29,14 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
 
     /// How many vectors the registers hold.
     const REGISTERS: usize;
+    /// The inputs whose sums a matmul can keep in them.
+    const TILE_ROWS: usize = match Self::REGISTERS {
+        32.. => 8,
+        8.. => 4,
+        _ => 2,
+    };
+    /// The inputs that [`dot_group`](Self::dot_group) is best given at once.
+    const GROUP_ROWS: usize = Self::TILE_ROWS;
 
     /// Calls `kernel`, compiled for this instruction set.
     fn run<T>(self, kernel: impl FnOnce() -> T) -> T;
@@ -97,25 +105,19 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
 
     /// Adds the products of `N` runs of sixteen columns to `sums`, times a multiplier for each lane that fits an `i8`.
     ///
-    /// `quad(panel, index)` gives the codes, and the rest is as for [`dot`](Self::dot). The sums need no settling.
+    /// Each run is as for [`dot`](Self::dot). The sums need no settling.
     #[inline(always)]
     fn dot_group<const P: usize, const R: usize, const N: usize>(
         self,
         sums: &mut [[Self::Words; P]; R],
         multipliers: [Self::Words; P],
-        quad: impl Fn(usize, usize) -> Self::Words,
+        codes: &[[[Self::Words; 4]; P]; N],
         top: u8,
         x: &[[[u32; 4]; R]; N],
     ) {
         let mut products = [[self.splat_word(0); P]; R];
-        for (run, x) in x.iter().enumerate() {
-            let mut codes = [[self.splat_word(0); 4]; P];
-            for (panel, codes) in codes.iter_mut().enumerate() {
-                for (index, codes) in codes.iter_mut().enumerate() {
-                    *codes = quad(panel, 4 * run + index);
-                }
-            }
-            self.dot(&mut products, &codes, top, x);
+        for (codes, x) in codes.iter().zip(x) {
+            self.dot(&mut products, codes, top, x);
         }
         self.settle(&mut products);
         for (sums, products) in sums.iter_mut().zip(&products) {

@@ -8,8 +8,8 @@ use crate::hardware::WARPGROUP_WARPS;
 /// The time of the busiest SM.
 pub(super) fn estimated_nanos(problem: &Problem, tiling: &Tiling) -> usize {
     // A cluster must lie within one group of SMs, and large ones leave some SMs of each group unused.
-    let processors = problem.hardware.processors;
-    let usable_sms = if tiling.k_splits > 2 { processors * 10 / 11 } else { processors };
+    let processors = tiling.processors;
+    let usable_sms = if tiling.k_splits > 2 { (processors * 10 / 11).max(1) } else { processors };
     let whole_feature_tiles = tiling.feature_tiles - tiling.halved_feature_tiles;
     let sm_blocks = (tiling.token_tiles * whole_feature_tiles * tiling.k_splits).div_ceil(usable_sms);
     let per_sm = tiling.block.per_sm;

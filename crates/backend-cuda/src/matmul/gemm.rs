@@ -38,10 +38,19 @@ kernel_struct! {
     }
 }
 
+/// A GEMM's place in a pair that have the same inputs, and that Hopper runs at the same time.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Overlap {
+    None,
+    First,
+    Second,
+}
+
 /// `x` is the bytes of aligned inputs, in whole K tiles.
 pub(super) fn launch(
     problem: &Problem,
     tiling: &Tiling,
+    overlap: Overlap,
     x: RowsArg,
     tiles: TokenTiles,
     rescales: Address,
@@ -58,7 +67,8 @@ pub(super) fn launch(
         whole_feature_tiles: (tiling.feature_tiles - tiling.halved_feature_tiles) as i32,
         epilogue: problem.operands.epilogue,
     };
-    let kernel = if problem.hopper { hopper_kernel(problem, block) } else { ampere_kernel(problem, block) };
+    let kernel =
+        if problem.hopper { hopper_kernel(problem, block, overlap) } else { ampere_kernel(problem, block) };
     let grid = tiling.grid();
     let mut launch =
         kernel.launch(grid, block.threads(problem)).shared(block.shared_bytes(problem)).args(args);
@@ -100,9 +110,11 @@ fn ampere_kernel(problem: &Problem, block: BlockShape) -> KernelSource {
     with_block(problem.kernel(kernel_file!("gemm_ampere.cu"), "gemm"), problem, block)
 }
 
-fn hopper_kernel(problem: &Problem, block: BlockShape) -> KernelSource {
+fn hopper_kernel(problem: &Problem, block: BlockShape, overlap: Overlap) -> KernelSource {
     let kernel = with_block(problem.kernel(kernel_file!("gemm_hopper.cu"), "gemm"), problem, block)
         .declare::<GemmMaps>()
+        .define("FIRST_OF_PAIR", overlap == Overlap::First)
+        .define("SECOND_OF_PAIR", overlap == Overlap::Second)
         .define("BLOCK_THREADS", block.threads(problem))
         .define("REBALANCE_REGISTERS", block.rebalances_registers(problem))
         .define("MAP_ROWS_PER_TILE", map_rows_per_tile(problem.matrix()));

@@ -5,6 +5,7 @@ mod estimate;
 mod gemm;
 mod gemv;
 mod inputs;
+mod pair;
 mod problem;
 mod skinny;
 mod skinny_shape;
@@ -19,6 +20,7 @@ use celer_gpu_kernels::{
     Address, Build, Builder, DeviceStep, Launch, Launcher, RowsArg, Tensor, supports_matmul_with_split_norm,
 };
 
+use self::gemm::Overlap;
 use self::inputs::{TokenTiles, Workspace};
 use self::problem::Problem;
 use self::skinny::Skinny;
@@ -35,17 +37,39 @@ inventory::submit!(Provider {
 });
 
 pub(crate) fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
-    let problem = Problem::new(builder, call)?;
-    let workspace = Workspace::reserve(builder, &problem);
-    let skinny = Skinny::new(builder, &problem)?;
-    Ok(Box::new(move |step, out| {
+    let problem = Problem::new(builder, &call.inputs, &call.outputs, *call.node.expect(ops::MATMUL)?)?;
+    let prepared = Prepared::new(builder, problem)?;
+    Ok(Box::new(move |step, out| prepared.launch(step, out)))
+}
+
+/// A matmul with the memory that its kernels need.
+struct Prepared {
+    problem: Problem,
+    workspace: Workspace,
+    skinny: Skinny,
+}
+
+impl Prepared {
+    fn new(builder: &mut Builder, problem: Problem) -> Result<Self> {
+        let workspace = Workspace::reserve(builder, &problem);
+        Ok(Self { workspace, skinny: Skinny::new(builder, &problem)?, problem })
+    }
+
+    /// Whether it is a phase of the megakernel in this step, rather than a GEMM.
+    fn runs_as_phase(&self, step: &DeviceStep) -> bool {
+        let rows = step.count(self.problem.operands.x.rows);
+        self.skinny.takes(rows) && step.shape.kernel_choice == KernelChoice::BySize
+    }
+
+    fn launch(&self, step: &DeviceStep, out: &mut Vec<Launch>) {
+        let Self { problem, workspace, skinny } = self;
         let rows = step.count(problem.operands.x.rows);
-        if skinny.takes(rows) && step.shape.kernel_choice == KernelChoice::BySize {
-            launch_phase(&problem, &workspace, &skinny, step, rows, out);
+        if self.runs_as_phase(step) {
+            launch_phase(problem, workspace, skinny, step, rows, out);
         } else {
-            launch_gemm(&problem, &workspace, step, rows, out);
+            launch_gemm(problem, workspace, step, rows, out);
         }
-    }))
+    }
 }
 
 fn launch_phase(
@@ -102,7 +126,7 @@ fn launch_gemm(
         }
         as_bytes(x)
     };
-    out.push(gemm::launch(problem, &tiling, x, tiles, rescales));
+    out.push(gemm::launch(problem, &tiling, Overlap::None, x, tiles, rescales));
 }
 
 fn as_bytes(x: Tensor) -> RowsArg {

@@ -1,8 +1,10 @@
 //! One matmul of the plan, with what is known about the GPU that will run it.
 
+use std::ops::Range;
+
 use anyhow::Result;
-use celer_core::ops::Stack;
-use celer_core::{Call, DType};
+use celer_core::ops::{Matmul, Stack};
+use celer_core::{DType, View};
 use celer_gpu_kernels::{
     Address, Builder, Hardware, KernelSource, Operands, SourceFile, TILE_COLS, TILE_ROWS, Tensor, TiledMatrix,
 };
@@ -21,15 +23,23 @@ pub(super) struct Problem {
     pub(super) hopper: bool,
     /// The GEMM rounds its inputs to FP8. The megakernel's phases never do.
     pub(super) fp8_inputs: bool,
+    /// The blocks of the megakernel that run gemv.cu for it.
+    pub(super) gemv_blocks: Range<usize>,
     /// What the next op reads of the outputs: the result, or that times the next norm's gain.
     next_input: Tensor,
 }
 
 impl Problem {
-    pub(super) fn new(builder: &mut Builder, call: &Call) -> Result<Self> {
-        let operands = Operands::new(builder, call)?;
-        let [y, gained, _] = builder.tensors(&call.outputs);
+    pub(super) fn new(
+        builder: &mut Builder,
+        inputs: &[View],
+        outputs: &[View],
+        matmul: Matmul,
+    ) -> Result<Self> {
+        let operands = Operands::with_matmul(builder, inputs, outputs, matmul)?;
+        let [y, gained, _] = builder.tensors(outputs);
         Ok(Self {
+            gemv_blocks: 0..builder.hardware().processors,
             next_input: if operands.matmul.epilogue.next_norm.is_some() { gained } else { y },
             fp8_inputs: builder.abilities().rounds_to_fp8(operands.matrix.format),
             operands,

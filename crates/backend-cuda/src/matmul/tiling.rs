@@ -24,6 +24,8 @@ pub(super) struct Tiling {
     pub(super) halved_feature_tiles: usize,
     /// The blocks of a cluster that split K. Only Hopper has clusters.
     pub(super) k_splits: usize,
+    /// The SMs that it can count on.
+    pub(super) processors: usize,
 }
 
 impl Tiling {
@@ -31,16 +33,22 @@ impl Tiling {
     /// not decide that order, the division is the one that suits a usual step.
     pub(super) fn choose(problem: &Problem, rows: usize, choice: KernelChoice) -> Self {
         const USUAL_DECODE_ROWS: usize = 32;
-        let possible = possible_k_parts(problem);
+        let processors = problem.hardware.processors;
         let usual_rows = match choice {
-            KernelChoice::BySize => return Self::fastest(problem, rows, &possible),
+            KernelChoice::BySize => return Self::fastest_on(problem, rows, processors),
             KernelChoice::Prefill => KernelChoice::PREFILL_ROWS,
             KernelChoice::Decode => USUAL_DECODE_ROWS,
         };
-        Self::fastest(problem, rows, &[Self::fastest(problem, usual_rows, &possible).k_parts()])
+        let k_parts = Self::fastest_on(problem, usual_rows, processors).k_parts();
+        Self::fastest(problem, rows, processors, &[k_parts])
     }
 
-    fn fastest(problem: &Problem, rows: usize, possible_k_parts: &[usize]) -> Self {
+    /// The best of all, for this many SMs.
+    pub(super) fn fastest_on(problem: &Problem, rows: usize, processors: usize) -> Self {
+        Self::fastest(problem, rows, processors, &possible_k_parts(problem))
+    }
+
+    fn fastest(problem: &Problem, rows: usize, processors: usize, possible_k_parts: &[usize]) -> Self {
         let typical_items = typical_items(problem, rows);
         let mut candidates = Vec::new();
         for &k_parts in possible_k_parts {
@@ -49,16 +57,16 @@ impl Tiling {
                 false => ampere_blocks(problem, typical_items, k_parts),
             };
             let fitting = blocks.into_iter().filter(|block| block.fits(problem));
-            candidates.extend(fitting.map(|block| Self::new(problem, rows, block, k_parts)));
+            candidates.extend(fitting.map(|block| Self::new(problem, rows, processors, block, k_parts)));
         }
         let fastest = candidates.into_iter().min_by_key(|tiling| estimated_nanos(problem, tiling));
         fastest.unwrap_or_else(|| {
             let k_parts = possible_k_parts[0];
-            Self::new(problem, rows, smallest_block(problem, k_parts), k_parts)
+            Self::new(problem, rows, processors, smallest_block(problem, k_parts), k_parts)
         })
     }
 
-    fn new(problem: &Problem, rows: usize, block: BlockShape, k_parts: usize) -> Self {
+    fn new(problem: &Problem, rows: usize, processors: usize, block: BlockShape, k_parts: usize) -> Self {
         let items = problem.items(rows);
         let token_tiles = if problem.is_stack() {
             // Each matrix may end with a tile that is not full.
@@ -70,7 +78,6 @@ impl Tiling {
         let k_splits = k_parts / block.k_slices;
 
         // Halving the last wave pays only if the halves still fit in one wave.
-        let processors = problem.hardware.processors;
         let in_last_wave = (token_tiles * feature_tiles % processors).div_ceil(token_tiles);
         let halves = block.has_half_tiles(problem)
             && !problem.is_stack()
@@ -78,11 +85,16 @@ impl Tiling {
             && token_tiles * feature_tiles > processors
             && 2 * token_tiles * in_last_wave <= processors;
         let halved_feature_tiles = if halves { in_last_wave } else { 0 };
-        Self { block, token_tiles, feature_tiles, halved_feature_tiles, k_splits }
+        Self { block, token_tiles, feature_tiles, halved_feature_tiles, k_splits, processors }
     }
 
     pub(super) fn grid(&self) -> [usize; 3] {
         [self.token_tiles, self.feature_tiles + self.halved_feature_tiles, self.k_splits]
+    }
+
+    /// The SMs that it would take to run all its blocks at once.
+    pub(super) fn busy_processors(&self) -> usize {
+        self.grid().iter().product::<usize>().div_ceil(self.block.per_sm)
     }
 
     /// The parts of K that are summed apart, whether by different blocks or within one.

@@ -4,7 +4,7 @@ use anyhow::{Result, bail, ensure};
 use celer_gpu_kernels::{Address, Launch, kernel_struct};
 
 use super::forwarding::{self, ForwardedCopy, Ports};
-use super::phase::{Phase, PhaseLaunch};
+use super::phase::{Phase, PhaseLaunch, SideBySide};
 use super::source::Variants;
 
 /// The room for a phase's arguments.
@@ -26,6 +26,8 @@ kernel_struct! {
     /// A launch that has become a phase.
     #[derive(Default)]
     pub(super) struct PhaseDescriptor {
+        /// Each phase has two descriptors. The blocks from this one on take the second.
+        first_block: u32,
         threads: u16,
         grid: [u16; 3],
         /// Its index among the megakernel's variants.
@@ -38,6 +40,8 @@ kernel_struct! {
         is_replicated: u8,
         /// The size of the copy that `input` is part of.
         received_bytes: u32,
+        /// With this, a descriptor is a whole number of 16-byte loads.
+        padding: [u32; 3],
         input: ForwardedCopy,
         output: ForwardedCopy,
         args: [u64; ARGS_WORDS],
@@ -55,8 +59,8 @@ pub(super) fn describe(
 
     let (mut routing_parity, mut prefetch_parity) = (0, 0);
     let mut descriptors = Vec::new();
-    for (index, PhaseLaunch { phase, launch }) in phases.iter().enumerate() {
-        descriptors.push(PhaseDescriptor {
+    for (index, member @ PhaseLaunch { phase, launch }) in phases.iter().enumerate() {
+        let first = PhaseDescriptor {
             threads: launch.threads as u16,
             grid: launch.grid.map(|blocks| blocks as u16),
             variant: variants.index_of(&launch.kernel) as u8,
@@ -67,7 +71,18 @@ pub(super) fn describe(
             input: links[index].copy,
             output: links.get(index + 1).map(|link| link.copy).unwrap_or_default(),
             args: args_of(launch)?,
-        });
+            ..PhaseDescriptor::default()
+        };
+        let second = match member.side_by_side() {
+            Some(SideBySide { other, first_block, .. }) => PhaseDescriptor {
+                first_block: *first_block as u32,
+                variant: variants.index_of(&other.kernel) as u8,
+                args: args_of(other)?,
+                ..first
+            },
+            None => first,
+        };
+        descriptors.extend([first, second]);
         routing_parity ^= u8::from(times[index] != RoutingTime::Never);
         prefetch_parity ^= u8::from(phase.prefetches());
     }

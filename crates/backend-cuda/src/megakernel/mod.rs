@@ -12,4 +12,4 @@ mod source;
 
 pub(crate) use forwarding::{Ports, Region};
 pub(crate) use linker::linker;
-pub(crate) use phase::{CONSUMER_THREADS, CONSUMER_WARPS, Phase, Routing};
+pub(crate) use phase::{CONSUMER_THREADS, CONSUMER_WARPS, Phase, Routing, SideBySide};

@@ -22,6 +22,14 @@ pub(crate) enum Phase {
     Plain,
 }
 
+/// In place of a [`Phase`]: the launch shares that phase with another, which the later blocks run instead.
+pub(crate) struct SideBySide {
+    pub(crate) phase: Phase,
+    pub(crate) other: Launch,
+    /// The first of those blocks.
+    pub(crate) first_block: usize,
+}
+
 /// The table in which a streaming phase groups its items by expert. Neighbouring phases whose tables are equal
 /// share one, so that the second can read its weights ahead of the grid barrier.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,7 +45,8 @@ pub(crate) struct Routing {
 impl Phase {
     /// The kind of phase that a launch can be, if any.
     pub(super) fn of(launch: &Launch) -> Option<Self> {
-        match launch.attachment::<Self>() {
+        let shared = launch.attachment::<SideBySide>().map(|both| &both.phase);
+        match launch.attachment::<Self>().or(shared) {
             Some(&phase) => Some(phase),
             None if launch.inlinable => Some(Self::Plain),
             None => None,
@@ -71,6 +80,10 @@ pub(super) struct PhaseLaunch {
 }
 
 impl PhaseLaunch {
+    pub(super) fn side_by_side(&self) -> Option<&SideBySide> {
+        self.launch.attachment()
+    }
+
     pub(super) fn ports(&self) -> Ports {
         match self.phase {
             Phase::Streaming { ports, .. } | Phase::Prefetching { ports } => ports,

@@ -34,6 +34,8 @@ impl<'a> Variants<'a> {
             .iter()
             .map(|member| Variant { kernel: &member.launch.kernel, is_plain: member.phase == Phase::Plain })
             .collect();
+        let others = phases.iter().filter_map(PhaseLaunch::side_by_side);
+        variants.extend(others.map(|both| Variant { kernel: &both.other.kernel, is_plain: false }));
         // With a fixed order, runs that have the same variants share one compiled megakernel.
         variants
             .sort_by_cached_key(|variant| (variant.kernel.entry, Vec::from_iter(variant.kernel.defines())));

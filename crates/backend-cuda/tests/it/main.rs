@@ -55,6 +55,7 @@ fn compile(architecture: u32, filters: &[&str]) -> BTreeSet<String> {
 /// A few cases that between them use every kernel and every kind of code.
 const COVERING: &[&str] = &[
     "model/experts",
+    "model/two-formats",
     "scale/96/exact/capped",
     "concat/3x",
     "causal_conv/96x4",
@@ -89,6 +90,9 @@ const COVERING: &[&str] = &[
     "matmul/q3g64-bf16/80x384",
     "matmul/q8g64-bf16/80x384",
     "matmul/f16/75x384",
+    "matmul/q4_k/80x768",
+    "matmul/q6_k/75x768",
+    "matmul/iq3_s/75x768",
     "matmul/w8a8g128-f32/75x384",
 ];
 

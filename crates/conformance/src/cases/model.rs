@@ -17,6 +17,8 @@ use crate::script::Steps;
 #[derive(Clone, Copy)]
 struct Decoder {
     format: Format,
+    /// That of the values' projection, if it differs.
+    value_format: Option<Format>,
     hidden: usize,
     /// The width inside the first layer's MLP. The second's is always small.
     inner: usize,
@@ -58,6 +60,7 @@ struct Experts {
 
 const SMALL: Decoder = Decoder {
     format: Q4,
+    value_format: None,
     hidden: 128,
     inner: 256,
     heads: Heads { query: 4, kv: 2, dim: 32 },
@@ -79,6 +82,7 @@ const SMALL: Decoder = Decoder {
 pub(super) fn add(cases: &mut Cases) {
     let medium = Decoder { hidden: 512, inner: 1024, ..SMALL };
     let gemma4 = Decoder { like_gemma: true, like_gemma4: true, head_norms: true, ..SMALL };
+    let q4_k_m = Decoder { format: Format::Q4_K, value_format: Some(Format::Q6_K), ..medium };
     let few_experts = Some(Experts { count: 6, top_k: 2 });
     let quick = [
         ("plain", SMALL),
@@ -111,6 +115,7 @@ pub(super) fn add(cases: &mut Cases) {
             },
         ),
         ("w8a8", Decoder { format: FP8, ..SMALL }),
+        ("two-formats", Decoder { value_format: Some(Format::Q8_0), ..SMALL }),
     ];
     let full = [
         (
@@ -144,6 +149,11 @@ pub(super) fn add(cases: &mut Cases) {
         (
             "gated-shared-expert",
             Decoder { experts: few_experts, shared_expert: true, gates_shared_expert: true, ..SMALL },
+        ),
+        ("q4_k_m", Decoder { heads: Heads { query: 8, kv: 2, dim: 128 }, ..q4_k_m }),
+        (
+            "q4_k_m-4096",
+            Decoder { hidden: 4096, heads: Heads { query: 32, kv: 8, dim: 128 }, biases: true, ..q4_k_m },
         ),
         ("squared-relu", Decoder { squared_relu: true, ..medium }),
         (
@@ -190,8 +200,8 @@ pub(super) fn add(cases: &mut Cases) {
         let steps = if index < 2 { Steps::Varied } else { Steps::Decoding };
         decoder.add_case(cases, format!("model/{name}"), steps);
     }
-    let [plain, bf16, gemma, experts, int8_cache, fp8] = quick;
-    let others = [&[bf16, gemma, int8_cache, fp8], &full[..]].concat();
+    let [plain, bf16, gemma, experts, int8_cache, fp8, two_formats] = quick;
+    let others = [&[bf16, gemma, int8_cache, fp8, two_formats], &full[..]].concat();
     for (name, decoder) in cases.pick(&[plain, experts], &others) {
         decoder.add_case(cases, format!("deterministic/{name}"), Steps::Deterministic);
     }
@@ -273,8 +283,12 @@ impl Decoder {
         b.graph.states.int8.extend(self.int8_cache.then_some(cache.index));
         let q = self.project(b, x, queries * dim, self.biases)?;
         let k = self.project(b, x, heads * dim, self.biases)?;
-        let v =
-            if self.like_gemma4 { norm(b, k, dim)? } else { self.project(b, x, heads * dim, self.biases)? };
+        let of_values = Self { format: self.value_format.unwrap_or(self.format), ..self };
+        let v = if self.like_gemma4 {
+            norm(b, k, dim)?
+        } else {
+            of_values.project(b, x, heads * dim, self.biases)?
+        };
         self.attend(b, q, Some([k, v]), cache)
     }
 

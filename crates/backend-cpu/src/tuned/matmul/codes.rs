@@ -70,8 +70,8 @@ impl Unpacker {
 
     /// The same as `self`, which is of this [kind](Self::kind), with all but a table of levels known to the compiler.
     #[inline(always)]
-    pub(super) fn with_kind<const KIND: u8>(self) -> Self {
-        match KIND {
+    pub(super) fn with_kind(self, kind: u8) -> Self {
+        match kind {
             E2M1 => Self::E2M1,
             LEVELS => Self::levels(self.table.unwrap_or_default()),
             bits => Self::integers(bits.into()),
@@ -79,7 +79,7 @@ impl Unpacker {
     }
 
     /// A number that a kernel can be compiled for: the width of an integer code, [`E2M1`] or [`LEVELS`].
-    pub(super) fn kind(code: Code) -> u8 {
+    pub(super) const fn kind(code: Code) -> u8 {
         match code {
             Code::E2m1 => E2M1,
             Code::Nonlinear(_) | Code::Codebook(_) => LEVELS,
@@ -95,7 +95,7 @@ impl Unpacker {
 
     /// Four columns of a chunk.
     #[inline(always)]
-    pub(super) fn quad<S: Simd>(self, s: S, chunk: &[u8], index: usize) -> S::Words {
+    fn quad<S: Simd>(self, s: S, chunk: &[u8], index: usize) -> S::Words {
         let mut bytes = s.splat_word(0);
         for plane in planes(self.bits) {
             if plane.bits > 0 {
@@ -112,6 +112,18 @@ impl Unpacker {
             Some(table) => s.look_up(table, bytes),
             None => bytes,
         }
+    }
+
+    /// Sixteen columns of a chunk, from its quad `first` on.
+    #[inline(always)]
+    pub(super) fn run<S: Simd>(self, s: S, chunk: &[u8], first: usize) -> [S::Words; 4] {
+        // Spelt out, so that every shift and offset is a constant.
+        [
+            self.quad(s, chunk, first),
+            self.quad(s, chunk, first + 1),
+            self.quad(s, chunk, first + 2),
+            self.quad(s, chunk, first + 3),
+        ]
     }
 
     /// The four columns of a section's codes from `4 * index` on.
@@ -165,8 +177,9 @@ impl Scaling {
         }
     }
 
+    /// The same, given the type of the format's scales.
     #[inline(always)]
-    fn stored_as<S: Simd>(&self, s: S, kind: ScaleType, header: &[u8]) -> [S::Floats; 2] {
+    pub(super) fn stored_as<S: Simd>(&self, s: S, kind: ScaleType, header: &[u8]) -> [S::Floats; 2] {
         let scale = numbers(s, kind, header, Field::Scale as usize);
         match self.q.code {
             Code::Affine(_) => [scale, numbers(s, kind, header, Field::Bias as usize)],
@@ -179,7 +192,7 @@ impl Scaling {
     pub(super) fn of_group<S: Simd>(&self, s: S, header: &[u8], group: usize) -> [S::Floats; 2] {
         let [scale, bias] = self.of_section(s, header);
         let Some(multiplier) = self.q.multiplier else { return [scale, bias] };
-        let [of_scales, of_biases] = self.multipliers_starts();
+        let [of_scales, of_biases] = Self::multipliers_starts(self.q);
         [
             s.mul(scale, s.convert(multipliers(s, multiplier, &header[of_scales..], group))),
             s.mul(bias, s.convert(multipliers(s, multiplier, &header[of_biases..], group))),
@@ -188,9 +201,9 @@ impl Scaling {
 
     /// Where a header has the multipliers of its scale and of its bias. A bias that is not stored follows the scale.
     #[inline(always)]
-    pub(super) fn multipliers_starts(&self) -> [usize; 2] {
-        let of_bias = if self.q.code.has_bias() { Field::Bias } else { Field::Scale };
-        [multipliers_start(self.q, Field::Scale), multipliers_start(self.q, of_bias)]
+    pub(super) const fn multipliers_starts(q: Quantized) -> [usize; 2] {
+        let of_bias = if q.code.has_bias() { Field::Bias } else { Field::Scale };
+        [multipliers_start(q, Field::Scale), multipliers_start(q, of_bias)]
     }
 }
 

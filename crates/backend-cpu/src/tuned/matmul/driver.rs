@@ -42,20 +42,17 @@ pub(super) fn around<S: Simd>(s: S, op: LoadedMatmul, method: impl Method<S>) ->
 
 /// A method whose tile height is chosen at run time, so that all methods share one driver.
 trait AnyHeight<S>: Send + Sync {
+    fn height(&self) -> usize;
     fn words(&self) -> usize;
     fn stage(&self, s: S, inputs: &[&[f32]], tile: &mut [u32]);
     fn multiply(&self, s: S, strip: &[u8], tile: &[u32], sums: &mut [Sums]);
 }
 
-const fn tile_rows<S: Simd>() -> usize {
-    match S::REGISTERS {
-        32.. => TILE_ROWS,
-        8.. => 4,
-        _ => 2,
-    }
-}
-
 impl<S: Simd, M: Method<S>> AnyHeight<S> for M {
+    fn height(&self) -> usize {
+        M::HEIGHT
+    }
+
     fn words(&self) -> usize {
         Method::words(self)
     }
@@ -71,8 +68,11 @@ impl<S: Simd, M: Method<S>> AnyHeight<S> for M {
     fn multiply(&self, s: S, strip: &[u8], tile: &[u32], sums: &mut [Sums]) {
         // Two panels at once halve the loads of inputs. With few inputs, one stream from memory matters more.
         match sums.len() {
-            8 if const { tile_rows::<S>() >= 8 } => multiply::<S, 2, 8>(s, self, strip, tile, sums),
-            4 if const { tile_rows::<S>() >= 4 } => multiply::<S, 1, 4>(s, self, strip, tile, sums),
+            8 if const { S::TILE_ROWS >= 8 } => multiply::<S, 2, 8>(s, self, strip, tile, sums),
+            8 if const { S::TILE_ROWS < 8 && M::HEIGHT >= 8 } => {
+                multiply::<S, 1, 8>(s, self, strip, tile, sums)
+            }
+            4 if const { M::HEIGHT >= 4 } => multiply::<S, 1, 4>(s, self, strip, tile, sums),
             2 => multiply::<S, 1, 2>(s, self, strip, tile, sums),
             _ => multiply::<S, 1, 1>(s, self, strip, tile, sums),
         }
@@ -130,7 +130,7 @@ impl<S: Simd> Driver<S> {
         self.op.list_items(inputs, &mut schedule.items);
         // A narrow matrix has too few strips to keep many threads busy, so its rows are split further.
         let for_threads = (schedule.items.len() * strips).div_ceil(4 * step.pool.threads());
-        schedule.cut(tile_rows::<S>(), (BAND_BYTES / (4 * words)).min(for_threads).max(4 * TILE_ROWS));
+        schedule.cut(self.method.height(), (BAND_BYTES / (4 * words)).min(for_threads).max(4 * TILE_ROWS));
 
         let staged = buffer.get(schedule.items.len() * words);
         let parts = Parts::new(staged);

@@ -70,7 +70,7 @@ impl<const KIND: u8> Int8<KIND> {
         totals: &mut [[S::Floats; P]; R],
     ) {
         let (layout, runs) = (&self.layout, self.rounding.block / RUN);
-        let unpacker = self.unpacker.with_kind::<KIND>();
+        let unpacker = self.unpacker.with_kind(KIND);
         let block_bytes = unpacker.bytes(self.rounding.block);
         let (mut section, mut start) = (0, layout.header_bytes);
         while !blocks.is_empty() {
@@ -134,9 +134,7 @@ impl<const KIND: u8> Int8<KIND> {
     ) {
         let mut quads = [[s.splat_word(0); 4]; P];
         for (quads, chunk) in quads.iter_mut().zip(chunks) {
-            for (index, bytes) in quads.iter_mut().enumerate() {
-                *bytes = unpacker.quad(s, chunk, 4 * run + index);
-            }
+            *quads = unpacker.run(s, chunk, 4 * run);
         }
         s.dot(sums, &quads, unpacker.top, x);
     }
@@ -162,14 +160,6 @@ impl<S: Simd, const KIND: u8> Method<S> for Int8<KIND> {
     ) {
         let (blocks, outliers) = self.rounding.split(tile, R);
         self.add_blocks(s, panels, blocks, totals);
-        add_outliers(
-            s,
-            &self.layout,
-            self.unpacker.with_kind::<KIND>(),
-            &self.scaling,
-            panels,
-            outliers,
-            totals,
-        );
+        add_outliers(s, &self.layout, self.unpacker.with_kind(KIND), &self.scaling, panels, outliers, totals);
     }
 }

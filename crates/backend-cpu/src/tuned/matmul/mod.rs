@@ -34,6 +34,9 @@ const TILE_ROWS: usize = 8;
 
 /// A way to multiply: the form of the staged inputs, and the kernel that reads them.
 trait Method<S: Simd>: Send + Sync + 'static {
+    /// The most inputs in a tile.
+    const HEIGHT: usize = S::TILE_ROWS;
+
     /// The 32-bit words that one staged input takes.
     fn words(&self) -> usize;
 

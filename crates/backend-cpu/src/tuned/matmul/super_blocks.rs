@@ -4,78 +4,112 @@
 //! `w = scale * m * code + bias * b` and `x = step * n`, a block adds
 //! `scale * step * Σ m (Σ code·n) + bias * Σ b (Σx)` to the result.
 
-use anyhow::{Result, bail};
-use celer_core::{Call, Format, Multiplier, Quantized};
+use std::array::from_ref;
 
-use super::codes::{LEVELS, Scaling, Unpacker, fetch_ahead, multipliers};
+use anyhow::{Result, bail};
+use celer_core::{Call, DType, Format, Multiplier, Quantized, ScaleType};
+
+use super::codes::{Scaling, Unpacker, fetch_ahead, multipliers};
 use super::outliers::add_outliers;
 use super::rounding::{Block, Rounding};
 use super::{Method, RUN, driver};
-use crate::matrix::Layout;
+use crate::matrix::{Layout, PANEL_ROWS};
 use crate::simd::Simd;
 use crate::{Kernel, Loader};
 
 const BLOCK: usize = Rounding::LONG_BLOCK;
 const CHUNK: usize = 2 * RUN;
 
-pub(super) fn build<S: Simd>(s: S, loader: &mut Loader, call: &Call, q: Quantized) -> Result<Kernel> {
-    let Some(multiplier) = q.multiplier else { bail!("{} has one level of scales", Format::Quantized(q)) };
-    macro_rules! with_method {
-        ($(($kind:expr, $group:literal)),*) => {$(
-            if (Unpacker::kind(q.code), q.group) == ($kind, $group) {
-                return driver::build(s, loader, call, |layout| SuperBlocks::<$kind, $group> {
-                    layout,
-                    unpacker: Unpacker::of(q.code),
-                    scaling: Scaling::new(q),
-                    multiplier,
-                    rounding: Rounding::new(&layout),
-                });
-            }
-        )*};
-    }
-    with_method!((2, 16), (3, 16), (4, 32), (5, 32), (6, 16), (LEVELS, 16), (LEVELS, 32));
-    bail!("the CPU backend can't multiply {}", Format::Quantized(q))
+/// The method is compiled for each of these. The last two stand for every codebook, once it has been expanded.
+const FORMATS: [Format; 8] = [
+    Format::Q2_K,
+    Format::Q3_K,
+    Format::Q4_K,
+    Format::Q5_K,
+    Format::Q6_K,
+    Format::IQ4_XS,
+    Format::IQ2_S,
+    Format::IQ3_S,
+];
+
+const fn format_at(index: usize) -> Quantized {
+    let Format::Quantized(format) = FORMATS[index] else { unreachable!() };
+    format
 }
 
-/// The method for one [kind](Unpacker::kind) of code, in groups of `GROUP`.
-struct SuperBlocks<const KIND: u8, const GROUP: usize> {
+pub(super) fn build<S: Simd>(s: S, loader: &mut Loader, call: &Call, q: Quantized) -> Result<Kernel> {
+    let shape = |q: Quantized| (Unpacker::kind(q.code), q.code.has_bias(), q.group, q.scale, q.multiplier);
+    match (0..FORMATS.len()).find(|&index| shape(format_at(index)) == shape(q)) {
+        Some(0) => driver::build(s, loader, call, |layout| SuperBlocks::<0>::new(layout, q)),
+        Some(1) => driver::build(s, loader, call, |layout| SuperBlocks::<1>::new(layout, q)),
+        Some(2) => driver::build(s, loader, call, |layout| SuperBlocks::<2>::new(layout, q)),
+        Some(3) => driver::build(s, loader, call, |layout| SuperBlocks::<3>::new(layout, q)),
+        Some(4) => driver::build(s, loader, call, |layout| SuperBlocks::<4>::new(layout, q)),
+        Some(5) => driver::build(s, loader, call, |layout| SuperBlocks::<5>::new(layout, q)),
+        Some(6) => driver::build(s, loader, call, |layout| SuperBlocks::<6>::new(layout, q)),
+        Some(7) => driver::build(s, loader, call, |layout| SuperBlocks::<7>::new(layout, q)),
+        _ => bail!("the CPU backend can't multiply {}", Format::Quantized(q)),
+    }
+}
+
+/// The method for one of the [`FORMATS`].
+struct SuperBlocks<const FORMAT: usize> {
     layout: Layout,
     unpacker: Unpacker,
     scaling: Scaling,
-    multiplier: Multiplier,
     rounding: Rounding,
 }
 
-impl<const KIND: u8, const GROUP: usize> SuperBlocks<KIND, GROUP> {
-    /// Adds the block that starts at column `first_col` of each panel's super-block.
+impl<const FORMAT: usize> SuperBlocks<FORMAT> {
+    const Q: Quantized = format_at(FORMAT);
+    const GROUP: usize = Self::Q.group;
+    const MULTIPLIER: Multiplier = Self::Q.multiplier.unwrap();
+    const MULTIPLIERS_STARTS: [usize; 2] = Scaling::multipliers_starts(Self::Q);
+    const HEADER_BYTES: usize =
+        PANEL_ROWS * (1 + Self::Q.code.has_bias() as usize) * Self::Q.section_scale_bytes();
+    const CHUNK_BYTES: usize = PANEL_ROWS * CHUNK * Self::Q.code.bits() / 8;
+    const SECTION_BYTES: usize = Self::HEADER_BYTES + Quantized::SUPER_BLOCK / CHUNK * Self::CHUNK_BYTES;
+
+    fn new(layout: Layout, q: Quantized) -> Self {
+        Self {
+            layout,
+            unpacker: Unpacker::of(q.code),
+            scaling: Scaling::new(q),
+            rounding: Rounding::new(&layout),
+        }
+    }
+
+    #[inline(always)]
+    fn unpacker(&self) -> Unpacker {
+        self.unpacker.with_kind(const { Unpacker::kind(Self::Q.code) })
+    }
+
+    /// Adds one of the blocks of each panel's super-block.
     #[inline(always)]
     fn add_block<S: Simd, const P: usize, const R: usize>(
         &self,
         s: S,
         sections: [&[u8]; P],
-        first_col: usize,
+        index: usize,
         block: Block<R>,
         totals: &mut [[S::Floats; P]; R],
     ) {
-        let sums = self.dot_block(s, sections, first_col, block.runs);
-        let [_, bias_multipliers] = self.scaling.multipliers_starts();
+        let sums = self.dot_block(s, sections, index, block.runs);
+        let groups = BLOCK / Self::GROUP;
         for (panel, section) in sections.into_iter().enumerate() {
-            let [scale, bias] = self.scaling.of_section(s, section);
+            let [scale, bias] = self.scaling.stored_as(s, ScaleType::Float(DType::F16), section);
             let mut x_sums = [s.splat(0.0); R];
-            for (group, group_sums) in (first_col / GROUP..).zip(block.sums) {
-                let multiplier =
-                    s.convert(multipliers(s, self.multiplier, &section[bias_multipliers..], group));
-                for (x_sum, &group_sum) in x_sums.iter_mut().zip(group_sums) {
+            for group in 0..groups {
+                let stored = &section[Self::MULTIPLIERS_STARTS[1]..];
+                let multiplier = s.convert(multipliers(s, Self::MULTIPLIER, stored, index * groups + group));
+                for (x_sum, &group_sum) in x_sums.iter_mut().zip(&block.sums[group]) {
                     *x_sum = s.mul_add(multiplier, s.splat(group_sum), *x_sum);
                 }
             }
             for (row, totals) in totals.iter_mut().enumerate() {
+                let with_biases = s.mul_add(bias, x_sums[row], totals[panel]);
                 let scale = s.mul(scale, s.splat(block.steps[row]));
-                totals[panel] = s.mul_add(
-                    s.convert(sums[row][panel]),
-                    scale,
-                    s.mul_add(bias, x_sums[row], totals[panel]),
-                );
+                totals[panel] = s.mul_add(s.convert(sums[row][panel]), scale, with_biases);
             }
         }
     }
@@ -86,36 +120,28 @@ impl<const KIND: u8, const GROUP: usize> SuperBlocks<KIND, GROUP> {
         &self,
         s: S,
         sections: [&[u8]; P],
-        first_col: usize,
+        index: usize,
         runs: &[[[u32; 4]; R]],
     ) -> [[S::Words; P]; R] {
-        let unpacker = self.unpacker.with_kind::<KIND>();
         let mut sums = [[s.splat_word(0); P]; R];
-        for (col, x) in (first_col..).step_by(CHUNK).zip(runs.as_chunks::<2>().0) {
+        for in_block in 0..BLOCK / CHUNK {
+            let (chunk, x) = (index * (BLOCK / CHUNK) + in_block, &runs.as_chunks::<2>().0[in_block]);
             let mut chunks = sections;
-            for chunk in &mut chunks {
-                *chunk = &chunk[self.layout.header_bytes + unpacker.bytes(col)..][..unpacker.bytes(CHUNK)];
-                fetch_ahead(chunk);
+            for bytes in &mut chunks {
+                *bytes = &bytes[Self::HEADER_BYTES + chunk * Self::CHUNK_BYTES..][..Self::CHUNK_BYTES];
+                fetch_ahead(bytes);
             }
-            let group = col / GROUP;
-            if GROUP == CHUNK {
-                self.dot_group::<S, P, R, 2, 0>(s, &mut sums, sections, chunks, group, x);
+            if Self::GROUP == CHUNK {
+                self.dot_group::<S, P, R, 2, 0>(s, &mut sums, sections, chunks, chunk, x);
             } else {
-                self.dot_group::<S, P, R, 1, 0>(
-                    s,
-                    &mut sums,
-                    sections,
-                    chunks,
-                    group,
-                    std::array::from_ref(&x[0]),
-                );
+                self.dot_group::<S, P, R, 1, 0>(s, &mut sums, sections, chunks, 2 * chunk, from_ref(&x[0]));
                 self.dot_group::<S, P, R, 1, 4>(
                     s,
                     &mut sums,
                     sections,
                     chunks,
-                    group + 1,
-                    std::array::from_ref(&x[1]),
+                    2 * chunk + 1,
+                    from_ref(&x[1]),
                 );
             }
         }
@@ -133,24 +159,22 @@ impl<const KIND: u8, const GROUP: usize> SuperBlocks<KIND, GROUP> {
         group: usize,
         x: &[[[u32; 4]; R]; N],
     ) {
-        let unpacker = self.unpacker.with_kind::<KIND>();
-        let [scale_multipliers, _] = self.scaling.multipliers_starts();
-        let mut of_panels = [s.splat_word(0); P];
-        for (own, section) in of_panels.iter_mut().zip(sections) {
-            *own = multipliers(s, self.multiplier, &section[scale_multipliers..], group);
+        let unpacker = self.unpacker();
+        let (mut of_panels, mut codes) = ([s.splat_word(0); P], [[[s.splat_word(0); 4]; P]; N]);
+        for panel in 0..P {
+            of_panels[panel] =
+                multipliers(s, Self::MULTIPLIER, &sections[panel][Self::MULTIPLIERS_STARTS[0]..], group);
+            for (run, codes) in codes.iter_mut().enumerate() {
+                codes[panel] = unpacker.run(s, chunks[panel], FIRST + 4 * run);
+            }
         }
-        s.dot_group(
-            sums,
-            of_panels,
-            #[inline(always)]
-            |panel, index| unpacker.quad(s, chunks[panel], FIRST + index),
-            unpacker.top,
-            x,
-        );
+        s.dot_group(sums, of_panels, &codes, unpacker.top, x);
     }
 }
 
-impl<S: Simd, const KIND: u8, const GROUP: usize> Method<S> for SuperBlocks<KIND, GROUP> {
+impl<S: Simd, const FORMAT: usize> Method<S> for SuperBlocks<FORMAT> {
+    const HEIGHT: usize = S::GROUP_ROWS;
+
     fn words(&self) -> usize {
         self.rounding.words()
     }
@@ -168,24 +192,18 @@ impl<S: Simd, const KIND: u8, const GROUP: usize> Method<S> for SuperBlocks<KIND
         tile: &[u32],
         totals: &mut [[S::Floats; P]; R],
     ) {
-        let layout = &self.layout;
         let (mut blocks, outliers) = self.rounding.split(tile, R);
-        for start in (0..layout.panel_bytes).step_by(layout.section_bytes) {
+        for start in (0..self.layout.panel_bytes).step_by(Self::SECTION_BYTES) {
             let mut sections = panels;
             for section in &mut sections {
-                *section = &section[start..][..layout.section_bytes];
-                fetch_ahead(&section[..layout.header_bytes]);
+                *section = &section[start..][..Self::SECTION_BYTES];
+                fetch_ahead(&section[..Self::HEADER_BYTES]);
             }
-            for first_col in (0..Quantized::SUPER_BLOCK).step_by(BLOCK) {
-                self.add_block(
-                    s,
-                    sections,
-                    first_col,
-                    Block::take(&mut blocks, BLOCK / RUN, BLOCK / GROUP),
-                    totals,
-                );
+            for index in 0..Quantized::SUPER_BLOCK / BLOCK {
+                let block = Block::take(&mut blocks, BLOCK / RUN, BLOCK / Self::GROUP);
+                self.add_block(s, sections, index, block, totals);
             }
         }
-        add_outliers(s, layout, self.unpacker.with_kind::<KIND>(), &self.scaling, panels, outliers, totals);
+        add_outliers(s, &self.layout, self.unpacker(), &self.scaling, panels, outliers, totals);
     }
 }
