@@ -4,11 +4,13 @@
 // A cluster of blocks along the grid's z may split K, and reduce their sums through distributed shared
 // memory.
 //
-// Two GEMMs of the same inputs can run at once. The first lets the second start as soon as those inputs exist,
-// and the second waits for the first only before it ends, so that the kernel after it has waited for both.
+// Two GEMMs of the same inputs can run at once. The first lets the second start as soon as those inputs
+// exist, and the second waits for the first only before it ends, so that the kernel after it has waited for
+// both.
 //
-// Defines: those of the headers below; FIRST_OF_PAIR and SECOND_OF_PAIR; BLOCK_THREADS and BLOCKS_PER_SM; MAP_ROWS_PER_TILE;
-// REBALANCE_REGISTERS, if idle warps pad the producers to a warpgroup, whose registers go to the consumers.
+// Defines: those of the headers below; FIRST_OF_PAIR and SECOND_OF_PAIR; BLOCK_THREADS and BLOCKS_PER_SM;
+// MAP_ROWS_PER_TILE; REBALANCE_REGISTERS, if idle warps pad the producers to a warpgroup, whose registers go
+// to the consumers.
 #define MAX_STAGES STAGES
 #include "gemm_epilogue.cuh"
 #if FP8_INPUTS
@@ -49,8 +51,8 @@ DEVICE void produce(Ring& ring, const BlockTile& tile, Load load) {
 DEVICE void produce_weights(const GemmMaps& maps, Ring& ring, Stages stages, const BlockTile& tile) {
     // No kernel writes the weights, so their copies start while the previous kernel still runs.
     produce(ring, tile, [&](int stage, int k_tile) {
-        // A tile can be wider than a box of the tensor map, which then sees it as several rows. The windows of
-        // twins overlap, so the map sees a whole row of those as one.
+        // A tile can be wider than a box of the tensor map, which then sees it as several rows. The windows
+        // of twins overlap, so the map sees a whole row of those as one.
         const int offset = TWO_LEVELS ? window_offset(k_tile) / sizeof(u64) : 0;
         const int col = TWO_LEVELS ? 0 : k_tile * K_TILE_CHUNKS * MAP_ROWS_PER_TILE;
         ring.fill_from_map(WEIGHTS, stage, stages.weights(stage, 0), &maps.weights,

@@ -11,8 +11,8 @@
 #define GEMM_WEIGHTS_CUH
 #include "gemv_tile.cuh"
 
-// These formats' scales are first rounded to bf16. A symmetric code's bias is then exactly its scale times a power
-// of two. A K-quant's is rounded apart, which moves a weight by about a fiftieth of a step.
+// These formats' scales are first rounded to bf16. A symmetric code's bias is then exactly its scale times a
+// power of two. A K-quant's is rounded apart, which moves a weight by about a fiftieth of a step.
 constexpr bool ROUNDED_SCALES = CODE == SYMMETRIC || TWO_LEVELS;
 // The remaining affine codes are centred on zero first, so that rounding their scales does less harm.
 constexpr bool SUBNORMAL_CODES = BF16_SCALE_AND_BIAS || ROUNDED_SCALES;
@@ -23,8 +23,8 @@ DEVICE float true_sum(float sum) {
     return sum * power_of_two(-WEIGHT_EXPONENT);
 }
 
-// The scales of a lane's two rows as bf16. Each word is the scale and the bias of one row's group, or if there are no
-// biases the scales of both rows'.
+// The scales of a lane's two rows as bf16. Each word is the scale and the bias of one row's group, or if
+// there are no biases the scales of both rows'.
 struct RoundedScales {
     static constexpr int WORDS = GROUPS * SCALE_FIELDS;
     u32 words[WORDS];
@@ -65,7 +65,8 @@ struct TileWeights : LaneWeights {
     DEVICE u32 dequantized(int pair) {
         if (!QUANTIZED) return float_pair(codes, pair);
         const int group = pair_group(pair), half = pair_half(pair);
-        if constexpr (SUBNORMAL_CODES) return from_subnormals(raw_pair(codes, pair), scale_and_bias(group, half), half);
+        if constexpr (SUBNORMAL_CODES)
+            return from_subnormals(raw_pair(codes, pair), scale_and_bias(group, half), half);
 
         const float scale = scales.scale(group, half);
         const float bias = fmaf(MIDPOINT, scale, scales.bias(group, half));
@@ -74,20 +75,25 @@ struct TileWeights : LaneWeights {
     }
 
 private:
-    // Selectors for `__byte_perm`, which take the first half of each of two words, or one half of a word twice.
+    // Selectors for `__byte_perm`, which take the first half of each of two words, or one half of a word
+    // twice.
     static constexpr u32 BOTH_FIRSTS = 0x5410, FIRST_TWICE = 0x1010, SECOND_TWICE = 0x3232;
 
     // For a symmetric code, its scale stands in for its bias too.
     DEVICE u32 scale_and_bias(int group, int half) const {
-        if (CODE == SYMMETRIC) return __byte_perm(rounded.words[group], 0, half == 0 ? FIRST_TWICE : SECOND_TWICE);
+        if (CODE == SYMMETRIC)
+            return __byte_perm(rounded.words[group], 0, half == 0 ? FIRST_TWICE : SECOND_TWICE);
         if (ROUNDED_SCALES) return rounded.words[(2 * group + half) % RoundedScales::WORDS];
         return ((const u32*)&scales.stored[ROUNDED_SCALES ? 0 : group])[half];
     }
 
     DEVICE static u32 from_subnormals(u32 raw, u32 scale_and_bias, int half) {
         const int code_exponent = sum_exponent(half) - INPUT_EXPONENT;
-        const u32 factors = __byte_perm(bf16x2_power_of_two(WEIGHT_EXPONENT - code_exponent),
-                                        times_bias_factor(WEIGHT_EXPONENT), BOTH_FIRSTS);
+        constexpr u32 BIAS_FACTOR = CODE == SYMMETRIC
+                                        ? bf16x2_power_of_two(WEIGHT_EXPONENT + BITS - 1) | BF16X2_SIGNS
+                                        : bf16x2_power_of_two(WEIGHT_EXPONENT);
+        const u32 factors =
+            __byte_perm(bf16x2_power_of_two(WEIGHT_EXPONENT - code_exponent), BIAS_FACTOR, BOTH_FIRSTS);
         const u32 scaled = bf16x2_fma(scale_and_bias, factors, 0);
         return bf16x2_fma(raw, __byte_perm(scaled, 0, FIRST_TWICE), __byte_perm(scaled, 0, SECOND_TWICE));
     }

@@ -21,13 +21,10 @@
 //
 // Defines: those of matmul.cuh; MAX_ROWS; PASS_TILES; WARP_CHUNKS, the chunks that each warp takes from a
 // stage.
-#include "gemv_tile.cuh"
+#include "gemv_spread.cuh"
 #include "matmul.cuh"
 
-// The input rows are the even columns of one B fragment. A lane then has no use for its odd sums, and the compiler
-// drops the work of scaling them.
-constexpr int ROW_COLUMNS = 2;
-static_assert(MAX_ROWS * ROW_COLUMNS <= MMA_N);
+static_assert(MAX_ROWS == 2, "gemv_spread.cuh has columns for two rows");
 static_assert(!TWO_LEVELS || WARP_CHUNKS % 2 == 0, "twins must stay together");
 
 constexpr int PASS_FEATURES = PASS_TILES * TILE_ROWS;
@@ -62,14 +59,21 @@ DEVICE void for_each_stage(const GemvArgs& args, Visit visit) {
     }
 }
 
-typedef float PassSums[PASS_TILES][C_REGISTERS];
+// Only the first part of each is used, since a lane has one group.
+typedef PartSums PassSums[PASS_TILES];
 
 // Multiplies COUNT of a warp's chunks, from `first`.
 template <int COUNT>
 DEVICE void multiply_chunks(const u8* tiles, const u8* inputs, int first, int lane, PassSums& sums) {
-    const auto tile_at = [&](int chunk, int row) { return Tile::in_run(tiles + row * WEIGHT_PITCH, first + chunk); };
+    const auto tile_at = [&](int chunk, int row) {
+        return Tile::in_run(tiles + row * WEIGHT_PITCH, first + chunk);
+    };
     const auto input_at = [&](int chunk) { return inputs + (first + chunk) * CHUNK_BYTES; };
-    multiply_run<COUNT>(tile_at, input_at, lane, sums);
+    if constexpr (SUM_PARTS > 1) {
+        multiply_spread<COUNT>(tile_at, input_at, lane, sums);
+    } else {
+        multiply_run<COUNT>(tile_at, input_at, lane, sums);
+    }
 }
 
 // Computes this warp's share of one pass.
@@ -78,7 +82,7 @@ DEVICE void consume_pass(const GemvArgs& args, Pipeline& pipeline, PassSums& sum
     const int own_chunk = warp_id() * WARP_CHUNKS;
     const int chunks = args.w.chunks;
     // The columns of B that have no input row repeat the last one.
-    const int input_row = min(lane % LDMATRIX_ROWS / ROW_COLUMNS, args.rows - 1);
+    const int input_row = min(input_row_of(lane % LDMATRIX_ROWS), args.rows - 1);
     const int input_offset = STAGE_WEIGHT_BYTES + input_row * INPUT_PITCH + own_chunk * CHUNK_BYTES +
                              lane / LDMATRIX_ROWS * LDMATRIX_ROW_BYTES;
 
@@ -111,11 +115,11 @@ DEVICE void store_partial_sums(const GemvArgs& args, const PassSums& sums, Share
 #pragma unroll
     for (int tile = 0; tile < PASS_TILES; tile++) {
 #pragma unroll
-        for (int i = 0; i < C_REGISTERS; i += ROW_COLUMNS) {
-            const int row = c_column(lane_id(), i) / ROW_COLUMNS;
+        for (int i = 0; i < C_REGISTERS; i += USED_SUMS_STRIDE) {
+            const int column = c_column(lane_id(), i), row = input_row_of(column);
             const int feature = tile * TILE_ROWS + fragment_row(lane_id(), c_half(i));
-            const float sum = normalized_sum(sums[tile][i], c_half(i));
-            if (row < args.rows) memory.partial_sums[row][warp_id()][feature] = sum;
+            const float sum = normalized_sum(join_lanes(sums[tile][0][i]), c_half(i));
+            if (row < args.rows && group_of(column) == 0) memory.partial_sums[row][warp_id()][feature] = sum;
         }
     }
 }

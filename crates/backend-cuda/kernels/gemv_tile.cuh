@@ -5,8 +5,6 @@
 //
 //   sum((scale * code + bias) * x) = scale * sum(code * x) + bias * sum(x)
 //
-// A symmetric code's bias is a fixed multiple of its scale, so its sums simply start from that multiple of sum(x).
-//
 // Integer codes are not even converted. Read as a bf16, the integer n is the subnormal n * 2^-133. The inputs
 // are multiplied by 2^80 to keep the products in range, so the sums come out 2^53 times too small, and
 // `normalized_sum` corrects that at the end. FP4 and FP8 codes are left too small in the same way.
@@ -67,23 +65,21 @@ DEVICE float normalized_sum(float sum, int half) {
     return sum * power_of_two(-sum_exponent(half));
 }
 
-// A power of two in both halves of a word. For a symmetric code it is also multiplied by -MIDPOINT, which is its
-// bias in units of its scale.
-DEVICE constexpr u32 times_bias_factor(int exponent) {
-    if (CODE == SYMMETRIC) return bf16x2_power_of_two(exponent + BITS - 1) | BF16X2_SIGNS;
-    return bf16x2_power_of_two(exponent);
-}
+constexpr u32 INPUT_FACTOR = bf16x2_power_of_two(INPUT_EXPONENT);
 
-// Readies one B fragment for raw codes, by scaling it up. For integer ones it first adds the inputs to
-// `input_sums`, which the bias will multiply. The tensor cores do the adding, with a constant for A.
-DEVICE void prepare_inputs(u32* inputs, float (&input_sums)[C_REGISTERS]) {
-    constexpr u32 HALF_0 = times_bias_factor(sum_exponent(0)), HALF_1 = times_bias_factor(sum_exponent(1));
+// Readies one B fragment for raw codes, by multiplying it by `factor`. For integer ones it also adds the
+// inputs to `input_sums`. The tensor cores do the adding, with a constant code for A: one, for a stored bias
+// to multiply, or else the negative of the symmetric code for zero.
+DEVICE void prepare_inputs(u32* inputs, u32 factor, float (&input_sums)[C_REGISTERS]) {
+    constexpr u32 CODE_PAIR = in_both_halves(CODE == SYMMETRIC ? u32(MIDPOINT) : 1);
+    constexpr u32 SIGNS = CODE == SYMMETRIC ? BF16X2_SIGNS : 0;
+    constexpr u32 HALF_0 = CODE_PAIR | SIGNS, HALF_1 = CODE_PAIR << raw_pair_shift(1) | SIGNS;
     const u32 constants[A_REGISTERS] = {HALF_0, HALF_1, HALF_0, HALF_1};
-    if (INTEGER_CODES) mma(input_sums, constants, inputs);
 #pragma unroll
     for (int i = 0; i < B_REGISTERS; i++) {
-        inputs[i] = bf16x2_fma(inputs[i], bf16x2_power_of_two(INPUT_EXPONENT), 0);
+        inputs[i] = bf16x2_fma(inputs[i], factor, 0);
     }
+    if (INTEGER_CODES) mma(input_sums, constants, inputs);
 }
 
 template <class T>
@@ -94,106 +90,107 @@ constexpr bool IS_BF16<bf16> = true;
 constexpr bool BF16_SCALE_AND_BIAS = CODE == AFFINE && IS_BF16<SCALE> && !TWO_LEVELS;
 
 // Adds one quantization group to `sums`.
-DEVICE void add_group(Tile tile, int lane, int group, const float (&code_sums)[C_REGISTERS],
+DEVICE void add_group(const TileScales& scales, int group, const float (&code_sums)[C_REGISTERS],
                       const float (&input_sums)[C_REGISTERS], float (&sums)[C_REGISTERS]) {
-    float scale[2] = {1, 1};
-    float bias[2];
-    if (BF16_SCALE_AND_BIAS) {
-        // Widened one by one, each bias would take three instructions.
-        const auto words = *(const Pack<u32, 2>*)scales_at(tile, lane, group);
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            scale[half] = __uint_as_float(words.at[half] << 16);
-            bias[half] = __uint_as_float(words.at[half] & 0xffff0000);
-        }
-    } else if (QUANTIZED) {
-        TileScales scales;
-        scales.load(tile, lane);
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            scale[half] = scales.scale(group, half);
-            bias[half] = scales.bias(group, half);
-        }
-    }
 #pragma unroll
     for (int i = 0; i < C_REGISTERS; i++) {
-        sums[i] = fmaf(scale[c_half(i)], code_sums[i], sums[i]);
-        if (CODE == AFFINE) sums[i] = fmaf(bias[c_half(i)], input_sums[i], sums[i]);
+        float scale = scales.scale(group, c_half(i)), bias = scales.bias(group, c_half(i));
+        if constexpr (BF16_SCALE_AND_BIAS) {
+            // Widened one by one, each bias would take three instructions.
+            const u32 word = ((const u32*)&scales.stored[group])[c_half(i)];
+            scale = __uint_as_float(word << 16);
+            bias = __uint_as_float(word & 0xffff0000);
+        }
+        sums[i] = fmaf(scale, CODE == SYMMETRIC ? code_sums[i] + input_sums[i] : code_sums[i], sums[i]);
+        if (CODE == AFFINE) sums[i] = fmaf(bias, input_sums[i], sums[i]);
     }
 }
 
-// Multiplies a grid of tiles, ROWS high and CHUNKS wide, and adds each row of it to its own `sums`. An `mma`
-// must wait for the previous one of the same tile, so the tiles advance together to hide that latency.
-//
-// `tile_at(chunk, row)` is a tile in shared memory, and `input_at(chunk)` is this lane's `ldmatrix` row.
-template <int CHUNKS, int ROWS, class TileAt, class InputAt>
-DEVICE void multiply_tiles(TileAt tile_at, InputAt input_at, int lane, float (&sums)[ROWS][C_REGISTERS]) {
-    constexpr int GROUP_K_STEPS = GROUP / MMA_K;
-    constexpr int INPUT_REGISTERS = TILE_K_STEPS * B_REGISTERS;
-    constexpr int INPUT_LOADS = INPUT_REGISTERS / LDMATRIX_COUNT;
-    const auto for_each_tile = [](auto visit) {
+// In these formats, each group of a tile is summed apart until the end, as gemv_spread.cuh needs.
+constexpr int SUM_PARTS = TWO_LEVELS || GROUPS == 2 ? GROUPS : 1;
+typedef float PartSums[SUM_PARTS][C_REGISTERS];
+
+DEVICE float join_parts(const PartSums& parts, int i) {
+    if (SUM_PARTS == 1) return parts[0][i];
+    const float first_two = parts[0][i] + parts[1 % SUM_PARTS][i];
+    return SUM_PARTS == 2 ? first_two : first_two + (parts[2 % SUM_PARTS][i] + parts[3 % SUM_PARTS][i]);
+}
+
+// A lane's share of a grid of tiles, ROWS high and CHUNKS wide, and of their inputs. An `mma` must wait for
+// the previous one of the same tile, so the tiles advance together to hide that latency.
+template <int CHUNKS, int ROWS>
+struct TileOperands {
+    static constexpr int INPUT_REGISTERS = TILE_K_STEPS * B_REGISTERS;
+
+    u32 inputs[CHUNKS][INPUT_REGISTERS];
+    Codes codes[CHUNKS][ROWS];
+
+    // `tile_at(chunk, row)` is a tile in shared memory, and `input_at(chunk)` is this lane's `ldmatrix` row.
+    template <class TileAt, class InputAt>
+    DEVICE TileOperands(TileAt tile_at, InputAt input_at, int lane) {
+        constexpr int INPUT_LOADS = INPUT_REGISTERS / LDMATRIX_COUNT;
+#pragma unroll
+        for (int i = 0; i < CHUNKS * INPUT_LOADS; i++) {
+            const int chunk = i / INPUT_LOADS;
+            const int first_register = i % INPUT_LOADS * LDMATRIX_COUNT;
+            ldmatrix(inputs[chunk] + first_register, input_at(chunk) + first_register * LDMATRIX_ROW_BYTES);
+        }
+        for_each_tile([&](int chunk, int row) { codes[chunk][row].load(tile_at(chunk, row), lane); });
+    }
+
+    template <class Visit>
+    DEVICE static void for_each_tile(Visit visit) {
 #pragma unroll
         for (int i = 0; i < CHUNKS * ROWS; i++) {
             visit(i / ROWS, i % ROWS);
         }
-    };
-
-    u32 inputs[CHUNKS][INPUT_REGISTERS];
-#pragma unroll
-    for (int i = 0; i < CHUNKS * INPUT_LOADS; i++) {
-        const int chunk = i / INPUT_LOADS;
-        const int first_register = i % INPUT_LOADS * LDMATRIX_COUNT;
-        ldmatrix(inputs[chunk] + first_register, input_at(chunk) + first_register * LDMATRIX_ROW_BYTES);
     }
-    Codes codes[CHUNKS][ROWS];
-    for_each_tile([&](int chunk, int row) { codes[chunk][row].load(tile_at(chunk, row), lane); });
 
+    // Does one step along K.
+    DEVICE void multiply(int step, u32 input_factor, float (&code_sums)[CHUNKS][ROWS][C_REGISTERS],
+                         float (&input_sums)[CHUNKS][C_REGISTERS]) {
+#pragma unroll
+        for (int chunk = 0; chunk < CHUNKS && QUANTIZED; chunk++) {
+            prepare_inputs(inputs[chunk] + step * B_REGISTERS, input_factor, input_sums[chunk]);
+        }
+        for_each_tile([&](int chunk, int row) {
+            u32 weights[A_REGISTERS];
+#pragma unroll
+            for (int i = 0; i < A_REGISTERS; i++) {
+                weights[i] = raw_pair(codes[chunk][row], step * A_REGISTERS + i);
+            }
+            mma(code_sums[chunk][row], weights, inputs[chunk] + step * B_REGISTERS);
+        });
+    }
+};
+
+// Multiplies such a grid, and adds each row of it to its own `sums`.
+template <int CHUNKS, int ROWS, class TileAt, class InputAt>
+DEVICE void multiply_tiles(TileAt tile_at, InputAt input_at, int lane, PartSums (&sums)[ROWS]) {
+    constexpr int GROUP_K_STEPS = GROUP / MMA_K;
+    TileOperands<CHUNKS, ROWS> operands(tile_at, input_at, lane);
 #pragma unroll
     for (int group = 0; group < GROUPS; group++) {
         float code_sums[CHUNKS][ROWS][C_REGISTERS] = {};
         float input_sums[CHUNKS][C_REGISTERS] = {};
-        const auto prepare = [&](int step) {
-#pragma unroll
-            for (int chunk = 0; chunk < CHUNKS; chunk++) {
-                prepare_inputs(inputs[chunk] + step * B_REGISTERS, input_sums[chunk]);
-            }
-        };
-        if (CODE == SYMMETRIC) {
-#pragma unroll
-            for (int step = 0; step < GROUP_K_STEPS; step++) {
-                prepare(group * GROUP_K_STEPS + step);
-            }
-            for_each_tile([&](int chunk, int row) {
-#pragma unroll
-                for (int i = 0; i < C_REGISTERS; i++) {
-                    code_sums[chunk][row][i] = input_sums[chunk][i];
-                }
-            });
-        }
 #pragma unroll
         for (int step = group * GROUP_K_STEPS; step < (group + 1) * GROUP_K_STEPS; step++) {
-            if (QUANTIZED && CODE != SYMMETRIC) prepare(step);
-            for_each_tile([&](int chunk, int row) {
-                u32 weights[A_REGISTERS];
-#pragma unroll
-                for (int i = 0; i < A_REGISTERS; i++) {
-                    weights[i] = raw_pair(codes[chunk][row], step * A_REGISTERS + i);
-                }
-                mma(code_sums[chunk][row], weights, inputs[chunk] + step * B_REGISTERS);
-            });
+            operands.multiply(step, INPUT_FACTOR, code_sums, input_sums);
         }
-        for_each_tile([&](int chunk, int row) {
-            add_group(tile_at(chunk, row), lane, group, code_sums[chunk][row], input_sums[chunk], sums[row]);
+        operands.for_each_tile([&](int chunk, int row) {
+            TileScales scales;
+            scales.load(tile_at(chunk, row), lane);
+            add_group(scales, group, code_sums[chunk][row], input_sums[chunk], sums[row][group % SUM_PARTS]);
         });
     }
 }
 
 // The same, with sums in the order of the chunks however many there are.
 template <int CHUNKS, int ROWS, class TileAt, class InputAt>
-DEVICE void multiply_run(TileAt tile_at, InputAt input_at, int lane, float (&sums)[ROWS][C_REGISTERS]) {
-    // Chunks that advance together add their groups in turn, so they may do that only if a chunk is one
-    // group.
-    constexpr int TOGETHER = GROUPS == 1 ? CHUNKS : 1;
+DEVICE void multiply_run(TileAt tile_at, InputAt input_at, int lane, PartSums (&sums)[ROWS]) {
+    // Chunks that advance together add their groups in turn, so they may do that only if each group of a
+    // chunk has a sum of its own.
+    constexpr int TOGETHER = GROUPS == SUM_PARTS ? CHUNKS : 1;
 #pragma unroll
     for (int first = 0; first < CHUNKS; first += TOGETHER) {
         multiply_tiles<TOGETHER>([&](int chunk, int row) { return tile_at(first + chunk, row); },

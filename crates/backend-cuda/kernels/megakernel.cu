@@ -85,8 +85,8 @@ DEVICE PhaseDescriptor& staged_descriptor(int phase) {
 // Brings the descriptors to shared memory in order, for a whole warp. It loads each a phase before it is
 // needed, to hide the latency.
 //
-// A phase has two, for the earlier and the later blocks, which differ where two launches run side by side. Each
-// half of the warp loads one.
+// A phase has two, for the earlier and the later blocks, which differ where two launches run side by side.
+// Each half of the warp loads one.
 struct DescriptorReader {
     static constexpr int HALF_WARP = WARP_SIZE / 2, PARTS = sizeof(PhaseDescriptor) / sizeof(uint4);
     static_assert(PARTS <= HALF_WARP && OFFSET_OF(PhaseDescriptor, first_block) == 0);

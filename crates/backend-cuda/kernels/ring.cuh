@@ -137,7 +137,8 @@ struct Ring {
             "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
             "[%0], [%1, {%2, %3, %4}], [%5];"
             :
-            : "r"(shared_address(to)), "l"(map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(barrier.address())
+            : "r"(shared_address(to)), "l"(map), "r"(corner.x), "r"(corner.y), "r"(corner.z),
+              "r"(barrier.address())
             : "memory");
     }
 

@@ -43,20 +43,38 @@ DEVICE bool warp_has_tiles(const Job& job) {
     return warp_id() * WARP_TILES < job.tile_rows;
 }
 
+// A warp's sums while it goes along K. Only with one fragment of items can they be in several parts.
+struct RunningSums {
+    PartSums parts[WARP_TILES];
+    WarpSums whole;
+
+    DEVICE void store(WarpSums& sums) const {
+#pragma unroll
+        for (int i = 0; i < WARP_FRAGMENTS * C_REGISTERS; i++) {
+            ((float*)sums)[i] = ITEM_FRAGMENTS == 1
+                                    ? join_parts(parts[i / C_REGISTERS % WARP_TILES], i % C_REGISTERS)
+                                    : ((const float*)whole)[i];
+        }
+    }
+};
+
 // Multiplies COUNT of a stage's chunks, from `first`. `inputs` has this lane's `ldmatrix` row in each
 // fragment.
 template <int COUNT>
-DEVICE void multiply_chunks(const u8* stage, int first, const int (&inputs)[ITEM_FRAGMENTS], WarpSums& sums) {
+DEVICE void multiply_chunks(const u8* stage, int first, const int (&inputs)[ITEM_FRAGMENTS],
+                            RunningSums& sums) {
     const u8* tiles = stage + warp_id() * WARP_TILES * WEIGHT_PITCH;
-    const auto tile_at = [&](int chunk, int row) { return Tile::in_run(tiles + row * WEIGHT_PITCH, first + chunk); };
+    const auto tile_at = [&](int chunk, int row) {
+        return Tile::in_run(tiles + row * WEIGHT_PITCH, first + chunk);
+    };
     const auto input_at = [&](int chunk, int n) { return stage + inputs[n] + (first + chunk) * CHUNK_BYTES; };
     if constexpr (ITEM_FRAGMENTS == 1) {
-        multiply_run<COUNT>(tile_at, [&](int chunk) { return input_at(chunk, 0); }, lane_id(), sums[0]);
+        multiply_run<COUNT>(tile_at, [&](int chunk) { return input_at(chunk, 0); }, lane_id(), sums.parts);
     } else {
 #pragma unroll
         for (int chunk = 0; chunk < COUNT; chunk++) {
             multiply_dequantized([&](int row) { return tile_at(chunk, row); },
-                                 [&](int n) { return input_at(chunk, n); }, sums);
+                                 [&](int n) { return input_at(chunk, n); }, sums.whole);
         }
     }
 }
@@ -73,6 +91,7 @@ DEVICE void consume_slice(const Jobs& jobs, const Job& job, int slice, Pipeline&
                            lane_id() / LDMATRIX_ROWS * LDMATRIX_ROW_BYTES;
     }
 
+    RunningSums running[STRANDS] = {};
     const bool has_tiles = warp_has_tiles(job);
     jobs.for_each_run(slice, [&](int, int chunk_count) {
         const u8* stage = pipeline.stage();
@@ -80,7 +99,7 @@ DEVICE void consume_slice(const Jobs& jobs, const Job& job, int slice, Pipeline&
         if (has_tiles && chunk_count == STAGE_CHUNKS) {
 #pragma unroll
             for (int strand = 0; strand < STRANDS; strand++) {
-                multiply_chunks<STRAND_CHUNKS>(stage, strand * STRAND_CHUNKS, input_offsets, sums[strand]);
+                multiply_chunks<STRAND_CHUNKS>(stage, strand * STRAND_CHUNKS, input_offsets, running[strand]);
             }
         } else if (has_tiles) {
 #pragma unroll
@@ -88,13 +107,17 @@ DEVICE void consume_slice(const Jobs& jobs, const Job& job, int slice, Pipeline&
                 const int first = strand * STRAND_CHUNKS, end = min(first + STRAND_CHUNKS, chunk_count);
 #pragma unroll 1
                 for (int chunk = first; chunk < end; chunk++) {
-                    multiply_chunks<1>(stage, chunk, input_offsets, sums[strand]);
+                    multiply_chunks<1>(stage, chunk, input_offsets, running[strand]);
                 }
             }
         }
         pipeline.ring.release(pipeline.cursor.stage);
         pipeline.advance();
     });
+#pragma unroll
+    for (int strand = 0; strand < STRANDS; strand++) {
+        running[strand].store(sums[strand]);
+    }
 }
 
 DEVICE void consume_job(const Jobs& jobs, const Job& job, Pipeline& pipeline, WarpSums& sums) {

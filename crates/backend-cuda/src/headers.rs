@@ -18,6 +18,7 @@ pub(crate) const HEADERS: &[SourceFile] = &[
     kernel_file!("gemm_fp8.cuh"),
     kernel_file!("gemm_tile.cuh"),
     kernel_file!("gemm_weights.cuh"),
+    kernel_file!("gemv_spread.cuh"),
     kernel_file!("gemv_tile.cuh"),
     kernel_file!("kv_tile.cuh"),
     kernel_file!("latent_attention.cuh"),

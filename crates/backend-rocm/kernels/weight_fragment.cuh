@@ -1,4 +1,5 @@
-// One lane's fragment of a weight tile, as the matrix cores take it. tile.cuh shows which elements a lane has.
+// One lane's fragment of a weight tile, as the matrix cores take it. tile.cuh shows which elements a lane
+// has.
 //
 // Defines: those of weights.cuh.
 #pragma once

@@ -6,14 +6,12 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
-use celer_core::{Code, DType, Declared, Format, Quantized, Role, ScaleType, Slab, Weight};
+use celer_core::{Code, DType, Declared, Format, Multiplier, Quantized, Role, ScaleType, Slab, Weight};
 
 use crate::quantize::push_scale;
 
 /// About the standard deviation of a float with a random sign and mantissa, and a magnitude from 1 to 2.
 const MANTISSA_SPREAD: f32 = 1.5;
-/// Every byte of multipliers, where there are two levels of scales.
-const MULTIPLIERS: u8 = 0x33;
 /// The sign and the mantissa of each of eight E4M3 codes.
 const E4M3_SIGNS_AND_MANTISSAS: u64 = 0x8787_8787_8787_8787;
 /// Eight E4M3 codes of 1.0.
@@ -89,7 +87,13 @@ impl Pattern {
 
     fn set_scales(&mut self, format: Quantized, cols: usize, spread: f32) {
         let code_spread = if format.code == Code::E4m3 { MANTISSA_SPREAD } else { format.code.spread() };
-        let multiplier = format.multiplier.map_or(1, |kind| kind.read(&[MULTIPLIERS], 0));
+        // As in every other format, each group's scale is then a power of two.
+        let multipliers = match format.multiplier {
+            Some(Multiplier::I8) => 0x20,
+            Some(Multiplier::U4) => 0x88,
+            Some(Multiplier::Odd4) | None => 0,
+        };
+        let multiplier = format.multiplier.map_or(1, |kind| kind.read(&[multipliers], 0));
         let mut scale = nearest_power_of_two(spread / code_spread / f32::from(multiplier));
         if format.scale == ScaleType::E4m3 {
             scale = scale.max(E4M3_MIN);
@@ -98,7 +102,7 @@ impl Pattern {
         let push = |number: f32, out: &mut Vec<u8>| {
             let end = out.len() + format.section_scale_bytes();
             push_scale(format.scale, number, out);
-            out.resize(end, MULTIPLIERS);
+            out.resize(end, multipliers);
         };
         for _ in 0..cols / format.section() {
             push(scale, &mut self.scales);

@@ -5,8 +5,8 @@
 #define CODES_CUH
 #include "nibbles.cuh"
 
-// The middle of the range of integer codes, which is a symmetric code's zero. (`% 8` keeps the shift in range for
-// dense weights.)
+// The middle of the range of integer codes, which is a symmetric code's zero. (`% 8` keeps the shift in range
+// for dense weights.)
 constexpr float MIDPOINT = INTEGER_CODES ? 1 << ((BITS - 1) % 8) : 0;
 
 // Codes of 3, 5 or 6 bits are kept as two planes, such as 4 low bits and 2 high ones, so that no code
@@ -57,12 +57,12 @@ struct Codes {
     DEVICE u32 pair(int p) {
         if (HIGH_BITS == 0) return (low_word(p) >> shift(p, LOW_BITS)) & mask(LOW_BITS);
         // The planes are joined for two pairs at once, which lie a byte apart in both.
-        constexpr u32 EVEN_BYTES = 0x00ff00ff, ODD_BYTES_DOWN = 0x4341;
+        constexpr u32 EVEN_BYTES = 0x4240, ODD_BYTES = 0x4341;
         const u32 low = low_word(p) >> shift(p, LOW_BITS) % BYTE_BITS;
         const int down = high_shift(p) % BYTE_BITS - HIGH_PLANE_SHIFT;
         const u32 high = down < 0 ? high_word(p) << -down : high_word(p) >> down;
         const u32 bytes = (low & byte_mask(LOW_BITS)) | (high & (byte_mask(HIGH_BITS) << HIGH_PLANE_SHIFT));
-        return byte_of(p) == 0 ? bytes & EVEN_BYTES : select_bytes(bytes, 0, ODD_BYTES_DOWN);
+        return select_bytes(bytes, 0, byte_of(p) == 0 ? EVEN_BYTES : ODD_BYTES);
     }
 
     // Adds a pair to words that started as zero.

@@ -1,16 +1,17 @@
-// A lane's share of a tile whose codes are looked up: 4-bit indices of sixteen levels, which may themselves come
-// from a codebook. Each level is an 8-bit symmetric code, so beyond this file no kernel knows of the lookup.
+// A lane's share of a tile whose codes are looked up: 4-bit indices of sixteen levels, which may themselves
+// come from a codebook. Each level is an 8-bit symmetric code, so beyond this file no kernel knows of the
+// lookup.
 //
-// Defines: those of tile.cuh; LEVELS, their bytes as four words; INDEX_BITS, for each of the codebook's tables;
-// CODEBOOK, all those tables' entries.
+// Defines: those of tile.cuh; LEVELS, their bytes as four words; INDEX_BITS, for each of the codebook's
+// tables; CODEBOOK, all those tables' entries.
 #ifndef NIBBLES_CUH
 #define NIBBLES_CUH
 #include "tile.cuh"
 
 static __device__ const u32 CODEBOOK_ENTRIES[] = {CODEBOOK};
 
-// The codebook's codes for a lane's two rows, as one stream of bits. Octet p is the one that pair p lies in. The
-// four lanes of those rows all read the same words:
+// The codebook's codes for a lane's two rows, as one stream of bits. Octet p is the one that pair p lies in.
+// The four lanes of those rows all read the same words:
 //
 //     | word 0: rows 0 and 8 | rows 1 and 9 | ... | rows 7 and 15 | word 1: rows 0 and 8 | ...
 struct Octets {
@@ -81,15 +82,16 @@ struct Nibbles {
         words.at[p / 4] |= (first | second << 8) << (p / 2 % 2 * 16 + p % 2 * 4);
     }
 
-    // The levels of pairs 2i and 2i + 1. One instruction selects among eight bytes, so the low three bits of each
-    // index choose within both halves of the table, and its top bit then chooses the half.
+    // The levels of pairs 2i and 2i + 1. One instruction selects among eight bytes, so the low three bits of
+    // each index choose within both halves of the table, and its top bit then chooses the half.
     DEVICE u32 levels(int i) const {
         constexpr u32 TABLE[] = {LEVELS};
         constexpr u32 LOW_BITS = 0x77777777, TOP_BITS = 0x88888888, IN_PLACE = 0x32103210;
         const u32 word = words.at[i / 2 % WORDS];
         const u32 within = (word & LOW_BITS) >> (i % 2 * 16);
         const u32 halves = ((word & TOP_BITS) >> 1 | IN_PLACE) >> (i % 2 * 16);
-        return select_bytes(select_bytes(TABLE[0], TABLE[1], within), select_bytes(TABLE[2], TABLE[3], within), halves);
+        return select_bytes(select_bytes(TABLE[0], TABLE[1], within),
+                            select_bytes(TABLE[2], TABLE[3], within), halves);
     }
 };
 

@@ -70,14 +70,16 @@ DEVICE void pack_codes(const Slab& slab, Region region, Tile tile) {
     }
 }
 
-// Calls `visit(half, field, stored)` with the scale, and any bias, that each of a lane's rows has at a column.
+// Calls `visit(half, field, stored)` with the scale, and any bias, that each of a lane's rows has at a
+// column.
 template <class Visit>
 DEVICE void visit_fields(const Slab& slab, Region region, int col, Visit visit) {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const int row = region.first_row + pair_row(lane_id(), half);
         if (row >= region.end_row || col >= slab.cols) continue;
-        const u64 at = ((u64)row * (slab.cols / slab.section) + col / slab.section) * slab.section_scale_bytes;
+        const u64 at =
+            ((u64)row * (slab.cols / slab.section) + col / slab.section) * slab.section_scale_bytes;
 #pragma unroll
         for (int field = 0; field < SCALE_FIELDS; field++) {
             visit(half, field, (field == 0 ? slab.scales : slab.biases) + at);

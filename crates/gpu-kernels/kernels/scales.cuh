@@ -28,7 +28,8 @@ DEVICE float bias_of(const Scales& scales, int half) {
     return CODE == AFFINE ? widen(scales.at[half * SCALE_FIELDS + SCALE_FIELDS - 1]) : 0.0f;
 }
 
-// All the multipliers of a lane's two rows, which it loads at once. For each group they are in the order of `Scales`.
+// All the multipliers of a lane's two rows, which it loads at once. For each group they are in the order of
+// `Scales`.
 struct Multipliers {
     static constexpr int WORD_BITS = 32;
     static constexpr int COUNT = GROUPS * 2 * SCALE_FIELDS;
@@ -51,6 +52,12 @@ struct Multipliers {
         }
     }
 
+    // Loads only one group's, in the place of the first group's.
+    DEVICE void load_as_first(Tile tile, int lane, int group) {
+        const u8* own = stored(tile, lane) + group * (BYTES / GROUPS);
+        words.at[0] = BYTES / GROUPS == 4 ? *(const u32*)own : BYTES / GROUPS == 2 ? *(const u16*)own : *own;
+    }
+
     DEVICE void store(Tile tile, int lane) const {
         if (BYTES < sizeof(u32)) {
             *(u16*)stored(tile, lane) = words.at[0];
@@ -65,11 +72,12 @@ struct Multipliers {
 
     // Adds one, as a checkpoint stores it, to words that started as zero.
     DEVICE void put(int index, u32 bits) {
-        words.at[index * MULTIPLIER_BITS / WORD_BITS] |= (bits ^ OFFSET) << (index * MULTIPLIER_BITS % WORD_BITS);
+        words.at[index * MULTIPLIER_BITS / WORD_BITS] |= (bits ^ OFFSET)
+                                                         << (index * MULTIPLIER_BITS % WORD_BITS);
     }
 
-    // A multiplier times an f16, exactly. A conversion would be slow, so its bits become the second byte of the
-    // float 2^15, in which that byte counts ones. One multiply-add then takes the 2^15 away again.
+    // A multiplier times an f16, exactly. A conversion would be slow, so its bits become the second byte of
+    // the float 2^15, in which that byte counts ones. One multiply-add then takes the 2^15 away again.
     DEVICE float times(int index, float number) const {
         constexpr float BASE = 1 << 15;
         constexpr u32 BASE_BITS = 0x47000000, NIBBLES = 0x0f0f0f0f, BASE_AROUND_BYTE_0 = 0x7604;
@@ -109,6 +117,12 @@ struct TileScales {
         }
     }
 
+    // Loads only one group's, which is then asked for as the first. Lanes may load different groups.
+    DEVICE void load_as_first(Tile tile, int lane, int group) {
+        stored[0] = TWO_LEVELS ? *shared_scales_at(tile, lane) : *scales_at(tile, lane, group);
+        if (TWO_LEVELS) multipliers.load_as_first(tile, lane, group);
+    }
+
     DEVICE float scale(int group, int half) const {
         if (!QUANTIZED) return 1;
         const float number = scale_of(stored[TWO_LEVELS ? 0 : group], half);
@@ -118,7 +132,8 @@ struct TileScales {
     DEVICE float bias(int group, int half) const {
         if (CODE != AFFINE) return 0;
         const float number = bias_of(stored[TWO_LEVELS ? 0 : group], half);
-        return TWO_LEVELS ? multipliers.times(Multipliers::index(group, half, SCALE_FIELDS - 1), number) : number;
+        return TWO_LEVELS ? multipliers.times(Multipliers::index(group, half, SCALE_FIELDS - 1), number)
+                          : number;
     }
 };
 

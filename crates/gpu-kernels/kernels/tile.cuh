@@ -16,9 +16,9 @@
 //     row 15   |                   |               |     |             pairs in the lower half.
 //              +-------------------+---------------+     +------
 //
-// In memory a tile is its codes (see codes.cuh) and then, if it is quantized, its scales (see scales.cuh). With
-// two levels of scales it has only its groups' multipliers, and two neighbouring tiles, which are twins, share
-// their super-block's scales. Those lie between them, so each twin can be copied alone, as one window:
+// In memory a tile is its codes (see codes.cuh) and then, if it is quantized, its scales (see scales.cuh).
+// With two levels of scales it has only its groups' multipliers, and two neighbouring tiles, which are twins,
+// share their super-block's scales. Those lie between them, so each twin can be copied alone, as one window:
 //
 //     | codes | multipliers | shared scales | codes | multipliers |
 //     |<---- window of the even twin ------>|
@@ -28,9 +28,9 @@
 // https://docs.nvidia.com/cuda/parallel-thread-execution/#warp-level-matrix-fragment-mma-16816-float
 // Marlin also stores its weights in that order: https://arxiv.org/abs/2408.11743
 //
-// Defines: CODE and BITS, which describe a code once it has been looked up; LOOKUP; OCTET_BITS, what the codes
-// of eight weights take in memory; GROUP, the columns of a tile that share a scale; SCALE, the type of a scale;
-// MULTIPLIER.
+// Defines: CODE and BITS, which describe a code once it has been looked up; LOOKUP; OCTET_BITS, what the
+// codes of eight weights take in memory; GROUP, the columns of a tile that share a scale; SCALE, the type of
+// a scale; MULTIPLIER.
 #ifndef TILE_CUH
 #define TILE_CUH
 #include "common.cuh"

@@ -10,8 +10,7 @@ const MAX_WARP_TILES: usize = 4;
 /// holds several stages.
 pub(super) fn stage_tiles(problem: &Problem) -> usize {
     const AMPLE_SHARED_BYTES: usize = 160 << 10;
-    let stage_bytes =
-        if problem.hardware.shared_memory >= AMPLE_SHARED_BYTES { knob("STAGE", 20_000) } else { 10_000 };
+    let stage_bytes = if problem.hardware.shared_memory >= AMPLE_SHARED_BYTES { 20_000 } else { 10_000 };
     stage_bytes / problem.matrix().tile_bytes()
 }
 
@@ -34,9 +33,5 @@ pub(super) fn shortest_run(problem: &Problem) -> usize {
 /// How many copies of this many bytes an SM must have under way to keep its share of the memory busy.
 pub(super) fn stages_in_flight(stage_weight_bytes: usize) -> u16 {
     const BYTES_IN_FLIGHT: usize = 27_000;
-    knob("FLIGHT", BYTES_IN_FLIGHT).div_ceil(stage_weight_bytes) as u16
-}
-
-fn knob(name: &str, usual: usize) -> usize {
-    std::env::var(name).map_or(usual, |text| text.parse().unwrap())
+    BYTES_IN_FLIGHT.div_ceil(stage_weight_bytes) as u16
 }

@@ -126,6 +126,26 @@ impl Unpacker {
         ]
     }
 
+    /// One column of a section's codes, in the low byte of each lane.
+    #[inline(always)]
+    pub(super) fn column<S: Simd>(self, s: S, codes: &[u8], col: usize) -> S::Words {
+        let (chunk, quad) = (col / 4 / CHUNK_QUADS, col / 4 % CHUNK_QUADS);
+        let mut code = s.splat_word(0);
+        for plane in planes(self.bits) {
+            if plane.bits > 0 {
+                let (cell, shift) = plane.place(quad);
+                let cell = s.load_words(&codes.as_chunks::<VECTOR_BYTES>().0[chunk * self.bits + cell]);
+                let bits =
+                    s.and(s.shift_right(cell, 8 * (col % 4) + shift), s.splat_word(plane.mask() & BYTE_MASK));
+                code = s.or(code, s.shift_left(bits, plane.low_bit));
+            }
+        }
+        match &self.table {
+            Some(table) => s.and(s.look_up(table, code), s.splat_word(BYTE_MASK)),
+            None => code,
+        }
+    }
+
     /// The four columns of a section's codes from `4 * index` on.
     #[inline(always)]
     pub(super) fn quad_of_section<S: Simd>(self, s: S, codes: &[u8], index: usize) -> S::Words {
@@ -149,6 +169,7 @@ pub(super) struct Scaling {
     q: Quantized,
     /// Where no bias is stored, the stored scale times these gives the scale and the bias.
     factors: [f32; 2],
+    multipliers_starts: [usize; 2],
 }
 
 impl Scaling {
@@ -163,7 +184,13 @@ impl Scaling {
             Code::E2m1 => [0.5, -E2M1_MAX],
             Code::E4m3 => [E4M3_SCALE, 0.0],
         };
-        Self { q, factors }
+        Self { q, factors, multipliers_starts: Self::multipliers_starts(q) }
+    }
+
+    /// The same as `self`, for a kernel that is compiled for formats like `q`.
+    #[inline(always)]
+    pub(super) fn with_format(self, q: Quantized, multipliers_starts: [usize; 2]) -> Self {
+        Self { q, multipliers_starts, ..self }
     }
 
     /// The scale and the bias of a whole section.
@@ -177,9 +204,8 @@ impl Scaling {
         }
     }
 
-    /// The same, given the type of the format's scales.
     #[inline(always)]
-    pub(super) fn stored_as<S: Simd>(&self, s: S, kind: ScaleType, header: &[u8]) -> [S::Floats; 2] {
+    fn stored_as<S: Simd>(&self, s: S, kind: ScaleType, header: &[u8]) -> [S::Floats; 2] {
         let scale = numbers(s, kind, header, Field::Scale as usize);
         match self.q.code {
             Code::Affine(_) => [scale, numbers(s, kind, header, Field::Bias as usize)],
@@ -192,7 +218,7 @@ impl Scaling {
     pub(super) fn of_group<S: Simd>(&self, s: S, header: &[u8], group: usize) -> [S::Floats; 2] {
         let [scale, bias] = self.of_section(s, header);
         let Some(multiplier) = self.q.multiplier else { return [scale, bias] };
-        let [of_scales, of_biases] = Self::multipliers_starts(self.q);
+        let [of_scales, of_biases] = self.multipliers_starts;
         [
             s.mul(scale, s.convert(multipliers(s, multiplier, &header[of_scales..], group))),
             s.mul(bias, s.convert(multipliers(s, multiplier, &header[of_biases..], group))),

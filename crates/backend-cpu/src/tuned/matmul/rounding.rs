@@ -9,9 +9,10 @@
 //!
 //! ```text
 //! for each block:           | [run][input] of 16 bytes | [input] of the step | [group][input] of the sum |
-//! then:                     | the number of columns that hold an outlier |
-//! for each of those:        | its section | its place in the section | [input] of the outlier, or zero |
+//! then:                     | the number of outliers | each `Outlier`, block by block |
 //! ```
+
+use bytemuck::{Pod, Zeroable};
 
 use super::{RUN, TILE_ROWS};
 use crate::matrix::Layout;
@@ -19,8 +20,19 @@ use crate::simd::{INT8_MAX, Math, ROUNDER, Simd, vectorize};
 
 /// An outlier is more than this many times the mean magnitude of its input.
 const OUTLIER: f32 = 8.0;
-/// The words before an outlier column's values.
-pub(super) const OUTLIER_HEADER: usize = 2;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Outlier {
+    /// Its place in the tile.
+    pub(super) input: u32,
+    /// The section of the weights that it meets, and its column within that.
+    pub(super) section: u32,
+    pub(super) col: u32,
+    pub(super) value: f32,
+}
+
+const OUTLIER_WORDS: usize = size_of::<Outlier>() / size_of::<u32>();
 
 pub(super) struct Rounding {
     cols: usize,
@@ -77,14 +89,14 @@ impl Rounding {
 
     /// The words that one input may need. They fill whole cache lines.
     pub(super) fn words(&self) -> usize {
-        (self.block_words() + 1 + self.max_outliers() * (OUTLIER_HEADER + TILE_ROWS)).next_multiple_of(16)
+        (self.block_words() + 1 + self.max_outliers() * OUTLIER_WORDS).next_multiple_of(16)
     }
 
-    /// A tile's blocks, and its columns of outliers.
+    /// A tile's blocks, and its outliers.
     #[inline(always)]
-    pub(super) fn split<'a>(&self, tile: &'a [u32], rows: usize) -> (&'a [u32], &'a [u32]) {
+    pub(super) fn split<'a>(&self, tile: &'a [u32], rows: usize) -> (&'a [u32], &'a [Outlier]) {
         let (blocks, rest) = tile.split_at(rows * self.block_words());
-        (blocks, &rest[1..][..rest[0] as usize * (OUTLIER_HEADER + rows)])
+        (blocks, bytemuck::cast_slice(&rest[1..][..rest[0] as usize * OUTLIER_WORDS]))
     }
 
     pub(super) fn stage<S: Simd>(&self, s: S, inputs: &[&[f32]], tile: &mut [u32]) {
@@ -106,7 +118,7 @@ impl Rounding {
         tile: &mut [u32],
     ) {
         let rows = inputs.len();
-        let mut columns = 0;
+        let mut count = 0;
         let mut limits = [0.0; TILE_ROWS];
         for (limit, x) in limits.iter_mut().zip(inputs) {
             *limit = self.limit(s, x.as_chunks().0);
@@ -114,10 +126,10 @@ impl Rounding {
         let (blocks, outliers) = tile.split_at_mut(rows * self.block_words());
         for (block, staged) in blocks.chunks_exact_mut(rows * self.words_in_block()).enumerate() {
             let (bytes, factors) = staged.split_at_mut(rows * 4 * N);
-            // A bit for each column of the block in which any input has an outlier.
-            let mut found = 0;
             for (row, (x, &limit)) in inputs.iter().zip(&limits).enumerate() {
                 let mut runs = [s.splat(0.0); N];
+                // A bit for each column of the block that has an outlier.
+                let mut found = 0;
                 for (index, run) in x.as_chunks().0.as_chunks::<N>().0[block].iter().enumerate() {
                     found |= u128::from(s.beyond(s.load(run), limit)) << (index * RUN);
                     runs[index] = s.within(s.load(run), limit);
@@ -134,21 +146,19 @@ impl Rounding {
                     }
                     factors[(1 + group) * rows + row] = (step * s.sum(sum)).to_bits();
                 }
-            }
-            while found != 0 {
-                let col = block * N * RUN + found.trailing_zeros() as usize;
-                let column = &mut outliers[1 + columns * (OUTLIER_HEADER + rows)..][..OUTLIER_HEADER + rows];
-                column[0] = col as u32 / self.section as u32;
-                column[1] = col as u32 % self.section as u32;
-                for ((value, x), &limit) in column[OUTLIER_HEADER..].iter_mut().zip(inputs).zip(&limits) {
-                    *value = if x[col].abs() > limit { x[col].to_bits() } else { 0 };
+                while found != 0 {
+                    let col = block * N * RUN + found.trailing_zeros() as usize;
+                    let (section, within) =
+                        (col as u32 / self.section as u32, col as u32 % self.section as u32);
+                    let outlier = Outlier { input: row as u32, section, col: within, value: x[col] };
+                    outliers[1..].as_chunks_mut::<OUTLIER_WORDS>().0[count] = bytemuck::cast(outlier);
+                    // This clears the lowest bit that is set.
+                    found &= found - 1;
+                    count += 1;
                 }
-                // This clears the lowest bit that is set.
-                found &= found - 1;
-                columns += 1;
             }
         }
-        outliers[0] = columns as u32;
+        outliers[0] = count as u32;
     }
 
     /// The magnitude above which a value of this input is an outlier.

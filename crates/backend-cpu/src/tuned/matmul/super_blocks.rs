@@ -7,7 +7,7 @@
 use std::array::from_ref;
 
 use anyhow::{Result, bail};
-use celer_core::{Call, DType, Format, Multiplier, Quantized, ScaleType};
+use celer_core::{Call, Format, Multiplier, Quantized};
 
 use super::codes::{Scaling, Unpacker, fetch_ahead, multipliers};
 use super::outliers::add_outliers;
@@ -84,6 +84,11 @@ impl<const FORMAT: usize> SuperBlocks<FORMAT> {
         self.unpacker.with_kind(const { Unpacker::kind(Self::Q.code) })
     }
 
+    #[inline(always)]
+    fn scaling(&self) -> Scaling {
+        self.scaling.with_format(Self::Q, Self::MULTIPLIERS_STARTS)
+    }
+
     /// Adds one of the blocks of each panel's super-block.
     #[inline(always)]
     fn add_block<S: Simd, const P: usize, const R: usize>(
@@ -97,7 +102,7 @@ impl<const FORMAT: usize> SuperBlocks<FORMAT> {
         let sums = self.dot_block(s, sections, index, block.runs);
         let groups = BLOCK / Self::GROUP;
         for (panel, section) in sections.into_iter().enumerate() {
-            let [scale, bias] = self.scaling.stored_as(s, ScaleType::Float(DType::F16), section);
+            let [scale, bias] = self.scaling().of_section(s, section);
             let mut x_sums = [s.splat(0.0); R];
             for group in 0..groups {
                 let stored = &section[Self::MULTIPLIERS_STARTS[1]..];
@@ -204,6 +209,6 @@ impl<S: Simd, const FORMAT: usize> Method<S> for SuperBlocks<FORMAT> {
                 self.add_block(s, sections, index, block, totals);
             }
         }
-        add_outliers(s, &self.layout, self.unpacker(), &self.scaling, panels, outliers, totals);
+        add_outliers(s, &self.layout, self.unpacker(), &self.scaling(), panels, outliers, totals);
     }
 }
