@@ -59,7 +59,7 @@ pub use self::chat::{
 pub use self::device::{Device, KernelTestOptions, KernelTestResult, TestStatus};
 pub use self::hub::hub;
 pub use self::limits::MAX_SEQUENCES;
-pub use self::loader::Loader;
+pub use self::loader::{Loader, open_checkpoint};
 pub use self::model::Model;
 pub use self::options::{KvCache, LoadOptions, Speculation};
 pub use self::pictures::{BadImage, ImageAccess};

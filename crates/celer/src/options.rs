@@ -30,6 +30,11 @@ pub struct LoadOptions {
     /// The most tokens that a picture may take, in a model that chooses their number by the picture. A larger one is
     /// shrunk. Zero loads the model without its vision tower. If unset, its processor, the context and memory decide.
     pub image_tokens: Option<usize>,
+    /// The `mmproj` file that has a GGUF model's vision tower. Without it, one that was published with the model or that
+    /// lies beside it is taken.
+    pub projector: Option<PathBuf>,
+    /// A file with a Jinja chat template, which takes the place of the model's own.
+    pub chat_template: Option<PathBuf>,
     /// A LoRA folder.
     pub adapter: Option<PathBuf>,
     /// Quantizes weights as they load. One that is already quantized is requantized only if that gives it fewer bits.
@@ -89,6 +94,8 @@ impl LoadOptions {
             prefix_cache: true,
             score_width: 0,
             image_tokens: None,
+            projector: None,
+            chat_template: None,
             adapter: None,
             quantize: None,
             synthetic: false,

@@ -11,7 +11,8 @@ use crate::bans::Bans;
 use crate::pictures::{self, ImageAccess, Picture, Sight};
 use crate::retrieval::TextReader;
 use crate::{
-    ChatRequest, ChatTemplate, Constraint, Detokenizer, ImageReader, SamplingOptions, Task, Tile, Tokenizer,
+    ChatRequest, ChatTemplate, Constraint, Detokenizer, ImageReader, LoadOptions, SamplingOptions, Task,
+    Tile, Tokenizer,
 };
 
 pub(crate) const READS_ONLY_TEXT: &str = "this model reads only text";
@@ -79,17 +80,18 @@ impl Prompter {
     }
 
     /// `width` is that of the model's vectors, if it gives any.
-    pub(crate) fn load(checkpoint: &Checkpoint, adapter: Option<&Path>, width: usize) -> Result<Self> {
-        let folder = checkpoint.folder();
+    pub(crate) fn load(checkpoint: &Checkpoint, options: &LoadOptions, width: usize) -> Result<Self> {
+        let (model, adapter) = (checkpoint.path(), options.adapter.as_deref());
         let generation = checkpoint.generation();
         let pipeline = checkpoint.pipeline();
         let lowercases = pipeline.is_some_and(|pipeline| pipeline.text.lowercases);
         let tokenizer =
-            if lowercases { Tokenizer::load_lowercasing(folder)? } else { Tokenizer::load(folder)? };
+            if lowercases { Tokenizer::load_lowercasing(model)? } else { Tokenizer::load(model)? };
         let end_tokens = all_end_tokens(generation, &tokenizer, adapter)?;
-        let template = match adapter {
-            Some(adapter) => ChatTemplate::load_over(adapter, folder)?,
-            None => ChatTemplate::load(folder)?,
+        let template = match (&options.chat_template, adapter) {
+            (Some(file), _) => Some(ChatTemplate::load_file(file, model)?),
+            (None, Some(adapter)) => ChatTemplate::load_over(adapter, model)?,
+            (None, None) => ChatTemplate::load(model)?,
         };
         let sampling = recommended_sampling(generation);
         let reader = pipeline
@@ -185,7 +187,9 @@ impl Prompter {
 
     fn chat_template(&self) -> Result<&ChatTemplate> {
         self.require(Task::Generate)?;
-        self.template.as_ref().context("the model has no chat template; give it plain text (--raw)")
+        self.template.as_ref().context(
+            "the model has no chat template; give it one with --chat-template FILE, or plain text with --raw",
+        )
     }
 
     /// Asks to continue plain text, which gets a start token if the tokenizer adds one.

@@ -1,13 +1,13 @@
 //! Gives each weight that a module declares its source.
 
 use std::collections::HashMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use celer_core::{Config, DType, Declared, Format, Module, Role, Weight};
 
 use crate::coverage::check_coverage;
-use crate::files::Tensors;
+use crate::files::{Place, Tensors};
 use crate::formats::Scheme;
 use crate::names::is_in_layer;
 use crate::quantization::Quantization;
@@ -29,9 +29,9 @@ pub struct BindOptions {
     pub adapter: Option<PathBuf>,
 }
 
-/// The weights in one folder, with the config that describes them.
+/// The weights in one place, with the config that describes them.
 pub(crate) struct WeightSource<'a> {
-    pub(crate) folder: &'a Path,
+    pub(crate) place: &'a Place,
     /// Those that have weights of their own.
     pub(crate) subfolders: Vec<&'a str>,
     pub(crate) config: &'a Config,
@@ -41,9 +41,25 @@ pub(crate) struct WeightSource<'a> {
 
 impl WeightSource<'_> {
     pub(crate) fn tensors(&self, module: &Module) -> Result<Tensors> {
-        let mut tensors = Tensors::of_model(self.folder, module)?;
-        self.subfolders.iter().try_for_each(|subfolder| tensors.add_subfolder(subfolder))?;
-        Ok(tensors)
+        self.place.tensors(module, &self.subfolders)
+    }
+
+    /// The format that each weight will have, for which no weight file is opened. A config says that, and so does the
+    /// header of a GGUF file.
+    pub(crate) fn formats(
+        &self,
+        module: &Module,
+        quantize: Option<Quantization>,
+    ) -> Result<impl Fn(&Declared) -> Result<Format> + use<>> {
+        let scheme = Scheme::new(self.config)?;
+        let has_types = matches!(self.place, Place::Gguf(..)) && quantize.is_none_or(|to| to.mix.is_none());
+        let tensors = has_types.then(|| self.tensors(module)).transpose()?;
+        Ok(move |declared: &Declared| {
+            let Some(tensors) = &tensors else { return scheme.format(declared, quantize) };
+            let stored = Resolver::new(tensors, &scheme).as_stored(declared)?.weight.format;
+            let target = quantize.and_then(|to| to.target(declared, stored, scheme.dtype));
+            Ok(target.map_or(stored, Format::Quantized))
+        })
     }
 
     pub(crate) fn bind(&self, module: &mut Module, options: &BindOptions) -> Result<()> {
@@ -57,8 +73,9 @@ impl WeightSource<'_> {
         };
         let mut orders = HashMap::new();
         if options.synthetic {
+            let format = self.formats(module, options.quantize)?;
             module.bind(|declared| {
-                let weight = synthetic::weight(declared, scheme.format(declared, options.quantize)?);
+                let weight = synthetic::weight(declared, format(declared)?);
                 Ok(narrowed_if_asked(declared, weight, options))
             })?;
         } else {

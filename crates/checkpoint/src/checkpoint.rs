@@ -4,15 +4,18 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use celer_core::{Architecture, Config, Graph, Module, OwnHead, Weights};
+use celer_gguf::{Companions, Projector, Source, is_gguf};
 
 use crate::bind::{BindOptions, WeightSource};
 use crate::context::context;
-use crate::files::{self, Tensors};
+use crate::files::{self, Place, Tensors};
 use crate::generation::GenerationConfig;
 use crate::json::{self, Object};
 use crate::pipeline::{Pipeline, Task};
 use crate::vision::VisionPart;
 use crate::wrong_file::refuse_weight_file;
+
+pub(crate) const CONFIG: &str = "config.json";
 
 /// This is several times the largest published model. Below it, no sum of sizes overflows.
 const MAX_PARAMETERS: u128 = 1 << 44;
@@ -21,9 +24,9 @@ const MAX_PARAMETERS: u128 = 1 << 44;
 const INHERITED: [&str; 5] =
     ["dtype", "quantization", "quantization_config", "tie_word_embeddings", "torch_dtype"];
 
-/// A model folder, or a bare config file.
+/// A model folder, a GGUF file or a bare config file.
 pub struct Checkpoint {
-    folder: PathBuf,
+    pub(crate) place: Place,
     /// The config as its file has it.
     pub(crate) file: Object,
     /// The text model's part of it.
@@ -36,17 +39,27 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// Reads the JSON files of the folder at `path`, or the config file there.
+    /// Reads the JSON files of the folder at `path`, or the config file there, or the header of the GGUF file there.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        Self::open_for(path, None)
+        Self::open_for(path, None, &Companions::default())
     }
 
-    /// Like [`open`](Self::open), for a task that need not be the one that the files show.
-    pub fn open_for(path: impl AsRef<Path>, task: Option<Task>) -> Result<Self> {
-        let (folder, config_path) = locate(path.as_ref())?;
-        let file = json::read(&config_path)?;
+    /// Like [`open`](Self::open), for a task that need not be the one that the files show. Only a GGUF file has `companions`.
+    pub fn open_for(path: impl AsRef<Path>, task: Option<Task>, companions: &Companions) -> Result<Self> {
+        let path = path.as_ref();
+        let (place, config_path, file) = if is_gguf(path) {
+            let place = Place::Gguf(path.into(), Source::open(path, companions)?);
+            let file = place.read(CONFIG)?.unwrap_or_default();
+            (place, path.into(), file)
+        } else {
+            let (folder, config_path) = locate(path)?;
+            let is_named = matches!(companions.projector, Projector::Named(_));
+            ensure!(!is_named, "an `mmproj` file goes with a GGUF model, which {} is not", path.display());
+            let file = json::read(&config_path)?;
+            (Place::Folder(folder), config_path, file)
+        };
         let in_config = || format!("in {}", config_path.display());
-        let mut checkpoint = Self::from_config(folder, file).with_context(in_config)?;
+        let mut checkpoint = Self::from_config(place, file).with_context(in_config)?;
         checkpoint.read_modelopt_settings()?;
         checkpoint.read_pipeline(task)?;
         if checkpoint.generates() {
@@ -56,7 +69,7 @@ impl Checkpoint {
     }
 
     fn read_pipeline(&mut self, task: Option<Task>) -> Result<()> {
-        self.pipeline = Pipeline::read(&self.folder, &self.config, self.family, task)?;
+        self.pipeline = Pipeline::read(&self.place, &self.config, self.family, task)?;
         let Some(Pipeline { text, config_overrides, .. }) = &self.pipeline else { return Ok(()) };
         for (key, value) in config_overrides {
             self.config = self.config.with(key, value.clone());
@@ -72,7 +85,7 @@ impl Checkpoint {
         if self.config.states("quantization") || self.config.states("quantization_config") {
             return Ok(());
         }
-        let file = json::read_optional(&self.folder.join("hf_quant_config.json"))?;
+        let file = self.place.read("hf_quant_config.json")?;
         if let Some(settings) = file.and_then(|mut file| file.shift_remove("quantization")) {
             self.config = self.config.with("quantization", settings);
         }
@@ -80,9 +93,9 @@ impl Checkpoint {
     }
 
     fn read_generation(&self, config_path: &Path) -> Result<GenerationConfig> {
-        let path = self.folder.join("generation_config.json");
-        let file = json::read_optional(&path)?.map(Config::new);
-        let in_file = || format!("in {}", path.display());
+        const FILE: &str = "generation_config.json";
+        let file = self.place.read(FILE)?.map(Config::new);
+        let in_file = || self.place.within(FILE);
         let in_config = || format!("in {}", config_path.display());
         // A wrapper's own keys come last, and so win over its text model's.
         let configs = [&self.config, &Config::new(self.file.clone())];
@@ -108,7 +121,7 @@ impl Checkpoint {
         Ok(generation)
     }
 
-    fn from_config(folder: PathBuf, file: Object) -> Result<Self> {
+    fn from_config(place: Place, file: Object) -> Result<Self> {
         let outer = Config::new(file.clone());
         let model_type: String = outer.get("model_type")?;
         let mut keys = outer.optional("text_config")?.unwrap_or_else(|| file.clone());
@@ -123,7 +136,7 @@ impl Checkpoint {
             config.with_defaults(json::parse(family.defaults.as_bytes())?).with_aliases(family.aliases);
         let context = context(&config)?;
         Ok(Self {
-            folder,
+            place,
             file,
             config,
             family,
@@ -134,9 +147,9 @@ impl Checkpoint {
         })
     }
 
-    /// Where the tokenizer and the weights are.
-    pub fn folder(&self) -> &Path {
-        &self.folder
+    /// The folder or the GGUF file that has the tokenizer and the weights.
+    pub fn path(&self) -> &Path {
+        self.place.path()
     }
 
     pub fn model_type(&self) -> &str {
@@ -186,7 +199,7 @@ impl Checkpoint {
     /// decide, unless the weights are `synthetic`.
     pub fn has_own_head(&self, synthetic: bool) -> Result<bool> {
         let Some(head) = self.own_head()? else { return Ok(false) };
-        if synthetic || self.folder.join(files::HEAD_FILE).is_file() {
+        if synthetic || self.place.has(files::HEAD_FILE) {
             return Ok(true);
         }
         Ok(self.tensors(&self.describe()?)?.has_any_in(&head))
@@ -206,9 +219,9 @@ impl Checkpoint {
         self.source().tensors(module)
     }
 
-    fn source(&self) -> WeightSource<'_> {
+    pub(crate) fn source(&self) -> WeightSource<'_> {
         let subfolders = self.pipeline.as_ref().map(Pipeline::weight_folders).unwrap_or_default();
-        WeightSource { folder: &self.folder, subfolders, config: &self.config, model_type: &self.model_type }
+        WeightSource { place: &self.place, subfolders, config: &self.config, model_type: &self.model_type }
     }
 }
 
@@ -236,7 +249,7 @@ fn find_family(model_type: &str, text_config: &Config) -> Result<&'static Archit
 /// The folder and the config file that `path` stands for.
 pub(crate) fn locate(path: &Path) -> Result<(PathBuf, PathBuf)> {
     if path.is_dir() {
-        let config = path.join("config.json");
+        let config = path.join(CONFIG);
         if !config.exists() {
             files::refuse_other_kinds(path)?;
             bail!("{} has no config.json; give the folder of a Hugging Face or MLX model", path.display());

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Result, bail};
 use celer_core::{Config, Module};
 
-use crate::files::{Tensor, Tensors};
+use crate::files::{Stored, Tensors};
 use crate::formats::is_stored;
 use crate::names::{in_own_tower, is_in_layer};
 use crate::towers::{self, tower_of};
@@ -130,11 +130,11 @@ impl<'a> InLayer<'a> {
     }
 }
 
-fn is_inert(name: &str, tensor: &Tensor) -> bool {
+fn is_inert(name: &str, tensor: &Stored) -> bool {
     let (module, leaf) = name.rsplit_once('.').unwrap_or(("", name));
     INERT.contains(&leaf)
         || is_rope_table(module, leaf)
-        || (INERT_IF_ZERO.contains(&leaf) && tensor.bytes().iter().all(|&byte| byte == 0))
+        || (INERT_IF_ZERO.contains(&leaf) && tensor.is_zero())
 }
 
 /// Older savers kept RoPE's tables. Like transformers, celer computes them from the config.
@@ -143,8 +143,8 @@ fn is_rope_table(module: &str, leaf: &str) -> bool {
     in_rope && (leaf.ends_with("inv_freq") || ["cos_cached", "sin_cached"].contains(&leaf))
 }
 
-fn list_others(others: &[&Tensor]) -> String {
-    let names: Vec<_> = others.iter().take(MORE_NAMES).map(|tensor| format!("`{}`", tensor.name)).collect();
+fn list_others(others: &[&Stored]) -> String {
+    let names: Vec<_> = others.iter().take(MORE_NAMES).map(|tensor| format!("`{}`", tensor.name())).collect();
     match others.len() {
         0 => String::new(),
         1..=MORE_NAMES => format!(" (nor for {})", names.join(", ")),

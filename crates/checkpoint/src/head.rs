@@ -1,17 +1,17 @@
 //! The checkpoint of a draft head that is published apart from its model.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use celer_core::{Config, HeadArchitecture, Module, Target, Weights};
 
 use crate::bind::{BindOptions, WeightSource};
 use crate::checkpoint::{check_size, locate};
-use crate::files::Tensors;
+use crate::files::Place;
 use crate::json::{self, Object};
 
 pub struct HeadCheckpoint {
-    folder: PathBuf,
+    place: Place,
     config: Config,
     kind: &'static HeadArchitecture,
 }
@@ -19,6 +19,9 @@ pub struct HeadCheckpoint {
 impl HeadCheckpoint {
     /// Reads the config of the folder at `path`, or the config file there. Returns `None` if it is not a draft head's.
     pub fn open(path: &Path) -> Result<Option<Self>> {
+        if celer_gguf::is_gguf(path) {
+            return Ok(None);
+        }
         let (folder, config_path) = locate(path)?;
         let file = json::read(&config_path)?;
         let outer = Config::new(file.clone());
@@ -30,7 +33,7 @@ impl HeadCheckpoint {
         keys.extend(file.into_iter().filter(|(_, value)| !value.is_null()));
         let defaults = json::parse(kind.defaults.as_bytes())?;
         Ok(Some(Self {
-            folder,
+            place: Place::Folder(folder),
             config: Config::new(keys).with_defaults(defaults).with_aliases(kind.aliases),
             kind,
         }))
@@ -38,17 +41,16 @@ impl HeadCheckpoint {
 
     /// Adds the head, with its weights, to a model whose own are bound.
     pub fn add_to(&self, model: Module, options: &BindOptions) -> Result<Module> {
-        let Self { folder, config, kind } = self;
-        let stored =
-            (!options.synthetic).then(|| Tensors::of_model(folder, &Module::default())).transpose()?;
+        let Self { place, config, kind } = self;
+        let stored = (!options.synthetic).then(|| place.tensors(&Module::default(), &[])).transpose()?;
         let head_has = |module: &Weights| stored.as_ref().is_some_and(|tensors| tensors.has_any_in(module));
         let target = Target::new(&model, &head_has)?;
-        let source = WeightSource { folder, subfolders: Vec::new(), config, model_type: kind.name };
+        let source = WeightSource { place, subfolders: Vec::new(), config, model_type: kind.name };
         model
             .with_part(
                 |g| (kind.build)(g, config, Weights::default(), &target),
                 |module| check_size(module).and_then(|()| source.bind(module, options)),
             )
-            .with_context(|| format!("can't add the {} in {}", kind.name, folder.display()))
+            .with_context(|| format!("can't add the {} in {}", kind.name, place.path().display()))
     }
 }

@@ -1,4 +1,4 @@
-//! Checkpoints as they are published: their config, their safetensors files and their weight formats.
+//! Checkpoints as they are published: their config, their safetensors or GGUF files and their weight formats.
 //!
 //! [`Checkpoint::open`] reads the JSON files, [`Checkpoint::describe`] has the model's family declare its
 //! weights, and [`Checkpoint::bind`] gives each one a source. No tensor data is copied until a backend
@@ -31,6 +31,7 @@ mod vision;
 mod wrong_file;
 
 pub use bind::BindOptions;
+pub use celer_gguf::{Companions, Projector, is_gguf};
 pub use checkpoint::Checkpoint;
 pub use generation::GenerationConfig;
 pub use head::HeadCheckpoint;

@@ -42,6 +42,13 @@ impl<'a> Resolver<'a> {
             }
             Origin::Rows { of, picks, period } => {
                 let whole = self.follow(of, cols, number)?;
+                let tensor =
+                    self.tensor_name(of).and_then(|name| self.tensors.in_gguf(&numbered(name, number)));
+                if let Some(part) =
+                    tensor.and_then(|tensor| formats::gguf::part(tensor, picks, *period, cols))
+                {
+                    return Ok(part);
+                }
                 Ok(Reordered { weight: whole.weight.pick_rows_in_turn(picks, *period)?, ..whole })
             }
             Origin::Numbered { of, count } => Reordered::stack(
@@ -68,12 +75,24 @@ impl<'a> Resolver<'a> {
         }
     }
 
+    /// The name of the tensor that an origin stands for as it is, if there is one.
+    fn tensor_name<'o>(&self, origin: &'o Origin) -> Option<&'o str> {
+        match origin {
+            Origin::Tensor { name, .. } => Some(name),
+            Origin::Beside { of, .. } => self.tensor_name(of),
+            Origin::FirstOf(spellings) => {
+                self.tensor_name(spellings.iter().find(|spelling| self.has(spelling))?)
+            }
+            _ => None,
+        }
+    }
+
     /// Whether the checkpoint uses this spelling.
     pub(crate) fn has(&self, origin: &Origin) -> bool {
         match origin {
             Origin::Tensor { name, .. } => formats::is_stored(self.tensors, &numbered(name, 0)),
             Origin::Beside { of, name, shape } => {
-                self.tensors.peek(name).is_some_and(|witness| witness.shape == *shape) && self.has(of)
+                self.tensors.stored(name).is_some_and(|witness| witness.shape() == shape) && self.has(of)
             }
             Origin::FirstOf(spellings) => spellings.iter().any(|spelling| self.has(spelling)),
             Origin::Rows { of, .. }

@@ -1,11 +1,10 @@
-//! A model's sizes, from its config alone.
+//! A model's sizes, from its config or the header of its GGUF file alone.
 
 use anyhow::Result;
 use celer_core::{DType, Role};
 use serde::Serialize;
 
 use crate::checkpoint::Checkpoint;
-use crate::formats::Scheme;
 use crate::quantization::Quantization;
 
 /// The sizes of the text model, with a tied head counted once.
@@ -24,15 +23,14 @@ impl Checkpoint {
     /// The sizes of the model as its config describes it, or as it would be after `quantize`.
     pub fn summary(&self, quantize: Option<Quantization>) -> Result<Summary> {
         let module = self.describe()?;
-        let scheme = Scheme::new(&self.config)?;
+        let format = self.source().formats(&module, quantize)?;
         let mut parameters = 0;
         let mut weight_bytes = 0;
         for (_, declared) in module.declared() {
             if !matches!(declared.role, Role::Buffer | Role::Ids { .. }) {
                 parameters += (declared.rows * declared.cols) as u64;
             }
-            weight_bytes +=
-                (declared.rows * scheme.format(declared, quantize)?.row_bytes(declared.cols)) as u64;
+            weight_bytes += (declared.rows * format(declared)?.row_bytes(declared.cols)) as u64;
         }
         Ok(Summary {
             model_type: self.model_type().to_owned(),

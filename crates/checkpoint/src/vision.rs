@@ -1,11 +1,10 @@
 //! A checkpoint's vision tower, and the settings of its image processor.
 
-use std::path::Path;
-
 use anyhow::{Context, Result, ensure};
 use celer_core::{Config, Graph, Processor, Tower, TowerArchitecture, VisionConfig};
 
 use crate::checkpoint::Checkpoint;
+use crate::files::Place;
 use crate::json::{self, Object};
 use crate::names::in_tower;
 
@@ -41,9 +40,15 @@ impl Checkpoint {
         Ok(tensors.names().any(|name| in_tower(name, family.prefixes).is_some()))
     }
 
+    /// Whether it is a GGUF file without a tower, of a model that an `mmproj` file may have been published for.
+    pub fn may_lack_projector(&self) -> bool {
+        let is_alone = self.tower_family().is_none() && self.pipeline().is_none();
+        is_alone && matches!(&self.place, Place::Gguf(_, source) if source.may_see)
+    }
+
     /// Whether it says how to prepare pictures for its tower.
     pub fn has_processor(&self) -> bool {
-        !matches!(processor_settings(self.folder()), Ok(None))
+        !matches!(processor_settings(&self.place), Ok(None))
     }
 
     /// Reads the settings of the tower and of the image processor, for which the family's defaults stand in if there are
@@ -57,7 +62,7 @@ impl Checkpoint {
             json::parse(defaults.as_bytes()).map(|all| config.with_defaults(all))
         };
         let mut processor = Object::from_iter(named_tokens.map(|(name, token)| (name.into(), token.into())));
-        processor.extend(processor_settings(self.folder())?.unwrap_or_default());
+        processor.extend(processor_settings(&self.place)?.unwrap_or_default());
 
         let model = over(Config::new(self.file.clone()), family.model_defaults)?;
         let config = VisionConfig {
@@ -80,11 +85,11 @@ impl Checkpoint {
 }
 
 /// The image processor's settings, with the tokens that the processor around it names.
-fn processor_settings(folder: &Path) -> Result<Option<Object>> {
-    let mut outer = json::read_optional(&folder.join(PROCESSOR_FILE))?.unwrap_or_default();
+fn processor_settings(place: &Place) -> Result<Option<Object>> {
+    let mut outer = place.read(PROCESSOR_FILE)?.unwrap_or_default();
     let settings = match outer.shift_remove("image_processor") {
         Some(serde_json::Value::Object(settings)) => Some(settings),
-        _ => json::read_optional(&folder.join(IMAGE_PROCESSOR_FILE))?,
+        _ => place.read(IMAGE_PROCESSOR_FILE)?,
     };
     outer.retain(|key, _| key.ends_with("_token"));
     Ok(settings.map(|settings| outer.into_iter().chain(settings).collect()))

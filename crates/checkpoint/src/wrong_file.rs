@@ -8,9 +8,7 @@ use anyhow::{Result, bail, ensure};
 pub(crate) fn refuse_weight_file(path: &Path) -> Result<()> {
     let file = path.display();
     match path.extension().and_then(|extension| extension.to_str()) {
-        Some("gguf") => {
-            bail!("{file} is a GGUF file; use the model's safetensors release, or its MLX conversion")
-        }
+        Some("gguf") => bail!("{file} is a GGUF file; give its own path as the model, and not its folder's"),
         Some("bin" | "pt" | "pth" | "ckpt") => bail!(
             "{file} is a PyTorch pickle; use the model's safetensors release, or load it in transformers and \
              call save_pretrained"

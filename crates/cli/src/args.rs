@@ -77,6 +77,10 @@ pub(crate) struct LoadArgs {
     /// How keys and values are held
     #[arg(long, value_name = "TYPE", default_value = "auto")]
     kv_cache: KvCacheArg,
+    #[command(flatten)]
+    template: TemplateArg,
+    #[command(flatten)]
+    projector: ProjectorArg,
     /// A PEFT or mlx-lm LoRA folder
     #[arg(long, value_name = "DIR")]
     adapter: Option<PathBuf>,
@@ -127,6 +131,8 @@ impl LoadArgs {
             KvCacheArg::Auto => KvCache::Auto,
             KvCacheArg::Int8 => KvCache::Int8,
         };
+        options.chat_template = self.template.chat_template.clone();
+        options.projector = self.projector.mmproj.clone();
         options.adapter = self.adapter.clone();
         options.quantize = self.quantize;
         options.synthetic = self.synthetic;
@@ -137,9 +143,23 @@ impl LoadArgs {
 
 #[derive(Args)]
 pub(crate) struct ModelArg {
-    /// A folder, or a Hugging Face owner/name[@revision]
+    /// A folder, a GGUF file, ollama:NAME[:TAG], or a Hugging Face owner/name[:TYPE][@revision]
     #[arg(short = 'm', long = "model", id = "model", value_name = "MODEL")]
     pub(crate) path: PathBuf,
+}
+
+#[derive(Args)]
+pub(crate) struct TemplateArg {
+    /// A Jinja chat template, in place of the model's own
+    #[arg(long, value_name = "FILE")]
+    pub(crate) chat_template: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub(crate) struct ProjectorArg {
+    /// The file with a GGUF model's vision tower [default: the one published with the model, or beside it]
+    #[arg(long, value_name = "FILE")]
+    pub(crate) mmproj: Option<PathBuf>,
 }
 
 #[derive(Args)]

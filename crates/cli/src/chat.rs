@@ -49,7 +49,10 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
     options.speculation = args.draft.speculation(options.synthetic);
     let loader = Loader::open(&args.model.path, options)?;
     let prompter = args.reply.prompter(&loader)?;
-    ensure!(prompter.template.is_some(), "the model has no chat template; use `celer generate --raw`");
+    ensure!(
+        prompter.template.is_some(),
+        "the model has no chat template; give it one with --chat-template FILE, or use `celer generate --raw`"
+    );
     if !images.is_empty() {
         prompter.require_sight()?;
     }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use celer::{LoadOptions, Speculation};
-use celer_hub::Files;
+use celer_hub::{Files, Located};
 use walkdir::WalkDir;
 
 /// The files and folders that a command reads.
@@ -12,7 +12,7 @@ pub(crate) struct Inputs {
     files: Vec<PathBuf>,
     /// Of models and adapters. Every file in one counts, since an index may name any.
     folders: Vec<PathBuf>,
-    /// Those of bare configs. They may hold anything, so only the files that are named as a model's count.
+    /// Those of bare configs and of GGUF files. They may hold anything, so only the files that are named as a model's count.
     config_folders: Vec<PathBuf>,
 }
 
@@ -20,7 +20,7 @@ impl Inputs {
     /// The model with its adapter and its draft model. One that is not cached is downloaded, as loading would.
     pub(crate) fn of_model(model: &Path, options: &LoadOptions) -> Result<Self> {
         let mut inputs = Self {
-            files: Vec::new(),
+            files: options.chat_template.iter().chain(&options.projector).cloned().collect(),
             folders: options.adapter.iter().cloned().collect(),
             config_folders: Vec::new(),
         };
@@ -32,7 +32,9 @@ impl Inputs {
             [(model, Files::Model)].into_iter().chain(draft.map(|draft| (draft, Files::Weights)))
         {
             let wanted = if options.synthetic { Files::Config } else { files };
-            let path = celer::hub(&options.settings).resolve(model, wanted)?;
+            let Located { path, projector, parameters, .. } =
+                celer::hub(&options.settings).locate(model, wanted)?;
+            inputs.files.extend(projector.into_iter().chain(parameters));
             if path.is_dir() {
                 inputs.folders.push(path);
             } else {
@@ -95,8 +97,9 @@ fn folder_of(file: &Path) -> &Path {
 }
 
 fn is_named_as_a_model_file(path: &Path) -> bool {
-    path.extension()
-        .is_some_and(|end| ["json", "jinja", "model", "safetensors"].iter().any(|known| end == *known))
+    path.extension().is_some_and(|end| {
+        ["gguf", "json", "jinja", "model", "safetensors"].iter().any(|known| end == *known)
+    })
 }
 
 /// Whether loading looks for a file of this name, so that even a new one would change the model.

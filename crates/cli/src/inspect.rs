@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use celer::{Bytes, KvCache, Loader, Settings};
-use celer_checkpoint::{BindOptions, Checkpoint};
+use celer_checkpoint::{BindOptions, Checkpoint, Companions, is_gguf};
 use celer_core::DType;
 use celer_hub::{Files, Hub};
 
@@ -25,11 +25,12 @@ pub(crate) struct Args {
 pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
     let path = Hub::new(&settings.hub).resolve(&args.model.path, Files::Config)?;
     let mut options = args.load.options(settings);
-    let checkpoint = Checkpoint::open_for(&path, options.task)?;
+    let checkpoint = Checkpoint::open_for(&path, options.task, &Companions::NONE)?;
     let mut summary = checkpoint.summary(options.quantize)?;
     // Where the weights are at hand, they decide; otherwise the config does.
     let mut files = path.read_dir().into_iter().flatten().flatten();
-    options.synthetic |= !files.any(|file| file.path().extension().is_some_and(|end| end == "safetensors"));
+    let has_safetensors = files.any(|file| file.path().extension().is_some_and(|end| end == "safetensors"));
+    options.synthetic |= !has_safetensors && !is_gguf(&path);
     if options.kv_cache == KvCache::Int8 {
         summary.kv_bytes_per_token = int8_bytes_per_token(&checkpoint, options.synthetic)?;
     }

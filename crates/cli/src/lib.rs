@@ -73,16 +73,16 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Download a model into the Hugging Face cache, or check and update it, and print its folder
+    /// Download a model into the Hugging Face cache, or check and update it, and print its path
     Pull {
-        /// owner/name[@revision]
+        /// owner/name[:TYPE][@revision]
         model: String,
     },
-    /// List the models in the Hugging Face cache
+    /// List the models in the Hugging Face cache and in Ollama's store
     List,
-    /// Delete a model, or one revision of it, from the Hugging Face cache
+    /// Delete a model, or one revision or GGUF type of it, from the Hugging Face cache
     Rm {
-        /// owner/name[@revision]
+        /// owner/name[:TYPE][@revision]
         model: String,
     },
     /// Print a shell's completion script

@@ -4,12 +4,11 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, ensure};
-use celer::{Quantization, Settings};
-use celer_checkpoint::{Checkpoint, Mode, check_output_folder};
-use celer_hub::Files;
+use celer::{LoadOptions, Quantization, Settings};
+use celer_checkpoint::{Mode, check_output_folder};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use crate::args::ModelArg;
+use crate::args::{ModelArg, ProjectorArg};
 use crate::output::bad_usage;
 use crate::stop;
 
@@ -29,6 +28,8 @@ pub(crate) struct Args {
     /// affine, mxfp4, mxfp8 or nvfp4
     #[arg(long, default_value_t)]
     mode: Mode,
+    #[command(flatten)]
+    projector: ProjectorArg,
 }
 
 pub(crate) fn run(args: Args, settings: &Settings) -> Result<()> {
@@ -36,7 +37,9 @@ pub(crate) fn run(args: Args, settings: &Settings) -> Result<()> {
     quantization.check_writable().map_err(bad_usage)?;
     // Before the model is downloaded.
     check_output_folder(&args.output)?;
-    let checkpoint = Checkpoint::open(&celer::hub(settings).resolve(&args.model.path, Files::Model)?)?;
+    let mut options = LoadOptions::new(settings.clone());
+    options.projector = args.projector.mmproj;
+    let checkpoint = celer::open_checkpoint(&args.model.path, &options)?;
     let style = ProgressStyle::with_template("quantizing {wide_bar} {bytes} of {total_bytes}, {eta} left")?;
     let bar = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
     // Stopping through an error deletes the unfinished copy.

@@ -122,7 +122,9 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
     // A bias for a token that the model lacks would fail every request, so it is refused before the weights load.
     prompter.tokens(vec![0]).check(usize::MAX, loader.vocab())?;
     if prompter.template.is_none() && prompter.tasks() == [Task::Generate] {
-        tracing::warn!("the model has no chat template, so only the completion routes will work");
+        tracing::warn!(
+            "the model has no chat template, so only the completion routes will work; give it one with --chat-template FILE"
+        );
     }
     Server::new(Model::start(prompter, loader.engine()?)?, listener, options)?.run()
 }
@@ -135,11 +137,15 @@ fn names_of(model: &Path) -> Vec<String> {
         && let Ok(folder) = std::path::absolute(model)
     {
         names.extend(folder.iter().next_back().map(|name| name.to_string_lossy().into_owned()));
-        names.extend(repository_of(&folder));
+        let is_file = folder.extension().is_some_and(|end| end == "gguf");
+        let stem = folder.file_stem().map(|stem| stem.to_string_lossy().into_owned());
+        names.extend(if is_file { stem } else { repository_of(&folder) });
         names.push(given);
     } else {
         names.push(given.clone());
-        names.extend(given.split_once('@').map(|(repository, _revision)| repository.to_owned()));
+        let whole = given.strip_prefix("ollama:").unwrap_or(&given);
+        let shortened = whole.rmatch_indices([':', '@']).map(|(end, _)| &whole[..end]);
+        names.extend([whole].into_iter().chain(shortened).filter(|&name| name != given).map(str::to_owned));
     }
     names
 }

@@ -9,7 +9,7 @@ use crate::values::Values;
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 
-/// Hugging Face settings, resolved as `huggingface_hub` resolves them.
+/// Where models are found. The Hugging Face settings are resolved as `huggingface_hub` resolves them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Hub {
     /// The folder of `models--owner--name` folders; `None` when not even a home folder is known.
@@ -30,6 +30,8 @@ pub struct Hub {
     pub proxy: Option<Url>,
     /// The hosts that are reached without the proxy.
     pub no_proxy: Vec<String>,
+    /// Ollama's store; `None` when not even a home folder is known.
+    pub ollama: Option<PathBuf>,
 }
 
 impl Default for Hub {
@@ -58,6 +60,9 @@ impl Hub {
             reuse_shared_blobs: !values.is_on(&var::HF_HUB_DISABLE_SHARED_BLOBS),
             proxy: proxy_for(&endpoint, values),
             no_proxy: no_proxy.map(str::to_owned).collect(),
+            ollama: values
+                .path(&var::OLLAMA_MODELS)
+                .or_else(|| Some(values.path(&var::HOME)?.join(".ollama/models"))),
             endpoint,
         }
     }

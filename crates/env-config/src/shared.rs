@@ -134,6 +134,14 @@ variables! {
             effect: Effect::Sets("hub.offline"),
         }
     }
+    Section::OLLAMA => {
+        OLLAMA_MODELS: Stable, Load {
+            parser: Parser::Path,
+            default: "`~/.ollama/models`",
+            purpose: "Ollama's store, in which `ollama:NAME` is looked up. It is only ever read.",
+            effect: Effect::Sets("hub.ollama"),
+        }
+    }
     Section::PROXY => {
         HTTPS_PROXY: Stable, Load {
             parser: Parser::Proxy,

@@ -57,6 +57,7 @@ impl Section {
     pub const FUSION: Self = Self { title: "Fused kernels", subtitle: None, order: 20 };
     pub const CPU: Self = Self { title: "CPU backend", subtitle: None, order: 30 };
     pub const HUB: Self = Self { title: "Hugging Face", subtitle: None, order: 50 };
+    pub const OLLAMA: Self = Self { title: "Ollama", subtitle: None, order: 55 };
     pub const PROXY: Self = Self { title: "Proxy", subtitle: None, order: 60 };
 }
 

@@ -1,5 +1,6 @@
 //! Small operations on files, which the cache and the saved tokens share.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::PermissionsExt;
@@ -39,6 +40,12 @@ pub(crate) fn files_under(folder: &Path) -> io::Result<Vec<PathBuf>> {
         if is_real_folder(&path) { files.extend(files_under(&path)?) } else { files.push(path) }
     }
     Ok(files)
+}
+
+/// The same as paths within the folder.
+pub(crate) fn names_under(folder: &Path) -> io::Result<BTreeSet<String>> {
+    let name = |path: PathBuf| Some(path.strip_prefix(folder).ok()?.to_str()?.to_owned());
+    Ok(files_under(folder)?.into_iter().filter_map(name).collect())
 }
 
 /// Whether it is a folder, and not a link to one.

@@ -37,7 +37,7 @@ impl Download<'_> {
         files: Files,
         check_config: ConfigCheck,
     ) -> Result<PathBuf> {
-        let (cache, repo) = (self.cache, self.client.repo);
+        let repo = self.client.repo;
         files.check(&repo.id, listed)?;
         let mut wanted = self.describe(files.small(listed))?;
         if let Some(modules) =
@@ -57,7 +57,16 @@ impl Download<'_> {
             let index = fetch_first(files::INDEX).transpose()?;
             wanted.extend(self.describe(files::weights(listed, index.as_deref()).into_iter().collect())?);
         }
-        let copies = in_parallel(&wanted, |file| Ok(self.intact_copy(file)))?;
+        self.fetch_and_link(&wanted)?;
+        let looked_for =
+            files.needs_config().then_some(&pipeline::MODULES).into_iter().chain(files.optional());
+        self.finish(looked_for.copied(), listed)?;
+        Ok(self.cache.snapshot(self.commit))
+    }
+
+    /// The files appear in the snapshot in their order, once all are there.
+    pub(crate) fn fetch_and_link(&self, wanted: &[RemoteFile]) -> Result<()> {
+        let copies = in_parallel(wanted, |file| Ok(self.intact_copy(file)))?;
         let mut missing = Vec::new();
         let mut unlinked = Vec::new();
         for (file, copy) in wanted.iter().zip(copies) {
@@ -70,19 +79,25 @@ impl Download<'_> {
         }
         self.fetch_all(missing.into_iter())?;
 
-        for file in unlinked {
-            cache.link(self.commit, &file.name, &file.etag).map_err(|error| cache.write_error(&error))?;
-        }
-        let looked_for =
-            files.needs_config().then_some(&pipeline::MODULES).into_iter().chain(files.optional());
-        for name in looked_for.filter(|name| !listed.contains(**name)) {
-            cache.note_absent(self.commit, name).map_err(|error| cache.write_error(&error))?;
-        }
-        cache.set_commit(repo.revision(), self.commit).map_err(|error| cache.write_error(&error))?;
-        Ok(cache.snapshot(self.commit))
+        let link = |file: &RemoteFile| self.cache.link(self.commit, &file.name, &file.etag);
+        unlinked.into_iter().try_for_each(link).map_err(|error| self.cache.write_error(&error))
     }
 
-    fn describe(&self, names: Vec<String>) -> Result<Vec<RemoteFile>> {
+    /// Notes which of the files that were looked for the repository lacks, and points the revision to this commit.
+    pub(crate) fn finish<'n>(
+        &self,
+        looked_for: impl Iterator<Item = &'n str>,
+        listed: &files::Names,
+    ) -> Result<()> {
+        let Self { cache, commit, client, .. } = self;
+        looked_for
+            .filter(|&name| !listed.contains(name))
+            .try_for_each(|name| cache.note_absent(commit, name))
+            .and_then(|()| cache.set_commit(client.repo.revision(), commit))
+            .map_err(|error| cache.write_error(&error))
+    }
+
+    pub(crate) fn describe(&self, names: Vec<String>) -> Result<Vec<RemoteFile>> {
         in_parallel(&names, |name| self.client.describe(self.commit, name))
     }
 
@@ -145,9 +160,10 @@ impl Download<'_> {
         }
         let repo = self.client.repo;
         let revision = repo.revision.as_ref().map_or(String::new(), |name| format!(" --revision {name}"));
+        let alone = if file.name.ends_with(".gguf") { format!(" {}", file.name) } else { String::new() };
         bail!(
             "{} of {repo} is {}, and the hub serves a file over 50 GB only through Xet, which celer does not use; \
-             run `pip install huggingface_hub hf_xet` and `hf download {}{revision}`, and celer will find it in the cache",
+             run `pip install huggingface_hub hf_xet` and `hf download {}{alone}{revision}`, and celer will find it in the cache",
             file.name,
             DecimalBytes(file.size),
             repo.id

@@ -26,7 +26,7 @@ pub enum Files {
     /// The same for a model that is to embed or rerank. A cached copy that has no `modules.json` will do only if the hub
     /// is known to have none, since a tool that only generates text leaves that file out.
     Pipeline,
-    /// The same for a model that is to see, and the settings of its image processor.
+    /// The same for a model that is to see, with the settings of its image processor or its `mmproj` file.
     Vision,
 }
 
@@ -72,16 +72,16 @@ impl Files {
         let needs_config = self.needs_config() || self.small(listed).is_empty();
         let no_config = needs_config && !listed.contains(CONFIG);
         let no_weights = self >= Self::Weights && weights(listed, None).is_empty();
-        if (no_config || no_weights) && has(&[".gguf"]) {
-            bail!("{repo} has only GGUF weights; use the safetensors repository that it was converted from");
-        }
         if no_weights && has(&[".bin", ".pt", ".pth"]) {
             bail!("{repo} has only pickled PyTorch weights; use a copy of it with .safetensors files");
         }
         if no_config && listed.contains("adapter_config.json") {
             bail!("{repo} is an adapter, not a model; name the base model that it was trained on");
         }
-        ensure!(!no_weights, "{repo} has no .safetensors weights at its top level; check the name");
+        ensure!(
+            !no_weights,
+            "{repo} has no .safetensors weights at its top level, and no GGUF model; check the name"
+        );
         ensure!(!no_config, "{repo} has no config.json; use the model's Hugging Face or MLX form");
         Ok(())
     }

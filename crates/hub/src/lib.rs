@@ -1,4 +1,5 @@
-//! Finds a model by its Hugging Face name, in the cache that the Python tools use or else on the hub.
+//! Finds a model by its Hugging Face name, in the cache that the Python tools use or else on the hub. It also
+//! finds the models in Ollama's store.
 //!
 //! ```no_run
 //! use celer_hub::{Files, Hub};
@@ -14,6 +15,8 @@ mod client;
 mod disk;
 mod download;
 mod files;
+mod gguf;
+mod ollama;
 mod pipeline;
 mod repo;
 mod retry;
@@ -24,13 +27,14 @@ mod transport;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
 pub use crate::cache::CachedModel;
 use crate::cache::RepoCache;
 use crate::client::{Client, Listing};
 use crate::download::Download;
 pub use crate::files::Files;
+use crate::gguf::CachedGguf;
 use crate::repo::Repo;
 use crate::retry::Unavailable;
 pub use transport::tls_config;
@@ -41,6 +45,24 @@ pub struct Hub {
     settings: celer_env_config::Hub,
     check_config: ConfigCheck,
     first_retry_delay: Duration,
+}
+
+/// Where a model is on the disk.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Located {
+    /// Its folder, or its one file.
+    pub path: PathBuf,
+    /// The `mmproj` file that was published with a GGUF file.
+    pub projector: Option<PathBuf>,
+    /// The JSON file in which Ollama keeps its sampling defaults.
+    pub parameters: Option<PathBuf>,
+}
+
+impl From<PathBuf> for Located {
+    fn from(path: PathBuf) -> Self {
+        Self { path, projector: None, parameters: None }
+    }
 }
 
 /// Judges a model by the config file at this path.
@@ -61,24 +83,48 @@ impl Hub {
         Self { first_retry_delay, ..self }
     }
 
-    /// The folder of a model given as a path or as `owner/name[@revision]`.
+    /// The folder or the GGUF file of a model given as a path, as `owner/name[:TYPE][@revision]` or as `ollama:NAME`.
     ///
     /// A path that exists comes back as it is. The network is used only if the cache lacks the files.
     pub fn resolve(&self, model: impl AsRef<Path>, files: Files) -> Result<PathBuf> {
+        Ok(self.locate(model, files)?.path)
+    }
+
+    /// Like [`resolve`](Self::resolve), with the other files that go with a GGUF file.
+    pub fn locate(&self, model: impl AsRef<Path>, files: Files) -> Result<Located> {
         let path = model.as_ref();
+        let given = path.to_string_lossy();
         if path.exists() {
-            return Ok(path.to_owned());
+            return Ok(path.to_owned().into());
         }
-        let Some(repo) = path.to_str().and_then(|name| name.parse::<Repo>().ok()) else {
-            let given = repo::quote(&path.to_string_lossy());
-            bail!("there is no model at {given}; give a folder, or a Hugging Face name like owner/name");
+        if let Some(name) = given.strip_prefix(ollama::PREFIX) {
+            let store =
+                self.settings.ollama.as_deref().context("there is no home folder; set OLLAMA_MODELS")?;
+            return ollama::Store(store).locate(name);
+        }
+        let is_file_name = |repo: &Repo| repo.tag.is_none() && given.ends_with(".gguf");
+        let Some(repo) = given.parse::<Repo>().ok().filter(|repo| !is_file_name(repo)) else {
+            let given = repo::quote(&given);
+            bail!(
+                "there is no model at {given}; give a folder, a GGUF file, or a Hugging Face name like owner/name"
+            );
         };
-        let cached = self.cached(&repo, files);
-        let in_doubt = if cached.is_ok() { self.file_in_doubt(&repo, files)? } else { None };
+        let located = match self.cached_gguf(&repo, files)? {
+            Some(cached) if !cached.is_in_doubt || self.settings.offline => Ok(cached.located),
+            Some(cached) => self.download_or(&repo, files, || Ok(cached.located)),
+            None => self.locate_folder(&repo, files),
+        };
+        located.inspect(|located| located.note_choice(&repo))
+    }
+
+    /// What is downloaded may yet turn out to be a GGUF file.
+    fn locate_folder(&self, repo: &Repo, files: Files) -> Result<Located> {
+        let cached = self.cached(repo, files);
+        let in_doubt = if cached.is_ok() { self.file_in_doubt(repo, files)? } else { None };
         if cached.is_ok() && in_doubt.is_none() || self.settings.offline {
-            return cached.map_err(while_offline);
+            return cached.map(Located::from).map_err(while_offline);
         }
-        let client = self.client(&repo)?;
+        let client = self.client(repo)?;
         match (client.list(), in_doubt) {
             (Err(error), Some(name)) if error.is::<Unavailable>() => Err(error.context(format!(
                 "the cached copy of {repo} may lack its {name}; set HF_HUB_OFFLINE=1 to use it as it is"
@@ -87,40 +133,59 @@ impl Hub {
         }
     }
 
-    /// Downloads a model, or brings its cached copy up to date, and returns its folder. Every file is checked,
-    /// and a damaged one is fetched again. Without the hub, a cached copy that is intact will do.
+    /// Downloads a model, or brings its cached copy up to date, and returns its folder or its GGUF file. Every file is
+    /// checked, and a damaged one is fetched again. Without the hub, a cached copy that is intact will do.
     pub fn pull(&self, model: &str) -> Result<PathBuf> {
+        ensure!(
+            !model.starts_with(ollama::PREFIX),
+            "celer only reads Ollama's store; use `ollama pull` to add to it"
+        );
         let repo: Repo = model.parse()?;
-        if self.settings.offline {
-            return self.cached_and_intact(&repo).map_err(while_offline);
-        }
-        let client = self.client(&repo)?;
-        match client.list() {
-            Err(error) if error.is::<Unavailable>() && self.cached(&repo, Files::Model).is_ok() => {
-                tracing::warn!("{error}");
-                let folder = self.cached_and_intact(&repo)?;
-                tracing::warn!("using the cached copy of {repo}, which may not be the latest");
-                Ok(folder)
-            }
-            listing => self.download(&client, listing?, Files::Model),
-        }
+        let located = if self.settings.offline {
+            self.cached_and_intact(&repo).map_err(while_offline)
+        } else if self.cached_gguf(&repo, Files::Model)?.is_some() || self.cached(&repo, Files::Model).is_ok()
+        {
+            self.download_or(&repo, Files::Model, || self.cached_and_intact(&repo))
+        } else {
+            let client = self.client(&repo)?;
+            self.download(&client, client.list()?, Files::Model)
+        };
+        Ok(located.inspect(|located| located.note_choice(&repo))?.path)
     }
 
-    /// Every model in the cache, by name.
+    /// Every model in the cache by name, and then those in Ollama's store.
     pub fn list(&self) -> Result<Vec<CachedModel>> {
-        cache::list(self.cache_root()?)
+        let mut models = cache::list(self.cache_root()?)?;
+        match self.settings.ollama.as_deref().map(|store| ollama::Store(store).list()) {
+            Some(Ok(ollamas)) => models.extend(ollamas),
+            Some(Err(error)) => tracing::warn!("{error:#}"),
+            None => {}
+        }
+        Ok(models)
     }
 
-    /// Deletes a model from the cache, or only one revision if it names one. Returns the bytes freed.
+    /// Deletes a model from the cache, or only one revision or one GGUF file if it names one. Returns the bytes freed.
     pub fn remove(&self, model: &str) -> Result<u64> {
+        ensure!(
+            !model.starts_with(ollama::PREFIX),
+            "celer only reads Ollama's store; use `ollama rm` to delete from it"
+        );
         let (repo, root): (Repo, _) = (model.parse()?, self.cache_root()?);
         let cache = RepoCache::new(root, &repo);
-        let freed = match &repo.revision {
-            Some(revision) => cache.remove_revision(revision),
-            None => cache.remove_all(),
+        let freed = match (&repo.tag, repo.revision.as_deref()) {
+            (Some(tag), revision) => cache.remove_gguf(tag, revision),
+            (None, Some(revision)) => cache.remove_revision(revision),
+            (None, None) => cache.remove_all(),
         };
         let freed = freed.with_context(|| format!("cannot remove {repo} from {}", root.display()))?;
         freed.with_context(|| format!("{repo} is not in the cache at {}", root.display()))
+    }
+
+    /// The GGUF file that the name stands for, if the cache has it. Without a type, a whole model of another format
+    /// comes first.
+    fn cached_gguf(&self, repo: &Repo, files: Files) -> Result<Option<CachedGguf>> {
+        let cached = RepoCache::new(self.cache_root()?, repo).gguf(repo, files);
+        Ok(cached.filter(|_| self.cached(repo, Files::Model).is_err()))
     }
 
     /// The revision's snapshot, if it has these files. The error says what it lacks.
@@ -128,7 +193,7 @@ impl Hub {
         let root = self.cache_root()?;
         let cache = RepoCache::new(root, repo);
         let snapshot = cache.commit(repo.revision()).map(|commit| cache.snapshot(&commit));
-        let Some(snapshot) = snapshot.filter(|folder| folder.is_dir()) else {
+        let Some(snapshot) = snapshot.filter(|folder| folder.is_dir() && repo.tag.is_none()) else {
             bail!("{repo} is neither a folder nor in the cache at {}", root.display());
         };
         match files.lacking(&snapshot) {
@@ -146,12 +211,15 @@ impl Hub {
         Ok(files.optional().iter().copied().find(|name| !is_known(name)))
     }
 
-    fn cached_and_intact(&self, repo: &Repo) -> Result<PathBuf> {
+    fn cached_and_intact(&self, repo: &Repo) -> Result<Located> {
+        if let Some(CachedGguf { located, .. }) = self.cached_gguf(repo, Files::Model)? {
+            return located.check_gguf(repo).map(|()| located);
+        }
         let snapshot = self.cached(repo, Files::Model)?;
         let damaged = RepoCache::damaged_file(&snapshot);
         match damaged.with_context(|| format!("cannot read {}", snapshot.display()))? {
             Some(name) => bail!("the cached copy of {repo} has a damaged {name}"),
-            None => Ok(snapshot),
+            None => Ok(snapshot.into()),
         }
     }
 
@@ -159,11 +227,33 @@ impl Hub {
         Client::new(&self.settings, repo, self.first_retry_delay)
     }
 
-    fn download(&self, client: &Client, listing: Listing, files: Files) -> Result<PathBuf> {
+    /// Makes do with the `cached` copy if the hub can't be reached.
+    fn download_or(
+        &self,
+        repo: &Repo,
+        files: Files,
+        cached: impl FnOnce() -> Result<Located>,
+    ) -> Result<Located> {
+        let client = self.client(repo)?;
+        match client.list() {
+            Err(error) if error.is::<Unavailable>() => {
+                tracing::warn!("{error}");
+                cached().inspect(|_| {
+                    tracing::warn!("using the cached copy of {repo}, which may not be the latest")
+                })
+            }
+            listing => self.download(&client, listing?, files),
+        }
+    }
+
+    fn download(&self, client: &Client, listing: Listing, files: Files) -> Result<Located> {
         let cache = &RepoCache::new(self.cache_root()?, client.repo);
         let reuse_shared_blobs = self.settings.reuse_shared_blobs;
         let download = Download { client, cache, commit: &listing.commit, reuse_shared_blobs };
-        download.run(&listing.names, files, self.check_config)
+        if client.repo.tag.is_some() || gguf::names::is_only_gguf(&listing.names) {
+            return download.run_for_gguf(&listing.names, files);
+        }
+        download.run(&listing.names, files, self.check_config).map(Located::from)
     }
 
     fn cache_root(&self) -> Result<&Path> {

@@ -6,11 +6,13 @@ use std::str::FromStr;
 use anyhow::{Error, Result, ensure};
 use celer_env_config::Url;
 
-/// `owner/name[@revision]`. Every part is safe to use in a path and in a URL.
+/// `owner/name[:TYPE][@revision]`. Every part is safe to use in a path and in a URL.
 #[derive(Clone, Debug)]
 pub(crate) struct Repo {
     /// `owner/name`.
     pub(crate) id: String,
+    /// A part of the name of one of its GGUF files, such as `Q4_K_M`.
+    pub(crate) tag: Option<String>,
     /// A branch, a tag or a commit.
     pub(crate) revision: Option<String>,
 }
@@ -46,19 +48,30 @@ impl FromStr for Repo {
     fn from_str(text: &str) -> Result<Self> {
         // People paste the address of a model's page, or a name that the shell completed with a slash.
         let name = text.trim_start_matches("https://huggingface.co/").trim_end_matches('/');
-        let (id, revision) = name.split_once('@').map_or((name, None), |(id, revision)| (id, Some(revision)));
+        // The type and the revision may come in either order.
+        let marked = |mark, other| name.split_once(mark).and_then(|(_, rest)| rest.split(other).next());
+        let (tag, revision) = (marked(':', '@'), marked('@', ':'));
+        let id = name.split([':', '@']).next().unwrap_or_default();
         // The cache's folder names use "--" for the slash, so with these, two names could share a folder.
         let valid = id.split('/').count() == 2
             && !["--", "-/", "/-"].iter().any(|dashes| id.contains(dashes))
-            && id.split('/').chain(revision.iter().flat_map(|revision| revision.split('/'))).all(is_plain);
+            && [':', '@'].iter().all(|&mark| name.matches(mark).count() <= 1)
+            && id
+                .split('/')
+                .chain(tag)
+                .chain(revision.iter().flat_map(|revision| revision.split('/')))
+                .all(is_plain);
         ensure!(valid, "{} is not a Hugging Face name like owner/name or owner/name@revision", quote(text));
-        Ok(Self { id: id.to_owned(), revision: revision.map(str::to_owned) })
+        Ok(Self { id: id.to_owned(), tag: tag.map(str::to_owned), revision: revision.map(str::to_owned) })
     }
 }
 
 impl fmt::Display for Repo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.id)?;
+        if let Some(tag) = &self.tag {
+            write!(f, ":{tag}")?;
+        }
         if let Some(revision) = &self.revision {
             write!(f, "@{revision}")?;
         }

@@ -91,7 +91,9 @@ impl Service {
     pub(crate) fn prepare_chat(&self, conversation: Conversation, cache_salt: &str) -> Result<PreparedChat> {
         self.require(Task::Generate)?;
         if self.model.prompter().template.is_none() {
-            return Err(Error::invalid("the model has no chat template; send plain text to /v1/completions"));
+            return Err(Error::invalid(
+                "the model has no chat template; send plain text to /v1/completions, or start the server with --chat-template FILE",
+            ));
         }
         let start = Instant::now();
         let fetch = |url: &str| self.fetcher.fetch(url, start);

@@ -11,6 +11,7 @@ use crate::request::REASONING_FIELDS;
 use crate::{ChatRequest, Message, jinja, tekken};
 use celer_tokenizer::TokenizerConfig;
 use celer_tokenizer::files::{read_object, read_text};
+use celer_tokenizer::gguf::is_gguf;
 
 /// A day for templates that print the date, parsed from `YYYY-MM-DD`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,14 +44,31 @@ impl ChatTemplate {
         Self { sources, tokens: Map::new(), date: None, response_template: None }
     }
 
-    /// Loads the template in a model's folder, if it has one. A model whose tokenizer is Mistral's `tekken.json`
-    /// otherwise gets the built-in template for that file's version.
-    pub fn load(dir: impl AsRef<Path>) -> Result<Option<Self>> {
-        let dir = dir.as_ref();
-        match Self::load_own(dir)? {
-            None => Ok(tekken::source(dir)?.map(Self::new)),
+    /// Loads the template in a model's folder or GGUF file, if it has one. A model whose tokenizer is Mistral's
+    /// `tekken.json` otherwise gets the built-in template for that file's version.
+    pub fn load(model: impl AsRef<Path>) -> Result<Option<Self>> {
+        let model = model.as_ref();
+        if is_gguf(model) {
+            let config = TokenizerConfig::load(model)?;
+            return Ok(Self::with_config(named_sources(config.get("chat_template"), model)?, &config));
+        }
+        match Self::load_own(model)? {
+            None => Ok(tekken::source(model)?.map(Self::new)),
             own => Ok(own),
         }
+    }
+
+    /// Loads the Jinja source in `file`, to take the place of the template of the `model` whose special tokens it prints.
+    pub fn load_file(file: &Path, model: &Path) -> Result<Self> {
+        let name = file.display();
+        let source = read_text(file)?.with_context(|| format!("the chat template {name} does not exist"))?;
+        ensure!(source.contains("{{") || source.contains("{%"), "{name} holds no Jinja chat template");
+        // A Jinja expression never starts with a dot, as Go's fields do.
+        let is_go =
+            ["{{ .", "{{- .", "{{."].iter().any(|field| source.contains(field)) && !source.contains("{%");
+        ensure!(!is_go, "{name} is a Go template, as Ollama's are; give the model's Jinja template");
+        let sources = [("default".into(), source)].into();
+        Self::with_config(sources, &TokenizerConfig::load(model)?).with_context(|| format!("{name} is empty"))
     }
 
     fn load_own(dir: &Path) -> Result<Option<Self>> {
@@ -69,13 +87,15 @@ impl ChatTemplate {
             let path = dir.join("chat_template.json");
             sources = named_sources(read_object(&path)?.get("chat_template"), &path)?;
         }
-        let tokens = config.named_tokens().map(|(name, token)| (name.to_owned(), token.into())).collect();
+        Ok(Self::with_config(sources, &config))
+    }
+
+    /// There is no template if every source is blank.
+    fn with_config(mut sources: BTreeMap<String, String>, config: &TokenizerConfig) -> Option<Self> {
         sources.retain(|_, source| !source.trim().is_empty());
+        let tokens = config.named_tokens().map(|(name, token)| (name.to_owned(), token.into())).collect();
         let response_template = config.get("response_template").cloned();
-        if sources.is_empty() {
-            return Ok(None);
-        }
-        Ok(Some(Self { sources, tokens, date: None, response_template }))
+        (!sources.is_empty()).then_some(Self { sources, tokens, date: None, response_template })
     }
 
     /// Loads the template that an adapter was saved with, or else its base model's. Special tokens that the adapter

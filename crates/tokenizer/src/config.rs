@@ -7,14 +7,18 @@ use serde_json::{Map, Value};
 
 use crate::files::read_object;
 use crate::format::Format;
-use crate::tekken;
+use crate::{gguf, tekken};
 
 /// The settings that a tokenizer and a chat template share.
 pub struct TokenizerConfig(Map<String, Value>);
 
 impl TokenizerConfig {
-    /// Reads the two files in a model's folder. Either may be missing.
-    pub fn load(dir: &Path) -> Result<Self> {
+    /// Reads the two files in a model's folder, either of which may be missing, or the same settings in a GGUF file.
+    pub fn load(model: &Path) -> Result<Self> {
+        if gguf::is_gguf(model) { gguf::config(model).map(Self) } else { Self::in_folder(model) }
+    }
+
+    fn in_folder(dir: &Path) -> Result<Self> {
         let mut config = read_object(&dir.join("tokenizer_config.json"))?;
         // Before configs listed their added tokens, the map was the authority.
         let map_wins = !config.contains_key("added_tokens_decoder");

@@ -23,6 +23,7 @@ mod config;
 pub mod files;
 mod format;
 mod frame;
+pub mod gguf;
 mod guard;
 mod marked;
 mod proto;

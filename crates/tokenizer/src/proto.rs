@@ -15,7 +15,7 @@ struct ModelProto {
     normalizer_spec: Option<NormalizerSpec>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(crate) struct Piece {
     #[prost(string, tag = "1")]
     pub(crate) text: String,

@@ -30,13 +30,32 @@ pub(crate) fn splits<'a>(names: &[&'a str], merges: impl Fn(usize) -> bool) -> V
     found
 }
 
-/// The post-processor that puts these tokens around a raw prompt.
-pub(crate) fn around(before: Option<(&str, usize)>, after: Option<(&str, usize)>) -> Value {
-    let special = |(token, _)| json!({"SpecialToken": {"id": token, "type_id": 0}});
-    let text = json!({"Sequence": {"id": "A", "type_id": 0}});
-    let single: Vec<_> =
-        [before.map(special), Some(text), after.map(special)].into_iter().flatten().collect();
-    let entry = |(token, id)| (token, json!({"id": token, "ids": [id], "tokens": [token]}));
-    let tokens: HashMap<_, _> = before.into_iter().chain(after).map(entry).collect();
-    json!({"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": tokens})
+/// A token's spelling and its id.
+type Named<'a> = Option<(&'a str, usize)>;
+
+/// The tokens that are put around a raw prompt.
+#[derive(Default)]
+pub(crate) struct Framing<'a> {
+    pub(crate) before: Named<'a>,
+    /// It follows each text of a pair.
+    pub(crate) after: Named<'a>,
+    /// It comes before the second text of a pair.
+    pub(crate) between: Named<'a>,
+}
+
+impl Framing<'_> {
+    pub(crate) fn post_processor(&self) -> Value {
+        let Self { before, after, between } = *self;
+        let special = |named: Named, token_type: u32| {
+            named.map(|(token, _)| json!({"SpecialToken": {"id": token, "type_id": token_type}}))
+        };
+        let text = |name, token_type: u32| Some(json!({"Sequence": {"id": name, "type_id": token_type}}));
+        let single =
+            Vec::from_iter([special(before, 0), text("A", 0), special(after, 0)].into_iter().flatten());
+        let second = [special(between, 0), text("B", 1), special(after, 1)].into_iter().flatten();
+        let pair = Vec::from_iter(single.iter().cloned().chain(second));
+        let entry = |(token, id)| (token, json!({"id": token, "ids": [id], "tokens": [token]}));
+        let tokens: HashMap<_, _> = [before, after, between].into_iter().flatten().map(entry).collect();
+        json!({"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": tokens})
+    }
 }

@@ -11,7 +11,7 @@ use tokenizers::{AddedToken, Result, Tokenizer};
 
 use crate::config::TokenizerConfig;
 use crate::proto::{Model, ModelType, PieceKind};
-use crate::recipe::{MAX_PIECE_BYTES, Merge, around, splits};
+use crate::recipe::{Framing, MAX_PIECE_BYTES, Merge, splits};
 
 /// Families for which transformers overrules a config that names the Llama class.
 const NOT_LLAMA: [&str; 8] =
@@ -26,9 +26,7 @@ pub(crate) fn convert(
 ) -> Result<Tokenizer> {
     let model =
         Model::parse(bytes).ok_or("it is cut short or not a SentencePiece model; use a tokenizer.json")?;
-    if model.pieces.iter().any(|piece| piece.text.len() > MAX_PIECE_BYTES) {
-        return Err(format!("one of its pieces is over the limit of {MAX_PIECE_BYTES} bytes").into());
-    }
+    check_pieces(&model)?;
     let flag = |name| config.get(name).and_then(Value::as_bool);
     let is_gemma =
         config.class() == "GemmaTokenizer" || (config.class().is_empty() && family.starts_with("gemma"));
@@ -68,9 +66,22 @@ pub(crate) fn convert(
         let added = declared.iter().find(|(_, added)| added.content == token).map(|(&id, _)| id as usize);
         Some((token, added.or_else(|| model.pieces.iter().position(|piece| piece.text == token))?))
     };
-    json["post_processor"] =
-        around(marker("add_bos_token", "bos_token"), marker("add_eos_token", "eos_token"));
+    let (before, after) = (marker("add_bos_token", "bos_token"), marker("add_eos_token", "eos_token"));
+    json["post_processor"] = Framing { before, after, between: None }.post_processor();
     json.to_string().parse()
+}
+
+/// A model by its own settings alone. In the `legacy` way, a space is put after each added token too.
+pub(crate) fn plain_recipe(model: &Model, legacy: bool) -> Result<Value> {
+    check_pieces(model)?;
+    own_recipe(model, &BTreeMap::new(), legacy)
+}
+
+fn check_pieces(model: &Model) -> Result<()> {
+    if model.pieces.iter().any(|piece| piece.text.len() > MAX_PIECE_BYTES) {
+        return Err(format!("one of its pieces is over the limit of {MAX_PIECE_BYTES} bytes").into());
+    }
+    Ok(())
 }
 
 fn fixed_recipe(model: &Model, prefix: &str, unknown: Option<&str>) -> Value {
@@ -100,13 +111,8 @@ fn own_recipe(model: &Model, declared: &BTreeMap<u32, AddedToken>, legacy: bool)
 
     let replace =
         |pattern, content| json!({"type": "Replace", "pattern": {"Regex": pattern}, "content": content});
-    let mut normalizers = Vec::new();
+    let mut normalizers = Vec::from_iter(character_map(&model.normalizer.precompiled_charsmap)?);
     let mut splitters = Vec::new();
-    let charsmap = &model.normalizer.precompiled_charsmap;
-    if !charsmap.is_empty() {
-        check_charsmap(charsmap).ok_or("its character map is damaged")?;
-        normalizers.push(serde_json::to_value(Precompiled::from(charsmap)?)?);
-    }
     if model.normalizer.remove_extra_whitespaces() {
         normalizers.extend([replace(r"\A +| +\z", ""), replace(" {2,}", " ")]);
     }
@@ -167,7 +173,7 @@ fn metaspace(prefix: &str) -> Value {
     json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": prefix, "split": false})
 }
 
-fn decoder(byte_fallback: bool, strip_space: bool) -> Value {
+pub(crate) fn decoder(byte_fallback: bool, strip_space: bool) -> Value {
     let mut steps = vec![json!({"type": "Replace", "pattern": {"String": "▁"}, "content": " "})];
     if byte_fallback {
         steps.push(json!({"type": "ByteFallback"}));
@@ -176,6 +182,15 @@ fn decoder(byte_fallback: bool, strip_space: bool) -> Value {
         steps.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
     }
     json!({"type": "Sequence", "decoders": steps})
+}
+
+/// The normalizer that a character map stands for, unless it is empty.
+pub(crate) fn character_map(map: &[u8]) -> Result<Option<Value>> {
+    if map.is_empty() {
+        return Ok(None);
+    }
+    check_charsmap(map).ok_or("its character map is damaged")?;
+    Ok(Some(serde_json::to_value(Precompiled::from(map)?)?))
 }
 
 /// The map is a trie, in blocks of 256 units, and then the texts that its leaves point into. The library follows its

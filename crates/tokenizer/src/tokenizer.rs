@@ -1,5 +1,6 @@
 //! A model's tokenizer: loading it, and encoding and decoding whole texts.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
@@ -9,13 +10,13 @@ use tokenizers::Encoding;
 use tokenizers::normalizers::{Lowercase, NormalizerWrapper, Sequence};
 
 use crate::config::TokenizerConfig;
-use crate::files::{contain, read_bytes, read_object, read_text};
-use crate::format::Format;
+use crate::files::contain;
+use crate::format::{Format, unloadable};
 use crate::guard::Controls;
 use crate::stream::Detokenizer;
 use crate::vocabulary::{Kind, Vocabulary};
 use crate::word_piece::PlainWords;
-use crate::{added, sentencepiece, tekken, windows};
+use crate::{added, gguf, windows};
 
 /// Tokens that end a turn in some family. Published configs often leave them out of their end tokens.
 const TURN_ENDERS: [&str; 9] = [
@@ -45,51 +46,38 @@ struct Shared {
 }
 
 impl Tokenizer {
-    /// Loads the first that a model's folder has of `tokenizer.json`, SentencePiece's `tokenizer.model` and
-    /// Mistral's `tekken.json`.
-    pub fn load(dir: impl AsRef<Path>) -> Result<Self> {
-        Self::load_with(dir.as_ref(), false)
+    /// Loads the tokenizer in a GGUF file, or the first that a model's folder has of `tokenizer.json`, SentencePiece's
+    /// `tokenizer.model` and Mistral's `tekken.json`.
+    pub fn load(model: impl AsRef<Path>) -> Result<Self> {
+        Self::load_with(model.as_ref(), false)
     }
 
     /// Like [`load`](Self::load), but the tokenizer first puts all text in lower case, apart from its added tokens.
-    pub fn load_lowercasing(dir: impl AsRef<Path>) -> Result<Self> {
-        Self::load_with(dir.as_ref(), true)
+    pub fn load_lowercasing(model: impl AsRef<Path>) -> Result<Self> {
+        Self::load_with(model.as_ref(), true)
     }
 
-    fn load_with(dir: &Path, lowercases: bool) -> Result<Self> {
-        let config = TokenizerConfig::load(dir)?;
-        let mut declared = added::declared(dir, &config)?;
-        let format = Format::of(dir).with_context(|| {
-            format!(
-                "{} has no tokenizer.json, tokenizer.model or tekken.json; copy one from the original model",
-                dir.display()
-            )
-        })?;
-        let path = dir.join(format.file_name());
-        let library_error = |error: tokenizers::Error| anyhow!(error);
-        let encoder = match format {
-            Format::Json => {
-                let text = read_text(&path)?.unwrap_or_default();
-                contain(format.file_name(), || text.parse())?.map_err(library_error)
-            }
-            Format::SentencePiece => {
-                let bytes = read_bytes(&path)?.unwrap_or_default();
-                let family = read_object(&dir.join("config.json"))?.remove("model_type").unwrap_or_default();
-                sentencepiece::convert(&bytes, family.as_str().unwrap_or_default(), &config, &mut declared)
-                    .map_err(library_error)
-            }
-            Format::Tekken => tekken::convert(&read_text(&path)?.unwrap_or_default(), &config),
+    fn load_with(model: &Path, lowercases: bool) -> Result<Self> {
+        let config = TokenizerConfig::load(model)?;
+        let (path, mut encoder, declared) = if gguf::is_gguf(model) {
+            (model.to_owned(), gguf::convert(model, &config)?, BTreeMap::new())
+        } else {
+            let mut declared = added::declared(model, &config)?;
+            let (path, encoder) = Format::load(model, &config, &mut declared)?;
+            (path, encoder, declared)
         };
-        let tokenizer = encoder.and_then(|mut encoder| {
-            added::complete(&mut encoder, &declared, &config).map_err(library_error)?;
+        let complete = || {
+            added::complete(&mut encoder, &declared, &config).map_err(|error| anyhow!(error))?;
             if lowercases {
                 let steps =
                     [NormalizerWrapper::from(Lowercase)].into_iter().chain(encoder.get_normalizer().cloned());
-                encoder.with_normalizer(Some(Sequence::new(steps.collect()))).map_err(library_error)?;
+                encoder
+                    .with_normalizer(Some(Sequence::new(steps.collect())))
+                    .map_err(|error| anyhow!(error))?;
             }
             Self::new(encoder, &config)
-        });
-        tokenizer.with_context(|| format!("cannot load the tokenizer {}", path.display()))
+        };
+        complete().with_context(|| unloadable(&path))
     }
 
     /// The spelling of the end token that a folder's tokenizer config names, if it has one.

@@ -6,7 +6,7 @@ use tokenizers::Model;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
 /// Far above any published vocabulary; it keeps one absurd id from sizing the table.
-const MAX_TOKENS: usize = 1 << 22;
+pub(crate) const MAX_TOKENS: usize = 1 << 22;
 
 /// How a token came to be in the vocabulary.
 #[derive(Clone, Copy, PartialEq)]

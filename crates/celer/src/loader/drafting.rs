@@ -8,7 +8,8 @@ use celer_core::{DraftHead, Module, OwnHead};
 use celer_engine::{DRAFT_ROWS, Drafter};
 use celer_hub::Files;
 
-use super::{Loader, bind, resolve};
+use super::finding::locate;
+use super::{Loader, bind};
 use crate::{LoadOptions, Speculation, Tokenizer};
 
 /// Families pad one tokenizer with a few more special tokens in their larger models.
@@ -48,7 +49,7 @@ pub(super) fn bind_with_head(
             let module = without_head()?;
             let head_options =
                 BindOptions { synthetic: options.synthetic, quantize: *quantize, ..BindOptions::default() };
-            let add_head = || match HeadCheckpoint::open(&resolve(model, Files::Weights, options)?)? {
+            let add_head = || match HeadCheckpoint::open(&locate(model, Files::Weights, options)?.path)? {
                 Some(head) => head.add_to(module, &head_options),
                 None => Ok(module),
             };
@@ -109,6 +110,7 @@ impl Loader {
             sequences: DRAFT_ROWS,
             prefix_cache: false,
             image_tokens: Some(0),
+            projector: None,
             adapter: None,
             quantize,
             speculation: None,
@@ -118,8 +120,8 @@ impl Loader {
         };
         let draft = Self::open_on(&self.device, model, options)?;
         if !self.options.synthetic {
-            let ours = Tokenizer::load(self.checkpoint.folder())?;
-            let theirs = Tokenizer::load(draft.checkpoint.folder())?;
+            let ours = Tokenizer::load(self.checkpoint.path())?;
+            let theirs = Tokenizer::load(draft.checkpoint.path())?;
             check_same_tokens(&ours, &theirs)?;
         }
         Ok(Self { longest: self.longest.or(self.options.context), ..draft })

@@ -1,18 +1,19 @@
 //! The stages from a model's name to an engine.
 
 mod drafting;
+mod finding;
 mod vision;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use celer_checkpoint::{BindOptions, Checkpoint, VisionPart};
 use celer_conformance::SpotCheck;
 use celer_core::{GraphId, Module, NamedGraph, OwnHead, Plan, PlanOptions, Precision, ops};
 use celer_engine::{Engine, EngineCore, Pooled, Repeatability, VisionOptions};
-use celer_hub::Files;
 use tracing::subscriber::{NoSubscriber, with_default};
 
+pub use self::finding::open_checkpoint;
 use self::vision::Seeing;
 use crate::limits::Sizing;
 use crate::{Device, KvCache, LoadOptions, Prompter};
@@ -31,7 +32,8 @@ pub struct Loader {
 }
 
 impl Loader {
-    /// Opens a folder, or a Hugging Face `owner/name[@revision]`, which is downloaded unless it is cached.
+    /// Opens a folder, a GGUF file, `ollama:NAME` in Ollama's store, or a Hugging Face `owner/name[:TYPE][@revision]`,
+    /// which is downloaded unless it is cached.
     ///
     /// If the options name no backend, it takes the best one that starts and gives correct results for this model's kernels.
     pub fn open(model: impl AsRef<Path>, options: LoadOptions) -> Result<Self> {
@@ -120,7 +122,7 @@ impl Loader {
     /// Reads the tokenizer and the chat template.
     pub fn prompter(&self) -> Result<Prompter> {
         let width = self.module.shape(self.module.main().outputs[0].value).width;
-        let prompter = Prompter::load(&self.checkpoint, self.options.adapter.as_deref(), width)?;
+        let prompter = Prompter::load(&self.checkpoint, &self.options, width)?;
         Ok(Prompter { sight: self.sight(&prompter.tokenizer), ..prompter })
     }
 
@@ -262,20 +264,6 @@ impl Loader {
             vision: self.module.vision.as_ref(),
         }
     }
-}
-
-fn open_checkpoint(model: &Path, options: &LoadOptions) -> Result<Checkpoint> {
-    let open = |files| Checkpoint::open_for(resolve(model, files, options)?, options.task);
-    let checkpoint = open(Files::Model)?;
-    if checkpoint.pipeline().is_some() && !model.exists() {
-        return open(Files::Pipeline);
-    }
-    vision::with_processor(checkpoint, model, options)
-}
-
-/// The folder of a model, which is downloaded unless it is local or cached.
-fn resolve(model: &Path, files: Files, options: &LoadOptions) -> Result<PathBuf> {
-    crate::hub(&options.settings).resolve(model, if options.synthetic { Files::Config } else { files })
 }
 
 /// The model as the options ask for it, with its draft head and its kind of cache.

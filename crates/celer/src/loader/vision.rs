@@ -1,15 +1,12 @@
 //! Decides whether a model is loaded with its vision tower, and how many tokens a picture may then take.
 
-use std::path::Path;
-
 use anyhow::{Result, anyhow, ensure};
 use celer_checkpoint::{Checkpoint, VisionPart};
 use celer_core::{Abilities, Module, Vision};
-use celer_hub::Files;
 use celer_image::ImageReader;
 use celer_tokenizer::TokenizerConfig;
 
-use super::{Loader, bind_module, resolve};
+use super::{Loader, bind_module};
 use crate::pictures::Sight;
 use crate::{LoadOptions, Tokenizer};
 
@@ -27,34 +24,19 @@ const USUAL_FEATURE_ROWS: usize = 4096;
 /// The part with which a model sees, or else why it reads only text.
 pub(super) type Seeing = Result<VisionPart, String>;
 
-/// The checkpoint again, with its processor's files, if an earlier download left those out.
-pub(super) fn with_processor(
-    checkpoint: Checkpoint,
-    model: &Path,
-    options: &LoadOptions,
-) -> Result<Checkpoint> {
-    let may_lack_them =
-        is_wanted(options) && !options.synthetic && !model.exists() && !checkpoint.has_processor();
-    if !may_lack_them || !checkpoint.has_tower(false)? {
-        return Ok(checkpoint);
-    }
-    match resolve(model, Files::Vision, options) {
-        Ok(folder) => Checkpoint::open_for(folder, options.task),
-        Err(error) => {
-            tracing::warn!("{error:#}");
-            Ok(checkpoint)
-        }
-    }
-}
-
 /// A random tower has nothing to show, so it must be asked for.
-fn is_wanted(options: &LoadOptions) -> bool {
+pub(super) fn is_wanted(options: &LoadOptions) -> bool {
     options.image_tokens.map_or(!options.synthetic, |tokens| tokens > 0)
 }
 
 /// The model's graphs with their weights. A tower that can't be used does not keep its text model from running.
 pub(super) fn bind_with_tower(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<(Module, Seeing)> {
     let as_text = |reason: String| Ok((bind_module(checkpoint, None, options)?, Err(reason)));
+    if checkpoint.may_lack_projector() && is_wanted(options) {
+        return as_text(
+            "this GGUF model reads only text without its vision tower; give that as --mmproj FILE".into(),
+        );
+    }
     if !checkpoint.has_tower(true)? {
         return as_text(crate::prompter::READS_ONLY_TEXT.into());
     }
@@ -77,7 +59,7 @@ pub(super) fn bind_with_tower(checkpoint: &Checkpoint, options: &LoadOptions) ->
 }
 
 fn read_part(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<VisionPart> {
-    let folder = checkpoint.folder();
+    let folder = checkpoint.path();
     ensure!(
         options.synthetic || checkpoint.has_processor(),
         "{} has no preprocessor_config.json, which says how to prepare pictures",

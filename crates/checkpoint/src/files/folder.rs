@@ -124,9 +124,11 @@ pub(crate) fn visible_names(folder: &Path) -> Result<Vec<String>> {
     Ok(names)
 }
 
-/// Fails with advice if the folder holds an adapter, or a model in a format that celer does not read.
+/// Fails with advice if the folder holds an adapter, a GGUF file, or a model in a format that celer does not read.
 pub(crate) fn refuse_other_kinds(folder: &Path) -> Result<()> {
-    let names = visible_names(folder)?;
+    let mut names = visible_names(folder)?;
+    // The advice should name a model before its vision tower.
+    names.sort_by_key(|name| name.contains("mmproj"));
     if names.iter().any(|name| name == "adapter_config.json") {
         bail!("{} holds an adapter; pass it as --adapter, with its base model as -m", folder.display());
     }

@@ -2,7 +2,9 @@
 
 mod folder;
 mod mapped;
+mod place;
 mod shards;
+mod stored;
 mod tensor;
 
 use std::cell::Cell;
@@ -12,10 +14,13 @@ use std::sync::Arc;
 
 use anyhow::{Result, anyhow, bail};
 use celer_core::{DraftHead, Module, Weights};
+use celer_gguf::Source;
 
 use self::folder::{Doubts, Listing};
 pub(crate) use self::folder::{HEAD_FILE, INDEX, refuse_other_kinds, visible_names};
+pub(crate) use self::place::Place;
 use self::shards::ShardSet;
+pub(crate) use self::stored::{Stored, expect_shape};
 pub(crate) use self::tensor::Tensor;
 use crate::names::{canonical, in_own_tower, renamed};
 use crate::pipeline::WEIGHTS_FILE;
@@ -24,18 +29,19 @@ use crate::text_root::TextRoot;
 /// The tensors of some files. It notes which have been taken, so that none can go unused unnoticed.
 pub(crate) struct Tensors {
     by_name: BTreeMap<String, Tracked>,
-    folder: PathBuf,
+    /// The folder, or the GGUF file.
+    place: PathBuf,
     doubts: Doubts,
 }
 
 struct Tracked {
-    tensor: Tensor,
+    tensor: Stored,
     is_taken: Cell<bool>,
 }
 
 impl Tensors {
     /// Finds and reads the weight files in a model's folder.
-    pub(crate) fn of_model(folder: &Path, module: &Module) -> Result<Self> {
+    fn of_model(folder: &Path, module: &Module) -> Result<Self> {
         let Listing { mut files, doubts } = folder::weight_files(folder)?;
         let head_file = folder.join(HEAD_FILE);
         if DraftHead::of(module).is_some() && head_file.is_file() && !files.contains(&head_file) {
@@ -50,8 +56,20 @@ impl Tensors {
         let mut named = Vec::new();
         for path in files {
             let tensors = tensor::read_file(path, &resident)?;
-            named.extend(tensors.into_iter().map(|tensor| (canonical(&tensor.name), tensor)));
+            named.extend(
+                tensors.into_iter().map(|tensor| (canonical(&tensor.name), Stored::Safetensors(tensor))),
+            );
         }
+        Self::named_for(module, named, folder)
+    }
+
+    fn of_gguf(path: &Path, source: &Source, module: &Module) -> Result<Self> {
+        let named =
+            source.tensors.iter().map(|(name, tensor)| (canonical(name), Stored::Gguf(tensor.clone())));
+        Self::named_for(module, named.collect(), path)
+    }
+
+    fn named_for(module: &Module, named: Vec<(String, Stored)>, place: &Path) -> Result<Self> {
         let root = TextRoot::find(module, named.iter().map(|(name, _)| name.as_str()));
 
         let mut by_name = BTreeMap::new();
@@ -59,7 +77,7 @@ impl Tensors {
             let name = in_own_tower(&name, module).unwrap_or_else(|| {
                 renamed(root.as_ref().map(|root| root.rename(&name)).unwrap_or(name), module.renames)
             });
-            let path = tensor.path.clone();
+            let path = tensor.path().to_owned();
             if let Some(twin) = by_name.insert(name, Tracked { tensor, is_taken: Cell::new(false) }) {
                 bail!(
                     "{} is in {} too; move away the file that does not belong",
@@ -72,19 +90,22 @@ impl Tensors {
         for (name, tracked) in &by_name {
             tracked.is_taken.set(module.ignored.iter().any(|ignored| ignored.contains(name)));
         }
-        Ok(Self { by_name, folder: folder.into(), doubts: Doubts::default() })
+        Ok(Self { by_name, place: place.into(), doubts: Doubts::default() })
     }
 
     /// Adds the tensors of a pipeline's step, each with the name of its folder before its own.
-    pub(crate) fn add_subfolder(&mut self, name: &str) -> Result<()> {
-        let path = self.folder.join(name).join(WEIGHTS_FILE);
+    fn add_subfolder(&mut self, name: &str) -> Result<()> {
+        let path = self.place.join(name).join(WEIGHTS_FILE);
         if !path.exists() {
-            refuse_other_kinds(&self.folder.join(name))?;
+            refuse_other_kinds(&self.place.join(name))?;
             bail!("the weight file {} is missing; download it again", path.display());
         }
         for tensor in tensor::read_file(&path, &Arc::default())? {
-            self.by_name
-                .insert(format!("{name}.{}", tensor.name), Tracked { tensor, is_taken: Cell::new(false) });
+            let whole_name = format!("{name}.{}", tensor.name);
+            self.by_name.insert(
+                whole_name,
+                Tracked { tensor: Stored::Safetensors(tensor), is_taken: Cell::new(false) },
+            );
         }
         Ok(())
     }
@@ -95,7 +116,7 @@ impl Tensors {
             return false;
         };
         let mut file_names =
-            self.by_name.values().filter_map(|tracked| tracked.tensor.path.file_name()?.to_str());
+            self.by_name.values().filter_map(|tracked| tracked.tensor.path().file_name()?.to_str());
         file_names.any(|name| ShardSet::of(name).as_ref() == Some(&incomplete))
     }
 
@@ -112,15 +133,25 @@ impl Tensors {
     }
 
     /// Looks at a tensor without taking it.
-    pub(crate) fn peek(&self, name: &str) -> Option<&Tensor> {
+    pub(crate) fn stored(&self, name: &str) -> Option<&Stored> {
         Some(&self.by_name.get(name)?.tensor)
     }
 
-    /// Takes a tensor, if it is there.
+    /// The same for one in a safetensors file.
+    pub(crate) fn peek(&self, name: &str) -> Option<&Tensor> {
+        if let Stored::Safetensors(tensor) = self.stored(name)? { Some(tensor) } else { None }
+    }
+
+    /// Takes a tensor, if it is there in a safetensors file.
     pub(crate) fn optional(&self, name: &str) -> Option<Tensor> {
-        let tracked = self.by_name.get(name)?;
-        tracked.is_taken.set(true);
-        Some(tracked.tensor.clone())
+        self.peek(name).cloned().inspect(|_| self.by_name[name].is_taken.set(true))
+    }
+
+    /// Takes a tensor, if it is there in a GGUF file.
+    pub(crate) fn in_gguf(&self, name: &str) -> Option<&celer_gguf::Tensor> {
+        let Stored::Gguf(tensor) = self.stored(name)? else { return None };
+        self.by_name[name].is_taken.set(true);
+        Some(tensor)
     }
 
     /// Takes a tensor that must be there.
@@ -130,11 +161,11 @@ impl Tensors {
 
     /// The error for a tensor that is not there.
     pub(crate) fn lacks(&self, name: &str) -> anyhow::Error {
-        let folder = self.folder.display();
+        let place = self.place.display();
         match &self.doubts.suspicion {
             Some(cause) => anyhow!("found no tensor `{name}`: {cause}"),
             None => anyhow!(
-                "{folder} has no tensor `{name}`; check that its weights and its config belong together"
+                "{place} has no tensor `{name}`; check that its weights and its config belong together"
             ),
         }
     }
@@ -147,11 +178,11 @@ impl Tensors {
     }
 
     /// The tensors that nothing has taken, with their canonical names.
-    pub(crate) fn unused(&self) -> impl Iterator<Item = (&str, &Tensor)> {
+    pub(crate) fn unused(&self) -> impl Iterator<Item = (&str, &Stored)> {
         let own_files = self.own_files();
         self.by_name
             .iter()
-            .filter(move |(_, tracked)| !tracked.is_taken.get() && own_files.contains(&*tracked.tensor.path))
+            .filter(move |(_, tracked)| !tracked.is_taken.get() && own_files.contains(tracked.tensor.path()))
             .map(|(name, tracked)| (name.as_str(), &tracked.tensor))
     }
 
@@ -162,7 +193,7 @@ impl Tensors {
         for (name, tracked) in &self.by_name {
             let is_models = name.starts_with("model.") || name.starts_with("lm_head.");
             if !self.doubts.may_include_strays || tracked.is_taken.get() || is_models {
-                files.insert(&*tracked.tensor.path);
+                files.insert(tracked.tensor.path());
             }
         }
         files

@@ -14,6 +14,7 @@ use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
 use super::mapped::{Mapped, Resident};
+use super::stored;
 use crate::wrong_file::refuse_lfs_pointer;
 
 /// The header's length is a little-endian number of this many bytes.
@@ -61,19 +62,12 @@ impl Tensor {
         Ok(())
     }
 
-    /// Axes of length one don't count, as libraries disagree on where they go.
     pub(crate) fn expect_shape(&self, expected: &[usize]) -> Result<()> {
-        let is_real = |length: &&usize| **length != 1;
-        let is_same = self.shape.iter().filter(is_real).eq(expected.iter().filter(is_real));
-        ensure!(is_same, self.mismatch(expected));
-        Ok(())
+        stored::expect_shape(self, &self.shape, expected)
     }
 
     pub(crate) fn mismatch(&self, expected: &[usize]) -> anyhow::Error {
-        anyhow!(
-            "{self} has the shape {:?}, but the config calls for {expected:?}; check that the two belong together",
-            self.shape
-        )
+        stored::mismatch(self, &self.shape, expected)
     }
 
     /// The length of the last axis.

@@ -5,6 +5,7 @@
 
 mod fp4;
 mod fp8;
+pub(crate) mod gguf;
 mod gptq;
 mod group_index;
 mod ids;
@@ -43,6 +44,9 @@ pub(crate) fn load(
     shape: &[usize],
     cols: usize,
 ) -> Result<Reordered> {
+    if let Some(tensor) = tensors.in_gguf(name) {
+        return gguf::load(tensor, shape, cols);
+    }
     let wanted = Wanted::new(tensors, name, shape, cols);
     if !tensors.has(name) && tensors.has(&sibling(name, "qweight")) {
         return integer::load_transposed(&wanted, &scheme.method);

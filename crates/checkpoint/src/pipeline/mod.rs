@@ -6,7 +6,6 @@ mod modules;
 mod text;
 
 use std::fmt;
-use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 use celer_core::{Architecture, Config, Pooling};
@@ -15,6 +14,7 @@ pub(crate) use self::modules::{MODULES_FILE, WEIGHTS_FILE};
 use self::modules::{ModuleList, Step};
 pub(crate) use self::text::SETTINGS_FILE;
 pub use self::text::{Templating, TextSettings};
+use crate::files::Place;
 use crate::json::Object;
 
 /// What a model is used for.
@@ -82,7 +82,7 @@ impl Pipeline {
     /// Reads a model's files for the `task` that was asked for, or else for the one that they show. A model that only
     /// generates has no pipeline.
     pub(crate) fn read(
-        folder: &Path,
+        place: &Place,
         config: &Config,
         family: &Architecture,
         task: Option<Task>,
@@ -95,11 +95,11 @@ impl Pipeline {
             );
             return Ok(None);
         }
-        let own = match ModuleList::read(folder)? {
-            Some(list) => Some(list.into_pipeline(folder, config)?),
+        let own = match ModuleList::read(place)? {
+            Some(list) => Some(list.into_pipeline(place, config)?),
             None => None,
         };
-        let Some(task) = task.or(own.as_ref().map(|own| own.task)).or(usual_task(folder, config, is_encoder))
+        let Some(task) = task.or(own.as_ref().map(|own| own.task)).or(usual_task(place, config, is_encoder))
         else {
             return Ok(None);
         };
@@ -108,12 +108,12 @@ impl Pipeline {
                 bail!("the model's {MODULES_FILE} says that it can {}, not {task}", own.task)
             }
             Some(own) => Ok(Some(own)),
-            None => Self::without_modules(folder, config, task, is_encoder).map(Some),
+            None => Self::without_modules(place, config, task, is_encoder).map(Some),
         }
     }
 
     /// What sentence-transformers makes of a plain transformers checkpoint.
-    fn without_modules(folder: &Path, config: &Config, task: Task, is_encoder: bool) -> Result<Self> {
+    fn without_modules(place: &Place, config: &Config, task: Task, is_encoder: bool) -> Result<Self> {
         let is_language_model =
             !is_encoder && (class(config).is_empty() || class(config).ends_with("ForCausalLM"));
         let head = match task {
@@ -127,7 +127,7 @@ impl Pipeline {
                 Head::Pooled(Pooled { poolings: vec![pooling], includes_prompt: true, steps: Vec::new() })
             }
         };
-        let text = TextSettings::without_modules(folder)?;
+        let text = TextSettings::without_modules(place)?;
         Ok(Self { task, text, head, folders: Vec::new(), config_overrides: Object::new() })
     }
 
@@ -167,9 +167,9 @@ impl Head {
 }
 
 /// The task of a model that has no list of modules, unless that is to generate.
-fn usual_task(folder: &Path, config: &Config, is_encoder: bool) -> Option<Task> {
+fn usual_task(place: &Place, config: &Config, is_encoder: bool) -> Option<Task> {
     // Nothing but its name tells Qwen3-Reranker's first release from a chat model.
-    let names = folder.iter().rev().take(3).map(|name| name.to_string_lossy().to_lowercase());
+    let names = place.path().iter().rev().take(3).map(|name| name.to_string_lossy().to_lowercase());
     if is_classifier(config) || names.into_iter().any(|name| name.contains("qwen3-reranker")) {
         Some(Task::Rerank)
     } else {

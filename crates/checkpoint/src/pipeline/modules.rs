@@ -8,7 +8,8 @@ use serde::Deserialize;
 
 use super::text::{TextSettings, TransformerFile};
 use super::{Answer, Head, Pipeline, Pooled, Task};
-use crate::json;
+use crate::checkpoint::CONFIG;
+use crate::files::Place;
 
 pub(crate) const MODULES_FILE: &str = "modules.json";
 /// Where a step that has weights keeps them, in its own folder.
@@ -69,19 +70,19 @@ impl Entry {
     }
 
     /// Gives `read` the step's `config.json`.
-    fn settings<T>(&self, folder: &Path, read: impl FnOnce(&Config) -> Result<T>) -> Result<T> {
-        let path = folder.join(&self.path).join("config.json");
-        ensure!(path.exists(), "{} is missing; copy that folder from the original model", path.display());
-        read(&Config::new(json::read(&path)?)).with_context(|| format!("in {}", path.display()))
+    fn settings<T>(&self, place: &Place, read: impl FnOnce(&Config) -> Result<T>) -> Result<T> {
+        let name = Path::new(&self.path).join(CONFIG).display().to_string();
+        let missing = || {
+            format!("{} is missing; copy that folder from the original model", place.path_of(&name).display())
+        };
+        read(&Config::new(place.read(&name)?.with_context(missing)?)).with_context(|| place.within(&name))
     }
 }
 
 impl ModuleList {
-    pub(super) fn read(folder: &Path) -> Result<Option<Self>> {
-        let path = folder.join(MODULES_FILE);
-        let Some(list) = path.exists().then(|| json::read_as::<Self>(&path)).transpose()? else {
-            return Ok(None);
-        };
+    pub(super) fn read(place: &Place) -> Result<Option<Self>> {
+        let Some(list) = place.read_as::<Self>(MODULES_FILE)? else { return Ok(None) };
+        let path = place.path_of(MODULES_FILE);
         for Entry { path: inner, .. } in &list.0 {
             let mut parts = Path::new(inner).components().filter(|part| *part != Component::CurDir);
             let is_child = matches!((parts.next(), parts.next()), (None | Some(Component::Normal(_)), None));
@@ -90,28 +91,26 @@ impl ModuleList {
         Ok(Some(list))
     }
 
-    pub(super) fn into_pipeline(self, folder: &Path, config: &Config) -> Result<Pipeline> {
+    pub(super) fn into_pipeline(self, place: &Place, config: &Config) -> Result<Pipeline> {
         let [first, steps @ ..] = &self.0[..] else { bail!("{MODULES_FILE} lists no module") };
         ensure!(first.kind() == "Transformer", unsupported(first));
-        let transformer = TransformerFile::read(folder)?;
+        let transformer = TransformerFile::read(place)?;
         let head = match (transformer.task()?.as_str(), steps) {
             ("sequence-classification", []) => Head::classifier(config)?,
             ("text-generation", [step]) if step.kind() == "LogitScore" => {
-                Head::Answer(step.settings(folder, answer)?)
+                Head::Answer(step.settings(place, answer)?)
             }
             ("feature-extraction", [pooling, later @ ..]) if pooling.kind() == "Pooling" => {
-                let steps = later
-                    .iter()
-                    .filter_map(|entry| step(entry, folder).transpose())
-                    .collect::<Result<_>>()?;
-                Head::Pooled(Pooled { steps, ..pooling.settings(folder, pooled)? })
+                let steps =
+                    later.iter().filter_map(|entry| step(entry, place).transpose()).collect::<Result<_>>()?;
+                Head::Pooled(Pooled { steps, ..pooling.settings(place, pooled)? })
             }
             (_, [step, ..]) => bail!(unsupported(step)),
             (task, []) => bail!(
                 "{MODULES_FILE} lists nothing that turns the result of `{task}` into a vector or a score"
             ),
         };
-        let text = TextSettings::read(folder, &transformer)?;
+        let text = TextSettings::read(place, &transformer)?;
         let is_reranker = text.is_cross_encoder || !matches!(head, Head::Pooled(_));
         Ok(Pipeline {
             task: if is_reranker { Task::Rerank } else { Task::Embed },
@@ -160,9 +159,9 @@ fn pooled(settings: &Config) -> Result<Pooled> {
 }
 
 /// There is none for a step that acts only in training.
-fn step(entry: &Entry, folder: &Path) -> Result<Option<Step>> {
+fn step(entry: &Entry, place: &Place) -> Result<Option<Step>> {
     Ok(match entry.kind() {
-        "Dense" => Some(Step::Dense(entry.settings(folder, |settings| dense(settings, entry.path.clone()))?)),
+        "Dense" => Some(Step::Dense(entry.settings(place, |settings| dense(settings, entry.path.clone()))?)),
         "LayerNorm" => Some(Step::LayerNorm { folder: entry.path.clone() }),
         "Normalize" => Some(Step::Normalize),
         "Dropout" => None,

@@ -1,13 +1,13 @@
 //! The settings that say how a pipeline's text becomes tokens.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use celer_core::Config;
 use serde_json::Value;
 
-use crate::json::{self, Object};
+use crate::files::Place;
+use crate::json::Object;
 
 /// The named prompts, and what kind of model it is.
 pub(crate) const SETTINGS_FILE: &str = "config_sentence_transformers.json";
@@ -46,13 +46,13 @@ pub struct Templating {
 pub(super) struct TransformerFile(Config);
 
 /// The name of the file that holds those, if the folder has one.
-fn transformer_file_name(folder: &Path) -> Option<&'static str> {
-    TRANSFORMER_FILES.into_iter().find(|name| folder.join(name).exists())
+fn transformer_file_name(place: &Place) -> Option<&'static str> {
+    TRANSFORMER_FILES.into_iter().find(|name| place.has(name))
 }
 
 impl TransformerFile {
-    pub(super) fn read(folder: &Path) -> Result<Self> {
-        let file = transformer_file_name(folder).map(|name| json::read(&folder.join(name))).transpose()?;
+    pub(super) fn read(place: &Place) -> Result<Self> {
+        let file = transformer_file_name(place).map(|name| place.read(name)).transpose()?.flatten();
         Ok(Self(Config::new(file.unwrap_or_default())))
     }
 
@@ -90,24 +90,21 @@ impl TransformerFile {
 }
 
 impl TextSettings {
-    pub(super) fn without_modules(folder: &Path) -> Result<Self> {
-        Ok(Self { templating: Some(Templating::default()), ..Self::of_tokenizer(folder)? })
+    pub(super) fn without_modules(place: &Place) -> Result<Self> {
+        Ok(Self { templating: Some(Templating::default()), ..Self::of_tokenizer(place)? })
     }
 
-    pub(super) fn read(folder: &Path, transformer: &TransformerFile) -> Result<Self> {
-        let mut settings = Self::of_tokenizer(folder)?;
-        let name = transformer_file_name(folder).unwrap_or_default();
-        settings
-            .read_transformer(transformer)
-            .with_context(|| format!("in {}", folder.join(name).display()))?;
-        let path = folder.join(SETTINGS_FILE);
-        let file = Config::new(json::read_optional(&path)?.unwrap_or_default());
-        settings.read_model(&file).with_context(|| format!("in {}", path.display()))?;
+    pub(super) fn read(place: &Place, transformer: &TransformerFile) -> Result<Self> {
+        let mut settings = Self::of_tokenizer(place)?;
+        let name = transformer_file_name(place).unwrap_or_default();
+        settings.read_transformer(transformer).with_context(|| place.within(name))?;
+        let file = Config::new(place.read(SETTINGS_FILE)?.unwrap_or_default());
+        settings.read_model(&file).with_context(|| place.within(SETTINGS_FILE))?;
         Ok(settings)
     }
 
-    fn of_tokenizer(folder: &Path) -> Result<Self> {
-        let file = json::read_optional(&folder.join("tokenizer_config.json"))?.unwrap_or_default();
+    fn of_tokenizer(place: &Place) -> Result<Self> {
+        let file = place.read("tokenizer_config.json")?.unwrap_or_default();
         // transformers writes 10³⁰ for no limit, which becomes the greatest `usize`.
         let stated = file.get("model_max_length").and_then(Value::as_f64).filter(|&length| length >= 1.0);
         // Every model answers to these two names, although for most they add nothing.

@@ -1,9 +1,8 @@
 //! The files that a quantized copy consists of.
 
+pub(super) use crate::checkpoint::CONFIG;
 use crate::files::{HEAD_FILE, INDEX};
 use crate::pipeline::{MODULES_FILE, SETTINGS_FILE, WEIGHTS_FILE};
-
-pub(super) const CONFIG: &str = "config.json";
 
 /// How the names start of the files that are copied as they are.
 const COMPANIONS: [&str; 18] = [

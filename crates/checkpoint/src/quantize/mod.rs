@@ -1,5 +1,6 @@
 //! Quantizing, either while a model loads or into a copy on disk.
 
+mod companions;
 mod encode;
 mod file_names;
 mod mlx_config;

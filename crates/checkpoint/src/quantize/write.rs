@@ -1,23 +1,23 @@
 //! Writes a quantized copy of a checkpoint, with the tensor names and the layout that mlx-lm expects.
 
 use std::collections::HashSet;
-use std::fs::{self, File};
-use std::io::Write;
 use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use celer_core::{DType, Declared, Format, Module, Origin, OwnHead, Role, Slab, Weight, Weights};
 use safetensors::Dtype;
-use serde_json::{Value, json};
+use serde_json::json;
 
+use super::companions::write_json;
 use super::encode::lazily;
-use super::file_names::{CONFIG, is_companion, is_in_subfolder, shard_name};
+use super::file_names::{CONFIG, shard_name};
 use super::mlx_config;
 use super::partial::{Partial, check_output_folder};
 use super::shard::{self, Entry};
 use crate::checkpoint::Checkpoint;
 use crate::coverage::check_coverage;
+use crate::files::Place;
 use crate::formats::Scheme;
 use crate::json::Object;
 use crate::names::canonical;
@@ -94,7 +94,7 @@ impl Checkpoint {
 
         let partial = Partial::start(out)?;
         write_weights(partial.path(), &model, &head, progress)?;
-        self.copy_companions(partial.path())?;
+        self.write_companions(partial.path())?;
         // The config comes last, so that what a killed run leaves behind does not load.
         write_json(&partial.path().join(CONFIG), &config.into())?;
         partial.finish()
@@ -122,13 +122,20 @@ impl Checkpoint {
             }
             let is_reordered = !stored.orders.is_empty();
             let mut weight = stored.in_order();
-            // Loading widens what it has to compute, and one f32 tensor would slow all of an MLX model.
-            let widened = !matches!(declared.role, Role::Ids { .. })
-                && tensors.peek(&weight.name).is_some_and(|stored| stored.dtype != Dtype::F32);
+            // Loading widens what it has to compute, GGUF's converter widens every vector, and one f32 tensor would slow
+            // all of an MLX model.
+            let is_f32 = weight.format == Format::Dense(DType::F32) && scheme.dtype != DType::F32;
+            let widened = match &self.place {
+                _ if !is_f32 || matches!(declared.role, Role::Ids { .. }) => false,
+                Place::Folder(_) => {
+                    tensors.peek(&weight.name).is_some_and(|stored| stored.dtype != Dtype::F32)
+                }
+                Place::Gguf(..) => tied::same_values(&weight, &narrowed(weight.clone(), scheme.dtype))?,
+            };
             // A format that MLX lacks can only be written dense, or be quantized again from there.
             let foreign = is_reordered
                 || matches!(weight.format, Format::Quantized(format) if Quantization::of(format).is_none());
-            if foreign || (widened && weight.format == Format::Dense(DType::F32)) {
+            if foreign || widened {
                 weight = narrowed(weight, scheme.dtype);
             }
             if let Some(target) = to.target(&declared, weight.format, scheme.dtype) {
@@ -146,29 +153,6 @@ impl Checkpoint {
             to.group
         );
         Ok(entries)
-    }
-
-    fn copy_companions(&self, to: &Path) -> Result<()> {
-        let copy_files = |from: &Path, to: &Path, is_wanted: fn(&str) -> bool| {
-            for name in files::visible_names(from)? {
-                let source = from.join(&name);
-                if is_wanted(&name) && source.is_file() {
-                    // `fs::copy` would carry over a cache's read-only permissions.
-                    let bytes =
-                        fs::read(&source).with_context(|| format!("can't read {}", source.display()))?;
-                    write_file(&to.join(name), &bytes)?;
-                }
-            }
-            anyhow::Ok(())
-        };
-        for subfolder in self.pipeline().iter().flat_map(|pipeline| &pipeline.folders) {
-            let (from, to) = (self.folder().join(subfolder), to.join(subfolder));
-            if from.is_dir() && !to.exists() {
-                fs::create_dir(&to)?;
-                copy_files(&from, &to, is_in_subfolder)?;
-            }
-        }
-        copy_files(self.folder(), to, is_companion)
     }
 }
 
@@ -269,18 +253,6 @@ fn split(mut entries: &[Entry], limit: usize) -> Vec<&[Entry]> {
         entries = rest;
     }
     shards
-}
-
-fn write_json(path: &Path, value: &Value) -> Result<()> {
-    write_file(path, format!("{value:#}\n").as_bytes())
-}
-
-/// The file is on the disk before the folder takes its name, so that a power cut can't leave a model with an
-/// empty file.
-fn write_file(path: &Path, bytes: &[u8]) -> Result<()> {
-    let mut file = File::create_new(path)?;
-    file.write_all(bytes)?;
-    Ok(file.sync_all()?)
 }
 
 #[cfg(test)]

@@ -17,7 +17,7 @@ use crate::inputs::Inputs;
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("input").required(true)))]
 pub(crate) struct Args {
-    /// A folder, or a Hugging Face owner/name[@revision]
+    /// A folder, a GGUF file, ollama:NAME[:TAG], or a Hugging Face owner/name[:TYPE][@revision]
     #[arg(short, long, required_unless_present = "compare")]
     model: Option<PathBuf>,
     /// A text file, which gets a start token if the tokenizer adds one

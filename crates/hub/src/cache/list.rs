@@ -8,19 +8,21 @@ use anyhow::{Context, Result};
 
 use super::RepoCache;
 use crate::repo::is_commit;
-use crate::{Files, disk};
+use crate::{Files, disk, gguf};
 
-/// One model in the cache.
+/// One model in the cache, or in Ollama's store.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CachedModel {
-    /// `owner/name`.
+    /// `owner/name`, or `ollama:NAME:TAG`.
     pub name: String,
     /// Its size on disk, over all revisions and unfinished downloads. A file that models share counts for each.
     pub bytes: u64,
     /// Its branches and tags, and the commits that have neither.
     pub revisions: Vec<String>,
-    /// Whether some revision has a config, a tokenizer and all its weights.
+    /// The types of its GGUF files.
+    pub types: Vec<String>,
+    /// Whether some revision has a whole GGUF file, or a config, a tokenizer and all its weights.
     pub complete: bool,
 }
 
@@ -50,8 +52,11 @@ impl RepoCache {
         let mut revisions: Vec<_> =
             refs.iter().map(|named| named.name.as_str()).chain(unnamed).map(str::to_owned).collect();
         revisions.sort();
-        let complete = commits.iter().any(|commit| Files::Model.lacking(&self.snapshot(commit)).is_none());
-        Ok(CachedModel { name, bytes: self.bytes()?, revisions, complete })
+        let gguf_files = snapshots.iter().flat_map(|snapshot| gguf::whole_files(snapshot)).collect();
+        let types = gguf::names::labels(&gguf_files);
+        let is_complete = |commit: &&str| Files::Model.lacking(&self.snapshot(commit)).is_none();
+        let complete = !types.is_empty() || commits.iter().any(is_complete);
+        Ok(CachedModel { name, bytes: self.bytes()?, revisions, types, complete })
     }
 
     fn bytes(&self) -> io::Result<u64> {

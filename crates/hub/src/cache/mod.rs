@@ -173,16 +173,18 @@ impl RepoCache {
 
     /// One of the model's files in a snapshot that does not match the checksum in its blob's name.
     pub(crate) fn damaged_file(snapshot: &Path) -> io::Result<Option<String>> {
-        let name = |path: PathBuf| Some(path.strip_prefix(snapshot).ok()?.to_str()?.to_owned());
-        let present = disk::files_under(snapshot)?.into_iter().filter_map(name).collect();
+        let present = disk::names_under(snapshot)?;
         let weights = files::weights(&present, Some(&snapshot.join(files::INDEX)));
         let steps = &pipeline::step_files(&snapshot.join(pipeline::MODULES), true) & &present;
-        Ok(Files::Model.small(&present).into_iter().chain(weights).chain(steps).find(|name| {
-            let path = snapshot.join(name);
-            let Some(blob) = disk::link_target(&path) else { return false };
-            let etag = disk::name_of(&blob).unwrap_or_default();
-            !path.metadata().is_ok_and(|metadata| is_intact(&path, etag, metadata.len()))
-        }))
+        let mut names = Files::Model.small(&present).into_iter().chain(weights).chain(steps);
+        Ok(names.find(|name| !Self::matches_its_blob(&snapshot.join(name))))
+    }
+
+    /// Whether a snapshot's file has the checksum in its blob's name. One that is no link has none to go by.
+    pub(crate) fn matches_its_blob(path: &Path) -> bool {
+        let Some(blob) = disk::link_target(path) else { return true };
+        let etag = disk::name_of(&blob).unwrap_or_default();
+        path.metadata().is_ok_and(|metadata| is_intact(path, etag, metadata.len()))
     }
 
     pub(crate) fn write_error(&self, error: &io::Error) -> Error {

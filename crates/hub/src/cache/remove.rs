@@ -1,4 +1,4 @@
-//! Deletes a model or one revision of it, and nothing that anything else uses. What a link leads to is left alone.
+//! Deletes a model, or one revision or one GGUF file of it, and nothing that anything else uses. What a link leads to is left alone.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use super::RepoCache;
 use crate::disk::{self, ignore_missing};
+use crate::gguf::names;
 
 /// Each method returns the bytes freed, or `None` if there was no such thing.
 impl RepoCache {
@@ -48,6 +49,43 @@ impl RepoCache {
         Ok(Some(freed))
     }
 
+    /// The GGUF file with this tag goes from one revision, or from all. The last such file takes the rest along, unless
+    /// the model is there in another format too.
+    pub(crate) fn remove_gguf(&self, tag: &str, revision: Option<&str>) -> io::Result<Option<u64>> {
+        let snapshots = disk::entries(&self.snapshots())?;
+        let only = revision.map(|revision| self.commit(revision).map(|commit| self.snapshot(&commit)));
+        let mut links = Vec::new();
+        for snapshot in
+            snapshots.iter().filter(|&snapshot| only.iter().all(|only| only.as_ref() == Some(snapshot)))
+        {
+            let present = disk::names_under(snapshot)?;
+            let parts = names::choose(&present, Some(tag)).map(names::parts).unwrap_or_default();
+            links.extend(parts.iter().map(|part| snapshot.join(part)));
+        }
+        if links.is_empty() {
+            return Ok(None);
+        }
+        let mut blobs = BTreeSet::from_iter(links.iter().filter_map(|link| self.blob_behind(link)));
+        let mut freed = links.iter().map(|link| self.delete(link)).sum::<io::Result<u64>>()?;
+        let mut is_spent = true;
+        for snapshot in &snapshots {
+            blobs = &blobs - &self.blobs_of(snapshot)?;
+            let left = disk::names_under(snapshot)?;
+            is_spent &=
+                left.iter().all(|name| name.ends_with(".gguf")) && names::models(&left).next().is_none();
+        }
+        // A folder of blobs that lies elsewhere may serve other models too.
+        if disk::is_real_folder(&self.blobs()) {
+            freed += blobs.iter().map(|blob| self.delete(blob)).sum::<io::Result<u64>>()?;
+        }
+        let is_downloading =
+            disk::names_under(&self.blobs())?.iter().any(|name| name.ends_with(".incomplete"));
+        if is_spent && !is_downloading && disk::is_real_folder(&self.folder) {
+            freed += self.remove_all()?.unwrap_or(0);
+        }
+        Ok(Some(freed))
+    }
+
     /// The blobs that this snapshot links to and no other does.
     fn blobs_only_of(&self, commit: &str) -> io::Result<Vec<PathBuf>> {
         // A folder of blobs that lies elsewhere may serve other models too.
@@ -63,11 +101,12 @@ impl RepoCache {
     }
 
     fn blobs_of(&self, snapshot: &Path) -> io::Result<BTreeSet<PathBuf>> {
-        let blob = |link: &PathBuf| {
-            let target = disk::link_target(link)?;
-            disk::is_same(target.parent()?, &self.blobs()).then_some(self.blob(disk::name_of(&target)?))
-        };
-        Ok(disk::files_under(snapshot)?.iter().filter_map(blob).collect())
+        Ok(disk::files_under(snapshot)?.iter().filter_map(|link| self.blob_behind(link)).collect())
+    }
+
+    fn blob_behind(&self, link: &Path) -> Option<PathBuf> {
+        let target = disk::link_target(link)?;
+        disk::is_same(target.parent()?, &self.blobs()).then_some(self.blob(disk::name_of(&target)?))
     }
 
     /// Deletes a file, a link or a folder, and then the shared files that only it linked to.

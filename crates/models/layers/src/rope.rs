@@ -293,9 +293,10 @@ impl Scaling<'_> {
         let context = self.original_context()?;
         let usual = (1.0 + self.factor()?.max(1.0).ln() / (context.max(2) as f32).ln()).sqrt();
         rotary.rope.frequencies = divided("short_factor")?;
-        rotary.rope.long_frequencies = Some(divided("long_factor")?);
+        rotary.rope.long_frequencies =
+            Some(divided("long_factor")?).filter(|long| *long != rotary.rope.frequencies);
         rotary.rope.magnitude = self.section.maybe("attention_factor", Config::positive)?.unwrap_or(usual);
-        rotary.short_limit = Some(context);
+        rotary.short_limit = rotary.rope.long_frequencies.is_some().then_some(context);
         Ok(())
     }
 }

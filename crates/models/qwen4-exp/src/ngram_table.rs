@@ -7,7 +7,8 @@ use celer_core::ops::{self, Embed, NgramHead, Ngrams};
 use celer_core::{Config, Declared, Graph, Value, Weights};
 use celer_layers::Result;
 
-const STORED_CONSTANTS: [&str; 3] = ["layer_multipliers", "ngram_heads_vocab_sizes", "ngram_heads_offsets"];
+const MULTIPLIERS: &str = "layer_multipliers";
+const STORED_CONSTANTS: [&str; 3] = [MULTIPLIERS, "ngram_heads_vocab_sizes", "ngram_heads_offsets"];
 /// How far apart the seeds of successive tables are.
 const SEED_STEP: u64 = 10_007;
 /// Each head takes a search for a prime, so their number has to be bounded.
@@ -63,10 +64,14 @@ impl NgramTable {
         let seed = config.get::<u64>("seed")?.wrapping_add(SEED_STEP * number);
         // A multiplier is odd, and its product with any token id fits an i64.
         let bound = i64::MAX as u64 / config.width("vocab_size")? as u64 / 2;
-        let multipliers =
-            (0..longest as u64).map(|place| 2 * (splitmix64(seed, place + 2) % bound) + 1).collect();
+        let drawn = (0..longest as u64).map(|place| 2 * (splitmix64(seed, place + 2) % bound) + 1).collect();
+        // A GGUF file has the multipliers, and not their seed.
+        let multipliers: Vec<u64> = config.optional(MULTIPLIERS)?.unwrap_or(drawn);
+        if multipliers.len() != longest || multipliers.iter().any(|multiplier| multiplier / 2 >= bound) {
+            return Err(config.invalid(MULTIPLIERS, format_args!("{longest} numbers below {}", 2 * bound)));
+        }
         Ok(Self {
-            multipliers,
+            multipliers: multipliers.into(),
             heads: heads.into(),
             boundary: end_token(config)?,
             rows: (offset as usize).next_multiple_of(config.count("make_ngram_vocab_size_divisible_by")?),

@@ -14,7 +14,7 @@ use tokenizers::{AddedToken, PostProcessorWrapper, SplitDelimiterBehavior, Token
 use super::BOS;
 use super::settings::File;
 use crate::config::TokenizerConfig;
-use crate::recipe::{MAX_PIECE_BYTES, around, splits};
+use crate::recipe::{Framing, MAX_PIECE_BYTES, splits};
 use crate::vocabulary::byte_letters;
 
 /// The vocabulary starts with each byte by itself, so that any text can be encoded.
@@ -44,7 +44,8 @@ pub(crate) fn convert(text: &str, config: &TokenizerConfig) -> Result<Tokenizer>
     let bos =
         special.iter().position(|token| token == BOS).context("it has no <s> among its special tokens")?;
     if config.get("add_bos_token").is_none_or(|adds| adds == true) {
-        let processor: PostProcessorWrapper = serde_json::from_value(around(Some((BOS, bos)), None))?;
+        let framing = Framing { before: Some((BOS, bos)), ..Framing::default() };
+        let processor: PostProcessorWrapper = serde_json::from_value(framing.post_processor())?;
         tokenizer.with_post_processor(Some(processor));
     }
     let added = special.into_iter().map(|token| AddedToken::from(token, true));
