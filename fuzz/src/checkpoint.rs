@@ -110,7 +110,7 @@ fn bind(folder: &Path, options: &BindOptions) -> Result<Module> {
 }
 
 /// The last rows, since a wrong stride shows there.
-fn read_in_pieces(weight: &Weight) {
+pub(crate) fn read_in_pieces(weight: &Weight) {
     let (start, end) = (weight.rows.saturating_sub(3), weight.rows);
     let whole = weight.read(start..end).unwrap();
     let sizes = [&whole.codes, &whole.scales, &whole.biases].map(Vec::len);

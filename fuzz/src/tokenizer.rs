@@ -50,17 +50,17 @@ impl Arbitrary<'_> for Tokenizer {
 }
 
 impl Tokenizer {
-    /// Its ids are within its vocabulary, and decoding them never fails.
     pub fn check(&self) -> bool {
         let folder = Folder::of(&self.files);
         folder.write("tokenizer.model", &self.model);
-        let Ok(tokenizer) = celer_tokenizer::Tokenizer::load(folder.path()) else { return false };
-        for ids in
-            [tokenizer.encode_with_specials(TEXT), tokenizer.encode_as_text(TEXT)].into_iter().flatten()
-        {
-            assert!(ids.iter().all(|&id| (id as usize) < tokenizer.vocab_size()), "{ids:?}");
-            tokenizer.decode(&ids);
-        }
-        true
+        celer_tokenizer::Tokenizer::load(folder.path()).inspect(check_ids).is_ok()
+    }
+}
+
+/// A tokenizer's ids are within its vocabulary, and decoding them never fails.
+pub(crate) fn check_ids(tokenizer: &celer_tokenizer::Tokenizer) {
+    for ids in [tokenizer.encode_with_specials(TEXT), tokenizer.encode_as_text(TEXT)].into_iter().flatten() {
+        assert!(ids.iter().all(|&id| (id as usize) < tokenizer.vocab_size()), "{ids:?}");
+        tokenizer.decode(&ids);
     }
 }

@@ -79,8 +79,8 @@ pub(crate) enum Role {
     Fuzz,
     /// A test tool, which never ships.
     StandIn,
-    /// What the tests of the text crates share. It never ships.
-    TextFixtures,
+    /// What the tests of several crates share. It never ships.
+    Fixtures,
     /// Any other crate, such as one that adds an op and its kernels.
     Extension,
 }
@@ -107,7 +107,7 @@ impl Role {
             ["crates", "tokenizer", ..] => Self::Tokenizer,
             ["crates", "template", ..] => Self::Template,
             ["crates", "tools", ..] => Self::Tools,
-            ["crates", "text-fixtures", ..] => Self::TextFixtures,
+            ["crates", "gguf-fixtures" | "text-fixtures", ..] => Self::Fixtures,
             ["crates", "chat", ..] => Self::Chat,
             ["crates", "image", ..] => Self::Image,
             ["crates", "celer", ..] => Self::Front,

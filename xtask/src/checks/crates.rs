@@ -13,7 +13,7 @@ fn may_use(user: Role, used: Role) -> bool {
         _ if used == StandIn => user == Xtask,
         _ if used == Fuzz => false,
         Fuzz => true,
-        _ if used == TextFixtures => false,
+        _ if used == Fixtures => false,
         EnvConfig | HostMemory | Allowance | GgufFile | StandIn => false,
         _ if used == HostMemory => !matches!(user, Layers | Model),
         Core | Xtask => matches!(used, EnvConfig),
@@ -32,7 +32,7 @@ fn may_use(user: Role, used: Role) -> bool {
         Tools => matches!(used, Allowance | Tokenizer | Template),
         Chat => matches!(used, Allowance | Tokenizer | Template | Tools),
         Image => matches!(used, Allowance | Core),
-        TextFixtures => matches!(used, Tokenizer | Template | Tools | Chat),
+        Fixtures => matches!(used, GgufFile | Tokenizer | Template | Tools | Chat),
         Front => !matches!(used, Server | Cli | Xtask),
         // Plugins reach these two through the front alone, so there is one list of them.
         Server | Cli => {

@@ -52,7 +52,7 @@ fn other_kinds_of_repository() {
     let sample = Sample::of("llama");
     sample.remove(WEIGHTS).is_refused("has no model.safetensors");
     sample.write("pytorch_model.bin", "").is_refused("PyTorch pickle; use");
-    sample.write("model.Q4.gguf", "").remove("config.json").is_refused("GGUF file; use");
+    sample.write("model.Q4.gguf", "").remove("config.json").is_refused("GGUF file; give its own path");
     let error = Checkpoint::open(format!("{ORACLE}/llama_lora/adapter")).err().unwrap();
     assert!(error.to_string().contains("--adapter"), "{error}");
 }

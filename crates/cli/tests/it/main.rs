@@ -7,6 +7,7 @@ mod embed;
 mod files;
 mod fixture;
 mod generate;
+mod gguf;
 mod heads;
 mod inputs;
 mod pictures;

@@ -102,3 +102,36 @@ fn joined<const N: usize>(mut low: [u8; N], low_bits: usize, high: [u8; N]) -> [
     low.iter_mut().zip(high).for_each(|(low, high)| *low |= high << low_bits);
     low
 }
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use celer_gguf_file::Gguf;
+
+    use super::*;
+
+    /// The file has each type's tensor, and then what the `gguf` package makes of it.
+    #[test]
+    fn every_type_has_exactly_the_values_that_llama_cpp_gives_it() {
+        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../testdata/oracle/gguf/blocks.gguf");
+        let tensors = Gguf::open(&path).unwrap().tensors;
+        assert_eq!(tensors.len(), 2 * 22);
+        for pair in tensors.chunks(2) {
+            let [ours, expected] =
+                [0, 1].map(|index| weight(pair[index].clone(), pair[index].shape[1]).unwrap());
+            assert!(ours.to_f32().unwrap() == expected.to_f32().unwrap(), "{}", ours.name);
+            assert!(
+                ours.read(1..2).unwrap().to_f32() == expected.read(1..2).unwrap().to_f32(),
+                "{}",
+                ours.name
+            );
+            let stored_bytes = ours.rows * ours.cols / pair[0].kind.block_values * pair[0].kind.block_bytes;
+            assert!(
+                ours.format != Format::Dense(DType::F32) && ours.bytes() < 2 * stored_bytes,
+                "{}",
+                ours.name
+            );
+        }
+    }
+}

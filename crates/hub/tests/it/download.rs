@@ -108,7 +108,7 @@ fn a_token_opens_a_gated_model_and_stays_off_the_cdn() {
 #[test]
 fn unusable_repositories_are_refused_before_any_download() {
     for (files, expected) in [
-        (&["README.md", "q4.gguf"][..], "only GGUF"),
+        (&["README.md", "mmproj.gguf"][..], "no GGUF model"),
         (&["config.json", "pytorch_model.bin"], "only pickled"),
         (&["adapter_config.json", "adapter_model.safetensors"], "is an adapter"),
         (&["config.json"], "no .safetensors"),

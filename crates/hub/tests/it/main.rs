@@ -3,8 +3,10 @@
 mod cache;
 mod checksums;
 mod download;
+mod gguf;
 mod mock;
 mod network;
+mod ollama;
 mod remove;
 mod tokens;
 

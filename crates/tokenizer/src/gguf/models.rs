@@ -75,7 +75,7 @@ fn byte_level(keys: &Keys, tokens: &[Piece]) -> Result<(Tokenizer, Marks)> {
     let mut tokenizer = Tokenizer::new(model.map_err(|error| anyhow!(error))?);
 
     let mut normalizers = Vec::<NormalizerWrapper>::new();
-    normalizers.extend(keys.flag("normalizer.nfc", pre.composes)?.then_some(NFC.into()));
+    normalizers.extend(keys.flag("normalizer.nfc", false)?.then_some(NFC.into()));
     normalizers.extend(keys.flag("normalizer.lowercase", false)?.then_some(Lowercase.into()));
     let normalizer = Some(Sequence::new(normalizers)).filter(|steps| !steps.as_ref().is_empty());
     tokenizer.with_normalizer(normalizer).map_err(|error| anyhow!(error))?;

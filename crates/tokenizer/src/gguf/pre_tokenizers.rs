@@ -16,25 +16,22 @@ pub(super) struct PreTokenizer {
     pub(super) ignores_merges: bool,
     /// Whether a text gets a start token, unless the file says.
     pub(super) adds_start: bool,
-    /// Whether text is put in Unicode's composed form, NFC, unless the file says.
-    pub(super) composes: bool,
 }
 
-const ALL: [PreTokenizer; 15] = [
-    PreTokenizer::new(&["gpt-2", "granite-docling", "phi-2", "roberta-bpe"], &[GPT2]),
-    PreTokenizer::new(&["modern-bert", "olmo"], &[GPT2]).composing(),
+const ALL: [PreTokenizer; 14] = [
+    PreTokenizer::new(&["gpt-2", "granite-docling", "modern-bert", "olmo", "phi-2", "roberta-bpe"], &[GPT2]),
     PreTokenizer::new(&["refact", "smollm", "starcoder"], &[DIGIT, GPT2]),
     PreTokenizer::new(&["chatglm-bpe", "dbrx", "smaug-bpe"], &[GPT4]),
     PreTokenizer::new(&["glm4", "glm5"], &[GPT4]).ignoring_merges(),
     PreTokenizer::new(&["falcon3", "lfm2", "llama-bpe", "llama-v3", "llama3"], &[GPT4])
         .ignoring_merges()
         .with_start(),
-    PreTokenizer::new(&["deepseek-r1-qwen", "megrez", "qwen2"], &[QWEN2]).composing(),
-    PreTokenizer::new(&["qwen35"], &[QWEN35]).composing(),
+    PreTokenizer::new(&["deepseek-r1-qwen", "megrez", "qwen2"], &[QWEN2]),
+    PreTokenizer::new(&["qwen35"], &[QWEN35]),
     PreTokenizer::new(&["gpt-4o", "llama4"], &[GPT4O]).ignoring_merges(),
-    PreTokenizer::new(&["minimax-m2"], &[GPT4O]).composing(),
+    PreTokenizer::new(&["minimax-m2"], &[GPT4O]),
     PreTokenizer::new(&["pixtral", "tekken"], &[TEKKEN]).ignoring_merges().with_start(),
-    PreTokenizer::new(&["deepseek-llm"], &[LINE_END, CASED_LETTERS, PUNCTUATION, r"\s+$", CJK, DIGIT]),
+    PreTokenizer::new(&["deepseek-llm"], &[LINE_END, CASED_LETTERS, PUNCTUATION, r"\s+$", CJK, r"\p{N}+"]),
     PreTokenizer::new(&["deepseek-coder"], &[LINE_END, r"\s?\p{L}+", r"\s?\p{P}+", CJK, DIGIT]),
     PreTokenizer::new(&["deepseek-v3"], &[r"\p{N}{1,3}", HAN_AND_KANA, DEEPSEEK_V3]),
     PreTokenizer::new(&["minicpm5"], &[r"\p{N}{1,3}", GPT4]).ignoring_merges(),
@@ -93,7 +90,7 @@ const CASED_LETTERS: &str = concat!(
 
 impl PreTokenizer {
     const fn new(names: &'static [&'static str], patterns: &'static [&'static str]) -> Self {
-        Self { names, patterns, ignores_merges: false, adds_start: false, composes: false }
+        Self { names, patterns, ignores_merges: false, adds_start: false }
     }
 
     const fn ignoring_merges(self) -> Self {
@@ -102,10 +99,6 @@ impl PreTokenizer {
 
     const fn with_start(self) -> Self {
         Self { adds_start: true, ..self }
-    }
-
-    const fn composing(self) -> Self {
-        Self { composes: true, ..self }
     }
 
     pub(super) fn named(name: &str) -> Result<Self> {

@@ -1,7 +1,6 @@
 //! Checks a draft head. A wrong head changes no token, so its own logits are compared with the reference's.
 
 use std::collections::VecDeque;
-use std::path::Path;
 use std::sync::mpsc;
 
 use anyhow::{Context, Result, ensure};
@@ -10,7 +9,7 @@ use celer_core::ops::UNLISTED_LOGIT;
 use celer_core::{Batch, DraftHead, GraphId, Program, Sampling, StepResult};
 use celer_engine::{Drafter, EngineCore, Repeatability, Request, Update};
 
-use super::LogitError;
+use super::{Case, LogitError};
 use crate::formats::Logits;
 
 /// The logits of a draft's first and second token, after each position.
@@ -23,8 +22,9 @@ const WRONG_EVERY: usize = 5;
 
 type Reply = Vec<(u32, Option<Logprobs>)>;
 
-pub(super) fn check(folder: &Path, device: &Device, mut options: LoadOptions) -> Result<LogitError> {
-    let (mut model, mut speculation) = (folder.to_owned(), Speculation::OwnHead);
+pub(super) fn check(case: &Case, device: &Device, mut options: LoadOptions) -> Result<LogitError> {
+    let folder = &case.folder;
+    let (mut model, mut speculation) = (case.model.clone(), Speculation::OwnHead);
     if folder.join(MODEL_FILE).is_file() {
         model = folder.join("../../tiny").join(std::fs::read_to_string(folder.join(MODEL_FILE))?.trim());
         speculation = Speculation::DraftModel { model: folder.into(), quantize: None };

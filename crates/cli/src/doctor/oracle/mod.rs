@@ -18,12 +18,14 @@ use self::error::LogitError;
 use crate::formats::Logits;
 
 const EXPECTED: &str = "expected.safetensors";
+/// A case that has this file runs it, and not its folder.
+const GGUF: &str = "model.gguf";
 const GREEDY_TOKENS: usize = 8;
 
 pub(super) struct Case {
     pub(super) name: String,
     folder: PathBuf,
-    /// The folder, or another spelling of its config.
+    /// The folder, another spelling of its config, or its GGUF file.
     model: PathBuf,
 }
 
@@ -36,7 +38,7 @@ pub(super) fn find(root: &Path) -> Result<Vec<Case>> {
     let mut cases = Vec::new();
     for folder in of_kind("tiny", EXPECTED)? {
         let name = format!("oracle/{}", folder.file_name().unwrap_or_default().display());
-        cases.push(Case { name: name.clone(), folder: folder.clone(), model: folder.clone() });
+        cases.push(Case { name: name.clone(), folder: folder.clone(), model: model_in(&folder) });
         let older_config = folder.join("config.v4.json");
         if older_config.is_file() {
             cases.push(Case { name: format!("{name}/config.v4.json"), folder, model: older_config });
@@ -47,11 +49,15 @@ pub(super) fn find(root: &Path) -> Result<Vec<Case>> {
     {
         for folder in of_kind(kind, file)? {
             let name = format!("oracle/{kind}/{}", folder.file_name().unwrap_or_default().display());
-            cases.push(Case { name, model: folder.clone(), folder });
+            cases.push(Case { name, model: model_in(&folder), folder });
         }
     }
     ensure!(!cases.is_empty(), "no folder in {} has an {EXPECTED}; name the oracle's folder", root.display());
     Ok(cases)
+}
+
+fn model_in(folder: &Path) -> PathBuf {
+    Some(folder.join(GGUF)).filter(|file| file.is_file()).unwrap_or_else(|| folder.into())
 }
 
 /// Those of `parent` and its children that have this file, in order.
@@ -93,13 +99,13 @@ pub(super) fn run(
 
 fn check(case: &Case, device: &Device, mut options: LoadOptions, quick: bool) -> Result<LogitError> {
     if case.folder.join(heads::EXPECTED[0]).is_file() {
-        return heads::check(&case.folder, device, options);
+        return heads::check(case, device, options);
     }
     if case.folder.join(pooled::EXPECTED).is_file() {
-        return pooled::check(&case.folder, device, options);
+        return pooled::check(case, device, options);
     }
     if case.folder.join(vision::EXPECTED).is_file() {
-        return vision::check(&case.folder, device, options);
+        return vision::check(case, device, options);
     }
     let Logits { tokens, rows: expected } = Logits::read(&case.folder.join(EXPECTED))?;
     let length = tokens.len();

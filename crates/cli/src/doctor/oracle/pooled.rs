@@ -1,12 +1,12 @@
 //! Compares an embedder or a reranker with sentence-transformers' results, from the text onwards.
 
 use std::fs;
-use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use celer::{Device, EmbedOptions, Input, LoadOptions, Loader, Model, RerankOptions};
 use serde::Deserialize;
 
+use super::Case;
 use super::error::LogitError;
 
 pub(super) const EXPECTED: &str = "expected.json";
@@ -22,12 +22,12 @@ struct Expected {
     vectors: Vec<Vec<f32>>,
 }
 
-pub(super) fn check(folder: &Path, device: &Device, options: LoadOptions) -> Result<LogitError> {
-    let path = folder.join(EXPECTED);
+pub(super) fn check(case: &Case, device: &Device, options: LoadOptions) -> Result<LogitError> {
+    let path = case.folder.join(EXPECTED);
     let read = || anyhow::Ok(serde_json::from_slice::<Expected>(&fs::read(&path)?)?);
     let expected = read().with_context(|| format!("cannot read {}", path.display()))?;
     let limit = LogitError::limit(options.precision, false);
-    let loader = Loader::open_on(device, folder, options)?;
+    let loader = Loader::open_on(device, &case.model, options)?;
     let model = Model::start(loader.prompter()?, loader.engine()?)?;
 
     let packed = expected.run(&model, &expected.texts)?;

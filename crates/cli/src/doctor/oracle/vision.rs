@@ -1,7 +1,6 @@
 //! Compares a model that sees with transformers' results: its prompt, its pixels, its tower's features and its logits.
 
 use std::fs;
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -12,6 +11,7 @@ use celer_engine::VisionOptions;
 use safetensors::SafeTensors;
 use serde::Deserialize;
 
+use super::Case;
 use super::error::LogitError;
 use crate::request_file::read_pictures;
 
@@ -37,13 +37,14 @@ struct Expected {
     logits: Vec<Vec<f32>>,
 }
 
-pub(super) fn check(folder: &Path, device: &Device, mut options: LoadOptions) -> Result<LogitError> {
+pub(super) fn check(case: &Case, device: &Device, mut options: LoadOptions) -> Result<LogitError> {
+    let folder = &case.folder;
     let conversations: Vec<Conversation> = serde_json::from_slice(&fs::read(folder.join(CONVERSATIONS))?)?;
     let bytes = fs::read(folder.join(EXPECTED))?;
     let file = SafeTensors::deserialize(&bytes)?;
     let limit = LogitError::limit(options.precision, false);
     (options.image_tokens, options.sequences) = (None, conversations.len());
-    let loader = Loader::open_on(device, folder, options)?;
+    let loader = Loader::open_on(device, &case.model, options)?;
     let (prompter, plan) = (loader.prompter()?, loader.plan()?);
     let model = Model::start(prompter, loader.engine()?)?;
 

@@ -1,0 +1,7 @@
+//! The entry point for [`celer_fuzz::Gguf`].
+
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|input: celer_fuzz::Gguf| {
+    input.check();
+});
