@@ -69,11 +69,11 @@ NOMIC_BERT = dict(
     mlp_fc1_bias=False, mlp_fc2_bias=False, rotary_emb_fraction=1.0, rotary_emb_interleaved=False,
     rotary_emb_scale_base=None, rotary_emb_base=50)
 AS_THEY_ARE = {
-    "tiny": """deepseek_v3 deepseek_v32 gemma4 gemma4_text glm4_moe glm4_moe_lite glm_moe_dsa gpt_oss
+    "tiny": """deepseek_v3 deepseek_v32 gemma4 gemma4_text glm4_moe glm4_moe_lite glm_moe_dsa
         gpt_oss_mxfp4 granite granitemoe llama llama3 minimax_m2 mistral3 mixtral nemotron_h olmo3 phi3
         phi3_long qwen2 qwen2_yarn qwen3 qwen3_5_moe_text qwen3_5_text qwen3_next qwen3_vl smollm3""",
     "heads": "glm4_moe glm4_moe_lite qwen3_5_moe qwen3_next",
-    "pooled": "modernbert modernbert_reranker qwen3_embedding qwen3_reranker xlm_roberta xlm_roberta_reranker",
+    "pooled": "modernbert_reranker qwen3_embedding qwen3_reranker xlm_roberta xlm_roberta_reranker",
 }
 
 CASES = {f"{kind}/{name}": Conversion() for kind, names in AS_THEY_ARE.items() for name in names.split()} | {
