@@ -25,7 +25,9 @@
 #include "matmul.cuh"
 
 static_assert(MAX_ROWS == 2, "gemv_spread.cuh has columns for two rows");
-static_assert(!TWO_LEVELS || WARP_CHUNKS % 2 == 0, "twins must stay together");
+// Two warps that have a twin each add their sums first, since skinny_gemm.cu gives both twins to one block.
+constexpr bool SPLITS_TWINS = TWO_LEVELS && WARP_CHUNKS == 1;
+static_assert(!TWO_LEVELS || SPLITS_TWINS || WARP_CHUNKS % 2 == 0);
 
 constexpr int PASS_FEATURES = PASS_TILES * TILE_ROWS;
 constexpr int STAGE_CHUNKS = CONSUMER_WARPS * WARP_CHUNKS;
@@ -62,7 +64,7 @@ DEVICE void for_each_stage(const GemvArgs& args, Visit visit) {
 // Only the first part of each is used, since a lane has one group.
 typedef PartSums PassSums[PASS_TILES];
 
-// Multiplies COUNT of a warp's chunks, from `first`.
+// Multiplies COUNT of a stage's chunks, from `first`.
 template <int COUNT>
 DEVICE void multiply_chunks(const u8* tiles, const u8* inputs, int first, int lane, PassSums& sums) {
     const auto tile_at = [&](int chunk, int row) {
@@ -83,21 +85,21 @@ DEVICE void consume_pass(const GemvArgs& args, Pipeline& pipeline, PassSums& sum
     const int chunks = args.w.chunks;
     // The columns of B that have no input row repeat the last one.
     const int input_row = min(input_row_of(lane % LDMATRIX_ROWS), args.rows - 1);
-    const int input_offset = STAGE_WEIGHT_BYTES + input_row * INPUT_PITCH + own_chunk * CHUNK_BYTES +
-                             lane / LDMATRIX_ROWS * LDMATRIX_ROW_BYTES;
+    const int input_offset =
+        STAGE_WEIGHT_BYTES + input_row * INPUT_PITCH + lane / LDMATRIX_ROWS * LDMATRIX_ROW_BYTES;
 
 #pragma unroll 1
     for (int first = 0; first < chunks; first += STAGE_CHUNKS) {
-        const u8* tiles = pipeline.stage() + own_chunk * TILE_BYTES;
+        const u8* tiles = pipeline.stage();
         pipeline.ring.wait_full(pipeline.cursor);
         const u8* inputs = pipeline.stage() + input_offset;
         const int chunks_left = chunks - first - own_chunk;
         if (chunks_left >= WARP_CHUNKS) {
-            multiply_chunks<WARP_CHUNKS>(tiles, inputs, 0, lane, sums);
+            multiply_chunks<WARP_CHUNKS>(tiles, inputs, own_chunk, lane, sums);
         } else {
 #pragma unroll 1
             for (int chunk = 0; chunk < chunks_left; chunk++) {
-                multiply_chunks<1>(tiles, inputs, chunk, lane, sums);
+                multiply_chunks<1>(tiles, inputs, own_chunk + chunk, lane, sums);
             }
         }
         pipeline.ring.release(pipeline.cursor.stage);
@@ -142,10 +144,13 @@ struct PassEpilogue {
     // Adds up the warps' partial sums, and stores the results.
     DEVICE void store(const SharedMemory& memory, ForwardedCopy copy) const {
         if (!warp_takes_part()) return;
+        const auto part_of = [&](int warp) {
+            return memory.partial_sums[output.place.row][warp][threadIdx.x % PASS_FEATURES];
+        };
         float sum[1] = {};
 #pragma unroll
-        for (int warp = 0; warp < CONSUMER_WARPS; warp++) {
-            sum[0] += memory.partial_sums[output.place.row][warp][threadIdx.x % PASS_FEATURES];
+        for (int warp = 0; warp < CONSUMER_WARPS; warp += SPLITS_TWINS ? 2 : 1) {
+            sum[0] += SPLITS_TWINS ? part_of(warp) + part_of(warp + 1) : part_of(warp);
         }
         output.store(args.epilogue, sum, RESCALE ? memory.rescales[output.place.row] : 1.0f);
         output.visit_next_input(args.epilogue, sum, [&](void* at, auto values) { copy.send(at, values); });

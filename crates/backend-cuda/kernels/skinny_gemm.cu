@@ -32,7 +32,9 @@ constexpr int WEIGHT_PITCH = STAGE_CHUNKS * TILE_BYTES;
 // The padding puts the rows that one `ldmatrix` reads in different banks.
 constexpr int INPUT_PITCH = STAGE_CHUNKS * CHUNK_BYTES + LDMATRIX_ROW_BYTES;
 static_assert(GROUP_ITEMS <= WARP_SIZE, "a lane of the producer stands for each item");
-static_assert(STRANDS == 1 || LOCAL_SLICES > 1);
+// Twins that are two strands are added to each other first, as in gemv.cu.
+constexpr bool SPLITS_TWINS = TWO_LEVELS && STRANDS == 2;
+static_assert(STRANDS == 1 || LOCAL_SLICES > 1 || SPLITS_TWINS);
 static_assert(!TWO_LEVELS || STAGE_CHUNKS % 2 == 0, "twins must stay together");
 
 DEVICE int stage_weight_bytes(const Args& args) {
@@ -121,15 +123,16 @@ DEVICE void consume_slice(const Jobs& jobs, const Job& job, int slice, Pipeline&
 }
 
 DEVICE void consume_job(const Jobs& jobs, const Job& job, Pipeline& pipeline, WarpSums& sums) {
-    if constexpr (LOCAL_SLICES == 1) return consume_slice(jobs, job, job.slice(), pipeline, &sums);
+    if constexpr (LOCAL_SLICES * STRANDS == 1) return consume_slice(jobs, job, job.slice(), pipeline, &sums);
     jobs.for_each_slice(job, [&](int slice) {
         WarpSums strand_sums[STRANDS] = {};
         consume_slice(jobs, job, slice, pipeline, strand_sums);
 #pragma unroll
-        for (const WarpSums& strand : strand_sums) {
+        for (int strand = 0; strand < STRANDS; strand += SPLITS_TWINS ? 2 : 1) {
 #pragma unroll
             for (int i = 0; i < WARP_FRAGMENTS * C_REGISTERS; i++) {
-                ((float*)sums)[i] += ((const float*)strand)[i];
+                const auto part_of = [&](int strand) { return ((const float*)strand_sums[strand])[i]; };
+                ((float*)sums)[i] += SPLITS_TWINS ? part_of(strand) + part_of(strand + 1) : part_of(strand);
             }
         }
     });

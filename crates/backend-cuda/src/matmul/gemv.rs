@@ -39,9 +39,11 @@ impl StageShape {
     fn choose(problem: &Problem, input_rows: usize) -> Self {
         let matrix = problem.matrix();
         let (_, pass_tiles) = best_pass(problem, problem.gemv_blocks.len());
-        let whole_share =
-            matrix.chunks().div_ceil(CONSUMER_WARPS).next_multiple_of(streaming::shortest_run(problem));
-        let warp_chunks = (streaming::warp_tiles(problem) / pass_tiles).min(whole_share);
+        let run = streaming::shortest_run(problem);
+        let whole_share = matrix.chunks().div_ceil(CONSUMER_WARPS).next_multiple_of(run);
+        let most_chunks = (streaming::most_warp_tiles(problem) / pass_tiles).min(whole_share);
+        // A warp takes whole pairs of twins, or else a single chunk.
+        let warp_chunks = (most_chunks / run * run).max(1);
         Self { pass_tiles, warp_chunks, input_rows }
     }
 
@@ -71,7 +73,7 @@ fn best_pass(problem: &Problem, blocks: usize) -> (usize, usize) {
         let waves = matrix.tile_rows().div_ceil(pass_tiles).div_ceil(blocks);
         waves * (pass_tiles * TILE_ROW_COST + INPUT_COST) * matrix.tile_bytes()
     };
-    let heights = 1..=streaming::warp_tile_rows(problem);
+    let heights = 1..=streaming::most_warp_tiles(problem);
     heights.map(|pass_tiles| (cost(pass_tiles), pass_tiles)).min().unwrap_or((0, 1))
 }
 

@@ -79,8 +79,11 @@ impl SkinnyShape {
         const BUSY_WARPS: usize = 6;
         let processors = problem.hardware.processors;
         let is_tall = problem.matrix().tile_rows() >= BUSY_WARPS * processors;
-        let k_slices = if is_tall || processors < CONSUMER_WARPS { 1 } else { CONSUMER_WARPS };
         let strand_chunks = gemv::warp_chunks(problem);
+        // Where two warps of gemv.cu have a twin each, a slice must have both their strands.
+        let fewest_strands = streaming::shortest_run(problem).div_ceil(strand_chunks);
+        let k_slices =
+            if is_tall || processors < CONSUMER_WARPS { 1 } else { CONSUMER_WARPS / fewest_strands };
         let shape = |strands: usize, (band_tiles, warp_tiles)| Self {
             item_fragments: 1,
             band_tiles,
@@ -90,9 +93,9 @@ impl SkinnyShape {
             local_slices: CONSUMER_WARPS / k_slices / strands,
             strands,
         };
-        let warp_tiles = streaming::warp_tiles(problem) / strand_chunks;
-        let mut shapes = Vec::from_iter(bands(warp_tiles).map(|band| shape(1, band)));
-        if k_slices == 1 && strand_chunks == 1 {
+        let warp_tiles = streaming::warp_tiles(problem) / strand_chunks / fewest_strands;
+        let mut shapes = Vec::from_iter(bands(warp_tiles).map(|band| shape(fewest_strands, band)));
+        if k_slices == 1 && strand_chunks * fewest_strands == 1 {
             for strands in [2, 4] {
                 let tallest = streaming::stage_tiles(problem) / strands;
                 let fitting = bands(warp_tiles).filter(|&(band_tiles, _)| band_tiles <= tallest);

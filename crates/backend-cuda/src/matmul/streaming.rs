@@ -15,17 +15,21 @@ pub(super) fn stage_tiles(problem: &Problem) -> usize {
 }
 
 /// The tiles that each warp may take from one stage.
-pub(super) fn warp_tiles(problem: &Problem) -> usize {
-    let run = shortest_run(problem);
-    (stage_tiles(problem) / CONSUMER_WARPS / run * run).clamp(run, MAX_WARP_TILES)
+pub(super) fn most_warp_tiles(problem: &Problem) -> usize {
+    (stage_tiles(problem) / CONSUMER_WARPS).clamp(shortest_run(problem), MAX_WARP_TILES)
 }
 
-/// The most rows of tiles that a warp's share of a stage may be spread over.
+/// The same for a warp that takes both of two twins.
+pub(super) fn warp_tiles(problem: &Problem) -> usize {
+    most_warp_tiles(problem) / shortest_run(problem) * shortest_run(problem)
+}
+
+/// The most rows of tiles that such a warp's share of a stage may be spread over.
 pub(super) fn warp_tile_rows(problem: &Problem) -> usize {
     warp_tiles(problem) / shortest_run(problem)
 }
 
-/// A warp takes a multiple of this many neighbouring chunks, so that twins stay together.
+/// Weights are copied in multiples of this many neighbouring chunks, so that twins stay together.
 pub(super) fn shortest_run(problem: &Problem) -> usize {
     if problem.matrix().has_twins() { 2 } else { 1 }
 }
