@@ -1,6 +1,9 @@
 //! Estimates how long a GEMM takes with a given tiling. The constants were fitted to an H100.
 
-use super::block::BlockShape;
+use celer_core::Format;
+use celer_gpu_kernels::TILE_COLS;
+
+use super::block::{BlockShape, MAX_TILE_TOKENS};
 use super::problem::Problem;
 use super::tiling::Tiling;
 use crate::hardware::WARPGROUP_WARPS;
@@ -36,12 +39,21 @@ fn compute_nanos(problem: &Problem, block: BlockShape, blocks: usize) -> usize {
     const OVERHEAD_NANOS: usize = 25;
     let warpgroups = blocks * block.consumer_warps / WARPGROUP_WARPS;
     if problem.hopper {
-        return warpgroups * block.tokens * 8 / 7 + OVERHEAD_NANOS;
+        return warpgroups * (block.tokens * 8 / 7 + scaling_nanos(problem, block)) + OVERHEAD_NANOS;
     }
     const DEQUANTIZE_NANOS: usize = 20;
     let warpgroup_nanos = block.warp_tiles * (block.tokens * 13 / 6 + DEQUANTIZE_NANOS);
     // A lone warpgroup has nothing to hide its latencies behind.
     if warpgroups == 1 { warpgroup_nanos * 11 / 8 } else { warpgroups * warpgroup_nanos }
+}
+
+/// What a warpgroup takes on Hopper for the scales of a tile that has several groups. The tensor cores hide the rest of
+/// dequantizing. A wider tile of tokens pays this less often, which can make it worth splitting K.
+fn scaling_nanos(problem: &Problem, block: BlockShape) -> usize {
+    const NANOS: usize = 60;
+    let has_groups = matches!(problem.matrix().format, Format::Quantized(format) if format.group < TILE_COLS);
+    let is_compute_bound = block.tokens > MAX_TILE_TOKENS / 2 && !problem.is_stack() && !problem.fp8_inputs;
+    if has_groups && is_compute_bound { NANOS } else { 0 }
 }
 
 /// What their copies take. The weights come from memory once for all the tiles of tokens that meet them, and every

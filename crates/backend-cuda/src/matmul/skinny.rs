@@ -66,7 +66,7 @@ impl Skinny {
             slots,
             rows: rows as u16,
             band_tiles: shape.band_tiles as u16,
-            stages_in_flight: streaming::stages_in_flight(shape.band_tiles * run_bytes),
+            stages_in_flight: streaming::stages_in_flight(problem, shape.band_tiles * run_bytes),
             mailboxes: self.mailboxes,
             epilogue: problem.operands.epilogue,
         };

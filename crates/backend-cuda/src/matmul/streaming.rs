@@ -35,7 +35,8 @@ pub(super) fn shortest_run(problem: &Problem) -> usize {
 }
 
 /// How many copies of this many bytes an SM must have under way to keep its share of the memory busy.
-pub(super) fn stages_in_flight(stage_weight_bytes: usize) -> u16 {
-    const BYTES_IN_FLIGHT: usize = 27_000;
-    BYTES_IN_FLIGHT.div_ceil(stage_weight_bytes) as u16
+pub(super) fn stages_in_flight(problem: &Problem, stage_weight_bytes: usize) -> u16 {
+    // Two levels of scales keep the warps at each stage for longer.
+    let bytes_in_flight: usize = if problem.matrix().has_twins() { 30_000 } else { 27_000 };
+    bytes_in_flight.div_ceil(stage_weight_bytes) as u16
 }

@@ -93,7 +93,7 @@ fn a_weight_past_the_binding_limit_is_sliced() {
         assert_eq!(program.collect().unwrap(), [StepResult::Logits(row)]);
     }
     let error = format!("{:#}", gpu.load(lookup(&gpu, 700)).err().unwrap());
-    assert!(error.contains("26 bindings, and the GPU allows 8"), "{error}");
+    assert!(error.contains("27 bindings, and the GPU allows 8"), "{error}");
 }
 
 /// A lookup whose last op is built by `build`. Registering that would make the conformance suite ask for a case.
