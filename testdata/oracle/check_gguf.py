@@ -20,8 +20,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 TEXT = Path(__file__).parent / "../../docs/architecture.md"
-QUESTION = "Why  is the sky blue?\r\nCafé, 你好 🙂 1234567"
-CONTEXT, CHUNKS, COMPARED_TOKENS = 512, 4, 128
+QUESTION = "Why  is the sky blue?\r\nCafé, 你好 🙂 ½\n\n  1234567"
+CONTEXT, CHUNKS, COMPARED_TOKENS = 512, 8, 128
 MAX_LOGIT_ERROR, MAX_PERPLEXITY_ERROR = 1e-3, 0.01
 
 
@@ -77,7 +77,9 @@ def check(celer: str, tools: Path, original: Path, file: Path) -> bool:
     reply = json.loads(run(celer, "generate", "-m", file, "-p", QUESTION, "-n", 1, "--json").stdout)
     has_same_ids = reply["prompt_ids"] == prompt["input_ids"]
 
-    ids = tokenizer(TEXT.read_text())["input_ids"]
+    # llama.cpp's ids for Granite are not quite the original's, and both must score the same ones.
+    listed = run(tools / "llama-tokenize", "-m", file, "-f", TEXT, "--ids", "--no-escape", "--no-parse-special")
+    ids = json.loads(listed.stdout)
     expected = dequantized(original, file)(torch.tensor([ids[:COMPARED_TOKENS]])).logits[0]
     error = (celer_logits(celer, file, ids[:COMPARED_TOKENS], "f32") - expected).abs().max().item()
 

@@ -9,7 +9,9 @@ use celer_hub::{Files, Located};
 use super::vision;
 use crate::LoadOptions;
 
-/// The checkpoint that a [`Loader`](crate::Loader) with these options would run.
+/// The checkpoint that a [`Loader`](crate::Loader) with these options would run. It is for the command, and is not
+/// part of the stable interface.
+#[doc(hidden)]
 pub fn open_checkpoint(model: &Path, options: &LoadOptions) -> Result<Checkpoint> {
     let checkpoint = open(locate(model, Files::Model, options)?, options)?;
     if model.exists() {

@@ -1,7 +1,7 @@
 //! The tokenizer that a GGUF file describes in its metadata, rebuilt to give the ids of the one that it was converted from.
 
+mod corrections;
 mod models;
-mod ollama;
 mod pre_tokenizers;
 mod tokens;
 
@@ -57,7 +57,7 @@ impl Keys {
     fn model(&self) -> Result<String> {
         let stated =
             self.optional::<String>("model")?.filter(|model| !["none", "no_vocab"].contains(&&**model));
-        Ok(ollama::model(&self.architecture()?, stated.context("the file has no vocabulary")?))
+        Ok(corrections::model(&self.architecture()?, stated.context("the file has no vocabulary")?))
     }
 }
 

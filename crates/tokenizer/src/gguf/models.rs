@@ -11,7 +11,7 @@ use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::{DecoderWrapper, PostProcessorWrapper, Tokenizer};
 
 use super::pre_tokenizers::PreTokenizer;
-use super::{Keys, ollama, tokens};
+use super::{Keys, corrections, tokens};
 use crate::config::TokenizerConfig;
 use crate::files::contain;
 use crate::proto::{Model, ModelType, NormalizerSpec, Piece, PieceKind, TrainerSpec};
@@ -67,7 +67,7 @@ fn build(keys: &Keys, config: &TokenizerConfig) -> Result<Tokenizer> {
 }
 
 fn byte_level(keys: &Keys, tokens: &[Piece]) -> Result<(Tokenizer, Marks)> {
-    let name = ollama::pre_tokenizer(keys, tokens)?.context(
+    let name = corrections::pre_tokenizer(keys, tokens)?.context(
         "it does not name its pre-tokenizer, as files from before May 2024 don't; use a newer conversion of the model",
     )?;
     let pre = PreTokenizer::named(&name)?;
@@ -137,7 +137,7 @@ fn sentence_piece(keys: &Keys, tokens: &[Piece]) -> Result<Tokenizer> {
 /// XLM-RoBERTa's.
 fn unigram(keys: &Keys, tokens: &[Piece]) -> Result<Tokenizer> {
     let normalizer =
-        sentencepiece::character_map(&ollama::character_map(keys)?).map_err(|error| anyhow!(error))?;
+        sentencepiece::character_map(&corrections::character_map(keys)?).map_err(|error| anyhow!(error))?;
     let metaspace =
         json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": true});
     parse(&json!({

@@ -72,3 +72,12 @@ fn the_settings_of_a_byte_level_tokenizer_apply() {
     assert_eq!(changed.encode_with_specials("unmerged").unwrap(), [changed.token_id("unmerged").unwrap()]);
     assert_eq!(changed.encode("e\u{301}").unwrap(), changed.encode("é").unwrap());
 }
+
+#[test]
+fn granite_does_not_split_digits_off_as_its_stated_pre_tokenizer_would() {
+    let (place, mut file) = (Place::with("llama"), GgufFile::read(&stored("gpt2.gguf")));
+    let ids = |file: &GgufFile| load(&place, file).encode("a  1234567").unwrap();
+    let (plain, stated) = (ids(&file), ids(file.set("tokenizer.ggml.pre", "refact")));
+    assert_ne!(stated, plain);
+    assert_eq!(ids(file.set("general.architecture", "granitemoe")), plain);
+}

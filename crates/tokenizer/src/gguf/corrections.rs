@@ -1,4 +1,5 @@
-//! What some files in Ollama's library say wrongly of their tokenizers. Ollama mends the same in its `llama/compat` folder.
+//! What some published files say wrongly of their tokenizers. Most are in Ollama's library, and Ollama mends those in its
+//! `llama/compat` folder.
 
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -17,6 +18,8 @@ pub(super) fn pre_tokenizer(keys: &Keys, tokens: &[Piece]) -> Result<Option<Stri
     let known = match keys.architecture()?.as_str() {
         "gptoss" => "gpt-4o",
         "glm4moelite" => "glm4",
+        // The converter's test text does not tell these two apart. They differ in the white space before a digit.
+        "granite" | "granitemoe" if stated.as_deref() == Some("refact") => "gpt-2",
         _ if stated.is_some() => return Ok(stated),
         "lfm2" => "lfm2",
         "mistral3" => "tekken",
