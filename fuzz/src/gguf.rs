@@ -63,7 +63,7 @@ impl Arbitrary<'_> for Gguf {
     fn arbitrary(u: &mut Unstructured) -> arbitrary::Result<Self> {
         static SAMPLES: LazyLock<Samples> = LazyLock::new(samples);
         // Few headers survive an edit to their bytes, so most inputs have none.
-        let byte_edits = if u.len() % 4 == 0 { u.len() / 2 } else { 0 };
+        let byte_edits = if u.len().is_multiple_of(4) { u.len() / 2 } else { 0 };
         let (_, files) = SAMPLES.draw(&mut Unstructured::new(u.bytes(u.len() - byte_edits)?))?;
         Ok(Self { files, byte_edits: u.bytes(byte_edits)?.into() })
     }

@@ -11,13 +11,14 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import gguf
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 TEXT = Path(__file__).parent / "../../docs/architecture.md"
 QUESTION = "Why  is the sky blue?\r\nCafé, 你好 🙂 ½\n\n  1234567"
@@ -62,33 +63,38 @@ def celer_logits(celer: str, file: Path, ids: list[int], precision: str) -> Any:
         return load_file(f"{scratch}/logits")["logits"].clone()
 
 
-def perplexity(celer: str, file: Path, ids: list[int]) -> float:
+def perplexity(ids: list[int], logits_of: Callable[[list[int]], Any]) -> float:
     """As llama.cpp's, it scores the second half of each chunk."""
-    losses = []
+    loss = 0.0
     for chunk in (ids[start:start + CONTEXT] for start in range(0, CHUNKS * CONTEXT, CONTEXT)):
-        logits = celer_logits(celer, file, chunk, "fast")[CONTEXT // 2:-1]
-        losses.append(torch.nn.functional.cross_entropy(logits, torch.tensor(chunk[CONTEXT // 2 + 1:])).item())
-    return math.exp(sum(losses) / CHUNKS)
+        targets = torch.tensor(chunk[CONTEXT // 2 + 1:])
+        loss += torch.nn.functional.cross_entropy(logits_of(chunk)[CONTEXT // 2:-1], targets).item()
+    return math.exp(loss / CHUNKS)
 
 
 def check(celer: str, tools: Path, original: Path, file: Path) -> bool:
-    tokenizer = AutoTokenizer.from_pretrained(original)
+    # AutoTokenizer would drop a step of SmolLM2's tokenizer.json.
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(original)
     prompt = tokenizer.apply_chat_template([dict(role="user", content=QUESTION)], add_generation_prompt=True)
     reply = json.loads(run(celer, "generate", "-m", file, "-p", QUESTION, "-n", 1, "--json").stdout)
     has_same_ids = reply["prompt_ids"] == prompt["input_ids"]
 
-    # llama.cpp's ids for Granite are not quite the original's, and both must score the same ones.
-    listed = run(tools / "llama-tokenize", "-m", file, "-f", TEXT, "--ids", "--no-escape", "--no-parse-special")
-    ids = json.loads(listed.stdout)
-    expected = dequantized(original, file)(torch.tensor([ids[:COMPARED_TOKENS]])).logits[0]
-    error = (celer_logits(celer, file, ids[:COMPARED_TOKENS], "f32") - expected).abs().max().item()
+    # llama.cpp's ids for Granite are not quite the original's, and all must score the same ones.
+    text = ["-m", file, "-f", TEXT, "--no-escape"]
+    ids = json.loads(run(tools / "llama-tokenize", *text, "--ids", "--no-parse-special").stdout)
+    model, start = dequantized(original, file), ids[:COMPARED_TOKENS]
+    expected = model(torch.tensor([start])).logits[0]
+    error = (celer_logits(celer, file, start, "f32") - expected).abs().max().item()
 
-    log = run(tools / "llama-perplexity", "-m", file, "-f", TEXT, "-c", CONTEXT, "--chunks", CHUNKS, "--no-escape")
+    # On the CPU, llama.cpp's flash attention takes it further from the exact figure.
+    log = run(tools / "llama-perplexity", *text, "-c", CONTEXT, "--chunks", CHUNKS, "-fa", "off")
     theirs = float(re.findall(r"Final estimate: PPL = ([\d.]+)", log.stderr + log.stdout)[0])
-    ours = perplexity(celer, file, ids)
+    ours = perplexity(ids, lambda chunk: celer_logits(celer, file, chunk, "fast"))
+    exact = perplexity(ids, lambda chunk: model(torch.tensor([chunk])).logits[0])
     print(f"{file.name}: the same prompt ids: {has_same_ids}; the worst logit is off by {error:.1e}; "
-          f"perplexity {ours:.3f}, and llama.cpp's {theirs:.3f}", flush=True)
-    return bool(has_same_ids and error <= MAX_LOGIT_ERROR and abs(ours / theirs - 1) <= MAX_PERPLEXITY_ERROR)
+          f"perplexity {ours:.3f}, llama.cpp's {theirs:.3f} and transformers' {exact:.3f}", flush=True)
+    is_close = error <= MAX_LOGIT_ERROR and abs(ours / theirs - 1) <= MAX_PERPLEXITY_ERROR
+    return bool(has_same_ids and is_close)
 
 
 if __name__ == "__main__":

@@ -2,8 +2,8 @@
 
     PYTHONPATH=LLAMA_CPP:LLAMA_CPP/gguf-py python make_gguf.py OUT_DIR [--only KIND/NAME...]
 
-OUT_DIR becomes an oracle for `celer doctor`. `gguf/` gets the same files, each stored as zstd's difference
-from its case's safetensors.
+OUT_DIR becomes an oracle for `celer doctor`. `converted/` gets the same files, each stored as zstd's
+difference from its case's safetensors.
 """
 
 import argparse
@@ -109,7 +109,8 @@ def spell_for_converter(folder: Path, spellings: Json) -> Json:
 
 
 def add_keys(writer: Any, keys: Json) -> None:
-    adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}
+    adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32,
+              list: writer.add_array}
     for key, value in keys.items():
         whole = key if key.startswith("tokenizer.") else f"{writer.arch}.{key}"
         writer.kv_data[0].pop(whole, None)
@@ -159,7 +160,7 @@ def make(name: str, case: Conversion, out: Path) -> None:
 
 
 def store(name: str, out: Path) -> None:
-    stored = HERE / "gguf" / name
+    stored = HERE / "converted" / name
     shutil.rmtree(stored, ignore_errors=True)
     shutil.copytree(out, stored, ignore=shutil.ignore_patterns("*.gguf"))
     weights = b"".join(path.read_bytes() for path in sorted((HERE / name).glob("model*.safetensors")))

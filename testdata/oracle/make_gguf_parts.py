@@ -18,20 +18,21 @@ import tokenizers
 from gguf import TokenType
 
 HERE = Path(__file__).parent
-OUT = HERE / "gguf"
+OUT = HERE / "converted"
 SENTENCEPIECE = HERE / "../../crates/tokenizer/tests/data/bpe.model"
-TYPES = """F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS IQ1_S IQ1_M IQ2_XXS IQ2_XS
-    IQ2_S IQ3_XXS IQ3_S MXFP4""".split()
+TYPES = ["F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K",
+    "IQ4_NL", "IQ4_XS", "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "MXFP4"]
 ROWS, COLS = 2, 512
-PRE_TOKENIZERS = """gpt-2 granite-docling modern-bert olmo phi-2 roberta-bpe refact smollm starcoder chatglm-bpe
-    dbrx smaug-bpe glm4 glm5 falcon3 lfm2 llama-bpe llama-v3 llama3 deepseek-r1-qwen megrez qwen2 qwen35 gpt-4o
-    llama4 minimax-m2 pixtral tekken deepseek-llm deepseek-coder deepseek-v3 minicpm5""".split()
+PRE_TOKENIZERS = ["gpt-2", "granite-docling", "modern-bert", "olmo", "phi-2", "roberta-bpe", "refact",
+    "smollm", "starcoder", "chatglm-bpe", "dbrx", "smaug-bpe", "glm4", "glm5", "falcon3", "lfm2", "llama-bpe",
+    "llama-v3", "llama3", "deepseek-r1-qwen", "megrez", "qwen2", "qwen35", "gpt-4o", "llama4", "minimax-m2",
+    "pixtral", "tekken", "deepseek-llm", "deepseek-coder", "deepseek-v3", "minicpm5"]
 TEXTS = [
     "I'M sure they'll say it's camelCase, HTTPServer or don'T.",
     " two  spaces\t\ttabs \n\n  lines\r\n end  ",
     "1234567 3.14159 x2y ١٢٣٤ ½ ²³",
     "path/to//file.rs:\n/// $ref = a+b; <tag> \"quoted\"...\n",
-    "你好，世界！こんにちは 한국어 Привет ภาษาไทย हिन्दी cafe\u0301 🙂🙂",
+    "你好\uff0c世界\uff01こんにちは 한국어 Привет ภาษาไทย हिन्दी cafe\u0301 🙂🙂",
     "<s>a<added> b</s>  c <s",
 ]
 ADDED = {"<s>": TokenType.CONTROL, "</s>": TokenType.CONTROL, "<added>": TokenType.USER_DEFINED}
@@ -72,7 +73,8 @@ def add_tokens(writer: Any, model: str, tokens: dict[str, Any]) -> None:
     writer.add_eos_token_id(list(tokens).index("</s>"))
 
 
-def add_learned(writer: Any, model: str, texts: list[str], alphabet: list[str], tokens: dict[str, Any]) -> None:
+def add_learned(writer: Any, model: str, texts: list[str], alphabet: list[str],
+                tokens: dict[str, Any]) -> None:
     """It learns from texts that are not split, so that its merges show where a pre-tokenizer splits them."""
     bpe = tokenizers.Tokenizer(tokenizers.models.BPE())
     starts = [text[start:start + 6] for text in texts for start in range(len(text))]
@@ -102,7 +104,8 @@ def gemma4(writer: Any) -> None:
 def scored_pieces(writer: Any) -> None:
     model = sentencepiece.SentencePieceProcessor(str(SENTENCEPIECE))
     ids = range(model.vocab_size())
-    tests = {TokenType.UNKNOWN: model.IsUnknown, TokenType.CONTROL: model.IsControl, TokenType.BYTE: model.IsByte}
+    tests = {TokenType.UNKNOWN: model.IsUnknown, TokenType.CONTROL: model.IsControl,
+             TokenType.BYTE: model.IsByte}
     kinds = [next((kind for kind, test in tests.items() if test(index)), TokenType.NORMAL) for index in ids]
     add_tokens(writer, "llama", dict(zip(map(model.IdToPiece, ids), kinds, strict=True)))
     writer.add_token_scores([*map(model.GetScore, ids), 0.0])
@@ -111,8 +114,9 @@ def scored_pieces(writer: Any) -> None:
 def token_ids(tool: str, fill: Callable[[Any], None]) -> str:
     with tempfile.TemporaryDirectory() as scratch:
         write(Path(scratch, "vocabulary.gguf"), fill)
-        command = [tool, "-m", f"{scratch}/vocabulary.gguf", "--stdin", "--ids", "--no-escape", "--log-disable"]
-        runs = [subprocess.run(command, input=text.encode(), capture_output=True, check=True) for text in TEXTS]
+        command = [tool, "-m", f"{scratch}/vocabulary.gguf", "--stdin", "--ids", "--no-escape"]
+        runs = [subprocess.run(command, input=text.encode(), capture_output=True, check=True)
+                for text in TEXTS]
     return json.dumps([json.loads(run.stdout) for run in runs], separators=(",", ":"))
 
 
@@ -127,7 +131,8 @@ def main() -> None:
     alike: dict[str, list[str]] = {}
     for pre in PRE_TOKENIZERS:
         alike.setdefault(token_ids(tool, byte_level(pre)), []).append(pre)
-    cases += [f'{{"file": "gpt2.gguf", "pre": {json.dumps(names)}, "ids": {ids}}}' for ids, names in alike.items()]
+    cases += [f'{{"file": "gpt2.gguf", "pre": {json.dumps(names)}, "ids": {ids}}}'
+              for ids, names in alike.items()]
     lines = ",\n".join(cases)
     (OUT / "token_ids.json").write_text(f'{{"texts": {json.dumps(TEXTS)},\n"cases": [\n{lines}\n]}}\n')
 

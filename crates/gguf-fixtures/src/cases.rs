@@ -14,7 +14,7 @@ fn oracle() -> PathBuf {
 
 /// A file or a folder among the stored ones.
 pub fn stored(name: &str) -> PathBuf {
-    oracle().join("gguf").join(name)
+    oracle().join("converted").join(name)
 }
 
 /// The name of every case, such as `tiny/llama`.

@@ -40,10 +40,12 @@ impl Tensor {
         whole
     }
 
-    /// Keeps only this many of its outermost rows.
-    pub fn truncate(&mut self, rows: usize) {
-        self.data.truncate(self.data.len() / self.shape[0] * rows);
-        self.shape[0] = rows;
+    /// Keeps only this many of its outermost rows, and returns the others.
+    pub fn split_off(&mut self, rows: usize) -> Self {
+        let data = self.data.split_off(self.data.len() / self.shape[0] * rows);
+        let mut rest = Self { data, ..self.clone() };
+        (rest.shape[0], self.shape[0]) = (self.shape[0] - rows, rows);
+        rest
     }
 
     /// The tensor in Q4_0 or Q8_0, and the same values in F32. Like llama.cpp, it takes only matrices that the converter

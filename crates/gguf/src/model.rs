@@ -117,10 +117,14 @@ impl<'a> Model<'a> {
     /// The sizes of the heads, and RoPE.
     pub(crate) fn attention(&mut self) -> Result<()> {
         let head_dim = self.head_dim()?;
+        let kv_heads = match self.tensors.first("attn_k.weight") {
+            Some(keys) if head_dim > 0 => keys.height() / head_dim,
+            _ => self.keys.optional_count("attention.head_count_kv")?.unwrap_or(self.heads),
+        };
         let settings = json!({
             "attention_bias": self.tensors.has("attn_q.bias") || self.tensors.has("attn_qkv.bias"),
             "head_dim": head_dim,
-            "num_key_value_heads": self.keys.optional_count("attention.head_count_kv")?.unwrap_or(self.heads),
+            "num_key_value_heads": kv_heads,
             "rope_parameters": rope::parameters(self, head_dim)?,
         });
         self.set(settings);

@@ -59,7 +59,7 @@ fn unpack(path: &Path, source: &Source, subfolders: &[String], to: &Path) -> Res
             Some(Entry { name, shape: tensor.shape.clone(), weight })
         }));
         if !entries.is_empty() {
-            shard::write(&to.join(subfolder).join(WEIGHTS_FILE), &entries, &mut |_| Ok(()))?;
+            shard::write(&to.join(subfolder).join(WEIGHTS_FILE), &entries, |_| Ok(()))?;
         }
     }
     for (name, content) in source.files.iter().filter(|(name, _)| *name != CONFIG) {

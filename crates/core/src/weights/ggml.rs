@@ -1,7 +1,7 @@
 //! The formats of [ggml](https://github.com/ggml-org/ggml)'s types, which GGUF files hold.
 //!
-//! The files in `grids` list the vectors of the IQ types, as ggml's authors chose them, under the licence beside them. Each word is one vector, and each
-//! of its digits is the index of a magnitude.
+//! The files in `grids` list the vectors of the IQ types, as ggml's authors chose them, under the licence beside them.
+//! Each word is one vector, and each of its digits is the index of a magnitude.
 
 use super::{Code, Codebook, Format, Levels, Multiplier, Quantized, ScaleType};
 use crate::DType;

@@ -114,7 +114,7 @@ mod tests {
     /// The file has each type's tensor, and then what the `gguf` package makes of it.
     #[test]
     fn every_type_has_exactly_the_values_that_llama_cpp_gives_it() {
-        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../testdata/oracle/gguf/blocks.gguf");
+        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../testdata/oracle/converted/blocks.gguf");
         let tensors = Gguf::open(&path).unwrap().tensors;
         assert_eq!(tensors.len(), 2 * 22);
         for pair in tensors.chunks(2) {

@@ -45,6 +45,23 @@ fn fused_projections_are_cut_apart() {
 }
 
 #[test]
+fn an_older_qwen3_5_has_its_projections_apart() {
+    let (place, mut file) = converted("tiny/qwen3_5_text");
+    for (joined, rows, names) in
+        [("attn_qkv_gate", 192, ["attn_qkv", "attn_gate"]), ("ssm_beta_alpha", 4, ["ssm_beta", "ssm_alpha"])]
+    {
+        let mut first = file.take_tensor(&format!("blk.0.{joined}.weight")).unwrap();
+        let second = first.split_off(rows);
+        let named = |(tensor, name)| Tensor { name: format!("blk.0.{name}.weight"), ..tensor };
+        file.tensors.extend([first, second].into_iter().zip(names).map(named));
+    }
+    // Ollama's differ in these two ways too.
+    file.respell("ssm_dt.bias", "ssm_dt").set("qwen35.attention.head_count_kv", [0, 2]);
+    place.write("older.gguf", file.to_bytes());
+    assert_close(&logits(&place, "older.gguf"), &logits(&place, MODEL), "the older layout");
+}
+
+#[test]
 fn a_vision_tower_is_found_beside_its_model_or_named() {
     let (place, _) = converted("vision/idefics3");
     place.copy("../vision/pictures", "pictures");

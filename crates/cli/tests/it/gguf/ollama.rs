@@ -82,7 +82,7 @@ fn its_gemma3_holds_its_tower_and_has_no_row_for_a_picture() {
     place.write("mmproj.gguf", tower.to_bytes());
 
     file.keys.remove("tokenizer.ggml.suppress_tokens");
-    file.tensor("token_embd.weight").truncate(last);
+    file.tensor("token_embd.weight").split_off(last);
     tower.keys.retain(|key, _| key.starts_with("clip.vision."));
     for (from, to) in
         [("clip.", "gemma3."), ("v.patch_embd", "v.patch_embedding"), ("v.post_ln", "v.post_layernorm")]

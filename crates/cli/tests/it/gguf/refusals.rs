@@ -5,10 +5,12 @@ use celer_gguf_fixtures::{GgufFile, Tensor};
 
 use super::{ASK, MODEL, converted};
 
+type Change = fn(&mut GgufFile);
+
 #[test]
 fn what_is_unknown_is_refused_by_name() {
     let (place, original) = converted("tiny/llama");
-    let changes: [(fn(&mut GgufFile), &str); 12] = [
+    let changes: [(Change, &str); 12] = [
         (|file| _ = file.set("general.architecture", "rwkv7"), "architecture \"rwkv7\" is not supported"),
         (|file| _ = file.set("tokenizer.ggml.pre", "viking"), "pre-tokenizer \"viking\" is not supported"),
         (|file| _ = file.keys.remove("tokenizer.ggml.pre"), "does not name its pre-tokenizer"),
