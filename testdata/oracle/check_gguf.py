@@ -86,7 +86,7 @@ def check(celer: str, tools: Path, original: Path, file: Path) -> bool:
     expected = model(torch.tensor([start])).logits[0]
     error = (celer_logits(celer, file, start, "f32") - expected).abs().max().item()
 
-    # On the CPU, llama.cpp's flash attention takes it further from the exact figure.
+    # On the CPU, llama.cpp's flash attention can take it 1% further from the exact figure.
     log = run(tools / "llama-perplexity", *text, "-c", CONTEXT, "--chunks", CHUNKS, "-fa", "off")
     theirs = float(re.findall(r"Final estimate: PPL = ([\d.]+)", log.stderr + log.stdout)[0])
     ours = perplexity(ids, lambda chunk: celer_logits(celer, file, chunk, "fast"))
