@@ -78,6 +78,11 @@ impl<'a> Model<'a> {
         (0..self.depth).map(|layer| self.tensors.in_layer(layer, tensor).is_some()).collect()
     }
 
+    /// How many layers come before the first that has experts.
+    pub(crate) fn leading_dense_layers(&self) -> usize {
+        self.layers_with("ffn_gate_inp.weight").into_iter().take_while(|&is_sparse| !is_sparse).count()
+    }
+
     /// Lists the first name for each layer that is `chosen`, and the second for the others.
     pub(crate) fn set_layers(&mut self, key: &str, chosen: &[bool], [first, second]: [&str; 2]) {
         self.config[key] = chosen.iter().map(|&is_chosen| if is_chosen { first } else { second }).collect();
@@ -190,10 +195,5 @@ impl<'a> Model<'a> {
         self.config["rope_parameters"] =
             json!({FULL: global, SLIDING: {"rope_type": "default", "rope_theta": theta}});
         Ok(())
-    }
-
-    /// The converter adds one to gains that transformers stores as their distance from one.
-    pub(crate) fn subtract_one(&mut self, norms: &[&str]) -> Result<()> {
-        self.tensors.rewrite(norms, |gain| Ok(gain.mapped(|value| value - 1.0)))
     }
 }

@@ -105,6 +105,11 @@ impl Tensors {
         Ok(())
     }
 
+    /// The converter adds one to gains that transformers stores as their distance from one.
+    pub(crate) fn subtract_one(&mut self, norms: &[&str]) -> Result<()> {
+        self.rewrite(norms, |gain| Ok(gain.mapped(|value| value - 1.0)))
+    }
+
     /// Cuts a module into `parts`. `heights` is given a layer's number and the whole's height, and may leave it whole.
     pub(crate) fn split<const N: usize>(
         &mut self,

@@ -61,8 +61,7 @@ pub(super) fn balanced_experts(model: &mut Model) -> Result<()> {
 /// States which layers have experts. Returns whether all the others come first.
 fn dense_layers(model: &mut Model) -> bool {
     let is_sparse = model.layers_with("ffn_gate_inp.weight");
-    model.config["first_k_dense_replace"] =
-        is_sparse.iter().take_while(|&&is_sparse| !is_sparse).count().into();
+    model.config["first_k_dense_replace"] = model.leading_dense_layers().into();
     model.set_layers("mlp_layer_types", &is_sparse, ["sparse", "dense"]);
     is_sparse.is_sorted()
 }

@@ -41,8 +41,8 @@ const GLOBAL_THETA: f32 = 1e6;
 fn with_offset_norms(model: &mut Model, model_type: &str) -> Result<()> {
     model.decoder(model_type)?;
     let in_blocks = ["attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm"];
-    model.subtract_one(&in_blocks)?;
-    model.subtract_one(&["attn_q_norm", "attn_k_norm", "output_norm"])
+    model.tensors.subtract_one(&in_blocks)?;
+    model.tensors.subtract_one(&["attn_q_norm", "attn_k_norm", "output_norm"])
 }
 
 fn gemma2(model: &mut Model) -> Result<()> {

@@ -153,14 +153,13 @@ fn nemotron_h(model: &mut Model) -> Result<()> {
 }
 
 fn lfm2(model: &mut Model) -> Result<()> {
-    let is_sparse = model.layers_with("ffn_gate_inp.weight");
-    model.decoder(if is_sparse.contains(&true) { "lfm2_moe" } else { "lfm2" })?;
+    model.decoder(if model.leading_dense_layers() < model.depth { "lfm2_moe" } else { "lfm2" })?;
     model.set_layers("layer_types", &model.layers_with("shortconv.conv.weight"), ["conv", FULL]);
     model.set(json!({
         "block_auto_adjust_ff_dim": false,
         "conv_bias": model.tensors.has("shortconv.conv.bias"),
         "norm_eps": model.norm_eps()?,
-        "num_dense_layers": is_sparse.iter().take_while(|&&is_sparse| !is_sparse).count(),
+        "num_dense_layers": model.leading_dense_layers(),
         "use_expert_bias": model.tensors.has("exp_probs_b.bias"),
     }));
     model.copy(&[("conv_L_cache", "shortconv.l_cache"), ("routed_scaling_factor", "expert_weights_scale")])

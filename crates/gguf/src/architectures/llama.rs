@@ -86,7 +86,7 @@ fn gpt_oss(model: &mut Model) -> Result<()> {
 
 fn muse_glimmer(model: &mut Model) -> Result<()> {
     permuted_decoder(model, "muse_glimmer_text")?;
-    model.subtract_one(&["attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm"])?;
+    model.tensors.subtract_one(&["attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm"])?;
     model.copy(&[("output_multiplier", "logit_scale")])?;
     let theta = model.keys.optional("rope.freq_base")?.unwrap_or(rope::USUAL_THETA);
     let thetas = Vec::from_iter(

@@ -80,7 +80,7 @@ fn gemma3(tower: &mut Tower) -> Result<()> {
     let patches = siglip(tower)? / tower.keys.count("vision.patch_size")?;
     let tokens = patches / tower.keys.optional_count(MERGE)?.unwrap_or(USUAL_MERGE);
     tower.model["mm_tokens_per_image"] = tokens.pow(2).into();
-    tower.tensors.rewrite(&["mm.soft_emb_norm"], |gain| Ok(gain.mapped(|value| value - 1.0)))
+    tower.tensors.subtract_one(&["mm.soft_emb_norm"])
 }
 
 fn idefics3(tower: &mut Tower) -> Result<()> {

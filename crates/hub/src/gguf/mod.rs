@@ -27,7 +27,7 @@ impl RepoCache {
         let snapshot = self.snapshot(&commit);
         let whole = whole_files(&snapshot);
         let model = names::choose(&whole, repo.tag.as_deref())?;
-        let located = located(&snapshot, model);
+        let located = located(&snapshot, &whole, model);
         let mut rivals = if repo.tag.is_none() { names::rivals(model) } else { Vec::new() };
         rivals.extend((files == Files::Vision && located.projector.is_none()).then(names::any_projector));
         let is_in_doubt = rivals.iter().any(|name| !self.absence_mark(&commit, name).exists());
@@ -55,7 +55,8 @@ impl Download<'_> {
         let mut absent = usual.map(names::rivals).unwrap_or_default();
         absent.extend(projector.is_none().then(names::any_projector));
         self.finish(absent.iter().map(String::as_str), listed)?;
-        Ok(located(&self.cache.snapshot(self.commit), model))
+        let snapshot = self.cache.snapshot(self.commit);
+        Ok(located(&snapshot, &whole_files(&snapshot), model))
     }
 }
 
@@ -89,7 +90,7 @@ pub(crate) fn whole_files(snapshot: &Path) -> Names {
     present
 }
 
-fn located(snapshot: &Path, model: &str) -> Located {
-    let projector = names::projector(&whole_files(snapshot)).map(|name| snapshot.join(name));
+fn located(snapshot: &Path, whole: &Names, model: &str) -> Located {
+    let projector = names::projector(whole).map(|name| snapshot.join(name));
     Located { projector, ..snapshot.join(model).into() }
 }
