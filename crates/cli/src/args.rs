@@ -10,6 +10,7 @@ use celer::{
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser};
 use clap::{Args, ValueEnum};
 
+use crate::adapters::AdapterArgs;
 use crate::output::bad_usage;
 use crate::request_file::RequestFile;
 
@@ -81,9 +82,8 @@ pub(crate) struct LoadArgs {
     template: TemplateArg,
     #[command(flatten)]
     projector: ProjectorArg,
-    /// A PEFT or mlx-lm LoRA folder
-    #[arg(long, value_name = "DIR")]
-    adapter: Option<PathBuf>,
+    #[command(flatten)]
+    adapters: AdapterArgs,
     /// Quantize weights as they load, to this many bits (affine, groups of 64) or to `fp8`. Those that are already
     /// quantized are requantized if they have more bits than this. Synthetic weights may take a GGUF type, such as Q4_K_M
     #[arg(long, value_name = "BITS", value_parser = parse_quantization)]
@@ -133,7 +133,7 @@ impl LoadArgs {
         };
         options.chat_template = self.template.chat_template.clone();
         options.projector = self.projector.mmproj.clone();
-        options.adapter = self.adapter.clone();
+        self.adapters.add_to(&mut options);
         options.quantize = self.quantize;
         options.synthetic = self.synthetic;
         options.deterministic = self.deterministic;

@@ -12,6 +12,7 @@
 #[macro_use]
 mod output;
 
+mod adapters;
 mod api_keys;
 mod args;
 mod bench;
@@ -19,6 +20,7 @@ mod cache;
 mod chat;
 mod doctor;
 mod embed;
+mod env;
 mod files;
 pub mod formats;
 mod generate;
@@ -34,11 +36,11 @@ mod stop;
 mod template;
 mod trace;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use celer::Settings;
-use celer_env_config::Environment;
 use clap::{CommandFactory, Parser};
 
 use crate::output::{BadUsage, ClosedPipe};
@@ -67,12 +69,8 @@ enum Command {
     Bench(bench::Args),
     /// List the backends, and check the chosen one's kernels
     Doctor(doctor::Args),
-    /// List the environment variables and their values
-    Env {
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-    },
+    /// Show the environment variables that are set
+    Env(env::Args),
     /// Download a model into the Hugging Face cache, or check and update it, and print its path
     Pull {
         /// owner/name[:TYPE][@revision]
@@ -105,10 +103,7 @@ impl Command {
             Self::LogitTrace(args) => trace::run(args, settings),
             Self::Bench(args) => bench::run(args, settings),
             Self::Doctor(args) => doctor::run(args, settings),
-            Self::Env { json: true } => {
-                outln!("{}", serde_json::to_string(&Environment::current().describe())?)
-            }
-            Self::Env { json: false } => out!("{}", Environment::current().describe()),
+            Self::Env(args) => env::run(&args),
             Self::Pull { model } => cache::pull(&model, &settings),
             Self::List => cache::list(&settings),
             Self::Rm { model } => cache::remove(&model, &settings),
@@ -126,14 +121,19 @@ impl Command {
 /// Results go to stdout and notices to stderr. It takes over the process: it installs a `tracing` subscriber and signal
 /// handlers, and it exits at once for `--help` or for arguments that it can't parse.
 pub fn main() -> ExitCode {
-    let command = Command::parse_from(serve::arguments());
+    main_with(std::env::args_os()).into()
+}
+
+/// Like [`main`], with these arguments in place of the process's. The first is the program's name.
+pub fn main_with(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let command = Command::parse_from(serve::arguments(Vec::from_iter(arguments)));
     let settings = Settings::from_env();
     log::install(settings.log);
     match command.run(settings) {
         Err(error) if !error.is::<ClosedPipe>() => {
             notice!("error: {error:#}");
-            ExitCode::from(if error.is::<BadUsage>() { 2 } else { 1 })
+            if error.is::<BadUsage>() { 2 } else { 1 }
         }
-        _ => ExitCode::SUCCESS,
+        _ => 0,
     }
 }

@@ -75,9 +75,9 @@ fn defaults() -> Options {
 }
 
 /// The process's arguments, with llama-server's `-np` spelled out, since clap would read it as `-n p`.
-pub(crate) fn arguments() -> impl Iterator<Item = OsString> {
-    let serves = std::env::args_os().nth(1).is_some_and(|command| command == "serve");
-    std::env::args_os().map(move |word| if serves && word == "-np" { "--parallel".into() } else { word })
+pub(crate) fn arguments(words: Vec<OsString>) -> impl Iterator<Item = OsString> {
+    let serves = words.get(1).is_some_and(|command| command == "serve");
+    words.into_iter().map(move |word| if serves && word == "-np" { "--parallel".into() } else { word })
 }
 
 pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
