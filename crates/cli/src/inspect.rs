@@ -23,7 +23,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
-    let path = Hub::new(&settings.hub).resolve(&args.model.path, Files::Config)?;
+    let path = Hub::new(&settings.hub).fetch(&args.model.path, Files::Config)?;
     let mut options = args.load.options(settings);
     let checkpoint = Checkpoint::open_for(&path, options.task, &Companions::NONE)?;
     let mut summary = checkpoint.summary(options.quantize)?;

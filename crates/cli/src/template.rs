@@ -25,7 +25,7 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: Args, settings: &Settings) -> Result<()> {
     let conversation = RequestFile::read(&args.request)?.conversation;
-    let model = Hub::new(&settings.hub).resolve(&args.model.path, Files::Template)?;
+    let model = Hub::new(&settings.hub).fetch(&args.model.path, Files::Template)?;
     let template = match args.template.chat_template {
         Some(file) => ChatTemplate::load_file(&file, &model)?,
         None => ChatTemplate::load(&model)?.with_context(|| {

@@ -5,7 +5,7 @@
 //! use celer_hub::{Files, Hub};
 //!
 //! let hub = Hub::new(&celer_env_config::Settings::from_env().hub);
-//! let folder = hub.resolve("HuggingFaceTB/SmolLM2-135M-Instruct", Files::Model)?;
+//! let folder = hub.fetch("HuggingFaceTB/SmolLM2-135M-Instruct", Files::Model)?;
 //! # anyhow::Ok(())
 //! ```
 
@@ -19,7 +19,9 @@ mod gguf;
 mod ollama;
 mod pipeline;
 mod repo;
+mod resolve;
 mod retry;
+mod short_name;
 mod token;
 mod transfer;
 mod transport;
@@ -36,7 +38,9 @@ use crate::download::Download;
 pub use crate::files::Files;
 use crate::gguf::CachedGguf;
 use crate::repo::Repo;
+use crate::resolve::Named;
 use crate::retry::Unavailable;
+use crate::short_name::{Match, ShortName};
 pub use transport::tls_config;
 
 /// The hub and its local cache.
@@ -57,11 +61,35 @@ pub struct Located {
     pub projector: Option<PathBuf>,
     /// The JSON file in which Ollama keeps its sampling defaults.
     pub parameters: Option<PathBuf>,
+    /// What was chosen where the name left a choice.
+    choice: Option<String>,
+}
+
+impl Located {
+    /// Logs what was chosen, if the name left a choice. Whoever locates a model several times calls this once.
+    pub fn note_choice(&self) {
+        if let Some(choice) = &self.choice {
+            tracing::info!("using {choice}");
+        }
+    }
+
+    /// Records the model that a partial name has led to.
+    fn named_by(self, given: &str, full_name: &str) -> Self {
+        let is_partial = ShortName::new(given).is_some_and(|short| !short.is_all_of(full_name));
+        Self { choice: self.choice.or(is_partial.then(|| full_name.into())), ..self }
+    }
+
+    /// Records the GGUF file that a name with no type has led to.
+    fn in_repo(self, repo: &Repo) -> Self {
+        let file = self.path.file_name().filter(|_| repo.tag.is_none() && self.path.is_file());
+        let choice = file.map(|file| format!("{}; name another type as in {}:Q8_0", file.display(), repo.id));
+        Self { choice, ..self }
+    }
 }
 
 impl From<PathBuf> for Located {
     fn from(path: PathBuf) -> Self {
-        Self { path, projector: None, parameters: None }
+        Self { path, projector: None, parameters: None, choice: None }
     }
 }
 
@@ -83,38 +111,33 @@ impl Hub {
         Self { first_retry_delay, ..self }
     }
 
-    /// The folder or the GGUF file of a model given as a path, as `owner/name[:TYPE][@revision]` or as `ollama:NAME`.
+    /// The folder or the GGUF file of a model, by any name that [`resolve`](Self::resolve) takes.
     ///
     /// A path that exists comes back as it is. The network is used only if the cache lacks the files.
-    pub fn resolve(&self, model: impl AsRef<Path>, files: Files) -> Result<PathBuf> {
-        Ok(self.locate(model, files)?.path)
+    pub fn fetch(&self, model: impl AsRef<Path>, files: Files) -> Result<PathBuf> {
+        Ok(self.locate(model, files).inspect(Located::note_choice)?.path)
     }
 
-    /// Like [`resolve`](Self::resolve), with the other files that go with a GGUF file.
+    /// Like [`fetch`](Self::fetch), with the other files that go with a GGUF file.
     pub fn locate(&self, model: impl AsRef<Path>, files: Files) -> Result<Located> {
         let path = model.as_ref();
-        let given = path.to_string_lossy();
         if path.exists() {
             return Ok(path.to_owned().into());
         }
-        if let Some(name) = given.strip_prefix(ollama::PREFIX) {
-            let store =
-                self.settings.ollama.as_deref().context("there is no home folder; set OLLAMA_MODELS")?;
-            return ollama::Store(store).locate(name);
-        }
-        let is_file_name = |repo: &Repo| repo.tag.is_none() && given.ends_with(".gguf");
-        let Some(repo) = given.parse::<Repo>().ok().filter(|repo| !is_file_name(repo)) else {
-            let given = repo::quote(&given);
-            bail!(
-                "there is no model at {given}; give a folder, a GGUF file, or a Hugging Face name like owner/name"
-            );
+        let given = path.to_string_lossy();
+        let repo = match self.named(&given)? {
+            Named::Ollama(name) => {
+                let located = self.ollama()?.locate(&name)?;
+                return Ok(located.named_by(&given, &format!("{}{name}", ollama::PREFIX)));
+            }
+            Named::Repo(repo) => repo,
         };
         let located = match self.cached_gguf(&repo, files)? {
             Some(cached) if !cached.is_in_doubt || self.settings.offline => Ok(cached.located),
             Some(cached) => self.download_or(&repo, files, || Ok(cached.located)),
             None => self.locate_folder(&repo, files),
         };
-        located.inspect(|located| located.note_choice(&repo))
+        Ok(located?.in_repo(&repo).named_by(&given, &repo.id))
     }
 
     /// What is downloaded may yet turn out to be a GGUF file.
@@ -135,12 +158,13 @@ impl Hub {
 
     /// Downloads a model, or brings its cached copy up to date, and returns its folder or its GGUF file. Every file is
     /// checked, and a damaged one is fetched again. Without the hub, a cached copy that is intact will do.
-    pub fn pull(&self, model: &str) -> Result<PathBuf> {
+    pub fn pull(&self, given: &str) -> Result<PathBuf> {
+        let model = self.expand(given, Match::Start)?;
         ensure!(
             !model.starts_with(ollama::PREFIX),
             "celer only reads Ollama's store; use `ollama pull` to add to it"
         );
-        let repo: Repo = model.parse()?;
+        let repo = self.repo(&model)?;
         let located = if self.settings.offline {
             self.cached_and_intact(&repo).map_err(while_offline)
         } else if self.cached_gguf(&repo, Files::Model)?.is_some() || self.cached(&repo, Files::Model).is_ok()
@@ -150,13 +174,15 @@ impl Hub {
             let client = self.client(&repo)?;
             self.download(&client, client.list()?, Files::Model)
         };
-        Ok(located.inspect(|located| located.note_choice(&repo))?.path)
+        let located = located?.in_repo(&repo).named_by(given, &repo.id);
+        located.note_choice();
+        Ok(located.path)
     }
 
     /// Every model in the cache by name, and then those in Ollama's store.
     pub fn list(&self) -> Result<Vec<CachedModel>> {
         let mut models = cache::list(self.cache_root()?)?;
-        match self.settings.ollama.as_deref().map(|store| ollama::Store(store).list()) {
+        match self.ollama().ok().map(|store| store.list()) {
             Some(Ok(ollamas)) => models.extend(ollamas),
             Some(Err(error)) => tracing::warn!("{error:#}"),
             None => {}
@@ -165,7 +191,10 @@ impl Hub {
     }
 
     /// Deletes a model from the cache, or only one revision or one GGUF file if it names one. Returns the bytes freed.
+    ///
+    /// A short name must be the model's whole name, so that nothing is deleted on a guess.
     pub fn remove(&self, model: &str) -> Result<u64> {
+        let model = self.expand(model, Match::Whole)?;
         ensure!(
             !model.starts_with(ollama::PREFIX),
             "celer only reads Ollama's store; use `ollama rm` to delete from it"

@@ -10,12 +10,13 @@ use serde::Deserialize;
 
 use crate::files::read_json;
 use crate::repo::{is_hex, quote};
+use crate::short_name::Candidate;
 use crate::{CachedModel, Located, disk};
 
 /// What a model's name starts with if it is in this store.
 pub(crate) const PREFIX: &str = "ollama:";
 const USUAL_OWNER: &str = "library";
-const USUAL_TAG: &str = "latest";
+pub(crate) const USUAL_TAG: &str = "latest";
 const LAYER_PREFIX: &str = "application/vnd.ollama.image.";
 /// Where Ollama's service on Linux keeps its models, under an account of its own.
 const SERVICE_STORE: &str = "/usr/share/ollama/.ollama/models";
@@ -58,7 +59,26 @@ impl Store<'_> {
         );
         let path =
             file("model")?.with_context(|| format!("{name} has no GGUF file, so only Ollama can run it"))?;
-        Ok(Located { path, projector: file("projector")?, parameters: file("params")? })
+        Ok(Located { projector: file("projector")?, parameters: file("params")?, ..path.into() })
+    }
+
+    /// The name under which [`list`](Self::list) has a model.
+    pub(crate) fn full_name(&self, given: &str) -> Result<String> {
+        Ok(self.find(given)?.to_string())
+    }
+
+    /// The models that a short name with this `:TAG` may stand for. With no tag, `latest` hides a model's other tags.
+    pub(crate) fn candidates(&self, suffix: &str) -> Vec<Candidate> {
+        let names = self.names().unwrap_or_default();
+        let has_latest = |name: &Name| {
+            let is_same_model = |other: &Name| other.path().parent() == name.path().parent();
+            names.iter().any(|other| other.tag == USUAL_TAG && is_same_model(other))
+        };
+        let fits = |name: &&Name| match suffix.strip_prefix(':') {
+            Some(tag) => name.tag.eq_ignore_ascii_case(tag),
+            None => suffix.is_empty() && (name.tag == USUAL_TAG || !has_latest(name)),
+        };
+        names.iter().filter(fits).map(|name| Candidate::new(&name.model, name.to_string())).collect()
     }
 
     /// Every model that has a GGUF file.

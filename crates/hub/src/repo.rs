@@ -6,6 +6,8 @@ use std::str::FromStr;
 use anyhow::{Error, Result, ensure};
 use celer_env_config::Url;
 
+const HUB_HOSTS: [&str; 3] = ["hf.co", "huggingface.co", "www.huggingface.co"];
+
 /// `owner/name[:TYPE][@revision]`. Every part is safe to use in a path and in a URL.
 #[derive(Clone, Debug)]
 pub(crate) struct Repo {
@@ -42,12 +44,30 @@ pub(crate) fn quote(model: &str) -> String {
     if model.contains("://") { format!("{:?}", Url::new(model)) } else { format!("{model:?}") }
 }
 
+/// The name in an address on the hub, with or without its scheme: that of a model's page, of a revision's files or of
+/// a GGUF file.
+fn from_address(text: &str) -> Option<String> {
+    let address = text.strip_prefix("https://").or(text.strip_prefix("http://")).unwrap_or(text);
+    let (host, path) = address.split(['?', '#']).next()?.split_once('/')?;
+    HUB_HOSTS.iter().find(|known| host.eq_ignore_ascii_case(known))?;
+    let path = path.trim_end_matches('/');
+    let (id, file, revision) = match Vec::from_iter(path.split('/'))[..] {
+        [owner, name, "tree", revision] => (format!("{owner}/{name}"), None, revision),
+        [owner, name, "blob" | "resolve", revision, .., file] if file.ends_with(".gguf") => {
+            (format!("{owner}/{name}"), Some(file), revision)
+        }
+        _ => return Some(path.into()),
+    };
+    let revision = (revision != "main").then(|| revision.into());
+    Some(Repo { id, tag: file.map(str::to_owned), revision }.to_string())
+}
+
 impl FromStr for Repo {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        // People paste the address of a model's page, or a name that the shell completed with a slash.
-        let name = text.trim_start_matches("https://huggingface.co/").trim_end_matches('/');
+        // The shell may have completed a name with a slash.
+        let name = from_address(text).unwrap_or_else(|| text.trim_end_matches('/').into());
         // The type and the revision may come in either order.
         let marked = |mark, other| name.split_once(mark).and_then(|(_, rest)| rest.split(other).next());
         let (tag, revision) = (marked(':', '@'), marked('@', ':'));

@@ -13,7 +13,7 @@ use crate::LoadOptions;
 /// part of the stable interface.
 #[doc(hidden)]
 pub fn open_checkpoint(model: &Path, options: &LoadOptions) -> Result<Checkpoint> {
-    let checkpoint = open(locate(model, Files::Model, options)?, options)?;
+    let checkpoint = open(locate(model, Files::Model, options).inspect(Located::note_choice)?, options)?;
     if model.exists() {
         return Ok(checkpoint);
     }

@@ -26,18 +26,28 @@ pub struct CachedModel {
     pub complete: bool,
 }
 
-pub(crate) fn list(root: &Path) -> Result<Vec<CachedModel>> {
+/// The `owner/name` of each repository, in order.
+pub(crate) fn ids(root: &Path) -> Result<Vec<String>> {
     let entries =
         disk::entries(root).with_context(|| format!("cannot read the cache at {}", root.display()))?;
-    let describe = |path: &PathBuf| {
-        let folder = disk::name_of(path).filter(|_| path.is_dir())?;
-        let described =
-            RepoCache::named(root, folder).describe(folder.strip_prefix("models--")?.replace("--", "/"));
-        described.inspect_err(|error| tracing::warn!("cannot read {} ({error})", path.display())).ok()
+    let id = |path: &PathBuf| Some(disk::name_of(path)?.strip_prefix("models--")?.replace("--", "/"));
+    let mut ids = Vec::from_iter(entries.iter().filter(|path| path.is_dir()).filter_map(id));
+    ids.sort();
+    Ok(ids)
+}
+
+pub(crate) fn list(root: &Path) -> Result<Vec<CachedModel>> {
+    let describe = |id: String| {
+        let cache = RepoCache::of_id(root, &id);
+        let warn = |error: &io::Error| tracing::warn!("cannot read {} ({error})", cache.folder.display());
+        cache.describe(id).inspect_err(warn).ok()
     };
-    let mut models: Vec<_> = entries.iter().filter_map(describe).collect();
-    models.sort_by(|a, b| a.name.cmp(&b.name));
-    Ok(models)
+    Ok(ids(root)?.into_iter().filter_map(describe).collect())
+}
+
+pub(crate) fn has_gguf(root: &Path, id: &str) -> bool {
+    let names = disk::names_under(&RepoCache::of_id(root, id).snapshots());
+    names.is_ok_and(|names| names.iter().any(|name| name.ends_with(".gguf")))
 }
 
 impl RepoCache {

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Error, anyhow};
 
 pub use self::list::CachedModel;
-pub(crate) use self::list::list;
+pub(crate) use self::list::{has_gguf, ids, list};
 use self::shared::{SharedBlob, SharedStore};
 use crate::checksum::is_intact;
 use crate::client::RemoteFile;
@@ -36,10 +36,11 @@ struct Ref {
 
 impl RepoCache {
     pub(crate) fn new(root: &Path, repo: &Repo) -> Self {
-        Self::named(root, &format!("models--{}", repo.id.replace('/', "--")))
+        Self::of_id(root, &repo.id)
     }
 
-    fn named(root: &Path, name: &str) -> Self {
+    fn of_id(root: &Path, id: &str) -> Self {
+        let name = &format!("models--{}", id.replace('/', "--"));
         Self { folder: root.join(name), locks: root.join(".locks").join(name), shared: SharedStore::of(root) }
     }
 

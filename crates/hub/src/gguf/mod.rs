@@ -2,9 +2,7 @@
 
 pub(crate) mod names;
 
-use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
@@ -61,16 +59,6 @@ impl Download<'_> {
 }
 
 impl Located {
-    /// Says which GGUF file stands for a name that has no type. A command may look for its model several times.
-    pub(crate) fn note_choice(&self, repo: &Repo) {
-        static NOTED: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
-        let is_chosen = repo.tag.is_none() && self.path.is_file();
-        if is_chosen && NOTED.lock().is_ok_and(|mut noted| noted.insert(self.path.clone())) {
-            let file = self.path.file_name().unwrap_or_default().display();
-            tracing::info!("using {file}; name another type as in {}:Q8_0", repo.id);
-        }
-    }
-
     /// Fails if one of its files does not match the checksum in its blob's name.
     pub(crate) fn check_gguf(&self, repo: &Repo) -> Result<()> {
         for first in self.projector.iter().chain([&self.path]) {

@@ -23,11 +23,11 @@ fn a_cached_model_or_a_folder_needs_no_network() {
     for offline in [false, true] {
         mock.settings.offline = offline;
         for files in [Files::Config, Files::Template, Files::Tokenizer, Files::Model] {
-            assert!(mock.hub().resolve(REPO, files).unwrap().ends_with(COMMIT));
+            assert!(mock.hub().fetch(REPO, files).unwrap().ends_with(COMMIT));
         }
     }
-    assert_eq!(mock.hub().resolve(mock.home.path(), Files::Model).unwrap(), mock.home.path());
-    assert_fails(mock.hub().resolve("owner/other", Files::Model), "HF_HUB_OFFLINE");
+    assert_eq!(mock.hub().fetch(mock.home.path(), Files::Model).unwrap(), mock.home.path());
+    assert_fails(mock.hub().fetch("owner/other", Files::Model), "HF_HUB_OFFLINE");
     assert_fails(mock.hub().pull("owner/other"), "HF_HUB_OFFLINE");
     assert!(mock.hub().pull(REPO).unwrap().ends_with(COMMIT));
     assert!(mock.take_log().is_empty());
@@ -38,10 +38,10 @@ fn a_copy_without_its_image_processor_is_completed_once_for_a_model_that_is_to_s
     const PROCESSOR: &str = "preprocessor_config.json";
     let mock = Mock::new(&[&MODEL[..], &[PROCESSOR]].concat());
     plant(&mock, &MODEL);
-    assert!(!mock.hub().resolve(REPO, Files::Model).unwrap().join(PROCESSOR).exists());
-    assert!(mock.hub().resolve(REPO, Files::Vision).unwrap().join(PROCESSOR).exists());
+    assert!(!mock.hub().fetch(REPO, Files::Model).unwrap().join(PROCESSOR).exists());
+    assert!(mock.hub().fetch(REPO, Files::Vision).unwrap().join(PROCESSOR).exists());
     assert_eq!(mock.take_log().iter().filter(|line| line.starts_with("GET /")).count(), 2);
-    mock.hub().resolve(REPO, Files::Vision).unwrap();
+    mock.hub().fetch(REPO, Files::Vision).unwrap();
     assert!(mock.take_log().is_empty());
 }
 
@@ -56,10 +56,10 @@ fn a_snapshot_with_a_shard_missing_is_completed() {
     let mut mock = Mock::new(&files);
     plant(&mock, &files[..3]);
     mock.settings.offline = true;
-    assert_fails(mock.hub().resolve(REPO, Files::Model), "lacks some of its weights");
+    assert_fails(mock.hub().fetch(REPO, Files::Model), "lacks some of its weights");
 
     mock.settings.offline = false;
-    assert_eq!(names_in(&mock.hub().resolve(REPO, Files::Model).unwrap()).len(), 4);
+    assert_eq!(names_in(&mock.hub().fetch(REPO, Files::Model).unwrap()).len(), 4);
     assert_eq!(mock.take_log().iter().filter(|line| line.starts_with("GET /owner")).count(), 1);
 }
 
@@ -71,7 +71,7 @@ fn pull_updates_and_remove_keeps_shared_blobs() {
     hub.pull(REPO).unwrap();
     mock.state().commit = newer.clone();
     mock.state().files.insert("config.json".into(), b"{}".into());
-    assert!(hub.resolve(REPO, Files::Model).unwrap().ends_with(COMMIT));
+    assert!(hub.fetch(REPO, Files::Model).unwrap().ends_with(COMMIT));
     assert!(hub.pull(REPO).unwrap().ends_with(&newer));
 
     let listed = hub.list().unwrap();

@@ -9,7 +9,7 @@ use crate::mock::{COMMIT, Mock, REPO, sha256};
 use crate::{MODEL, WEIGHTS, assert_fails, names_in};
 
 fn assert_has_weights(mock: &Mock) {
-    let folder = mock.hub().resolve(REPO, Files::Model).unwrap();
+    let folder = mock.hub().fetch(REPO, Files::Model).unwrap();
     assert_eq!(fs::read(folder.join(WEIGHTS)).unwrap(), mock.state().files[WEIGHTS]);
 }
 
@@ -28,7 +28,7 @@ fn each_job_fetches_only_its_files() {
     ] {
         expected.extend(added.iter().copied());
         expected.sort_unstable();
-        assert_eq!(names_in(&mock.hub().resolve(REPO, files).unwrap()), expected);
+        assert_eq!(names_in(&mock.hub().fetch(REPO, files).unwrap()), expected);
     }
     let downloads = mock.take_log().into_iter().filter(|line| line.starts_with("GET /owner"));
     assert_eq!(downloads.count(), expected.len());
@@ -37,23 +37,23 @@ fn each_job_fetches_only_its_files() {
 #[test]
 fn a_draft_head_needs_no_tokenizer_and_is_found_in_the_cache() {
     let mock = Mock::new(&["config.json", WEIGHTS]);
-    let folder = mock.hub().resolve(REPO, Files::Weights).unwrap();
+    let folder = mock.hub().fetch(REPO, Files::Weights).unwrap();
     assert_eq!(names_in(&folder), ["config.json", WEIGHTS]);
     mock.take_log();
-    assert_eq!(mock.hub().resolve(REPO, Files::Weights).unwrap(), folder);
+    assert_eq!(mock.hub().fetch(REPO, Files::Weights).unwrap(), folder);
     assert_eq!(mock.take_log(), Vec::<String>::new());
 }
 
 #[test]
 fn a_tekken_file_serves_as_both_tokenizer_and_template() {
     let mut mock = Mock::new(&["config.json", WEIGHTS, "tekken.json"]);
-    assert_eq!(names_in(&mock.hub().resolve(REPO, Files::Config).unwrap()), ["config.json"]);
-    assert_eq!(names_in(&mock.hub().resolve(REPO, Files::Template).unwrap()), ["config.json", "tekken.json"]);
+    assert_eq!(names_in(&mock.hub().fetch(REPO, Files::Config).unwrap()), ["config.json"]);
+    assert_eq!(names_in(&mock.hub().fetch(REPO, Files::Template).unwrap()), ["config.json", "tekken.json"]);
     let snapshot = mock.hub().pull(REPO).unwrap();
 
     mock.settings.offline = true;
     for files in [Files::Template, Files::Tokenizer, Files::Model] {
-        assert_eq!(mock.hub().resolve(REPO, files).unwrap(), snapshot);
+        assert_eq!(mock.hub().fetch(REPO, files).unwrap(), snapshot);
     }
 }
 
@@ -74,7 +74,7 @@ fn an_index_is_followed_only_if_its_shards_exist() {
         let mock = Mock::new(&[&MODEL[..], &shards].concat());
         let index = serde_json::json!({"weight_map": {"a": shards[0], "b": second}});
         mock.state().files.insert("model.safetensors.index.json".into(), index.to_string().into());
-        let names = names_in(&mock.hub().resolve(REPO, Files::Model).unwrap());
+        let names = names_in(&mock.hub().fetch(REPO, Files::Model).unwrap());
         assert_eq!(names.iter().filter(|name| name.ends_with(".safetensors")).count(), expected);
         assert!(mock.hub().list().unwrap()[0].complete);
     }
@@ -84,7 +84,7 @@ fn an_index_is_followed_only_if_its_shards_exist() {
 fn revisions_are_resolved_and_remembered() {
     let mock = Mock::new(&MODEL);
     for revision in ["refs/pr/1", COMMIT] {
-        assert!(mock.hub().resolve(format!("{REPO}@{revision}"), Files::Model).unwrap().ends_with(COMMIT));
+        assert!(mock.hub().fetch(format!("{REPO}@{revision}"), Files::Model).unwrap().ends_with(COMMIT));
     }
     assert_eq!(mock.hub().list().unwrap()[0].revisions, ["refs/pr/1"]);
     assert_fails(mock.hub().pull("owner/tiny@v9"), "no revision \"v9\"");
@@ -115,7 +115,7 @@ fn unusable_repositories_are_refused_before_any_download() {
         (&[WEIGHTS], "no config.json"),
     ] {
         let mock = Mock::new(files);
-        assert_fails(mock.hub().resolve(REPO, Files::Model), expected);
+        assert_fails(mock.hub().fetch(REPO, Files::Model), expected);
         assert_eq!(mock.take_log().len(), 1);
         assert!(mock.hub().list().unwrap().is_empty());
     }
@@ -126,9 +126,9 @@ fn a_config_that_fails_its_check_keeps_the_weights_from_being_fetched() {
     let mock = Mock::new(&MODEL);
     let hub = mock.hub().with_config_check(|config| anyhow::bail!("it says {}", fs::read_to_string(config)?));
     assert_fails(hub.pull(REPO), "weights were not downloaded: it says config.json");
-    assert_fails(hub.resolve(REPO, Files::Model), "weights were not downloaded");
+    assert_fails(hub.fetch(REPO, Files::Model), "weights were not downloaded");
     assert!(!mock.take_log().iter().any(|line| line.contains(WEIGHTS)));
-    assert!(hub.resolve(REPO, Files::Config).is_ok());
+    assert!(hub.fetch(REPO, Files::Config).is_ok());
 }
 
 #[test]
@@ -137,11 +137,11 @@ fn bad_names_and_servers_are_explained() {
     for name in
         ["tiny", "./owner/tiny", "a/b/c", "owner/..", "owner/tiny@../x", "owner/tiny@", "a--b/c", "a-/b", ""]
     {
-        assert_fails(mock.hub().resolve(name, Files::Model), "there is no model at");
+        assert_fails(mock.hub().fetch(name, Files::Model), "there is no model at");
         assert_fails(mock.hub().remove(name), "is not a Hugging Face name");
     }
     assert!(mock.take_log().is_empty());
-    assert_fails(mock.hub().resolve("owner/tinny", Files::Model), "check the spelling");
+    assert_fails(mock.hub().fetch("owner/tinny", Files::Model), "check the spelling");
 
     mock.state().commit = "../escape".into();
     assert_fails(mock.hub().pull(REPO), "does not answer as a Hugging Face hub");
@@ -221,7 +221,7 @@ fn downloads_at_the_same_time_share_the_work() {
 fn a_real_model_downloads() {
     let home = tempfile::tempdir().unwrap();
     let hub = Hub::new(&celer_env_config::Hub { cache: Some(home.path().into()), ..Default::default() });
-    let folder = hub.resolve("HuggingFaceTB/SmolLM2-135M-Instruct", Files::Model).unwrap();
+    let folder = hub.fetch("HuggingFaceTB/SmolLM2-135M-Instruct", Files::Model).unwrap();
     assert_eq!(folder.join(WEIGHTS).metadata().unwrap().len(), 269_060_552);
     assert!(hub.list().unwrap()[0].complete);
 }
@@ -237,13 +237,13 @@ fn an_embedder_comes_with_its_steps_even_if_the_cache_had_it_without_them() {
         modules.map(|(path, kind)| serde_json::json!({"path": path, "type": format!("models.{kind}")}));
     mock.state().files.insert("modules.json".into(), serde_json::to_vec(&modules).unwrap());
 
-    let folder = mock.hub().resolve(REPO, Files::Model).unwrap();
+    let folder = mock.hub().fetch(REPO, Files::Model).unwrap();
     let is_whole =
         || steps.iter().all(|name| folder.join(name).is_file()) && folder.join("modules.json").is_file();
     assert!(is_whole() && !folder.join("onnx").exists());
     for lost in ["modules.json", steps[2]] {
         fs::remove_file(folder.join(lost)).unwrap();
-        mock.hub().resolve(REPO, Files::Pipeline).unwrap();
+        mock.hub().fetch(REPO, Files::Pipeline).unwrap();
         assert!(is_whole(), "{lost}");
     }
 }
@@ -251,8 +251,8 @@ fn an_embedder_comes_with_its_steps_even_if_the_cache_had_it_without_them() {
 #[test]
 fn the_hub_is_not_asked_again_for_steps_that_it_does_not_have() {
     let mock = Mock::new(&MODEL);
-    mock.hub().resolve(REPO, Files::Model).unwrap();
+    mock.hub().fetch(REPO, Files::Model).unwrap();
     mock.take_log();
-    mock.hub().resolve(REPO, Files::Pipeline).unwrap();
+    mock.hub().fetch(REPO, Files::Pipeline).unwrap();
     assert_eq!(mock.take_log(), Vec::<String>::new());
 }

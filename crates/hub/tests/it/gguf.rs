@@ -21,7 +21,7 @@ const PUBLISHED: [&str; 12] = [
 ];
 
 fn resolve(mock: &Mock, suffix: &str) -> anyhow::Result<String> {
-    let path = mock.hub().resolve(format!("{REPO}{suffix}"), Files::Model)?;
+    let path = mock.hub().fetch(format!("{REPO}{suffix}"), Files::Model)?;
     Ok(path.strip_prefix(mock.folder().join("snapshots").join(COMMIT))?.display().to_string())
 }
 

@@ -5,6 +5,7 @@ mod checksums;
 mod download;
 mod gguf;
 mod mock;
+mod names;
 mod network;
 mod ollama;
 mod remove;

@@ -10,15 +10,15 @@ use tempfile::TempDir;
 use crate::assert_fails;
 use crate::mock::sha256;
 
-struct Store(TempDir);
+pub(crate) struct Store(pub(crate) TempDir);
 
 impl Store {
-    fn hub(&self) -> Hub {
+    pub(crate) fn hub(&self) -> Hub {
         let (cache, ollama) = (Some(self.0.path().join("hub")), Some(self.0.path().into()));
         Hub::new(&celer_env_config::Hub { cache, ollama, offline: true, ..Default::default() })
     }
 
-    fn write(&self, name: &str, content: &str) -> PathBuf {
+    pub(crate) fn write(&self, name: &str, content: &str) -> PathBuf {
         let path = self.0.path().join(name);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(&path, content).unwrap();
@@ -26,7 +26,7 @@ impl Store {
     }
 
     /// Each layer holds its kind and then the manifest's path.
-    fn add(&self, manifest: &str, kinds: &[&str]) {
+    pub(crate) fn add(&self, manifest: &str, kinds: &[&str]) {
         let layer = |kind: &&str| {
             let content = format!("{kind} {manifest}");
             self.write(&format!("blobs/sha256-{}", sha256(content.as_bytes())), &content);
@@ -38,7 +38,7 @@ impl Store {
     }
 
     fn model(&self, name: &str) -> anyhow::Result<String> {
-        Ok(fs::read_to_string(self.hub().resolve(format!("ollama:{name}"), Files::Model)?)?)
+        Ok(fs::read_to_string(self.hub().fetch(format!("ollama:{name}"), Files::Model)?)?)
     }
 }
 
@@ -93,6 +93,6 @@ fn what_cannot_run_is_refused_with_its_cause() {
     assert_fails(store.hub().pull("ollama:tiny:1b"), "only reads");
     assert_fails(store.hub().remove("ollama:tiny:1b"), "only reads");
 
-    fs::remove_file(store.hub().resolve("ollama:tiny:1b", Files::Model).unwrap()).unwrap();
+    fs::remove_file(store.hub().fetch("ollama:tiny:1b", Files::Model).unwrap()).unwrap();
     assert_fails(store.model("tiny:1b"), "is missing");
 }

@@ -97,7 +97,7 @@ fn a_shared_file_is_reused_and_counted_and_goes_with_its_last_user() {
     for model in [REPO, "owner/tiny@main"] {
         let mock = Mock::new(&MODEL);
         let (hub, shared) = (mock.hub(), Shared::plant(&mock));
-        let weights = hub.resolve(REPO, Files::Model).unwrap().join(WEIGHTS);
+        let weights = hub.fetch(REPO, Files::Model).unwrap().join(WEIGHTS);
         assert!(!fetched_weights(&mock));
         assert_eq!(weights.canonicalize().unwrap(), shared.file.canonicalize().unwrap());
         assert_eq!(shared.users(), ["models--owner--twin", "models--owner--tiny"]);
