@@ -25,6 +25,7 @@ mod device;
 mod hub;
 mod limits;
 mod loader;
+mod loop_guard;
 mod mask;
 mod model;
 mod options;

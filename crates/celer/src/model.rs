@@ -87,6 +87,7 @@ impl Model {
         }
         let bans = self.prompter.bans.clone();
         let censor = Censor::new(bans, &request.prompt, request.min_tokens, end_tokens.clone(), self.vocab);
+        let loop_guard = request.stop_loops.then(|| self.prompter.loop_guard(&request.prompt));
         let job = celer_engine::Request {
             prompt: request.prompt,
             tiles: request.tiles,
@@ -102,13 +103,14 @@ impl Model {
         };
         job.check(self.context, self.vocab)?;
         job.check_tiles(self.vision.as_deref())?;
-        Ok(Reply::new(
+        let reply = Reply::new(
             self.worker.submit(job),
             request.detokenizer,
             StopStrings::new(request.stop),
             end_tokens,
             request.min_tokens,
-        ))
+        );
+        Ok(reply.guarded_by(loop_guard, &self.prompter.tokenizer))
     }
 
     /// The load and the totals, as of the last step.

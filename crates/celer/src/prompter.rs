@@ -8,6 +8,7 @@ use celer_chat::{Chat, Prompt, ReplyRules};
 use celer_checkpoint::{Checkpoint, GenerationConfig, Pipeline};
 
 use crate::bans::Bans;
+use crate::loop_guard::{self, LoopGuard};
 use crate::pictures::{self, ImageAccess, Picture, Sight};
 use crate::retrieval::TextReader;
 use crate::{
@@ -26,6 +27,7 @@ pub struct Prompter {
     pub sampling: SamplingOptions,
     /// All that the config, the generation config, the tokenizer or the family names.
     pub end_tokens: Vec<u32>,
+    pub(crate) names_sampling: bool,
     pub(crate) bans: Arc<Bans>,
     /// For a model that embeds or reranks.
     pub(crate) reader: Option<TextReader>,
@@ -50,6 +52,8 @@ pub struct Request {
     pub stop_tokens: Vec<u32>,
     /// Goes on past an end token, without banning it.
     pub ignore_eos: bool,
+    /// Ends a reply that keeps repeating itself, with [`Finish::Loop`](crate::Finish::Loop). It changes no token.
+    pub stop_loops: bool,
     /// Reports each token's log-probability, and those of this many of the likeliest.
     pub logprobs: Option<usize>,
     /// The same for the prompt's tokens. The prefix cache is then not used.
@@ -73,6 +77,7 @@ impl Prompter {
             template: None,
             sampling: SamplingOptions::default(),
             end_tokens: Vec::new(),
+            names_sampling: false,
             bans: Arc::default(),
             reader: None,
             sight: Err(READS_ONLY_TEXT.into()),
@@ -98,7 +103,19 @@ impl Prompter {
             .map(|pipeline| TextReader::new(pipeline, &tokenizer, template.as_ref(), width))
             .transpose()?;
         let bans = Bans::of(generation).into();
-        Ok(Self { template, sampling, end_tokens, bans, reader, ..Self::new(tokenizer) })
+        let names_sampling = names_sampling(generation);
+        Ok(Self { template, sampling, end_tokens, names_sampling, bans, reader, ..Self::new(tokenizer) })
+    }
+
+    /// Whether the model's files have any sampling setting. If not, it decodes greedily only for want of one, which is
+    /// apt to loop. [`Request::stop_loops`] is for such a model, where the user has given no temperature and no limit.
+    pub fn names_sampling(&self) -> bool {
+        self.names_sampling
+    }
+
+    pub(crate) fn loop_guard(&self, prompt: &[u32]) -> LoopGuard {
+        let end = &prompt[prompt.len().saturating_sub(loop_guard::PROMPT_TOKENS)..];
+        LoopGuard::new(&self.tokenizer.decode(end))
     }
 
     /// The model's image processor, if it can see.
@@ -208,6 +225,7 @@ impl Prompter {
             stop: Vec::new(),
             stop_tokens: Vec::new(),
             ignore_eos: false,
+            stop_loops: false,
             logprobs: None,
             prompt_logprobs: None,
             constraint: None,
@@ -247,6 +265,11 @@ fn all_end_tokens(
     end_tokens.sort_unstable();
     end_tokens.dedup();
     Ok(end_tokens)
+}
+
+fn names_sampling(generation: &GenerationConfig) -> bool {
+    let GenerationConfig { temperature, top_k, top_p, min_p, repetition_penalty, .. } = generation;
+    top_k.is_some() || [temperature, top_p, min_p, repetition_penalty].into_iter().any(Option::is_some)
 }
 
 fn recommended_sampling(generation: &GenerationConfig) -> SamplingOptions {

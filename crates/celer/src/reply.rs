@@ -7,8 +7,9 @@ use celer_engine::{FinishReason, Update};
 use celer_tokenizer::{Detokenizer, StopStrings};
 use flume::RecvTimeoutError;
 
+use crate::loop_guard::LoopGuard;
 use crate::worker::{Report, Ticket, engine_stopped};
-use crate::{Logprobs, Usage};
+use crate::{Logprobs, Tokenizer, Usage};
 
 /// The pieces of one reply, as a blocking iterator or from [`next_async`](Self::next_async).
 ///
@@ -21,6 +22,7 @@ pub struct Reply {
     end_tokens: Vec<u32>,
     /// No stop string counts within these.
     min_tokens: usize,
+    loop_guard: Option<(LoopGuard, Tokenizer)>,
     /// The last piece, where it is known before it is asked for.
     last: Option<Piece>,
     usage: Usage,
@@ -57,6 +59,15 @@ pub enum Finish {
     StopString(String),
     /// The reply reached its limit or the end of the context.
     Length,
+    /// The reply kept repeating itself, and [`Request::stop_loops`](crate::Request::stop_loops) was on.
+    Loop,
+}
+
+impl Finish {
+    /// Whether the model would have gone on. APIs that know only `stop` and `length` call this `length`.
+    pub fn is_cut_short(&self) -> bool {
+        matches!(self, Self::Length | Self::Loop)
+    }
 }
 
 /// Tokens a second, or zero where there was nothing to time.
@@ -84,10 +95,15 @@ impl Reply {
             stops,
             end_tokens,
             min_tokens,
+            loop_guard: None,
             last: None,
             usage: Usage::default(),
             sampled: None,
         }
+    }
+
+    pub(crate) fn guarded_by(self, guard: Option<LoopGuard>, tokenizer: &Tokenizer) -> Self {
+        Self { loop_guard: guard.map(|guard| (guard, tokenizer.clone())), ..self }
     }
 
     /// The next piece, on any executor. Dropping the future loses nothing.
@@ -154,19 +170,17 @@ impl Reply {
                 let text = self.text_of(token);
                 match self.stop_string() {
                     Some(finish) => self.last = Some(Piece { finish: Some(finish), ..Piece::default() }),
+                    None if self.loops_with(token) => self.last = Some(self.last_piece(Finish::Loop)),
                     None => self.ticket = ticket,
                 }
                 Ok(Piece { token: Some(token), text, logprobs, ..Piece::default() })
             }
             Update::Finished(reason) => {
                 self.usage = usage;
-                let mut text = self.stops.push(&self.text.finish());
-                let finish = self.stop_string().unwrap_or(match reason {
+                Ok(self.last_piece(match reason {
                     FinishReason::EndToken => Finish::EndToken,
                     FinishReason::Length => Finish::Length,
-                });
-                text += &self.stops.finish();
-                Ok(Piece { text, finish: Some(finish), ..Piece::default() })
+                }))
             }
             Update::PromptLogprobs(prompt_logprobs) => {
                 self.ticket = ticket;
@@ -177,6 +191,21 @@ impl Reply {
             }
             Update::Failed(error) => Err(error),
         }
+    }
+
+    /// It has the text that was held back, which may yet complete a stop string.
+    fn last_piece(&mut self, finish: Finish) -> Piece {
+        let mut text = self.stops.push(&self.text.finish());
+        let finish = self.stop_string().unwrap_or(finish);
+        text += &self.stops.finish();
+        Piece { text, finish: Some(finish), ..Piece::default() }
+    }
+
+    fn loops_with(&mut self, token: u32) -> bool {
+        let Some((guard, tokenizer)) = &mut self.loop_guard else { return false };
+        guard.push(tokenizer.token_bytes(token))
+            && self.usage.generated_tokens >= self.min_tokens
+            && !self.end_tokens.contains(&token)
     }
 
     fn text_of(&mut self, token: u32) -> String {

@@ -24,6 +24,8 @@ pub struct ReplyOptions {
     pub keeps_special: bool,
     /// Goes on past an end token, without banning it. A reply that has a grammar can't do this.
     pub ignore_eos: bool,
+    /// Ends a reply that keeps repeating itself. See [`Prompter::names_sampling`](crate::Prompter::names_sampling).
+    pub stop_loops: bool,
     /// Reports each token's log-probability in its [`ChatDelta`](crate::ChatDelta), with those of this many of the
     /// likeliest tokens.
     pub logprobs: Option<usize>,
@@ -49,6 +51,7 @@ impl ReplyOptions {
             keeps_stop: false,
             keeps_special: false,
             ignore_eos: false,
+            stop_loops: false,
             logprobs: None,
             prompt_logprobs: None,
             reuse_prefix: true,
@@ -65,6 +68,7 @@ impl ReplyOptions {
             stop: self.stop.clone(),
             stop_tokens: self.stop_tokens.clone(),
             ignore_eos: self.ignore_eos,
+            stop_loops: self.stop_loops,
             logprobs: self.logprobs,
             prompt_logprobs: self.prompt_logprobs,
             reuse_prefix: self.reuse_prefix,

@@ -126,7 +126,7 @@ impl DeltaReader {
         }
         match finish {
             Some(Finish::EndToken) => events.extend(self.close_parser(ReplyParser::finish)),
-            Some(Finish::StopString(_) | Finish::Length) => {
+            Some(Finish::StopString(_) | Finish::Length | Finish::Loop) => {
                 events.extend(self.close_parser(ReplyParser::cut))
             }
             None => {}
@@ -150,9 +150,9 @@ impl DeltaReader {
         }
     }
 
-    /// A reply that ran out of tokens can't be expected to fit, and one that called a tool has no answer yet.
+    /// A reply that was cut short can't be expected to fit, and one that called a tool has no answer yet.
     fn answer_to_check(&mut self, end: &ReplyEnd) -> Option<String> {
-        if self.check.is_none() || end.finish == Finish::Length || end.called_tools {
+        if self.check.is_none() || end.finish.is_cut_short() || end.called_tools {
             return None;
         }
         Some(mem::take(&mut self.answer))

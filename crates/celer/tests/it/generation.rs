@@ -67,6 +67,25 @@ fn a_stop_string_cuts_the_text_and_a_near_miss_is_released() {
 }
 
 #[test]
+fn a_loop_is_ended_only_on_request_and_its_tokens_are_not_changed() {
+    let mut options = options();
+    options.context = Some(1600);
+    let model = Model::load_with(tiny("llama"), options).unwrap();
+    let tokenizer = &model.prompter().tokenizer;
+    let longest = (0..model.vocab() as u32).filter(|&token| !tokenizer.is_special(token));
+    let longest = longest.max_by_key(|&token| tokenizer.token_bytes(token).len()).unwrap();
+    let reply = |stop_loops| {
+        let mut request = model.prompter().tokens(vec![5]);
+        request.sampling.logit_bias = vec![(longest, 100.0)];
+        request.stop_loops = stop_loops;
+        outcome(&Vec::from_iter(model.generate(request).unwrap().map(Result::unwrap)))
+    };
+    let ((whole, unguarded), (start, guarded)) = (reply(false), reply(true));
+    assert_eq!((unguarded, guarded), (Finish::Length, Finish::Loop));
+    assert!(start.len() < whole.len() && whole.starts_with(&start));
+}
+
+#[test]
 fn threads_share_a_model_and_each_seed_keeps_its_reply() {
     let model = model();
     let reply = |seed| ids(&mut model.generate(sampled(&model, seed)).unwrap());
