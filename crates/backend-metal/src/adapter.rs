@@ -3,6 +3,7 @@
 use std::fs;
 
 use anyhow::{Context, Result, bail, ensure};
+use celer_core::NoSuchGpu;
 use wgpu::{Adapter, Backend, CooperativeScalarType, DeviceType, Features};
 
 use crate::buffer::BINDING_ALIGNMENT;
@@ -85,10 +86,10 @@ fn fragment_size(adapter: &Adapter, subgroup_size: u32) -> Option<usize> {
 /// The best adapter that can run the kernels. A software one is taken only if it is allowed.
 pub(crate) fn find(api: Backend, allow_software: bool) -> Result<Adapter> {
     let apple = cfg!(target_vendor = "apple");
-    ensure!(apple || api != Backend::Metal, "Metal needs a Mac");
-    ensure!(!apple || api == Backend::Metal, "a Mac has no Vulkan; use the metal backend");
+    ensure!(apple || api != Backend::Metal, NoSuchGpu("Metal needs a Mac"));
+    ensure!(!apple || api == Backend::Metal, NoSuchGpu("a Mac has no Vulkan; use the metal backend"));
     // Listing adapters loads every driver that is installed, and a software one is slow to load.
-    ensure!(allow_software || may_have_gpu(), "this machine has no GPU device");
+    ensure!(allow_software || may_have_gpu(), NoSuchGpu("this machine has no GPU device"));
 
     let instance = wgpu::Instance::new(wgpu::InstanceDescriptor {
         backends: api.into(),

@@ -6,6 +6,7 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Result, ensure};
+use celer_core::NoSuchGpu;
 use celer_env_config::rocm::RocmSettings;
 use celer_gpu_kernels::{Address, Driver, Handle, Hardware, Stream};
 
@@ -29,7 +30,10 @@ impl Rocm {
     /// Opens the best GPU. `by_name` says that the user asked for this backend.
     pub(crate) fn open(settings: &RocmSettings, by_name: bool) -> Result<Self> {
         // HIP may bring an LLVM whose unique symbols would crash Mesa's, so it is not loaded in vain.
-        ensure!(by_name || discovery::has_device_file(), "this machine has no AMD GPU device (/dev/kfd)");
+        ensure!(
+            by_name || discovery::has_device_file(),
+            NoSuchGpu("this machine has no AMD GPU device (/dev/kfd)")
+        );
         let api = Api::find(&settings.library_dirs)?;
         let Candidate { ordinal, integrated, target, hardware } = discovery::best_gpu(&api)?;
         Ok(Self {

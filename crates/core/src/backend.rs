@@ -1,5 +1,6 @@
 //! What a backend registers, and what it gives the engine.
 
+use std::fmt;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -28,6 +29,18 @@ pub struct Backend {
 }
 
 inventory::collect!(Backend);
+
+/// Why a backend can't start on a machine that has no such GPU at all. Automatic choice passes over it in silence.
+#[derive(Debug)]
+pub struct NoSuchGpu(pub &'static str);
+
+impl fmt::Display for NoSuchGpu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.0)
+    }
+}
+
+impl std::error::Error for NoSuchGpu {}
 
 impl Backend {
     /// Every linked backend, in the order that automatic choice tries them.

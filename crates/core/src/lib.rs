@@ -33,7 +33,7 @@ pub use adjustments::{AdjustedToken, Adjustments, MAX_ADJUSTED_TOKENS, Penalties
 pub use architecture::Architecture;
 pub use backend::{
     Abilities, BATCH_INVARIANT_ROWS, Backend, Device, DeviceOptions, KernelTime, MAX_PENDING_STEPS,
-    Precision, Program,
+    NoSuchGpu, Precision, Program,
 };
 pub use batch::{
     Batch, Feed, FeedSource, KernelChoice, Limits, Output, Part, Span, StateCopy, StepResult, Token, Want,

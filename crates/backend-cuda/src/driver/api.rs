@@ -5,6 +5,7 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
+use celer_core::NoSuchGpu;
 use cudarc::driver::{CudaContext, DriverError, sys};
 
 /// Turns a driver status into an error that reads well.
@@ -31,7 +32,10 @@ pub(crate) unsafe fn output<T>(call: impl FnOnce(*mut T) -> sys::CUresult) -> Re
 /// The newest CUDA that the driver supports, such as 12010 for 12.1.
 pub(crate) fn version() -> Result<i32> {
     // SAFETY: loading the driver runs only its own initialisers.
-    ensure!(unsafe { sys::is_culib_present() }, "no NVIDIA driver is installed (libcuda was not found)");
+    ensure!(
+        unsafe { sys::is_culib_present() },
+        NoSuchGpu("no NVIDIA driver is installed (libcuda was not found)")
+    );
     // SAFETY: it writes the version.
     unsafe { output(|version| sys::cuDriverGetVersion(version)) }
 }

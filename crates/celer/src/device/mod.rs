@@ -7,7 +7,7 @@ mod records;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use celer_core::{Abilities, Backend, DeviceOptions};
+use celer_core::{Abilities, Backend, DeviceOptions, NoSuchGpu};
 
 pub use self::kernel_tests::{KernelTestOptions, KernelTestResult, TestStatus};
 use crate::{LoadOptions, Precision};
@@ -90,6 +90,10 @@ impl Device {
         for backend in candidates {
             match Self::start(backend, options) {
                 Ok(device) => return Ok(device),
+                Err(reason) if reason.is::<NoSuchGpu>() => {
+                    tracing::debug!("passing over {}: {reason:#}", backend.name)
+                }
+                // The machine may have such a GPU, so its owner will want to know why it is not used.
                 Err(reason) => tracing::info!("passing over {}: {reason:#}", backend.name),
             }
         }

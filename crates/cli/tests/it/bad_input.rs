@@ -104,7 +104,7 @@ fn a_hub_that_refuses_is_explained() {
 }
 
 #[test]
-fn a_named_backend_runs_or_fails_and_auto_explains_itself() {
+fn a_named_backend_runs_or_fails_and_auto_says_nothing_of_absent_gpus() {
     let place = Place::with("llama");
     for backend in ["cuda", "rocm", "metal", "vulkan"] {
         let run = place.run(&format!("{GENERATE} --backend {backend}"));
@@ -115,10 +115,7 @@ fn a_named_backend_runs_or_fails_and_auto_explains_itself() {
     }
     let auto = place.run(&format!("{GENERATE} --backend auto"));
     assert!(auto.stderr.contains("note: using "), "{auto:?}");
-    assert!(
-        !auto.stderr.contains("using cpu") || auto.stderr.contains("note: passing over cuda: "),
-        "{auto:?}"
-    );
+    assert!(!auto.stderr.contains("needs a Mac") && !auto.stderr.contains("has no Vulkan"), "{auto:?}");
 }
 
 #[test]
