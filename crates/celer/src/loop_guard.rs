@@ -13,8 +13,9 @@ use std::mem;
 const PHRASE_BYTES: usize = 48;
 /// A stale run may be this long, which is about 300 tokens.
 const ALLOWED_BYTES: usize = 1200;
-/// The same if its words are the prompt's, since the repetition was probably asked for.
-const ALLOWED_BYTES_IF_PROMPTED: usize = 6000;
+/// If its words are the prompt's, the repetition was probably asked for, so it may go on up to both of these.
+const PROMPTED_BYTES: usize = 6000;
+const PROMPTED_REPEATS: usize = 250;
 /// How often a run must say its phrases, on average.
 const MIN_REPEATS: usize = 2;
 /// All phrases are forgotten at this many, which bounds the memory at about 300 KB, and the period of a cycle.
@@ -91,9 +92,9 @@ impl LoopGuard {
 
     fn loops(&self) -> bool {
         let run = self.position - self.run_start;
-        run > ALLOWED_BYTES
-            && run >= MIN_REPEATS * self.run_phrases
-            && (run > ALLOWED_BYTES_IF_PROMPTED || !self.is_prompted())
+        let repeats = run / self.run_phrases.max(1);
+        let may_be_wanted = || run <= PROMPTED_BYTES && repeats <= PROMPTED_REPEATS && self.is_prompted();
+        run > ALLOWED_BYTES && repeats >= MIN_REPEATS && !may_be_wanted()
     }
 
     fn is_prompted(&self) -> bool {
@@ -190,5 +191,6 @@ mod tests {
         let prompt = format!("Write this 100 times: {line}");
         assert_eq!(cut(&prompt, &line.repeat(100)), None);
         assert!(cut("Hello", &line.repeat(100)).is_some() && cut(&prompt, &line.repeat(200)).is_some());
+        assert!(cut("What rhymes with cat?", &"* cat\n".repeat(300)).is_some());
     }
 }
