@@ -28,7 +28,7 @@ pub struct Model {
 }
 
 impl Model {
-    /// Loads a folder or a Hugging Face `owner/name[@revision]`, on the best backend.
+    /// Loads a model by any name that [`Loader::open`] takes, on the best backend.
     pub fn load(model: impl AsRef<Path>) -> Result<Self> {
         Self::load_with(model, LoadOptions::default())
     }

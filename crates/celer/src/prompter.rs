@@ -209,6 +209,33 @@ impl Prompter {
         )
     }
 
+    /// About how many tokens some texts have, if they are megabytes that can't fit in `context`. It encodes only as much
+    /// as shows that, so call it before making a prompt of text whose size is not known.
+    pub fn tokens_if_far_past(&self, texts: &[&str], context: usize) -> Result<Option<usize>> {
+        /// Less than this is quick to count exactly.
+        const QUICK_BYTES: usize = 512 << 10;
+        const PART_BYTES: usize = 32 << 10;
+        let total = texts.iter().map(|text| text.len()).sum::<usize>();
+        // Likewise, text of an ordinary size for the context is not worth counting twice.
+        if total < QUICK_BYTES.max(context * 6) {
+            return Ok(None);
+        }
+        let (mut tokens, mut bytes) = (0, 0);
+        for mut rest in texts.iter().copied() {
+            while !rest.is_empty() {
+                let part;
+                (part, rest) = rest.split_at(rest.floor_char_boundary(PART_BYTES));
+                tokens += self.tokenizer.encode(part)?.len();
+                bytes += part.len();
+                // The margin covers the tokens that cutting adds.
+                if tokens > context + context / 8 {
+                    return Ok(Some(tokens * total / bytes));
+                }
+            }
+        }
+        Ok(None)
+    }
+
     /// Asks to continue plain text, which gets a start token if the tokenizer adds one.
     pub fn text(&self, text: &str) -> Result<Request> {
         Ok(self.tokens(self.tokenizer.encode_with_specials(text)?))

@@ -9,8 +9,10 @@ use celer::{
 };
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser};
 use clap::{Args, ValueEnum};
+use serde::Serialize;
 
 use crate::adapters::AdapterArgs;
+pub(crate) use crate::model_arg::ModelArg;
 use crate::output::bad_usage;
 use crate::request_file::RequestFile;
 
@@ -62,7 +64,7 @@ impl DeviceArgs {
     }
 }
 
-/// How to load the model, which each command names with a `-m` of its own.
+/// How to load the model.
 #[derive(Args)]
 #[command(next_help_heading = "Loading")]
 pub(crate) struct LoadArgs {
@@ -142,13 +144,6 @@ impl LoadArgs {
 }
 
 #[derive(Args)]
-pub(crate) struct ModelArg {
-    /// A folder, a GGUF file, ollama:NAME[:TAG], or a Hugging Face owner/name[:TYPE][@revision]
-    #[arg(short = 'm', long = "model", id = "model", value_name = "MODEL")]
-    pub(crate) path: PathBuf,
-}
-
-#[derive(Args)]
 pub(crate) struct TemplateArg {
     /// A Jinja chat template, in place of the model's own
     #[arg(long, value_name = "FILE")]
@@ -209,11 +204,12 @@ impl DraftArgs {
     }
 }
 
-#[derive(Args)]
+#[derive(Args, Default, Serialize)]
 #[command(next_help_heading = "Sampling")]
 pub(crate) struct SamplingArgs {
     /// Temperature; 0 takes the likeliest token
     #[arg(long, value_name = "T", visible_alias = "temperature", allow_negative_numbers = true)]
+    #[serde(rename = "temperature")]
     temp: Option<f32>,
     /// Keep the K likeliest tokens; 0 keeps all
     #[arg(long, value_name = "K")]
@@ -235,6 +231,7 @@ pub(crate) struct SamplingArgs {
     frequency_penalty: Option<f32>,
     /// Add to a token's logit; -inf bans it. May be repeated
     #[arg(long, value_name = "ID=X", value_parser = parse_bias)]
+    #[serde(skip)]
     logit_bias: Vec<(u32, f32)>,
     /// Make sampling repeatable [default: a fresh seed]
     #[arg(long, value_name = "N")]
@@ -245,6 +242,15 @@ impl SamplingArgs {
     /// Refuses impossible values, before a model is fetched for them.
     pub(crate) fn check(&self) -> Result<()> {
         self.over(&SamplingOptions::default()).check().map_err(bad_usage)
+    }
+
+    pub(crate) fn has_temperature(&self) -> bool {
+        self.temp.is_some()
+    }
+
+    /// Only what a request file can't give.
+    pub(crate) fn only_biases(&self) -> Self {
+        Self { logit_bias: self.logit_bias.clone(), ..Self::default() }
     }
 
     /// Takes from a request file the settings that no flag has given.

@@ -37,5 +37,7 @@ pub(crate) fn list(settings: &Settings) -> Result<()> {
 }
 
 pub(crate) fn remove(model: &str, settings: &Settings) -> Result<()> {
-    outln!("removed {model}, freeing {}", Bytes(Hub::new(&settings.hub).remove(model)?))
+    let hub = Hub::new(&settings.hub);
+    let full_name = hub.resolve(model.as_ref()).unwrap_or_else(|_| model.into());
+    outln!("removed {}, freeing {}", full_name.display(), Bytes(hub.remove(model)?))
 }

@@ -1,192 +1,156 @@
 //! `celer generate`: one reply.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
-use celer::{
-    Conversation, Date, Finish, Image, Loader, Model, Prompter, ReplyOptions, Request, Settings, Speed, Task,
-    Usage,
-};
-use serde_json::json;
+use anyhow::{Result, ensure};
+use celer::{ChatReply, Conversation, Loader, Model, Request, Settings};
 
-use crate::args::{DraftArgs, LoadArgs, ModelArg, SamplingArgs, VisionArgs};
+use crate::args::ModelArg;
+use crate::conversation::{self, ConversationArgs};
 use crate::input;
+use crate::output::bad_usage;
+use crate::printer::Printer;
 use crate::request_file::RequestFile;
 
 #[derive(clap::Args)]
-#[command(group(clap::ArgGroup::new("input").required(true)))]
+#[command(group(clap::ArgGroup::new("input").args(["prompt", "request", "file"]).required(true).multiple(true)))]
 pub(crate) struct Args {
     #[command(flatten)]
     model: ModelArg,
+    #[command(flatten)]
+    one_reply: OneReplyArgs,
+}
+
+/// What `run` takes too.
+#[derive(clap::Args)]
+pub(crate) struct OneReplyArgs {
     /// The user's message, or - to read it from stdin
-    #[arg(short, long, value_name = "TEXT", group = "input", allow_hyphen_values = true)]
-    prompt: Option<String>,
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub(crate) prompt: Option<String>,
     /// A JSON file, or - for stdin: {"messages", "tools", "chat_template_kwargs"}, and any sampling fields
-    #[arg(long, value_name = "FILE", group = "input")]
-    request: Option<PathBuf>,
-    /// A picture to show before the message: PNG, JPEG, WebP or GIF. May be repeated
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["request", "raw"])]
-    image: Vec<PathBuf>,
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "file", "system", "image"])]
+    pub(crate) request: Option<PathBuf>,
     /// Continue the prompt as it is, with no chat template
-    #[arg(long, conflicts_with = "request")]
+    #[arg(long, conflicts_with_all = ["request", "system", "image"])]
     raw: bool,
     /// Go on past an end token, without banning it
-    #[arg(long)]
+    #[arg(long, conflicts_with = "json_schema")]
     ignore_eos: bool,
     /// Print only {"prompt_ids", "ids", "text", "finish_reason", "prefill_tok_s", "decode_tok_s"}
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    reply: ReplyArgs,
-    #[command(flatten)]
-    vision: VisionArgs,
-    #[command(flatten)]
-    draft: DraftArgs,
-    #[command(flatten)]
-    load: LoadArgs,
+    pub(crate) conversation: ConversationArgs,
 }
 
-/// What `generate` and `chat` both take.
-#[derive(clap::Args)]
-pub(crate) struct ReplyArgs {
-    /// The most tokens in a reply [default: until the context is full]
-    #[arg(short = 'n', long, value_name = "N")]
-    max_tokens: Option<usize>,
-    /// End a reply just before this text. May be repeated
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    stop: Vec<String>,
-    /// The date that the chat template sees [default: today]
-    #[arg(long, value_name = "YYYY-MM-DD")]
-    date: Option<Date>,
-    #[command(flatten)]
-    pub(crate) sampling: SamplingArgs,
-}
-
-impl ReplyArgs {
-    /// The model's prompter, with the flags in place of its defaults.
-    pub(crate) fn prompter(&self, loader: &Loader) -> Result<Prompter> {
-        let mut prompter = loader.prompter()?;
-        prompter.require(Task::Generate)?;
-        prompter.template = prompter.template.map(|template| template.with_date(self.date));
-        prompter.sampling = self.sampling.over(&prompter.sampling);
-        Ok(prompter)
-    }
-
-    /// The options for a chat reply. The model's prompter already has the sampling flags.
-    pub(crate) fn options(&self, model: &Model) -> ReplyOptions {
-        let mut options = model.reply_options();
-        options.max_tokens = self.max_tokens.unwrap_or(usize::MAX);
-        options.stop = self.stop.clone();
-        options
-    }
-
-    fn bound(&self, mut request: Request) -> Request {
-        request.max_tokens = self.max_tokens.unwrap_or(usize::MAX);
-        request.stop = self.stop.clone();
-        request
-    }
-
-    /// Says so if the context has ended a reply before its own limit did.
-    pub(crate) fn report_cut(&self, usage: Usage, finish: Option<&Finish>, advice: &str) {
-        if finish == Some(&Finish::Length)
-            && self.max_tokens.is_none_or(|limit| usage.generated_tokens < limit)
-        {
-            let context = usage.prompt_tokens + usage.generated_tokens;
-            tracing::warn!("the reply was cut short, as the context of {context} tokens is full; {advice}");
-        }
-    }
-
-    /// Takes from a request file what no flag has set, and refuses what is left of it.
-    fn fill_from(&mut self, file: &mut RequestFile) -> Result<()> {
-        self.max_tokens = self.max_tokens.or(file.max_tokens()?);
-        self.stop.extend(file.stop()?);
-        self.sampling.fill_from(file)?;
-        file.refuse_unused()?;
-        file.refuse_media()?;
-        file.read_pictures()
+impl OneReplyArgs {
+    /// A flag that was given, and that a chat has no use for.
+    pub(crate) fn flag_for_one_reply(&self) -> Option<&'static str> {
+        let flags = [("--raw", self.raw), ("--ignore-eos", self.ignore_eos), ("--json", self.json)];
+        flags.into_iter().find_map(|(flag, is_given)| is_given.then_some(flag))
     }
 }
 
-pub(crate) fn run(mut args: Args, settings: Settings) -> Result<()> {
+pub(crate) fn run(Args { model, one_reply: mut args }: Args, settings: Settings) -> Result<()> {
+    let prompt = args.prompt.take();
+    let prompt_is_stdin = prompt.as_deref() == Some(input::DASH);
+    if prompt_is_stdin && args.conversation.reads_stdin() {
+        return Err(bad_usage("-p and -f can't both read stdin"));
+    }
+    // A script's loop may be reading its own lines from stdin, so only `-` reads it.
+    if args.request.is_none()
+        && !prompt_is_stdin
+        && !args.conversation.reads_stdin()
+        && input::is_stdin_piped()
+    {
+        tracing::info!(
+            "stdin is a pipe, and is not read; use `-p -` to take the prompt from it, or `celer run`"
+        );
+    }
+    let mut texts = args.conversation.texts()?;
+    texts.extend(prompt.map(input::prompt).transpose()?);
+    reply_once(&model.path, conversation::join(texts), args, settings)
+}
+
+/// Prints the reply to `text`, or to the request file if there is one.
+pub(crate) fn reply_once(
+    model: &Path,
+    text: String,
+    mut args: OneReplyArgs,
+    settings: Settings,
+) -> Result<()> {
     let mut file = args.request.as_deref().map(RequestFile::read).transpose()?;
     if let Some(file) = &mut file {
-        args.reply.fill_from(file)?;
+        args.conversation.reply.fill_from(file)?;
+        file.read_media()?;
     }
-    args.reply.sampling.check()?;
-    let text = args.prompt.map(input::prompt).transpose()?.unwrap_or_default();
-    let images = args.image.iter().map(Image::open).collect::<Result<Vec<_>>>()?;
-    let mut options = args.load.options(settings);
+    let ConversationArgs { reply: reply_args, vision, draft, load, .. } = &args.conversation;
+    reply_args.sampling.check()?;
+    let (mut conversation, images) = (args.conversation.opening()?, args.conversation.images()?);
+    let mut options = load.options(settings);
     let has_pictures = !images.is_empty() || file.as_ref().is_some_and(RequestFile::has_pictures);
-    options.image_tokens = args.vision.image_tokens_if(has_pictures);
-    options.speculation = args.draft.speculation(options.synthetic);
-    let loader = Loader::open(&args.model.path, options)?;
+    options.image_tokens = vision.image_tokens_if(has_pictures);
+    options.speculation = draft.speculation(options.synthetic);
+    let loader = Loader::open(model, options)?;
 
-    let prompter = args.reply.prompter(&loader)?;
+    let prompter = reply_args.prompter(&loader)?;
     if has_pictures {
         prompter.require_sight()?;
     }
-    let mut request = args.reply.bound(match file {
+    conversation::refuse_far_too_long(&text, &prompter, loader.context())?;
+    let request = match file {
         Some(file) => {
             if let Some(template) = &prompter.template {
                 file.refuse_dropped(template)?;
             }
-            prompter.chat_verbatim(&file.conversation)?
+            conversation.request = file.conversation;
+            prompter.chat_verbatim(&conversation.request)?
         }
         None if args.raw => prompter.text(&text)?,
         None => {
-            let mut conversation = Conversation::default();
             conversation.push_with_images("user", text, &images);
             prompter.chat(&conversation.request)?
         }
-    });
+    };
+    let mut request = reply_args.applied_to(request, &prompter);
     request.ignore_eos = args.ignore_eos;
+    request.stop_loops &= !args.ignore_eos;
     request.check(loader.context(), loader.vocab())?;
-    let prompt_ids = request.prompt.clone();
-    let engine = loader.for_length(prompt_ids.len().saturating_add(request.max_tokens.max(1))).engine()?;
-    let mut reply = Model::start(prompter, engine)?.generate(request)?;
 
-    let mut ids = Vec::new();
-    let mut text = String::new();
-    let mut finish = None;
-    for piece in &mut reply {
-        let piece = piece?;
-        if !args.json {
-            out!("{}", piece.text)?;
+    let mut printer = Printer::new(args.json);
+    if conversation.format.is_some() {
+        let model = Model::start(prompter, loader.engine()?)?;
+        let (prompt_ids, reply) = start_with_format(&model, conversation, request, &args)?;
+        printer.print_answer(reply)?;
+        printer.finish(&prompt_ids, reply_args)?;
+        if printer.is_cut_short() {
+            tracing::warn!("the JSON is not complete, so it doesn't fit the schema");
         }
-        ids.extend(piece.token);
-        text += &piece.text;
-        finish = piece.finish;
+        Ok(())
+    } else {
+        let prompt_ids = request.prompt.clone();
+        let engine =
+            loader.for_length(prompt_ids.len().saturating_add(request.max_tokens.max(1))).engine()?;
+        printer.print_all(Model::start(prompter, engine)?.generate(request)?)?;
+        printer.finish(&prompt_ids, reply_args)
     }
-    if !args.json {
-        outln!("")?;
-    }
-    args.reply.report_cut(reply.usage(), finish.as_ref(), "shorten the prompt or raise --ctx-size");
-    if !args.json {
-        report_speed(reply.usage(), reply.speed());
-        return Ok(());
-    }
-    let result = json!({
-        "prompt_ids": prompt_ids,
-        "ids": ids,
-        "text": text,
-        "finish_reason": if finish == Some(Finish::Length) { "length" } else { "stop" },
-        "prefill_tok_s": reply.speed().prefill,
-        "decode_tok_s": reply.speed().decode,
-    });
-    outln!("{result}")
 }
 
-pub(crate) fn report_speed(usage: Usage, speed: Speed) {
-    let mut line = format!("prompt: {} tokens", usage.prompt_tokens);
-    if usage.cached_tokens > 0 {
-        line += &format!(" ({} cached)", usage.cached_tokens);
-    }
-    line += &format!(
-        ", {:.1} tok/s; reply: {} tokens, {:.1} tok/s",
-        speed.prefill, usage.generated_tokens, speed.decode
-    );
-    if usage.drafted_tokens > 0 {
-        line += &format!("; drafts: {} of {} accepted", usage.accepted_tokens, usage.drafted_tokens);
-    }
-    notice!("{line}");
+/// A format needs the stages of a chat, which let the model reason before it answers. Gives the prompt too.
+fn start_with_format(
+    model: &Model,
+    conversation: Conversation,
+    plain: Request,
+    args: &OneReplyArgs,
+) -> Result<(Vec<u32>, ChatReply)> {
+    let (prompt, setup) = if args.raw {
+        (plain.prompt, model.prepare_completion(conversation.format.as_ref())?)
+    } else {
+        let has_tools = conversation.request.tools.as_ref().is_some_and(|tools| !tools.is_empty());
+        ensure!(!has_tools, "--json-schema can't go with the request's `tools`; send it to `celer serve`");
+        let chat = model.prepare_chat(conversation)?;
+        (chat.ids, chat.setup)
+    };
+    let options = args.conversation.reply.options(model);
+    Ok((prompt.clone(), model.start_reply(prompt, &model.compile_grammar(setup)?, &options)?))
 }

@@ -53,7 +53,7 @@ impl Inputs {
     /// Refuses an output that is an input, or that the next load would take for a part of the model.
     ///
     /// People keep results beside their model, so a file there may be written again if `is_earlier_output`.
-    pub(crate) fn protect_from(self, flag: &str, output: &Path, is_earlier_output: bool) -> Result<()> {
+    pub(crate) fn protect_from(&self, flag: &str, output: &Path, is_earlier_output: bool) -> Result<()> {
         let mut folders = self.folders.iter().chain(&self.config_folders);
         if is_loaded_by_name(output)
             && let Some(folder) = folders.find(|folder| is_same(folder, folder_of(output)))
@@ -92,7 +92,7 @@ fn is_same(a: &Path, b: &Path) -> bool {
     b.exists() && same_file::is_same_file(a, b).unwrap_or(false)
 }
 
-fn folder_of(file: &Path) -> &Path {
+pub(crate) fn folder_of(file: &Path) -> &Path {
     file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 

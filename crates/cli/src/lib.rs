@@ -18,6 +18,7 @@ mod args;
 mod bench;
 mod cache;
 mod chat;
+mod conversation;
 mod doctor;
 mod embed;
 mod env;
@@ -29,8 +30,13 @@ mod inputs;
 mod inspect;
 mod lines;
 mod log;
+mod model_arg;
+mod peers;
+mod printer;
 mod quantize;
+mod reply;
 mod request_file;
+mod run;
 mod serve;
 mod stop;
 mod template;
@@ -44,11 +50,24 @@ use celer::Settings;
 use clap::{CommandFactory, Parser};
 
 use crate::output::{BadUsage, ClosedPipe};
+use crate::peers::Translation;
+
+const EXAMPLES: &str = "\
+Examples:
+  celer run HuggingFaceTB/SmolLM2-360M-Instruct     Download a small model, and chat with it
+  celer run smollm2-360m \"Why is the sky blue?\"     One reply, from a model in the cache
+  git diff | celer run smollm2-360m \"Sum this up\"   Piped input goes before the prompt
+  celer run hf.co/unsloth/Qwen3-4B-GGUF:Q4_K_M      A GGUF file from Hugging Face
+  celer serve smollm2-360m                          The APIs and a chat page, at http://127.0.0.1:8080
+
+`celer COMMAND --help` lists a command's flags.";
 
 /// Runs Hugging Face and MLX language models on GPUs and CPUs.
 #[derive(Parser)]
-#[command(name = "celer", version)]
+#[command(name = "celer", version, after_help = EXAMPLES)]
 enum Command {
+    /// Answer a prompt or piped input, or else chat
+    Run(run::Args),
     /// Stream one reply
     Generate(generate::Args),
     /// Hold a conversation in the terminal
@@ -60,6 +79,7 @@ enum Command {
     /// Write a quantized copy of a model, which mlx-lm loads too
     Quantize(quantize::Args),
     /// Show a model's size, from its config alone
+    #[command(alias = "show")]
     Inspect(inspect::Args),
     /// Print the prompt that a model's chat template renders
     Template(template::Args),
@@ -73,14 +93,15 @@ enum Command {
     Env(env::Args),
     /// Download a model into the Hugging Face cache, or check and update it, and print its path
     Pull {
-        /// owner/name[:TYPE][@revision]
+        /// [hf.co/]owner/name[:TYPE][@revision], or a short name from `celer list`
         model: String,
     },
     /// List the models in the Hugging Face cache and in Ollama's store
+    #[command(alias = "ls")]
     List,
     /// Delete a model, or one revision or GGUF type of it, from the Hugging Face cache
     Rm {
-        /// owner/name[:TYPE][@revision]
+        /// owner/name[:TYPE][@revision], which needs no owner if only one cached model has the name
         model: String,
     },
     /// Print a shell's completion script
@@ -93,6 +114,7 @@ enum Command {
 impl Command {
     fn run(self, settings: Settings) -> Result<()> {
         match self {
+            Self::Run(args) => run::run(args, settings),
             Self::Generate(args) => generate::run(args, settings),
             Self::Chat(args) => chat::run(args, settings),
             Self::Embed(args) => embed::run(args, settings),
@@ -126,14 +148,20 @@ pub fn main() -> ExitCode {
 
 /// Like [`main`], with these arguments in place of the process's. The first is the program's name.
 pub fn main_with(arguments: impl IntoIterator<Item = OsString>) -> u8 {
-    let command = Command::parse_from(serve::arguments(Vec::from_iter(arguments)));
-    let settings = Settings::from_env();
-    log::install(settings.log);
-    match command.run(settings) {
+    match parse_and_run(Vec::from_iter(arguments)) {
         Err(error) if !error.is::<ClosedPipe>() => {
             notice!("error: {error:#}");
             if error.is::<BadUsage>() { 2 } else { 1 }
         }
         _ => 0,
     }
+}
+
+fn parse_and_run(arguments: Vec<OsString>) -> Result<()> {
+    let Translation { words, notes } = peers::translate(Command::command(), arguments)?;
+    let command = Command::parse_from(words);
+    let settings = Settings::from_env();
+    log::install(settings.log);
+    notes.iter().for_each(|note| tracing::info!("{note}"));
+    command.run(settings)
 }

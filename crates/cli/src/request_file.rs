@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 
 use crate::input;
 
-const MAX_BYTES: u64 = 256 << 20;
+pub(crate) const MAX_BYTES: u64 = 256 << 20;
 /// These say how a server should deliver a reply, or to whom, and not what it is.
 const DELIVERY_FIELDS: [&str; 8] =
     ["model", "stream", "stream_options", "user", "metadata", "store", "service_tier", "cache_salt"];
@@ -32,13 +32,14 @@ impl RequestFile {
             .with_context(|| format!("{} is not a request like {example}", input::name(path).display()))
     }
 
+    /// A request that has these fields, and no conversation.
+    pub(crate) fn of_fields(mut fields: Map<String, Value>) -> Self {
+        fields.retain(|name, value| !value.is_null() && !DELIVERY_FIELDS.contains(&name.as_str()));
+        Self { conversation: ChatRequest::default(), fields, folder: PathBuf::new() }
+    }
+
     fn parse(text: &str, folder: &Path) -> Result<Self> {
-        let mut file = Self {
-            conversation: ChatRequest::default(),
-            fields: serde_json::from_str(text)?,
-            folder: folder.into(),
-        };
-        file.fields.retain(|name, value| !value.is_null() && !DELIVERY_FIELDS.contains(&name.as_str()));
+        let mut file = Self { folder: folder.into(), ..Self::of_fields(serde_json::from_str(text)?) };
         file.read_conversation()?;
         Ok(file)
     }
@@ -69,6 +70,11 @@ impl RequestFile {
         given.into_iter().next().map(parse).transpose()
     }
 
+    /// Uses up all the fields that are left.
+    pub(crate) fn take_fields(&mut self) -> Map<String, Value> {
+        std::mem::take(&mut self.fields)
+    }
+
     pub(crate) fn max_tokens(&mut self) -> Result<Option<usize>> {
         self.take(&["max_completion_tokens", "max_tokens"])
     }
@@ -92,7 +98,7 @@ impl RequestFile {
         let names = Vec::from_iter(unused.map(|(name, _)| format!("`{name}`")));
         ensure!(
             names.is_empty(),
-            "`generate` can't honour the request's {}; leave that out, or send the request to `celer serve`",
+            "this command can't honour the request's {}; leave that out, or send the request to `celer serve`",
             names.join(", ")
         );
         Ok(())
@@ -100,7 +106,7 @@ impl RequestFile {
 
     /// Refuses the parts of messages that are neither text nor a picture, which a template would drop or turn into a bare
     /// placeholder.
-    pub(crate) fn refuse_media(&self) -> Result<()> {
+    fn refuse_media(&self) -> Result<()> {
         let is_readable =
             |part: &Value| part["text"].is_string() || part.is_string() || part::is_picture(part);
         for (index, message) in self.conversation.messages.iter().enumerate() {
@@ -124,7 +130,9 @@ impl RequestFile {
         self.conversation.messages.iter().flat_map(Message::parts).any(part::is_picture)
     }
 
-    pub(crate) fn read_pictures(&mut self) -> Result<()> {
+    /// Reads the pictures that are given by path, and refuses other media.
+    pub(crate) fn read_media(&mut self) -> Result<()> {
+        self.refuse_media()?;
         read_pictures(&mut self.conversation, &self.folder)
     }
 

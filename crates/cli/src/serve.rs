@@ -1,6 +1,5 @@
 //! `celer serve`: the HTTP server.
 
-use std::ffi::OsString;
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -72,12 +71,6 @@ pub(crate) struct Args {
 
 fn defaults() -> Options {
     Options::new("")
-}
-
-/// The process's arguments, with llama-server's `-np` spelled out, since clap would read it as `-n p`.
-pub(crate) fn arguments(words: Vec<OsString>) -> impl Iterator<Item = OsString> {
-    let serves = words.get(1).is_some_and(|command| command == "serve");
-    words.into_iter().map(move |word| if serves && word == "-np" { "--parallel".into() } else { word })
 }
 
 pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {

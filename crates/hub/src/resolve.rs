@@ -44,8 +44,8 @@ impl Hub {
         let repo = self.repo(&full_name).ok().filter(|repo| !is_file_name(repo));
         repo.map(Named::Repo).with_context(|| {
             format!(
-                "there is no model at {}; give a folder, a GGUF file, a Hugging Face name like owner/name, or a name \
-                 that `celer list` shows",
+                "there is no model at {}; give a folder, a GGUF file, a name that `celer list` shows, or a \
+                 Hugging Face name like owner/name to download",
                 quote(given)
             )
         })

@@ -13,12 +13,14 @@ use crate::args::{LoadArgs, count};
 use crate::files::read_text;
 use crate::formats::trace::{self, Row};
 use crate::inputs::Inputs;
+use crate::model_arg::{MODEL_FLAG_HELP, MODEL_HELP};
 
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("input").required(true)))]
 pub(crate) struct Args {
-    /// A folder, a GGUF file, ollama:NAME[:TAG], or a Hugging Face owner/name[:TYPE][@revision]
-    #[arg(short, long, required_unless_present = "compare")]
+    #[arg(value_name = "MODEL", help = MODEL_HELP, required_unless_present_any = ["model", "compare"])]
+    by_position: Option<PathBuf>,
+    #[arg(short, long, help = MODEL_FLAG_HELP, conflicts_with = "by_position")]
     model: Option<PathBuf>,
     /// A text file, which gets a start token if the tokenizer adds one
     #[arg(long, value_name = "FILE", group = "input")]
@@ -39,7 +41,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "FILE")]
     dump: Option<PathBuf>,
     /// Compare a reference trace or dump with a candidate
-    #[arg(long, num_args = 2, value_names = ["A", "B"], group = "input", conflicts_with_all = ["model", "dump"])]
+    #[arg(long, num_args = 2, value_names = ["A", "B"], group = "input", conflicts_with_all = ["model", "by_position", "dump"])]
     #[arg(action = clap::ArgAction::Set)]
     compare: Vec<PathBuf>,
     /// For --compare: a position is decided where the reference's best logit leads by this much
@@ -50,7 +52,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
-    let Some(model) = &args.model else {
+    let Some(model) = args.model.as_ref().or(args.by_position.as_ref()) else {
         return compare::run(&args.compare[0], &args.compare[1], args.decided);
     };
     let text = args.text.as_deref().map(read_text).transpose()?;

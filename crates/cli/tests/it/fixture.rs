@@ -1,6 +1,7 @@
 //! Runs the binary in a folder of its own, with an empty environment and no network.
 
 use std::fs;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -76,11 +77,20 @@ impl Place {
         let mut command = Command::new(env!("CARGO_BIN_EXE_celer"));
         command.args(args.split_whitespace()).current_dir(self.0.path()).env_clear();
         command.env("HF_HOME", self.path("home")).env("HF_HUB_OFFLINE", "1");
-        let runs_model = ["generate", "chat", "embed", "inspect", "logit-trace", "bench", "doctor"];
+        let runs_model =
+            ["run", "batch", "generate", "chat", "embed", "inspect", "logit-trace", "bench", "doctor"];
         if runs_model.iter().any(|name| args.starts_with(name)) && !args.contains("--backend") {
             command.args(["--backend", "cpu"]);
         }
         command
+    }
+
+    /// Like [`run`](Self::run), with a pipe for stdin that holds `input`.
+    pub(crate) fn pipe(&self, input: impl AsRef<[u8]>, args: &str) -> Run {
+        let (reader, mut writer) = std::io::pipe().unwrap();
+        writer.write_all(input.as_ref()).unwrap();
+        drop(writer);
+        Run::of(self.command(args).stdin(reader))
     }
 
     pub(crate) fn run(&self, args: &str) -> Run {

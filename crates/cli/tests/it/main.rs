@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod bench;
+mod chat;
 mod doctor;
 mod embed;
 mod files;
@@ -11,6 +12,7 @@ mod gguf;
 mod heads;
 mod inputs;
 mod pictures;
+mod run;
 mod serve;
 mod stand_in;
 mod tools;
