@@ -99,6 +99,7 @@ fn start() -> Result<SocketAddr> {
         states,
         limits,
         vocab,
+        adapters: 0,
         prefix_cache: true,
         uncommitted_bytes: 0,
         pooled: None,

@@ -8,6 +8,7 @@ use celer_core::{Abilities, Backend, DType, Device, DeviceOptions, Plan, Precisi
 use sysinfo::{CpuRefreshKind, System};
 
 use crate::SET;
+use crate::matrix::{DENSE_CHUNK_COLS, STRIP_ROWS};
 use crate::program::CpuProgram;
 use crate::simd::Level;
 
@@ -52,6 +53,7 @@ fn open(options: &DeviceOptions) -> Result<Box<dyn Device>> {
         asynchronous: false,
         step_rows: 512,
         max_patches: usize::MAX,
+        matrix_alignment: [STRIP_ROWS, DENSE_CHUNK_COLS],
         lazy_state: true,
         settings: options.settings.clone(),
     };

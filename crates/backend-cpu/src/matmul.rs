@@ -73,7 +73,7 @@ impl LoadedMatmul {
                     items.extend(rows.clone().map(|row| Item { matrix: head, row, slot: head }));
                 }
             }
-            Stack::PerExpert(_) => {
+            Stack::PerExpert(_) | Stack::PerAdapter(_) => {
                 for row in rows {
                     let chosen = inputs[1].indices(row).iter().enumerate();
                     items.extend(chosen.map(|(slot, &id)| Item { matrix: id as usize, row, slot }));

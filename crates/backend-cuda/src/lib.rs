@@ -79,6 +79,7 @@ pub fn device_with_compiler(
         asynchronous: true,
         step_rows: 2048,
         max_patches: celer_gpu_kernels::MAX_PATCHES,
+        matrix_alignment: [celer_gpu_kernels::TILE_ROWS, celer_gpu_kernels::TILE_COLS],
         lazy_state: false,
         settings: options.settings.clone(),
     };

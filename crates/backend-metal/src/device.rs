@@ -33,6 +33,7 @@ pub(crate) fn abilities(hardware: &Hardware, options: &DeviceOptions) -> Abiliti
         asynchronous: true,
         step_rows: (hardware.max_binding_bytes / WIDEST_ROW_BYTES).clamp(1, MAX_STEP_ROWS),
         max_patches: (hardware.max_binding_bytes / WIDEST_PATCH_BYTES).min(MAX_WORKGROUPS),
+        matrix_alignment: [crate::matrix::PANEL_ROWS, crate::matrix::COL_ALIGNMENT],
         lazy_state: false,
         settings: options.settings.clone(),
     }

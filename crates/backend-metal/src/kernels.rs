@@ -53,6 +53,8 @@ pub(crate) const SUMMARIZE: Source = wgsl!("summarize", DRAW);
 pub(crate) const SAMPLE: Source = wgsl!("sample", DRAW, REDUCE);
 
 // The other kernels.
+pub(crate) const ADAPT: Source = wgsl!("adapt");
+pub(crate) const ADAPTER_MATRICES: Source = wgsl!("adapter_matrices");
 pub(crate) const BIDIRECTIONAL_ATTENTION: Source = wgsl!("bidirectional_attention", MATH);
 pub(crate) const CAUSAL_CONV: Source = wgsl!("causal_conv", MATH);
 pub(crate) const CHUNKED_DELTA_RULE: Source = wgsl!("chunked_delta_rule", MATH);

@@ -12,7 +12,7 @@ pub(crate) const PANEL_ROWS: usize = 16;
 /// Kernels decode a row this many columns at a time.
 pub(crate) const OCTET_COLS: usize = 8;
 /// Rows are padded with zeros to a multiple of this many columns.
-const COL_ALIGNMENT: usize = 64;
+pub(crate) const COL_ALIGNMENT: usize = 64;
 /// Panels are uploaded about this many bytes at a time.
 const UPLOAD_BYTES: usize = 8 << 20;
 

@@ -78,6 +78,7 @@ fn abilities(target: &Target, options: &DeviceOptions) -> Abilities {
         asynchronous: true,
         step_rows: 1024,
         max_patches: celer_gpu_kernels::MAX_PATCHES,
+        matrix_alignment: [celer_gpu_kernels::TILE_ROWS, celer_gpu_kernels::TILE_COLS],
         lazy_state: false,
         settings: settings.clone(),
     }

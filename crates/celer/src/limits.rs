@@ -247,6 +247,7 @@ mod tests {
             asynchronous: false,
             step_rows: 512,
             max_patches: usize::MAX,
+            matrix_alignment: [1, 1],
             lazy_state,
             settings: Default::default(),
         };

@@ -35,8 +35,10 @@ pub struct LoadOptions {
     pub projector: Option<PathBuf>,
     /// A file with a Jinja chat template, which takes the place of the model's own.
     pub chat_template: Option<PathBuf>,
-    /// A LoRA folder.
+    /// A LoRA folder, which is applied to every request.
     pub adapter: Option<PathBuf>,
+    /// LoRA folders with their names. [`Model::with_adapter`](crate::Model::with_adapter) chooses one for a request.
+    pub adapters: Vec<(String, PathBuf)>,
     /// Quantizes weights as they load. One that is already quantized is requantized only if that gives it fewer bits.
     pub quantize: Option<Quantization>,
     /// Uses random weights, so that only a config is needed.
@@ -97,6 +99,7 @@ impl LoadOptions {
             projector: None,
             chat_template: None,
             adapter: None,
+            adapters: Vec::new(),
             quantize: None,
             synthetic: false,
             no_fuse: false,

@@ -33,6 +33,8 @@ pub struct Prompter {
     pub(crate) reader: Option<TextReader>,
     /// What it prepares pictures with, or else why it can't.
     pub(crate) sight: Result<Sight, String>,
+    /// The name and the prompter of each named adapter.
+    pub(crate) adapters: Vec<(String, Arc<Prompter>)>,
 }
 
 /// One reply to generate. A [`Prompter`] makes it; then set what differs.
@@ -81,6 +83,7 @@ impl Prompter {
             bans: Arc::default(),
             reader: None,
             sight: Err(READS_ONLY_TEXT.into()),
+            adapters: Vec::new(),
         }
     }
 
@@ -116,6 +119,26 @@ impl Prompter {
     pub(crate) fn loop_guard(&self, prompt: &[u32]) -> LoopGuard {
         let end = &prompt[prompt.len().saturating_sub(loop_guard::PROMPT_TOKENS)..];
         LoopGuard::new(&self.tokenizer.decode(end))
+    }
+
+    /// A copy that reads only text, for an adapter that may have a template and an end token of its own.
+    pub(crate) fn adapted(&self, template: Option<ChatTemplate>, end_token: Option<u32>) -> Result<Self> {
+        let template = template.or_else(|| self.template.clone());
+        let reader =
+            self.reader.as_ref().map(|reader| reader.with_template(template.as_ref())).transpose()?;
+        let mut end_tokens = self.end_tokens.clone();
+        end_tokens.extend(end_token.filter(|token| !self.end_tokens.contains(token)));
+        Ok(Self {
+            tokenizer: self.tokenizer.clone(),
+            template,
+            sampling: self.sampling.clone(),
+            end_tokens,
+            names_sampling: self.names_sampling,
+            bans: self.bans.clone(),
+            reader,
+            sight: Err(READS_ONLY_TEXT.into()),
+            adapters: Vec::new(),
+        })
     }
 
     /// The model's image processor, if it can see.

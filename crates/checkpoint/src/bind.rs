@@ -27,6 +27,8 @@ pub struct BindOptions {
     pub to_bf16: bool,
     /// A PEFT or mlx-lm LoRA folder.
     pub adapter: Option<PathBuf>,
+    /// More such folders, among which each span chooses.
+    pub adapters: Vec<PathBuf>,
 }
 
 /// The weights in one place, with the config that describes them.
@@ -109,6 +111,7 @@ impl WeightSource<'_> {
             adapter::apply(folder, module, quantized)
                 .with_context(|| format!("can't apply the adapter {}", folder.display()))?;
         }
+        adapter::add_named(&options.adapters, module, quantized)?;
         // This comes last, since an adapter's factors read their input in its true order.
         reorder_inputs(module, orders)
     }

@@ -8,6 +8,7 @@ use anyhow::{Result, anyhow, bail};
 use celer::{EmbedOptions, Input, Loader, Model, PendingTexts, Settings, Task, TooLong};
 use serde::Serialize;
 
+use crate::adapters::with_sole_adapter;
 use crate::args::{LoadArgs, ModelArg, count};
 use crate::lines::Lines;
 
@@ -40,7 +41,7 @@ struct Row {
 
 pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
     let lines = Lines::open(&args.file)?;
-    let loader = Loader::open(&args.model.path, args.load.options(settings))?;
+    let loader = Loader::open(&args.model.path, with_sole_adapter(args.load.options(settings))?)?;
     let prompter = loader.prompter()?;
     let advice =
         if loader.generates() { "; `--task embed` takes its state at a text's last token" } else { "" };

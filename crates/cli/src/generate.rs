@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use celer::{ChatReply, Conversation, Loader, Model, Request, Settings};
 
+use crate::adapters::with_sole_adapter;
 use crate::args::ModelArg;
 use crate::conversation::{self, ConversationArgs};
 use crate::input;
@@ -87,7 +88,7 @@ pub(crate) fn reply_once(
     let ConversationArgs { reply: reply_args, vision, draft, load, .. } = &args.conversation;
     reply_args.sampling.check()?;
     let (mut conversation, images) = (args.conversation.opening()?, args.conversation.images()?);
-    let mut options = load.options(settings);
+    let mut options = with_sole_adapter(load.options(settings))?;
     let has_pictures = !images.is_empty() || file.as_ref().is_some_and(RequestFile::has_pictures);
     options.image_tokens = vision.image_tokens_if(has_pictures);
     options.speculation = draft.speculation(options.synthetic);

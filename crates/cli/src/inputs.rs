@@ -21,7 +21,12 @@ impl Inputs {
     pub(crate) fn of_model(model: &Path, options: &LoadOptions) -> Result<Self> {
         let mut inputs = Self {
             files: options.chat_template.iter().chain(&options.projector).cloned().collect(),
-            folders: options.adapter.iter().cloned().collect(),
+            folders: options
+                .adapter
+                .iter()
+                .chain(options.adapters.iter().map(|(_, folder)| folder))
+                .cloned()
+                .collect(),
             config_folders: Vec::new(),
         };
         let draft = match &options.speculation {

@@ -41,11 +41,13 @@ impl Form {
 pub struct CaseBuilder {
     pub graph: Graph,
     pub(crate) random: Random,
+    /// How many adapters the case's sequences choose among.
+    pub(crate) adapters: usize,
 }
 
 impl CaseBuilder {
     pub(crate) fn new(name: &str) -> Self {
-        Self { graph: Graph::default(), random: Random::from_name(name) }
+        Self { graph: Graph::default(), random: Random::from_name(name), adapters: 0 }
     }
 
     /// An input whose values have a standard deviation of one.
@@ -106,7 +108,8 @@ impl CaseBuilder {
     ) -> Result<Vec<usize>> {
         let normalization = Normalization { mean: [120.0, 100.0, 140.0], deviation: [60.0, 75.0, 90.0] };
         let levels = self.graph.add_tower(&tower, normalization, |graph, patches| {
-            let mut inner = Self { graph: std::mem::take(graph), random: Random(self.random.next()) };
+            let mut inner =
+                Self { graph: std::mem::take(graph), random: Random(self.random.next()), ..*self };
             let features = describe(&mut inner, patches);
             *graph = inner.graph;
             features
@@ -132,7 +135,9 @@ impl CaseBuilder {
         if self.graph.shape(result).rows != Rows::Outputs {
             result = self.graph.op(ops::SELECT_ROWS, [result], ())?;
         }
-        self.graph.finish(result)
+        let mut module = self.graph.finish(result)?;
+        module.adapters = self.adapters;
+        Ok(module)
     }
 
     pub(crate) fn weight(&mut self, slab: Slab) -> Param {

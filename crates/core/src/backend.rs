@@ -99,6 +99,8 @@ pub struct Abilities {
     pub step_rows: usize,
     /// The most rows that a step of a vision tower can have, whatever memory there is.
     pub max_patches: usize,
+    /// In its memory, a dense matrix is padded to a multiple of this many rows and of this many columns.
+    pub matrix_alignment: [usize; 2],
     /// Whether state takes up memory only once it is written.
     pub lazy_state: bool,
     /// What it was opened with, for providers that a variable steers.

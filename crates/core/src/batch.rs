@@ -134,6 +134,8 @@ pub struct Span {
     pub places: Vec<Place>,
     /// How far the RoPE positions of that text trail its positions in the cache.
     pub rope_lag: usize,
+    /// Which of the model's [adapters](crate::Module::adapters) its rows go through, if any.
+    pub adapter: Option<usize>,
 }
 
 /// The next rows of an input.
@@ -256,6 +258,19 @@ impl Batch {
         self.outputs.iter().filter_map(|output| match &output.want {
             Want::Token(sampling) => Some(sampling),
             Want::Logits | Want::Nothing => None,
+        })
+    }
+
+    /// The span that each row of such a value belongs to, in order.
+    pub(crate) fn spans_of(&self, rows: Rows) -> impl Iterator<Item = &Span> {
+        let with_token = |row| self.spans.partition_point(|span| span.rows.end <= row);
+        (0..self.count(rows)).map(move |row| {
+            &self.spans[match rows {
+                Rows::Tokens => with_token(row),
+                Rows::Outputs => with_token(self.outputs[row].row),
+                Rows::Sequences => row,
+                Rows::Groups(group) => with_token(row * group),
+            }]
         })
     }
 

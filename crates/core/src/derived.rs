@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use crate::{Kind, Place, Rows, Shape, Span, Token};
+use crate::{Batch, Kind, Place, Rows, Shape, Span, Token, ops};
 
 const CORNERS: usize = 4;
 
@@ -24,6 +24,8 @@ pub enum Derived {
     CornerIds { side: usize },
     /// The shares of those four in a bilinear interpolation.
     CornerShares { side: usize },
+    /// The [id](ops::adapter_id) of the adapter of each of these rows, which need not be tokens.
+    AdapterIds(Rows),
 }
 
 /// How the hidden states of a text's tokens become one vector.
@@ -48,6 +50,7 @@ impl Derived {
             Self::GridIds { .. } => "grid_ids",
             Self::CornerIds { .. } => "corner_ids",
             Self::CornerShares { .. } => "corner_shares",
+            Self::AdapterIds(_) => "adapter_ids",
         }
     }
 
@@ -57,12 +60,25 @@ impl Derived {
             Self::PoolShares(_) => (1, Kind::Exact),
             Self::CornerIds { .. } => (CORNERS, Kind::Index),
             Self::CornerShares { .. } => (CORNERS, Kind::Exact),
+            Self::AdapterIds(rows) => return Shape { rows, width: 1, kind: Kind::Index },
         };
         Shape { rows: Rows::Tokens, width, kind }
     }
 
-    /// Appends the bits of its value for each of a span's rows. `tokens` are those of the whole batch.
-    pub(crate) fn append(self, span: &Span, tokens: &[Token], words: &mut Vec<u32>) -> Result<()> {
+    /// The bits of its value in a step.
+    pub(crate) fn words(self, batch: &Batch) -> Result<Vec<u32>> {
+        if let Self::AdapterIds(rows) = self
+            && rows != Rows::Tokens
+        {
+            return Ok(batch.spans_of(rows).map(|span| ops::adapter_id(span.adapter)).collect());
+        }
+        let mut words = Vec::new();
+        batch.spans.iter().try_for_each(|span| self.append(span, &batch.tokens, &mut words))?;
+        Ok(words)
+    }
+
+    /// Appends those for each of a span's rows. `tokens` are those of the whole batch.
+    fn append(self, span: &Span, tokens: &[Token], words: &mut Vec<u32>) -> Result<()> {
         let positions = span.position..span.position + span.rows.len();
         match self {
             Self::TokenTypes { count } => {
@@ -94,6 +110,7 @@ impl Derived {
             Self::CornerShares { side } => {
                 words.extend(corners(span, side).map(|(_, share)| share.to_bits()))
             }
+            Self::AdapterIds(_) => words.extend(positions.map(|_| ops::adapter_id(span.adapter))),
         }
         Ok(())
     }

@@ -56,7 +56,7 @@ impl Module {
             Ok(before.iter().zip(gains).map(|(size, gain)| size * gain).collect())
         } else if let Some(cols) = node.attrs(ops::SLICE) {
             Ok(input()?[cols.clone()].to_vec())
-        } else if [ops::ROPE.name, ops::ADD.name].contains(&node.op) {
+        } else if [ops::ROPE.name, ops::ADD.name, ops::ADAPT.name].contains(&node.op) {
             // RoPE only trades size within a pair, and what an adapter adds is small.
             input()
         } else {

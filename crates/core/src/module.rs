@@ -27,6 +27,8 @@ pub struct Module {
     pub renames: &'static [(&'static str, &'static str)],
     /// See [`Graph::limit_length`](crate::Graph::limit_length).
     pub max_length: Option<usize>,
+    /// How many adapters a [span](crate::Span::adapter) may choose among.
+    pub adapters: usize,
     /// The shape of every value of every graph.
     shapes: Vec<Shape>,
     /// The data of every [`Param`], once it is bound.
@@ -181,6 +183,17 @@ impl Module {
     pub(crate) fn new_value(&mut self, shape: Shape) -> Value {
         self.shapes.push(shape);
         Value(self.shapes.len() - 1)
+    }
+
+    /// Like [`Graph::derived`](crate::Graph::derived), for a graph that is finished.
+    pub fn derived(&mut self, graph: GraphId, derived: Derived) -> Value {
+        if let Some(&(value, _)) = self.graphs[graph.0].derived.iter().find(|(_, other)| *other == derived) {
+            return value;
+        }
+        let value = self.new_value(derived.shape());
+        self.graphs[graph.0].inputs.push(Port { name: derived.name(), value });
+        self.graphs[graph.0].derived.push((value, derived));
+        value
     }
 
     /// Checks an op's inputs and makes values for its outputs. The caller puts the node in a graph.

@@ -19,6 +19,7 @@ use crate::task::{GenerationTask, PoolingTask, ScoringTask, Task, TaskKind};
 /// [`step`](Self::step).
 pub struct EngineCore {
     scheduler: Scheduler,
+    adapters: usize,
     uncommitted_bytes: u64,
     imposed_acceptance: Option<f32>,
     next_id: u64,
@@ -35,6 +36,7 @@ impl EngineCore {
     pub fn new(program: Box<dyn Program>, options: Options) -> Result<Self> {
         Ok(Self {
             scheduler: Scheduler::new(Runner::new(program, &options)?, options.repeatability),
+            adapters: options.adapters,
             uncommitted_bytes: options.uncommitted_bytes,
             imposed_acceptance: None,
             next_id: 0,
@@ -68,6 +70,11 @@ impl EngineCore {
         self.runner().vocab()
     }
 
+    /// See [`Options::adapters`].
+    pub fn adapters(&self) -> usize {
+        self.adapters
+    }
+
     /// See [`Options::uncommitted_bytes`].
     pub fn uncommitted_bytes(&self) -> u64 {
         self.uncommitted_bytes
@@ -95,6 +102,7 @@ impl EngineCore {
     pub fn add(&mut self, request: Request) -> Result<RequestId> {
         self.expect_logits()?;
         request.check(self.context(), self.vocab())?;
+        self.check_adapter(request.adapter)?;
         let has_fixed_draws = request.has_fixed_draws();
         let tiles = request.placed_tiles(self.vision())?;
         let masks = Masks::new(request.constraint, &mut self.mask_threads)?;
@@ -111,7 +119,8 @@ impl EngineCore {
                 request.reuse_prefix.then_some(request.cache_salt.as_str()),
             ),
         };
-        let sequence = Sequence { has_fixed_draws, ..self.new_sequence(request.prompt, tiles, salt) };
+        let sequence =
+            Sequence { has_fixed_draws, ..self.new_sequence(request.prompt, tiles, salt, request.adapter) };
         Ok(self.add_task(Task::new(sequence, kind, request.group)))
     }
 
@@ -121,7 +130,7 @@ impl EngineCore {
         request.check(self.context(), self.vocab())?;
         let kind = TaskKind::Scoring(ScoringTask::new(request.chunk_size));
         // The prefix cache holds no logits, so it could not spare this request any position.
-        let sequence = self.new_sequence(request.tokens, PromptTiles::default(), None);
+        let sequence = self.new_sequence(request.tokens, PromptTiles::default(), None, None);
         Ok(self.add_task(Task::new(sequence, kind, request.group)))
     }
 
@@ -130,6 +139,7 @@ impl EngineCore {
         let has_answers = !request.answers.is_empty();
         ensure!(has_answers == self.gives_logits(), "a model needs answer tokens exactly if it gives logits");
         request.check(self.context(), self.vocab())?;
+        self.check_adapter(request.adapter)?;
         let id = self.new_id();
         if let Some(task) = PoolingTask::first(id, request, self.runner()) {
             self.add_task(task);
@@ -150,18 +160,30 @@ impl EngineCore {
         Ok(())
     }
 
+    fn check_adapter(&self, adapter: Option<usize>) -> Result<()> {
+        let count = self.adapters;
+        ensure!(adapter.is_none_or(|place| place < count), "the model has only {count} named adapters");
+        Ok(())
+    }
+
     fn new_id(&mut self) -> RequestId {
         self.next_id += 1;
         RequestId { number: self.next_id, part: 0 }
     }
 
-    fn new_sequence(&mut self, prompt: Vec<u32>, tiles: PromptTiles, salt: Option<&str>) -> Sequence {
+    fn new_sequence(
+        &mut self,
+        prompt: Vec<u32>,
+        tiles: PromptTiles,
+        salt: Option<&str>,
+        adapter: Option<usize>,
+    ) -> Sequence {
         let id = self.new_id();
         // Decode's kernels leave other bits than prefill's, so in deterministic mode a reply can't stand for a
         // part of a later prompt.
         let is_deterministic = self.scheduler.repeatability == Repeatability::Deterministic;
         let shareable_tokens = if is_deterministic { prompt.len() } else { usize::MAX };
-        Sequence::new(id, prompt, self.runner().new_lease(salt, shareable_tokens).with_tiles(tiles))
+        Sequence::new(id, prompt, self.runner().new_lease(adapter, salt, shareable_tokens).with_tiles(tiles))
     }
 
     fn add_task(&mut self, task: Task) -> RequestId {

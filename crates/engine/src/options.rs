@@ -13,6 +13,8 @@ pub struct Options {
     pub limits: Limits,
     /// The size of the vocabulary. Every token id is below it.
     pub vocab: usize,
+    /// How many adapters a request may choose among.
+    pub adapters: usize,
     /// Lets a request start from state that an earlier one computed.
     pub prefix_cache: bool,
     /// Whether the device is [asynchronous](celer_core::Abilities::asynchronous).

@@ -28,6 +28,9 @@ pub struct Request {
     pub cache_salt: String,
     /// Requests with the same number are one caller's, and take turns with other callers' requests.
     pub group: Option<u64>,
+    /// Which of the model's [adapters](crate::Options::adapters) it goes through, if any. It shares cached prefixes only
+    /// with requests that have the same.
+    pub adapter: Option<usize>,
 }
 
 impl Request {
@@ -45,6 +48,7 @@ impl Request {
             reuse_prefix: true,
             cache_salt: String::new(),
             group: None,
+            adapter: None,
         }
     }
 
@@ -130,6 +134,8 @@ pub struct PoolRequest {
     pub texts: Vec<EncodedText>,
     /// For a model that gives logits: a text's vector is those of these tokens, after its last token.
     pub answers: Vec<u32>,
+    /// See [`Request::adapter`].
+    pub adapter: Option<usize>,
 }
 
 /// The tokens of a text, or of a pair of texts.

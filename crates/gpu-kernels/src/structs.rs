@@ -1,7 +1,7 @@
 //! The constants and structs that the shared headers take from the host. Every kernel is compiled with them.
 
 use celer_core::BLOCK_TOKENS;
-use celer_core::ops::PositionScale;
+use celer_core::ops::{NO_ADAPTER, PositionScale};
 use celer_gpu_runtime::kernel_struct;
 use celer_gpu_runtime::layout::{KernelStruct, StructLayout};
 use celer_gpu_runtime::step::{CHOSEN, GRID_COLUMN_BITS, NO_FEATURES, NO_TOKEN, QueryRun, Row};
@@ -23,6 +23,7 @@ pub(crate) const SHARED_CONSTANTS: &[(&str, usize)] = &[
     ("TILE_COLS", TILE_COLS),
     ("BLOCK_TOKENS", BLOCK_TOKENS),
     ("CHOSEN", CHOSEN as usize),
+    ("NO_ADAPTER", NO_ADAPTER as usize),
     ("NO_TOKEN", NO_TOKEN as usize),
     ("NO_FEATURES", NO_FEATURES as usize),
     ("GRID_COLUMN_BITS", GRID_COLUMN_BITS as usize),

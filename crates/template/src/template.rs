@@ -101,7 +101,12 @@ impl ChatTemplate {
     /// Loads the template that an adapter was saved with, or else its base model's. Special tokens that the adapter
     /// does not name are the base's.
     pub fn load_over(adapter: &Path, base: &Path) -> Result<Option<Self>> {
-        let Some(mut template) = Self::load_own(adapter)? else { return Self::load(base) };
+        Self::load_of_adapter(adapter, base)?.map_or_else(|| Self::load(base), |own| Ok(Some(own)))
+    }
+
+    /// The same, but gives `None` if the adapter has no template.
+    pub fn load_of_adapter(adapter: &Path, base: &Path) -> Result<Option<Self>> {
+        let Some(mut template) = Self::load_own(adapter)? else { return Ok(None) };
         for (name, token) in TokenizerConfig::load(base)?.named_tokens() {
             template.tokens.entry(name).or_insert_with(|| token.into());
         }

@@ -27,6 +27,8 @@ use celer_core::{Code, DType, Format, Quantized};
 
 pub(crate) const PANEL_ROWS: usize = 16;
 pub(crate) const STRIP_ROWS: usize = 2 * PANEL_ROWS;
+/// A dense row is padded to a multiple of this many columns.
+pub(crate) const DENSE_CHUNK_COLS: usize = 16;
 /// Bytes in one 32-bit cell of every row of a panel.
 pub(crate) const VECTOR_BYTES: usize = 4 * PANEL_ROWS;
 
@@ -46,7 +48,7 @@ pub(crate) struct Layout {
 impl Layout {
     pub(crate) fn new(format: Format, cols: usize) -> Self {
         let (section, group, chunk) = match format {
-            Format::Dense(_) => (cols, cols, 16),
+            Format::Dense(_) => (cols, cols, DENSE_CHUNK_COLS),
             Format::Quantized(q) => (q.section(), q.group, chunk_cols(q.code)),
         };
         let [_, scale_bytes, bias_bytes] = format.row_parts(section);

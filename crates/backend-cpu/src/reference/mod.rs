@@ -1,5 +1,6 @@
 //! Plain f32 kernels, which define every op. They are written to be read, and use no SIMD of their own.
 
+mod adapters;
 pub(crate) mod attention;
 pub(crate) mod elementwise;
 mod embed;

@@ -1,7 +1,6 @@
 //! The launch of skinny_gemm.cu, the matmul for a few rows and for stacks.
 
 use anyhow::Result;
-use celer_core::ops::Stack;
 use celer_gpu_kernels::{
     Address, Builder, EpilogueArg, Launch, RowsArg, SlotsArg, TILE_ROWS, Tensor, TiledMatrixArg, kernel_file,
     kernel_struct,
@@ -98,7 +97,7 @@ impl Skinny {
 /// For experts, the table that expert_groups.cuh fills.
 fn routing(problem: &Problem, rows: usize, shape: SkinnyShape) -> Option<Routing> {
     const GROUP_BYTES: usize = 8;
-    let Stack::PerExpert(experts) = problem.operands.matmul.stack else { return None };
+    let experts = problem.operands.matmul.stack.chosen_among()?;
     let items = problem.items(rows);
     // Each expert may end with a group that is not full.
     let groups = (items / FRAGMENT_ITEMS + experts).min(items);

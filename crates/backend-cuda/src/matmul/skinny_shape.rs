@@ -1,7 +1,6 @@
 //! Chooses how skinny_gemm.cu divides a matmul into jobs, from an estimate of each choice's time.
 
 use celer_core::BATCH_INVARIANT_ROWS;
-use celer_core::ops::Stack;
 
 use super::problem::{CHUNK_BYTES, Problem};
 use super::{gemv, streaming};
@@ -40,7 +39,7 @@ impl SkinnyShape {
     /// The best shape, unless there are too many rows for this kernel.
     pub(super) fn choose(problem: &Problem, rows: usize) -> Option<Self> {
         let item_fragments = item_fragments(problem, rows)?;
-        if let Stack::PerExpert(_) = problem.operands.matmul.stack {
+        if problem.operands.matmul.stack.chosen_among().is_some() {
             return Some(Self::for_experts(problem, rows, item_fragments));
         }
         let candidates = if problem.is_stack() {
@@ -175,7 +174,7 @@ fn bands(max_warp_tiles: usize) -> impl Iterator<Item = (usize, usize)> {
 /// The fragments that the items of one matrix are likely to fit, unless they are too many.
 fn item_fragments(problem: &Problem, rows: usize) -> Option<usize> {
     let mut items = rows;
-    if let Stack::PerExpert(experts) = problem.operands.matmul.stack {
+    if let Some(experts) = problem.operands.matmul.stack.chosen_among() {
         let is_too_large = rows > MAX_EXPERT_ROWS || problem.items(rows) > MAX_EXPERT_ITEMS;
         if is_too_large && rows > BATCH_INVARIANT_ROWS {
             return None;

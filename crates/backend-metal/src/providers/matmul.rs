@@ -88,10 +88,10 @@ struct Tiling {
 impl Tiling {
     /// Whether gemv.wgsl is the kernel for this many rows.
     fn uses_gemv(self, rows: usize) -> bool {
-        let has_sparse_tiles = matches!(
-            self.stack,
-            Stack::PerExpert(experts) if rows * self.slots < MIN_TILED_ITEMS_PER_EXPERT * experts
-        );
+        let has_sparse_tiles = self
+            .stack
+            .chosen_among()
+            .is_some_and(|experts| rows * self.slots < MIN_TILED_ITEMS_PER_EXPERT * experts);
         rows <= MAX_GEMV_ROWS || has_sparse_tiles
     }
 
@@ -104,7 +104,7 @@ impl Tiling {
         match self.stack {
             Stack::One | Stack::PerHead(_) => rows.div_ceil(TILE_ITEMS) * self.slots,
             // Each expert that has an item may leave one tile partly filled.
-            Stack::PerExpert(experts) => items / TILE_ITEMS + experts.min(items),
+            Stack::PerExpert(experts) | Stack::PerAdapter(experts) => items / TILE_ITEMS + experts.min(items),
         }
     }
 }
@@ -153,7 +153,7 @@ impl MatmulCall {
         let stack = match self.op.stack {
             Stack::One => "ONE_MATRIX",
             Stack::PerHead(_) => "PER_HEAD",
-            Stack::PerExpert(_) => "PER_EXPERT",
+            Stack::PerExpert(_) | Stack::PerAdapter(_) => "PER_EXPERT",
         };
         self.matrix
             .bind(Shader::new(kernel, threads))

@@ -1,5 +1,6 @@
 //! The built-in providers: one for every op, and for matmul and attention a second one on cooperative matrices.
 
+mod adapters;
 mod attention;
 mod elementwise;
 mod embed;

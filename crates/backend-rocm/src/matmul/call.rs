@@ -1,7 +1,6 @@
 //! One matmul of a plan, with its operands in device memory.
 
 use celer_core::Abilities;
-use celer_core::ops::Stack;
 use celer_env_config::rocm::RocmSettings;
 use celer_gpu_kernels::{DeviceStep, KernelSource, Operands, SourceFile, TILE_COLS};
 
@@ -31,7 +30,7 @@ impl MatmulCall {
     }
 
     pub(super) fn has_experts(&self) -> bool {
-        matches!(self.operands.matmul.stack, Stack::PerExpert(_))
+        self.operands.matmul.stack.chosen_among().is_some()
     }
 
     /// A kernel with the macros that every matmul kernel here needs.

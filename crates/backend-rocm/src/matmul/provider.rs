@@ -1,7 +1,7 @@
 //! The provider of every matmul, which launches each step's [`Strategy`].
 
 use anyhow::Result;
-use celer_core::ops::{self, Stack};
+use celer_core::ops;
 use celer_core::{Call, Provider, inventory};
 use celer_gpu_kernels::{Build, Builder, DeviceStep, Launch, Launcher, Operands, supports_matmul};
 
@@ -30,7 +30,7 @@ fn build(builder: &mut Builder, call: &Call) -> Result<Launcher> {
 pub(super) fn prepare(builder: &mut Builder, operands: Operands) -> MatmulCall {
     let max_rows = builder.max_rows(operands.x.rows);
     let call = MatmulCall { operands, abilities: builder.abilities().clone() };
-    if let Stack::PerExpert(experts) = call.operands.matmul.stack {
+    if let Some(experts) = call.operands.matmul.stack.chosen_among() {
         builder.need_workspace(Work::list_bytes(experts, max_rows));
     } else if Strategy::choose(&call, builder.max_nominal_rows(call.operands.x.rows))
         == Strategy::DequantizeThenGemm

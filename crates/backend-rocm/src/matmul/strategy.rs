@@ -34,7 +34,9 @@ impl Strategy {
     pub(super) fn choose(call: &MatmulCall, rows: usize) -> Self {
         let settings = call.settings();
         let (for_many_rows, may_load_wide) = match call.operands.matmul.stack {
-            Stack::PerExpert(experts) => (grouped_by_expert(call, experts, rows), settings.gather_wide),
+            Stack::PerExpert(experts) | Stack::PerAdapter(experts) => {
+                (grouped_by_expert(call, experts, rows), settings.gather_wide)
+            }
             Stack::One | Stack::PerHead(_) => (on_matrix_cores(call, rows), settings.qmv_wide),
         };
         match for_many_rows {

@@ -112,6 +112,7 @@ impl Loader {
             image_tokens: Some(0),
             projector: None,
             adapter: None,
+            adapters: Vec::new(),
             quantize,
             speculation: None,
             // Draft tokens change no reply.

@@ -1,5 +1,6 @@
 //! The stages from a model's name to an engine.
 
+mod adapters;
 mod drafting;
 mod finding;
 mod vision;
@@ -61,6 +62,7 @@ impl Loader {
         options: LoadOptions,
         device: impl FnOnce(&LoadOptions) -> Result<Device>,
     ) -> Result<Self> {
+        adapters::check_names(&options)?;
         let checkpoint = open_checkpoint(model, &options)?;
         let (module, seeing) = vision::bind_with_tower(&checkpoint, &options)?;
         if let Some(asked) = options.context.filter(|&asked| asked > checkpoint.context()) {
@@ -123,7 +125,8 @@ impl Loader {
     pub fn prompter(&self) -> Result<Prompter> {
         let width = self.module.shape(self.module.main().outputs[0].value).width;
         let prompter = Prompter::load(&self.checkpoint, &self.options, width)?;
-        Ok(Prompter { sight: self.sight(&prompter.tokenizer), ..prompter })
+        let adapters = self.adapter_prompters(&prompter)?;
+        Ok(Prompter { sight: self.sight(&prompter.tokenizer), adapters, ..prompter })
     }
 
     /// The bytes of matmul weights that a step of this many tokens reads, assuming that the tokens choose experts
@@ -169,6 +172,7 @@ impl Loader {
             states: self.module.states.clone(),
             limits: plan.limits.clone(),
             vocab: self.vocab(),
+            adapters: self.module.adapters,
             prefix_cache: self.options.prefix_cache,
             asynchronous: self.device.abilities().asynchronous,
             uncommitted_bytes: if lazy_state { self.sizing().bytes(&plan.limits) } else { 0 },
@@ -190,7 +194,7 @@ impl Loader {
     /// The plan with a cache that fits the device's free memory.
     fn fitted_plan(&self) -> Result<Plan> {
         let mut plan = self.plan()?;
-        let weights = self.weight_bytes()?;
+        let weights = self.weight_bytes()? + self.adapter_bytes(&plan)?;
         let scratch = plan.scratch_bytes as u64;
         // Scratch depends only on the sizes of a step, which fitting leaves as they are.
         plan.limits = self.sizing().fit(&plan.limits, weights, scratch, self.device.free_memory()?)?;
@@ -288,8 +292,9 @@ fn bind(
     let mut module = checkpoint.describe_with(own_head, vision)?;
     // Most encoders are published in f32, which a processor multiplies at half the rate of bf16.
     let to_bf16 = options.precision == Precision::Fast && !checkpoint.generates();
-    checkpoint
-        .bind(&mut module, &BindOptions { synthetic, quantize, to_bf16, adapter: options.adapter.clone() })?;
+    let adapter = options.adapter.clone();
+    let adapters = options.adapters.iter().map(|(_, folder)| folder.clone()).collect();
+    checkpoint.bind(&mut module, &BindOptions { synthetic, quantize, to_bf16, adapter, adapters })?;
     Ok(module)
 }
 

@@ -11,7 +11,7 @@ mod templated;
 mod truncation;
 
 use anyhow::{Result, ensure};
-use celer_engine::PoolRequest;
+use celer_engine::{EncodedText, PoolRequest};
 
 pub use self::options::{EmbedOptions, Input, RerankOptions};
 use self::pending::Finish;
@@ -78,7 +78,7 @@ impl Model {
         let normalizes =
             options.normalize.unwrap_or(options.dimensions.is_some() || reader.pipeline.normalizes());
         let texts = reader.embed(inputs, options, self.context())?;
-        self.prepared(PoolRequest { texts, answers: Vec::new() }, Finish::Embedding { width, normalizes })
+        self.prepared(texts, Vec::new(), Finish::Embedding { width, normalizes })
     }
 
     /// The first stage of [`rerank_with`](Self::rerank_with), which is like [`prepare_embed`](Self::prepare_embed).
@@ -91,7 +91,7 @@ impl Model {
         let reader = self.text_reader(Task::Rerank)?;
         let documents = Vec::from_iter(documents.iter().map(AsRef::as_ref));
         let texts = reader.rerank(query, &documents, options, self.context())?;
-        self.prepared(PoolRequest { texts, answers: reader.answers.clone() }, Finish::Logit)
+        self.prepared(texts, reader.answers.clone(), Finish::Logit)
     }
 
     /// Queues prepared texts, without blocking. They share their steps with those of other requests.
@@ -110,7 +110,8 @@ impl Model {
         reader.ok_or_else(|| self.prompter().unable_to(task))
     }
 
-    fn prepared(&self, request: PoolRequest, finish: Finish) -> Result<PreparedTexts> {
+    fn prepared(&self, texts: Vec<EncodedText>, answers: Vec<u32>, finish: Finish) -> Result<PreparedTexts> {
+        let request = PoolRequest { texts, answers, adapter: self.adapter_place() };
         request.check(self.context(), self.vocab())?;
         Ok(PreparedTexts { request, finish })
     }

@@ -48,6 +48,10 @@ impl TextReader {
         Ok(Self { pipeline: pipeline.clone(), answers, tokenizer: tokenizer.clone(), form, width })
     }
 
+    pub(crate) fn with_template(&self, template: Option<&ChatTemplate>) -> Result<Self> {
+        Self::new(&self.pipeline, &self.tokenizer, template, self.width)
+    }
+
     pub(super) fn width(&self) -> usize {
         self.width.min(self.pipeline.text.dimensions.unwrap_or(usize::MAX))
     }

@@ -1,5 +1,6 @@
 //! The library, on the tiny reference checkpoints.
 
+mod adapters;
 mod chat;
 mod device_sampling;
 mod extension;

@@ -132,17 +132,24 @@ fn an_adapter_changes_the_tower_as_merging_it_would() {
     {
         let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("tower-adapters").join(case);
         write_merged_and_adapter(case, stored_as, &adapted_as, &folder);
-        let logprobs = |model: PathBuf, adapter: Option<PathBuf>| {
+        let load = |model: PathBuf, adapter: Option<PathBuf>, adapters: &[(String, PathBuf)]| {
             let mut options = options();
-            (options.precision, options.adapter) = (Precision::F32, adapter);
-            let first = replies(&Model::load_with(model, options).unwrap(), &[asking(&["wide.png"])])
-                .remove(0)
-                .remove(0);
+            (options.precision, options.adapter, options.adapters) =
+                (Precision::F32, adapter, adapters.into());
+            Model::load_with(model, options).unwrap()
+        };
+        let logprobs = |model: &Model| {
+            let first = replies(model, &[asking(&["wide.png"])]).remove(0).remove(0);
             Vec::from_iter(first.logprobs.unwrap().top.into_iter().map(|(_, logprob)| logprob))
         };
-        let merged = logprobs(folder.join("merged"), None);
-        let distance = |found: Vec<f32>| found.iter().zip(&merged).map(|(a, b)| (a - b).abs()).sum::<f32>();
-        assert!(distance(logprobs(vision(case), Some(folder.join("adapter")))) < 1e-4, "{case}");
-        assert!(distance(logprobs(vision(case), None)) > 1e-3, "{case}");
+        let merged = logprobs(&load(folder.join("merged"), None, &[]));
+        let distance = |model| logprobs(&model).iter().zip(&merged).map(|(a, b)| (a - b).abs()).sum::<f32>();
+        assert!(distance(load(vision(case), Some(folder.join("adapter")), &[])) < 1e-4, "{case}");
+
+        // The base goes first, and leaves features in the store that the adapter's request must not take.
+        let base = load(vision(case), None, &[("named".into(), folder.join("adapter"))]);
+        let named = base.with_adapter("named").unwrap();
+        assert!(distance(base) > 1e-3, "{case}");
+        assert!(distance(named) < 1e-4, "{case}");
     }
 }

@@ -88,6 +88,7 @@ fn settings(report: &Report) -> String {
         ("quantize", options.quantize.map(|to| format!("{to:?}"))),
         ("synthetic", flag(options.synthetic)),
         ("adapter", shown(options.adapter.as_deref().map(Path::display))),
+        ("named_adapters", shown(Some(options.adapters.len()).filter(|&count| count > 0))),
         ("ctx_size", shown(options.context)),
         ("kv_memory", shown(options.kv_memory)),
         ("kv_cache", shown((options.kv_cache == KvCache::Int8).then_some("int8"))),

@@ -181,13 +181,14 @@ impl Bench<'_> {
         let mut sampling = self.args.sampling.over(&SamplingOptions::default());
         let mut tokens = pseudo_random_tokens(self.engine.vocab());
         let start = Instant::now();
-        for sequence in 0..self.args.batch as u64 {
+        for sequence in 0..self.args.batch {
             let mut request = Request::new(tokens.by_ref().take(self.args.pp).collect(), 1 + tg);
             if let Some(picture) = &self.picture {
                 picture.add_to(&mut request)?;
             }
-            sampling.seed = Some(sampling.seed.unwrap_or(0).wrapping_add(sequence));
-            self.engine.add(Request { sampling: sampling.clone(), ..request })?;
+            sampling.seed = Some(sampling.seed.unwrap_or(0).wrapping_add(sequence as u64));
+            let adapter = self.adapter_of(sequence);
+            self.engine.add(Request { sampling: sampling.clone(), adapter, ..request })?;
         }
         let preparation = if self.picture.is_some() { start.elapsed() } else { Duration::ZERO };
         self.engine.hold_replies(true);
@@ -196,15 +197,24 @@ impl Bench<'_> {
 
     fn pool(&mut self) -> Result<Duration> {
         let mut tokens = pseudo_random_tokens(self.engine.vocab());
-        let text = |_| EncodedText {
-            tokens: tokens.by_ref().take(self.args.pp).collect(),
-            ..EncodedText::default()
-        };
-        self.engine.add_pooling(PoolRequest {
-            texts: (0..self.args.batch).map(text).collect(),
-            answers: Vec::new(),
-        })?;
+        let requests = self.engine.adapters().clamp(1, self.args.batch);
+        for first in 0..requests {
+            let text = |_| EncodedText {
+                tokens: tokens.by_ref().take(self.args.pp).collect(),
+                ..EncodedText::default()
+            };
+            self.engine.add_pooling(PoolRequest {
+                texts: (first..self.args.batch).step_by(requests).map(text).collect(),
+                answers: Vec::new(),
+                adapter: self.adapter_of(first),
+            })?;
+        }
         self.time(self.args.batch)
+    }
+
+    /// The sequences take the named adapters in turn, if there are any.
+    fn adapter_of(&self, sequence: usize) -> Option<usize> {
+        sequence.checked_rem(self.engine.adapters())
     }
 
     fn decode(&mut self, tg: usize) -> Result<Duration> {

@@ -12,6 +12,7 @@ use anyhow::{Context, Result, bail, ensure};
 use celer::{ChatEvent, ChatReply, Conversation, Image, Loader, Model, Settings};
 
 use self::entry::{Entry, Terminal};
+use crate::adapters::with_sole_adapter;
 use crate::args::ModelArg;
 use crate::conversation::{self, ConversationArgs};
 use crate::inputs::Inputs;
@@ -99,7 +100,7 @@ impl Chat {
         }
         let (conversation, texts, images) = (args.opening()?, args.texts()?, args.images()?);
         let home = settings.home.clone();
-        let mut options = args.load.options(settings);
+        let mut options = with_sole_adapter(args.load.options(settings))?;
         options.image_tokens = args.vision.image_tokens;
         options.prefix_cache = true;
         options.speculation = args.draft.speculation(options.synthetic);

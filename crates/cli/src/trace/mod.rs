@@ -9,6 +9,7 @@ use anyhow::{Result, ensure};
 use celer::{Loader, Settings};
 
 use self::dump::Dump;
+use crate::adapters::with_sole_adapter;
 use crate::args::{LoadArgs, count};
 use crate::files::read_text;
 use crate::formats::trace::{self, Row};
@@ -56,7 +57,7 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
         return compare::run(&args.compare[0], &args.compare[1], args.decided);
     };
     let text = args.text.as_deref().map(read_text).transpose()?;
-    let mut options = args.load.options(settings);
+    let mut options = with_sole_adapter(args.load.options(settings))?;
     options.score_width = args.width;
     if let Some(dump) = &args.dump {
         let inputs = Inputs::of_model(model, &options)?.and_file(args.text.as_deref());

@@ -1,5 +1,6 @@
 //! The real binary, run as a user runs it.
 
+mod adapters;
 mod bad_input;
 mod bench;
 mod chat;

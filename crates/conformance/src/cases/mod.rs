@@ -1,5 +1,6 @@
 //! The registry of cases.
 
+mod adapters;
 mod attention;
 mod elementwise;
 mod encoder;
@@ -34,6 +35,7 @@ pub struct CaseSet {
 
 inventory::collect!(CaseSet);
 
+inventory::submit!(CaseSet { name: "adapters", add: adapters::add });
 inventory::submit!(CaseSet { name: "attention", add: attention::add });
 inventory::submit!(CaseSet { name: "elementwise", add: elementwise::add });
 inventory::submit!(CaseSet { name: "encoder", add: encoder::add });

@@ -135,6 +135,8 @@ fn signature(model: &Module, node: &Node) -> Result<String> {
         format!("{:?}", (op.gain.rows, op.offset))
     } else if let Some(activation) = node.attrs(ops::GATED) {
         format!("{activation:?}")
+    } else if let Some(&how) = node.attrs(ops::ADAPT) {
+        format!("adds {}", how == ops::Adapt::Add)
     } else if let Some(op) = node.attrs(ops::SCALE) {
         format!("cap {}", op.cap.is_some())
     } else if let Some(op) = node.attrs(ops::CAUSAL_CONV) {

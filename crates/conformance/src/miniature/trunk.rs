@@ -1,6 +1,6 @@
 //! A vision tower's layers, as a model of their own. They read whole spans both ways, just as an encoder's do.
 
-use celer_core::{Kind, Module, NamedGraph, Node, Port, Rows, ops};
+use celer_core::{Derived, Kind, Module, NamedGraph, Node, Port, Rows, ops};
 
 /// The tower's ops that have a row for each patch, as the main graph of a module. What it makes of the pixels and of
 /// the tables of positions becomes its inputs.
@@ -13,11 +13,17 @@ pub(crate) fn trunk_of(model: &Module) -> Option<Module> {
     let (sources, nodes): (Vec<_>, Vec<_>) =
         tower.nodes.iter().filter(is_per_patch).cloned().partition(is_source);
 
-    let positions = tower.inputs.iter().filter(|port| model.shape(port.value).kind == Kind::Position);
+    let derived = Vec::from_iter(
+        tower.derived.iter().copied().filter(|&(_, derived)| derived == Derived::AdapterIds(Rows::Tokens)),
+    );
+    let kept = tower.inputs.iter().filter(|port| {
+        model.shape(port.value).kind == Kind::Position || derived.iter().any(|&(ids, _)| ids == port.value)
+    });
     let inputs =
-        sources.iter().map(|node| Port { name: node.op, value: node.outputs[0] }).chain(positions.copied());
+        sources.iter().map(|node| Port { name: node.op, value: node.outputs[0] }).chain(kept.copied());
     let outputs = vec![Port { name: NamedGraph::LOGITS, value: nodes.last()?.outputs[0] }];
     let mut trunk = model.clone();
-    trunk.graphs = vec![NamedGraph { inputs: inputs.collect(), nodes, outputs, ..NamedGraph::default() }];
+    trunk.graphs =
+        vec![NamedGraph { inputs: inputs.collect(), derived, nodes, outputs, ..NamedGraph::default() }];
     Some(trunk)
 }

@@ -70,6 +70,8 @@ fn same_widths(model: &Module, node: &Node) -> Option<Vec<Value>> {
         with_outputs(&node.inputs)
     } else if is(&[ops::GATED.name]) && width(0) == 1 {
         with_outputs(&node.inputs[1..])
+    } else if is(&[ops::ADAPT.name]) {
+        with_outputs(&node.inputs[..2])
     } else if is(&[ops::EXPERT_SUM.name, ops::PERMUTE.name, ops::POOL.name]) {
         with_outputs(&node.inputs[..1])
     } else {

@@ -71,6 +71,7 @@ pub(crate) struct Script {
     pub(crate) identities: Vec<Vec<Identity>>,
     windows: Vec<Option<usize>>,
     recurrent: bool,
+    adapters: usize,
     invariant_rows: usize,
     /// That of the steps that are added next.
     kernel_choice: KernelChoice,
@@ -92,6 +93,7 @@ impl Script {
             identities: Vec::new(),
             windows: states.pools.iter().map(|pool| pool.window).collect(),
             recurrent: !states.recurrent.is_empty(),
+            adapters: module.adapters,
             invariant_rows,
             kernel_choice: KernelChoice::BySize,
             sequences: Vec::new(),
@@ -390,6 +392,9 @@ impl Script {
                 draft_slots: std::mem::take(draft_slots),
                 long: next.text % 2 == 1,
                 second_text: Some(3),
+                // The texts take the adapters in turn, and then none.
+                adapter: Some(next.text as usize % (self.adapters + 1))
+                    .filter(|&place| place < self.adapters),
                 first_pooled: next.text as usize % 3,
                 ..Span::default()
             });

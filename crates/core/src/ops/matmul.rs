@@ -43,6 +43,8 @@ pub enum Stack {
     /// There are this many experts, and a row goes through those that a router chose for it. The results stand
     /// side by side. A row holds either one input for all its experts or one for each.
     PerExpert(usize),
+    /// The same, but the matrices are factors of [adapters](super::ADAPT), and a row's adapter decides its ids.
+    PerAdapter(usize),
 }
 
 /// What is done to the input.
@@ -73,7 +75,7 @@ pub struct Epilogue {
 #[derive(Clone, Copy, Debug)]
 pub struct MatmulInputs<T> {
     pub x: T,
-    /// Each row's experts, for [`Stack::PerExpert`].
+    /// Each row's matrices, for a stack that [has ids](Stack::chosen_among).
     pub expert_ids: Option<T>,
     /// For [`Epilogue::residual`].
     pub residual: Option<T>,
@@ -92,7 +94,15 @@ impl Stack {
     pub fn matrices(self) -> usize {
         match self {
             Self::One => 1,
-            Self::PerHead(count) | Self::PerExpert(count) => count,
+            Self::PerHead(count) | Self::PerExpert(count) | Self::PerAdapter(count) => count,
+        }
+    }
+
+    /// The number of matrices, if each row has the ids of those that it goes through.
+    pub fn chosen_among(self) -> Option<usize> {
+        match self {
+            Self::One | Self::PerHead(_) => None,
+            Self::PerExpert(count) | Self::PerAdapter(count) => Some(count),
         }
     }
 }
@@ -149,7 +159,7 @@ impl Matmul {
             true => rest.next().map(Some).with_context(|| format!("the input with {what} is missing")),
             false => Ok(None),
         };
-        let expert_ids = next_if(matches!(self.stack, Stack::PerExpert(_)), "the experts' ids")?;
+        let expert_ids = next_if(self.stack.chosen_among().is_some(), "the experts' ids")?;
         let residual = next_if(self.epilogue.residual.is_some(), "the residual")?;
         let squares = next_if(self.rescale_eps().is_some(), "the sums of squares")?;
         ensure!(rest.next().is_none(), "it does not take {} inputs", list.len());
@@ -209,6 +219,7 @@ impl fmt::Display for Matmul {
             Stack::One => "matmul",
             Stack::PerHead(_) => "head_matmul",
             Stack::PerExpert(_) => "expert_matmul",
+            Stack::PerAdapter(_) => "adapter_matmul",
         })?;
         if self.epilogue.self_gate.is_some() {
             f.write_str("+activation")?;

@@ -3,6 +3,7 @@
 //! Each op's doc comment lists its inputs in brackets and defines its result. The CPU backend's plain
 //! kernels are the reference for all of them.
 
+mod adapters;
 mod attention;
 mod elementwise;
 mod embed;
@@ -19,6 +20,7 @@ mod vision;
 
 use anyhow::{Result, anyhow, bail, ensure};
 
+pub use self::adapters::*;
 pub use self::attention::*;
 pub use self::elementwise::*;
 pub use self::embed::*;

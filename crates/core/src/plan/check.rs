@@ -92,6 +92,8 @@ impl Plan {
             if graph.uses_kv_cache || !span.tables.is_empty() {
                 self.check_tables(span, end)?;
             }
+            let adapters = self.module.adapters;
+            ensure!(span.adapter.is_none_or(|place| place < adapters), "there are only {adapters} adapters");
             self.check_places(span)?;
             self.check_slot(span.slot)?;
             self.check_draft_slots(span, batch.kernel_choice)?;

@@ -45,9 +45,7 @@ impl Plan {
             let Port { name, value } = described.inputs[index];
             let mut filled = 0;
             if let Some((_, derived)) = described.derived.iter().find(|(derived, _)| *derived == value) {
-                let mut words = Vec::new();
-                batch.spans.iter().try_for_each(|span| derived.append(span, &batch.tokens, &mut words))?;
-                filled = upload(&words, input, 0, &mut transfers)?;
+                filled = upload(&derived.words(batch)?, input, 0, &mut transfers)?;
             }
             for feed in batch.feeds.iter().filter(|feed| feed.input.index == index) {
                 let rows = match &feed.source {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{Format, Slab};
+use crate::{DType, Format, Slab};
 
 /// Where a matrix's rows come from: a file, a generator or other weights.
 pub trait RowSource: Send + Sync {
@@ -49,6 +49,13 @@ impl Weight {
             out.codes.extend_from_slice(&slab.codes[part(0)]);
             out.scales.extend_from_slice(&slab.scales[part(1)]);
             out.biases.extend_from_slice(&slab.biases[part(2)]);
+            Ok(())
+        })
+    }
+
+    pub fn zeros(rows: usize, cols: usize, dtype: DType) -> Self {
+        Self::new("zeros", rows, cols, Format::Dense(dtype), move |rows: Range<usize>, out: &mut Slab| {
+            out.codes.resize(out.codes.len() + rows.len() * cols * dtype.bytes(), 0);
             Ok(())
         })
     }
@@ -105,6 +112,27 @@ impl Weight {
         }))
     }
 
+    /// For a stack of `count` matrices: the same as `dtype`, with zeros added to each until it is `height` by `width`.
+    pub fn padded(self, count: usize, [height, width]: [usize; 2], dtype: DType) -> Self {
+        let (name, own_height, format) = (self.name.clone(), self.rows / count, Format::Dense(dtype));
+        if (own_height, self.cols, self.format) == (height, width, format) {
+            return self;
+        }
+        Self::new(&name, count * height, width, format, move |rows: Range<usize>, out: &mut Slab| {
+            for (matrix, within) in runs(rows, height) {
+                let stored_row = |row: usize| matrix * own_height + row.min(own_height);
+                let stored = self.read(stored_row(within.start)..stored_row(within.end))?.to_f32();
+                let mut stored = stored.chunks(self.cols);
+                for _ in within {
+                    let end = out.codes.len() + width * dtype.bytes();
+                    stored.next().into_iter().flatten().for_each(|&value| dtype.push(&mut out.codes, value));
+                    out.codes.resize(end, 0);
+                }
+            }
+            Ok(())
+        })
+    }
+
     /// For each of `picks` in turn, the rows there within every `period` rows.
     pub fn pick_rows_in_turn(self, picks: &[Range<usize>], period: usize) -> Result<Self> {
         let parts = picks.iter().map(|pick| self.clone().pick_rows(pick.clone(), period));
@@ -157,7 +185,6 @@ impl fmt::Debug for Weight {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::DType;
 
     fn column(values: Range<u8>) -> Weight {
         Weight::from_slab("w", Slab::dense(DType::F32, 1, &values.map(f32::from).collect::<Vec<_>>()))
@@ -170,6 +197,8 @@ mod tests {
         let woven = Weight::interleave(vec![column(0..4), column(10..14)], 2);
         assert_eq!(read(woven, 1..7), [1.0, 10.0, 11.0, 2.0, 3.0, 12.0]);
         assert_eq!(read(column(0..12).pick_rows(1..3, 4), 1..5), [2.0, 5.0, 6.0, 9.0]);
+        let padded = column(1..5).padded(2, [3, 2], DType::Bf16);
+        assert_eq!(read(Ok(padded), 1..5), [2.0, 0.0, 0.0, 0.0, 3.0, 0.0, 4.0, 0.0]);
     }
 
     #[test]

@@ -132,6 +132,7 @@ pub(crate) fn abilities(kernel_sets: &'static [&'static str]) -> Abilities {
         asynchronous: false,
         step_rows: 4,
         max_patches: usize::MAX,
+        matrix_alignment: [1, 1],
         lazy_state: true,
         settings: Default::default(),
     }

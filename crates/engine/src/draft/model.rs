@@ -108,7 +108,7 @@ impl DraftModel {
     }
 
     fn start_following(&mut self, request: &DraftRequest) -> Option<Follower> {
-        let mut lease = self.runner.new_lease(None, 0);
+        let mut lease = self.runner.new_lease(None, None, 0);
         if !self.runner.admit(&mut lease, request.tokens) {
             self.abandon(request.id, &mut lease);
             return None;

@@ -17,6 +17,8 @@ use super::tiles::PromptTiles;
 /// A lease holds nothing until it is admitted, and again once it is released. It keeps its block hashes in
 /// between, so that a sequence that waits in the queue is hashed only once.
 pub(crate) struct Lease {
+    /// The adapter with which its state is computed.
+    pub(crate) adapter: Option<usize>,
     pub(super) computed: usize,
     pub(super) resume_point: usize,
     /// Whether the state is that of a sequence past the model's short limit.
@@ -33,8 +35,9 @@ pub(crate) struct Lease {
 }
 
 impl Lease {
-    pub(super) fn new(prefix: Option<PrefixIndex>) -> Self {
+    pub(super) fn new(adapter: Option<usize>, prefix: Option<PrefixIndex>) -> Self {
         Self {
+            adapter,
             computed: 0,
             resume_point: 0,
             long: false,
@@ -68,6 +71,7 @@ impl Lease {
         span.draft_slots.clear();
         span.places.clear();
         span.long = self.long;
+        span.adapter = self.adapter;
         span.tables.resize_with(self.tables.len(), Vec::new);
         for (blocks, table) in span.tables.iter_mut().zip(&self.tables) {
             table.blocks().clone_into(blocks);

@@ -40,14 +40,15 @@ impl Runner {
     }
 
     /// A lease that holds nothing yet. It shares prefixes of up to `shareable_tokens` with the leases that
-    /// have the same salt. Without a salt, it neither reads nor writes the prefix cache.
-    pub(crate) fn new_lease(&self, salt: Option<&str>, shareable_tokens: usize) -> Lease {
-        match (&self.hasher, salt) {
-            (Some(hasher), Some(salt)) => {
-                Lease::new(Some(PrefixIndex::new(hasher, salt, shareable_tokens / BLOCK_TOKENS)))
-            }
-            _ => Lease::new(None),
-        }
+    /// have the same adapter and salt. Without a salt, it neither reads nor writes the prefix cache.
+    pub(crate) fn new_lease(
+        &self,
+        adapter: Option<usize>,
+        salt: Option<&str>,
+        shareable_tokens: usize,
+    ) -> Lease {
+        let index = |(hasher, salt)| PrefixIndex::new(hasher, adapter, salt, shareable_tokens / BLOCK_TOKENS);
+        Lease::new(adapter, self.hasher.as_ref().zip(salt).map(index))
     }
 
     /// Whether a lease's state is still of use when its sequence has `length` tokens. State from the short

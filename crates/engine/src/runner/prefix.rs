@@ -4,10 +4,10 @@
 //! the block before it:
 //!
 //! ```text
-//!   salt ──► root ──► hash 0 ──► hash 1 ──► hash 2
-//!                       ▲          ▲          ▲
-//!                     tokens     tokens     tokens
-//!                     0..32      32..64     64..96
+//!   adapter, salt ──► root ──► hash 0 ──► hash 1 ──► hash 2
+//!                                ▲          ▲          ▲
+//!                              tokens     tokens     tokens
+//!                              0..32      32..64     64..96
 //! ```
 //!
 //! A picture's placeholder tokens say nothing of what it shows, so a block's hash also covers the key of each tile
@@ -44,7 +44,7 @@ impl BlockHasher {
 /// The hashes of one sequence's blocks, and how many of those blocks the prefix cache has been offered.
 pub(super) struct PrefixIndex {
     hasher: BlockHasher,
-    /// The hash of the salt, which starts the chain.
+    /// The hash of the adapter and the salt, which starts the chain.
     root: BlockHash,
     hashes: Vec<BlockHash>,
     published: usize,
@@ -53,8 +53,9 @@ pub(super) struct PrefixIndex {
 }
 
 impl PrefixIndex {
-    pub(super) fn new(hasher: &BlockHasher, salt: &str, max_blocks: usize) -> Self {
-        Self { hasher: hasher.clone(), root: hasher.hash(salt), hashes: Vec::new(), published: 0, max_blocks }
+    pub(super) fn new(hasher: &BlockHasher, adapter: Option<usize>, salt: &str, max_blocks: usize) -> Self {
+        let root = hasher.hash((adapter, salt));
+        Self { hasher: hasher.clone(), root, hashes: Vec::new(), published: 0, max_blocks }
     }
 
     /// Hashes the whole blocks of `tokens` that have no hash yet. The same tokens give other state once a
@@ -70,7 +71,7 @@ impl PrefixIndex {
         }
     }
 
-    /// The name under which the sequences that have this salt share a tile's features.
+    /// The name under which the sequences that have this adapter and salt share a tile's features.
     pub(super) fn tile_hash(&self, tile: &Tile) -> BlockHash {
         self.hasher.hash((self.root, tile.key))
     }

@@ -34,6 +34,7 @@ pub(super) struct TowerRunner {
 struct Encoding {
     hold: Hold,
     tile: Tile,
+    adapter: Option<usize>,
     /// Its next part, once it has begun.
     batch: Option<Batch>,
 }
@@ -53,7 +54,7 @@ impl TowerRunner {
     }
 
     /// Holds a tile's features, and queues its encoding unless they are in the store.
-    fn hold(&mut self, tile: &Tile, shared_as: Option<FeatureKey>) -> Option<Hold> {
+    fn hold(&mut self, tile: &Tile, adapter: Option<usize>, shared_as: Option<FeatureKey>) -> Option<Hold> {
         let key = shared_as.unwrap_or_else(|| {
             self.last_private_key += 1;
             FeatureKey::Private(self.last_private_key)
@@ -66,7 +67,7 @@ impl TowerRunner {
         }
         let hold = self.store.allocate(key, tile.tokens.area());
         self.is_crowded = hold.is_none();
-        self.queue.extend(hold.map(|hold| Encoding { hold, tile: tile.clone(), batch: None }));
+        self.queue.extend(hold.map(|hold| Encoding { hold, tile: tile.clone(), adapter, batch: None }));
         hold
     }
 
@@ -95,6 +96,7 @@ impl TowerRunner {
                 part: Part { index: 0, count: parts },
                 ..vision.tower.batch(*patches, &encoding.tile, encoding.hold.first_row)
             });
+            batch.spans[0].adapter = encoding.adapter;
             steps.submit(&batch)?;
             self.submitted_steps += 1;
             batch.part.index += 1;
@@ -153,7 +155,7 @@ impl Runner {
             let tile = lease.tiles.tile(run.tile);
             let held = lease.features.get(&run.tile).copied();
             let shared_as = || lease.prefix.as_ref().map(|prefix| FeatureKey::Shared(prefix.tile_hash(tile)));
-            let Some(hold) = held.or_else(|| tower.hold(tile, shared_as())) else {
+            let Some(hold) = held.or_else(|| tower.hold(tile, lease.adapter, shared_as())) else {
                 return wanted.min(run.positions.start.saturating_sub(lease.computed));
             };
             lease.features.insert(run.tile, hold);

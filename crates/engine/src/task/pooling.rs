@@ -23,31 +23,40 @@ pub(crate) struct PoolingTask {
     is_submitted: bool,
     /// See [`PoolRequest::answers`].
     answers: Arc<[u32]>,
+    adapter: Option<usize>,
     later_texts: vec::IntoIter<EncodedText>,
 }
 
 impl PoolingTask {
     /// The task of a request's first text, if it has one.
     pub(crate) fn first(id: RequestId, request: PoolRequest, runner: &Runner) -> Option<Task> {
-        Self::of_next(id, request.texts.into_iter(), request.answers.into(), runner)
+        Self::of_next(id, request.texts.into_iter(), request.answers.into(), request.adapter, runner)
     }
 
     /// The task of the text after this one, which takes the others over.
     pub(super) fn take_successor(&mut self, id: RequestId, runner: &Runner) -> Option<Task> {
         let texts = std::mem::take(&mut self.later_texts);
-        Self::of_next(RequestId { part: id.part + 1, ..id }, texts, self.answers.clone(), runner)
+        Self::of_next(
+            RequestId { part: id.part + 1, ..id },
+            texts,
+            self.answers.clone(),
+            self.adapter,
+            runner,
+        )
     }
 
     fn of_next(
         id: RequestId,
         mut texts: vec::IntoIter<EncodedText>,
         answers: Arc<[u32]>,
+        adapter: Option<usize>,
         runner: &Runner,
     ) -> Option<Task> {
         let EncodedText { tokens, second_text, first_pooled } = texts.next()?;
-        let pooling = Self { second_text, first_pooled, is_submitted: false, answers, later_texts: texts };
+        let pooling =
+            Self { second_text, first_pooled, is_submitted: false, answers, adapter, later_texts: texts };
         Some(Task::new(
-            Sequence::new(id, tokens, runner.new_lease(None, 0)),
+            Sequence::new(id, tokens, runner.new_lease(adapter, None, 0)),
             TaskKind::Pooling(pooling),
             None,
         ))

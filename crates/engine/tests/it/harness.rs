@@ -48,6 +48,7 @@ impl Harness {
             states: model.states(),
             limits,
             vocab: VOCAB,
+            adapters: 0,
             prefix_cache,
             asynchronous: model.asynchronous,
             uncommitted_bytes: 0,

@@ -87,7 +87,7 @@ impl Operands {
         let (slot_count, matrices) = match matmul.stack {
             Stack::One => (1, 1),
             Stack::PerHead(heads) => (heads, heads),
-            Stack::PerExpert(experts) => (ids.width, experts),
+            Stack::PerExpert(count) | Stack::PerAdapter(count) => (ids.width, count),
         };
         let matrix = builder.matrix(matmul.weight, matrices)?;
         let gate = Gate::new(matmul.epilogue.gate.or(matmul.epilogue.self_gate));
@@ -149,7 +149,7 @@ fn stack_name(stack: Stack) -> &'static str {
     match stack {
         Stack::One => "ONE_MATRIX",
         Stack::PerHead(_) => "PER_HEAD",
-        Stack::PerExpert(_) => "PER_EXPERT",
+        Stack::PerExpert(_) | Stack::PerAdapter(_) => "PER_EXPERT",
     }
 }
 

@@ -1,5 +1,6 @@
 //! The portable providers: one for every op, on any GPU.
 
+mod adapters;
 pub(crate) mod attention;
 pub(crate) mod bidirectional;
 mod conv;

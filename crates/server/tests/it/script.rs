@@ -62,6 +62,7 @@ impl Script {
         let engine = EngineCore::new(
             Box::new(self.clone()),
             Options {
+                adapters: 0,
                 states,
                 limits,
                 vocab: VOCAB,

@@ -65,6 +65,7 @@ fn dictate(loader: &Loader, tokens: &[u32]) -> Result<Vec<DraftLogits>> {
     let plan = loader.plan()?;
     let head = DraftHead::of(&plan.module).context("the model has no draft head")?;
     let options = celer_engine::Options {
+        adapters: 0,
         states: plan.module.states.clone(),
         limits: plan.limits.clone(),
         vocab: loader.vocab(),

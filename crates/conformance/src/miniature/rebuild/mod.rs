@@ -12,7 +12,7 @@ use celer_core::ops::{
     self, Attention, DeltaRule, Embed, GroupRmsNorm, Matmul, PositionScale, RmsNorm, Rope, Route, Scale,
     SelectiveScan, Stack,
 };
-use celer_core::{DType, Kind, Module, Node, Paged, PagedId, Param, Rows, Value};
+use celer_core::{DType, Derived, Kind, Module, Node, Paged, PagedId, Param, Rows, Value};
 
 use super::widths::Widths;
 use crate::builder::{CaseBuilder, Form, TOKENS};
@@ -32,6 +32,8 @@ const LAYER_SCALE: f32 = 0.75;
 const POSITION_SCALE: PositionScale = PositionScale { beta: 0.1, period: 16 };
 /// With more experts than this, random biased scores are hardly ever all well apart.
 const MAX_BIASED_EXPERTS: usize = 1024;
+/// The scripts have few sequences, and one of them should have no adapter.
+const MAX_ADAPTERS: usize = 2;
 
 pub(super) struct Rebuilder<'a> {
     model: &'a Module,
@@ -55,9 +57,11 @@ impl<'a> Rebuilder<'a> {
             caches: HashMap::new(),
             faint: HashMap::new(),
         };
+        rebuilder.b.adapters = model.adapters.min(MAX_ADAPTERS);
         for input in &model.main().inputs {
             let derived = model.main().derived.iter().find(|(value, _)| *value == input.value);
             let copy = match (model.shape(input.value).kind, derived) {
+                (_, Some(&(_, ids @ Derived::AdapterIds(_)))) => rebuilder.b.graph.derived(ids),
                 // The miniature's tables have a row for each token, and not for each position.
                 (Kind::TokenId | Kind::Index, _) => rebuilder.b.graph.token_ids(),
                 (Kind::Position, _) => rebuilder.b.graph.positions(),
@@ -175,6 +179,10 @@ impl<'a> Rebuilder<'a> {
             self.b.graph.op(ops::SLICE, inputs, columns.clone())
         } else if let Some(&heads) = node.attrs(ops::CONCAT) {
             self.b.graph.op(ops::CONCAT, inputs, heads)
+        } else if let Some(&how) = node.attrs(ops::ADAPT) {
+            self.b.graph.op(ops::ADAPT, inputs, how)
+        } else if let Some(&each) = node.attrs(ops::ADAPTER_MATRICES) {
+            self.b.graph.op(ops::ADAPTER_MATRICES, inputs, each)
         } else if node.op == ops::EXPERT_SUM.name {
             self.b.graph.op(ops::EXPERT_SUM, inputs, ())
         } else if node.op == ops::SELECT_ROWS.name {
@@ -210,7 +218,9 @@ impl<'a> Rebuilder<'a> {
         let Matmul { kind, stack, .. } = like;
         let rows = match stack {
             Stack::PerHead(_) => like.matrix_rows(),
-            Stack::One | Stack::PerExpert(_) => self.widths.narrowed(node.outputs[0], like.matrix_rows()),
+            Stack::One | Stack::PerExpert(_) | Stack::PerAdapter(_) => {
+                self.widths.narrowed(node.outputs[0], like.matrix_rows())
+            }
         };
         let inputs_in_row = self.model.shape(node.inputs[0]).width / like.weight.cols;
         let cols = self.width(inputs[0]) / inputs_in_row;
