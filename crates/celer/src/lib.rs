@@ -20,9 +20,11 @@
 
 mod bans;
 mod bytes;
+mod catalog;
 mod chat;
 mod device;
 mod hub;
+mod infill;
 mod limits;
 mod loader;
 mod loop_guard;
@@ -53,12 +55,17 @@ pub use celer_tools::{Format, ToolCall};
 pub use serde_json;
 
 pub use self::bytes::Bytes;
+pub use self::catalog::{
+    Catalog, CatalogOptions, ChatDetails, Description, HeldModel, ListedModel, LoadedModel, PendingModel,
+    UnknownModel,
+};
 pub use self::chat::{
     AssistantTurn, ChatDelta, ChatEvent, ChatReply, Conversation, GrammarFailure, PreparedChat, ReplyEnd,
     ReplyOptions, ReplySetup, UncheckedDelta,
 };
 pub use self::device::{Device, KernelTestOptions, KernelTestResult, TestStatus};
 pub use self::hub::hub;
+pub use self::infill::Infill;
 pub use self::limits::MAX_SEQUENCES;
 pub use self::loader::{Loader, open_checkpoint};
 pub use self::model::Model;

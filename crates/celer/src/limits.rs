@@ -177,7 +177,7 @@ impl Sizing<'_> {
     }
 
     /// The least cache in which one sequence can fill the context.
-    fn one_sequence(&self, limits: &Limits) -> u64 {
+    pub(crate) fn one_sequence(&self, limits: &Limits) -> u64 {
         let blocks = self.states.pools.iter().map(|pool| self.blocks_read(pool.window, limits.context)).max();
         self.bytes(&Limits { slots: limits.slots.min(1), ..self.with_blocks(limits, blocks.unwrap_or(0)) })
     }

@@ -153,13 +153,7 @@ impl Prompter {
 
     /// What the model can do. A reranker that is a language model can generate too.
     pub fn tasks(&self) -> Vec<Task> {
-        let pipeline = self.reader.as_ref().map(|reader| &reader.pipeline);
-        let generates = pipeline.is_none_or(Pipeline::generates);
-        pipeline
-            .map(|pipeline| pipeline.task)
-            .into_iter()
-            .chain(generates.then_some(Task::Generate))
-            .collect()
+        Pipeline::tasks(self.reader.as_ref().map(|reader| &reader.pipeline))
     }
 
     /// Fails unless the model can do this, with an error that says what it can do.

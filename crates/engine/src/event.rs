@@ -113,3 +113,23 @@ pub struct Stats {
     /// The pictures that went through the vision tower. One that is cut into tiles counts for each.
     pub encoded_tiles: u64,
 }
+
+impl Stats {
+    /// The same load, with another engine's totals added to these.
+    #[must_use]
+    pub fn with_totals_of(&self, other: &Self) -> Self {
+        Self {
+            steps: self.steps + other.steps,
+            pipelined_steps: self.pipelined_steps + other.pipelined_steps,
+            prompt_tokens: self.prompt_tokens + other.prompt_tokens,
+            cached_tokens: self.cached_tokens + other.cached_tokens,
+            generated_tokens: self.generated_tokens + other.generated_tokens,
+            drafted_tokens: self.drafted_tokens + other.drafted_tokens,
+            accepted_tokens: self.accepted_tokens + other.accepted_tokens,
+            preemptions: self.preemptions + other.preemptions,
+            tower_steps: self.tower_steps + other.tower_steps,
+            encoded_tiles: self.encoded_tiles + other.encoded_tiles,
+            ..*self
+        }
+    }
+}

@@ -19,6 +19,8 @@ pub struct Device {
     device: Arc<dyn celer_core::Device>,
     /// Models run on it with no check of their kernels.
     exempt: bool,
+    /// What stands for its free memory while a model is sized that others will make room for.
+    assumed_free: Option<u64>,
 }
 
 impl Device {
@@ -68,7 +70,16 @@ impl Device {
 
     /// The bytes that weights, the KV cache and scratch memory could still take.
     pub fn free_memory(&self) -> Result<u64> {
-        self.device.free_memory()
+        self.assumed_free.map_or_else(|| self.device.free_memory(), Ok)
+    }
+
+    pub(crate) fn assuming_free(self, bytes: Option<u64>) -> Self {
+        Self { assumed_free: bytes, ..self }
+    }
+
+    /// Starts the same backend once more.
+    pub(crate) fn sibling(&self, options: &LoadOptions) -> Result<Self> {
+        Self::start(self.backend, options)
     }
 
     pub(crate) fn abilities(&self) -> &Abilities {
@@ -107,7 +118,7 @@ impl Device {
             threads: options.threads,
             by_name: options.backend.as_deref() == Some(backend.name),
         })?;
-        Ok(Self { backend, device: device.into(), exempt: false })
+        Ok(Self { backend, device: device.into(), exempt: false, assumed_free: None })
     }
 }
 

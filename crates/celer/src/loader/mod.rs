@@ -3,6 +3,7 @@
 mod adapters;
 mod drafting;
 mod finding;
+mod memory;
 mod vision;
 
 use std::path::Path;
@@ -15,6 +16,7 @@ use celer_engine::{Engine, EngineCore, Pooled, Repeatability, VisionOptions};
 use tracing::subscriber::{NoSubscriber, with_default};
 
 pub use self::finding::open_checkpoint;
+pub(crate) use self::memory::{MemoryNeeds, MemoryUse};
 use self::vision::Seeing;
 use crate::limits::Sizing;
 use crate::{Device, KvCache, LoadOptions, Prompter};
@@ -101,6 +103,10 @@ impl Loader {
         &self.device
     }
 
+    pub(crate) fn checkpoint(&self) -> &Checkpoint {
+        &self.checkpoint
+    }
+
     /// The most tokens in a sequence, if memory allows.
     pub fn context(&self) -> usize {
         self.options.context.unwrap_or(self.checkpoint.context())
@@ -155,7 +161,11 @@ impl Loader {
     }
 
     /// Reads the weights into the device, unless they would not fit or a GPU fails the check of their kernels.
-    pub fn engine(mut self) -> Result<Engine> {
+    pub fn engine(self) -> Result<Engine> {
+        self.measured_engine().map(|(engine, _)| engine)
+    }
+
+    pub(crate) fn measured_engine(mut self) -> Result<(Engine, MemoryUse)> {
         if self.has_optional_head() && with_default(NoSubscriber::new(), || self.fitted_plan()).is_err() {
             let sized_vision = self.module.vision.take();
             self.module = bind(&self.checkpoint, self.seeing.as_ref().ok(), OwnHead::Unused, &self.options)?;
@@ -180,6 +190,7 @@ impl Loader {
             pooled: self.pooled(),
             vision: VisionOptions::of(&self.module),
         };
+        let memory = self.memory_use(&plan)?;
         let mut program = self.device.as_ref().load(plan)?;
         if self.options.warm_up {
             program.warm_up()?;
@@ -188,7 +199,7 @@ impl Loader {
         if let Some(drafter) = drafter {
             engine = engine.with_drafter(drafter);
         }
-        Ok(engine.into())
+        Ok((engine.into(), memory))
     }
 
     /// The plan with a cache that fits the device's free memory.

@@ -136,6 +136,12 @@ impl Pipeline {
         if let Head::Answer(answer) = self.head { Some(answer) } else { None }
     }
 
+    /// What a model can do. One that has no pipeline generates.
+    pub fn tasks(pipeline: Option<&Self>) -> Vec<Task> {
+        let generates = pipeline.is_none_or(Self::generates).then_some(Task::Generate);
+        pipeline.map(|pipeline| pipeline.task).into_iter().chain(generates).collect()
+    }
+
     /// Such a reranker keeps its logits, so it can generate too.
     pub fn generates(&self) -> bool {
         self.answer().is_some()
