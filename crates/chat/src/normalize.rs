@@ -115,25 +115,53 @@ pub(crate) fn unescape_results(messages: &mut [Message], stand_ins: &mut StandIn
     Ok(())
 }
 
-/// Gives each result the id and the name of its call, which is the next unanswered one unless it says.
+/// Gives each result the id and the name of its call, which is the next unanswered one unless it gives either.
 fn name_results(messages: &mut [Message]) {
     // The calls by their place in the turn, and the places of each id.
     let mut unanswered: BTreeMap<usize, Value> = BTreeMap::new();
     let mut places: HashMap<Value, VecDeque<usize>> = HashMap::new();
+    let mut places_by_name: HashMap<Value, VecDeque<usize>> = HashMap::new();
     for message in messages {
         if let Some(calls) = message.0.get("tool_calls").and_then(Value::as_array) {
             unanswered = calls.iter().cloned().enumerate().collect();
-            places = HashMap::new();
+            (places, places_by_name) = Default::default();
             for (place, call) in calls.iter().enumerate() {
                 places.entry(call["id"].clone()).or_default().push_back(place);
+                places_by_name.entry(call["function"]["name"].clone()).or_default().push_back(place);
             }
         } else if message.role() == "tool" {
-            let id =
-                message.0.get("tool_call_id").or_else(|| unanswered.values().next().map(|call| &call["id"]));
+            let mut by_name = || {
+                let places = places_by_name.get_mut(message.0.get("name")?)?;
+                std::iter::from_fn(|| places.pop_front()).find_map(|place| unanswered.get(&place))
+            };
+            let meant = || by_name().or_else(|| unanswered.values().next()).map(|call| &call["id"]);
+            let id = message.0.get("tool_call_id").or_else(meant);
             let place = id.and_then(|id| places.get_mut(id)?.pop_front());
             let Some(call) = place.and_then(|place| unanswered.remove(&place)) else { continue };
             message.0.insert("tool_call_id".into(), call["id"].clone());
             message.0.entry("name").or_insert_with(|| call["function"]["name"].clone());
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_result_that_has_no_id_finds_its_call_by_name() {
+        let call = |id, name| json!({"id": id, "function": {"name": name}});
+        let mut messages: Vec<Message> = serde_json::from_value(json!([
+            {"role": "assistant", "tool_calls": [call("a", "time"), call("b", "date"), call("c", "date")]},
+            {"role": "tool", "name": "date"},
+            {"role": "tool", "name": "date"},
+            {"role": "tool"},
+        ]))
+        .unwrap();
+        name_results(&mut messages);
+        assert_eq!(
+            Vec::from_iter(messages[1..].iter().map(|result| &result.0["tool_call_id"])),
+            ["b", "c", "a"]
+        );
     }
 }
