@@ -1,7 +1,4 @@
-"""Runs a LangChain pipeline that embeds, searches, reranks and answers, with a server for each model."""
-
-import argparse
-import contextlib
+"""Runs a LangChain pipeline that embeds, searches, reranks and answers, with all three models on one port."""
 
 from langchain_cohere import CohereRerank
 from langchain_core.vectorstores import InMemoryVectorStore
@@ -31,22 +28,16 @@ def main() -> None:
     parser.add_argument("--embedder", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--reranker", default="cross-encoder/ms-marco-MiniLM-L6-v2")
     args = parser.parse_args()
-    with contextlib.ExitStack() as stack:
-
-        def url_of(model: str) -> str:
-            return stack.enter_context(serve(argparse.Namespace(**vars(args) | {"model": model}))).url
-
+    with serve(args, "-m", args.embedder, "-m", args.reranker) as server:
         # Unless it is told not to, LangChain sends the token ids of OpenAI's own tokenizer.
         embeddings = OpenAIEmbeddings(
             model=args.embedder,
-            base_url=url_of(args.embedder) + "/v1",
+            base_url=server.url + "/v1",
             api_key="none",
             check_embedding_ctx_length=False,
         )
-        reranker = CohereRerank(
-            model=args.reranker, base_url=url_of(args.reranker), cohere_api_key="none", top_n=1
-        )
-        chat = ChatOpenAI(model=args.model, base_url=url_of(args.model) + "/v1", api_key="none")
+        reranker = CohereRerank(model=args.reranker, base_url=server.url, cohere_api_key="none", top_n=1)
+        chat = ChatOpenAI(model=args.model, base_url=server.url + "/v1", api_key="none")
 
         store = InMemoryVectorStore.from_texts(PASSAGES, embeddings)
         for question, (index, word) in QUESTIONS.items():

@@ -4,9 +4,11 @@ import argparse
 import asyncio
 import contextlib
 import json
+import re
 import subprocess
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -48,7 +50,9 @@ def serve(args: argparse.Namespace, *flags: str, data_mib: int | None = None) ->
                     break
             else:
                 sys.exit("the server did not start")
-            threading.Thread(target=sys.stderr.writelines, args=[process.stderr], daemon=True).start()
+            # A line for each request would bury what a check prints.
+            others = (line for line in process.stderr if " total_ms=" not in line)
+            threading.Thread(target=sys.stderr.writelines, args=[others], daemon=True).start()
             yield Server(line.split()[-1], process)
             if process.returncode is None:
                 process.terminate()
@@ -103,5 +107,8 @@ async def fetch(url: str, path: str, body: dict[str, Any] | None = None) -> str:
 
 
 async def metrics(url: str) -> dict[str, float]:
-    lines = (line.split() for line in (await fetch(url, "/metrics")).splitlines() if line[0] != "#")
-    return {name.removeprefix("celer_"): float(value) for name, value in lines}
+    """Each metric, summed over its labels."""
+    totals = defaultdict[str, float](float)
+    for name, value in re.findall(r"^celer_(\w+).* (\S+)$", await fetch(url, "/metrics"), re.MULTILINE):
+        totals[name] += float(value)
+    return totals

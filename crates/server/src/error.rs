@@ -35,6 +35,7 @@ pub(crate) enum Api {
     OpenAi,
     Anthropic,
     Llama,
+    Ollama,
 }
 
 impl Api {
@@ -44,6 +45,8 @@ impl Api {
             Self::Anthropic
         } else if path.starts_with("/v1/") {
             Self::OpenAi
+        } else if path.starts_with("/api/") {
+            Self::Ollama
         } else {
             Self::Llama
         }
@@ -76,6 +79,10 @@ impl Error {
     #[must_use]
     pub(crate) fn with_code(self, status: StatusCode, code: &'static str) -> Self {
         Self { status, code: Some(code), ..self }
+    }
+
+    pub(crate) fn engine_failed() -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "the engine has failed; restart the server")
     }
 
     /// Other requests hold the memory that this one needs.
@@ -126,6 +133,7 @@ impl Error {
                 json!({"error": {"message": message, "type": kind, "param": param, "code": code}})
             }
             (Api::Anthropic, _) => json!({"type": "error", "error": {"type": kind, "message": message}}),
+            (Api::Ollama, _) => json!({"error": message}),
             (Api::Llama, None) => json!({"error": {"code": status, "message": message, "type": kind}}),
             (Api::Llama, Some(Overflow { tokens, context })) => json!({"error": {
                 "code": status,

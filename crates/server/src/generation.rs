@@ -1,17 +1,18 @@
 //! A request's running replies, as one stream of deltas.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use celer::{ChatReply, GrammarFailure, NothingAllowed, UncheckedDelta};
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream, SelectAll};
 use tokio::task::coop;
 
-use crate::budget::{Account, Workers};
+use crate::budget::Account;
 use crate::delta::Delta;
 use crate::error::{Error, Result};
-use crate::metrics::Metrics;
+use crate::metrics::TokenTimer;
+use crate::record::Record;
+use crate::service::Service;
 
 /// A token that the engine has reported and that has not been read yet, with the most log-probabilities.
 const UNREAD_TOKEN_BYTES: usize = 320;
@@ -23,6 +24,7 @@ pub(crate) struct Generation {
     pub(crate) count: usize,
     /// The length of the first prompt.
     pub(crate) prompt_tokens: usize,
+    record: Arc<Record>,
 }
 
 /// A reply's next delta, and what the reply holds besides.
@@ -33,10 +35,15 @@ struct Progress {
 }
 
 impl Generation {
-    pub(crate) fn new(choices: Vec<Choice>, account: Account, prompt_tokens: usize) -> Self {
+    pub(crate) fn new(
+        choices: Vec<Choice>,
+        account: Account,
+        prompt_tokens: usize,
+        record: Arc<Record>,
+    ) -> Self {
         let count = choices.len();
         let progress = stream::select_all(choices.into_iter().map(Choice::into_stream));
-        Self { progress, account, count, prompt_tokens }
+        Self { progress, account, count, prompt_tokens, record }
     }
 
     /// The next delta of any reply, if there is memory for it beside the `unsent` bytes of earlier ones. Dropping the
@@ -45,10 +52,15 @@ impl Generation {
         // Tokens may always be ready, and the other connections need the thread too.
         coop::consume_budget().await;
         let Some(progress) = self.progress.next().await else { return Ok(None) };
+        self.take(progress, unsent).inspect_err(|_| self.record.note_failure()).map(Some)
+    }
+
+    fn take(&mut self, progress: Result<Progress>, unsent: usize) -> Result<Delta> {
         let Progress { delta, unread_tokens, grammar_bytes } = progress?;
+        self.record.note_delta(&delta);
         self.account.add_token(delta.text_bytes());
         self.account.settle(grammar_bytes, unsent + unread_tokens * self.count * UNREAD_TOKEN_BYTES)?;
-        Ok(Some(delta))
+        Ok(delta)
     }
 }
 
@@ -56,15 +68,14 @@ impl Generation {
 pub(crate) struct Choice {
     index: usize,
     reply: ChatReply,
-    metrics: Arc<Metrics>,
-    workers: Arc<Workers>,
-    /// When its latest token was sampled.
-    latest: Option<Duration>,
+    timer: TokenTimer,
+    /// It comes after the reply, since the model must stay until that has gone.
+    service: Arc<Service>,
 }
 
 impl Choice {
-    pub(crate) fn new(index: usize, reply: ChatReply, metrics: Arc<Metrics>, workers: Arc<Workers>) -> Self {
-        Self { index, reply, metrics, workers, latest: None }
+    pub(crate) fn new(index: usize, reply: ChatReply, service: Arc<Service>) -> Self {
+        Self { index, reply, timer: service.shared.metrics.token_timer(service.name()), service }
     }
 
     fn into_stream(self) -> BoxStream<'static, Result<Progress>> {
@@ -82,10 +93,10 @@ impl Choice {
     async fn pass_on(&mut self, unchecked: UncheckedDelta) -> Result<Progress> {
         let is_slow = unchecked.needs_check();
         let check = move || unchecked.check().map_err(Error::invalid);
-        let delta = if is_slow { self.workers.schemas.run(check).await? } else { check()? };
+        let delta =
+            if is_slow { self.service.shared.budget.workers.schemas.run(check).await? } else { check()? };
         if delta.token.is_some() {
-            let now = self.reply.elapsed();
-            self.metrics.token(self.latest.replace(now), now);
+            self.timer.token(self.reply.elapsed());
         }
         Ok(Progress {
             delta: Delta::new(self.index, delta),
@@ -99,6 +110,6 @@ impl Choice {
         if error.is::<GrammarFailure>() || error.is::<NothingAllowed>() {
             return Error::invalid(error);
         }
-        self.metrics.failure(&error)
+        self.service.shared.metrics.failure(&error)
     }
 }

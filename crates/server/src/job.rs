@@ -5,6 +5,8 @@ use celer_allowance::JsonSize;
 
 pub(crate) struct Job {
     pub(crate) input: Input,
+    /// Tokens that go before each prompt.
+    pub(crate) earlier: Vec<u32>,
     /// Replies to each prompt. Those to one prompt are numbered next to each other.
     pub(crate) replies: usize,
     pub(crate) options: ReplyOptions,

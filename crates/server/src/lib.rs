@@ -1,4 +1,5 @@
-//! Serves a [`Model`](celer::Model) over the OpenAI, Anthropic and llama-server APIs.
+//! Serves a [`Model`](celer::Model), or a [`Catalog`](celer::Catalog) of them, over the OpenAI, Anthropic, Ollama and
+//! llama-server APIs.
 //!
 //! ```no_run
 //! use celer_server::{Options, Server};
@@ -23,20 +24,24 @@ mod delta;
 mod error;
 mod fetch;
 mod field;
+mod gate;
 mod generation;
+mod handlers;
 mod id;
+mod incoming;
 mod job;
 mod limits;
 mod metrics;
-mod names;
 mod options;
 mod page;
 mod pooling;
 mod prepare;
+mod record;
 mod respond;
 mod routes;
 mod server;
 mod service;
+mod shared;
 mod store;
 mod stream;
 

@@ -13,7 +13,7 @@ use crate::ImageHost;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
-    /// The model's name in lists and replies.
+    /// The model's name in lists and replies. A catalog has names of its own.
     pub name: String,
     /// More names that it answers to. A request for any other `owner/name` gets a 404, and any other label will do.
     pub aliases: Vec<String>,
@@ -23,7 +23,7 @@ pub struct Options {
     pub origins: Vec<Origin>,
     /// The hosts from which pictures may be fetched. With none, a picture must come as a data URL.
     pub image_hosts: Vec<ImageHost>,
-    /// Replies that run at once. Load the model with as many [`sequences`](celer::LoadOptions::sequences).
+    /// Replies that each model runs at once. Load it with as many [`sequences`](celer::LoadOptions::sequences).
     pub parallel: usize,
     /// Replies that may wait beyond those. More are refused.
     pub queue: usize,
@@ -38,6 +38,11 @@ pub struct Options {
     pub request_memory: Option<u64>,
     /// How long running requests may go on after the signal to stop.
     pub drain_timeout: Duration,
+    /// Ends a reply that keeps repeating itself, if neither its request nor its model's files say how to sample, and
+    /// nothing limits its tokens.
+    pub stop_loops: bool,
+    /// Logs a line for each request as a note. Otherwise that line is for debugging.
+    pub log_requests: bool,
 }
 
 impl Options {
@@ -55,6 +60,8 @@ impl Options {
             stall_timeout: Duration::from_secs(60),
             request_memory: None,
             drain_timeout: Duration::from_secs(600),
+            stop_loops: true,
+            log_requests: true,
         }
     }
 }

@@ -46,17 +46,18 @@ impl Service {
     pub(crate) fn admit_texts(&self, job: &PoolingJob) -> Result<Account> {
         self.check_alive()?;
         // A request's texts wait one at a time, and those that run leave within a step or two.
-        if self.model.stats().waiting >= self.capacity() {
-            return Err(self.busy());
+        if self.model.stats().waiting >= self.shared.capacity() {
+            return Err(self.shared.busy());
         }
-        Account::of_known_size(&self.budget.replies, job.bytes())
+        Account::of_known_size(&self.shared.budget.replies, job.bytes())
     }
 
     /// Dropping the future cancels the texts that are left.
     pub(crate) async fn pool(&self, job: PoolingJob, account: Account) -> Result<Response> {
         let PoolingJob { texts, write, .. } = job;
+        self.record.facts().prompt_tokens = Some(texts.lengths().sum());
         let results = self.model.start_texts(texts).wait_async().await;
-        let results = results.map_err(|error| self.metrics.failure(&error))?;
-        respond::written(account, &self.budget.workers, move || write(results)).await
+        let results = results.map_err(|error| self.shared.metrics.failure(&error))?;
+        respond::written(account, &self.shared.budget.workers, move || write(results)).await
     }
 }

@@ -1,5 +1,7 @@
 //! Takes a job through the library's stages, checking at each that it fits the context, the memory and the queue.
 
+use std::sync::Arc;
+
 use celer::{Bytes, ReplyOptions, ReplySetup};
 
 use crate::budget::{Account, Footprint};
@@ -26,6 +28,12 @@ pub(crate) struct PreparedJob {
     account: Account,
 }
 
+impl PreparedJob {
+    pub(crate) fn first_prompt(&self) -> &[u32] {
+        &self.prompts[0]
+    }
+}
+
 /// A job's prompts as tokens, and how their replies are constrained and parsed.
 pub(crate) struct Encoded {
     pub(crate) prompts: Vec<Vec<u32>>,
@@ -35,10 +43,17 @@ pub(crate) struct Encoded {
 impl Service {
     /// Checks and encodes a job, which can be slow. `footprint` is that of the writer of its replies.
     pub(crate) fn prepare(&self, job: Job, cache_salt: String, footprint: Footprint) -> Result<PreparedJob> {
-        let Job { input, replies, mut options } = job;
+        let Job { input, earlier, replies, mut options } = job;
         self.check_alive()?;
         let rules_bytes = input.rules_bytes();
-        let Encoded { prompts, setup } = self.encode(input, &cache_salt)?;
+        let Encoded { mut prompts, setup } = self.encode(input, &cache_salt)?;
+        if !earlier.is_empty() {
+            for prompt in &mut prompts {
+                let start_tokens =
+                    usize::from(prompt.first().copied() == self.tokenizer().bos() && !prompt.is_empty());
+                prompt.splice(..start_tokens, earlier.iter().copied());
+            }
+        }
         let count = self.check_fit(&prompts, replies)?;
         if options.ignore_eos && setup.has_grammar() {
             return Err(Error::in_field(
@@ -50,25 +65,26 @@ impl Service {
         let each = prompts.iter().map(|prompt| self.reply_bytes(&options, prompt) + setup.parser_bytes());
         let held =
             replies * each.sum::<usize>() + rules_bytes + setup.grammar_bytes() + setup.picture_bytes();
-        let mut account = Account::new(&self.budget.replies, footprint.plus(held), options.logprobs);
+        let mut account = Account::new(&self.shared.budget.replies, footprint.plus(held), options.logprobs);
         let room = self.model.context() - prompts.iter().map(Vec::len).min().unwrap_or(0);
+        options.stop_loops &= options.max_tokens.min(self.shared.options.max_tokens) == usize::MAX;
         options.max_tokens = self.token_limit(&options, room, count, &account)?;
         account.open(count, options.max_tokens, options.ignore_eos)?;
 
         options.cache_salt = cache_salt;
         if count > 1 {
-            options.group = Some(self.fresh_group());
+            options.group = Some(self.shared.fresh_group());
         }
         Ok(PreparedJob { prompts, replies, setup, options, account })
     }
 
     /// Compiles the job's grammar in a lane of its own, since that can take seconds.
-    pub(crate) async fn compile_grammar(&self, mut job: PreparedJob) -> Result<PreparedJob> {
+    pub(crate) async fn compile_grammar(self: &Arc<Self>, mut job: PreparedJob) -> Result<PreparedJob> {
         if job.setup.has_grammar() {
-            let model = self.model.clone();
+            let service = self.clone();
             let setup = job.setup;
-            let compile = move || model.compile_grammar(setup).map_err(Error::invalid);
-            job.setup = self.budget.workers.schemas.run(compile).await?;
+            let compile = move || service.model.compile_grammar(setup).map_err(Error::invalid);
+            job.setup = self.shared.budget.workers.schemas.run(compile).await?;
             job.account.add_grammar(job.setup.grammar_bytes())?;
         }
         Ok(job)
@@ -78,14 +94,15 @@ impl Service {
     ///
     /// Only the thread that serves the connections calls it. So a connection owns its replies from the start,
     /// and cancels them as it closes, and nobody else adds to the load between counting it and joining it.
-    pub(crate) fn admit(&self, job: PreparedJob) -> Result<Generation> {
+    pub(crate) fn admit(self: &Arc<Self>, job: PreparedJob) -> Result<Generation> {
         let PreparedJob { prompts, replies, setup, mut options, account } = job;
         // The load is the engine's own count, so a finished reply that is read slowly holds no place.
         let stats = self.model.stats();
-        if stats.running + stats.waiting + prompts.len() * replies > self.capacity() {
-            return Err(self.busy());
+        if stats.running + stats.waiting + prompts.len() * replies > self.shared.capacity() {
+            return Err(self.shared.busy());
         }
         let prompt_tokens = prompts[0].len();
+        let all_prompt_tokens = prompts.iter().map(Vec::len).sum();
         let first_seed = options.sampling.seed;
         let mut choices = Vec::new();
         for prompt in prompts {
@@ -93,15 +110,11 @@ impl Service {
                 // With one seed, all the replies to a prompt would be the same.
                 options.sampling.seed = first_seed.map(|seed| seed.wrapping_add(number));
                 let reply = self.model.start_reply(prompt, &setup, &options).map_err(Error::invalid)?;
-                choices.push(Choice::new(
-                    choices.len(),
-                    reply,
-                    self.metrics.clone(),
-                    self.budget.workers.clone(),
-                ));
+                choices.push(Choice::new(choices.len(), reply, self.clone()));
             }
         }
-        Ok(Generation::new(choices, account, prompt_tokens))
+        self.record.note_start(choices.len(), all_prompt_tokens);
+        Ok(Generation::new(choices, account, prompt_tokens, self.record.clone()))
     }
 
     pub(crate) fn encode(&self, input: Input, cache_salt: &str) -> Result<Encoded> {
@@ -122,7 +135,7 @@ impl Service {
     fn check_fit(&self, prompts: &[Vec<u32>], replies: usize) -> Result<usize> {
         let count = prompts.len() * replies;
         let context = self.model.context();
-        let limit = limits::CHOICES.min(self.capacity());
+        let limit = limits::CHOICES.min(self.shared.capacity());
         if !(1..=limit).contains(&count) {
             return Err(Error::in_field(
                 "n",
@@ -157,7 +170,7 @@ impl Service {
         replies: usize,
         account: &Account,
     ) -> Result<usize> {
-        let wanted = asked.max_tokens.min(self.options.max_tokens).min(room);
+        let wanted = asked.max_tokens.min(self.shared.options.max_tokens).min(room);
         let most = account.max_tokens(replies);
         let is_open = asked.max_tokens >= room && !asked.ignore_eos && asked.min_tokens < most;
         if wanted <= most || is_open {

@@ -18,6 +18,22 @@ pub(crate) trait Writer: Send {
     /// The JSON for a request that does not stream, from one delta for each reply.
     fn whole(&mut self, replies: Vec<Delta>) -> serde_json::Result<String>;
 
+    /// The id that the reply has, if the log may show it.
+    fn id(&self) -> Option<&str> {
+        None
+    }
+
+    fn framing(&self) -> Framing {
+        Framing::Events
+    }
+
+    fn streams_by_default(&self) -> bool {
+        false
+    }
+
+    /// Takes the first prompt as it will run.
+    fn note_prompt(&mut self, _prompt: &[u32]) {}
+
     /// What it keeps of the request and the replies.
     fn footprint(&self, streams: bool) -> Footprint {
         Footprint::usual(streams)
@@ -43,7 +59,24 @@ pub(crate) trait Writer: Send {
     }
 }
 
-/// Server-sent events. Compact JSON has no line break, so no text can end one early.
+/// How a stream is cut into events.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Framing {
+    /// Server-sent events.
+    Events,
+    /// A line of JSON for each.
+    Lines,
+}
+
+impl Framing {
+    /// The last asks a proxy not to hold events back.
+    pub(crate) fn headers(self) -> [(&'static str, &'static str); 3] {
+        let content_type = if self == Self::Events { "text/event-stream" } else { "application/x-ndjson" };
+        [("content-type", content_type), ("cache-control", "no-cache"), ("x-accel-buffering", "no")]
+    }
+}
+
+/// The events of a stream. Compact JSON has no line break, so no text can end one early.
 #[derive(Default)]
 pub(crate) struct Events(pub(crate) Vec<u8>);
 
@@ -59,6 +92,11 @@ impl Events {
         self.0
             .extend_from_slice(format!("event: {}\n", value["type"].as_str().unwrap_or_default()).as_bytes());
         self.data(value);
+    }
+
+    pub(crate) fn line(&mut self, value: &impl Serialize) {
+        _ = serde_json::to_writer(&mut self.0, value);
+        self.0.push(b'\n');
     }
 
     pub(crate) fn done(&mut self) {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use axum::Router;
 use axum::http::Request;
-use celer::Model;
+use celer::{Catalog, ListedModel, Model};
 use futures_util::future::{Either, FutureExt, select};
 use futures_util::stream::{self, Stream, StreamExt};
 use hyper::server::conn::http1;
@@ -23,7 +23,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::access::Access;
 use crate::connection::{Connections, Socket};
-use crate::service::Service;
+use crate::shared::Shared;
 use crate::{Options, limits, routes};
 
 /// Files that the rest of the process may have open.
@@ -42,7 +42,13 @@ pub struct Server {
 }
 
 impl Server {
+    /// Serves one model, under the names that the options give it, and its named adapters.
     pub fn new(model: Model, listener: std::net::TcpListener, options: Options) -> Result<Self> {
+        Self::of_catalog(Catalog::of_running(model, &options.name, &options.aliases)?, listener, options)
+    }
+
+    /// Serves every model of a catalog, and loads each when a request asks for it.
+    pub fn of_catalog(catalog: Catalog, listener: std::net::TcpListener, options: Options) -> Result<Self> {
         // One thread moves every stream's bytes, which leaves the other cores to the model.
         let runtime =
             Builder::new_current_thread().enable_all().build().context("the server's runtime can't start")?;
@@ -53,14 +59,15 @@ impl Server {
         if access.is_open() {
             tracing::warn!("anyone who can reach {address} can use this server; set --api-key");
         }
-        let service = Service::new(model, options.clone())?;
-        let limit = connection_limit(&service)?;
+        let shared = Shared::new(catalog, options.clone())?;
+        announce(&shared);
+        let limit = connection_limit(&shared)?;
         // Linux stalls the thread that outgrows the table of files, for 300 ms if the cores are busy. Opening a file
         // at its far end makes it grow now.
         #[cfg(target_os = "linux")]
         drop(rustix::io::fcntl_dupfd_cloexec(&listener, limit.try_into()?));
         let connections = Connections::new(limit);
-        let router = routes::router(Arc::new(service), access);
+        let router = routes::router(Arc::new(shared), access);
         Ok(Self { listener, address, router, connections, options, runtime })
     }
 
@@ -95,9 +102,27 @@ impl Server {
     }
 }
 
+/// Tells the operator how the server is set up. Each model has a line of its own, when it is loaded.
+fn announce(Shared { catalog, options, .. }: &Shared) {
+    if catalog.loaded().is_empty() {
+        match Vec::from_iter(catalog.list().iter().map(ListedModel::name)).join(", ") {
+            names if names.is_empty() => {
+                tracing::warn!("the cache has no models yet; `celer pull owner/name` adds one")
+            }
+            names => tracing::info!("these models are loaded on demand: {names}"),
+        }
+    }
+    let keys = match options.api_keys.len() {
+        0 => "no API key is needed".into(),
+        1 => "an API key is needed".into(),
+        count => format!("one of {count} API keys is needed"),
+    };
+    tracing::info!("a model has {} slots and a queue of {}, and {keys}", options.parallel, options.queue);
+}
+
 /// As many as the budget has, or as a full queue needs, unless the process can't open that many files.
-fn connection_limit(service: &Service) -> Result<usize> {
-    let wanted = service.budget.connections.max(service.capacity().saturating_mul(2)) as u64;
+fn connection_limit(shared: &Shared) -> Result<usize> {
+    let wanted = shared.budget.connections.max(shared.capacity().saturating_mul(2)) as u64;
     // With room to spare, in case the program has other servers.
     let files = rlimit::increase_nofile_limit(wanted.saturating_mul(4))
         .context("can't raise the limit on open files")?;

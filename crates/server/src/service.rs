@@ -1,52 +1,42 @@
-//! What every route shares: the model, the queue and the budget.
+//! The model that serves one request.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use axum::http::StatusCode;
-use celer::{BadImage, Conversation, ImageAccess, Model, PreparedChat, Task, Tokenizer};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use celer::{BadImage, Conversation, HeldModel, ImageAccess, ListedModel, PreparedChat, Tokenizer};
 
-use crate::budget::Budget;
 use crate::error::{Error, Result};
-use crate::fetch::Fetcher;
-use crate::metrics::Metrics;
-use crate::store::Store;
-use crate::{Options, id};
+use crate::record::Record;
+use crate::shared::Shared;
 
+/// The model stays loaded for as long as this lives.
 pub(crate) struct Service {
-    pub(crate) model: Model,
-    pub(crate) options: Options,
-    pub(crate) budget: Budget,
-    pub(crate) metrics: Arc<Metrics>,
-    pub(crate) started: u64,
-    /// Recent replies of `/v1/responses`.
-    pub(crate) store: Arc<Store>,
-    fetcher: Fetcher,
-    /// Places for requests that are being parsed and tokenized.
-    preparing: Arc<Semaphore>,
-    groups: AtomicU64,
+    pub(crate) model: HeldModel,
+    pub(crate) record: Arc<Record>,
+    pub(crate) shared: Arc<Shared>,
 }
 
 impl Service {
-    pub(crate) fn new(model: Model, options: Options) -> anyhow::Result<Self> {
-        for warning in model.chat_warnings()? {
-            tracing::warn!("{warning}");
+    /// Waits until the model is loaded. Dropping the future withdraws the request for it.
+    pub(crate) async fn of(model: &ListedModel, shared: Arc<Shared>, record: Arc<Record>) -> Result<Self> {
+        record.facts().model = Some(model.name().to_owned());
+        let asked = Instant::now();
+        let held = shared.catalog.hold(model).wait_async().await;
+        record.facts().load = Some(asked.elapsed());
+        let model = held.map_err(|error| {
+            Error::internal(error).with_code(StatusCode::SERVICE_UNAVAILABLE, "model_unavailable")
+        })?;
+        if let Some(reader) = model.prompter().image_reader() {
+            let seeing = shared.catalog.loaded().iter().filter(|loaded| loaded.sees).count();
+            reader.limit_cache(shared.budget.picture_cache_bytes / seeing.max(1));
         }
-        let places = options.parallel.saturating_add(options.queue).min(Semaphore::MAX_PERMITS);
-        let budget = Budget::new(&model, &options)?;
-        Ok(Self {
-            model,
-            fetcher: Fetcher::new(options.image_hosts.clone()),
-            options,
-            metrics: Metrics::new()?.into(),
-            started: id::now(),
-            store: Store::new(budget.store_bytes).into(),
-            budget,
-            groups: AtomicU64::new(0),
-            preparing: Semaphore::new(places).into(),
-        })
+        Ok(Self { model, record, shared })
+    }
+
+    /// The name that responses give the model.
+    pub(crate) fn name(&self) -> &str {
+        self.model.listed().name()
     }
 
     pub(crate) fn tokenizer(&self) -> &Tokenizer {
@@ -58,45 +48,18 @@ impl Service {
     }
 
     pub(crate) fn check_alive(&self) -> Result<()> {
-        if !self.model.is_alive() {
-            return Err(Error::new(
-                StatusCode::SERVICE_UNAVAILABLE,
-                "the engine has failed; restart the server",
-            ));
-        }
-        Ok(())
-    }
-
-    /// Refuses a route that is for another kind of model, and names the routes for this one.
-    pub(crate) fn require(&self, task: Task) -> Result<()> {
-        let prompter = self.model.prompter();
-        prompter.require(task).map_err(|error| {
-            let routes = Vec::from_iter(prompter.tasks().into_iter().map(route_for));
-            Error::invalid(format!("{error}; use {}", routes.join(" or ")))
-        })
-    }
-
-    /// A place in which to prepare a request.
-    pub(crate) fn enter(&self) -> Result<OwnedSemaphorePermit> {
-        self.preparing.clone().try_acquire_owned().map_err(|_| self.busy())
-    }
-
-    pub(crate) fn busy(&self) -> Error {
-        let message =
-            format!("the queue is at its limit of {} requests; try again shortly", self.options.queue);
-        Error::new(StatusCode::TOO_MANY_REQUESTS, message)
+        if self.model.is_alive() { Ok(()) } else { Err(Error::engine_failed()) }
     }
 
     /// Renders and encodes a conversation, however long.
     pub(crate) fn prepare_chat(&self, conversation: Conversation, cache_salt: &str) -> Result<PreparedChat> {
-        self.require(Task::Generate)?;
         if self.model.prompter().template.is_none() {
             return Err(Error::invalid(
                 "the model has no chat template; send plain text to /v1/completions, or start the server with --chat-template FILE",
             ));
         }
         let start = Instant::now();
-        let fetch = |url: &str| self.fetcher.fetch(url, start);
+        let fetch = |url: &str| self.shared.fetcher.fetch(url, start);
         let mut access = ImageAccess::default();
         (access.fetch, access.cache_salt) = (&fetch, cache_salt);
         self.model.prepare_chat_with(conversation, access).map_err(|error| {
@@ -132,22 +95,5 @@ impl Service {
             }
         }
         Ok(())
-    }
-
-    /// A number for the replies to one request, which the engine treats as one caller's.
-    pub(crate) fn fresh_group(&self) -> u64 {
-        self.groups.fetch_add(1, Ordering::Relaxed)
-    }
-
-    pub(crate) fn capacity(&self) -> usize {
-        self.options.parallel.saturating_add(self.options.queue)
-    }
-}
-
-fn route_for(task: Task) -> &'static str {
-    match task {
-        Task::Embed => "/v1/embeddings",
-        Task::Rerank => "/v1/rerank",
-        _ => "/v1/chat/completions or /v1/completions",
     }
 }

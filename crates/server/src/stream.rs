@@ -1,4 +1,4 @@
-//! Sends a generation to its client as server-sent events.
+//! Sends a generation to its client as a stream of events.
 //!
 //! A task of its own writes the events as the tokens come, however slowly the client reads. So all that waits for a
 //! slow reader is in one queue, where it is counted.
@@ -19,16 +19,12 @@ use crate::budget::Reservation;
 use crate::connection::Working;
 use crate::error::Error;
 use crate::generation::Generation;
-use crate::respond::{Events, Writer};
+use crate::respond::{Events, Framing, Writer};
 
 /// Deltas that are ready go out together, up to about this size.
 const WRITE_BYTES: usize = 32 << 10;
 /// What a write takes in the queue beside its own bytes.
 const ENTRY_BYTES: usize = 64;
-
-/// The last asks a proxy not to hold events back.
-pub(crate) const HEADERS: [(&str, &str); 3] =
-    [("content-type", "text/event-stream"), ("cache-control", "no-cache"), ("x-accel-buffering", "no")];
 
 /// Dropping the response's body cancels the replies.
 pub(crate) fn respond(
@@ -37,6 +33,7 @@ pub(crate) fn respond(
     keep_alive: Duration,
     working: Working,
 ) -> Response {
+    let headers = writer.framing().headers();
     let (queue, writes) = unbounded_channel();
     let backlog = Arc::<Backlog>::default();
     let sender =
@@ -45,7 +42,7 @@ pub(crate) fn respond(
     let body = stream::unfold(outbox, |mut outbox| async {
         Some((Ok::<_, Infallible>(outbox.next().await?), outbox))
     });
-    (HEADERS, Body::from_stream(body)).into_response()
+    (headers, Body::from_stream(body)).into_response()
 }
 
 /// The events of a stream that fails as soon as it has begun.
@@ -106,7 +103,9 @@ impl Sender {
                 Ok(more) => goes_on = more,
                 Err(_) if self.backlog_bytes() > 0 => {}
                 Err(_) => {
-                    out.0.extend_from_slice(b": keep-alive\n\n");
+                    if self.writer.framing() == Framing::Events {
+                        out.0.extend_from_slice(b": keep-alive\n\n");
+                    }
                     self.writer.heartbeat(&mut out);
                 }
             }

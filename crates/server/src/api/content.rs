@@ -40,8 +40,13 @@ impl Content {
         self.0.is_empty()
     }
 
-    fn add_text(&mut self, text: impl Into<String>) {
+    pub(super) fn add_text(&mut self, text: impl Into<String>) {
         self.0.push(Part::Text(text.into()));
+    }
+
+    pub(super) fn add_picture(&mut self, mut part: Value, place: &Field) {
+        part["name"] = place.path().into();
+        self.0.push(Part::Picture(part));
     }
 
     pub(super) fn add_note(&mut self, note: Option<String>) {
@@ -58,9 +63,7 @@ impl Content {
 
     pub(super) fn add_user_part(&mut self, part: &Field) -> Result<()> {
         if celer_image::part::is_picture(part.value) {
-            let mut picture = part.value.clone();
-            picture["name"] = part.path().into();
-            self.0.push(Part::Picture(picture));
+            self.add_picture(part.value.clone(), part);
         } else {
             self.add_text(part_text(part)?);
         }

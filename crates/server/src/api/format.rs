@@ -49,7 +49,7 @@ fn choose(chosen: &mut Option<Format>, spellings: &[Field], read: Reader) -> Res
     Ok(())
 }
 
-fn any_object() -> Format {
+pub(super) fn any_object() -> Format {
     Format::Json { schema: json!({"type": "object"}), strict: true }
 }
 

@@ -37,7 +37,7 @@ fn rerank(body: &Field, service: &Service, returns_documents: bool) -> Result<Po
     let returned =
         Vec::from_iter(documents.iter().filter(|_| returns_documents).map(|&text| text.to_owned()));
     let echoed_bytes = returned.iter().map(String::len).sum();
-    let model = service.options.name.clone();
+    let model = service.name().to_owned();
     let write = move |results| serde_json::to_string(&answer(&results, top_n, returned, &model));
     Ok(PoolingJob { texts, echoed_bytes, write: Box::new(write) })
 }

@@ -32,12 +32,14 @@ pub(super) fn job_that_may_score(body: &Field, service: &Service, input: Input) 
     options.keeps_stop = body.any(&["include_stop_str_in_output", "no_stop_trim"]).or(false)?;
     options.keeps_special = !body.get("skip_special_tokens").or(true)?;
     options.ignore_eos = body.get("ignore_eos").or(false)?;
+    let chose_sampling = body.get("temperature").is_set() || service.model.prompter().names_sampling();
+    options.stop_loops = service.shared.options.stop_loops && !chose_sampling && !options.ignore_eos;
     options.reuse_prefix = body.get("cache_prompt").or(true)?;
     let salt = body.get("cache_salt");
     if salt.is_set() {
         short_text(&salt)?;
     }
-    Ok(Job { input, replies: 1, options })
+    Ok(Job { input, earlier: Vec::new(), replies: 1, options })
 }
 
 pub(super) fn replies(field: &Field) -> Result<usize> {

@@ -21,7 +21,7 @@ mod workers;
 use std::sync::Arc;
 
 use anyhow::Result;
-use celer::{Bytes, Model};
+use celer::{Bytes, Catalog, ListedModel};
 
 pub(crate) use self::pool::{MemoryPool, Reservation};
 pub(crate) use self::reply::{Account, Footprint};
@@ -52,15 +52,17 @@ pub(crate) struct Budget {
     pub(crate) workers: Arc<Workers>,
     pub(crate) replies: Arc<MemoryPool>,
     pub(crate) store_bytes: usize,
+    /// The loaded models that see share these.
+    pub(crate) picture_cache_bytes: usize,
 }
 
 impl Budget {
-    pub(crate) fn new(model: &Model, options: &Options) -> Result<Self> {
-        let image_reader = model.prompter().image_reader();
-        let wanted_for_pictures = if image_reader.is_some() { USUAL_BYTES } else { 0 };
+    pub(crate) fn new(catalog: &Catalog, options: &Options) -> Result<Self> {
+        let sees = may_see(catalog);
+        let wanted_for_pictures = if sees { USUAL_BYTES } else { 0 };
         let wanted =
             USUAL_BYTES * options.parallel.max(USUAL_PARALLEL) / USUAL_PARALLEL + wanted_for_pictures;
-        let total = options.request_memory.unwrap_or_else(|| spare_memory(model).min(wanted as u64));
+        let total = options.request_memory.unwrap_or_else(|| spare_memory(catalog).min(wanted as u64));
         let total = (total as usize).max(MIN_BYTES);
         if options.request_memory.is_none() && total < USUAL_BYTES + wanted_for_pictures {
             tracing::info!(
@@ -79,27 +81,32 @@ impl Budget {
                 .in_background(),
             schemas: Lane::new("schemas", share(2), 40 * MIB)?.in_background(),
         };
-        if let Some(reader) = image_reader {
-            reader.limit_cache(picture_share(PICTURE_CACHE_BYTES));
-        }
         Ok(Self {
             connections: share(CONNECTIONS),
-            body_bytes: if image_reader.is_some() {
-                limits::BODY_BYTES_WITH_PICTURES
-            } else {
-                limits::BODY_BYTES
-            },
+            body_bytes: if sees { limits::BODY_BYTES_WITH_PICTURES } else { limits::BODY_BYTES },
             uploads: MemoryPool::new(share(UPLOAD_BYTES) + picture_share(PICTURE_UPLOAD_BYTES)),
             workers: workers.into(),
             replies: MemoryPool::new(share(REPLY_BYTES)),
             store_bytes: share(STORE_BYTES),
+            picture_cache_bytes: picture_share(PICTURE_CACHE_BYTES),
         })
     }
 }
 
-/// What the process can still take, once the model's cache has filled.
-fn spare_memory(model: &Model) -> u64 {
-    let resident = celer_host_memory::available().saturating_sub(model.uncommitted_bytes());
+/// A model that sees may yet be added to the cache. Of one that is loaded, it is known for certain.
+fn may_see(catalog: &Catalog) -> bool {
+    let loaded = catalog.loaded();
+    let sees =
+        |model: &ListedModel| match loaded.iter().find(|loaded| loaded.listed.name() == model.base_name()) {
+            Some(loaded) => loaded.sees,
+            None => model.description().sees,
+        };
+    catalog.follows_cache() || catalog.list().iter().any(sees)
+}
+
+/// What the process can still take, once the models have taken all that they may.
+fn spare_memory(catalog: &Catalog) -> u64 {
+    let resident = celer_host_memory::available().saturating_sub(catalog.uncommitted_bytes());
     // These limits count threads' stacks and vectors' spare capacity, which take no real memory.
     let mappable = celer_host_memory::address_space_left().map_or(u64::MAX, |bytes| bytes / 2);
     resident.min(mappable)

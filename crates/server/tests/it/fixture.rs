@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use celer::{LoadOptions, Loader, Model, Settings};
+use celer::{Catalog, LoadOptions, Loader, Model, Settings};
 use celer_server::{Options, Server};
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
@@ -46,29 +46,46 @@ pub(crate) fn asking_at(path: &str, text: &str, tokens: usize) -> Value {
     with(&asking(text, tokens), json!({"prompt": is_raw.then_some(prompt)}))
 }
 
-pub(crate) fn load(case: &str, change: impl FnOnce(&mut LoadOptions)) -> Loader {
+pub(crate) fn load_options() -> LoadOptions {
     let mut options = LoadOptions::new(Settings::default());
     options.backend = Some("cpu".into());
     options.threads = Some(1);
     options.context = Some(256);
+    options
+}
+
+pub(crate) fn load(case: &str, change: impl FnOnce(&mut LoadOptions)) -> Loader {
+    let mut options = load_options();
     change(&mut options);
     Loader::open(tiny(case), options).unwrap()
 }
 
 pub(crate) struct Running {
     pub(crate) address: SocketAddr,
-    pub(crate) model: Model,
+    model: Option<Model>,
     stop: Option<oneshot::Sender<()>>,
     thread: JoinHandle<()>,
 }
 
 impl Running {
     pub(crate) fn start(model: Model, change: impl FnOnce(&mut Options)) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let address = listener.local_addr().unwrap();
         let mut options = Options::new("owner/tiny");
         change(&mut options);
-        let server = Server::new(model.clone(), listener, options).unwrap();
+        Self::run(Some(model.clone()), |listener| Server::new(model, listener, options))
+    }
+
+    pub(crate) fn of_catalog(catalog: Catalog) -> Self {
+        Self::run(None, |listener| Server::of_catalog(catalog, listener, Options::new("")))
+    }
+
+    pub(crate) fn model(&self) -> &Model {
+        self.model.as_ref().unwrap()
+    }
+
+    fn run(model: Option<Model>, new: impl FnOnce(TcpListener) -> anyhow::Result<Server>) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = listener.local_addr().unwrap();
+        let server = new(listener).unwrap();
         let (stop, stopped) = oneshot::channel();
         let thread = thread::spawn(|| server.run_until(async { _ = stopped.await }));
         Self { address, model, stop: Some(stop), thread }
@@ -122,11 +139,15 @@ impl Running {
         self.metrics([name])[0]
     }
 
-    /// All from one reading, since the engine moves on between two.
+    /// Each summed over its labels, and all from one reading, since the engine moves on between two.
     pub(crate) fn metrics<const N: usize>(&self, names: [&str; N]) -> [f64; N] {
         let text = self.get("/metrics").body;
-        let value = |name| text.lines().find_map(|line| line.strip_prefix(&format!("celer_{name} ")));
-        names.map(|name| value(name).unwrap().parse().unwrap())
+        let samples =
+            Vec::from_iter(text.lines().filter_map(|line| line.strip_prefix("celer_")?.rsplit_once(' ')));
+        names.map(|name| {
+            let of_name = samples.iter().filter(|(series, _)| series.split('{').next() == Some(name));
+            of_name.map(|(_, value)| value.parse().unwrap()).reduce(|a: f64, b| a + b).unwrap()
+        })
     }
 
     /// Waits until the engine has this many replies, running or waiting.

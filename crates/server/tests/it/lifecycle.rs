@@ -104,7 +104,7 @@ fn a_full_queue_refuses_until_there_is_room() {
         "requests_refused_total",
         "generated_tokens_total",
         "time_to_first_token_seconds_count",
-        "time_between_tokens_seconds_bucket{le=\"+Inf\"}",
+        "time_between_tokens_seconds_count",
     ];
     assert_eq!(server.metrics(names), [5.0, 15.0, 3.0, 12.0]);
     server.post(CHAT, &asking("Hi", 1));
@@ -154,13 +154,15 @@ fn stopping_waits_no_longer_than_it_is_allowed_to() {
     server.begin_to_stop();
     until(|| server.has_stopped());
     release(&script);
-    until(|| matches!(server.model.stats(), Stats { running: 0, waiting: 0, .. }));
-    assert_eq!(server.model.stats().steps, 1);
+    until(|| matches!(server.model().stats(), Stats { running: 0, waiting: 0, .. }));
+    assert_eq!(server.model().stats().steps, 1);
 }
 
 #[test]
 fn metrics_have_the_names_and_types_that_scrapers_expect() {
-    let answer = Running::scripted().0.get("/metrics");
+    let (server, _) = Running::scripted();
+    server.get("/absent");
+    let answer = server.get("/metrics");
     assert_eq!(answer.headers["content-type"], "text/plain; version=0.0.4; charset=utf-8");
     let mut types = Vec::from_iter(answer.body.lines().filter_map(|line| line.strip_prefix("# TYPE celer_")));
     types.sort_unstable();
@@ -171,21 +173,25 @@ fn metrics_have_the_names_and_types_that_scrapers_expect() {
         "generated_tokens_total counter",
         "kv_blocks gauge",
         "kv_blocks_used gauge",
+        "model_memory_bytes gauge",
         "preemptions_total counter",
         "prompt_tokens_total counter",
+        "request_duration_seconds histogram",
         "request_memory_bytes gauge",
         "requests_failed_total counter",
         "requests_refused_total counter",
         "requests_running gauge",
+        "requests_total counter",
         "requests_waiting gauge",
         "steps_total counter",
         "time_between_tokens_seconds histogram",
         "time_to_first_token_seconds histogram",
     ];
     assert_eq!(types, expected);
+    assert!(answer.body.contains(r#"celer_requests_total{model="",route="other",status="404"} 1"#));
     for bound in ["0.001", "2.5", "120", "+Inf"] {
-        assert!(
-            answer.body.contains(&format!("celer_time_to_first_token_seconds_bucket{{le=\"{bound}\"}} 0\n"))
-        );
+        assert!(answer.body.contains(&format!(
+            "celer_time_to_first_token_seconds_bucket{{model=\"owner/tiny\",le=\"{bound}\"}} 0\n"
+        )));
     }
 }

@@ -13,12 +13,12 @@ fn weather() -> Value {
 #[test]
 fn every_route_gives_the_librarys_text_streamed_and_not() {
     let server = Running::tiny();
-    let mut request = server.model.prompter().chat(&ChatRequest::user("Hello")).unwrap();
+    let mut request = server.model().prompter().chat(&ChatRequest::user("Hello")).unwrap();
     request.max_tokens = 40;
     request.ignore_eos = true;
     request.sampling.temperature = 2.0;
     request.sampling.seed = Some(7);
-    let expected = server.model.generate(request).unwrap().text().unwrap();
+    let expected = server.model().generate(request).unwrap().text().unwrap();
     assert!(expected.contains('\u{FFFD}'), "random weights should write broken UTF-8: {expected}");
 
     let routes = [
@@ -301,4 +301,19 @@ fn the_model_is_listed_and_found_by_name() {
     server.get("/v1/models/%ff").json(404);
     assert_eq!(server.post(CHAT, &with(&asking("Hi", 1), json!({"model": "any"})))["model"], "owner/tiny");
     assert_eq!(server.get("/version").json(200), json!({"version": env!("CARGO_PKG_VERSION")}));
+}
+
+#[test]
+fn a_loop_is_ended_only_if_the_request_sets_neither_a_temperature_nor_a_limit() {
+    let (server, script) = Running::scripted();
+    let ending = |more: Value| {
+        script.say(&"It is what it is, and so on. ".repeat(60));
+        let choice = server
+            .post(CHAT, &with(&json!({"messages": [{"role": "user", "content": "Hi"}]}), more))["choices"][0]
+            .take();
+        json!([choice["finish_reason"], choice["stop_reason"]])
+    };
+    assert_eq!(ending(json!({})), json!(["length", "loop"]));
+    assert_eq!(ending(json!({"temperature": 0})), json!(["stop", null]));
+    assert_eq!(ending(json!({"max_tokens": 2000})), json!(["stop", null]));
 }

@@ -102,8 +102,8 @@ fn every_api_sees_the_same_pictures_and_counts_their_tokens() {
     assert_ne!(answers[2].0, answers[3].0);
     assert_eq!(server.get("/v1/models").json(200)["data"][0]["input_modalities"], json!(["text", "image"]));
 
-    assert_eq!(server.model.prompter().image_reader().unwrap().decoded_pictures(), 2);
-    assert_eq!(server.model.stats().encoded_tiles, 2);
+    assert_eq!(server.model().prompter().image_reader().unwrap().decoded_pictures(), 2);
+    assert_eq!(server.model().stats().encoded_tiles, 2);
 }
 
 #[test]
@@ -113,8 +113,8 @@ fn clients_with_different_keys_share_no_picture() {
     for key in ["a", "b", "a"] {
         server.request(&format!("POST {CHAT}"), &[&format!("x-api-key: {key}")], &body).json(200);
     }
-    assert_eq!(server.model.prompter().image_reader().unwrap().decoded_pictures(), 2);
-    assert_eq!(server.model.stats().encoded_tiles, 2);
+    assert_eq!(server.model().prompter().image_reader().unwrap().decoded_pictures(), 2);
+    assert_eq!(server.model().stats().encoded_tiles, 2);
 }
 
 #[test]
@@ -131,7 +131,7 @@ fn a_tools_picture_is_seen_or_else_named_with_the_reason() {
         );
         assert!(tokens("Done.", &[&cut_short()]) > tokens("Done.", &[]));
     }
-    assert_eq!(server.model.stats().encoded_tiles, 1);
+    assert_eq!(server.model().stats().encoded_tiles, 1);
 }
 
 #[test]
@@ -153,7 +153,7 @@ fn too_many_pictures_are_refused_before_any_is_decoded() {
     let server = seeing(|_| {});
     let message = refusal(&server, CHAT, &question(CHAT, &[&*data_url(&file("small.png")); 501]));
     assert!(message.ends_with("a request may have no more than 500 pictures"), "{message}");
-    assert_eq!(server.model.prompter().image_reader().unwrap().decoded_pictures(), 0);
+    assert_eq!(server.model().prompter().image_reader().unwrap().decoded_pictures(), 0);
 }
 
 #[test]
@@ -174,7 +174,7 @@ fn a_text_that_spells_the_placeholder_stays_text() {
         let turns = json!([spelling, {"role": "user", "content": parts(CHAT, "<|image_pad|>", &[&wide])}]);
         server.post(CHAT, &with_turns(turns));
     }
-    assert_eq!(server.model.stats().encoded_tiles, 1);
+    assert_eq!(server.model().stats().encoded_tiles, 1);
 }
 
 #[test]
@@ -242,7 +242,7 @@ fn by_default_no_url_is_fetched_and_no_file_is_read() {
         }
     }
     assert!(!host.was_asked());
-    assert_eq!(server.model.stats().encoded_tiles, 0);
+    assert_eq!(server.model().stats().encoded_tiles, 0);
 }
 
 #[test]

@@ -32,8 +32,8 @@ fn refuses(server: &Running, path: &str, body: Value, words: &str) {
 fn every_form_of_input_gives_the_librarys_vectors() {
     let server = serving("bert");
     let texts = ["The wheel", "", "a 🙂"];
-    let expected = server.model.embed(&texts).unwrap();
-    let ids = texts.map(|text| server.model.prompter().tokenizer.encode_with_specials(text).unwrap());
+    let expected = server.model().embed(&texts).unwrap();
+    let ids = texts.map(|text| server.model().prompter().tokenizer.encode_with_specials(text).unwrap());
     assert_eq!(vectors(&server, json!({"input": texts})), expected);
     assert_eq!(vectors(&server, json!({"input": ids})), expected);
     assert_eq!(vectors(&server, json!({"input": texts[0]})), expected[..1]);
@@ -98,7 +98,7 @@ fn bad_inputs_are_refused_by_name() {
 fn a_ranking_has_the_shape_of_jina_and_of_cohere() {
     let server = serving("bert_reranker");
     let documents = ["the wheel", "a \"boat\"\n", "grain", "the mill"];
-    let expected = server.model.rerank("the river", &documents).unwrap();
+    let expected = server.model().rerank("the river", &documents).unwrap();
     let body = json!({"query": "the river", "documents": documents, "top_n": 3});
     for (path, has_documents) in [(RERANK, true), ("/rerank", true), ("/v2/rerank", false)] {
         let answer = server.post(path, &body);

@@ -71,7 +71,7 @@ fn a_stream_and_a_batch_give_what_a_whole_reply_does() {
 #[test]
 fn an_end_token_after_an_echo_keeps_its_entry() {
     let server = Running::tiny();
-    let end = server.model.prompter().end_tokens[0].to_string();
+    let end = server.model().prompter().end_tokens[0].to_string();
     let body =
         json!({"prompt": [5, 6], "echo": true, "logprobs": 0, "max_tokens": 1, "logit_bias": {end: 100}});
     assert_eq!(list(&server.post(COMPLETIONS, &body)["choices"][0]["logprobs"]["token_logprobs"]).len(), 3);

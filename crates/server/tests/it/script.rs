@@ -44,7 +44,11 @@ pub(crate) struct State {
 
 impl Script {
     pub(crate) fn new() -> Self {
-        Self { shared: Arc::default(), tokenizer: Tokenizer::load(tiny("llama")).unwrap() }
+        Self::with_tokenizer(Tokenizer::load(tiny("llama")).unwrap())
+    }
+
+    pub(crate) fn with_tokenizer(tokenizer: Tokenizer) -> Self {
+        Self { shared: Arc::default(), tokenizer }
     }
 
     /// It runs `parallel` sequences at once, and 64 tokens in a step.

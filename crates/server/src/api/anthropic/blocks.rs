@@ -28,8 +28,8 @@ pub(super) struct Blocks {
 
 impl Blocks {
     pub(super) fn new(service: &Service, max_tokens: usize, shows_thinking: bool) -> Self {
-        let model = service.options.name.clone();
-        let max_tokens = max_tokens.min(service.options.max_tokens);
+        let model = service.name().to_owned();
+        let max_tokens = max_tokens.min(service.shared.options.max_tokens);
         Self {
             id: id::fresh("msg_"),
             model,
@@ -128,6 +128,10 @@ fn usage(ReplyEnd { usage, .. }: &ReplyEnd) -> Value {
 }
 
 impl Writer for Blocks {
+    fn id(&self) -> Option<&str> {
+        Some(&self.id)
+    }
+
     fn whole(&mut self, replies: Vec<Delta>) -> serde_json::Result<String> {
         let [Delta { events, end: Some(end), .. }] = &replies[..] else { return Ok(Value::Null.to_string()) };
         let block = |event: &ChatEvent| match event {

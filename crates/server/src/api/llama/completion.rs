@@ -5,6 +5,7 @@ use celer_allowance::JsonSize;
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::infill::within_indent;
 use crate::api::logprobs::{List, Scores};
 use crate::api::{format, prompt, sampling};
 use crate::ask::Ask;
@@ -20,6 +21,16 @@ use crate::service::Service;
 pub(crate) fn completion(Ask { body, .. }: &Ask, service: &Service) -> Result<(Job, Box<dyn Writer>)> {
     let prompts = prompt::split(&body.get("prompt"))?;
     let prompts = prompts.iter().map(|field| prompt::ids(field, service)).collect::<Result<Vec<_>>>()?;
+    // On `/infill`, where plugins always send them, these are honoured or are only hints.
+    for name in ["n_indent", "t_max_predict_ms"] {
+        body.get(name).unsupported(&[json!(0), json!(-1)], "use `n_predict` and `stop`")?;
+    }
+    body.get("samplers").unsupported(&[], "they run in a fixed order")?;
+    let (job, results) = of_prompts(body, service, prompts)?;
+    Ok((job, Box::new(results)))
+}
+
+pub(super) fn of_prompts(body: &Field, service: &Service, prompts: Vec<Vec<u32>>) -> Result<(Job, Results)> {
     let spell = |ids: &Vec<u32>| {
         let mut reader = Detokenizer::new(service.tokenizer()).keep_special();
         let text = ids.iter().map(|&id| reader.push(id)).collect::<String>() + &reader.finish();
@@ -35,7 +46,7 @@ pub(crate) fn completion(Ask { body, .. }: &Ask, service: &Service) -> Result<(J
     let wanted =
         body.get("response_fields").at_most(64)?.map(|name| name.required::<&str>().map(str::to_owned));
     let writer = Results {
-        model: service.options.name.clone(),
+        model: service.name().to_owned(),
         context: service.model.context(),
         settings: settings(&job.options.sampling, job.options.max_tokens, &job.options.stop),
         prompts: texts,
@@ -43,19 +54,16 @@ pub(crate) fn completion(Ask { body, .. }: &Ask, service: &Service) -> Result<(J
         scores: job.options.logprobs.map(|_| Scores::of_ids(service)),
         returns_tokens: body.get("return_tokens").or(false)?,
         wanted: wanted.collect::<Result<_>>()?,
+        least_indent: 0,
     };
-    Ok((job, Box::new(writer)))
+    Ok((job, writer))
 }
 
 fn refuse_unsupported(body: &Field, job: &Job) -> Result<()> {
     for name in ["post_sampling_probs", "return_progress", "timings_per_token"] {
         body.get(name).unsupported(&[json!(false)], "leave it out")?;
     }
-    for name in ["n_indent", "t_max_predict_ms"] {
-        body.get(name).unsupported(&[json!(0), json!(-1)], "use `n_predict` and `stop`")?;
-    }
     body.get("min_keep").unsupported(&[json!(0), json!(1)], "one token is always kept")?;
-    body.get("samplers").unsupported(&[], "they run in a fixed order")?;
     if job.options.sampling.repetition_penalty != 1.0 {
         body.get("repeat_last_n")
             .unsupported(&[json!(-1)], "the penalty covers the whole context, which is -1")?;
@@ -97,7 +105,7 @@ pub(crate) fn timings(ReplyEnd { usage, speed, .. }: &ReplyEnd) -> Value {
     })
 }
 
-struct Results {
+pub(super) struct Results {
     model: String,
     context: usize,
     settings: Value,
@@ -108,6 +116,8 @@ struct Results {
     returns_tokens: bool,
     /// The fields of a final result to keep, as paths like `timings/prompt_n`. With none, all are kept.
     wanted: Vec<String>,
+    /// A whole reply is cut before a line that is indented less than this.
+    pub(super) least_indent: usize,
 }
 
 const PROBABILITIES: &str = "completion_probabilities";
@@ -134,11 +144,12 @@ impl Results {
 
     fn fields(&self, delta: &Delta, with_tokens: bool) -> Value {
         let ids: Vec<_> = delta.tokens.iter().filter(|_| with_tokens).map(|token| token.id).collect();
-        let mut result =
-            json!({"index": delta.index, "content": delta.content(), "tokens": ids, "stop": false});
+        let content = delta.content();
+        let content = within_indent(&content, self.least_indent);
+        let mut result = json!({"index": delta.index, "content": content, "tokens": ids, "stop": false});
         let Some(end @ ReplyEnd { finish, usage, .. }) = &delta.end else { return result };
         let (stop_type, word) = match finish {
-            Finish::Length => ("limit", ""),
+            Finish::Length | Finish::Loop => ("limit", ""),
             Finish::StopString(word) => ("word", word.as_str()),
             _ => ("eos", ""),
         };

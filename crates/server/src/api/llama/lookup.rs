@@ -1,9 +1,11 @@
 //! The routes that don't run the model: `/tokenize`, `/detokenize`, `/apply-template` and `/props`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use axum::extract::State;
+use axum::Extension;
+use axum::extract::rejection::QueryRejection;
+use axum::extract::{Query, State};
 use celer::{Detokenizer, Tokenizer};
 use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
@@ -11,9 +13,11 @@ use serde_json::{Value, json};
 use super::completion::settings;
 use crate::api::{openai, prompt};
 use crate::ask::Ask;
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::record::Record;
 use crate::respond::Json;
 use crate::service::Service;
+use crate::shared::Shared;
 
 pub(crate) fn tokenize(Ask { body, .. }: &Ask, service: &Service) -> Result<BTreeMap<&'static str, Tokens>> {
     let adds = body.get("add_special").or(false)?;
@@ -64,22 +68,29 @@ pub(crate) fn apply_template(ask: &Ask, service: &Service) -> Result<Value> {
     )
 }
 
-pub(crate) async fn props(State(service): State<Arc<Service>>) -> Json {
+pub(crate) async fn props(
+    State(shared): State<Arc<Shared>>,
+    Extension(record): Extension<Arc<Record>>,
+    query: Result<Query<HashMap<String, String>>, QueryRejection>,
+) -> Result<Json> {
+    let Query(query) = query.map_err(Error::invalid)?;
+    let model = shared.find(query.get("model").map(String::as_str), None).await?;
+    let service = Service::of(&model, shared, record).await?;
     let prompter = service.model.prompter();
-    let options = &service.options;
+    let options = &service.shared.options;
     let template = prompter.template.as_ref().and_then(|template| template.source(false).ok());
     let spell = |id: Option<u32>| id.map(|id| String::from_utf8_lossy(prompter.tokenizer.token_bytes(id)));
-    Json(json!({
+    Ok(Json(json!({
         "default_generation_settings": {
             "n_ctx": service.model.context(),
             "params": settings(&prompter.sampling, options.max_tokens, &[]),
         },
         "total_slots": options.parallel,
-        "model_alias": options.name,
-        "model_path": options.name,
+        "model_alias": service.name(),
+        "model_path": service.name(),
         "chat_template": template.unwrap_or_default(),
         "bos_token": spell(prompter.tokenizer.bos()).unwrap_or_default(),
         "modalities": {"vision": service.sees(), "audio": false},
         "build_info": concat!("celer ", env!("CARGO_PKG_VERSION")),
-    }))
+    })))
 }

@@ -98,7 +98,7 @@ impl<F: Form> Choices<F> {
             form,
             id: id::fresh(F::ID_PREFIX),
             created: id::now(),
-            model: service.options.name.clone(),
+            model: service.name().to_owned(),
             replies,
             ended: Vec::new(),
             streams_usage: body.get("stream_options").get("include_usage").or(false)?,
@@ -130,6 +130,9 @@ impl<F: Form> Choices<F> {
     fn close_choice(&mut self, mut fields: Value, delta: &Delta, is_chunk: bool) -> Choice {
         fields["index"] = delta.index.into();
         fields["finish_reason"] = delta.end.as_ref().map(finish_reason).into();
+        if delta.end.as_ref().is_some_and(|end| end.finish == Finish::Loop) {
+            fields["stop_reason"] = "loop".into();
+        }
         let logprobs = self.form.logprobs(delta, is_chunk);
         let choice = Choice { fields, logprobs, prompt_logprobs: self.form.prompt_logprobs(delta) };
         let Some(end) = &delta.end else { return choice };
@@ -149,10 +152,10 @@ impl<F: Form> Choices<F> {
 }
 
 fn finish_reason(end: &ReplyEnd) -> &'static str {
-    match end.finish {
-        Finish::Length => "length",
-        _ if end.called_tools => "tool_calls",
-        _ => "stop",
+    match (end.finish.is_cut_short(), end.called_tools) {
+        (true, _) => "length",
+        (false, true) => "tool_calls",
+        (false, false) => "stop",
     }
 }
 
@@ -164,6 +167,10 @@ impl<F: Form> Writer for Choices<F> {
         };
         let choices = replies.into_iter().map(choice).collect();
         serde_json::to_string(&self.with_totals(self.envelope(F::WHOLE_OBJECT, choices)))
+    }
+
+    fn id(&self) -> Option<&str> {
+        Some(&self.id)
     }
 
     fn footprint(&self, streams: bool) -> Footprint {

@@ -1,6 +1,6 @@
 //! `/v1/completions`.
 
-use celer::{Detokenizer, Logprobs};
+use celer::{Detokenizer, Infill, Logprobs};
 use serde::Serializer;
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
@@ -9,7 +9,7 @@ use super::choices::{Choices, Form};
 use super::rules;
 use super::scored::{self, Columns};
 use crate::api::logprobs::Scores;
-use crate::api::{format, prompt, sampling};
+use crate::api::{format, infill, prompt, sampling};
 use crate::ask::Ask;
 use crate::budget::Footprint;
 use crate::delta::Delta;
@@ -28,12 +28,22 @@ pub(crate) fn completions(Ask { body, .. }: &Ask, service: &Service) -> Result<(
     let logprobs = body.get("logprobs").within(0..=limits::TOP_LOGPROBS)?;
     let prompt_logprobs = body.get("prompt_logprobs").within(0..=limits::TOP_LOGPROBS)?;
     let echoed_logprobs = logprobs.filter(|_| echoes);
-    body.get("suffix").unsupported(&[json!("")], "write the model's fill-in tokens in the prompt")?;
+    let suffix = body.get("suffix");
+    let fills = !suffix.or("")?.is_empty();
+    if fills && (echoes || prompt_logprobs.is_some()) {
+        return Err(suffix.error("can't go with `echo` or `prompt_logprobs`"));
+    }
     body.get("best_of").unsupported(&[json!(1), json!(replies)], "ask for `n` replies and choose one")?;
 
-    let (mut prompts, mut texts) = (Vec::new(), Vec::new());
+    let (mut prompts, mut texts, mut stop_tokens) = (Vec::new(), Vec::new(), Vec::new());
     for field in prompt::split(&body.get("prompt"))? {
-        let ids = prompt::ids(&field, service)?;
+        let ids = if fills {
+            let gap = infill::prompt(&Infill::new(field.required()?, suffix.required()?), &suffix, service)?;
+            stop_tokens = gap.stop_tokens;
+            gap.ids
+        } else {
+            prompt::ids(&field, service)?
+        };
         let text = field.value.as_str().map_or_else(|| service.tokenizer().decode(&ids), str::to_owned);
         let state = Text {
             offset: text.chars().count(),
@@ -50,6 +60,7 @@ pub(crate) fn completions(Ask { body, .. }: &Ask, service: &Service) -> Result<(
     }
     let format = format::read(body, rules::format(&body.get("response_format"))?)?;
     let mut job = sampling::job_that_may_score(body, service, Input::Raw { prompts, format })?;
+    job.options.stop_tokens.extend(stop_tokens);
     job.replies = replies;
     job.options.logprobs = logprobs;
     job.options.prompt_logprobs = prompt_logprobs.max(echoed_logprobs);

@@ -47,7 +47,7 @@ pub(crate) fn embeddings(Ask { body, .. }: &Ask, service: &Service) -> Result<Po
     let encode = if is_base64 { Embedding::in_base64 } else { Embedding::Floats };
     let texts = embed::prepare(&body.get("input"), &embed::options(body, service)?, service)?;
 
-    let model = service.options.name.clone();
+    let model = service.name().to_owned();
     let write = move |results: TextResults| {
         let tokens: usize = results.lengths.iter().sum();
         let item = |(index, vector)| Item { object: "embedding", index, embedding: encode(vector) };

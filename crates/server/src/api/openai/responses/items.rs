@@ -182,14 +182,16 @@ impl Items {
     }
 
     fn end(&mut self, ReplyEnd { finish, usage, reasoning_tokens, .. }: &ReplyEnd, out: &mut Events) {
-        let status = if *finish == Finish::Length { "incomplete" } else { "completed" };
+        let status = if finish.is_cut_short() { "incomplete" } else { "completed" };
         if self.output.is_empty() && self.open.is_none() {
             self.open = Some(self.start(Kind::Message, out));
         }
         self.finish_open(status, out);
         self.response["status"] = status.into();
         match finish {
-            Finish::Length => self.response["incomplete_details"] = json!({"reason": "max_output_tokens"}),
+            Finish::Length | Finish::Loop => {
+                self.response["incomplete_details"] = json!({"reason": "max_output_tokens"})
+            }
             _ => self.response["completed_at"] = id::now().into(),
         }
         self.response["usage"] = json!({

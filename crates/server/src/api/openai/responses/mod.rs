@@ -28,7 +28,7 @@ pub(crate) fn responses(ask: &Ask, service: &Service) -> Result<(Job, Box<dyn Wr
     let body = &ask.body;
     let history = read_history(ask, service)?;
     let stores = body.get("store").or(true)?;
-    let keeper = stores.then(|| Keeper::new(service.store.clone(), ask.client, &history));
+    let keeper = stores.then(|| Keeper::new(service.shared.store.clone(), ask.client, &history));
     let declared = history.declared_tools(body);
     let mut job = sampling::job(body, service, Input::Chat(conversation(body, history)?))?;
     job.options.max_tokens = body.get("max_output_tokens").or(usize::MAX)?;
@@ -58,7 +58,7 @@ fn opening(body: &Field, service: &Service, job: &Job) -> Value {
         "id": id::fresh("resp_"),
         "object": "response",
         "created_at": id::now(),
-        "model": service.options.name,
+        "model": service.name(),
         "status": "in_progress",
         "error": null,
         "incomplete_details": null,

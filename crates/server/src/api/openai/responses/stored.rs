@@ -22,6 +22,7 @@ use crate::error::{Error, Result};
 use crate::field::Field;
 use crate::respond::{self, Json};
 use crate::service::Service;
+use crate::shared::Shared;
 use crate::store::Store;
 use crate::{body, limits};
 
@@ -74,8 +75,8 @@ pub(super) struct Lookup<'a> {
 
 impl<'a> Lookup<'a> {
     pub(super) fn new(service: &'a Service, client: Client) -> Self {
-        let max_bytes = limits::REFERENCED_BODIES * service.budget.body_bytes;
-        Self { store: &service.store, client, max_bytes, taken_bytes: Cell::new(0) }
+        let max_bytes = limits::REFERENCED_BODIES * service.shared.budget.body_bytes;
+        Self { store: &service.shared.store, client, max_bytes, taken_bytes: Cell::new(0) }
     }
 
     fn get(&self, kind: &str, id: &Field) -> Result<Arc<str>> {
@@ -112,12 +113,12 @@ fn found(text: Option<Arc<str>>) -> Result<Arc<str>> {
 }
 
 pub(crate) async fn retrieve(
-    State(service): State<Arc<Service>>,
+    State(shared): State<Arc<Shared>>,
     Extension(client): Extension<Client>,
     Path(id): Path<String>,
 ) -> Result<impl IntoResponse> {
-    let text = found(service.store.get(client, &key("response", &id)))?;
-    let budget = &service.budget;
+    let text = found(shared.store.get(client, &key("response", &id)))?;
+    let budget = &shared.budget;
     let lane = budget.workers.lane_for(text.len());
     let reservation = budget.replies.empty_reservation();
     let copy = move || {
@@ -128,7 +129,7 @@ pub(crate) async fn retrieve(
 }
 
 pub(crate) async fn delete(
-    State(service): State<Arc<Service>>,
+    State(shared): State<Arc<Shared>>,
     Extension(client): Extension<Client>,
     Path(id): Path<String>,
 ) -> Result<Json> {
@@ -142,8 +143,7 @@ pub(crate) async fn delete(
     }
 
     // At once, since work in a lane would stop if the client hung up, and leave the items behind.
-    let (IgnoredAny, Response { output }) =
-        parse(&found(service.store.take(client, &key("response", &id)))?)?;
-    output.iter().for_each(|item| _ = service.store.take(client, &key("item", &item.id)));
+    let (IgnoredAny, Response { output }) = parse(&found(shared.store.take(client, &key("response", &id)))?)?;
+    output.iter().for_each(|item| _ = shared.store.take(client, &key("item", &item.id)));
     Ok(Json(json!({"id": id, "object": "response.deleted", "deleted": true})))
 }
