@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::{Context, Result};
-use celer_env_config::{Effect, Read, Stability, VARIABLES, Variable, rocm};
+use celer_env_config::{Effect, Read, Section, Stability, VARIABLES, Variable, rocm};
 
 use crate::workspace::Workspace;
 
@@ -11,6 +11,12 @@ pub(crate) const PATH: &str = "docs/environment-variables.md";
 const BEGIN: &str =
     "<!-- Begin generated: edit crates/env-config, then run `cargo xtask verify-env --write`. -->";
 const END: &str = "<!-- End generated. -->";
+
+const SERVER_PREFACE: &str = "
+Each flag of [`celer serve`](commands.md#serve) has a variable, which is read as the server starts. Other commands ignore these, and
+a flag on the command line outranks its variable. `CELER_PORT` counts as unset if it starts with `tcp://`, since Kubernetes sets it so
+beside a service named celer.
+";
 
 const ROCM_PREFACE: &str = "
 The `MLX_ROCM_*` names are for tuning, A/B runs and bisecting; none is needed to run a model. Their values are read at
@@ -42,7 +48,8 @@ pub(crate) fn rewrite(workspace: &Workspace) -> Result<()> {
 
 fn section(variables: &[Variable]) -> String {
     let title = variables[0].section.title;
-    let preface = if title == rocm::SECTION_TITLE { ROCM_PREFACE } else { "" };
+    let prefaces = [(rocm::SECTION_TITLE, ROCM_PREFACE), (Section::SERVER.title, SERVER_PREFACE)];
+    let preface = prefaces.into_iter().find(|&(own, _)| own == title).map_or("", |(_, preface)| preface);
     let tables: String = variables.chunk_by(|a, b| a.section == b.section).map(table).collect();
     format!("\n## {title} variables\n{preface}{tables}")
 }
@@ -58,7 +65,7 @@ fn row(variable: &Variable) -> String {
     if matches!(variable.stability, Stability::Debug | Stability::Experimental) {
         purpose = format!("**{:?}.** {purpose}", variable.stability);
     }
-    if variable.read == Read::Start {
+    if variable.read == Read::Start && variable.section != Section::SERVER {
         purpose += " It is read once, as the command starts.";
     }
     if let Effect::None(reason) = variable.effect {

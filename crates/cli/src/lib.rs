@@ -74,7 +74,7 @@ enum Command {
     Chat(chat::Args),
     /// Print an embedding for each line of text
     Embed(embed::Args),
-    /// Serve the OpenAI, Anthropic and llama-server APIs, and a chat page
+    /// Serve the OpenAI, Anthropic, Ollama and llama-server APIs, and a chat page
     Serve(serve::Args),
     /// Write a quantized copy of a model, which mlx-lm loads too
     Quantize(quantize::Args),
@@ -112,13 +112,13 @@ enum Command {
 }
 
 impl Command {
-    fn run(self, settings: Settings) -> Result<()> {
+    fn run(self, settings: Settings, notes: &[String]) -> Result<()> {
         match self {
             Self::Run(args) => run::run(args, settings),
             Self::Generate(args) => generate::run(args, settings),
             Self::Chat(args) => chat::run(args, settings),
             Self::Embed(args) => embed::run(args, settings),
-            Self::Serve(args) => serve::run(args, settings),
+            Self::Serve(args) => serve::run(args, settings, notes),
             Self::Quantize(args) => quantize::run(args, &settings),
             Self::Inspect(args) => inspect::run(args, settings),
             Self::Template(args) => template::run(args, &settings),
@@ -161,7 +161,9 @@ fn parse_and_run(arguments: Vec<OsString>) -> Result<()> {
     let Translation { words, notes } = peers::translate(Command::command(), arguments)?;
     let command = Command::parse_from(words);
     let settings = Settings::from_env();
-    log::install(settings.log);
-    notes.iter().for_each(|note| tracing::info!("{note}"));
-    command.run(settings)
+    if !matches!(command, Command::Serve(_)) {
+        log::install(settings.log);
+        notes.iter().for_each(|note| tracing::info!("{note}"));
+    }
+    command.run(settings, &notes)
 }

@@ -27,6 +27,9 @@ pub struct Entry {
     pub value: Option<Value>,
     /// False for a name that is only recognised.
     pub effective: bool,
+    /// Whether the environment gives it a value. `HOME` always has one, which says nothing of celer.
+    #[serde(skip)]
+    pub is_set: bool,
     #[serde(skip)]
     variable: &'static Variable,
 }
@@ -40,6 +43,7 @@ impl Environment {
             default: plain(variable.default),
             value: value_in_force(variable, self.values(), &settings),
             effective: variable.field().is_some(),
+            is_set: self.values().given(variable).is_some() && variable.name != var::HOME.name,
             variable,
         };
         Description(VARIABLES.iter().map(entry).collect())

@@ -34,6 +34,12 @@ pub enum Parser {
     Secret,
     /// A secret that is never rejected: a server that ignored its key would be open to everyone.
     Keys,
+    /// The value of a flag, which its command judges.
+    Flag,
+    /// The values of a flag that may be repeated, separated by commas.
+    FlagList,
+    /// A flag's port. Kubernetes gives every pod `NAME_PORT=tcp://ADDRESS` for each service, which counts as unset.
+    Port,
     Strict(Strict),
 }
 
@@ -49,6 +55,8 @@ impl Parser {
             Self::Hosts => "host names separated by commas, or `*`".into(),
             Self::Secret => "a token".into(),
             Self::Keys => "keys separated by commas".into(),
+            Self::Flag | Self::Port => "as for the flag".into(),
+            Self::FlagList => "as for the flag, separated by commas".into(),
             Self::Strict(strict) => strict.values(),
         }
     }
@@ -59,7 +67,7 @@ impl Parser {
             Self::Switch { unset } => unset.map(Value::Switch),
             Self::OneOf { unset, .. } => unset.map(|word| Value::Text(word.into())),
             Self::Strict(strict) => strict.unset(),
-            Self::Path | Self::Url | Self::Proxy | Self::Hosts | Self::Secret | Self::Keys => None,
+            _ => None,
         }
     }
 
@@ -68,7 +76,14 @@ impl Parser {
         match self {
             Self::Secret | Self::Keys => HIDDEN.into(),
             Self::Url | Self::Proxy => format!("{:?}", Url::new(raw.to_string_lossy())),
-            Self::Switch { .. } | Self::OneOf { .. } | Self::Path | Self::Hosts | Self::Strict(_) => {
+            Self::Switch { .. }
+            | Self::OneOf { .. }
+            | Self::Path
+            | Self::Hosts
+            | Self::Strict(_)
+            | Self::Flag
+            | Self::FlagList
+            | Self::Port => {
                 format!("{raw:?}")
             }
         }
@@ -88,7 +103,8 @@ impl Parser {
             Self::Path => Value::Path(path(raw)),
             Self::Url => Value::Url(http_url(text?)?),
             Self::Proxy => Value::Url(Url::new(text?)),
-            Self::Hosts => Value::Text(text?.into()),
+            Self::Port if text.as_ref().is_ok_and(|text| text.starts_with("tcp://")) => return Ok(None),
+            Self::Hosts | Self::Flag | Self::FlagList | Self::Port => Value::Text(text?.into()),
             Self::Secret => Value::Secret(Secret::new(text?)),
             Self::Keys => Value::Secret(Secret::new(raw.to_string_lossy().trim_end_matches('\r'))),
         };

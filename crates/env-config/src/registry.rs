@@ -6,9 +6,9 @@ use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::LazyLock;
 
 use crate::parser::Parser;
-use crate::shared;
 use crate::values::Values;
 use crate::variable::Variable;
+use crate::{serve, shared};
 
 /// A backend's own settings. Once the type is registered, its variables are parsed, checked and listed like any
 /// other, and the backend asks `Settings` for it by type.
@@ -107,7 +107,7 @@ fn registrations() -> Vec<&'static Registration> {
 
 /// Every variable that is declared, shared or a backend's, in the manual's order.
 pub static VARIABLES: LazyLock<Vec<Variable>> = LazyLock::new(|| {
-    let mut variables = shared::VARIABLES.to_vec();
+    let mut variables = [shared::VARIABLES, serve::VARIABLES].concat();
     for registration in registrations() {
         variables.extend(registration.variables);
     }

@@ -8,6 +8,7 @@ use crate::hub::Hub;
 use crate::level::{CpuLevel, LogLevel};
 use crate::registry::{BackendSettings, Backends};
 use crate::secret::Secret;
+use crate::serve::{self, FlagSetting};
 use crate::shared as var;
 use crate::values::Values;
 
@@ -31,6 +32,8 @@ pub struct Settings {
     pub log: LogLevel,
     /// The server's API keys, separated by commas, as they were given. The server checks them.
     pub api_key: Option<Secret>,
+    /// The flags of `celer serve` that variables give.
+    pub serve_flags: Vec<FlagSetting>,
     backends: Backends,
 }
 
@@ -80,6 +83,7 @@ impl Settings {
             hub: Hub::resolve(values, in_user_cache(values, "huggingface")),
             log: values.text(&var::CELER_LOG).and_then(LogLevel::named).unwrap_or_default(),
             api_key: values.secret(&var::CELER_API_KEY),
+            serve_flags: serve::resolve(values),
             backends: Backends::resolve(values),
         }
     }

@@ -1,7 +1,7 @@
 //! The parsed values of an environment's variables, from which settings are resolved.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::secret::Secret;
 use crate::shared::HOME;
@@ -68,9 +68,13 @@ impl Values {
     /// The path that was given. A leading `~` is expanded, because env files and service units leave it as it is.
     pub fn path(&self, variable: &Variable) -> Option<PathBuf> {
         let Value::Path(path) = self.given(variable)? else { return None };
+        Some(self.with_home(path))
+    }
+
+    pub(crate) fn with_home(&self, path: &Path) -> PathBuf {
         match (path.strip_prefix("~"), self.given(&HOME)) {
-            (Ok(rest), Some(Value::Path(home))) => Some(home.join(rest)),
-            _ => Some(path.clone()),
+            (Ok(rest), Some(Value::Path(home))) => home.join(rest),
+            _ => path.into(),
         }
     }
 }

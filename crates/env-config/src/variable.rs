@@ -54,6 +54,7 @@ pub struct Section {
 
 impl Section {
     pub const GENERAL: Self = Self { title: "General", subtitle: None, order: 10 };
+    pub const SERVER: Self = Self { title: "Server", subtitle: None, order: 15 };
     pub const FUSION: Self = Self { title: "Fused kernels", subtitle: None, order: 20 };
     pub const CPU: Self = Self { title: "CPU backend", subtitle: None, order: 30 };
     pub const HUB: Self = Self { title: "Hugging Face", subtitle: None, order: 50 };

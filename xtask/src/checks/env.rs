@@ -14,9 +14,6 @@ const STD_ACCESS: &[&str] = &["var", "var_os", "vars", "vars_os", "set_var", "re
 /// What reads it in libc and `tracing-subscriber`.
 const LIBRARY_ACCESS: &[&str] = &["getenv", "secure_getenv", "from_default_env", "try_from_default_env"];
 
-/// Kubernetes sets this beside a service named celer, so a test may show that it does no harm.
-const FOREIGN: &str = "CELER_PORT";
-
 pub(crate) fn variables(workspace: &Workspace) -> Vec<Finding> {
     [tables, undeclared, unread, direct_access].iter().flat_map(|check| check(workspace)).collect()
 }
@@ -60,10 +57,8 @@ fn undeclared(workspace: &Workspace) -> Vec<Finding> {
         |name: &&str| PREFIXES.iter().any(|prefix| name.starts_with(prefix)) && !name.ends_with('_');
     let mut findings = Vec::new();
     for source in sources {
-        let allows_foreign = source.is_test() || source.role() == Role::Xtask;
-        let is_unknown = |name: &&str| !(known.contains(name) || (allows_foreign && *name == FOREIGN));
         for (number, line) in source.lines() {
-            for name in names(line).filter(is_variable).filter(is_unknown) {
+            for name in names(line).filter(is_variable).filter(|name| !known.contains(name)) {
                 let message =
                     format!("{name} is not declared in crates/env-config, so it is not documented or read");
                 findings.push(Finding::at(source, number, message));

@@ -1,12 +1,14 @@
 //! `celer serve`: its flags, its log and its signals. The server's own crate tests the routes.
 
+use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::process::{Child, ChildStderr, Command, Stdio};
 
+use celer_env_config::{Section, VARIABLES, Variable};
 use serde_json::{Value, json};
 
-use crate::fixture::Place;
+use crate::fixture::{Place, Run};
 
 struct Serving {
     child: Child,
@@ -19,7 +21,9 @@ impl Serving {
         let mut child =
             command.args(["--backend", "cpu", "--port", "0"]).stderr(Stdio::piped()).spawn().unwrap();
         let mut log = BufReader::new(child.stderr.take().unwrap());
-        let port = |line: String| line.strip_prefix("note: listening on http://127.0.0.1:")?.parse().ok();
+        let port = |line: String| {
+            line.split_once("listening on http://127.0.0.1:")?.1.trim_end_matches(['"', '}']).parse().ok()
+        };
         let port = log.by_ref().lines().map(Result::unwrap).find_map(port).unwrap();
         Self { child, log, port }
     }
@@ -129,6 +133,140 @@ fn sigterm_drains_and_no_prompt_is_logged() {
     let log = std::io::read_to_string(&mut server.log).unwrap();
     assert!(log.contains("POST /v1/completions 200") && !log.contains("secret"), "{log}");
     assert_eq!(server.child.wait().unwrap().code(), Some(0));
+}
+
+#[test]
+fn variables_stand_for_flags_and_flags_outrank_them() {
+    let place = Place::with("llama");
+    place.copy("qwen2", "other");
+    let variables = [
+        ("CELER_MODEL", "model, other\r"),
+        ("CELER_ALIAS", "one,two"),
+        ("CELER_PARALLEL", "3"),
+        ("CELER_CTX_SIZE", "128"),
+        ("CELER_PORT", "1"),
+        ("CELER_NO_DRAFT", "on"),
+    ];
+    let shown = |flags| {
+        let server = Serving::start(place.command(flags).envs(variables));
+        let (models, props) =
+            (server.json("GET /v1/models", "", &json!({})), server.json("GET /props", "", &json!({})));
+        json!([
+            models["first_id"],
+            models["last_id"],
+            props["total_slots"],
+            props["default_generation_settings"]["n_ctx"]
+        ])
+    };
+    assert_eq!(shown("serve"), json!(["one", "other", 3, 128]));
+    assert_eq!(shown("serve other -np 2 -a three --prompt-lookup"), json!(["three", "three", 2, 128]));
+    for (name, value) in [("CELER_PORT", "http"), ("CELER_KV_MEMORY", "lots"), ("CELER_DRAFT_QUANTIZE", "4")]
+    {
+        Run::of(place.command("serve model").env(name, value))
+            .fails(2, &[if value == "4" { "--draft-model" } else { name }]);
+    }
+}
+
+#[test]
+fn every_flag_has_its_variable_and_env_shows_those_that_are_set() {
+    let place = Place::with("llama");
+    let help = place.run("serve --help").stdout;
+    let flags = help.lines().filter(|line| line.starts_with("  -") || line.starts_with("      --"));
+    let flags =
+        flags.filter_map(|line| line.split_once("--")?.1.split(' ').next()).filter(|&flag| flag != "help");
+    let names =
+        BTreeSet::from_iter(flags.map(|flag| format!("CELER_{}", flag.to_uppercase().replace('-', "_"))));
+    let is_servers =
+        |variable: &&Variable| variable.section == Section::SERVER || variable.name == "CELER_API_KEY";
+    assert_eq!(
+        names,
+        BTreeSet::from_iter(VARIABLES.iter().filter(is_servers).map(|variable| variable.name.to_owned()))
+    );
+
+    let [set, all] =
+        ["env", "env --all"].map(|args| Run::of(place.command(args).env("CELER_PORT", "9000")).stdout);
+    assert!(set.contains("CELER_PORT = 9000") && !set.contains("CELER_HOST"), "{set}");
+    assert!(all.contains("CELER_PORT = 9000") && all.contains("CELER_HOST is unset"));
+}
+
+#[test]
+fn alone_it_serves_what_the_cache_has_and_downloads_nothing() {
+    let place = Place::with("llama");
+    let cache = |case, repository: &str| {
+        let (folder, commit) =
+            (format!("home/hub/models--{}", repository.replace('/', "--")), "a".repeat(40));
+        place.copy(case, &format!("{folder}/snapshots/{commit}"));
+        place.write(&format!("{folder}/refs/main"), &commit);
+        format!("{folder}/snapshots/{commit}")
+    };
+    cache("llama", "owner/first");
+    place.write(&(cache("llama", "owner/unknown") + "/config.json"), r#"{"model_type": "unknown"}"#);
+    let damaged = cache("llama", "owner/damaged") + "/model.safetensors";
+    let hub = TcpListener::bind("127.0.0.1:0").unwrap();
+    let endpoint = format!("http://{}", hub.local_addr().unwrap());
+    let server =
+        Serving::start(place.command("serve").env_remove("HF_HUB_OFFLINE").env("HF_ENDPOINT", endpoint));
+    let ask =
+        |name| server.json("POST /completion", "", &json!({"model": name, "prompt": "Hi", "n_predict": 1}));
+
+    place.write(&damaged, &place.read(&damaged)[..5000]);
+    let error = ask("damaged")["error"].take();
+    assert!(
+        error["code"] == 503
+            && error.to_string().contains("model.safetensors")
+            && !error.to_string().contains("snapshots"),
+        "{error}"
+    );
+    assert_eq!(ask("FIRST")["model"], "owner/first");
+    for name in ["owner/second", "owner/unknown", "any"] {
+        assert!(ask(name)["error"]["message"].to_string().contains("celer pull"));
+    }
+    cache("qwen2", "owner/second");
+    assert_eq!(ask("owner/second")["model"], "owner/second");
+    hub.set_nonblocking(true).unwrap();
+    assert!(hub.accept().is_err());
+    place.run("serve --port 0 --alias one").fails(1, &["--alias"]);
+}
+
+#[test]
+fn each_request_has_one_line_which_may_be_json() {
+    let place = Place::with("llama");
+    let mut server = Serving::start(&mut place.command("serve model --log-format json -c 128"));
+    let body =
+        json!({"messages": [{"role": "user", "content": "secret"}], "max_tokens": 3, "ignore_eos": true});
+    let reply = server.json("POST /v1/chat/completions", "", &body);
+    server.json("GET /health", "", &json!({}));
+    server.json("POST /v1/chat/completions", "", &json!({"model": "secret/name"}));
+    let [served, refused] = [(); 2].map(|()| {
+        let line = server.log.by_ref().lines().next().unwrap().unwrap();
+        assert!(!line.contains("secret"));
+        serde_json::from_str::<Value>(&line).unwrap()
+    });
+    let facts = ["id", "route", "status", "model", "prompt_tokens", "generated_tokens", "finish"]
+        .map(|name| &served[name]);
+    assert_eq!(
+        json!(facts),
+        json!([
+            reply["id"],
+            "/v1/chat/completions",
+            200,
+            "model",
+            reply["usage"]["prompt_tokens"],
+            3,
+            "length"
+        ])
+    );
+    assert!(served["total_ms"].as_f64() >= served["first_token_ms"].as_f64() && refused["status"] == 404);
+}
+
+#[test]
+fn a_log_that_nobody_reads_stops_no_request() {
+    let place = Place::with("llama");
+    let server = Serving::start(&mut place.command("serve model"));
+    // These lines are twice what a pipe holds.
+    for _ in 0..1000 {
+        assert_eq!(server.json(&format!("GET /{}", "x".repeat(64)), "", &json!({}))["error"]["code"], 404);
+    }
 }
 
 #[test]

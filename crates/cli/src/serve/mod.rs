@@ -1,33 +1,56 @@
 //! `celer serve`: the HTTP server.
 
+mod variables;
+
 use std::net::TcpListener;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use celer::{Loader, Model, Settings, Task};
+use celer::{Catalog, CatalogOptions, Settings};
 use celer_server::{ImageHost, Options, Origin, Server};
 
-use crate::api_keys;
+use self::variables::WithVariables;
 use crate::args::{
-    DraftArgs, LoadArgs, ModelArg, SamplingArgs, VisionArgs, count, count_or_zero, parse_size, sequences,
+    DraftArgs, LoadArgs, SamplingArgs, VisionArgs, count, count_or_zero, parse_size, sequences,
 };
 use crate::output::bad_usage;
+use crate::{api_keys, log};
 
 /// Tokens of a prompt that one step scores. Each takes a row of logits on the device.
 const SCORE_WIDTH: usize = 128;
 
+const EXAMPLES: &str = "\
+Examples:
+  celer serve                                       Every model in the cache, each loaded on demand
+  celer serve HuggingFaceTB/SmolLM2-360M-Instruct   One model, which is downloaded unless it is cached
+  celer serve -m CHAT -m EMBEDDER -m RERANKER       Several models on one port
+  celer serve MODEL --adapter sql=./sql-lora        An adapter that requests choose with \"model\": \"sql\"
+
+Every flag also has a variable, such as CELER_PORT for --port. The flag outranks it.";
+
+pub(crate) type Args = WithVariables<Flags>;
+
 #[derive(clap::Args)]
-pub(crate) struct Args {
-    #[command(flatten)]
-    model: ModelArg,
+#[command(after_help = EXAMPLES)]
+pub(crate) struct Flags {
+    /// The models to serve [default: every one in the cache]
+    #[arg(value_name = "MODEL")]
+    models: Vec<PathBuf>,
+    /// The same as a flag, which may be repeated
+    #[arg(short, long, value_name = "MODEL")]
+    model: Vec<PathBuf>,
+    /// Memory for all loaded models and their caches [default: 90% of a GPU's free memory, or 75% of the host's]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    model_memory: Option<u64>,
     /// The address to listen on; 0.0.0.0 opens the server to the network
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
     /// 0 takes any free port
     #[arg(long, default_value_t = 8080)]
     port: u16,
-    /// The model's name in the API [default: its repository or its folder]. Repeat it to answer to more
+    /// The first model's name in the API [default: its repository or its folder]. Repeat it to answer to more
     #[arg(short, long, value_name = "NAME")]
     alias: Vec<String>,
     /// Require one of these keys on every route but /health. CELER_API_KEY gives more
@@ -43,7 +66,7 @@ pub(crate) struct Args {
     /// Fetch pictures whose URLs name these hosts, such as images.example.com or 10.0.0.5:9000
     #[arg(long, value_name = "HOST,...", value_delimiter = ',')]
     allow_image_host: Vec<ImageHost>,
-    /// Replies that run at once. Also spelled -np
+    /// Replies that each model runs at once. Also spelled -np
     #[arg(long, value_name = "N", default_value_t = defaults().parallel, value_parser = sequences())]
     parallel: usize,
     /// Replies that may wait beyond those; more are refused with a 429
@@ -59,6 +82,9 @@ pub(crate) struct Args {
     /// How long running requests may go on after SIGTERM or Ctrl-C
     #[arg(long, value_name = "SECONDS", default_value_t = defaults().drain_timeout.as_secs())]
     drain_timeout: u64,
+    /// How the log on stderr is written
+    #[arg(long, value_name = "FORMAT", default_value = "text")]
+    log_format: log::Format,
     #[command(flatten)]
     sampling: SamplingArgs,
     #[command(flatten)]
@@ -73,11 +99,14 @@ fn defaults() -> Options {
     Options::new("")
 }
 
-pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
+/// It installs a log of its own, in which the `notes` on its arguments come first.
+pub(crate) fn run(args: Args, settings: Settings, notes: &[String]) -> Result<()> {
+    let args = args.resolve(&settings.serve_flags, ("models", "model"))?;
+    let _flush = log::install_queued(settings.log, args.log_format)?;
+    notes.iter().for_each(|note| tracing::info!("{note}"));
     args.sampling.check()?;
-    let mut names = [args.alias, names_of(&args.model.path)].concat();
-    let mut options = Options::new(names.remove(0));
-    options.aliases = names;
+    let mut options = defaults();
+    options.stop_loops = !args.sampling.has_temperature();
     for list in &args.api_key {
         options
             .api_keys
@@ -109,48 +138,13 @@ pub(crate) fn run(args: Args, settings: Settings) -> Result<()> {
     load.image_tokens = args.vision.image_tokens;
     load.warm_up = true;
     load.speculation = args.draft.speculation(load.synthetic);
-    let loader = Loader::open(&args.model.path, load)?;
-    let mut prompter = loader.prompter()?;
-    prompter.sampling = args.sampling.over(&prompter.sampling);
-    // A bias for a token that the model lacks would fail every request, so it is refused before the weights load.
-    prompter.tokens(vec![0]).check(usize::MAX, loader.vocab())?;
-    if prompter.template.is_none() && prompter.tasks() == [Task::Generate] {
-        tracing::warn!(
-            "the model has no chat template, so only the completion routes will work; give it one with --chat-template FILE"
-        );
-    }
-    Server::new(Model::start(prompter, loader.engine()?)?, listener, options)?.run()
-}
-
-/// The names that the model has by itself. A folder goes first by its own, so that clients don't learn where it is.
-fn names_of(model: &Path) -> Vec<String> {
-    let given = model.to_string_lossy().into_owned();
-    let mut names = Vec::new();
-    if model.exists()
-        && let Ok(folder) = std::path::absolute(model)
-    {
-        names.extend(folder.iter().next_back().map(|name| name.to_string_lossy().into_owned()));
-        let is_file = folder.extension().is_some_and(|end| end == "gguf");
-        let stem = folder.file_stem().map(|stem| stem.to_string_lossy().into_owned());
-        names.extend(if is_file { stem } else { repository_of(&folder) });
-        names.push(given);
-    } else {
-        names.push(given.clone());
-        let whole = given.strip_prefix("ollama:").unwrap_or(&given);
-        let shortened = whole.rmatch_indices([':', '@']).map(|(end, _)| &whole[..end]);
-        names.extend([whole].into_iter().chain(shortened).filter(|&name| name != given).map(str::to_owned));
-    }
-    names
-}
-
-/// A folder is often kept under its owner's name, or is a snapshot in the hub's cache.
-fn repository_of(folder: &Path) -> Option<String> {
-    let parts = Vec::from_iter(folder.iter().map(|part| part.to_string_lossy()));
-    match &parts[..] {
-        [.., cached, snapshots, _commit] if snapshots == "snapshots" => {
-            cached.strip_prefix("models--").map(|repository| repository.replacen("--", "/", 1))
-        }
-        [.., owner, name] => Some(format!("{owner}/{name}")),
-        _ => None,
-    }
+    let mut catalog = CatalogOptions::new(load);
+    catalog.aliases = args.alias;
+    catalog.memory = args.model_memory;
+    catalog.adjust = Arc::new(move |prompter| prompter.sampling = args.sampling.over(&prompter.sampling));
+    let catalog = match &[args.models, args.model][..].concat()[..] {
+        [] => Catalog::of_cache(catalog)?,
+        models => Catalog::of(models, catalog)?,
+    };
+    Server::of_catalog(catalog, listener, options)?.run()
 }

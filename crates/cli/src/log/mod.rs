@@ -1,5 +1,7 @@
 //! Prints the workspace's `tracing` events as plain lines on stderr, such as `note: using cpu`.
 
+mod queue;
+
 use std::{fmt, io};
 
 use celer_env_config::LogLevel;
@@ -8,18 +10,47 @@ use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::format::{self, Writer};
-use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
+use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields, MakeWriter};
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::registry::Registry;
 
+use self::queue::{Flush, Queue};
+
+/// The fields that start a request's line, which read best without their names.
+const BARE_FIELDS: [&str; 4] = ["message", "method", "route", "status"];
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub(crate) enum Format {
+    /// Plain lines
+    Text,
+    /// An object on each line
+    Json,
+}
+
 pub(crate) fn install(level: LogLevel) {
+    install_with(level, Format::Text, io::stderr);
+}
+
+/// The same for a server, which must never wait for the reader of its log.
+pub(crate) fn install_queued(level: LogLevel, format: Format) -> io::Result<Flush> {
+    let queue = Queue::start()?;
+    let flush = Flush(queue.clone());
+    install_with(level, format, move || queue.clone());
+    Ok(flush)
+}
+
+fn install_with(
+    level: LogLevel,
+    format: Format,
+    writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static,
+) {
     let level = level.name().parse().unwrap_or(LevelFilter::INFO);
-    let lines = tracing_subscriber::fmt::layer()
-        .with_writer(io::stderr)
-        // It would report a closed stderr on stderr, which panics.
-        .log_internal_errors(false)
-        .fmt_fields(format::debug_fn(write_field))
-        .event_format(Labelled);
+    // It would report a closed stderr on stderr, which panics.
+    let lines = tracing_subscriber::fmt::layer().with_writer(writer).log_internal_errors(false);
+    let lines = match format {
+        Format::Text => lines.fmt_fields(format::debug_fn(write_field)).event_format(Labelled).boxed(),
+        Format::Json => lines.json().flatten_event(true).with_target(false).boxed(),
+    };
     // A program that offers this command may have installed a subscriber of its own, which then stays.
     _ = tracing_subscriber::registry()
         .with(lines)
@@ -29,7 +60,7 @@ pub(crate) fn install(level: LogLevel) {
 
 fn write_field(line: &mut Writer, field: &Field, value: &dyn fmt::Debug) -> fmt::Result {
     match field.name() {
-        "message" => write!(line, " {value:?}"),
+        name if BARE_FIELDS.contains(&name) => write!(line, " {value:?}"),
         name => write!(line, " {name}={value:?}"),
     }
 }
