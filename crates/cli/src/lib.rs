@@ -15,6 +15,7 @@ mod output;
 mod adapters;
 mod api_keys;
 mod args;
+mod batch;
 mod bench;
 mod cache;
 mod chat;
@@ -74,6 +75,8 @@ enum Command {
     Chat(chat::Args),
     /// Print an embedding for each line of text
     Embed(embed::Args),
+    /// Answer a file of requests in OpenAI's batch format
+    Batch(batch::Args),
     /// Serve the OpenAI, Anthropic, Ollama and llama-server APIs, and a chat page
     Serve(serve::Args),
     /// Write a quantized copy of a model, which mlx-lm loads too
@@ -118,6 +121,7 @@ impl Command {
             Self::Generate(args) => generate::run(args, settings),
             Self::Chat(args) => chat::run(args, settings),
             Self::Embed(args) => embed::run(args, settings),
+            Self::Batch(args) => batch::run(args, settings),
             Self::Serve(args) => serve::run(args, settings, notes),
             Self::Quantize(args) => quantize::run(args, &settings),
             Self::Inspect(args) => inspect::run(args, settings),

@@ -63,6 +63,12 @@ pub(crate) struct Activity {
 /// While one lives, its connection is waiting for the server and not the other way round.
 pub(crate) struct Working(Arc<Activity>);
 
+impl Default for Activity {
+    fn default() -> Self {
+        Self { last_transfer: Instant::now().into(), requests: 0.into() }
+    }
+}
+
 impl Activity {
     pub(crate) fn work(self: Arc<Self>) -> Working {
         self.requests.fetch_add(1, Ordering::Relaxed);
@@ -101,8 +107,7 @@ impl Socket {
     pub(crate) fn new(stream: TcpStream, patience: Duration) -> Self {
         // A token is a small write that must not wait for the next.
         _ = stream.set_nodelay(true);
-        let activity = Activity { last_transfer: Instant::now().into(), requests: 0.into() };
-        Self { stream, activity: activity.into(), patience, stall: None }
+        Self { stream, activity: Arc::default(), patience, stall: None }
     }
 }
 

@@ -17,6 +17,7 @@
 mod access;
 mod api;
 mod ask;
+pub mod batch;
 mod body;
 mod budget;
 mod connection;

@@ -233,7 +233,7 @@ mod tests {
     fn what_celer_lacks_gets_a_tip() {
         for (given, tip) in [
             ("serve m --system Hi", "is for `run`, `generate`, `chat`"),
-            ("run m -np 2", "--parallel is for `serve`"),
+            ("run m -np 2", "--parallel is for `batch`, `serve`"),
             ("serve m --tensor-parallel-size 2", "one GPU"),
             ("serve m --gpu-memory-utilization 0.9", "--kv-memory"),
             ("serve -hx", "--help"),

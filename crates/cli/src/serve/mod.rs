@@ -19,7 +19,7 @@ use crate::output::bad_usage;
 use crate::{api_keys, log};
 
 /// Tokens of a prompt that one step scores. Each takes a row of logits on the device.
-const SCORE_WIDTH: usize = 128;
+pub(crate) const SCORE_WIDTH: usize = 128;
 
 const EXAMPLES: &str = "\
 Examples:

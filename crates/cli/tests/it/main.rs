@@ -2,6 +2,7 @@
 
 mod adapters;
 mod bad_input;
+mod batch;
 mod bench;
 mod chat;
 mod doctor;

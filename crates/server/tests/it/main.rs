@@ -3,6 +3,7 @@
 mod access;
 mod agents;
 mod anthropic;
+mod batch;
 mod bounds;
 mod client;
 mod fixture;
