@@ -1,14 +1,13 @@
 //! The models that are in memory, who holds them, and who waits for one.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::ops::Deref;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 
 use super::entry::{Entry, Source};
-use super::{ListedModel, lock};
+use super::{HeldModel, ListedModel, PendingModel, lock};
 use crate::loader::MemoryUse;
 use crate::{Model, Stats};
 
@@ -115,7 +114,7 @@ impl Residents {
         }
         state.waiters.push_back(Waiter { wanted: wanted.clone(), answer });
         self.hand_out(state);
-        PendingModel { answer: receiver, _waker: Waker(self.clone()) }
+        PendingModel::new(receiver, self.clone())
     }
 
     /// Gives each waiter its model, if that is here to stay.
@@ -133,11 +132,22 @@ impl Residents {
         // An answer that nobody waits for any more is dropped at once, which takes the lock.
         drop(state);
         for (Waiter { wanted, answer }, base) in answers {
-            let hold = Hold { listed: wanted, residents: self.clone() };
-            let model = hold.listed.adapter.as_ref().map_or(Ok(base.clone()), |name| base.with_adapter(name));
-            drop(base);
-            _ = answer.send(model.map(|model| HeldModel { model, hold }));
+            _ = answer.send(HeldModel::new(base, wanted, self.clone()));
         }
+        self.changed.notify_all();
+    }
+
+    pub(super) fn release(&self, name: &str) {
+        if let Some(resident) = self.lock().resident(name) {
+            resident.holders -= 1;
+            resident.last_used = Instant::now();
+        }
+        self.changed.notify_all();
+    }
+
+    /// Taking the lock makes sure that the keeper is either asleep already, or has yet to look.
+    pub(super) fn wake_keeper(&self) {
+        let _state = self.lock();
         self.changed.notify_all();
     }
 
@@ -213,75 +223,4 @@ pub struct LoadedModel {
     pub is_alive: bool,
     /// How much longer it stays if it is idle. With `None`, it stays until its room is needed.
     pub time_left: Option<Duration>,
-}
-
-/// A model that has been asked for. Dropping this withdraws the request.
-pub struct PendingModel {
-    answer: flume::Receiver<Result<HeldModel>>,
-    /// It comes after the channel, so that the keeper finds that closed.
-    _waker: Waker,
-}
-
-impl PendingModel {
-    pub fn wait(self) -> Result<HeldModel> {
-        self.answer.recv().unwrap_or_else(|_| Err(anyhow!(CLOSED)))
-    }
-
-    /// Like [`wait`](Self::wait), on any executor.
-    pub async fn wait_async(self) -> Result<HeldModel> {
-        self.answer.recv_async().await.unwrap_or_else(|_| Err(anyhow!(CLOSED)))
-    }
-}
-
-const CLOSED: &str = "the catalog has closed";
-
-/// Wakes the keeper when it is dropped.
-struct Waker(Arc<Residents>);
-
-impl Drop for Waker {
-    fn drop(&mut self) {
-        let _state = self.0.lock();
-        self.0.changed.notify_all();
-    }
-}
-
-/// A model that stays loaded for as long as this lives. Keep it until its replies have ended.
-pub struct HeldModel {
-    model: Model,
-    /// It comes after the model, so that the keeper is the last to let go of that, and knows when its memory is free.
-    hold: Hold,
-}
-
-impl HeldModel {
-    pub fn listed(&self) -> &ListedModel {
-        &self.hold.listed
-    }
-
-    /// Sets how long the model stays once it is idle. With `None`, it stays until its room is needed.
-    pub fn keep_for(&self, time: Option<Duration>) {
-        self.hold.residents.keep_for(self.hold.listed.base_name(), time);
-    }
-}
-
-impl Deref for HeldModel {
-    type Target = Model;
-
-    fn deref(&self) -> &Model {
-        &self.model
-    }
-}
-
-struct Hold {
-    listed: ListedModel,
-    residents: Arc<Residents>,
-}
-
-impl Drop for Hold {
-    fn drop(&mut self) {
-        if let Some(resident) = self.residents.lock().resident(self.listed.base_name()) {
-            resident.holders -= 1;
-            resident.last_used = Instant::now();
-        }
-        self.residents.changed.notify_all();
-    }
 }
