@@ -42,11 +42,13 @@ impl TextTools {
         Self { prompter, chat_adapter: Arc::default(), grammars: Arc::default() }
     }
 
-    /// An adapter's. It shares the large index for grammars if it can.
-    fn beside(&self, prompter: Arc<Prompter>) -> Self {
+    /// An adapter's. It takes the base's sampling defaults, which the caller may have changed, and shares the large index
+    /// for grammars if it can.
+    fn beside(&self, mut prompter: Prompter) -> Self {
+        prompter.sampling = self.prompter.sampling.clone();
         let has_same_ends = prompter.end_tokens == self.prompter.end_tokens;
         let grammars = if has_same_ends { self.grammars.clone() } else { Arc::default() };
-        Self { grammars, ..Self::new(prompter) }
+        Self { grammars, ..Self::new(prompter.into()) }
     }
 }
 
@@ -63,7 +65,7 @@ impl Model {
     }
 
     /// Moves an engine to a thread of its own.
-    pub fn start(prompter: Prompter, engine: Engine) -> Result<Self> {
+    pub fn start(mut prompter: Prompter, engine: Engine) -> Result<Self> {
         let engine = EngineCore::from(engine);
         let context = engine.context();
         let vocab = engine.vocab();
@@ -72,12 +74,10 @@ impl Model {
             prompter.adapters.len() == engine.adapters(),
             "the prompter and the engine have different named adapters; take both from one loader"
         );
+        let adapters = std::mem::take(&mut prompter.adapters);
         let base = TextTools::new(prompter.into());
-        let adapters = base.prompter.adapters.iter();
         Ok(Self {
-            adapters: adapters
-                .map(|(name, prompter)| (name.clone(), base.beside(prompter.clone())))
-                .collect(),
+            adapters: adapters.into_iter().map(|(name, prompter)| (name, base.beside(prompter))).collect(),
             adapter: None,
             base,
             vision: engine.vision().cloned().map(Arc::new),

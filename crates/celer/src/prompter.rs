@@ -34,7 +34,7 @@ pub struct Prompter {
     /// What it prepares pictures with, or else why it can't.
     pub(crate) sight: Result<Sight, String>,
     /// The name and the prompter of each named adapter.
-    pub(crate) adapters: Vec<(String, Arc<Prompter>)>,
+    pub(crate) adapters: Vec<(String, Prompter)>,
 }
 
 /// One reply to generate. A [`Prompter`] makes it; then set what differs.

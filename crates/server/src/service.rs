@@ -29,7 +29,10 @@ impl Service {
         })?;
         if let Some(reader) = model.prompter().image_reader() {
             let seeing = shared.catalog.loaded().iter().filter(|loaded| loaded.sees).count();
-            reader.limit_cache(shared.budget.picture_cache_bytes / seeing.max(1));
+            // Each adapter has a cache of its own.
+            reader.limit_cache(
+                shared.budget.picture_cache_bytes / seeing.max(1) / (1 + model.adapters().count()),
+            );
         }
         Ok(Self { model, record, shared })
     }

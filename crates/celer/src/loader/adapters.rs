@@ -1,7 +1,6 @@
 //! What adapters add to loading: names to check, a prompter for each, and memory.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use celer_core::ops::{self, Stack};
@@ -21,7 +20,7 @@ pub(super) fn check_names(options: &LoadOptions) -> Result<()> {
 
 impl Loader {
     /// Each named adapter's prompter, which differs from the model's only if the adapter has a template or an end token.
-    pub(super) fn adapter_prompters(&self, base: &Prompter) -> Result<Vec<(String, Arc<Prompter>)>> {
+    pub(super) fn adapter_prompters(&self, base: &Prompter) -> Result<Vec<(String, Prompter)>> {
         let prompter = |folder| -> Result<_> {
             let own_template = match self.options.chat_template {
                 Some(_) => None,
@@ -34,7 +33,7 @@ impl Loader {
         let mut prompters = Vec::new();
         for (name, folder) in &self.options.adapters {
             let failure = || format!("can't apply the adapter {}", folder.display());
-            prompters.push((name.clone(), prompter(folder).with_context(failure)?.into()));
+            prompters.push((name.clone(), prompter(folder).with_context(failure)?));
         }
         Ok(prompters)
     }

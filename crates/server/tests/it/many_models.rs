@@ -1,6 +1,7 @@
 //! Several models on one port: which one answers, and which stay in memory.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::thread;
 
 use celer::{Catalog, CatalogOptions};
@@ -167,7 +168,10 @@ fn keep_alive_loads_unloads_and_expires() {
 #[test]
 fn an_adapter_is_chosen_by_its_name_and_shares_no_prefix() {
     let folder = tiny("llama_lora/adapter");
-    let named = |options: &mut CatalogOptions| options.load.adapters = vec![("tuned".into(), folder.clone())];
+    let named = |options: &mut CatalogOptions| {
+        options.load.adapters = vec![("tuned".into(), folder.clone())];
+        options.adjust = Arc::new(|prompter| prompter.sampling.top_k = 7);
+    };
     let server = Running::of_catalog(catalog(&["llama_lora"], named).unwrap());
     let models = server.get("/v1/models").json(200)["data"].take();
     assert_eq!(
@@ -183,6 +187,10 @@ fn an_adapter_is_chosen_by_its_name_and_shares_no_prefix() {
     let score = |reply: &Value| reply["choices"][0]["logprobs"]["token_logprobs"][0].as_f64().unwrap();
     assert!((score(&tuned) - score(&alone.post(COMPLETIONS, &long("")))).abs() < 1e-4);
     assert!(tuned["model"] == "tuned" && (score(&tuned) - score(&base)).abs() > 1e-2);
+    assert_eq!(
+        server.get("/props?model=tuned").json(200)["default_generation_settings"]["params"]["top_k"],
+        7
+    );
     // A misspelt adapter must not be answered by the base.
     server.call(COMPLETIONS, &completing("tunde")).answer().json(404);
 }
