@@ -32,10 +32,8 @@ pub(crate) unsafe fn output<T>(call: impl FnOnce(*mut T) -> sys::CUresult) -> Re
 /// The newest CUDA that the driver supports, such as 12010 for 12.1.
 pub(crate) fn version() -> Result<i32> {
     // SAFETY: loading the driver runs only its own initialisers.
-    ensure!(
-        unsafe { sys::is_culib_present() },
-        NoSuchGpu("no NVIDIA driver is installed (libcuda was not found)")
-    );
+    let is_installed = unsafe { sys::is_culib_present() };
+    ensure!(is_installed, NoSuchGpu("no NVIDIA driver is installed (libcuda was not found)"));
     // SAFETY: it writes the version.
     unsafe { output(|version| sys::cuDriverGetVersion(version)) }
 }

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::client::with;
-use crate::fixture::{CHAT, COMPLETIONS, RESPONSES, Running, asking, asking_at, load};
+use crate::fixture::{CHAT, COMPLETIONS, RESPONSES, Running, asking, asking_at, load, until};
 use crate::script::Script;
 
 struct Files(TempDir);
@@ -167,4 +167,18 @@ fn a_full_queue_is_waited_for_and_a_failed_device_leaves_its_lines_to_the_next_r
     assert!(files.rows().is_empty());
     assert_eq!(files.run(&model(), 1).unwrap().failed, 0);
     assert_eq!(files.ids(), ids);
+}
+
+#[test]
+fn the_engine_has_a_request_waiting_for_each_that_runs() {
+    let files = Files::with_input(chats(&["a", "b", "c", "d", "e", "f", "g", "h", "i", "j"]));
+    let script = Script::new();
+    script.edit(|state| state.stuck_at = Some(1));
+    let model = script.model(1);
+    std::thread::scope(|scope| {
+        let run = scope.spawn(|| files.run(&model, 4));
+        until(|| model.stats().running + model.stats().waiting == 8);
+        script.edit(|state| state.stuck_at = None);
+        assert_eq!(run.join().unwrap().unwrap().done, 10);
+    });
 }
