@@ -120,7 +120,7 @@ impl Service {
     pub(crate) fn encode(&self, input: Input, cache_salt: &str) -> Result<Encoded> {
         match input {
             Input::Chat(conversation) => {
-                self.check_size(conversation.visible_texts().into_iter())?;
+                self.check_size(&conversation.visible_texts())?;
                 let chat = self.prepare_chat(conversation, cache_salt)?;
                 Ok(Encoded { prompts: vec![chat.ids], setup: chat.setup })
             }

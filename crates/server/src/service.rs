@@ -74,29 +74,11 @@ impl Service {
     }
 
     /// Refuses megabytes of text that can't fit, from as small a part of it as shows that.
-    pub(crate) fn check_size<'a>(&self, texts: impl Iterator<Item = &'a str> + Clone) -> Result<()> {
-        /// Less than this is quick to count exactly.
-        const QUICK_BYTES: usize = 512 << 10;
-        const PART_BYTES: usize = 32 << 10;
-        let total = texts.clone().map(str::len).sum::<usize>();
+    pub(crate) fn check_size(&self, texts: &[&str]) -> Result<()> {
         let context = self.model.context();
-        // Likewise, text of an ordinary size for the context is not worth counting twice.
-        if total < QUICK_BYTES.max(context * 6) {
-            return Ok(());
+        match self.model.prompter().tokens_if_far_past(texts, context).map_err(Error::invalid)? {
+            Some(tokens) => Err(Error::too_long(tokens, false, context)),
+            None => Ok(()),
         }
-        let (mut tokens, mut bytes) = (0, 0);
-        for mut rest in texts {
-            while !rest.is_empty() {
-                let part;
-                (part, rest) = rest.split_at(rest.floor_char_boundary(PART_BYTES));
-                tokens += self.tokenizer().encode(part).map_err(Error::invalid)?.len();
-                bytes += part.len();
-                // The margin covers the tokens that cutting adds.
-                if tokens > context + context / 8 {
-                    return Err(Error::too_long(tokens * total / bytes, false, context));
-                }
-            }
-        }
-        Ok(())
     }
 }

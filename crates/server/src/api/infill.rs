@@ -14,7 +14,7 @@ pub(super) struct Prompt {
 
 /// `asker` is the field that makes this a request of its kind.
 pub(super) fn prompt(infill: &Infill, asker: &Field, service: &Service) -> Result<Prompt> {
-    service.check_size([infill.prefix, infill.suffix].into_iter())?;
+    service.check_size(&[infill.prefix, infill.suffix])?;
     let request = service.model.prompter().infill(infill);
     let request =
         request.map_err(|error| Error::in_field(asker.path(), format!("can't be used: {error:#}")))?;

@@ -26,7 +26,7 @@ pub(super) fn ids(prompt: &Field, service: &Service) -> Result<Vec<u32>> {
     if given >= context {
         return Err(Error::too_long(pieces.len(), given == pieces.len(), context));
     }
-    service.check_size(pieces.iter().filter_map(Value::as_str))?;
+    service.check_size(&Vec::from_iter(pieces.iter().filter_map(Value::as_str)))?;
     let tokenizer = service.tokenizer();
     match encode(prompt, service, |text, is_first| {
         if is_first { tokenizer.encode_with_specials(text) } else { tokenizer.encode(text) }

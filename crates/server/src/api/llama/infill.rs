@@ -49,7 +49,7 @@ fn newest_that_fit<'a>(
     let mut snippets: Vec<(&str, &str)> = extra.at_most(limits::TEXTS)?.map(read).collect::<Result<_>>()?;
     let mut fits = |&&(name, text): &&(&str, &str)| {
         let tokens = |text| service.tokenizer().encode_as_text(text).map_or(usize::MAX / 4, |ids| ids.len());
-        let is_hopeless = service.check_size([name, text].into_iter()).is_err();
+        let is_hopeless = service.check_size(&[name, text]).is_err();
         let left =
             (!is_hopeless).then(|| room.checked_sub(tokens(name) + tokens(text) + FRAME_TOKENS)).flatten();
         room = left.unwrap_or(0);
