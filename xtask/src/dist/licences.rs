@@ -1,4 +1,4 @@
-//! The licences of the crates that a binary is built from.
+//! The licences of the crates that a binary is built from, and of the libraries that its chat page carries.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -11,6 +11,8 @@ use crate::process;
 use crate::workspace::Workspace;
 
 const FILE_PREFIXES: [&str; 5] = ["LICENSE", "LICENCE", "UNLICENSE", "COPYING", "NOTICE"];
+/// It has a folder for each of the chat page's libraries.
+const PAGE_LIBRARIES: &str = "crates/server/page/vendor/";
 
 #[derive(Deserialize)]
 struct Metadata {
@@ -51,6 +53,12 @@ pub(super) fn of_dependencies(workspace: &Workspace, package: &str, host: &str) 
                 let text = String::from_utf8_lossy(&fs::read(entry.path())?).into_owned();
                 texts.entry(text).or_default().push(label.clone());
             }
+        }
+    }
+    for path in &workspace.files {
+        if let Some(label) = path.strip_prefix(PAGE_LIBRARIES).filter(|name| name.contains("/LICENSE")) {
+            let text = fs::read_to_string(workspace.root.join(path))?;
+            texts.entry(text).or_default().push(format!("the chat page's {label}"));
         }
     }
     for (text, labels) in texts {
