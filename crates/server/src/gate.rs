@@ -33,7 +33,7 @@ pub(crate) async fn gate(
             request.extensions_mut().insert(client);
             None
         }
-        _ if uri.path() == "/health" => None,
+        _ if uri.path() == "/health" || page::serves(uri.path()) => None,
         // The page holds nothing secret, and it asks for the key.
         (Ok(_), Err(error)) if uri.path() == "/" => Some((error.status, page::response()).into_response()),
         (Ok(_), Err(error)) => Some(error.into_response()),

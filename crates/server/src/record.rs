@@ -10,6 +10,7 @@ use tracing::Level;
 
 use crate::delta::Delta;
 use crate::id;
+use crate::page;
 use crate::shared::Shared;
 
 pub(crate) const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
@@ -106,7 +107,7 @@ impl Record {
 
     /// Probes and the page's own files would drown the other lines.
     fn is_routine(&self, status: u16) -> bool {
-        status < 400 && matches!(&*self.path, "/health" | "/metrics")
+        status < 400 && (matches!(&*self.path, "/health" | "/metrics") || page::serves(&self.path))
     }
 }
 

@@ -57,7 +57,7 @@ pub(crate) fn router(shared: Arc<Shared>, access: Access) -> Router {
         .route("/health", get(health))
         .route("/version", get(async || Json(json!({"version": env!("CARGO_PKG_VERSION")}))))
         .route("/metrics", get(metrics))
-        .route("/", get(async || page::response()))
+        .merge(page::router())
         .fallback(async |request| no_route(StatusCode::NOT_FOUND, request))
         .method_not_allowed_fallback(async |request| no_route(StatusCode::METHOD_NOT_ALLOWED, request))
         .layer(middleware::from_fn_with_state((Arc::new(access), shared.clone()), gate))

@@ -83,13 +83,3 @@ fn an_allowed_site_gets_its_preflight_and_can_read_errors() {
             .all(|text| text.parse::<Origin>().is_err())
     );
 }
-
-#[test]
-fn the_page_runs_only_its_own_script() {
-    let page = Running::scripted().0.get("/");
-    let policy = &page.headers["content-security-policy"];
-    let nonce = policy.split_once("script-src 'nonce-").unwrap().1.split_once('\'').unwrap().0;
-    assert!(policy.starts_with("default-src 'none'") && !policy.contains("unsafe"));
-    assert_eq!(page.body.matches(&format!(" nonce=\"{nonce}\">")).count(), 2);
-    assert!(!page.body.contains("innerHTML"));
-}

@@ -55,7 +55,7 @@ impl Call {
     pub(crate) fn rest(mut self, mut head: Answer) -> Answer {
         head.body = match head.headers.get("content-length") {
             Some(size) => self.text(size.parse().unwrap()),
-            None if head.status == 204 => String::new(),
+            None if matches!(head.status, 204 | 304) => String::new(),
             None => std::iter::repeat_with(|| self.chunk()).take_while(|chunk| !chunk.is_empty()).collect(),
         };
         head

@@ -15,6 +15,7 @@ mod llama;
 mod many_models;
 mod ollama;
 mod openai;
+mod page;
 mod pictures;
 mod refusals;
 mod responses;
