@@ -12,6 +12,7 @@ mod library;
 pub(crate) mod links;
 pub(crate) mod metal;
 pub(crate) mod neon;
+pub(crate) mod page;
 pub(crate) mod retrieval;
 pub(crate) mod rocm;
 pub(crate) mod suites;

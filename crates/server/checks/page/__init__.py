@@ -1,0 +1,1 @@
+"""Uses the chat page in a browser, against a real server with scripted models. Needs the selenium package."""
