@@ -30,10 +30,13 @@ def chromium(is_phone: bool) -> Any:
         "--disable-background-networking",
         "--disable-component-update",
         "--disable-sync",
-        "--force-prefers-reduced-motion",
         "--no-first-run",
         "--no-proxy-server",
         f"--host-resolver-rules=MAP {INSECURE_HOST} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+        # The rest only save time: no animation, no pages kept for Back, and no process for each page.
+        "--force-prefers-reduced-motion",
+        "--disable-features=BackForwardCache,SpareRendererForSitePerProcess,ProactivelySwapBrowsingInstance",
+        "--process-per-site",
     ]
     # Chromium does not start as root with its sandbox.
     if os.geteuid() == 0:
@@ -60,8 +63,13 @@ def firefox(is_phone: bool) -> Any:
         "network.connectivity-service.enabled": False,
         "dom.push.connection.enabled": False,
         "dom.security.https_first": False,
-        "ui.prefersReducedMotion": 1,
         "ui.primaryPointerCapabilities": coarse if is_phone else fine_and_hovers,
+        # The rest only save time, as in Chromium.
+        "ui.prefersReducedMotion": 1,
+        "ui.caretBlinkTime": 0,
+        "layout.frame_rate": 30,
+        "browser.sessionhistory.max_total_viewers": 0,
+        "dom.ipc.processPrelaunch.enabled": False,
     }
     for name, value in preferences.items():
         options.set_preference(name, value)
