@@ -23,6 +23,7 @@ mod bytes;
 mod catalog;
 mod chat;
 mod device;
+mod generate_all;
 mod hub;
 mod infill;
 mod limits;
@@ -64,6 +65,7 @@ pub use self::chat::{
     ReplyOptions, ReplySetup, UncheckedDelta,
 };
 pub use self::device::{Device, KernelTestOptions, KernelTestResult, TestStatus};
+pub use self::generate_all::{BadPrompt, Prompt};
 pub use self::hub::hub;
 pub use self::infill::Infill;
 pub use self::limits::MAX_SEQUENCES;

@@ -4,6 +4,7 @@ mod adapters;
 mod chat;
 mod device_sampling;
 mod extension;
+mod generate_all;
 mod generation;
 mod int8_cache;
 mod invariance;
