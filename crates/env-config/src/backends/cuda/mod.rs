@@ -5,6 +5,7 @@ pub(super) mod variables;
 
 use std::path::PathBuf;
 
+pub use self::nvrtc::set_python_path;
 use crate::registry::{BackendSettings, Registration};
 use crate::values::Values;
 use crate::variable::Variable;

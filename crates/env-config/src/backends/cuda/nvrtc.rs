@@ -1,6 +1,7 @@
 //! The folders where toolkits, conda and pip put NVRTC.
 
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use super::variables::{CELER_NVRTC_DIR, CONDA_PREFIX, CUDA_HOME, CUDA_PATH, PYTHONUSERBASE, VIRTUAL_ENV};
 use crate::shared::HOME;
@@ -12,6 +13,14 @@ const WHEEL_FOLDERS: [&str; 2] = ["nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib"];
 const OWN_TARGET: &str = ".local/share/celer";
 /// Where the system's pip installs, as it does in most containers.
 const SYSTEM_PREFIXES: [&str; 2] = ["/usr/local", "/usr"];
+
+static PYTHON_PATH: OnceLock<Vec<PathBuf>> = OnceLock::new();
+
+/// Tells the search for NVRTC where the Python that celer runs in keeps its packages. No variable says that unless the
+/// environment has been activated. Only the first call counts.
+pub fn set_python_path(folders: Vec<PathBuf>) {
+    _ = PYTHON_PATH.set(folders);
+}
 
 /// The folder that the user named, whether or not it exists, and then the usual ones that do exist.
 pub(super) fn search_path(values: &Values) -> Vec<PathBuf> {
@@ -50,7 +59,7 @@ fn pip_targets(values: &Values) -> Vec<PathBuf> {
     let default_user_base = home.as_ref().map(|home| home.join(".local"));
     let user_base = values.path(&PYTHONUSERBASE).or(default_user_base);
 
-    let mut targets = Vec::new();
+    let mut targets = PYTHON_PATH.get().cloned().unwrap_or_default();
     for prefix in [values.path(&CONDA_PREFIX), values.path(&VIRTUAL_ENV), user_base].iter().flatten() {
         targets.extend(package_folders(prefix));
     }
