@@ -42,9 +42,9 @@ enum Task {
     /// Run celer on a GPU backend with no GPU, passing on the environment and the exit status
     #[command(subcommand)]
     Emulate(emulate::Emulator),
-    /// Write target/dist/*.tar.gz: the release binary, licences and shell completions
+    /// Write target/dist: an archive with the release binary, licences and shell completions, and the Python wheel
     Dist,
-    /// Install from git, build a program on the library and unpack the archive, as a stranger would
+    /// Install from git, build a program on the library, unpack the archive and install the wheel, as a stranger would
     TryRelease(try_release::Args),
     /// Write and link a crate for a model family, with a parity test that waits for its reference logits
     NewModel {

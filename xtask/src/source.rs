@@ -21,7 +21,7 @@ impl Language {
             "rs" => Self::Rust,
             "cu" | "cuh" | "hip" | "h" | "hpp" | "c" | "cpp" | "ptx" | "wgsl" | "metal" => Self::Kernel,
             "md" => Self::Markdown,
-            "py" => Self::Python,
+            "py" | "pyi" => Self::Python,
             "toml" => Self::Toml,
             "sh" => Self::Shell,
             _ if path == ".ci/run" => Self::Shell,

@@ -1,7 +1,7 @@
 //! `cargo xtask try-release`: installs, embeds and unpacks celer as a stranger would, by the manual's own text.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -13,11 +13,13 @@ use crate::{dist, process};
 /// A stranger has no GPU toolkit and none of our settings.
 const UNSET: [&str; 6] =
     ["ROCM_PATH", "HIP_PATH", "CUDA_HOME", "CUDA_PATH", "RUSTFLAGS", "CARGO_BUILD_TARGET"];
+/// What every example asks.
+const QUESTION: &str = "Why is the sky blue?";
 const TINY_LLAMA: &str = "testdata/oracle/tiny/llama";
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    #[arg(default_values = ["install", "library", "archive"])]
+    #[arg(default_values = ["install", "library", "archive", "wheel"])]
     steps: Vec<Step>,
     /// Work in this folder, outside the checkout, and keep its builds. A registry mirror's settings go in its
     /// cargo/config.toml [default: a temporary folder]
@@ -33,6 +35,8 @@ enum Step {
     Library,
     /// The archive that `dist` writes runs the README's first example
     Archive,
+    /// The wheel that `dist` writes, in a new virtual environment, runs that example, the manual's and its own tests
+    Wheel,
 }
 
 struct Stranger<'a> {
@@ -53,6 +57,7 @@ pub(crate) fn run(workspace: &Workspace, args: &Args) -> Result<()> {
             Step::Install => stranger.install(),
             Step::Library => stranger.library(),
             Step::Archive => stranger.archive(),
+            Step::Wheel => stranger.wheel(),
         }
         .with_context(|| format!("{step:?} failed"))?;
         println!("{step:?} passed");
@@ -105,16 +110,37 @@ impl Stranger<'_> {
     }
 
     fn archive(&self) -> Result<()> {
-        let archive = dist::pack(self.workspace)?;
+        let archive = dist::pack(self.workspace)?.archive;
         let unpacked = self.fresh("unpacked")?;
         process::run(
             Command::new("tar").current_dir(&unpacked).arg("--strip-components=1").arg("-xzf").arg(archive),
         )?;
-        let examples = self.block("README.md", "sh", " generate ")?;
-        let example = examples.lines().find_map(|line| line.split_once(" generate ")).unwrap_or_default().1;
-        answers(
-            Command::new("sh").current_dir(&unpacked).args(["-c", &format!("./celer generate {example}")]),
+        self.first_example(&unpacked)
+    }
+
+    fn wheel(&self) -> Result<()> {
+        let wheel = dist::pack(self.workspace)?.wheel.context("`dist` built no wheel")?;
+        let environment = self.fresh("venv")?;
+        process::run(Command::new("python3").args(["-m", "venv"]).arg(&environment))?;
+        let python = |args: &[&str]| {
+            let mut python = Command::new(environment.join("bin/python"));
+            python.current_dir(&environment).env_remove("PYTHONPATH").args(args);
+            python
+        };
+        process::run(python(&["-m", "pip", "install", "--quiet"]).arg(wheel))?;
+        self.first_example(&environment.join("bin"))?;
+        answers(&mut python(&["-c", &self.block("docs/python.md", "python", "import celer")?]))?;
+        process::run(&mut python(&["-m", "pip", "install", "--quiet", "mypy", "pytest"]))?;
+        process::run(
+            python(&["-B", "-m", "pytest", "--quiet"]).arg(self.workspace.root.join("crates/python/tests")),
         )
+    }
+
+    /// Runs the README's first question with the `celer` in this folder.
+    fn first_example(&self, folder: &Path) -> Result<()> {
+        let examples = self.block("README.md", "sh", QUESTION)?;
+        let example = examples.lines().find(|line| line.contains(QUESTION)).unwrap_or_default();
+        answers(Command::new("sh").current_dir(folder).args(["-c", &format!("./{example}")]))
     }
 
     /// The first block of a page that is in this language and holds these words.
@@ -155,7 +181,6 @@ fn show(command: &mut Command) -> Result<String> {
     process::read(command).inspect(|output| println!("{output}"))
 }
 
-/// Both examples ask a real model why the sky is blue.
 fn answers(command: &mut Command) -> Result<()> {
     ensure!(show(command)?.contains("blue"), "the reply is not about the sky");
     Ok(())

@@ -6,8 +6,8 @@ use anyhow::{Result, ensure};
 use clap::builder::PossibleValuesParser;
 
 use crate::checks::{
-    Finding, agents, crates, cuda, design, env, fuzz, kernels, links, metal, neon, page, retrieval, rocm,
-    suites, tidy, tools,
+    Finding, agents, crates, cuda, design, env, fuzz, kernels, links, metal, neon, page, python, retrieval,
+    rocm, suites, tidy, tools,
 };
 use crate::outcome::Outcome;
 use crate::process::at_once;
@@ -48,6 +48,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("clippy", Check::Tool(tools::clippy)),
     ("rustdoc", Check::Tool(tools::rustdoc)),
     ("tests", Check::Tool(suites::tests)),
+    ("python", Check::Tool(python::tests)),
     ("page", Check::Tool(page::in_browsers)),
     ("rust-checkers", Check::Tool(tools::rust_checkers)),
     ("pypi-checkers", Check::Tool(tools::pypi_checkers)),

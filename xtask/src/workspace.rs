@@ -75,6 +75,7 @@ pub(crate) enum Role {
     Front,
     Server,
     Cli,
+    Python,
     Xtask,
     Fuzz,
     /// A test tool, which never ships.
@@ -113,6 +114,7 @@ impl Role {
             ["crates", "celer", ..] => Self::Front,
             ["crates", "server", ..] => Self::Server,
             ["crates", "cli", ..] => Self::Cli,
+            ["crates", "python", ..] => Self::Python,
             ["crates", "hip-stand-in", ..] => Self::StandIn,
             ["fuzz", ..] => Self::Fuzz,
             ["xtask", ..] => Self::Xtask,

@@ -11,7 +11,7 @@ fn may_use(user: Role, used: Role) -> bool {
     use Role::*;
     match user {
         _ if used == StandIn => user == Xtask,
-        _ if used == Fuzz => false,
+        _ if matches!(used, Fuzz | Python) => false,
         Fuzz => true,
         _ if used == Fixtures => false,
         EnvConfig | HostMemory | Allowance | GgufFile | StandIn => false,
@@ -34,6 +34,7 @@ fn may_use(user: Role, used: Role) -> bool {
         Image => matches!(used, Allowance | Core),
         Fixtures => matches!(used, GgufFile | Tokenizer | Template | Tools | Chat),
         Front => !matches!(used, Server | Cli | Xtask),
+        Python => matches!(used, EnvConfig | Allowance | Front | Cli),
         // Plugins reach these two through the front alone, so there is one list of them.
         Server | Cli => {
             !matches!(used, Layers | Model | GpuRuntime | GpuKernels | Backend | Extension | Cli | Xtask)

@@ -13,6 +13,7 @@ pub(crate) mod links;
 pub(crate) mod metal;
 pub(crate) mod neon;
 pub(crate) mod page;
+pub(crate) mod python;
 pub(crate) mod retrieval;
 pub(crate) mod rocm;
 pub(crate) mod suites;
