@@ -15,6 +15,7 @@ use crate::{Input, Loader};
 pub(crate) fn supported(query: &Query) -> Support {
     let matmul = query.node.expect(ops::MATMUL)?;
     require(!matmul.has_split_norm(), "the CPU normalises a whole row as it stages it")?;
+    require(matmul.epilogue.adapters.is_none(), "its kernels leave adapters to matmuls of their own")?;
     let adds_to_stack = matmul.stack != Stack::One && matmul.epilogue.residual.is_some();
     require(!adds_to_stack, "it adds a residual only to the result of one matrix")
 }

@@ -10,6 +10,7 @@
 //
 // Defines: those of gemm_epilogue.cuh; BLOCKS_PER_SM; PASS_TOKENS, the tokens whose sums fit shared memory at
 // once.
+#include "gemm_adapters.cuh"
 #include "gemm_epilogue.cuh"
 
 constexpr int VECTOR_BYTES = CP_ASYNC_BYTES;
@@ -196,6 +197,7 @@ KERNEL(CONSUMER_THREADS, BLOCKS_PER_SM) gemm(const GemmArgs args) {
 
     prefetch_residual<CONSUMER_THREADS>(args, tile);
     WarpSums sums = {};
+    WarpAdapters(args, tile).expand(sums);
     run_shortest_loop(args, Stages{shared}, tile, sums);
     store_results(args, tile, TokenInfo::look_up(args, tile.tokens), sums, *(Staging*)shared);
 }

@@ -8,10 +8,14 @@
 // exist, and the second waits for the first only before it ends, so that the kernel after it has waited for
 // both.
 //
-// Defines: those of the headers below; FIRST_OF_PAIR and SECOND_OF_PAIR; BLOCK_THREADS and BLOCKS_PER_SM;
-// MAP_ROWS_PER_TILE; REBALANCE_REGISTERS, if idle warps pad the producers to a warpgroup, whose registers go
-// to the consumers.
+// A short GEMM with adapters runs beside shrink.cu in the same way, and waits for it only after its main
+// loop.
+//
+// Defines: those of the headers below; BESIDE_SHRINK; FIRST_OF_PAIR and SECOND_OF_PAIR; BLOCK_THREADS and
+// BLOCKS_PER_SM; MAP_ROWS_PER_TILE; REBALANCE_REGISTERS, if idle warps pad the producers to a warpgroup,
+// whose registers go to the consumers.
 #define MAX_STAGES STAGES
+#include "gemm_adapters.cuh"
 #include "gemm_epilogue.cuh"
 #if FP8_INPUTS
 #include "gemm_fp8.cuh"
@@ -68,7 +72,12 @@ DEVICE void produce_inputs(const GemmArgs& args, const GemmMaps& maps, Ring& rin
     const TensorMap* map = tile.is_half() ? &maps.half_inputs : &maps.inputs;
     const int bytes = tile.is_half() ? STAGE_INPUT_BYTES / 2 : STAGE_INPUT_BYTES;
     asm volatile("prefetch.tensormap [%0];" : : "l"(map) : "memory");
-    if (!SECOND_OF_PAIR) await_inputs();
+    if (BESIDE_SHRINK) {
+        while (!args.adapters.inputs_exist()) {
+        }
+    } else if (!SECOND_OF_PAIR) {
+        await_inputs();
+    }
     if (FIRST_OF_PAIR) start_next_kernel();
     produce(ring, tile, [&](int stage, int k_tile) {
         ring.fill_from_map(INPUTS, stage, stages.inputs(stage), map, {0, k_tile, tile.tokens.first}, bytes);
@@ -118,10 +127,17 @@ DEVICE void run_consumers(const GemmArgs& args, Ring& ring, Stages stages, const
     if constexpr (REBALANCE_REGISTERS) {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(CONSUMER_REGISTERS));
     }
+    const WarpAdapters adapters(args, tile);
+    WarpSums sums = {};
+    if (BESIDE_SHRINK) main_loop(ring, stages, tile, sums[0]);
     if (!SECOND_OF_PAIR) await_inputs();
     const TokenInfo info = TokenInfo::look_up(args, tile.tokens);
-    WarpSums sums = {};
-    main_loop(ring, stages, tile, sums[0]);
+    if constexpr (BESIDE_SHRINK) {
+        adapters.add_to(sums);
+    } else {
+        adapters.expand(sums);
+        main_loop(ring, stages, tile, sums[0]);
+    }
 
     Staging& staging = *(Staging*)stages.start;
     if (gridDim.z > 1) {

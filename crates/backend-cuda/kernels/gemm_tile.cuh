@@ -29,9 +29,10 @@
 //   ...
 //   token 7   7 6 5 4 3 2 1 0
 //
-// Defines: those of matmul.cuh; CONSUMER_WARPS, WARP_TILES, K_SLICES, TILE_TOKENS, STAGES and FP8_INPUTS.
+// Defines: those of adapters.cuh; CONSUMER_WARPS, WARP_TILES, K_SLICES, TILE_TOKENS, STAGES and FP8_INPUTS.
 #ifndef GEMM_TILE_CUH
 #define GEMM_TILE_CUH
+#include "adapters.cuh"
 #include "gemm_weights.cuh"
 #include "token_tiles.cuh"
 

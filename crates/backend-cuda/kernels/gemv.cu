@@ -19,10 +19,10 @@
 //
 // The order of a row's sums doesn't depend on the other rows, and skinny_gemm.cu has the same order.
 //
-// Defines: those of matmul.cuh; MAX_ROWS; PASS_TILES; WARP_CHUNKS, the chunks that each warp takes from a
+// Defines: those of adapters.cuh; MAX_ROWS; PASS_TILES; WARP_CHUNKS, the chunks that each warp takes from a
 // stage.
+#include "adapters.cuh"
 #include "gemv_spread.cuh"
-#include "matmul.cuh"
 
 static_assert(MAX_ROWS == 2, "gemv_spread.cuh has columns for two rows");
 // Two warps that have a twin each add their sums first, since skinny_gemm.cu gives both twins to one block.
@@ -139,6 +139,7 @@ struct PassEpilogue {
         const int row = threadIdx.x / PASS_FEATURES;
         const int feature = pass * PASS_FEATURES + threadIdx.x % PASS_FEATURES;
         output.load(args.epilogue, {min(row, args.rows - 1), 0, 0, feature, row < args.rows});
+        args.adapters.prefetch<1>(args.epilogue, output.place);
     }
 
     // Adds up the warps' partial sums, and stores the results.
@@ -152,6 +153,7 @@ struct PassEpilogue {
         for (int warp = 0; warp < CONSUMER_WARPS; warp += SPLITS_TWINS ? 2 : 1) {
             sum[0] += SPLITS_TWINS ? part_of(warp) + part_of(warp + 1) : part_of(warp);
         }
+        args.adapters.expand(args.epilogue, output.place, sum);
         output.store(args.epilogue, sum, RESCALE ? memory.rescales[output.place.row] : 1.0f);
         output.visit_next_input(args.epilogue, sum, [&](void* at, auto values) { copy.send(at, values); });
     }

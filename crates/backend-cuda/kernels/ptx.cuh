@@ -36,6 +36,16 @@ DEVICE bool elect_one_lane() {
 }
 #endif
 
+constexpr int CACHE_LINE_BYTES = 128;
+
+// Starts bringing some memory into the L2 cache.
+DEVICE void prefetch_bytes(const void* start, int bytes) {
+#pragma unroll 4
+    for (int offset = 0; offset < bytes; offset += CACHE_LINE_BYTES) {
+        asm volatile("prefetch.global.L2 [%0];" : : "l"((const u8*)start + offset));
+    }
+}
+
 // Computes `(x & mask) | bits` in one instruction, which the compiler doesn't do when both are constants.
 DEVICE u32 and_or(u32 x, u32 mask, u32 bits) {
     // lop3 takes the truth table of a function, which is the function's value at these three bytes.

@@ -112,6 +112,7 @@ KERNEL(THREADS) quantize_inputs(const QuantizeInputsArgs args) {
     largest = block_reduce_max(largest);
 
     if (threadIdx.x == 0) args.rescales[position] = norm_factor * (largest / E4M3_MAX);
+    if (ADAPTED && threadIdx.x == 0) args.input_scales[position] = E4M3_MAX / largest;
 #pragma unroll
     for (int run = 0; run < THREAD_RUNS; run++) {
         const int col = col_of(run);

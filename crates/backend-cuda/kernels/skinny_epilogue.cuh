@@ -30,6 +30,13 @@ struct WarpEpilogue {
     const Job& job;
     SharedMemory& memory;
 
+    DEVICE void prefetch_adapters() const {
+        if (!ADAPTED) return;
+        for_each_owned([&](int, int fragment) {
+            jobs.args.adapters.prefetch<LANE_FEATURES>(jobs.args.epilogue, place_of(fragment));
+        });
+    }
+
     // The first half, which sends the sums to their owners.
     DEVICE void publish(const WarpSums& sums) const {
 #pragma unroll
@@ -47,6 +54,7 @@ struct WarpEpilogue {
             float features[LANE_FEATURES];
             transpose(K_SLICES > 1 ? collect(fragment) : true_sums(sums, fragment), features);
             const float rescale = RESCALE ? memory.rescales[outputs[i].place.row] : 1.0f;
+            jobs.args.adapters.expand(jobs.args.epilogue, outputs[i].place, features);
             outputs[i].store(jobs.args.epilogue, features, rescale);
             outputs[i].visit_next_input(jobs.args.epilogue, features,
                                         [&](void* at, auto values) { copy.send(at, values); });

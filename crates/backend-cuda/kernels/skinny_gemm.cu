@@ -235,11 +235,12 @@ struct Phase : BasePhase {
 
         const Jobs jobs(args, pipeline.routing_table);
         jobs.for_each([&](const Job& job) {
+            const WarpEpilogue epilogue = {jobs, job, memory};
+            epilogue.prefetch_adapters();
             receive_inputs(descriptor, jobs, job, pipeline);
             WarpSums sums = {};
             consume_job(jobs, job, pipeline, sums);
             start.wait();
-            const WarpEpilogue epilogue = {jobs, job, memory};
             if (K_SLICES > 1) epilogue.publish(sums);
             if (RESCALE && job.is_first_of_block()) {
                 if (is_forwarded) find_rescales(args, memory);

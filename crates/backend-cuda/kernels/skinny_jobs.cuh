@@ -17,6 +17,7 @@
 // divisions at run time would take a noticeable part of a short phase.
 #ifndef SKINNY_JOBS_CUH
 #define SKINNY_JOBS_CUH
+#include "adapters.cuh"
 #include "expert_groups.cuh"
 #include "mailbox.cuh"
 

@@ -3,6 +3,7 @@
 use celer_gpu_kernels::{SourceFile, kernel_file};
 
 pub(crate) const HEADERS: &[SourceFile] = &[
+    kernel_file!("adapters.cuh"),
     kernel_file!("bf16x2.cuh"),
     kernel_file!("chunk.cuh"),
     kernel_file!("chunk_pipeline.cuh"),
@@ -13,6 +14,7 @@ pub(crate) const HEADERS: &[SourceFile] = &[
     kernel_file!("expert_groups.cuh"),
     kernel_file!("flash_attention.cuh"),
     kernel_file!("forwarding.cuh"),
+    kernel_file!("gemm_adapters.cuh"),
     kernel_file!("gemm_bf16.cuh"),
     kernel_file!("gemm_epilogue.cuh"),
     kernel_file!("gemm_fp8.cuh"),

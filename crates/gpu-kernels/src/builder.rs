@@ -4,13 +4,15 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use celer_core::ops::RmsNorm;
-use celer_core::{Abilities, BLOCK_TOKENS, GraphId, PagedId, Param, Plan, RecurrentId, Rows, Storage, View};
+use celer_core::{
+    Abilities, BLOCK_TOKENS, DType, GraphId, PagedId, Param, Plan, RecurrentId, Rows, Storage, View,
+};
 use celer_gpu_runtime::{StateId, StateMemory, WeightTable, whole_gain};
 
 use crate::context::GpuContext;
 use crate::memory::Allocations;
 use crate::pack::{self, Unpacked};
-use crate::{Address, Hardware, NormArg, Stream, Tensor, TiledMatrix};
+use crate::{Address, Hardware, NormArg, Stream, Tensor, TiledMatrix, parallel};
 
 /// One state's blocks or slots.
 pub(crate) struct StateArray {
@@ -44,6 +46,8 @@ pub struct Builder<'a> {
     workspace_bytes: usize,
     weights: WeightTable<Address, TiledMatrix>,
     unpacked: Vec<Unpacked>,
+    /// Those that are not tiled, by the size that their matrices are padded to.
+    plain_weights: HashMap<(Param, [usize; 2]), Address>,
     shared: HashMap<(&'static str, usize), Address>,
 }
 
@@ -78,6 +82,7 @@ impl<'a> Builder<'a> {
             workspace_bytes: 0,
             weights: WeightTable::default(),
             unpacked: Vec::new(),
+            plain_weights: HashMap::new(),
             shared: HashMap::new(),
         })
     }
@@ -138,6 +143,30 @@ impl<'a> Builder<'a> {
             self.unpacked.push(Unpacked { matrix, weight: weight.clone() });
             Ok(matrix)
         })
+    }
+
+    /// A stack of `count` matrices as plain rows of bf16, each matrix padded with zeros to this height and width. Every
+    /// caller gets the same copy.
+    pub fn bf16_rows(&mut self, param: Param, count: usize, size: [usize; 2]) -> Result<Address> {
+        /// The host holds this many values at a time, and each of its threads reads a piece.
+        const UPLOAD_VALUES: usize = 1 << 23;
+        const PIECES: usize = 32;
+        if let Some(&address) = self.plain_weights.get(&(param, size)) {
+            return Ok(address);
+        }
+        let weight = self.plan.module.weight(param)?.clone().padded(count, size, DType::Bf16);
+        let address = self.memory.add(weight.bytes())?;
+        let piece_rows = (UPLOAD_VALUES / PIECES).div_ceil(weight.cols);
+        for first_rows in Vec::from_iter((0..weight.rows).step_by(piece_rows)).chunks(PIECES) {
+            let mut bytes = Vec::new();
+            for piece in parallel::map(first_rows, |&row| weight.read(row..weight.rows.min(row + piece_rows)))
+            {
+                bytes.append(&mut piece?.codes);
+            }
+            self.stream.upload(address.plus(first_rows[0] * weight.format.row_bytes(weight.cols)), &bytes)?;
+        }
+        self.plain_weights.insert((param, size), address);
+        Ok(address)
     }
 
     /// Uploads values, unless the same ones are there already.

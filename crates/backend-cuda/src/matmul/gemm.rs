@@ -6,6 +6,7 @@ use celer_gpu_kernels::{
     TiledMatrixArg, kernel_file, kernel_struct,
 };
 
+use super::adapters::AdaptersArg;
 use super::block::BlockShape;
 use super::inputs::{TokenTile, TokenTiles};
 use super::problem::{K_TILE_BYTES, Problem};
@@ -27,6 +28,7 @@ kernel_struct! {
         /// With `HALF_TILES`, the feature tiles that are not shared between two blocks.
         whole_feature_tiles: i32,
         epilogue: EpilogueArg,
+        adapters: AdaptersArg,
     }
 
     /// The kernel's second parameter on Hopper. Only the driver can fill it in.
@@ -38,12 +40,15 @@ kernel_struct! {
     }
 }
 
-/// A GEMM's place in a pair that have the same inputs, and that Hopper runs at the same time.
+/// What Hopper runs at the same time as a GEMM.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Overlap {
     None,
+    /// It has this place in a pair that have the same inputs.
     First,
     Second,
+    /// The kernel that multiplies its inputs by their adapters' down factors.
+    WithShrink,
 }
 
 /// `x` is the bytes of aligned inputs, in whole K tiles.
@@ -66,6 +71,7 @@ pub(super) fn launch(
         total_tile_rows: total_tile_rows(matrix) as i32,
         whole_feature_tiles: (tiling.feature_tiles - tiling.halved_feature_tiles) as i32,
         epilogue: problem.operands.epilogue,
+        adapters: problem.adapters_arg(),
     };
     let kernel =
         if problem.hopper { hopper_kernel(problem, block, overlap) } else { ampere_kernel(problem, block) };
@@ -115,6 +121,7 @@ fn hopper_kernel(problem: &Problem, block: BlockShape, overlap: Overlap) -> Kern
         .declare::<GemmMaps>()
         .define("FIRST_OF_PAIR", overlap == Overlap::First)
         .define("SECOND_OF_PAIR", overlap == Overlap::Second)
+        .define("BESIDE_SHRINK", overlap == Overlap::WithShrink)
         .define("BLOCK_THREADS", block.threads(problem))
         .define("REBALANCE_REGISTERS", block.rebalances_registers(problem))
         .define("MAP_ROWS_PER_TILE", map_rows_per_tile(problem.matrix()));

@@ -4,6 +4,7 @@ use celer_gpu_kernels::{
     EpilogueArg, Launch, RowsArg, TILE_ROWS, Tensor, TiledMatrixArg, kernel_file, kernel_struct,
 };
 
+use super::adapters::AdaptersArg;
 use super::problem::{CHUNK_BYTES, Problem};
 use super::streaming;
 use crate::hardware::ROW_PADDING_BYTES;
@@ -23,6 +24,7 @@ kernel_struct! {
         first_block: i32,
         blocks: i32,
         epilogue: EpilogueArg,
+        adapters: AdaptersArg,
     }
 }
 
@@ -120,6 +122,7 @@ fn launch_and_stage_bytes(problem: &Problem, rows: usize, x: Tensor) -> (Launch,
         first_block: problem.gemv_blocks.start as i32,
         blocks: problem.gemv_blocks.len() as i32,
         epilogue: problem.operands.epilogue,
+        adapters: problem.adapters_arg(),
     };
     let launch = problem
         .kernel(kernel_file!("gemv.cu"), "gemv")

@@ -55,6 +55,8 @@ kernel_struct! {
         codes: RowsArg as "Rows<u8>",
         /// The factor for each row of codes.
         rescales: Address as "float*",
+        /// For `ADAPTED`: what each row is multiplied by before it is rounded.
+        input_scales: Address as "float*",
         epilogue: EpilogueArg,
     }
 
@@ -68,6 +70,7 @@ kernel_struct! {
 /// Where a matmul keeps its temporary values, as offsets in a step's workspace.
 pub(super) struct Workspace {
     rescales: usize,
+    input_scales: usize,
     tile_list: usize,
     order: usize,
     gathered: usize,
@@ -92,6 +95,7 @@ impl Workspace {
         };
         let workspace = Self {
             rescales: take(items * size_of::<f32>()),
+            input_scales: take(items * size_of::<f32>()),
             tile_list: take(items * size_of::<TokenTile>()),
             order: take(items * size_of::<u32>()),
             gathered: take(gathered_bytes.max(code_bytes)),
@@ -103,6 +107,11 @@ impl Workspace {
     /// Where [`find_rescales`] puts each row's factor, and [`quantize`] each item's.
     pub(super) fn rescales(&self, step: &DeviceStep) -> Address {
         step.workspace.plus(self.rescales)
+    }
+
+    /// Where [`quantize`] puts what it multiplies each row by, for a matmul that has adapters.
+    pub(super) fn input_scales(&self, step: &DeviceStep) -> Address {
+        step.workspace.plus(self.input_scales)
     }
 
     /// Where [`gather`] puts each item's input.
@@ -164,6 +173,7 @@ pub(super) fn quantize(
     order: Address,
     codes: RowsArg,
     rescales: Address,
+    input_scales: Address,
 ) -> Launch {
     const THREADS: usize = 256;
     /// The columns that a thread takes at a time.
@@ -182,6 +192,7 @@ pub(super) fn quantize(
         order,
         codes,
         rescales,
+        input_scales,
         epilogue: problem.operands.epilogue,
     })
 }

@@ -1,5 +1,6 @@
 //! The provider of matmuls on the tensor cores, which picks a kernel by the step's row count.
 
+mod adapters;
 mod block;
 mod estimate;
 mod gemm;
@@ -20,6 +21,7 @@ use celer_gpu_kernels::{
     Address, Build, Builder, DeviceStep, Launch, Launcher, RowsArg, Tensor, supports_matmul_with_split_norm,
 };
 
+use self::adapters::RowFactors;
 use self::gemm::Overlap;
 use self::inputs::{TokenTiles, Workspace};
 use self::problem::Problem;
@@ -89,6 +91,9 @@ fn launch_phase(
         slots.x_step = x.width as i32;
         x.stride *= problem.operands.slot_count;
     }
+    if let Some(adapters) = &problem.adapters {
+        out.push(adapters.shrink(problem, step, RowFactors::default(), Overlap::None).inlinable());
+    }
     if rows <= gemv::MAX_ROWS && !problem.is_stack() {
         out.push(gemv::launch(problem, rows, x));
     } else {
@@ -111,12 +116,16 @@ fn launch_gemm(
         out.push(inputs::sort_items(problem, &tiling, tiles));
         order = tiles.order;
     }
+    let mut row_factors = RowFactors::default();
     let x = if problem.fp8_inputs {
         let codes = workspace.codes(step, problem);
-        out.push(inputs::quantize(problem, rows, order, codes, rescales));
+        row_factors.input_scales = workspace.input_scales(step);
+        out.push(inputs::quantize(problem, rows, order, codes, rescales, row_factors.input_scales));
         codes
     } else {
-        if problem.is_rescaled() {
+        if problem.is_rescaled() && problem.adapters.is_some() {
+            row_factors.rescales = rescales;
+        } else if problem.is_rescaled() {
             out.push(inputs::find_rescales(problem, rows, rescales));
         }
         let mut x = problem.operands.x;
@@ -126,7 +135,20 @@ fn launch_gemm(
         }
         as_bytes(x)
     };
-    out.push(gemm::launch(problem, &tiling, Overlap::None, x, tiles, rescales));
+    let overlap = overlap(problem, step, &tiling);
+    out.extend(
+        problem.adapters.as_ref().map(|adapters| adapters.shrink(problem, step, row_factors, overlap)),
+    );
+    out.push(gemm::launch(problem, &tiling, overlap, x, tiles, rescales));
+}
+
+/// A short GEMM need not wait for its adapters' shrunk inputs, if it adds their change last. But that is another order
+/// of sums than a larger one has, so only a step that chooses its kernels by size may do so.
+fn overlap(problem: &Problem, step: &DeviceStep, tiling: &Tiling) -> Overlap {
+    /// A larger tile leaves no registers for a second set of sums.
+    const MAX_TILE_TOKENS: usize = 64;
+    let is_short = tiling.block.tokens <= MAX_TILE_TOKENS && step.shape.kernel_choice == KernelChoice::BySize;
+    if problem.hopper && problem.adapters.is_some() && is_short { Overlap::WithShrink } else { Overlap::None }
 }
 
 fn as_bytes(x: Tensor) -> RowsArg {

@@ -9,6 +9,7 @@ use celer_gpu_kernels::{
     Address, Builder, Hardware, KernelSource, Operands, SourceFile, TILE_COLS, TILE_ROWS, Tensor, TiledMatrix,
 };
 
+use super::adapters::{Adapters, AdaptersArg};
 use crate::hardware::HOPPER;
 use crate::megakernel::{Ports, Region};
 
@@ -19,6 +20,7 @@ pub(super) const K_TILE_BYTES: usize = CHUNK_BYTES;
 
 pub(super) struct Problem {
     pub(super) operands: Operands,
+    pub(super) adapters: Option<Adapters>,
     pub(super) hardware: Hardware,
     pub(super) hopper: bool,
     /// The GEMM rounds its inputs to FP8. The megakernel's phases never do.
@@ -38,7 +40,11 @@ impl Problem {
     ) -> Result<Self> {
         let operands = Operands::with_matmul(builder, inputs, outputs, matmul)?;
         let [y, gained, _] = builder.tensors(outputs);
+        let adapters = matmul.epilogue.adapters.zip(matmul.inputs(inputs)?.adapter_ids);
+        let adapters =
+            adapters.map(|(factors, ids)| Adapters::new(builder, &operands, factors, builder.tensor(&ids)));
         Ok(Self {
+            adapters: adapters.transpose()?,
             gemv_blocks: 0..builder.hardware().processors,
             next_input: if operands.matmul.epilogue.next_norm.is_some() { gained } else { y },
             fp8_inputs: builder.abilities().rounds_to_fp8(operands.matrix.format),
@@ -50,6 +56,10 @@ impl Problem {
 
     pub(super) fn matrix(&self) -> &TiledMatrix {
         &self.operands.matrix
+    }
+
+    pub(super) fn adapters_arg(&self) -> AdaptersArg {
+        self.adapters.as_ref().map(|adapters| adapters.arg).unwrap_or_default()
     }
 
     /// Whether the weight is a stack of matrices, such as experts.
@@ -91,7 +101,8 @@ impl Problem {
         // gemv.cu loads the residual ahead of the barrier, and not from the forwarded copy.
         let residual = self.operands.epilogue.residual.data;
         Ports {
-            input: Region::of(x, rows).filter(|x| !x.may_share_value(residual)),
+            // The shrunk inputs come from the phase just before, which forwards nothing.
+            input: Region::of(x, rows).filter(|x| !x.may_share_value(residual) && self.adapters.is_none()),
             has_other_input: residual != Address::NULL,
             has_other_output: self.operands.matmul.epilogue.next_norm.is_some(),
             output: Region::of(self.next_input, rows)
@@ -101,6 +112,6 @@ impl Problem {
 
     /// A kernel with this matmul's macros.
     pub(super) fn kernel(&self, file: SourceFile, entry: &'static str) -> KernelSource {
-        self.operands.kernel.sibling(file, entry)
+        Adapters::define(self.adapters.as_ref(), self.operands.kernel.sibling(file, entry))
     }
 }

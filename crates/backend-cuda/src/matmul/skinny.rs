@@ -6,6 +6,7 @@ use celer_gpu_kernels::{
     kernel_struct,
 };
 
+use super::adapters::AdaptersArg;
 use super::problem::{CHUNK_BYTES, Problem};
 use super::skinny_shape::{FRAGMENT_ITEMS, MAX_EXPERT_ROWS, SkinnyShape};
 use super::streaming;
@@ -28,6 +29,7 @@ kernel_struct! {
         /// Where the slices of K exchange their sums. It is all zeros between phases.
         mailboxes: Address as "Mailbox*",
         epilogue: EpilogueArg,
+        adapters: AdaptersArg,
     }
 }
 
@@ -68,6 +70,7 @@ impl Skinny {
             stages_in_flight: streaming::stages_in_flight(problem, shape.band_tiles * run_bytes),
             mailboxes: self.mailboxes,
             epilogue: problem.operands.epilogue,
+            adapters: problem.adapters_arg(),
         };
         problem
             .kernel(kernel_file!("skinny_gemm.cu"), "skinny_gemm")

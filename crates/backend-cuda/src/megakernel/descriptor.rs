@@ -8,7 +8,7 @@ use super::phase::{Phase, PhaseLaunch, SideBySide};
 use super::source::Variants;
 
 /// The room for a phase's arguments.
-const ARGS_WORDS: usize = 24;
+const ARGS_WORDS: usize = 27;
 /// Running more blocks than this one after another takes longer than the grid barrier that it would save.
 const MAX_REPLICATED_BLOCKS: u32 = 2;
 
@@ -40,11 +40,11 @@ kernel_struct! {
         is_replicated: u8,
         /// The size of the copy that `input` is part of.
         received_bytes: u32,
-        /// With this, a descriptor is a whole number of 16-byte loads.
-        padding: [u32; 3],
+        /// With this, a descriptor is a whole number of 16-byte loads, and its arguments start with one.
+        padding: u32,
         input: ForwardedCopy,
-        output: ForwardedCopy,
         args: [u64; ARGS_WORDS],
+        output: ForwardedCopy,
     }
 }
 

@@ -54,6 +54,9 @@ fn compile(architecture: u32, filters: &[&str]) -> BTreeSet<String> {
 
 /// A few cases that between them use every kernel and every kind of code.
 const COVERING: &[&str] = &[
+    "adapt/add",
+    "adapter_matrices/2x3",
+    "fusion/adapters/one-projection",
     "model/experts",
     "model/two-formats",
     "scale/96/exact/capped",

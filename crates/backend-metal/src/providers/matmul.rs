@@ -48,6 +48,7 @@ fn supports_portable(query: &Query) -> Support {
     let op = query.node.expect(ops::MATMUL)?;
     require(op.input_norm().is_none(), "every workgroup would have to normalise the input again")?;
     require(!op.has_split_norm(), "its kernels don't split a norm")?;
+    require(op.epilogue.adapters.is_none(), "its kernels leave adapters to matmuls of their own")?;
     require(op.epilogue.self_gate.is_none(), "its kernels gate only by a second projection")?;
     celer_gpu_runtime::supports_format(query.module.weight(op.weight)?)
 }

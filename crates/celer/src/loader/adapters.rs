@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result, ensure};
 use celer_core::ops::{self, Stack};
-use celer_core::{Format, Module, Node, Param, Plan};
+use celer_core::{Abilities, Format, Module, Node, Param, Plan};
 
 use super::Loader;
 use crate::{ChatTemplate, LoadOptions, Prompter, Tokenizer};
@@ -47,7 +47,8 @@ impl Loader {
             matrices(&self.module).filter(|matrix| !is_stack(matrix) && !declared.contains(&matrix.0));
         let added = HashMap::<_, _>::from_iter(matrices(&plan.module).filter(is_stack).chain(others));
 
-        let [row_alignment, col_alignment] = self.device.abilities().matrix_alignment;
+        let &Abilities { matrix_alignment: [row_alignment, col_alignment], activation, .. } =
+            self.device.abilities();
         let mut bytes = 0;
         for (param, stack) in added {
             let (weight, count) = (plan.module.weight(param)?, stack.matrices());
@@ -58,6 +59,12 @@ impl Loader {
                 }
                 Format::Quantized(_) => weight.bytes(),
             };
+        }
+        // A matmul that has taken in its factors holds them as activations, and pads only their rank.
+        let fused = plan.module.nodes().filter_map(|node| node.attrs(ops::MATMUL)?.epilogue.adapters);
+        for factors in HashMap::<_, _>::from_iter(fused.map(|factors| (factors.up, factors))).values() {
+            let values_per_rank = factors.count * factors.parts() * factors.down.cols + factors.up.rows;
+            bytes += values_per_rank * factors.rank().next_multiple_of(row_alignment) * activation.bytes();
         }
         Ok(bytes as u64)
     }

@@ -6,6 +6,7 @@ use celer_core::{DType, Derived, Format, Kind, Value};
 
 use super::Cases;
 use super::experts::{PLAIN, route};
+use super::fp8::FP8;
 use super::matmul::{BF16, Q4};
 use crate::builder::{CaseBuilder, Form};
 use crate::compare::Tolerance::{Compound, Exact, Rounded, Sum};
@@ -81,19 +82,30 @@ fn layers(cases: &mut Cases) {
         output_down: [0, 24],
         ..usual
     };
-    let quick = [("all-projections", usual, Steps::Varied), ("uneven-ranks", uneven, Steps::Varied)];
+    cases
+        .add_fusion("adapters/one-projection", Compound, move |b| {
+            b.adapters = uneven.adapters;
+            let x = b.input(uneven.width, Form::Narrow)?;
+            uneven.project(b, x, 40, 5, Kind::Activation)
+        })
+        .steps(Steps::Prompts);
+
+    let high_rank = Layer { width: 512, query_key_value: [128, 0, 64], gate_up: [64; 2], ..usual };
     let full = [
+        ("all-projections", usual, Steps::Varied),
+        ("uneven-ranks/few-rows", uneven, Steps::FewRows),
+        ("uneven-ranks/prompts", uneven, Steps::Prompts),
         ("many", Layer { adapters: 12, width: 1024, ..usual }, Steps::Decoding),
+        ("fp8", Layer { width: 256, format: FP8, ..usual }, Steps::Prompts),
         ("long-prompt", Layer { width: 2048, ..usual }, Steps::LongPrompt),
-        (
-            "high-rank",
-            Layer { width: 512, query_key_value: [128, 0, 64], gate_up: [64; 2], ..usual },
-            Steps::Varied,
-        ),
+        ("high-rank", high_rank, Steps::Prompts),
         ("deterministic", Layer { width: 1024, ..usual }, Steps::Deterministic),
     ];
-    for (name, layer, steps) in cases.pick(&quick, &full) {
-        cases.add_fusion(format!("adapters/{name}"), Compound, move |b| layer.describe(b)).steps(steps);
+    for (name, layer, steps) in cases.pick(&[], &full) {
+        cases
+            .add_fusion(format!("adapters/{name}"), Compound, move |b| layer.describe(b))
+            .steps(steps)
+            .inputs_may_round();
     }
 }
 
@@ -113,7 +125,7 @@ impl Layer {
         let x = norm(b, stream)?;
         let [query, key, value] = self.query_key_value;
         let query = self.project(b, x, width, query, Kind::Activation)?;
-        let [key, value] = [key, value].map(|rank| self.project(b, x, 32, rank, Kind::Activation));
+        let [key, value] = [key, value].map(|rank| self.project(b, x, 64, rank, Kind::Activation));
         let mixed = b.graph.op(ops::CONCAT, [key?, value?], 1)?;
         let branch = self.project(b, mixed, width, output_rank, Kind::Activation)?;
         stream = b.graph.op(ops::ADD, [stream, branch], 0.5)?;

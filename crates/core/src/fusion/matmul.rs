@@ -2,7 +2,9 @@
 
 use anyhow::Result;
 
-use crate::ops::{self, Activation, GATE_RUN, Matmul, MatmulInputs, Prologue, Stack};
+use crate::ops::{
+    self, Activation, AdapterFactors, Epilogue, GATE_RUN, Matmul, MatmulInputs, Prologue, Stack,
+};
 use crate::{FusionRule, Kind, Module, Rewrite, Site, Value};
 
 inventory::submit!(FusionRule { name: "gate_into_matmul", priority: 40, switch: None, propose: gate });
@@ -22,7 +24,7 @@ inventory::submit!(FusionRule {
 inventory::submit!(FusionRule { name: "norm_into_matmul", priority: 10, switch: None, propose: norm });
 
 /// Matmuls that give activations merge only if each has a multiple of this many rows, which keeps every slice aligned
-/// for wide loads.
+/// for wide loads. So do those with adapters, since a tile of rows must meet the factors of one part.
 const MERGED_ROW_ALIGNMENT: usize = 16;
 
 /// A matmul node, as a rule found it.
@@ -42,7 +44,7 @@ impl MatmulNode {
     }
 
     /// The matmul that gives `value`, if only one node reads that value.
-    fn sole_producer(site: &Site, value: Value) -> Option<Self> {
+    pub(super) fn sole_producer(site: &Site, value: Value) -> Option<Self> {
         let (position, _) = site.sole_producer(value)?;
         Self::at(site, position)
     }
@@ -61,7 +63,7 @@ impl GatedPair {
         let gate = MatmulNode::sole_producer(site, site.node().inputs[0])?;
         let up = MatmulNode::sole_producer(site, site.node().inputs[1])?;
 
-        let same_inputs = gate.inputs.into_list() == up.inputs.into_list();
+        let same_inputs = (gate.inputs.x, gate.inputs.expert_ids) == (up.inputs.x, up.inputs.expert_ids);
         let same_shape = gate.op.weight.rows == up.op.weight.rows;
         let can_interleave = can_share_weight(site.module, &gate.op, &up.op)
             && !matches!(gate.op.stack, Stack::PerHead(_))
@@ -74,10 +76,10 @@ impl GatedPair {
 /// Two matmuls of one input and the gating of their results become one op, with or without experts.
 fn gate(site: &mut Site) -> Result<Option<Rewrite>> {
     let Some(GatedPair { gate, up, activation }) = GatedPair::find(site) else { return Ok(None) };
-    let mut matmul = merged(site, &[gate, up], Some(GATE_RUN))?;
+    let (mut matmul, inputs) = merged(site, &[gate, up], Some(GATE_RUN))?;
     matmul.epilogue.gate = Some(activation);
     let outputs = site.node().outputs.clone();
-    let fused = site.replacement(ops::MATMUL, &gate.inputs.into_list(), matmul, &outputs)?;
+    let fused = site.replacement(ops::MATMUL, &inputs, matmul, &outputs)?;
     Ok(site.rewrite(vec![fused], [gate.position, up.position]))
 }
 
@@ -92,7 +94,7 @@ fn activation(site: &mut Site) -> Result<Option<Rewrite>> {
     let Some(mut matmul) = site.producer(x).and_then(|(position, _)| MatmulNode::at(site, position)) else {
         return Ok(None);
     };
-    if !matmul.op.is_plain() || matmul.op.kind != Kind::Activation {
+    if !has_at_most_adapters(&matmul.op) || matmul.op.kind != Kind::Activation {
         return Ok(None);
     }
     matmul.op.epilogue.self_gate = Some(activation);
@@ -103,20 +105,25 @@ fn activation(site: &mut Site) -> Result<Option<Rewrite>> {
 /// Matmuls of one input, such as the query, key and value projections, become one, and each result a slice of it.
 fn merge(site: &mut Site) -> Result<Option<Rewrite>> {
     let Some(first) = MatmulNode::at(site, site.position()) else { return Ok(None) };
+    let is_aligned = |other: &MatmulNode| other.op.weight.rows.is_multiple_of(MERGED_ROW_ALIGNMENT);
     let can_merge = |other: &MatmulNode| {
         other.op.stack == Stack::One
-            && (other.op.kind == Kind::Exact || other.op.weight.rows.is_multiple_of(MERGED_ROW_ALIGNMENT))
+            && (other.op.kind == Kind::Exact || is_aligned(other))
             && can_share_weight(site.module, &first.op, &other.op)
     };
     let later_readers = site.readers(first.inputs.x).iter().filter(|&&position| position >= first.position);
-    let siblings: Vec<_> =
+    let mut siblings: Vec<_> =
         later_readers.filter_map(|&position| MatmulNode::at(site, position)).filter(can_merge).collect();
+    if siblings.iter().any(|sibling| sibling.op.epilogue.adapters.is_some()) {
+        siblings.retain(is_aligned);
+        siblings.truncate(AdapterFactors::MAX_PARTS);
+    }
     if siblings.len() < 2 || siblings[0].position != first.position {
         return Ok(None);
     }
 
-    let matmul = merged(site, &siblings, None)?;
-    let mut nodes = vec![site.module.node(ops::MATMUL, [first.inputs.x], matmul)?];
+    let (matmul, inputs) = merged(site, &siblings, None)?;
+    let mut nodes = vec![site.module.node(ops::MATMUL, inputs, matmul)?];
     let whole = nodes[0].outputs[0];
     let mut start = 0;
     for sibling in &siblings {
@@ -158,21 +165,32 @@ fn norm(site: &mut Site) -> Result<Option<Rewrite>> {
     Ok(site.rewrite(vec![fused], [position]))
 }
 
-/// Whether the rows of two plain matmuls can stand in one weight.
+/// Whether it is plain, or would be but for adapters that have not been merged with any others.
+fn has_at_most_adapters(matmul: &Matmul) -> bool {
+    let others = Epilogue { adapters: None, ..matmul.epilogue };
+    Matmul { epilogue: others, ..*matmul }.is_plain()
+        && matmul.epilogue.adapters.is_none_or(|factors| factors.parts() == 1)
+}
+
+/// Whether the rows of two matmuls can stand in one weight.
 fn can_share_weight(module: &Module, a: &Matmul, b: &Matmul) -> bool {
     let layout = |param| module.weight(param).ok().map(|weight| (weight.format, weight.cols));
-    a.is_plain()
-        && b.is_plain()
+    has_at_most_adapters(a)
+        && has_at_most_adapters(b)
         && a.stack == b.stack
         && a.kind == b.kind
         && layout(a.weight) == layout(b.weight)
         && a.bias.map(layout) == b.bias.map(layout)
 }
 
-/// One matmul with the rows of all the parts, end to end or interleaved `run` at a time.
-fn merged(site: &mut Site, parts: &[MatmulNode], run: Option<usize>) -> Result<Matmul> {
+/// One matmul with the rows of all the parts, end to end or interleaved `run` at a time, and its inputs.
+fn merged(site: &mut Site, parts: &[MatmulNode], run: Option<usize>) -> Result<(Matmul, Vec<Value>)> {
     let weight = site.merge_weights(parts.iter().map(|part| part.op.weight).collect(), run)?;
     let biases: Option<Vec<_>> = parts.iter().map(|part| part.op.bias).collect();
     let bias = biases.map(|biases| site.merge_weights(biases, run)).transpose()?;
-    Ok(Matmul { weight, bias, ..parts[0].op })
+    let adapters = site.merge_factors(weight, &Vec::from_iter(parts.iter().map(|part| part.op)), run)?;
+    let adapter_ids = parts.iter().find_map(|part| part.inputs.adapter_ids);
+    let epilogue = Epilogue { adapters, ..Epilogue::default() };
+    let inputs = MatmulInputs { adapter_ids, ..parts[0].inputs };
+    Ok((Matmul { weight, bias, epilogue, ..parts[0].op }, inputs.into_list()))
 }

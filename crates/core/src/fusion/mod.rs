@@ -3,6 +3,7 @@
 //! A rule proposes a rewrite, and the planner takes it only if the backend has a provider for every new
 //! node. So rules know nothing of backends, and a fused kernel is always optional.
 
+mod adapters;
 mod matmul;
 mod shared_experts;
 mod site;

@@ -1,9 +1,12 @@
 //! A rule's view of the graph: one node, and the links around it.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 
 use anyhow::{Result, ensure};
 
+use super::adapters::merged_factors;
+use crate::ops::{AdapterFactors, Matmul};
 use crate::{Attributes, GraphId, Module, Node, Op, Param, Value, Weight};
 
 /// What should stand at some positions instead. The new nodes must give every value of the old ones that
@@ -28,6 +31,8 @@ pub struct Site<'a> {
     producers: HashMap<Value, usize>,
     readers: HashMap<Value, Vec<usize>>,
     merged_weights: HashMap<Merge, Param>,
+    /// By the merged weight, and the down factors of its parts.
+    merged_factors: HashMap<(Param, Vec<Option<Param>>), Option<AdapterFactors>>,
 }
 
 /// Weights whose rows stand in one: end to end, or interleaved `run` at a time.
@@ -47,6 +52,7 @@ impl<'a> Site<'a> {
             producers: HashMap::new(),
             readers: HashMap::new(),
             merged_weights: HashMap::new(),
+            merged_factors: HashMap::new(),
         }
     }
 
@@ -142,6 +148,10 @@ impl<'a> Site<'a> {
             && !self.module.graphs[self.graph.0].is_output(value)
     }
 
+    pub(super) fn is_graph_input(&self, value: Value) -> bool {
+        self.module.graphs[self.graph.0].inputs.iter().any(|port| port.value == value)
+    }
+
     /// Positions of the nodes that read `value`.
     pub fn readers(&self, value: Value) -> &[usize] {
         self.readers.get(&value).map_or(&[], Vec::as_slice)
@@ -184,5 +194,19 @@ impl<'a> Site<'a> {
         });
         self.merged_weights.insert(merge, merged);
         Ok(merged)
+    }
+
+    /// The same for the adapters of the matmuls whose weights are now `merged`, if they have any.
+    pub(super) fn merge_factors(
+        &mut self,
+        merged: Param,
+        parts: &[Matmul],
+        run: Option<usize>,
+    ) -> Result<Option<AdapterFactors>> {
+        let downs = parts.iter().map(|part| part.epilogue.adapters.map(|factors| factors.down)).collect();
+        Ok(match self.merged_factors.entry((merged, downs)) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(slot) => *slot.insert(merged_factors(self.module, parts, run)?),
+        })
     }
 }

@@ -10,10 +10,10 @@
 //!
 //! Punica batches adapters in the same way: <https://arxiv.org/abs/2310.18547>
 
-use anyhow::{bail, ensure};
+use anyhow::{Result, bail, ensure};
 
 use super::{expect_alike, expect_width, inputs};
-use crate::{Kind, Op, Shape};
+use crate::{Kind, Op, Param, Shape};
 
 /// The adapter id of a row that has no adapter.
 pub const NO_ADAPTER: u32 = 0;
@@ -57,3 +57,46 @@ pub const ADAPTER_MATRICES: Op<usize> = Op {
         }
     },
 };
+
+/// The two stacks of factors, once they are in a matmul's [epilogue](super::Epilogue::adapters).
+///
+/// A merged weight has several parts, such as queries, keys and values, and each part has factors of its own. All have
+/// one rank. So one adapter's factors are:
+///
+/// ```text
+///           the input's columns                    rank
+///          +-------------------+                  +----+
+///   down   | part 0: rank rows |            up    |    |  a row for each row of the weight,
+///          | part 1: rank rows |                  |    |  which takes the results of its own part
+///          +-------------------+                  +----+
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct AdapterFactors {
+    /// The matrices in each stack. The first stands for [no adapter](NO_ADAPTER), and is never used.
+    pub count: usize,
+    pub down: Param,
+    pub up: Param,
+    /// The weight's rows in each part, and then zeros. The parts follow each other, except that a gated weight
+    /// [alternates](super::GATE_RUN) its two.
+    pub part_rows: [usize; Self::MAX_PARTS],
+}
+
+impl AdapterFactors {
+    pub const MAX_PARTS: usize = 4;
+
+    pub fn rank(&self) -> usize {
+        self.up.cols
+    }
+
+    pub fn parts(&self) -> usize {
+        self.part_rows.iter().filter(|&&rows| rows > 0).count()
+    }
+
+    pub(super) fn check(&self, weight: Param) -> Result<()> {
+        let fits = (self.down.rows, self.down.cols) == (self.count * self.parts() * self.rank(), weight.cols)
+            && self.up.rows == self.count * weight.rows
+            && self.part_rows.iter().sum::<usize>() == weight.rows;
+        ensure!(fits, "the adapters' factors don't fit the weight");
+        Ok(())
+    }
+}

@@ -7,7 +7,7 @@ use std::fmt;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Activation, RmsNorm, count_of, expect_alike, expect_width};
+use super::{Activation, AdapterFactors, RmsNorm, count_of, expect_alike, expect_width};
 use crate::{Kind, Op, Param, Shape};
 
 /// `[x, ..]`: `x · weightᵀ + bias`, between a prologue and an epilogue.
@@ -60,6 +60,8 @@ pub enum Prologue {
 /// What is done to the result after the bias, in the order of these fields.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Epilogue {
+    /// Adds what the row's adapter makes of the input, as the prologue leaves that.
+    pub adapters: Option<AdapterFactors>,
     /// Gates each result by itself, as a squared ReLU does.
     pub self_gate: Option<Activation>,
     /// Combines the two projections that the weight [interleaves](GATE_RUN), which halves the width.
@@ -81,12 +83,17 @@ pub struct MatmulInputs<T> {
     pub residual: Option<T>,
     /// For [`Prologue::Rescale`].
     pub squares: Option<T>,
+    /// For [`Epilogue::adapters`]. It is an input of the graph, so a kernel may read it at any time.
+    pub adapter_ids: Option<T>,
 }
 
 impl<T> MatmulInputs<T> {
     /// The inputs as a node lists them.
     pub fn into_list(self) -> Vec<T> {
-        [Some(self.x), self.expert_ids, self.residual, self.squares].into_iter().flatten().collect()
+        [Some(self.x), self.expert_ids, self.residual, self.squares, self.adapter_ids]
+            .into_iter()
+            .flatten()
+            .collect()
     }
 }
 
@@ -162,8 +169,9 @@ impl Matmul {
         let expert_ids = next_if(self.stack.chosen_among().is_some(), "the experts' ids")?;
         let residual = next_if(self.epilogue.residual.is_some(), "the residual")?;
         let squares = next_if(self.rescale_eps().is_some(), "the sums of squares")?;
+        let adapter_ids = next_if(self.epilogue.adapters.is_some(), "the adapters' ids")?;
         ensure!(rest.next().is_none(), "it does not take {} inputs", list.len());
-        Ok(MatmulInputs { x, expert_ids, residual, squares })
+        Ok(MatmulInputs { x, expert_ids, residual, squares, adapter_ids })
     }
 
     fn shapes(&self, shapes: &[Shape]) -> Result<Vec<Shape>> {
@@ -176,6 +184,10 @@ impl Matmul {
             expect_width("the bias", bias.rows, self.weight.rows)?;
         }
         ensure!(self.epilogue.self_gate.and(self.epilogue.gate).is_none(), "it can't have two gates");
+        if let Some(factors) = self.epilogue.adapters {
+            ensure!(self.stack == Stack::One, "only a single matrix can have adapters in its epilogue");
+            factors.check(self.weight)?;
+        }
         let mut width = count_of("the number of stacked matrices", self.stack.matrices(), self.weight.rows)?;
         if self.epilogue.gate.is_some() {
             count_of("a pair of interleaved runs", 2 * GATE_RUN, width)?;
@@ -221,6 +233,9 @@ impl fmt::Display for Matmul {
             Stack::PerExpert(_) => "expert_matmul",
             Stack::PerAdapter(_) => "adapter_matmul",
         })?;
+        if self.epilogue.adapters.is_some() {
+            f.write_str("+adapters")?;
+        }
         if self.epilogue.self_gate.is_some() {
             f.write_str("+activation")?;
         }

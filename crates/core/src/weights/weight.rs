@@ -139,7 +139,7 @@ impl Weight {
         Ok(Self { name: self.name.clone(), ..Self::concat(parts.collect::<Result<_>>()?)? })
     }
 
-    fn pick_rows(self, pick: Range<usize>, period: usize) -> Result<Self> {
+    pub(crate) fn pick_rows(self, pick: Range<usize>, period: usize) -> Result<Self> {
         let fits = !pick.is_empty() && pick.end <= period && self.rows.is_multiple_of(period);
         ensure!(fits, "{} has {} rows, so rows {pick:?} of every {period} don't exist", self.name, self.rows);
         let (name, total) = (self.name.clone(), self.rows / period * pick.len());

@@ -31,13 +31,15 @@ kernel_struct! {
     }
 }
 
-/// Accepts the matmuls that every GPU kernel of this family can do, which leaves out a split norm.
+/// Accepts the matmuls that every GPU kernel of this family can do, which leaves out a split norm and adapters.
 pub fn supports_matmul(query: &Query) -> Support {
-    require(!query.node.expect(ops::MATMUL)?.has_split_norm(), "its kernels don't split a norm")?;
+    let matmul = query.node.expect(ops::MATMUL)?;
+    require(!matmul.has_split_norm(), "its kernels don't split a norm")?;
+    require(matmul.epilogue.adapters.is_none(), "its kernels leave adapters to matmuls of their own")?;
     supports_matmul_with_split_norm(query)
 }
 
-/// The same, for kernels that can also do both halves of a split norm.
+/// The same, for kernels that can also do both halves of a split norm, and adapters.
 pub fn supports_matmul_with_split_norm(query: &Query) -> Support {
     let matmul = query.node.expect(ops::MATMUL)?;
     require(matmul.input_norm().is_none(), "every block would have to normalise the input again")?;
