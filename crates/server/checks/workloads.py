@@ -4,6 +4,8 @@ A workload is written KIND:CLIENTS or KIND:CLIENTSxREQUESTS, such as plain:32x2.
 and each sends its requests in turn. Prompts are random ids, and the lengths of prompts and replies are drawn
 evenly from a range. Workloads of one size have the same lengths, so each is compared with the last plain one
 of its size. Nothing warms the server, so the first workload meets it as its first users would.
+
+If the server's flags have any `--adapter NAME=DIR`, the clients take those adapters in turn.
 """
 
 import argparse
@@ -74,6 +76,7 @@ class Workload:
 class Request:
     prompt: list[int]
     reply_tokens: int
+    adapter: str | None
 
 
 @dataclass
@@ -94,15 +97,21 @@ def parse_workloads(text: str) -> list[Workload]:
     return workloads
 
 
+def adapter_names(flags: list[str]) -> list[str | None]:
+    values = [value for flag, value in itertools.pairwise(flags) if flag == "--adapter"]
+    return [value.split("=")[0] for value in values if "=" in value]
+
+
 def draw_requests(size: Size, args: argparse.Namespace) -> list[list[Request]]:
     """Each client's requests. The seed decides only their lengths, so no prompt is in the prefix cache."""
     lengths = random.Random(args.seed)
 
-    def draw() -> Request:
+    def draw(adapter: str | None) -> Request:
         prompt_tokens, reply_tokens = (lengths.randint(args.shortest, args.longest) for _ in range(2))
-        return Request(random.choices(range(args.vocab), k=prompt_tokens), reply_tokens)
+        return Request(random.choices(range(args.vocab), k=prompt_tokens), reply_tokens, adapter)
 
-    return [[draw() for _ in range(size.requests)] for _ in range(size.clients)]
+    adapters = itertools.islice(itertools.cycle(adapter_names(args.flags) or [None]), size.clients)
+    return [[draw(adapter) for _ in range(size.requests)] for adapter in adapters]
 
 
 def run_clients(url: str, kind: str, clients: list[list[Request]], start: float) -> Readings:
@@ -110,7 +119,8 @@ def run_clients(url: str, kind: str, clients: list[list[Request]], start: float)
 
     async def run_client(requests: list[Request]) -> None:
         for request in requests:
-            streams.append(await stream(url, request.prompt, request.reply_tokens, KINDS[kind]))
+            fields = KINDS[kind] | ({"model": request.adapter} if request.adapter else {})
+            streams.append(await stream(url, request.prompt, request.reply_tokens, fields))
 
     async def run_all() -> None:
         await asyncio.sleep(start - time.perf_counter())
