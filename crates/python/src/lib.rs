@@ -1,6 +1,6 @@
 //! `celer._native`, the half of the Python module that calls the library. The half that users see is in `python/celer`.
 //!
-//! Every slow call is a [`Job`](job::Job), which runs on a thread of its own while Python waits for it a moment at a time.
+//! Every slow call is a `Job`, which runs on a thread of its own while Python waits for it a moment at a time.
 //! That is what releases the GIL and lets Ctrl-C through. Nothing here calls back into Python, and no thread of ours ever
 //! needs the GIL, so the interpreter can shut down whatever is running.
 

@@ -87,6 +87,8 @@ impl Fixture {
         fixture
             .write("crates/core/src/apply.rs", &format!("//! Reads each setting.\nfn all() {{\n{reads}}}\n"));
         fixture.write(MANUAL, &format!("# Variables\n\n{MARKERS}"));
+        // The generated tables link to it.
+        fixture.write("docs/commands.md", "## serve\n");
         fixture.xtask(&["verify-env", "--write"]).succeeds();
         fixture
     }
