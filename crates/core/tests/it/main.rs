@@ -1,5 +1,6 @@
 //! The planner, as a crate outside `core` meets it.
 
+mod adapters;
 mod fixture;
 mod fusion;
 mod graphs;
