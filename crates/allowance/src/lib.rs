@@ -63,6 +63,13 @@ pub fn check() -> Result<(), Stopped> {
     take(0, 0)
 }
 
+/// The flag that cancels this thread's work, for the threads that help with it to run [`within`].
+pub fn cancellation() -> Arc<AtomicBool> {
+    CURRENT
+        .with_borrow(|current| current.as_ref().map(|allowance| allowance.cancelled.clone()))
+        .unwrap_or_default()
+}
+
 fn take(needed: usize, kept: usize) -> Result<(), Stopped> {
     CURRENT.with_borrow_mut(|current| {
         let Some(allowance) = current else { return Ok(()) };

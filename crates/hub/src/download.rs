@@ -186,10 +186,12 @@ impl Download<'_> {
     }
 }
 
-/// Maps the items in order on a few threads. After a failure no more are started.
+/// Maps the items in order on a few threads. After a failure no more are started, and cancelling the caller cancels them all.
 fn in_parallel<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> Result<R> + Sync) -> Result<Vec<R>> {
     let mut results: Vec<Option<Result<R>>> = items.iter().map(|_| None).collect();
     let queue = Mutex::new(items.iter().zip(&mut results));
+    let cancellation = celer_allowance::cancellation();
+    let work = |item| celer_allowance::within(usize::MAX, &cancellation, || work(item))?;
     std::thread::scope(|scope| {
         for _ in 0..CONNECTIONS.min(items.len()) {
             scope.spawn(|| {

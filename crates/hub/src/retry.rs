@@ -63,6 +63,7 @@ pub(crate) fn with_backoff<T>(
 ) -> Result<T> {
     let mut retried = 0;
     loop {
+        celer_allowance::check()?;
         let Transient { cause, advice, retries, retry_after } = match attempt() {
             Ok(value) => return Ok(value),
             Err(Failure::Permanent(error)) => return Err(error),

@@ -80,6 +80,7 @@ impl Transfer<'_> {
         }
         let mut chunk = vec![0; CHUNK_BYTES];
         while partial.len < self.file.size {
+            celer_allowance::check().map_err(anyhow::Error::from)?;
             match body.read(&mut chunk) {
                 Ok(0) => return Ok(Some(ErrorKind::UnexpectedEof.into())),
                 Ok(count) => {

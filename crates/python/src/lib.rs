@@ -38,6 +38,7 @@ fn set_python_path(folders: Vec<OsString>) {
 
 #[pymodule]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
+    celer::Device::set_program(module.getattr("__file__")?.extract()?);
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<job::Job>()?;
     module.add_class::<model::Model>()?;

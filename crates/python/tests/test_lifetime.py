@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import celer
 import pytest
 
-from . import CPU, ENDLESS, LLAMA, run_script
+from . import CPU, ENDLESS, LLAMA, ORACLE, run_script
 
 
 def press_ctrl_c():
@@ -110,6 +110,20 @@ else:
 print(model.chat("Hi", max_tokens=3).usage.completion_tokens)
 """)
     assert (done.returncode, done.stdout.split()) == (0, ["True", "True", "3", "3"]), done.stderr
+
+
+def test_a_forked_child_can_embed_after_its_parent_has():
+    done = run_script(f"""
+import os
+def embed():
+    return celer.load({str(ORACLE / "pooled/bert")!r}, **{CPU}).embed(["a b c"] * 99)
+before = embed()
+if os.fork():
+    assert os.wait()[1] == 0
+else:
+    print((embed() == before).all())
+""")
+    assert (done.returncode, done.stdout) == (0, "True\n"), done.stderr
 
 
 def test_notes_reach_logging(caplog):

@@ -17,7 +17,7 @@ fn may_use(user: Role, used: Role) -> bool {
         EnvConfig | HostMemory | Allowance | GgufFile | StandIn => false,
         _ if used == HostMemory => !matches!(user, Layers | Model),
         Core | Xtask => matches!(used, EnvConfig),
-        Hub => matches!(used, EnvConfig | GgufFile),
+        Hub => matches!(used, EnvConfig | Allowance | GgufFile),
         Gguf => matches!(used, Core | GgufFile),
         Checkpoint => matches!(used, EnvConfig | Core | Gguf | Tokenizer),
         GpuRuntime | Engine => matches!(used, EnvConfig | Core),

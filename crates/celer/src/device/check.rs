@@ -1,6 +1,8 @@
 //! The check that a device must pass before it is trusted with a model.
 
 use std::env;
+use std::path::PathBuf;
+use std::sync::OnceLock;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
@@ -13,7 +15,15 @@ use super::Device;
 use super::records::{Finding, Records};
 use crate::LoadOptions;
 
+static PROGRAM: OnceLock<PathBuf> = OnceLock::new();
+
 impl Device {
+    /// Names the shared library that holds celer, if the executable does not. A new build of it is then checked again.
+    #[doc(hidden)]
+    pub fn set_program(library: PathBuf) {
+        _ = PROGRAM.set(library);
+    }
+
     /// Whether a model's kernels must be checked before it runs here.
     pub(crate) fn needs_check(&self) -> bool {
         !self.exempt && !self.abilities().has(Abilities::REFERENCE)
@@ -66,7 +76,8 @@ impl Device {
         // Many drivers are part of the operating system, and have no version of their own.
         let system = (System::kernel_version(), System::os_version());
         // Builds between two releases share a version, but not their kernels.
-        let program = env::current_exe().and_then(|path| path.metadata()).ok();
+        let program =
+            PROGRAM.get().cloned().map_or_else(env::current_exe, Ok).and_then(|path| path.metadata()).ok();
         let build = (env!("CARGO_PKG_VERSION"), program.map(|file| (file.len(), file.modified().ok())));
         format!("{:?}", (self.device.fingerprint(), features, precision, activation, cache, system, build))
     }

@@ -1,8 +1,8 @@
 //! Shares the tokenizing of many inputs among threads.
 
 use std::sync::LazyLock;
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{process, thread};
 
 use anyhow::{Result, ensure};
 use celer_engine::EncodedText;
@@ -17,10 +17,12 @@ const MAX_SHARED_BYTES: usize = 8 << 10;
 /// The inputs between two looks at whether the work should go on.
 const INPUTS_AT_ONCE: usize = 256;
 
-/// If its threads can't start, the caller's own does all the work.
-static THREADS: LazyLock<Option<rayon::ThreadPool>> = LazyLock::new(|| {
+/// If its threads can't start, the caller's own does all the work. So it does in a forked child, which has none of the
+/// threads of the process whose id is kept here.
+static THREADS: LazyLock<Option<(rayon::ThreadPool, u32)>> = LazyLock::new(|| {
     let count = thread::available_parallelism().ok()?.get().min(MAX_THREADS);
-    rayon::ThreadPoolBuilder::new().num_threads(count).thread_name(|_| "celer-tokenize".into()).build().ok()
+    let builder = rayon::ThreadPoolBuilder::new().num_threads(count).thread_name(|_| "celer-tokenize".into());
+    Some((builder.build().ok()?, process::id()))
 });
 
 /// Encodes the inputs below `count`, the short ones on several threads. An error is that of the first input that has one.
@@ -36,7 +38,8 @@ pub(super) fn encode_each(
     for index in 0..count {
         if shared.len() == 0
             && start.elapsed() > TIME_ALONE
-            && let Some(threads) = THREADS.as_ref()
+            && let Some((threads, owner)) = THREADS.as_ref()
+            && *owner == process::id()
         {
             let next = (index..count.min(index + INPUTS_AT_ONCE)).into_par_iter();
             shared = threads.install(|| next.map(if_short).collect::<Vec<_>>()).into_iter();

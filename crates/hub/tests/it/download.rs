@@ -1,6 +1,8 @@
 //! What is fetched, and what happens when fetching fails.
 
 use std::fs;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use celer_env_config::{Secret, Url};
 use celer_hub::{Files, Hub};
@@ -129,6 +131,19 @@ fn a_config_that_fails_its_check_keeps_the_weights_from_being_fetched() {
     assert_fails(hub.fetch(REPO, Files::Model), "weights were not downloaded");
     assert!(!mock.take_log().iter().any(|line| line.contains(WEIGHTS)));
     assert!(hub.fetch(REPO, Files::Config).is_ok());
+}
+
+#[test]
+fn a_cancelled_download_fetches_no_more_and_can_be_run_again() {
+    let mock = Mock::new(&MODEL);
+    let hub = mock.hub().with_config_check(|_| {
+        celer_allowance::cancellation().store(true, Ordering::Relaxed);
+        Ok(())
+    });
+    let fetched = celer_allowance::within(usize::MAX, &Arc::default(), || hub.fetch(REPO, Files::Model));
+    assert!(!matches!(fetched, Ok(Ok(_))));
+    assert!(!mock.take_log().iter().any(|line| line.contains(WEIGHTS)));
+    assert_has_weights(&mock);
 }
 
 #[test]
