@@ -19,13 +19,13 @@ const JOINED: usize = 64;
 const MATRIX_KERNELS: [&str; 5] =
     ["chunked_delta_rule", "delta_terms", "flash_attention", "gemm", "grouped_gemm"];
 /// Every kernel that the backend launches.
-const KERNELS: &str = "add attention bidirectional_attention causal_conv chunked_delta_rule clamp_between \
-     concat delta_rule delta_terms dequantize embed expand_logits expert_batched_gemv expert_sum \
-     flash_attention fused_moe_down fused_moe_up gate gather_gemv gemm gemv group_by_expert grouped_gemm \
-     indexer join latent_append layer_norm matmul merge_rows merge_splits mix_streams moe_sum ngram_ids pack \
-     permute pool pool_groups position_scale rms_norm rope_append route route_by_token sample scale \
-     select_rows selective_scan sparse_attention splice_features standardize store_features stream_weights \
-     summarize top_clusters unpack_pixels";
+const KERNELS: &str = "adapt adapter_matrices add attention bidirectional_attention causal_conv \
+     chunked_delta_rule clamp_between concat delta_rule delta_terms dequantize embed expand_logits \
+     expert_batched_gemv expert_sum flash_attention fused_moe_down fused_moe_up gate gather_gemv gemm gemv \
+     group_by_expert grouped_gemm indexer join latent_append layer_norm matmul merge_rows merge_splits \
+     mix_streams moe_sum ngram_ids pack permute pool pool_groups position_scale rms_norm rope_append route \
+     route_by_token sample scale select_rows selective_scan sparse_attention splice_features standardize \
+     store_features stream_weights summarize top_clusters unpack_pixels";
 
 /// What a kernel's machine code is checked for.
 #[derive(Debug, PartialEq)]
