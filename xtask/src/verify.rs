@@ -52,9 +52,9 @@ const CHECKS: &[(&str, Check)] = &[
     ("page", Check::Tool(page::in_browsers)),
     ("rust-checkers", Check::Tool(tools::rust_checkers)),
     ("pypi-checkers", Check::Tool(tools::pypi_checkers)),
-    ("nvrtc", Check::Tool(cuda::nvrtc)),
     ("hip-sys", Check::Tool(rocm::hip_sys)),
     ("hip-headers", Check::Tool(rocm::headers)),
+    ("nvrtc", Check::Tool(cuda::nvrtc)),
     ("hiprtc", Check::Tool(rocm::hiprtc)),
     ("hip-stand-in", Check::Tool(rocm::stand_in)),
     ("msl", Check::Tool(metal::msl)),
@@ -70,8 +70,8 @@ const CHECKS: &[(&str, Check)] = &[
     ("fuzz-all", Check::Long(fuzz::every_target)),
 ];
 
-/// Neighbours that run at once. Lavapipe leaves a core idle, and the Arm build has a folder of its own.
-const TOGETHER: (&str, &str) = ("lavapipe", "neon");
+/// Neighbours that run at once. NVRTC and lavapipe each leave a core idle, and the Arm build has a folder of its own.
+const TOGETHER: [(&str, &str); 2] = [("nvrtc", "hiprtc"), ("lavapipe", "neon")];
 
 #[derive(Default, clap::Args)]
 pub(crate) struct Args {
@@ -115,7 +115,7 @@ pub(crate) fn run(workspace: &Workspace, args: &Args) -> Result<()> {
     let runner = JobRunner::new(workspace, args.rerun);
     let chosen = Vec::from_iter(CHECKS.iter().copied().filter(|&(name, check)| args.selects(name, check)));
     let mut reports = Vec::new();
-    for group in chosen.chunk_by(|(first, _), (second, _)| (*first, *second) == TOGETHER) {
+    for group in chosen.chunk_by(|(first, _), (second, _)| TOGETHER.contains(&(*first, *second))) {
         reports.extend(at_once(group, |&(name, check)| report(&runner, name, check)));
     }
     summarize(&reports, args)

@@ -17,6 +17,10 @@ const NO_HIP: &str = "needs HIP: install ROCm or conda-forge's hip-runtime-amd, 
 const NO_HEADERS: &str = "needs the headers of HIP and comgr: install ROCm, and set ROCM_PATH";
 const NO_COMPILER: &str = "needs x86-64 Linux and a C++ compiler";
 
+const TARGETS: [&str; 4] = ["gfx1100", "gfx1151", "gfx1201", "gfx942"];
+/// RDNA 3, RDNA 4 and CDNA.
+const FAMILIES: [&str; 3] = ["gfx1151", "gfx1201", "gfx942"];
+
 /// The backend's signatures and constants against hip-sys.
 pub(crate) fn hip_sys(JobRunner { workspace, .. }: &JobRunner) -> Result<Outcome> {
     // Nothing is linked, and hip-sys's build script asks only that the header exists.
@@ -42,23 +46,23 @@ pub(crate) fn headers(runner: &JobRunner) -> Result<Outcome> {
     runner.run(runner.ignored_tests("declarations_agree", &tools)?)
 }
 
-/// Every kernel and macro value through AMD's compiler for four targets, and AMD's runtime opened.
+/// Every kernel and macro value through AMD's compiler for one target of each family, and AMD's runtime opened.
 pub(crate) fn hiprtc(runner: &JobRunner) -> Result<Outcome> {
     let Some(hip) = find_hip() else { return Ok(Outcome::skipped(NO_HIP)) };
-    let mut jobs = for_each_target(runner, "each_macro_value", &hip)?;
+    let mut jobs = for_each_target(runner, &FAMILIES, "each_macro_value", &hip)?;
     jobs.extend(runner.ignored_tests("real_hip::the_runtime", &hip)?);
     runner.run(jobs)
 }
 
 pub(crate) fn every_variant(runner: &JobRunner) -> Result<Outcome> {
     let Some(hip) = find_hip() else { return Ok(Outcome::skipped(NO_HIP)) };
-    runner.run(for_each_target(runner, "every_variant", &hip)?)
+    runner.run(for_each_target(runner, &TARGETS, "every_variant", &hip)?)
 }
 
 /// Each has a process, because hipRTC compiles one program at a time.
-fn for_each_target(runner: &JobRunner, test: &str, hip: &Inputs) -> Result<Vec<Job>> {
+fn for_each_target(runner: &JobRunner, targets: &[&str], test: &str, hip: &Inputs) -> Result<Vec<Job>> {
     let mut jobs = Vec::new();
-    for target in ["gfx1100", "gfx1151", "gfx1201", "gfx942"] {
+    for target in targets {
         jobs.extend(runner.ignored_tests(&format!("real_hip::{target}::{test}"), hip)?);
     }
     Ok(jobs)
