@@ -27,18 +27,24 @@ struct Processor {
     tests: &'static [&'static str],
 }
 
-const PROCESSORS: [Processor; 2] = [
-    // SVE and signed pointers would only slow qemu down.
-    Processor { model: "max,sve=off,pauth=off", feature: "i8mm", tests: &["the_best_level_conforms"] },
-    Processor {
-        model: "neoverse-n1",
-        feature: "dotprod",
-        tests: &["the_best_level_conforms_in_f32", "integer_matmuls_conform"],
-    },
-];
+// SVE and signed pointers would only slow qemu down.
+const WITH_I8MM: Processor =
+    Processor { model: "max,sve=off,pauth=off", feature: "i8mm", tests: &["the_best_level_conforms"] };
+const WITH_DOTPROD: Processor =
+    Processor { model: "neoverse-n1", feature: "dotprod", tests: &["integer_matmuls_conform"] };
 
-/// The quick conformance suite at both precisions, and integer matmuls with and without the i8mm instructions.
-pub(crate) fn under_qemu(runner: &JobRunner) -> Result<Outcome> {
+/// The quick conformance suite, and integer matmuls with and without the i8mm instructions.
+pub(crate) fn fast_path(runner: &JobRunner) -> Result<Outcome> {
+    under_qemu(runner, &[WITH_I8MM, WITH_DOTPROD])
+}
+
+/// The same, and the quick suite in f32 too.
+pub(crate) fn both_precisions(runner: &JobRunner) -> Result<Outcome> {
+    let tests = &["the_best_level_conforms_in_f32", "integer_matmuls_conform"];
+    under_qemu(runner, &[WITH_I8MM, Processor { tests, ..WITH_DOTPROD }])
+}
+
+fn under_qemu(runner: &JobRunner, processors: &[Processor]) -> Result<Outcome> {
     let has_tools = process::starts(&mut Command::new(QEMU))
         && process::starts(&mut Command::new(LINKER))
         && Path::new(SYSROOT).join("lib/libc.so").is_file();
@@ -54,12 +60,12 @@ pub(crate) fn under_qemu(runner: &JobRunner) -> Result<Outcome> {
     inputs.installation(&Path::new(SYSROOT).join("lib"));
 
     let mut jobs = Vec::new();
-    for Processor { model, feature, tests } in PROCESSORS {
+    for Processor { model, feature, tests } in processors {
         let mut qemu = Command::new(QEMU);
         qemu.current_dir(&binary.folder).args(["-cpu", model, "-L", SYSROOT]).arg(&binary.path);
         qemu.args(["--show-output", "--exact"]).args(tests.iter().map(|name| format!("conformance::{name}")));
         let job = Job::new(format!("neon with {feature}"), qemu, inputs.clone());
-        jobs.push(job.must_print(format!("ok. {} passed", tests.len())).must_print(feature));
+        jobs.push(job.must_print(format!("ok. {} passed", tests.len())).must_print(*feature));
     }
     runner.run(jobs)
 }
